@@ -1,0 +1,9 @@
+//! Lets binaries find a prebuilt RocksDB at run time. Link arguments are not inherited, so the
+//! server crate runs this script too.
+
+fn main() {
+    println!("cargo::rerun-if-env-changed=ROCKSDB_LIB_DIR");
+    if let Ok(directory) = std::env::var("ROCKSDB_LIB_DIR") {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{directory}");
+    }
+}
