@@ -1,1 +1,11 @@
-//! Tests.
+//! A harness that drives Thermocline and its peers from outside, as processes on loopback ports.
+
+pub mod client;
+pub mod peers;
+pub mod process;
+pub mod reply;
+pub mod server;
+
+pub use client::Client;
+pub use reply::Reply;
+pub use server::{Program, Server};

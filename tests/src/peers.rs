@@ -1,0 +1,77 @@
+//! Where the binaries are: the one under test, and the peers that it is compared with.
+
+use std::env;
+use std::io::{Write, stderr};
+use std::path::PathBuf;
+use std::thread;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Program;
+
+const REDIS: &str = "redis-server-8.8.0";
+const KVROCKS: &str = "kvrocks-2.14.0";
+
+/// The path of a program's binary, or an error that says how to get it.
+pub fn binary(program: Program) -> Result<PathBuf> {
+    match program {
+        Program::Thermocline => thermocline(),
+        Program::Redis => redis_tool("redis-server"),
+        Program::Kvrocks => installed(KVROCKS, "kvrocks"),
+    }
+}
+
+/// The path of a tool that comes with Redis, such as `redis-cli` or `redis-benchmark`.
+pub fn redis_tool(name: &str) -> Result<PathBuf> {
+    installed(REDIS, name)
+}
+
+/// Whether the calling test must be skipped for lack of `peer`. In CI that is an error instead.
+pub fn skip_without(peer: Program) -> Result<bool> {
+    let Err(missing) = binary(peer) else { return Ok(false) };
+    ensure!(variable("CI").is_none(), "{missing}, and no test is skipped in CI");
+    announce(&format!("SKIPPED: {missing}"))?;
+    Ok(true)
+}
+
+/// Prints a line even if the test passes. The test runner captures only the print macros.
+pub fn announce(message: &str) -> Result<()> {
+    let line = format!("{}: {message}\n", thread::current().name().unwrap_or("test"));
+    Ok(stderr().write_all(line.as_bytes())?)
+}
+
+fn thermocline() -> Result<PathBuf> {
+    let path = match variable("THERMOCLINE_BIN") {
+        Some(path) => path,
+        None => {
+            // Tests run from `target/PROFILE/deps`, and other binaries from `target/PROFILE`.
+            let mut folder = env::current_exe()?;
+            folder.pop();
+            if folder.ends_with("deps") {
+                folder.pop();
+            }
+            folder.join("thermocline")
+        }
+    };
+    ensure!(
+        path.is_file(),
+        "{} is missing: run `make test` or `cargo build`, or set THERMOCLINE_BIN",
+        path.display()
+    );
+    Ok(path)
+}
+
+fn installed(prefix: &str, name: &str) -> Result<PathBuf> {
+    let cache = variable("THERMOCLINE_CACHE")
+        .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("thermocline")))
+        .or_else(|| Some(env::home_dir()?.join(".cache/thermocline")))
+        .context("there is no home directory: set THERMOCLINE_CACHE")?;
+    let path = cache.join(prefix).join("bin").join(name);
+    ensure!(path.is_file(), "{} is missing (`make test` installs it)", path.display());
+    Ok(path)
+}
+
+/// An empty variable counts as unset, as in the shell's `${NAME:-default}`.
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}

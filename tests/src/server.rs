@@ -1,0 +1,164 @@
+//! A server process with a port and a temporary directory of its own, both kept across restarts.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::process::{Port, Process, wait_for};
+use crate::{Client, Reply, peers};
+
+/// Names and values, passed as `--name value`.
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Program {
+    Thermocline,
+    Redis,
+    Kvrocks,
+}
+
+impl Program {
+    /// What a test needs beyond the program's defaults. A caller's settings override these.
+    fn base_settings(self) -> Settings<'static> {
+        match self {
+            Self::Thermocline => &[],
+            Self::Redis => &[("bind", "127.0.0.1"), ("save", "")],
+            Self::Kvrocks => &[("bind", "127.0.0.1"), ("log-dir", "stdout")],
+        }
+    }
+}
+
+pub struct Server {
+    // First, so that the process is dead before its directory is removed.
+    process: Process,
+    launch: Launch,
+}
+
+struct Launch {
+    program: Program,
+    settings: Vec<(String, String)>,
+    port: Port,
+    dir: PathBuf,
+    root: TempDir,
+}
+
+impl Launch {
+    fn log_path(&self) -> PathBuf {
+        self.root.path().join("log")
+    }
+
+    fn spawn(&self) -> Result<Process> {
+        let log = File::options().create(true).append(true).open(self.log_path())?;
+        let mut command = Command::new(peers::binary(self.program)?);
+        command.arg("--port").arg(self.port.number.to_string()).arg("--dir").arg(&self.dir);
+        for (name, value) in &self.settings {
+            command.arg(format!("--{name}")).arg(value);
+        }
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        Process::spawn(command)
+    }
+}
+
+impl Server {
+    /// Starts a server on an empty directory under `$TMPDIR`, and waits until it serves.
+    pub fn start(program: Program, settings: Settings) -> Result<Self> {
+        let root = TempDir::with_prefix("thermocline-test-")?;
+        let dir = root.path().join("data");
+        fs::create_dir(&dir)?;
+        let settings = (program.base_settings().iter().chain(settings))
+            .map(|&(name, value)| (name.to_owned(), value.to_owned()))
+            .collect();
+        let launch = Launch { program, settings, port: Port::reserve()?, dir, root };
+        let mut server = Self { process: launch.spawn()?, launch };
+        server.wait_until_serving()?;
+        Ok(server)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.launch.port.number
+    }
+
+    /// The server's `dir` setting.
+    pub fn dir(&self) -> &Path {
+        &self.launch.dir
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// All that the server has printed, across restarts.
+    pub fn log(&self) -> Result<String> {
+        Ok(String::from_utf8_lossy(&fs::read(self.launch.log_path())?).into_owned())
+    }
+
+    /// The end of the log, to explain a failure.
+    pub fn log_tail(&self) -> String {
+        let log = self.log().unwrap_or_else(|error| error.to_string());
+        let lines: Vec<_> = log.lines().collect();
+        let tail = lines[lines.len().saturating_sub(30)..].join("\n");
+        format!("{:?}'s log ends with:\n{tail}", self.launch.program)
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Client::connect(self.port())
+    }
+
+    /// `kill -9`. It is an error if the server had already died by itself.
+    pub fn kill(&mut self) -> Result<()> {
+        self.ensure_running()?;
+        self.process.signal(Signal::KILL)?;
+        self.wait().map(drop)
+    }
+
+    /// Sends SIGTERM, and expects exit code 0.
+    pub fn stop(&mut self) -> Result<()> {
+        self.process.signal(Signal::TERM)?;
+        let status = self.wait()?;
+        ensure!(status.success(), "SIGTERM gave {status}. {}", self.log_tail());
+        Ok(())
+    }
+
+    /// Waits until the process exits.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        self.process.wait().with_context(|| self.log_tail())
+    }
+
+    /// Starts the server again after it has exited, and waits until it serves.
+    pub fn start_again(&mut self) -> Result<()> {
+        ensure!(self.process.status()?.is_some(), "the server is still running");
+        self.process = self.launch.spawn()?;
+        self.wait_until_serving()
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        self.stop()?;
+        self.start_again()
+    }
+
+    pub fn kill_and_restart(&mut self) -> Result<()> {
+        self.kill()?;
+        self.start_again()
+    }
+
+    fn ensure_running(&mut self) -> Result<()> {
+        match self.process.status()? {
+            Some(status) => bail!("the server ended with {status}. {}", self.log_tail()),
+            None => Ok(()),
+        }
+    }
+
+    fn wait_until_serving(&mut self) -> Result<()> {
+        wait_for("the server to serve", || {
+            self.ensure_running()?;
+            // Any other reply than LOADING will do: a server with a password says NOAUTH.
+            let reply = self.client().and_then(|mut client| client.run("PING")).ok();
+            Ok(reply.filter(|it| !matches!(it, Reply::Error(text) if text.starts_with(b"LOADING"))))
+        })
+        .map(drop)
+    }
+}
