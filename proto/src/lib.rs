@@ -1,1 +1,7 @@
 //! Bytes on the wire and on disk. This crate knows nothing of storage or sockets.
+
+pub mod glob;
+pub mod number;
+pub mod request;
+pub mod slot;
+pub mod words;

@@ -1,0 +1,130 @@
+//! Requests: the argument lists that clients send, and their parser.
+
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+
+pub use queue::RequestQueue;
+
+/// Why a connection's input cannot be read any further. Displays as Redis's text after `ERR `.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ProtocolError {
+    #[error("Protocol error: too big inline request")]
+    InlineTooLong,
+    #[error("Protocol error: unbalanced quotes in request")]
+    UnbalancedQuotes,
+    #[error("Protocol error: too big mbulk count string")]
+    CountLineTooLong,
+    #[error("Protocol error: invalid multibulk length")]
+    InvalidCount,
+    #[error("Protocol error: unauthenticated multibulk length")]
+    UnauthenticatedCount,
+    #[error("Protocol error: too big bulk count string")]
+    LengthLineTooLong,
+    #[error("Protocol error: expected '$', got '{}'", within_line(*.0))]
+    ExpectedBulk(u8),
+    #[error("Protocol error: invalid bulk length")]
+    InvalidLength,
+    #[error("Protocol error: unauthenticated bulk length")]
+    UnauthenticatedLength,
+    #[error("Protocol error: too big request")]
+    RequestTooBig,
+}
+
+/// A line break would end the error reply early.
+fn within_line(byte: u8) -> char {
+    if matches!(byte, b'\r' | b'\n') { ' ' } else { char::from(byte) }
+}
+
+/// Where one argument lies in a buffer.
+type Span = Range<usize>;
+
+/// A borrowed list of arguments. In a whole request, the first is the command's name.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    bytes: &'a [u8],
+    spans: &'a [Span],
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.spans.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.spans.is_empty()
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Option<&'a [u8]> {
+        self.spans.get(index).map(|span| &self.bytes[span.clone()])
+    }
+
+    #[inline]
+    pub fn iter(
+        &self,
+    ) -> impl ExactSizeIterator<Item = &'a [u8]> + DoubleEndedIterator + Clone + use<'a> {
+        let bytes = self.bytes;
+        self.spans.iter().map(move |span| &bytes[span.clone()])
+    }
+
+    /// Some of the arguments. Panics if the range is out of bounds, as slicing does.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Request<'a> {
+        let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
+        Request { bytes: self.bytes, spans: &self.spans[bounds] }
+    }
+
+    pub fn to_owned(&self) -> OwnedRequest {
+        let mut owned = OwnedRequest {
+            bytes: Vec::with_capacity(self.spans.iter().map(Span::len).sum()),
+            spans: Vec::with_capacity(self.len()),
+        };
+        self.iter().for_each(|argument| owned.push(argument));
+        owned
+    }
+}
+
+impl fmt::Debug for Request<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_list().entries(self.iter().map(String::from_utf8_lossy)).finish()
+    }
+}
+
+/// A list of arguments that outlives the connection's buffer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct OwnedRequest {
+    bytes: Vec<u8>,
+    spans: Vec<Span>,
+}
+
+impl OwnedRequest {
+    pub fn push(&mut self, argument: &[u8]) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(argument);
+        self.spans.push(start..self.bytes.len());
+    }
+
+    #[inline]
+    pub fn as_request(&self) -> Request<'_> {
+        Request { bytes: &self.bytes, spans: &self.spans }
+    }
+
+    /// The heap memory that this holds.
+    pub fn size_bytes(&self) -> usize {
+        self.bytes.capacity() + self.spans.capacity() * size_of::<Span>()
+    }
+}
+
+impl<A: AsRef<[u8]>> FromIterator<A> for OwnedRequest {
+    fn from_iter<I: IntoIterator<Item = A>>(arguments: I) -> Self {
+        let mut request = Self::default();
+        arguments.into_iter().for_each(|argument| request.push(argument.as_ref()));
+        request
+    }
+}

@@ -1,0 +1,306 @@
+//! The incremental request parser.
+//!
+//! ```text
+//! buffer: | parsed requests | the partial request              | spare capacity
+//!                           ^ partial_start    ^ cursor
+//! ```
+//!
+//! Arguments stay where they were read. Bytes before the cursor are never looked at again, and
+//! memory grows with the bytes that arrive, never with a length that is only declared.
+//!
+//! Like Redis, the parser skips the byte after a header's CR and the two after a bulk unseen.
+
+use memchr::memchr;
+
+use super::{ProtocolError, Request, Span};
+use crate::number::parse_i64;
+use crate::words;
+
+const LINE_BYTES_MAX: usize = 64 << 10;
+const BULK_BYTES_MAX: usize = 512 << 20;
+const REQUEST_BYTES_MAX: usize = 1 << 30;
+const ARGUMENTS_MAX: i64 = i32::MAX as i64;
+const UNAUTHENTICATED_BULK_BYTES_MAX: usize = 16 << 10;
+const UNAUTHENTICATED_ARGUMENTS_MAX: i64 = 10;
+
+const READ_BYTES_MIN: usize = 16 << 10;
+const READ_BYTES_MAX: usize = 64 << 10;
+/// A buffer that has grown past this is shrunk once its requests have run.
+const RETAINED_BYTES_MAX: usize = 2 * READ_BYTES_MAX;
+
+/// What the parser expects at the cursor. `left` counts the arguments still to come.
+#[derive(Clone, Copy)]
+enum State {
+    Request,
+    BulkHeader { left: usize },
+    Bulk { left: usize, length: usize },
+    Failed(ProtocolError),
+}
+
+/// The bytes read from one connection, and the requests found in them.
+pub struct RequestQueue {
+    buffer: Vec<u8>,
+    /// The arguments of the parsed requests, then those of the partial one.
+    spans: Vec<Span>,
+    /// For each parsed request, where its arguments end in `spans`.
+    request_ends: Vec<usize>,
+    partial_start: usize,
+    cursor: usize,
+    /// How many bytes after the cursor are known not to end the line.
+    searched: usize,
+    state: State,
+    read_bytes: usize,
+    authenticated: bool,
+}
+
+impl Default for RequestQueue {
+    fn default() -> Self {
+        Self {
+            buffer: Vec::new(),
+            spans: Vec::new(),
+            request_ends: Vec::new(),
+            partial_start: 0,
+            cursor: 0,
+            searched: 0,
+            state: State::Request,
+            read_bytes: READ_BYTES_MIN,
+            authenticated: true,
+        }
+    }
+}
+
+impl RequestQueue {
+    /// The buffer, with spare capacity to read into. The caller may only append.
+    pub fn input(&mut self) -> &mut Vec<u8> {
+        let held = self.buffer.len();
+        // Slack of a quarter keeps the tail of a split request from forcing a reallocation.
+        if self.buffer.capacity() - held < self.read_bytes / 4 * 3 {
+            let growth = match self.state {
+                // Stop doubling at the end of a large bulk. Growth stays proportional to what came
+                // before that bulk, so a request of many bulks is not copied once for each.
+                State::Bulk { length, .. } => {
+                    let missing = (self.cursor + length).saturating_sub(held);
+                    held.min((missing + self.read_bytes).max(self.cursor / 2))
+                }
+                _ => held,
+            };
+            self.buffer.reserve_exact(growth.max(self.read_bytes));
+        }
+        &mut self.buffer
+    }
+
+    /// Parses every complete request in the buffer. Those before an error stay available.
+    ///
+    /// An error repeats on later calls, unless it came from a limit for unauthenticated clients and
+    /// that is lifted: a pipeline may hold `AUTH` and then a large request.
+    pub fn parse(&mut self) -> Result<(), ProtocolError> {
+        if !self.buffer.is_empty() && self.buffer.len() == self.buffer.capacity() {
+            self.read_bytes = (self.read_bytes * 2).min(READ_BYTES_MAX);
+        }
+        while self.parse_request()? {}
+        Ok(())
+    }
+
+    /// The number of parsed requests. None of them is empty.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.request_ends.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.request_ends.is_empty()
+    }
+
+    /// A parsed request. Panics unless `index < self.len()`.
+    #[inline]
+    pub fn get(&self, index: usize) -> Request<'_> {
+        let first = index.checked_sub(1).map_or(0, |previous| self.request_ends[previous]);
+        Request { bytes: &self.buffer, spans: &self.spans[first..self.request_ends[index]] }
+    }
+
+    /// Forgets the parsed requests, keeps a partial one, and gives back oversized buffers.
+    pub fn clear(&mut self) {
+        let consumed = std::mem::take(&mut self.partial_start);
+        if consumed == 0 {
+            return;
+        }
+        self.buffer.drain(..consumed);
+        self.cursor -= consumed;
+        self.spans.drain(..self.parsed_spans());
+        for span in &mut self.spans {
+            *span = span.start - consumed..span.end - consumed;
+        }
+        self.request_ends.clear();
+
+        shrink(&mut self.buffer);
+        shrink(&mut self.spans);
+        shrink(&mut self.request_ends);
+    }
+
+    /// Frees the buffers of an idle connection. Does nothing while any request is held.
+    pub fn release(&mut self) {
+        if self.is_empty() && self.partial_start == self.buffer.len() {
+            *self = Self { authenticated: self.authenticated, ..Self::default() };
+        }
+    }
+
+    /// Until a client is authenticated, it may send only 10 arguments of 16 KB.
+    pub fn set_authenticated(&mut self, authenticated: bool) {
+        self.authenticated = authenticated;
+    }
+
+    /// The bytes that were read and not yet cleared.
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffer.len()
+    }
+
+    fn parsed_spans(&self) -> usize {
+        self.request_ends.last().copied().unwrap_or(0)
+    }
+
+    /// Continues the partial request. Returns whether it is now complete.
+    fn parse_request(&mut self) -> Result<bool, ProtocolError> {
+        loop {
+            self.state = match self.state {
+                State::Request => match self.buffer.get(self.cursor) {
+                    None => return Ok(false),
+                    Some(b'*') => match self.parse_count()? {
+                        Some(left) => State::BulkHeader { left },
+                        None => return Ok(false),
+                    },
+                    Some(_) => return self.parse_inline(),
+                },
+                State::BulkHeader { left: 0 } => {
+                    self.finish_request();
+                    return Ok(true);
+                }
+                State::BulkHeader { left } => match self.parse_length()? {
+                    Some(length) => State::Bulk { left, length },
+                    None => return Ok(false),
+                },
+                State::Bulk { left, length } => {
+                    let end = self.cursor + length;
+                    if self.buffer.len() < end + 2 {
+                        return Ok(false);
+                    }
+                    self.spans.push(self.cursor..end);
+                    self.cursor = end + 2;
+                    State::BulkHeader { left: left - 1 }
+                }
+                State::Failed(error) => return Err(error),
+            };
+        }
+    }
+
+    fn finish_request(&mut self) {
+        if self.spans.len() > self.parsed_spans() {
+            self.request_ends.push(self.spans.len());
+        }
+        self.partial_start = self.cursor;
+        self.state = State::Request;
+    }
+
+    fn parse_inline(&mut self) -> Result<bool, ProtocolError> {
+        let Some(end) = self.find_line_end(b'\n', ProtocolError::InlineTooLong)? else {
+            return Ok(false);
+        };
+        let start = self.cursor;
+        let split = words::split_in_place(&mut self.buffer[start..end], |word| {
+            self.spans.push(start + word.start..start + word.end);
+        });
+        if split.is_err() {
+            // The line is half decoded, so reading it again could find a different request.
+            self.state = State::Failed(ProtocolError::UnbalancedQuotes);
+            return Err(ProtocolError::UnbalancedQuotes);
+        }
+        self.advance_to(end + 1);
+        self.finish_request();
+        Ok(true)
+    }
+
+    /// Consumes `*count`. A negative count is an empty request.
+    #[inline]
+    fn parse_count(&mut self) -> Result<Option<usize>, ProtocolError> {
+        let Some((count, next)) = self.peek_header(ProtocolError::CountLineTooLong)? else {
+            return Ok(None);
+        };
+        let count =
+            count.filter(|&count| count <= ARGUMENTS_MAX).ok_or(ProtocolError::InvalidCount)?;
+        if !self.authenticated && count > UNAUTHENTICATED_ARGUMENTS_MAX {
+            return Err(ProtocolError::UnauthenticatedCount);
+        }
+        self.advance_to(next);
+        Ok(Some(count.max(0) as usize))
+    }
+
+    /// Consumes `$length`.
+    #[inline]
+    fn parse_length(&mut self) -> Result<Option<usize>, ProtocolError> {
+        let Some((length, next)) = self.peek_header(ProtocolError::LengthLineTooLong)? else {
+            return Ok(None);
+        };
+        let marker = self.buffer[self.cursor];
+        if marker != b'$' {
+            return Err(ProtocolError::ExpectedBulk(marker));
+        }
+        let length = length
+            .and_then(|length| usize::try_from(length).ok())
+            .filter(|&length| length <= BULK_BYTES_MAX)
+            .ok_or(ProtocolError::InvalidLength)?;
+        if !self.authenticated && length > UNAUTHENTICATED_BULK_BYTES_MAX {
+            return Err(ProtocolError::UnauthenticatedLength);
+        }
+        if next + length - self.partial_start > REQUEST_BYTES_MAX {
+            return Err(ProtocolError::RequestTooBig);
+        }
+        self.advance_to(next);
+        Ok(Some(length))
+    }
+
+    /// Once the header line at the cursor is complete: its number, if valid, and where it ends.
+    #[inline(always)]
+    fn peek_header(
+        &mut self,
+        too_long: ProtocolError,
+    ) -> Result<Option<(Option<i64>, usize)>, ProtocolError> {
+        let digit = |byte: u8| i64::from(byte - b'0');
+        // Nearly every header has one or two digits.
+        match self.buffer[self.cursor..] {
+            [b'$' | b'*', ones @ b'0'..=b'9', b'\r', _, ..] => {
+                return Ok(Some((Some(digit(ones)), self.cursor + 4)));
+            }
+            [b'$' | b'*', tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', _, ..] => {
+                return Ok(Some((Some(digit(tens) * 10 + digit(ones)), self.cursor + 5)));
+            }
+            _ => {}
+        }
+        let end = self.find_line_end(b'\r', too_long)?.filter(|end| end + 2 <= self.buffer.len());
+        Ok(end.map(|end| (self.buffer.get(self.cursor + 1..end).and_then(parse_i64), end + 2)))
+    }
+
+    fn find_line_end(
+        &mut self,
+        terminator: u8,
+        too_long: ProtocolError,
+    ) -> Result<Option<usize>, ProtocolError> {
+        let unsearched = &self.buffer[self.cursor + self.searched..];
+        let found = memchr(terminator, unsearched);
+        self.searched += found.unwrap_or(unsearched.len());
+        if self.searched > LINE_BYTES_MAX {
+            return Err(too_long);
+        }
+        Ok(found.map(|_| self.cursor + self.searched))
+    }
+
+    fn advance_to(&mut self, position: usize) {
+        self.cursor = position;
+        self.searched = 0;
+    }
+}
+
+fn shrink<T>(items: &mut Vec<T>) {
+    if items.capacity() * size_of::<T>() > RETAINED_BYTES_MAX {
+        items.shrink_to(items.len() + READ_BYTES_MAX / size_of::<T>());
+    }
+}
