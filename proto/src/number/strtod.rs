@@ -5,14 +5,28 @@ use rustc_apfloat::ieee::Double;
 
 use super::{parse_i64, skip_spaces, split_sign, until_nul};
 
-/// Reads a score. Blanks, NaN, and a value that overflows or vanishes are refused.
+/// Reads a score. Blanks, NaN, and most values that overflow or vanish are refused.
 #[inline]
 pub fn parse_f64(text: &[u8]) -> Option<f64> {
     if let Some(integer) = parse_i64(text) {
         return Some(integer as f64);
     }
     let value = read_f64(text)?;
-    (!is_out_of_range(text, value.is_infinite(), value == 0.0)).then_some(value)
+    let is_refused =
+        is_out_of_range(text, value.is_infinite(), value == 0.0) && !is_short_decimal(text);
+    (!is_refused).then_some(value)
+}
+
+/// Whether the text is at most 19 significant digits times a power of ten from -342 to 308. Redis
+/// reads those without `strtod`, and so without its range errors: `2e308` is `inf`, `1e309` is not.
+fn is_short_decimal(text: &[u8]) -> bool {
+    let Some(Parts { whole, fraction, exponent }) = Parts::split(split_sign(text).1, b'e') else {
+        return false;
+    };
+    let digits = || whole.iter().chain(fraction);
+    digits().all(u8::is_ascii_digit)
+        && digits().skip_while(|&&digit| digit == b'0').count() <= 19
+        && (-342..=308).contains(&(exponent - fraction.len() as i64))
 }
 
 /// Reads one end of a score range, after its optional `(`. Unlike a score it may be empty (zero),
@@ -53,13 +67,8 @@ pub(super) fn read_hexadecimal<F: Float>(text: &[u8]) -> Option<F> {
     let (negative, [b'0', b'x' | b'X', text @ ..]) = split_sign(text) else {
         return None;
     };
-    let mut parts = text.splitn(2, |byte| byte.eq_ignore_ascii_case(&b'p'));
-    let mut digits = parts.next()?.splitn(2, |&byte| byte == b'.');
-    let (whole, fraction) = (digits.next()?, digits.next().unwrap_or_default());
-    if whole.is_empty() && fraction.is_empty() {
-        return None;
-    }
-    let mut exponent = parts.next().map_or(Some(0), read_exponent)? - 4 * fraction.len() as i64;
+    let Parts { whole, fraction, mut exponent } = Parts::split(text, b'p')?;
+    exponent -= 4 * fraction.len() as i64;
     let mut significand = 0_u128;
     for &digit in whole.iter().chain(fraction) {
         let digit = u128::from(char::from(digit).to_digit(16)?);
@@ -75,6 +84,23 @@ pub(super) fn read_hexadecimal<F: Float>(text: &[u8]) -> Option<F> {
     let exponent = exponent.clamp(-100_000, 100_000);
     let value: F = format!("0x{significand:x}p{exponent}").parse().ok()?;
     Some(if negative { -value } else { value })
+}
+
+/// An unsigned number, cut at its point and at the letter before its exponent.
+struct Parts<'a> {
+    whole: &'a [u8],
+    fraction: &'a [u8],
+    exponent: i64,
+}
+
+impl<'a> Parts<'a> {
+    fn split(text: &'a [u8], exponent_marker: u8) -> Option<Self> {
+        let mut parts = text.splitn(2, |byte| byte.eq_ignore_ascii_case(&exponent_marker));
+        let mut digits = parts.next()?.splitn(2, |&byte| byte == b'.');
+        let (whole, fraction) = (digits.next()?, digits.next().unwrap_or_default());
+        let exponent = parts.next().map_or(Some(0), read_exponent)?;
+        (whole.len() + fraction.len() > 0).then_some(Self { whole, fraction, exponent })
+    }
 }
 
 /// Saturates far beyond what the digits of any argument could offset.
@@ -107,6 +133,8 @@ mod tests {
             ("0e999999", 0.0),
             ("9007199254740993", 9007199254740992.0),
             ("3e-324", 5e-324),
+            ("2e308", INFINITY),
+            ("-0.1e-341", -0.0),
             ("+inf", INFINITY),
             ("-Infinity", -INFINITY),
             ("0x10", 16.0),
@@ -134,7 +162,8 @@ mod tests {
             ("1e309", INFINITY),
             ("-0x1p1024", -INFINITY),
             ("0x1p99999999999999999999", INFINITY),
-            ("1e-400", 0.0),
+            ("1e-343", 0.0),
+            ("1.00000000000000000000e-330", 0.0),
             ("0x1p-1075", 0.0),
             ("0x0.ep-2000", 0.0),
         ] {
