@@ -1,0 +1,80 @@
+//! How much memory the machine, or the container, allows this process.
+
+use std::fs;
+use std::path::Path;
+
+pub(super) const MAXMEMORY_MIN: u64 = 64 << 20;
+
+pub(super) fn default_maxmemory() -> u64 {
+    let system = rustix::system::sysinfo();
+    let installed = system.totalram * u64::from(system.mem_unit);
+    let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    budget(installed, cgroup_limit(&membership, Path::new("/sys/fs/cgroup")))
+}
+
+fn budget(installed: u64, limit: Option<u64>) -> u64 {
+    (installed.min(limit.unwrap_or(u64::MAX)) / 4).max(MAXMEMORY_MIN)
+}
+
+/// The tightest memory limit on the process's cgroup and its ancestors.
+///
+/// A container may be told its path on the host, yet see its own group at the root of the mount.
+/// Walking up through the missing folders ends there.
+fn cgroup_limit(membership: &str, mount: &Path) -> Option<u64> {
+    let limits = membership.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, file) = if controllers.is_empty() {
+            (mount.to_owned(), "memory.max")
+        } else if controllers.split(',').any(|controller| controller == "memory") {
+            (mount.join("memory"), "memory.limit_in_bytes")
+        } else {
+            return None;
+        };
+        // No limit reads as "max" in v2, and as a huge number in v1.
+        let read = |group| fs::read_to_string(root.join(group).join(file)).ok();
+        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+    });
+    limits.min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limit_with(membership: &str, files: &[(&str, &str)]) -> Option<u64> {
+        let mount = tempfile::tempdir().unwrap();
+        for (name, content) in files {
+            let path = mount.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        cgroup_limit(membership, mount.path())
+    }
+
+    #[test]
+    fn v2_takes_the_tightest_ancestor() {
+        let files =
+            [("a/memory.max", "500\n"), ("a/b/memory.max", "max\n"), ("a/b/c/memory.max", "900\n")];
+        assert_eq!(limit_with("0::/a/b/c\n", &files), Some(500));
+        assert_eq!(limit_with("0::/\n", &[("memory.max", "700\n")]), Some(700));
+        assert_eq!(limit_with("0::/\n", &[("memory.max", "max\n")]), None);
+    }
+
+    #[test]
+    fn v1_finds_a_container_at_the_root_of_the_mount() {
+        let membership = "5:cpu,cpuacct:/other\n4:memory:/docker/abc\n0::/\n";
+        let files = [
+            ("memory/memory.limit_in_bytes", "800\n"),
+            ("memory/other/memory.limit_in_bytes", "1\n"),
+        ];
+        assert_eq!(limit_with(membership, &files), Some(800));
+    }
+
+    #[test]
+    fn the_default_is_a_quarter_but_never_below_the_minimum() {
+        assert_eq!(budget(8 << 30, None), 2 << 30);
+        assert_eq!(budget(8 << 30, Some(1 << 30)), 256 << 20);
+        assert_eq!(budget(8 << 30, Some(1 << 62)), 2 << 30);
+        assert_eq!(budget(8 << 30, Some(100 << 20)), MAXMEMORY_MIN);
+    }
+}
