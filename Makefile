@@ -1,0 +1,37 @@
+# Each target first installs what it lacks, and says so (scripts/setup).
+#
+#   make run ARGS="--port 6380"    Build and serve, with the data in DIR
+#   make build                     Leave the server at target/release/thermocline
+#   make test                      Run every test
+#   make lint                      Check formatting, clippy and the shell scripts
+#   make bench ARGS=--help         Measure the server beside Redis and Kvrocks
+
+DIR = data
+ARGS =
+
+.PHONY: build run test lint bench
+.NOTPARALLEL:
+
+build:
+	@scripts/setup build
+	cargo build --release -p thermocline
+
+run: build
+	@mkdir -p "$(DIR)"
+	cargo run --quiet --release -p thermocline -- --dir "$(DIR)" $(ARGS)
+
+test:
+	@scripts/setup test
+	cargo build -p thermocline
+	cargo test --workspace
+
+lint:
+	@scripts/setup lint
+	cargo fmt --check
+	cargo clippy --all-targets -- -D warnings
+	shellcheck --external-sources .ci/run scripts/setup scripts/lib/*.sh
+
+bench:
+	@scripts/setup bench
+	cargo build --release -p thermocline
+	cargo run --release -p thermocline-tests --bin bench -- $(ARGS)
