@@ -1,0 +1,139 @@
+//! The load generator. It shares the machine with the server, so it is one thread that allocates
+//! nothing per request.
+//!
+//! As in `redis-benchmark`, each client sends a batch, waits for all its replies, and sends the
+//! next. A stall therefore shows in the maximum latency more than in the percentiles.
+
+mod connection;
+mod request;
+mod scanner;
+
+use std::io::ErrorKind;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+use mio::{Events, Interest, Poll, Token};
+
+use self::connection::Connection;
+pub use self::request::{Argument, Request};
+use crate::sample::{Metric, Sample};
+
+/// How long a server may stay silent before it has failed.
+pub const PATIENCE: Duration = Duration::from_secs(300);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(10);
+
+/// What a request is made from.
+pub struct Turn {
+    /// Counts the load's requests from 0.
+    pub number: u64,
+    pub random: fastrand::Rng,
+}
+
+impl Turn {
+    pub fn below(&mut self, bound: u64) -> u64 {
+        self.random.u64(..bound)
+    }
+}
+
+/// Clients and their pipeline depth. The load ends at the first of its limits.
+#[derive(Clone, Copy)]
+pub struct Load<'a> {
+    clients: usize,
+    pub depth: u64,
+    requests: u64,
+    time: Duration,
+    is_over: &'a dyn Fn() -> bool,
+}
+
+impl<'a> Load<'a> {
+    pub const SINGLE: Self = Self::new(1, 1);
+    pub const UNPIPELINED: Self = Self::new(50, 1);
+    pub const PIPELINED: Self = Self::new(50, 16);
+
+    pub const fn new(clients: usize, depth: u64) -> Self {
+        Self { clients, depth, requests: u64::MAX, time: Duration::MAX, is_over: &|| false }
+    }
+
+    pub fn requests(self, requests: u64) -> Self {
+        Self { requests, ..self }
+    }
+
+    pub fn lasting(self, time: Duration) -> Self {
+        Self { time, ..self }
+    }
+
+    pub fn until(self, is_over: &'a dyn Fn() -> bool) -> Self {
+        Self { is_over, ..self }
+    }
+
+    /// Sends what `make` builds to a loopback port, and measures the replies.
+    pub fn send(
+        self,
+        port: u16,
+        seed: u64,
+        mut make: impl FnMut(&mut Request, &mut Turn),
+    ) -> Result<Sample> {
+        let mut poll = Poll::new()?;
+        let mut connections = Vec::new();
+        for index in 0..self.clients {
+            let mut connection = Connection::open(port)?;
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            poll.registry().register(&mut connection.stream, Token(index), interest)?;
+            connections.push(connection);
+        }
+        let mut events = Events::with_capacity(self.clients);
+        let mut buffer = vec![0; 64 << 10];
+        let mut latencies = Histogram::new(3)?;
+        let mut request = Request::default();
+        let mut turn = Turn { number: 0, random: fastrand::Rng::with_seed(seed) };
+
+        let started = Instant::now();
+        let mut progress_due = PROGRESS_INTERVAL;
+        let mut limit = self.requests;
+        while latencies.len() < limit {
+            // A new socket is writable, and that event starts its first batch.
+            match poll.poll(&mut events, Some(PATIENCE)) {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                polled => polled?,
+            }
+            ensure!(!events.is_empty(), "the server was silent for {PATIENCE:?}");
+            for event in &events {
+                let connection = &mut connections[event.token().0];
+                if event.is_readable() {
+                    connection.receive(&mut buffer, &mut latencies)?;
+                }
+                if connection.awaited == 0 {
+                    let batch = self.depth.min(limit - turn.number);
+                    for _ in 0..batch {
+                        make(&mut request, &mut turn);
+                        request.finish(&mut connection.unsent);
+                        turn.number += 1;
+                    }
+                    connection.begin_batch(batch);
+                }
+                connection.send()?;
+            }
+            let elapsed = started.elapsed();
+            if elapsed >= self.time || (self.is_over)() {
+                limit = turn.number;
+            } else if elapsed >= progress_due && limit < u64::MAX {
+                eprintln!("    {}% after {} s", 100 * turn.number / limit, elapsed.as_secs());
+                progress_due += PROGRESS_INTERVAL;
+            }
+        }
+        Ok(summarize(&latencies, started.elapsed()))
+    }
+}
+
+fn summarize(latencies: &Histogram<u64>, elapsed: Duration) -> Sample {
+    let seconds_at = |quantile| latencies.value_at_quantile(quantile) as f64 / 1e9;
+    Sample::default()
+        .with(Metric::Requests, latencies.len() as f64)
+        .with(Metric::Rate, latencies.len() as f64 / elapsed.as_secs_f64())
+        .with(Metric::Mean, latencies.mean() / 1e9)
+        .with(Metric::Median, seconds_at(0.5))
+        .with(Metric::P99, seconds_at(0.99))
+        .with(Metric::P999, seconds_at(0.999))
+        .with(Metric::Slowest, seconds_at(1.0))
+}

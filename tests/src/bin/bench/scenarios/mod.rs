@@ -1,0 +1,43 @@
+//! The scenarios, in the order in which they run.
+
+mod board;
+mod churn;
+mod collections;
+mod debian;
+mod hot;
+mod ingest;
+mod isolation;
+mod profiles;
+mod zipf;
+
+use anyhow::Result;
+use thermocline_tests::Program::{self, Kvrocks, Redis};
+
+use crate::stage::Stage;
+
+pub struct Scenario {
+    pub name: &'static str,
+    /// What it measures, and the names of its rows.
+    pub summary: &'static str,
+    pub peers: &'static [Program],
+    /// Peers that no target needs. They run at full size, or when asked for by name.
+    pub extras: &'static [Program],
+    pub run: fn(&mut Stage) -> Result<()>,
+}
+
+pub const SCENARIOS: &[Scenario] = &[
+    hot::PIPELINED,
+    hot::UNPIPELINED,
+    hot::ALWAYS,
+    debian::SCENARIO,
+    profiles::SCENARIO,
+    ingest::SCENARIO,
+    zipf::SCENARIO,
+    isolation::SCENARIO,
+    board::RANK,
+    board::HUGE,
+    collections::SCENARIO,
+    churn::SCENARIO,
+];
+
+const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];

@@ -1,0 +1,204 @@
+//! Runs one scenario: its servers take turns, and one's failure does not stop the others.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use thermocline_tests::Program::{self, Thermocline};
+
+use crate::plan::Plan;
+use crate::report::{Outcome, Row, Section};
+use crate::sample::{Metric, Sample};
+use crate::scenarios::Scenario;
+use crate::subject::{Setup, Subject};
+use crate::target::{Base, Target, Verdict};
+
+pub struct Stage<'a> {
+    pub plan: &'a Plan,
+    programs: Vec<Program>,
+    /// In the order of `programs`. A server that could not be prepared leaves the reason.
+    subjects: Vec<Result<Subject, String>>,
+    settings: String,
+    section: Section,
+}
+
+impl<'a> Stage<'a> {
+    pub fn perform(plan: &'a Plan, scenario: &Scenario) -> Section {
+        let mut stage = Self {
+            plan,
+            programs: plan.programs(scenario.peers, scenario.extras),
+            subjects: Vec::new(),
+            settings: String::new(),
+            section: Section { name: scenario.name, ..Section::default() },
+        };
+        if !stage.programs.is_empty() {
+            stage.section.failure = (scenario.run)(&mut stage).err().map(|it| explain(&it));
+            stage.judge_memory();
+        }
+        stage.section
+    }
+
+    /// Says what the scenario does, with the sizes of this run.
+    pub fn describe(&mut self, text: String) {
+        self.section.description = text;
+    }
+
+    /// Whether the filters leave any row whose name starts with `prefix`.
+    pub fn wants(&self, prefix: &str) -> bool {
+        self.plan.selects(&format!("{}/{prefix}", self.section.name))
+    }
+
+    pub fn wants_row(&self, name: &str) -> bool {
+        self.plan.selects_row(&format!("{}/{name}", self.section.name))
+    }
+
+    /// Replaces the servers with empty ones.
+    pub fn start(&mut self, setup: Setup) {
+        self.subjects.clear();
+        let start = |&program| Subject::start(program, setup).map_err(|it| explain(&it));
+        self.subjects = self.programs.iter().map(start).collect();
+        self.settings = format!("{}mb, {}", setup.memory_mb, setup.fsync.name());
+    }
+
+    /// Does unmeasured work on each server. One that fails here fails the rows that follow.
+    pub fn prepare(&mut self, what: &str, mut work: impl FnMut(&mut Subject) -> Result<()>) {
+        for slot in &mut self.subjects {
+            let Ok(subject) = slot else { continue };
+            eprintln!("  {what}: {:?}", subject.program);
+            if let Err(error) = work(subject).and_then(|()| subject.settle()) {
+                *slot = Err(explain_with_log(&error.context(what.to_owned()), subject));
+            }
+        }
+    }
+
+    /// Measures a row, for as many rounds as the plan says.
+    pub fn measure(
+        &mut self,
+        name: &str,
+        targets: &[Target],
+        trial: impl FnMut(&mut Subject) -> Result<Sample>,
+    ) {
+        self.measure_rounds(name, targets, self.plan.rounds(), trial);
+    }
+
+    /// Measures a row whose trial cannot be repeated.
+    pub fn measure_once(
+        &mut self,
+        name: &str,
+        targets: &[Target],
+        trial: impl FnMut(&mut Subject) -> Result<Sample>,
+    ) {
+        self.take_turns(name, targets, |round| round < 1, trial);
+    }
+
+    /// Like `measure_once`, for a trial that later rows build on: it runs whatever the filters say.
+    pub fn measure_or_prepare(
+        &mut self,
+        name: &str,
+        targets: &[Target],
+        mut trial: impl FnMut(&mut Subject) -> Result<Sample>,
+    ) {
+        if !self.wants_row(name) {
+            return self.prepare(name, |subject| trial(subject).map(drop));
+        }
+        self.measure_once(name, targets, trial);
+        let outcomes = self.section.rows.last().into_iter().flat_map(|row| &row.outcomes);
+        for (slot, outcome) in self.subjects.iter_mut().zip(outcomes) {
+            if let Err(reason) = &outcome.result {
+                *slot = Err(reason.clone());
+            }
+        }
+    }
+
+    pub fn measure_rounds(
+        &mut self,
+        name: &str,
+        targets: &[Target],
+        rounds: u32,
+        trial: impl FnMut(&mut Subject) -> Result<Sample>,
+    ) {
+        let (started, seconds) = (Instant::now(), self.plan.seconds);
+        let is_due = |round| round < rounds || started.elapsed().as_secs() < seconds;
+        self.take_turns(name, targets, is_due, trial);
+    }
+
+    fn take_turns(
+        &mut self,
+        name: &str,
+        targets: &[Target],
+        is_due: impl Fn(u32) -> bool,
+        mut trial: impl FnMut(&mut Subject) -> Result<Sample>,
+    ) {
+        if !self.wants_row(name) {
+            return;
+        }
+        let mut results: Vec<Result<Vec<Sample>, String>> = (self.subjects.iter())
+            .map(|slot| slot.as_ref().map(|_| Vec::new()).map_err(String::clone))
+            .collect();
+        let mut round = 0;
+        while is_due(round) && results.iter().any(Result::is_ok) {
+            let mut turns: Vec<_> = self.subjects.iter_mut().zip(&mut results).collect();
+            // Nobody always goes first.
+            if round % 2 == 1 {
+                turns.reverse();
+            }
+            round += 1;
+            for (slot, result) in turns {
+                let (Ok(subject), Ok(samples)) = (slot, &mut *result) else { continue };
+                let (program, pid) = (subject.program, subject.server.pid());
+                eprintln!("  {name}, round {round}: {program:?} (pid {pid})");
+                match trial(subject).and_then(|sample| subject.add_footprint(sample)) {
+                    Ok(sample) => samples.push(sample),
+                    Err(error) => *result = Err(explain_with_log(&error, subject)),
+                }
+            }
+        }
+        let outcomes = (self.programs.iter().zip(results)).map(|(&program, rounds)| Outcome {
+            program,
+            result: rounds.map(|samples| Sample::combine(&samples)),
+        });
+        let (name, settings) = (name.to_owned(), self.settings.clone());
+        let row = Row { name, settings, outcomes: outcomes.collect() };
+        for target in targets {
+            self.judge(row.name.clone(), target.clone(), target.value(&row, &self.section.rows));
+        }
+        self.section.rows.push(row);
+    }
+
+    fn judge(&mut self, row: String, target: Target, value: Option<f64>) {
+        self.section.verdicts.push(Verdict { row, target, value });
+    }
+
+    /// Holds the geometric mean of some rows against a target, if all of them ran.
+    pub fn judge_mean(&mut self, names: &[&str], target: Target) {
+        let rows = &self.section.rows;
+        let chosen: Vec<_> = rows.iter().filter(|it| names.contains(&&*it.name)).collect();
+        if chosen.len() == names.len() {
+            let product: Option<f64> = chosen.iter().map(|row| target.value(row, rows)).product();
+            let mean = product.map(|product| product.powf(1.0 / names.len() as f64));
+            self.judge(format!("geometric mean of {}", names.len()), target, mean);
+        }
+    }
+
+    /// The bound on memory holds in every row from 128mb up, so the worst of them is judged.
+    fn judge_memory(&mut self) {
+        let target = Target::at_most(Metric::PeakRss, 1.15, Base::Own(Metric::MaxMemory));
+        let worst = (self.section.rows.iter())
+            .filter(|row| row.get(Thermocline, Metric::MaxMemory) >= Some(f64::from(128 << 20)))
+            .filter_map(|row| target.value(row, &[]))
+            .reduce(f64::max);
+        if worst.is_some() {
+            self.judge("every row".to_owned(), target, worst);
+        }
+    }
+}
+
+/// Prints an error at once, and returns it for the report.
+fn explain(error: &anyhow::Error) -> String {
+    eprintln!("  FAILED: {error:#}");
+    format!("{error:#}")
+}
+
+fn explain_with_log(error: &anyhow::Error, subject: &Subject) -> String {
+    eprintln!("{}", subject.server.log_tail());
+    explain(error)
+}

@@ -1,0 +1,224 @@
+//! A server under measurement.
+
+use std::time::{Duration, Instant};
+use std::{process, thread};
+
+use anyhow::{Result, ensure};
+use thermocline_tests::{Client, Program, Reply, Server};
+
+use crate::load::{Load, PATIENCE, Request, Turn};
+use crate::machine;
+use crate::sample::{Metric, Sample};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fsync {
+    Always,
+    EverySecond,
+}
+
+impl Fsync {
+    pub fn name(self) -> &'static str {
+        if self == Self::Always { "always" } else { "everysec" }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub memory_mb: u64,
+    pub fsync: Fsync,
+}
+
+impl Setup {
+    /// The nearest that each server has to these settings. Redis holds all its data in memory.
+    fn start(self, program: Program) -> Result<Server> {
+        let (memory, fsync) = (self.memory_mb, self.fsync.name());
+        let start = |settings: &[(&str, &str)]| Server::start(program, settings);
+        match program {
+            Program::Thermocline => {
+                start(&[("maxmemory", &format!("{memory}mb")), ("appendfsync", fsync)])
+            }
+            Program::Redis => start(&[("appendonly", "yes"), ("appendfsync", fsync)]),
+            Program::Kvrocks => start(&[
+                ("workers", &machine::cores()?.to_string()),
+                ("rocksdb.block_cache_size", &(memory / 2).to_string()),
+                ("rocksdb.write_buffer_size", &(memory / 8).to_string()),
+                (
+                    "rocksdb.write_options.sync",
+                    if self.fsync == Fsync::Always { "yes" } else { "no" },
+                ),
+            ]),
+        }
+    }
+}
+
+pub struct Subject {
+    pub program: Program,
+    pub server: Server,
+    setup: Setup,
+    loads: u64,
+    /// Survives restarts, which the kernel's figure does not.
+    peak_rss: f64,
+}
+
+impl Subject {
+    pub fn start(program: Program, setup: Setup) -> Result<Self> {
+        Ok(Self { program, server: setup.start(program)?, setup, loads: 0, peak_rss: 0.0 })
+    }
+
+    /// Replaces a server that has had any load with one on an empty directory.
+    pub fn renew(&mut self) -> Result<()> {
+        if self.loads > 0 {
+            (self.server, self.peak_rss) = (self.setup.start(self.program)?, 0.0);
+        }
+        Ok(())
+    }
+
+    /// A clean restart, which leaves nothing to replay into the server's caches.
+    pub fn restart(&mut self) -> Result<()> {
+        self.note_peak_rss()?;
+        self.server.restart()
+    }
+
+    /// Returns the seconds from `kill -9` until the server serves again.
+    pub fn crash(&mut self) -> Result<f64> {
+        self.note_peak_rss()?;
+        let killed = Instant::now();
+        self.server.kill_and_restart()?;
+        Ok(killed.elapsed().as_secs_f64())
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        let client = self.server.client()?;
+        client.set_timeout(PATIENCE)?;
+        Ok(client)
+    }
+
+    /// Runs a command that must succeed.
+    pub fn ask(&self, line: &str) -> Result<Reply> {
+        let reply = self.client()?.run(line)?;
+        ensure!(!reply.is_error(), "{line} => {reply}");
+        Ok(reply)
+    }
+
+    pub fn expect_count(&self, line: &str, expected: u64) -> Result<()> {
+        let count = self.ask(line)?.integer()?;
+        ensure!(count == expected as i64, "{line} => {count}, not {expected}");
+        Ok(())
+    }
+
+    /// Sends a load, and measures only what the client sees.
+    pub fn send(
+        &mut self,
+        load: Load,
+        make: impl FnMut(&mut Request, &mut Turn),
+    ) -> Result<Sample> {
+        load.send(self.server.port(), self.next_seed(), make)
+    }
+
+    /// Every load has a new seed, and every server sees the same seeds.
+    pub fn next_seed(&mut self) -> u64 {
+        self.loads += 1;
+        self.loads
+    }
+
+    /// Sends the elements `0..count` in commands that start with `head` and carry many each.
+    pub fn fill(
+        &mut self,
+        head: &[&str],
+        count: u64,
+        element: impl Fn(&mut Request, u64),
+    ) -> Result<()> {
+        const BATCH: u64 = 200;
+        let load = Load::new(4, 2).requests(count.div_ceil(BATCH));
+        let sent = self.send(load, |request, turn| {
+            head.iter().fold(&mut *request, |request, word| request.arg(*word));
+            let first = turn.number * BATCH;
+            (first..count.min(first + BATCH)).for_each(|id| element(request, id));
+        });
+        sent.map(drop)
+    }
+
+    /// Sends a load, and also measures what it costs the server.
+    pub fn run(&mut self, load: Load, make: impl FnMut(&mut Request, &mut Turn)) -> Result<Sample> {
+        self.with_costs(|subject| subject.send(load, make))
+    }
+
+    /// Adds the costs per request of `work`, including what the server put off until afterwards.
+    pub fn with_costs(&mut self, work: impl FnOnce(&mut Self) -> Result<Sample>) -> Result<Sample> {
+        let before = self.usage()?;
+        let sample = work(self)?;
+        self.settle()?;
+        let after = self.usage()?;
+
+        let growth = |field: fn(&Usage) -> Option<f64>| Some(field(&after)? - field(&before)?);
+        let quotient = |part: Option<f64>, whole: Option<f64>| Some(part? / whole?);
+        // Fewer than five of the kernel's ticks say nothing.
+        let cpu = |field| growth(field).filter(|&seconds| seconds > 0.045);
+        let (server_cpu, client_cpu) =
+            (cpu(|it| Some(it.server_cpu)), cpu(|it| Some(it.client_cpu)));
+        let (requests, locked) = (sample.get(Metric::Requests), growth(|it| it.locked));
+        let lookups = growth(|it| Some(it.hits? + it.misses?));
+        Ok(sample
+            .with(Metric::ServerCpu, quotient(server_cpu, requests))
+            .with(Metric::ClientCpu, quotient(client_cpu, requests))
+            .with(Metric::HitRate, quotient(growth(|it| it.hits), lookups))
+            .with(Metric::LockShare, quotient(locked, server_cpu))
+            .with(Metric::LockCeiling, quotient(requests, locked)))
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        let mut client = self.client()?;
+        // The peers have no such section.
+        let mut tiers = |field| client.info("tiers", field).ok()?.parse::<f64>().ok();
+        Ok(Usage {
+            hits: tiers("hot_hits"),
+            misses: tiers("hot_misses"),
+            locked: tiers("lock_held_us").map(|micros| micros / 1e6),
+            server_cpu: machine::cpu_seconds(self.server.pid())?,
+            client_cpu: machine::cpu_seconds(process::id())?,
+        })
+    }
+
+    /// Waits for background work to end, so that it never runs in another server's turn.
+    pub fn settle(&self) -> Result<()> {
+        let started = Instant::now();
+        while started.elapsed() < PATIENCE {
+            let before = machine::cpu_seconds(self.server.pid())?;
+            thread::sleep(Duration::from_millis(100));
+            if machine::cpu_seconds(self.server.pid())? - before < 0.015 && !self.is_rewriting()? {
+                return Ok(());
+            }
+        }
+        eprintln!("    {:?} is still busy after {PATIENCE:?}; going on", self.program);
+        Ok(())
+    }
+
+    /// Redis rewrites its log in a child, whose CPU time shows only when it ends.
+    fn is_rewriting(&self) -> Result<bool> {
+        Ok(self.program == Program::Redis
+            && self.client()?.info("persistence", "aof_rewrite_in_progress")? == "1")
+    }
+
+    fn note_peak_rss(&mut self) -> Result<()> {
+        self.peak_rss = self.peak_rss.max(machine::peak_rss(self.server.pid())?);
+        Ok(())
+    }
+
+    /// Adds the server's memory and disk use so far.
+    pub fn add_footprint(&mut self, sample: Sample) -> Result<Sample> {
+        self.note_peak_rss()?;
+        Ok(sample
+            .with(Metric::PeakRss, self.peak_rss)
+            .with(Metric::MaxMemory, (self.setup.memory_mb << 20) as f64)
+            .with(Metric::Disk, machine::disk_bytes(self.server.dir())?))
+    }
+}
+
+/// Running totals, with times in seconds.
+struct Usage {
+    server_cpu: f64,
+    client_cpu: f64,
+    locked: Option<f64>,
+    hits: Option<f64>,
+    misses: Option<f64>,
+}
