@@ -1,7 +1,7 @@
 //! Replies as they were on the wire: two are equal only if a client could not tell them apart.
 
 use std::fmt;
-use std::io::BufRead;
+use std::io::{self, BufRead, ErrorKind};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -99,11 +99,41 @@ impl Reply {
         pairs.collect()
     }
 
-    /// Reads one reply, refusing anything that is not strictly RESP.
+    /// Everything that is not an aggregate, at any depth, in order.
+    pub fn leaves(&self) -> Vec<&Reply> {
+        match self {
+            Self::Array(items) | Self::Set(items) | Self::Push(items) => {
+                items.iter().flat_map(Self::leaves).collect()
+            }
+            Self::Map(pairs) => {
+                pairs.iter().flat_map(|(key, value)| [key, value]).flat_map(Self::leaves).collect()
+            }
+            _ => vec![self],
+        }
+    }
+
+    /// A reply of the same shape, with each leaf replaced.
+    pub fn map_leaves(&self, change: &impl Fn(&Reply) -> Reply) -> Reply {
+        let map = |items: &[Reply]| items.iter().map(|item| item.map_leaves(change)).collect();
+        match self {
+            Self::Array(items) => Self::Array(map(items)),
+            Self::Set(items) => Self::Set(map(items)),
+            Self::Push(items) => Self::Push(map(items)),
+            Self::Map(pairs) => Self::Map(
+                pairs.iter().map(|(k, v)| (k.map_leaves(change), v.map_leaves(change))).collect(),
+            ),
+            _ => change(self),
+        }
+    }
+
+    /// Reads one reply, refusing anything that is not strictly RESP. Only a failure of the
+    /// connection is an `io::Error`.
     pub fn read(input: &mut impl BufRead) -> Result<Self> {
         let mut line = Vec::new();
         input.read_until(b'\n', &mut line)?;
-        ensure!(!line.is_empty(), "the server closed the connection");
+        if !line.ends_with(b"\n") {
+            return Err(io::Error::from(ErrorKind::UnexpectedEof).into());
+        }
         let Some([kind, rest @ ..]) = line.strip_suffix(b"\r\n") else {
             bail!("malformed reply line {}", Quoted(&line));
         };

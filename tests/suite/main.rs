@@ -1,1 +1,12 @@
-//! Tests of the `thermocline` binary, from outside.
+//! Tests of the `thermocline` binary, from outside. `tests/README.md` says how to extend them.
+
+mod crash;
+mod differential;
+mod lifecycle;
+mod missing;
+mod protocol;
+mod reclaiming;
+mod scans;
+mod settings;
+mod support;
+mod transcripts;

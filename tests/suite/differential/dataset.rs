@@ -1,0 +1,39 @@
+//! Compares everything that the two servers hold, to catch damage that no command has read yet.
+
+use anyhow::{Context, Result};
+
+use super::draft::{Command, Unit};
+use super::families::FAMILIES;
+use super::pair::{Pair, Step};
+use super::rules::Rule;
+
+/// The databases that generators use.
+pub const DATABASES: [&str; 3] = ["0", "1", "15"];
+
+pub fn compare(pair: &mut Pair) -> Result<()> {
+    let selected = pair.database()?;
+    for database in DATABASES {
+        pair.run(Command::new(&["SELECT", database], Rule::Exact))?;
+        pair.run(Command::new(&["DBSIZE"], Rule::Exact))?;
+        pair.run(Command::new(&["KEYS", "*"], Rule::AnyOrder))?;
+        let mut keys = pair.oracle.run("KEYS *")?.items()?.to_vec();
+        keys.sort_unstable();
+        let mut steps = Vec::new();
+        for key in keys {
+            let key = key.bytes()?;
+            let kind = pair.oracle.call(&[b"TYPE", key])?;
+            let kind = kind.text()?;
+            let reads = (FAMILIES.iter().find_map(|it| it.reads.filter(|(it, _)| *it == kind)))
+                .with_context(|| format!("no family says how to read a {kind}"))?;
+            let common = [
+                ("TYPE KEY", Rule::Exact),
+                ("PEXPIRETIME KEY", Rule::Deadline(Unit::Milliseconds)),
+            ];
+            for &(template, rule) in common.iter().chain(reads.1) {
+                steps.push(Step::Both(Command::on_key(template, key, rule)));
+            }
+        }
+        pair.pipeline(steps)?;
+    }
+    pair.run(Command::new(&["SELECT", &selected], Rule::Exact))
+}

@@ -1,0 +1,88 @@
+//! What an idle server does by itself: expire keys, and give disk space back.
+
+use anyhow::Result;
+use thermocline_tests::process::wait_for;
+use thermocline_tests::{Program, Reply, Server};
+
+use crate::support::{NO_FSYNC, expect, files_under, fill, noise, scan_all};
+
+const VALUES: u64 = 4000;
+const VALUE_BYTES: usize = 2000;
+
+#[test]
+fn unread_keys_expire_on_both_tiers_and_across_a_restart() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    for disturbance in ["none", "evict", "restart"] {
+        let mut client = server.client()?;
+        client.run_ok("SELECT 3")?;
+        client.run_ok("SET distant 1 EX 100000")?;
+        fill(&mut client, "HSET hash", (0..600).map(|it| [it.to_string(), "v".into()]))?;
+        let keys: Vec<_> = (0..500).map(|number| format!("key:{number}")).collect();
+        client.pipeline(keys.iter().map(|key| ["SET", key, "v", "PX", "700"]))?;
+        client.pipeline([["PEXPIRE", "hash", "700"]])?;
+        // Their entries in the expiry index are stale, and must not take the keys along.
+        client.pipeline([["SET", "key:0", "overwritten"], ["EXPIRE", "distant", "200000"]])?;
+        match disturbance {
+            "evict" => client.run_ok("DEBUG EVICT")?,
+            "restart" => server.kill_and_restart()?,
+            _ => {}
+        }
+        let mut client = server.client()?;
+        client.run_ok("SELECT 3")?;
+        wait_for("DBSIZE to fall", || Ok((client.run("DBSIZE")?.integer()? <= 2).then_some(())))?;
+        let mut left = scan_all(&mut client, "SCAN")?;
+        left.sort_unstable();
+        assert_eq!(left, ["distant", "key:0"].map(Reply::bulk), "after {disturbance}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_deleted_hash_gives_its_space_back() -> Result<()> {
+    gives_space_back("HSET large", "DEL large", false)
+}
+
+#[test]
+fn an_expired_hash_gives_its_space_back() -> Result<()> {
+    gives_space_back("HSET large", "PEXPIRE large 50", false)
+}
+
+#[test]
+fn flushed_strings_give_their_space_back() -> Result<()> {
+    gives_space_back("MSET", "FLUSHALL", false)
+}
+
+#[test]
+fn a_flushed_hash_gives_its_space_back_after_a_crash() -> Result<()> {
+    gives_space_back("HSET large", "FLUSHALL", true)
+}
+
+fn gives_space_back(write: &str, delete: &str, crash: bool) -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let mut client = server.client()?;
+    fill(&mut client, write, (0..VALUES).map(|it| [it.to_string(), noise(VALUE_BYTES, it)]))?;
+    client.run_ok("DEBUG EVICT")?;
+    server.restart()?;
+
+    let data = VALUES * VALUE_BYTES as u64;
+    let (reported_full, cold_full) = disk_bytes(&server)?;
+    assert!(reported_full.min(cold_full) > data / 2, "{reported_full}, {cold_full} for {data}");
+    let reply = server.client()?.run(delete)?;
+    assert!(!reply.is_error(), "{delete} => {reply}");
+    if crash {
+        server.kill_and_restart()?;
+    }
+    wait_for("the disk space to come back", || {
+        let (reported, cold) = disk_bytes(&server)?;
+        Ok((reported < reported_full - data / 2 && cold < data / 8).then_some(()))
+    })?;
+    expect(&mut server.client()?, "DBSIZE", "0")
+}
+
+/// What the server reports, and what the files of the cold tier really hold.
+fn disk_bytes(server: &Server) -> Result<(u64, u64)> {
+    let files = files_under(&server.dir().join("thermocline/cold"))?;
+    // A file may be removed while the others are being counted.
+    let cold = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+    Ok((server.client()?.info("tiers", "disk_bytes")?.parse()?, cold))
+}

@@ -1,0 +1,96 @@
+//! CONFIG and INFO.
+
+use anyhow::Result;
+use thermocline_tests::{Client, Program, Server};
+
+use crate::support::{expect, fill, on_both};
+
+fn setting(client: &mut Client, name: &str) -> Result<String> {
+    Ok(client.call(&["CONFIG", "GET", name])?.pairs()?[0].1.text()?.into())
+}
+
+#[test]
+fn config_get_takes_patterns() -> Result<()> {
+    on_both(|server| {
+        let mut client = server.client()?;
+        assert_eq!(setting(&mut client, "port")?, server.port().to_string());
+        assert_eq!(setting(&mut client, "DataBases")?, "16");
+        let reply = client.run("CONFIG GET zset-max-listpack-* port p?rt no-such-setting")?;
+        let mut names =
+            reply.pairs()?.into_iter().map(|(name, _)| name.text()).collect::<Result<Vec<_>>>()?;
+        names.sort_unstable();
+        assert_eq!(names, ["port", "zset-max-listpack-entries", "zset-max-listpack-value"]);
+        client.run("HELLO 3")?;
+        expect(&mut client, "CONFIG GET databases", r#"map[("databases", "16")]"#)
+    })
+}
+
+#[test]
+fn config_set_changes_everything_or_nothing() -> Result<()> {
+    on_both(|server| {
+        let mut client = server.client()?;
+        client.run_ok("CONFIG SET MaxMemory 100mb appendfsync NO")?;
+        for refused in ["appendfsync sometimes", "databases 4", "no-such-setting 1", "loglevel"] {
+            let reply = client.run(&format!("CONFIG SET maxmemory 200mb {refused}"))?;
+            assert!(reply.is_error(), "{refused} => {reply}");
+        }
+        let mut other = server.client()?;
+        assert_eq!(setting(&mut other, "maxmemory")?, "104857600");
+        assert_eq!(setting(&mut other, "appendfsync")?, "no");
+        Ok(())
+    })
+}
+
+#[test]
+fn defaults_are_safe() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[])?;
+    let mut client = server.client()?;
+    assert_eq!(setting(&mut client, "appendfsync")?, "always");
+    assert_eq!(setting(&mut client, "bind")?, "127.0.0.1 -::1");
+    assert!(client.run("CONFIG SET maxmemory 1mb")?.is_error());
+    Ok(())
+}
+
+#[test]
+fn databases_sets_how_many_there_are() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("databases", "2")])?;
+    let mut client = server.client()?;
+    client.run_ok("SELECT 1")?;
+    expect(&mut client, "SELECT 2", "-ERR DB index is out of range")
+}
+
+/// The other tests rely on these settings and on DEBUG EVICT to reach the paths they aim at.
+#[test]
+fn info_shows_the_tiers_at_work() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[])?;
+    let mut client = server.client()?;
+    let mut observer = server.client()?;
+    let mut tiers = |field| -> Result<u64> { Ok(observer.info("tiers", field)?.parse()?) };
+    let fields = || (0..100).map(|number| [format!("f{number}"), "v".repeat(50)]);
+
+    fill(&mut client, "MSET", fields())?;
+    assert!(tiers("hot_bytes")? + tiers("dirty_bytes")? >= 5000);
+    let cuts = tiers("cuts")?;
+    client.run_ok("DEBUG EVICT")?;
+    assert_eq!((tiers("hot_bytes")?, tiers("dirty_bytes")?), (0, 0));
+    assert!(tiers("cuts")? >= cuts.max(1));
+
+    let misses = tiers("hot_misses")?;
+    expect(&mut client, "STRLEN f1", "50")?;
+    assert!(tiers("hot_misses")? > misses, "a cold read is not a miss");
+    let (hits, misses) = (tiers("hot_hits")?, tiers("hot_misses")?);
+    expect(&mut client, "STRLEN f1", "50")?;
+    assert!(tiers("hot_hits")? > hits, "a second read is not a hit");
+    assert_eq!((tiers("hot_misses")?, tiers("long_commands")?), (misses, 0));
+
+    client.run_ok("CONFIG SET inline-work-limit 1 max-dirty-size 4kb")?;
+    client.run_ok("CONFIG SET hash-max-listpack-entries 0")?;
+    let cuts = tiers("cuts")?;
+    for number in 0..20 {
+        fill(&mut client, &format!("HSET hash:{number}"), fields())?;
+    }
+    assert!(tiers("cuts")? > cuts + 2, "max-dirty-size has no effect");
+    assert_eq!(client.run("HKEYS hash:0")?.items()?.len(), 100);
+    assert!(tiers("long_commands")? > 0, "inline-work-limit has no effect");
+    Ok(())
+}
