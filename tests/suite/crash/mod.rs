@@ -1,5 +1,5 @@
 //! Concurrent clients under repeated `kill -9`. After each restart, every workload checks that the
-//! data is as some prefix of its writes left it, and that the prefix holds all it was told or shown.
+//! data is as some prefix of its writes left it, and that the prefix holds all it was shown.
 
 mod bulk;
 mod contended;
