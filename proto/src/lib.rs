@@ -2,6 +2,8 @@
 
 pub mod glob;
 pub mod number;
+pub mod reply;
 pub mod request;
+pub mod schema;
 pub mod slot;
 pub mod words;

@@ -1,0 +1,121 @@
+//! The protobuf messages of `schema/storage.proto`, and a borrowed form of their effects.
+
+use prost::Message;
+use prost::encoding::encoded_len_varint;
+
+include!(concat!(env!("OUT_DIR"), "/thermocline.rs"));
+
+/// An [`Effect`] that borrows its bytes, so that journaling a write allocates nothing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EffectRef<'a> {
+    Put { row: &'a [u8], value: &'a [u8] },
+    Splice { row: &'a [u8], inserted: &'a [u8], offset: usize, removed: usize },
+    Database(Database),
+    NextId(u64),
+}
+
+impl Effect {
+    /// `None` for an effect that this build does not know.
+    pub fn borrowed(&self) -> Option<EffectRef<'_>> {
+        Some(match self.change.as_ref()? {
+            effect::Change::Put(put) => EffectRef::Put { row: &put.row, value: &put.value },
+            effect::Change::Splice(splice) => EffectRef::Splice {
+                row: &splice.row,
+                inserted: &splice.inserted,
+                offset: splice.offset as usize,
+                removed: splice.removed as usize,
+            },
+            effect::Change::Database(database) => EffectRef::Database(*database),
+            effect::Change::NextId(id) => EffectRef::NextId(*id),
+        })
+    }
+}
+
+impl EffectRef<'_> {
+    /// Appends the effect to an encoded [`Record`].
+    #[inline]
+    pub fn append_to(self, record: &mut Vec<u8>) {
+        match self {
+            Self::Put { row, value } => {
+                begin_effect(record, 1, nested_len(row.len()) + nested_len(value.len()));
+                put_bytes(record, 1, row);
+                put_bytes(record, 2, value);
+            }
+            Self::Splice { row, inserted, offset, removed } => {
+                let numbers_len = number_len(offset as u64) + number_len(removed as u64);
+                let len = nested_len(row.len()) + nested_len(inserted.len()) + numbers_len;
+                begin_effect(record, 2, len);
+                put_bytes(record, 1, row);
+                put_bytes(record, 2, inserted);
+                put_field(record, 3, VARINT, offset as u64);
+                put_field(record, 4, VARINT, removed as u64);
+            }
+            Self::Database(database) => {
+                begin_effect(record, 3, database.encoded_len());
+                database.encode_raw(record);
+            }
+            Self::NextId(id) => {
+                put_field(record, 1, DELIMITED, number_len(id) as u64);
+                put_field(record, 4, VARINT, id);
+            }
+        }
+    }
+}
+
+const VARINT: u8 = 0;
+const DELIMITED: u8 = 2;
+
+fn number_len(number: u64) -> usize {
+    1 + encoded_len_varint(number)
+}
+
+fn nested_len(len: usize) -> usize {
+    number_len(len as u64) + len
+}
+
+#[inline]
+fn begin_effect(record: &mut Vec<u8>, change_field: u8, change_len: usize) {
+    put_field(record, 1, DELIMITED, nested_len(change_len) as u64);
+    put_field(record, change_field, DELIMITED, change_len as u64);
+}
+
+#[inline]
+fn put_bytes(record: &mut Vec<u8>, field: u8, bytes: &[u8]) {
+    put_field(record, field, DELIMITED, bytes.len() as u64);
+    record.extend_from_slice(bytes);
+}
+
+#[inline]
+fn put_field(record: &mut Vec<u8>, field: u8, wire_type: u8, number: u64) {
+    let tag = field << 3 | wire_type;
+    if number < 0x80 {
+        record.extend_from_slice(&[tag, number as u8]);
+    } else {
+        record.push(tag);
+        prost::encoding::encode_varint(number, record);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn borrowed_effects_decode_by_the_schema() {
+        let long = [7; 20_000];
+        let effects = [
+            EffectRef::Put { row: b"row", value: b"" },
+            EffectRef::Put { row: &long[..127], value: &long },
+            EffectRef::Splice { row: b"row", inserted: b"", offset: 0, removed: 128 },
+            EffectRef::Splice { row: b"row", inserted: &long, offset: 1 << 29, removed: 0 },
+            EffectRef::Database(Database::default()),
+            EffectRef::Database(Database { number: 3, keyspace: 9, keys: 999, expiring_keys: 1 }),
+            EffectRef::NextId(1 << 40),
+        ];
+        let mut bytes = Vec::new();
+        effects.iter().for_each(|effect| effect.append_to(&mut bytes));
+        let record = Record::decode(&bytes[..]).unwrap();
+        let decoded: Vec<_> = record.effects.iter().filter_map(Effect::borrowed).collect();
+        assert_eq!(decoded, effects);
+    }
+}
