@@ -1,1 +1,50 @@
-//! Data.
+//! Thermocline's data: the types, the hot tier, the journal and the cold tier.
+//!
+//! ```text
+//! types ─▶ entry, tree ─▶ txn ─▶ state ─▶ hot (dirty) ─▶ journal
+//!                                            └─ at the next cut ─▶ cold
+//! ```
+//!
+//! The cold tier is the whole database as of one journal position, and the journal holds every
+//! write since. This crate knows nothing of RESP, clients or `tokio`.
+
+mod alarm;
+mod catalog;
+mod changes;
+mod claims;
+mod cold;
+mod cut;
+mod directory;
+mod entry;
+mod error;
+mod expiry;
+mod hot;
+mod journal;
+mod keyspace;
+mod lock;
+mod options;
+mod recovery;
+mod row;
+mod session;
+mod state;
+mod store;
+mod sweeper;
+#[cfg(test)]
+mod testing;
+mod tree;
+mod txn;
+pub mod types;
+
+pub use changes::{Change, Changes};
+pub use entry::{Entry, Kind};
+pub use error::{Failure, Result, Stop};
+pub use journal::{Journal, Position};
+pub use keyspace::KeyCounts;
+pub use lock::{Locked, clock};
+pub use options::{Fsync, Options, PackedLimit};
+pub use row::{Millis, Slice};
+pub use session::{Intent, Misses, Session};
+pub use state::Counters;
+pub use store::{Stats, Store};
+pub use tree::Direction;
+pub use txn::Txn;

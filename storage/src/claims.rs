@@ -1,0 +1,88 @@
+//! Claims: how a long command keeps its keys still while it runs off the execution lock.
+//!
+//! A long command's writes stay private until it commits, so short commands go on reading claimed
+//! keys and only wait to write them. Nobody waits while holding a claim, which rules out deadlock.
+
+use std::collections::HashMap;
+
+use crate::row::{RowHasher, RowKey};
+use crate::session::Intent;
+
+#[derive(Default)]
+struct Claim {
+    holders: u32,
+    /// No other long command may join: the holder writes, or a writer is waiting for its turn.
+    is_closed: bool,
+    /// Part of a bulk removal is committed, so the key cannot be read either.
+    is_hidden: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Claims {
+    keys: HashMap<RowKey, Claim, RowHasher>,
+    long_commands: usize,
+    /// A command that changes whole databases is waiting for the long ones to end.
+    is_draining: bool,
+}
+
+impl Claims {
+    pub fn admits_long_command(&self) -> bool {
+        !self.is_draining
+    }
+
+    pub fn begin_long_command(&mut self) {
+        self.long_commands += 1;
+    }
+
+    pub fn end_long_command(&mut self, keys: impl Iterator<Item = RowKey>) {
+        for key in keys {
+            if let Some(claim) = self.keys.get_mut(&key) {
+                claim.holders -= 1;
+                if claim.holders == 0 {
+                    self.keys.remove(&key);
+                }
+            }
+        }
+        self.long_commands -= 1;
+        if self.long_commands == 0 {
+            self.is_draining = false;
+            self.keys.shrink_to(64);
+        }
+    }
+
+    /// Tells whether no long command is running. If one is, no more start until all have ended.
+    pub fn drain(&mut self) -> bool {
+        self.is_draining = self.long_commands > 0;
+        !self.is_draining
+    }
+
+    pub fn try_claim(&mut self, key: &RowKey, intent: Intent) -> bool {
+        let claim = self.keys.entry(key.clone()).or_default();
+        let is_granted = claim.holders == 0 || (intent == Intent::Read && !claim.is_closed);
+        claim.holders += u32::from(is_granted);
+        claim.is_closed |= intent == Intent::Write;
+        is_granted
+    }
+
+    pub fn hide(&mut self, key: &RowKey) {
+        if let Some(claim) = self.keys.get_mut(key) {
+            claim.is_hidden = true;
+        }
+    }
+
+    #[inline]
+    pub fn is_claimed(&self, key: &RowKey) -> bool {
+        !self.keys.is_empty() && self.keys.contains_key(key)
+    }
+
+    /// Whether a command under the lock may use `key`. A refused writer is next in line.
+    #[inline]
+    pub fn allows(&mut self, key: &RowKey, intent: Intent) -> bool {
+        if self.keys.is_empty() {
+            return true;
+        }
+        let Some(claim) = self.keys.get_mut(key) else { return true };
+        claim.is_closed |= intent == Intent::Write;
+        intent == Intent::Read && !claim.is_hidden
+    }
+}

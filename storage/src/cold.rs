@@ -1,0 +1,302 @@
+//! The cold tier: RocksDB, with a column family for each table.
+//!
+//! Nothing uses RocksDB's own log. The families flush atomically, so after a crash the tier is as
+//! some batch left it, and the catalog in that state says where the journal takes over.
+
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use parking_lot::Mutex;
+use prost::Message;
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, BottommostLevelCompaction, Cache, ColumnFamily,
+    ColumnFamilyDescriptor, CompactOptions, DB, DBCompressionType, FlushOptions, ReadOptions,
+    ReadTier, WriteBatch, WriteBufferManager, WriteOptions, properties,
+};
+use thermocline_proto::schema;
+
+use crate::error::Failure;
+use crate::options::{Budget, KB, MB};
+use crate::row::{RowKey, Table, Value};
+
+const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores"];
+const CATALOG_KEY: &[u8] = b"catalog";
+
+pub(crate) struct ColdTier {
+    db: DB,
+    block_cache: Mutex<Cache>,
+    memtables: WriteBufferManager,
+    point_reads: ReadOptions,
+    memory_reads: ReadOptions,
+}
+
+impl ColdTier {
+    pub fn open(path: &Path, budget: Budget) -> Result<Self, Failure> {
+        let block_cache = Cache::new_lru_cache(budget.block_cache);
+        let memtables = WriteBufferManager::new_write_buffer_manager(budget.memtables, false);
+        let mut options = family_options(&block_cache, budget);
+        options.create_if_missing(true);
+        options.create_missing_column_families(true);
+        options.set_atomic_flush(true);
+        options.set_write_buffer_manager(&memtables);
+        // One thread writes at a time, and sorted batches insert faster when it is alone.
+        options.set_allow_concurrent_memtable_write(false);
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        options.set_max_background_jobs(cores.clamp(2, 8) as i32);
+        options.set_max_open_files(4096);
+        options.set_bytes_per_sync(MB as u64);
+        options.set_manifest_preallocation_size(64 * KB);
+        options.set_log_level(rocksdb::LogLevel::Warn);
+        options.set_keep_log_file_num(2);
+        options.set_max_log_file_size(MB);
+        options.set_stats_dump_period_sec(0);
+        let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
+        let families = names.map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
+        let db = DB::open_cf_descriptors(&options, path, families).map_err(Failure::at(path))?;
+        let mut memory_reads = ReadOptions::default();
+        memory_reads.set_read_tier(ReadTier::BlockCache);
+        let (block_cache, point_reads) = (Mutex::new(block_cache), ReadOptions::default());
+        Ok(Self { db, block_cache, memtables, point_reads, memory_reads })
+    }
+
+    pub fn set_budget(&self, budget: Budget) {
+        self.block_cache.lock().set_capacity(budget.block_cache);
+        self.memtables.set_buffer_size(budget.memtables);
+    }
+
+    fn family_named(&self, name: &str) -> &ColumnFamily {
+        self.db.cf_handle(name).expect("every family is opened with the tier")
+    }
+
+    fn family(&self, table: Table) -> &ColumnFamily {
+        self.family_named(FAMILY_NAMES[table as usize])
+    }
+
+    pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
+        self.get_with(key, &self.point_reads)
+    }
+
+    /// `None` if the answer would take a read from the disk.
+    pub fn get_from_memory(&self, key: &RowKey) -> Option<Value> {
+        self.get_with(key, &self.memory_reads).ok()
+    }
+
+    fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
+        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options)?;
+        Ok(found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes)))
+    }
+
+    /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
+    pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
+        const BATCH_LEN: usize = 32;
+        if let [key] = keys {
+            return Ok(vec![self.get(key)?]);
+        }
+        let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
+        let tables = keys.chunk_by(|a, b| a.table() == b.table());
+        for batch in tables.flat_map(|keys| keys.chunks(BATCH_LEN)) {
+            let (family, keys) =
+                (self.family(batch[0].table()), batch.iter().map(RowKey::disk_key));
+            for found in self.db.batched_multi_get_cf_opt(family, keys, true, &self.point_reads) {
+                let value = found?.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
+                bytes += value.len();
+                values.push(value);
+                if bytes > bytes_max {
+                    return Ok(values);
+                }
+            }
+        }
+        Ok(values)
+    }
+
+    /// Visits the rows under `prefix` from `from` on, as they are when the scan starts.
+    pub fn scan<B>(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        options.set_iterate_upper_bound(end_of(prefix));
+        let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);
+        rows.seek(from.disk_key());
+        while let Some((key, value)) = rows.item() {
+            if let stop @ ControlFlow::Break(_) =
+                visit(RowKey::from_parts(&[&prefix[..1], key]), value)
+            {
+                return Ok(stop);
+            }
+            rows.next();
+        }
+        rows.status()?;
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Up to `most` rows under `prefix`, from `from` on.
+    pub fn rows(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<Vec<(RowKey, Value)>, Failure> {
+        let mut rows = Vec::new();
+        let _ = self.scan(prefix, from, |key, value| {
+            rows.push((key, value.into()));
+            if rows.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        Ok(rows)
+    }
+
+    pub fn catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
+        self.catalog_with(&self.point_reads)
+    }
+
+    /// The catalog that a crash would leave.
+    pub fn durable_catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
+        let mut options = ReadOptions::default();
+        options.set_read_tier(ReadTier::Persisted);
+        self.catalog_with(&options)
+    }
+
+    fn catalog_with(&self, options: &ReadOptions) -> Result<Option<schema::Catalog>, Failure> {
+        let bytes = self.db.get_pinned_opt(CATALOG_KEY, options)?;
+        let catalog = bytes.map(|bytes| schema::Catalog::decode(&*bytes)).transpose();
+        catalog.map_err(Failure::at(self.db.path()))
+    }
+
+    pub fn batch(&self, capacity: usize) -> Batch<'_> {
+        let families = Table::ALL.map(|table| self.family(table));
+        Batch { db: &self.db, families, rows: WriteBatch::with_capacity_bytes(capacity) }
+    }
+
+    /// Makes every batch so far durable.
+    pub fn flush(&self) -> Result<(), Failure> {
+        self.flush_with(true)
+    }
+
+    pub fn start_flush(&self) -> Result<(), Failure> {
+        self.flush_with(false)
+    }
+
+    fn flush_with(&self, waits: bool) -> Result<(), Failure> {
+        let mut options = FlushOptions::default();
+        options.set_wait(waits);
+        let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
+        let families: Vec<_> = names.map(|name| self.family_named(name)).collect();
+        Ok(self.db.flush_cfs_opt(&families, &options)?)
+    }
+
+    /// Gives back the space of deleted rows under `prefix`.
+    pub fn compact(&self, prefix: &RowKey) {
+        let mut options = CompactOptions::default();
+        options.set_exclusive_manual_compaction(false);
+        options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
+        let (family, end) = (self.family(prefix.table()), end_of(prefix));
+        self.db.compact_range_cf_opt(family, Some(prefix.disk_key()), Some(end), &options);
+    }
+
+    /// An estimate of the compressed bytes under `prefix`.
+    pub fn disk_bytes_under(&self, prefix: &RowKey) -> u64 {
+        let end = end_of(prefix);
+        let range = rocksdb::Range::new(prefix.disk_key(), &end);
+        self.db.get_approximate_sizes_cf(self.family(prefix.table()), &[range]).iter().sum()
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        let size = |table| {
+            self.db.property_int_value_cf(self.family(table), properties::TOTAL_SST_FILES_SIZE)
+        };
+        Table::ALL.into_iter().filter_map(|table| size(table).ok().flatten()).sum()
+    }
+
+    pub fn memtable_bytes(&self) -> usize {
+        self.memtables.get_usage()
+    }
+
+    pub fn block_cache_bytes(&self) -> usize {
+        self.block_cache.lock().get_usage()
+    }
+
+    /// Abandons compactions. Nothing can be written afterwards.
+    pub fn stop(&self) {
+        self.db.cancel_all_background_work(true);
+    }
+}
+
+fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
+    let mut table = BlockBasedOptions::default();
+    table.set_block_cache(block_cache);
+    table.set_bloom_filter(10.0, false);
+    // Indexes and filters grow with the data, so they live in the cache, in small pieces.
+    table.set_cache_index_and_filter_blocks(true);
+    table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+    table.set_partition_filters(true);
+    table.set_pin_top_level_index_and_filter(true);
+    let mut options = rocksdb::Options::default();
+    options.set_block_based_table_factory(&table);
+    options.set_compression_type(DBCompressionType::Lz4);
+    // The shared limit on memtables is what starts a flush.
+    options.set_write_buffer_size(1024 * MB);
+    options.set_arena_block_size(256 * KB);
+    options.set_max_write_buffer_number(3);
+    options.set_max_bytes_for_level_base((budget.memtables * 4).max(64 * MB) as u64);
+    options.set_target_file_size_base(32 * MB as u64);
+    options.set_compaction_readahead_size(256 * KB);
+    options.set_writable_file_max_buffer_size(256 * KB as u64);
+    // A file that is half tombstones is compacted without waiting for more writes.
+    options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
+    options
+}
+
+/// The first disk key after every one under `prefix`.
+fn end_of(prefix: &RowKey) -> Vec<u8> {
+    let key = prefix.disk_key();
+    match key.iter().rposition(|byte| *byte != u8::MAX) {
+        Some(last) => [&key[..last], &[key[last] + 1]].concat(),
+        // A whole table: no key starts with this byte, as ids and deadlines never grow so large.
+        None => vec![u8::MAX],
+    }
+}
+
+/// Changes that reach the cold tier all at once.
+pub(crate) struct Batch<'a> {
+    db: &'a DB,
+    families: [&'a ColumnFamily; Table::ALL.len()],
+    rows: WriteBatch,
+}
+
+impl Batch<'_> {
+    /// An empty value deletes the row.
+    pub fn put(&mut self, key: &RowKey, value: &[u8]) {
+        let family = self.families[key.table() as usize];
+        if value.is_empty() {
+            self.rows.delete_cf(family, key.disk_key());
+        } else {
+            self.rows.put_cf(family, key.disk_key(), value);
+        }
+    }
+
+    pub fn delete(&mut self, key: &RowKey) {
+        self.put(key, &[]);
+    }
+
+    pub fn delete_under(&mut self, prefix: &RowKey) {
+        let family = self.families[prefix.table() as usize];
+        self.rows.delete_range_cf(family, prefix.disk_key(), &end_of(prefix));
+    }
+
+    pub fn put_catalog(&mut self, catalog: &schema::Catalog) {
+        self.rows.put(CATALOG_KEY, catalog.encode_to_vec());
+    }
+
+    pub fn size(&self) -> usize {
+        self.rows.size_in_bytes()
+    }
+
+    pub fn commit(self) -> Result<(), Failure> {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        Ok(self.db.write_opt(self.rows, &options)?)
+    }
+}

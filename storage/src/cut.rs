@@ -1,0 +1,141 @@
+//! Cuts: moving dirty rows to the cold tier, so that it is the whole database as of one position.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use thermocline_proto::schema;
+
+use crate::cold::ColdTier;
+use crate::error::Failure;
+use crate::hot::DirtyRows;
+use crate::journal::Position;
+use crate::row::Table;
+use crate::state::State;
+use crate::store::Store;
+
+/// Frozen rows made clean in one hold of the lock.
+const THAWED_PER_HOLD: usize = 512;
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// After this long without a write, everything is cut and flushed, which lets the journal go and
+/// brings deletions to the sweeper and to compaction.
+const IDLE_AFTER: Duration = Duration::from_secs(3);
+
+/// The same happens this often under a trickle of writes.
+const FLUSH_INTERVAL_MAX: Duration = Duration::from_secs(60);
+
+/// The dirty rows and the catalog at one moment between transactions.
+pub(crate) struct Cut {
+    rows: Arc<DirtyRows>,
+    catalog: schema::Catalog,
+}
+
+impl Cut {
+    pub fn freeze(state: &mut State, seed: u64, next: DirtyRows) -> Self {
+        state.cut_at = state.position();
+        Self { rows: state.hot.freeze(next), catalog: state.catalog.stored(seed, state.cut_at) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn write(&self, cold: &ColdTier) -> Result<(), Failure> {
+        let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
+        // The leading bytes decide nearly every comparison without a visit to the row.
+        let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, &row.value)).collect();
+        rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
+        let size: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len() + 8).sum();
+        let mut batch = cold.batch(size + 4096);
+        for (_, key, value) in rows {
+            batch.put(key, value);
+        }
+        batch.put_catalog(&self.catalog);
+        batch.commit()
+    }
+}
+
+fn leading(key: &[u8]) -> u128 {
+    let (mut bytes, len) = ([0; 16], key.len().min(16));
+    bytes[..len].copy_from_slice(&key[..len]);
+    u128::from_be_bytes(bytes)
+}
+
+impl Store {
+    /// Returns once the cold tier holds every write that came before the call.
+    pub(crate) fn cut_now(&self) {
+        let _turn = self.cut_turn.lock();
+        let expected_len = self.state.lock().hot.dirty_len();
+        let next = DirtyRows::with_capacity_and_hasher(expected_len, Default::default());
+        let mut locked = self.lock();
+        if locked.state.position() == locked.state.cut_at {
+            return;
+        }
+        let cut = Cut::freeze(&mut locked.state, self.seed, next);
+        locked.wake_blocked();
+        drop(locked);
+
+        // A clean row carries no position, so no row may become clean before it is safe.
+        self.journal.sync(cut.catalog.position);
+        cut.write(&self.cold).unwrap_or_else(|failure| failure.fatal());
+
+        let mut locked = self.lock();
+        locked.state.hot.advance_epoch();
+        for start in (0..cut.len()).step_by(THAWED_PER_HOLD) {
+            locked.state.hot.thaw(start..cut.len().min(start + THAWED_PER_HOLD));
+            locked.yield_to_clients();
+        }
+        let _freed_off_the_lock = locked.state.hot.end_cut();
+        drop(locked);
+        if cut.rows.keys().any(|row| row.table() == Table::Chores) {
+            self.sweeper.ring();
+        }
+    }
+
+    /// The background thread that cuts, flushes and trims the journal.
+    pub(crate) fn run_cutter(&self) {
+        let start = self.state.lock().position();
+        let mut written = (start, Instant::now());
+        let mut flushed = written;
+        while self.cutter.wait(TICK) {
+            let state = self.state.lock();
+            let (position, needs_cut) = (state.position(), state.needs_cut());
+            let (journal_max, durable_at) = (state.budget.journal, state.durable_at);
+            drop(state);
+            if position != written.0 {
+                written = (position, Instant::now());
+            }
+            let unflushed = position - flushed.0.max(durable_at);
+            if unflushed == 0 {
+                flushed.1 = Instant::now();
+            }
+            let is_due =
+                written.1.elapsed() >= IDLE_AFTER || flushed.1.elapsed() >= FLUSH_INTERVAL_MAX;
+            let needs_flush = unflushed >= journal_max || (unflushed > 0 && is_due);
+            if needs_cut || needs_flush {
+                self.cut_now();
+            }
+            if needs_flush {
+                flushed = (self.state.lock().cut_at, Instant::now());
+                self.cold.start_flush().unwrap_or_else(|failure| failure.fatal());
+            }
+            if durable_at < position {
+                self.trim_journal(durable_at);
+            }
+        }
+    }
+
+    /// Lets go of the journal as far as RocksDB has flushed, whoever made it do so.
+    fn trim_journal(&self, known: Position) {
+        let catalog = self.cold.durable_catalog().unwrap_or_else(|failure| failure.fatal());
+        let durable_at = catalog.map_or(0, |catalog| catalog.position);
+        if durable_at > known {
+            let mut locked = self.lock();
+            locked.state.durable_at = durable_at;
+            locked.wake_blocked();
+            drop(locked);
+            self.journal.trim(durable_at);
+        }
+    }
+}

@@ -1,0 +1,431 @@
+//! A key: its row, and the door through which all of its data is written.
+//!
+//! ```text
+//! tag | deadline (8)? | element deadline (8)? | collection id (6)? | body
+//! ```
+//!
+//! The tag holds the [`Kind`] and says which fields follow. The body belongs to the type. Key
+//! counts, the expiry index, garbage, claims and the list of changes are all kept here, so no type
+//! can forget them.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use thermocline_proto::slot::key_slot;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::changes::Cause;
+use crate::error::{Result, Stop};
+use crate::hot::OnDisk;
+use crate::row::{
+    Chore, Id, Millis, RowKey, Slice, Table, U48_LEN, Value, read_u48, read_u64, u48,
+};
+use crate::session::Intent;
+use crate::txn::Txn;
+use crate::types::Part;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    String,
+    Hash,
+    SortedSet,
+    List,
+    Set,
+    Stream,
+}
+
+impl Kind {
+    pub const ALL: [Self; 6] =
+        [Self::String, Self::Hash, Self::SortedSet, Self::List, Self::Set, Self::Stream];
+
+    /// As `TYPE` gives it.
+    pub fn name(self) -> &'static str {
+        ["string", "hash", "zset", "list", "set", "stream"][self as usize]
+    }
+}
+
+const KIND_MASK: u8 = 0x0f;
+const HAS_DEADLINE: u8 = 0x10;
+const HAS_ELEMENT_DEADLINE: u8 = 0x20;
+const HAS_ID: u8 = 0x40;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    pub kind: Kind,
+    pub deadline: Option<Millis>,
+    /// No element expires before this.
+    pub element_deadline: Option<Millis>,
+    /// The id under which the value has rows of its own.
+    pub id: Option<Id>,
+}
+
+impl Header {
+    pub fn new(kind: Kind, deadline: Option<Millis>) -> Self {
+        Self { kind, deadline, element_deadline: None, id: None }
+    }
+
+    /// The header of a key's row, and its length.
+    #[inline]
+    pub fn read(row: &[u8]) -> (Self, usize) {
+        let (tag, mut len) = (row[0], 1);
+        let mut field = |flag: u8, size: usize| {
+            (tag & flag != 0).then(|| {
+                len += size;
+                &row[len - size..]
+            })
+        };
+        let header = Self {
+            kind: Kind::ALL[usize::from(tag & KIND_MASK)],
+            deadline: field(HAS_DEADLINE, 8).map(read_u64),
+            element_deadline: field(HAS_ELEMENT_DEADLINE, 8).map(read_u64),
+            id: field(HAS_ID, U48_LEN).map(read_u48),
+        };
+        (header, len)
+    }
+
+    #[inline]
+    fn bytes(self) -> SmallVec<[u8; 24]> {
+        let mut bytes = SmallVec::new();
+        bytes.push(self.kind as u8);
+        let mut field = |flag: u8, value: &[u8]| {
+            bytes[0] |= flag;
+            bytes.extend_from_slice(value);
+        };
+        self.deadline.inspect(|at| field(HAS_DEADLINE, &at.to_be_bytes()));
+        self.element_deadline.inspect(|at| field(HAS_ELEMENT_DEADLINE, &at.to_be_bytes()));
+        self.id.inspect(|id| field(HAS_ID, &u48(*id)));
+        bytes
+    }
+
+    /// When the expirer must look at the key.
+    #[inline]
+    pub fn due(self) -> Option<Millis> {
+        match (self.deadline, self.element_deadline) {
+            (Some(key), Some(element)) => Some(key.min(element)),
+            (key, element) => key.or(element),
+        }
+    }
+
+    /// As in Redis, a key is still alive in the millisecond of its deadline.
+    #[inline]
+    pub fn is_expired(self, now: Millis) -> bool {
+        self.deadline.is_some_and(|deadline| deadline < now)
+    }
+}
+
+/// An open key, present or not. It caches the key's row, so after a write through one `Entry`, any
+/// other for the same key is stale and must be opened again.
+#[derive(Debug)]
+pub struct Entry {
+    row: RowKey,
+    db: u32,
+    value: Value,
+    header: Option<Header>,
+    body_start: usize,
+    is_recorded: bool,
+}
+
+impl Txn<'_> {
+    /// Opens a key in the selected database. One whose deadline has passed is absent.
+    #[inline]
+    pub fn open(&mut self, name: &[u8]) -> Result<Entry> {
+        self.open_in(self.db(), name)
+    }
+
+    #[inline]
+    pub fn open_in(&mut self, db: u32, name: &[u8]) -> Result<Entry> {
+        let row = self.key_row(db, name);
+        self.open_row(db, row)
+    }
+
+    /// Has the keys loaded together, rather than one miss at a time.
+    pub fn prefetch_keys<'k>(
+        &mut self,
+        names: impl ExactSizeIterator<Item = &'k [u8]>,
+    ) -> Result<()> {
+        if names.len() < 2 || !self.is_inline() {
+            return Ok(());
+        }
+        self.expect_work(names.len() as u64)?;
+        let (keyspace, seed) = (self.keyspace(self.db()), self.store.seed);
+        self.prefetch(names.map(|name| key_row(seed, keyspace, name)))
+    }
+
+    #[inline]
+    fn key_row(&mut self, db: u32, name: &[u8]) -> RowKey {
+        key_row(self.store.seed, self.keyspace(db), name)
+    }
+
+    #[inline]
+    pub(crate) fn open_row(&mut self, db: u32, row: RowKey) -> Result<Entry> {
+        self.admit(&row, Intent::Read)?;
+        let value = self.get(&row)?;
+        let mut entry = Entry {
+            row,
+            db,
+            value: Value::ABSENT,
+            header: None,
+            body_start: 0,
+            is_recorded: false,
+        };
+        let Some(value) = value else { return Ok(entry) };
+        let (header, body_start) = Header::read(&value);
+        if !header.is_expired(self.now()) {
+            (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
+        } else if self.can_write(&entry.row) {
+            self.record(Cause::Expired, db, entry.name());
+            (entry.header, entry.is_recorded) = (Some(header), true);
+            entry.delete(self)?;
+            entry.is_recorded = false;
+        }
+        Ok(entry)
+    }
+}
+
+/// Keys sort by cluster slot (14 bits) and then by hash (34 bits): their `SCAN` position.
+#[inline]
+pub(crate) fn key_row(seed: u64, keyspace: Id, name: &[u8]) -> RowKey {
+    let position = u64::from(key_slot(name)) << 34 | xxh3_64_with_seed(name, seed) >> 30;
+    RowKey::from_parts(&[&[Table::Keys as u8], &u48(keyspace), &u48(position), name])
+}
+
+impl Entry {
+    pub fn name(&self) -> &[u8] {
+        self.row.key_name()
+    }
+
+    pub fn exists(&self) -> bool {
+        self.header.is_some()
+    }
+
+    pub fn kind(&self) -> Option<Kind> {
+        self.header.map(|header| header.kind)
+    }
+
+    pub fn deadline(&self) -> Option<Millis> {
+        self.header?.deadline
+    }
+
+    /// Whether the value has rows of its own, rather than being packed in the key's.
+    #[inline]
+    pub fn is_sub_keyed(&self) -> bool {
+        self.id().is_some()
+    }
+
+    /// Tells whether the key existed.
+    pub fn delete(&mut self, txn: &mut Txn<'_>) -> Result<bool> {
+        if !self.exists() {
+            return Ok(false);
+        }
+        self.discard_parts(txn)?;
+        self.write(txn, None, &[])?;
+        Ok(true)
+    }
+
+    /// Sets or removes the deadline of a key that exists.
+    pub fn set_deadline(&mut self, txn: &mut Txn<'_>, deadline: Option<Millis>) -> Result<()> {
+        self.edit_header(txn, |header| header.deadline = deadline)
+    }
+
+    /// Moves the value and its deadline to another key, replacing that. Takes constant time.
+    pub fn move_to(mut self, txn: &mut Txn<'_>, target: &mut Self) -> Result<()> {
+        let (header, body) = (self.header, self.body_slice());
+        self.write(txn, None, &[])?;
+        target.discard_parts(txn)?;
+        target.write(txn, header, &body)
+    }
+
+    /// Copies the value and its deadline to another key, replacing that.
+    pub fn copy_to(&self, txn: &mut Txn<'_>, target: &mut Self) -> Result<()> {
+        let mut header = self.header;
+        if let Some(Header { id: Some(id), .. }) = &mut header {
+            let source = RowKey::collection(*id);
+            *id = txn.allocate_id();
+            let copy = RowKey::collection(*id);
+            txn.scan_all(&source, |txn, row, value| {
+                txn.put(&copy.join(&[&row[source.len()..]]), value, OnDisk::No)
+            })?;
+        }
+        target.discard_parts(txn)?;
+        target.write(txn, header, self.body())
+    }
+
+    /// An estimate of the bytes that the key takes: its row, and its other rows on disk.
+    pub fn stored_size(&self, txn: &Txn<'_>) -> u64 {
+        let parts = self.id().map(|id| txn.store.cold.disk_bytes_under(&RowKey::collection(id)));
+        (self.row.len() + self.value.len()) as u64 + parts.unwrap_or(0)
+    }
+
+    /// Passes an absent key or one of `kind`.
+    #[inline]
+    pub(crate) fn expect(self, kind: Kind) -> Result<Self> {
+        if self.kind().is_none_or(|own| own == kind) { Ok(self) } else { Err(Stop::WrongType) }
+    }
+
+    pub(crate) fn row(&self) -> &RowKey {
+        &self.row
+    }
+
+    pub(crate) fn header(&self) -> Option<Header> {
+        self.header
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> Option<Id> {
+        self.header?.id
+    }
+
+    /// Empty if the key is absent.
+    #[inline]
+    pub(crate) fn body(&self) -> &[u8] {
+        &self.value[self.body_start..]
+    }
+
+    #[inline]
+    pub(crate) fn body_slice(&self) -> Slice {
+        Slice::new(self.value.clone(), self.body_start..self.value.len())
+    }
+
+    /// Gives the key a new value, whatever it held.
+    #[inline]
+    pub(crate) fn replace(&mut self, txn: &mut Txn<'_>, header: Header, body: &[u8]) -> Result<()> {
+        self.discard_parts(txn)?;
+        self.write(txn, Some(header), body)
+    }
+
+    /// Replaces part of the body of a key that exists.
+    #[inline]
+    pub(crate) fn splice(
+        &mut self,
+        txn: &mut Txn<'_>,
+        range: Range<usize>,
+        inserted: &[u8],
+    ) -> Result<()> {
+        debug_assert!(self.exists());
+        self.splice_row(txn, self.body_start + range.start..self.body_start + range.end, inserted)
+    }
+
+    /// Lets the value have rows of its own, unless it can already.
+    pub(crate) fn ensure_id(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        if self.is_sub_keyed() {
+            return Ok(());
+        }
+        let id = txn.allocate_id();
+        self.edit_header(txn, |header| header.id = Some(id))
+    }
+
+    pub(crate) fn edit_header(
+        &mut self,
+        txn: &mut Txn<'_>,
+        edit: impl FnOnce(&mut Header),
+    ) -> Result<()> {
+        let Some(mut header) = self.header else { return Ok(()) };
+        edit(&mut header);
+        let bytes = header.bytes();
+        self.splice_row(txn, 0..self.body_start, &bytes)?;
+        self.body_start = bytes.len();
+        self.account(txn, Some(header))
+    }
+
+    /// The key of one of the value's own rows.
+    #[inline]
+    pub(crate) fn part_row(&self, part: Part, first: &[u8], second: &[u8]) -> RowKey {
+        let id = self.id().expect("only a value with an id has rows of its own");
+        RowKey::from_parts(&[&[Table::Elements as u8], &u48(id), &[part as u8], first, second])
+    }
+
+    /// Writes one of the value's own rows; an empty `value` deletes it.
+    #[inline]
+    pub(crate) fn put_part(&mut self, txn: &mut Txn<'_>, row: &RowKey, value: Value) -> Result<()> {
+        self.record(txn)?;
+        txn.put(row, value, OnDisk::Unknown)
+    }
+
+    /// Like [`Entry::put_part`], for a row that is known not to exist.
+    pub(crate) fn create_part(
+        &mut self,
+        txn: &mut Txn<'_>,
+        row: &RowKey,
+        value: Value,
+    ) -> Result<()> {
+        self.record(txn)?;
+        txn.put(row, value, OnDisk::No)
+    }
+
+    #[inline]
+    pub(crate) fn splice_part(
+        &mut self,
+        txn: &mut Txn<'_>,
+        row: &RowKey,
+        range: Range<usize>,
+        inserted: &[u8],
+    ) -> Result<Value> {
+        self.record(txn)?;
+        txn.splice(row, range, inserted)
+    }
+
+    /// Comes before every write.
+    #[inline]
+    pub(crate) fn record(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        if !self.is_recorded {
+            txn.admit(&self.row, Intent::Write)?;
+            txn.record(Cause::Written, self.db, self.row.key_name());
+            self.is_recorded = true;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn splice_row(
+        &mut self,
+        txn: &mut Txn<'_>,
+        range: Range<usize>,
+        inserted: &[u8],
+    ) -> Result<()> {
+        self.record(txn)?;
+        // Letting go of the old value lets the row change in place.
+        self.value = Value::ABSENT;
+        self.value = txn.splice(&self.row, range, inserted)?;
+        Ok(())
+    }
+
+    #[inline]
+    fn write(&mut self, txn: &mut Txn<'_>, header: Option<Header>, body: &[u8]) -> Result<()> {
+        self.record(txn)?;
+        let bytes = header.map(Header::bytes).unwrap_or_default();
+        (self.value, self.body_start) = (Value::from_parts(&[&bytes, body]), bytes.len());
+        txn.put(&self.row, self.value.clone(), OnDisk::Unknown)?;
+        self.account(txn, header)
+    }
+
+    /// Leaves the value's own rows to the sweeper.
+    #[inline]
+    fn discard_parts(&self, txn: &mut Txn<'_>) -> Result<()> {
+        let Some(id) = self.id() else { return Ok(()) };
+        txn.put(&Chore::DeadCollection.row(id), Value::MARK, OnDisk::No)
+    }
+
+    /// Brings the counts and the expiry index in line with a new header.
+    #[inline]
+    fn account(&mut self, txn: &mut Txn<'_>, new: Option<Header>) -> Result<()> {
+        let old = std::mem::replace(&mut self.header, new);
+        let counts = |header: Option<Header>| {
+            let is_expiring = header.is_some_and(|header| header.deadline.is_some());
+            (i64::from(header.is_some()), i64::from(is_expiring))
+        };
+        let (before, after) = (counts(old), counts(new));
+        if before != after {
+            txn.count(self.db, after.0 - before.0, after.1 - before.1);
+        }
+        let (old_due, new_due) = (old.and_then(Header::due), new.and_then(Header::due));
+        if old_due != new_due {
+            if let Some(due) = old_due {
+                txn.delete(&RowKey::expiry(due, &self.row))?;
+            }
+            if let Some(due) = new_due {
+                txn.put(&RowKey::expiry(due, &self.row), Value::MARK, OnDisk::No)?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! The rows written between two cuts.
+
+use std::collections::BTreeSet;
+
+use indexmap::IndexMap;
+
+use super::Ticket;
+use super::clean::Standing;
+use crate::journal::Position;
+use crate::row::{RowHasher, RowKey, Table, Value};
+
+/// The map entry and its index slot, in tables that are not always full.
+const ROW_OVERHEAD: usize = 136;
+
+/// Whether the cold tier has a row, once earlier cuts have reached it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum OnDisk {
+    No,
+    Yes,
+    Unknown,
+}
+
+pub(crate) struct DirtyRow {
+    pub value: Value,
+    /// No reply may show this value until the journal holds this much.
+    pub position: Position,
+    pub on_disk: OnDisk,
+    pub(super) standing: Standing,
+    pub(super) first_user: Ticket,
+}
+
+impl DirtyRow {
+    /// A row that was born and died between two cuts never reaches the cold tier.
+    pub fn needs_writing(&self) -> bool {
+        !self.value.is_empty() || self.on_disk != OnDisk::No
+    }
+}
+
+/// In order of first write, so that an index names a row until the next cut.
+pub(crate) type DirtyRows = IndexMap<RowKey, DirtyRow, RowHasher>;
+
+pub(super) fn weight(key: &RowKey, value: &Value) -> usize {
+    ROW_OVERHEAD + key.heap_size() + value.heap_size()
+}
+
+/// The rows of one [`DirtyRows`] that a scan of the cold tier might not meet, sorted. Most
+/// workloads never scan, so a table's rows are only added once a scan asks for them.
+#[derive(Default)]
+pub(crate) struct Newcomers {
+    pub(super) sorted: BTreeSet<RowKey>,
+    rows_seen: [usize; Table::ALL.len()],
+}
+
+impl Newcomers {
+    /// Looks at up to `most` more rows, and tells whether that was all.
+    pub(super) fn catch_up(&mut self, rows: &DirtyRows, table: Table, most: usize) -> bool {
+        let seen = &mut self.rows_seen[table as usize];
+        let end = seen.saturating_add(most).min(rows.len());
+        for (key, row) in &rows[*seen..end] {
+            if key.table() == table && row.on_disk != OnDisk::Yes {
+                self.sorted.insert(key.clone());
+            }
+        }
+        *seen = end;
+        end == rows.len()
+    }
+
+    /// Follows a rollback, which removes the last rows.
+    pub(super) fn forget_from(&mut self, len: usize) {
+        self.rows_seen.iter_mut().for_each(|seen| *seen = len.min(*seen));
+    }
+}

@@ -1,0 +1,243 @@
+//! The hot tier: rows held in memory in front of the cold tier.
+//!
+//! A row is *dirty* (written since the last cut), *frozen* (on its way to the cold tier) or *clean*
+//! (equal to the cold tier's), and is looked for in that order. Only clean rows are evicted, so
+//! eviction never writes, and a row that is not here is current on disk.
+//!
+//! A disk read may be overtaken by a write. That write stays pinned here at least until the
+//! [`Epoch`] advances, so a read is safe to use if its row is still unknown and its epoch current.
+
+mod clean;
+mod dirty;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use clean::{CleanRows, Standing};
+use dirty::{DirtyRow, Newcomers};
+pub(crate) use dirty::{DirtyRows, OnDisk};
+
+use crate::journal::Position;
+use crate::row::{RowKey, Table, Value};
+
+/// The number of cuts that have reached the cold tier.
+pub(crate) type Epoch = u64;
+
+/// Tells one command from the next, however often it runs or looks at a row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Ticket(u32);
+
+impl Ticket {
+    /// For looks that are not uses.
+    pub const NONE: Self = Self(0);
+
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1).max(1))
+    }
+
+    /// Remembers the first user, and tells whether `user` is another.
+    #[inline]
+    fn is_reused_by(&mut self, user: Self) -> bool {
+        if *self == Self::NONE {
+            *self = user;
+        }
+        user != Self::NONE && user != *self
+    }
+}
+
+/// Where a row was before it became dirty.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Dirty,
+    Clean,
+    Elsewhere,
+}
+
+#[derive(Default)]
+pub(crate) struct HotTier {
+    dirty: DirtyRows,
+    dirty_newcomers: Newcomers,
+    dirty_bytes: usize,
+    frozen: Option<Arc<DirtyRows>>,
+    frozen_newcomers: Newcomers,
+    frozen_bytes: usize,
+    clean: CleanRows,
+    epoch: Epoch,
+    /// Bytes for all three kinds of row.
+    pub limit: usize,
+}
+
+impl HotTier {
+    pub fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.unsaved_bytes() + self.clean.bytes()
+    }
+
+    pub fn dirty_bytes(&self) -> usize {
+        self.dirty_bytes
+    }
+
+    /// Dirty and frozen rows.
+    pub fn unsaved_bytes(&self) -> usize {
+        self.dirty_bytes + self.frozen_bytes
+    }
+
+    pub fn dirty_len(&self) -> usize {
+        self.dirty.len()
+    }
+
+    /// The row's value and the journal position that it depends on; `None` if only the disk knows.
+    #[inline]
+    pub fn get(&mut self, key: &RowKey, user: Ticket) -> Option<(Value, Position)> {
+        if let Some(row) = self.dirty.get_mut(key) {
+            if row.first_user.is_reused_by(user) {
+                row.standing = Standing::Protected;
+            }
+            return Some((row.value.clone(), row.position));
+        }
+        if let Some(row) = self.frozen_row(key) {
+            return Some((row.value.clone(), row.position));
+        }
+        self.clean.get(key, user).map(|value| (value, 0))
+    }
+
+    /// Like [`HotTier::get`], but leaves the eviction order alone.
+    #[inline]
+    pub fn peek(&self, key: &RowKey) -> Option<(&Value, Position)> {
+        self.unsaved(key).or_else(|| self.clean.peek(key).map(|value| (value, 0)))
+    }
+
+    /// The row, if the cold tier's may be out of date.
+    #[inline]
+    pub fn unsaved(&self, key: &RowKey) -> Option<(&Value, Position)> {
+        self.dirty.get(key).or_else(|| self.frozen_row(key)).map(|row| (&row.value, row.position))
+    }
+
+    #[inline]
+    fn frozen_row(&self, key: &RowKey) -> Option<&DirtyRow> {
+        self.frozen.as_ref()?.get(key)
+    }
+
+    /// Keeps what a disk read found, unless a write may have overtaken it.
+    pub fn fill(&mut self, key: RowKey, value: Value, read_at: Epoch) {
+        if read_at == self.epoch && self.peek(&key).is_none() {
+            self.clean.insert(key, value, Standing::Probation, Ticket::NONE);
+        }
+    }
+
+    /// Pins a row for writing and returns its index. If the row is not held, `on_disk` describes
+    /// it and its value starts out absent.
+    #[inline]
+    pub fn make_dirty(&mut self, key: &RowKey, on_disk: OnDisk) -> (usize, Origin) {
+        if let Some(index) = self.dirty.get_index_of(key) {
+            return (index, Origin::Dirty);
+        }
+        // A frozen row may be clean as well, while its cut is being released.
+        let clean = if key.table().is_cached() { self.clean.remove(key) } else { None };
+        let origin = if clean.is_some() { Origin::Clean } else { Origin::Elsewhere };
+        let frozen = self.frozen_row(key);
+        let position = frozen.map_or(0, |row| row.position);
+        let held = clean.or(frozen.map(|row| (row.value.clone(), row.standing, row.first_user)));
+        let on_disk = match &held {
+            Some((value, ..)) if value.is_empty() => OnDisk::No,
+            Some(_) => OnDisk::Yes,
+            None => on_disk,
+        };
+        let (value, standing, first_user) =
+            held.unwrap_or((Value::ABSENT, Standing::Probation, Ticket::NONE));
+        self.dirty_bytes += dirty::weight(key, &value);
+        let row = DirtyRow { value, position, on_disk, standing, first_user };
+        (self.dirty.insert_full(key.clone(), row).0, origin)
+    }
+
+    /// Undoes the latest [`HotTier::make_dirty`] that added a row, once its value is restored.
+    pub fn unmake_dirty(&mut self, origin: Origin) {
+        let Some((key, row)) = self.dirty.pop() else { return };
+        self.dirty_bytes -= dirty::weight(&key, &row.value);
+        self.dirty_newcomers.forget_from(self.dirty.len());
+        if origin == Origin::Clean {
+            self.clean.insert(key, row.value, row.standing, row.first_user);
+        }
+    }
+
+    pub fn dirty_index(&self, key: &RowKey) -> Option<usize> {
+        self.dirty.get_index_of(key)
+    }
+
+    pub fn dirty_value(&self, index: usize) -> &Value {
+        &self.dirty[index].value
+    }
+
+    /// Changes a dirty row, and returns its former position with the result of `change`.
+    #[inline]
+    pub fn edit<T>(
+        &mut self,
+        index: usize,
+        position: Position,
+        change: impl FnOnce(&mut Value) -> T,
+    ) -> (Position, T) {
+        let row = &mut self.dirty[index];
+        self.dirty_bytes -= row.value.heap_size();
+        let result = change(&mut row.value);
+        self.dirty_bytes += row.value.heap_size();
+        (std::mem::replace(&mut row.position, position), result)
+    }
+
+    /// Starts a cut. `next` is the empty map for later writes, allocated off the lock.
+    pub fn freeze(&mut self, next: DirtyRows) -> Arc<DirtyRows> {
+        debug_assert!(self.frozen.is_none());
+        self.frozen_bytes = std::mem::take(&mut self.dirty_bytes);
+        self.frozen_newcomers = std::mem::take(&mut self.dirty_newcomers);
+        self.frozen.insert(Arc::new(std::mem::replace(&mut self.dirty, next))).clone()
+    }
+
+    /// Notes that the frozen rows have reached the cold tier.
+    pub fn advance_epoch(&mut self) {
+        self.epoch += 1;
+    }
+
+    /// Keeps some of the frozen rows, now on disk, as clean ones.
+    pub fn thaw(&mut self, indexes: Range<usize>) {
+        let Some(frozen) = &self.frozen else { return };
+        for (key, row) in &frozen[indexes] {
+            self.frozen_bytes -= dirty::weight(key, &row.value);
+            let is_useful = !row.value.is_empty() || row.standing == Standing::Protected;
+            if is_useful && key.table().is_cached() && !self.dirty.contains_key(key) {
+                self.clean.insert(key.clone(), row.value.clone(), row.standing, row.first_user);
+            }
+        }
+    }
+
+    /// Ends a cut whose rows are all thawed. The caller frees the result, off the lock.
+    pub fn end_cut(&mut self) -> impl Sized + use<> {
+        (self.frozen.take(), std::mem::take(&mut self.frozen_newcomers))
+    }
+
+    /// Evicts up to `most` rows, and tells whether the tier is now as small as it should be.
+    #[inline]
+    pub fn shrink(&mut self, most: usize) -> bool {
+        // Even a starved tier must hold what a command loaded until that command runs again.
+        const CLEAN_BYTES_MIN: usize = 1 << 20;
+        let limit = self.limit.saturating_sub(self.unsaved_bytes()).max(CLEAN_BYTES_MIN);
+        self.clean.bytes() <= limit || self.clean.shrink(limit, most)
+    }
+
+    /// Evicts up to `most` rows, and tells whether no clean row is left.
+    pub fn evict_clean(&mut self, most: usize) -> bool {
+        self.clean.shrink(0, most)
+    }
+
+    /// Does up to `most` rows' work to get [`HotTier::newcomers`] ready, and tells whether it is.
+    pub fn sort_newcomers(&mut self, table: Table, most: usize) -> bool {
+        self.frozen.as_ref().is_none_or(|rows| self.frozen_newcomers.catch_up(rows, table, most))
+            && self.dirty_newcomers.catch_up(&self.dirty, table, most)
+    }
+
+    /// Two sorted runs, starting at `from`, with every row that exists here but not on disk.
+    pub fn newcomers(&self, from: &RowKey) -> [impl Iterator<Item = &RowKey>; 2] {
+        [&self.dirty_newcomers, &self.frozen_newcomers].map(|rows| rows.sorted.range(from..))
+    }
+}

@@ -1,0 +1,266 @@
+//! The journal: every effect since the cold tier was last made durable.
+//!
+//! Transactions are *queued* under the execution lock, *written* by whoever first needs that, and
+//! *synced* by one background thread. Each step takes everything that is waiting, so clients share
+//! writes and fsyncs, and a frame never holds part of a transaction.
+
+mod frame;
+mod replay;
+mod segment;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use self::frame::{HEADER_LEN, Place};
+pub(crate) use self::replay::{exists, replay};
+use self::segment::{SEGMENT_SIZE, Segment};
+use crate::error::Failure;
+use crate::options::Fsync;
+
+/// The number of record bytes journaled since the directory was created.
+pub type Position = u64;
+
+/// A buffer that one huge transaction grew past this is not kept.
+pub(crate) const BUFFER_KEPT_MAX: usize = 1 << 20;
+
+pub struct Journal {
+    directory: PathBuf,
+    seed: u64,
+    /// Room for a frame header, then the records that are not yet written.
+    queue: Mutex<Vec<u8>>,
+    writer: Mutex<Writer>,
+    written: AtomicU64,
+    /// Held across an fsync, which must not stop writes.
+    sync_turn: Mutex<()>,
+    synced: AtomicU64,
+    replies_wait_for_sync: AtomicBool,
+    agenda: Mutex<Agenda>,
+    agenda_changed: Condvar,
+}
+
+struct Writer {
+    current: Arc<Segment>,
+    offset: u64,
+    spare: Option<Segment>,
+    /// Full segments, each with the position of its end.
+    full: VecDeque<(Arc<Segment>, Position)>,
+    buffer: Vec<u8>,
+}
+
+/// What the background thread has to do.
+struct Agenda {
+    fsync: Fsync,
+    waiters: Vec<(Position, Waker)>,
+    needs_spare: bool,
+    is_closed: bool,
+}
+
+impl Journal {
+    /// Starts an empty journal at `position`, deleting the old one. The cold tier must be durable.
+    pub(crate) fn create(
+        directory: &Path,
+        seed: u64,
+        position: Position,
+        fsync: Fsync,
+    ) -> Result<Self, Failure> {
+        let mut number = 1;
+        for (old_number, path) in segment::list(directory)? {
+            std::fs::remove_file(&path).map_err(Failure::at(&path))?;
+            number = old_number + 1;
+        }
+        let current = Arc::new(Segment::create(directory, number)?);
+        let writer =
+            Writer { current, offset: 0, spare: None, full: VecDeque::new(), buffer: Vec::new() };
+        let agenda = Agenda { fsync, waiters: Vec::new(), needs_spare: false, is_closed: false };
+        Ok(Self {
+            directory: directory.to_owned(),
+            seed,
+            queue: Mutex::new(vec![0; HEADER_LEN]),
+            writer: Mutex::new(writer),
+            written: position.into(),
+            sync_turn: Mutex::new(()),
+            synced: position.into(),
+            replies_wait_for_sync: (fsync == Fsync::Always).into(),
+            agenda: Mutex::new(agenda),
+            agenda_changed: Condvar::new(),
+        })
+    }
+
+    pub(crate) fn set_fsync(&self, fsync: Fsync) {
+        self.replies_wait_for_sync.store(fsync == Fsync::Always, Release);
+        self.agenda.lock().fsync = fsync;
+    }
+
+    /// Queues whole transactions. Callers take turns by holding the execution lock.
+    pub(crate) fn append(&self, records: &[u8]) {
+        self.queue.lock().extend_from_slice(records);
+    }
+
+    /// Whether a reply that depends on `position` may be sent.
+    #[inline]
+    pub fn is_safe(&self, position: Position) -> bool {
+        let waits_for_sync = self.replies_wait_for_sync.load(Acquire);
+        position <= if waits_for_sync { &self.synced } else { &self.written }.load(Acquire)
+    }
+
+    /// Makes `position` safe. A write, which only reaches the page cache, happens on this thread.
+    pub fn poll_safe(&self, position: Position, context: &Context<'_>) -> Poll<()> {
+        if !self.replies_wait_for_sync.load(Acquire) {
+            self.write(position);
+            return Poll::Ready(());
+        }
+        let mut agenda = self.agenda.lock();
+        if position <= self.synced.load(Acquire) {
+            return Poll::Ready(());
+        }
+        agenda.waiters.push((position, context.waker().clone()));
+        self.agenda_changed.notify_one();
+        Poll::Pending
+    }
+
+    /// Writes all that is queued, unless `position` is written already.
+    fn write(&self, position: Position) {
+        if position <= self.written.load(Acquire) {
+            return;
+        }
+        let writer = &mut *self.writer.lock();
+        let start = self.written.load(Acquire);
+        if position <= start {
+            return;
+        }
+        writer.buffer.resize(HEADER_LEN, 0);
+        writer.buffer.shrink_to(BUFFER_KEPT_MAX);
+        std::mem::swap(&mut writer.buffer, &mut self.queue.lock());
+        let end = start + (writer.buffer.len() - HEADER_LEN) as u64;
+        if end == start {
+            return;
+        }
+        let Writer { current, offset, buffer, .. } = writer;
+        let place = Place { seed: self.seed, segment: current.number, offset: *offset };
+        frame::seal(buffer, place, start, self.synced.load(Acquire));
+        if let Err(error) = current.file.write_all_at(buffer, *offset) {
+            Failure::at(&current.path)(error).fatal();
+        }
+        *offset += buffer.len() as u64;
+        self.written.store(end, Release);
+        if place.offset < SEGMENT_SIZE / 2 && *offset >= SEGMENT_SIZE / 2 {
+            self.agenda.lock().needs_spare = true;
+            self.agenda_changed.notify_one();
+        }
+        // If the spare is late, this segment grows instead: no reply waits for a new file.
+        if *offset >= SEGMENT_SIZE
+            && let Some(spare) = writer.spare.take()
+        {
+            writer.full.push_back((std::mem::replace(current, Arc::new(spare)), end));
+            *offset = 0;
+        }
+    }
+
+    /// Returns once `position` would survive a power cut.
+    pub(crate) fn sync(&self, position: Position) {
+        let _turn = self.sync_turn.lock();
+        let synced = self.synced.load(Acquire);
+        if position <= synced {
+            return;
+        }
+        self.write(Position::MAX);
+        let writer = self.writer.lock();
+        let written = self.written.load(Acquire);
+        let full = writer.full.iter().filter(|(_, end)| *end > synced).map(|(segment, _)| segment);
+        let segments: Vec<_> = full.chain([&writer.current]).cloned().collect();
+        drop(writer);
+        if written == synced {
+            return;
+        }
+        for segment in segments {
+            if let Err(error) = segment.file.sync_data() {
+                Failure::at(&segment.path)(error).fatal();
+            }
+        }
+        self.synced.store(written, Release);
+    }
+
+    /// Deletes the segments that hold nothing after `position`.
+    pub(crate) fn trim(&self, position: Position) {
+        let next = || self.writer.lock().full.pop_front_if(|(_, end)| *end <= position);
+        while let Some((segment, _)) = next() {
+            if let Err(error) = std::fs::remove_file(&segment.path) {
+                tracing::warn!("cannot remove {}: {error}", segment.path.display());
+            }
+        }
+    }
+
+    pub(crate) fn disk_bytes(&self) -> u64 {
+        let writer = self.writer.lock();
+        (writer.full.len() as u64 + 1 + u64::from(writer.spare.is_some())) * SEGMENT_SIZE
+    }
+
+    /// The background thread: syncs for waiting replies and by the clock, and prepares segments.
+    pub(crate) fn run(&self) {
+        const TICK: Duration = Duration::from_secs(1);
+        let mut next_tick = Instant::now() + TICK;
+        loop {
+            let mut agenda = self.agenda.lock();
+            if agenda.waiters.is_empty() && !agenda.needs_spare && !agenda.is_closed {
+                self.agenda_changed.wait_until(&mut agenda, next_tick);
+            }
+            let (fsync, is_closed) = (agenda.fsync, agenda.is_closed);
+            let has_waiters = !agenda.waiters.is_empty();
+            let needs_spare = std::mem::take(&mut agenda.needs_spare);
+            drop(agenda);
+
+            let is_tick = Instant::now() >= next_tick;
+            if is_tick {
+                next_tick = Instant::now() + TICK;
+                self.write(Position::MAX);
+            }
+            if has_waiters || is_closed || (is_tick && fsync != Fsync::Never) {
+                self.sync(Position::MAX);
+                self.wake_waiters();
+            }
+            if is_closed {
+                return;
+            }
+            if needs_spare || is_tick {
+                self.prepare_spare();
+            }
+        }
+    }
+
+    fn wake_waiters(&self) {
+        let synced = self.synced.load(Acquire);
+        let mut agenda = self.agenda.lock();
+        let served: Vec<_> = agenda.waiters.extract_if(.., |(at, _)| *at <= synced).collect();
+        drop(agenda);
+        served.into_iter().for_each(|(_, waker)| waker.wake());
+    }
+
+    fn prepare_spare(&self) {
+        let writer = self.writer.lock();
+        if writer.spare.is_some() || writer.offset < SEGMENT_SIZE / 2 {
+            return;
+        }
+        let number = writer.current.number + 1;
+        drop(writer);
+        match Segment::create(&self.directory, number) {
+            Ok(spare) => self.writer.lock().spare = Some(spare),
+            Err(failure) => tracing::warn!("cannot prepare a journal segment: {failure}"),
+        }
+    }
+
+    /// Makes [`Journal::run`] return, after a last sync.
+    pub(crate) fn close(&self) {
+        self.agenda.lock().is_closed = true;
+        self.agenda_changed.notify_one();
+    }
+}

@@ -1,0 +1,46 @@
+//! The journal's files.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FallocateFlags;
+
+use crate::directory::sync_directory;
+use crate::error::Failure;
+
+/// The frame that crosses this size is a segment's last.
+pub(super) const SEGMENT_SIZE: u64 = 16 << 20;
+
+pub(super) struct Segment {
+    pub number: u64,
+    pub path: PathBuf,
+    pub file: File,
+}
+
+impl Segment {
+    pub fn create(directory: &Path, number: u64) -> Result<Self, Failure> {
+        let path = directory.join(format!("{number:012}.journal"));
+        let file = File::create(&path).map_err(Failure::at(&path))?;
+        match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, SEGMENT_SIZE) {
+            // Without preallocation the file simply grows.
+            Ok(()) | Err(rustix::io::Errno::OPNOTSUPP) => {}
+            Err(error) => return Err(Failure::at(&path)(error)),
+        }
+        sync_directory(directory)?;
+        Ok(Self { number, path, file })
+    }
+}
+
+/// The segments in `directory`, oldest first.
+pub(super) fn list(directory: &Path) -> Result<Vec<(u64, PathBuf)>, Failure> {
+    let mut segments = Vec::new();
+    for entry in fs::read_dir(directory).map_err(Failure::at(directory))? {
+        let path = entry.map_err(Failure::at(directory))?.path();
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        if let Some(number) = name.strip_suffix(".journal").and_then(|stem| stem.parse().ok()) {
+            segments.push((number, path));
+        }
+    }
+    segments.sort();
+    Ok(segments)
+}

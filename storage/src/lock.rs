@@ -1,0 +1,189 @@
+//! The execution lock, and transactions under it.
+
+use std::task::{Context, Poll};
+use std::time::{Instant, SystemTime};
+
+use parking_lot::MutexGuard;
+
+use crate::changes::Changes;
+use crate::error::Stop;
+use crate::hot::Ticket;
+use crate::options::MB;
+use crate::row::Millis;
+use crate::session::{Intent, Misses, Obstacle, Session};
+use crate::state::State;
+use crate::store::Store;
+use crate::txn::Txn;
+
+/// Enough for any load that a hold of the lock brings, without becoming a pause itself.
+pub(crate) const EVICTIONS_PER_HOLD: usize = 4096;
+
+const WORK_PER_HOLD: usize = 4096;
+
+/// What one load may bring in. A command that needs more comes back for it.
+const LOAD_BYTES_MAX: usize = MB;
+
+pub fn clock() -> Millis {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as Millis
+}
+
+/// A hold of the execution lock. Transactions under it have one order, as in Redis.
+pub struct Locked<'a> {
+    store: &'a Store,
+    pub(crate) state: MutexGuard<'a, State>,
+    since: Instant,
+    now: Millis,
+    /// Rows and the like that transactions have touched.
+    work: usize,
+}
+
+impl Store {
+    pub fn lock(&self) -> Locked<'_> {
+        let state = self.state.lock();
+        Locked { store: self, state, since: Instant::now(), now: clock(), work: 0 }
+    }
+
+    /// Loads the misses that need no disk, such as new keys, which the filters rule out.
+    pub fn load_from_memory(&self, misses: &mut Misses) {
+        // Where one row needs the disk, others will too, and asking twice would be a waste.
+        while let Some(value) = misses.wanted.last().and_then(|row| self.cold.get_from_memory(row))
+        {
+            let is_present = !value.is_empty();
+            misses.loaded.extend(misses.wanted.pop().map(|row| (row, value)));
+            if is_present && misses.wanted.len() > 1 {
+                return;
+            }
+        }
+    }
+
+    /// Loads misses from the disk, blocking. [`Locked::fill`] takes the result.
+    ///
+    /// A row that cannot be read stays cold. The command that needs it is detached after a few
+    /// loads and meets the error then, while its neighbours in a pipeline are spared.
+    pub fn load(&self, misses: &mut Misses) {
+        let mut rows = std::mem::take(&mut misses.wanted);
+        let first = rows.first().cloned();
+        rows.sort_unstable();
+        rows.dedup();
+        let values = self.cold.get_many(&rows, LOAD_BYTES_MAX).unwrap_or_default();
+        // The first row is the stopped command's own, so with it each load makes progress.
+        if let Some(first) = first.filter(|first| rows[values.len()..].contains(first))
+            && let Ok(value) = self.cold.get(&first)
+        {
+            misses.loaded.push((first, value));
+        }
+        misses.loaded.extend(rows.into_iter().zip(values));
+    }
+
+    /// Ready once whatever stopped `session` with [`Stop::Wait`] is out of the way.
+    pub fn poll_unblocked(&self, session: &Session, context: &Context<'_>) -> Poll<()> {
+        let mut state = self.state.lock();
+        let is_blocked = match &session.obstacle {
+            Some(Obstacle::Claim(key)) => state.claims.is_claimed(key),
+            Some(Obstacle::LongCommands) => !state.claims.admits_long_command(),
+            Some(Obstacle::Backlog) => state.is_backlogged(),
+            None => false,
+        };
+        if !is_blocked {
+            return Poll::Ready(());
+        }
+        state.blocked.push(context.waker().clone());
+        Poll::Pending
+    }
+}
+
+impl Locked<'_> {
+    /// Runs a transaction, which commits if `body` succeeds and leaves no trace otherwise.
+    #[inline]
+    pub fn run<T, E: From<Stop>>(
+        &mut self,
+        session: &mut Session,
+        intent: Intent,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
+    ) -> Result<T, E> {
+        if intent == Intent::Write && self.state.is_backlogged() {
+            session.obstacle = Some(Obstacle::Backlog);
+            return Err(Stop::Wait.into());
+        }
+        if session.ticket == Ticket::NONE {
+            self.state.last_ticket = self.state.last_ticket.next();
+            session.ticket = self.state.last_ticket;
+        }
+        self.state.changes.truncate(0);
+        let (start, start_position) = (self.state.savepoint(), self.state.position());
+        let mut txn = Txn::locked(self.store, &mut self.state, session, self.now);
+        let result = body(&mut txn);
+        self.work += txn.work_done();
+        if result.is_ok() {
+            self.state.commit();
+        } else {
+            self.state.roll_back(start);
+        }
+        let end = self.state.position();
+        // The session may have seen writes of its own that were rolled back.
+        session.observed = if end > start_position { end } else { session.observed.min(end) };
+        result
+    }
+
+    /// Runs `body` only to add the rows that it misses to the session's. See [`Txn::rehearse`].
+    pub fn rehearse(&mut self, session: &mut Session, body: impl FnOnce(&mut Txn<'_>)) {
+        let mut txn = Txn::locked(self.store, &mut self.state, session, self.now);
+        txn.rehearse(body);
+        self.work += txn.work_done();
+    }
+
+    /// Whether this hold has done enough work that others should get a turn.
+    #[inline]
+    pub fn is_overdue(&self) -> bool {
+        self.work > WORK_PER_HOLD
+    }
+
+    /// What the latest transaction changed.
+    pub fn changes(&self) -> &Changes {
+        &self.state.changes
+    }
+
+    /// Adds loaded rows to the hot tier. None is evicted before this hold of the lock ends.
+    pub fn fill(&mut self, misses: Misses) {
+        self.state.counters.hot_misses += misses.loaded.len() as u64;
+        for (row, value) in misses.loaded {
+            self.state.hot.fill(row, value, misses.epoch);
+        }
+    }
+
+    pub(crate) fn wake_blocked(&mut self) {
+        self.state.blocked.drain(..).for_each(std::task::Waker::wake);
+        self.store.room_made.notify_all();
+    }
+
+    /// Blocks, without the lock, until writers may go on.
+    pub(crate) fn wait_for_room(&mut self) {
+        while self.state.is_backlogged() {
+            self.store.room_made.wait(&mut self.state);
+        }
+        (self.since, self.now) = (Instant::now(), clock());
+    }
+
+    /// Lets a waiting thread have the lock next, for background work that comes in slices.
+    pub(crate) fn yield_to_clients(&mut self) {
+        self.end_hold();
+        MutexGuard::bump(&mut self.state);
+        (self.since, self.now) = (Instant::now(), clock());
+    }
+
+    fn end_hold(&mut self) {
+        let state = &mut *self.state;
+        state.drain_log(|records| self.store.journal.append(records));
+        state.hot.shrink(EVICTIONS_PER_HOLD);
+        if state.needs_cut() {
+            self.store.cutter.ring();
+        }
+        state.counters.lock_held += self.since.elapsed();
+    }
+}
+
+impl Drop for Locked<'_> {
+    fn drop(&mut self) {
+        self.end_hold();
+    }
+}

@@ -1,0 +1,96 @@
+//! What the owner of a store may tune, and how one memory number is divided.
+
+/// When the journal is forced to the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fsync {
+    /// Before every reply.
+    Always,
+    EverySecond,
+    /// Only at a cut.
+    Never,
+}
+
+/// The largest collection that stays packed in its key's row.
+#[derive(Clone, Copy, Debug)]
+pub struct PackedLimit {
+    pub entries: usize,
+    /// Bytes in one field, value or member.
+    pub element_size: usize,
+}
+
+/// Everything that may change while the store is open. No stored byte depends on these values.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Bytes for the whole process.
+    pub memory: usize,
+    pub fsync: Fsync,
+    pub packed_hash: PackedLimit,
+    pub packed_sorted_set: PackedLimit,
+    pub packed_set: PackedLimit,
+    pub packed_integer_set_entries: usize,
+    /// Entries if positive; 4 KB, 8 KB and so on for -1, -2 and so on.
+    pub packed_list_size: i64,
+    /// Bytes in a leaf of a ranked index. An inner node holds twice as many.
+    pub node_size: usize,
+    pub string_inline_size: usize,
+    pub string_chunk_size: usize,
+    /// Dirty bytes that start a cut; derived from `memory` if `None`.
+    pub dirty_size: Option<usize>,
+    /// Rows that a command may touch under the execution lock.
+    pub inline_work: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let packed = PackedLimit { entries: 128, element_size: 64 };
+        Self {
+            memory: 256 * MB,
+            fsync: Fsync::Always,
+            packed_hash: packed,
+            packed_sorted_set: packed,
+            packed_set: packed,
+            packed_integer_set_entries: 512,
+            packed_list_size: -2,
+            node_size: 1024,
+            string_inline_size: 32 * KB,
+            string_chunk_size: 8 * KB,
+            dirty_size: None,
+            inline_work: 8192,
+        }
+    }
+}
+
+pub(crate) const KB: usize = 1024;
+pub(crate) const MB: usize = 1024 * KB;
+
+/// Code, libraries and stacks.
+const FIXED_MEMORY: usize = 20 * MB;
+
+/// The shares of [`Options::memory`], in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    /// Clean, dirty and frozen rows together, until [`crate::Store::set_hot_limit`] says better.
+    pub hot: usize,
+    pub dirty: usize,
+    pub memtables: usize,
+    pub block_cache: usize,
+    /// What a long command may hold before it spills or commits a step.
+    pub workspace: usize,
+    /// Journal length that starts a cut and a flush. It bounds the time that recovery takes.
+    pub journal: u64,
+}
+
+impl Options {
+    pub(crate) fn budget(&self) -> Budget {
+        let shared = self.memory.saturating_sub(FIXED_MEMORY);
+        let dirty = self.dirty_size.unwrap_or((shared / 12).min(128 * MB));
+        Budget {
+            hot: shared * 2 / 5,
+            dirty,
+            memtables: (shared / 8).min(512 * MB),
+            block_cache: shared / 6,
+            workspace: (shared / 32).min(16 * MB).min(dirty),
+            journal: (self.memory / 2).clamp(64 * MB, 512 * MB) as u64,
+        }
+    }
+}

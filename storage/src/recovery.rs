@@ -1,0 +1,91 @@
+//! Start-up: replays the journal onto the cold tier, which then holds everything.
+
+use std::time::{Duration, Instant};
+
+use prost::Message;
+use thermocline_proto::schema::{self, Record};
+
+use crate::catalog::Catalog;
+use crate::cold::ColdTier;
+use crate::cut::Cut;
+use crate::directory::Directory;
+use crate::error::Failure;
+use crate::hot::DirtyRows;
+use crate::options::Options;
+use crate::row::{Chore, read_u48};
+use crate::state::State;
+use crate::{journal, sweeper};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Returns the state and the directory's seed. Afterwards the journal can be deleted.
+pub(crate) fn recover(
+    directory: &Directory,
+    cold: &ColdTier,
+    databases: u32,
+    options: Options,
+) -> Result<(State, u64), Failure> {
+    let stored = match cold.catalog()? {
+        Some(stored) => stored,
+        // The catalog is durable before the first segment exists.
+        None if journal::exists(&directory.journal())? => {
+            return Err(Failure::at(&directory.cold())("missing, although there is a journal"));
+        }
+        None => schema::Catalog { seed: fastrand::u64(..), ..Default::default() },
+    };
+    let seed = stored.seed;
+    let mut state = State::new(Catalog::new(&stored, databases), stored.position, options);
+
+    let mut reported_at = Instant::now();
+    journal::replay(&directory.journal(), seed, stored.position, |record, end| {
+        let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
+        let record = Record::decode(bytes::Bytes::from(record)).map_err(|_| unreadable())?;
+        if record.effects.iter().any(|effect| effect.change.is_none()) {
+            return Err(unreadable());
+        }
+        state.replay(cold, record.effects.iter().filter_map(schema::Effect::borrowed), end)?;
+        if state.hot.dirty_bytes() >= state.budget.dirty {
+            cut(&mut state, cold, seed)?;
+        }
+        if reported_at.elapsed() >= PROGRESS_INTERVAL {
+            tracing::info!(bytes = end - stored.position, "replaying the journal");
+            reported_at = Instant::now();
+        }
+        Ok(())
+    })?;
+    cut(&mut state, cold, seed)?;
+
+    // Results that were never attached. Their ids may not have reached the journal.
+    let prefix = Chore::Construction.prefix();
+    let marks = cold.rows(&prefix, &prefix, usize::MAX)?;
+    let ids = marks.iter().map(|(row, _)| read_u48(&row[prefix.len()..]));
+    if let Some(last) = ids.clone().max() {
+        state.catalog.next_id = state.catalog.next_id.max(last + 1);
+        cut(&mut state, cold, seed)?;
+        sweeper::condemn(cold, ids)?;
+    }
+    cold.flush()?;
+    state.durable_at = state.position();
+    // The positions of replayed effects are long since safe.
+    state.catalog.rebound_at = 0;
+
+    let beyond = &state.catalog.databases[databases as usize..];
+    if let Some(database) = beyond.iter().rfind(|database| database.keys > 0) {
+        let number = database.number;
+        return Err(Failure::new(format_args!(
+            "database {number} holds keys, so 'databases' must be at least {}",
+            number + 1
+        )));
+    }
+    Ok((state, seed))
+}
+
+fn cut(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {
+    let cut = Cut::freeze(state, seed, DirtyRows::default());
+    cut.write(cold)?;
+    state.hot.advance_epoch();
+    state.hot.thaw(0..cut.len());
+    state.hot.end_cut();
+    state.hot.shrink(usize::MAX);
+    Ok(())
+}

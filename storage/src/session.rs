@@ -1,0 +1,93 @@
+//! One client's standing with the store, and its current command's progress across retries.
+
+use crate::hot::{Epoch, Ticket};
+use crate::journal::Position;
+use crate::row::{RowKey, Value};
+
+/// Whether a command may write. Readers are never held back by a backlog of writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    Read,
+    Write,
+}
+
+/// What stopped a command with [`crate::Stop::Wait`].
+#[derive(Debug)]
+pub(crate) enum Obstacle {
+    Claim(RowKey),
+    LongCommands,
+    Backlog,
+}
+
+#[derive(Debug)]
+pub struct Session {
+    /// The selected database.
+    pub db: u32,
+    pub(crate) observed: Position,
+    pub(crate) ticket: Ticket,
+    /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
+    pub(crate) seed: u64,
+    pub(crate) loads: u32,
+    pub(crate) misses: Misses,
+    pub(crate) obstacle: Option<Obstacle>,
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self {
+            db: 0,
+            observed: 0,
+            ticket: Ticket::NONE,
+            seed: fastrand::u64(..),
+            loads: 0,
+            misses: Misses::default(),
+            obstacle: None,
+        }
+    }
+}
+
+impl Session {
+    /// No reply may be sent until the journal is safe up to here.
+    pub fn observed(&self) -> Position {
+        self.observed
+    }
+
+    /// Ends a command: the next transaction is not a retry.
+    #[inline]
+    pub fn end_command(&mut self) {
+        self.ticket = Ticket::NONE;
+        self.seed = fastrand::u64(..);
+        self.loads = 0;
+    }
+
+    /// Takes the rows that transactions have missed, for [`crate::Store::load`].
+    pub fn take_misses(&mut self) -> Misses {
+        self.loads += 1;
+        std::mem::take(&mut self.misses)
+    }
+
+    pub fn miss_count(&self) -> usize {
+        self.misses.wanted.len()
+    }
+}
+
+/// Cold rows on their way to the hot tier.
+#[derive(Debug, Default)]
+pub struct Misses {
+    pub(crate) wanted: Vec<RowKey>,
+    pub(crate) loaded: Vec<(RowKey, Value)>,
+    pub(crate) epoch: Epoch,
+}
+
+impl Misses {
+    pub(crate) fn push(&mut self, row: RowKey, epoch: Epoch) {
+        if self.wanted.is_empty() {
+            self.epoch = epoch;
+        }
+        self.wanted.push(row);
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.wanted.is_empty()
+    }
+}

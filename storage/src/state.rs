@@ -1,0 +1,298 @@
+//! Everything behind the execution lock, and the one door through which it changes.
+//!
+//! Each effect is applied, journaled and given an undo step here, for live commands and recovery
+//! alike. Applying one reads no clock, setting or random source.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use thermocline_proto::schema::{Database, EffectRef};
+
+use crate::catalog::Catalog;
+use crate::changes::Changes;
+use crate::claims::Claims;
+use crate::cold::ColdTier;
+use crate::error::Failure;
+use crate::hot::{HotTier, OnDisk, Origin, Ticket};
+use crate::journal::{BUFFER_KEPT_MAX, Position};
+use crate::options::{Budget, Options};
+use crate::row::{Id, Millis, RowKey, Table, Value, read_u64};
+
+/// Totals since the store was opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Row lookups that the hot tier answered.
+    pub hot_hits: u64,
+    /// Rows read from the cold tier.
+    pub hot_misses: u64,
+    pub long_commands: u64,
+    pub expired_keys: u64,
+    pub lock_held: Duration,
+}
+
+pub(crate) struct State {
+    pub hot: HotTier,
+    pub catalog: Catalog,
+    pub claims: Claims,
+    pub options: Arc<Options>,
+    pub budget: Budget,
+    pub counters: Counters,
+    pub changes: Changes,
+    pub last_ticket: Ticket,
+    /// Tasks to wake when a claim is released or a cut makes room.
+    pub blocked: Vec<Waker>,
+    /// No row of the expiry index is due before this.
+    pub next_due: Millis,
+    /// The position of the latest cut, and that of the latest one to survive a crash.
+    pub cut_at: Position,
+    pub durable_at: Position,
+    /// Effects of this hold of the lock, which start at `log_start`.
+    log: Vec<u8>,
+    log_start: Position,
+    undo: Vec<Undo>,
+    undo_bytes: Vec<u8>,
+}
+
+enum Undo {
+    Dirtied(Origin),
+    Put {
+        index: usize,
+        position: Position,
+        value: Value,
+    },
+    /// The bytes that were removed are the last `removed` of `undo_bytes`.
+    Splice {
+        index: usize,
+        position: Position,
+        inserted: Range<usize>,
+        removed: usize,
+    },
+    Database {
+        database: Database,
+        rebound_at: Position,
+    },
+}
+
+/// A point in a transaction to which it can roll back.
+#[derive(Clone, Copy)]
+pub(crate) struct Savepoint {
+    undo: usize,
+    log: usize,
+    changes: usize,
+    expired_keys: u64,
+}
+
+impl State {
+    pub fn new(catalog: Catalog, position: Position, options: Options) -> Self {
+        let (budget, mut hot) = (options.budget(), HotTier::default());
+        hot.limit = budget.hot;
+        Self {
+            hot,
+            catalog,
+            claims: Claims::default(),
+            options: Arc::new(options),
+            budget,
+            counters: Counters::default(),
+            changes: Changes::default(),
+            last_ticket: Ticket::NONE,
+            blocked: Vec::new(),
+            next_due: 0,
+            cut_at: position,
+            durable_at: position,
+            log: Vec::new(),
+            log_start: position,
+            undo: Vec::new(),
+            undo_bytes: Vec::new(),
+        }
+    }
+
+    /// The end of the journal.
+    #[inline]
+    pub fn position(&self) -> Position {
+        self.log_start + self.log.len() as u64
+    }
+
+    /// An empty `value` deletes the row.
+    #[inline]
+    pub fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {
+        if row.table() == Table::Expiry && !value.is_empty() {
+            self.next_due = self.next_due.min(read_u64(row.disk_key()));
+        }
+        let index = self.make_dirty(row, on_disk);
+        EffectRef::Put { row, value: &value }.append_to(&mut self.log);
+        let position = self.position();
+        let (position, value) = self.hot.edit(index, position, |old| std::mem::replace(old, value));
+        self.undo.push(Undo::Put { index, position, value });
+    }
+
+    /// Returns the new value, or does nothing and returns `None` if the row is cold.
+    #[inline]
+    pub fn splice(&mut self, row: &RowKey, range: Range<usize>, inserted: &[u8]) -> Option<&Value> {
+        let index = match self.hot.dirty_index(row) {
+            Some(index) => index,
+            None => {
+                self.hot.peek(row)?;
+                self.make_dirty(row, OnDisk::Unknown)
+            }
+        };
+        let (offset, removed) = (range.start, range.len());
+        EffectRef::Splice { row, inserted, offset, removed }.append_to(&mut self.log);
+        let (position, ()) = self.hot.edit(index, self.position(), |value| {
+            self.undo_bytes.extend_from_slice(&value[range.clone()]);
+            value.splice(range, inserted);
+        });
+        let inserted = offset..offset + inserted.len();
+        self.undo.push(Undo::Splice { index, position, inserted, removed });
+        Some(self.hot.dirty_value(index))
+    }
+
+    #[inline]
+    fn make_dirty(&mut self, row: &RowKey, on_disk: OnDisk) -> usize {
+        let (index, origin) = self.hot.make_dirty(row, on_disk);
+        if origin != Origin::Dirty {
+            self.undo.push(Undo::Dirtied(origin));
+        }
+        index
+    }
+
+    pub fn set_database(&mut self, new: Database) {
+        EffectRef::Database(new).append_to(&mut self.log);
+        let (database, rebound_at) = (self.catalog.set(new), self.catalog.rebound_at);
+        if database.keyspace != new.keyspace {
+            self.catalog.rebound_at = self.position();
+        }
+        self.undo.push(Undo::Database { database, rebound_at });
+    }
+
+    /// Adds to a database's counts.
+    pub fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+        let mut database = self.catalog.databases[db as usize];
+        database.keys = database.keys.saturating_add_signed(keys);
+        database.expiring_keys = database.expiring_keys.saturating_add_signed(expiring_keys);
+        self.set_database(database);
+    }
+
+    /// A rollback leaves a gap in the ids, which is harmless.
+    pub fn allocate_id(&mut self) -> Id {
+        self.catalog.next_id += 1;
+        EffectRef::NextId(self.catalog.next_id).append_to(&mut self.log);
+        self.catalog.next_id - 1
+    }
+
+    /// Reads a cold row into the hot tier without letting go of the lock.
+    pub fn load(&mut self, cold: &ColdTier, row: &RowKey) -> Result<Value, Failure> {
+        let value = cold.get(row)?;
+        self.counters.hot_misses += 1;
+        self.hot.shrink(usize::MAX);
+        self.hot.fill(row.clone(), value.clone(), self.hot.epoch());
+        Ok(value)
+    }
+
+    /// Applies the effects of one journal record, which ends at `end`.
+    pub fn replay<'a>(
+        &mut self,
+        cold: &ColdTier,
+        effects: impl Iterator<Item = EffectRef<'a>>,
+        end: Position,
+    ) -> Result<(), Failure> {
+        for effect in effects {
+            match effect {
+                EffectRef::Put { row, value } => {
+                    self.put(&RowKey::from_parts(&[row]), value.into(), OnDisk::Unknown);
+                }
+                EffectRef::Splice { row, inserted, offset, removed } => {
+                    let row = RowKey::from_parts(&[row]);
+                    let len = match self.hot.peek(&row) {
+                        Some((value, _)) => value.len(),
+                        None => self.load(cold, &row)?.len(),
+                    };
+                    if offset + removed > len {
+                        return Err(Failure::new("the journal does not continue the cold tier"));
+                    }
+                    self.splice(&row, offset..offset + removed, inserted);
+                }
+                EffectRef::Database(database) => self.set_database(database),
+                EffectRef::NextId(id) => self.catalog.next_id = self.catalog.next_id.max(id),
+            }
+            self.commit();
+            self.log.clear();
+        }
+        self.log_start = end;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn savepoint(&self) -> Savepoint {
+        Savepoint {
+            undo: self.undo.len(),
+            log: self.log.len(),
+            changes: self.changes.len(),
+            expired_keys: self.counters.expired_keys,
+        }
+    }
+
+    /// The journal bytes written since `savepoint`.
+    #[inline]
+    pub fn logged_since(&self, savepoint: Savepoint) -> usize {
+        self.log.len() - savepoint.log
+    }
+
+    pub fn roll_back(&mut self, to: Savepoint) {
+        for undo in self.undo.drain(to.undo..).rev() {
+            match undo {
+                Undo::Dirtied(origin) => self.hot.unmake_dirty(origin),
+                Undo::Put { index, position, value } => {
+                    self.hot.edit(index, position, |new| *new = value);
+                }
+                Undo::Splice { index, position, inserted, removed } => {
+                    let kept = self.undo_bytes.len() - removed;
+                    let removed = &self.undo_bytes[kept..];
+                    self.hot.edit(index, position, |value| value.splice(inserted, removed));
+                    self.undo_bytes.truncate(kept);
+                }
+                Undo::Database { database, rebound_at } => {
+                    self.catalog.set(database);
+                    self.catalog.rebound_at = rebound_at;
+                }
+            }
+        }
+        self.log.truncate(to.log);
+        self.changes.truncate(to.changes);
+        self.counters.expired_keys = to.expired_keys;
+    }
+
+    /// Ends a transaction: nothing before this can be rolled back.
+    #[inline]
+    pub fn commit(&mut self) {
+        self.undo.clear();
+        self.undo_bytes.clear();
+    }
+
+    /// Hands the committed effects to `journal`.
+    #[inline]
+    pub fn drain_log(&mut self, journal: impl FnOnce(&[u8])) {
+        if self.log.is_empty() {
+            return;
+        }
+        journal(&self.log);
+        self.log_start = self.position();
+        self.log.clear();
+        self.log.shrink_to(BUFFER_KEPT_MAX);
+        self.undo_bytes.shrink_to(BUFFER_KEPT_MAX);
+        self.undo.shrink_to(BUFFER_KEPT_MAX / size_of::<Undo>());
+    }
+
+    pub fn needs_cut(&self) -> bool {
+        self.hot.dirty_bytes() >= self.budget.dirty
+            || self.position() - self.cut_at >= self.budget.journal
+    }
+
+    /// Whether writers must wait for the cold tier to catch up.
+    #[inline]
+    pub fn is_backlogged(&self) -> bool {
+        self.hot.dirty_bytes() > self.budget.dirty + self.budget.dirty / 2
+            || self.position() - self.durable_at > 3 * self.budget.journal
+    }
+}

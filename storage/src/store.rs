@@ -1,0 +1,175 @@
+//! The store: the tiers, the journal and their background threads.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::alarm::Alarm;
+use crate::cold::ColdTier;
+use crate::directory::Directory;
+use crate::error::Failure;
+use crate::journal::{Journal, Position};
+use crate::lock::EVICTIONS_PER_HOLD;
+use crate::options::Options;
+use crate::recovery::recover;
+use crate::state::{Counters, State};
+use crate::txn::Txn;
+
+pub struct Store {
+    /// The execution lock.
+    pub(crate) state: Mutex<State>,
+    /// Notified, with `state`, when a cut or a flush makes room for writers.
+    pub(crate) room_made: Condvar,
+    pub(crate) journal: Journal,
+    pub(crate) cold: ColdTier,
+    pub(crate) seed: u64,
+    pub(crate) database_count: u32,
+    /// Held for the whole of a cut.
+    pub(crate) cut_turn: Mutex<()>,
+    pub(crate) cutter: Alarm,
+    pub(crate) sweeper: Alarm,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+    directory: Directory,
+}
+
+/// The store's figures at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Stats {
+    pub counters: Counters,
+    pub cuts: u64,
+    /// All rows in memory, dirty ones included.
+    pub hot_bytes: usize,
+    pub hot_bytes_max: usize,
+    pub dirty_bytes: usize,
+    pub memtable_bytes: usize,
+    pub block_cache_bytes: usize,
+    pub journal_position: Position,
+    pub journal_bytes: u64,
+    /// The journal and the cold tier together.
+    pub disk_bytes: u64,
+}
+
+impl Store {
+    /// Opens or creates the data directory at `path`, recovering from a crash if there was one.
+    pub fn open(path: &Path, databases: u32, options: Options) -> Result<Arc<Self>, Failure> {
+        let directory = Directory::open(path)?;
+        let cold = ColdTier::open(&directory.cold(), options.budget())?;
+        let fsync = options.fsync;
+        let (state, seed) = recover(&directory, &cold, databases, options)?;
+        let store = Arc::new(Self {
+            journal: Journal::create(&directory.journal(), seed, state.position(), fsync)?,
+            state: Mutex::new(state),
+            room_made: Condvar::new(),
+            cold,
+            seed,
+            database_count: databases,
+            cut_turn: Mutex::new(()),
+            cutter: Alarm::default(),
+            sweeper: Alarm::default(),
+            threads: Mutex::default(),
+            directory,
+        });
+        *store.threads.lock() = vec![
+            store.spawn("journal", |store| store.journal.run())?,
+            store.spawn("cutter", Self::run_cutter)?,
+            store.spawn("sweeper", Self::run_sweeper)?,
+        ];
+        // Not joined: if the store closes first, the next start takes them up again.
+        for finish in store.interrupted_removals()? {
+            store.spawn("removal", finish)?;
+        }
+        Ok(store)
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        name: &str,
+        work: impl FnOnce(&Self) + Send + 'static,
+    ) -> Result<JoinHandle<()>, Failure> {
+        let (store, thread) = (self.clone(), std::thread::Builder::new().name(name.into()));
+        thread.spawn(move || work(&store)).map_err(Failure::new)
+    }
+
+    /// Saves everything to the cold tier, so that the next start has nothing to replay, and ends
+    /// the background threads. A transaction after this is never synced.
+    pub fn close(&self) -> Result<(), Failure> {
+        let mut threads = std::mem::take(&mut *self.threads.lock());
+        let sweeper = threads.pop();
+        self.sweeper.close();
+        self.cutter.close();
+        self.journal.close();
+        threads.into_iter().for_each(|thread| drop(thread.join()));
+        self.cut_now();
+        self.cold.flush()?;
+        // This also cuts short a compaction that the sweeper is waiting for.
+        self.cold.stop();
+        sweeper.into_iter().for_each(|thread| drop(thread.join()));
+        Ok(())
+    }
+
+    /// The data directory, which is also the place for temporary files.
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
+    /// Moves everything to the cold tier, and empties the hot one.
+    pub fn evict_all(&self) {
+        self.cut_now();
+        let mut locked = self.lock();
+        while !locked.state.hot.evict_clean(EVICTIONS_PER_HOLD) {
+            locked.yield_to_clients();
+        }
+    }
+
+    /// Resizes the hot tier. `limit` is given the bytes that the tier holds now.
+    pub fn set_hot_limit(&self, limit: impl FnOnce(usize) -> usize) {
+        let mut locked = self.lock();
+        locked.state.hot.limit = limit(locked.state.hot.bytes());
+        while !locked.state.hot.shrink(EVICTIONS_PER_HOLD) {
+            locked.yield_to_clients();
+        }
+    }
+
+    fn set_options(&self, state: &mut State, options: Options) {
+        state.budget = options.budget();
+        self.cold.set_budget(state.budget);
+        self.journal.set_fsync(options.fsync);
+        state.options = Arc::new(options);
+        state.blocked.drain(..).for_each(std::task::Waker::wake);
+        self.room_made.notify_all();
+    }
+
+    fn stats(&self, state: &State) -> Stats {
+        let journal_bytes = self.journal.disk_bytes();
+        Stats {
+            counters: state.counters,
+            cuts: state.hot.epoch(),
+            hot_bytes: state.hot.bytes(),
+            hot_bytes_max: state.hot.limit,
+            dirty_bytes: state.hot.unsaved_bytes(),
+            memtable_bytes: self.cold.memtable_bytes(),
+            block_cache_bytes: self.cold.block_cache_bytes(),
+            journal_position: state.position(),
+            journal_bytes,
+            disk_bytes: journal_bytes + self.cold.disk_bytes(),
+        }
+    }
+}
+
+impl Txn<'_> {
+    /// Only under the lock. A rollback does not undo this.
+    pub fn set_options(&mut self, options: Options) {
+        self.store.set_options(self.state(), options);
+    }
+
+    /// Only under the lock.
+    pub fn stats(&mut self) -> Stats {
+        self.store.stats(self.state())
+    }
+}

@@ -1,0 +1,54 @@
+//! Drives a store as the server does, for unit tests.
+
+use std::sync::Arc;
+
+use crate::{Fsync, Intent, Options, Result, Session, Stop, Store, Txn};
+
+pub(crate) struct TestStore {
+    store: Arc<Store>,
+    _directory: tempfile::TempDir,
+}
+
+impl TestStore {
+    pub fn with(tune: impl FnOnce(&mut Options)) -> Self {
+        let mut options = Options { fsync: Fsync::Never, ..Options::default() };
+        tune(&mut options);
+        let directory = tempfile::tempdir().unwrap();
+        Self { store: Store::open(directory.path(), 16, options).unwrap(), _directory: directory }
+    }
+
+    /// Runs `body` until it gets through.
+    pub fn write<T>(&self, mut body: impl FnMut(&mut Txn<'_>) -> Result<T>) -> T {
+        let mut session = Session::default();
+        loop {
+            let mut misses = session.take_misses();
+            self.load(&mut misses);
+            let mut locked = self.lock();
+            locked.fill(misses);
+            let mut result = locked.run(&mut session, Intent::Write, &mut body);
+            drop(locked);
+            if let Err(Stop::Detach) = result {
+                result = self.run_detached(&mut session, Intent::Write, &mut body).map(|it| it.0);
+            }
+            match result {
+                Err(Stop::Miss) => {}
+                Err(Stop::Wait) => self.cut_now(),
+                result => return result.unwrap(),
+            }
+        }
+    }
+}
+
+impl std::ops::Deref for TestStore {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        &self.store
+    }
+}
+
+impl Drop for TestStore {
+    fn drop(&mut self) {
+        self.close().unwrap();
+    }
+}

@@ -1,0 +1,102 @@
+//! Walks a range of ranks, a leaf at a time.
+
+use std::ops::Range;
+
+use super::node::{self, Child, offsets, sized_at};
+use super::{Spot, Tree};
+use crate::entry::Entry;
+use crate::error::Result;
+use crate::row::Slice;
+use crate::txn::Txn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+/// The tree must not change while a cursor walks it.
+pub(crate) struct Cursor<'n> {
+    tree: Tree<'n>,
+    /// The ranks that are yet to come.
+    ranks: Range<u64>,
+    direction: Direction,
+    leaf: Slice,
+    /// Going forward, the offset of the next item.
+    offset: usize,
+    /// Going backward, the offsets of the leaf's items that are yet to come.
+    earlier: Vec<usize>,
+    prefetched: Option<u64>,
+}
+
+impl<'n> Tree<'n> {
+    /// `ranks` must lie within the tree.
+    pub fn cursor(self, ranks: Range<u64>, direction: Direction) -> Cursor<'n> {
+        let (leaf, earlier) = (Slice::default(), Vec::new());
+        Cursor { tree: self, ranks, direction, leaf, offset: 0, earlier, prefetched: None }
+    }
+
+    /// Like [`Tree::at`], but has the leaf loaded together with its siblings that hold any of
+    /// `ranks`. `prefetched` remembers the parent for which that was last done.
+    pub(super) fn at_within(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &Entry,
+        rank: u64,
+        ranks: &Range<u64>,
+        prefetched: &mut Option<u64>,
+    ) -> Result<Spot> {
+        self.at_with(txn, entry, rank, |txn, spot, offset| {
+            let (parent, leaf_rank) = (&*spot.node.entries, spot.rank);
+            let leaf_end = leaf_rank + Child::at(parent, offset).0.count;
+            if (leaf_rank <= ranks.start && ranks.end <= leaf_end)
+                || prefetched.replace(spot.node.number) == Some(spot.node.number)
+            {
+                return Ok(());
+            }
+            let mut end = leaf_rank - node::count(&parent[..offset], 1);
+            let wanted = offsets(parent, 1).map(|at| Child::at(parent, at).0).filter(|child| {
+                end += child.count;
+                end > ranks.start && end - child.count < ranks.end
+            });
+            txn.prefetch(wanted.map(|child| self.node_row(entry, child.number)))
+        })
+    }
+}
+
+impl Cursor<'_> {
+    #[inline]
+    pub fn next(&mut self, txn: &mut Txn<'_>, entry: &Entry) -> Result<Option<&[u8]>> {
+        if self.ranks.is_empty() {
+            return Ok(None);
+        }
+        let item = match self.direction {
+            Direction::Forward => {
+                if self.offset == self.leaf.len() {
+                    self.enter_leaf(txn, entry, self.ranks.start)?;
+                }
+                let item = sized_at(&self.leaf, self.offset);
+                (self.offset, self.ranks.start) = (item.end, self.ranks.start + 1);
+                item
+            }
+            Direction::Backward => {
+                if self.earlier.is_empty() {
+                    self.enter_leaf(txn, entry, self.ranks.end - 1)?;
+                    self.earlier.reserve(64);
+                    self.earlier.extend(offsets(&self.leaf[..self.offset], 0).chain([self.offset]));
+                }
+                self.ranks.end -= 1;
+                sized_at(&self.leaf, self.earlier.pop().unwrap_or_default())
+            }
+        };
+        Ok(Some(&self.leaf[item]))
+    }
+
+    fn enter_leaf(&mut self, txn: &mut Txn<'_>, entry: &Entry, rank: u64) -> Result<()> {
+        let spot = self.tree.at_within(txn, entry, rank, &self.ranks, &mut self.prefetched)?;
+        // Handling an item takes a good part of the time of touching a row.
+        txn.spend(spot.node.count.min(self.ranks.end - self.ranks.start) / 4)?;
+        (self.leaf, self.offset) = (spot.node.entries, spot.offset);
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! Changing a tree's items. An edit splices one leaf, and one count on each level above it.
+
+use std::ops::Range;
+
+use super::node::{Buffer, RootHeader, push_sized, sized_at};
+use super::reshape::Editor;
+use super::{Home, ROOT, Spot, Tree};
+use crate::entry::{Entry, Header};
+use crate::error::Result;
+use crate::row::{Slice, Value};
+use crate::txn::Txn;
+
+impl Tree<'_> {
+    /// Inserts the concatenation of `item` at `spot`.
+    pub fn insert(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        item: &[&[u8]],
+    ) -> Result<()> {
+        let mut encoded = Buffer::new();
+        push_sized(&mut encoded, item);
+        if spot.header.len == 0 && !(matches!(self.home, Home::Key(_)) && entry.exists()) {
+            return self.plant(txn, entry, &encoded);
+        }
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        let (size, limit) = (leaf.entries.len(), editor.limit(0));
+        let is_large = encoded.len() > limit / 2;
+        let goes_beside = (offset == 0 && (leaf.is_first || is_large))
+            || (offset == size && (leaf.is_last || is_large));
+        if goes_beside && size + encoded.len() > limit && leaf.number != ROOT {
+            editor.add_leaf(&leaf.entries, offset, &encoded)?;
+        } else {
+            drop(leaf.entries);
+            editor.edit_leaf(leaf.number, offset..offset, &encoded, 1, true)?;
+        }
+        editor.finish()
+    }
+
+    /// Replaces the item at `spot` with one that belongs in the same place.
+    pub fn replace(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        item: &[&[u8]],
+    ) -> Result<()> {
+        let mut encoded = Buffer::new();
+        push_sized(&mut encoded, item);
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        let end = sized_at(&leaf.entries, offset).end;
+        drop(leaf.entries);
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        editor.edit_leaf(leaf.number, offset..end, &encoded, 0, true)?;
+        if editor.header == header { Ok(()) } else { editor.finish() }
+    }
+
+    /// Removes the item at `spot`.
+    pub fn remove(self, txn: &mut Txn<'_>, entry: &mut Entry, spot: Spot) -> Result<()> {
+        let end = sized_at(&spot.node.entries, spot.offset).end;
+        self.remove_from_leaf(txn, entry, spot, end, 1)
+    }
+
+    /// Removes the items with `ranks`. `removed` sees each first, and may change other structures
+    /// of the key. If that leaves nothing of a key, it is deleted in constant time instead.
+    ///
+    /// A large removal from a key's own tree commits in steps (see [`Txn::removal_step`]), so
+    /// `types::remove_range` must know how to resume it.
+    pub fn remove_range(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        mut ranks: Range<u64>,
+        mut removed: impl FnMut(&mut Txn<'_>, &mut Entry, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let is_key = matches!(self.home, Home::Key(_));
+        if is_key && ranks == (0..Self::len_of_key(entry)) {
+            return entry.delete(txn).map(drop);
+        }
+        let mut prefetched = None;
+        while !ranks.is_empty() {
+            let spot = self.at_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
+            let (leaf, mut end, mut count) = (&*spot.node.entries, spot.offset, 0);
+            while end < leaf.len() && count < ranks.end - ranks.start {
+                let item = sized_at(leaf, end);
+                removed(txn, entry, &leaf[item.clone()])?;
+                (end, count) = (item.end, count + 1);
+            }
+            self.remove_from_leaf(txn, entry, spot, end, count)?;
+            ranks.end -= count;
+            if is_key {
+                txn.removal_step(entry.row(), ranks.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a packed tree's key an id, and divides its one leaf into nodes.
+    pub fn unpack(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<()> {
+        entry.ensure_id(txn)?;
+        let Spot { header, path, node: root, .. } = self.start(txn, entry)?;
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        editor.settle_root(root.entries)?;
+        editor.finish()
+    }
+
+    /// Empties a packed tree, or creates its key, and gives the key an id: for a type whose large
+    /// form has other items. Returns the old body, for [`Tree::packed_items`]. The caller must
+    /// insert an item, since no key may stay empty.
+    pub fn restart_unpacked(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<Slice> {
+        let (Home::Key(kind), body) = (self.home, entry.body_slice()) else {
+            unreachable!("only a key's own tree is ever packed");
+        };
+        let header = entry.header().unwrap_or(Header::new(kind, None));
+        let id = Some(txn.allocate_id());
+        entry.replace(txn, Header { id, ..header }, &RootHeader::default().bytes())?;
+        Ok(body)
+    }
+
+    /// Creates the root, with one item.
+    fn plant(self, txn: &mut Txn<'_>, entry: &mut Entry, encoded: &[u8]) -> Result<()> {
+        let header = RootHeader { len: 1, ..RootHeader::default() }.bytes();
+        let root = Value::from_parts(&[&header, encoded]);
+        match self.home {
+            Home::Key(kind) => entry.replace(txn, Header::new(kind, None), &root),
+            Home::Named(_) => entry.put_part(txn, &self.node_row(entry, ROOT), root),
+        }
+    }
+
+    /// Removes `count` items, which reach from `spot` to the offset `end` of its leaf.
+    fn remove_from_leaf(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        end: usize,
+        count: u64,
+    ) -> Result<()> {
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        drop(leaf.entries);
+        // A root with one child is replaced by it, so the last items are always in the root.
+        if count == header.len {
+            return match self.home {
+                Home::Key(_) => entry.delete(txn).map(drop),
+                Home::Named(_) => entry.put_part(txn, &self.node_row(entry, ROOT), Value::ABSENT),
+            };
+        }
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        let is_edge = leaf.is_first || leaf.is_last;
+        editor.edit_leaf(leaf.number, offset..end, &[], -(count as i64), is_edge)?;
+        editor.finish()
+    }
+}

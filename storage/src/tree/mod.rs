@@ -1,0 +1,302 @@
+//! The ranked index: a B+tree of byte strings whose inner nodes count the items below them.
+//!
+//! Each node is one row, so finding an item, its rank or the nth item takes O(log n) point reads
+//! and never meets a tombstone. A key that *is* a tree holds the root in its own row. While such a
+//! key has no id, that root is one leaf that never splits: the packed form of a small collection.
+
+mod cursor;
+mod edit;
+mod node;
+mod reshape;
+#[cfg(test)]
+mod tests;
+
+use smallvec::SmallVec;
+
+pub(crate) use self::cursor::Cursor;
+pub use self::cursor::Direction;
+pub(crate) use self::node::{Buffer, push_sized, sized_at};
+use self::node::{CHILD_HEADER_LEN, Child, ROOT_HEADER_LEN, RootHeader, Target};
+use crate::entry::{Entry, Kind};
+use crate::error::{Result, Stop};
+use crate::row::{RowKey, Slice, U48_LEN, read_u48, u48};
+use crate::txn::Txn;
+use crate::types::Part;
+
+const ROOT: u64 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// By bytes. Items are distinct, and are inserted where [`Tree::find`] says.
+    Sorted,
+    /// Wherever they are inserted.
+    Positional,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tree<'n> {
+    home: Home<'n>,
+    order: Order,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Home<'n> {
+    Key(Kind),
+    Named(&'n [u8]),
+}
+
+/// A place in a leaf, before an item or at the end. Any change to the tree makes it stale.
+pub(crate) struct Spot {
+    header: RootHeader,
+    /// The inner nodes above, from the root down.
+    path: SmallVec<[Step; 4]>,
+    node: Visit,
+    offset: usize,
+    /// The number of items before the spot.
+    pub rank: u64,
+}
+
+/// A node as a descent finds it.
+struct Visit {
+    number: u64,
+    entries: Slice,
+    count: u64,
+    is_first: bool,
+    is_last: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Step {
+    number: u64,
+    /// The offset and the count of the child that was taken.
+    offset: usize,
+    count: u64,
+    is_edge: bool,
+}
+
+impl Spot {
+    /// The item here. At the end of a leaf there is none, even if the tree has more.
+    #[inline]
+    pub fn item(&self) -> Option<&[u8]> {
+        let leaf = &*self.node.entries;
+        (self.offset < leaf.len()).then(|| &leaf[sized_at(leaf, self.offset)])
+    }
+
+    /// The item here, which must exist, without a copy.
+    pub fn into_item(self) -> Slice {
+        let item = sized_at(&self.node.entries, self.offset);
+        self.node.entries.narrow(item)
+    }
+
+    /// Moves along the leaf to the first item that `is_wanted`, given the leaf and its range.
+    #[inline]
+    fn advance_to(&mut self, mut is_wanted: impl FnMut(&[u8], std::ops::Range<usize>) -> bool) {
+        let (leaf, mut offset, mut rank) = (&*self.node.entries, self.offset, self.rank);
+        while offset < leaf.len() {
+            let item = sized_at(leaf, offset);
+            if is_wanted(leaf, item.clone()) {
+                break;
+            }
+            (offset, rank) = (item.end, rank + 1);
+        }
+        (self.offset, self.rank) = (offset, rank);
+    }
+}
+
+impl<'n> Tree<'n> {
+    /// The tree that is a key's whole value. Its first item creates the key, and the key goes with
+    /// its last.
+    pub const fn of_key(kind: Kind, order: Order) -> Self {
+        Self { home: Home::Key(kind), order }
+    }
+
+    /// A further tree of a key that has an id. `name` must not be empty.
+    pub const fn named(name: &'n [u8], order: Order) -> Self {
+        Self { home: Home::Named(name), order }
+    }
+
+    /// The length of a tree made by [`Tree::of_key`], which takes no read.
+    #[inline]
+    pub fn len_of_key(entry: &Entry) -> u64 {
+        RootHeader::read(entry.body()).len
+    }
+
+    pub fn len(self, txn: &mut Txn<'_>, entry: &Entry) -> Result<u64> {
+        Ok(self.start(txn, entry)?.header.len)
+    }
+
+    /// The spot of the first item that is not less than `target`, or where that would go.
+    ///
+    /// If an item starts with `target`, and no two items ever shared a prefix of that length, then
+    /// it is this spot's [`Spot::item`].
+    pub fn find(self, txn: &mut Txn<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
+        let (mut spot, target) = (self.start(txn, entry)?, Target::new(target));
+        for _ in 0..spot.header.height {
+            let node = &*spot.node.entries;
+            let (mut offset, mut next) = (0, sized_at(node, CHILD_HEADER_LEN).end);
+            while next < node.len() {
+                let separator = sized_at(node, next + CHILD_HEADER_LEN);
+                if target.compare(node, separator.clone()).is_gt() {
+                    break;
+                }
+                spot.rank += read_u48(&node[offset + U48_LEN..]);
+                (offset, next) = (next, separator.end);
+            }
+            self.descend(txn, entry, &mut spot, offset)?;
+        }
+        spot.advance_to(|leaf, item| target.compare(leaf, item).is_ge());
+        Ok(spot)
+    }
+
+    /// Like [`Tree::find`], for an item that another structure says is there.
+    pub fn find_known(self, txn: &mut Txn<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
+        let spot = self.find(txn, entry, item)?;
+        if spot.item() == Some(item) {
+            Ok(spot)
+        } else {
+            Err(Stop::inconsistent("an index lacks an element"))
+        }
+    }
+
+    /// The spot of the item with `rank`, or the end of the tree if that is its length.
+    pub fn at(self, txn: &mut Txn<'_>, entry: &Entry, rank: u64) -> Result<Spot> {
+        self.at_with(txn, entry, rank, |_, _, _| Ok(()))
+    }
+
+    /// `before_leaf` sees the descent at the leaf's parent, with the offset of the leaf in it.
+    #[inline]
+    fn at_with(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &Entry,
+        rank: u64,
+        mut before_leaf: impl FnMut(&mut Txn<'_>, &Spot, usize) -> Result<()>,
+    ) -> Result<Spot> {
+        let mut spot = self.start(txn, entry)?;
+        assert!(rank <= spot.header.len);
+        for height in (1..=spot.header.height).rev() {
+            let (offset, skipped) = self.child_holding(&spot.node, rank - spot.rank);
+            spot.rank += skipped;
+            if height == 1 {
+                before_leaf(txn, &spot, offset)?;
+            }
+            self.descend(txn, entry, &mut spot, offset)?;
+        }
+        let (leaf, skipped) = (&*spot.node.entries, rank - spot.rank);
+        spot.offset = if skipped == spot.node.count {
+            leaf.len()
+        } else {
+            (0..skipped).fold(0, |offset, _| sized_at(leaf, offset).end)
+        };
+        spot.rank = rank;
+        Ok(spot)
+    }
+
+    /// The offset of the child with a node's `index`th item, and the items before that child.
+    #[inline]
+    fn child_holding(self, visit: &Visit, index: u64) -> (usize, u64) {
+        let node = &*visit.entries;
+        let count_at = |offset: usize| read_u48(&node[offset + U48_LEN..]);
+        // Without separators the children have one size, so the far end is as near as the start.
+        if self.order == Order::Positional && index > visit.count / 2 {
+            let (mut offset, mut before) = (node.len(), visit.count);
+            loop {
+                offset -= CHILD_HEADER_LEN + 1;
+                before -= count_at(offset);
+                if before <= index {
+                    return (offset, before);
+                }
+            }
+        }
+        let (mut offset, mut before) = (0, 0);
+        loop {
+            let (next, after) =
+                (sized_at(node, offset + CHILD_HEADER_LEN).end, before + count_at(offset));
+            if index < after || next == node.len() {
+                return (offset, before);
+            }
+            (offset, before) = (next, after);
+        }
+    }
+
+    /// In a packed tree, the spot of the first item that `matches`, or else the end.
+    #[inline]
+    pub fn search_packed(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &Entry,
+        mut matches: impl FnMut(&[u8]) -> bool,
+    ) -> Result<Spot> {
+        let mut spot = self.start(txn, entry)?;
+        debug_assert_eq!(spot.header.height, 0);
+        spot.advance_to(|leaf, item| matches(&leaf[item]));
+        txn.spend(1 + spot.rank / 64)?;
+        Ok(spot)
+    }
+
+    /// The items of a packed tree, given its key's body.
+    pub fn packed_items(body: &[u8]) -> impl Iterator<Item = &[u8]> {
+        let leaf = body.get(ROOT_HEADER_LEN..).unwrap_or_default();
+        node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
+    }
+
+    /// The root, with its header; empty if the tree is.
+    #[inline]
+    fn root(self, txn: &mut Txn<'_>, entry: &Entry) -> Result<Slice> {
+        Ok(match self.home {
+            Home::Key(_) => entry.body_slice(),
+            Home::Named(_) => txn.get(&self.node_row(entry, ROOT))?.unwrap_or_default().into(),
+        })
+    }
+
+    #[inline]
+    fn start(self, txn: &mut Txn<'_>, entry: &Entry) -> Result<Spot> {
+        let root = self.root(txn, entry)?;
+        let header = RootHeader::read(&root);
+        let header_len = ROOT_HEADER_LEN.min(root.len());
+        let entries = root.skip(header_len);
+        let node =
+            Visit { number: ROOT, entries, count: header.len, is_first: true, is_last: true };
+        Ok(Spot { header, path: SmallVec::new(), node, offset: 0, rank: 0 })
+    }
+
+    #[inline]
+    fn descend(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &Entry,
+        spot: &mut Spot,
+        offset: usize,
+    ) -> Result<()> {
+        let parent = &spot.node;
+        let (Child { number, count, .. }, end) = Child::at(&parent.entries, offset);
+        let is_edge = parent.is_first || parent.is_last;
+        spot.path.push(Step { number: parent.number, offset, count, is_edge });
+        spot.node = Visit {
+            number,
+            entries: self.entries(txn, entry, number)?,
+            count,
+            is_first: parent.is_first && offset == 0,
+            is_last: parent.is_last && end == parent.entries.len(),
+        };
+        Ok(())
+    }
+
+    #[inline]
+    fn entries(self, txn: &mut Txn<'_>, entry: &Entry, number: u64) -> Result<Slice> {
+        if number == ROOT {
+            return Ok(self.root(txn, entry)?.skip(ROOT_HEADER_LEN));
+        }
+        let node = txn.get(&self.node_row(entry, number))?;
+        node.map(Slice::from).ok_or_else(|| Stop::inconsistent("an index lacks a node"))
+    }
+
+    #[inline]
+    fn node_row(self, entry: &Entry, number: u64) -> RowKey {
+        let name = match self.home {
+            Home::Key(_) => &[],
+            Home::Named(name) => name,
+        };
+        entry.part_row(Part::Node, name, &u48(number))
+    }
+}

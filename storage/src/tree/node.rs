@@ -1,0 +1,172 @@
+//! The bytes of tree nodes.
+//!
+//! ```text
+//! root   height (1) | items in the tree (6) | last node number (6) | leaf or inner
+//! leaf   { length (varint) | item } ...
+//! inner  { child's node number (6) | items under it (6) | length (varint) | separator } ...
+//! ```
+//!
+//! Every item under a child is at least its separator, and less than the next child's. The first
+//! child's separator means nothing, and a positional tree's separators are all empty.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::row::{U48_LEN, read_u48, u48};
+
+pub(crate) type Buffer = SmallVec<[u8; 128]>;
+
+pub(super) const ROOT_HEADER_LEN: usize = 1 + 2 * U48_LEN;
+pub(super) const CHILD_HEADER_LEN: usize = 2 * U48_LEN;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct RootHeader {
+    /// Zero when the root is a leaf.
+    pub height: u8,
+    pub len: u64,
+    pub last_number: u64,
+}
+
+impl RootHeader {
+    /// An absent root reads as an empty tree.
+    #[inline]
+    pub fn read(root: &[u8]) -> Self {
+        let Some((&height, rest)) = root.split_first() else { return Self::default() };
+        Self { height, len: read_u48(rest), last_number: read_u48(&rest[U48_LEN..]) }
+    }
+
+    #[inline]
+    pub fn bytes(self) -> [u8; ROOT_HEADER_LEN] {
+        let mut bytes = [self.height; ROOT_HEADER_LEN];
+        bytes[1..].copy_from_slice([u48(self.len), u48(self.last_number)].as_flattened());
+        bytes
+    }
+}
+
+/// Appends the total length of `parts` as a varint, then the parts.
+#[inline]
+pub(crate) fn push_sized(buffer: &mut Buffer, parts: &[&[u8]]) {
+    let mut len: usize = parts.iter().map(|part| part.len()).sum();
+    while len >= 0x80 {
+        buffer.push(len as u8 | 0x80);
+        len >>= 7;
+    }
+    buffer.push(len as u8);
+    parts.iter().for_each(|part| buffer.extend_from_slice(part));
+}
+
+/// Where the bytes lie that [`push_sized`] wrote at `offset`.
+#[inline]
+pub(crate) fn sized_at(bytes: &[u8], mut offset: usize) -> Range<usize> {
+    let (mut len, mut shift) = (0, 0);
+    loop {
+        let byte = bytes[offset];
+        offset += 1;
+        len |= usize::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return offset..offset + len;
+        }
+        shift += 7;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Child<'a> {
+    pub number: u64,
+    pub count: u64,
+    pub separator: &'a [u8],
+}
+
+impl<'a> Child<'a> {
+    /// The child at `offset`, and the offset of the next.
+    #[inline]
+    pub fn at(node: &'a [u8], offset: usize) -> (Self, usize) {
+        let separator = sized_at(node, offset + CHILD_HEADER_LEN);
+        let (number, count) = (read_u48(&node[offset..]), read_u48(&node[offset + U48_LEN..]));
+        (Self { number, count, separator: &node[separator.clone()] }, separator.end)
+    }
+
+    pub fn push_to(self, buffer: &mut Buffer) {
+        buffer.extend_from_slice([u48(self.number), u48(self.count)].as_flattened());
+        push_sized(buffer, &[self.separator]);
+    }
+}
+
+/// The offset of each entry of a node, which is an item or a child.
+pub(super) fn offsets(node: &[u8], height: u8) -> impl Iterator<Item = usize> {
+    let header_len = if height == 0 { 0 } else { CHILD_HEADER_LEN };
+    let within = |offset: &usize| *offset < node.len();
+    let next = move |offset: &usize| Some(sized_at(node, offset + header_len).end).filter(within);
+    std::iter::successors(Some(0).filter(within), next)
+}
+
+/// The number of items in or under a node.
+pub(super) fn count(node: &[u8], height: u8) -> u64 {
+    let items = |offset| if height == 0 { 1 } else { Child::at(node, offset).0.count };
+    offsets(node, height).map(items).sum()
+}
+
+pub(super) fn last_item(leaf: &[u8]) -> &[u8] {
+    &leaf[sized_at(leaf, offsets(leaf, 0).last().unwrap_or(0))]
+}
+
+/// The shortest prefix of `right` that is greater than `left`.
+pub(super) fn separator<'a>(left: &[u8], right: &'a [u8]) -> &'a [u8] {
+    let shared = left.iter().zip(right).take_while(|(a, b)| a == b).count();
+    &right[..=shared]
+}
+
+/// Halves `span` of `content` until each piece fits `limit` or cannot be halved.
+pub(super) fn divide(
+    content: &[u8],
+    span: Range<usize>,
+    height: u8,
+    limit: usize,
+    pieces: &mut Vec<Range<usize>>,
+) {
+    // An inner node needs two children to be worth a level.
+    let entries_min = if height == 0 { 1 } else { 2 };
+    let starts: Vec<_> = offsets(&content[span.clone()], height).collect();
+    let allowed = starts.get(entries_min..(starts.len() + 1).saturating_sub(entries_min));
+    let middle = allowed.unwrap_or_default().iter().min_by_key(|at| at.abs_diff(span.len() / 2));
+    match middle.filter(|_| span.len() > limit) {
+        Some(middle) => {
+            divide(content, span.start..span.start + middle, height, limit, pieces);
+            divide(content, span.start + middle..span.end, height, limit, pieces);
+        }
+        None => pieces.push(span),
+    }
+}
+
+/// An item to search for. Most comparisons end within one word, without a call to `memcmp`.
+pub(super) struct Target<'a> {
+    bytes: &'a [u8],
+    word: u64,
+}
+
+impl<'a> Target<'a> {
+    #[inline]
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, word: leading_word(bytes, 0..bytes.len()) }
+    }
+
+    /// How the bytes at `range` of `node` compare with the target.
+    #[inline]
+    pub fn compare(&self, node: &[u8], range: Range<usize>) -> Ordering {
+        leading_word(node, range.clone()).cmp(&self.word).then_with(|| node[range].cmp(self.bytes))
+    }
+}
+
+/// The first eight bytes of `range`, padded with zeros.
+#[inline]
+fn leading_word(bytes: &[u8], range: Range<usize>) -> u64 {
+    let len = range.len().min(8);
+    let word = bytes[range.start..].first_chunk().copied().unwrap_or_else(|| {
+        let mut word = [0; 8];
+        word[..len].copy_from_slice(&bytes[range][..len]);
+        word
+    });
+    u64::from_be_bytes(word) & !u64::MAX.unbounded_shr(8 * len as u32)
+}

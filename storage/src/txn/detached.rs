@@ -1,0 +1,133 @@
+//! Long commands: how they start, commit and, for bulk removals, commit in steps.
+
+use std::ops::Range;
+
+use super::workspace::Workspace;
+use super::{Access, Txn};
+use crate::error::{Failure, Result, Stop};
+use crate::hot::OnDisk;
+use crate::lock::{Locked, clock};
+use crate::row::{Chore, RowKey, Value, read_u64};
+use crate::session::{Intent, Obstacle, Session};
+use crate::store::Store;
+
+impl Store {
+    /// Runs a transaction off the lock, blocking on the disk as needed. On success the lock is
+    /// returned still held from the commit, with [`Locked::changes`] set.
+    pub fn run_detached<T, E: From<Stop>>(
+        &self,
+        session: &mut Session,
+        intent: Intent,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
+    ) -> Result<(T, Locked<'_>), E> {
+        let mut locked = self.lock();
+        if !locked.state.claims.admits_long_command() {
+            session.obstacle = Some(Obstacle::LongCommands);
+            return Err(Stop::Wait.into());
+        }
+        let workspace = begin(&mut locked, intent);
+        drop(locked);
+        self.run_in(workspace, session, body)
+    }
+
+    fn run_in<T, E: From<Stop>>(
+        &self,
+        mut workspace: Workspace,
+        session: &mut Session,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
+    ) -> Result<(T, Locked<'_>), E> {
+        let (access, rng) =
+            (Access::Detached(&mut workspace), fastrand::Rng::with_seed(session.seed));
+        let mut txn = Txn {
+            store: self,
+            access,
+            session,
+            now: clock(),
+            rng,
+            work_done: 0,
+            work_max: usize::MAX,
+        };
+        let result = body(&mut txn).and_then(|value| {
+            workspace.prepare(self).map_err(Stop::from)?;
+            Ok(value)
+        });
+        if result.is_err() {
+            workspace.abandon(self);
+        }
+
+        let mut locked = self.lock();
+        let state = &mut *locked.state;
+        let start = state.position();
+        // After a failure too: the steps so far are sound, and repeating the rest would fail again.
+        if let Some(chore) = workspace.removal.take() {
+            state.put(&chore, Value::ABSENT, OnDisk::Unknown);
+            state.commit();
+        }
+        if result.is_ok() {
+            workspace.commit(state);
+            std::mem::swap(&mut state.changes, &mut workspace.changes);
+        }
+        if state.position() > start {
+            session.observed = state.position();
+        }
+        state.claims.end_long_command(workspace.claims.drain());
+        locked.wake_blocked();
+        result.map(|value| (value, locked))
+    }
+
+    /// Hides the keys whose bulk removals a crash interrupted, and returns the work of finishing.
+    pub(crate) fn interrupted_removals(&self) -> Result<Vec<impl FnOnce(&Self) + use<>>, Failure> {
+        let prefix = Chore::Removal.prefix();
+        let resume = |(chore, ranks): (RowKey, Value)| {
+            let key = RowKey::from_parts(&[&chore[prefix.len()..]]);
+            let mut locked = self.lock();
+            let mut workspace = begin(&mut locked, Intent::Write);
+            locked.state.claims.try_claim(&key, Intent::Write);
+            locked.state.claims.hide(&key);
+            workspace.claims.insert(key.clone());
+            workspace.removal = Some(chore);
+            let db = locked.state.catalog.number_of(key.owner()).unwrap_or_default();
+            let ranks = read_u64(&ranks)..read_u64(&ranks[8..]);
+            move |store: &Self| {
+                let finish = |txn: &mut Txn<'_>| {
+                    let entry = txn.open_row(db, key)?;
+                    crate::types::remove_range(txn, entry, ranks)
+                };
+                if let Err(stop) = store.run_in(workspace, &mut Session::default(), finish) {
+                    tracing::error!("cannot finish an interrupted removal: {stop:?}");
+                }
+            }
+        };
+        Ok(self.cold.rows(&prefix, &prefix, usize::MAX)?.into_iter().map(resume).collect())
+    }
+}
+
+fn begin(locked: &mut Locked<'_>, intent: Intent) -> Workspace {
+    locked.state.claims.begin_long_command();
+    locked.state.counters.long_commands += 1;
+    Workspace::new(&locked.state, intent)
+}
+
+impl Txn<'_> {
+    /// Marks a point at which a removal from `key` has only `ranks` left to do.
+    ///
+    /// A detached transaction that has outgrown its workspace commits here, along with a chore from
+    /// which recovery would finish, and the key stays hidden until the end. So the removal must be
+    /// the last thing that its command does which could stop.
+    pub(crate) fn removal_step(&mut self, key: &RowKey, ranks: Range<u64>) -> Result<()> {
+        let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
+        if !workspace.is_full() || ranks.is_empty() {
+            return Ok(());
+        }
+        let chore = Chore::Removal.prefix().join(&[key]);
+        let ranks = Value::from_parts(&[&ranks.start.to_be_bytes(), &ranks.end.to_be_bytes()]);
+        workspace.put(self.store, &chore, ranks)?;
+        workspace.prepare(self.store)?;
+        let mut locked = self.store.lock();
+        locked.wait_for_room();
+        locked.state.claims.hide(key);
+        workspace.commit(&mut locked.state);
+        workspace.removal = Some(chore);
+        Ok(())
+    }
+}

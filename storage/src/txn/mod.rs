@@ -1,0 +1,380 @@
+//! A transaction: the only way to read or write rows.
+//!
+//! The same code serves three ways of running:
+//!
+//! - *Inline*, under the execution lock. A cold row or too much work stops it, it is rolled back,
+//!   and the caller runs it again. So callers are straight-line code that passes errors up.
+//! - *Alone*, under the lock, reading cold rows in place: for scripts and `EXEC`.
+//! - *Detached*, off the lock, with its keys claimed and its writes private until it commits.
+
+mod detached;
+mod scan;
+mod workspace;
+
+use std::ops::Range;
+
+use self::workspace::Workspace;
+use crate::changes::{Cause, Changes};
+use crate::error::{Result, Stop};
+use crate::hot::{OnDisk, Ticket};
+use crate::options::{MB, Options};
+use crate::row::{Id, Millis, RowKey, Table, Value};
+use crate::session::{Intent, Obstacle, Session};
+use crate::state::{Savepoint, State};
+use crate::store::Store;
+
+/// A command that is still missing rows after this many loads is detached.
+const LOADS_MAX: u32 = 12;
+
+/// Rows that one load fetches ahead of need.
+pub(crate) const PREFETCH_MAX: usize = 1024;
+
+/// Journal bytes that an inline command may produce.
+const INLINE_LOG_MAX: usize = MB;
+
+pub struct Txn<'a> {
+    pub(crate) store: &'a Store,
+    access: Access<'a>,
+    session: &'a mut Session,
+    now: Millis,
+    rng: fastrand::Rng,
+    work_done: usize,
+    work_max: usize,
+}
+
+enum Access<'a> {
+    Locked(Hold<'a>),
+    Detached(&'a mut Workspace),
+}
+
+struct Hold<'a> {
+    state: &'a mut State,
+    start: Savepoint,
+    /// Collections from this id up were created by this transaction, so they have no cold rows.
+    first_new_id: Id,
+    is_alone: bool,
+}
+
+impl Hold<'_> {
+    fn is_new(&self, row: &RowKey) -> bool {
+        row.table() == Table::Elements && row.owner() >= self.first_new_id
+    }
+}
+
+impl<'a> Txn<'a> {
+    #[inline]
+    pub(crate) fn locked(
+        store: &'a Store,
+        state: &'a mut State,
+        session: &'a mut Session,
+        now: Millis,
+    ) -> Self {
+        let (start, first_new_id) = (state.savepoint(), state.catalog.next_id);
+        let (rng, work_max) = (fastrand::Rng::with_seed(session.seed), state.options.inline_work);
+        let access = Access::Locked(Hold { state, start, first_new_id, is_alone: false });
+        Self { store, access, session, now, rng, work_done: 0, work_max }
+    }
+
+    /// The time at which the transaction began. It stands still, so no key expires midway.
+    pub fn now(&self) -> Millis {
+        self.now
+    }
+
+    pub fn rng(&mut self) -> &mut fastrand::Rng {
+        &mut self.rng
+    }
+
+    pub fn db(&self) -> u32 {
+        self.session.db
+    }
+
+    pub fn database_count(&self) -> u32 {
+        self.store.database_count
+    }
+
+    /// Selects a database for the session. A rollback does not undo this.
+    pub fn select(&mut self, db: u32) {
+        assert!(db < self.database_count());
+        self.session.db = db;
+    }
+
+    #[inline]
+    pub fn options(&self) -> &Options {
+        match &self.access {
+            Access::Locked(hold) => &hold.state.options,
+            Access::Detached(workspace) => &workspace.options,
+        }
+    }
+
+    /// What the transaction has changed so far.
+    pub fn changes(&self) -> &Changes {
+        match &self.access {
+            Access::Locked(hold) => &hold.state.changes,
+            Access::Detached(workspace) => &workspace.changes,
+        }
+    }
+
+    /// Whether the transaction holds the lock and can still be told to [`Stop::Detach`].
+    pub fn is_inline(&self) -> bool {
+        matches!(&self.access, Access::Locked(hold) if !hold.is_alone)
+    }
+
+    pub(crate) fn is_detached(&self) -> bool {
+        matches!(self.access, Access::Detached(_))
+    }
+
+    /// Accounts for work, in rows or the like. Touching a row does this by itself.
+    #[inline]
+    pub fn spend(&mut self, work: u64) -> Result<()> {
+        self.expect_work(work)?;
+        self.work_done += work as usize;
+        Ok(())
+    }
+
+    pub(crate) fn work_done(&self) -> usize {
+        self.work_done
+    }
+
+    /// Leaves the lock at once, rather than midway, if `work` would not fit under it.
+    #[inline]
+    pub fn expect_work(&self, work: u64) -> Result<()> {
+        if work as usize > self.work_max - self.work_done { Err(Stop::Detach) } else { Ok(()) }
+    }
+
+    /// From here on keeps the lock to the end: no [`Stop::Miss`] or [`Stop::Detach`] follows.
+    pub fn run_alone(&mut self) {
+        self.hold().is_alone = true;
+        self.work_max = usize::MAX;
+    }
+
+    /// Whether the command may still stop to have rows loaded. See [`Txn::rehearse`].
+    pub fn may_load(&self) -> bool {
+        self.is_inline() && self.session.loads < LOADS_MAX
+    }
+
+    /// The number of rows missed so far, which [`Stop::Miss`] would have loaded.
+    pub fn miss_count(&self) -> usize {
+        self.session.miss_count()
+    }
+
+    /// Runs `body`, and undoes its changes if it fails. Only under the lock.
+    pub fn nested<T, E>(&mut self, body: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+        let savepoint = self.hold().state.savepoint();
+        body(self).inspect_err(|_| self.hold().state.roll_back(savepoint))
+    }
+
+    /// Runs `body` and undoes it, only to learn which rows it misses, so that one load can fetch
+    /// the rows of many commands. Only inline.
+    pub fn rehearse(&mut self, body: impl FnOnce(&mut Self)) {
+        let state = &self.hold().state;
+        let (savepoint, hits) = (state.savepoint(), state.counters.hot_hits);
+        let before = (self.session.db, self.session.observed, self.rng.clone());
+        let ticket = std::mem::replace(&mut self.session.ticket, Ticket::NONE);
+        body(self);
+        self.session.ticket = ticket;
+        (self.session.db, self.session.observed, self.rng) = before;
+        let state = &mut self.hold().state;
+        state.roll_back(savepoint);
+        state.counters.hot_hits = hits;
+    }
+
+    fn hold(&mut self) -> &mut Hold<'a> {
+        match &mut self.access {
+            Access::Locked(hold) => hold,
+            Access::Detached(_) => unreachable!("this operation needs the execution lock"),
+        }
+    }
+
+    /// Only under the lock.
+    pub(crate) fn state(&mut self) -> &mut State {
+        self.hold().state
+    }
+
+    /// Calls `read` under the lock. The reply then waits for every write so far.
+    pub(crate) fn observe<T>(&mut self, read: impl FnOnce(&State) -> T) -> T {
+        let observe = |state: &State| (read(state), state.position());
+        let (result, position) = match &self.access {
+            Access::Locked(hold) => observe(hold.state),
+            Access::Detached(_) => observe(&self.store.lock().state),
+        };
+        self.session.observed = position;
+        result
+    }
+
+    /// The state, for changing whole databases, once no long command is using any.
+    pub(crate) fn exclusive(&mut self) -> Result<&mut State> {
+        if !self.hold().state.claims.drain() {
+            return Err(self.wait_for(Obstacle::LongCommands));
+        }
+        Ok(self.hold().state)
+    }
+
+    fn wait_for(&mut self, obstacle: Obstacle) -> Stop {
+        self.session.obstacle = Some(obstacle);
+        Stop::Wait
+    }
+
+    #[inline]
+    pub(crate) fn keyspace(&mut self, db: u32) -> Id {
+        match &mut self.access {
+            Access::Locked(Hold { state, .. }) => {
+                self.session.observed = self.session.observed.max(state.catalog.rebound_at);
+                state.catalog.databases[db as usize].keyspace
+            }
+            Access::Detached(workspace) => workspace.keyspace(self.store, self.session, db),
+        }
+    }
+
+    /// Checks that no long command is in the way of using `key`. A detached transaction claims it.
+    #[inline]
+    pub(crate) fn admit(&mut self, key: &RowKey, intent: Intent) -> Result<()> {
+        let is_admitted = match &mut self.access {
+            Access::Locked(hold) => hold.state.claims.allows(key, intent),
+            Access::Detached(workspace) => {
+                assert!(intent == Intent::Read || workspace.intent == Intent::Write);
+                workspace.claim(self.store, key)
+            }
+        };
+        if is_admitted { Ok(()) } else { Err(self.wait_for(Obstacle::Claim(key.clone()))) }
+    }
+
+    /// Whether an admitted key can be written without waiting.
+    pub(crate) fn can_write(&self, key: &RowKey) -> bool {
+        match &self.access {
+            Access::Locked(hold) => !hold.state.claims.is_claimed(key),
+            Access::Detached(workspace) => workspace.intent == Intent::Write,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn record(&mut self, cause: Cause, db: u32, key: &[u8]) {
+        let (changes, expired_keys) = match &mut self.access {
+            Access::Locked(Hold { state, .. }) => {
+                (&mut state.changes, &mut state.counters.expired_keys)
+            }
+            Access::Detached(workspace) => (&mut workspace.changes, &mut workspace.expired_keys),
+        };
+        *expired_keys += u64::from(matches!(cause, Cause::Expired));
+        changes.push(cause, db, key);
+    }
+
+    pub(crate) fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+        match &mut self.access {
+            Access::Locked(hold) => hold.state.count(db, keys, expiring_keys),
+            Access::Detached(workspace) => workspace.count(db, keys, expiring_keys),
+        }
+    }
+
+    pub(crate) fn allocate_id(&mut self) -> Id {
+        match &mut self.access {
+            Access::Locked(hold) => hold.state.allocate_id(),
+            Access::Detached(workspace) => workspace.allocate_id(self.store),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, row: &RowKey) -> Result<Option<Value>> {
+        self.spend(1)?;
+        let hold = match &mut self.access {
+            Access::Locked(hold) => hold,
+            Access::Detached(workspace) => {
+                return Ok(workspace.get(self.store, self.session, row)?.present());
+            }
+        };
+        if let Some((value, position)) = hold.state.hot.get(row, self.session.ticket) {
+            hold.state.counters.hot_hits += 1;
+            self.session.observed = self.session.observed.max(position);
+            Ok(value.present())
+        } else if hold.is_new(row) {
+            Ok(None)
+        } else if hold.is_alone {
+            Ok(hold.state.load(&self.store.cold, row)?.present())
+        } else {
+            self.session.misses.push(row.clone(), hold.state.hot.epoch());
+            Err(self.stop_for_misses())
+        }
+    }
+
+    #[cold]
+    fn stop_for_misses(&mut self) -> Stop {
+        if self.may_load() {
+            return Stop::Miss;
+        }
+        self.session.misses.wanted.clear();
+        Stop::Detach
+    }
+
+    /// Has `rows` loaded together, rather than one miss at a time.
+    pub(crate) fn prefetch(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
+        let hold = match &mut self.access {
+            Access::Locked(hold) if hold.is_alone => return Ok(()),
+            Access::Locked(hold) => hold,
+            Access::Detached(workspace) => {
+                return Ok(workspace.prefetch(self.store, rows.take(PREFETCH_MAX).collect())?);
+            }
+        };
+        let (hot, before) = (&hold.state.hot, self.session.miss_count());
+        let cold = rows.take(self.work_max - self.work_done).filter(|row| hot.peek(row).is_none());
+        for row in cold.filter(|row| !hold.is_new(row)).take(PREFETCH_MAX) {
+            self.session.misses.push(row, hot.epoch());
+        }
+        if self.session.miss_count() > before { Err(self.stop_for_misses()) } else { Ok(()) }
+    }
+
+    /// Writes a row without reading it. `on_disk` is what the caller knows of the old one.
+    #[inline]
+    pub(crate) fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) -> Result<()> {
+        self.spend_on_write(value.len())?;
+        match &mut self.access {
+            Access::Locked(hold) => {
+                let on_disk = if hold.is_new(row) { OnDisk::No } else { on_disk };
+                hold.state.put(row, value, on_disk);
+                Ok(())
+            }
+            Access::Detached(workspace) => Ok(workspace.put(self.store, row, value)?),
+        }
+    }
+
+    pub(crate) fn delete(&mut self, row: &RowKey) -> Result<()> {
+        self.put(row, Value::ABSENT, OnDisk::Unknown)
+    }
+
+    /// Replaces part of a row, and returns the new value. The journal gets only that part.
+    #[inline]
+    pub(crate) fn splice(
+        &mut self,
+        row: &RowKey,
+        range: Range<usize>,
+        inserted: &[u8],
+    ) -> Result<Value> {
+        self.spend_on_write(inserted.len())?;
+        match &mut self.access {
+            Access::Locked(hold) => {
+                if let Some(value) = hold.state.splice(row, range.clone(), inserted) {
+                    return Ok(value.clone());
+                }
+            }
+            Access::Detached(workspace) => {
+                if let Some(value) = workspace.splice(row, range.clone(), inserted) {
+                    return Ok(value);
+                }
+            }
+        }
+        let mut value = self.get(row)?.unwrap_or_default();
+        value.splice(range, inserted);
+        self.put(row, value.clone(), OnDisk::Unknown)?;
+        Ok(value)
+    }
+
+    #[inline]
+    fn spend_on_write(&mut self, len: usize) -> Result<()> {
+        match &self.access {
+            Access::Locked(Hold { state, start, is_alone: false, .. })
+                if state.logged_since(*start) + len > INLINE_LOG_MAX =>
+            {
+                Err(Stop::Detach)
+            }
+            _ => self.spend(1),
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! What a detached transaction has claimed, read and written.
+//!
+//! Its keys cannot change, so a row that the hot tier lacks is current on disk, and what was read
+//! once stays right. Rows of collections that it created are invisible to everyone else; when they
+//! outgrow the budget they *spill* straight to the cold tier, under a mark that makes them garbage
+//! unless the commit removes it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+use lru::LruCache;
+
+use crate::changes::Changes;
+use crate::error::Failure;
+use crate::hot::OnDisk;
+use crate::options::{KB, Options};
+use crate::row::{Chore, Id, RowHasher, RowKey, Table, Value};
+use crate::session::{Intent, Session};
+use crate::state::State;
+use crate::store::Store;
+
+/// Bounds the pause of a commit, which applies every row under the lock.
+const ROWS_MAX: usize = 16 * KB;
+
+fn weight(row: &RowKey, value: &Value) -> usize {
+    128 + row.heap_size() + value.heap_size()
+}
+
+#[derive(Default)]
+pub(super) struct Writes {
+    pub rows: BTreeMap<RowKey, Value>,
+    bytes: usize,
+}
+
+impl Writes {
+    fn insert(&mut self, row: &RowKey, value: Value) {
+        self.bytes += weight(row, &value);
+        if let Some(old) = self.rows.insert(row.clone(), value) {
+            self.bytes -= weight(row, &old);
+        }
+    }
+
+    fn exceeds(&self, budget: usize) -> bool {
+        self.bytes > budget || self.rows.len() > ROWS_MAX
+    }
+}
+
+pub(super) struct Workspace {
+    pub intent: Intent,
+    pub options: Arc<Options>,
+    pub changes: Changes,
+    pub expired_keys: u64,
+    pub claims: HashSet<RowKey, RowHasher>,
+    /// The chore that records a partly committed removal.
+    pub removal: Option<RowKey>,
+    budget: usize,
+    keyspaces: Vec<(u32, Id)>,
+    counts: Vec<(u32, i64, i64)>,
+    /// Writes to rows that others can see, and writes to new collections.
+    pub shared: Writes,
+    pub private: Writes,
+    /// The new collections, each with whether it has spilled.
+    new_ids: BTreeMap<Id, bool>,
+    reads: LruCache<RowKey, Value, RowHasher>,
+    read_bytes: usize,
+    disk_reads: u64,
+}
+
+impl Workspace {
+    pub fn new(state: &State, intent: Intent) -> Self {
+        Self {
+            intent,
+            options: state.options.clone(),
+            changes: Changes::default(),
+            expired_keys: 0,
+            claims: HashSet::default(),
+            removal: None,
+            budget: state.budget.workspace,
+            keyspaces: Vec::new(),
+            counts: Vec::new(),
+            shared: Writes::default(),
+            private: Writes::default(),
+            new_ids: BTreeMap::new(),
+            reads: LruCache::unbounded_with_hasher(RowHasher::default()),
+            read_bytes: 0,
+            disk_reads: 0,
+        }
+    }
+
+    /// Databases are not flushed or swapped while a long command runs.
+    pub fn keyspace(&mut self, store: &Store, session: &mut Session, db: u32) -> Id {
+        if let Some((_, keyspace)) = self.keyspaces.iter().find(|(known, _)| *known == db) {
+            return *keyspace;
+        }
+        let catalog = &store.lock().state.catalog;
+        session.observed = session.observed.max(catalog.rebound_at);
+        let keyspace = catalog.databases[db as usize].keyspace;
+        self.keyspaces.push((db, keyspace));
+        keyspace
+    }
+
+    pub fn claim(&mut self, store: &Store, key: &RowKey) -> bool {
+        self.claims.contains(key)
+            || (store.lock().state.claims.try_claim(key, self.intent)
+                && self.claims.insert(key.clone()))
+    }
+
+    pub fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+        match self.counts.iter_mut().find(|(known, ..)| *known == db) {
+            Some(count) => *count = (db, count.1 + keys, count.2 + expiring_keys),
+            None => self.counts.push((db, keys, expiring_keys)),
+        }
+    }
+
+    pub fn allocate_id(&mut self, store: &Store) -> Id {
+        let id = store.lock().state.allocate_id();
+        self.new_ids.insert(id, false);
+        id
+    }
+
+    /// For a row of a new collection, whether that has spilled.
+    fn has_spilled(&self, row: &RowKey) -> Option<bool> {
+        (row.table() == Table::Elements).then(|| self.new_ids.get(&row.owner()).copied()).flatten()
+    }
+
+    fn known(&mut self, row: &RowKey) -> Option<Value> {
+        let written = match self.has_spilled(row) {
+            Some(false) => return Some(self.private.rows.get(row).cloned().unwrap_or_default()),
+            Some(true) => self.private.rows.get(row),
+            None => self.shared.rows.get(row),
+        };
+        written.or_else(|| self.reads.get(row)).cloned()
+    }
+
+    pub fn get(
+        &mut self,
+        store: &Store,
+        session: &mut Session,
+        row: &RowKey,
+    ) -> Result<Value, Failure> {
+        if let Some(value) = self.known(row) {
+            return Ok(value);
+        }
+        let held = store.state.lock().hot.peek(row).map(|(value, at)| (value.clone(), at));
+        let value = match held {
+            Some((value, position)) => {
+                session.observed = session.observed.max(position);
+                value
+            }
+            None => {
+                self.disk_reads += 1;
+                store.cold.get(row)?
+            }
+        };
+        self.remember(row.clone(), value.clone());
+        Ok(value)
+    }
+
+    /// Only for rows of claimed keys: any other could change before it is used.
+    pub fn prefetch(&mut self, store: &Store, mut rows: Vec<RowKey>) -> Result<(), Failure> {
+        rows.retain(|row| row.table() == Table::Elements && self.known(row).is_none());
+        if rows.len() < 2 {
+            return Ok(());
+        }
+        let state = store.state.lock();
+        rows.retain(|row| state.hot.peek(row).is_none());
+        drop(state);
+        rows.sort_unstable();
+        rows.dedup();
+        let values = store.cold.get_many(&rows, self.read_budget() / 2)?;
+        self.disk_reads += values.len() as u64;
+        rows.into_iter().zip(values).for_each(|(row, value)| self.remember(row, value));
+        Ok(())
+    }
+
+    fn read_budget(&self) -> usize {
+        self.budget / 2
+    }
+
+    fn remember(&mut self, row: RowKey, value: Value) {
+        while self.read_bytes > self.read_budget()
+            && let Some((row, value)) = self.reads.pop_lru()
+        {
+            self.read_bytes -= weight(&row, &value);
+        }
+        self.read_bytes += weight(&row, &value);
+        self.reads.put(row, value);
+    }
+
+    fn writes_for(&mut self, row: &RowKey) -> &mut Writes {
+        if self.has_spilled(row).is_some() { &mut self.private } else { &mut self.shared }
+    }
+
+    pub fn put(&mut self, store: &Store, row: &RowKey, value: Value) -> Result<(), Failure> {
+        if let Some((row, old)) = self.reads.pop_entry(row) {
+            self.read_bytes -= weight(&row, &old);
+        }
+        self.writes_for(row).insert(row, value);
+        if self.private.exceeds(self.budget) { self.spill(store) } else { Ok(()) }
+    }
+
+    /// Does nothing and returns `None` unless the row is among the writes.
+    pub fn splice(&mut self, row: &RowKey, range: Range<usize>, inserted: &[u8]) -> Option<Value> {
+        let writes = self.writes_for(row);
+        let value = writes.rows.get_mut(row)?;
+        writes.bytes -= value.heap_size();
+        value.splice(range, inserted);
+        writes.bytes += value.heap_size();
+        Some(value.clone())
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.shared.exceeds(self.budget)
+    }
+
+    fn spill(&mut self, store: &Store) -> Result<(), Failure> {
+        let mut batch = store.cold.batch(self.private.bytes);
+        for (row, value) in std::mem::take(&mut self.private).rows {
+            if self.new_ids.insert(row.owner(), true) == Some(false) {
+                batch.put(&Chore::Construction.row(row.owner()), &Value::MARK);
+            }
+            batch.put(&row, &value);
+        }
+        batch.commit()
+    }
+
+    fn spilled_ids(&self) -> impl Iterator<Item = Id> {
+        self.new_ids.iter().filter(|(_, has_spilled)| **has_spilled).map(|(id, _)| *id)
+    }
+
+    /// Makes spilled rows durable, as they must be before the journal refers to them.
+    pub fn prepare(&mut self, store: &Store) -> Result<(), Failure> {
+        if self.spilled_ids().next().is_none() {
+            return Ok(());
+        }
+        self.spill(store)?;
+        store.cold.flush()
+    }
+
+    /// Applies what was prepared, as one transaction.
+    pub fn commit(&mut self, state: &mut State) {
+        for id in self.spilled_ids() {
+            state.put(&Chore::Construction.row(id), Value::ABSENT, OnDisk::Unknown);
+        }
+        self.new_ids.clear();
+        for (row, value) in std::mem::take(&mut self.private).rows {
+            state.put(&row, value, OnDisk::No);
+        }
+        for (row, value) in std::mem::take(&mut self.shared).rows {
+            state.put(&row, value, OnDisk::Unknown);
+        }
+        for (db, keys, expiring_keys) in self.counts.drain(..) {
+            state.count(db, keys, expiring_keys);
+        }
+        state.counters.expired_keys += std::mem::take(&mut self.expired_keys);
+        state.counters.hot_misses += std::mem::take(&mut self.disk_reads);
+        state.commit();
+    }
+
+    /// Hands whatever has spilled to the sweeper.
+    pub fn abandon(&self, store: &Store) {
+        if let Err(failure) = crate::sweeper::condemn(&store.cold, self.spilled_ids()) {
+            tracing::warn!("an abandoned result stays on disk until the next start: {failure}");
+        }
+    }
+}

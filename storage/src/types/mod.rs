@@ -1,0 +1,37 @@
+//! The data types. Each is a view of an open key: a missing key reads as an empty value, the first
+//! write creates it, and a collection's key goes with its last element.
+
+mod hash;
+mod names;
+mod sorted_set;
+mod string;
+
+use std::ops::Range;
+
+pub use self::hash::Hash;
+pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet};
+pub use self::string::Text;
+use crate::entry::{Entry, Kind};
+use crate::error::{Result, Stop};
+use crate::txn::Txn;
+
+/// The byte after a collection's id, which keeps the rows of its structures apart.
+#[derive(Clone, Copy)]
+pub(crate) enum Part {
+    /// One row for each hash field or sorted-set member.
+    Map,
+    /// A node of a ranked index.
+    Node,
+    /// A stretch of a long string.
+    Chunk,
+}
+
+/// Finishes a bulk removal that a crash interrupted.
+pub(crate) fn remove_range(txn: &mut Txn<'_>, entry: Entry, ranks: Range<u64>) -> Result<()> {
+    match entry.kind() {
+        Some(Kind::SortedSet) => SortedSet::of(entry)?.remove_range(txn, ranks),
+        // The key has expired since.
+        None => Ok(()),
+        Some(_) => Err(Stop::inconsistent("a removal names a key of another type")),
+    }
+}

@@ -1,0 +1,87 @@
+//! Element names in hash order, which gives the `SCAN` family a cursor that survives any change.
+//!
+//! A name's *position* is six bytes of seeded hash. Map rows are keyed by position and name, and
+//! the ranked index of a large hash or set holds those same bytes as its items.
+
+use std::ops::Range;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::Part;
+use crate::entry::Entry;
+use crate::error::Result;
+use crate::row::{RowKey, U48_LEN, U48_MAX, read_u48, u48};
+use crate::tree::{Buffer, Direction, Tree};
+use crate::txn::Txn;
+
+#[inline]
+fn position(seed: u64, name: &[u8]) -> [u8; U48_LEN] {
+    u48(xxh3_64_with_seed(name, seed))
+}
+
+/// The index item for `name`.
+#[inline]
+pub(super) fn item(txn: &Txn<'_>, name: &[u8]) -> Buffer {
+    let mut item = Buffer::from_slice(&position(txn.store.seed, name));
+    item.extend_from_slice(name);
+    item
+}
+
+pub(super) fn name_of(item: &[u8]) -> &[u8] {
+    &item[U48_LEN..]
+}
+
+#[inline]
+pub(super) fn map_row(txn: &Txn<'_>, entry: &Entry, name: &[u8]) -> RowKey {
+    entry.part_row(Part::Map, &position(txn.store.seed, name), name)
+}
+
+/// Has the map rows of `names` loaded together, rather than one miss at a time.
+pub(super) fn prefetch<'n>(
+    txn: &mut Txn<'_>,
+    entry: &Entry,
+    names: impl ExactSizeIterator<Item = &'n [u8]>,
+) -> Result<()> {
+    txn.expect_work(names.len() as u64)?;
+    if names.len() < 2 || !entry.is_sub_keyed() {
+        return Ok(());
+    }
+    let seed = txn.store.seed;
+    txn.prefetch(names.map(|name| entry.part_row(Part::Map, &position(seed, name), name)))
+}
+
+/// One step of the `SCAN` family through a key's own tree: about `count` ranks, and the next cursor
+/// or 0. A packed collection comes whole, as in Redis.
+pub(super) fn scan_ranks(
+    txn: &mut Txn<'_>,
+    tree: Tree<'_>,
+    entry: &Entry,
+    cursor: u64,
+    count: u64,
+) -> Result<(Range<u64>, u64)> {
+    let len = Tree::len_of_key(entry);
+    if !entry.is_sub_keyed() {
+        return Ok((0..len, 0));
+    }
+    let start = if cursor > U48_MAX { len } else { tree.find(txn, entry, &u48(cursor))?.rank };
+    let mut end = start.saturating_add(count.max(1)).min(len);
+    // A cursor cannot point between two names that share a position.
+    let mut position_at = |rank: u64| -> Result<u64> {
+        let mut item = tree.cursor(rank..rank + 1, Direction::Forward);
+        Ok(item.next(txn, entry)?.map_or(0, read_u48))
+    };
+    while end < len {
+        let position = position_at(end)?;
+        if position != position_at(end - 1)? {
+            return Ok((start..end, position));
+        }
+        end += 1;
+    }
+    Ok((start..end, 0))
+}
+
+/// Equality for a linear search. Names tend to differ at the end, which spares a call to `memcmp`.
+#[inline]
+pub(super) fn is_same(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len() && a.last() == b.last() && a == b
+}

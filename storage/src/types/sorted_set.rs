@@ -1,0 +1,262 @@
+//! Sorted sets.
+//!
+//! ```text
+//! items, in order:                        score (8) | member
+//! if sub-keyed, a map row for a member:   score (8)
+//! ```
+//!
+//! Scores are stored so that their bytes sort as the numbers do. Every range, by score or by name,
+//! becomes a range of ranks first, so counts and offsets cost the same at any depth.
+
+use std::ops::Range;
+
+use super::{Part, names};
+use crate::entry::{Entry, Kind};
+use crate::error::Result;
+use crate::row::{Value, read_u64};
+use crate::tree::{Buffer, Cursor, Direction, Order, Spot, Tree};
+use crate::txn::Txn;
+
+const INDEX: Tree<'_> = Tree::of_key(Kind::SortedSet, Order::Sorted);
+const SCORE_LEN: usize = 8;
+const SIGN: u64 = 1 << 63;
+
+/// Negative zero becomes zero, with which it sorts.
+#[inline]
+fn encode(score: f64) -> u64 {
+    debug_assert!(!score.is_nan());
+    let bits = (score + 0.0).to_bits();
+    if bits & SIGN == 0 { bits | SIGN } else { !bits }
+}
+
+#[inline]
+fn decode(bytes: &[u8]) -> f64 {
+    let bits = read_u64(bytes);
+    f64::from_bits(if bits & SIGN == 0 { !bits } else { bits ^ SIGN })
+}
+
+#[inline]
+fn item(score: &[u8], member: &[u8]) -> Buffer {
+    let mut item = Buffer::from_slice(score);
+    item.extend_from_slice(member);
+    item
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ScoreBound {
+    Included(f64),
+    Excluded(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LexBound<'a> {
+    Lowest,
+    Included(&'a [u8]),
+    Excluded(&'a [u8]),
+    Highest,
+}
+
+pub struct SortedSet {
+    entry: Entry,
+}
+
+impl Txn<'_> {
+    #[inline]
+    pub fn sorted_set(&mut self, key: &[u8]) -> Result<SortedSet> {
+        SortedSet::of(self.open(key)?)
+    }
+}
+
+impl SortedSet {
+    #[inline]
+    pub fn of(entry: Entry) -> Result<Self> {
+        Ok(Self { entry: entry.expect(Kind::SortedSet)? })
+    }
+
+    pub fn len(&self) -> u64 {
+        Tree::len_of_key(&self.entry)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.entry.exists()
+    }
+
+    /// Call this before using many members.
+    pub fn prefetch<'m>(
+        &self,
+        txn: &mut Txn<'_>,
+        members: impl ExactSizeIterator<Item = &'m [u8]>,
+    ) -> Result<()> {
+        names::prefetch(txn, &self.entry, members)
+    }
+
+    pub fn score(&self, txn: &mut Txn<'_>, member: &[u8]) -> Result<Option<f64>> {
+        if self.entry.is_sub_keyed() {
+            let row = names::map_row(txn, &self.entry, member);
+            return Ok(txn.get(&row)?.map(|score| decode(&score)));
+        }
+        Ok(self.locate(txn, member)?.and_then(|spot| spot.item().map(decode)))
+    }
+
+    /// The member's rank, lowest score first, and its score.
+    pub fn rank(&self, txn: &mut Txn<'_>, member: &[u8]) -> Result<Option<(u64, f64)>> {
+        Ok(self.locate(txn, member)?.and_then(|spot| Some((spot.rank, decode(spot.item()?)))))
+    }
+
+    /// Gives `member`, whose score is `old`, the score `new`.
+    pub fn set(
+        &mut self,
+        txn: &mut Txn<'_>,
+        member: &[u8],
+        old: Option<f64>,
+        new: f64,
+    ) -> Result<()> {
+        if old == Some(new) {
+            return Ok(());
+        }
+        let score = encode(new).to_be_bytes();
+        let new_item = item(&score, member);
+        // Inserting comes first, or moving the only member would delete the key on the way.
+        let spot = INDEX.find(txn, &self.entry, &new_item)?;
+        INDEX.insert(txn, &mut self.entry, spot, &[&new_item])?;
+        if let Some(old) = old {
+            let old_item = item(&encode(old).to_be_bytes(), member);
+            let spot = INDEX.find_known(txn, &self.entry, &old_item)?;
+            INDEX.remove(txn, &mut self.entry, spot)?;
+        }
+        if self.entry.is_sub_keyed() {
+            return self.put_score(txn, member, &score);
+        }
+        let limit = txn.options().packed_sorted_set;
+        if self.len() > limit.entries as u64 || member.len() > limit.element_size {
+            let body = self.entry.body_slice();
+            INDEX.unpack(txn, &mut self.entry)?;
+            for (score, member) in Tree::packed_items(&body).map(|item| item.split_at(SCORE_LEN)) {
+                self.put_score(txn, member, score)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells whether the member existed.
+    pub fn remove(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
+        let Some(spot) = self.locate(txn, member)? else { return Ok(false) };
+        forget(txn, &mut self.entry, member)?;
+        INDEX.remove(txn, &mut self.entry, spot).map(|()| true)
+    }
+
+    /// This may commit in steps, so a command must read or write nothing afterwards.
+    pub fn remove_range(&mut self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<()> {
+        INDEX.remove_range(txn, &mut self.entry, ranks, |txn, entry, item| {
+            forget(txn, entry, &item[SCORE_LEN..])
+        })
+    }
+
+    pub fn ranks_by_score(
+        &self,
+        txn: &mut Txn<'_>,
+        min: ScoreBound,
+        max: ScoreBound,
+    ) -> Result<Range<u64>> {
+        let start = match min {
+            ScoreBound::Included(score) => encode(score),
+            ScoreBound::Excluded(score) => encode(score) + 1,
+        };
+        let end = match max {
+            ScoreBound::Included(score) => encode(score) + 1,
+            ScoreBound::Excluded(score) => encode(score),
+        };
+        let mut rank = |bound: u64| match bound {
+            _ if bound <= encode(f64::NEG_INFINITY) => Ok(0),
+            _ if bound > encode(f64::INFINITY) => Ok(self.len()),
+            _ => INDEX.find(txn, &self.entry, &bound.to_be_bytes()).map(|spot| spot.rank),
+        };
+        let start = rank(start)?;
+        Ok(start..rank(end)?.max(start))
+    }
+
+    /// As in Redis, this is only meaningful if all members have the same score.
+    pub fn ranks_by_name(
+        &self,
+        txn: &mut Txn<'_>,
+        min: LexBound<'_>,
+        max: LexBound<'_>,
+    ) -> Result<Range<u64>> {
+        let first = INDEX.at(txn, &self.entry, 0)?;
+        let Some(score) = first.item().map(|item| &item[..SCORE_LEN]) else { return Ok(0..0) };
+        let mut rank = |bound: LexBound<'_>, is_end: bool| -> Result<u64> {
+            let (name, is_passed) = match bound {
+                LexBound::Lowest => return Ok(0),
+                LexBound::Highest => return Ok(self.len()),
+                LexBound::Included(name) => (name, is_end),
+                LexBound::Excluded(name) => (name, !is_end),
+            };
+            let target = item(score, name);
+            let spot = INDEX.find(txn, &self.entry, &target)?;
+            Ok(spot.rank + u64::from(is_passed && spot.item() == Some(&target)))
+        };
+        let start = rank(min, false)?;
+        Ok(start..rank(max, true)?.max(start))
+    }
+
+    /// `ranks` count from the lowest score in either direction, and must lie within the set.
+    pub fn members(&self, ranks: Range<u64>, direction: Direction) -> ScoredMembers<'_> {
+        ScoredMembers { entry: &self.entry, items: INDEX.cursor(ranks, direction) }
+    }
+
+    /// One step of `ZSCAN`. Returns the next cursor, or 0 at the end.
+    pub fn scan(
+        &self,
+        txn: &mut Txn<'_>,
+        cursor: u64,
+        count: u64,
+        mut visit: impl FnMut(&[u8], f64),
+    ) -> Result<u64> {
+        if !self.entry.is_sub_keyed() {
+            Tree::packed_items(self.entry.body())
+                .for_each(|item| visit(&item[SCORE_LEN..], decode(item)));
+            return Ok(0);
+        }
+        let prefix = self.entry.part_row(Part::Map, &[], &[]);
+        txn.scan_step(&prefix, cursor, count, |row, score| {
+            visit(names::name_of(&row[prefix.len()..]), decode(score));
+        })
+    }
+
+    fn locate(&self, txn: &mut Txn<'_>, member: &[u8]) -> Result<Option<Spot>> {
+        if !self.entry.is_sub_keyed() {
+            let is_member = |item: &[u8]| names::is_same(&item[SCORE_LEN..], member);
+            let spot = INDEX.search_packed(txn, &self.entry, is_member)?;
+            return Ok(spot.item().is_some().then_some(spot));
+        }
+        let score = txn.get(&names::map_row(txn, &self.entry, member))?;
+        score.map(|score| INDEX.find_known(txn, &self.entry, &item(&score, member))).transpose()
+    }
+
+    fn put_score(&mut self, txn: &mut Txn<'_>, member: &[u8], score: &[u8]) -> Result<()> {
+        let row = names::map_row(txn, &self.entry, member);
+        self.entry.put_part(txn, &row, score.into())
+    }
+}
+
+/// Removes a member's map row, if it has one.
+fn forget(txn: &mut Txn<'_>, entry: &mut Entry, member: &[u8]) -> Result<()> {
+    if !entry.is_sub_keyed() {
+        return Ok(());
+    }
+    let row = names::map_row(txn, entry, member);
+    entry.put_part(txn, &row, Value::ABSENT)
+}
+
+/// A walk through part of a sorted set.
+pub struct ScoredMembers<'a> {
+    entry: &'a Entry,
+    items: Cursor<'static>,
+}
+
+impl ScoredMembers<'_> {
+    #[inline]
+    pub fn next(&mut self, txn: &mut Txn<'_>) -> Result<Option<(&[u8], f64)>> {
+        Ok(self.items.next(txn, self.entry)?.map(|item| (&item[SCORE_LEN..], decode(item))))
+    }
+}
