@@ -1,5 +1,32 @@
-#![allow(dead_code, unused_imports)]
+//! The `thermocline` binary.
 
-mod settings;
+use std::process::ExitCode;
 
-fn main() {}
+use thermocline::settings::{Invocation, USAGE, from_command_line};
+
+/// RocksDB allocates through it too, so one allocator accounts for, and gives back, all memory.
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
+/// Few arenas and a quick return of free pages keep the resident size near what is in use.
+#[unsafe(export_name = "malloc_conf")]
+static ALLOCATOR_OPTIONS: &[u8; 80] =
+    b"narenas:2,background_thread:true,dirty_decay_ms:1000,muzzy_decay_ms:0,thp:never\0";
+
+fn main() -> ExitCode {
+    let result = from_command_line(std::env::args_os().skip(1)).and_then(|invocation| {
+        match invocation {
+            Invocation::Serve(settings) => thermocline::serve(settings)?,
+            Invocation::Help => print!("{USAGE}"),
+            Invocation::Version => println!("Thermocline {}", thermocline::VERSION),
+        }
+        Ok(())
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("thermocline: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -12,6 +12,7 @@ mod tests;
 use std::net::IpAddr;
 
 use thermocline_proto::glob;
+use thermocline_storage::Fsync;
 
 pub use startup::{Invocation, USAGE, from_command_line};
 use table::Access;
@@ -22,14 +23,6 @@ pub struct BindAddress {
     pub ip: IpAddr,
     /// The server starts even if the machine lacks this address.
     pub optional: bool,
-}
-
-/// When the journal is synced to disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fsync {
-    Always,
-    EverySecond,
-    Never,
 }
 
 impl Settings {

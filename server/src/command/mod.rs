@@ -1,0 +1,153 @@
+//! How a command is declared, found and run. The commands themselves are in `families`.
+
+mod args;
+mod error;
+mod keys;
+mod table;
+
+use thermocline_proto::request::Request;
+use thermocline_storage::{Intent, Txn};
+
+pub use self::args::{Args, Keyword, float, integer};
+pub use self::error::{Error, Outcome};
+pub use self::keys::{Access, Keys};
+pub use self::table::{FAMILIES, Family, resolve};
+use crate::client::Client;
+use crate::output::Output;
+use crate::server::Server;
+
+/// What a command that is not only about data may use.
+pub struct Context<'a, 't> {
+    pub server: &'a Server,
+    pub client: &'a mut Client,
+    pub txn: &'a mut Txn<'t>,
+}
+
+pub type DataHandler = fn(&mut Txn<'_>, Args<'_>, &mut Output) -> Outcome;
+pub type ControlHandler = fn(&mut Context<'_, '_>, Args<'_>, &mut Output) -> Outcome;
+pub type UnlockedHandler = fn(&Server, &mut Client, Args<'_>, &mut Output) -> Outcome;
+
+#[derive(Clone, Copy)]
+pub enum Run {
+    /// Touches nothing but its transaction and its reply. Both are taken back if it fails or stops,
+    /// so it may be run any number of times, on or off the lock.
+    Data(DataHandler),
+    /// Runs under the lock, and must do nothing that cannot be repeated before it last could stop.
+    Control(ControlHandler),
+    /// Blocks, without the lock, so it cannot be part of a transaction.
+    Unlocked(UnlockedHandler),
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Flags: u32 {
+        const READONLY = 1;
+        const WRITE = 1 << 1;
+        /// May make the data larger.
+        const GROWS = 1 << 2;
+        const FAST = 1 << 3;
+        const ADMIN = 1 << 4;
+        /// Which rows it needs depends on chance.
+        const RANDOM = 1 << 5;
+    }
+}
+
+/// A command's one declaration. Dispatch, arity checks and the docs all derive from it.
+#[derive(Clone, Copy)]
+pub struct Command {
+    /// In lower case; `config|get` for a subcommand.
+    pub name: &'static str,
+    /// As in Redis: the number of words with the name, or minus the least number.
+    pub arity: i32,
+    pub run: Run,
+    pub flags: Flags,
+    pub keys: &'static [Keys],
+    /// The arguments, as in `key [NX | XX] score member [score member ...]`.
+    pub syntax: &'static str,
+    pub summary: &'static str,
+    /// The cost on cold data.
+    pub cost: &'static str,
+}
+
+impl Command {
+    const fn new(name: &'static str, arity: i32, run: Run, flags: Flags) -> Self {
+        Self { name, arity, run, flags, keys: &[], syntax: "", summary: "", cost: "" }
+    }
+
+    /// Reads the key that is its first argument, unless [`Command::keys`] says otherwise.
+    pub const fn read(name: &'static str, arity: i32, handler: DataHandler) -> Self {
+        Self::new(name, arity, Run::Data(handler), Flags::READONLY)
+            .keys(const { &[Keys::at(1, Access::Read)] })
+    }
+
+    /// Writes the key that is its first argument, unless [`Command::keys`] says otherwise.
+    pub const fn write(name: &'static str, arity: i32, handler: DataHandler) -> Self {
+        Self::new(name, arity, Run::Data(handler), Flags::WRITE)
+            .keys(const { &[Keys::at(1, Access::Write)] })
+    }
+
+    pub const fn control(name: &'static str, arity: i32, handler: ControlHandler) -> Self {
+        Self::new(name, arity, Run::Control(handler), Flags::empty())
+    }
+
+    pub const fn unlocked(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {
+        Self::new(name, arity, Run::Unlocked(handler), Flags::ADMIN)
+    }
+
+    pub const fn flags(self, flags: Flags) -> Self {
+        Self { flags: self.flags.union(flags), ..self }
+    }
+
+    pub const fn fast(self) -> Self {
+        self.flags(Flags::FAST)
+    }
+
+    pub const fn grows(self) -> Self {
+        self.flags(Flags::GROWS)
+    }
+
+    pub const fn keys(self, keys: &'static [Keys]) -> Self {
+        Self { keys, ..self }
+    }
+
+    /// For a command that changes its first key and also reveals what that held.
+    pub const fn also_reads(self) -> Self {
+        self.keys(const { &[Keys::at(1, Access::ReadWrite)] })
+    }
+
+    pub const fn doc(
+        self,
+        syntax: &'static str,
+        summary: &'static str,
+        cost: &'static str,
+    ) -> Self {
+        Self { syntax, summary, cost, ..self }
+    }
+
+    #[inline]
+    pub fn is_data(&self) -> bool {
+        matches!(self.run, Run::Data(_))
+    }
+
+    #[inline]
+    pub fn intent(&self) -> Intent {
+        if self.flags.contains(Flags::WRITE) { Intent::Write } else { Intent::Read }
+    }
+
+    /// Runs the command within a transaction. `request` must have passed [`resolve`].
+    #[inline]
+    pub fn execute(
+        &self,
+        context: &mut Context<'_, '_>,
+        request: Request<'_>,
+        out: &mut Output,
+    ) -> Outcome {
+        let args = Args::new(self, request);
+        match self.run {
+            Run::Data(handler) => handler(context.txn, args, out)?,
+            Run::Control(handler) => handler(context, args, out)?,
+            Run::Unlocked(_) => return Err("ERR Command not allowed inside a transaction".into()),
+        }
+        out.check()
+    }
+}

@@ -1,0 +1,221 @@
+//! Runs one client's requests, in order, on the connection's own task.
+//!
+//! A pipeline runs under one hold of the execution lock until a command stops. The lock is then let
+//! go, the cause is dealt with, and that command runs again from its start.
+
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
+
+use thermocline_proto::request::RequestQueue;
+use thermocline_storage::{Locked, Misses, Session, Stop};
+use tokio::task::{block_in_place, spawn_blocking};
+
+use crate::client::Client;
+use crate::command::{self, Args, Command, Context, Error, Flags, Outcome, Run};
+use crate::output::{Mark, Output};
+use crate::server::Server;
+
+const COMMANDS_PER_HOLD: usize = 256;
+
+/// After a miss, this many later commands are rehearsed, so that one load serves them too.
+const LOOKAHEAD: usize = 128;
+
+/// A command finds its rows one level at a time; beyond this depth rehearsing stops paying.
+const REHEARSALS_MAX: u32 = 4;
+
+/// Why a hold of the lock ended.
+enum Pause {
+    /// Others get a turn, or replies get sent.
+    Break,
+    Load,
+    Wait,
+    /// The next command runs off the lock.
+    Leave(&'static Command),
+}
+
+pub struct Executor<'s> {
+    pub server: &'s Server,
+    pub client: Client,
+    pub session: Session,
+    pub requests: RequestQueue,
+    pub output: Output,
+    /// The index of the request that runs next.
+    next: usize,
+    loaded: Option<Misses>,
+    /// Where the rehearsed stretch of requests ends, and how often it was rehearsed.
+    rehearsed: (usize, u32),
+}
+
+impl<'s> Executor<'s> {
+    pub fn new(server: &'s Server, client: Client) -> Self {
+        Self {
+            server,
+            client,
+            session: Session::default(),
+            requests: RequestQueue::default(),
+            output: Output::new(server.store.path()),
+            next: 0,
+            loaded: None,
+            rehearsed: (0, 0),
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.next < self.requests.len() && !self.client.is_closing
+    }
+
+    /// Forgets the requests that have run.
+    pub fn clear(&mut self) {
+        self.requests.clear();
+        (self.next, self.rehearsed) = (0, (0, 0));
+    }
+
+    /// Runs requests until none is left or the replies should be sent.
+    pub async fn run(&mut self) {
+        let first = self.next;
+        while self.has_work() && !self.output.is_long() {
+            match self.run_locked() {
+                Pause::Break if self.has_work() => tokio::task::yield_now().await,
+                Pause::Break => {}
+                Pause::Load => self.load().await,
+                Pause::Wait => self.wait().await,
+                Pause::Leave(command) => self.run_unlocked(command).await,
+            }
+        }
+        self.server.counters.commands_processed.fetch_add((self.next - first) as u64, Relaxed);
+    }
+
+    fn run_locked(&mut self) -> Pause {
+        let mut locked = self.server.store.lock();
+        if let Some(misses) = self.loaded.take() {
+            locked.fill(misses);
+        }
+        for _ in 0..COMMANDS_PER_HOLD {
+            if let Err(pause) = self.run_next(&mut locked) {
+                return pause;
+            }
+            if !self.has_work() || self.output.is_long() || locked.is_overdue() {
+                break;
+            }
+        }
+        Pause::Break
+    }
+
+    #[inline]
+    fn run_next(&mut self, locked: &mut Locked<'_>) -> Result<(), Pause> {
+        let Self { server, client, session, requests, output, .. } = self;
+        let request = requests.get(self.next);
+        let command = match command::resolve(request) {
+            Ok(command) => command,
+            Err(error) => {
+                error.reply("", output);
+                self.next += 1;
+                return Ok(());
+            }
+        };
+        if let Run::Unlocked(_) = command.run {
+            return Err(Pause::Leave(command));
+        }
+        // A data command with a huge reply leaves the lock; any other has to spool under it.
+        let mark = output.begin_reply(!command.is_data());
+        let outcome = locked.run(session, command.intent(), |txn| {
+            command.execute(&mut Context { server, client, txn }, request, output)
+        });
+        if outcome.is_ok() {
+            server.after_commit(locked);
+        }
+        let result = self.conclude(command, mark, outcome);
+        if let Err(Pause::Load) = result {
+            self.rehearse(locked);
+        }
+        result
+    }
+
+    /// Moves on to the next request, unless this one has to run again.
+    #[inline]
+    fn conclude(
+        &mut self,
+        command: &'static Command,
+        mark: Mark,
+        outcome: Outcome,
+    ) -> Result<(), Pause> {
+        if let Err(error) = outcome {
+            self.output.truncate(mark);
+            match error {
+                Error::Stop(Stop::Miss) => return Err(Pause::Load),
+                Error::Stop(Stop::Wait) => return Err(Pause::Wait),
+                Error::Stop(Stop::Detach) => return Err(Pause::Leave(command)),
+                error => error.reply(command.name, &mut self.output),
+            }
+        }
+        self.session.end_command();
+        self.next += 1;
+        Ok(())
+    }
+
+    /// Adds the rows that the coming commands would miss to those of the one that stopped.
+    fn rehearse(&mut self, locked: &mut Locked<'_>) {
+        if self.next >= self.rehearsed.0 {
+            self.rehearsed = (self.requests.len().min(self.next + LOOKAHEAD), 0);
+        }
+        self.rehearsed.1 += 1;
+        if self.rehearsed.1 > REHEARSALS_MAX {
+            return;
+        }
+        let Self { server, client, session, requests, output, .. } = self;
+        for request in (self.next + 1..self.rehearsed.0).map(|index| requests.get(index)) {
+            let Ok(command) = command::resolve(request) else { continue };
+            // Anything else may change what later commands mean, as `SELECT` does.
+            if !command.is_data() || locked.is_overdue() {
+                return;
+            }
+            if !command.flags.contains(Flags::RANDOM) {
+                let mark = output.begin_reply(false);
+                locked.rehearse(session, |txn| {
+                    let _ = command.execute(&mut Context { server, client, txn }, request, output);
+                });
+                output.truncate(mark);
+            }
+        }
+    }
+
+    async fn load(&mut self) {
+        let mut misses = self.session.take_misses();
+        self.server.store.load_from_memory(&mut misses);
+        if misses.is_loaded() {
+            self.loaded = Some(misses);
+            return;
+        }
+        let store = self.server.store.clone();
+        let load = spawn_blocking(move || {
+            store.load(&mut misses);
+            misses
+        });
+        self.loaded = load.await.ok();
+    }
+
+    async fn wait(&mut self) {
+        poll_fn(|cx| self.server.store.poll_unblocked(&self.session, cx)).await;
+    }
+
+    /// Blocks this thread, after handing its other tasks to another.
+    async fn run_unlocked(&mut self, command: &'static Command) {
+        let Self { server, client, session, requests, output, .. } = self;
+        let (request, mark) = (requests.get(self.next), output.begin_reply(true));
+        let slot = server.long_command_slots.acquire().await;
+        let outcome = block_in_place(|| {
+            if let Run::Unlocked(handler) = command.run {
+                return handler(server, client, Args::new(command, request), output);
+            }
+            let ((), mut locked) = server.store.run_detached(session, command.intent(), |txn| {
+                command.execute(&mut Context { server, client, txn }, request, output)
+            })?;
+            server.after_commit(&mut locked);
+            Ok(())
+        });
+        drop(slot);
+        if self.conclude(command, mark, outcome).is_err() {
+            self.wait().await;
+        }
+    }
+}

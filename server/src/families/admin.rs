@@ -1,0 +1,60 @@
+//! Commands for operators.
+
+use super::prelude::*;
+use crate::client::Client;
+use crate::server::Server;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::control("config|get", -3, config_get).flags(Flags::ADMIN)
+        .doc("parameter [parameter ...]", "Returns the settings that match patterns.", ""),
+    Command::control("config|set", -4, config_set).flags(Flags::ADMIN)
+        .doc("parameter value [parameter value ...]", "Changes settings, all or none.", ""),
+    Command::unlocked("shutdown", -1, shutdown)
+        .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data.", "O(dirty rows)"),
+    Command::unlocked("debug|evict", 2, debug_evict)
+        .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
+];
+
+fn config_get(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let found = context.server.settings().matching(&args.collect::<Vec<_>>());
+    out.map(found.len() as u64);
+    for (name, value) in found {
+        out.bulk(name);
+        out.bulk(value);
+    }
+    Ok(())
+}
+
+fn config_set(
+    Context { server, txn, .. }: &mut Context<'_, '_>,
+    args: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let pairs: Vec<_> = args.pairs().ok_or(Error::SYNTAX)?.collect();
+    server.change_settings(txn, server.settings().with_changes(&pairs)?);
+    out.ok();
+    Ok(())
+}
+
+fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, _: &mut Output) -> Outcome {
+    let options: Vec<_> = args.map(Keyword::of).collect();
+    let has = |wanted: &[u8]| options.iter().any(|option| **option == *wanted);
+    if !options.is_empty() && options.iter().all(|option| **option == *b"ABORT") {
+        return Err("ERR No shutdown in progress.".into());
+    }
+    let is_known = |option: &Keyword| matches!(&**option, b"NOSAVE" | b"SAVE" | b"NOW" | b"FORCE");
+    if !options.iter().all(is_known) || (has(b"SAVE") && has(b"NOSAVE")) {
+        return Err(Error::SYNTAX);
+    }
+    // As in Redis, the only answer is that the connection closes.
+    client.is_closing = true;
+    server.shutdown.notify_one();
+    Ok(())
+}
+
+fn debug_evict(server: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    server.store.evict_all();
+    out.ok();
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Commands on whole databases.
+
+use thermocline_proto::number::parse_i64;
+
+use super::prelude::*;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::read("dbsize", 1, dbsize).fast().keys(&[])
+        .doc("", "Counts the keys, exactly.", "O(1)"),
+    Command::control("flushdb", -1, flushdb).flags(Flags::WRITE)
+        .doc("[ASYNC | SYNC]", "Deletes every key of the selected database.", "O(1)"),
+    Command::control("flushall", -1, flushall).flags(Flags::WRITE)
+        .doc("[ASYNC | SYNC]", "Deletes every key of every database.", "O(databases)"),
+    Command::control("swapdb", 3, swapdb).fast().flags(Flags::WRITE)
+        .doc("index1 index2", "Exchanges two databases.", "O(1)"),
+];
+
+fn existing(txn: &Txn<'_>, number: i64) -> Outcome<u32> {
+    let number = u32::try_from(number).ok().filter(|number| *number < txn.database_count());
+    number.ok_or("ERR DB index is out of range".into())
+}
+
+/// Reads the number of a database.
+pub fn number(txn: &Txn<'_>, args: &mut Args<'_>) -> Outcome<u32> {
+    existing(txn, args.within(i32::MIN.into(), i32::MAX.into())?)
+}
+
+fn dbsize(txn: &mut Txn<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(txn.key_counts(txn.db()).keys);
+    Ok(())
+}
+
+/// Both modes are the same: the keys vanish at once, and their space returns in the background.
+fn flush(
+    txn: &mut Txn<'_>,
+    mut args: Args<'_>,
+    mut dbs: std::ops::Range<u32>,
+    out: &mut Output,
+) -> Outcome {
+    let _ = args.eat("ASYNC") || args.eat("SYNC");
+    args.end()?;
+    dbs.try_for_each(|db| txn.flush(db))?;
+    out.ok();
+    Ok(())
+}
+
+fn flushdb(Context { txn, .. }: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let db = txn.db();
+    flush(txn, args, db..db + 1, out)
+}
+
+fn flushall(
+    Context { txn, .. }: &mut Context<'_, '_>,
+    args: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let count = txn.database_count();
+    flush(txn, args, 0..count, out)
+}
+
+fn swapdb(
+    Context { txn, .. }: &mut Context<'_, '_>,
+    mut args: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let mut index = |message: &'static str| -> Outcome<i64> {
+        Ok(parse_i64(args.bytes()?).filter(|index| i32::try_from(*index).is_ok()).ok_or(message)?)
+    };
+    let (first, second) =
+        (index("ERR invalid first DB index")?, index("ERR invalid second DB index")?);
+    let (first, second) = (existing(txn, first)?, existing(txn, second)?);
+    if first != second {
+        txn.swap(first, second)?;
+    }
+    out.ok();
+    Ok(())
+}

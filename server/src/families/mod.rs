@@ -1,0 +1,38 @@
+//! The commands. Each file declares its own in a `COMMANDS` list, above their handlers.
+
+mod admin;
+mod connection;
+mod database;
+mod expiry;
+mod hash;
+mod info;
+mod keys;
+mod lcs;
+mod random;
+mod scan;
+mod string;
+
+use crate::command::Family;
+
+/// What nearly every family needs.
+mod prelude {
+    pub use thermocline_proto::reply::{Aggregate, ReplyWriter};
+    pub use thermocline_storage::Txn;
+
+    pub use crate::command::{
+        Access, Args, Command, Context, Error, Flags, Keys, Keyword, Outcome,
+    };
+    pub use crate::output::Output;
+}
+
+pub static FAMILIES: &[Family] = &[
+    Family { name: "string", title: "Strings", commands: &[string::COMMANDS, lcs::COMMANDS] },
+    Family { name: "hash", title: "Hashes", commands: &[hash::COMMANDS] },
+    Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
+    Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
+    Family {
+        name: "server",
+        title: "Server",
+        commands: &[database::COMMANDS, admin::COMMANDS, info::COMMANDS],
+    },
+];

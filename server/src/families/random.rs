@@ -1,0 +1,80 @@
+//! Exactly uniform picks from a collection, as ranks.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::prelude::*;
+
+/// The most picks that may repeat. Their number does not depend on the data, so nothing else
+/// would bound the reply.
+const REPEATING_MAX: u64 = 100_000_000;
+
+/// Up to this many distinct picks also come in random order, which takes memory for each.
+const SHUFFLED_MAX: u64 = 1 << 16;
+
+/// The count of `HRANDFIELD` and its kin: distinct picks if positive, independent ones if negative.
+#[derive(Clone, Copy)]
+pub struct Picks(pub i64);
+
+impl Picks {
+    /// Reads `count [with]`, and tells whether the keyword `with` was there.
+    pub fn parse(mut args: Args<'_>, with: &str) -> Outcome<(Self, bool)> {
+        let count = args.within(-i64::MAX, i64::MAX)?;
+        let is_with = args.eat(with);
+        args.end()?;
+        if is_with && count.abs() > i64::MAX / 2 {
+            return Err("ERR value is out of range".into());
+        }
+        Ok((Self(count), is_with))
+    }
+
+    /// How many picks come from a collection of `len`.
+    pub fn count(self, len: u64) -> Outcome<u64> {
+        match self.0.unsigned_abs() {
+            count if self.0 >= 0 || len == 0 => Ok(count.min(len)),
+            count @ ..=REPEATING_MAX => Ok(count),
+            _ => {
+                Err(format!("ERR value is out of range, at most {REPEATING_MAX} picks may repeat")
+                    .into())
+            }
+        }
+    }
+
+    /// Visits the picks, as runs of ranks.
+    pub fn each(
+        self,
+        txn: &mut Txn<'_>,
+        len: u64,
+        mut visit: impl FnMut(&mut Txn<'_>, Range<u64>) -> Outcome,
+    ) -> Outcome {
+        let count = self.count(len)?;
+        if self.0 >= 0 && count == len {
+            return visit(txn, 0..len);
+        }
+        txn.spend(count)?;
+        let mut rng = txn.rng().fork();
+        let mut pick = |rank: u64| visit(txn, rank..rank + 1);
+        if self.0 < 0 {
+            (0..count).try_for_each(|_| pick(rng.u64(..len)))
+        } else if count <= SHUFFLED_MAX {
+            // A Fisher-Yates shuffle that stores only the places it has disturbed.
+            let mut moved = HashMap::<u64, u64>::default();
+            (0..count).try_for_each(|index| {
+                let displaced = moved.remove(&index).unwrap_or(index);
+                match rng.u64(index..len) {
+                    other if other == index => pick(displaced),
+                    other => pick(moved.insert(other, displaced).unwrap_or(other)),
+                }
+            })
+        } else {
+            // Each rank is taken with the chance: picks still wanted over ranks still left.
+            let mut wanted = count;
+            (0..len).try_for_each(|rank| {
+                let is_taken = rng.u64(..len - rank) < wanted;
+                wanted -= u64::from(is_taken);
+                if is_taken { pick(rank) } else { Ok(()) }
+            })
+        }
+    }
+}

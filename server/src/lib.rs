@@ -1,0 +1,21 @@
+//! Thermocline's server: connections, commands and settings. It knows no byte layout on disk.
+
+mod client;
+pub mod command;
+mod connection;
+mod executor;
+mod families;
+mod listener;
+mod logging;
+mod memory;
+mod output;
+mod server;
+pub mod settings;
+mod startup;
+
+pub use startup::serve;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The Redis whose commands are served, for clients that check.
+const REDIS_VERSION: &str = "7.4.0";

@@ -1,0 +1,65 @@
+//! Holds the whole process to `maxmemory`.
+//!
+//! Everything but the hot tier has a fixed share or a short life. The hot tier gets what they leave
+//! of the resident size that the kernel reports, so no estimate can drift from the truth.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use crate::server::Server;
+
+pub const TICK: Duration = Duration::from_millis(20);
+
+pub struct ResidentSize(File);
+
+impl ResidentSize {
+    pub fn open() -> std::io::Result<Self> {
+        File::open("/proc/self/statm").map(Self)
+    }
+
+    pub fn bytes(&self) -> usize {
+        let mut line = [0; 128];
+        let len = self.0.read_at(&mut line, 0).unwrap_or(0);
+        let pages = str::from_utf8(&line[..len]).ok().and_then(|line| line.split(' ').nth(1));
+        pages.and_then(|pages| pages.parse().ok()).unwrap_or(0) * rustix::param::page_size()
+    }
+}
+
+/// The bytes that are allocated, by Rust and RocksDB alike.
+pub fn allocated_bytes() -> usize {
+    use tikv_jemalloc_ctl::{epoch, stats};
+    epoch::advance().and_then(|_| stats::allocated::read()).unwrap_or(0)
+}
+
+fn return_free_pages() {
+    use std::ptr::null_mut;
+    // 4096 stands for every arena.
+    let name = c"arena.4096.purge";
+    // SAFETY: the name is a C string, and this control neither reads nor writes a value.
+    unsafe { tikv_jemalloc_sys::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
+}
+
+#[derive(Default)]
+pub struct Governor {
+    /// The recent peak of all memory outside the hot tier. Cuts and flushes come in waves, and the
+    /// tier must leave room for the next.
+    overhead: usize,
+}
+
+impl Governor {
+    pub fn tick(&mut self, server: &Server) {
+        // The margin covers what can grow between two ticks.
+        let target = server.settings().maxmemory as usize / 20 * 19;
+        let mut resident = server.resident_size.bytes();
+        if resident > target {
+            return_free_pages();
+            resident = server.resident_size.bytes();
+        }
+        server.store.set_hot_limit(|hot_bytes| {
+            let decayed = self.overhead - self.overhead / 256;
+            self.overhead = decayed.max(resident.saturating_sub(hot_bytes));
+            target.saturating_sub(self.overhead)
+        });
+    }
+}

@@ -1,0 +1,307 @@
+//! A client's unsent replies. What outgrows a small buffer goes to an unnamed file, the *spool*, so
+//! neither a huge reply nor a client that does not read can take the server's memory.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
+use thermocline_storage::Stop;
+
+use crate::command::{Error, Outcome};
+
+/// Between commands, this much is sent or spooled before more is produced.
+const LONG_LEN: usize = 128 << 10;
+
+/// Within a command, the buffer never grows past this.
+const BUFFER_LEN_MAX: usize = 1 << 20;
+
+/// A client with this much spooled is not served until it reads.
+const BACKLOG_MAX: u64 = 1 << 30;
+
+/// The spool leaves this much of the disk free for data.
+const FREE_DISK_MIN: u64 = 128 << 20;
+
+/// A place in everything that was ever written to an [`Output`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark(u64);
+
+enum Piece {
+    Spooled(Range<u64>),
+    Held(Vec<u8>),
+}
+
+impl Piece {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Spooled(range) => range.end - range.start,
+            Self::Held(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// Keeps the first `len` bytes, and returns the rest.
+    fn split_off(&mut self, len: u64) -> Self {
+        match self {
+            Self::Spooled(range) => Self::Spooled(
+                range.start + len..std::mem::replace(&mut range.end, range.start + len),
+            ),
+            Self::Held(bytes) => Self::Held(bytes.split_off(len as usize)),
+        }
+    }
+}
+
+/// Why the current reply is incomplete.
+enum Fault {
+    NeedsSpool,
+    Spool(io::Error),
+}
+
+pub struct Output {
+    pub protocol: Protocol,
+    /// The unsent bytes are `earlier`, then `buffer`, less the first `sent` of whichever is first.
+    earlier: VecDeque<Piece>,
+    buffer: Vec<u8>,
+    buffer_start: u64,
+    sent: usize,
+    directory: PathBuf,
+    spool: Option<File>,
+    spool_len: u64,
+    may_spool: bool,
+    fault: Option<Fault>,
+}
+
+impl ReplyWriter for Output {
+    #[inline]
+    fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    #[inline]
+    fn raw(&mut self, bytes: &[u8]) {
+        if self.buffer.len() + bytes.len() <= BUFFER_LEN_MAX {
+            self.buffer.extend_from_slice(bytes);
+        } else {
+            self.overflow(bytes);
+        }
+    }
+}
+
+impl Output {
+    /// The spool, if one is ever needed, is created in `directory`.
+    pub fn new(directory: &Path) -> Self {
+        Self {
+            protocol: Protocol::default(),
+            earlier: VecDeque::new(),
+            buffer: Vec::new(),
+            buffer_start: 0,
+            sent: 0,
+            directory: directory.to_owned(),
+            spool: None,
+            spool_len: 0,
+            may_spool: true,
+            fault: None,
+        }
+    }
+
+    #[inline]
+    pub fn mark(&self) -> Mark {
+        Mark(self.buffer_start + self.buffer.len() as u64)
+    }
+
+    #[inline]
+    pub fn begin_reply(&mut self, may_spool: bool) -> Mark {
+        self.may_spool = may_spool;
+        self.mark()
+    }
+
+    /// Fails if the reply has lost bytes. This follows every command; one that could otherwise go
+    /// on producing for a long time should ask as it goes.
+    #[inline]
+    pub fn check(&self) -> Outcome {
+        match &self.fault {
+            None => Ok(()),
+            Some(Fault::NeedsSpool) => Err(Stop::Detach.into()),
+            Some(Fault::Spool(error)) => Err(format!("ERR the reply is too large: {error}").into()),
+        }
+    }
+
+    /// Takes back everything since `mark`, none of which may have been sent.
+    pub fn truncate(&mut self, mark: Mark) {
+        self.fault = None;
+        if mark.0 < self.buffer_start {
+            self.split_earlier(mark);
+            self.buffer_start = mark.0;
+        }
+        self.buffer.truncate((mark.0 - self.buffer_start) as usize);
+    }
+
+    /// Writes an aggregate whose length is only known once `elements` has written them.
+    pub fn deferred(
+        &mut self,
+        kind: Aggregate,
+        elements: impl FnOnce(&mut Self) -> Result<u64, Error>,
+    ) -> Outcome {
+        let mark = self.mark();
+        let len = elements(self)?;
+        self.insert(mark, &kind.header(self.protocol, len));
+        Ok(())
+    }
+
+    /// Puts `bytes` before everything since `mark`.
+    pub fn insert(&mut self, mark: Mark, bytes: &[u8]) {
+        if let Some(offset) = mark.0.checked_sub(self.buffer_start) {
+            self.buffer.splice(offset as usize..offset as usize, bytes.iter().copied());
+            return;
+        }
+        let later = self.split_earlier(mark);
+        self.earlier.push_back(Piece::Held(bytes.to_vec()));
+        self.earlier.extend(later);
+        self.buffer_start += bytes.len() as u64;
+    }
+
+    /// Removes and returns the pieces from `mark` on.
+    fn split_earlier(&mut self, mark: Mark) -> VecDeque<Piece> {
+        let (mut later, mut excess) = (VecDeque::new(), self.buffer_start - mark.0);
+        while let Some(piece) = self.earlier.pop_back_if(|piece| piece.len() <= excess) {
+            excess -= piece.len();
+            later.push_front(piece);
+        }
+        if let Some(piece) = self.earlier.back_mut().filter(|_| excess > 0) {
+            later.push_front(piece.split_off(piece.len() - excess));
+        }
+        later
+    }
+
+    #[cold]
+    fn overflow(&mut self, bytes: &[u8]) {
+        if self.fault.is_some() {
+            return;
+        }
+        if !self.may_spool {
+            self.fault = Some(Fault::NeedsSpool);
+        } else if let Err(error) = self.spool_buffer(bytes) {
+            self.fault = Some(Fault::Spool(error));
+        }
+    }
+
+    /// Moves the buffer, followed by `more`, to the spool.
+    fn spool_buffer(&mut self, more: &[u8]) -> io::Result<()> {
+        let sent = if self.earlier.is_empty() { self.sent } else { 0 };
+        let unsent = &self.buffer[sent..];
+        let (start, len) = (self.spool_len, (unsent.len() + more.len()) as u64);
+        let spool = match &mut self.spool {
+            Some(spool) => spool,
+            none => none.insert(tempfile::tempfile_in(&self.directory)?),
+        };
+        let disk = rustix::fs::fstatvfs(&*spool)?;
+        if disk.f_bavail * disk.f_frsize < FREE_DISK_MIN + len {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        spool.write_all_at(unsent, start)?;
+        spool.write_all_at(more, start + unsent.len() as u64)?;
+        self.spool_len += len;
+        match self.earlier.back_mut() {
+            Some(Piece::Spooled(last)) if last.end == start => last.end += len,
+            _ => self.earlier.push_back(Piece::Spooled(start..start + len)),
+        }
+        self.buffer_start += (self.buffer.len() + more.len()) as u64;
+        self.sent -= sent;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    /// Whether replies should be sent or spooled before the next command runs.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.buffer.len() > LONG_LEN || self.spool_len > BACKLOG_MAX
+    }
+
+    /// Spools replies that the client is not reading, and tells whether that was possible.
+    pub fn spool_backlog(&mut self) -> bool {
+        self.spool_len <= BACKLOG_MAX && self.spool_buffer(&[]).is_ok()
+    }
+
+    /// The next bytes to send; empty once all are sent.
+    pub fn unsent(&mut self) -> io::Result<&[u8]> {
+        while self.earlier.pop_front_if(|piece| piece.len() == 0).is_some() {}
+        if let (Some(Piece::Spooled(range)), Some(spool)) = (self.earlier.front_mut(), &self.spool)
+        {
+            let mut bytes = vec![0; (range.end - range.start).min(LONG_LEN as u64) as usize];
+            spool.read_exact_at(&mut bytes, range.start)?;
+            range.start += bytes.len() as u64;
+            self.earlier.push_front(Piece::Held(bytes));
+        }
+        Ok(match self.earlier.front() {
+            Some(Piece::Held(bytes)) => &bytes[self.sent..],
+            _ => {
+                (self.spool, self.spool_len) = (None, 0);
+                &self.buffer[self.sent..]
+            }
+        })
+    }
+
+    /// Notes that `len` bytes of [`Output::unsent`] were sent.
+    pub fn advance(&mut self, len: usize) {
+        self.sent += len;
+        if self.earlier.pop_front_if(|piece| piece.len() == self.sent as u64).is_some() {
+            self.sent = 0;
+        } else if self.earlier.is_empty() && self.sent == self.buffer.len() {
+            self.buffer_start += std::mem::take(&mut self.sent) as u64;
+            self.buffer.clear();
+            self.buffer.shrink_to(LONG_LEN / 2);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spooling_never_changes_what_is_sent() {
+        let directory = tempfile::tempdir().unwrap();
+        let (mut output, mut rng) = (Output::new(directory.path()), fastrand::Rng::with_seed(3));
+        let (mut expected, mut received) = (Vec::new(), Vec::new());
+        let mut send = |output: &mut Output, most: usize| {
+            let bytes = output.unsent().unwrap();
+            let len = bytes.len().min(most);
+            received.extend_from_slice(&bytes[..len]);
+            output.advance(len);
+            len
+        };
+        for _ in 0..120 {
+            let (mark, start) = (output.begin_reply(true), expected.len());
+            for _ in 0..rng.usize(..4) {
+                let bytes = vec![rng.u8(..); *rng.choice(&[1, 900, 70_000, 1_100_000]).unwrap()];
+                output.raw(&bytes);
+                expected.extend_from_slice(&bytes);
+            }
+            match rng.u8(..4) {
+                0 => (output.truncate(mark), expected.truncate(start)).0,
+                1 => {
+                    (output.insert(mark, b"head"), drop(expected.splice(start..start, *b"head"))).0
+                }
+                2 => assert!(output.spool_backlog()),
+                _ => {}
+            }
+            for _ in 0..rng.usize(..25) {
+                send(&mut output, rng.usize(1..200_000));
+            }
+        }
+        while send(&mut output, usize::MAX) > 0 {}
+        assert!(received == expected);
+    }
+
+    #[test]
+    fn a_huge_reply_under_the_lock_asks_to_leave_it() {
+        let mut output = Output::new(Path::new("unused"));
+        let mark = output.begin_reply(false);
+        output.bulk(vec![0; BUFFER_LEN_MAX]);
+        assert!(matches!(output.check(), Err(Error::Stop(Stop::Detach))));
+        output.truncate(mark);
+        assert!(output.check().is_ok() && output.unsent().unwrap().is_empty());
+    }
+}

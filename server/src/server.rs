@@ -1,0 +1,94 @@
+//! What all connections share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::Instant;
+
+use parking_lot::RwLock;
+use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn};
+use tokio::sync::{Notify, Semaphore};
+
+use crate::logging::Logging;
+use crate::memory::ResidentSize;
+use crate::settings::Settings;
+
+/// Each long command may hold a workspace, so their number is part of the memory bound.
+pub const LONG_COMMANDS_MAX: usize = 8;
+
+pub struct Server {
+    pub store: Arc<Store>,
+    settings: RwLock<Arc<Settings>>,
+    logging: Logging,
+    pub resident_size: ResidentSize,
+    pub counters: Counters,
+    pub started_at: Instant,
+    /// The port that is being listened on.
+    pub port: u16,
+    pub long_command_slots: Semaphore,
+    pub shutdown: Notify,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub connections_received: AtomicU64,
+    pub connected_clients: AtomicU64,
+    pub commands_processed: AtomicU64,
+}
+
+impl Server {
+    pub fn new(
+        store: Arc<Store>,
+        settings: Settings,
+        logging: Logging,
+        port: u16,
+    ) -> std::io::Result<Self> {
+        Ok(Self {
+            store,
+            settings: RwLock::new(Arc::new(settings)),
+            logging,
+            resident_size: ResidentSize::open()?,
+            counters: Counters::default(),
+            started_at: Instant::now(),
+            port,
+            long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
+            shutdown: Notify::new(),
+        })
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    pub fn change_settings(&self, txn: &mut Txn<'_>, settings: Settings) {
+        txn.set_options(store_options(&settings));
+        self.logging.set_level(settings.loglevel);
+        *self.settings.write() = Arc::new(settings);
+    }
+
+    /// Follows every transaction, whoever ran it, within the same hold of the lock.
+    #[inline]
+    pub fn after_commit(&self, locked: &mut Locked<'_>) {
+        tracing::trace!(changes = locked.changes().len(), "committed");
+    }
+}
+
+pub fn store_options(settings: &Settings) -> Options {
+    let limit = |entries, element_size| PackedLimit { entries, element_size };
+    Options {
+        memory: settings.maxmemory as usize,
+        fsync: settings.appendfsync,
+        packed_hash: limit(settings.hash_max_listpack_entries, settings.hash_max_listpack_value),
+        packed_sorted_set: limit(
+            settings.zset_max_listpack_entries,
+            settings.zset_max_listpack_value,
+        ),
+        packed_set: limit(settings.set_max_listpack_entries, settings.set_max_listpack_value),
+        packed_integer_set_entries: settings.set_max_intset_entries,
+        packed_list_size: settings.list_max_listpack_size,
+        node_size: settings.index_node_size,
+        string_inline_size: settings.string_max_inline_size,
+        string_chunk_size: settings.string_chunk_size,
+        dirty_size: Some(settings.max_dirty_size).filter(|size| *size > 0),
+        inline_work: settings.inline_work_limit,
+    }
+}

@@ -1,0 +1,116 @@
+//! The life of the process: start, serve, shut down.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use thermocline_storage::Store;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::logging::Logging;
+use crate::memory::{self, Governor};
+use crate::server::{Server, store_options};
+use crate::settings::Settings;
+use crate::{VERSION, listener};
+
+/// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
+const DATA_FOLDER: &str = "thermocline";
+
+const EXPIRY_TICK: Duration = Duration::from_millis(25);
+
+/// Serves until a signal or `SHUTDOWN`.
+pub fn serve(settings: Settings) -> anyhow::Result<()> {
+    let logging = Logging::start(settings.loglevel);
+    raise_open_file_limit();
+    let runtime = runtime(&settings)?;
+    let (mut terminate, mut interrupt, listeners) = runtime.block_on(async {
+        let signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        anyhow::Ok((signals.0, signals.1, listener::bind(&settings)?))
+    })?;
+    let port = listeners[0].local_addr()?.port();
+
+    let opening = Instant::now();
+    let path = settings.dir.join(DATA_FOLDER);
+    let store = Store::open(&path, settings.databases, store_options(&settings))?;
+    let maxmemory = settings.maxmemory;
+    let server =
+        Arc::new(Server::new(store, settings, logging, port).context("cannot read /proc")?);
+    let opened_ms = opening.elapsed().as_millis();
+    tracing::info!(?path, maxmemory, opened_ms, "Thermocline {VERSION} has opened its data");
+
+    let is_running = Arc::new(AtomicBool::new(true));
+    let mut governor = Governor::default();
+    repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
+    repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
+        if let Err(failure) = server.store.expire_due(|locked| server.after_commit(locked)) {
+            tracing::error!("cannot expire keys: {failure}");
+            std::thread::sleep(Duration::from_secs(5));
+        }
+    })?;
+    runtime.block_on(async {
+        for listener in listeners {
+            tokio::spawn(listener::accept(listener, server.clone()));
+        }
+        tracing::info!(port, "Ready to accept connections");
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            () = server.shutdown.notified() => {}
+        }
+    });
+
+    tracing::info!("shutting down");
+    is_running.store(false, Relaxed);
+    // A long command is not waited for: it was not answered, and is on disk whole or not at all.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    server.store.close()?;
+    tracing::info!("all data is saved");
+    // Not a return: `exit` would destroy RocksDB's globals under a thread that is still reading.
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(0) }
+}
+
+fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // Commands run under one lock, so beyond a few threads more only contend for it.
+    let workers = match settings.io_threads {
+        0 => (cores / 2).clamp(1, 8),
+        chosen => chosen,
+    };
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        // Disk reads and long commands. An SSD needs many reads in flight.
+        .max_blocking_threads((4 * cores).clamp(32, 128))
+        .thread_name("worker")
+        .enable_all()
+        .build()
+}
+
+/// Clients and table files both need descriptors, and the usual soft limit is 1024.
+fn raise_open_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
+
+fn repeat(
+    name: &str,
+    tick: Duration,
+    server: &Arc<Server>,
+    is_running: &Arc<AtomicBool>,
+    mut work: impl FnMut(&Server) + Send + 'static,
+) -> std::io::Result<()> {
+    let (server, is_running) = (server.clone(), is_running.clone());
+    let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        while is_running.load(Relaxed) {
+            work(&server);
+            std::thread::sleep(tick);
+        }
+    });
+    thread.map(drop)
+}
