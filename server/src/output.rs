@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
 use thermocline_storage::Stop;
 
+use crate::blocking::Block;
 use crate::command::{Error, Outcome};
 
 /// Between commands, this much is sent or spooled before more is produced.
@@ -61,6 +62,8 @@ enum Fault {
 
 pub struct Output {
     pub protocol: Protocol,
+    /// What the current command would rather wait for than give the reply that it wrote.
+    pub block: Option<Box<Block>>,
     /// The unsent bytes are `earlier`, then `buffer`, less the first `sent` of whichever is first.
     earlier: VecDeque<Piece>,
     buffer: Vec<u8>,
@@ -94,6 +97,7 @@ impl Output {
     pub fn new(directory: &Path) -> Self {
         Self {
             protocol: Protocol::default(),
+            block: None,
             earlier: VecDeque::new(),
             buffer: Vec::new(),
             buffer_start: 0,
@@ -130,7 +134,7 @@ impl Output {
 
     /// Takes back everything since `mark`, none of which may have been sent.
     pub fn truncate(&mut self, mark: Mark) {
-        self.fault = None;
+        (self.fault, self.block) = (None, None);
         if mark.0 < self.buffer_start {
             self.split_earlier(mark);
             self.buffer_start = mark.0;

@@ -50,6 +50,12 @@ impl LongDouble {
         sum.is_finite().then_some(Self(sum))
     }
 
+    /// The product, rounded up to an integer. One beyond the range of `i64` saturates.
+    pub fn ceil_times(self, factor: u32) -> i64 {
+        let product = (self.0 * X87DoubleExtended::from_u128(factor.into()).value).value;
+        product.to_i128_r(64, rustc_apfloat::Round::TowardPositive, &mut true).value as i64
+    }
+
     pub fn to_f64(self) -> f64 {
         let double: Double = self.0.convert(&mut false).value;
         f64::from_bits(double.to_bits() as u64)
