@@ -117,7 +117,12 @@ impl Journal {
     pub fn poll_safe(&self, position: Position, context: &Context<'_>) -> Poll<()> {
         if !self.replies_wait_for_sync.load(Acquire) {
             self.write(position);
-            return Poll::Ready(());
+            if position <= self.written.load(Acquire) {
+                return Poll::Ready(());
+            }
+            // The position comes from a hold of the lock that has yet to end.
+            context.waker().wake_by_ref();
+            return Poll::Pending;
         }
         let mut agenda = self.agenda.lock();
         if position <= self.synced.load(Acquire) {
