@@ -10,6 +10,7 @@ mod keys;
 mod lcs;
 mod random;
 mod scan;
+mod sorted_set;
 mod string;
 
 use crate::command::Family;
@@ -28,6 +29,11 @@ mod prelude {
 pub static FAMILIES: &[Family] = &[
     Family { name: "string", title: "Strings", commands: &[string::COMMANDS, lcs::COMMANDS] },
     Family { name: "hash", title: "Hashes", commands: &[hash::COMMANDS] },
+    Family {
+        name: "sorted-set",
+        title: "Sorted sets",
+        commands: &[sorted_set::COMMANDS, sorted_set::range::COMMANDS, sorted_set::pop::COMMANDS],
+    },
     Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {
