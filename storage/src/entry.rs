@@ -115,7 +115,7 @@ impl Header {
 
 /// An open key, present or not. It caches the key's row, so after a write through one `Entry`, any
 /// other for the same key is stale and must be opened again.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Entry {
     row: RowKey,
     db: u32,

@@ -46,5 +46,5 @@ pub use row::{Millis, Slice};
 pub use session::{Intent, Misses, Session};
 pub use state::Counters;
 pub use store::{Stats, Store};
-pub use tree::Direction;
+pub use tree::{Direction, End};
 pub use txn::Txn;

@@ -8,6 +8,7 @@ mod hash;
 mod info;
 mod keys;
 mod lcs;
+mod list;
 mod random;
 mod scan;
 mod sorted_set;
@@ -34,6 +35,7 @@ pub static FAMILIES: &[Family] = &[
         title: "Sorted sets",
         commands: &[sorted_set::COMMANDS, sorted_set::range::COMMANDS, sorted_set::pop::COMMANDS],
     },
+    Family { name: "list", title: "Lists", commands: &[list::COMMANDS] },
     Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {

@@ -21,8 +21,20 @@ impl Tree<'_> {
     ) -> Result<()> {
         let mut encoded = Buffer::new();
         push_sized(&mut encoded, item);
+        self.insert_run(txn, entry, spot, &encoded, 1)
+    }
+
+    /// Inserts `count` items, encoded as in a leaf, at `spot`.
+    pub(super) fn insert_run(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        encoded: &[u8],
+        count: u64,
+    ) -> Result<()> {
         if spot.header.len == 0 && !(matches!(self.home, Home::Key(_)) && entry.exists()) {
-            return self.plant(txn, entry, &encoded);
+            return self.plant(txn, entry, encoded, count);
         }
         let Spot { header, path, node: leaf, offset, .. } = spot;
         let mut editor = Editor { tree: self, txn, entry, header, path };
@@ -31,10 +43,10 @@ impl Tree<'_> {
         let goes_beside = (offset == 0 && (leaf.is_first || is_large))
             || (offset == size && (leaf.is_last || is_large));
         if goes_beside && size + encoded.len() > limit && leaf.number != ROOT {
-            editor.add_leaf(&leaf.entries, offset, &encoded)?;
+            editor.add_leaf(&leaf.entries, offset, encoded, count)?;
         } else {
             drop(leaf.entries);
-            editor.edit_leaf(leaf.number, offset..offset, &encoded, 1, true)?;
+            editor.edit_leaf(leaf.number, offset..offset, encoded, count as i64, true)?;
         }
         editor.finish()
     }
@@ -67,7 +79,8 @@ impl Tree<'_> {
     /// of the key. If that leaves nothing of a key, it is deleted in constant time instead.
     ///
     /// A large removal from a key's own tree commits in steps (see [`Txn::removal_step`]), so
-    /// `types::remove_range` must know how to resume it.
+    /// `types::remove_range` must know how to resume it. There, ranks past the end go on from the
+    /// start, so that trimming both ends is one removal.
     pub fn remove_range(
         self,
         txn: &mut Txn<'_>,
@@ -81,6 +94,9 @@ impl Tree<'_> {
         }
         let mut prefetched = None;
         while !ranks.is_empty() {
+            if is_key && ranks.start == Self::len_of_key(entry) {
+                (ranks, prefetched) = (0..ranks.end - ranks.start, None);
+            }
             let spot = self.at_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
             let (leaf, mut end, mut count) = (&*spot.node.entries, spot.offset, 0);
             while end < leaf.len() && count < ranks.end - ranks.start {
@@ -119,9 +135,9 @@ impl Tree<'_> {
         Ok(body)
     }
 
-    /// Creates the root, with one item.
-    fn plant(self, txn: &mut Txn<'_>, entry: &mut Entry, encoded: &[u8]) -> Result<()> {
-        let header = RootHeader { len: 1, ..RootHeader::default() }.bytes();
+    /// Creates the root, with `len` items.
+    fn plant(self, txn: &mut Txn<'_>, entry: &mut Entry, encoded: &[u8], len: u64) -> Result<()> {
+        let header = RootHeader { len, ..RootHeader::default() }.bytes();
         let root = Value::from_parts(&[&header, encoded]);
         match self.home {
             Home::Key(kind) => entry.replace(txn, Header::new(kind, None), &root),

@@ -7,6 +7,7 @@
 mod cursor;
 mod edit;
 mod node;
+mod push;
 mod reshape;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,8 @@ pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
 pub(crate) use self::node::{Buffer, push_sized, sized_at};
 use self::node::{CHILD_HEADER_LEN, Child, ROOT_HEADER_LEN, RootHeader, Target};
+pub use self::push::End;
+pub(crate) use self::push::Pusher;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};
 use crate::row::{RowKey, Slice, U48_LEN, read_u48, u48};

@@ -92,13 +92,13 @@ impl Editor<'_, '_> {
         self.settle(number, entries, 0, may_be_small)
     }
 
-    /// Puts one item in a leaf of its own, before or after the full `leaf`, which stays as it is.
-    pub fn add_leaf(&mut self, leaf: &[u8], offset: usize, encoded: &[u8]) -> Result<()> {
-        self.recount(1)?;
+    /// Puts `len` items in a leaf of their own, before or after the full `leaf`, which stays as it is.
+    pub fn add_leaf(&mut self, leaf: &[u8], offset: usize, encoded: &[u8], len: u64) -> Result<()> {
+        self.recount(len as i64)?;
         let step = self.path.pop().expect("the leaf is not the root");
         let parent = self.entries(step.number)?;
         let (old, end) = Child::at(&parent, step.offset);
-        let mut nodes = [(old.number, step.count, leaf), (self.create(encoded)?, 1, encoded)];
+        let mut nodes = [(old.number, step.count, leaf), (self.create(encoded)?, len, encoded)];
         if offset == 0 {
             nodes.reverse();
         }

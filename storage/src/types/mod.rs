@@ -2,6 +2,7 @@
 //! write creates it, and a collection's key goes with its last element.
 
 mod hash;
+mod list;
 mod names;
 mod sorted_set;
 mod string;
@@ -9,6 +10,7 @@ mod string;
 use std::ops::Range;
 
 pub use self::hash::Hash;
+pub use self::list::{Elements, List, ListWriter};
 pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet};
 pub use self::string::Text;
 use crate::entry::{Entry, Kind};
@@ -30,6 +32,7 @@ pub(crate) enum Part {
 pub(crate) fn remove_range(txn: &mut Txn<'_>, entry: Entry, ranks: Range<u64>) -> Result<()> {
     match entry.kind() {
         Some(Kind::SortedSet) => SortedSet::of(entry)?.remove_range(txn, ranks),
+        Some(Kind::List) => List::of(entry)?.remove_range(txn, ranks),
         // The key has expired since.
         None => Ok(()),
         Some(_) => Err(Stop::inconsistent("a removal names a key of another type")),

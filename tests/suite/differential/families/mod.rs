@@ -2,6 +2,7 @@
 
 mod hashes;
 mod keys;
+mod lists;
 mod sets;
 mod sorted_sets;
 mod strings;
@@ -15,6 +16,7 @@ pub const FAMILIES: &[Family] = &[
     strings::FAMILY,
     keys::FAMILY, // It works on the keys of all the others.
     hashes::FAMILY,
+    lists::FAMILY,
     sorted_sets::FAMILY,
     sets::FAMILY,
 ];
