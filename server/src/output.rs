@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
-use thermocline_storage::Stop;
+use thermocline_storage::{Stop, check_scratch_room};
 
 use crate::blocking::Block;
 use crate::command::{Error, Outcome};
@@ -22,9 +22,6 @@ const BUFFER_LEN_MAX: usize = 1 << 20;
 
 /// A client with this much spooled is not served until it reads.
 const BACKLOG_MAX: u64 = 1 << 30;
-
-/// The spool leaves this much of the disk free for data.
-const FREE_DISK_MIN: u64 = 128 << 20;
 
 /// A place in everything that was ever written to an [`Output`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -200,10 +197,7 @@ impl Output {
             Some(spool) => spool,
             none => none.insert(tempfile::tempfile_in(&self.directory)?),
         };
-        let disk = rustix::fs::fstatvfs(&*spool)?;
-        if disk.f_bavail * disk.f_frsize < FREE_DISK_MIN + len {
-            return Err(io::ErrorKind::StorageFull.into());
-        }
+        check_scratch_room(spool, len)?;
         spool.write_all_at(unsent, start)?;
         spool.write_all_at(more, start + unsent.len() as u64)?;
         self.spool_len += len;

@@ -331,7 +331,7 @@ impl Entry {
     #[inline]
     pub(crate) fn part_row(&self, part: Part, first: &[u8], second: &[u8]) -> RowKey {
         let id = self.id().expect("only a value with an id has rows of its own");
-        RowKey::from_parts(&[&[Table::Elements as u8], &u48(id), &[part as u8], first, second])
+        part.row(id, first, second)
     }
 
     /// Writes one of the value's own rows; an empty `value` deletes it.

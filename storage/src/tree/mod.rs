@@ -4,6 +4,7 @@
 //! and never meets a tombstone. A key that *is* a tree holds the root in its own row. While such a
 //! key has no id, that root is one leaf that never splits: the packed form of a small collection.
 
+mod build;
 mod cursor;
 mod edit;
 mod node;
@@ -14,6 +15,7 @@ mod tests;
 
 use smallvec::SmallVec;
 
+pub(crate) use self::build::Builder;
 pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
 pub(crate) use self::node::{Buffer, push_sized, sized_at};

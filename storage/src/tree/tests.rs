@@ -158,3 +158,27 @@ fn mass_deletion_leaves_no_sparse_nodes() {
         Ok(())
     });
 }
+
+#[test]
+fn a_built_tree_is_sound_and_can_be_edited() {
+    let tree = Tree::of_key(Kind::Set, Order::Sorted);
+    let store = TestStore::with(|options| options.node_size = 32);
+    for len in (0..70u32).chain([1000]) {
+        // Long shared prefixes make separators that overflow a node by themselves.
+        let item = |n: u32| [vec![0; len as usize % 3 * 40], n.to_be_bytes().into()].concat();
+        let mut model: Vec<_> = (0..len).map(item).collect();
+        store.write(|txn| {
+            txn.run_alone();
+            let (mut entry, mut builder) = (txn.open(b"k")?, Builder::new(Some(txn.allocate_id())));
+            model.iter().try_for_each(|item| builder.push(txn, &[item]))?;
+            builder.store(txn, &mut entry, Kind::Set)?;
+            verify(tree, txn, &entry, &model);
+            while !model.is_empty() {
+                let spot = tree.find_known(txn, &entry, &model.remove(model.len() * 9 / 10))?;
+                tree.remove(txn, &mut entry, spot)?;
+            }
+            assert!(!entry.exists());
+            Ok(())
+        });
+    }
+}

@@ -11,10 +11,11 @@ use std::ops::Range;
 
 pub use self::hash::Hash;
 pub use self::list::{Elements, List, ListWriter};
-pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet};
+pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet, SortedSetBuilder};
 pub use self::string::Text;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};
+use crate::row::{Id, RowKey, Table, u48};
 use crate::txn::Txn;
 
 /// The byte after a collection's id, which keeps the rows of its structures apart.
@@ -26,6 +27,13 @@ pub(crate) enum Part {
     Node,
     /// A stretch of a long string.
     Chunk,
+}
+
+impl Part {
+    #[inline]
+    pub fn row(self, id: Id, first: &[u8], second: &[u8]) -> RowKey {
+        RowKey::from_parts(&[&[Table::Elements as u8], &u48(id), &[self as u8], first, second])
+    }
 }
 
 /// Finishes a bulk removal that a crash interrupted.

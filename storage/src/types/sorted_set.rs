@@ -12,9 +12,11 @@ use std::ops::Range;
 
 use super::{Part, names};
 use crate::entry::{Entry, Kind};
-use crate::error::Result;
+use crate::error::{Result, Stop};
+use crate::hot::OnDisk;
 use crate::row::{Value, read_u64};
-use crate::tree::{Buffer, Cursor, Direction, Order, Spot, Tree};
+use crate::sorter::Sorter;
+use crate::tree::{Buffer, Builder, Cursor, Direction, Order, Spot, Tree};
 use crate::txn::Txn;
 
 const INDEX: Tree<'_> = Tree::of_key(Kind::SortedSet, Order::Sorted);
@@ -258,5 +260,64 @@ impl ScoredMembers<'_> {
     #[inline]
     pub fn next(&mut self, txn: &mut Txn<'_>) -> Result<Option<(&[u8], f64)>> {
         Ok(self.items.next(txn, self.entry)?.map(|item| (&item[SCORE_LEN..], decode(item))))
+    }
+}
+
+/// Gathers distinct members in any order and any number, to store them or to list them by score.
+pub struct SortedSetBuilder {
+    /// Keys are index items. A value that is not empty marks a score of negative zero.
+    items: Sorter,
+    member_len_max: usize,
+}
+
+impl SortedSetBuilder {
+    pub fn new(txn: &Txn<'_>) -> Self {
+        Self { items: Sorter::new(txn), member_len_max: 0 }
+    }
+
+    #[inline]
+    pub fn add(&mut self, txn: &mut Txn<'_>, member: &[u8], score: f64) -> Result<()> {
+        self.member_len_max = self.member_len_max.max(member.len());
+        let mark: &[u8] = if score.to_bits() == SIGN { b"-" } else { b"" };
+        self.items.push(txn, &[&encode(score).to_be_bytes(), member], mark)
+    }
+
+    /// Visits the members, lowest score first.
+    pub fn each<E: From<Stop>>(
+        self,
+        txn: &Txn<'_>,
+        mut visit: impl FnMut(&[u8], f64) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut items = self.items.finish(txn)?;
+        while let Some((item, mark)) = items.next_record()? {
+            visit(&item[SCORE_LEN..], if mark.is_empty() { decode(item) } else { -0.0 })?;
+        }
+        Ok(())
+    }
+
+    /// Replaces whatever `target` holds, and returns the number of members. `target` may be a key
+    /// that the members were read from.
+    pub fn store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<u64> {
+        let (len, limit) = (self.items.len(), txn.options().packed_sorted_set);
+        let is_large = len > limit.entries as u64 || self.member_len_max > limit.element_size;
+        let id = is_large.then(|| txn.allocate_id());
+        let (mut index, mut map) = (Builder::new(id), Sorter::new(txn));
+        let mut items = self.items.finish(txn)?;
+        while let Some((item, _)) = items.next_record()? {
+            index.push(txn, &[item])?;
+            if is_large {
+                let (score, member) = item.split_at(SCORE_LEN);
+                map.push(txn, &[&names::item(txn, member)], score)?;
+            }
+        }
+        drop(items);
+        if let Some(id) = id {
+            // Rows that are written in order cost the cold tier the least.
+            let mut rows = map.finish(txn)?;
+            while let Some((name, score)) = rows.next_record()? {
+                txn.put(&Part::Map.row(id, name, &[]), score.into(), OnDisk::No)?;
+            }
+        }
+        index.store(txn, target, Kind::SortedSet).map(|()| len)
     }
 }

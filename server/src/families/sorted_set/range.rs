@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use thermocline_proto::number::parse_f64_bound;
 use thermocline_storage::Direction::{self, Backward, Forward};
-use thermocline_storage::types::{LexBound, ScoreBound, SortedSet};
+use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuilder};
 
 use super::Listing;
 use crate::command::integer;
@@ -27,6 +27,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key min max [LIMIT offset count]", "Returns the members between two names.", LISTING),
     Command::read("zrevrangebylex", -4, |txn, args, out| list(txn, args, out, Some((By::Name, Backward))))
         .doc("key max min [LIMIT offset count]", "Returns the members between two names, last first.", LISTING),
+    Command::write("zrangestore", -5, zrangestore).grows().keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)])
+        .doc("destination key start stop [BYSCORE | BYLEX] [REV] [LIMIT offset count]", "Stores a range of members.", "O(log n + m log m) for m members stored"),
     Command::read("zcount", 4, |txn, args, out| count(txn, args, out, By::Score)).fast()
         .doc("key min max", "Counts the members between two scores.", "O(log n)"),
     Command::read("zlexcount", 4, |txn, args, out| count(txn, args, out, By::Name)).fast()
@@ -170,6 +172,19 @@ fn list(
     txn.expect_work((ranks.end - ranks.start) / 4)?;
     listing.begin(out, ranks.end - ranks.start);
     listing.members(txn, out, set.members(ranks, query.direction))
+}
+
+fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (target, key, query) = (args.bytes()?, args.bytes()?, Query::parse(args, None)?);
+    let (set, mut target) = (txn.sorted_set(key)?, txn.open(target)?);
+    let ranks = query.ranks(txn, &set)?;
+    txn.expect_work(ranks.end - ranks.start)?;
+    let (mut members, mut result) = (set.members(ranks, Forward), SortedSetBuilder::new(txn));
+    while let Some((member, score)) = members.next(txn)? {
+        result.add(txn, member, score)?;
+    }
+    out.integer(result.store(txn, &mut target)?);
+    Ok(())
 }
 
 /// Reads `key min max`, and replies with the number of members between them.

@@ -1,0 +1,99 @@
+//! Builds a key's own tree from items that come in order. Each node is written once, when it is
+//! full, and no key changes until the end, so the items may come from the key that they replace.
+
+use super::node::{self, Buffer, Child, RootHeader, push_sized};
+use crate::entry::{Entry, Header, Kind};
+use crate::error::Result;
+use crate::hot::OnDisk;
+use crate::row::{Id, Value, u48};
+use crate::txn::Txn;
+use crate::types::Part;
+
+pub(crate) struct Builder {
+    /// Without an id the tree is packed.
+    id: Option<Id>,
+    last_number: u64,
+    /// The last node of each level, from the leaf up.
+    open: Vec<OpenNode>,
+}
+
+#[derive(Default)]
+struct OpenNode {
+    entries: Buffer,
+    entry_count: usize,
+    item_count: u64,
+    separator: Buffer,
+}
+
+impl Builder {
+    /// The items of a tree with an `id` must be distinct and sorted.
+    pub fn new(id: Option<Id>) -> Self {
+        Self { id, last_number: 0, open: vec![OpenNode::default()] }
+    }
+
+    /// Appends the concatenation of `item`.
+    #[inline]
+    pub fn push(&mut self, txn: &mut Txn<'_>, item: &[&[u8]]) -> Result<()> {
+        let leaf = &mut self.open[0];
+        let start = leaf.entries.len();
+        push_sized(&mut leaf.entries, item);
+        if let Some(id) = self.id
+            && start > 0
+            && leaf.entries.len() > txn.options().node_size
+        {
+            let (full, encoded) = leaf.entries.split_at(start);
+            let next = OpenNode {
+                entries: encoded.into(),
+                separator: node::separator(node::last_item(full), node::last_item(encoded)).into(),
+                ..OpenNode::default()
+            };
+            leaf.entries.truncate(start);
+            self.close(txn, id, 0, next)?;
+        }
+        self.open[0].item_count += 1;
+        Ok(())
+    }
+
+    /// Writes the open node at `height`, hands it to its parent, and puts `next` in its place.
+    fn close(&mut self, txn: &mut Txn<'_>, id: Id, height: usize, next: OpenNode) -> Result<()> {
+        let node = std::mem::replace(&mut self.open[height], next);
+        self.last_number += 1;
+        let number = self.last_number;
+        txn.put(&Part::Node.row(id, &[], &u48(number)), node.entries[..].into(), OnDisk::No)?;
+        let mut child = Buffer::new();
+        Child { number, count: node.item_count, separator: &node.separator }.push_to(&mut child);
+        match self.open.get(height + 1) {
+            None => self.open.push(OpenNode::default()),
+            // An inner node needs two children to be worth a level.
+            Some(parent)
+                if parent.entry_count >= 2
+                    && parent.entries.len() + child.len() > 2 * txn.options().node_size =>
+            {
+                let next = OpenNode { separator: node.separator, ..OpenNode::default() };
+                self.close(txn, id, height + 1, next)?;
+            }
+            Some(_) => {}
+        }
+        let parent = &mut self.open[height + 1];
+        parent.entries.extend_from_slice(&child);
+        parent.entry_count += 1;
+        parent.item_count += node.item_count;
+        Ok(())
+    }
+
+    /// Makes the tree the value of `target`, without a deadline. An empty one deletes the key.
+    pub fn store(mut self, txn: &mut Txn<'_>, target: &mut Entry, kind: Kind) -> Result<()> {
+        let mut height = 0;
+        while let Some(id) = self.id.filter(|_| height + 1 < self.open.len()) {
+            self.close(txn, id, height, OpenNode::default())?;
+            height += 1;
+        }
+        let OpenNode { entries, item_count: len, .. } = &self.open[height];
+        if *len == 0 {
+            return target.delete(txn).map(drop);
+        }
+        let root = RootHeader { height: height as u8, len: *len, last_number: self.last_number };
+        let body = Value::from_parts(&[&root.bytes(), entries]);
+        target.replace(txn, Header { id: self.id, ..Header::new(kind, None) }, &body)
+    }
+}
