@@ -1,6 +1,7 @@
 //! Bytes on the wire and on disk. This crate knows nothing of storage or sockets.
 
 pub mod glob;
+pub mod hyperloglog;
 pub mod number;
 pub mod reply;
 pub mod request;

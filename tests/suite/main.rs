@@ -3,6 +3,7 @@
 mod crash;
 mod differential;
 mod lifecycle;
+mod long_strings;
 mod missing;
 mod protocol;
 mod reclaiming;

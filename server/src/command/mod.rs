@@ -49,6 +49,8 @@ bitflags::bitflags! {
         const ADMIN = 1 << 4;
         /// Which rows it needs depends on chance.
         const RANDOM = 1 << 5;
+        /// A read that may store what it has worked out.
+        const CACHES = 1 << 20;
     }
 }
 
@@ -131,7 +133,11 @@ impl Command {
 
     #[inline]
     pub fn intent(&self) -> Intent {
-        if self.flags.contains(Flags::WRITE) { Intent::Write } else { Intent::Read }
+        if self.flags.intersects(Flags::WRITE | Flags::CACHES) {
+            Intent::Write
+        } else {
+            Intent::Read
+        }
     }
 
     /// Runs the command within a transaction. `request` must have passed [`resolve`].

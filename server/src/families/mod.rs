@@ -1,10 +1,13 @@
 //! The commands. Each file declares its own in a `COMMANDS` list, above their handlers.
 
 mod admin;
+mod bitfield;
+mod bitmap;
 mod connection;
 mod database;
 mod expiry;
 mod hash;
+mod hyperloglog;
 mod info;
 mod keys;
 mod lcs;
@@ -29,6 +32,8 @@ mod prelude {
 
 pub static FAMILIES: &[Family] = &[
     Family { name: "string", title: "Strings", commands: &[string::COMMANDS, lcs::COMMANDS] },
+    Family { name: "bitmap", title: "Bitmaps", commands: &[bitmap::COMMANDS, bitfield::COMMANDS] },
+    Family { name: "hyperloglog", title: "HyperLogLog", commands: &[hyperloglog::COMMANDS] },
     Family { name: "hash", title: "Hashes", commands: &[hash::COMMANDS] },
     Family {
         name: "sorted-set",

@@ -1,6 +1,7 @@
 //! The data types. Each is a view of an open key: a missing key reads as an empty value, the first
 //! write creates it, and a collection's key goes with its last element.
 
+mod bitmap;
 mod hash;
 mod list;
 mod names;
@@ -9,6 +10,7 @@ mod string;
 
 use std::ops::Range;
 
+pub use self::bitmap::BitOperation;
 pub use self::hash::Hash;
 pub use self::list::{Elements, List, ListWriter};
 pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet, SortedSetBuilder};

@@ -5,20 +5,29 @@
 //! chunked  body: length (6) | chunk size (6)      a row for each chunk: its bytes
 //! ```
 //!
-//! A chunk may be short or missing; the rest of it is zeros. So a change touches one chunk however
-//! long the string is, and empty stretches take no space.
+//! A chunk is stored without its trailing zeros, and not at all if it has nothing else. So a change
+//! touches one chunk however long the string is, and empty stretches take no space.
 
 use std::borrow::Cow;
-use std::ops::Range;
+use std::convert::Infallible;
+use std::ops::{ControlFlow, Range};
 
 use super::Part;
 use crate::entry::{Entry, Header, Kind};
 use crate::error::Result;
-use crate::row::{Millis, RowKey, U48_LEN, read_u48, u48};
+use crate::row::{Millis, RowKey, U48_LEN, Value, read_u48, u48};
 use crate::txn::Txn;
 
 /// Chunks that one load fetches.
 const READ_AHEAD: u64 = 64;
+
+/// After `SPARSE_GAP` missing chunks in a row, with more than `SPARSE_REST` to go, a scan finds the
+/// others sooner than asking for each. It leaves the lock, so it does not pay for short strings.
+const SPARSE_GAP: u64 = 8;
+const SPARSE_REST: u64 = 256;
+
+/// Bytes that take about as long to go through as a row takes to find.
+pub(super) const BYTES_PER_WORK: u64 = 1024;
 
 static ZEROS: [u8; 4096] = [0; 4096];
 
@@ -92,35 +101,125 @@ impl Text {
             visit(&self.entry.body()[range.start as usize..range.end as usize]);
             return Ok(());
         }
-        let size = self.chunk_size();
-        let chunks = range.start / size..range.end.div_ceil(size);
-        txn.expect_work(chunks.end - chunks.start)?;
-        for index in chunks.clone() {
-            if (index - chunks.start).is_multiple_of(READ_AHEAD) {
-                let ahead = index..chunks.end.min(index + READ_AHEAD);
-                txn.prefetch(ahead.map(|index| self.chunk_row(index)))?;
+        txn.expect_work((range.end - range.start) / BYTES_PER_WORK)?;
+        let mut done = range.start;
+        let mut visit_at = |offset: u64, piece: &[u8]| {
+            for at in (done..offset).step_by(ZEROS.len()) {
+                visit(&ZEROS[..ZEROS.len().min((offset - at) as usize)]);
             }
-            let chunk = txn.get(&self.chunk_row(index))?.unwrap_or_default();
-            txn.spend(size / 1024)?;
-            let start = range.start.saturating_sub(index * size) as usize;
-            let end = (range.end - index * size).min(size) as usize;
-            let stored = &chunk[start.min(chunk.len())..end.min(chunk.len())];
-            visit(stored);
-            for at in (start + stored.len()..end).step_by(ZEROS.len()) {
-                visit(&ZEROS[..ZEROS.len().min(end - at)]);
+            visit(piece);
+            done = offset + piece.len() as u64;
+        };
+        self.read_stored(txn, range.clone(), &mut visit_at)?;
+        visit_at(range.end, &[]);
+        Ok(())
+    }
+
+    /// Passes what is stored of `range` to `visit`, each piece with its offset. The rest is zeros.
+    #[inline]
+    pub(super) fn read_stored(
+        &self,
+        txn: &mut Txn<'_>,
+        range: Range<u64>,
+        mut visit: impl FnMut(u64, &[u8]),
+    ) -> Result<()> {
+        let visit = |offset, piece: &[u8]| {
+            visit(offset, piece);
+            ControlFlow::<Infallible>::Continue(())
+        };
+        self.walk(txn, range, READ_AHEAD, visit).map(drop)
+    }
+
+    /// Like [`Text::read_stored`], until `visit` breaks. It reads little ahead at first.
+    pub(super) fn search_stored<B>(
+        &self,
+        txn: &mut Txn<'_>,
+        range: Range<u64>,
+        visit: impl FnMut(u64, &[u8]) -> ControlFlow<B>,
+    ) -> Result<Option<B>> {
+        self.walk(txn, range, 1, visit)
+    }
+
+    /// Reads `batch` chunks together at first, and more each time.
+    #[inline]
+    fn walk<B>(
+        &self,
+        txn: &mut Txn<'_>,
+        range: Range<u64>,
+        mut batch: u64,
+        mut visit: impl FnMut(u64, &[u8]) -> ControlFlow<B>,
+    ) -> Result<Option<B>> {
+        let range = range.start..range.end.min(self.len());
+        let mut visit = |txn: &mut Txn<'_>, offset: u64, bytes: &[u8]| {
+            let (start, end) =
+                (range.start.max(offset), range.end.min(offset + bytes.len() as u64));
+            if start >= end {
+                return Ok(None);
+            }
+            txn.spend((end - start) / BYTES_PER_WORK)?;
+            let piece = &bytes[(start - offset) as usize..(end - offset) as usize];
+            Ok(visit(start, piece).break_value())
+        };
+        if !self.entry.is_sub_keyed() || range.is_empty() {
+            return visit(txn, 0, self.entry.body());
+        }
+        let size = self.chunk_size();
+        let (mut next, end, mut gap) = (range.start / size, range.end.div_ceil(size), 0);
+        while next < end && (gap < SPARSE_GAP || end - next <= SPARSE_REST) {
+            let ahead = next..end.min(next + batch);
+            self.prefetch_chunks(txn, ahead.clone().map(|index| index * size))?;
+            (next, batch) = (ahead.end, READ_AHEAD.min(batch * 8));
+            for index in ahead {
+                let chunk = txn.get(&self.chunk_row(index))?.unwrap_or_default();
+                gap = if chunk.is_empty() { gap + 1 } else { 0 };
+                if let Some(found) = visit(txn, index * size, &chunk)? {
+                    return Ok(Some(found));
+                }
             }
         }
-        Ok(())
+        let (index_in, mut most) = (|row: &RowKey| read_u48(&row[row.len() - U48_LEN..]), 1);
+        while next < end {
+            let prefix = self.entry.part_row(Part::Chunk, &[], &[]);
+            let page = txn.scan(&prefix, &self.chunk_row(next), most.min(end - next) as usize)?;
+            for (row, chunk) in &page.rows {
+                if let Some(found) = visit(txn, index_in(row) * size, chunk)? {
+                    return Ok(Some(found));
+                }
+            }
+            (next, most) = (page.resume.as_ref().map_or(end, index_in), end.min(most * 8));
+        }
+        Ok(None)
+    }
+
+    /// Has the chunks that hold the bytes at `offsets` loaded together.
+    #[inline]
+    pub fn prefetch_chunks(
+        &self,
+        txn: &mut Txn<'_>,
+        offsets: impl Iterator<Item = u64> + Clone,
+    ) -> Result<()> {
+        if !self.entry.is_sub_keyed() || offsets.clone().nth(1).is_none() {
+            return Ok(());
+        }
+        let offsets = offsets.filter(|offset| *offset < self.len());
+        txn.prefetch(offsets.map(|offset| self.chunk_row(offset / self.chunk_size())))
     }
 
     /// The whole string in memory, so the caller must bound [`Text::len`] first.
     #[inline]
     pub fn bytes(&self, txn: &mut Txn<'_>) -> Result<Cow<'_, [u8]>> {
+        self.head(txn, u64::MAX)
+    }
+
+    /// The first `most` bytes, or all if there are fewer.
+    #[inline]
+    pub fn head(&self, txn: &mut Txn<'_>, most: u64) -> Result<Cow<'_, [u8]>> {
+        let len = self.len().min(most);
         if !self.entry.is_sub_keyed() {
-            return Ok(self.entry.body().into());
+            return Ok(self.entry.body()[..len as usize].into());
         }
         let mut bytes = Vec::new();
-        self.read(txn, 0..self.len(), |piece| bytes.extend_from_slice(piece))?;
+        self.read(txn, 0..len, |piece| bytes.extend_from_slice(piece))?;
         Ok(bytes.into())
     }
 
@@ -141,6 +240,37 @@ impl Text {
         self.write_chunks(txn, offset, bytes)
     }
 
+    /// Pads the string with zeros, if it is shorter than `len`.
+    pub fn grow(&mut self, txn: &mut Txn<'_>, len: u64) -> Result<()> {
+        if len > self.len() { self.write(txn, len - 1, &[0]) } else { Ok(()) }
+    }
+
+    /// Makes the string `result`, keeping its deadline. `edits`, if known, are the splices that lead
+    /// there, and only they are written where that is possible.
+    pub fn patch<'e>(
+        mut self,
+        txn: &mut Txn<'_>,
+        result: &[u8],
+        edits: Option<impl Iterator<Item = (Range<usize>, &'e [u8])> + Clone>,
+    ) -> Result<()> {
+        let is_inline = self.exists()
+            && !self.entry.is_sub_keyed()
+            && result.len() <= txn.options().string_inline_size;
+        let keeps_len = |(range, bytes): (Range<usize>, &[u8])| range.len() == bytes.len();
+        match edits {
+            Some(mut edits) if is_inline => {
+                edits.try_for_each(|(range, bytes)| self.entry.splice(txn, range, bytes))
+            }
+            Some(mut edits) if self.exists() && edits.clone().all(keeps_len) => {
+                edits.try_for_each(|(range, bytes)| self.write(txn, range.start as u64, bytes))
+            }
+            _ => {
+                let deadline = self.entry.deadline();
+                Self::set(txn, self.entry, result, deadline).map(drop)
+            }
+        }
+    }
+
     fn start_chunked(txn: &mut Txn<'_>, entry: &mut Entry, deadline: Option<Millis>) -> Result<()> {
         let header = Header { id: Some(txn.allocate_id()), ..Header::new(Kind::String, deadline) };
         let body = [u48(0), u48(txn.options().string_chunk_size as u64)];
@@ -154,24 +284,44 @@ impl Text {
             let (index, start) = (offset / size, (offset % size) as usize);
             let (piece, rest) = bytes.split_at(bytes.len().min(size as usize - start));
             let (row, is_beyond_end) = (self.chunk_row(index), index * size >= old_len);
-            let stored_len = if is_beyond_end || piece.len() == size as usize {
-                None
-            } else {
-                txn.get(&row)?.map(|chunk| chunk.len())
-            };
-            if let Some(stored_len) = stored_len {
-                let (range, inserted) = overwrite(stored_len, start, piece);
-                self.entry.splice_part(txn, &row, range, &inserted)?;
-            } else {
-                let (_, chunk) = overwrite(0, start, piece);
-                let used = chunk.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
-                if used > 0 || !is_beyond_end {
-                    self.entry.put_part(txn, &row, chunk[..used].into())?;
+            if is_beyond_end || piece.len() == size as usize {
+                let piece = without_trailing_zeros(piece);
+                if !piece.is_empty() || !is_beyond_end {
+                    let padding = vec![0; if piece.is_empty() { 0 } else { start }];
+                    self.entry.put_part(txn, &row, Value::from_parts(&[&padding, piece]))?;
                 }
+            } else {
+                self.edit_chunk(txn, &row, start, piece)?;
             }
             (offset, bytes) = (offset + piece.len() as u64, rest);
         }
         if end > old_len { self.entry.splice(txn, 0..U48_LEN, &u48(end)) } else { Ok(()) }
+    }
+
+    fn edit_chunk(
+        &mut self,
+        txn: &mut Txn<'_>,
+        row: &RowKey,
+        start: usize,
+        piece: &[u8],
+    ) -> Result<()> {
+        let chunk = txn.get(row)?.unwrap_or_default();
+        let (len, trimmed) = (chunk.len(), without_trailing_zeros(piece));
+        let (range, inserted) = if start + piece.len() < len {
+            overwrite(len, start, piece)
+        } else if trimmed.is_empty() {
+            (without_trailing_zeros(&chunk[..start.min(len)]).len()..len, Cow::default())
+        } else {
+            (start.min(len)..len, overwrite(len, start, trimmed).1)
+        };
+        drop(chunk);
+        if range.is_empty() && inserted.is_empty() {
+            Ok(())
+        } else if range.len() == len {
+            self.entry.put_part(txn, row, Value::from(&*inserted))
+        } else {
+            self.entry.splice_part(txn, row, range, &inserted).map(drop)
+        }
     }
 
     fn chunk_size(&self) -> u64 {
@@ -189,4 +339,11 @@ fn overwrite(len: usize, offset: usize, bytes: &[u8]) -> (Range<usize>, Cow<'_, 
         return (offset..len.min(offset + bytes.len()), bytes.into());
     }
     (len..len, [&vec![0; offset - len], bytes].concat().into())
+}
+
+fn without_trailing_zeros(mut bytes: &[u8]) -> &[u8] {
+    while let Some(rest) = bytes.strip_suffix(&[0; 32]) {
+        bytes = rest;
+    }
+    &bytes[..bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)]
 }

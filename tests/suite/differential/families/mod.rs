@@ -1,6 +1,8 @@
 //! The generators of every family. To add one, write its file and list it in `FAMILIES`.
 
+mod bitmaps;
 mod hashes;
+mod hyperloglog;
 mod keys;
 mod lists;
 mod sets;
@@ -15,6 +17,8 @@ use super::rules::Rule;
 pub const FAMILIES: &[Family] = &[
     strings::FAMILY,
     keys::FAMILY, // It works on the keys of all the others.
+    bitmaps::FAMILY,
+    hyperloglog::FAMILY,
     hashes::FAMILY,
     lists::FAMILY,
     sorted_sets::FAMILY,

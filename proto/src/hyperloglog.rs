@@ -1,0 +1,278 @@
+//! HyperLogLogs, as the strings that Redis keeps them in.
+//!
+//! ```text
+//! "HYLL" | encoding | unused (3) | cached estimate (8) | registers
+//! ```
+//!
+//! The estimate is little-endian, and its top bit marks it as stale. There are 16384 registers:
+//! *dense*, six bits each with the lowest first, or *sparse*, as runs. Clients can store any bytes,
+//! so nothing here trusts them.
+
+mod estimate;
+mod sparse;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use self::estimate::Histogram;
+
+const INDEX_BITS: u32 = 14;
+const REGISTERS: usize = 1 << INDEX_BITS;
+
+const MAGIC: &[u8] = b"HYLL";
+const ENCODING_AT: usize = 4;
+const DENSE: u8 = 0;
+const SPARSE: u8 = 1;
+const ESTIMATE_AT: usize = 8;
+const HEADER_LEN: usize = 16;
+const DENSE_LEN: usize = HEADER_LEN + REGISTERS * 6 / 8;
+const EMPTY: &[u8] = b"HYLL\x01\0\0\0\0\0\0\0\0\0\0\0\x7f\xff";
+
+/// A sparse string turns dense rather than grow past this.
+const SPARSE_LEN_MAX: usize = 3000;
+
+/// No sound string is this long, so the rest of a longer one need not be read.
+pub const LEN_READ_MAX: usize = HEADER_LEN + 2 * REGISTERS + 1;
+
+/// About what it costs to record an edit, in bytes.
+const EDIT_COST: usize = 48;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Invalid {
+    #[error("WRONGTYPE Key is not a valid HyperLogLog string value.")]
+    Header,
+    #[error("INVALIDOBJ Corrupted HLL object detected")]
+    Registers,
+}
+
+/// A HyperLogLog's bytes, and how they have been changed.
+pub struct Sketch<'a> {
+    bytes: Cow<'a, [u8]>,
+    /// `None` once writing all the bytes would cost less.
+    edits: Option<SmallVec<[Edit; 2]>>,
+    place: sparse::Place,
+}
+
+type Edit = (Range<usize>, SmallVec<[u8; 8]>);
+
+impl<'a> Sketch<'a> {
+    /// An empty one, which counts as changed.
+    pub fn created() -> Self {
+        Self { bytes: EMPTY.into(), edits: None, place: sparse::Place::FIRST }
+    }
+
+    /// Checks the header only. As in Redis, damaged registers show when they are needed.
+    pub fn parse(bytes: Cow<'a, [u8]>) -> Result<Self, Invalid> {
+        match (bytes.strip_prefix(MAGIC), bytes.len()) {
+            (Some([DENSE, ..]), DENSE_LEN) | (Some([SPARSE, ..]), HEADER_LEN..) => {
+                Ok(Self { bytes, edits: Some(SmallVec::new()), place: sparse::Place::FIRST })
+            }
+            _ => Err(Invalid::Header),
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn is_dense(&self) -> bool {
+        self.bytes[ENCODING_AT] == DENSE
+    }
+
+    /// `None` if nothing has changed.
+    pub fn into_changed(self) -> Option<Sketch<'static>> {
+        let Self { bytes, edits, place } = self;
+        let is_changed = edits.as_ref().is_none_or(|edits| !edits.is_empty());
+        is_changed.then(|| Sketch { bytes: bytes.into_owned().into(), edits, place })
+    }
+
+    /// The splices that turn the parsed bytes into the present ones, unless there are too many.
+    pub fn edits(&self) -> Option<impl Iterator<Item = (Range<usize>, &[u8])> + Clone> {
+        Some(self.edits.as_ref()?.iter().map(|(range, bytes)| (range.clone(), &**bytes)))
+    }
+
+    /// Tells whether a register changed. If so, the caller must mark the estimate as stale.
+    pub fn add(&mut self, element: &[u8]) -> Result<bool, Invalid> {
+        let hash = murmur_hash_64a(element);
+        let rest = hash >> INDEX_BITS | 1 << (u64::BITS - INDEX_BITS);
+        self.raise(hash as usize % REGISTERS, rest.trailing_zeros() as u8 + 1)
+    }
+
+    /// Raises the registers to those of `union`, which must include this one.
+    pub fn absorb(&mut self, union: &Union) -> Result<(), Invalid> {
+        if union.has_dense {
+            self.make_dense(&union.registers);
+        } else {
+            for (index, value) in union.registers.iter().enumerate().filter(|(_, v)| **v > 0) {
+                self.raise(index, *value)?;
+            }
+        }
+        self.mark_stale();
+        Ok(())
+    }
+
+    pub fn mark_stale(&mut self) {
+        self.splice(HEADER_LEN - 1..HEADER_LEN, &[self.bytes[HEADER_LEN - 1] | 0x80]);
+    }
+
+    pub fn cached_estimate(&self) -> Option<i64> {
+        let estimate = i64::from_le_bytes(*self.bytes[ESTIMATE_AT..].first_chunk()?);
+        (estimate >= 0).then_some(estimate)
+    }
+
+    /// Works the estimate out, and caches it.
+    pub fn estimate(&mut self) -> Result<i64, Invalid> {
+        let mut histogram = Histogram::default();
+        self.for_each_run(|run, value| histogram.add(value, run.len()))?;
+        let estimate = histogram.estimate();
+        self.splice(ESTIMATE_AT..HEADER_LEN, &estimate.to_le_bytes());
+        Ok(estimate)
+    }
+
+    #[inline]
+    fn for_each_run(&self, mut visit: impl FnMut(Range<usize>, u8)) -> Result<(), Invalid> {
+        if !self.is_dense() {
+            return sparse::for_each_run(&self.bytes[HEADER_LEN..], visit);
+        }
+        for (group, &[a, b, c]) in self.bytes[HEADER_LEN..].as_chunks().0.iter().enumerate() {
+            let word = u32::from_le_bytes([a, b, c, 0]);
+            for lane in 0..4 {
+                let index = group * 4 + lane;
+                visit(index..index + 1, (word >> (6 * lane)) as u8 & 0x3f);
+            }
+        }
+        Ok(())
+    }
+
+    fn raise(&mut self, index: usize, value: u8) -> Result<bool, Invalid> {
+        if !self.is_dense() {
+            if let Some(is_changed) = self.raise_sparse(index, value)? {
+                return Ok(is_changed);
+            }
+            let mut own = Union::default();
+            own.add(self)?;
+            self.make_dense(&own.registers);
+        }
+        let (at, shift) = (HEADER_LEN + index * 6 / 8, index * 6 % 8);
+        let len = if shift > 2 { 2 } else { 1 };
+        let word = u16::from_le_bytes([self.bytes[at], self.bytes[at + len - 1]]);
+        let is_raised = u16::from(value) > word >> shift & 0x3f;
+        if is_raised {
+            let word = word & !(0x3f << shift) | u16::from(value) << shift;
+            self.splice(at..at + len, &word.to_le_bytes()[..len]);
+        }
+        Ok(is_raised)
+    }
+
+    fn make_dense(&mut self, registers: &[u8; REGISTERS]) {
+        let mut bytes = Vec::with_capacity(DENSE_LEN);
+        bytes.extend_from_slice(&self.bytes[..HEADER_LEN]);
+        bytes[ENCODING_AT] = DENSE;
+        for group in registers.as_chunks::<4>().0 {
+            let word = group.iter().rev().fold(0, |word, value| word << 6 | u32::from(*value));
+            bytes.extend_from_slice(&word.to_le_bytes()[..3]);
+        }
+        (self.bytes, self.edits) = (bytes.into(), None);
+    }
+
+    fn splice(&mut self, range: Range<usize>, inserted: &[u8]) {
+        self.bytes.to_mut().splice(range.clone(), inserted.iter().copied());
+        self.edits.take_if(|edits| edits.len() > 4 + self.bytes.len() / EDIT_COST);
+        if let Some(edits) = &mut self.edits {
+            edits.push((range, inserted.into()));
+        }
+    }
+}
+
+/// The largest value of each register among some HyperLogLogs.
+pub struct Union {
+    registers: [u8; REGISTERS],
+    has_dense: bool,
+}
+
+impl Default for Union {
+    fn default() -> Self {
+        Self { registers: [0; REGISTERS], has_dense: false }
+    }
+}
+
+impl Union {
+    pub fn add(&mut self, sketch: &Sketch<'_>) -> Result<(), Invalid> {
+        self.has_dense |= sketch.is_dense();
+        sketch.for_each_run(|run, value| {
+            if value > 0 {
+                self.registers[run].iter_mut().for_each(|own| *own = value.max(*own));
+            }
+        })
+    }
+
+    pub fn estimate(&self) -> i64 {
+        let mut histogram = Histogram::default();
+        self.registers.iter().for_each(|value| histogram.add(*value, 1));
+        histogram.estimate()
+    }
+}
+
+/// Austin Appleby's MurmurHash64A, with the seed that the format fixes.
+fn murmur_hash_64a(bytes: &[u8]) -> u64 {
+    const SEED: u64 = 0xadc8_3b19;
+    let spread = |word: u64| word.wrapping_mul(0xc6a4_a793_5bd1_e995);
+    let fold = |word: u64| word ^ word >> 47;
+    let (words, rest) = bytes.as_chunks();
+    let mut hash = words.iter().fold(SEED ^ spread(bytes.len() as u64), |hash, word| {
+        spread(hash ^ spread(fold(spread(u64::from_le_bytes(*word)))))
+    });
+    if !rest.is_empty() {
+        hash = spread(hash ^ rest.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte)));
+    }
+    fold(spread(fold(hash)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whatever the bytes, nothing panics, and the edits lead to the result.
+    #[test]
+    fn edits_describe_every_change_even_to_damaged_strings() {
+        let (mut rng, mut sound) = (fastrand::Rng::with_seed(1), EMPTY.to_vec());
+        let (mut edited, mut refused) = (0, 0);
+        for round in 0..1500 {
+            let mut bytes = sound.clone();
+            let is_damaged = round % 2 == 1;
+            match rng.u8(..3) {
+                _ if !is_damaged => {}
+                0 => bytes.truncate(rng.usize(..bytes.len())),
+                1 => bytes.extend((0..rng.u8(1..4)).map(|_| rng.u8(..))),
+                _ => bytes[rng.usize(..sound.len())] = rng.u8(..),
+            }
+            let Ok(mut sketch) = Sketch::parse(bytes.clone().into()) else { continue };
+            let added = (0..3).try_for_each(|_| sketch.add(&rng.u64(..).to_le_bytes()).map(drop));
+            let result = added.and_then(|()| sketch.estimate());
+            assert!(result.is_ok() || is_damaged);
+            refused += usize::from(result.is_err());
+            if let Some(edits) = sketch.edits() {
+                edits.for_each(|(range, new)| drop(bytes.splice(range, new.iter().copied())));
+                assert_eq!(bytes, sketch.bytes());
+                edited += 1;
+            }
+            if !is_damaged {
+                sound = sketch.bytes().to_vec();
+            }
+        }
+        assert!(edited > 1000 && refused > 300, "{edited} edited, {refused} refused");
+        assert_eq!(sound.len(), DENSE_LEN);
+    }
+
+    #[test]
+    fn a_value_too_large_for_a_run_makes_the_string_dense() {
+        let mut sketch = Sketch::created();
+        assert_eq!((sketch.raise(5, 32), sketch.is_dense()), (Ok(true), false));
+        assert_eq!((sketch.raise(REGISTERS - 1, 33), sketch.is_dense()), (Ok(true), true));
+        let mut union = Union::default();
+        union.add(&sketch).unwrap();
+        assert_eq!((union.registers[5], union.registers[REGISTERS - 1]), (32, 33));
+    }
+}
