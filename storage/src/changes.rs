@@ -8,6 +8,8 @@ pub enum Change<'a> {
     Written { db: u32, key: &'a [u8] },
     /// The key's deadline had passed, and it was deleted.
     Expired { db: u32, key: &'a [u8] },
+    /// Fields of a hash had expired, and were removed. If they were its last, so was the key.
+    FieldsExpired { db: u32, key: &'a [u8], were_last: bool },
     /// The database was flushed or swapped.
     Replaced { db: u32 },
 }
@@ -16,6 +18,8 @@ pub enum Change<'a> {
 pub(crate) enum Cause {
     Written,
     Expired,
+    FieldsExpired,
+    LastFieldsExpired,
     Replaced,
 }
 
@@ -33,6 +37,8 @@ impl Changes {
             match cause {
                 Cause::Written => Change::Written { db, key },
                 Cause::Expired => Change::Expired { db, key },
+                Cause::FieldsExpired => Change::FieldsExpired { db, key, were_last: false },
+                Cause::LastFieldsExpired => Change::FieldsExpired { db, key, were_last: true },
                 Cause::Replaced => Change::Replaced { db },
             }
         })

@@ -21,8 +21,12 @@ use crate::row::{
     Chore, Id, Millis, RowKey, Slice, Table, U48_LEN, Value, read_u48, read_u64, u48,
 };
 use crate::session::Intent;
+use crate::tree::Tree;
 use crate::txn::Txn;
-use crate::types::Part;
+use crate::types::{Hash, Part};
+
+/// Expired elements that opening their key removes. The expirer sees to the rest.
+const EXPIRED_PER_OPEN: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -123,6 +127,8 @@ pub struct Entry {
     header: Option<Header>,
     body_start: usize,
     is_recorded: bool,
+    /// Elements that have expired but are still stored. They are never all of them.
+    pub(crate) expired_elements: u64,
 }
 
 impl Txn<'_> {
@@ -159,24 +165,20 @@ impl Txn<'_> {
     #[inline]
     pub(crate) fn open_row(&mut self, db: u32, row: RowKey) -> Result<Entry> {
         self.admit(&row, Intent::Read)?;
+        self.read_entry(db, row, true)
+    }
+
+    /// Whatever has expired is hidden, and also removed if that is wanted and possible.
+    #[inline]
+    fn read_entry(&mut self, db: u32, row: RowKey, removes_expired: bool) -> Result<Entry> {
         let value = self.get(&row)?;
-        let mut entry = Entry {
-            row,
-            db,
-            value: Value::ABSENT,
-            header: None,
-            body_start: 0,
-            is_recorded: false,
-        };
+        let mut entry = Entry::absent(db, row);
         let Some(value) = value else { return Ok(entry) };
         let (header, body_start) = Header::read(&value);
-        if !header.is_expired(self.now()) {
-            (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
-        } else if self.can_write(&entry.row) {
-            self.record(Cause::Expired, db, entry.name());
-            (entry.header, entry.is_recorded) = (Some(header), true);
-            entry.delete(self)?;
-            entry.is_recorded = false;
+        (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
+        if header.due().is_some_and(|due| due < self.now()) {
+            let may_write = removes_expired && self.can_write(&entry.row);
+            entry.expire(self, may_write)?;
         }
         Ok(entry)
     }
@@ -190,6 +192,19 @@ pub(crate) fn key_row(seed: u64, keyspace: Id, name: &[u8]) -> RowKey {
 }
 
 impl Entry {
+    #[inline]
+    fn absent(db: u32, row: RowKey) -> Self {
+        Self {
+            row,
+            db,
+            value: Value::ABSENT,
+            header: None,
+            body_start: 0,
+            is_recorded: false,
+            expired_elements: 0,
+        }
+    }
+
     pub fn name(&self) -> &[u8] {
         self.row.key_name()
     }
@@ -204,6 +219,12 @@ impl Entry {
 
     pub fn deadline(&self) -> Option<Millis> {
         self.header?.deadline
+    }
+
+    /// No element expires before this, though none need expire then.
+    #[inline]
+    pub fn element_deadline(&self) -> Option<Millis> {
+        self.header?.element_deadline
     }
 
     /// Whether the value has rows of its own, rather than being packed in the key's.
@@ -254,6 +275,41 @@ impl Entry {
     pub fn stored_size(&self, txn: &Txn<'_>) -> u64 {
         let parts = self.id().map(|id| txn.store.cold.disk_bytes_under(&RowKey::collection(id)));
         (self.row.len() + self.value.len()) as u64 + parts.unwrap_or(0)
+    }
+
+    /// Deals with a key that is due: it has expired, or some of its elements may have.
+    #[cold]
+    fn expire(&mut self, txn: &mut Txn<'_>, may_write: bool) -> Result<()> {
+        let cause = if self.header.is_some_and(|header| header.is_expired(txn.now())) {
+            Cause::Expired
+        } else {
+            self.expired_elements = Hash::count_expired(txn, self)?;
+            if self.expired_elements < Tree::len_of_key(self) {
+                return if may_write { self.remove_expired(txn, EXPIRED_PER_OPEN) } else { Ok(()) };
+            }
+            Cause::LastFieldsExpired
+        };
+        if may_write {
+            txn.record(cause, self.db, self.name());
+            self.unrecorded(|entry| entry.delete(txn).map(drop))
+        } else {
+            *self = Self::absent(self.db, self.row.clone());
+            Ok(())
+        }
+    }
+
+    /// Removes about `most` of the expired elements. The key must be writable.
+    pub(crate) fn remove_expired(&mut self, txn: &mut Txn<'_>, most: u64) -> Result<()> {
+        if self.expired_elements > 0 {
+            txn.record(Cause::FieldsExpired, self.db, self.name());
+        }
+        self.unrecorded(|entry| Hash::remove_expired(txn, entry, most))
+    }
+
+    /// Makes writes that are not to be listed as [`Cause::Written`].
+    fn unrecorded(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let was_recorded = std::mem::replace(&mut self.is_recorded, true);
+        write(self).map(|()| self.is_recorded = was_recorded)
     }
 
     /// Passes an absent key or one of `kind`.
@@ -394,6 +450,7 @@ impl Entry {
         self.record(txn)?;
         let bytes = header.map(Header::bytes).unwrap_or_default();
         (self.value, self.body_start) = (Value::from_parts(&[&bytes, body]), bytes.len());
+        self.expired_elements = 0;
         txn.put(&self.row, self.value.clone(), OnDisk::Unknown)?;
         self.account(txn, header)
     }

@@ -1,7 +1,9 @@
-//! Expires keys that nobody reads, by walking the index of deadlines.
+//! Expires keys and hash fields that nobody reads, by walking the index of deadlines.
 //!
 //! The index only says where to look. Opening the key under the lock decides, and deletes it with
 //! ordinary effects, so counts, watchers and recovery all agree.
+
+use std::time::Duration;
 
 use crate::entry::key_row;
 use crate::error::{Failure, Result, Stop};
@@ -13,6 +15,23 @@ use crate::txn::Txn;
 
 /// Keys expired in one hold of the lock.
 const BATCH_LEN: usize = 256;
+
+/// A hash with more expired fields than this loses them in steps, off the lock.
+const INLINE_FIELDS_MAX: u64 = 16;
+const STEP_FIELDS_MAX: usize = 512;
+
+/// After this many steps on one hash, other keys get their turn.
+const STEPS_MAX: usize = 64;
+
+/// Lets the clients that waited for a step's claim write before the next.
+const STEP_PAUSE: Duration = Duration::from_millis(1);
+
+enum Progress {
+    Done,
+    /// More of its fields have expired.
+    Partial,
+    Postponed,
+}
 
 fn due_of(index_row: &RowKey) -> Millis {
     read_u64(index_row.disk_key())
@@ -77,41 +96,78 @@ impl Store {
             locked.fill(misses);
             let mut too_long = Vec::new();
             waiting.retain(|(row, key)| {
+                if locked.is_overdue() {
+                    return true;
+                }
                 let result = locked.run(&mut session, Intent::Read, |txn| expire(txn, row, key));
                 match result {
-                    Ok(true) => committed(&mut locked),
+                    Ok(Progress::Done) => committed(&mut locked),
                     Err(Stop::Miss) => return true,
                     Err(Stop::Detach) => too_long.push((*row, key.clone())),
-                    Ok(false) | Err(_) => left = left.min(due_of(row)),
+                    Ok(_) | Err(_) => left = left.min(due_of(row)),
                 }
                 false
             });
             drop(locked);
             for (row, key) in too_long {
-                match self.run_detached(&mut session, Intent::Write, |txn| expire(txn, row, &key)) {
-                    Ok((_, mut locked)) => committed(&mut locked),
-                    Err(Stop::Failed(failure)) => return Err(failure),
-                    Err(_) => left = left.min(due_of(row)),
+                if !self.expire_in_steps(row, &key, committed)? {
+                    left = left.min(due_of(row));
                 }
             }
-            misses = session.take_misses();
-            self.load(&mut misses);
+            misses = Misses::default();
+            if session.miss_count() > 0 {
+                misses = session.take_misses();
+                self.load(&mut misses);
+            }
         }
         Ok(left)
     }
+
+    /// Tells whether the index row is dealt with.
+    fn expire_in_steps(
+        &self,
+        index_row: &RowKey,
+        key: &RowKey,
+        committed: &mut impl FnMut(&mut Locked<'_>),
+    ) -> Result<bool, Failure> {
+        for _ in 0..STEPS_MAX {
+            let step = |txn: &mut Txn<'_>| expire(txn, index_row, key);
+            let (progress, mut locked) =
+                match self.run_detached(&mut Session::default(), Intent::Write, step) {
+                    Ok(outcome) => outcome,
+                    Err(Stop::Failed(failure)) => return Err(failure),
+                    Err(_) => break,
+                };
+            committed(&mut locked);
+            match progress {
+                Progress::Done => return Ok(true),
+                Progress::Partial => locked.wait_for_room(),
+                Progress::Postponed => break,
+            }
+            drop(locked);
+            std::thread::sleep(STEP_PAUSE);
+        }
+        Ok(false)
+    }
 }
 
-/// Tells whether the index row is dealt with.
-fn expire(txn: &mut Txn<'_>, index_row: &RowKey, key: &RowKey) -> Result<bool> {
+fn expire(txn: &mut Txn<'_>, index_row: &RowKey, key: &RowKey) -> Result<Progress> {
     let Some(db) = txn.observe(|state| state.catalog.number_of(key.owner())) else {
         // The keyspace was flushed, and the sweeper has yet to get here.
         txn.delete(index_row)?;
-        return Ok(true);
+        return Ok(Progress::Done);
     };
     // The clock may have gone back, or a long command may be using the key.
     if due_of(index_row) >= txn.now() || !txn.can_write(key) {
-        return Ok(false);
+        return Ok(Progress::Postponed);
     }
-    txn.open_row(db, key.clone())?;
-    Ok(true)
+    let mut entry = txn.open_row(db, key.clone())?;
+    if entry.expired_elements > INLINE_FIELDS_MAX && txn.is_inline() {
+        return Err(Stop::Detach);
+    }
+    if entry.expired_elements > 0 {
+        let most = txn.options().scattered_edits_max().min(STEP_FIELDS_MAX);
+        entry.remove_expired(txn, INLINE_FIELDS_MAX.max(most as u64))?;
+    }
+    Ok(if entry.expired_elements > 0 { Progress::Partial } else { Progress::Done })
 }

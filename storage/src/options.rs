@@ -81,6 +81,11 @@ pub(crate) struct Budget {
 }
 
 impl Options {
+    /// The edits all over a tree that one transaction can hold. Each may rewrite a few nodes.
+    pub(crate) fn scattered_edits_max(&self) -> usize {
+        (self.budget().workspace / self.node_size / 4).max(8)
+    }
+
     pub(crate) fn budget(&self) -> Budget {
         let shared = self.memory.saturating_sub(FIXED_MEMORY);
         let dirty = self.dirty_size.unwrap_or((shared / 12).min(128 * MB));

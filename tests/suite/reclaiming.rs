@@ -38,6 +38,23 @@ fn unread_keys_expire_on_both_tiers_and_across_a_restart() -> Result<()> {
 }
 
 #[test]
+fn unread_hashes_go_with_their_last_fields() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let mut client = server.client()?;
+    for (key, len) in [("packed", 10), ("large", 3000)] {
+        let fields = || (0..len).map(|number: usize| number.to_string());
+        fill(&mut client, &format!("HSET {key}"), fields().map(|it| [it, "v".into()]))?;
+        for (lifetime, count) in [("1500", len), ("600", len / 2)] {
+            let head = ["HPEXPIRE", key, lifetime, "FIELDS", &count.to_string()].map(String::from);
+            client.call(&Vec::from_iter(head.into_iter().chain(fields().take(count))))?.items()?;
+        }
+    }
+    server.kill_and_restart()?;
+    let mut client = server.client()?;
+    wait_for("DBSIZE to fall", || Ok((client.run("DBSIZE")?.integer()? == 0).then_some(())))
+}
+
+#[test]
 fn a_deleted_hash_gives_its_space_back() -> Result<()> {
     gives_space_back("HSET large", "DEL large", false)
 }

@@ -108,7 +108,7 @@ fn hincrby(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let old = hash.get(txn, field)?.map_or(Some(0), |value| parse_i64(&value));
     let new =
         old.ok_or("ERR hash value is not an integer")?.checked_add(increment).ok_or(OVERFLOW)?;
-    hash.set(txn, field, itoa::Buffer::new().format(new).as_bytes())?;
+    hash.update(txn, field, itoa::Buffer::new().format(new).as_bytes())?;
     out.integer(new);
     Ok(())
 }
@@ -124,7 +124,7 @@ fn hincrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
         hash.get(txn, field)?.map_or(Some(LongDouble::ZERO), |value| LongDouble::parse(&value));
     let old = old.ok_or("ERR hash value is not a float")?;
     let new = old.checked_add(increment).ok_or(NOT_FINITE)?.to_text();
-    hash.set(txn, field, &new)?;
+    hash.update(txn, field, &new)?;
     out.bulk(new);
     Ok(())
 }
@@ -132,7 +132,7 @@ fn hincrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
 fn hgetall(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let hash = txn.hash(args.bytes()?)?;
     out.map(hash.len());
-    Ok(hash.each(txn, 0..hash.len(), |field, value| {
+    Ok(hash.each(txn, hash.all(), |field, value| {
         out.bulk(field);
         out.bulk(value);
     })?)
@@ -141,13 +141,13 @@ fn hgetall(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn hkeys(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let hash = txn.hash(args.bytes()?)?;
     out.array(hash.len());
-    Ok(hash.each_field(txn, 0..hash.len(), |field| out.bulk(field))?)
+    Ok(hash.each_field(txn, hash.all(), |field| out.bulk(field))?)
 }
 
 fn hvals(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let hash = txn.hash(args.bytes()?)?;
     out.array(hash.len());
-    Ok(hash.each(txn, 0..hash.len(), |_, value| out.bulk(value))?)
+    Ok(hash.each(txn, hash.all(), |_, value| out.bulk(value))?)
 }
 
 fn hrandfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
@@ -160,15 +160,17 @@ fn hrandfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
         None if hash.is_empty() => out.null(),
         None => {}
     }
+    let picker = hash.picker(txn)?;
     picks.each(txn, hash.len(), |txn, ranks| {
+        let span = picker.span(txn, ranks)?;
         if with_values {
-            hash.each(txn, ranks, |field, value| {
+            hash.each(txn, span, |field, value| {
                 out.pair();
                 out.bulk(field);
                 out.bulk(value);
             })?;
         } else {
-            hash.each_field(txn, ranks, |field| out.bulk(field))?;
+            hash.each_field(txn, span, |field| out.bulk(field))?;
         }
         out.check()
     })
@@ -179,11 +181,11 @@ fn hscan(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let hash = txn.hash(key)?;
     let scan = Scan::parse_unless(hash.is_empty(), cursor, args)?;
     scan.reply(out, |found| {
-        let (ranks, next) = hash.scan_ranks(txn, scan.cursor, scan.count)?;
+        let (span, next) = hash.scan_span(txn, scan.cursor, scan.count)?;
         if scan.omits_values {
-            hash.each_field(txn, ranks, |field| found.name(field))?;
+            hash.each_field(txn, span, |field| found.name(field))?;
         } else {
-            hash.each(txn, ranks, |field, value| found.pair(field, value))?;
+            hash.each(txn, span, |field, value| found.pair(field, value))?;
         }
         Ok(next)
     })

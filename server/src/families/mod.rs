@@ -7,11 +7,13 @@ mod connection;
 mod database;
 mod expiry;
 mod hash;
+mod hash_expiry;
 mod hyperloglog;
 mod info;
 mod keys;
 mod lcs;
 mod list;
+mod list_blocking;
 mod random;
 mod scan;
 mod sorted_set;
@@ -34,13 +36,13 @@ pub static FAMILIES: &[Family] = &[
     Family { name: "string", title: "Strings", commands: &[string::COMMANDS, lcs::COMMANDS] },
     Family { name: "bitmap", title: "Bitmaps", commands: &[bitmap::COMMANDS, bitfield::COMMANDS] },
     Family { name: "hyperloglog", title: "HyperLogLog", commands: &[hyperloglog::COMMANDS] },
-    Family { name: "hash", title: "Hashes", commands: &[hash::COMMANDS] },
+    Family { name: "hash", title: "Hashes", commands: &[hash::COMMANDS, hash_expiry::COMMANDS] },
     Family {
         name: "sorted-set",
         title: "Sorted sets",
         commands: &[sorted_set::COMMANDS, sorted_set::range::COMMANDS, sorted_set::pop::COMMANDS],
     },
-    Family { name: "list", title: "Lists", commands: &[list::COMMANDS] },
+    Family { name: "list", title: "Lists", commands: &[list::COMMANDS, list_blocking::COMMANDS] },
     Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {

@@ -135,8 +135,7 @@ impl List {
         from: End,
         most: u64,
     ) -> Result<u64> {
-        // Each removal may rewrite a few nodes, which stay in memory until the commit.
-        let in_place_max = (txn.options().budget().workspace / txn.options().node_size / 4).max(8);
+        let in_place_max = txn.options().scattered_edits_max();
         let (mut ranks, mut count, mut farthest) = (Vec::new(), 0, 0);
         self.find(txn, unwanted, from, u64::MAX, |rank| {
             (count, farthest) = (count + 1, rank);

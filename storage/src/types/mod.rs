@@ -11,7 +11,7 @@ mod string;
 use std::ops::Range;
 
 pub use self::bitmap::BitOperation;
-pub use self::hash::Hash;
+pub use self::hash::{Hash, Picker, Span};
 pub use self::list::{Elements, List, ListWriter};
 pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet, SortedSetBuilder};
 pub use self::string::Text;

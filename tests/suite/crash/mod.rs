@@ -3,6 +3,7 @@
 
 mod bulk;
 mod contended;
+mod lists;
 mod modelled;
 
 use std::collections::BTreeSet;
@@ -41,6 +42,7 @@ trait Workload: Sync {
 fn workloads() -> Vec<Box<dyn Workload>> {
     let mut workloads = modelled::workloads();
     workloads.extend(contended::workloads());
+    workloads.push(Box::new(lists::Jobs));
     workloads.retain(|workload| !workload.needs().iter().any(|name| is_missing(name)));
     workloads
 }

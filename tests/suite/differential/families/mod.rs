@@ -1,6 +1,7 @@
 //! The generators of every family. To add one, write its file and list it in `FAMILIES`.
 
 mod bitmaps;
+mod hash_expiry;
 mod hashes;
 mod hyperloglog;
 mod keys;
@@ -20,6 +21,7 @@ pub const FAMILIES: &[Family] = &[
     bitmaps::FAMILY,
     hyperloglog::FAMILY,
     hashes::FAMILY,
+    hash_expiry::FAMILY,
     lists::FAMILY,
     sorted_sets::FAMILY,
     sets::FAMILY,

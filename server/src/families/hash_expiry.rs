@@ -1,0 +1,153 @@
+//! Deadlines of hash fields.
+
+use thermocline_proto::number::parse_i64;
+use thermocline_storage::Millis;
+
+use super::expiry::{Unit, invalid_time};
+use super::prelude::*;
+
+const CHANGING: &str = "O(log n) for each field";
+const READING: &str = "O(fields), read together";
+const FIELDS: &str = "key FIELDS numfields field [field ...]";
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::write("hexpire", -6, |txn, args, out| expire(txn, args, out, Unit::Seconds)).fast()
+        .doc("key seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' lifetime in seconds.", CHANGING),
+    Command::write("hpexpire", -6, |txn, args, out| expire(txn, args, out, Unit::Millis)).fast()
+        .doc("key milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' lifetime in milliseconds.", CHANGING),
+    Command::write("hexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixSeconds)).fast()
+        .doc("key unix-time-seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in seconds.", CHANGING),
+    Command::write("hpexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).fast()
+        .doc("key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in milliseconds.", CHANGING),
+    Command::read("httl", -5, |txn, args, out| ttl(txn, args, out, Unit::Seconds)).fast()
+        .doc(FIELDS, "Returns fields' remaining seconds.", READING),
+    Command::read("hpttl", -5, |txn, args, out| ttl(txn, args, out, Unit::Millis)).fast()
+        .doc(FIELDS, "Returns fields' remaining milliseconds.", READING),
+    Command::read("hexpiretime", -5, |txn, args, out| ttl(txn, args, out, Unit::UnixSeconds)).fast()
+        .doc(FIELDS, "Returns fields' deadlines in seconds.", READING),
+    Command::read("hpexpiretime", -5, |txn, args, out| ttl(txn, args, out, Unit::UnixMillis)).fast()
+        .doc(FIELDS, "Returns fields' deadlines in milliseconds.", READING),
+    Command::write("hpersist", -5, persist).fast()
+        .doc(FIELDS, "Removes fields' deadlines.", CHANGING),
+];
+
+/// Redis's limit, in the year 4199.
+const DEADLINE_MAX: i64 = (1 << 46) - 1;
+
+// What is replied for each field.
+const NO_FIELD: i64 = -2;
+const NO_DEADLINE: i64 = -1;
+const REFUSED: i64 = 0;
+const CHANGED: i64 = 1;
+const DELETED: i64 = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    HasNone,
+    HasOne,
+    Later,
+    Earlier,
+}
+
+impl Condition {
+    fn allows(self, old: Option<Millis>, new: Millis) -> bool {
+        match self {
+            Self::HasNone => old.is_none(),
+            Self::HasOne => old.is_some(),
+            Self::Later => old.is_some_and(|old| new > old),
+            Self::Earlier => old.is_none_or(|old| new < old),
+        }
+    }
+}
+
+fn condition_and_fields(mut args: Args<'_>) -> Outcome<(Option<Condition>, Args<'_>)> {
+    let (mut condition, mut is_ambiguous, mut fields) = (None, false, None);
+    while let Some(word) = args.next() {
+        let given = match &*Keyword::of(word) {
+            b"NX" => Condition::HasNone,
+            b"XX" => Condition::HasOne,
+            b"GT" => Condition::Later,
+            b"LT" => Condition::Earlier,
+            b"FIELDS" if fields.is_some() => {
+                return Err("ERR FIELDS keyword specified multiple times".into());
+            }
+            b"FIELDS" if args.len() < 2 => {
+                return Err("ERR FIELDS requires at least numfields and one field argument".into());
+            }
+            b"FIELDS" => {
+                let count = parse_i64(args.bytes()?).filter(|it| (1..1 << 31).contains(it));
+                let count = count.ok_or("ERR Parameter `numFields` should be greater than 0")?;
+                fields = Some(args.split(count as usize).ok_or("ERR wrong number of arguments")?);
+                continue;
+            }
+            _ => return Err(Error::quoting("ERR unknown argument: ", word, "")),
+        };
+        is_ambiguous |= condition.replace(given).is_some_and(|earlier| earlier != given);
+    }
+    let fields = fields.ok_or("ERR missing FIELDS argument")?;
+    if is_ambiguous {
+        return Err("ERR Multiple condition flags specified".into());
+    }
+    Ok((condition, fields))
+}
+
+fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
+    let (mut hash, amount) = (txn.hash(args.bytes()?)?, args.integer()?);
+    if amount < 0 {
+        return Err("ERR invalid expire time, must be >= 0".into());
+    }
+    let new = unit.deadline(amount, txn.now()).filter(|deadline| *deadline <= DEADLINE_MAX);
+    let new = new.ok_or_else(|| invalid_time(args.command))? as Millis;
+    let (condition, fields) = condition_and_fields(args)?;
+    hash.prefetch(txn, fields.clone())?;
+    out.array(fields.len() as u64);
+    for field in fields {
+        out.integer(match hash.deadline(txn, field)? {
+            None => NO_FIELD,
+            Some(old) if condition.is_some_and(|condition| !condition.allows(old, new)) => REFUSED,
+            Some(_) if new <= txn.now() => hash.remove(txn, field).map(|_| DELETED)?,
+            Some(_) => hash.set_deadline(txn, field, Some(new)).map(|()| CHANGED)?,
+        });
+    }
+    Ok(())
+}
+
+/// Reads `FIELDS numfields`, which must leave exactly the fields.
+fn fields(mut args: Args<'_>) -> Outcome<Args<'_>> {
+    if !args.eat("FIELDS") {
+        return Err("ERR Mandatory argument FIELDS is missing or not at the right position".into());
+    }
+    if args.at_least(1, "ERR Number of fields must be a positive integer")? != args.len() as u64 {
+        return Err("ERR The `numfields` parameter must match the number of arguments".into());
+    }
+    Ok(args)
+}
+
+fn ttl(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
+    let (hash, fields) = (txn.hash(args.bytes()?)?, fields(args)?);
+    hash.prefetch(txn, fields.clone())?;
+    out.array(fields.len() as u64);
+    for field in fields {
+        out.integer(match hash.deadline(txn, field)? {
+            None => NO_FIELD,
+            Some(None) => NO_DEADLINE,
+            Some(Some(at)) => (at - unit.origin(txn.now())).div_ceil(unit.millis()) as i64,
+        });
+    }
+    Ok(())
+}
+
+fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (mut hash, fields) = (txn.hash(args.bytes()?)?, fields(args)?);
+    hash.prefetch(txn, fields.clone())?;
+    out.array(fields.len() as u64);
+    for field in fields {
+        out.integer(match hash.deadline(txn, field)? {
+            None => NO_FIELD,
+            Some(None) => NO_DEADLINE,
+            Some(Some(_)) => hash.set_deadline(txn, field, None).map(|()| CHANGED)?,
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Deadlines of fields.
+//!
+//! The key's header holds a time before which no field expires. Once that has passed, opening the
+//! key counts the expired fields, which takes one descent of the tree of deadlines. Readers leave
+//! those out, so removing them can wait for a transaction that may write, and can go in steps.
+//!
+//! A packed hash has no such tree. It loses all its expired fields at once, before any other write.
+
+use super::{Hash, INDEX, PACKED, deadline_of, has_passed, remove_sub_keyed, split_packed};
+use crate::entry::Entry;
+use crate::error::Result;
+use crate::row::{Millis, U48_LEN, read_u48, u48};
+use crate::tree::{Buffer, Direction, Order, Tree};
+use crate::txn::Txn;
+use crate::types::names;
+
+const DEADLINES: Tree<'_> = Tree::named(b"d", Order::Sorted);
+
+fn packed_deadline(item: &[u8]) -> Option<Millis> {
+    deadline_of(split_packed(item).1)
+}
+
+impl Hash {
+    /// Notes that a field's deadline has changed.
+    #[inline]
+    pub(super) fn reschedule(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        old: Option<Millis>,
+        new: Option<Millis>,
+    ) -> Result<()> {
+        if old == new {
+            return Ok(());
+        }
+        let entry = &mut self.entry;
+        if entry.is_sub_keyed() {
+            let name = names::item(txn, field);
+            let item = |deadline| Buffer::from_iter(u48(deadline).into_iter().chain(name.clone()));
+            if let Some(item) = old.map(item) {
+                let spot = DEADLINES.find_known(txn, entry, &item)?;
+                DEADLINES.remove(txn, entry, spot)?;
+            }
+            if let Some(item) = new.map(item) {
+                let spot = DEADLINES.find(txn, entry, &item)?;
+                DEADLINES.insert(txn, entry, spot, &[&item])?;
+            }
+        }
+        if new.is_some_and(|new| entry.element_deadline().is_none_or(|first| new < first)) {
+            entry.edit_header(txn, |header| header.element_deadline = new)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn count_expired(txn: &mut Txn<'_>, entry: &Entry) -> Result<u64> {
+        let now = txn.now();
+        if entry.is_sub_keyed() {
+            return Ok(DEADLINES.find(txn, entry, &u48(now))?.rank);
+        }
+        txn.spend(Tree::len_of_key(entry) / 64)?;
+        let deadlines = Tree::packed_items(entry.body()).map(packed_deadline);
+        Ok(deadlines.filter(|deadline| has_passed(*deadline, now)).count() as u64)
+    }
+
+    /// Removes up to `most` expired fields, or all if the hash is packed. It must have others.
+    pub(crate) fn remove_expired(txn: &mut Txn<'_>, entry: &mut Entry, most: u64) -> Result<()> {
+        let first = if entry.is_sub_keyed() {
+            let count = entry.expired_elements.min(most);
+            DEADLINES.remove_range(txn, entry, 0..count, |txn, entry, item| {
+                remove_sub_keyed(txn, entry, &item[U48_LEN..])
+            })?;
+            entry.expired_elements -= count;
+            DEADLINES.at(txn, entry, 0)?.item().map(read_u48)
+        } else {
+            let now = txn.now();
+            for _ in 0..std::mem::take(&mut entry.expired_elements) {
+                let is_expired = |item: &[u8]| has_passed(packed_deadline(item), now);
+                let spot = PACKED.search_packed(txn, entry, is_expired)?;
+                PACKED.remove(txn, entry, spot)?;
+            }
+            Tree::packed_items(entry.body()).filter_map(packed_deadline).min()
+        };
+        if first == entry.element_deadline() {
+            return Ok(());
+        }
+        entry.edit_header(txn, |header| header.element_deadline = first)
+    }
+
+    /// Visits the rank that each expired field has among all that are stored.
+    pub(super) fn each_expired_rank(
+        &self,
+        txn: &mut Txn<'_>,
+        mut visit: impl FnMut(u64),
+    ) -> Result<()> {
+        let entry = &self.entry;
+        if !entry.is_sub_keyed() {
+            let ranked = (0..).zip(Tree::packed_items(entry.body()));
+            let expired = ranked.filter(|(_, item)| has_passed(packed_deadline(item), txn.now()));
+            expired.for_each(|(rank, _)| visit(rank));
+            return Ok(());
+        }
+        txn.expect_work(entry.expired_elements)?;
+        let mut items = DEADLINES.cursor(0..entry.expired_elements, Direction::Forward);
+        while let Some(item) = items.next(txn, entry)? {
+            visit(INDEX.find_known(txn, entry, &item[U48_LEN..])?.rank);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,228 @@
+//! Hashes.
+//!
+//! ```text
+//! content    0 | value,  or  1 | deadline (6) | value
+//! packed     items, in order of insertion:  field length (varint) | field | content
+//! sub-keyed  a map row for each field:      content
+//!            items, in hash order:          position (6) | field
+//!            a tree of deadlines:           deadline (6) | position (6) | field
+//! ```
+//!
+//! Reading or overwriting a field touches its map row alone. The index serves whatever walks or
+//! picks fields.
+//!
+//! A field is absent from the moment that its deadline has passed, though it may stay stored for a
+//! while: see [`expiry`].
+
+mod expiry;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use smallvec::SmallVec;
+
+pub use self::walk::{Picker, Span};
+use super::names;
+use crate::entry::{Entry, Kind};
+use crate::error::Result;
+use crate::row::{Millis, Slice, U48_LEN, Value, read_u48, u48};
+use crate::tree::{Buffer, Order, Spot, Tree, push_sized, sized_at};
+use crate::txn::Txn;
+
+const PACKED: Tree<'_> = Tree::of_key(Kind::Hash, Order::Positional);
+const INDEX: Tree<'_> = Tree::of_key(Kind::Hash, Order::Sorted);
+
+pub struct Hash {
+    entry: Entry,
+}
+
+impl Txn<'_> {
+    #[inline]
+    pub fn hash(&mut self, key: &[u8]) -> Result<Hash> {
+        Hash::of(self.open(key)?)
+    }
+}
+
+/// The field and the content of a packed item.
+#[inline]
+fn split_packed(item: &[u8]) -> (&[u8], &[u8]) {
+    let field = sized_at(item, 0);
+    (&item[field.clone()], &item[field.end..])
+}
+
+/// What comes before the value in a content.
+#[inline]
+fn stamp(deadline: Option<Millis>) -> SmallVec<[u8; 8]> {
+    let mut stamp = SmallVec::from_slice(&[u8::from(deadline.is_some())]);
+    deadline.inspect(|deadline| stamp.extend_from_slice(&u48(*deadline)));
+    stamp
+}
+
+#[inline]
+fn stamp_len(content: &[u8]) -> usize {
+    1 + usize::from(content[0]) * U48_LEN
+}
+
+#[inline]
+fn deadline_of(content: &[u8]) -> Option<Millis> {
+    (content[0] != 0).then(|| read_u48(&content[1..]))
+}
+
+/// Like a key, a field is still alive in the millisecond of its deadline.
+#[inline]
+fn has_passed(deadline: Option<Millis>, now: Millis) -> bool {
+    deadline.is_some_and(|deadline| deadline < now)
+}
+
+impl Hash {
+    #[inline]
+    pub fn of(entry: Entry) -> Result<Self> {
+        Ok(Self { entry: entry.expect(Kind::Hash)? })
+    }
+
+    pub fn len(&self) -> u64 {
+        self.stored_len() - self.entry.expired_elements
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.entry.exists()
+    }
+
+    /// Call this before using many fields.
+    pub fn prefetch<'f>(
+        &self,
+        txn: &mut Txn<'_>,
+        fields: impl ExactSizeIterator<Item = &'f [u8]>,
+    ) -> Result<()> {
+        names::prefetch(txn, &self.entry, fields)
+    }
+
+    pub fn get(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Option<Slice>> {
+        Ok(self.content(txn, field)?.map(|content| {
+            let len = stamp_len(&content);
+            content.skip(len)
+        }))
+    }
+
+    /// `None` if there is no such field.
+    pub fn deadline(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Option<Option<Millis>>> {
+        Ok(self.content(txn, field)?.map(|content| deadline_of(&content)))
+    }
+
+    /// Leaves the field without a deadline. Tells whether it is new.
+    pub fn set(&mut self, txn: &mut Txn<'_>, field: &[u8], value: &[u8]) -> Result<bool> {
+        self.store(txn, field, value, None)
+    }
+
+    /// Like [`Hash::set`], but the field keeps its deadline.
+    pub fn update(&mut self, txn: &mut Txn<'_>, field: &[u8], value: &[u8]) -> Result<bool> {
+        let may_have_one = self.entry.element_deadline().is_some();
+        let deadline = if may_have_one { self.deadline(txn, field)?.flatten() } else { None };
+        self.store(txn, field, value, deadline)
+    }
+
+    /// Sets or removes the deadline of a field, if that exists. It must lie ahead, and below 2^48.
+    pub fn set_deadline(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<()> {
+        let Some(content) = self.content(txn, field)? else { return Ok(()) };
+        let (old, old_stamp_len) = (deadline_of(&content), stamp_len(&content));
+        if !self.entry.is_sub_keyed() {
+            return self.store(txn, field, &content[old_stamp_len..], deadline).map(drop);
+        }
+        drop(content);
+        let row = names::map_row(txn, &self.entry, field);
+        self.entry.splice_part(txn, &row, 0..old_stamp_len, &stamp(deadline))?;
+        self.reschedule(txn, field, old, deadline)
+    }
+
+    /// Tells whether the field existed.
+    pub fn remove(&mut self, txn: &mut Txn<'_>, field: &[u8]) -> Result<bool> {
+        if !self.entry.is_sub_keyed() {
+            let spot = self.search_packed(txn, field)?;
+            if spot.item().is_none() {
+                return Ok(false);
+            }
+            return PACKED.remove(txn, &mut self.entry, spot).map(|()| true);
+        }
+        let Some(deadline) = self.deadline(txn, field)? else { return Ok(false) };
+        if self.len() == 1 {
+            return self.entry.delete(txn);
+        }
+        self.reschedule(txn, field, deadline, None)?;
+        let item = names::item(txn, field);
+        remove_sub_keyed(txn, &mut self.entry, &item).map(|()| true)
+    }
+
+    /// Counts expired fields too.
+    fn stored_len(&self) -> u64 {
+        Tree::len_of_key(&self.entry)
+    }
+
+    /// The content of a field that has not expired.
+    #[inline]
+    fn content(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Option<Slice>> {
+        let content = if self.entry.is_sub_keyed() {
+            txn.get(&names::map_row(txn, &self.entry, field))?.map(Slice::from)
+        } else {
+            let spot = self.search_packed(txn, field)?;
+            let start = spot.item().map(|item| sized_at(item, 0).end);
+            start.map(|start| spot.into_item().skip(start))
+        };
+        Ok(content.filter(|content| !has_passed(deadline_of(content), txn.now())))
+    }
+
+    /// Tells whether the field is new.
+    fn store(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        value: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<bool> {
+        if !self.entry.is_sub_keyed() {
+            let (spot, limit) = (self.search_packed(txn, field)?, txn.options().packed_hash);
+            let is_new = spot.item().is_none();
+            if field.len().max(value.len()) <= limit.element_size
+                && self.len() + u64::from(is_new) <= limit.entries as u64
+            {
+                let mut name = Buffer::new();
+                push_sized(&mut name, &[field]);
+                let edit = if is_new { Tree::insert } else { Tree::replace };
+                edit(PACKED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
+                return self.reschedule(txn, field, None, deadline).map(|()| is_new);
+            }
+            let body = INDEX.restart_unpacked(txn, &mut self.entry)?;
+            for (field, content) in Tree::packed_items(&body).map(split_packed) {
+                self.store(txn, field, &content[stamp_len(content)..], deadline_of(content))?;
+            }
+        }
+        let row = names::map_row(txn, &self.entry, field);
+        let old = txn.get(&row)?.map(|content| deadline_of(&content));
+        if old.is_none() {
+            let item = names::item(txn, field);
+            let spot = INDEX.find(txn, &self.entry, &item)?;
+            INDEX.insert(txn, &mut self.entry, spot, &[&item])?;
+        }
+        self.entry.put_part(txn, &row, Value::from_parts(&[&stamp(deadline), value]))?;
+        self.reschedule(txn, field, old.flatten(), deadline)?;
+        let had_expired = has_passed(old.flatten(), txn.now());
+        self.entry.expired_elements -= u64::from(had_expired);
+        Ok(old.is_none() || had_expired)
+    }
+
+    #[inline]
+    fn search_packed(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Spot> {
+        PACKED.search_packed(txn, &self.entry, |item| names::is_same(split_packed(item).0, field))
+    }
+}
+
+/// Removes a field's map row and its `item` in the index.
+fn remove_sub_keyed(txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
+    entry.put_part(txn, &entry.part_row(super::Part::Map, item, &[]), Value::ABSENT)?;
+    let spot = INDEX.find_known(txn, entry, item)?;
+    INDEX.remove(txn, entry, spot)
+}

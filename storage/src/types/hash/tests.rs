@@ -1,0 +1,113 @@
+//! No expirer runs here unless a test calls it, so expired fields stay stored.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::*;
+use crate::testing::TestStore;
+use crate::{Change, Intent, Session};
+
+const KEY: &[u8] = b"h";
+
+fn name(number: u32) -> Vec<u8> {
+    number.to_string().into()
+}
+
+/// A hash of `len` fields, of which every third lives on, half of those with a deadline.
+fn mostly_expired(len: u32) -> (TestStore, BTreeSet<Vec<u8>>) {
+    let store = TestStore::with(|options| options.node_size = 64);
+    store.write(|txn| {
+        let (mut hash, now) = (txn.hash(KEY)?, txn.now());
+        for number in 0..len {
+            let lifetime = [None, Some(0), Some(0), Some(1 << 30), Some(0), Some(0)];
+            hash.set(txn, &name(number), b"v")?;
+            let deadline = lifetime[number as usize % 6].map(|lifetime| now + lifetime);
+            hash.set_deadline(txn, &name(number), deadline)?;
+        }
+        Ok(())
+    });
+    std::thread::sleep(Duration::from_millis(3));
+    (store, (0..len).step_by(3).map(name).collect())
+}
+
+fn assert_holds(txn: &mut Txn<'_>, live: &BTreeSet<Vec<u8>>) -> Result<()> {
+    let (hash, mut walked, mut picked) = (txn.hash(KEY)?, Vec::new(), Vec::new());
+    assert_eq!(hash.len(), live.len() as u64);
+    hash.each_field(txn, hash.all(), |field| walked.push(field.to_vec()))?;
+    assert_eq!(&BTreeSet::from_iter(walked.clone()), live);
+    let picker = hash.picker(txn)?;
+    for rank in 0..hash.len() {
+        let span = picker.span(txn, rank..rank + 1)?;
+        hash.each(txn, span, |field, _| picked.push(field.to_vec()))?;
+    }
+    assert_eq!(picked, walked);
+    for field in (0..30).map(name) {
+        assert_eq!(hash.get(txn, &field)?.is_some(), live.contains(&field));
+    }
+    Ok(())
+}
+
+#[test]
+fn expired_fields_are_hidden_whether_or_not_the_reader_may_write() {
+    for len in [100, 900] {
+        let (store, live) = mostly_expired(len);
+        let read = |txn: &mut Txn<'_>| assert_holds(txn, &live);
+        let ((), locked) = store.run_detached(&mut Session::default(), Intent::Read, read).unwrap();
+        assert!(locked.changes().is_empty());
+        drop(locked);
+        store.write(read);
+    }
+}
+
+#[test]
+fn writes_take_expired_fields_for_absent() {
+    let (store, mut live) = mostly_expired(900);
+    store.write(|txn| {
+        let mut hash = txn.hash(KEY)?;
+        assert!(hash.set(txn, &name(1), b"w")? && hash.update(txn, &name(2), b"w")?);
+        assert_eq!(hash.deadline(txn, &name(2))?, Some(None));
+        assert!(!hash.remove(txn, &name(4))?);
+        Ok(())
+    });
+    live.extend([name(1), name(2)]);
+    store.write(|txn| assert_holds(txn, &live));
+    store.write(|txn| {
+        let mut hash = txn.hash(KEY)?;
+        live.iter().try_for_each(|field| hash.remove(txn, field).map(drop))
+    });
+    assert_eq!(store.write(|txn| Ok(txn.key_counts(0).keys)), 0);
+}
+
+#[test]
+fn the_expirer_removes_fields_in_steps_and_says_so() {
+    let (store, live) = mostly_expired(3000);
+    let mut steps = 0;
+    let count_step = |locked: &mut crate::Locked<'_>| {
+        let expected = Change::FieldsExpired { db: 0, key: KEY, were_last: false };
+        assert!(locked.changes().iter().all(|change| change == expected));
+        steps += usize::from(!locked.changes().is_empty());
+    };
+    store.expire_due(count_step).unwrap();
+    assert_eq!(steps, 4);
+    store.write(|txn| {
+        let hash = txn.hash(KEY)?;
+        assert!(txn.changes().is_empty());
+        assert_eq!(hash.stored_len(), live.len() as u64);
+        assert!(hash.entry.element_deadline() > Some(txn.now()));
+        assert_holds(txn, &live)
+    });
+}
+
+#[test]
+fn a_deadline_that_was_lifted_changes_nothing_when_it_passes() {
+    let store = TestStore::with(|_| {});
+    store.write(|txn| {
+        let mut hash = txn.hash(KEY)?;
+        hash.set(txn, b"f", b"v")?;
+        hash.set_deadline(txn, b"f", Some(txn.now()))?;
+        hash.set(txn, b"f", b"w")
+    });
+    std::thread::sleep(Duration::from_millis(3));
+    store.expire_due(|locked| assert!(locked.changes().is_empty())).unwrap();
+    assert_eq!(store.write(|txn| Ok(txn.hash(KEY)?.get(txn, b"f")?)).as_deref(), Some(&b"w"[..]));
+}

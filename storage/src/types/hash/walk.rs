@@ -1,0 +1,140 @@
+//! Walking and picking fields, leaving out those that have expired but are still stored.
+
+use std::ops::Range;
+
+use super::{Hash, INDEX, deadline_of, has_passed, split_packed, stamp_len};
+use crate::error::{Result, Stop};
+use crate::row::RowKey;
+use crate::tree::Direction;
+use crate::txn::{PREFETCH_MAX, Txn};
+use crate::types::{Part, names};
+
+/// Bounds the memory of a [`Picker`].
+const BLOCKS_MAX: u64 = 1 << 16;
+
+/// A stretch of a hash, in an order that only a write changes.
+pub struct Span(Range<u64>);
+
+impl Hash {
+    pub fn all(&self) -> Span {
+        Span(0..self.stored_len())
+    }
+
+    /// One step of `HSCAN`, and the next cursor.
+    pub fn scan_span(&self, txn: &mut Txn<'_>, cursor: u64, count: u64) -> Result<(Span, u64)> {
+        let (ranks, next) = names::scan_ranks(txn, INDEX, &self.entry, cursor, count)?;
+        Ok((Span(ranks), next))
+    }
+
+    pub fn each_field(
+        &self,
+        txn: &mut Txn<'_>,
+        span: Span,
+        mut visit: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        if !self.entry.is_sub_keyed() || self.entry.expired_elements > 0 {
+            return self.each(txn, span, |field, _| visit(field));
+        }
+        let mut items = INDEX.cursor(span.0, Direction::Forward);
+        while let Some(item) = items.next(txn, &self.entry)? {
+            visit(names::name_of(item));
+        }
+        Ok(())
+    }
+
+    /// Visits each field with its value.
+    pub fn each(
+        &self,
+        txn: &mut Txn<'_>,
+        span: Span,
+        mut visit: impl FnMut(&[u8], &[u8]),
+    ) -> Result<()> {
+        let now = txn.now();
+        self.each_stored(txn, span.0, |field, content| {
+            if !has_passed(deadline_of(content), now) {
+                visit(field, &content[stamp_len(content)..]);
+            }
+        })
+    }
+
+    /// Visits each field with its content, whether or not it has expired.
+    fn each_stored(
+        &self,
+        txn: &mut Txn<'_>,
+        ranks: Range<u64>,
+        mut visit: impl FnMut(&[u8], &[u8]),
+    ) -> Result<()> {
+        let mut items = INDEX.cursor(ranks.clone(), Direction::Forward);
+        if !self.entry.is_sub_keyed() {
+            while let Some((field, content)) = items.next(txn, &self.entry)?.map(split_packed) {
+                visit(field, content);
+            }
+            return Ok(());
+        }
+        txn.expect_work(ranks.end - ranks.start)?;
+        let (prefix, mut rows) = (self.entry.part_row(Part::Map, &[], &[]), Vec::<RowKey>::new());
+        loop {
+            while rows.len() < PREFETCH_MAX
+                && let Some(item) = items.next(txn, &self.entry)?
+            {
+                rows.push(prefix.join(&[item]));
+            }
+            if rows.is_empty() {
+                return Ok(());
+            }
+            txn.prefetch(rows.iter().cloned())?;
+            for row in rows.drain(..) {
+                let content =
+                    txn.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;
+                txn.spend(content.len() as u64 / 1024)?;
+                visit(names::name_of(&row[prefix.len()..]), &content);
+            }
+        }
+    }
+
+    /// Costs nothing unless expired fields are stored, and then a descent for each of those.
+    pub fn picker(&self, txn: &mut Txn<'_>) -> Result<Picker<'_>> {
+        let (len, mut live_before) = (self.stored_len(), Vec::new());
+        let block_len = len.div_ceil(BLOCKS_MAX).max(16);
+        if self.entry.expired_elements > 0 {
+            txn.spend(len / block_len / 256)?;
+            let mut expired = vec![0; len.div_ceil(block_len) as usize];
+            self.each_expired_rank(txn, |rank| expired[(rank / block_len) as usize] += 1)?;
+            let mut live = 0;
+            for expired in expired {
+                live_before.push(live);
+                live += block_len - expired;
+            }
+        }
+        Ok(Picker { hash: self, block_len, live_before })
+    }
+}
+
+/// Finds fields by their ranks among the [`Hash::len`] live ones.
+pub struct Picker<'a> {
+    hash: &'a Hash,
+    block_len: u64,
+    /// For each block of stored fields, the live ones before it. Empty if all are live.
+    live_before: Vec<u64>,
+}
+
+impl Picker<'_> {
+    pub fn span(&self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<Span> {
+        if self.live_before.is_empty() || ranks.is_empty() {
+            return Ok(Span(ranks));
+        }
+        Ok(Span(self.stored_rank(txn, ranks.start)?..self.stored_rank(txn, ranks.end - 1)? + 1))
+    }
+
+    fn stored_rank(&self, txn: &mut Txn<'_>, rank: u64) -> Result<u64> {
+        let block = self.live_before.partition_point(|before| *before <= rank) - 1;
+        let (start, now) = (block as u64 * self.block_len, txn.now());
+        let end = self.hash.stored_len().min(start + self.block_len);
+        let (mut live, mut stored_rank) = (self.live_before[block], start);
+        self.hash.each_stored(txn, start..end, |_, content| {
+            live += u64::from(!has_passed(deadline_of(content), now));
+            stored_rank += u64::from(live <= rank);
+        })?;
+        Ok(stored_rank)
+    }
+}
