@@ -67,6 +67,6 @@ fn condition(d: &mut Draft) -> &mut Draft {
 
 /// Each database's `dbN:keys=…,expires=…`. What follows on its line is an estimate.
 fn key_counts(info: &Reply) -> Option<Vec<Vec<&str>>> {
-    let lines = info.text().ok()?.lines().filter(|line| line.starts_with("db"));
+    let lines = info.text().ok()?.lines().filter(|line| line.contains(":keys="));
     Some(lines.map(|line| line.split(',').take(2).collect()).collect())
 }
