@@ -1,5 +1,6 @@
 //! Tests of the `thermocline` binary, from outside. `tests/README.md` says how to extend them.
 
+mod algebra;
 mod crash;
 mod differential;
 mod lifecycle;
@@ -11,3 +12,4 @@ mod scans;
 mod settings;
 mod support;
 mod transcripts;
+mod uniformity;

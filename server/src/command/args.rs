@@ -85,6 +85,15 @@ impl<'a> Args<'a> {
         number.filter(|number| *number >= min).ok_or(message.into())
     }
 
+    /// The count of a pop, if there is one. It must be the last argument.
+    pub fn optional_count(mut self) -> Outcome<Option<u64>> {
+        match self.len() {
+            0 => Ok(None),
+            1 => self.at_least(0, "ERR value is out of range, must be positive").map(Some),
+            _ => Err(Error::SYNTAX),
+        }
+    }
+
     /// An integer within Redis's stated bounds, with the error that names them.
     pub fn within(&mut self, min: i64, max: i64) -> Outcome<i64> {
         match self.integer()? {

@@ -7,6 +7,7 @@ use thermocline_storage::Direction;
 use thermocline_storage::End::{self, Back, Front};
 use thermocline_storage::types::List;
 
+use super::ordered::{multi_pop, ranks};
 use super::prelude::*;
 use crate::command::integer;
 
@@ -67,14 +68,6 @@ pub(super) fn end(args: &mut Args<'_>) -> Outcome<End> {
 fn rank(index: i64, len: u64) -> Option<u64> {
     let rank = if index < 0 { len.checked_add_signed(index)? } else { index as u64 };
     (rank < len).then_some(rank)
-}
-
-/// The ranks from index `start` to index `stop`, as far as they exist.
-fn ranks(start: i64, stop: i64, len: u64) -> Range<u64> {
-    let absolute = |index: i64| if index < 0 { index + len as i64 } else { index };
-    let clamped = |rank: i64| rank.clamp(0, len as i64) as u64;
-    let start = clamped(absolute(start));
-    start..clamped(absolute(stop).saturating_add(1)).max(start)
 }
 
 fn reply_with(
@@ -165,13 +158,8 @@ pub(super) struct MultiPop<'a> {
 }
 
 impl<'a> MultiPop<'a> {
-    pub fn parse(mut args: Args<'a>) -> Outcome<Self> {
-        let key_count = args.at_least(1, "ERR numkeys should be greater than 0")?;
-        let (keys, end) = (args.split(key_count as usize).ok_or(Error::SYNTAX)?, end(&mut args)?);
-        let has_count = args.len() > 1 && args.eat("COUNT");
-        let count =
-            if has_count { args.at_least(1, "ERR count should be greater than 0")? } else { 1 };
-        args.end().map(|()| Self { keys, end, count })
+    pub fn parse(args: Args<'a>) -> Outcome<Self> {
+        multi_pop(args, end).map(|(keys, end, count)| Self { keys, end, count })
     }
 
     /// Tells whether there was anything to pop. If not, nothing is replied.

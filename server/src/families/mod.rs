@@ -1,6 +1,7 @@
 //! The commands. Each file declares its own in a `COMMANDS` list, above their handlers.
 
 mod admin;
+mod algebra;
 mod bitfield;
 mod bitmap;
 mod connection;
@@ -14,8 +15,10 @@ mod keys;
 mod lcs;
 mod list;
 mod list_blocking;
+mod ordered;
 mod random;
 mod scan;
+mod set;
 mod sorted_set;
 mod string;
 
@@ -40,9 +43,15 @@ pub static FAMILIES: &[Family] = &[
     Family {
         name: "sorted-set",
         title: "Sorted sets",
-        commands: &[sorted_set::COMMANDS, sorted_set::range::COMMANDS, sorted_set::pop::COMMANDS],
+        commands: &[
+            sorted_set::COMMANDS,
+            sorted_set::range::COMMANDS,
+            sorted_set::pop::COMMANDS,
+            algebra::SORTED_SET_COMMANDS,
+        ],
     },
     Family { name: "list", title: "Lists", commands: &[list::COMMANDS, list_blocking::COMMANDS] },
+    Family { name: "set", title: "Sets", commands: &[set::COMMANDS, algebra::SET_COMMANDS] },
     Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {

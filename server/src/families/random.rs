@@ -2,16 +2,13 @@
 
 use std::ops::Range;
 
-use foldhash::HashMap;
+use thermocline_storage::sample;
 
 use super::prelude::*;
 
 /// The most picks that may repeat. Their number does not depend on the data, so nothing else
 /// would bound the reply.
 const REPEATING_MAX: u64 = 100_000_000;
-
-/// Up to this many distinct picks also come in random order, which takes memory for each.
-const SHUFFLED_MAX: u64 = 1 << 16;
 
 /// The count of `HRANDFIELD` and its kin: distinct picks if positive, independent ones if negative.
 #[derive(Clone, Copy)]
@@ -57,24 +54,8 @@ impl Picks {
         let mut pick = |rank: u64| visit(txn, rank..rank + 1);
         if self.0 < 0 {
             (0..count).try_for_each(|_| pick(rng.u64(..len)))
-        } else if count <= SHUFFLED_MAX {
-            // A Fisher-Yates shuffle that stores only the places it has disturbed.
-            let mut moved = HashMap::<u64, u64>::default();
-            (0..count).try_for_each(|index| {
-                let displaced = moved.remove(&index).unwrap_or(index);
-                match rng.u64(index..len) {
-                    other if other == index => pick(displaced),
-                    other => pick(moved.insert(other, displaced).unwrap_or(other)),
-                }
-            })
         } else {
-            // Each rank is taken with the chance: picks still wanted over ranks still left.
-            let mut wanted = count;
-            (0..len).try_for_each(|rank| {
-                let is_taken = rng.u64(..len - rank) < wanted;
-                wanted -= u64::from(is_taken);
-                if is_taken { pick(rank) } else { Ok(()) }
-            })
+            sample(rng, len, count).try_for_each(pick)
         }
     }
 }

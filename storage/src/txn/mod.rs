@@ -152,6 +152,11 @@ impl<'a> Txn<'a> {
         self.is_inline() && self.session.loads < LOADS_MAX
     }
 
+    /// Whether rows have been loaded for the command, and more can be.
+    pub(crate) fn has_missed(&self) -> bool {
+        self.may_load() && self.session.loads > 0
+    }
+
     /// The number of rows missed so far, which [`Stop::Miss`] would have loaded.
     pub fn miss_count(&self) -> usize {
         self.session.miss_count()

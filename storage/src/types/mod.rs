@@ -1,18 +1,22 @@
 //! The data types. Each is a view of an open key: a missing key reads as an empty value, the first
 //! write creates it, and a collection's key goes with its last element.
 
+mod algebra;
 mod bitmap;
 mod hash;
 mod list;
 mod names;
+mod set;
 mod sorted_set;
 mod string;
 
 use std::ops::Range;
 
+pub use self::algebra::{Algebra, Combine, Operation};
 pub use self::bitmap::BitOperation;
 pub use self::hash::{Hash, Picker, Span};
 pub use self::list::{Elements, List, ListWriter};
+pub use self::set::{Members, Set, SetBuilder};
 pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet, SortedSetBuilder};
 pub use self::string::Text;
 use crate::entry::{Entry, Kind};
@@ -43,6 +47,7 @@ pub(crate) fn remove_range(txn: &mut Txn<'_>, entry: Entry, ranks: Range<u64>) -
     match entry.kind() {
         Some(Kind::SortedSet) => SortedSet::of(entry)?.remove_range(txn, ranks),
         Some(Kind::List) => List::of(entry)?.remove_range(txn, ranks),
+        Some(Kind::Set) => Set::of(entry)?.resume_pop(txn, ranks),
         // The key has expired since.
         None => Ok(()),
         Some(_) => Err(Stop::inconsistent("a removal names a key of another type")),

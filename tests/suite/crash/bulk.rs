@@ -1,5 +1,6 @@
 //! A command that writes tens of thousands of members, killed midway, is there whole or not at all.
 
+use std::collections::BTreeSet;
 use std::thread;
 use std::time::Instant;
 
@@ -32,6 +33,38 @@ fn zremrangebyrank() -> Result<()> {
     is_atomic(&["COPY source target REPLACE"], "ZREMRANGEBYRANK target 500 -501", |source| {
         [&source[..500], &source[MEMBERS - 500..]].concat()
     })
+}
+
+#[test]
+fn spop() -> Result<()> {
+    let settings = [("maxmemory", "64mb"), ("max-dirty-size", "32kb")];
+    let mut server = Server::start(Program::Thermocline, &settings)?;
+    let (mut client, mut rng) = (server.client()?, Rng::with_seed(seed()?));
+    fill(&mut client, "SADD source", (0..MEMBERS).map(|number| [format!("m{number}")]))?;
+    let (reset, pop) = ("SUNIONSTORE target source", format!("SPOP target {}", MEMBERS / 2));
+    client.run(reset)?.integer()?;
+    let start = Instant::now();
+    let popped = client.run(&pop)?;
+    let duration = start.elapsed();
+    server.kill_and_restart()?;
+    let gone = server.client()?.run("SDIFF source target")?;
+    ensure!(BTreeSet::from_iter(gone.items()?) == BTreeSet::from_iter(popped.items()?));
+    ensure!(gone.items()?.len() == MEMBERS / 2);
+
+    for kill in 0..knob("THERMOCLINE_KILLS", 3)? {
+        client = server.client()?;
+        client.run(reset)?.integer()?;
+        client.send(&pop.split(' ').collect::<Vec<_>>());
+        client.flush()?;
+        thread::sleep(duration.mul_f64(rng.f64()));
+        server.kill_and_restart()?;
+        client = server.client()?;
+        let left = client.run("SCARD target")?.integer()?;
+        ensure!([MEMBERS, MEMBERS / 2].contains(&(left as usize)), "kill {kill} left {left}");
+        ensure!(client.run("SINTERCARD 2 source target")?.integer()? == left);
+        verify_key_count(&mut client)?;
+    }
+    Ok(())
 }
 
 /// `reset` prepares the key `target`, and `command` turns it into `result` of the key `source`.

@@ -1,12 +1,16 @@
 //! Sorted sets: taking members from either end.
 
 use thermocline_storage::Direction::{self, Backward, Forward};
+use thermocline_storage::Kind;
 use thermocline_storage::types::SortedSet;
 
 use super::Listing;
+use crate::blocking::{Block, Timeout};
+use crate::families::ordered::multi_pop;
 use crate::families::prelude::*;
 
 const POPPING: &str = "O(log n + count)";
+const BEFORE_TIMEOUT: &[Keys] = &[Keys::span(1, -2, 1, Access::ReadWrite)];
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -16,6 +20,12 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [count]", "Removes and returns the members with the highest scores.", POPPING),
     Command::write("zmpop", -4, zmpop).keys(&[Keys::counted(1, Access::ReadWrite)])
         .doc("numkeys key [key ...] MIN | MAX [COUNT count]", "Pops from the first sorted set that has members.", POPPING),
+    Command::write("bzpopmin", -3, |txn, args, out| bzpop(txn, args, out, Forward)).fast().keys(BEFORE_TIMEOUT)
+        .doc("key [key ...] timeout", "Pops the member with the lowest score, or waits for one.", "O(log n)"),
+    Command::write("bzpopmax", -3, |txn, args, out| bzpop(txn, args, out, Backward)).fast().keys(BEFORE_TIMEOUT)
+        .doc("key [key ...] timeout", "Pops the member with the highest score, or waits for one.", "O(log n)"),
+    Command::write("bzmpop", -5, bzmpop).keys(&[Keys::counted(2, Access::ReadWrite)])
+        .doc("timeout numkeys key [key ...] MIN | MAX [COUNT count]", "Pops from the first sorted set that has members, or waits for one.", POPPING),
 ];
 
 /// Replies with `count` members, which `set` must have, and removes them. This ends the command.
@@ -33,22 +43,18 @@ fn take(
 }
 
 fn zpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, direction: Direction) -> Outcome {
-    let key = args.bytes()?;
-    let (count, listing) = match args.len() {
-        0 => (1, Listing::Flat),
-        1 => (args.at_least(0, "ERR value is out of range, must be positive")?, Listing::Paired),
-        _ => return Err(Error::SYNTAX),
-    };
-    let set = txn.sorted_set(key)?;
-    let count = count.min(set.len());
+    let (key, count) = (args.bytes()?, args.optional_count()?);
+    let (set, listing) = (txn.sorted_set(key)?, count.map_or(Listing::Flat, |_| Listing::Paired));
+    let count = count.unwrap_or(1).min(set.len());
     listing.begin(out, count);
     take(txn, out, set, (direction, count), listing)
 }
 
 fn first_with_members<'k>(
     txn: &mut Txn<'_>,
-    keys: impl Iterator<Item = &'k [u8]>,
+    keys: Args<'k>,
 ) -> Outcome<Option<(&'k [u8], SortedSet)>> {
+    txn.prefetch_keys(keys.clone())?;
     for key in keys {
         let set = txn.sorted_set(key)?;
         if !set.is_empty() {
@@ -58,24 +64,51 @@ fn first_with_members<'k>(
     Ok(None)
 }
 
-fn zmpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let key_count = args.at_least(1, "ERR numkeys should be greater than 0")?;
-    let keys = args.split(key_count as usize).ok_or(Error::SYNTAX)?;
-    let direction = match &*Keyword::of(args.bytes()?) {
-        b"MIN" => Forward,
-        b"MAX" => Backward,
-        _ => return Err(Error::SYNTAX),
-    };
-    let has_count = args.eat("COUNT");
-    let count = if has_count { args.at_least(1, "ERR count should be greater than 0")? } else { 1 };
-    args.end()?;
-    let Some((key, set)) = first_with_members(txn, keys)? else {
-        out.null_array();
-        return Ok(());
-    };
+fn end(args: &mut Args<'_>) -> Outcome<Direction> {
+    match args.keyword().as_deref() {
+        Some(b"MIN") => Ok(Forward),
+        Some(b"MAX") => Ok(Backward),
+        _ => Err(Error::SYNTAX),
+    }
+}
+
+/// Tells whether there was anything to pop. If not, nothing is replied.
+fn take_from_first(
+    txn: &mut Txn<'_>,
+    out: &mut Output,
+    (keys, direction, count): (Args<'_>, Direction, u64),
+) -> Outcome<bool> {
+    let Some((key, set)) = first_with_members(txn, keys)? else { return Ok(false) };
     let count = count.min(set.len());
     out.array(2);
     out.bulk(key);
     Listing::Nested.begin(out, count);
-    take(txn, out, set, (direction, count), Listing::Nested)
+    take(txn, out, set, (direction, count), Listing::Nested).map(|()| true)
+}
+
+fn zmpop(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    if !take_from_first(txn, out, multi_pop(args, end)?)? {
+        out.null_array();
+    }
+    Ok(())
+}
+
+fn bzmpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (timeout, pop) = (args.bytes()?, multi_pop(args, end)?);
+    let (timeout, keys) = (Timeout::seconds(timeout)?, pop.0.clone());
+    if take_from_first(txn, out, pop)? {
+        return Ok(());
+    }
+    Block::on(keys, Kind::SortedSet, timeout).wait(out)
+}
+
+fn bzpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, direction: Direction) -> Outcome {
+    let keys = args.split(args.len() - 1).ok_or(Error::Arity)?;
+    let timeout = Timeout::seconds(args.bytes()?)?;
+    let Some((key, set)) = first_with_members(txn, keys.clone())? else {
+        return Block::on(keys, Kind::SortedSet, timeout).wait(out);
+    };
+    out.array(3);
+    out.bulk(key);
+    take(txn, out, set, (direction, 1), Listing::Flat)
 }

@@ -8,6 +8,7 @@ use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuild
 
 use super::Listing;
 use crate::command::integer;
+use crate::families::ordered;
 use crate::families::prelude::*;
 
 const LISTING: &str = "O(log n + members returned), at any offset";
@@ -67,12 +68,7 @@ impl<'a> Bounds<'a> {
 
     fn ranks(self, txn: &mut Txn<'_>, set: &SortedSet) -> Outcome<Range<u64>> {
         Ok(match self {
-            Self::Ranks(first, last) => {
-                let len = set.len() as i64;
-                let place = |index: i64| if index < 0 { index + len } else { index };
-                let start = place(first).clamp(0, len);
-                start as u64..place(last).saturating_add(1).clamp(start, len) as u64
-            }
+            Self::Ranks(start, stop) => ordered::ranks(start, stop, set.len()),
             Self::Scores(min, max) => set.ranks_by_score(txn, min, max)?,
             Self::Names(min, max) => set.ranks_by_name(txn, min, max)?,
         })

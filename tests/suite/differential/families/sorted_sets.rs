@@ -12,6 +12,8 @@ const NAMES: Pool = Pool::Private("lex");
 
 const EVERYTHING: &str = "ZRANGE KEY 0 -1 WITHSCORES";
 
+const BRIEFLY: &str = "0.001";
+
 pub const FAMILY: Family = Family {
     name: "sorted-sets",
     pool: BOARDS,
@@ -28,10 +30,10 @@ pub const FAMILY: Family = Family {
         (3, "ZREMRANGEBYSCORE", Exact, |d| scores(board(d), Order::Up)),
         (3, "ZPOPMIN", Scores, |d| board(d).maybe(60, |d| d.integer(0..=10))),
         (3, "ZPOPMAX", Scores, |d| board(d).maybe(60, |d| d.integer(0..=10))),
-        (3, "ZMPOP", Scores, |d| {
-            d.counted_keys(board);
-            d.word_of(&["MIN", "MAX"]).options(60, &[|d| d.word("COUNT").integer(1..=10)])
-        }),
+        (3, "ZMPOP", Scores, multi_pop),
+        (1, "BZPOPMIN", Scores, |d| d.few(board).arg(BRIEFLY)),
+        (1, "BZPOPMAX", Scores, |d| d.few(board).arg(BRIEFLY)),
+        (1, "BZMPOP", Scores, |d| multi_pop(d.arg(BRIEFLY))),
         (5, "ZCARD", Exact, board),
         (6, "ZSCORE", Scores, |d| board(d).member()),
         (4, "ZMSCORE", Scores, |d| board(d).many_in(Flood, Draft::member)),
@@ -75,6 +77,11 @@ fn board(d: &mut Draft) -> &mut Draft {
 
 fn with_scores(d: &mut Draft) -> &mut Draft {
     d.flag(50, &["WITHSCORES"])
+}
+
+fn multi_pop(d: &mut Draft) -> &mut Draft {
+    d.counted_keys(board);
+    d.word_of(&["MIN", "MAX"]).options(60, &[|d| d.word("COUNT").integer(1..=10)])
 }
 
 fn add_options(d: &mut Draft) -> &mut Draft {

@@ -1,0 +1,284 @@
+//! Union, intersection and difference of sets and sorted sets, within a bound on memory.
+//!
+//! An input is used in one of two ways. *Merged* inputs are read whole into a [`Sorter`], which
+//! brings each member's occurrences together. What comes out are *candidates*, which are then looked
+//! up, a batch at a time, in the *probed* inputs. A union merges everything. The other operations
+//! probe whatever is much larger than their first input, so they cost what that one costs.
+//!
+//! Either way a member's scores are combined in the order of the inputs, which is Redis's order.
+
+mod input;
+
+use std::ops::Range;
+
+use indexmap::IndexMap;
+use thermocline_proto::number::parse_i64;
+
+use self::input::Input;
+use super::names;
+use crate::error::Result;
+use crate::options::KB;
+use crate::row::read_u64;
+use crate::sorter::Sorter;
+use crate::txn::{PREFETCH_MAX, Txn};
+
+/// About this many members can be merged for the price of one probe.
+const MERGED_PER_PROBE: u64 = 8;
+
+const BATCH_LEN_MAX: usize = PREFETCH_MAX;
+const BATCH_BYTES_MAX: usize = 128 * KB;
+
+/// A union of packed inputs with up to this many members needs no sorting.
+const SMALL_UNION_MAX: u64 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Union,
+    Intersection,
+    /// What the first input has and no other does.
+    Difference,
+}
+
+/// What becomes of a member's several scores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Combine {
+    Sum,
+    Min,
+    Max,
+}
+
+fn zero_if_nan(score: f64) -> f64 {
+    if score.is_nan() { 0.0 } else { score }
+}
+
+pub struct Algebra<'k> {
+    pub combine: Combine,
+    /// The result is cut short after this many members.
+    pub limit: u64,
+    operation: Operation,
+    is_scored: bool,
+    inputs: Vec<Input<'k>>,
+}
+
+type Visit<'v> = dyn FnMut(&mut Txn<'_>, &[u8], f64) -> Result<()> + 'v;
+
+impl<'k> Algebra<'k> {
+    /// Opens `keys`, which must hold sets, or if `is_scored`, sets or sorted sets.
+    pub fn open(
+        txn: &mut Txn<'_>,
+        operation: Operation,
+        keys: impl ExactSizeIterator<Item = &'k [u8]> + Clone,
+        is_scored: bool,
+    ) -> Result<Self> {
+        txn.prefetch_keys(keys.clone())?;
+        let mut room = txn.options().budget().workspace / 4;
+        let inputs =
+            keys.map(|key| Input::open(txn, key, is_scored, &mut room)).collect::<Result<_>>()?;
+        Ok(Self { combine: Combine::Sum, limit: u64::MAX, operation, is_scored, inputs })
+    }
+
+    /// What each input's scores are multiplied by.
+    pub fn weights(&mut self) -> impl ExactSizeIterator<Item = &mut f64> {
+        self.inputs.iter_mut().map(|input| &mut input.weight)
+    }
+
+    /// Visits each member of the result once, and returns their number. `visit` must not write to
+    /// any input.
+    pub fn run(
+        mut self,
+        txn: &mut Txn<'_>,
+        mut visit: impl FnMut(&mut Txn<'_>, &[u8], f64) -> Result<()>,
+    ) -> Result<u64> {
+        match self.operation {
+            Operation::Difference => {}
+            Operation::Union if !self.is_scored => {}
+            _ => self.inputs.sort_by_key(|input| input.len),
+        }
+        if self.operation != Operation::Union && self.inputs.first().is_some_and(|it| it.len == 0) {
+            return Ok(0);
+        }
+        self.inputs.retain(|input| input.len > 0);
+        let merged_count = arrange(&mut self.inputs, self.operation, self.limit);
+        let (merged, probed) = self.inputs.split_at(merged_count);
+        let mut candidates = Candidates {
+            algebra: &self,
+            probed,
+            bytes: Vec::new(),
+            batch: Vec::new(),
+            offered: 0,
+            found: 0,
+            visit: &mut visit,
+        };
+        let total: u64 = merged.iter().map(|input| input.len).sum();
+        match merged {
+            [] => {}
+            [only] if probed.is_empty() || !is_worth_sorting(only, self.limit) => {
+                only.each(txn, |txn, member, score| {
+                    candidates.offer(txn, member, self.fold(None, only, score))
+                })?;
+            }
+            _ if self.operation == Operation::Union
+                && total <= SMALL_UNION_MAX
+                && merged.iter().all(|input| input.is_packed) =>
+            {
+                self.unite_in_memory(txn, &mut candidates)?;
+            }
+            _ => {
+                txn.expect_work(total)?;
+                self.merge(txn, merged, &mut candidates)?;
+            }
+        }
+        candidates.settle(txn)?;
+        Ok(candidates.found)
+    }
+
+    /// A member's score `so_far`, joined by its `score` in `input`. Infinity times zero, and the
+    /// sum of both infinities, count as zero exactly where they do in Redis.
+    #[inline]
+    fn fold(&self, so_far: Option<f64>, input: &Input<'_>, score: f64) -> f64 {
+        let mut score = score * input.weight;
+        let Some(so_far) = so_far else { return zero_if_nan(score) };
+        if self.operation == Operation::Union {
+            score = zero_if_nan(score);
+        }
+        match self.combine {
+            Combine::Sum => zero_if_nan(so_far + score),
+            Combine::Min if score < so_far => score,
+            Combine::Max if score > so_far => score,
+            _ => so_far,
+        }
+    }
+
+    /// Gives members in the order of a small set: of insertion, or for integers, of value.
+    fn unite_in_memory(&self, txn: &mut Txn<'_>, candidates: &mut Candidates<'_>) -> Result<()> {
+        let mut union = IndexMap::<Box<[u8]>, Option<f64>, foldhash::fast::RandomState>::default();
+        for input in &self.inputs {
+            input.each(txn, |_, member, score| {
+                let so_far = union.entry(member.into()).or_default();
+                *so_far = Some(self.fold(*so_far, input, score));
+                Ok(true)
+            })?;
+        }
+        if !self.is_scored && union.keys().all(|member| parse_i64(member).is_some()) {
+            union.sort_by_cached_key(|member, _| parse_i64(member));
+        }
+        union.iter().try_for_each(|(member, score)| {
+            candidates.offer(txn, member, score.unwrap_or_default()).map(drop)
+        })
+    }
+
+    /// Candidates come in hash order, which is that of a large input's rows.
+    fn merge(
+        &self,
+        txn: &mut Txn<'_>,
+        inputs: &[Input<'_>],
+        candidates: &mut Candidates<'_>,
+    ) -> Result<()> {
+        let mut sorter = Sorter::new(txn);
+        for (index, input) in (0u64..).zip(inputs) {
+            input.each(txn, |txn, member, score| {
+                let value = [index.to_be_bytes(), score.to_be_bytes()];
+                sorter.push(txn, &[&names::item(txn, member)], value.as_flattened()).map(|()| true)
+            })?;
+        }
+        let mut records = sorter.finish(txn)?;
+        let (mut record, mut item) = (records.next_record()?, Vec::new());
+        while let Some((key, _)) = record {
+            key.clone_into(&mut item);
+            let (mut score, mut occurrences, mut last_index) = (None, 0, 0);
+            while let Some((_, value)) = record.filter(|(key, _)| *key == item) {
+                last_index = read_u64(value) as usize;
+                let own = f64::from_bits(read_u64(&value[8..]));
+                score = Some(self.fold(score, &inputs[last_index], own));
+                occurrences += 1;
+                record = records.next_record()?;
+            }
+            let is_candidate = match self.operation {
+                Operation::Union => true,
+                Operation::Intersection => occurrences == inputs.len(),
+                Operation::Difference => last_index == 0,
+            };
+            if let Some(score) = score.filter(|_| is_candidate)
+                && !candidates.offer(txn, names::name_of(&item), score)?
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Sorting has to read everything first, which does not pay for one batch or for a low limit.
+fn is_worth_sorting(first: &Input<'_>, limit: u64) -> bool {
+    first.len > BATCH_LEN_MAX as u64 && limit > first.len / MERGED_PER_PROBE
+}
+
+/// Puts the inputs that are to be merged before those to be probed, and returns their number.
+fn arrange(inputs: &mut [Input<'_>], operation: Operation, limit: u64) -> usize {
+    let Some((first, others)) = inputs.split_first_mut() else { return 0 };
+    let mut affordable = first.len * MERGED_PER_PROBE;
+    1 + match operation {
+        Operation::Union => others.len(),
+        _ if !is_worth_sorting(first, limit) => 0,
+        // Few members survive many inputs, so the allowance is for all of them together.
+        Operation::Intersection => others
+            .iter()
+            .map_while(|other| affordable.checked_sub(other.len).map(|left| affordable = left))
+            .count(),
+        Operation::Difference => {
+            others.sort_by_key(|other| other.len);
+            others.partition_point(|other| other.len <= affordable)
+        }
+    }
+}
+
+/// Members on their way to the result, if the probed inputs let them.
+struct Candidates<'a> {
+    algebra: &'a Algebra<'a>,
+    probed: &'a [Input<'a>],
+    bytes: Vec<u8>,
+    /// Where each member is in `bytes`, and its score so far.
+    batch: Vec<(Range<usize>, f64)>,
+    offered: u64,
+    found: u64,
+    visit: &'a mut Visit<'a>,
+}
+
+impl Candidates<'_> {
+    /// Tells whether more are wanted.
+    #[inline]
+    fn offer(&mut self, txn: &mut Txn<'_>, member: &[u8], score: f64) -> Result<bool> {
+        self.batch.push((self.bytes.len()..self.bytes.len() + member.len(), score));
+        self.bytes.extend_from_slice(member);
+        self.offered += 1;
+        // Under a low limit batches start small, and grow if few candidates get through.
+        let worthwhile = (self.algebra.limit - self.found).max(self.offered / 2);
+        if self.batch.len() as u64 >= worthwhile.min(BATCH_LEN_MAX as u64)
+            || self.bytes.len() >= BATCH_BYTES_MAX
+        {
+            self.settle(txn)?;
+        }
+        Ok(self.found < self.algebra.limit)
+    }
+
+    fn settle(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        let Self { algebra, bytes, batch, .. } = self;
+        for input in self.probed {
+            if batch.is_empty() {
+                break;
+            }
+            let members = batch.iter().map(|(span, _)| &bytes[span.clone()]);
+            let mut scores = input.scores(txn, members)?.into_iter();
+            batch.retain_mut(|(_, so_far)| {
+                let score = scores.next().flatten();
+                score.inspect(|score| *so_far = algebra.fold(Some(*so_far), input, *score));
+                score.is_some() == (algebra.operation == Operation::Intersection)
+            });
+        }
+        batch.truncate((algebra.limit - self.found) as usize);
+        self.found += batch.len() as u64;
+        batch.drain(..).try_for_each(|(span, score)| (self.visit)(txn, &bytes[span], score))?;
+        bytes.clear();
+        Ok(())
+    }
+}
