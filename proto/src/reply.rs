@@ -165,6 +165,16 @@ pub trait ReplyWriter {
     }
 }
 
+impl ReplyWriter for (Protocol, Vec<u8>) {
+    fn protocol(&self) -> Protocol {
+        self.0
+    }
+
+    fn raw(&mut self, bytes: &[u8]) {
+        self.1.extend_from_slice(bytes);
+    }
+}
+
 /// Line breaks become spaces, so that a client's own text cannot forge a reply.
 fn text_line(writer: &mut (impl ReplyWriter + ?Sized), marker: &[u8], text: &[u8]) {
     writer.raw(marker);
@@ -180,16 +190,6 @@ fn text_line(writer: &mut (impl ReplyWriter + ?Sized), marker: &[u8], text: &[u8
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    impl ReplyWriter for (Protocol, Vec<u8>) {
-        fn protocol(&self) -> Protocol {
-            self.0
-        }
-
-        fn raw(&mut self, bytes: &[u8]) {
-            self.1.extend_from_slice(bytes);
-        }
-    }
 
     fn scored_member(protocol: Protocol) -> Vec<u8> {
         let mut out = (protocol, Vec::new());

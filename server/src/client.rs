@@ -1,14 +1,60 @@
 //! What the server remembers about one connection.
 
+use std::sync::Arc;
+
+use crate::channels::Subscriptions;
+use crate::command::{Queue, Undo};
+use crate::mailbox::{Mailbox, Push};
+use crate::server::Server;
+use crate::watches::Watched;
+
 pub struct Client {
-    pub id: u64,
+    pub mailbox: Arc<Mailbox>,
     pub name: Option<Vec<u8>>,
     /// No further request is run, and the connection closes once its replies are sent.
     pub is_closing: bool,
+    /// Present from `MULTI` to `EXEC`.
+    pub queue: Option<Queue>,
+    pub watched: Option<Watched>,
+    pub subscriptions: Subscriptions,
+    /// What the current command has published. It is posted when that commits.
+    pub outbox: Vec<(Arc<Mailbox>, Push)>,
+    /// Present while commands run inside another.
+    pub undo: Option<Vec<Undo>>,
 }
 
 impl Client {
-    pub fn new(id: u64) -> Self {
-        Self { id, name: None, is_closing: false }
+    pub fn new(mailbox: Arc<Mailbox>) -> Self {
+        Self {
+            mailbox,
+            name: None,
+            is_closing: false,
+            queue: None,
+            watched: None,
+            subscriptions: Subscriptions::default(),
+            outbox: Vec::new(),
+            undo: None,
+        }
+    }
+
+    pub fn id(&self) -> u64 {
+        self.mailbox.id
+    }
+
+    /// Whether the current command runs inside another, such as `EXEC`.
+    pub fn is_nested(&self) -> bool {
+        self.undo.is_some()
+    }
+
+    pub fn end_transaction(&mut self, server: &Server) {
+        self.queue = None;
+        server.watches.unwatch(self);
+    }
+
+    /// Ends all that the server keeps on the client's behalf.
+    pub fn reset(&mut self, server: &Server) {
+        self.name = None;
+        self.end_transaction(server);
+        server.channels.unsubscribe_all(self);
     }
 }

@@ -9,45 +9,110 @@ use std::task::{Context, Poll, ready};
 
 use thermocline_proto::reply::ReplyWriter;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::task::coop::consume_budget;
+use tokio::time::{Instant, timeout_at};
 
 use crate::client::Client;
 use crate::executor::Executor;
+use crate::mailbox::Mailbox;
 use crate::server::Server;
+
+/// A blocked client is read, to notice that it has gone, until it has sent this much more.
+const BLOCKED_INPUT_MAX: usize = 1 << 20;
 
 pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, server: Arc<Server>) {
     let id = server.counters.connections_received.fetch_add(1, Relaxed) + 1;
-    server.counters.connected_clients.fetch_add(1, Relaxed);
-    let mut connection = Connection { stream, executor: Executor::new(&server, Client::new(id)) };
+    let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let client = Client::new(Arc::new(Mailbox::new(id, waker)));
+    let mut connection = Connection { executor: Executor::new(&server, client), stream };
     if let Err(error) = connection.run().await {
         tracing::debug!(client = id, "connection lost: {error}");
     }
-    server.counters.connected_clients.fetch_sub(1, Relaxed);
 }
 
 struct Connection<'s, S> {
-    stream: S,
+    // First, so that the server has forgotten the client when that sees the socket close.
     executor: Executor<'s>,
+    stream: S,
 }
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
     async fn run(&mut self) -> io::Result<()> {
-        while !self.executor.client.is_closing && poll_fn(|cx| self.poll_receive(cx)).await? > 0 {
+        while !self.executor.client.is_closing {
             let parsed = self.executor.requests.parse();
+            let parsed_bytes = self.executor.requests.buffered_bytes();
             while self.executor.has_work() {
                 self.executor.run().await;
-                self.wait_for_journal().await;
-                if self.executor.output.is_long() {
+                self.release_output().await?;
+                if self.executor.is_blocked() {
+                    self.wait_until_served(parsed_bytes + BLOCKED_INPUT_MAX).await?;
+                }
+                if self.executor.output.is_long() && !self.executor.client.is_closing {
                     poll_fn(|cx| self.poll_make_room(cx)).await?;
                 }
             }
+            let has_more_input = self.executor.requests.buffered_bytes() > parsed_bytes;
             self.executor.clear();
             if let Err(error) = parsed
                 && !std::mem::replace(&mut self.executor.client.is_closing, true)
             {
                 self.executor.output.error(format!("ERR {error}"));
             }
+            if !has_more_input && !self.executor.client.is_closing {
+                poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
+                self.forward_mail().await?;
+            }
         }
+        self.executor.withdraw();
         poll_fn(|cx| self.poll_send(cx)).await
+    }
+
+    /// Never waits for the client to read, since others may be waiting for its turn to end.
+    async fn wait_until_served(&mut self, input_max: usize) -> io::Result<()> {
+        while self.executor.is_blocked() {
+            let deadline = self.executor.deadline();
+            let event = poll_fn(|cx| self.poll_event(cx, input_max));
+            let event = match deadline {
+                Some(deadline) => timeout_at(deadline, event).await.ok(),
+                None => Some(event.await),
+            };
+            event.transpose()?;
+            if self.executor.client.is_closing {
+                break;
+            }
+            self.forward_mail().await?;
+            if self.executor.has_turn() {
+                self.executor.take_turn().await;
+            } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+                self.executor.time_out();
+            }
+            self.release_output().await?;
+        }
+        Ok(())
+    }
+
+    async fn forward_mail(&mut self) -> io::Result<()> {
+        if !self.executor.client.mailbox.has_mail() {
+            return Ok(());
+        }
+        // Endless mail must not keep other tasks from running.
+        consume_budget().await;
+        self.executor.collect_mail();
+        self.release_output().await
+    }
+
+    /// Follows whatever adds to the output, before any of that is sent.
+    async fn release_output(&mut self) -> io::Result<()> {
+        if self.executor.is_lagging {
+            let client = self.executor.client.id();
+            tracing::warn!(client, "disconnecting a client that is too far behind its messages");
+            return Err(io::ErrorKind::QuotaExceeded.into());
+        }
+        self.wait_for_journal().await;
+        if self.executor.output.is_long() {
+            let _ = poll_fn(|cx| Poll::Ready(self.poll_make_room(cx))).await?;
+        }
+        Ok(())
     }
 
     /// No reply leaves before the journal holds what it observed.
@@ -61,11 +126,21 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
         }
     }
 
-    /// Sends replies until more input arrives. Many clients write a whole pipeline before they read
-    /// any of it, so a blocked send must not stop the reading.
-    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+    /// Sends replies until there is input, mail or a turn. Many clients write a whole pipeline before
+    /// they read any of it, so a blocked send must not stop the reading.
+    fn poll_event(&mut self, cx: &mut Context<'_>, input_max: usize) -> Poll<io::Result<()>> {
         let _ = self.poll_send(cx)?;
-        pin!(self.stream.read_buf(self.executor.requests.input())).poll(cx)
+        let Executor { requests, client, .. } = &mut self.executor;
+        if requests.buffered_bytes() < input_max
+            && let Poll::Ready(len) = pin!(self.stream.read_buf(requests.input())).poll(cx)?
+        {
+            client.is_closing |= len == 0;
+            return Poll::Ready(Ok(()));
+        }
+        if client.mailbox.has_mail() || self.executor.has_turn() {
+            return Poll::Ready(Ok(()));
+        }
+        Poll::Pending
     }
 
     /// Gets replies out of memory: to the client, or else to the spool while that has room.

@@ -1,18 +1,22 @@
 //! Thermocline's server: connections, commands and settings. It knows no byte layout on disk.
 
 pub mod blocking;
+mod channels;
 mod client;
 pub mod command;
 mod connection;
 mod executor;
 mod families;
+mod key_map;
 mod listener;
 mod logging;
+mod mailbox;
 mod memory;
 mod output;
 mod server;
 pub mod settings;
 mod startup;
+mod watches;
 
 pub use startup::serve;
 

@@ -222,6 +222,17 @@ impl Output {
         self.spool_len <= BACKLOG_MAX && self.spool_buffer(&[]).is_ok()
     }
 
+    pub fn unsent_len(&self) -> u64 {
+        let earlier: u64 = self.earlier.iter().map(Piece::len).sum();
+        earlier + self.buffer.len() as u64 - self.sent as u64
+    }
+
+    /// Takes all that was written to an output which neither spools nor sends.
+    pub fn take_buffer(&mut self) -> Vec<u8> {
+        debug_assert!(self.earlier.is_empty() && self.sent == 0);
+        std::mem::take(&mut self.buffer)
+    }
+
     /// The next bytes to send; empty once all are sent.
     pub fn unsent(&mut self) -> io::Result<&[u8]> {
         while self.earlier.pop_front_if(|piece| piece.len() == 0).is_some() {}

@@ -1,16 +1,21 @@
 //! What all connections share.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn};
 use tokio::sync::{Notify, Semaphore};
 
+use crate::blocking::Waiters;
+use crate::channels::Channels;
 use crate::logging::Logging;
+use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
 use crate::settings::Settings;
+use crate::watches::Watches;
 
 /// Each long command may hold a workspace, so their number is part of the memory bound.
 pub const LONG_COMMANDS_MAX: usize = 8;
@@ -19,6 +24,11 @@ pub struct Server {
     pub store: Arc<Store>,
     settings: RwLock<Arc<Settings>>,
     logging: Logging,
+    /// Every connected client, by id.
+    pub clients: Mutex<BTreeMap<u64, Arc<Mailbox>>>,
+    pub waiters: Waiters,
+    pub watches: Watches,
+    pub channels: Channels,
     pub resident_size: ResidentSize,
     pub counters: Counters,
     pub started_at: Instant,
@@ -31,7 +41,6 @@ pub struct Server {
 #[derive(Default)]
 pub struct Counters {
     pub connections_received: AtomicU64,
-    pub connected_clients: AtomicU64,
     pub commands_processed: AtomicU64,
 }
 
@@ -43,6 +52,10 @@ impl Server {
         port: u16,
     ) -> std::io::Result<Self> {
         Ok(Self {
+            clients: Mutex::default(),
+            waiters: Waiters::new(store.path()),
+            watches: Watches::default(),
+            channels: Channels::default(),
             store,
             settings: RwLock::new(Arc::new(settings)),
             logging,
@@ -68,7 +81,16 @@ impl Server {
     /// Follows every transaction, whoever ran it, within the same hold of the lock.
     #[inline]
     pub fn after_commit(&self, locked: &mut Locked<'_>) {
-        tracing::trace!(changes = locked.changes().len(), "committed");
+        self.announce(locked);
+        if self.waiters.count() > 0 && !locked.changes().is_empty() {
+            self.waiters.wake(self, locked);
+        }
+    }
+
+    /// The part of [`Server::after_commit`] that also follows the transaction of each waiter served.
+    #[inline]
+    pub fn announce(&self, locked: &mut Locked<'_>) {
+        self.watches.touch(locked);
     }
 }
 

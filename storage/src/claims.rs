@@ -2,11 +2,14 @@
 //!
 //! A long command's writes stay private until it commits, so short commands go on reading claimed
 //! keys and only wait to write them. Nobody waits while holding a claim, which rules out deadlock.
+//!
+//! A *reservation* keeps a key for a blocked client that cannot be served at once. Only sessions of
+//! that [`Rank`] or an earlier one may use the key, so the earliest holder never waits for another.
 
 use std::collections::HashMap;
 
 use crate::row::{RowHasher, RowKey};
-use crate::session::Intent;
+use crate::session::{Intent, Rank};
 
 #[derive(Default)]
 struct Claim {
@@ -20,6 +23,7 @@ struct Claim {
 #[derive(Default)]
 pub(crate) struct Claims {
     keys: HashMap<RowKey, Claim, RowHasher>,
+    reservations: HashMap<RowKey, Rank, RowHasher>,
     long_commands: usize,
     /// A command that changes whole databases is waiting for the long ones to end.
     is_draining: bool,
@@ -54,6 +58,23 @@ impl Claims {
     pub fn drain(&mut self) -> bool {
         self.is_draining = self.long_commands > 0;
         !self.is_draining
+    }
+
+    pub fn reserve(&mut self, key: RowKey, rank: Rank) {
+        self.reservations.insert(key, rank);
+    }
+
+    pub fn release(&mut self, key: &RowKey) {
+        self.reservations.remove(key);
+    }
+
+    pub fn has_reservations(&self) -> bool {
+        !self.reservations.is_empty()
+    }
+
+    #[inline]
+    pub fn is_reserved_before(&self, key: &RowKey, rank: Rank) -> bool {
+        self.has_reservations() && self.reservations.get(key).is_some_and(|holder| *holder < rank)
     }
 
     pub fn try_claim(&mut self, key: &RowKey, intent: Intent) -> bool {

@@ -46,7 +46,7 @@ pub use lock::{Locked, clock};
 pub use options::{Fsync, Options, PackedLimit};
 pub use row::{Millis, Slice};
 pub use sample::sample;
-pub use session::{Intent, Misses, Session};
+pub use session::{Intent, Misses, Rank, Session};
 pub use sorter::{Sorted, Sorter, check_scratch_room};
 pub use state::Counters;
 pub use store::{Stats, Store};

@@ -6,11 +6,13 @@ use std::time::{Instant, SystemTime};
 use parking_lot::MutexGuard;
 
 use crate::changes::Changes;
+use crate::entry::key_row;
 use crate::error::Stop;
 use crate::hot::Ticket;
+use crate::journal::Position;
 use crate::options::MB;
-use crate::row::Millis;
-use crate::session::{Intent, Misses, Obstacle, Session};
+use crate::row::{Millis, RowKey};
+use crate::session::{Intent, Misses, Obstacle, Rank, Session};
 use crate::state::State;
 use crate::store::Store;
 use crate::txn::Txn;
@@ -79,7 +81,10 @@ impl Store {
     pub fn poll_unblocked(&self, session: &Session, context: &Context<'_>) -> Poll<()> {
         let mut state = self.state.lock();
         let is_blocked = match &session.obstacle {
-            Some(Obstacle::Claim(key)) => state.claims.is_claimed(key),
+            Some(Obstacle::Claim(key)) => {
+                state.claims.is_claimed(key) || state.claims.is_reserved_before(key, session.rank)
+            }
+            Some(Obstacle::Reservations) => state.claims.has_reservations(),
             Some(Obstacle::LongCommands) => !state.claims.admits_long_command(),
             Some(Obstacle::Backlog) => state.is_backlogged(),
             None => false,
@@ -143,6 +148,29 @@ impl Locked<'_> {
         &self.state.changes
     }
 
+    /// Hands all that is committed to the journal, so that other clients may wait for it before this
+    /// hold ends. Returns the journal's end.
+    pub fn queue_log(&mut self) -> Position {
+        self.state.drain_log(|records| self.store.journal.append(records));
+        self.state.position()
+    }
+
+    /// Until [`Locked::release`], sessions after `rank` wait to use the key or change any database.
+    pub fn reserve(&mut self, db: u32, name: &[u8], rank: Rank) {
+        let key = self.key_row(db, name);
+        self.state.claims.reserve(key, rank);
+    }
+
+    pub fn release(&mut self, db: u32, name: &[u8]) {
+        let key = self.key_row(db, name);
+        self.state.claims.release(&key);
+        self.wake_blocked();
+    }
+
+    fn key_row(&self, db: u32, name: &[u8]) -> RowKey {
+        key_row(self.store.seed, self.state.catalog.databases[db as usize].keyspace, name)
+    }
+
     /// Adds loaded rows to the hot tier. None is evicted before this hold of the lock ends.
     pub fn fill(&mut self, misses: Misses) {
         self.state.counters.hot_misses += misses.loaded.len() as u64;
@@ -172,8 +200,8 @@ impl Locked<'_> {
     }
 
     fn end_hold(&mut self) {
+        self.queue_log();
         let state = &mut *self.state;
-        state.drain_log(|records| self.store.journal.append(records));
         state.hot.shrink(EVICTIONS_PER_HOLD);
         if state.needs_cut() {
             self.store.cutter.ring();

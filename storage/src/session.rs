@@ -11,11 +11,15 @@ pub enum Intent {
     Write,
 }
 
+/// A blocked client's place in the order of arrival. Any other session comes last.
+pub type Rank = u64;
+
 /// What stopped a command with [`crate::Stop::Wait`].
 #[derive(Debug)]
 pub(crate) enum Obstacle {
     Claim(RowKey),
     LongCommands,
+    Reservations,
     Backlog,
 }
 
@@ -23,6 +27,7 @@ pub(crate) enum Obstacle {
 pub struct Session {
     /// The selected database.
     pub db: u32,
+    pub rank: Rank,
     pub(crate) observed: Position,
     pub(crate) ticket: Ticket,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -36,6 +41,7 @@ impl Default for Session {
     fn default() -> Self {
         Self {
             db: 0,
+            rank: Rank::MAX,
             observed: 0,
             ticket: Ticket::NONE,
             seed: fastrand::u64(..),
@@ -50,6 +56,11 @@ impl Session {
     /// No reply may be sent until the journal is safe up to here.
     pub fn observed(&self) -> Position {
         self.observed
+    }
+
+    /// Makes later replies wait for what another session has observed.
+    pub fn observe(&mut self, position: Position) {
+        self.observed = self.observed.max(position);
     }
 
     /// Ends a command: the next transaction is not a retry.

@@ -1,15 +1,19 @@
 //! Tests of the `thermocline` binary, from outside. `tests/README.md` says how to extend them.
 
 mod algebra;
+mod blocking;
 mod crash;
 mod differential;
 mod lifecycle;
 mod long_strings;
 mod missing;
 mod protocol;
+mod pubsub;
 mod reclaiming;
 mod scans;
+mod scenes;
 mod settings;
 mod support;
+mod transactions;
 mod transcripts;
 mod uniformity;

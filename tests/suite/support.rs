@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use thermocline_tests::peers::skip_without;
+use thermocline_tests::process::wait_for;
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Reply, Server};
 
@@ -55,6 +56,13 @@ pub fn seed() -> Result<u64> {
 pub fn expect(client: &mut Client, line: &str, reply: &str) -> Result<()> {
     assert_eq!(client.run(line)?.to_string(), reply, "{line}");
     Ok(())
+}
+
+/// Waits until a field of `INFO` has a value.
+pub fn wait_for_info(client: &mut Client, field: &str, value: usize) -> Result<()> {
+    wait_for(&format!("{field} to be {value}"), || {
+        Ok((client.info("all", field)? == value.to_string()).then_some(()))
+    })
 }
 
 /// Runs `prefix` (such as `HSET key`) on all the items, a few hundred to a command.

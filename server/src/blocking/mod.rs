@@ -17,23 +17,27 @@
 //!   is a null array at once, or see [`Block::null_if_nested`].
 
 mod timeout;
+mod waiter;
+mod waiters;
 
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_proto::request::OwnedRequest;
 use thermocline_storage::Kind;
 
 pub use self::timeout::Timeout;
+pub use self::waiter::{Attempt, Waiter};
+pub use self::waiters::Waiters;
 use crate::command::Outcome;
 use crate::output::Output;
 
 /// What a command waits for.
 #[must_use]
 pub struct Block {
-    pub keys: OwnedRequest,
-    pub kind: Kind,
-    pub timeout: Timeout,
-    pub rewritten: Option<OwnedRequest>,
-    pub needs_keys: bool,
+    keys: OwnedRequest,
+    kind: Kind,
+    timeout: Timeout,
+    rewritten: Option<OwnedRequest>,
+    needs_keys: bool,
     is_null_if_nested: bool,
 }
 

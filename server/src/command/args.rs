@@ -59,6 +59,11 @@ impl<'a> Args<'a> {
         Self { command: command.name, request, next }
     }
 
+    /// The request's second word, as the client spelled it.
+    pub fn subcommand(&self) -> &'a [u8] {
+        self.request.get(1).unwrap_or_default()
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0

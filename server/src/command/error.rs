@@ -24,6 +24,8 @@ impl Error {
     pub const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");
     pub const NO_SUCH_KEY: Self = Self::fixed("ERR no such key");
+    pub const NOT_IN_TRANSACTION: Self =
+        Self::fixed("ERR Command not allowed inside a transaction");
 
     pub const fn fixed(text: &'static str) -> Self {
         Self::Reply(Cow::Borrowed(text.as_bytes()))
@@ -38,6 +40,11 @@ impl Error {
 
     pub(super) fn arity_of(command: &str) -> Self {
         format!("ERR wrong number of arguments for '{command}' command").into()
+    }
+
+    /// Whether the error ends any command around this one too: a retry, or a fault of the disk.
+    pub fn stops_transaction(&self) -> bool {
+        self.is_retry() || matches!(self, Self::Stop(Stop::Failed(_)))
     }
 
     /// Whether the command is to run again, rather than be answered.

@@ -3,6 +3,8 @@
 mod args;
 mod error;
 mod keys;
+mod nested;
+mod queue;
 mod table;
 
 use thermocline_proto::request::Request;
@@ -11,6 +13,8 @@ use thermocline_storage::{Intent, Txn};
 pub use self::args::{Args, Keyword, float, integer};
 pub use self::error::{Error, Outcome};
 pub use self::keys::{Access, Keys};
+pub use self::nested::Undo;
+pub use self::queue::Queue;
 pub use self::table::{FAMILIES, Family, resolve};
 use crate::client::Client;
 use crate::output::Output;
@@ -33,6 +37,7 @@ pub enum Run {
     /// so it may be run any number of times, on or off the lock.
     Data(DataHandler),
     /// Runs under the lock, and must do nothing that cannot be repeated before it last could stop.
+    /// What it changes outside its transaction, it takes back with [`Context::on_rollback`].
     Control(ControlHandler),
     /// Blocks, without the lock, so it cannot be part of a transaction.
     Unlocked(UnlockedHandler),
@@ -51,6 +56,10 @@ bitflags::bitflags! {
         const RANDOM = 1 << 5;
         /// A read that may store what it has worked out.
         const CACHES = 1 << 20;
+        /// Runs at once after `MULTI`, rather than being queued.
+        const UNQUEUED = 1 << 16;
+        /// Allowed to a RESP2 client that has subscriptions.
+        const WHILE_SUBSCRIBED = 1 << 17;
     }
 }
 
@@ -152,7 +161,7 @@ impl Command {
         match self.run {
             Run::Data(handler) => handler(context.txn, args, out)?,
             Run::Control(handler) => handler(context, args, out)?,
-            Run::Unlocked(_) => return Err("ERR Command not allowed inside a transaction".into()),
+            Run::Unlocked(_) => return Err(Error::NOT_IN_TRANSACTION),
         }
         out.check()
     }

@@ -26,13 +26,11 @@ fn config_get(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -
     Ok(())
 }
 
-fn config_set(
-    Context { server, txn, .. }: &mut Context<'_, '_>,
-    args: Args<'_>,
-    out: &mut Output,
-) -> Outcome {
+fn config_set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let pairs: Vec<_> = args.pairs().ok_or(Error::SYNTAX)?.collect();
-    server.change_settings(txn, server.settings().with_changes(&pairs)?);
+    let old = context.server.settings();
+    context.server.change_settings(context.txn, old.with_changes(&pairs)?);
+    context.on_rollback(move |context| context.server.change_settings(context.txn, (*old).clone()));
     out.ok();
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::REDIS_VERSION;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("ping", -1, ping).fast()
+    Command::control("ping", -1, ping).fast().flags(Flags::WHILE_SUBSCRIBED)
         .doc("[message]", "Replies PONG, or with the message.", ""),
     Command::control("echo", 2, echo).fast()
         .doc("message", "Replies with the message.", ""),
@@ -17,12 +17,19 @@ pub const COMMANDS: &[Command] = &[
         .doc("index", "Chooses the database.", ""),
     Command::control("hello", -1, hello).fast()
         .doc("[protover [AUTH username password] [SETNAME clientname]]", "Chooses the protocol, and describes the server.", ""),
-    Command::control("quit", -1, quit).fast()
+    Command::control("reset", 1, reset).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
+        .doc("", "Makes the connection like a new one.", ""),
+    Command::control("quit", -1, quit).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
         .doc("", "Closes the connection.", ""),
 ];
 
-fn ping(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn ping(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     match (args.next(), args.next()) {
+        (message, None) if !context.client.subscriptions.is_empty() && !out.is_resp3() => {
+            out.array(2);
+            out.bulk("pong");
+            out.bulk(message.unwrap_or_default());
+        }
         (None, _) => out.status("PONG"),
         (Some(message), None) => out.bulk(message),
         _ => return Err(Error::Arity),
@@ -46,11 +53,7 @@ fn select(
     Ok(())
 }
 
-fn hello(
-    Context { client, .. }: &mut Context<'_, '_>,
-    mut args: Args<'_>,
-    out: &mut Output,
-) -> Outcome {
+fn hello(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let protocol = match args.next().map(parse_i64) {
         None => out.protocol,
         Some(Some(2)) => Protocol::Resp2,
@@ -71,14 +74,16 @@ fn hello(
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     }
     if let Some(name) = name {
-        client.name = Some(name.to_vec()).filter(|name| !name.is_empty());
+        let name = Some(name.to_vec()).filter(|name| !name.is_empty());
+        let old = std::mem::replace(&mut context.client.name, name);
+        context.on_rollback(|context| context.client.name = old);
     }
     out.protocol = protocol;
     out.map(7);
     ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|text| out.bulk(text));
     out.integer(if out.is_resp3() { 3 } else { 2 });
     out.bulk("id");
-    out.integer(client.id);
+    out.integer(context.client.id());
     ["mode", "standalone", "role", "master", "modules"].iter().for_each(|text| out.bulk(text));
     out.array(0);
     Ok(())
@@ -89,6 +94,14 @@ fn client_name(name: &[u8]) -> Outcome<&[u8]> {
         return Ok(name);
     }
     Err("ERR Client names cannot contain spaces, newlines or special characters.".into())
+}
+
+fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    context.client.reset(context.server);
+    context.txn.select(0);
+    out.protocol = Protocol::Resp2;
+    out.status("RESET");
+    Ok(())
 }
 
 fn quit(Context { client, .. }: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {

@@ -4,6 +4,7 @@ use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::prelude::*;
+use crate::channels::Topic;
 use crate::{REDIS_VERSION, VERSION, memory};
 
 #[rustfmt::skip]
@@ -61,7 +62,8 @@ fn server(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
 }
 
 fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
-    report.field("connected_clients", server.counters.connected_clients.load(Relaxed));
+    report.field("connected_clients", server.clients.lock().len());
+    report.field("blocked_clients", server.waiters.count());
 }
 
 fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
@@ -81,6 +83,9 @@ fn stats(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("total_connections_received", server.counters.connections_received.load(Relaxed));
     report.field("total_commands_processed", server.counters.commands_processed.load(Relaxed));
     report.field("expired_keys", txn.stats().counters.expired_keys);
+    report.field("pubsub_channels", server.channels.count(Topic::Channel));
+    report.field("pubsub_patterns", server.channels.count(Topic::Pattern));
+    report.field("pubsubshard_channels", server.channels.count(Topic::Shard));
 }
 
 fn replication(_: &mut Context<'_, '_>, report: &mut Report) {

@@ -9,6 +9,7 @@ mod database;
 mod expiry;
 mod hash;
 mod hash_expiry;
+mod help;
 mod hyperloglog;
 mod info;
 mod keys;
@@ -16,11 +17,13 @@ mod lcs;
 mod list;
 mod list_blocking;
 mod ordered;
+mod pubsub;
 mod random;
 mod scan;
 mod set;
 mod sorted_set;
 mod string;
+mod transaction;
 
 use crate::command::Family;
 
@@ -53,6 +56,8 @@ pub static FAMILIES: &[Family] = &[
     Family { name: "list", title: "Lists", commands: &[list::COMMANDS, list_blocking::COMMANDS] },
     Family { name: "set", title: "Sets", commands: &[set::COMMANDS, algebra::SET_COMMANDS] },
     Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
+    Family { name: "transactions", title: "Transactions", commands: &[transaction::COMMANDS] },
+    Family { name: "pubsub", title: "Pub/sub", commands: &[pubsub::COMMANDS] },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {
         name: "server",

@@ -114,6 +114,7 @@ settings! {
     "loglevel" => loglevel: LevelFilter = LevelFilter::INFO, Changeable, LOG_LEVELS;
     /// 0 means chosen from the core count.
     "io-threads" => io_threads: usize = 0, Immutable, Integer(0..=128);
+    "multi-max-size" => multi_max_size: usize = 1 << 30, Changeable, Size(KB..=i64::MAX);
 
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
         hash_max_listpack_entries: usize = 512, Changeable, COUNT;

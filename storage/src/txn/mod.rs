@@ -50,14 +50,14 @@ enum Access<'a> {
 struct Hold<'a> {
     state: &'a mut State,
     start: Savepoint,
-    /// Collections from this id up were created by this transaction, so they have no cold rows.
+    /// Collections and keyspaces from this id up are this transaction's, so they have no cold rows.
     first_new_id: Id,
     is_alone: bool,
 }
 
 impl Hold<'_> {
     fn is_new(&self, row: &RowKey) -> bool {
-        row.table() == Table::Elements && row.owner() >= self.first_new_id
+        matches!(row.table(), Table::Keys | Table::Elements) && row.owner() >= self.first_new_id
     }
 }
 
@@ -147,6 +147,16 @@ impl<'a> Txn<'a> {
         self.work_max = usize::MAX;
     }
 
+    /// Stops if writers must wait, for a command that only finds out as it runs that it is one.
+    pub fn expect_room(&mut self) -> Result<()> {
+        if self.state().is_backlogged() { Err(self.wait_for(Obstacle::Backlog)) } else { Ok(()) }
+    }
+
+    /// Makes the reply wait for every write so far.
+    pub fn observe_all(&mut self) {
+        self.observe(|_| ());
+    }
+
     /// Whether the command may still stop to have rows loaded. See [`Txn::rehearse`].
     pub fn may_load(&self) -> bool {
         self.is_inline() && self.session.loads < LOADS_MAX
@@ -169,7 +179,7 @@ impl<'a> Txn<'a> {
     }
 
     /// Runs `body` and undoes it, only to learn which rows it misses, so that one load can fetch
-    /// the rows of many commands. Only inline.
+    /// the rows of many commands. Only under the lock.
     pub fn rehearse(&mut self, body: impl FnOnce(&mut Self)) {
         let state = &self.hold().state;
         let (savepoint, hits) = (state.savepoint(), state.counters.hot_hits);
@@ -208,6 +218,9 @@ impl<'a> Txn<'a> {
 
     /// The state, for changing whole databases, once no long command is using any.
     pub(crate) fn exclusive(&mut self) -> Result<&mut State> {
+        if self.hold().state.claims.has_reservations() {
+            return Err(self.wait_for(Obstacle::Reservations));
+        }
         if !self.hold().state.claims.drain() {
             return Err(self.wait_for(Obstacle::LongCommands));
         }
@@ -230,14 +243,17 @@ impl<'a> Txn<'a> {
         }
     }
 
-    /// Checks that no long command is in the way of using `key`. A detached transaction claims it.
+    /// Checks that nobody is in the way of using `key`. A detached transaction claims it.
     #[inline]
     pub(crate) fn admit(&mut self, key: &RowKey, intent: Intent) -> Result<()> {
         let is_admitted = match &mut self.access {
-            Access::Locked(hold) => hold.state.claims.allows(key, intent),
+            Access::Locked(Hold { state, .. }) => {
+                !state.claims.is_reserved_before(key, self.session.rank)
+                    && state.claims.allows(key, intent)
+            }
             Access::Detached(workspace) => {
                 assert!(intent == Intent::Read || workspace.intent == Intent::Write);
-                workspace.claim(self.store, key)
+                workspace.claim(self.store, key, self.session.rank)
             }
         };
         if is_admitted { Ok(()) } else { Err(self.wait_for(Obstacle::Claim(key.clone()))) }

@@ -16,7 +16,7 @@ use crate::error::Failure;
 use crate::hot::OnDisk;
 use crate::options::{KB, Options};
 use crate::row::{Chore, Id, RowHasher, RowKey, Table, Value};
-use crate::session::{Intent, Session};
+use crate::session::{Intent, Rank, Session};
 use crate::state::State;
 use crate::store::Store;
 
@@ -100,10 +100,14 @@ impl Workspace {
         keyspace
     }
 
-    pub fn claim(&mut self, store: &Store, key: &RowKey) -> bool {
-        self.claims.contains(key)
-            || (store.lock().state.claims.try_claim(key, self.intent)
-                && self.claims.insert(key.clone()))
+    pub fn claim(&mut self, store: &Store, key: &RowKey, rank: Rank) -> bool {
+        if self.claims.contains(key) {
+            return true;
+        }
+        let claims = &mut store.lock().state.claims;
+        !claims.is_reserved_before(key, rank)
+            && claims.try_claim(key, self.intent)
+            && self.claims.insert(key.clone())
     }
 
     pub fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {

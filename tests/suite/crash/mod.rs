@@ -5,6 +5,7 @@ mod bulk;
 mod contended;
 mod lists;
 mod modelled;
+mod transactions;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -43,6 +44,7 @@ fn workloads() -> Vec<Box<dyn Workload>> {
     let mut workloads = modelled::workloads();
     workloads.extend(contended::workloads());
     workloads.push(Box::new(lists::Jobs));
+    workloads.extend(transactions::workloads());
     workloads.retain(|workload| !workload.needs().iter().any(|name| is_missing(name)));
     workloads
 }

@@ -3,15 +3,21 @@
 //! A pipeline runs under one hold of the execution lock until a command stops. The lock is then let
 //! go, the cause is dealt with, and that command runs again from its start.
 
+mod mail;
+mod modes;
+mod waiting;
+
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use thermocline_proto::request::RequestQueue;
 use thermocline_storage::{Locked, Misses, Session, Stop};
 use tokio::task::{block_in_place, spawn_blocking};
 
+use crate::blocking::Waiter;
 use crate::client::Client;
-use crate::command::{self, Args, Command, Context, Error, Flags, Outcome, Run};
+use crate::command::{self, Args, Command, Context, Error, Outcome, Run};
 use crate::output::{Mark, Output};
 use crate::server::Server;
 
@@ -31,6 +37,8 @@ enum Pause {
     Wait,
     /// The next command runs off the lock.
     Leave(&'static Command),
+    /// The client is blocked.
+    Block,
 }
 
 pub struct Executor<'s> {
@@ -39,6 +47,12 @@ pub struct Executor<'s> {
     pub session: Session,
     pub requests: RequestQueue,
     pub output: Output,
+    /// The client has fallen too far behind its pushes, and must be dropped without a word.
+    pub is_lagging: bool,
+    /// The command that the client is blocked in. No other runs meanwhile.
+    waiter: Option<Arc<Waiter>>,
+    /// The key that is reserved for that command.
+    turn: Option<Box<[u8]>>,
     /// The index of the request that runs next.
     next: usize,
     loaded: Option<Misses>,
@@ -48,12 +62,16 @@ pub struct Executor<'s> {
 
 impl<'s> Executor<'s> {
     pub fn new(server: &'s Server, client: Client) -> Self {
+        server.clients.lock().insert(client.id(), client.mailbox.clone());
         Self {
             server,
             client,
             session: Session::default(),
             requests: RequestQueue::default(),
             output: Output::new(server.store.path()),
+            is_lagging: false,
+            waiter: None,
+            turn: None,
             next: 0,
             loaded: None,
             rehearsed: (0, 0),
@@ -70,13 +88,21 @@ impl<'s> Executor<'s> {
         (self.next, self.rehearsed) = (0, (0, 0));
     }
 
-    /// Runs requests until none is left or the replies should be sent.
+    /// Ends the client's wait, watches and subscriptions.
+    pub fn withdraw(&mut self) {
+        self.stop_waiting();
+        self.client.reset(self.server);
+    }
+
+    /// Runs requests until none is left, one blocks or the replies should be sent.
     pub async fn run(&mut self) {
         let first = self.next;
-        while self.has_work() && !self.output.is_long() {
+        while self.has_work() && !self.output.is_long() && !self.is_blocked() {
+            // Most mail is collected here, where spooling it holds up nobody else.
+            self.collect_mail();
             match self.run_locked() {
                 Pause::Break if self.has_work() => tokio::task::yield_now().await,
-                Pause::Break => {}
+                Pause::Break | Pause::Block => {}
                 Pause::Load => self.load().await,
                 Pause::Wait => self.wait().await,
                 Pause::Leave(command) => self.run_unlocked(command).await,
@@ -85,11 +111,16 @@ impl<'s> Executor<'s> {
         self.server.counters.commands_processed.fetch_add((self.next - first) as u64, Relaxed);
     }
 
-    fn run_locked(&mut self) -> Pause {
+    fn lock(&mut self) -> Locked<'s> {
         let mut locked = self.server.store.lock();
         if let Some(misses) = self.loaded.take() {
             locked.fill(misses);
         }
+        locked
+    }
+
+    fn run_locked(&mut self) -> Pause {
+        let mut locked = self.lock();
         for _ in 0..COMMANDS_PER_HOLD {
             if let Err(pause) = self.run_next(&mut locked) {
                 return pause;
@@ -103,16 +134,13 @@ impl<'s> Executor<'s> {
 
     #[inline]
     fn run_next(&mut self, locked: &mut Locked<'_>) -> Result<(), Pause> {
+        self.collect_mail();
+        let Some(command) = self.admit_next() else {
+            self.next += 1;
+            return Ok(());
+        };
         let Self { server, client, session, requests, output, .. } = self;
         let request = requests.get(self.next);
-        let command = match command::resolve(request) {
-            Ok(command) => command,
-            Err(error) => {
-                error.reply("", output);
-                self.next += 1;
-                return Ok(());
-            }
-        };
         if let Run::Unlocked(_) = command.run {
             return Err(Pause::Leave(command));
         }
@@ -122,13 +150,23 @@ impl<'s> Executor<'s> {
             command.execute(&mut Context { server, client, txn }, request, output)
         });
         if outcome.is_ok() {
-            server.after_commit(locked);
+            self.committed(locked, command, mark);
         }
         let result = self.conclude(command, mark, outcome);
         if let Err(Pause::Load) = result {
             self.rehearse(locked);
         }
         result
+    }
+
+    #[inline]
+    fn committed(&mut self, locked: &mut Locked<'_>, command: &'static Command, mark: Mark) {
+        if self.output.block.is_some() {
+            self.start_waiting(locked, command, mark);
+        } else if !self.client.outbox.is_empty() {
+            self.post_outbox(locked);
+        }
+        self.server.after_commit(locked);
     }
 
     /// Moves on to the next request, unless this one has to run again.
@@ -150,7 +188,7 @@ impl<'s> Executor<'s> {
         }
         self.session.end_command();
         self.next += 1;
-        Ok(())
+        if self.is_blocked() { Err(Pause::Block) } else { Ok(()) }
     }
 
     /// Adds the rows that the coming commands would miss to those of the one that stopped.
@@ -165,16 +203,12 @@ impl<'s> Executor<'s> {
         let Self { server, client, session, requests, output, .. } = self;
         for request in (self.next + 1..self.rehearsed.0).map(|index| requests.get(index)) {
             let Ok(command) = command::resolve(request) else { continue };
-            // Anything else may change what later commands mean, as `SELECT` does.
-            if !command.is_data() || locked.is_overdue() {
+            let mut may_go_on = false;
+            locked.rehearse(session, |txn| {
+                may_go_on = Context { server, client, txn }.rehearse(command, request, output);
+            });
+            if !may_go_on || locked.is_overdue() {
                 return;
-            }
-            if !command.flags.contains(Flags::RANDOM) {
-                let mark = output.begin_reply(false);
-                locked.rehearse(session, |txn| {
-                    let _ = command.execute(&mut Context { server, client, txn }, request, output);
-                });
-                output.truncate(mark);
             }
         }
     }
@@ -200,22 +234,30 @@ impl<'s> Executor<'s> {
 
     /// Blocks this thread, after handing its other tasks to another.
     async fn run_unlocked(&mut self, command: &'static Command) {
-        let Self { server, client, session, requests, output, .. } = self;
-        let (request, mark) = (requests.get(self.next), output.begin_reply(true));
+        let (server, mark) = (self.server, self.output.begin_reply(true));
         let slot = server.long_command_slots.acquire().await;
         let outcome = block_in_place(|| {
+            let Self { client, session, requests, output, .. } = self;
+            let request = requests.get(self.next);
             if let Run::Unlocked(handler) = command.run {
                 return handler(server, client, Args::new(command, request), output);
             }
             let ((), mut locked) = server.store.run_detached(session, command.intent(), |txn| {
                 command.execute(&mut Context { server, client, txn }, request, output)
             })?;
-            server.after_commit(&mut locked);
+            self.committed(&mut locked, command, mark);
             Ok(())
         });
         drop(slot);
-        if self.conclude(command, mark, outcome).is_err() {
+        if let Err(Pause::Wait) = self.conclude(command, mark, outcome) {
             self.wait().await;
         }
+    }
+}
+
+impl Drop for Executor<'_> {
+    fn drop(&mut self) {
+        self.withdraw();
+        self.server.clients.lock().remove(&self.client.id());
     }
 }

@@ -1,0 +1,92 @@
+//! A blocked command, and one attempt to serve it.
+
+use std::sync::Arc;
+
+use thermocline_proto::reply::Protocol;
+use thermocline_proto::request::{OwnedRequest, Request};
+use thermocline_storage::{Rank, Stop, Txn};
+use tokio::time::Instant;
+
+use super::Block;
+use crate::command::{Args, Command, Error, Outcome, Run};
+use crate::mailbox::Mailbox;
+use crate::output::{Mark, Output};
+
+pub struct Waiter {
+    pub command: &'static Command,
+    pub rank: Rank,
+    pub deadline: Option<Instant>,
+    pub(super) db: u32,
+    pub(super) block: Block,
+    pub(super) request: OwnedRequest,
+    pub(super) protocol: Protocol,
+    pub(super) mailbox: Arc<Mailbox>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Attempt {
+    Served,
+    /// Served with an error, which committed nothing.
+    Failed,
+    Unserved,
+    /// Unserved, since the key does not exist.
+    Absent,
+}
+
+impl Attempt {
+    pub fn ends_wait(self) -> bool {
+        matches!(self, Self::Served | Self::Failed)
+    }
+}
+
+impl Waiter {
+    pub fn new(
+        command: &'static Command,
+        request: Request<'_>,
+        mut block: Block,
+        db: u32,
+        protocol: Protocol,
+        mailbox: Arc<Mailbox>,
+    ) -> Self {
+        let deadline = block.timeout.duration().and_then(|wait| Instant::now().checked_add(wait));
+        let request = block.rewritten.take().unwrap_or_else(|| request.to_owned());
+        Self { command, rank: Rank::MAX, deadline, db, block, request, protocol, mailbox }
+    }
+
+    /// Runs the command again, if what `key` now holds concerns it.
+    pub fn attempt(&self, txn: &mut Txn<'_>, key: &[u8], out: &mut Output) -> Outcome<Attempt> {
+        let Run::Data(handler) = self.command.run else { unreachable!("only data commands block") };
+        if !self.block.needs_keys {
+            // After a flush every awaited key is cold, but need not be read.
+            let is_flushed = txn.is_inline() && txn.key_counts(self.db).keys == 0;
+            let kind = if is_flushed { None } else { txn.open(key)?.kind() };
+            match kind {
+                None => return Ok(Attempt::Absent),
+                Some(kind) if kind != self.block.kind => return Ok(Attempt::Unserved),
+                Some(_) => {}
+            }
+        }
+        handler(txn, Args::new(self.command, self.request.as_request()), out)?;
+        out.check()?;
+        Ok(if out.block.is_some() { Attempt::Unserved } else { Attempt::Served })
+    }
+
+    /// Leaves the reply after `mark` if the attempt has ended the wait, and otherwise nothing.
+    pub fn conclude(
+        &self,
+        outcome: Outcome<Attempt>,
+        out: &mut Output,
+        mark: Mark,
+    ) -> Result<Attempt, Stop> {
+        if !matches!(outcome, Ok(Attempt::Served)) {
+            out.truncate(mark);
+        }
+        outcome.or_else(|error| match error {
+            Error::Stop(stop @ (Stop::Miss | Stop::Detach | Stop::Wait)) => Err(stop),
+            error => {
+                error.reply(self.command.name, out);
+                Ok(Attempt::Failed)
+            }
+        })
+    }
+}

@@ -1,0 +1,249 @@
+//! The lines of blocked clients, one for each awaited key.
+//!
+//! A change to a key starts a *pass* down its line, within the same hold of the lock, so no other
+//! command can take an element first. If a waiter's command needs the disk, is long or has to wait,
+//! the pass pauses: the key is reserved, and the waiter gets a *turn* on its own task. Clients of
+//! other keys go on meanwhile.
+//!
+//! Invariant: whenever the lock is free, every pass has ended or is paused at a waiter with a turn.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use thermocline_storage::{Change, Intent, Locked, Rank, Session};
+
+use super::{Attempt, Waiter};
+use crate::key_map::KeyMap;
+use crate::mailbox::Letter;
+use crate::output::Output;
+use crate::server::Server;
+
+/// Changed only under the execution lock.
+pub struct Waiters {
+    lines: Mutex<Lines>,
+    count: AtomicUsize,
+}
+
+struct Lines {
+    lines: KeyMap<Line>,
+    /// The keys whose passes can go on.
+    ready: VecDeque<(u32, Box<[u8]>)>,
+    /// For each waiter with a turn, the keys whose passes are paused at it.
+    turns: HashMap<Rank, Vec<Box<[u8]>>>,
+    last_rank: Rank,
+    count: usize,
+    /// Where replies are made.
+    reply: Output,
+}
+
+#[derive(Default)]
+struct Line {
+    waiters: BTreeMap<Rank, Arc<Waiter>>,
+    /// How many of them care that the key is gone.
+    needing_key: usize,
+    /// During a pass, the first rank that has not seen the latest change.
+    next: Option<Rank>,
+}
+
+impl Waiters {
+    pub fn new(directory: &Path) -> Self {
+        let lines = Lines {
+            lines: KeyMap::default(),
+            ready: VecDeque::new(),
+            turns: HashMap::default(),
+            last_rank: 0,
+            count: 0,
+            reply: Output::new(directory),
+        };
+        Self { lines: Mutex::new(lines), count: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count.load(Relaxed)
+    }
+
+    /// Puts `waiter` last in its lines, within the hold of the lock in which it found nothing.
+    pub fn join(&self, _: &mut Locked<'_>, waiter: Waiter) -> Arc<Waiter> {
+        let lines = &mut *self.lines.lock();
+        lines.last_rank += 1;
+        let waiter = Arc::new(Waiter { rank: lines.last_rank, ..waiter });
+        for key in waiter.block.keys.as_request().iter() {
+            let line = lines.lines.get_or_default(waiter.db, key);
+            let is_new = line.waiters.insert(waiter.rank, waiter.clone()).is_none();
+            line.needing_key += usize::from(is_new && waiter.block.needs_keys);
+        }
+        lines.count += 1;
+        self.count.store(lines.count, Relaxed);
+        waiter
+    }
+
+    /// Serves those who wait for what the latest transaction changed.
+    pub fn wake(&self, server: &Server, locked: &mut Locked<'_>) {
+        self.change(server, locked, |lines, locked| lines.note(locked, |_, _| true));
+    }
+
+    /// Ends a wait that is still on, and tells whether it was. If not, the reply is in the mail.
+    pub fn leave(&self, server: &Server, waiter: &Waiter) -> bool {
+        self.change(server, &mut server.store.lock(), |lines, locked| {
+            lines.resume_passes(locked, waiter);
+            lines.remove(waiter)
+        })
+    }
+
+    /// Ends the turn at `key`, within the hold of the lock in which `attempt` ended.
+    pub fn end_turn(
+        &self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        (waiter, key): (&Waiter, &[u8]),
+        attempt: Attempt,
+    ) {
+        self.change(server, locked, |lines, locked| {
+            lines.resume_passes(locked, waiter);
+            lines.settle(server, locked, waiter, key, attempt);
+        });
+    }
+
+    fn change<T>(
+        &self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        change: impl FnOnce(&mut Lines, &mut Locked<'_>) -> T,
+    ) -> T {
+        let lines = &mut *self.lines.lock();
+        let result = change(lines, locked);
+        while let Some((db, key)) = lines.ready.pop_front() {
+            lines.pass(server, locked, db, &key);
+        }
+        self.count.store(lines.count, Relaxed);
+        result
+    }
+}
+
+impl Lines {
+    /// Starts or restarts the passes of changed keys. A write does so only if it `counts`.
+    fn note(&mut self, locked: &Locked<'_>, counts: impl Fn(u32, &[u8]) -> bool) {
+        for change in locked.changes().iter() {
+            match change {
+                Change::Written { db, key } if !counts(db, key) => {}
+                Change::Written { db, key }
+                | Change::Expired { db, key }
+                | Change::FieldsExpired { db, key, .. } => self.start(db, key),
+                Change::Replaced { db } => {
+                    self.lines.names(db).iter().for_each(|key| self.start(db, key));
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, db: u32, key: &[u8]) {
+        if self.lines.get_mut(db, key).is_some_and(|line| line.next.replace(0).is_none()) {
+            self.ready.push_back((db, key.into()));
+        }
+    }
+
+    fn pass(&mut self, server: &Server, locked: &mut Locked<'_>, db: u32, key: &[u8]) {
+        while let Some(waiter) = self.next_in_line(db, key) {
+            let has_turn = self.turns.contains_key(&waiter.rank);
+            if !has_turn {
+                // One that is busy with another key has yet to see this one.
+                self.lines.get_or_default(db, key).next = Some(waiter.rank + 1);
+                if self.serve(server, locked, &waiter, key) {
+                    continue;
+                }
+                waiter.mailbox.post(Letter::Turn(key.into()), 0);
+            }
+            locked.reserve(db, key, waiter.rank);
+            self.turns.entry(waiter.rank).or_default().push(key.into());
+            return;
+        }
+    }
+
+    /// Ends the pass if there is nobody.
+    fn next_in_line(&mut self, db: u32, key: &[u8]) -> Option<Arc<Waiter>> {
+        let line = self.lines.get_mut(db, key)?;
+        if let Some((_, waiter)) = line.waiters.range(line.next?..).next() {
+            return Some(waiter.clone());
+        }
+        line.next = None;
+        if line.waiters.is_empty() {
+            self.lines.remove(db, key);
+        }
+        None
+    }
+
+    /// Tells whether the attempt could be made here.
+    fn serve(
+        &mut self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        waiter: &Waiter,
+        key: &[u8],
+    ) -> bool {
+        let (mut session, out) = (Session::default(), &mut self.reply);
+        (session.db, session.rank, out.protocol) = (waiter.db, waiter.rank, waiter.protocol);
+        let mark = out.begin_reply(false);
+        // Not held back as a writer: it only moves what another was allowed to write.
+        let outcome = locked.run(&mut session, Intent::Read, |txn| waiter.attempt(txn, key, out));
+        let Ok(attempt) = waiter.conclude(outcome, out, mark) else { return false };
+        if attempt.ends_wait() {
+            waiter.mailbox.post(Letter::Served(out.take_buffer()), locked.queue_log());
+        }
+        self.settle(server, locked, waiter, key, attempt);
+        true
+    }
+
+    fn settle(
+        &mut self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        waiter: &Waiter,
+        key: &[u8],
+        attempt: Attempt,
+    ) {
+        if attempt.ends_wait() {
+            self.remove(waiter);
+        }
+        if attempt == Attempt::Failed {
+            return;
+        }
+        server.announce(locked);
+        // What a waiter takes, or writes as it blocks again, is of no use to those before it.
+        let is_served = attempt == Attempt::Served;
+        self.note(locked, |db, written| is_served && (db, written) != (waiter.db, key));
+        let line = self.lines.get_or_default(waiter.db, key);
+        if attempt == Attempt::Absent && line.needing_key == 0 {
+            line.next = Some(Rank::MAX);
+        }
+    }
+
+    fn resume_passes(&mut self, locked: &mut Locked<'_>, waiter: &Waiter) {
+        for key in self.turns.remove(&waiter.rank).unwrap_or_default() {
+            locked.release(waiter.db, &key);
+            self.ready.push_back((waiter.db, key));
+        }
+    }
+
+    /// Tells whether `waiter` was in line. A line outlives its last waiter until its pass ends.
+    fn remove(&mut self, waiter: &Waiter) -> bool {
+        let mut was_waiting = false;
+        for key in waiter.block.keys.as_request().iter() {
+            let Some(line) = self.lines.get_mut(waiter.db, key) else { continue };
+            if line.waiters.remove(&waiter.rank).is_some() {
+                was_waiting = true;
+                line.needing_key -= usize::from(waiter.block.needs_keys);
+            }
+            if line.waiters.is_empty() && line.next.is_none() {
+                self.lines.remove(waiter.db, key);
+            }
+        }
+        self.count -= usize::from(was_waiting);
+        was_waiting
+    }
+}

@@ -1,0 +1,51 @@
+//! Sending and receiving letters.
+
+use thermocline_proto::reply::ReplyWriter;
+use thermocline_storage::Locked;
+
+use super::Executor;
+use crate::mailbox::{LAG_MAX, Letter};
+
+impl Executor<'_> {
+    /// Receivers wait for all that this client has seen or written.
+    pub(super) fn post_outbox(&mut self, locked: &mut Locked<'_>) {
+        locked.queue_log();
+        for (mailbox, push) in std::mem::take(&mut self.client.outbox) {
+            mailbox.post(Letter::Push(push), self.session.observed());
+        }
+    }
+
+    /// Adds the mail to the output, which then has to wait for the journal.
+    #[inline]
+    pub fn collect_mail(&mut self) {
+        if self.client.mailbox.has_mail() {
+            self.open_mail();
+        }
+    }
+
+    fn open_mail(&mut self) {
+        let mail = self.client.mailbox.collect();
+        self.session.observe(mail.position);
+        self.output.begin_reply(true);
+        let mut has_pushes = false;
+        for letter in mail.letters {
+            match letter {
+                Letter::Push(push) => {
+                    push.write(&mut self.output);
+                    has_pushes = true;
+                }
+                Letter::Served(reply) => {
+                    self.output.raw(&reply);
+                    self.waiter = None;
+                }
+                Letter::Turn(key) => self.turn = Some(key),
+            }
+        }
+        if mail.has_overflowed
+            || self.output.check().is_err()
+            || (has_pushes && self.output.unsent_len() > LAG_MAX as u64)
+        {
+            (self.is_lagging, self.client.is_closing) = (true, true);
+        }
+    }
+}

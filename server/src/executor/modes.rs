@@ -1,0 +1,55 @@
+//! What becomes of a request after `MULTI`, or while a RESP2 client has subscriptions.
+
+use thermocline_proto::reply::ReplyWriter;
+
+use super::Executor;
+use crate::command::{self, Command, Error, Flags, Outcome};
+
+impl Executor<'_> {
+    /// The next request's command, if that is to run now. Otherwise the request has been answered.
+    #[inline]
+    pub(super) fn admit_next(&mut self) -> Option<&'static Command> {
+        let admitted = match command::resolve(self.requests.get(self.next)) {
+            Ok(command) if self.client.queue.is_none() && self.client.subscriptions.is_empty() => {
+                return Some(command);
+            }
+            resolved => resolved.and_then(|command| self.admit_in_mode(command)),
+        };
+        admitted.map_err(|error| self.refuse(error)).ok()?
+    }
+
+    fn admit_in_mode(&mut self, command: &'static Command) -> Outcome<Option<&'static Command>> {
+        let is_listening = !self.client.subscriptions.is_empty() && !self.output.is_resp3();
+        if is_listening && !command.flags.contains(Flags::WHILE_SUBSCRIBED) {
+            let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";
+            let name = command.name;
+            let text =
+                format!("ERR Can't execute '{name}': only {allowed} are allowed in this context");
+            return Err(text.into());
+        }
+        match &mut self.client.queue {
+            Some(queue) if !command.flags.contains(Flags::UNQUEUED) => {
+                queue.push(command, self.requests.get(self.next))?;
+                self.output.raw(b"+QUEUED\r\n");
+                Ok(None)
+            }
+            _ => Ok(Some(command)),
+        }
+    }
+
+    /// A refusal spoils the transaction, and that of `EXEC` itself ends it.
+    #[cold]
+    fn refuse(&mut self, error: Error) {
+        let name = self.requests.get(self.next).get(0).unwrap_or_default();
+        if let (true, Error::Reply(text)) = (name.eq_ignore_ascii_case(b"EXEC"), &error) {
+            self.client.end_transaction(self.server);
+            let reason = text.strip_prefix(b"ERR ").unwrap_or(text);
+            self.output.error([b"EXECABORT Transaction discarded because of: ", reason].concat());
+            return;
+        }
+        if let Some(queue) = &mut self.client.queue {
+            queue.doom();
+        }
+        error.reply("", &mut self.output);
+    }
+}
