@@ -4,6 +4,7 @@ mod algebra;
 mod blocking;
 mod crash;
 mod differential;
+mod geo;
 mod lifecycle;
 mod long_strings;
 mod missing;

@@ -64,6 +64,11 @@ impl<'a> Args<'a> {
         self.request.get(1).unwrap_or_default()
     }
 
+    /// The command's name in the client's own letter case, which a few errors repeat.
+    pub fn name_as_sent(&self) -> &'a [u8] {
+        self.request.get(0).unwrap_or_default()
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0

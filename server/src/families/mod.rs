@@ -7,6 +7,7 @@ mod bitmap;
 mod connection;
 mod database;
 mod expiry;
+mod geo;
 mod hash;
 mod hash_expiry;
 mod help;
@@ -55,6 +56,7 @@ pub static FAMILIES: &[Family] = &[
     },
     Family { name: "list", title: "Lists", commands: &[list::COMMANDS, list_blocking::COMMANDS] },
     Family { name: "set", title: "Sets", commands: &[set::COMMANDS, algebra::SET_COMMANDS] },
+    Family { name: "geo", title: "Geo", commands: &[geo::COMMANDS, geo::search::COMMANDS] },
     Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
     Family { name: "transactions", title: "Transactions", commands: &[transaction::COMMANDS] },
     Family { name: "pubsub", title: "Pub/sub", commands: &[pubsub::COMMANDS] },

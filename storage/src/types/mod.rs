@@ -3,6 +3,7 @@
 
 mod algebra;
 mod bitmap;
+pub mod geo;
 mod hash;
 mod list;
 mod names;

@@ -1,6 +1,7 @@
 //! The generators of every family. To add one, write its file and list it in `FAMILIES`.
 
 mod bitmaps;
+mod geo;
 mod hash_expiry;
 mod hashes;
 mod hyperloglog;
@@ -24,6 +25,7 @@ pub const FAMILIES: &[Family] = &[
     hash_expiry::FAMILY,
     lists::FAMILY,
     sorted_sets::FAMILY,
+    geo::FAMILY,
     sets::FAMILY,
 ];
 

@@ -1,0 +1,287 @@
+//! Places: searches in a circle or a box.
+
+use std::ops::Range;
+
+use thermocline_proto::geohash::Point;
+use thermocline_proto::number::parse_f64;
+use thermocline_proto::request::Request;
+use thermocline_storage::Direction;
+use thermocline_storage::types::geo::{Area, Place, Search, Shape};
+use thermocline_storage::types::{SortedSet, SortedSetBuilder};
+
+use super::{point, position, reply_distance, reply_point, unit};
+use crate::families::prelude::*;
+
+/// A syntax line, with the options that every search has.
+macro_rules! syntax {
+    ($before:literal, $after:literal) => {
+        concat!($before, " [ASC | DESC] [COUNT count [ANY]] ", $after)
+    };
+}
+
+const COST: &str = "O(log n + members in the area's cells), and a sort of those found";
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::read("geosearch", -7, |txn, args, out| search(txn, args, out, Form::Search, false))
+        .doc(syntax!("key FROMMEMBER member | FROMLONLAT longitude latitude BYRADIUS radius unit | BYBOX width height unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
+            "Returns the places in a circle or a box.", COST),
+    Command::write("geosearchstore", -8, |txn, args, out| search(txn, args, out, Form::Search, true)).grows()
+        .keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)])
+        .doc(syntax!("destination key FROMMEMBER member | FROMLONLAT longitude latitude BYRADIUS radius unit | BYBOX width height unit", "[STOREDIST]"),
+            "Stores the places in a circle or a box.", COST),
+    Command::write("georadius", -6, |txn, args, out| search(txn, args, out, Form::AroundPoint, true)).grows()
+        .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 6), Access::Write)])
+        .doc(syntax!("key longitude latitude radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH] [STORE key | STOREDIST key]"),
+            "Returns or stores the places in a circle.", COST),
+    Command::read("georadius_ro", -6, |txn, args, out| search(txn, args, out, Form::AroundPoint, false))
+        .doc(syntax!("key longitude latitude radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
+            "Returns the places in a circle.", COST),
+    Command::write("georadiusbymember", -5, |txn, args, out| search(txn, args, out, Form::AroundMember, true)).grows()
+        .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 5), Access::Write)])
+        .doc(syntax!("key member radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH] [STORE key | STOREDIST key]"),
+            "Returns or stores the places around a member.", COST),
+    Command::read("georadiusbymember_ro", -5, |txn, args, out| search(txn, args, out, Form::AroundMember, false))
+        .doc(syntax!("key member radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
+            "Returns the places around a member.", COST),
+];
+
+/// The key of the last `STORE` or `STOREDIST` among the options from `index` on: the one written.
+fn target_index(request: Request<'_>, mut index: usize) -> Range<usize> {
+    let mut target = 0..0;
+    while let Some(word) = request.get(index) {
+        index += 1;
+        if matches!(&*Keyword::of(word), b"STORE" | b"STOREDIST") && index < request.len() {
+            (target, index) = (index..index + 1, index + 1);
+        }
+    }
+    target
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    /// The area is among the options.
+    Search,
+    AroundPoint,
+    AroundMember,
+}
+
+#[derive(Clone, Copy)]
+enum Center {
+    Point(Point),
+    /// No place is known if the key is missing.
+    Member(Option<Point>),
+}
+
+impl Center {
+    fn of_member(txn: &mut Txn<'_>, set: &SortedSet, member: &[u8]) -> Outcome<Self> {
+        match position(txn, set, member)? {
+            None if !set.is_empty() => Err("ERR could not decode requested zset member".into()),
+            point => Ok(Self::Member(point)),
+        }
+    }
+}
+
+/// A shape, and the meters in the unit that it was given in.
+type Extent = (Shape, f64);
+
+fn length(args: &mut Args<'_>, name: &str) -> Outcome<f64> {
+    parse_f64(args.bytes()?).ok_or_else(|| format!("ERR need numeric {name}").into())
+}
+
+fn circle(args: &mut Args<'_>) -> Outcome<Extent> {
+    let radius = length(args, "radius")?;
+    if radius < 0.0 {
+        return Err("ERR radius cannot be negative".into());
+    }
+    unit(args.bytes()?).map(|unit| (Shape::Circle { radius: radius * unit }, unit))
+}
+
+fn rectangle(args: &mut Args<'_>) -> Outcome<Extent> {
+    let (width, height) = (length(args, "width")?, length(args, "height")?);
+    if width < 0.0 || height < 0.0 {
+        return Err("ERR height or width cannot be negative".into());
+    }
+    unit(args.bytes()?)
+        .map(|unit| (Shape::Box { width: width * unit, height: height * unit }, unit))
+}
+
+#[derive(Default)]
+struct Query<'a> {
+    center: Option<Center>,
+    extent: Option<Extent>,
+    order: Option<Direction>,
+    count: Option<u64>,
+    takes_any: bool,
+    with_distance: bool,
+    with_hash: bool,
+    with_point: bool,
+    target: Option<&'a [u8]>,
+    stores_distance: bool,
+}
+
+impl<'a> Query<'a> {
+    /// Reads an option that any search has, and tells whether `keyword` is one.
+    fn read_option(&mut self, keyword: &[u8], args: &mut Args<'a>) -> Outcome<bool> {
+        match keyword {
+            b"WITHDIST" => self.with_distance = true,
+            b"WITHHASH" => self.with_hash = true,
+            b"WITHCOORD" => self.with_point = true,
+            b"ANY" => self.takes_any = true,
+            b"ASC" => self.order = Some(Direction::Forward),
+            b"DESC" => self.order = Some(Direction::Backward),
+            b"COUNT" => match args.integer()? {
+                count @ 1.. => self.count = Some(count as u64),
+                _ => return Err("ERR COUNT must be > 0".into()),
+            },
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// A part of the area may be given again, but not in the other way.
+    fn read_area(
+        &mut self,
+        txn: &mut Txn<'_>,
+        set: &SortedSet,
+        keyword: &[u8],
+        args: &mut Args<'a>,
+    ) -> Outcome {
+        match (keyword, args.len(), self.center, self.extent) {
+            (b"FROMMEMBER", 1.., None | Some(Center::Member(_)), _) => {
+                self.center = Some(Center::of_member(txn, set, args.bytes()?)?);
+            }
+            (b"FROMLONLAT", 2.., None | Some(Center::Point(_)), _) => {
+                self.center = Some(Center::Point(point(args)?));
+            }
+            (b"BYRADIUS", 2.., _, None | Some((Shape::Circle { .. }, _))) => {
+                self.extent = Some(circle(args)?);
+            }
+            (b"BYBOX", 3.., _, None | Some((Shape::Box { .. }, _))) => {
+                self.extent = Some(rectangle(args)?);
+            }
+            _ => return Err(Error::SYNTAX),
+        }
+        Ok(())
+    }
+
+    fn details(&self) -> u64 {
+        [self.with_distance, self.with_hash, self.with_point].into_iter().map(u64::from).sum()
+    }
+
+    fn check(&self, form: Form, args: &Args<'_>) -> Outcome {
+        let lacking = |choice: &str| {
+            let before = format!("ERR exactly one of {choice} can be specified for ");
+            Err(Error::quoting(&before, args.name_as_sent(), ""))
+        };
+        if self.target.is_some() && self.details() > 0 {
+            let what =
+                if form == Form::Search { "GEOSEARCHSTORE" } else { "STORE option in GEORADIUS" };
+            Err(format!(
+                "ERR {what} is not compatible with WITHDIST, WITHHASH and WITHCOORD options"
+            )
+            .into())
+        } else if form == Form::Search && self.center.is_none() {
+            lacking("FROMMEMBER or FROMLONLAT")
+        } else if form == Form::Search && self.extent.is_none() {
+            lacking("BYRADIUS and BYBOX")
+        } else if self.takes_any && self.count.is_none() {
+            Err("ERR the ANY argument requires COUNT argument".into())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Visits what is found, with distances in the query's unit, and returns how many there are.
+    fn run(
+        &self,
+        txn: &mut Txn<'_>,
+        set: &SortedSet,
+        mut visit: impl FnMut(&mut Txn<'_>, Place<'_>) -> Outcome,
+    ) -> Outcome<u64> {
+        let (Some(Center::Point(center) | Center::Member(Some(center))), Some((shape, unit))) =
+            (self.center, self.extent)
+        else {
+            return Ok(0);
+        };
+        let order = match (self.count, self.takes_any) {
+            (Some(_), false) => self.order.or(Some(Direction::Forward)),
+            // A sorted set has its own order.
+            _ => self.order.filter(|_| self.target.is_none()),
+        };
+        let kept_max = self.count.unwrap_or(u64::MAX);
+        let found_max = if self.takes_any { kept_max } else { u64::MAX };
+        Search { area: Area { center, shape }, found_max, order, kept_max }.run(
+            txn,
+            set,
+            |txn, place| visit(txn, Place { distance: place.distance / unit, ..place }),
+        )
+    }
+
+    fn reply(&self, place: Place<'_>, out: &mut Output) -> Outcome {
+        if self.details() > 0 {
+            out.array(1 + self.details());
+        }
+        out.bulk(place.member);
+        if self.with_distance {
+            reply_distance(place.distance, out);
+        }
+        if self.with_hash {
+            out.integer(place.score as i64);
+        }
+        if self.with_point {
+            reply_point(Point::of_score(place.score), out);
+        }
+        out.check()
+    }
+}
+
+fn search(
+    txn: &mut Txn<'_>,
+    mut args: Args<'_>,
+    out: &mut Output,
+    form: Form,
+    may_store: bool,
+) -> Outcome {
+    let mut query = Query::default();
+    if form == Form::Search && may_store {
+        query.target = args.next();
+    }
+    let set = txn.sorted_set(args.bytes()?)?;
+    (query.center, query.extent) = match form {
+        Form::Search => (None, None),
+        Form::AroundPoint => (Some(Center::Point(point(&mut args)?)), Some(circle(&mut args)?)),
+        // Redis does not look at the member, the radius or the unit then.
+        Form::AroundMember if set.is_empty() => {
+            args.split(3);
+            (None, None)
+        }
+        Form::AroundMember => {
+            (Some(Center::of_member(txn, &set, args.bytes()?)?), Some(circle(&mut args)?))
+        }
+    };
+    while let Some(keyword) = args.keyword() {
+        match (&*keyword, form) {
+            _ if query.read_option(&keyword, &mut args)? => {}
+            (b"STOREDIST", Form::Search) if may_store => query.stores_distance = true,
+            (_, Form::Search) => query.read_area(txn, &set, &keyword, &mut args)?,
+            (word @ (b"STORE" | b"STOREDIST"), _) if may_store => {
+                (query.target, query.stores_distance) = (Some(args.bytes()?), word == b"STOREDIST");
+            }
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    query.check(form, &args)?;
+    let Some(target) = query.target else {
+        return out.deferred(Aggregate::Array, |out| {
+            query.run(txn, &set, |_, place| query.reply(place, out))
+        });
+    };
+    let (mut target, mut result) = (txn.open(target)?, SortedSetBuilder::new(txn));
+    query.run(txn, &set, |txn, place| {
+        let score = if query.stores_distance { place.distance } else { place.score };
+        Ok(result.add(txn, place.member, score)?)
+    })?;
+    out.integer(result.store(txn, &mut target)?);
+    Ok(())
+}
