@@ -7,7 +7,9 @@
 //! that [`Rank`] or an earlier one may use the key, so the earliest holder never waits for another.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use crate::pattern::{Matcher, PatternClaims};
 use crate::row::{RowHasher, RowKey};
 use crate::session::{Intent, Rank};
 
@@ -23,6 +25,7 @@ struct Claim {
 #[derive(Default)]
 pub(crate) struct Claims {
     keys: HashMap<RowKey, Claim, RowHasher>,
+    pub patterns: PatternClaims,
     reservations: HashMap<RowKey, Rank, RowHasher>,
     long_commands: usize,
     /// A command that changes whole databases is waiting for the long ones to end.
@@ -85,6 +88,14 @@ impl Claims {
         is_granted
     }
 
+    /// Fails with a matching key that someone is writing, or waits to write.
+    pub fn try_claim_matching(&mut self, matcher: &Arc<Matcher>) -> Result<(), RowKey> {
+        match self.keys.iter().find(|(key, claim)| claim.is_closed && matcher.matches(key)) {
+            Some((key, _)) => Err(key.clone()),
+            None => self.patterns.try_claim(matcher),
+        }
+    }
+
     pub fn hide(&mut self, key: &RowKey) {
         if let Some(claim) = self.keys.get_mut(key) {
             claim.is_hidden = true;
@@ -93,14 +104,17 @@ impl Claims {
 
     #[inline]
     pub fn is_claimed(&self, key: &RowKey) -> bool {
-        !self.keys.is_empty() && self.keys.contains_key(key)
+        self.long_commands > 0 && (self.keys.contains_key(key) || self.patterns.covers(key))
     }
 
     /// Whether a command under the lock may use `key`. A refused writer is next in line.
     #[inline]
     pub fn allows(&mut self, key: &RowKey, intent: Intent) -> bool {
-        if self.keys.is_empty() {
+        if self.long_commands == 0 {
             return true;
+        }
+        if intent == Intent::Write && !self.patterns.allows_writing(key, &[]) {
+            return false;
         }
         let Some(claim) = self.keys.get_mut(key) else { return true };
         claim.is_closed |= intent == Intent::Write;

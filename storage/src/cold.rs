@@ -196,13 +196,6 @@ impl ColdTier {
         self.db.compact_range_cf_opt(family, Some(prefix.disk_key()), Some(end), &options);
     }
 
-    /// An estimate of the compressed bytes under `prefix`.
-    pub fn disk_bytes_under(&self, prefix: &RowKey) -> u64 {
-        let end = end_of(prefix);
-        let range = rocksdb::Range::new(prefix.disk_key(), &end);
-        self.db.get_approximate_sizes_cf(self.family(prefix.table()), &[range]).iter().sum()
-    }
-
     pub fn disk_bytes(&self) -> u64 {
         let size = |table| {
             self.db.property_int_value_cf(self.family(table), properties::TOTAL_SST_FILES_SIZE)

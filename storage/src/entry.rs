@@ -17,6 +17,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::changes::Cause;
 use crate::error::{Result, Stop};
 use crate::hot::OnDisk;
+use crate::pattern::KeyPattern;
 use crate::row::{
     Chore, Id, Millis, RowKey, Slice, Table, U48_LEN, Value, read_u48, read_u64, u48,
 };
@@ -142,6 +143,16 @@ impl Txn<'_> {
     pub fn open_in(&mut self, db: u32, name: &[u8]) -> Result<Entry> {
         let row = self.key_row(db, name);
         self.open_row(db, row)
+    }
+
+    /// Opens, only to read it, the key that has `middle` within a `pattern` which was passed to
+    /// [`Txn::claim_matching`]. Unlike [`Txn::open`], this keeps nothing in memory for the key.
+    pub fn peek(&mut self, pattern: KeyPattern<'_>, middle: &[u8]) -> Result<Entry> {
+        let row = self.key_row(self.db(), &[pattern.prefix, middle, pattern.suffix].concat());
+        if !self.is_detached() {
+            self.admit(&row, Intent::Read)?;
+        }
+        self.read_entry(self.db(), row, false)
     }
 
     /// Has the keys loaded together, rather than one miss at a time.
@@ -271,10 +282,9 @@ impl Entry {
         target.write(txn, header, self.body())
     }
 
-    /// An estimate of the bytes that the key takes: its row, and its other rows on disk.
-    pub fn stored_size(&self, txn: &Txn<'_>) -> u64 {
-        let parts = self.id().map(|id| txn.store.cold.disk_bytes_under(&RowKey::collection(id)));
-        (self.row.len() + self.value.len()) as u64 + parts.unwrap_or(0)
+    /// The bytes of the key's own row.
+    pub(crate) fn row_size(&self) -> u64 {
+        (self.row.len() + self.value.len()) as u64
     }
 
     /// Deals with a key that is due: it has expired, or some of its elements may have.

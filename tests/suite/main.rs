@@ -5,6 +5,7 @@ mod blocking;
 mod crash;
 mod differential;
 mod geo;
+mod inspection;
 mod lifecycle;
 mod long_strings;
 mod missing;

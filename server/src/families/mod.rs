@@ -17,11 +17,13 @@ mod keys;
 mod lcs;
 mod list;
 mod list_blocking;
+mod object;
 mod ordered;
 mod pubsub;
 mod random;
 mod scan;
 mod set;
+mod sort;
 mod sorted_set;
 mod string;
 mod transaction;
@@ -57,13 +59,17 @@ pub static FAMILIES: &[Family] = &[
     Family { name: "list", title: "Lists", commands: &[list::COMMANDS, list_blocking::COMMANDS] },
     Family { name: "set", title: "Sets", commands: &[set::COMMANDS, algebra::SET_COMMANDS] },
     Family { name: "geo", title: "Geo", commands: &[geo::COMMANDS, geo::search::COMMANDS] },
-    Family { name: "generic", title: "Keys", commands: &[keys::COMMANDS, expiry::COMMANDS] },
+    Family {
+        name: "generic",
+        title: "Keys",
+        commands: &[keys::COMMANDS, expiry::COMMANDS, sort::COMMANDS, object::COMMANDS],
+    },
     Family { name: "transactions", title: "Transactions", commands: &[transaction::COMMANDS] },
     Family { name: "pubsub", title: "Pub/sub", commands: &[pubsub::COMMANDS] },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {
         name: "server",
         title: "Server",
-        commands: &[database::COMMANDS, admin::COMMANDS, info::COMMANDS],
+        commands: &[database::COMMANDS, admin::COMMANDS, info::COMMANDS, object::MEMORY_COMMANDS],
     },
 ];

@@ -7,6 +7,7 @@ use super::{Access, Txn};
 use crate::error::{Failure, Result, Stop};
 use crate::hot::OnDisk;
 use crate::lock::{Locked, clock};
+use crate::pattern::{KeyPattern, Matcher};
 use crate::row::{Chore, RowKey, Value, read_u64};
 use crate::session::{Intent, Obstacle, Session};
 use crate::store::Store;
@@ -70,6 +71,7 @@ impl Store {
         if state.position() > start {
             session.observed = state.position();
         }
+        state.claims.patterns.release(&workspace.patterns);
         state.claims.end_long_command(workspace.claims.drain());
         locked.wake_blocked();
         result.map(|value| (value, locked))
@@ -109,6 +111,21 @@ fn begin(locked: &mut Locked<'_>, intent: Intent) -> Workspace {
 }
 
 impl Txn<'_> {
+    /// Keeps the matching keys of the selected database still, for [`Txn::peek`]. It must come before
+    /// any key is opened. Under the lock there is nothing to do.
+    pub fn claim_matching(&mut self, pattern: KeyPattern<'_>) -> Result<()> {
+        let keyspace = self.keyspace(self.db());
+        let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
+        debug_assert!(workspace.claims.is_empty());
+        if workspace.patterns.iter().any(|own| own.is(keyspace, pattern)) {
+            return Ok(());
+        }
+        let matcher = Matcher::new(keyspace, pattern);
+        let outcome = self.store.lock().state.claims.try_claim_matching(&matcher);
+        let outcome = outcome.map(|()| workspace.patterns.push(matcher));
+        outcome.map_err(|key| self.wait_for(Obstacle::Claim(key)))
+    }
+
     /// Marks a point at which a removal from `key` has only `ranks` left to do.
     ///
     /// A detached transaction that has outgrown its workspace commits here, along with a chore from

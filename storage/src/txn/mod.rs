@@ -119,6 +119,11 @@ impl<'a> Txn<'a> {
         matches!(&self.access, Access::Locked(hold) if !hold.is_alone)
     }
 
+    /// Whether the transaction is a script or an `EXEC`.
+    pub fn is_alone(&self) -> bool {
+        matches!(&self.access, Access::Locked(hold) if hold.is_alone)
+    }
+
     pub(crate) fn is_detached(&self) -> bool {
         matches!(self.access, Access::Detached(_))
     }

@@ -15,6 +15,7 @@ use crate::changes::Changes;
 use crate::error::Failure;
 use crate::hot::OnDisk;
 use crate::options::{KB, Options};
+use crate::pattern::Matcher;
 use crate::row::{Chore, Id, RowHasher, RowKey, Table, Value};
 use crate::session::{Intent, Rank, Session};
 use crate::state::State;
@@ -52,6 +53,7 @@ pub(super) struct Workspace {
     pub changes: Changes,
     pub expired_keys: u64,
     pub claims: HashSet<RowKey, RowHasher>,
+    pub patterns: Vec<Arc<Matcher>>,
     /// The chore that records a partly committed removal.
     pub removal: Option<RowKey>,
     budget: usize,
@@ -75,6 +77,7 @@ impl Workspace {
             changes: Changes::default(),
             expired_keys: 0,
             claims: HashSet::default(),
+            patterns: Vec::new(),
             removal: None,
             budget: state.budget.workspace,
             keyspaces: Vec::new(),
@@ -106,6 +109,7 @@ impl Workspace {
         }
         let claims = &mut store.lock().state.claims;
         !claims.is_reserved_before(key, rank)
+            && (self.intent == Intent::Read || claims.patterns.allows_writing(key, &self.patterns))
             && claims.try_claim(key, self.intent)
             && self.claims.insert(key.clone())
     }

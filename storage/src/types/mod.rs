@@ -8,6 +8,7 @@ mod hash;
 mod list;
 mod names;
 mod set;
+mod size;
 mod sorted_set;
 mod string;
 
@@ -18,7 +19,9 @@ pub use self::bitmap::BitOperation;
 pub use self::hash::{Hash, Picker, Span};
 pub use self::list::{Elements, List, ListWriter};
 pub use self::set::{Members, Set, SetBuilder};
-pub use self::sorted_set::{LexBound, ScoreBound, ScoredMembers, SortedSet, SortedSetBuilder};
+pub use self::sorted_set::{
+    LexBound, ScoreBound, ScoredMembers, SortedSet, SortedSetBuilder, encode as sortable_score,
+};
 pub use self::string::Text;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};

@@ -97,6 +97,12 @@ impl Set {
         outcome
     }
 
+    /// Whether the set is packed as integers.
+    pub fn is_in_numeric_order(&self) -> bool {
+        !self.entry.is_sub_keyed()
+            && Tree::packed_items(self.entry.body()).all(|item| item[0] == IN_NUMERIC_ORDER)
+    }
+
     pub fn contains(&self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
         Ok(self.locate(txn, member)?.is_some())
     }

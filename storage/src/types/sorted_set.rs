@@ -20,12 +20,12 @@ use crate::tree::{Buffer, Builder, Cursor, Direction, Order, Spot, Tree};
 use crate::txn::Txn;
 
 const INDEX: Tree<'_> = Tree::of_key(Kind::SortedSet, Order::Sorted);
-const SCORE_LEN: usize = 8;
+pub(super) const SCORE_LEN: usize = 8;
 const SIGN: u64 = 1 << 63;
 
 /// Negative zero becomes zero, with which it sorts.
 #[inline]
-fn encode(score: f64) -> u64 {
+pub fn encode(score: f64) -> u64 {
     debug_assert!(!score.is_nan());
     let bits = (score + 0.0).to_bits();
     if bits & SIGN == 0 { bits | SIGN } else { !bits }

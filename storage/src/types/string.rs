@@ -205,6 +205,19 @@ impl Text {
         txn.prefetch(offsets.map(|offset| self.chunk_row(offset / self.chunk_size())))
     }
 
+    /// The bytes of a string that is not in chunks.
+    pub fn inline_bytes(&self) -> Option<&[u8]> {
+        (!self.entry.is_sub_keyed()).then(|| self.entry.body())
+    }
+
+    /// The bytes that the chunks take, judging by `samples` of them.
+    pub(super) fn estimate_chunks(&self, txn: &mut Txn<'_>, samples: u64) -> Result<u64> {
+        super::size::extrapolate(self.len().div_ceil(self.chunk_size()), samples, |index| {
+            let row = self.chunk_row(index);
+            Ok(txn.get(&row)?.map_or(0, |chunk| row.len() + chunk.len()))
+        })
+    }
+
     /// The whole string in memory, so the caller must bound [`Text::len`] first.
     #[inline]
     pub fn bytes(&self, txn: &mut Txn<'_>) -> Result<Cow<'_, [u8]>> {

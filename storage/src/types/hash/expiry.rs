@@ -14,7 +14,7 @@ use crate::tree::{Buffer, Direction, Order, Tree};
 use crate::txn::Txn;
 use crate::types::names;
 
-const DEADLINES: Tree<'_> = Tree::named(b"d", Order::Sorted);
+pub(in crate::types) const DEADLINES: Tree<'_> = Tree::named(b"d", Order::Sorted);
 
 fn packed_deadline(item: &[u8]) -> Option<Millis> {
     deadline_of(split_packed(item).1)

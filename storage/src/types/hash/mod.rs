@@ -21,6 +21,7 @@ mod walk;
 
 use smallvec::SmallVec;
 
+pub(super) use self::expiry::DEADLINES;
 pub use self::walk::{Picker, Span};
 use super::names;
 use crate::entry::{Entry, Kind};

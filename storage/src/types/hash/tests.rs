@@ -109,5 +109,5 @@ fn a_deadline_that_was_lifted_changes_nothing_when_it_passes() {
     });
     std::thread::sleep(Duration::from_millis(3));
     store.expire_due(|locked| assert!(locked.changes().is_empty())).unwrap();
-    assert_eq!(store.write(|txn| Ok(txn.hash(KEY)?.get(txn, b"f")?)).as_deref(), Some(&b"w"[..]));
+    assert_eq!(store.write(|txn| txn.hash(KEY)?.get(txn, b"f")).as_deref(), Some(&b"w"[..]));
 }

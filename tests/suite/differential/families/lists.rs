@@ -19,6 +19,11 @@ pub const FAMILY: Family = Family {
         (4, "LMPOP", Exact, multi_pop),
         (6, "LMOVE", Exact, |d| end(end(list(list(d))))),
         (3, "RPOPLPUSH", Exact, |d| list(list(d))),
+        (1, "BLPOP", Exact, |d| timeout(d.few(list))),
+        (1, "BRPOP", Exact, |d| timeout(d.few(list))),
+        (1, "BLMPOP", Exact, |d| multi_pop(timeout(d))),
+        (1, "BLMOVE", Exact, |d| timeout(end(end(list(list(d)))))),
+        (1, "BRPOPLPUSH", Exact, |d| timeout(list(list(d)))),
         (4, "LLEN", Exact, list),
         (8, "LINDEX", Exact, |d| list(d).index()),
         (8, "LRANGE", Exact, |d| list(d).index_range()),
@@ -52,6 +57,11 @@ fn list(d: &mut Draft) -> &mut Draft {
 
 fn end(d: &mut Draft) -> &mut Draft {
     d.word_of(&["LEFT", "RIGHT"])
+}
+
+/// Short, since nothing will come. No key's name is a number, so damage cannot make it longer.
+fn timeout(d: &mut Draft) -> &mut Draft {
+    if d.is_odd() { d.arg_of(&["-1", "x", "", "inf", "1e300"]) } else { d.arg("0.001") }
 }
 
 fn count(d: &mut Draft) -> &mut Draft {

@@ -9,6 +9,7 @@ mod keys;
 mod lists;
 mod sets;
 mod sorted_sets;
+mod sorting;
 mod strings;
 
 use anyhow::{Result, ensure};
@@ -24,6 +25,7 @@ pub const FAMILIES: &[Family] = &[
     hashes::FAMILY,
     hash_expiry::FAMILY,
     lists::FAMILY,
+    sorting::FAMILY,
     sorted_sets::FAMILY,
     geo::FAMILY,
     sets::FAMILY,
