@@ -430,6 +430,16 @@ impl Entry {
         txn.splice(row, range, inserted)
     }
 
+    /// Keeps the writes that follow out of the list of changes.
+    #[inline]
+    pub(crate) fn keep_quiet(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        if !self.is_recorded {
+            txn.admit(&self.row, Intent::Write)?;
+            self.is_recorded = true;
+        }
+        Ok(())
+    }
+
     /// Comes before every write.
     #[inline]
     pub(crate) fn record(&mut self, txn: &mut Txn<'_>) -> Result<()> {

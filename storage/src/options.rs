@@ -30,6 +30,9 @@ pub struct Options {
     pub packed_integer_set_entries: usize,
     /// Entries if positive; 4 KB, 8 KB and so on for -1, -2 and so on.
     pub packed_list_size: i64,
+    /// The limits of the blocks that an approximate trim removes whole; 0 is none.
+    pub stream_block_entries: u64,
+    pub stream_block_size: u64,
     /// Bytes in a leaf of a ranked index. An inner node holds twice as many.
     pub node_size: usize,
     pub string_inline_size: usize,
@@ -51,6 +54,8 @@ impl Default for Options {
             packed_set: packed,
             packed_integer_set_entries: 512,
             packed_list_size: -2,
+            stream_block_entries: 100,
+            stream_block_size: 4096,
             node_size: 1024,
             string_inline_size: 32 * KB,
             string_chunk_size: 8 * KB,

@@ -70,7 +70,7 @@ pub(crate) const U48_LEN: usize = 6;
 pub(crate) const U48_MAX: u64 = (1 << 48) - 1;
 
 #[inline]
-pub(crate) fn u48(number: u64) -> [u8; U48_LEN] {
+pub(crate) const fn u48(number: u64) -> [u8; U48_LEN] {
     let [_, _, rest @ ..] = number.to_be_bytes();
     rest
 }

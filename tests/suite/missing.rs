@@ -5,8 +5,6 @@ use anyhow::Result;
 use thermocline_tests::{Program, Server};
 
 const COMMANDS: &str = "
-    XADD XGROUP XREADGROUP XACK XPENDING XINFO
-
     EVAL EVALSHA
 
     ACL

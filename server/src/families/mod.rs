@@ -25,6 +25,7 @@ mod scan;
 mod set;
 mod sort;
 mod sorted_set;
+mod stream;
 mod string;
 mod transaction;
 
@@ -59,6 +60,7 @@ pub static FAMILIES: &[Family] = &[
     Family { name: "list", title: "Lists", commands: &[list::COMMANDS, list_blocking::COMMANDS] },
     Family { name: "set", title: "Sets", commands: &[set::COMMANDS, algebra::SET_COMMANDS] },
     Family { name: "geo", title: "Geo", commands: &[geo::COMMANDS, geo::search::COMMANDS] },
+    Family { name: "stream", title: "Streams", commands: stream::COMMANDS },
     Family {
         name: "generic",
         title: "Keys",

@@ -41,6 +41,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// What the command line asks for.
 #[derive(Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "there is one, at start-up")]
 pub enum Invocation {
     Serve(Settings),
     Help,

@@ -24,6 +24,29 @@ impl Tree<'_> {
         self.insert_run(txn, entry, spot, &encoded, 1)
     }
 
+    /// Inserts a few ascending items that a sorted tree lacks: in one edit, if they are neighbours.
+    pub fn insert_sorted(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        items: &[impl AsRef<[u8]>],
+    ) -> Result<()> {
+        let Some(first) = items.first() else { return Ok(()) };
+        let spot = self.find(txn, entry, first.as_ref())?;
+        if let [_, .., last] = items {
+            let place = |spot: &Spot| (spot.node.number, spot.offset);
+            if place(&self.find(txn, entry, last.as_ref())?) != place(&spot) {
+                drop(spot);
+                let (front, back) = items.split_at(items.len() / 2);
+                self.insert_sorted(txn, entry, front)?;
+                return self.insert_sorted(txn, entry, back);
+            }
+        }
+        let mut encoded = Buffer::new();
+        items.iter().for_each(|item| push_sized(&mut encoded, &[item.as_ref()]));
+        self.insert_run(txn, entry, spot, &encoded, items.len() as u64)
+    }
+
     /// Inserts `count` items, encoded as in a leaf, at `spot`.
     pub(super) fn insert_run(
         self,
@@ -78,9 +101,9 @@ impl Tree<'_> {
     /// Removes the items with `ranks`. `removed` sees each first, and may change other structures
     /// of the key. If that leaves nothing of a key, it is deleted in constant time instead.
     ///
-    /// A large removal from a key's own tree commits in steps (see [`Txn::removal_step`]), so
-    /// `types::remove_range` must know how to resume it. There, ranks past the end go on from the
-    /// start, so that trimming both ends is one removal.
+    /// A large removal commits in steps (see [`Txn::removal_step`]), so `types::remove_range` must
+    /// know how to resume it. In a key's own tree, ranks past the end go on from the start, so that
+    /// trimming both ends is one removal.
     pub fn remove_range(
         self,
         txn: &mut Txn<'_>,
@@ -106,9 +129,7 @@ impl Tree<'_> {
             }
             self.remove_from_leaf(txn, entry, spot, end, count)?;
             ranks.end -= count;
-            if is_key {
-                txn.removal_step(entry.row(), ranks.clone())?;
-            }
+            txn.removal_step(entry.row(), self.name(), ranks.clone())?;
         }
         Ok(())
     }

@@ -298,10 +298,14 @@ impl<'n> Tree<'n> {
 
     #[inline]
     fn node_row(self, entry: &Entry, number: u64) -> RowKey {
-        let name = match self.home {
+        entry.part_row(Part::Node, self.name(), &u48(number))
+    }
+
+    #[inline]
+    fn name(self) -> &'n [u8] {
+        match self.home {
             Home::Key(_) => &[],
             Home::Named(name) => name,
-        };
-        entry.part_row(Part::Node, name, &u48(number))
+        }
     }
 }

@@ -80,7 +80,7 @@ impl Store {
     /// Hides the keys whose bulk removals a crash interrupted, and returns the work of finishing.
     pub(crate) fn interrupted_removals(&self) -> Result<Vec<impl FnOnce(&Self) + use<>>, Failure> {
         let prefix = Chore::Removal.prefix();
-        let resume = |(chore, ranks): (RowKey, Value)| {
+        let resume = |(chore, left): (RowKey, Value)| {
             let key = RowKey::from_parts(&[&chore[prefix.len()..]]);
             let mut locked = self.lock();
             let mut workspace = begin(&mut locked, Intent::Write);
@@ -89,11 +89,11 @@ impl Store {
             workspace.claims.insert(key.clone());
             workspace.removal = Some(chore);
             let db = locked.state.catalog.number_of(key.owner()).unwrap_or_default();
-            let ranks = read_u64(&ranks)..read_u64(&ranks[8..]);
+            let ranks = read_u64(&left)..read_u64(&left[8..]);
             move |store: &Self| {
                 let finish = |txn: &mut Txn<'_>| {
                     let entry = txn.open_row(db, key)?;
-                    crate::types::remove_range(txn, entry, ranks)
+                    crate::types::remove_range(txn, entry, &left[16..], ranks)
                 };
                 if let Err(stop) = store.run_in(workspace, &mut Session::default(), finish) {
                     tracing::error!("cannot finish an interrupted removal: {stop:?}");
@@ -126,19 +126,24 @@ impl Txn<'_> {
         outcome.map_err(|key| self.wait_for(Obstacle::Claim(key)))
     }
 
-    /// Marks a point at which a removal from `key` has only `ranks` left to do.
+    /// Marks a point at which a removal from `key` has only `ranks` of `tree` left to do.
     ///
     /// A detached transaction that has outgrown its workspace commits here, along with a chore from
     /// which recovery would finish, and the key stays hidden until the end. So the removal must be
     /// the last thing that its command does which could stop.
-    pub(crate) fn removal_step(&mut self, key: &RowKey, ranks: Range<u64>) -> Result<()> {
+    pub(crate) fn removal_step(
+        &mut self,
+        key: &RowKey,
+        tree: &[u8],
+        ranks: Range<u64>,
+    ) -> Result<()> {
         let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
         if !workspace.is_full() || ranks.is_empty() {
             return Ok(());
         }
         let chore = Chore::Removal.prefix().join(&[key]);
-        let ranks = Value::from_parts(&[&ranks.start.to_be_bytes(), &ranks.end.to_be_bytes()]);
-        workspace.put(self.store, &chore, ranks)?;
+        let left = Value::from_parts(&[&ranks.start.to_be_bytes(), &ranks.end.to_be_bytes(), tree]);
+        workspace.put(self.store, &chore, left)?;
         workspace.prepare(self.store)?;
         let mut locked = self.store.lock();
         locked.wait_for_room();

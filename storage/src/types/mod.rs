@@ -10,6 +10,7 @@ mod names;
 mod set;
 mod size;
 mod sorted_set;
+pub mod stream;
 mod string;
 
 use std::ops::Range;
@@ -46,12 +47,18 @@ impl Part {
     }
 }
 
-/// Finishes a bulk removal that a crash interrupted.
-pub(crate) fn remove_range(txn: &mut Txn<'_>, entry: Entry, ranks: Range<u64>) -> Result<()> {
+/// Finishes a bulk removal that a crash interrupted. `tree` is empty for a key's own tree.
+pub(crate) fn remove_range(
+    txn: &mut Txn<'_>,
+    entry: Entry,
+    tree: &[u8],
+    ranks: Range<u64>,
+) -> Result<()> {
     match entry.kind() {
         Some(Kind::SortedSet) => SortedSet::of(entry)?.remove_range(txn, ranks),
         Some(Kind::List) => List::of(entry)?.remove_range(txn, ranks),
         Some(Kind::Set) => Set::of(entry)?.resume_pop(txn, ranks),
+        Some(Kind::Stream) => stream::Stream::of(entry)?.resume_purge(txn, tree, ranks),
         // The key has expired since.
         None => Ok(()),
         Some(_) => Err(Stop::inconsistent("a removal names a key of another type")),

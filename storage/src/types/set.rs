@@ -198,7 +198,7 @@ impl Set {
             let rank = start + pick - removed;
             let spot = INDEX.at(txn, &self.entry, rank)?;
             INDEX.remove(txn, &mut self.entry, spot)?;
-            txn.removal_step(self.entry.row(), rank..rank + (count - removed - 1))?;
+            txn.removal_step(self.entry.row(), &[], rank..rank + (count - removed - 1))?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod bulk;
 mod contended;
 mod lists;
 mod modelled;
+mod streams;
 mod transactions;
 
 use std::collections::BTreeSet;
@@ -45,6 +46,7 @@ fn workloads() -> Vec<Box<dyn Workload>> {
     workloads.extend(contended::workloads());
     workloads.push(Box::new(lists::Jobs));
     workloads.extend(transactions::workloads());
+    workloads.push(Box::new(streams::Orders::default()));
     workloads.retain(|workload| !workload.needs().iter().any(|name| is_missing(name)));
     workloads
 }

@@ -95,6 +95,8 @@ impl Command {
 
 pub struct Draft {
     pub rng: Rng,
+    /// Stands in for the time in stream ids, which must grow.
+    pub clock: u64,
     command: Command,
     /// The shared pools of the families in this run.
     pools: Vec<Pool>,
@@ -114,6 +116,7 @@ impl Draft {
     pub fn new(seed: u64, pools: Vec<Pool>) -> Self {
         Self {
             rng: Rng::with_seed(seed),
+            clock: 0,
             command: Command::new(&[""], Rule::Exact),
             last_key: (pools[0], 0),
             pools,

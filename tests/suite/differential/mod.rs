@@ -33,6 +33,10 @@ const LAP: usize = 2000;
 /// A pipeline must fit in the socket's buffers, since nothing is read until all of it is sent.
 const PIPELINE_BYTES_MAX: usize = 64 << 10;
 
+/// These show in replies, so Redis gets them too.
+const SMALL_STREAM_NODES: Settings =
+    &[("stream-node-max-entries", "5"), ("stream-node-max-bytes", "150")];
+
 /// What `retune_every` sets, and to what.
 const TUNING: &[(&str, &[&str])] = &[
     ("hash-max-listpack-entries", &["0", "5", "128", "1000"]),
@@ -56,7 +60,11 @@ fn with_default_settings() -> Result<()> {
 #[test]
 fn with_tiny_nodes_and_constant_cuts() -> Result<()> {
     let name = "with_tiny_nodes_and_constant_cuts";
-    Configuration { settings: &[TINY, CONSTANT_CUTS], ..Configuration::named(name) }.test()
+    Configuration {
+        settings: &[TINY, CONSTANT_CUTS, SMALL_STREAM_NODES],
+        ..Configuration::named(name)
+    }
+    .test()
 }
 
 #[test]
@@ -67,7 +75,7 @@ fn sub_keyed_and_often_evicted() -> Result<()> {
 
 #[test]
 fn as_long_commands() -> Result<()> {
-    let settings = &[TINY, &[("inline-work-limit", "1")]];
+    let settings = &[TINY, SMALL_STREAM_NODES, &[("inline-work-limit", "1")]];
     Configuration { settings, evict_every: Some(200), ..Configuration::named("as_long_commands") }
         .test()
 }
@@ -174,7 +182,9 @@ impl Configuration<'_> {
         let families = knob("THERMOCLINE_FAMILIES", String::new())?;
         let mut source = Source::new(rng.u64(..), &families, |command| self.has(command))?;
         let ours = Server::start(self.program, &[NO_FSYNC, &self.settings.concat()].concat())?;
-        let mut pair = Pair::new(Server::start(Program::Redis, &[])?, ours)?;
+        let mut shared = self.settings.concat();
+        shared.retain(|setting| SMALL_STREAM_NODES.contains(setting));
+        let mut pair = Pair::new(Server::start(Program::Redis, &shared)?, ours)?;
 
         let mut lap = |pair: &mut Pair, source: &mut Source| {
             let end = source.generated + LAP;

@@ -10,6 +10,7 @@ mod lists;
 mod sets;
 mod sorted_sets;
 mod sorting;
+mod streams;
 mod strings;
 
 use anyhow::{Result, ensure};
@@ -29,6 +30,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_sets::FAMILY,
     geo::FAMILY,
     sets::FAMILY,
+    streams::FAMILY,
 ];
 
 /// The commands between two turns of the tide.

@@ -1,0 +1,243 @@
+//! Consumer groups and their consumers. Each is a map row, and its name is in a tree for listing.
+//!
+//! As in Redis, a change to them does not count as a change of the key for `WATCH`, nor does it
+//! wake anyone. Only destroying a group does, since the clients that wait on it must be told.
+
+use super::id::{Words, optional_word, read_optional, read_words};
+use super::{GROUPS, Index, Progress, Stream, StreamId};
+use crate::entry::Entry;
+use crate::error::{Result, Stop};
+use crate::row::{Millis, RowKey, Slice, Value};
+use crate::tree::{Direction, Tree};
+use crate::txn::Txn;
+use crate::types::Part;
+
+/// Changes take effect with [`Stream::save_group`].
+pub struct Group {
+    row: RowKey,
+    pub(super) number: u64,
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConsumerNumber(pub(super) u64);
+
+impl ConsumerNumber {
+    /// Holds pending entries whose consumer is not known yet, as in an RDB file. Its name is empty.
+    pub const NOBODY: Self = Self(0);
+}
+
+/// Changes take effect with [`Stream::save_consumer`].
+pub struct Consumer {
+    row: RowKey,
+    number: ConsumerNumber,
+    /// When it last asked for entries.
+    pub seen_at: Millis,
+    /// When it last got any.
+    pub active_at: Option<Millis>,
+}
+
+impl Consumer {
+    pub fn number(&self) -> ConsumerNumber {
+        self.number
+    }
+}
+
+fn consumer_row(entry: &Entry, group: u64, name: &[u8]) -> RowKey {
+    let mut prefix = [b'c'; 9];
+    prefix[1..].copy_from_slice(&group.to_be_bytes());
+    entry.part_row(Part::Map, &prefix, name)
+}
+
+fn name_row(entry: &Entry, consumer: ConsumerNumber) -> RowKey {
+    entry.part_row(Part::Map, b"n", &consumer.0.to_be_bytes())
+}
+
+fn read_consumer(txn: &mut Txn<'_>, row: RowKey) -> Result<Option<Consumer>> {
+    Ok(txn.get(&row)?.map(|value| {
+        let [number, seen_at, active_at] = read_words(&value);
+        let (number, active_at) = (ConsumerNumber(number), read_optional(active_at));
+        Consumer { row, number, seen_at, active_at }
+    }))
+}
+
+/// Removes a consumer's map rows.
+pub(super) fn forget_consumer(
+    txn: &mut Txn<'_>,
+    entry: &mut Entry,
+    group: u64,
+    name: &[u8],
+) -> Result<()> {
+    let consumer = listed(read_consumer(txn, consumer_row(entry, group, name))?)?;
+    entry.put_part(txn, &name_row(entry, consumer.number), Value::ABSENT)?;
+    entry.put_part(txn, &consumer.row, Value::ABSENT)
+}
+
+fn listed<T>(found: Option<T>) -> Result<T> {
+    found.ok_or_else(|| Stop::inconsistent("a stream lists a name that it has no row for"))
+}
+
+impl Stream {
+    pub fn group(&self, txn: &mut Txn<'_>, name: &[u8]) -> Result<Option<Group>> {
+        if !self.exists() {
+            return Ok(None);
+        }
+        let row = self.group_row(name);
+        Ok(txn.get(&row)?.map(|value| {
+            let [number, ms, seq, entries_read] = read_words(&value);
+            let (last_id, entries_read) = (StreamId::new(ms, seq), read_optional(entries_read));
+            Group { row, number, progress: Progress { last_id, entries_read } }
+        }))
+    }
+
+    /// The name must be free. Creates the stream too, if need be.
+    pub fn create_group(
+        &mut self,
+        txn: &mut Txn<'_>,
+        name: &[u8],
+        progress: Progress,
+    ) -> Result<Group> {
+        self.create(txn)?;
+        let number = self.enrol(txn, GROUPS, name)?;
+        let group = Group { row: self.group_row(name), number, progress };
+        self.save_group(txn, &group).map(|()| group)
+    }
+
+    pub fn save_group(&mut self, txn: &mut Txn<'_>, group: &Group) -> Result<()> {
+        let Progress { last_id, entries_read } = group.progress;
+        let words = [group.number, last_id.ms, last_id.seq, optional_word(entries_read)];
+        self.put_quietly(txn, &group.row, Words::of(words).as_ref().into())
+    }
+
+    /// Tells whether the group existed. This may commit in steps, so a command must read or write
+    /// nothing afterwards.
+    pub fn destroy_group(&mut self, txn: &mut Txn<'_>, name: &[u8]) -> Result<bool> {
+        let Some(group) = self.group(txn, name)? else { return Ok(false) };
+        self.entry.put_part(txn, &group.row, Value::ABSENT)?;
+        self.strike(txn, GROUPS, name)?;
+        self.purge_down_to(txn, Index::Pending, group.number, 0).map(|()| true)
+    }
+
+    /// Only for a stream that exists.
+    pub fn group_count(&self, txn: &mut Txn<'_>) -> Result<u64> {
+        GROUPS.len(txn, &self.entry)
+    }
+
+    /// In order of name. Only for a stream that exists.
+    pub fn each_group<E: From<Stop>>(
+        &self,
+        txn: &mut Txn<'_>,
+        mut visit: impl FnMut(&mut Txn<'_>, &[u8], Group) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.each_name(txn, GROUPS, |txn, name| {
+            let group = listed(self.group(txn, name)?)?;
+            visit(txn, name, group)
+        })
+    }
+
+    pub fn consumer(
+        &self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        name: &[u8],
+    ) -> Result<Option<Consumer>> {
+        read_consumer(txn, consumer_row(&self.entry, group.number, name))
+    }
+
+    pub fn consumer_name(&self, txn: &mut Txn<'_>, consumer: ConsumerNumber) -> Result<Slice> {
+        let name = txn.get(&name_row(&self.entry, consumer))?;
+        Ok(name.map(|name| Slice::from(name).skip(1)).unwrap_or_default())
+    }
+
+    /// The name must be free.
+    pub fn create_consumer(
+        &mut self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        name: &[u8],
+    ) -> Result<Consumer> {
+        let number = self.enrol(txn, Index::Consumers.of(group.number).tree(), name)?;
+        let number = ConsumerNumber(number);
+        // No row is empty, but a name may be.
+        self.put_quietly(txn, &name_row(&self.entry, number), Value::from_parts(&[&[0], name]))?;
+        let row = consumer_row(&self.entry, group.number, name);
+        let consumer = Consumer { row, number, seen_at: txn.now(), active_at: None };
+        self.save_consumer(txn, &consumer).map(|()| consumer)
+    }
+
+    pub fn save_consumer(&mut self, txn: &mut Txn<'_>, consumer: &Consumer) -> Result<()> {
+        let words = [consumer.number.0, consumer.seen_at, optional_word(consumer.active_at)];
+        self.put_quietly(txn, &consumer.row, Words::of(words).as_ref().into())
+    }
+
+    /// Returns how many pending entries went with the consumer, if it existed. This may commit in
+    /// steps, so a command must read or write nothing afterwards.
+    pub fn delete_consumer(
+        &mut self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        name: &[u8],
+    ) -> Result<Option<u64>> {
+        let Some(consumer) = self.consumer(txn, group, name)? else { return Ok(None) };
+        self.entry.keep_quiet(txn)?;
+        forget_consumer(txn, &mut self.entry, group.number, name)?;
+        self.strike(txn, Index::Consumers.of(group.number).tree(), name)?;
+        let ranks = self.owned_ranks(txn, group, consumer.number)?;
+        self.purge(txn, Index::Owned, group.number, ranks.clone())?;
+        Ok(Some(ranks.end - ranks.start))
+    }
+
+    pub fn consumer_count(&self, txn: &mut Txn<'_>, group: &Group) -> Result<u64> {
+        Index::Consumers.of(group.number).tree().len(txn, &self.entry)
+    }
+
+    /// In order of name.
+    pub fn each_consumer<E: From<Stop>>(
+        &self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        mut visit: impl FnMut(&mut Txn<'_>, &[u8], Consumer) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.each_name(txn, Index::Consumers.of(group.number).tree(), |txn, name| {
+            let consumer = listed(self.consumer(txn, group, name)?)?;
+            visit(txn, name, consumer)
+        })
+    }
+
+    fn group_row(&self, name: &[u8]) -> RowKey {
+        self.entry.part_row(Part::Map, b"g", name)
+    }
+
+    fn put_quietly(&mut self, txn: &mut Txn<'_>, row: &RowKey, value: Value) -> Result<()> {
+        self.entry.keep_quiet(txn)?;
+        self.entry.put_part(txn, row, value)
+    }
+
+    /// Adds a name to a list, and gives it a number.
+    fn enrol(&mut self, txn: &mut Txn<'_>, names: Tree<'_>, name: &[u8]) -> Result<u64> {
+        self.entry.keep_quiet(txn)?;
+        let spot = names.find(txn, &self.entry, name)?;
+        assert!(spot.item() != Some(name));
+        names.insert(txn, &mut self.entry, spot, &[name])?;
+        self.last_number += 1;
+        self.save(txn).map(|()| self.last_number)
+    }
+
+    fn strike(&mut self, txn: &mut Txn<'_>, names: Tree<'_>, name: &[u8]) -> Result<()> {
+        let spot = names.find_known(txn, &self.entry, name)?;
+        names.remove(txn, &mut self.entry, spot)
+    }
+
+    fn each_name<E: From<Stop>>(
+        &self,
+        txn: &mut Txn<'_>,
+        names: Tree<'_>,
+        mut visit: impl FnMut(&mut Txn<'_>, &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut cursor = names.cursor(0..names.len(txn, &self.entry)?, Direction::Forward);
+        while let Some(name) = cursor.next(txn, &self.entry)? {
+            visit(txn, name)?;
+        }
+        Ok(())
+    }
+}

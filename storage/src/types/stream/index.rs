@@ -1,0 +1,95 @@
+//! A stream's trees, and bulk removals from them.
+//!
+//! A command first makes every other change, and leaves what is then garbage to [`Stream::purge`].
+//! Where several trees are to be purged, each names the next. So the tree and the ranks at which a
+//! crash came are enough to finish.
+
+use std::ops::Range;
+
+use super::Stream;
+use crate::entry::Entry;
+use crate::error::{Result, Stop};
+use crate::row::{U48_LEN, read_u48, u48};
+use crate::tree::{Order, Tree};
+use crate::txn::Txn;
+
+#[derive(Clone, Copy)]
+pub(super) enum Index {
+    Entries,
+    Blocks,
+    Groups,
+    /// Each group has its own of the trees from here on.
+    Pending,
+    Consumers,
+    Owned,
+}
+
+/// An [`Index`], then the number of its group or 0.
+pub(super) struct TreeName([u8; 1 + U48_LEN]);
+
+pub(super) const ENTRIES: Tree<'_> = const { &Index::Entries.of(0) }.tree();
+pub(super) const BLOCKS: Tree<'_> = const { &Index::Blocks.of(0) }.tree();
+pub(super) const GROUPS: Tree<'_> = const { &Index::Groups.of(0) }.tree();
+
+impl Index {
+    const ALL: [Self; 6] =
+        [Self::Entries, Self::Blocks, Self::Groups, Self::Pending, Self::Consumers, Self::Owned];
+
+    pub const fn of(self, group: u64) -> TreeName {
+        let [a, b, c, d, e, f] = u48(group);
+        TreeName([self as u8, a, b, c, d, e, f])
+    }
+}
+
+impl TreeName {
+    pub const fn tree(&self) -> Tree<'_> {
+        Tree::named(&self.0, Order::Sorted)
+    }
+}
+
+impl Stream {
+    /// Finishes a purge that a crash interrupted in the tree called `name`.
+    pub(crate) fn resume_purge(
+        &mut self,
+        txn: &mut Txn<'_>,
+        name: &[u8],
+        ranks: Range<u64>,
+    ) -> Result<()> {
+        let index = name.first().and_then(|index| Index::ALL.get(usize::from(*index)));
+        let index = index.ok_or_else(|| Stop::inconsistent("a removal names an unknown tree"))?;
+        self.purge(txn, *index, read_u48(&name[1..]), ranks)
+    }
+
+    pub(super) fn purge(
+        &mut self,
+        txn: &mut Txn<'_>,
+        index: Index,
+        group: u64,
+        ranks: Range<u64>,
+    ) -> Result<()> {
+        let forget = |txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]| match index {
+            Index::Consumers => super::group::forget_consumer(txn, entry, group, item),
+            Index::Owned => super::pending::forget_owned(txn, entry, group, item),
+            _ => Ok(()),
+        };
+        index.of(group).tree().remove_range(txn, &mut self.entry, ranks, forget)?;
+        match index {
+            Index::Blocks => self.purge_down_to(txn, Index::Entries, group, self.summary.len),
+            Index::Pending => self.purge_down_to(txn, Index::Consumers, group, 0),
+            Index::Consumers => self.purge_down_to(txn, Index::Owned, group, 0),
+            Index::Entries | Index::Groups | Index::Owned => Ok(()),
+        }
+    }
+
+    /// Purges all but the last `kept` items.
+    pub(super) fn purge_down_to(
+        &mut self,
+        txn: &mut Txn<'_>,
+        index: Index,
+        group: u64,
+        kept: u64,
+    ) -> Result<()> {
+        let len = index.of(group).tree().len(txn, &self.entry)?;
+        self.purge(txn, index, group, 0..len - kept)
+    }
+}

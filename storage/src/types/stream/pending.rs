@@ -1,0 +1,268 @@
+//! Entries that a group has delivered and that nobody has acknowledged.
+//!
+//! Invariant: a group's `Pending` and `Owned` trees name the same ids, with the same consumers.
+
+use std::ops::{Range, RangeInclusive};
+
+use smallvec::SmallVec;
+
+use super::id::{Words, read_words};
+use super::{ConsumerNumber, ENTRIES, Group, Index, Stream, StreamEntry, StreamId, find_id};
+use crate::entry::Entry;
+use crate::error::{Result, Stop};
+use crate::row::Millis;
+use crate::tree::Direction;
+use crate::txn::Txn;
+
+/// Deliveries are recorded this many at a time.
+const BATCH_LEN: usize = 32;
+
+const PAGE_LEN_MAX: u64 = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pending {
+    pub id: StreamId,
+    pub owner: ConsumerNumber,
+    pub delivered_at: Millis,
+    pub deliveries: u64,
+}
+
+impl Pending {
+    /// The same entry, delivered once more.
+    pub fn redelivered(self, delivered_at: Millis) -> Self {
+        Self { delivered_at, deliveries: super::summary::incremented(self.deliveries), ..self }
+    }
+
+    fn read(item: &[u8]) -> Self {
+        let [ms, seq, owner, delivered_at, deliveries] = read_words(item);
+        Self { id: StreamId::new(ms, seq), owner: ConsumerNumber(owner), delivered_at, deliveries }
+    }
+
+    fn item(self) -> Words<5> {
+        Words::of([self.id.ms, self.id.seq, self.owner.0, self.delivered_at, self.deliveries])
+    }
+}
+
+fn owned_item(owner: ConsumerNumber, id: StreamId) -> Words<3> {
+    Words::of([owner.0, id.ms, id.seq])
+}
+
+fn read_owned(item: &[u8]) -> (ConsumerNumber, StreamId) {
+    let [owner, ms, seq] = read_words(item);
+    (ConsumerNumber(owner), StreamId::new(ms, seq))
+}
+
+/// Removes the `Pending` item that goes with an `Owned` one, unless that tree was purged first.
+pub(super) fn forget_owned(
+    txn: &mut Txn<'_>,
+    entry: &mut Entry,
+    group: u64,
+    item: &[u8],
+) -> Result<()> {
+    let name = Index::Pending.of(group);
+    match find_id(name.tree(), txn, entry, read_owned(item).1)? {
+        Ok(spot) => name.tree().remove(txn, entry, spot),
+        Err(_) => Ok(()),
+    }
+}
+
+impl Stream {
+    /// Of the whole group, or of one consumer.
+    pub fn pending_count(
+        &self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        owner: Option<ConsumerNumber>,
+    ) -> Result<u64> {
+        match owner {
+            Some(owner) => self.owned_ranks(txn, group, owner).map(|it| it.end - it.start),
+            None => Index::Pending.of(group.number).tree().len(txn, &self.entry),
+        }
+    }
+
+    /// The least and the greatest pending id.
+    pub fn pending_span(&self, txn: &mut Txn<'_>, group: &Group) -> Result<Option<[StreamId; 2]>> {
+        let (name, count) =
+            (Index::Pending.of(group.number), self.pending_count(txn, group, None)?);
+        let mut id_at =
+            |rank| name.tree().at(txn, &self.entry, rank).map(|it| it.item().map(StreamId::read));
+        Ok(id_at(0)?.zip(id_at(count.saturating_sub(1))?).map(<[_; 2]>::from))
+    }
+
+    pub fn pending(
+        &self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        id: StreamId,
+    ) -> Result<Option<Pending>> {
+        let spot = find_id(Index::Pending.of(group.number).tree(), txn, &self.entry, id)?;
+        Ok(spot.ok().and_then(|spot| spot.item().map(Pending::read)))
+    }
+
+    /// Makes an id pending, or changes what is recorded for it.
+    pub fn set_pending(&mut self, txn: &mut Txn<'_>, group: &Group, new: Pending) -> Result<()> {
+        self.entry.keep_quiet(txn)?;
+        let (name, item) = (Index::Pending.of(group.number), new.item());
+        match find_id(name.tree(), txn, &self.entry, new.id)? {
+            Ok(spot) => {
+                let old = spot.item().map_or(new, Pending::read);
+                name.tree().replace(txn, &mut self.entry, spot, &[item.as_ref()])?;
+                if old.owner == new.owner {
+                    return Ok(());
+                }
+                self.disown(txn, group, old)?;
+            }
+            Err(spot) => name.tree().insert(txn, &mut self.entry, spot, &[item.as_ref()])?,
+        }
+        let owned = [owned_item(new.owner, new.id)];
+        Index::Owned.of(group.number).tree().insert_sorted(txn, &mut self.entry, &owned)
+    }
+
+    /// Tells whether the id was pending.
+    pub fn acknowledge(&mut self, txn: &mut Txn<'_>, group: &Group, id: StreamId) -> Result<bool> {
+        let name = Index::Pending.of(group.number);
+        let Ok(spot) = find_id(name.tree(), txn, &self.entry, id)? else { return Ok(false) };
+        let Some(pending) = spot.item().map(Pending::read) else { return Ok(false) };
+        self.entry.keep_quiet(txn)?;
+        name.tree().remove(txn, &mut self.entry, spot)?;
+        self.disown(txn, group, pending).map(|()| true)
+    }
+
+    /// Moves a group past the entries with `ranks`, which must be its next. They become pending if
+    /// they have an `owner`.
+    pub fn deliver<E: From<Stop>>(
+        &mut self,
+        txn: &mut Txn<'_>,
+        group: &mut Group,
+        owner: Option<ConsumerNumber>,
+        ranks: Range<u64>,
+        mut visit: impl FnMut(StreamEntry<&[u8]>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut left = ranks.end - ranks.start;
+        let mut cursor = ENTRIES.cursor(ranks, Direction::Forward);
+        let (mut batch, delivered_at) = (SmallVec::<[_; BATCH_LEN]>::new(), txn.now());
+        while let Some(entry) = cursor.next(txn, &self.entry)?.map(StreamEntry) {
+            let id = entry.id();
+            visit(entry)?;
+            group.progress = self.summary.advanced(group.progress, id);
+            batch.extend(owner.map(|owner| Pending { id, owner, delivered_at, deliveries: 1 }));
+            left -= 1;
+            if left == 0 || batch.len() == BATCH_LEN {
+                self.set_all_pending(txn, group, &batch)?;
+                batch.clear();
+            }
+        }
+        Ok(self.save_group(txn, group)?)
+    }
+
+    /// `batch` is in order, and has one owner.
+    fn set_all_pending(
+        &mut self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        batch: &[Pending],
+    ) -> Result<()> {
+        let (pending, owned) = (Index::Pending.of(group.number), Index::Owned.of(group.number));
+        let are_new = match batch {
+            [first, _, ..] => {
+                let rank = pending.tree().find(txn, &self.entry, &first.id.bytes())?.rank;
+                rank == self.pending_count(txn, group, None)?
+            }
+            _ => false,
+        };
+        if !are_new {
+            return batch.iter().try_for_each(|each| self.set_pending(txn, group, *each));
+        }
+        self.entry.keep_quiet(txn)?;
+        let items: SmallVec<[_; BATCH_LEN]> = batch.iter().map(|it| it.item()).collect();
+        pending.tree().insert_sorted(txn, &mut self.entry, &items)?;
+        let items: SmallVec<[_; BATCH_LEN]> =
+            batch.iter().map(|it| owned_item(it.owner, it.id)).collect();
+        owned.tree().insert_sorted(txn, &mut self.entry, &items)
+    }
+
+    pub(super) fn owned_ranks(
+        &self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        owner: ConsumerNumber,
+    ) -> Result<Range<u64>> {
+        let name = Index::Owned.of(group.number);
+        let mut rank = |owner: u64| {
+            name.tree().find(txn, &self.entry, &owner.to_be_bytes()).map(|spot| spot.rank)
+        };
+        Ok(rank(owner.0)?..rank(owner.0 + 1)?)
+    }
+
+    fn disown(&mut self, txn: &mut Txn<'_>, group: &Group, pending: Pending) -> Result<()> {
+        let (name, item) = (Index::Owned.of(group.number), owned_item(pending.owner, pending.id));
+        let spot = name.tree().find_known(txn, &self.entry, item.as_ref())?;
+        name.tree().remove(txn, &mut self.entry, spot)
+    }
+}
+
+/// A walk through pending entries by id. Those that it has returned may be changed or acknowledged.
+pub struct PendingWalk<'g> {
+    group: &'g Group,
+    owner: Option<ConsumerNumber>,
+    /// Where the next page starts, unless the last has been read.
+    from: Option<StreamId>,
+    last: StreamId,
+    page: std::vec::IntoIter<Pending>,
+    page_len: u64,
+}
+
+impl Group {
+    /// The group's pending entries within `ids`, or only `owner`'s. `expected` says how many are
+    /// worth reading ahead.
+    pub fn pending(
+        &self,
+        owner: Option<ConsumerNumber>,
+        ids: RangeInclusive<StreamId>,
+        expected: u64,
+    ) -> PendingWalk<'_> {
+        let (from, last, page) = (Some(*ids.start()), *ids.end(), Default::default());
+        let page_len = expected.clamp(1, PAGE_LEN_MAX);
+        PendingWalk { group: self, owner, from, last, page, page_len }
+    }
+}
+
+impl PendingWalk<'_> {
+    pub fn next(&mut self, txn: &mut Txn<'_>, stream: &Stream) -> Result<Option<Pending>> {
+        if let Some(from) = self.from.filter(|_| self.page.len() == 0) {
+            let page = self.read_page(txn, stream, from)?;
+            let last = page.last().filter(|_| page.len() as u64 == self.page_len);
+            (self.from, self.page) = (last.and_then(|last| last.id.next()), page.into_iter());
+            self.page_len = (2 * self.page_len).min(PAGE_LEN_MAX);
+        }
+        Ok(self.page.next())
+    }
+
+    fn read_page(
+        &self,
+        txn: &mut Txn<'_>,
+        stream: &Stream,
+        from: StreamId,
+    ) -> Result<Vec<Pending>> {
+        let (entry, owned) = (&stream.entry, self.owner.map(|owner| owned_item(owner, from)));
+        let name =
+            if owned.is_some() { Index::Owned } else { Index::Pending }.of(self.group.number);
+        let (tree, id) = (name.tree(), from.bytes());
+        let start = tree.find(txn, entry, owned.as_ref().map_or(&id, Words::as_ref))?.rank;
+        let end = tree.len(txn, entry)?.min(start + self.page_len);
+        let (mut cursor, mut page) = (tree.cursor(start..end, Direction::Forward), Vec::new());
+        while let Some(item) = cursor.next(txn, entry)? {
+            let pending = match self.owner {
+                None => Pending::read(item),
+                Some(owner) if read_owned(item).0 != owner => break,
+                Some(_) => (stream.pending(txn, self.group, read_owned(item).1)?)
+                    .ok_or_else(|| Stop::inconsistent("a consumer owns what is not pending"))?,
+            };
+            if pending.id > self.last {
+                break;
+            }
+            page.push(pending);
+        }
+        Ok(page)
+    }
+}
