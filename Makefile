@@ -4,12 +4,13 @@
 #   make build                     Leave the server at target/release/thermocline
 #   make test                      Run every test
 #   make lint                      Check formatting, clippy and the shell scripts
+#   make docs                      Regenerate docs/commands.md from the command table
 #   make bench ARGS=--help         Measure the server beside Redis and Kvrocks
 
 DIR = data
 ARGS =
 
-.PHONY: build run test lint bench
+.PHONY: build run test lint docs bench
 .NOTPARALLEL:
 
 build:
@@ -30,6 +31,10 @@ lint:
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/setup scripts/lib/*.sh
+
+docs:
+	@scripts/setup build
+	cargo run --quiet -p thermocline --example command_reference
 
 bench:
 	@scripts/setup bench
