@@ -102,7 +102,14 @@ pub trait ReplyWriter {
 
     /// Starts a bulk string whose `len` bytes follow through [`ReplyWriter::raw`].
     fn begin_bulk(&mut self, len: u64) {
-        self.raw(&Line::new(b'$', len));
+        // Short strings are the most common, and a line of fixed size is copied without a call.
+        match len as u8 {
+            short if len < 10 => self.raw(&[b'$', b'0' + short, b'\r', b'\n']),
+            short if len < 100 => {
+                self.raw(&[b'$', b'0' + short / 10, b'0' + short % 10, b'\r', b'\n'])
+            }
+            _ => self.raw(&Line::new(b'$', len)),
+        }
     }
 
     fn end_bulk(&mut self) {

@@ -10,7 +10,17 @@ static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_16_XMODEM);
 /// The slot of a key. If the key's first `{...}` is not empty, only its content counts.
 #[inline]
 pub fn key_slot(key: &[u8]) -> u16 {
-    CRC.checksum(hash_tag(key).unwrap_or(key)) % SLOT_COUNT
+    // Whole blocks go many times faster than single bytes, and leading zeros leave this CRC alone.
+    let hashed = hash_tag(key).unwrap_or(key);
+    let (head, blocks) = hashed.split_at(hashed.len() % 16);
+    let mut first = [0; 16];
+    first[16 - head.len()..].copy_from_slice(head);
+    let mut digest = CRC.digest();
+    digest.update(&first);
+    if !blocks.is_empty() {
+        digest.update(blocks);
+    }
+    digest.finalize() % SLOT_COUNT
 }
 
 fn hash_tag(key: &[u8]) -> Option<&[u8]> {

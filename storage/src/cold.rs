@@ -32,7 +32,7 @@ pub(crate) struct ColdTier {
 
 impl ColdTier {
     pub fn open(path: &Path, budget: Budget) -> Result<Self, Failure> {
-        let block_cache = Cache::new_lru_cache(budget.block_cache);
+        let block_cache = Cache::new_hyper_clock_cache(budget.block_cache, 0);
         let memtables = WriteBufferManager::new_write_buffer_manager(budget.memtables, false);
         let mut options = family_options(&block_cache, budget);
         options.create_if_missing(true);
@@ -229,8 +229,10 @@ fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
     let mut options = rocksdb::Options::default();
     options.set_block_based_table_factory(&table);
     options.set_compression_type(DBCompressionType::Lz4);
-    // The shared limit on memtables is what starts a flush.
-    options.set_write_buffer_size(1024 * MB);
+    options.set_write_buffer_size(budget.memtables);
+    // Every new key is first looked for, and a filter spares the walk through the memtable.
+    options.set_memtable_whole_key_filtering(true);
+    options.set_memtable_prefix_bloom_ratio(0.02);
     options.set_arena_block_size(256 * KB);
     options.set_max_write_buffer_number(3);
     options.set_max_bytes_for_level_base((budget.memtables * 4).max(64 * MB) as u64);

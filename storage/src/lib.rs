@@ -37,6 +37,7 @@ mod testing;
 mod tree;
 mod txn;
 pub mod types;
+mod warm;
 
 pub use changes::{Change, Changes};
 pub use entry::{Entry, Kind};
@@ -54,3 +55,4 @@ pub use state::Counters;
 pub use store::{Stats, Store};
 pub use tree::{Direction, End};
 pub use txn::Txn;
+pub use warm::{Guess, WARMED_MAX};

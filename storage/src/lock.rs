@@ -31,7 +31,7 @@ pub fn clock() -> Millis {
 
 /// A hold of the execution lock. Transactions under it have one order, as in Redis.
 pub struct Locked<'a> {
-    store: &'a Store,
+    pub(crate) store: &'a Store,
     pub(crate) state: MutexGuard<'a, State>,
     since: Instant,
     now: Millis,

@@ -28,7 +28,7 @@ pub struct Options {
     pub packed_sorted_set: PackedLimit,
     pub packed_set: PackedLimit,
     pub packed_integer_set_entries: usize,
-    /// Entries if positive; 4 KB, 8 KB and so on for -1, -2 and so on.
+    /// Entries, if not negative. A packed list is never larger than a leaf.
     pub packed_list_size: i64,
     /// The limits of the blocks that an approximate trim removes whole; 0 is none.
     pub stream_block_entries: u64,

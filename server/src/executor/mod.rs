@@ -11,8 +11,8 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use thermocline_proto::request::RequestQueue;
-use thermocline_storage::{Locked, Misses, Session, Stop};
+use thermocline_proto::request::{Request, RequestQueue};
+use thermocline_storage::{Guess, Locked, Misses, Session, Stop, WARMED_MAX};
 use tokio::task::{block_in_place, spawn_blocking};
 
 use crate::blocking::Waiter;
@@ -121,7 +121,11 @@ impl<'s> Executor<'s> {
 
     fn run_locked(&mut self) -> Pause {
         let mut locked = self.lock();
-        for _ in 0..COMMANDS_PER_HOLD {
+        for index in 0..COMMANDS_PER_HOLD {
+            if index % WARMED_MAX == 0 && self.requests.len() - self.next > 2 {
+                let coming = (self.next..self.requests.len()).map(|index| self.requests.get(index));
+                locked.warm(self.session.db, coming.map(guess));
+            }
             if let Err(pause) = self.run_next(&mut locked) {
                 return pause;
             }
@@ -260,4 +264,10 @@ impl Drop for Executor<'_> {
         self.withdraw();
         self.server.clients.lock().remove(&self.client.id());
     }
+}
+
+/// Where most commands have their key, and a hash's field or a sorted set's member.
+fn guess(request: Request<'_>) -> Guess<'_> {
+    let at = |index| request.get(index).unwrap_or_default();
+    Guess { key: at(1), field: at(2), member: at(request.len() - 1) }
 }

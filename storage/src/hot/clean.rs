@@ -23,6 +23,8 @@ pub(super) enum Standing {
 struct Row {
     value: Value,
     first_user: Ticket,
+    /// The segment's `arrivals` when the row last moved to the front.
+    promoted_at: u32,
 }
 
 /// One LRU order, approximated by evicting from its shards in turn.
@@ -30,6 +32,8 @@ struct Segment {
     shards: Box<[LruCache<RowKey, Row, RowHasher>; SHARDS]>,
     next_victim: usize,
     bytes: usize,
+    len: usize,
+    arrivals: u32,
 }
 
 fn weight(key: &RowKey, value: &Value) -> usize {
@@ -39,7 +43,13 @@ fn weight(key: &RowKey, value: &Value) -> usize {
 impl Default for Segment {
     fn default() -> Self {
         let shard = |_| LruCache::unbounded_with_hasher(RowHasher::default());
-        Self { shards: Box::new(std::array::from_fn(shard)), next_victim: 0, bytes: 0 }
+        Self {
+            shards: Box::new(std::array::from_fn(shard)),
+            next_victim: 0,
+            bytes: 0,
+            len: 0,
+            arrivals: 0,
+        }
     }
 }
 
@@ -54,15 +64,32 @@ impl Segment {
         self.shards[key.shard() % SHARDS].peek(key)
     }
 
-    fn insert(&mut self, key: RowKey, row: Row) {
-        self.bytes += weight(&key, &row.value);
+    /// Moving a row to the front touches three others, so it is skipped while too few rows have
+    /// arrived since the last time to bring this one near eviction.
+    #[inline]
+    fn get(&mut self, key: &RowKey) -> Option<Value> {
+        let (arrivals, grace) = (self.arrivals, self.len / 16);
+        let shard = self.shard(key);
+        let row = shard.peek_mut(key)?;
+        let value = row.value.clone();
+        if arrivals.wrapping_sub(row.promoted_at) as usize > grace {
+            row.promoted_at = arrivals;
+            shard.promote(key);
+        }
+        Some(value)
+    }
+
+    fn insert(&mut self, key: RowKey, value: Value, first_user: Ticket) {
+        self.bytes += weight(&key, &value);
+        (self.len, self.arrivals) = (self.len + 1, self.arrivals.wrapping_add(1));
+        let row = Row { value, first_user, promoted_at: self.arrivals };
         let replaced = self.shard(&key).put(key, row);
         debug_assert!(replaced.is_none());
     }
 
     fn remove(&mut self, key: &RowKey) -> Option<(RowKey, Row)> {
         let (key, row) = self.shard(key).pop_entry(key)?;
-        self.bytes -= weight(&key, &row.value);
+        (self.len, self.bytes) = (self.len - 1, self.bytes - weight(&key, &row.value));
         Some((key, row))
     }
 
@@ -71,7 +98,7 @@ impl Segment {
         loop {
             self.next_victim = (self.next_victim + 1) % SHARDS;
             if let Some((key, row)) = self.shards[self.next_victim].pop_lru() {
-                self.bytes -= weight(&key, &row.value);
+                (self.len, self.bytes) = (self.len - 1, self.bytes - weight(&key, &row.value));
                 return;
             }
         }
@@ -91,15 +118,15 @@ impl CleanRows {
 
     #[inline]
     pub fn get(&mut self, key: &RowKey, user: Ticket) -> Option<Value> {
-        if let Some(row) = self.protected.shard(key).get(key) {
-            return Some(row.value.clone());
+        if let Some(value) = self.protected.get(key) {
+            return Some(value);
         }
-        let row = self.probation.shard(key).get_mut(key)?;
+        let row = self.probation.shard(key).peek_mut(key)?;
         let value = row.value.clone();
         if row.first_user.is_reused_by(user)
             && let Some((key, row)) = self.probation.remove(key)
         {
-            self.protected.insert(key, row);
+            self.protected.insert(key, row.value, row.first_user);
         }
         Some(value)
     }
@@ -115,7 +142,7 @@ impl CleanRows {
             Standing::Probation => &mut self.probation,
             Standing::Protected => &mut self.protected,
         };
-        segment.insert(key, Row { value, first_user });
+        segment.insert(key, value, first_user);
     }
 
     pub fn remove(&mut self, key: &RowKey) -> Option<(Value, Standing, Ticket)> {

@@ -1,6 +1,7 @@
 //! Builds a key's own tree from items that come in order. Each node is written once, when it is
 //! full, and no key changes until the end, so the items may come from the key that they replace.
 
+use super::Order;
 use super::node::{self, Buffer, Child, RootHeader, push_sized};
 use crate::entry::{Entry, Header, Kind};
 use crate::error::Result;
@@ -59,7 +60,9 @@ impl Builder {
         let node = std::mem::replace(&mut self.open[height], next);
         self.last_number += 1;
         let number = self.last_number;
-        txn.put(&Part::Node.row(id, &[], &u48(number)), node.entries[..].into(), OnDisk::No)?;
+        let directory = node::directory(&node.entries, height as u8, Order::Sorted);
+        let value = Value::from_parts(&[&node.entries, &directory]);
+        txn.put(&Part::Node.row(id, &[], &u48(number)), value, OnDisk::No)?;
         let mut child = Buffer::new();
         Child { number, count: node.item_count, separator: &node.separator }.push_to(&mut child);
         match self.open.get(height + 1) {
@@ -93,7 +96,8 @@ impl Builder {
             return target.delete(txn).map(drop);
         }
         let root = RootHeader { height: height as u8, len: *len, last_number: self.last_number };
-        let body = Value::from_parts(&[&root.bytes(), entries]);
+        let directory = node::directory(entries, root.height, Order::Sorted);
+        let body = Value::from_parts(&[&root.bytes(), entries, &directory]);
         target.replace(txn, Header { id: self.id, ..Header::new(kind, None) }, &body)
     }
 }

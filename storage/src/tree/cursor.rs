@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::node::{self, Child, offsets, sized_at};
+use super::node::{Child, Inner, offsets, sized_at};
 use super::{Spot, Tree};
 use crate::entry::Entry;
 use crate::error::Result;
@@ -46,19 +46,23 @@ impl<'n> Tree<'n> {
         ranks: &Range<u64>,
         prefetched: &mut Option<u64>,
     ) -> Result<Spot> {
-        self.at_with(txn, entry, rank, |txn, spot, offset| {
-            let (parent, leaf_rank) = (&*spot.node.entries, spot.rank);
-            let leaf_end = leaf_rank + Child::at(parent, offset).0.count;
-            if (leaf_rank <= ranks.start && ranks.end <= leaf_end)
+        self.at_with(txn, entry, rank, |txn, spot, leaf| {
+            let parent = Inner::of(&spot.node.entries, self.order);
+            if (spot.rank <= ranks.start && ranks.end <= spot.rank + parent.count(leaf))
                 || prefetched.replace(spot.node.number) == Some(spot.node.number)
             {
                 return Ok(());
             }
-            let mut end = leaf_rank - node::count(&parent[..offset], 1);
-            let wanted = offsets(parent, 1).map(|at| Child::at(parent, at).0).filter(|child| {
-                end += child.count;
-                end > ranks.start && end - child.count < ranks.end
-            });
+            let (mut first, mut start, mut last, mut end) =
+                (leaf, spot.rank, leaf, spot.rank + parent.count(leaf));
+            while first > 0 && start > ranks.start {
+                (first, start) = (first - 1, start - parent.count(first - 1));
+            }
+            while last + 1 < parent.len && end < ranks.end {
+                (last, end) = (last + 1, end + parent.count(last + 1));
+            }
+            let wanted =
+                (first..=last).map(|index| Child::at(parent.entries, parent.offset(index)).0);
             txn.prefetch(wanted.map(|child| self.node_row(entry, child.number)))
         })
     }

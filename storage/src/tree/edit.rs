@@ -92,6 +92,48 @@ impl Tree<'_> {
         if editor.header == header { Ok(()) } else { editor.finish() }
     }
 
+    /// Exchanges the item `old` of a sorted tree for `new`, wherever that belongs.
+    pub fn relocate(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        old: &[u8],
+        new: &[u8],
+    ) -> Result<()> {
+        let (from, to) = (self.find_known(txn, entry, old)?, self.find(txn, entry, new)?);
+        let mut encoded = Buffer::new();
+        push_sized(&mut encoded, &[new]);
+        let removed = from.offset..sized_at(&from.node.entries, from.offset).end;
+        let limit = txn.options().node_size;
+        let keeps_shape = if from.node.number == to.node.number {
+            removed.len() == encoded.len()
+        } else {
+            from.node.entries.len() - removed.len() >= limit / 4
+                && to.node.entries.len() + encoded.len() <= limit
+        };
+        if !keeps_shape {
+            drop(from);
+            // Inserting comes first, or moving the only item would delete the key on the way.
+            self.insert_run(txn, entry, to, &encoded, 1)?;
+            let from = self.find_known(txn, entry, old)?;
+            return self.remove(txn, entry, from);
+        }
+        drop((from.node.entries, to.node.entries));
+        let mut editor = Editor { tree: self, txn, entry, header: to.header, path: to.path };
+        editor.shift_count(&from.path)?;
+        let mut edits = [
+            (from.node.number, removed, &[][..]),
+            (to.node.number, to.offset..to.offset, &encoded[..]),
+        ];
+        // Within one leaf, the later edit goes first so that it does not move the other.
+        if to.offset > from.offset {
+            edits.reverse();
+        }
+        edits
+            .into_iter()
+            .try_for_each(|(leaf, range, bytes)| editor.splice(leaf, range, bytes).map(drop))
+    }
+
     /// Removes the item at `spot`.
     pub fn remove(self, txn: &mut Txn<'_>, entry: &mut Entry, spot: Spot) -> Result<()> {
         let end = sized_at(&spot.node.entries, spot.offset).end;

@@ -19,12 +19,12 @@ pub(crate) use self::build::Builder;
 pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
 pub(crate) use self::node::{Buffer, push_sized, sized_at};
-use self::node::{CHILD_HEADER_LEN, Child, ROOT_HEADER_LEN, RootHeader, Target};
+use self::node::{Child, Inner, ROOT_HEADER_LEN, RootHeader, Target};
 pub use self::push::End;
 pub(crate) use self::push::Pusher;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};
-use crate::row::{RowKey, Slice, U48_LEN, read_u48, u48};
+use crate::row::{RowKey, Slice, u48};
 use crate::txn::Txn;
 use crate::types::Part;
 
@@ -64,6 +64,7 @@ pub(crate) struct Spot {
 /// A node as a descent finds it.
 struct Visit {
     number: u64,
+    /// For an inner node, with its directory.
     entries: Slice,
     count: u64,
     is_first: bool,
@@ -137,17 +138,10 @@ impl<'n> Tree<'n> {
     pub fn find(self, txn: &mut Txn<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
         let (mut spot, target) = (self.start(txn, entry)?, Target::new(target));
         for _ in 0..spot.header.height {
-            let node = &*spot.node.entries;
-            let (mut offset, mut next) = (0, sized_at(node, CHILD_HEADER_LEN).end);
-            while next < node.len() {
-                let separator = sized_at(node, next + CHILD_HEADER_LEN);
-                if target.compare(node, separator.clone()).is_gt() {
-                    break;
-                }
-                spot.rank += read_u48(&node[offset + U48_LEN..]);
-                (offset, next) = (next, separator.end);
-            }
-            self.descend(txn, entry, &mut spot, offset)?;
+            let inner = Inner::of(&spot.node.entries, self.order);
+            let index = inner.child_for(&target);
+            spot.rank += inner.items_before(index, spot.node.count);
+            self.descend(txn, entry, &mut spot, index)?;
         }
         spot.advance_to(|leaf, item| target.compare(leaf, item).is_ge());
         Ok(spot)
@@ -168,7 +162,7 @@ impl<'n> Tree<'n> {
         self.at_with(txn, entry, rank, |_, _, _| Ok(()))
     }
 
-    /// `before_leaf` sees the descent at the leaf's parent, with the offset of the leaf in it.
+    /// `before_leaf` sees the descent at the leaf's parent, with the index of the leaf in it.
     #[inline]
     fn at_with(
         self,
@@ -180,12 +174,13 @@ impl<'n> Tree<'n> {
         let mut spot = self.start(txn, entry)?;
         assert!(rank <= spot.header.len);
         for height in (1..=spot.header.height).rev() {
-            let (offset, skipped) = self.child_holding(&spot.node, rank - spot.rank);
+            let inner = Inner::of(&spot.node.entries, self.order);
+            let (index, skipped) = inner.child_holding(rank - spot.rank, spot.node.count);
             spot.rank += skipped;
             if height == 1 {
-                before_leaf(txn, &spot, offset)?;
+                before_leaf(txn, &spot, index)?;
             }
-            self.descend(txn, entry, &mut spot, offset)?;
+            self.descend(txn, entry, &mut spot, index)?;
         }
         let (leaf, skipped) = (&*spot.node.entries, rank - spot.rank);
         spot.offset = if skipped == spot.node.count {
@@ -195,33 +190,6 @@ impl<'n> Tree<'n> {
         };
         spot.rank = rank;
         Ok(spot)
-    }
-
-    /// The offset of the child with a node's `index`th item, and the items before that child.
-    #[inline]
-    fn child_holding(self, visit: &Visit, index: u64) -> (usize, u64) {
-        let node = &*visit.entries;
-        let count_at = |offset: usize| read_u48(&node[offset + U48_LEN..]);
-        // Without separators the children have one size, so the far end is as near as the start.
-        if self.order == Order::Positional && index > visit.count / 2 {
-            let (mut offset, mut before) = (node.len(), visit.count);
-            loop {
-                offset -= CHILD_HEADER_LEN + 1;
-                before -= count_at(offset);
-                if before <= index {
-                    return (offset, before);
-                }
-            }
-        }
-        let (mut offset, mut before) = (0, 0);
-        loop {
-            let (next, after) =
-                (sized_at(node, offset + CHILD_HEADER_LEN).end, before + count_at(offset));
-            if index < after || next == node.len() {
-                return (offset, before);
-            }
-            (offset, before) = (next, after);
-        }
     }
 
     /// In a packed tree, the spot of the first item that `matches`, or else the end.
@@ -271,24 +239,32 @@ impl<'n> Tree<'n> {
         txn: &mut Txn<'_>,
         entry: &Entry,
         spot: &mut Spot,
-        offset: usize,
+        index: usize,
     ) -> Result<()> {
         let parent = &spot.node;
-        let (Child { number, count, .. }, end) = Child::at(&parent.entries, offset);
+        let inner = Inner::of(&parent.entries, self.order);
+        let offset = inner.offset(index);
+        let Child { number, count, .. } = Child::at(inner.entries, offset).0;
         let is_edge = parent.is_first || parent.is_last;
         spot.path.push(Step { number: parent.number, offset, count, is_edge });
         spot.node = Visit {
             number,
-            entries: self.entries(txn, entry, number)?,
+            entries: self.node(txn, entry, number)?,
             count,
-            is_first: parent.is_first && offset == 0,
-            is_last: parent.is_last && end == parent.entries.len(),
+            is_first: parent.is_first && index == 0,
+            is_last: parent.is_last && index + 1 == inner.len,
         };
         Ok(())
     }
 
+    /// A node at `height`, without its directory.
+    fn entries_of(self, node: Slice, height: u8) -> Slice {
+        let len = if height == 0 { node.len() } else { Inner::of(&node, self.order).entries.len() };
+        node.narrow(0..len)
+    }
+
     #[inline]
-    fn entries(self, txn: &mut Txn<'_>, entry: &Entry, number: u64) -> Result<Slice> {
+    fn node(self, txn: &mut Txn<'_>, entry: &Entry, number: u64) -> Result<Slice> {
         if number == ROOT {
             return Ok(self.root(txn, entry)?.skip(ROOT_HEADER_LEN));
         }

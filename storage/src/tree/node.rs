@@ -4,17 +4,20 @@
 //! root   height (1) | items in the tree (6) | last node number (6) | leaf or inner
 //! leaf   { length (varint) | item } ...
 //! inner  { child's node number (6) | items under it (6) | length (varint) | separator } ...
+//!        then, in a sorted tree, a directory: { child's offset (4) } ... | children (4)
 //! ```
 //!
 //! Every item under a child is at least its separator, and less than the next child's. The first
-//! child's separator means nothing, and a positional tree's separators are all empty.
+//! child's separator means nothing. A positional tree's separators are all empty, so its children
+//! have one size and need no directory. A node's *entries* are its bytes without the directory.
 
 use std::cmp::Ordering;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::row::{U48_LEN, read_u48, u48};
+use super::Order;
+use crate::row::{U48_LEN, U48_MAX, read_u48, read_u64, u48};
 
 pub(crate) type Buffer = SmallVec<[u8; 128]>;
 
@@ -60,6 +63,9 @@ pub(crate) fn push_sized(buffer: &mut Buffer, parts: &[&[u8]]) {
 /// Where the bytes lie that [`push_sized`] wrote at `offset`.
 #[inline]
 pub(crate) fn sized_at(bytes: &[u8], mut offset: usize) -> Range<usize> {
+    if let len @ ..0x80 = bytes[offset] {
+        return offset + 1..offset + 1 + usize::from(len);
+    }
     let (mut len, mut shift) = (0, 0);
     loop {
         let byte = bytes[offset];
@@ -91,6 +97,84 @@ impl<'a> Child<'a> {
     pub fn push_to(self, buffer: &mut Buffer) {
         buffer.extend_from_slice([u48(self.number), u48(self.count)].as_flattened());
         push_sized(buffer, &[self.separator]);
+    }
+}
+
+/// What follows a node's `entries`.
+pub(super) fn directory(entries: &[u8], height: u8, order: Order) -> Buffer {
+    if height == 0 || order == Order::Positional || entries.is_empty() {
+        return Buffer::new();
+    }
+    let word = |number: usize| (number as u32).to_be_bytes();
+    let mut directory: Buffer = offsets(entries, height).flat_map(word).collect();
+    directory.extend(word(directory.len() / 4));
+    directory
+}
+
+/// An inner node, with its children by index.
+#[derive(Clone, Copy)]
+pub(super) struct Inner<'a> {
+    pub entries: &'a [u8],
+    pub len: usize,
+    offsets: &'a [[u8; 4]],
+}
+
+impl<'a> Inner<'a> {
+    #[inline]
+    pub fn of(node: &'a [u8], order: Order) -> Self {
+        match node.split_last_chunk().filter(|_| order == Order::Sorted) {
+            Some((rest, len)) => {
+                let len = u32::from_be_bytes(*len) as usize;
+                let (entries, offsets) = rest.split_at(rest.len() - 4 * len);
+                Self { entries, len, offsets: offsets.as_chunks().0 }
+            }
+            None => Self { entries: node, len: node.len() / (CHILD_HEADER_LEN + 1), offsets: &[] },
+        }
+    }
+
+    #[inline]
+    pub fn offset(self, index: usize) -> usize {
+        let listed = self.offsets.get(index).map(|offset| u32::from_be_bytes(*offset) as usize);
+        listed.unwrap_or(index * (CHILD_HEADER_LEN + 1))
+    }
+
+    #[inline]
+    pub fn count(self, index: usize) -> u64 {
+        // Reading a whole word is cheaper than reading six bytes.
+        read_u64(&self.entries[self.offset(index) + CHILD_HEADER_LEN - 8..]) & U48_MAX
+    }
+
+    /// The child under which `target` belongs.
+    #[inline]
+    pub fn child_for(self, target: &Target<'_>) -> usize {
+        self.offsets[1..].partition_point(|offset| {
+            let separator =
+                sized_at(self.entries, u32::from_be_bytes(*offset) as usize + CHILD_HEADER_LEN);
+            target.compare(self.entries, separator).is_le()
+        })
+    }
+
+    /// The items before a child, given the node's `total`. Counts from the nearer end.
+    #[inline]
+    pub fn items_before(self, index: usize, total: u64) -> u64 {
+        let sum = |children: Range<usize>| children.map(|index| self.count(index)).sum::<u64>();
+        if index <= self.len / 2 { sum(0..index) } else { total - sum(index..self.len) }
+    }
+
+    /// The child with the node's `nth` item, and the items before that child.
+    #[inline]
+    pub fn child_holding(self, nth: u64, total: u64) -> (usize, u64) {
+        let (mut index, mut before) = (0, 0);
+        if nth > total / 2 {
+            (index, before) = (self.len - 1, total - self.count(self.len - 1));
+        }
+        while before > nth {
+            (index, before) = (index - 1, before - self.count(index - 1));
+        }
+        while index + 1 < self.len && before + self.count(index) <= nth {
+            (index, before) = (index + 1, before + self.count(index));
+        }
+        (index, before)
     }
 }
 
@@ -155,6 +239,13 @@ impl<'a> Target<'a> {
     /// How the bytes at `range` of `node` compare with the target.
     #[inline]
     pub fn compare(&self, node: &[u8], range: Range<usize>) -> Ordering {
+        // A word that runs past a short range still proves "less", which is the usual answer.
+        if node[range.start..]
+            .first_chunk()
+            .is_some_and(|word| u64::from_be_bytes(*word) < self.word)
+        {
+            return Ordering::Less;
+        }
         leading_word(node, range.clone()).cmp(&self.word).then_with(|| node[range].cmp(self.bytes))
     }
 }

@@ -12,7 +12,7 @@ use super::node::{self, Buffer, Child, ROOT_HEADER_LEN, RootHeader, sized_at};
 use super::{Home, Order, ROOT, Step, Tree};
 use crate::entry::Entry;
 use crate::error::Result;
-use crate::row::{Slice, U48_LEN, u48};
+use crate::row::{Slice, U48_LEN, Value, u48};
 use crate::txn::Txn;
 
 pub(super) struct Editor<'a, 't> {
@@ -43,9 +43,9 @@ impl Editor<'_, '_> {
         Ok(self.entry.splice_part(self.txn, &row, range, inserted)?.into())
     }
 
-    /// Changes a node's entries, and returns them.
+    /// Changes a node's bytes, and returns them. No child may move.
     #[inline]
-    fn splice(&mut self, number: u64, range: Range<usize>, inserted: &[u8]) -> Result<Slice> {
+    pub fn splice(&mut self, number: u64, range: Range<usize>, inserted: &[u8]) -> Result<Slice> {
         if number == ROOT {
             let range = ROOT_HEADER_LEN + range.start..ROOT_HEADER_LEN + range.end;
             return Ok(self.splice_root(range, inserted)?.skip(ROOT_HEADER_LEN));
@@ -54,29 +54,77 @@ impl Editor<'_, '_> {
         Ok(self.entry.splice_part(self.txn, &row, range, inserted)?.into())
     }
 
-    fn entries(&mut self, number: u64) -> Result<Slice> {
-        self.tree.entries(self.txn, self.entry, number)
+    /// Replaces some of an inner node's children, and returns its entries.
+    fn splice_children(
+        &mut self,
+        number: u64,
+        span: Range<usize>,
+        children: &[u8],
+    ) -> Result<Slice> {
+        let node = self.splice(number, span, children)?;
+        if self.tree.order == Order::Positional {
+            return Ok(node);
+        }
+        // The old directory is still good for telling where it starts.
+        let (len, entries) = (node.len(), self.tree.entries_of(node, 1));
+        let (start, directory) = (entries.len(), node::directory(&entries, 1, Order::Sorted));
+        drop(entries);
+        Ok(self.splice(number, start..len, &directory)?.narrow(0..start))
     }
 
-    fn write(&mut self, number: u64, entries: &[u8]) -> Result<()> {
-        self.entry.put_part(self.txn, &self.tree.node_row(self.entry, number), entries.into())
+    fn entries(&mut self, number: u64, height: u8) -> Result<Slice> {
+        Ok(self.tree.entries_of(self.tree.node(self.txn, self.entry, number)?, height))
     }
 
-    fn create(&mut self, entries: &[u8]) -> Result<u64> {
+    fn node_of(&self, entries: &[u8], height: u8) -> Value {
+        Value::from_parts(&[entries, &node::directory(entries, height, self.tree.order)])
+    }
+
+    fn write(&mut self, number: u64, node: Value) -> Result<()> {
+        self.entry.put_part(self.txn, &self.tree.node_row(self.entry, number), node)
+    }
+
+    fn create(&mut self, node: Value) -> Result<u64> {
         self.header.last_number += 1;
         let row = self.tree.node_row(self.entry, self.header.last_number);
-        self.entry.create_part(self.txn, &row, entries.into())?;
+        self.entry.create_part(self.txn, &row, node)?;
         Ok(self.header.last_number)
+    }
+
+    fn replace_root(&mut self, entries: &[u8], height: u8) -> Result<Slice> {
+        let len = self.tree.node(self.txn, self.entry, ROOT)?.len();
+        self.header.height = height;
+        Ok(self.splice(ROOT, 0..len, &self.node_of(entries, height))?.narrow(0..entries.len()))
     }
 
     fn recount(&mut self, added: i64) -> Result<()> {
         self.header.len = self.header.len.wrapping_add_signed(added);
         for index in (0..self.path.len()).filter(|_| added != 0) {
-            let Step { number, offset, count, .. } = self.path[index];
-            let field = offset + U48_LEN..offset + 2 * U48_LEN;
-            self.splice(number, field, &u48(count.wrapping_add_signed(added)))?;
+            self.recount_child(self.path[index], added)?;
         }
         Ok(())
+    }
+
+    /// Counts one item as having moved from under `source` to under the editor's own path.
+    pub fn shift_count(&mut self, source: &[Step]) -> Result<()> {
+        for (index, from) in source.iter().enumerate() {
+            let to = self.path[index];
+            if (from.number, from.offset) != (to.number, to.offset) {
+                self.recount_child(*from, -1)?;
+                self.recount_child(to, 1)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn recount_child(
+        &mut self,
+        Step { number, offset, count, .. }: Step,
+        added: i64,
+    ) -> Result<()> {
+        let field = offset + U48_LEN..offset + 2 * U48_LEN;
+        self.splice(number, field, &u48(count.wrapping_add_signed(added))).map(drop)
     }
 
     pub fn edit_leaf(
@@ -96,9 +144,10 @@ impl Editor<'_, '_> {
     pub fn add_leaf(&mut self, leaf: &[u8], offset: usize, encoded: &[u8], len: u64) -> Result<()> {
         self.recount(len as i64)?;
         let step = self.path.pop().expect("the leaf is not the root");
-        let parent = self.entries(step.number)?;
+        let parent = self.entries(step.number, 1)?;
         let (old, end) = Child::at(&parent, step.offset);
-        let mut nodes = [(old.number, step.count, leaf), (self.create(encoded)?, len, encoded)];
+        let mut nodes =
+            [(old.number, step.count, leaf), (self.create(encoded.into())?, len, encoded)];
         if offset == 0 {
             nodes.reverse();
         }
@@ -108,7 +157,7 @@ impl Editor<'_, '_> {
             Child { number, count, separator }.push_to(&mut children);
         }
         drop(parent);
-        let entries = self.splice(step.number, step.offset..end, &children)?;
+        let entries = self.splice_children(step.number, step.offset..end, &children)?;
         self.settle(step.number, entries, 1, true)
     }
 
@@ -135,11 +184,11 @@ impl Editor<'_, '_> {
         if !entries.is_empty() && !is_small && entries.len() <= limit {
             return Ok(());
         }
-        let parent = self.entries(step.number)?;
+        let parent = self.entries(step.number, 1)?;
         let (child, end) = Child::at(&parent, step.offset);
         let (mut span, mut children) = (step.offset..end, Buffer::new());
         if entries.is_empty() {
-            self.write(number, &[])?;
+            self.write(number, Value::ABSENT)?;
         } else if is_small {
             let Some(merged) = self.merge(&parent, step.offset, height)? else { return Ok(()) };
             (span, children) = merged;
@@ -150,7 +199,7 @@ impl Editor<'_, '_> {
         }
         drop(parent);
         let may_be_small = step.is_edge || !(is_small || entries.is_empty());
-        let entries = self.splice(step.number, span, &children)?;
+        let entries = self.splice_children(step.number, span, &children)?;
         self.settle(step.number, entries, height + 1, may_be_small)
     }
 
@@ -168,7 +217,7 @@ impl Editor<'_, '_> {
         let (left, middle) = Child::at(parent, start);
         let (right, end) = Child::at(parent, middle);
         let (left_entries, right_entries) =
-            (self.entries(left.number)?, self.entries(right.number)?);
+            (self.entries(left.number, height)?, self.entries(right.number, height)?);
         // A leaf with a huge item is best left alone.
         if height == 0 && left_entries.len() + right_entries.len() > 2 * self.limit(0) {
             return Ok(None);
@@ -204,8 +253,8 @@ impl Editor<'_, '_> {
         let (mut numbers, mut children, mut left) = (numbers.iter().copied(), Buffer::new(), None);
         for piece in pieces.iter().map(|piece| &content[piece.clone()]) {
             let number = match numbers.next() {
-                Some(number) => self.write(number, piece).map(|()| number)?,
-                None => self.create(piece)?,
+                Some(number) => self.write(number, self.node_of(piece, height)).map(|()| number)?,
+                None => self.create(self.node_of(piece, height))?,
             };
             let separator = match left.replace(piece) {
                 Some(left) => self.separator(left, piece, height),
@@ -213,7 +262,7 @@ impl Editor<'_, '_> {
             };
             Child { number, count: node::count(piece, height), separator }.push_to(&mut children);
         }
-        numbers.try_for_each(|unused| self.write(unused, &[]))?;
+        numbers.try_for_each(|unused| self.write(unused, Value::ABSENT))?;
         Ok(children)
     }
 
@@ -225,15 +274,13 @@ impl Editor<'_, '_> {
                 break;
             }
             let children = self.regroup(&entries, &pieces, self.header.height, &[], &[])?;
-            entries = self.splice(ROOT, 0..entries.len(), &children)?;
-            self.header.height += 1;
+            entries = self.replace_root(&children, self.header.height + 1)?;
         }
         while self.header.height > 0 && is_single_child(&entries) {
             let number = Child::at(&entries, 0).0.number;
-            let child = self.entries(number)?;
-            self.write(number, &[])?;
-            entries = self.splice(ROOT, 0..entries.len(), &child)?;
-            self.header.height -= 1;
+            let child = self.entries(number, self.header.height - 1)?;
+            self.write(number, Value::ABSENT)?;
+            entries = self.replace_root(&child, self.header.height - 1)?;
         }
         Ok(())
     }

@@ -13,7 +13,9 @@ fn walk(
     height: u8,
     found: &mut (Vec<Vec<u8>>, usize),
 ) {
-    let entries = tree.entries(txn, entry, number).unwrap();
+    let entries = tree.node(txn, entry, number).unwrap();
+    let (node, entries) = (entries.clone(), tree.entries_of(entries, height));
+    assert_eq!(node[entries.len()..], *node::directory(&entries, height, tree.order));
     found.1 += 1;
     assert!(!entries.is_empty());
     for offset in node::offsets(&entries, height) {

@@ -10,15 +10,11 @@ use std::ops::{ControlFlow, Range};
 
 use crate::entry::{Entry, Kind};
 use crate::error::Result;
-use crate::options::KB;
 use crate::row::Slice;
 use crate::tree::{Cursor, Direction, End, Order, Pusher, Tree};
 use crate::txn::Txn;
 
 const ITEMS: Tree<'_> = Tree::of_key(Kind::List, Order::Positional);
-
-/// As in Redis, a limit in elements comes with this one in bytes.
-const COUNTED_PACKED_SIZE_MAX: usize = 8 * KB;
 
 /// A trim that keeps less than one element in this many copies those instead.
 const REBUILDING_RATIO: u64 = 8;
@@ -199,10 +195,11 @@ impl List {
 
     #[inline]
     fn is_overpacked(&self, txn: &Txn<'_>) -> bool {
-        let (len_max, size_max) = match txn.options().packed_list_size {
-            len @ 0.. => (len.max(1) as u64, COUNTED_PACKED_SIZE_MAX),
-            level => (u64::MAX, (2 * KB) << level.unsigned_abs().min(5)),
-        };
+        // A cut rewrites a changed row whole, so a list that is packed beyond one node's size
+        // would make each push cost more than it does in a large list.
+        let size_max = txn.options().node_size;
+        let len_max =
+            u64::try_from(txn.options().packed_list_size).map_or(u64::MAX, |len| len.max(1));
         !self.entry.is_sub_keyed() && (self.len() > len_max || self.entry.body().len() > size_max)
     }
 

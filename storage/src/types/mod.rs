@@ -6,7 +6,7 @@ mod bitmap;
 pub mod geo;
 mod hash;
 mod list;
-mod names;
+pub(crate) mod names;
 mod set;
 mod size;
 mod sorted_set;

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::Part;
 use crate::entry::Entry;
 use crate::error::Result;
-use crate::row::{RowKey, U48_LEN, U48_MAX, read_u48, u48};
+use crate::row::{Id, RowKey, U48_LEN, U48_MAX, read_u48, u48};
 use crate::tree::{Buffer, Direction, Tree};
 use crate::txn::Txn;
 
@@ -34,6 +34,11 @@ pub(super) fn name_of(item: &[u8]) -> &[u8] {
 #[inline]
 pub(super) fn map_row(txn: &Txn<'_>, entry: &Entry, name: &[u8]) -> RowKey {
     entry.part_row(Part::Map, &position(txn.store.seed, name), name)
+}
+
+#[inline]
+pub(crate) fn map_row_in(seed: u64, id: Id, name: &[u8]) -> RowKey {
+    Part::Map.row(id, &position(seed, name), name)
 }
 
 /// Has the map rows of `names` loaded together, rather than one miss at a time.

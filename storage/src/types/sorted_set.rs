@@ -118,13 +118,12 @@ impl SortedSet {
         }
         let score = encode(new).to_be_bytes();
         let new_item = item(&score, member);
-        // Inserting comes first, or moving the only member would delete the key on the way.
-        let spot = INDEX.find(txn, &self.entry, &new_item)?;
-        INDEX.insert(txn, &mut self.entry, spot, &[&new_item])?;
         if let Some(old) = old {
             let old_item = item(&encode(old).to_be_bytes(), member);
-            let spot = INDEX.find_known(txn, &self.entry, &old_item)?;
-            INDEX.remove(txn, &mut self.entry, spot)?;
+            INDEX.relocate(txn, &mut self.entry, &old_item, &new_item)?;
+        } else {
+            let spot = INDEX.find(txn, &self.entry, &new_item)?;
+            INDEX.insert(txn, &mut self.entry, spot, &[&new_item])?;
         }
         if self.entry.is_sub_keyed() {
             return self.put_score(txn, member, &score);

@@ -1,0 +1,67 @@
+//! Draws the rows that a pipeline is about to use into the processor's cache.
+//!
+//! A lookup in the hot tier is a chain of cache misses, which is most of what a hot command costs.
+//! The chains of different rows overlap only if they are followed in one tight loop.
+
+use smallvec::SmallVec;
+
+use crate::entry::{Header, Kind, key_row};
+use crate::lock::Locked;
+use crate::row::RowKey;
+use crate::types::names;
+
+/// The commands that one call of [`Locked::warm`] looks at.
+pub const WARMED_MAX: usize = 16;
+
+/// What a command might use. A wrong guess does no harm.
+#[derive(Clone, Copy, Default)]
+pub struct Guess<'a> {
+    pub key: &'a [u8],
+    pub field: &'a [u8],
+    pub member: &'a [u8],
+}
+
+type Rows = SmallVec<[RowKey; WARMED_MAX]>;
+
+impl Locked<'_> {
+    pub fn warm<'a>(&self, db: u32, guesses: impl Iterator<Item = Guess<'a>>) {
+        let (seed, keyspace) =
+            (self.store.seed, self.state.catalog.databases[db as usize].keyspace);
+        let (mut keys, mut indexed) = (Rows::new(), SmallVec::<[_; WARMED_MAX]>::new());
+        for guess in guesses.take(WARMED_MAX) {
+            if keys.last().is_none_or(|last| last.key_name() != guess.key) {
+                keys.push(key_row(seed, keyspace, guess.key));
+            }
+            indexed.push((keys.len() - 1, guess));
+        }
+        let (values, mut elements) = (self.touch(&keys), Rows::new());
+        for (index, guess) in indexed.into_iter().filter(|(index, _)| !values[*index].is_empty()) {
+            elements.extend(match Header::read(values[index]).0 {
+                Header { kind: Kind::Hash, id: Some(id), .. } => {
+                    Some(names::map_row_in(seed, id, guess.field))
+                }
+                Header { kind: Kind::SortedSet, id: Some(id), .. } => {
+                    Some(names::map_row_in(seed, id, guess.member))
+                }
+                _ => None,
+            });
+        }
+        if !elements.is_empty() {
+            self.touch(&elements);
+        }
+    }
+
+    fn touch(&self, rows: &[RowKey]) -> [&[u8]; WARMED_MAX] {
+        let mut values = [&[][..]; WARMED_MAX];
+        for (value, row) in values.iter_mut().zip(rows) {
+            *value = self.state.hot.peek(row).map_or(&[], |(value, _)| value);
+        }
+        let mut sum = 0;
+        for value in values.iter().filter(|value| !value.is_empty()) {
+            // A fixed number of reads leaves no branch to mispredict between the misses.
+            sum ^= (0..5).fold(0, |sum, line| sum ^ value[(line * 64).min(value.len() - 1)]);
+        }
+        std::hint::black_box(sum);
+        values
+    }
+}
