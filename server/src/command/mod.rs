@@ -1,6 +1,7 @@
 //! How a command is declared, found and run. The commands themselves are in `families`.
 
 mod args;
+mod category;
 mod error;
 mod keys;
 mod nested;
@@ -11,6 +12,7 @@ use thermocline_proto::request::Request;
 use thermocline_storage::{Intent, Txn};
 
 pub use self::args::{Args, Keyword, float, integer};
+pub use self::category::Categories;
 pub use self::error::{Error, Outcome};
 pub use self::keys::{Access, Keys};
 pub use self::nested::Undo;
