@@ -3,7 +3,6 @@
 use anyhow::Result;
 use thermocline_tests::{Program, Server};
 
-use crate::missing::is_missing;
 use crate::support::{NO_FSYNC, expect, fill, noise, on_both};
 
 #[test]
@@ -46,12 +45,8 @@ fn memory_usage_is_near_the_data_and_the_same_on_both_tiers() -> Result<()> {
     fill(&mut client, "ZADD zset", values().map(|it| ["1".into(), it]))?;
     fill(&mut client, "HSET hash", values().map(|it| [it[..8].into(), it]))?;
     client.call(&["SET", "string", &values().collect::<String>()])?;
-    let mut keys = vec!["list", "set", "zset", "hash", "string"];
-    if !is_missing("XADD") {
-        client.pipeline(values().map(|it| ["XADD", "stream", "*", "f", &it].map(String::from)))?;
-        keys.push("stream");
-    }
-    for key in keys {
+    client.pipeline(values().map(|it| ["XADD", "stream", "*", "f", &it].map(String::from)))?;
+    for key in ["list", "set", "zset", "hash", "string", "stream"] {
         let usage = client.run(&format!("MEMORY USAGE {key}"))?.integer()?;
         let data = LEN as i64 * SIZE as i64;
         assert!((data..data * 5 / 2).contains(&usage), "{key} takes {usage} bytes");
