@@ -8,6 +8,8 @@ use thermocline_proto::request::Request;
 /// What a command does with a key, as far as a client can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
+    /// Reveals at most whether it or an element exists, its type or its size.
+    Metadata,
     Read,
     /// Changes it, and reveals nothing of what it held.
     Write,
@@ -31,7 +33,9 @@ enum Place {
 #[derive(Clone, Copy)]
 pub struct Keys {
     place: Place,
+    /// The most that any request needs.
     pub access: Access,
+    pub narrowing: Option<fn(Request<'_>) -> Access>,
 }
 
 impl Keys {
@@ -45,16 +49,25 @@ impl Keys {
     }
 
     pub const fn span(first: usize, last: isize, step: usize, access: Access) -> Self {
-        Self { place: Place::Span { first, last, step }, access }
+        Self { place: Place::Span { first, last, step }, access, narrowing: None }
     }
 
     pub const fn counted(count_index: usize, access: Access) -> Self {
-        Self { place: Place::Counted(count_index), access }
+        Self { place: Place::Counted(count_index), access, narrowing: None }
     }
 
     /// For keys that follow a keyword.
     pub const fn found_by(find: fn(Request<'_>) -> Range<usize>, access: Access) -> Self {
-        Self { place: Place::Found(find), access }
+        Self { place: Place::Found(find), access, narrowing: None }
+    }
+
+    /// For a first key whose access depends on the options.
+    pub const fn varying(narrowing: fn(Request<'_>) -> Access) -> Self {
+        Self { narrowing: Some(narrowing), ..Self::at(1, Access::ReadWrite) }
+    }
+
+    pub fn access_in(&self, request: Request<'_>) -> Access {
+        self.narrowing.map_or(self.access, |narrow| narrow(request))
     }
 
     /// A malformed request has fewer keys or none.

@@ -128,6 +128,11 @@ impl Command {
         self.keys(const { &[Keys::at(1, Access::ReadWrite)] })
     }
 
+    /// For a command that reveals only [`Access::Metadata`] of its first key.
+    pub const fn metadata(self) -> Self {
+        self.keys(const { &[Keys::at(1, Access::Metadata)] })
+    }
+
     pub const fn doc(
         self,
         syntax: &'static str,

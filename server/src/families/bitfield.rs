@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use thermocline_proto::number::parse_i64;
+use thermocline_proto::request::Request;
 use thermocline_storage::types::Text;
 
 use super::bitmap::bit_offset;
@@ -14,7 +15,7 @@ const COST: &str = "O(fields), read together";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("bitfield", -2, |txn, args, out| bitfield(txn, args, out, true)).grows().also_reads()
+    Command::write("bitfield", -2, |txn, args, out| bitfield(txn, args, out, true)).grows().keys(&[Keys::varying(access_of_bitfield)])
         .doc(SYNTAX, "Reads, sets and adds to integers within a string.", COST),
     Command::read("bitfield_ro", -2, |txn, args, out| bitfield(txn, args, out, false)).fast()
         .doc("key [GET encoding offset ...]", "Reads integers within a string.", COST),
@@ -136,6 +137,18 @@ fn parse(mut args: Args<'_>) -> Outcome<Vec<(Field, Option<Write>)>> {
         }
     }
     Ok(steps)
+}
+
+fn access_of_bitfield(request: Request<'_>) -> Access {
+    let mut index = 2;
+    while let Some(word) = request.get(index) {
+        index += match (&*Keyword::of(word), request.len() - index) {
+            (b"GET", 3..) => 3,
+            (b"OVERFLOW", 2..) => 2,
+            _ => return Access::ReadWrite,
+        };
+    }
+    Access::Read
 }
 
 fn bitfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, may_write: bool) -> Outcome {

@@ -23,11 +23,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("key field [field ...]", "Returns several fields' values.", "O(fields), read together"),
     Command::write("hdel", -3, hdel).fast()
         .doc("key field [field ...]", "Deletes fields.", "O(log n) for each field"),
-    Command::read("hlen", 2, hlen).fast()
+    Command::read("hlen", 2, hlen).fast().metadata()
         .doc("key", "Counts the fields.", "O(1)"),
-    Command::read("hexists", 3, hexists).fast()
+    Command::read("hexists", 3, hexists).fast().metadata()
         .doc("key field", "Tells whether a field exists.", "O(1)"),
-    Command::read("hstrlen", 3, hstrlen).fast()
+    Command::read("hstrlen", 3, hstrlen).fast().metadata()
         .doc("key field", "Returns the length of a field's value.", "O(1)"),
     Command::write("hincrby", 4, hincrby).fast().grows().also_reads()
         .doc("key field increment", "Adds to a field's integer.", SETTING),

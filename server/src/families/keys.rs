@@ -7,7 +7,7 @@ use super::database;
 use super::prelude::*;
 use super::scan::{self, Scan};
 
-const READ_ALL: &[Keys] = &[Keys::from(1, Access::Read)];
+const CHECK_ALL: &[Keys] = &[Keys::from(1, Access::Metadata)];
 const WRITE_ALL: &[Keys] = &[Keys::from(1, Access::Write)];
 const MOVED: &[Keys] = &[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)];
 const EACH: &str = "O(keys), whatever their size";
@@ -18,11 +18,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [key ...]", "Deletes keys.", EACH),
     Command::write("unlink", -2, del).fast().keys(WRITE_ALL)
         .doc("key [key ...]", "The same as DEL.", EACH),
-    Command::read("exists", -2, exists).fast().keys(READ_ALL)
+    Command::read("exists", -2, exists).fast().keys(CHECK_ALL)
         .doc("key [key ...]", "Counts the keys that exist.", EACH),
-    Command::read("touch", -2, exists).fast().keys(READ_ALL)
+    Command::read("touch", -2, exists).fast().keys(CHECK_ALL)
         .doc("key [key ...]", "Counts the keys that exist, and marks them as used.", EACH),
-    Command::read("type", 2, type_).fast()
+    Command::read("type", 2, type_).fast().metadata()
         .doc("key", "Returns a key's type.", "O(1)"),
     Command::write("rename", 3, rename).keys(MOVED)
         .doc("key newkey", "Renames a key, replacing the target.", "O(1)"),

@@ -38,7 +38,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("source destination LEFT | RIGHT LEFT | RIGHT", "Moves an element from an end of one list to an end of another.", "O(log n)"),
     Command::write("rpoplpush", 3, rpoplpush).grows().keys(MOVED_KEYS)
         .doc("source destination", "Moves one list's tail to another's head.", "O(log n)"),
-    Command::read("llen", 2, llen).fast()
+    Command::read("llen", 2, llen).fast().metadata()
         .doc("key", "Counts the elements.", "O(1)"),
     Command::read("lindex", 3, lindex)
         .doc("key index", "Returns the element at an index.", "O(log n)"),

@@ -7,7 +7,7 @@ use thermocline_storage::{Entry, Kind};
 use super::help::help;
 use super::prelude::*;
 
-const KEY: &[Keys] = &[Keys::at(2, Access::Read)];
+const KEY: &[Keys] = &[Keys::at(2, Access::Metadata)];
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[

@@ -22,9 +22,9 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [count]", "Removes and returns random members.", EACH),
     Command::read("srandmember", -2, srandmember).flags(Flags::RANDOM)
         .doc("key [count]", "Returns random members.", "O(log n) for each pick"),
-    Command::read("scard", 2, scard).fast()
+    Command::read("scard", 2, scard).fast().metadata()
         .doc("key", "Counts the members.", "O(1)"),
-    Command::read("sismember", 3, sismember).fast()
+    Command::read("sismember", 3, sismember).fast().metadata()
         .doc("key member", "Tells whether a member is in the set.", "O(log n)"),
     Command::read("smismember", -3, smismember).fast()
         .doc("key member [member ...]", "Tells which members are in the set.", EACH),

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use thermocline_proto::number::{LongDouble, parse_i64};
+use thermocline_proto::request::Request;
 use thermocline_storage::types::Text;
 use thermocline_storage::{Entry, Kind, Millis};
 
@@ -22,7 +23,7 @@ const PART: &str = "O(1), plus the chunks touched";
 pub const COMMANDS: &[Command] = &[
     Command::read("get", 2, get).fast()
         .doc("key", "Returns a string.", WHOLE),
-    Command::write("set", -3, set).grows().also_reads()
+    Command::write("set", -3, set).grows().keys(&[Keys::varying(access_of_set)])
         .doc(SET_SYNTAX, "Sets a key to a string, whatever it held.", WHOLE),
     Command::write("setnx", 3, setnx).fast().grows()
         .doc("key value", "Sets a key only if it does not exist.", WHOLE),
@@ -42,7 +43,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key value [key value ...]", "Sets several keys at once.", "O(keys), read together"),
     Command::write("msetnx", -3, msetnx).grows().keys(PAIRED_KEYS)
         .doc("key value [key value ...]", "Sets several keys if none exists.", "O(keys), read together"),
-    Command::read("strlen", 2, strlen).fast()
+    Command::read("strlen", 2, strlen).fast().metadata()
         .doc("key", "Returns a string's length.", "O(1)"),
     Command::write("append", 3, append).fast().grows()
         .doc("key value", "Adds to the end of a string.", PART),
@@ -133,6 +134,11 @@ fn deadline(txn: &Txn<'_>, unit: Unit, amount: &[u8], command: &str) -> Outcome<
     let amount = Some(integer(amount)?).filter(|amount| *amount > 0);
     let deadline = amount.and_then(|amount| unit.deadline(amount, txn.now()));
     Ok(deadline.ok_or_else(|| expiry::invalid_time(command))? as Millis)
+}
+
+fn access_of_set(request: Request<'_>) -> Access {
+    let has_get = request.iter().skip(3).any(|word| word.eq_ignore_ascii_case(b"GET"));
+    if has_get { Access::ReadWrite } else { Access::Write }
 }
 
 fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {

@@ -13,7 +13,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Runs the queued commands alone, and saves all their writes or none.", "That of its commands"),
     Command::control("discard", 1, discard).fast().flags(Flags::UNQUEUED)
         .doc("", "Drops the queued commands, and all watches.", ""),
-    Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Read)])
+    Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)])
         .doc("key [key ...]", "Makes the next EXEC run nothing if one of the keys changes or expires.", "O(keys)"),
     Command::control("unwatch", 1, unwatch).fast()
         .doc("", "Drops all watches.", ""),

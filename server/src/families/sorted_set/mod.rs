@@ -23,7 +23,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key increment member", "Adds to a member's score.", "O(log n)"),
     Command::write("zrem", -3, zrem).fast()
         .doc("key member [member ...]", "Removes members.", EACH),
-    Command::read("zcard", 2, zcard).fast()
+    Command::read("zcard", 2, zcard).fast().metadata()
         .doc("key", "Counts the members.", "O(1)"),
     Command::read("zscore", 3, zscore).fast()
         .doc("key member", "Returns a member's score.", "O(1)"),

@@ -10,9 +10,9 @@ use crate::families::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xclaim", -6, xclaim).fast().also_reads()
+    Command::write("xclaim", -6, xclaim).fast()
         .doc("key group consumer min-idle-time id [id ...] [IDLE ms] [TIME unix-time-milliseconds] [RETRYCOUNT count] [FORCE] [JUSTID] [LASTID lastid]", "Gives pending entries to a consumer.", "O(log n) for each id"),
-    Command::write("xautoclaim", -6, xautoclaim).fast().also_reads()
+    Command::write("xautoclaim", -6, xautoclaim).fast()
         .doc("key group consumer min-idle-time start [COUNT count] [JUSTID]", "Gives the next idle pending entries to a consumer.", "O(count * log n)"),
 ];
 

@@ -11,7 +11,7 @@ use crate::families::prelude::*;
 pub const COMMANDS: &[Command] = &[
     Command::write("xadd", -5, xadd).fast().grows()
         .doc("key [NOMKSTREAM] [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id> field value [field value ...]", "Appends an entry, and optionally trims the stream.", "O(log n + entries trimmed)"),
-    Command::read("xlen", 2, xlen).fast()
+    Command::read("xlen", 2, xlen).fast().metadata()
         .doc("key", "Counts the entries.", "O(1)"),
     Command::read("xrange", -4, xrange)
         .doc("key start end [COUNT count]", "Returns the entries in a range of ids.", "O(log n + entries returned)"),

@@ -14,7 +14,7 @@ use crate::families::prelude::*;
 pub const COMMANDS: &[Command] = &[
     Command::read("xread", -4, xread).keys(&[Keys::found_by(key_indexes, Access::Read)])
         .doc("[COUNT count] [BLOCK milliseconds] STREAMS key [key ...] id [id ...]", "Returns the entries after given ids, or waits for some.", "O(log n + entries returned) for each key"),
-    Command::write("xreadgroup", -7, xreadgroup).keys(&[Keys::found_by(key_indexes, Access::ReadWrite)])
+    Command::write("xreadgroup", -7, xreadgroup).keys(&[Keys::found_by(key_indexes, Access::Read)])
         .doc("GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer new entries or its pending ones, or waits for some.", "O(log n) for each key and entry"),
 ];
 
