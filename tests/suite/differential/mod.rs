@@ -37,6 +37,10 @@ const PIPELINE_BYTES_MAX: usize = 64 << 10;
 const SMALL_STREAM_NODES: Settings =
     &[("stream-node-max-entries", "5"), ("stream-node-max-bytes", "150")];
 
+/// Commands that can change a key without Redis aborting a `WATCH` of it. Ours aborts on any change.
+const UNWATCHED_WRITES: [&str; 7] =
+    ["BITFIELD", "XREADGROUP", "XACK", "XCLAIM", "XAUTOCLAIM", "XGROUP", "XSETID"];
+
 /// What `retune_every` sets, and to what.
 const TUNING: &[(&str, &[&str])] = &[
     ("hash-max-listpack-entries", &["0", "5", "128", "1000"]),
@@ -241,12 +245,26 @@ impl Configuration<'_> {
         if is_transaction {
             pair.transaction(commands)?;
         } else {
+            // Shows whether both servers take a command for a change to its keys.
+            let is_watched = depth == 1
+                && commands.iter().any(|it| {
+                    !it.keys.is_empty() && !UNWATCHED_WRITES.iter().any(|name| it.has(name))
+                });
+            if is_watched {
+                let keys = commands.iter().flat_map(Command::keys);
+                let mut watch = Command::new(&["WATCH"], Rule::Exact);
+                watch.args.extend(keys.map(|key| key.to_vec()));
+                pair.watch(&watch)?;
+            }
             let mut steps = Vec::new();
             for command in commands {
                 steps.extend(self.disturbance(rng).map(Step::Ours));
                 steps.push(Step::Both(command));
             }
             pair.pipeline(steps)?;
+            if is_watched {
+                pair.transaction(Vec::new())?;
+            }
         }
         walk.map_or(Ok(()), |walk| pair.run(walk))
     }

@@ -99,6 +99,15 @@ impl Pair {
         Ok(())
     }
 
+    /// Runs a `WATCH`, which the history only notes.
+    pub fn watch(&mut self, command: &Command) -> Result<()> {
+        self.send(command);
+        let (_, expected, actual) = self.read(command)?;
+        ensure!(expected == actual, self.difference(command, &expected, &actual));
+        self.record(Event::Note("WATCH".into()));
+        Ok(())
+    }
+
     /// Runs one command by itself, which may be a `Walk`.
     pub fn run(&mut self, command: Command) -> Result<()> {
         let Rule::Walk(elements) = command.rule else {
