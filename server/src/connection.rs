@@ -13,32 +13,46 @@ use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout_at};
 
 use crate::client::Client;
+use crate::endpoints::Endpoints;
 use crate::executor::Executor;
+use crate::limits::Limits;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 
 /// A blocked client is read, to notice that it has gone, until it has sent this much more.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
 
-pub async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, server: Arc<Server>) {
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
+
+pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
     let id = server.counters.connections_received.fetch_add(1, Relaxed) + 1;
+    tracing::debug!(
+        client = id,
+        peer = endpoints.peer(),
+        is_local = endpoints.is_local(),
+        "accepted"
+    );
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let client = Client::new(Arc::new(Mailbox::new(id, waker)));
-    let mut connection = Connection { executor: Executor::new(&server, client), stream };
+    let client = Client::new(Arc::new(Mailbox::new(id, endpoints, waker)));
+    let (executor, limits) = (Executor::new(server, client), Limits::new(server));
+    let mut connection = Connection { executor, limits, stream };
     if let Err(error) = connection.run().await {
         tracing::debug!(client = id, "connection lost: {error}");
     }
 }
 
 struct Connection<'s, S> {
-    // First, so that the server has forgotten the client when that sees the socket close.
     executor: Executor<'s>,
+    limits: Limits<'s>,
     stream: S,
 }
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
+impl<S: Stream> Connection<'_, S> {
     async fn run(&mut self) -> io::Result<()> {
         while !self.executor.client.is_closing {
+            self.limits.apply_to(&mut self.executor.requests);
             let parsed = self.executor.requests.parse();
             let parsed_bytes = self.executor.requests.buffered_bytes();
             while self.executor.has_work() {
@@ -64,7 +78,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
             }
         }
         self.executor.withdraw();
-        poll_fn(|cx| self.poll_send(cx)).await
+        poll_fn(|cx| match self.poll_send(cx) {
+            Poll::Pending => self.pending_unless_idle(),
+            sent => sent,
+        })
+        .await
     }
 
     /// Never waits for the client to read, since others may be waiting for its turn to end.
@@ -103,9 +121,11 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
 
     /// Follows whatever adds to the output, before any of that is sent.
     async fn release_output(&mut self) -> io::Result<()> {
-        if self.executor.is_lagging {
-            let client = self.executor.client.id();
-            tracing::warn!(client, "disconnecting a client that is too far behind its messages");
+        let Executor { client, output, is_lagging, .. } = &self.executor;
+        let is_subscriber = !client.subscriptions.is_empty();
+        if *is_lagging || self.limits.is_too_far_behind(output.unsent_len(), is_subscriber) {
+            let client = client.id();
+            tracing::warn!(client, "disconnecting a client that is too far behind its replies");
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         self.wait_for_journal().await;
@@ -135,18 +155,29 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
             && let Poll::Ready(len) = pin!(self.stream.read_buf(requests.input())).poll(cx)?
         {
             client.is_closing |= len == 0;
+            self.limits.note_activity();
             return Poll::Ready(Ok(()));
         }
         if client.mailbox.has_mail() || self.executor.has_turn() {
             return Poll::Ready(Ok(()));
         }
-        Poll::Pending
+        self.pending_unless_idle()
     }
 
     /// Gets replies out of memory: to the client, or else to the spool while that has room.
     fn poll_make_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.poll_send(cx)?.is_ready() || self.executor.output.spool_backlog() {
             return Poll::Ready(Ok(()));
+        }
+        self.pending_unless_idle()
+    }
+
+    /// As in Redis, `timeout` spares clients that are waiting for the server.
+    fn pending_unless_idle(&mut self) -> Poll<io::Result<()>> {
+        let is_waiting =
+            self.executor.is_blocked() || !self.executor.client.subscriptions.is_empty();
+        if !is_waiting && self.limits.is_idle_too_long() {
+            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         Poll::Pending
     }
@@ -158,6 +189,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Connection<'_, S> {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 sent => output.advance(sent),
             }
+            self.limits.note_activity();
         }
         Pin::new(&mut self.stream).poll_flush(cx)
     }

@@ -1,60 +1,187 @@
-//! Listening sockets.
+//! Listening sockets, and a connection's way in: `maxclients`, socket options and the TLS handshake.
 
-use std::io::ErrorKind;
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
-use rustix::net::sockopt;
-use tokio::net::{TcpListener, TcpSocket};
+use anyhow::{Context, bail, ensure};
+use rustix::net::{SendFlags, sockopt};
+use rustix::process::{Resource, getrlimit};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
+use tokio::time::timeout;
 
 use crate::connection;
+use crate::endpoints::Endpoints;
 use crate::server::Server;
+use crate::service::RunFile;
 use crate::settings::Settings;
 
-const BACKLOG: u32 = 1024;
+/// What the cold tier may keep open, and a margin for the journal, spools and logs.
+const STORAGE_DESCRIPTORS: u64 = 4096 + 256;
+
+pub enum Listener {
+    Tcp { socket: TcpListener, is_tls: bool },
+    Unix { socket: UnixListener, path: Arc<Path>, _file: RunFile },
+}
 
 /// Returns at least one listener.
-pub fn bind(settings: &Settings) -> anyhow::Result<Vec<TcpListener>> {
-    ensure!(settings.port != 0, "port is 0, so there is nothing to listen on");
+pub async fn bind(settings: &Settings) -> anyhow::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
-    for wanted in &settings.bind {
-        let address = SocketAddr::new(wanted.ip, settings.port);
-        match listen(address) {
-            Ok(listener) => listeners.push(listener),
-            Err(error) if wanted.optional && error.kind() != ErrorKind::AddrInUse => {
-                tracing::debug!("not listening on {address}: {error}");
+    for (port, is_tls) in [(settings.port, false), (settings.tls_port, true)] {
+        for wanted in settings.bind.iter().filter(|_| port != 0) {
+            let address = SocketAddr::new(wanted.ip, port);
+            match listen_tcp(address, settings.tcp_backlog) {
+                Ok(socket) => listeners.push(Listener::Tcp { socket, is_tls }),
+                Err(error) if wanted.optional && error.kind() != ErrorKind::AddrInUse => {
+                    tracing::debug!("not listening on {address}: {error}");
+                }
+                Err(error) => bail!("cannot listen on {address}: {error}"),
             }
-            Err(error) => bail!("cannot listen on {address}: {error}"),
         }
     }
-    ensure!(!listeners.is_empty(), "this machine has none of the addresses in 'bind'");
+    if let Some(path) = settings.locate(&settings.unixsocket) {
+        let listener = listen_unix(&path, settings).await;
+        listeners.push(listener.with_context(|| format!("cannot listen on {path:?}"))?);
+    }
+    ensure!(
+        !listeners.is_empty(),
+        "nothing to listen on: set unixsocket, or port or tls-port with an address in bind that \
+         this machine has"
+    );
     Ok(listeners)
 }
 
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
+fn listen_tcp(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
     }
     socket.set_reuseaddr(true)?;
-    // Accepted sockets inherit these.
+    // Accepted sockets inherit this.
     socket.set_nodelay(true)?;
-    socket.set_keepalive(true)?;
     socket.bind(address)?;
-    socket.listen(BACKLOG)
+    socket.listen(backlog)
 }
 
-pub async fn accept(listener: TcpListener, server: Arc<Server>) {
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(connection::serve(stream, server.clone()))),
-            Err(error) => {
+async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listener> {
+    // A killed server leaves its socket behind. Anything else at that path is somebody's.
+    if let Ok(metadata) = fs::symlink_metadata(path) {
+        ensure!(metadata.file_type().is_socket(), "a file that is not a socket is in the way");
+        let refusal = UnixStream::connect(path).await.err().map(|error| error.kind());
+        ensure!(refusal == Some(ErrorKind::ConnectionRefused), "the socket is in use");
+        fs::remove_file(path)?;
+    }
+    let socket = UnixSocket::new_stream()?;
+    socket.bind(path)?;
+    let _file = RunFile::adopt(path);
+    // Before listening, so that nobody connects under the wrong permissions.
+    if settings.unixsocketperm != 0 {
+        fs::set_permissions(path, Permissions::from_mode(settings.unixsocketperm))?;
+    }
+    let socket = socket.listen(settings.tcp_backlog)?;
+    Ok(Listener::Unix { socket, path: std::path::absolute(path)?.into(), _file })
+}
+
+impl Listener {
+    pub async fn accept_forever(self, server: Arc<Server>) {
+        loop {
+            if let Err(error) = self.accept(&server).await {
                 // Usually the limit on open files, which only time relieves.
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }
+    }
+
+    async fn accept(&self, server: &Arc<Server>) -> io::Result<()> {
+        match self {
+            &Self::Tcp { ref socket, is_tls } => {
+                let (stream, peer) = socket.accept().await?;
+                let Some(seat) = Seat::take(server, &stream, is_tls) else { return Ok(()) };
+                keep_alive(&stream, server.settings().tcp_keepalive)?;
+                let endpoints = Endpoints::Tcp { peer, local: stream.local_addr()?, is_tls };
+                if is_tls {
+                    tokio::spawn(seat.serve_tls(stream, endpoints));
+                } else {
+                    tokio::spawn(seat.serve(stream, endpoints));
+                }
+            }
+            Self::Unix { socket, path, .. } => {
+                let (stream, _) = socket.accept().await?;
+                let Some(seat) = Seat::take(server, &stream, false) else { return Ok(()) };
+                tokio::spawn(seat.serve(stream, Endpoints::Unix { path: path.clone() }));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As in Redis, a dead peer is noticed after about twice the interval.
+fn keep_alive(stream: &TcpStream, seconds: u64) -> io::Result<()> {
+    if seconds > 0 {
+        // Linux refuses more.
+        let seconds = seconds.min(i16::MAX as u64);
+        sockopt::set_socket_keepalive(stream, true)?;
+        sockopt::set_tcp_keepidle(stream, Duration::from_secs(seconds))?;
+        sockopt::set_tcp_keepintvl(stream, Duration::from_secs(seconds.div_ceil(3)))?;
+        sockopt::set_tcp_keepcnt(stream, 3)?;
+    }
+    Ok(())
+}
+
+/// The highest `maxclients` at which clients cannot starve the storage of file descriptors.
+pub fn clients_max() -> u64 {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    descriptors - STORAGE_DESCRIPTORS.min(descriptors / 2)
+}
+
+/// One of `maxclients`, held from before the handshake.
+struct Seat(Arc<Server>);
+
+impl Seat {
+    fn take(server: &Arc<Server>, stream: impl AsFd, is_tls: bool) -> Option<Self> {
+        let seat = Self(server.clone());
+        if server.seats_taken.fetch_add(1, Relaxed) < server.settings().maxclients {
+            return Some(seat);
+        }
+        server.counters.connections_rejected.fetch_add(1, Relaxed);
+        if !is_tls {
+            // A courtesy, which a new socket always has room for.
+            let reply = b"-ERR max number of clients reached\r\n";
+            let _ = rustix::net::send(stream, reply, SendFlags::NOSIGNAL);
+        }
+        None
+    }
+
+    async fn serve(self, mut stream: impl connection::Stream, endpoints: Endpoints) {
+        connection::serve(&mut stream, &self.0, endpoints).await;
+        // Before the socket closes, so that whoever sees that finds the seat free.
+        drop(self);
+    }
+
+    async fn serve_tls(self, stream: TcpStream, endpoints: Endpoints) {
+        let patience = Duration::from_secs(self.0.settings().tls_handshake_timeout);
+        let handshake = timeout(patience, self.0.tls.handshake(stream)).await;
+        match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(mut stream) => {
+                connection::serve(&mut stream, &self.0, endpoints).await;
+                // Without this notice, a client cannot tell the end from a cut wire.
+                let _ = timeout(Duration::from_secs(1), stream.shutdown()).await;
+            }
+            Err(error) => tracing::debug!(peer = endpoints.peer(), "TLS handshake failed: {error}"),
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.seats_taken.fetch_sub(1, Relaxed);
     }
 }

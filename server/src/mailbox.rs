@@ -12,8 +12,10 @@ use parking_lot::Mutex;
 use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
 use thermocline_storage::Position;
 
-/// A client that a push finds this many bytes behind is disconnected, as in Redis.
-pub const LAG_MAX: usize = 32 << 20;
+use crate::endpoints::Endpoints;
+
+/// The pushes that may wait in memory for a client's task, whatever its output limit.
+const LAG_MAX: usize = 32 << 20;
 
 /// A message that was not asked for. Its receivers share the bytes, in either protocol.
 #[derive(Clone)]
@@ -56,6 +58,7 @@ pub struct Mail {
 /// The part of a client that others may hold.
 pub struct Mailbox {
     pub id: u64,
+    pub endpoints: Endpoints,
     mail: Mutex<Mail>,
     has_mail: AtomicBool,
     /// Wakes the connection's task.
@@ -63,8 +66,8 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(id: u64, waker: Waker) -> Self {
-        Self { id, mail: Mutex::default(), has_mail: AtomicBool::new(false), waker }
+    pub fn new(id: u64, endpoints: Endpoints, waker: Waker) -> Self {
+        Self { id, endpoints, mail: Mutex::default(), has_mail: AtomicBool::new(false), waker }
     }
 
     #[inline]
@@ -87,6 +90,10 @@ impl Mailbox {
         if !self.has_mail.swap(true, Release) {
             self.waker.wake_by_ref();
         }
+    }
+
+    pub fn wake(&self) {
+        self.waker.wake_by_ref();
     }
 
     pub fn collect(&self) -> Mail {

@@ -16,7 +16,7 @@ static ALLOCATOR_OPTIONS: &[u8; 81] =
 fn main() -> ExitCode {
     let result = from_command_line(std::env::args_os().skip(1)).and_then(|invocation| {
         match invocation {
-            Invocation::Serve(settings) => thermocline::serve(settings)?,
+            Invocation::Serve(settings) => thermocline::serve(*settings)?,
             Invocation::Help => print!("{USAGE}"),
             Invocation::Version => println!("Thermocline {}", thermocline::VERSION),
         }

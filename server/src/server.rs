@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
@@ -11,10 +12,12 @@ use tokio::sync::{Notify, Semaphore};
 
 use crate::blocking::Waiters;
 use crate::channels::Channels;
+use crate::limits::Clock;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
 use crate::settings::Settings;
+use crate::tls::Tls;
 use crate::watches::Watches;
 
 /// Each long command may hold a workspace, so their number is part of the memory bound.
@@ -23,7 +26,12 @@ pub const LONG_COMMANDS_MAX: usize = 8;
 pub struct Server {
     pub store: Arc<Store>,
     settings: RwLock<Arc<Settings>>,
+    settings_version: AtomicU64,
     logging: Logging,
+    pub tls: Tls,
+    /// The open connections, those in a TLS handshake included.
+    pub seats_taken: AtomicU64,
+    pub clock: Clock,
     /// Every connected client, by id.
     pub clients: Mutex<BTreeMap<u64, Arc<Mailbox>>>,
     pub waiters: Waiters,
@@ -41,6 +49,7 @@ pub struct Server {
 #[derive(Default)]
 pub struct Counters {
     pub connections_received: AtomicU64,
+    pub connections_rejected: AtomicU64,
     pub commands_processed: AtomicU64,
 }
 
@@ -58,7 +67,11 @@ impl Server {
             channels: Channels::default(),
             store,
             settings: RwLock::new(Arc::new(settings)),
+            settings_version: AtomicU64::new(0),
             logging,
+            tls: Tls::default(),
+            seats_taken: AtomicU64::new(0),
+            clock: Clock::default(),
             resident_size: ResidentSize::open()?,
             counters: Counters::default(),
             started_at: Instant::now(),
@@ -72,10 +85,17 @@ impl Server {
         self.settings.read().clone()
     }
 
+    /// Changes when the settings have, for those who keep a copy.
+    #[inline]
+    pub fn settings_version(&self) -> u64 {
+        self.settings_version.load(Acquire)
+    }
+
     pub fn change_settings(&self, txn: &mut Txn<'_>, settings: Settings) {
         txn.set_options(store_options(&settings));
         self.logging.set_level(settings.loglevel);
         *self.settings.write() = Arc::new(settings);
+        self.settings_version.fetch_add(1, Release);
     }
 
     /// Follows every transaction, whoever ran it, within the same hold of the lock.

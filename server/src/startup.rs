@@ -14,8 +14,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::logging::Logging;
 use crate::memory::{self, Governor};
 use crate::server::{Server, store_options};
+use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, listener};
+use crate::{VERSION, command, limits, listener, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 const DATA_FOLDER: &str = "thermocline";
@@ -23,15 +24,21 @@ const DATA_FOLDER: &str = "thermocline";
 const EXPIRY_TICK: Duration = Duration::from_millis(25);
 
 /// Serves until a signal or `SHUTDOWN`.
-pub fn serve(settings: Settings) -> anyhow::Result<()> {
-    let logging = Logging::start(settings.loglevel);
-    raise_open_file_limit();
+pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
+    command::install_names(&settings)?;
+    let tls = tls::load(&settings)?;
+    let logging = Logging::start(&settings)?;
+    let mut service = Service::start(&settings)?;
+    settings.warn_of_unused(&Settings::default());
+    fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
     let (mut terminate, mut interrupt, listeners) = runtime.block_on(async {
+        // As in Redis, a closed terminal does not stop the server. The handler outlives this.
+        drop(signal(SignalKind::hangup())?);
         let signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        anyhow::Ok((signals.0, signals.1, listener::bind(&settings)?))
+        anyhow::Ok((signals.0, signals.1, listener::bind(&settings).await?))
     })?;
-    let port = listeners[0].local_addr()?.port();
+    let port = if settings.port == 0 { settings.tls_port } else { settings.port };
 
     let opening = Instant::now();
     let path = settings.dir.join(DATA_FOLDER);
@@ -39,6 +46,7 @@ pub fn serve(settings: Settings) -> anyhow::Result<()> {
     let maxmemory = settings.maxmemory;
     let server =
         Arc::new(Server::new(store, settings, logging, port).context("cannot read /proc")?);
+    server.tls.replace(tls);
     let opened_ms = opening.elapsed().as_millis();
     tracing::info!(?path, maxmemory, opened_ms, "Thermocline {VERSION} has opened its data");
 
@@ -51,11 +59,13 @@ pub fn serve(settings: Settings) -> anyhow::Result<()> {
             std::thread::sleep(Duration::from_secs(5));
         }
     })?;
+    tracing::info!(port, "Ready to accept connections");
+    service.announce_ready(&server.settings())?;
     runtime.block_on(async {
+        tokio::spawn(limits::keep_time(server.clone()));
         for listener in listeners {
-            tokio::spawn(listener::accept(listener, server.clone()));
+            tokio::spawn(listener.accept_forever(server.clone()));
         }
-        tracing::info!(port, "Ready to accept connections");
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
@@ -64,11 +74,13 @@ pub fn serve(settings: Settings) -> anyhow::Result<()> {
     });
 
     tracing::info!("shutting down");
+    service.announce_stopping();
     is_running.store(false, Relaxed);
     // A long command is not waited for: it was not answered, and is on disk whole or not at all.
     runtime.shutdown_timeout(Duration::from_secs(1));
     server.store.close()?;
     tracing::info!("all data is saved");
+    drop(service);
     // Not a return: `exit` would destroy RocksDB's globals under a thread that is still reading.
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(0) }
@@ -91,10 +103,15 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
 }
 
 /// Clients and table files both need descriptors, and the usual soft limit is 1024.
-fn raise_open_file_limit() {
+fn fit_clients_to_open_files(settings: &mut Settings) {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+    let maxclients = listener::clients_max();
+    if settings.maxclients > maxclients {
+        tracing::warn!(maxclients, "maxclients is reduced to fit the limit on open files");
+        settings.maxclients = maxclients;
     }
 }
 

@@ -10,7 +10,16 @@ const COMMANDS: &str = "
     ACL
 ";
 
-const SETTINGS: &str = "notify-keyspace-events";
+const SETTINGS: &str = "
+    notify-keyspace-events tracking-table-max-keys
+
+    busy-reply-threshold lua-time-limit
+
+    requirepass protected-mode aclfile acllog-max-len acl-pubsub-default
+
+    slowlog-log-slower-than slowlog-max-len slowlog-entry-max-argc slowlog-entry-max-string-len
+    latency-monitor-threshold latency-tracking latency-tracking-info-percentiles
+";
 
 /// Whether the server lacks the command or setting called `name`.
 pub fn is_missing(name: &str) -> bool {

@@ -1,8 +1,10 @@
 //! CONFIG and INFO.
 
 use anyhow::Result;
+use thermocline_tests::peers::skip_without;
 use thermocline_tests::{Client, Program, Server};
 
+use crate::missing::is_missing;
 use crate::support::{expect, fill, on_both};
 
 fn setting(client: &mut Client, name: &str) -> Result<String> {
@@ -92,5 +94,52 @@ fn info_shows_the_tiers_at_work() -> Result<()> {
     assert!(tiers("cuts")? > cuts + 2, "max-dirty-size has no effect");
     assert_eq!(client.run("HKEYS hash:0")?.items()?.len(), 100);
     assert!(tiers("long_commands")? > 0, "inline-work-limit has no effect");
+    Ok(())
+}
+
+/// Redis is the list: whatever it shows must be known here, and be set or refused in the same way.
+#[test]
+fn every_setting_of_redis_is_known() -> Result<()> {
+    if skip_without(Program::Redis)? {
+        return Ok(());
+    }
+    let other_default = "port dir bind maxmemory io-threads appendfsync appendonly maxclients";
+    let start_up_only = "port tls-port bind";
+    let other_range = "maxmemory maxclients proto-max-bulk-len client-query-buffer-limit";
+    let is_in = |list: &str, name: &str| list.split(' ').any(|listed| listed == name);
+
+    let servers = [Server::start(Program::Redis, &[])?, Server::start(Program::Thermocline, &[])?];
+    let (mut redis, mut ours) = (servers[0].client()?, servers[1].client()?);
+    let mut differences = Vec::new();
+    for (name, default) in redis.run("CONFIG GET *")?.pairs()? {
+        let (name, default) = (name.text()?, default.text()?);
+        let mut lines = Vec::new();
+        if !is_in(other_default, name) {
+            lines.push(vec!["CONFIG", "GET", name]);
+        }
+        if !is_in(start_up_only, name) {
+            lines.push(vec!["CONFIG", "SET", name, default]);
+            if default.parse::<i64>().is_ok() && !is_in(other_range, name) {
+                lines.push(vec!["CONFIG", "SET", name, "-3000000000"]);
+            }
+        }
+        for line in lines.iter().filter(|_| !is_missing(name)) {
+            let (expected, actual) = (redis.call(line)?, ours.call(line)?);
+            if actual != expected {
+                differences.push(format!("{line:?} => {actual}, not {expected}"));
+            }
+        }
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn no_client_chooses_a_path_that_is_written() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("enable-protected-configs", "yes")])?;
+    let mut client = server.client()?;
+    for name in ["dir", "dbfilename", "logfile", "pidfile", "unixsocket", "include"] {
+        assert!(client.call(&["CONFIG", "SET", name, "x"])?.is_error(), "{name}");
+    }
     Ok(())
 }

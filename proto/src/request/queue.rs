@@ -51,6 +51,8 @@ pub struct RequestQueue {
     state: State,
     read_bytes: usize,
     authenticated: bool,
+    bulk_bytes_max: usize,
+    request_bytes_max: usize,
 }
 
 impl Default for RequestQueue {
@@ -65,6 +67,8 @@ impl Default for RequestQueue {
             state: State::Request,
             read_bytes: READ_BYTES_MIN,
             authenticated: true,
+            bulk_bytes_max: BULK_BYTES_MAX,
+            request_bytes_max: REQUEST_BYTES_MAX,
         }
     }
 }
@@ -99,6 +103,12 @@ impl RequestQueue {
         }
         while self.parse_request()? {}
         Ok(())
+    }
+
+    /// Sets the longest argument and the longest request.
+    #[inline]
+    pub fn set_limits(&mut self, bulk_bytes: usize, request_bytes: usize) {
+        (self.bulk_bytes_max, self.request_bytes_max) = (bulk_bytes, request_bytes);
     }
 
     /// The number of parsed requests. None of them is empty.
@@ -246,12 +256,12 @@ impl RequestQueue {
         }
         let length = length
             .and_then(|length| usize::try_from(length).ok())
-            .filter(|&length| length <= BULK_BYTES_MAX)
+            .filter(|&length| length <= self.bulk_bytes_max)
             .ok_or(ProtocolError::InvalidLength)?;
         if !self.authenticated && length > UNAUTHENTICATED_BULK_BYTES_MAX {
             return Err(ProtocolError::UnauthenticatedLength);
         }
-        if next + length - self.partial_start > REQUEST_BYTES_MAX {
+        if next + length - self.partial_start > self.request_bytes_max {
             return Err(ProtocolError::RequestTooBig);
         }
         self.advance_to(next);

@@ -6,6 +6,7 @@ mod error;
 mod keys;
 mod nested;
 mod queue;
+mod renames;
 mod table;
 
 use thermocline_proto::request::Request;
@@ -17,7 +18,7 @@ pub use self::error::{Error, Outcome};
 pub use self::keys::{Access, Keys};
 pub use self::nested::Undo;
 pub use self::queue::Queue;
-pub use self::table::{FAMILIES, Family, resolve};
+pub use self::table::{FAMILIES, Family, install_names, resolve};
 use crate::client::Client;
 use crate::output::Output;
 use crate::server::Server;

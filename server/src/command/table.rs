@@ -1,12 +1,13 @@
 //! Finds a request's command.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use foldhash::HashMap;
 use thermocline_proto::request::Request;
 
-use super::{Command, Error, Keyword, Outcome};
+use super::{Command, Error, Keyword, Outcome, renames};
 pub use crate::families::FAMILIES;
+use crate::settings::Settings;
 
 pub struct Family {
     /// Redis's name for the group, such as `sorted-set`.
@@ -29,7 +30,11 @@ struct Entry {
     subcommands: HashMap<Box<[u8]>, &'static Command>,
 }
 
-static TABLE: LazyLock<HashMap<Box<[u8]>, Entry>> = LazyLock::new(|| {
+type Table = HashMap<Box<[u8]>, Entry>;
+
+static TABLE: OnceLock<Table> = OnceLock::new();
+
+fn declared() -> Table {
     let key = |name: &str| Box::from(&*Keyword::of(name.as_bytes()));
     let mut table = HashMap::<_, Entry>::default();
     for command in FAMILIES.iter().flat_map(Family::commands) {
@@ -42,21 +47,31 @@ static TABLE: LazyLock<HashMap<Box<[u8]>, Entry>> = LazyLock::new(|| {
         assert!(replaced.is_none(), "{} is declared twice", command.name);
     }
     table
-});
+}
+
+/// Applies `rename-command`, which must happen before the first request is resolved.
+pub fn install_names(settings: &Settings) -> anyhow::Result<()> {
+    let mut table = declared();
+    settings.statements("rename-command").try_for_each(|line| renames::apply(&mut table, line))?;
+    TABLE.set(table).map_err(|_| anyhow::anyhow!("the commands are already in use"))
+}
 
 /// The command that `request` names, if its number of arguments is one that the command declares.
 #[inline]
 pub fn resolve(request: Request<'_>) -> Outcome<&'static Command> {
-    let name = Keyword::of(request.get(0).unwrap_or_default());
-    let entry = TABLE.get(&*name).ok_or_else(|| unknown_command(request))?;
+    let (table, name) = (TABLE.get_or_init(declared), request.get(0).unwrap_or_default());
+    // A renamed command may be too long for a keyword.
+    let long = || table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|it| it.1);
+    let entry =
+        table.get(&*Keyword::of(name)).or_else(long).ok_or_else(|| unknown_command(request))?;
     let command = match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
         Some(sub) => entry.subcommands.get(&*Keyword::of(sub)).copied().ok_or_else(|| {
-            let after = format!("'. Try {} HELP.", String::from_utf8_lossy(&name));
+            let after = format!("'. Try {} HELP.", String::from_utf8_lossy(name).to_uppercase());
             Error::quoting("ERR unknown subcommand '", &sub[..sub.len().min(QUOTED_MAX)], &after)
         })?,
         None => entry
             .command
-            .ok_or_else(|| Error::arity_of(&String::from_utf8_lossy(&name).to_lowercase()))?,
+            .ok_or_else(|| Error::arity_of(&String::from_utf8_lossy(name).to_lowercase()))?,
     };
     let (len, declared) = (request.len(), command.arity.unsigned_abs() as usize);
     if len == declared || (command.arity < 0 && len > declared) {

@@ -4,7 +4,7 @@ use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::Locked;
 
 use super::Executor;
-use crate::mailbox::{LAG_MAX, Letter};
+use crate::mailbox::Letter;
 
 impl Executor<'_> {
     /// Receivers wait for all that this client has seen or written.
@@ -27,13 +27,9 @@ impl Executor<'_> {
         let mail = self.client.mailbox.collect();
         self.session.observe(mail.position);
         self.output.begin_reply(true);
-        let mut has_pushes = false;
         for letter in mail.letters {
             match letter {
-                Letter::Push(push) => {
-                    push.write(&mut self.output);
-                    has_pushes = true;
-                }
+                Letter::Push(push) => push.write(&mut self.output),
                 Letter::Served(reply) => {
                     self.output.raw(&reply);
                     self.waiter = None;
@@ -41,10 +37,7 @@ impl Executor<'_> {
                 Letter::Turn(key) => self.turn = Some(key),
             }
         }
-        if mail.has_overflowed
-            || self.output.check().is_err()
-            || (has_pushes && self.output.unsent_len() > LAG_MAX as u64)
-        {
+        if mail.has_overflowed || self.output.check().is_err() {
             (self.is_lagging, self.client.is_closing) = (true, true);
         }
     }

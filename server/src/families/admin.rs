@@ -6,34 +6,11 @@ use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("config|get", -3, config_get).flags(Flags::ADMIN)
-        .doc("parameter [parameter ...]", "Returns the settings that match patterns.", ""),
-    Command::control("config|set", -4, config_set).flags(Flags::ADMIN)
-        .doc("parameter value [parameter value ...]", "Changes settings, all or none.", ""),
     Command::unlocked("shutdown", -1, shutdown)
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data.", "O(dirty rows)"),
     Command::unlocked("debug|evict", 2, debug_evict)
         .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
 ];
-
-fn config_get(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let found = context.server.settings().matching(&args.collect::<Vec<_>>());
-    out.map(found.len() as u64);
-    for (name, value) in found {
-        out.bulk(name);
-        out.bulk(value);
-    }
-    Ok(())
-}
-
-fn config_set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let pairs: Vec<_> = args.pairs().ok_or(Error::SYNTAX)?.collect();
-    let old = context.server.settings();
-    context.server.change_settings(context.txn, old.with_changes(&pairs)?);
-    context.on_rollback(move |context| context.server.change_settings(context.txn, (*old).clone()));
-    out.ok();
-    Ok(())
-}
 
 fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, _: &mut Output) -> Outcome {
     let options: Vec<_> = args.map(Keyword::of).collect();

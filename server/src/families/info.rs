@@ -63,6 +63,7 @@ fn server(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
 
 fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
     report.field("connected_clients", server.clients.lock().len());
+    report.field("maxclients", server.settings().maxclients);
     report.field("blocked_clients", server.waiters.count());
 }
 
@@ -81,6 +82,7 @@ fn persistence(_: &mut Context<'_, '_>, report: &mut Report) {
 
 fn stats(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     report.field("total_connections_received", server.counters.connections_received.load(Relaxed));
+    report.field("rejected_connections", server.counters.connections_rejected.load(Relaxed));
     report.field("total_commands_processed", server.counters.commands_processed.load(Relaxed));
     report.field("expired_keys", txn.stats().counters.expired_keys);
     report.field("pubsub_channels", server.channels.count(Topic::Channel));

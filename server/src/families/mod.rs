@@ -4,6 +4,7 @@ mod admin;
 mod algebra;
 mod bitfield;
 mod bitmap;
+mod config;
 mod connection;
 mod database;
 mod expiry;
@@ -72,6 +73,12 @@ pub static FAMILIES: &[Family] = &[
     Family {
         name: "server",
         title: "Server",
-        commands: &[database::COMMANDS, admin::COMMANDS, info::COMMANDS, object::MEMORY_COMMANDS],
+        commands: &[
+            database::COMMANDS,
+            admin::COMMANDS,
+            config::COMMANDS,
+            info::COMMANDS,
+            object::MEMORY_COMMANDS,
+        ],
     },
 ];

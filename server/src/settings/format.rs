@@ -14,9 +14,64 @@ use super::machine::{MAXMEMORY_MIN, default_maxmemory};
 pub(super) trait Format<T> {
     /// Whether the text may be several words, separated by blanks.
     const IS_LIST: bool = false;
+    /// Whether the text is a password, which no message may repeat.
+    const IS_SECRET: bool = false;
 
     fn parse(&self, text: &[u8]) -> Result<T, String>;
     fn print(&self, value: &T) -> String;
+
+    /// Overridden where a text may give only part of the value.
+    fn update(&self, value: &mut T, text: &[u8]) -> Result<(), String> {
+        self.parse(text).map(|parsed| *value = parsed)
+    }
+}
+
+pub(super) struct YesNo;
+
+impl Format<bool> for YesNo {
+    fn parse(&self, text: &[u8]) -> Result<bool, String> {
+        let choice = Choice(&[("yes", true), ("no", false)]).parse(text);
+        choice.map_err(|_| "argument must be 'yes' or 'no'".to_owned())
+    }
+
+    fn print(&self, value: &bool) -> String {
+        if *value { "yes" } else { "no" }.to_owned()
+    }
+}
+
+/// Any UTF-8 text.
+pub(super) struct AnyText<const IS_LIST: bool, const IS_SECRET: bool>;
+
+pub(super) const TEXT: AnyText<false, false> = AnyText;
+pub(super) const WORDS: AnyText<true, false> = AnyText;
+pub(super) const PASSWORD: AnyText<false, true> = AnyText;
+
+impl<const LIST: bool, const SECRET: bool> Format<String> for AnyText<LIST, SECRET> {
+    const IS_LIST: bool = LIST;
+    const IS_SECRET: bool = SECRET;
+
+    fn parse(&self, text: &[u8]) -> Result<String, String> {
+        String::from_utf8(text.to_vec()).map_err(|_| "argument must be UTF-8 text".to_owned())
+    }
+
+    fn print(&self, text: &String) -> String {
+        text.clone()
+    }
+}
+
+/// A file's mode, in octal.
+pub(super) struct Permissions;
+
+impl Format<u32> for Permissions {
+    fn parse(&self, text: &[u8]) -> Result<u32, String> {
+        let mode = str::from_utf8(text).ok().and_then(|text| u32::from_str_radix(text, 8).ok());
+        mode.filter(|mode| *mode <= 0o777)
+            .ok_or_else(|| "argument must be an octal number between 0 and 777".to_owned())
+    }
+
+    fn print(&self, mode: &u32) -> String {
+        format!("{mode:o}")
+    }
 }
 
 /// A whole number in a range.
@@ -100,15 +155,17 @@ pub(super) struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
 impl<T: Copy + PartialEq> Format<T> for Choice<T> {
     fn parse(&self, text: &[u8]) -> Result<T, String> {
         let choice = self.0.iter().find(|(word, _)| text.eq_ignore_ascii_case(word.as_bytes()));
-        choice.map(|&(_, value)| value).ok_or_else(|| {
-            let words: Vec<_> = self.0.iter().map(|&(word, _)| word).collect();
-            format!("argument(s) must be one of the following: {}", words.join(", "))
-        })
+        let words = || self.0.iter().map(|&(word, _)| word).collect::<Vec<_>>();
+        choice.map(|&(_, value)| value).ok_or_else(|| not_one_of(&words()))
     }
 
     fn print(&self, value: &T) -> String {
         self.0.iter().filter(|(_, choice)| choice == value).map(|&(word, _)| word).collect()
     }
+}
+
+pub(super) fn not_one_of(words: &[&str]) -> String {
+    format!("argument(s) must be one of the following: {}", words.join(", "))
 }
 
 /// A path. It prints as an absolute one, since a client does not share our working directory.
@@ -127,6 +184,19 @@ impl Format<PathBuf> for Directory {
     }
 }
 
+/// A path for `Settings::locate`. An empty one means none.
+pub(super) struct FilePath;
+
+impl Format<PathBuf> for FilePath {
+    fn parse(&self, text: &[u8]) -> Result<PathBuf, String> {
+        Ok(OsStr::from_bytes(text).into())
+    }
+
+    fn print(&self, path: &PathBuf) -> String {
+        path.display().to_string()
+    }
+}
+
 /// The addresses to listen on.
 pub(super) struct Addresses;
 
@@ -134,9 +204,6 @@ impl Format<Vec<BindAddress>> for Addresses {
     const IS_LIST: bool = true;
 
     fn parse(&self, text: &[u8]) -> Result<Vec<BindAddress>, String> {
-        if text.trim_ascii().is_empty() {
-            return Err("argument must name at least one address".to_owned());
-        }
         String::from_utf8_lossy(text).split_ascii_whitespace().map(parse_address).collect()
     }
 

@@ -1,22 +1,35 @@
-//! The server's settings: read at start-up, shown by `CONFIG GET` and changed by `CONFIG SET`.
+//! The server's settings: read at start-up, shown by `CONFIG GET`, changed by `CONFIG SET` and
+//! saved by `CONFIG REWRITE`.
 //!
-//! All three go through one table, so a setting has one spelling and one range everywhere.
+//! All four go through the same tables, so a setting has one spelling and one range everywhere.
+//! `table` has those that this server uses, and `redis_only` has the rest of Redis's.
 
+mod command_line;
+mod file;
 mod format;
 mod machine;
-mod startup;
+mod output_limits;
+mod redis_only;
+mod rewrite;
+mod setting;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
 use thermocline_proto::glob;
 use thermocline_storage::Fsync;
 
-pub use startup::{Invocation, USAGE, from_command_line};
-use table::Access;
+pub use command_line::{Invocation, USAGE, from_command_line};
+pub use file::Directive;
+pub use output_limits::{OutputLimit, OutputLimits};
+use setting::{Access, Value};
 pub use table::Settings;
+
+/// Keeps what clients can store here small, and a rewritten file readable.
+const VALUE_BYTES_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BindAddress {
@@ -25,38 +38,102 @@ pub struct BindAddress {
     pub optional: bool,
 }
 
+/// Whether a TLS client must show a certificate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientCertificates {
+    Ignored,
+    Required,
+    /// One that is shown must be valid.
+    Optional,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Supervision {
+    None,
+    Systemd,
+    /// Systemd if it is listening.
+    Auto,
+}
+
+/// Whether the setting called `name` holds a password, which no log may show.
+pub fn is_secret(name: &[u8]) -> bool {
+    setting::find(name).is_some_and(|(_, setting)| setting.is_secret)
+}
+
+/// Redis's reply to a `CONFIG SET` that it refuses.
+pub fn refusal(name: &str, reason: &str) -> String {
+    format!("ERR CONFIG SET failed (possibly related to argument '{name}') - {reason}")
+}
+
 impl Settings {
-    /// The answer to `CONFIG GET`: every name or alias that a pattern matches, with its value.
-    pub fn matching(&self, patterns: &[&[u8]]) -> Vec<(&'static str, String)> {
-        let is_wanted = |name: &str| {
-            patterns.iter().any(|pattern| glob::matches_ignoring_case(pattern, name.as_bytes()))
-        };
-        table::SETTINGS
-            .iter()
-            .flat_map(|setting| setting.names.iter().map(move |&name| (name, setting)))
-            .filter(|(name, _)| is_wanted(name))
-            .map(|(name, setting)| (name, (setting.print)(self)))
-            .collect()
+    /// The file that a setting names, if it names one. A relative path starts at `dir`, which is
+    /// Redis's working directory.
+    pub fn locate(&self, path: &Path) -> Option<PathBuf> {
+        (!path.as_os_str().is_empty()).then(|| self.dir.join(path))
+    }
+
+    /// Every line of the repeatable directive `name`, in order.
+    pub fn statements(&self, name: &str) -> impl Iterator<Item = &Directive> {
+        self.statements.iter().filter(move |statement| statement.is(name))
+    }
+
+    /// Logs what was asked for since `before`, but has no effect.
+    pub fn warn_of_unused(&self, before: &Settings) {
+        let mut names = Vec::new();
+        for (&name, value) in &self.unused {
+            let is_new = before.unused.get(name) != Some(value);
+            let setting = setting::find(name.as_bytes()).filter(|_| is_new);
+            let Some(Value::RedisOnly(row)) = setting.map(|it| it.1.value) else { continue };
+            if let Some(why) = row.objection(value) {
+                tracing::warn!("'{name} {value}' has no effect: {why}");
+            }
+            names.extend(row.has_no_effect().then_some(name));
+        }
+        if !names.is_empty() {
+            tracing::info!("these settings tune Redis, and have no effect: {}", names.join(", "));
+        }
+    }
+
+    /// The answer to `CONFIG GET`: each name or alias that a pattern matches, with its value. As in
+    /// Redis, a name that is asked for outright comes back as it was typed.
+    pub fn matching(&self, patterns: &[&[u8]]) -> Vec<(String, String)> {
+        let mut found = Vec::new();
+        for setting in setting::all() {
+            for &name in setting.names {
+                let spelling = patterns.iter().find_map(|pattern| {
+                    if pattern.eq_ignore_ascii_case(name.as_bytes()) {
+                        return Some(String::from_utf8_lossy(pattern).into_owned());
+                    }
+                    let matches = glob::matches_ignoring_case(pattern, name.as_bytes());
+                    (matches && !setting.is_hidden).then(|| name.to_owned())
+                });
+                found.extend(spelling.map(|spelling| (spelling, setting.print(self))));
+            }
+        }
+        found
     }
 
     /// The settings after a `CONFIG SET`, or Redis's error for the first pair that is refused.
     pub fn with_changes(&self, pairs: &[(&[u8], &[u8])]) -> Result<Settings, String> {
-        let failed = |name: &str, reason: &str| {
-            format!("ERR CONFIG SET failed (possibly related to argument '{name}') - {reason}")
-        };
-
         // Redis checks every name before any value.
         let mut changes = Vec::new();
         for &(typed, value) in pairs {
             let typed_text = String::from_utf8_lossy(typed).replace(['\r', '\n'], " ");
-            let (name, setting) = table::find(typed).ok_or_else(|| {
+            let (name, setting) = setting::find(typed).ok_or_else(|| {
                 format!("ERR Unknown option or number of arguments for CONFIG SET - '{typed_text}'")
             })?;
             match setting.access {
-                Access::Immutable => return Err(failed(&typed_text, "can't set immutable config")),
-                Access::Protected => return Err(failed(&typed_text, "can't set protected config")),
+                Access::Immutable => {
+                    return Err(refusal(&typed_text, "can't set immutable config"));
+                }
+                Access::Protected => {
+                    return Err(refusal(&typed_text, "can't set protected config"));
+                }
                 Access::Changeable if changes.iter().any(|&(seen, _, _)| seen == name) => {
-                    return Err(failed(&typed_text, "duplicate parameter"));
+                    return Err(refusal(&typed_text, "duplicate parameter"));
+                }
+                Access::Changeable if value.len() > VALUE_BYTES_MAX => {
+                    return Err(refusal(&typed_text, "argument is too long"));
                 }
                 Access::Changeable => changes.push((name, setting, value)),
             }
@@ -64,7 +141,7 @@ impl Settings {
 
         let mut changed = self.clone();
         for (name, setting, value) in changes {
-            (setting.parse)(&mut changed, value).map_err(|reason| failed(name, &reason))?;
+            setting.parse(&mut changed, value).map_err(|reason| refusal(name, &reason))?;
         }
         Ok(changed)
     }

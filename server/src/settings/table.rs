@@ -1,79 +1,60 @@
 //! Every setting, declared once. `config/thermocline.conf` explains them to users.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 
 use tracing::level_filters::LevelFilter;
 
-use super::format::{Addresses, Budget, Choice, Directory, Format, Integer, Size};
-use super::{BindAddress, Fsync, machine};
+use super::format::*;
+use super::output_limits::ByClass;
+use super::setting::{Access, Setting, Value};
+use super::{
+    BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
+};
 
-/// What `CONFIG SET` may do with a setting.
-#[derive(Clone, Copy)]
-pub(super) enum Access {
-    Changeable,
-    Immutable,
-    /// Immutable, and refused in other words: it would let a client choose where files go.
-    Protected,
-}
-
-pub(super) struct Setting {
-    /// The name, then its aliases.
-    pub names: &'static [&'static str],
-    pub access: Access,
-    /// Whether the value is a list of words.
-    pub is_list: bool,
-    /// Stores a value, or says what is wrong with it.
-    pub parse: fn(&mut Settings, &[u8]) -> Result<(), String>,
-    pub print: fn(&Settings) -> String,
-}
-
-/// The setting with this name or alias in any letter case, and the table's spelling of that name.
-pub(super) fn find(name: &[u8]) -> Option<(&'static str, &'static Setting)> {
-    SETTINGS.iter().find_map(|setting| {
-        let known = setting.names.iter().find(|known| name.eq_ignore_ascii_case(known.as_bytes()));
-        Some((*known?, setting))
-    })
-}
+/// Directives that add up rather than override, and that only a file or an option may give. Their
+/// users read them through [`Settings::statements`].
+pub(super) const STATEMENTS: &[&str] = &["rename-command"];
 
 /// Derives the struct, its defaults and the table from one list. A row is
 /// `"name" | "alias" => field: Type = default, access, format;`.
 macro_rules! settings {
-    (
-        $($(#[$doc:meta])* $($name:literal)|+ =>
-            $field:ident: $type:ty = $default:expr, $access:ident, $format:expr;)*
-        fixed { $($fixed_name:literal = $fixed_value:literal, $reason:literal;)* }
+    ($($(#[$doc:meta])* $($name:literal)|+ =>
+        $field:ident: $type:ty = $default:expr, $access:ident, $format:expr;)*
     ) => {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
             $($(#[$doc])* pub $field: $type,)*
+            /// The file that the server was started with.
+            pub file: Option<PathBuf>,
+            pub(super) statements: Vec<Directive>,
+            /// The values that were given to settings that only Redis uses.
+            pub(super) unused: BTreeMap<&'static str, String>,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($field: $default,)* }
+                Self {
+                    $($field: $default,)*
+                    file: None,
+                    statements: Vec::new(),
+                    unused: BTreeMap::new(),
+                }
             }
         }
 
-        pub(super) static SETTINGS: &[Setting] = &[
-            $(Setting {
-                names: &[$($name),+],
-                access: Access::$access,
-                is_list: is_list::<$type, _>(&$format),
-                parse: |settings, text| $format.parse(text).map(|value| settings.$field = value),
+        pub(super) static SETTINGS: &[Setting] = &[$(Setting {
+            names: &[$($name),+],
+            access: Access::$access,
+            is_list: is_list::<$type, _>(&$format),
+            is_secret: is_secret::<$type, _>(&$format),
+            is_hidden: false,
+            value: Value::Field {
+                parse: |settings, text| $format.update(&mut settings.$field, text),
                 print: |settings| $format.print(&settings.$field),
-            },)*
-            $(Setting {
-                names: &[$fixed_name],
-                access: Access::Changeable,
-                is_list: true,
-                parse: |_, text| {
-                    let agrees = text.eq_ignore_ascii_case($fixed_value.as_bytes());
-                    if agrees { Ok(()) } else { Err($reason.to_owned()) }
-                },
-                print: |_| $fixed_value.to_owned(),
-            },)*
-        ];
+            },
+        },)*];
     };
 }
 
@@ -81,11 +62,17 @@ const fn is_list<T, F: Format<T>>(_: &F) -> bool {
     F::IS_LIST
 }
 
+const fn is_secret<T, F: Format<T>>(_: &F) -> bool {
+    F::IS_SECRET
+}
+
 const KB: i64 = 1 << 10;
 const MB: i64 = 1 << 20;
 
 const COUNT: Integer = Integer(0..=i64::MAX);
 const SIZE: Size = Size(0..=i64::MAX);
+const PORT: Integer = Integer(0..=65535);
+const SECONDS: Integer = Integer(0..=i32::MAX as i64);
 
 const LOOPBACK: [BindAddress; 2] = [
     BindAddress { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), optional: false },
@@ -103,8 +90,21 @@ const LOG_LEVELS: Choice<LevelFilter> = Choice(&[
     ("nothing", LevelFilter::OFF),
 ]);
 
+const SUPERVISORS: Choice<Supervision> = Choice(&[
+    ("systemd", Supervision::Systemd),
+    ("auto", Supervision::Auto),
+    ("no", Supervision::None),
+]);
+
+const CLIENT_CERTIFICATES: Choice<ClientCertificates> = Choice(&[
+    ("no", ClientCertificates::Ignored),
+    ("yes", ClientCertificates::Required),
+    ("optional", ClientCertificates::Optional),
+]);
+
 settings! {
-    "port" => port: u16 = 6379, Immutable, Integer(0..=65535);
+    /// 0 turns plain TCP off.
+    "port" => port: u16 = 6379, Immutable, PORT;
     "bind" => bind: Vec<BindAddress> = LOOPBACK.into(), Immutable, Addresses;
     "dir" => dir: PathBuf = ".".into(), Protected, Directory;
     /// The memory of the whole process, in bytes. Never 0: that is resolved as it is read.
@@ -114,6 +114,36 @@ settings! {
     "loglevel" => loglevel: LevelFilter = LevelFilter::INFO, Changeable, LOG_LEVELS;
     /// 0 means chosen from the core count.
     "io-threads" => io_threads: usize = 0, Immutable, Integer(0..=128);
+
+    "tcp-backlog" => tcp_backlog: u32 = 511, Immutable, Integer(0..=i32::MAX as i64);
+    "tcp-keepalive" => tcp_keepalive: u64 = 300, Changeable, SECONDS;
+    "unixsocket" => unixsocket: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "unixsocketperm" => unixsocketperm: u32 = 0, Immutable, Permissions;
+    "maxclients" => maxclients: u64 = 10_000, Changeable, Integer(1..=u32::MAX as i64);
+    "timeout" => timeout: u64 = 0, Changeable, SECONDS;
+    "proto-max-bulk-len" => proto_max_bulk_len: usize = 512 << 20, Changeable, Size(MB..=512 * MB);
+    "client-query-buffer-limit" =>
+        client_query_buffer_limit: usize = 1 << 30, Changeable, Size(MB..=1024 * MB);
+    "client-output-buffer-limit" =>
+        output_limits: OutputLimits = OutputLimits::default(), Changeable, ByClass;
+
+    "tls-port" => tls_port: u16 = 0, Immutable, PORT;
+    "tls-cert-file" => tls_cert_file: PathBuf = PathBuf::new(), Changeable, FilePath;
+    "tls-key-file" => tls_key_file: PathBuf = PathBuf::new(), Changeable, FilePath;
+    "tls-ca-cert-file" => tls_ca_cert_file: PathBuf = PathBuf::new(), Changeable, FilePath;
+    "tls-ca-cert-dir" => tls_ca_cert_dir: PathBuf = PathBuf::new(), Changeable, FilePath;
+    "tls-auth-clients" => tls_auth_clients: ClientCertificates = ClientCertificates::Required,
+        Changeable, CLIENT_CERTIFICATES;
+    "tls-protocols" => tls_protocols: String = String::new(), Changeable, WORDS;
+    "tls-ciphersuites" => tls_ciphersuites: String = String::new(), Changeable, TEXT;
+    "tls-prefer-server-ciphers" => tls_prefer_server_ciphers: bool = false, Changeable, YesNo;
+    "tls-session-caching" => tls_session_caching: bool = true, Changeable, YesNo;
+    "tls-handshake-timeout" => tls_handshake_timeout: u64 = 10, Changeable, Integer(1..=3600);
+
+    "daemonize" => daemonize: bool = false, Immutable, YesNo;
+    "supervised" => supervised: Supervision = Supervision::None, Immutable, SUPERVISORS;
+    "pidfile" => pidfile: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "logfile" => logfile: PathBuf = PathBuf::new(), Immutable, FilePath;
     "multi-max-size" => multi_max_size: usize = 1 << 30, Changeable, Size(KB..=i64::MAX);
 
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
@@ -142,10 +172,4 @@ settings! {
     "max-dirty-size" => max_dirty_size: usize = 0, Changeable, SIZE;
     /// The rows that a command may touch before it moves off the execution lock.
     "inline-work-limit" => inline_work_limit: usize = 8192, Changeable, Integer(1..=i64::MAX);
-
-    // Redis's tools ask for these. Each has the one value that is true of this server.
-    fixed {
-        "save" = "", "argument must be empty: the data is always on disk, without snapshots";
-        "appendonly" = "yes", "argument must be 'yes': the journal cannot be turned off";
-    }
 }

@@ -1,4 +1,6 @@
 use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use tracing::level_filters::LevelFilter;
 
@@ -13,10 +15,10 @@ fn invoke(args: &[&str]) -> Result<Invocation, String> {
 /// Starts with a file that holds `text`. Errors call that file FILE.
 fn start(text: &str, options: &[&str]) -> Result<Settings, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, text).unwrap();
+    fs::write(&file, text).unwrap();
     let path = file.path().to_str().unwrap();
     match invoke(&[&[path], options].concat()).map_err(|error| error.replace(path, "FILE"))? {
-        Invocation::Serve(settings) => Ok(settings),
+        Invocation::Serve(settings) => Ok(Settings { file: None, ..*settings }),
         other => panic!("{other:?}"),
     }
 }
@@ -36,9 +38,18 @@ fn config_set(pairs: &str) -> Result<Settings, String> {
 #[test]
 fn the_sample_file_sets_every_setting_to_its_default() {
     assert_eq!(start(SAMPLE, &[]), Ok(Settings::default()));
-    let directives = startup::read_file("sample", Ok(SAMPLE.as_bytes())).unwrap();
-    for name in table::SETTINGS.iter().map(|setting| setting.names[0]) {
-        assert!(directives.iter().any(|directive| directive.name == name.as_bytes()), "{name}");
+    let mut loader = file::Loader::default();
+    loader.load("sample", SAMPLE.as_bytes()).unwrap();
+    for name in table::SETTINGS.iter().map(setting::Setting::name) {
+        assert!(loader.mentions.iter().any(|mention| mention.0 == name), "{name}");
+    }
+}
+
+#[test]
+fn no_name_is_declared_twice() {
+    let mut seen = std::collections::HashSet::new();
+    for name in setting::all().flat_map(|setting| setting.names) {
+        assert!(seen.insert(name), "{name} is declared twice: is it still in redis_only?");
     }
 }
 
@@ -47,7 +58,7 @@ fn every_printed_value_reads_back() {
     let settings = Settings { dir: "/data".into(), ..Settings::default() };
     let lines = settings.matching(&[b"*"]).into_iter();
     let text: String = lines.map(|(name, value)| format!("{name} {value:?}\n")).collect();
-    assert_eq!(start(&text, &[]), Ok(settings));
+    assert_eq!(start(&text, &[]).unwrap().matching(&[b"*"]), settings.matching(&[b"*"]));
 }
 
 #[test]
@@ -92,7 +103,7 @@ fn bind_takes_a_list_in_one_argument_or_several() {
 
 #[test]
 fn help_and_version_need_no_valid_settings() {
-    assert_eq!(invoke(&[]), Ok(Invocation::Serve(Settings::default())));
+    assert_eq!(invoke(&[]), Ok(Invocation::Serve(Box::default())));
     assert_eq!(invoke(&["missing.conf", "--help"]), Ok(Invocation::Help));
     assert_eq!(invoke(&["-v"]), Ok(Invocation::Version));
 }
@@ -101,15 +112,17 @@ fn help_and_version_need_no_valid_settings() {
 fn a_bad_file_is_named_with_the_line() {
     for (text, message) in [
         ("# a\r\n\r\nprot 1", "FILE:3: unknown setting 'prot'"),
-        ("port=1", "FILE:1: unknown setting 'port=1' (a space separates name and value)"),
-        ("port\u{a0}1", r"FILE:1: unknown setting 'port\u{a0}1'"),
+        ("port=1", "FILE:1: port must be followed by a space, not '='"),
+        ("port = 1", "FILE:1: bad port: only a space separates name and value"),
+        ("port\u{a0}1", r"FILE:1: port must be followed by a space, not '\u{a0}'"),
         ("port", "FILE:1: port needs a value"),
         ("dir \"a", "FILE:1: unbalanced quotes"),
-        ("maxmemory 1 gb", "FILE:1: bad maxmemory '1 gb': expected one value, found 2"),
+        ("maxmemory 1 gb", "FILE:1: bad maxmemory: expected one value, found 2"),
         ("maxmemory gb", "FILE:1: bad maxmemory 'gb': argument must be a memory value"),
-        ("port 1 # x", "FILE:1: bad port '1 # x': a comment needs a line of its own"),
+        ("port 1 # x", "FILE:1: bad port: a comment needs a line of its own"),
         ("bind 1.2.3", "FILE:1: bad bind '1.2.3': \"1.2.3\" is not an IP address"),
-        ("bind ''", "FILE:1: bad bind '': argument must name at least one address"),
+        ("hz fast", "FILE:1: bad hz 'fast': argument couldn't be parsed into an integer"),
+        ("save 60", "FILE:1: bad save '60': Invalid save parameters"),
         ("p\0o\0", "FILE holds NUL bytes: save it as UTF-8 text, not UTF-16"),
     ] {
         assert_eq!(start(text, &[]).unwrap_err(), message);
@@ -124,7 +137,6 @@ fn a_bad_option_is_named() {
         (&["--maxmemory", "64m"], "command line: bad maxmemory '64m': argument must be at least"),
         (&["--dir", "--port", "1"], "command line: dir needs a value"),
         (&["--dir", ""], "command line: bad dir '': argument must not be empty"),
-        (&["--appendonly", "no"], "command line: bad appendonly 'no': argument must be 'yes'"),
         (&["--nope", "1"], "command line: unknown setting 'nope'"),
         (&["-p", "1"], "unexpected argument '-p'"),
         (&["--"], "unexpected argument '--'"),
@@ -139,10 +151,10 @@ fn a_bad_option_is_named() {
 #[test]
 fn config_get_lists_each_matching_name_once() {
     let settings = Settings::default();
-    assert_eq!(config_get(&settings, "PORT p?rt nope"), "port=6379;");
-    assert_eq!(config_get(&settings, "save append*"), "appendfsync=always;save=;appendonly=yes;");
+    assert_eq!(config_get(&settings, "PORT p?rt nope"), "PORT=6379;");
+    assert_eq!(config_get(&settings, "save appendo* watchdog-*"), "appendonly=yes;save=;");
     assert_eq!(
-        config_get(&settings, "list-*"),
+        config_get(&settings, "list-max-*"),
         "list-max-listpack-size=-2;list-max-ziplist-size=-2;"
     );
     let directory = std::env::current_dir().unwrap();
@@ -185,4 +197,172 @@ fn config_set_refuses_in_the_words_of_redis() {
         config_set("maxmemory x a\r\nb 1").unwrap_err(),
         "ERR Unknown option or number of arguments for CONFIG SET - 'a  b'"
     );
+}
+
+#[test]
+fn settings_that_only_redis_uses_never_misreport_the_server() {
+    let text = "HZ 50\nslave-priority 7\nappendonly no\nsave 60 1\nmaxmemory-policy allkeys-lru\n\
+                replicaof NO ONE\ncluster-enabled no\nrepl-backlog-size 1kb";
+    let settings = start(text, &[]).unwrap();
+    for (name, value) in [
+        ("hz", "50"),
+        ("replica-priority", "7"),
+        ("repl-backlog-size", "1024"),
+        ("appendonly", "yes"),
+        ("save", ""),
+        ("maxmemory-policy", "noeviction"),
+        ("replicaof", ""),
+    ] {
+        assert_eq!(config_get(&settings, name), format!("{name}={value};"));
+    }
+    for (line, cause) in [
+        ("cluster-enabled yes", "no cluster mode"),
+        ("slaveof 127.0.0.1 6380", "cannot be a replica"),
+        ("loadmodule search.so", "no modules"),
+        ("min-replicas-to-write 1", "no replicas"),
+        ("tls-auth-clients-user CN", "never selects a user"),
+    ] {
+        let message = start(&format!("port 1\n{line}"), &[]).unwrap_err();
+        assert!(message.starts_with("FILE:2: ") && message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn no_message_repeats_a_password() {
+    let files = [
+        "masterauth hunter2 hunter2",
+        "masterauth \"hunter2",
+        "masterauth \"hunter2\\xff\"",
+        "masterauth=hunter2",
+        "masterauth\u{a0}hunter2",
+        "masterauht hunter2",
+        "masterauht=hunter2 x",
+        "tls-key-file-pass hunter2",
+        "port 1 masterauth hunter2",
+        "bind ::1 masterauth hunter2",
+        "hunter2",
+        ">hunter2 ~* +@all",
+    ];
+    let options: [&[&str]; 4] = [
+        &["--masterauth=hunter2"],
+        &["-a=hunter2"],
+        &["hunter2"],
+        &["--port", "--masterauth=hunter2"],
+    ];
+    let results = files.map(|text| start(text, &[])).into_iter();
+    for result in results.chain(options.map(|options| start("", options))) {
+        let message = result.unwrap_err();
+        assert!(!message.contains("hunter2"), "{message}");
+    }
+}
+
+/// A folder of files. `DIR` in their text stands for it.
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        for (name, text) in files {
+            let text = text.replace("DIR", folder.0.path().to_str().unwrap());
+            fs::write(folder.path(name), text).unwrap();
+        }
+        folder
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn read(&self, name: &str) -> String {
+        let text = fs::read_to_string(self.path(name)).unwrap();
+        text.replace(self.0.path().to_str().unwrap(), "DIR")
+    }
+
+    fn load(&self) -> Result<Settings, String> {
+        let mut loader = file::Loader::default();
+        loader.load_file(&self.path("main")).map_err(|error| format!("{error:#}"))?;
+        Ok(loader.settings)
+    }
+
+    fn rewrite(&self, changes: &[(&str, &str)]) {
+        let pairs: Vec<_> = changes.iter().map(|(a, b)| (a.as_bytes(), b.as_bytes())).collect();
+        let settings = self.load().unwrap().with_changes(&pairs).unwrap();
+        settings.rewrite(&self.path("main")).unwrap();
+        assert_eq!(self.load().unwrap().matching(&[b"*"]), settings.matching(&[b"*"]));
+    }
+}
+
+#[test]
+fn includes_are_read_in_place_and_in_order() {
+    let main = "port 1\ndir DIR\nINCLUDE *.conf\ninclude DIR/none/*\ninclude DIR/last\ntimeout 9";
+    let folder = Folder::with(&[
+        ("main", main),
+        ("b.conf", "port 3\ntimeout 3"),
+        ("a.conf", "\u{feff}port 2\r\ndatabases 2"),
+        (".c.conf", "nonsense"),
+        ("last", "maxclients 4"),
+    ]);
+    let Settings { port, databases, timeout, maxclients, .. } = folder.load().unwrap();
+    assert_eq!((port, databases, timeout, maxclients), (3, 2, 9, 4));
+}
+
+#[test]
+fn bad_includes_are_named() {
+    let many = "include DIR/empty\n".repeat(1001);
+    for (main, cause) in [
+        ("include DIR/main", "main:1: includes are more than 16 deep"),
+        ("\ninclude DIR/absent", "main:2: cannot read the configuration from"),
+        ("include DIR/bad", "bad:2: unknown setting 'prot'"),
+        (&many, "main:1001: more than 1000 includes"),
+    ] {
+        let folder = Folder::with(&[("main", main), ("bad", "\nprot 1"), ("empty", "")]);
+        let message = folder.load().unwrap_err();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_rewrite_changes_only_what_differs() {
+    let old = "\u{feff}hz 1\r\n# Why.\r\nMaxMemory 1GB\r\ntimeout 1\r\ninclude DIR/more\r\n\
+               rename-command KEYS \"\"\r\nsave 60 1\r\nHZ 2\r\nslave-priority 1";
+    let folder = Folder::with(&[("main", old), ("more", "timeout 2")]);
+    folder.rewrite(&[("maxmemory", "1024mb")]);
+    assert_eq!(folder.read("main"), old);
+
+    folder.rewrite(&[("hz", "3"), ("timeout", "4"), ("replica-priority", "5")]);
+    folder.rewrite(&[("loglevel", "debug"), ("timeout", "6")]);
+    let new = "\u{feff}# Why.\r\nMaxMemory 1GB\r\ninclude DIR/more\r\n\
+               rename-command KEYS \"\"\r\nsave 60 1\r\nhz 3\r\nreplica-priority 5\r\n\r\n\
+               # Generated by CONFIG REWRITE\r\ntimeout 6\r\nloglevel debug\r\n";
+    assert_eq!((folder.read("main"), folder.read("more")), (new.into(), "timeout 2".into()));
+}
+
+#[test]
+fn a_rewritten_value_stays_one_value() {
+    let folder = Folder::with(&[("main", "")]);
+    for value in ["x\nlogfile /tmp/x", "x\rdir /", "\"", "it's", "\\", "# a", "a b", "é\0", "=", ""]
+    {
+        folder.rewrite(&[("masterauth", value), ("tls-protocols", value)]);
+    }
+    folder.rewrite(&[("client-output-buffer-limit", "pubsub 1 2 3")]);
+}
+
+#[test]
+fn a_rewrite_keeps_the_link_and_the_permissions() {
+    let folder = Folder::with(&[("real", "timeout 1\n")]);
+    symlink("real", folder.path("main")).unwrap();
+    fs::set_permissions(folder.path("real"), fs::Permissions::from_mode(0o640)).unwrap();
+    folder.rewrite(&[("timeout", "2")]);
+    assert_eq!(folder.read("real"), "timeout 2\n");
+    assert_eq!(fs::metadata(folder.path("real")).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(fs::read_dir(folder.0.path()).unwrap().count(), 2);
+}
+
+#[test]
+fn a_rewrite_leaves_a_broken_file_alone() {
+    let folder = Folder::with(&[("main", "prot 1\n")]);
+    let settings = Settings { timeout: 5, ..Settings::default() };
+    let message = settings.rewrite(&folder.path("main")).unwrap_err().to_string();
+    assert!(message.ends_with("main:1: unknown setting 'prot'"), "{message}");
+    assert_eq!(folder.read("main"), "prot 1\n");
 }

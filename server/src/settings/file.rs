@@ -1,0 +1,211 @@
+//! Configuration files. Directives are applied in order, so the last mention of a setting wins.
+//!
+//! A bad line may hold a password anywhere: after a misspelt name, joined to the line before, or
+//! wrapped onto a line of its own. So a message repeats at most a name and one value, never the line.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use thermocline_proto::words;
+
+use super::table::STATEMENTS;
+use super::{Settings, setting};
+
+/// More than this, in one file or in all together, is something else, such as a dump.
+const BYTES_MAX: usize = 16 << 20;
+const INCLUDE_DEPTH_MAX: usize = 16;
+const INCLUDES_MAX: usize = 1000;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// One line of a file, or one option with its values.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Directive {
+    /// Where the user wrote it, for messages.
+    pub origin: String,
+    name: Vec<u8>,
+    pub values: Vec<Vec<u8>>,
+}
+
+/// Applies directives, and those of the files that they include.
+#[derive(Default)]
+pub(super) struct Loader {
+    pub settings: Settings,
+    /// Each setting that was applied, with the line that did so if that is in the outermost file.
+    pub mentions: Vec<(&'static str, Option<Range<usize>>)>,
+    /// Where the current line lies in its file, without its line end.
+    line: Range<usize>,
+    depth: usize,
+    includes: usize,
+    bytes: usize,
+}
+
+pub(super) fn read(name: &str, file: io::Result<impl Read>) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    file.and_then(|file| file.take(BYTES_MAX as u64 + 1).read_to_end(&mut text))
+        .map_err(|error| anyhow!("cannot read the configuration from {name}: {error}"))?;
+    Ok(text)
+}
+
+/// Where each line lies, without its end. A lone CR ends a line too, or a comment would swallow the
+/// settings after it.
+fn lines(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let mut start = if text.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
+    std::iter::from_fn(move || {
+        let rest = text.get(start..)?;
+        let line = start..start + rest.iter().take_while(|byte| !b"\r\n".contains(byte)).count();
+        start = line.end + line_end(&text[line.end..]).len().max(1);
+        Some(line)
+    })
+}
+
+/// The line end that `text` starts with.
+pub(super) fn line_end(text: &[u8]) -> &[u8] {
+    &text[..if text.starts_with(b"\r\n") { 2 } else { text.len().min(1) }]
+}
+
+impl Loader {
+    pub fn load_file(&mut self, path: &Path) -> Result<()> {
+        let name = printable(path.as_os_str().as_bytes());
+        self.load(&name, &read(&name, File::open(path))?)
+    }
+
+    pub fn load(&mut self, name: &str, text: &[u8]) -> Result<()> {
+        self.bytes += text.len();
+        ensure!(self.bytes <= BYTES_MAX, "{name} is too large to be a configuration file");
+        ensure!(!text.contains(&0), "{name} holds NUL bytes: save it as UTF-8 text, not UTF-16");
+        for (number, range) in (1_u32..).zip(lines(text)) {
+            let line = text[range.clone()].trim_ascii_start();
+            if !line.starts_with(b"#")
+                && let Some(directive) = Directive::parse(format!("{name}:{number}"), line)?
+            {
+                self.line = range;
+                self.apply(directive)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn apply(&mut self, directive: Directive) -> Result<()> {
+        let origin = &directive.origin;
+        if let Some((name, setting)) = setting::find(&directive.name) {
+            let value = directive.value(name, setting.is_list)?;
+            setting.parse(&mut self.settings, &value).map_err(|reason| {
+                let shown = match directive.values.as_slice() {
+                    [only] if !setting.is_secret => format!(" '{}'", printable(only)),
+                    _ => String::new(),
+                };
+                anyhow!("{origin}: bad {name}{shown}: {reason}")
+            })?;
+            self.mentions.push((setting.name(), (self.depth == 0).then(|| self.line.clone())));
+        } else if directive.is("include") {
+            self.include(origin, &directive.value("include", false)?)?;
+        } else if STATEMENTS.iter().any(|name| directive.is(name)) {
+            self.settings.statements.push(directive);
+        } else if directive.is("loadmodule") {
+            bail!("{origin}: loadmodule cannot work: there are no modules");
+        } else {
+            bail!("{origin}: {}", directive.describe_unknown());
+        }
+        Ok(())
+    }
+
+    fn include(&mut self, origin: &str, pattern: &[u8]) -> Result<()> {
+        ensure!(
+            self.depth < INCLUDE_DEPTH_MAX,
+            "{origin}: includes are more than {INCLUDE_DEPTH_MAX} deep: does a file include itself?"
+        );
+        let paths = self.expand(pattern).with_context(|| format!("{origin}: bad include"))?;
+        self.depth += 1;
+        for path in paths {
+            self.includes += 1;
+            ensure!(self.includes <= INCLUDES_MAX, "{origin}: more than {INCLUDES_MAX} includes");
+            let name = printable(path.as_os_str().as_bytes());
+            let text = read(&name, File::open(path)).with_context(|| origin.to_owned())?;
+            self.load(&name, &text)?;
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    /// A pattern may match nothing, whereas a plain path must exist.
+    fn expand(&self, pattern: &[u8]) -> Result<Vec<PathBuf>> {
+        let dir = &self.settings.dir;
+        if !pattern.iter().any(|byte| b"*?[".contains(byte)) {
+            return Ok(vec![dir.join(OsStr::from_bytes(pattern))]);
+        }
+        let dir = glob::Pattern::escape(&dir.to_string_lossy());
+        let pattern = Path::new(&dir).join(str::from_utf8(pattern)?);
+        // As in a shell, so that an editor's hidden copies stay out.
+        let options =
+            glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let paths = glob::glob_with(&pattern.to_string_lossy(), options)?;
+        Ok(paths.take(INCLUDES_MAX + 1).collect::<Result<_, _>>()?)
+    }
+}
+
+impl Directive {
+    /// Gives `None` for a blank line.
+    pub(super) fn parse(origin: String, line: &[u8]) -> Result<Option<Self>> {
+        let mut words =
+            words::split(line).map_err(|error| anyhow!("{origin}: {error}"))?.into_iter();
+        Ok(words.next().map(|name| Self { origin, name, values: words.collect() }))
+    }
+
+    pub(super) fn is(&self, name: &str) -> bool {
+        self.name.eq_ignore_ascii_case(name.as_bytes())
+    }
+
+    /// The values as one text, as `CONFIG SET` would take them.
+    fn value(&self, name: &str, is_list: bool) -> Result<Vec<u8>> {
+        let Self { origin, values, .. } = self;
+        match values.as_slice() {
+            [] => bail!("{origin}: {name} needs a value"),
+            [_, later @ ..] if later.iter().any(|word| word.starts_with(b"#")) => {
+                bail!("{origin}: bad {name}: a comment needs a line of its own")
+            }
+            [sign, _, ..] if sign == b"=" || sign == b":" => {
+                bail!("{origin}: bad {name}: only a space separates name and value")
+            }
+            [_, _, ..] if !is_list => {
+                bail!("{origin}: bad {name}: expected one value, found {}", values.len())
+            }
+            _ => Ok(values.join(&b' ')),
+        }
+    }
+
+    fn describe_unknown(&self) -> String {
+        let name = leading_name(&self.name);
+        let after = String::from_utf8_lossy(&self.name[name.len()..]).chars().next();
+        let shown = printable(name);
+        match after {
+            Some(next) if is_known(name) => {
+                format!("{shown} must be followed by a space, not {next:?}")
+            }
+            Some(next) if name.is_empty() => format!("a setting cannot start with {next:?}"),
+            _ if self.values.is_empty() => "one word alone is not a setting".to_owned(),
+            Some(next) => format!("unknown setting '{shown}', followed by {next:?}"),
+            None => format!("unknown setting '{shown}'"),
+        }
+    }
+}
+
+pub(super) fn is_known(name: &[u8]) -> bool {
+    let is = |other: &&str| name.eq_ignore_ascii_case(other.as_bytes());
+    setting::find(name).is_some() || STATEMENTS.iter().chain(&["include", "loadmodule"]).any(is)
+}
+
+/// As much of the start of `text` as could be a setting's name.
+pub(super) fn leading_name(text: &[u8]) -> &[u8] {
+    let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
+    &text[..text.iter().take_while(is_in_name).count()]
+}
+
+/// Keeps a message on one short line, and makes invisible characters visible.
+pub(super) fn printable(text: &[u8]) -> String {
+    String::from_utf8_lossy(&text[..text.len().min(512)]).escape_debug().to_string()
+}
