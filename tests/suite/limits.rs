@@ -25,11 +25,19 @@ fn maxclients_refuses_one_more() -> Result<()> {
 
         second.run_ok("QUIT")?;
         assert!(second.is_closed()?);
-        expect(&mut server.client()?, "PING", "+PONG")?;
-        let refusal = first.run("CONFIG SET maxclients 4000000000")?.to_string();
-        assert!(refusal.contains("not able to handle the specified number"), "{refusal}");
-        Ok(())
+        expect(&mut server.client()?, "PING", "+PONG")
     })
+}
+
+/// Not on Redis, which takes a minute to find the limit.
+#[test]
+fn maxclients_must_fit_the_limit_on_open_files() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("maxclients", "4000000000")])?;
+    let mut client = server.client()?;
+    let fitted = client.info("clients", "maxclients")?;
+    let refusal = client.run("CONFIG SET maxclients 4000000000")?.to_string();
+    assert!(refusal.ends_with(&format!("number of clients, try with {fitted}")), "{refusal}");
+    Ok(())
 }
 
 #[test]
