@@ -3,12 +3,15 @@
 #   make run ARGS="--port 6380"    Build and serve, with the data in DIR
 #   make build                     Leave the server at target/release/thermocline
 #   make test                      Run every test
-#   make lint                      Check formatting, clippy and the shell scripts
+#   make lint                      Check the Rust, shell, Python and JavaScript sources
 #   make docs                      Regenerate docs/commands.md from the command table
 #   make bench ARGS=--help         Measure the server beside Redis and Kvrocks
 
 DIR = data
 ARGS =
+
+PYTHON_LINTERS = scripts/linters/.venv/bin
+NODE_LINTERS = scripts/linters/node_modules/.bin
 
 .PHONY: build run test lint docs bench
 .NOTPARALLEL:
@@ -31,6 +34,10 @@ lint:
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/setup scripts/lib/*.sh
+	$(PYTHON_LINTERS)/ruff check
+	$(PYTHON_LINTERS)/ruff format --check
+	$(PYTHON_LINTERS)/mypy --strict --cache-dir target/mypy tests/apps/run tests/apps/common.py
+	$(NODE_LINTERS)/node $(NODE_LINTERS)/eslint --config scripts/linters/eslint.config.mjs tests scripts
 
 docs:
 	@scripts/setup build
