@@ -3,7 +3,9 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{self, Poll};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use parking_lot::RwLock;
@@ -13,8 +15,9 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::version::{TLS12, TLS13};
 use rustls::{RootCertStore, ServerConfig, SupportedCipherSuite, SupportedProtocolVersion};
-use tokio::io::{AsyncReadExt, join};
+use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf, Take, join};
 use tokio::net::TcpStream;
+use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsAcceptor;
 
 use crate::connection::Stream;
@@ -41,10 +44,37 @@ impl Tls {
     pub async fn handshake(&self, stream: TcpStream) -> io::Result<impl Stream + use<>> {
         let config = self.0.read().clone().ok_or(io::ErrorKind::Unsupported)?;
         let (reader, writer) = stream.into_split();
-        let metered = join(reader.take(HANDSHAKE_BYTES_MAX), writer);
+        let metered =
+            join(Metered { reader: reader.take(HANDSHAKE_BYTES_MAX), has_paused: false }, writer);
         let mut stream = TlsAcceptor::from(config).accept(metered).await?;
-        stream.get_mut().0.reader_mut().set_limit(u64::MAX);
+        stream.get_mut().0.reader_mut().reader.set_limit(u64::MAX);
         Ok(stream)
+    }
+}
+
+/// Fails a handshake that needs more than the limit.
+///
+/// The acceptor reads on into the first request until a read has to wait, and only then notices that
+/// the handshake is over. So the first read at the limit waits, and only a second one is an error.
+struct Metered {
+    reader: Take<OwnedReadHalf>,
+    has_paused: bool,
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut task::Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        if self.reader.limit() > 0 {
+            Pin::new(&mut self.reader).poll_read(cx, buffer)
+        } else if std::mem::replace(&mut self.has_paused, true) {
+            Poll::Ready(Err(io::Error::other("the client sent too much")))
+        } else {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
     }
 }
 

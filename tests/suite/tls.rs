@@ -185,6 +185,18 @@ fn a_handshake_is_bounded_in_time_and_size() -> Result<()> {
     Ok(())
 }
 
+/// Requests that arrived with the end of the handshake once counted towards its size limit.
+#[test]
+fn a_large_request_may_follow_the_handshake_at_once() -> Result<()> {
+    let secured = Secured::start(&[("tls-auth-clients", "no")])?;
+    let (mut session, mut frame) = (secured.connect(None)?, Vec::new());
+    encode(&["APPEND", "k", &"v".repeat(50_000)], &mut frame);
+    session.0.get_mut().conn.writer().write_all(&frame)?;
+    assert_eq!(Reply::read(&mut session.0)?.integer()?, 50_000);
+    assert!(session.is_served());
+    Ok(())
+}
+
 #[test]
 fn redis_cli_connects() -> Result<()> {
     if skip_without(Program::Redis)? {
