@@ -4,6 +4,7 @@ pub mod geohash;
 pub mod glob;
 pub mod hyperloglog;
 pub mod number;
+pub mod rdb;
 pub mod reply;
 pub mod request;
 pub mod schema;

@@ -130,11 +130,16 @@ pub trait ReplyWriter {
 
     /// Text for people to read.
     fn verbatim(&mut self, text: impl AsRef<[u8]>) {
+        self.verbatim_as(*b"txt", text);
+    }
+
+    fn verbatim_as(&mut self, format: [u8; 3], text: impl AsRef<[u8]>) {
         if !self.is_resp3() {
             return self.bulk(text);
         }
         self.raw(&Line::new(b'=', text.as_ref().len() + 4));
-        self.raw(b"txt:");
+        self.raw(&format);
+        self.raw(b":");
         self.raw(text.as_ref());
         self.end_bulk();
     }
@@ -142,6 +147,22 @@ pub trait ReplyWriter {
     fn double(&mut self, number: f64) {
         let text = format_f64(number);
         if self.is_resp3() { text_line(self, b",", &text) } else { self.bulk(&*text) }
+    }
+
+    fn boolean(&mut self, value: bool) {
+        match (self.is_resp3(), value) {
+            (true, true) => self.raw(b"#t\r\n"),
+            (true, false) => self.raw(b"#f\r\n"),
+            (false, _) => self.flag(value),
+        }
+    }
+
+    fn big_number(&mut self, digits: &[u8]) {
+        if self.is_resp3() {
+            return text_line(self, b"(", digits);
+        }
+        self.begin_bulk(digits.len() as u64);
+        text_line(self, b"", digits);
     }
 
     fn null(&mut self) {

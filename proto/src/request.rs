@@ -104,6 +104,11 @@ pub struct OwnedRequest {
 }
 
 impl OwnedRequest {
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.spans.clear();
+    }
+
     pub fn push(&mut self, argument: &[u8]) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(argument);

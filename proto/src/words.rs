@@ -68,7 +68,7 @@ fn decode(text: &[u8], quote: u8) -> Option<(u8, usize)> {
 }
 
 /// C's `isspace`, which unlike `u8::is_ascii_whitespace` includes the vertical tab.
-pub(crate) fn is_space(byte: u8) -> bool {
+pub fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t'..=b'\r')
 }
 

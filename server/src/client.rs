@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::channels::Subscriptions;
-use crate::command::{Queue, Undo};
+use crate::command::{Context, Queue, Undo};
 use crate::mailbox::{Mailbox, Push};
 use crate::server::Server;
 use crate::watches::Watched;
@@ -44,6 +44,13 @@ impl Client {
     /// Whether the current command runs inside another, such as `EXEC`.
     pub fn is_nested(&self) -> bool {
         self.undo.is_some()
+    }
+
+    /// See [`Context::on_rollback`].
+    pub fn on_rollback(&mut self, undo: impl FnOnce(&mut Context<'_, '_>) + Send + 'static) {
+        if let Some(steps) = &mut self.undo {
+            steps.push(Box::new(undo));
+        }
     }
 
     pub fn end_transaction(&mut self, server: &Server) {

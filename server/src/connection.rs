@@ -41,6 +41,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
     if let Err(error) = connection.run().await {
         tracing::debug!(client = id, "connection lost: {error}");
     }
+    connection.executor.let_stall_pass().await;
 }
 
 struct Connection<'s, S> {
@@ -77,6 +78,7 @@ impl<S: Stream> Connection<'_, S> {
                 self.forward_mail().await?;
             }
         }
+        self.executor.let_stall_pass().await;
         self.executor.withdraw();
         poll_fn(|cx| match self.poll_send(cx) {
             Poll::Pending => self.pending_unless_idle(),
@@ -99,6 +101,7 @@ impl<S: Stream> Connection<'_, S> {
                 break;
             }
             self.forward_mail().await?;
+            self.executor.let_stall_pass().await;
             if self.executor.has_turn() {
                 self.executor.take_turn().await;
             } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {

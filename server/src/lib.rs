@@ -15,6 +15,7 @@ mod logging;
 mod mailbox;
 mod memory;
 mod output;
+mod scripting;
 mod server;
 mod service;
 pub mod settings;

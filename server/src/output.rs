@@ -70,6 +70,8 @@ pub struct Output {
     spool: Option<File>,
     spool_len: u64,
     may_spool: bool,
+    /// For replies that are read in place: how much may be held, since none of it is spooled.
+    held_max: Option<usize>,
     fault: Option<Fault>,
 }
 
@@ -103,8 +105,20 @@ impl Output {
             spool: None,
             spool_len: 0,
             may_spool: true,
+            held_max: None,
             fault: None,
         }
+    }
+
+    /// For the replies that a script gets. Each begins with [`Output::restart`].
+    pub fn in_memory() -> Self {
+        Self::new(Path::new(""))
+    }
+
+    /// Drops the last reply. The next, of `len_max` bytes at most, is then all in [`Output::unsent`].
+    pub fn restart(&mut self, len_max: usize) {
+        self.truncate(Mark(0));
+        self.held_max = Some(len_max);
     }
 
     #[inline]
@@ -181,7 +195,13 @@ impl Output {
         if self.fault.is_some() {
             return;
         }
-        if !self.may_spool {
+        if let Some(held_max) = self.held_max {
+            if self.buffer.len() + bytes.len() <= held_max {
+                self.buffer.extend_from_slice(bytes);
+            } else {
+                self.fault = Some(Fault::Spool(io::Error::other("it exceeds lua-memory-limit")));
+            }
+        } else if !self.may_spool {
             self.fault = Some(Fault::NeedsSpool);
         } else if let Err(error) = self.spool_buffer(bytes) {
             self.fault = Some(Fault::Spool(error));

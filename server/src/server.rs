@@ -16,6 +16,7 @@ use crate::limits::Clock;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
+use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::tls::Tls;
 use crate::watches::Watches;
@@ -37,6 +38,7 @@ pub struct Server {
     pub waiters: Waiters,
     pub watches: Watches,
     pub channels: Channels,
+    pub scripting: Scripting,
     pub resident_size: ResidentSize,
     pub counters: Counters,
     pub started_at: Instant,
@@ -65,6 +67,7 @@ impl Server {
             waiters: Waiters::new(store.path()),
             watches: Watches::default(),
             channels: Channels::default(),
+            scripting: Scripting::default(),
             store,
             settings: RwLock::new(Arc::new(settings)),
             settings_version: AtomicU64::new(0),

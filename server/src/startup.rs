@@ -16,7 +16,7 @@ use crate::memory::{self, Governor};
 use crate::server::{Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, command, limits, listener, tls};
+use crate::{VERSION, command, limits, listener, scripting, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 const DATA_FOLDER: &str = "thermocline";
@@ -47,6 +47,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let server =
         Arc::new(Server::new(store, settings, logging, port).context("cannot read /proc")?);
     server.tls.replace(tls);
+    scripting::load_libraries(&server);
     let opened_ms = opening.elapsed().as_millis();
     tracing::info!(?path, maxmemory, opened_ms, "Thermocline {VERSION} has opened its data");
 
@@ -76,6 +77,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     tracing::info!("shutting down");
     service.announce_stopping();
     is_running.store(false, Relaxed);
+    server.scripting.stall.shut_down();
     // A long command is not waited for: it was not answered, and is on disk whole or not at all.
     runtime.shutdown_timeout(Duration::from_secs(1));
     server.store.close()?;

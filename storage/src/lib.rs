@@ -21,6 +21,7 @@ mod expiry;
 mod hot;
 mod journal;
 mod keyspace;
+mod libraries;
 mod lock;
 mod options;
 mod pattern;

@@ -1,7 +1,7 @@
 //! The execution lock, and transactions under it.
 
 use std::task::{Context, Poll};
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::MutexGuard;
 
@@ -41,7 +41,14 @@ pub struct Locked<'a> {
 
 impl Store {
     pub fn lock(&self) -> Locked<'_> {
-        let state = self.state.lock();
+        self.hold(self.state.lock())
+    }
+
+    pub fn try_lock_for(&self, patience: Duration) -> Option<Locked<'_>> {
+        self.state.try_lock_for(patience).map(|state| self.hold(state))
+    }
+
+    fn hold<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
         Locked { store: self, state, since: Instant::now(), now: clock(), work: 0 }
     }
 

@@ -5,8 +5,6 @@ use anyhow::Result;
 use thermocline_tests::{Program, Server};
 
 const COMMANDS: &str = "
-    EVAL EVALSHA
-
     ACL
 ";
 

@@ -42,6 +42,9 @@ pub enum Run {
     /// Runs under the lock, and must do nothing that cannot be repeated before it last could stop.
     /// What it changes outside its transaction, it takes back with [`Context::on_rollback`].
     Control(ControlHandler),
+    /// Like [`Run::Control`] but without a transaction, so it is also served while a busy script
+    /// holds the lock.
+    Local(UnlockedHandler),
     /// Blocks, without the lock, so it cannot be part of a transaction.
     Unlocked(UnlockedHandler),
 }
@@ -63,6 +66,11 @@ bitflags::bitflags! {
         const UNQUEUED = 1 << 16;
         /// Allowed to a RESP2 client that has subscriptions.
         const WHILE_SUBSCRIBED = 1 << 17;
+        const NO_SCRIPT = 1 << 24;
+        /// Runs other commands, which may write.
+        const MAY_WRITE = 1 << 25;
+        /// Refused to read-only scripts, as a write is.
+        const PUBLISHES = 1 << 26;
     }
 }
 
@@ -104,6 +112,10 @@ impl Command {
         Self::new(name, arity, Run::Control(handler), Flags::empty())
     }
 
+    pub const fn local(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {
+        Self::new(name, arity, Run::Local(handler), Flags::NO_SCRIPT)
+    }
+
     pub const fn unlocked(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {
         Self::new(name, arity, Run::Unlocked(handler), Flags::ADMIN)
     }
@@ -114,6 +126,10 @@ impl Command {
 
     pub const fn fast(self) -> Self {
         self.flags(Flags::FAST)
+    }
+
+    pub const fn no_script(self) -> Self {
+        self.flags(Flags::NO_SCRIPT)
     }
 
     pub const fn grows(self) -> Self {
@@ -148,9 +164,13 @@ impl Command {
         matches!(self.run, Run::Data(_))
     }
 
+    pub fn is_scriptable(&self) -> bool {
+        !self.flags.intersects(Flags::NO_SCRIPT | Flags::ADMIN | Flags::UNQUEUED)
+    }
+
     #[inline]
     pub fn intent(&self) -> Intent {
-        if self.flags.intersects(Flags::WRITE | Flags::CACHES) {
+        if self.flags.intersects(Flags::WRITE | Flags::CACHES | Flags::MAY_WRITE) {
             Intent::Write
         } else {
             Intent::Read
@@ -169,6 +189,7 @@ impl Command {
         match self.run {
             Run::Data(handler) => handler(context.txn, args, out)?,
             Run::Control(handler) => handler(context, args, out)?,
+            Run::Local(handler) => handler(context.server, context.client, args, out)?,
             Run::Unlocked(_) => return Err(Error::NOT_IN_TRANSACTION),
         }
         out.check()

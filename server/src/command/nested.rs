@@ -37,9 +37,7 @@ impl Context<'_, '_> {
     /// Says how to take back a change, should a command around this one fail or start again. The
     /// database, the protocol and the outbox need no such step.
     pub fn on_rollback(&mut self, undo: impl FnOnce(&mut Context<'_, '_>) + Send + 'static) {
-        if let Some(steps) = &mut self.client.undo {
-            steps.push(Box::new(undo));
-        }
+        self.client.on_rollback(undo);
     }
 
     /// Runs one inner command, which never blocks. If it fails it leaves neither writes nor a

@@ -5,11 +5,13 @@
 
 mod mail;
 mod modes;
+mod stalled;
 mod waiting;
 
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::{Guess, Locked, Misses, Session, Stop, WARMED_MAX};
@@ -19,6 +21,7 @@ use crate::blocking::Waiter;
 use crate::client::Client;
 use crate::command::{self, Args, Command, Context, Error, Outcome, Run};
 use crate::output::{Mark, Output};
+use crate::scripting::rejoin_workers;
 use crate::server::Server;
 
 const COMMANDS_PER_HOLD: usize = 256;
@@ -39,6 +42,8 @@ enum Pause {
     Leave(&'static Command),
     /// The client is blocked.
     Block,
+    /// There was no hold, since a slow script has the lock.
+    Stalled,
 }
 
 pub struct Executor<'s> {
@@ -100,7 +105,12 @@ impl<'s> Executor<'s> {
         while self.has_work() && !self.output.is_long() && !self.is_blocked() {
             // Most mail is collected here, where spooling it holds up nobody else.
             self.collect_mail();
-            match self.run_locked() {
+            let (pause, has_stalled) = self.run_locked();
+            if has_stalled {
+                rejoin_workers().await;
+            }
+            match pause {
+                Pause::Stalled => self.sit_out_stall().await,
                 Pause::Break if self.has_work() => tokio::task::yield_now().await,
                 Pause::Break | Pause::Block => {}
                 Pause::Load => self.load().await,
@@ -112,21 +122,31 @@ impl<'s> Executor<'s> {
     }
 
     fn lock(&mut self) -> Locked<'s> {
-        let mut locked = self.server.store.lock();
+        self.fill(self.server.store.lock())
+    }
+
+    fn fill(&mut self, mut locked: Locked<'s>) -> Locked<'s> {
         if let Some(misses) = self.loaded.take() {
             locked.fill(misses);
         }
         locked
     }
 
-    fn run_locked(&mut self) -> Pause {
-        let mut locked = self.lock();
+    /// Also tells whether a script of this client stalled the server meanwhile.
+    fn run_locked(&mut self) -> (Pause, bool) {
+        let stall = &self.server.scripting.stall;
+        let Some(locked) = stall.lock(&self.server.store) else { return (Pause::Stalled, false) };
+        let mut locked = self.fill(locked);
+        (self.run_hold(&mut locked), stall.end(&locked))
+    }
+
+    fn run_hold(&mut self, locked: &mut Locked<'_>) -> Pause {
         for index in 0..COMMANDS_PER_HOLD {
             if index % WARMED_MAX == 0 && self.requests.len() - self.next > 2 {
                 let coming = (self.next..self.requests.len()).map(|index| self.requests.get(index));
                 locked.warm(self.session.db, coming.map(guess));
             }
-            if let Err(pause) = self.run_next(&mut locked) {
+            if let Err(pause) = self.run_next(locked) {
                 return pause;
             }
             if !self.has_work() || self.output.is_long() || locked.is_overdue() {
@@ -233,7 +253,12 @@ impl<'s> Executor<'s> {
     }
 
     async fn wait(&mut self) {
-        poll_fn(|cx| self.server.store.poll_unblocked(&self.session, cx)).await;
+        let Server { store, scripting, .. } = self.server;
+        poll_fn(|cx| match scripting.stall.is_on() {
+            true => Poll::Ready(()),
+            false => store.poll_unblocked(&self.session, cx),
+        })
+        .await;
     }
 
     /// Blocks this thread, after handing its other tasks to another.
@@ -253,6 +278,7 @@ impl<'s> Executor<'s> {
             Ok(())
         });
         drop(slot);
+        rejoin_workers().await;
         if let Err(Pause::Wait) = self.conclude(command, mark, outcome) {
             self.wait().await;
         }

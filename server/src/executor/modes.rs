@@ -39,7 +39,7 @@ impl Executor<'_> {
 
     /// A refusal spoils the transaction, and that of `EXEC` itself ends it.
     #[cold]
-    fn refuse(&mut self, error: Error) {
+    pub(super) fn refuse(&mut self, error: Error) {
         let name = self.requests.get(self.next).get(0).unwrap_or_default();
         if let (true, Error::Reply(text)) = (name.eq_ignore_ascii_case(b"EXEC"), &error) {
             self.client.end_transaction(self.server);

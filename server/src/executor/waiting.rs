@@ -9,6 +9,7 @@ use super::Executor;
 use crate::blocking::Waiter;
 use crate::command::Command;
 use crate::output::Mark;
+use crate::scripting::rejoin_workers;
 
 impl Executor<'_> {
     #[inline]
@@ -22,6 +23,13 @@ impl Executor<'_> {
 
     pub fn has_turn(&self) -> bool {
         self.turn.is_some()
+    }
+
+    /// Comes before a turn or the end of a wait, since both block on the lock.
+    pub async fn let_stall_pass(&mut self) {
+        if self.is_blocked() {
+            self.server.scripting.stall.passed().await;
+        }
     }
 
     /// Takes back the reply of the command that has just asked to block.
@@ -63,6 +71,7 @@ impl Executor<'_> {
         if let Some(Stop::Detach) = stop {
             let _slot = self.server.long_command_slots.acquire().await;
             stop = block_in_place(|| self.attempt(&waiter, &key, true));
+            rejoin_workers().await;
         }
         match stop {
             Some(Stop::Miss) => self.load().await,

@@ -6,6 +6,8 @@ use thermocline_proto::reply::Protocol;
 use super::database;
 use super::prelude::*;
 use crate::REDIS_VERSION;
+use crate::client::Client;
+use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -15,11 +17,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("message", "Replies with the message.", ""),
     Command::control("select", 2, select).fast()
         .doc("index", "Chooses the database.", ""),
-    Command::control("hello", -1, hello).fast()
+    Command::local("hello", -1, hello).fast()
         .doc("[protover [AUTH username password] [SETNAME clientname]]", "Chooses the protocol, and describes the server.", ""),
     Command::control("reset", 1, reset).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
         .doc("", "Makes the connection like a new one.", ""),
-    Command::control("quit", -1, quit).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
+    Command::local("quit", -1, quit).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
         .doc("", "Closes the connection.", ""),
 ];
 
@@ -53,7 +55,7 @@ fn select(
     Ok(())
 }
 
-fn hello(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn hello(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let protocol = match args.next().map(parse_i64) {
         None => out.protocol,
         Some(Some(2)) => Protocol::Resp2,
@@ -75,15 +77,15 @@ fn hello(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) ->
     }
     if let Some(name) = name {
         let name = Some(name.to_vec()).filter(|name| !name.is_empty());
-        let old = std::mem::replace(&mut context.client.name, name);
-        context.on_rollback(|context| context.client.name = old);
+        let old = std::mem::replace(&mut client.name, name);
+        client.on_rollback(|context| context.client.name = old);
     }
     out.protocol = protocol;
     out.map(7);
     ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|text| out.bulk(text));
     out.integer(if out.is_resp3() { 3 } else { 2 });
     out.bulk("id");
-    out.integer(context.client.id());
+    out.integer(client.id());
     ["mode", "standalone", "role", "master", "modules"].iter().for_each(|text| out.bulk(text));
     out.array(0);
     Ok(())
@@ -104,7 +106,7 @@ fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcom
     Ok(())
 }
 
-fn quit(Context { client, .. }: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+fn quit(_: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
     client.is_closing = true;
     out.ok();
     Ok(())

@@ -70,6 +70,13 @@ fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
 fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
     report.field("used_memory", memory::allocated_bytes());
     report.field("used_memory_rss", server.resident_size.bytes());
+    let scripting = server.scripting.figures();
+    report.field("used_memory_lua", scripting.script_heap_bytes);
+    report.field("used_memory_vm_eval", scripting.script_heap_bytes);
+    report.field("used_memory_vm_functions", scripting.function_heap_bytes);
+    report.field("number_of_cached_scripts", scripting.scripts);
+    report.field("number_of_functions", scripting.functions);
+    report.field("number_of_libraries", scripting.libraries);
     report.field("maxmemory", server.settings().maxmemory);
     report.field("maxmemory_policy", "noeviction");
 }
@@ -84,6 +91,7 @@ fn stats(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("total_connections_received", server.counters.connections_received.load(Relaxed));
     report.field("rejected_connections", server.counters.connections_rejected.load(Relaxed));
     report.field("total_commands_processed", server.counters.commands_processed.load(Relaxed));
+    report.field("evicted_scripts", server.scripting.figures().evicted_scripts);
     report.field("expired_keys", txn.stats().counters.expired_keys);
     report.field("pubsub_channels", server.channels.count(Topic::Channel));
     report.field("pubsub_patterns", server.channels.count(Topic::Pattern));

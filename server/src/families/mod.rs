@@ -8,6 +8,7 @@ mod config;
 mod connection;
 mod database;
 mod expiry;
+mod function;
 mod geo;
 mod hash;
 mod hash_expiry;
@@ -23,6 +24,7 @@ mod ordered;
 mod pubsub;
 mod random;
 mod scan;
+mod script;
 mod set;
 mod sort;
 mod sorted_set;
@@ -69,6 +71,11 @@ pub static FAMILIES: &[Family] = &[
     },
     Family { name: "transactions", title: "Transactions", commands: &[transaction::COMMANDS] },
     Family { name: "pubsub", title: "Pub/sub", commands: &[pubsub::COMMANDS] },
+    Family {
+        name: "scripting",
+        title: "Scripts and functions",
+        commands: &[script::COMMANDS, function::COMMANDS],
+    },
     Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
     Family {
         name: "server",

@@ -6,21 +6,21 @@ use crate::channels::Topic::{self, Channel, Pattern, Shard};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("subscribe", -2, |c, args, out| subscribe(c, Channel, args, out)).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("subscribe", -2, |c, args, out| subscribe(c, Channel, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
         .doc("channel [channel ...]", "Listens to channels.", ""),
-    Command::control("psubscribe", -2, |c, args, out| subscribe(c, Pattern, args, out)).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("psubscribe", -2, |c, args, out| subscribe(c, Pattern, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
         .doc("pattern [pattern ...]", "Listens to the channels that match patterns.", ""),
-    Command::control("ssubscribe", -2, |c, args, out| subscribe(c, Shard, args, out)).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("ssubscribe", -2, |c, args, out| subscribe(c, Shard, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
         .doc("shardchannel [shardchannel ...]", "Listens to shard channels.", ""),
-    Command::control("unsubscribe", -1, |c, args, out| unsubscribe(c, Channel, args, out)).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("unsubscribe", -1, |c, args, out| unsubscribe(c, Channel, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
         .doc("[channel [channel ...]]", "Stops listening to some channels, or to all.", ""),
-    Command::control("punsubscribe", -1, |c, args, out| unsubscribe(c, Pattern, args, out)).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("punsubscribe", -1, |c, args, out| unsubscribe(c, Pattern, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
         .doc("[pattern [pattern ...]]", "Stops listening to some patterns, or to all.", ""),
-    Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out)).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
         .doc("[shardchannel [shardchannel ...]]", "Stops listening to some shard channels, or to all.", ""),
-    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out)).fast()
+    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out)).fast().flags(Flags::PUBLISHES)
         .doc("channel message", "Sends a message to a channel's subscribers.", ""),
-    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out)).fast()
+    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out)).fast().flags(Flags::PUBLISHES)
         .doc("shardchannel message", "Sends a message to a shard channel's subscribers.", ""),
     Command::control("pubsub|channels", -2, |c, args, out| list(c, Channel, args, out))
         .doc("[pattern]", "Lists the channels that have subscribers.", ""),

@@ -3,27 +3,29 @@
 use thermocline_storage::{Entry, Stop};
 
 use super::prelude::*;
+use crate::client::Client;
 use crate::command::Queue;
+use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("multi", 1, multi).fast().flags(Flags::UNQUEUED)
+    Command::local("multi", 1, multi).fast().flags(Flags::UNQUEUED)
         .doc("", "Starts queueing commands for EXEC.", ""),
     Command::control("exec", 1, exec).flags(Flags::UNQUEUED)
         .doc("", "Runs the queued commands alone, and saves all their writes or none.", "That of its commands"),
-    Command::control("discard", 1, discard).fast().flags(Flags::UNQUEUED)
+    Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED)
         .doc("", "Drops the queued commands, and all watches.", ""),
     Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)])
         .doc("key [key ...]", "Makes the next EXEC run nothing if one of the keys changes or expires.", "O(keys)"),
-    Command::control("unwatch", 1, unwatch).fast()
+    Command::local("unwatch", 1, unwatch).fast()
         .doc("", "Drops all watches.", ""),
 ];
 
-fn multi(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    if context.client.queue.is_some() {
+fn multi(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    if client.queue.is_some() {
         return Err("ERR MULTI calls can not be nested".into());
     }
-    context.client.queue = Some(Queue::new(context.server.settings().multi_max_size));
+    client.queue = Some(Queue::new(server.settings().multi_max_size));
     out.ok();
     Ok(())
 }
@@ -70,11 +72,11 @@ fn run_queue(context: &mut Context<'_, '_>, queue: &Queue, out: &mut Output) -> 
     Ok(())
 }
 
-fn discard(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    if context.client.queue.is_none() {
+fn discard(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    if client.queue.is_none() {
         return Err("ERR DISCARD without MULTI".into());
     }
-    context.client.end_transaction(context.server);
+    client.end_transaction(server);
     out.ok();
     Ok(())
 }
@@ -103,10 +105,10 @@ fn watch(
     Ok(())
 }
 
-fn unwatch(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+fn unwatch(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
     // An `EXEC` needs its watches if it starts again, and drops them itself.
-    if !context.client.is_nested() {
-        context.server.watches.unwatch(context.client);
+    if !client.is_nested() {
+        server.watches.unwatch(client);
     }
     out.ok();
     Ok(())

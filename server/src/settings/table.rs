@@ -12,6 +12,7 @@ use super::setting::{Access, Setting, Value};
 use super::{
     BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
 };
+use crate::scripting::MEMORY_LIMIT_MAX;
 
 /// Directives that add up rather than override, and that only a file or an option may give. Their
 /// users read them through [`Settings::statements`].
@@ -145,6 +146,10 @@ settings! {
     "pidfile" => pidfile: PathBuf = PathBuf::new(), Immutable, FilePath;
     "logfile" => logfile: PathBuf = PathBuf::new(), Immutable, FilePath;
     "multi-max-size" => multi_max_size: usize = 1 << 30, Changeable, Size(KB..=i64::MAX);
+    /// In milliseconds. 0 means never.
+    "busy-reply-threshold" | "lua-time-limit" => busy_reply_threshold: u64 = 5000, Changeable, COUNT;
+    /// 0 means derived from `maxmemory`.
+    "lua-memory-limit" => lua_memory_limit: usize = 0, Changeable, Size(0..=MEMORY_LIMIT_MAX as i64);
 
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
         hash_max_listpack_entries: usize = 512, Changeable, COUNT;

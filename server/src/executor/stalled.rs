@@ -1,0 +1,30 @@
+//! What becomes of a request while a slow script holds the execution lock.
+
+use super::Executor;
+use crate::command::{self, Args, Command, Flags, Run};
+
+impl Executor<'_> {
+    /// Waits for the script to end, or else for it to be busy, and then answers one request.
+    pub(super) async fn sit_out_stall(&mut self) {
+        let Some(kind) = self.server.scripting.stall.passed_or_busy().await else { return };
+        let request = self.requests.get(self.next);
+        let is_nosave = request.iter().skip(1).any(|word| word.eq_ignore_ascii_case(b"NOSAVE"));
+        let is_served = |command: &Command| match command.run {
+            Run::Local(_) => self.client.queue.is_none() || command.flags.contains(Flags::UNQUEUED),
+            _ => command.name == "shutdown" && is_nosave,
+        };
+        if command::resolve(request).is_ok_and(|command| !is_served(command)) {
+            self.refuse(kind.busy_error());
+        } else if let Some(command) = self.admit_next()
+            && let Run::Local(handler) | Run::Unlocked(handler) = command.run
+        {
+            let (mark, args) =
+                (self.output.begin_reply(true), Args::new(command, self.requests.get(self.next)));
+            let outcome = handler(self.server, &mut self.client, args, &mut self.output);
+            let _ = self.conclude(command, mark, outcome);
+            return;
+        }
+        self.session.end_command();
+        self.next += 1;
+    }
+}

@@ -1,0 +1,140 @@
+//! The compiled scripts of `EVAL` and `SCRIPT LOAD`.
+
+use foldhash::HashMap;
+use lru::LruCache;
+use sha1::{Digest as _, Sha1};
+
+use super::header::{self, ScriptFlags};
+use super::lua::{Failure, Ref};
+use super::run::{Callee, Invocation};
+use super::sandbox::Sandbox;
+use super::stall::Kind;
+use crate::command::{Context, Error, Outcome};
+use crate::output::Output;
+
+/// As in Redis. Together they may also take no more than an eighth of the memory limit.
+const EVALUATED_MAX: usize = 500;
+
+/// A SHA-1 in lower-case hexadecimal.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Digest(pub [u8; 40]);
+
+impl Digest {
+    pub fn of(source: &[u8]) -> Self {
+        let hash = Sha1::digest(source);
+        let nibble = |at: usize| usize::from(hash[at / 2] >> (4 - at % 2 * 4) & 15);
+        Self(std::array::from_fn(|at| b"0123456789abcdef"[nibble(at)]))
+    }
+
+    /// A digest as a client gives it, in any letter case.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        Some(Self(<[u8; 40]>::try_from(text).ok()?.map(|byte| byte.to_ascii_lowercase())))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Script {
+    function: Ref,
+    flags: Option<ScriptFlags>,
+    /// The size of its source, which stands in for that of its compiled form.
+    size: usize,
+}
+
+pub struct Cache {
+    pub(super) sandbox: Sandbox,
+    /// From `SCRIPT LOAD`, and never evicted.
+    loaded: HashMap<Digest, Script>,
+    evaluated: LruCache<Digest, Script>,
+    evaluated_size: usize,
+    pub(super) evicted: u64,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        Self {
+            sandbox: Sandbox::default(),
+            loaded: HashMap::default(),
+            evaluated: LruCache::unbounded(),
+            evaluated_size: 0,
+            evicted: 0,
+        }
+    }
+}
+
+impl Cache {
+    pub(super) fn len(&self) -> usize {
+        self.loaded.len() + self.evaluated.len()
+    }
+
+    pub fn contains(&self, digest: &Digest) -> bool {
+        self.loaded.contains_key(digest) || self.evaluated.contains(digest)
+    }
+
+    /// Starts afresh, and returns what there was.
+    pub fn flush(&mut self) -> Self {
+        std::mem::replace(self, Self { evicted: self.evicted, ..Self::default() })
+    }
+
+    /// Keeps a script until the next flush.
+    pub fn load(&mut self, source: &[u8]) -> Outcome<Digest> {
+        let digest = Digest::of(source);
+        if !self.loaded.contains_key(&digest) {
+            self.sandbox.expect_room_to_keep(source.len())?;
+            let evaluated =
+                self.evaluated.pop(&digest).inspect(|it| self.evaluated_size -= it.size);
+            let script = evaluated.map_or_else(|| self.compile(source), Ok)?;
+            self.loaded.insert(digest, script);
+        }
+        Ok(digest)
+    }
+
+    /// Keeps a script for as long as it is among those used last.
+    pub fn remember(&mut self, source: &[u8]) -> Outcome<Digest> {
+        let digest = Digest::of(source);
+        if self.contains(&digest) {
+            return Ok(digest);
+        }
+        let script = self.compile(source)?;
+        self.evaluated_size += script.size;
+        while (self.evaluated.len() >= EVALUATED_MAX
+            || self.evaluated_size > self.sandbox.limit / 8)
+            && let Some((_, oldest)) = self.evaluated.pop_lru()
+        {
+            self.sandbox.vm.unprotected().release(oldest.function);
+            self.evaluated_size -= oldest.size;
+            self.evicted += 1;
+        }
+        self.evaluated.put(digest, script);
+        Ok(digest)
+    }
+
+    fn compile(&mut self, source: &[u8]) -> Outcome<Script> {
+        let (flags, code) = header::of_script(source)?;
+        let compiled = self.sandbox.vm.protected(self.sandbox.limit, |lua| {
+            lua.try_compile(code, c"@user_script")?;
+            Ok(lua.retain())
+        });
+        match compiled {
+            Ok(function) => Ok(Script { function, flags, size: source.len() }),
+            Err(Failure::Syntax(text) | Failure::Raised(text, _)) => {
+                Err(Error::quoting("ERR Error compiling script (new function): ", &text, ""))
+            }
+            Err(_) => Err(Sandbox::OUT_OF_MEMORY.into()),
+        }
+    }
+
+    pub const NO_SCRIPT: &str = "NOSCRIPT No matching script. Please use EVAL.";
+
+    pub fn run(
+        &mut self,
+        context: &mut Context<'_, '_>,
+        digest: Digest,
+        invocation: Invocation<'_>,
+        out: &mut Output,
+    ) -> Outcome {
+        let script = self.loaded.get(&digest).or_else(|| self.evaluated.get(&digest));
+        let Script { function, flags, .. } = *script.ok_or(Self::NO_SCRIPT)?;
+        let callee = Callee { kind: Kind::Script, name: &digest.0, function, flags };
+        self.sandbox.run(context, callee, invocation, out)
+    }
+}

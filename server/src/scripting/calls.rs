@@ -1,0 +1,92 @@
+//! The commands that a script runs.
+
+use thermocline_proto::reply::Protocol;
+use thermocline_proto::request::OwnedRequest;
+
+use crate::command::{self, Command, Context, Error, Flags, Outcome};
+use crate::output::Output;
+
+pub struct Calls<'c, 't> {
+    context: Context<'c, 't>,
+    is_read_only: bool,
+    /// The command to run next.
+    pub request: OwnedRequest,
+    reply: Output,
+    /// Why the script was aborted, if a command was the cause.
+    pub stop: Option<Error>,
+    pub has_tuned_collector: bool,
+}
+
+impl<'c, 't> Calls<'c, 't> {
+    pub fn new(
+        Context { server, client, txn }: &'c mut Context<'_, 't>,
+        is_read_only: bool,
+    ) -> Self {
+        Self {
+            context: Context { server, client, txn },
+            is_read_only,
+            request: OwnedRequest::default(),
+            reply: Output::in_memory(),
+            stop: None,
+            has_tuned_collector: false,
+        }
+    }
+
+    /// The protocol of the replies that the script gets.
+    pub fn protocol(&mut self) -> &mut Protocol {
+        &mut self.reply.protocol
+    }
+
+    /// Runs the request, and returns its reply of at most `len_max` bytes, or `None` to abort.
+    pub fn execute(&mut self, len_max: usize) -> Option<&[u8]> {
+        self.reply.restart(len_max);
+        let (name, outcome) = match self.admit() {
+            Ok(command) => (
+                command.name,
+                self.context.call(command, self.request.as_request(), &mut self.reply),
+            ),
+            Err(error) => ("", Err(error)),
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(error) if error.stops_transaction() => self.stop = Some(error),
+            Err(error) => error.reply(name, &mut self.reply),
+        }
+        self.reply.unsent().ok().filter(|_| self.stop.is_none())
+    }
+
+    fn admit(&self) -> Outcome<&'static Command> {
+        let command = self.resolve(
+            "ERR Unknown Redis command called from script",
+            "ERR Wrong number of args calling Redis command from script",
+        )?;
+        if !command.is_scriptable() {
+            return Err("ERR This Redis command is not allowed from script".into());
+        }
+        let writes = Flags::WRITE | Flags::CACHES | Flags::PUBLISHES;
+        if self.is_read_only && command.flags.intersects(writes) {
+            return Err("ERR Write commands are not allowed from read-only scripts.".into());
+        }
+        Ok(command)
+    }
+
+    /// Whether the client's user may run the request. The one user there is may run anything.
+    pub fn is_permitted(&self) -> Result<bool, &'static str> {
+        let command = self.resolve(
+            "ERR Invalid command passed to redis.acl_check_cmd()",
+            "ERR Wrong number of args for redis.acl_check_cmd()",
+        );
+        command.map(|_| true)
+    }
+
+    fn resolve(
+        &self,
+        unknown: &'static str,
+        arity: &'static str,
+    ) -> Result<&'static Command, &'static str> {
+        command::resolve(self.request.as_request()).map_err(|error| match error {
+            Error::Reply(text) if text.starts_with(b"ERR unknown") => unknown,
+            _ => arity,
+        })
+    }
+}
