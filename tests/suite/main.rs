@@ -16,6 +16,7 @@ mod reclaiming;
 mod scans;
 mod scenes;
 mod service;
+mod scripting;
 mod settings;
 mod support;
 mod tls;

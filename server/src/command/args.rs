@@ -69,6 +69,13 @@ impl<'a> Args<'a> {
         self.request.get(0).unwrap_or_default()
     }
 
+    /// Redis's error for a subcommand with more arguments than its arity can express.
+    pub fn too_many_for_subcommand(&self) -> Error {
+        let container = self.command.split('|').next().unwrap_or_default().to_uppercase();
+        let before = "ERR unknown subcommand or wrong number of arguments for '";
+        Error::quoting(before, self.request.get(1).unwrap_or_default(), &format!("'. Try {container} HELP."))
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len() == 0

@@ -47,11 +47,6 @@ fn with_functions<T>(
     })
 }
 
-fn too_many_arguments(subcommand: &str) -> Error {
-    let problem = "unknown subcommand or wrong number of arguments";
-    format!("ERR {problem} for '{subcommand}'. Try FUNCTION HELP.").into()
-}
-
 fn fcall(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     with_functions(context, |context, functions| {
         let mut first = args.clone();
@@ -88,7 +83,7 @@ fn flush(
     out: &mut Output,
 ) -> Outcome {
     if args.len() > 1 {
-        return Err(too_many_arguments("flush"));
+        return Err(args.too_many_for_subcommand());
     }
     let _ = args.eat("SYNC") || args.eat("ASYNC");
     args.end().map_err(|_| "ERR FUNCTION FLUSH only supports SYNC|ASYNC option")?;
@@ -148,7 +143,7 @@ fn dump(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome
 fn restore(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let payload = args.bytes()?;
     let collision = match args.keyword().as_deref() {
-        _ if !args.is_empty() => return Err(too_many_arguments("restore")),
+        _ if !args.is_empty() => return Err(args.too_many_for_subcommand()),
         None | Some(b"APPEND") => Collision::Refuse,
         Some(b"REPLACE") => Collision::Replace,
         Some(b"FLUSH") => Collision::Flush,

@@ -19,6 +19,11 @@ pub fn workloads() -> Vec<Box<dyn Workload>> {
         counter("INCR counter", "GET counter"),
         counter("HINCRBY counters field 1", "HGET counters field"),
         counter("ZINCRBY tally 1 member", "ZSCORE tally member"),
+        // Half of this script would leave the counter far out of range.
+        counter(
+            r#"EVAL "redis.call('INCRBY','sum',1e6) return redis.call('DECRBY','sum',1e6-1)" 0"#,
+            "GET sum",
+        ),
         Box::new(Twins),
     ]
 }

@@ -32,6 +32,9 @@ const STEPS_PER_POLL: c_int = 500;
 /// A run that grows the heap by less than this leaves its garbage to the incremental collector.
 const GARBAGE_KEPT_MAX: usize = 1 << 20;
 
+/// The collector only works while scripts allocate, so it is given an extra step this often.
+const RUNS_PER_STEP: c_int = 50;
+
 /// Asked now and then whether the script may go on.
 pub type Pulse<'a> = dyn FnMut() -> bool + 'a;
 
@@ -62,6 +65,7 @@ impl Shared {
 pub struct Vm {
     state: NonNull<ffi::lua_State>,
     shared: NonNull<Shared>,
+    runs: c_int,
 }
 
 // SAFETY: a Lua state has no tie to a thread, and every use of this one takes `&mut self`.
@@ -85,7 +89,7 @@ impl Vm {
         let Some(state) = NonNull::new(state) else {
             alloc::handle_alloc_error(Layout::new::<Self>())
         };
-        let vm = Self { state, shared };
+        let vm = Self { state, shared, runs: 0 };
         vm.shared().main_thread.set(state.as_ptr());
         // SAFETY: the state is open. Coroutines inherit the hook.
         unsafe { set_hook(state.as_ptr(), STEPS_PER_POLL) };
@@ -136,6 +140,11 @@ impl Vm {
         let result = result.unwrap_or_else(|| Err(self.unprotected().take_failure(status, None)));
         if self.used() > before + before.max(GARBAGE_KEPT_MAX) {
             self.unprotected().collect();
+        }
+        self.runs = (self.runs + 1) % RUNS_PER_STEP;
+        if self.runs == 0 {
+            // SAFETY: as in `Lua::collect`. The step is worth a kilobyte of allocation for each run.
+            unsafe { ffi::lua_gc(self.state.as_ptr(), ffi::LUA_GCSTEP, RUNS_PER_STEP) };
         }
         result
     }

@@ -7,6 +7,7 @@ mod hashes;
 mod hyperloglog;
 mod keys;
 mod lists;
+mod scripts;
 mod sets;
 mod sorted_sets;
 mod sorting;
@@ -30,6 +31,7 @@ pub const FAMILIES: &[Family] = &[
     sorted_sets::FAMILY,
     geo::FAMILY,
     sets::FAMILY,
+    scripts::FAMILY,
     streams::FAMILY,
 ];
 
