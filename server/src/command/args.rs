@@ -69,11 +69,11 @@ impl<'a> Args<'a> {
         self.request.get(0).unwrap_or_default()
     }
 
-    /// Redis's error for a subcommand with more arguments than its arity can express.
-    pub fn too_many_for_subcommand(&self) -> Error {
+    /// Redis's error for a subcommand whose arguments are wrong in a way that its arity cannot express.
+    pub fn bad_subcommand(&self) -> Error {
         let container = self.command.split('|').next().unwrap_or_default().to_uppercase();
         let before = "ERR unknown subcommand or wrong number of arguments for '";
-        Error::quoting(before, self.request.get(1).unwrap_or_default(), &format!("'. Try {container} HELP."))
+        Error::quoting(before, self.subcommand(), &format!("'. Try {container} HELP."))
     }
 
     #[inline]

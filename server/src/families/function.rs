@@ -83,7 +83,7 @@ fn flush(
     out: &mut Output,
 ) -> Outcome {
     if args.len() > 1 {
-        return Err(args.too_many_for_subcommand());
+        return Err(args.bad_subcommand());
     }
     let _ = args.eat("SYNC") || args.eat("ASYNC");
     args.end().map_err(|_| "ERR FUNCTION FLUSH only supports SYNC|ASYNC option")?;
@@ -143,7 +143,7 @@ fn dump(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome
 fn restore(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let payload = args.bytes()?;
     let collision = match args.keyword().as_deref() {
-        _ if !args.is_empty() => return Err(args.too_many_for_subcommand()),
+        _ if !args.is_empty() => return Err(args.bad_subcommand()),
         None | Some(b"APPEND") => Collision::Refuse,
         Some(b"REPLACE") => Collision::Replace,
         Some(b"FLUSH") => Collision::Flush,

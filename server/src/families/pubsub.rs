@@ -107,8 +107,7 @@ fn publish(
 
 fn list(context: &Context<'_, '_>, topic: Topic, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if args.len() > 1 {
-        let before = "ERR unknown subcommand or wrong number of arguments for '";
-        return Err(Error::quoting(before, args.subcommand(), "'. Try PUBSUB HELP."));
+        return Err(args.bad_subcommand());
     }
     let names = context.server.channels.names(topic, args.next());
     out.array(names.len() as u64);

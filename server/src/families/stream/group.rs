@@ -2,7 +2,7 @@
 
 use thermocline_storage::types::stream::{Group, Progress, Stream};
 
-use super::{bad_subcommand, existing_group, id};
+use super::{existing_group, id};
 use crate::families::help::help;
 use crate::families::prelude::*;
 
@@ -58,7 +58,7 @@ impl Options {
                         count => count.try_into().ok(),
                     };
                 }
-                _ => return Err(bad_subcommand(&args)),
+                _ => return Err(args.bad_subcommand()),
             }
         }
         Ok(options)
@@ -75,7 +75,7 @@ fn create(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut stream =
         if options.makes_stream { txn.stream(key)? } else { existing_stream(txn, key)? };
     if args.len() > 3 {
-        return Err(bad_subcommand(&args));
+        return Err(args.bad_subcommand());
     }
     let last_id = if start == b"$" { stream.summary().last_id } else { id::parse(start)? };
     if stream.group(txn, name)?.is_some() {
@@ -92,7 +92,7 @@ fn setid(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let options = Options::parse(args.clone(), false)?;
     let (mut stream, mut group) = open(txn, key, name)?;
     if args.len() > 2 {
-        return Err(bad_subcommand(&args));
+        return Err(args.bad_subcommand());
     }
     let last_id = if start == b"$" { stream.summary().last_id } else { id::or_extreme(start, 0)? };
     group.progress = Progress { last_id, entries_read: options.entries_read(&stream) };

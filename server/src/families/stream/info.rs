@@ -4,7 +4,7 @@ use thermocline_storage::Direction;
 use thermocline_storage::types::stream::{ConsumerNumber, Group, Stream, StreamId};
 
 use super::pending::reply_pending;
-use super::{bad_subcommand, existing_group, first_of, id, limit_of, reply_entries, reply_entry};
+use super::{existing_group, first_of, id, limit_of, reply_entries, reply_entry};
 use crate::families::help::help;
 use crate::families::prelude::*;
 
@@ -58,7 +58,7 @@ fn stream(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             ..0 => Some(FULL_COUNT),
             count => Some(limit_of(count)),
         },
-        _ => return Err(bad_subcommand(&args)),
+        _ => return Err(args.bad_subcommand()),
     };
     let (summary, blocks) = (stream.summary(), stream.block_count(txn)?);
     out.map(if full_count.is_some() { 15 } else { 16 });

@@ -108,12 +108,3 @@ fn as_consumer(
     }
     Ok(())
 }
-
-fn bad_subcommand(args: &Args<'_>) -> Error {
-    let container = args.command.split('|').next().unwrap_or_default().to_uppercase();
-    Error::quoting(
-        "ERR unknown subcommand or wrong number of arguments for '",
-        args.subcommand(),
-        &format!("'. Try {container} HELP."),
-    )
-}
