@@ -11,7 +11,7 @@ const COMMANDS: &str = "
 const SETTINGS: &str = "
     notify-keyspace-events tracking-table-max-keys
 
-    busy-reply-threshold lua-time-limit
+   
 
     requirepass protected-mode aclfile acllog-max-len acl-pubsub-default
 
