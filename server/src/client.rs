@@ -6,6 +6,7 @@ use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
 use crate::mailbox::{Mailbox, Push};
 use crate::server::Server;
+use crate::tracking::Caching;
 use crate::watches::Watched;
 
 pub struct Client {
@@ -17,8 +18,10 @@ pub struct Client {
     pub queue: Option<Queue>,
     pub watched: Option<Watched>,
     pub subscriptions: Subscriptions,
-    /// What the current command has published. It is posted when that commits.
-    pub outbox: Vec<(Arc<Mailbox>, Push)>,
+    pub caching: Caching,
+    /// What the current command has published. It is posted when that commits. Each message has
+    /// the length that the list of changes had, to keep its place among the notifications.
+    pub outbox: Vec<(Arc<Mailbox>, Push, usize)>,
     /// Present while commands run inside another.
     pub undo: Option<Vec<Undo>>,
 }
@@ -32,6 +35,7 @@ impl Client {
             queue: None,
             watched: None,
             subscriptions: Subscriptions::default(),
+            caching: Caching::default(),
             outbox: Vec::new(),
             undo: None,
         }
@@ -53,6 +57,15 @@ impl Client {
         }
     }
 
+    /// Follows each request. `CLIENT CACHING` holds for the next one, other than `CLIENT`, or until
+    /// the end of a transaction.
+    #[inline]
+    pub fn end_request(&mut self, command: &str) {
+        if self.caching.is_excepted && self.queue.is_none() && !command.starts_with("client|") {
+            self.caching.is_excepted = false;
+        }
+    }
+
     pub fn end_transaction(&mut self, server: &Server) {
         self.queue = None;
         server.watches.unwatch(self);
@@ -63,5 +76,6 @@ impl Client {
         self.name = None;
         self.end_transaction(server);
         server.channels.unsubscribe_all(self);
+        server.tracking.set(self, None);
     }
 }

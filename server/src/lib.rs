@@ -14,6 +14,7 @@ mod listener;
 mod logging;
 mod mailbox;
 mod memory;
+mod notifications;
 mod output;
 mod scripting;
 mod server;
@@ -21,6 +22,7 @@ mod service;
 pub mod settings;
 mod startup;
 mod tls;
+mod tracking;
 mod watches;
 
 pub use startup::serve;

@@ -20,19 +20,72 @@ const LAG_MAX: usize = 32 << 20;
 /// A message that was not asked for. Its receivers share the bytes, in either protocol.
 #[derive(Clone)]
 pub struct Push {
-    len: u64,
+    form: Form,
+    len: u32,
     elements: Arc<[u8]>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Message,
+    /// RESP2 has no way to send it.
+    Resp3Only,
+    /// The elements are keys; without any, it is about all keys.
+    Invalidation {
+        is_redirected: bool,
+    },
 }
 
 impl Push {
     pub fn of(words: &[&[u8]]) -> Self {
-        let mut elements = (Protocol::Resp2, Vec::new());
-        words.iter().for_each(|word| elements.bulk(word));
-        Self { len: words.len() as u64, elements: elements.1.into() }
+        Self::new(Form::Message, words.iter().copied())
     }
 
-    pub fn write(&self, out: &mut impl ReplyWriter) {
-        out.aggregate(Aggregate::Push, self.len);
+    fn new<'w>(form: Form, words: impl Iterator<Item = &'w [u8]>) -> Self {
+        let mut elements = (Protocol::Resp2, Vec::new());
+        let len = words.map(|word| elements.bulk(word)).count() as u32;
+        Self { form, len, elements: elements.1.into() }
+    }
+
+    pub fn invalidation<'k>(keys: impl Iterator<Item = &'k [u8]>) -> Self {
+        Self::new(Form::Invalidation { is_redirected: false }, keys)
+    }
+
+    pub fn invalidation_of_all() -> Self {
+        Self::invalidation(std::iter::empty())
+    }
+
+    /// The same invalidation, for another client's cache.
+    pub fn redirected(self) -> Self {
+        Self { form: Form::Invalidation { is_redirected: true }, ..self }
+    }
+
+    pub fn broken_redirect(target: u64) -> Self {
+        let mut elements = (Protocol::Resp3, Vec::new());
+        elements.bulk("tracking-redir-broken");
+        elements.integer(target);
+        Self { form: Form::Resp3Only, len: 2, elements: elements.1.into() }
+    }
+
+    /// Writes nothing if the receiver could take it for a reply.
+    pub fn write(&self, out: &mut impl ReplyWriter, has_subscriptions: bool) {
+        let heading: &[&str] = match (self.form, out.is_resp3()) {
+            (Form::Message, _) | (Form::Resp3Only, true) => {
+                out.aggregate(Aggregate::Push, self.len.into());
+                return out.raw(&self.elements);
+            }
+            (Form::Invalidation { .. }, true) => &["invalidate"],
+            (Form::Invalidation { is_redirected: true }, false) if has_subscriptions => {
+                &["message", "__redis__:invalidate"]
+            }
+            _ => return,
+        };
+        out.aggregate(Aggregate::Push, heading.len() as u64 + 1);
+        heading.iter().for_each(|word| out.bulk(word));
+        if self.len == 0 {
+            return out.null();
+        }
+        out.array(self.len.into());
         out.raw(&self.elements);
     }
 }

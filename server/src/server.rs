@@ -16,9 +16,11 @@ use crate::limits::Clock;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
+use crate::notifications::{self, Classes};
 use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::tls::Tls;
+use crate::tracking::Tracking;
 use crate::watches::Watches;
 
 /// Each long command may hold a workspace, so their number is part of the memory bound.
@@ -39,6 +41,7 @@ pub struct Server {
     pub watches: Watches,
     pub channels: Channels,
     pub scripting: Scripting,
+    pub tracking: Tracking,
     pub resident_size: ResidentSize,
     pub counters: Counters,
     pub started_at: Instant,
@@ -55,6 +58,14 @@ pub struct Counters {
     pub commands_processed: AtomicU64,
 }
 
+/// Who ran a transaction. The default is the server itself.
+#[derive(Clone, Copy, Default)]
+pub struct Author {
+    pub client: Option<u64>,
+    /// How much of its list of changes was notified already, between messages that it published.
+    pub notified: usize,
+}
+
 impl Server {
     pub fn new(
         store: Arc<Store>,
@@ -68,6 +79,7 @@ impl Server {
             watches: Watches::default(),
             channels: Channels::default(),
             scripting: Scripting::default(),
+            tracking: Tracking::default(),
             store,
             settings: RwLock::new(Arc::new(settings)),
             settings_version: AtomicU64::new(0),
@@ -101,10 +113,14 @@ impl Server {
         self.settings_version.fetch_add(1, Release);
     }
 
+    pub fn mailbox(&self, client: u64) -> Option<Arc<Mailbox>> {
+        self.clients.lock().get(&client).cloned()
+    }
+
     /// Follows every transaction, whoever ran it, within the same hold of the lock.
     #[inline]
-    pub fn after_commit(&self, locked: &mut Locked<'_>) {
-        self.announce(locked);
+    pub fn after_commit(&self, locked: &mut Locked<'_>, author: Author) {
+        self.announce(locked, author);
         if self.waiters.count() > 0 && !locked.changes().is_empty() {
             self.waiters.wake(self, locked);
         }
@@ -112,8 +128,10 @@ impl Server {
 
     /// The part of [`Server::after_commit`] that also follows the transaction of each waiter served.
     #[inline]
-    pub fn announce(&self, locked: &mut Locked<'_>) {
+    pub fn announce(&self, locked: &mut Locked<'_>, author: Author) {
         self.watches.touch(locked);
+        self.tracking.follow(self, locked, author.client);
+        notifications::publish(self, locked, author.notified..locked.changes().len());
     }
 }
 
@@ -137,5 +155,7 @@ pub fn store_options(settings: &Settings) -> Options {
         string_chunk_size: settings.string_chunk_size,
         dirty_size: Some(settings.max_dirty_size).filter(|size| *size > 0),
         inline_work: settings.inline_work_limit,
+        notes_writes: settings.notify_keyspace_events.are_on(),
+        notes_misses: settings.notify_keyspace_events.contains(Classes::MISS),
     }
 }

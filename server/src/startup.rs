@@ -13,7 +13,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::logging::Logging;
 use crate::memory::{self, Governor};
-use crate::server::{Server, store_options};
+use crate::server::{Author, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
 use crate::{VERSION, command, limits, listener, scripting, tls};
@@ -55,7 +55,9 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let mut governor = Governor::default();
     repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
     repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
-        if let Err(failure) = server.store.expire_due(|locked| server.after_commit(locked)) {
+        if let Err(failure) =
+            server.store.expire_due(|locked| server.after_commit(locked, Author::default()))
+        {
             tracing::error!("cannot expire keys: {failure}");
             std::thread::sleep(Duration::from_secs(5));
         }

@@ -128,6 +128,8 @@ pub struct Entry {
     header: Option<Header>,
     body_start: usize,
     is_recorded: bool,
+    /// Where its write is in the list of changes.
+    place: Option<usize>,
     /// Elements that have expired but are still stored. They are never all of them.
     pub(crate) expired_elements: u64,
 }
@@ -184,13 +186,15 @@ impl Txn<'_> {
     fn read_entry(&mut self, db: u32, row: RowKey, removes_expired: bool) -> Result<Entry> {
         let value = self.get(&row)?;
         let mut entry = Entry::absent(db, row);
-        let Some(value) = value else { return Ok(entry) };
-        let (header, body_start) = Header::read(&value);
-        (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
-        if header.due().is_some_and(|due| due < self.now()) {
-            let may_write = removes_expired && self.can_write(&entry.row);
-            entry.expire(self, may_write)?;
+        if let Some(value) = value {
+            let (header, body_start) = Header::read(&value);
+            (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
+            if header.due().is_some_and(|due| due < self.now()) {
+                let may_write = removes_expired && self.can_write(&entry.row);
+                entry.expire(self, may_write)?;
+            }
         }
+        self.note_lookup(db, &entry);
         Ok(entry)
     }
 }
@@ -212,6 +216,7 @@ impl Entry {
             header: None,
             body_start: 0,
             is_recorded: false,
+            place: None,
             expired_elements: 0,
         }
     }
@@ -297,7 +302,7 @@ impl Entry {
             if self.expired_elements < Tree::len_of_key(self) {
                 return if may_write { self.remove_expired(txn, EXPIRED_PER_OPEN) } else { Ok(()) };
             }
-            Cause::LastFieldsExpired
+            Cause::FieldsExpired { were_last: true }
         };
         if may_write {
             txn.record(cause, self.db, self.name());
@@ -311,7 +316,7 @@ impl Entry {
     /// Removes about `most` of the expired elements. The key must be writable.
     pub(crate) fn remove_expired(&mut self, txn: &mut Txn<'_>, most: u64) -> Result<()> {
         if self.expired_elements > 0 {
-            txn.record(Cause::FieldsExpired, self.db, self.name());
+            txn.record(Cause::FieldsExpired { were_last: false }, self.db, self.name());
         }
         self.unrecorded(|entry| Hash::remove_expired(txn, entry, most))
     }
@@ -430,23 +435,23 @@ impl Entry {
         txn.splice(row, range, inserted)
     }
 
-    /// Keeps the writes that follow out of the list of changes.
+    /// Makes the writes that follow no change to those who watch the key.
     #[inline]
     pub(crate) fn keep_quiet(&mut self, txn: &mut Txn<'_>) -> Result<()> {
-        if !self.is_recorded {
-            txn.admit(&self.row, Intent::Write)?;
-            self.is_recorded = true;
-        }
-        Ok(())
+        self.begin_writing(txn, true)
     }
 
     /// Comes before every write.
     #[inline]
     pub(crate) fn record(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.begin_writing(txn, false)
+    }
+
+    #[inline]
+    fn begin_writing(&mut self, txn: &mut Txn<'_>, is_quiet: bool) -> Result<()> {
         if !self.is_recorded {
             txn.admit(&self.row, Intent::Write)?;
-            txn.record(Cause::Written, self.db, self.row.key_name());
-            self.is_recorded = true;
+            (self.place, self.is_recorded) = (txn.record_write(self.db, self, is_quiet), true);
         }
         Ok(())
     }
@@ -482,10 +487,13 @@ impl Entry {
         txn.put(&Chore::DeadCollection.row(id), Value::MARK, OnDisk::No)
     }
 
-    /// Brings the counts and the expiry index in line with a new header.
+    /// Brings the counts, the expiry index and the list of changes in line with a new header.
     #[inline]
     fn account(&mut self, txn: &mut Txn<'_>, new: Option<Header>) -> Result<()> {
         let old = std::mem::replace(&mut self.header, new);
+        if let Some(place) = self.place {
+            txn.changes_mut().set_outcome(place, self.kind());
+        }
         let counts = |header: Option<Header>| {
             let is_expiring = header.is_some_and(|header| header.deadline.is_some());
             (i64::from(header.is_some()), i64::from(is_expiring))

@@ -40,7 +40,7 @@ mod txn;
 pub mod types;
 mod warm;
 
-pub use changes::{Change, Changes};
+pub use changes::{Cause, Change, Changes, Write};
 pub use entry::{Entry, Kind};
 pub use error::{Failure, Result, Stop};
 pub use journal::{Journal, Position};

@@ -10,7 +10,7 @@ use crate::entry::key_row;
 use crate::error::Stop;
 use crate::hot::Ticket;
 use crate::journal::Position;
-use crate::options::MB;
+use crate::options::{MB, Options};
 use crate::row::{Millis, RowKey};
 use crate::session::{Intent, Misses, Obstacle, Rank, Session};
 use crate::state::State;
@@ -148,6 +148,11 @@ impl Locked<'_> {
     #[inline]
     pub fn is_overdue(&self) -> bool {
         self.work > WORK_PER_HOLD
+    }
+
+    #[inline]
+    pub fn options(&self) -> &Options {
+        &self.state.options
     }
 
     /// What the latest transaction changed.

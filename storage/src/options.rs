@@ -41,6 +41,9 @@ pub struct Options {
     pub dirty_size: Option<usize>,
     /// Rows that a command may touch under the execution lock.
     pub inline_work: usize,
+    /// Whether commands should list what each write was, and also the keys that they find absent.
+    pub notes_writes: bool,
+    pub notes_misses: bool,
 }
 
 impl Default for Options {
@@ -61,6 +64,8 @@ impl Default for Options {
             string_chunk_size: 8 * KB,
             dirty_size: None,
             inline_work: 8192,
+            notes_writes: false,
+            notes_misses: false,
         }
     }
 }

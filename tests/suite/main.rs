@@ -20,6 +20,7 @@ mod service;
 mod settings;
 mod support;
 mod tls;
+mod tracking;
 mod transactions;
 mod transcripts;
 mod uniformity;

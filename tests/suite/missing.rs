@@ -9,8 +9,6 @@ const COMMANDS: &str = "
 ";
 
 const SETTINGS: &str = "
-    notify-keyspace-events tracking-table-max-keys
-
     requirepass protected-mode aclfile acllog-max-len acl-pubsub-default
 
     slowlog-log-slower-than slowlog-max-len slowlog-entry-max-argc slowlog-entry-max-string-len

@@ -13,7 +13,7 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Server};
 
 use crate::missing::is_missing;
-use crate::support::{SUB_KEYED, files_under, knob, wait_for_info};
+use crate::support::{SUB_KEYED, files_under, id_of, knob, wait_for_info};
 
 #[test]
 fn hot() -> Result<()> {
@@ -42,7 +42,8 @@ fn on_redis() -> Result<()> {
 fn replay(program: Program, settings: Settings, evicts: bool) -> Result<()> {
     let (server, filter) =
         (Server::start(program, settings)?, knob("THERMOCLINE_CASES", String::new())?);
-    let mut stage = Stage { server: &server, director: server.client()?, clients: HashMap::new() };
+    let (director, clients) = (server.client()?, HashMap::new());
+    let mut stage = Stage { server: &server, director, clients, last_id: String::new() };
     for path in files_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("scenes"))? {
         let text = format!("\n{}", fs::read_to_string(&path)?);
         for scene in text.split("\n# ").skip(1) {
@@ -68,6 +69,8 @@ struct Stage<'a> {
     server: &'a Server,
     director: Client,
     clients: HashMap<String, Client>,
+    /// What `$ID` stands for.
+    last_id: String,
 }
 
 impl Stage<'_> {
@@ -81,15 +84,20 @@ impl Stage<'_> {
                 self.clients.remove(name).context("no such client")?;
                 self.wait_for_departures()?;
             }
+            ("@id", name) => self.last_id = id_of(self.client(name)?)?,
             (name, action) => {
-                let client = match self.clients.entry(name.into()) {
-                    Entry::Occupied(known) => known.into_mut(),
-                    Entry::Vacant(new) => new.insert(self.server.client()?),
-                };
-                act(client, action)?;
+                let action = action.replace("$ID", &self.last_id);
+                act(self.client(name)?, &action)?;
             }
         }
         Ok(())
+    }
+
+    fn client(&mut self, name: &str) -> Result<&mut Client> {
+        Ok(match self.clients.entry(name.into()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(self.server.client()?),
+        })
     }
 
     fn wait_for_departures(&mut self) -> Result<()> {
@@ -100,11 +108,16 @@ impl Stage<'_> {
     fn clear(&mut self) -> Result<()> {
         self.clients.clear();
         self.wait_for_departures()?;
-        for field in
-            ["blocked_clients", "pubsub_channels", "pubsub_patterns", "pubsubshard_channels"]
-        {
+        for field in [
+            "blocked_clients",
+            "pubsub_channels",
+            "pubsub_patterns",
+            "pubsubshard_channels",
+            "tracking_clients",
+        ] {
             ensure!(self.director.info("all", field)? == "0", "{field} is not 0");
         }
+        self.director.run_ok("CONFIG SET notify-keyspace-events ''")?;
         self.director.run_ok("FLUSHALL")
     }
 }

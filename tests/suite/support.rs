@@ -58,6 +58,12 @@ pub fn expect(client: &mut Client, line: &str, reply: &str) -> Result<()> {
     Ok(())
 }
 
+pub fn id_of(client: &mut Client) -> Result<String> {
+    let hello = client.run("HELLO")?;
+    let mut after_name = hello.leaves().into_iter().skip_while(|it| **it != Reply::bulk("id"));
+    Ok(after_name.nth(1).context("HELLO lacks the id")?.to_string())
+}
+
 /// Waits until a field of `INFO` has a value.
 pub fn wait_for_info(client: &mut Client, field: &str, value: usize) -> Result<()> {
     wait_for(&format!("{field} to be {value}"), || {

@@ -8,9 +8,11 @@ use thermocline_storage::{Rank, Stop, Txn};
 use tokio::time::Instant;
 
 use super::Block;
+use crate::client::Client;
 use crate::command::{Args, Command, Error, Outcome, Run};
 use crate::mailbox::Mailbox;
 use crate::output::{Mark, Output};
+use crate::{notifications, tracking};
 
 pub struct Waiter {
     pub command: &'static Command,
@@ -21,6 +23,7 @@ pub struct Waiter {
     pub(super) request: OwnedRequest,
     pub(super) protocol: Protocol,
     pub(super) mailbox: Arc<Mailbox>,
+    pub(super) tracks_reads: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,11 +49,13 @@ impl Waiter {
         mut block: Block,
         db: u32,
         protocol: Protocol,
-        mailbox: Arc<Mailbox>,
+        client: &Client,
     ) -> Self {
         let deadline = block.timeout.duration().and_then(|wait| Instant::now().checked_add(wait));
         let request = block.rewritten.take().unwrap_or_else(|| request.to_owned());
-        Self { command, rank: Rank::MAX, deadline, db, block, request, protocol, mailbox }
+        let (mailbox, tracks_reads) = (client.mailbox.clone(), client.caching.tracks_reads());
+        let rank = Rank::MAX;
+        Self { command, rank, deadline, db, block, request, protocol, mailbox, tracks_reads }
     }
 
     /// Runs the command again, if what `key` now holds concerns it.
@@ -66,7 +71,11 @@ impl Waiter {
                 Some(_) => {}
             }
         }
+        notifications::begin(self.command, txn);
         handler(txn, Args::new(self.command, self.request.as_request()), out)?;
+        if self.tracks_reads {
+            tracking::note_reads(self.command, self.request.as_request(), txn);
+        }
         out.check()?;
         Ok(if out.block.is_some() { Attempt::Unserved } else { Attempt::Served })
     }

@@ -21,7 +21,7 @@ use super::{Attempt, Waiter};
 use crate::key_map::KeyMap;
 use crate::mailbox::Letter;
 use crate::output::Output;
-use crate::server::Server;
+use crate::server::{Author, Server};
 
 /// Changed only under the execution lock.
 pub struct Waiters {
@@ -213,7 +213,7 @@ impl Lines {
         if attempt == Attempt::Failed {
             return;
         }
-        server.announce(locked);
+        server.announce(locked, Author { client: Some(waiter.mailbox.id), notified: 0 });
         // What a waiter takes, or writes as it blocks again, is of no use to those before it.
         let is_served = attempt == Attempt::Served;
         self.note(locked, |db, written| is_served && (db, written) != (waiter.db, key));

@@ -38,6 +38,14 @@ impl Error {
         Self::Reply([before.as_bytes(), argument, after.as_bytes()].concat().into())
     }
 
+    /// An error that quotes two arguments.
+    pub fn quoting_both([before, between, after]: [&str; 3], first: &[u8], second: &[u8]) -> Self {
+        match (Self::quoting(before, first, between), Self::quoting("", second, after)) {
+            (Self::Reply(start), Self::Reply(end)) => Self::Reply([start, end].concat().into()),
+            (error, _) => error,
+        }
+    }
+
     pub(super) fn arity_of(command: &str) -> Self {
         format!("ERR wrong number of arguments for '{command}' command").into()
     }

@@ -22,6 +22,7 @@ pub use self::table::{FAMILIES, Family, install_names, resolve};
 use crate::client::Client;
 use crate::output::Output;
 use crate::server::Server;
+use crate::{notifications, tracking};
 
 /// What a command that is not only about data may use.
 pub struct Context<'a, 't> {
@@ -186,11 +187,15 @@ impl Command {
         out: &mut Output,
     ) -> Outcome {
         let args = Args::new(self, request);
+        notifications::begin(self, context.txn);
         match self.run {
             Run::Data(handler) => handler(context.txn, args, out)?,
             Run::Control(handler) => handler(context, args, out)?,
             Run::Local(handler) => handler(context.server, context.client, args, out)?,
             Run::Unlocked(_) => return Err(Error::NOT_IN_TRANSACTION),
+        }
+        if context.client.caching.tracks_reads() {
+            tracking::note_reads(self, request, context.txn);
         }
         out.check()
     }

@@ -8,6 +8,7 @@ use thermocline_storage::Stop;
 
 use super::{Command, Context, Error, Flags, Outcome};
 use crate::output::Output;
+use crate::tracking;
 
 pub type Undo = Box<dyn FnOnce(&mut Context<'_, '_>) + Send>;
 
@@ -49,6 +50,10 @@ impl Context<'_, '_> {
         out.block = None;
         if outcome.is_err() {
             out.truncate(mark);
+            // The outer command's reply may depend on the failure.
+            if self.client.caching.tracks_reads() && !outcome.as_ref().is_err_and(Error::is_retry) {
+                tracking::note_reads(command, request, self.txn);
+            }
         }
         match outcome {
             Err(Error::Stop(Stop::Detach)) if self.txn.is_inline() => {

@@ -5,14 +5,20 @@ use thermocline_storage::Locked;
 
 use super::Executor;
 use crate::mailbox::Letter;
+use crate::notifications;
 
 impl Executor<'_> {
-    /// Receivers wait for all that this client has seen or written.
-    pub(super) fn post_outbox(&mut self, locked: &mut Locked<'_>) {
+    /// Receivers wait for all that this client has seen or written. Returns how much of the list of
+    /// changes came before the last message, and so has been notified.
+    pub(super) fn post_outbox(&mut self, locked: &mut Locked<'_>) -> usize {
         locked.queue_log();
-        for (mailbox, push) in std::mem::take(&mut self.client.outbox) {
+        let mut notified = 0;
+        for (mailbox, push, place) in std::mem::take(&mut self.client.outbox) {
+            notifications::publish(self.server, locked, notified..place);
+            notified = place;
             mailbox.post(Letter::Push(push), self.session.observed());
         }
+        notified
     }
 
     /// Adds the mail to the output, which then has to wait for the journal.
@@ -29,7 +35,9 @@ impl Executor<'_> {
         self.output.begin_reply(true);
         for letter in mail.letters {
             match letter {
-                Letter::Push(push) => push.write(&mut self.output),
+                Letter::Push(push) => {
+                    push.write(&mut self.output, !self.client.subscriptions.is_empty())
+                }
                 Letter::Served(reply) => {
                     self.output.raw(&reply);
                     self.waiter = None;

@@ -22,7 +22,7 @@ use crate::client::Client;
 use crate::command::{self, Args, Command, Context, Error, Outcome, Run};
 use crate::output::{Mark, Output};
 use crate::scripting::rejoin_workers;
-use crate::server::Server;
+use crate::server::{Author, Server};
 
 const COMMANDS_PER_HOLD: usize = 256;
 
@@ -160,6 +160,7 @@ impl<'s> Executor<'s> {
     fn run_next(&mut self, locked: &mut Locked<'_>) -> Result<(), Pause> {
         self.collect_mail();
         let Some(command) = self.admit_next() else {
+            self.client.end_request("");
             self.next += 1;
             return Ok(());
         };
@@ -185,12 +186,13 @@ impl<'s> Executor<'s> {
 
     #[inline]
     fn committed(&mut self, locked: &mut Locked<'_>, command: &'static Command, mark: Mark) {
+        let mut author = Author { client: Some(self.client.id()), notified: 0 };
         if self.output.block.is_some() {
             self.start_waiting(locked, command, mark);
         } else if !self.client.outbox.is_empty() {
-            self.post_outbox(locked);
+            author.notified = self.post_outbox(locked);
         }
-        self.server.after_commit(locked);
+        self.server.after_commit(locked, author);
     }
 
     /// Moves on to the next request, unless this one has to run again.
@@ -211,6 +213,7 @@ impl<'s> Executor<'s> {
             }
         }
         self.session.end_command();
+        self.client.end_request(command.name);
         self.next += 1;
         if self.is_blocked() { Err(Pause::Block) } else { Ok(()) }
     }

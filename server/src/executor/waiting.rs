@@ -41,9 +41,9 @@ impl Executor<'_> {
     ) {
         let Some(block) = self.output.block.take() else { return };
         self.output.truncate(mark);
-        let (request, mailbox) = (self.requests.get(self.next), self.client.mailbox.clone());
+        let (request, client) = (self.requests.get(self.next), &self.client);
         let waiter =
-            Waiter::new(command, request, *block, self.session.db, self.output.protocol, mailbox);
+            Waiter::new(command, request, *block, self.session.db, self.output.protocol, client);
         self.waiter = Some(self.server.waiters.join(locked, waiter));
     }
 

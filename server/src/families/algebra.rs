@@ -72,7 +72,7 @@ fn list(txn: &mut Txn<'_>, keys: Args<'_>, out: &mut Output, operation: Operatio
 
 fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
     let (target, algebra) = (args.bytes()?, Algebra::open(txn, operation, args, false)?);
-    let (mut target, mut result) = (txn.open(target)?, SetBuilder::new(txn));
+    let (mut target, mut result) = (txn.open_target(txn.db(), target)?, SetBuilder::new(txn));
     algebra.run(txn, |txn, member, _| result.add(txn, member))?;
     out.integer(result.store(txn, &mut target)?);
     Ok(())
@@ -180,7 +180,7 @@ fn store_scored(
     operation: Operation,
 ) -> Outcome {
     let (target, (algebra, _)) = (args.bytes()?, parse_scored(txn, args, operation)?);
-    let mut target = txn.open(target)?;
+    let mut target = txn.open_target(txn.db(), target)?;
     out.integer(gather(txn, algebra)?.1.store(txn, &mut target)?);
     Ok(())
 }

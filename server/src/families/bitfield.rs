@@ -153,10 +153,12 @@ fn access_of_bitfield(request: Request<'_>) -> Access {
 
 fn bitfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, may_write: bool) -> Outcome {
     let (key, steps) = (args.bytes()?, parse(args)?);
-    if !may_write && steps.iter().any(|(_, write)| write.is_some()) {
+    if steps.iter().all(|(_, write)| write.is_none()) {
+        txn.note_misses();
+    } else if !may_write {
         return Err("ERR BITFIELD_RO only supports the GET subcommand".into());
     }
-    let mut text = txn.text(key)?;
+    let (mut text, mut has_stored) = (txn.text(key)?, false);
     txn.spend(steps.len() as u64)?;
     text.prefetch_chunks(txn, steps.iter().map(|(field, _)| field.offset / 8))?;
     out.array(steps.len() as u64);
@@ -165,10 +167,14 @@ fn bitfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, may_write: 
             Some(write) => write.apply(txn, &mut text, field)?,
             None => Some(field.decode(text.bits(txn, field.bits())?)),
         };
+        has_stored |= write.and(reply).is_some();
         match reply {
             Some(number) => out.integer(number),
             None => out.null(),
         }
+    }
+    if has_stored {
+        txn.also("setbit");
     }
     Ok(())
 }

@@ -100,6 +100,9 @@ fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -
     let new = unit.deadline(amount, txn.now()).filter(|deadline| *deadline <= DEADLINE_MAX);
     let new = new.ok_or_else(|| invalid_time(args.command))? as Millis;
     let (condition, fields) = condition_and_fields(args)?;
+    if new <= txn.now() {
+        txn.act_as("hdel");
+    }
     hash.prefetch(txn, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {

@@ -99,7 +99,7 @@ fn pfcount(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn pfmerge(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let union = union(txn, args.clone())?;
-    let text = txn.text(args.bytes()?)?;
+    let text = Text::of(txn.open_target(txn.db(), args.bytes()?)?)?;
     update(txn, text, |txn, sketch| {
         sketch.absorb(&union)?;
         spend(txn, sketch, 1)

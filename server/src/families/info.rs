@@ -65,6 +65,7 @@ fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
     report.field("connected_clients", server.clients.lock().len());
     report.field("maxclients", server.settings().maxclients);
     report.field("blocked_clients", server.waiters.count());
+    report.field("tracking_clients", server.tracking.totals().clients);
 }
 
 fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
@@ -96,6 +97,10 @@ fn stats(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("pubsub_channels", server.channels.count(Topic::Channel));
     report.field("pubsub_patterns", server.channels.count(Topic::Pattern));
     report.field("pubsubshard_channels", server.channels.count(Topic::Shard));
+    let tracked = server.tracking.totals();
+    report.field("tracking_total_keys", tracked.keys);
+    report.field("tracking_total_items", tracked.items);
+    report.field("tracking_total_prefixes", tracked.prefixes);
 }
 
 fn replication(_: &mut Context<'_, '_>, report: &mut Report) {

@@ -120,7 +120,7 @@ fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if db == txn.db() && source == target {
         return Err(SAME_OBJECT);
     }
-    let (source, mut target) = (txn.open(source)?, txn.open_in(db, target)?);
+    let (source, mut target) = (txn.open(source)?, txn.open_target(db, target)?);
     let copies = source.exists() && (replaces || !target.exists());
     out.flag(copies);
     if copies {

@@ -64,6 +64,10 @@ pub(super) fn end(args: &mut Args<'_>) -> Outcome<End> {
     }
 }
 
+fn popping(end: End) -> &'static str {
+    if end == Front { "lpop" } else { "rpop" }
+}
+
 /// The rank that an index names, if any. A negative one counts from the end.
 fn rank(index: i64, len: u64) -> Option<u64> {
     let rank = if index < 0 { len.checked_add_signed(index)? } else { index as u64 };
@@ -127,6 +131,7 @@ fn pop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, end: End) -> Out
 }
 
 fn pop_many(txn: &mut Txn<'_>, list: &mut List, end: End, count: u64, out: &mut Output) -> Outcome {
+    txn.act_as(popping(end));
     let ranks = list.ranks_at(end, count);
     reply_with(txn, list, ranks.clone(), end.inward(), out)?;
     Ok(list.remove_range(txn, ranks)?)
@@ -187,14 +192,19 @@ pub(super) fn move_element(
     if source.is_empty() {
         return Ok(false);
     }
+    txn.act_as(if to == Front { "lpush" } else { "rpush" });
     if source_key == target_key {
         let element = copy(&source.get(txn, source.ranks_at(from, 1).start)?);
         // Pushing comes first, or rotating the only element would delete the key on the way.
         source.push(txn, to, &element)?;
         source.pop(txn, from, |element| out.bulk(element))?;
+        txn.also(popping(from));
         return Ok(true);
     }
     let mut target = txn.list(target_key)?;
+    // Redis tells of the push first.
+    target.begin_writing(txn)?;
+    txn.act_as(popping(from));
     let element = source.pop(txn, from, copy)?.unwrap_or_default();
     target.push(txn, to, &element)?;
     out.bulk(element);

@@ -30,6 +30,7 @@ mod sort;
 mod sorted_set;
 mod stream;
 mod string;
+mod tracking;
 mod transaction;
 
 use crate::command::Family;
@@ -76,7 +77,11 @@ pub static FAMILIES: &[Family] = &[
         title: "Scripts and functions",
         commands: &[script::COMMANDS, function::COMMANDS],
     },
-    Family { name: "connection", title: "Connection", commands: &[connection::COMMANDS] },
+    Family {
+        name: "connection",
+        title: "Connection",
+        commands: &[connection::COMMANDS, tracking::COMMANDS],
+    },
     Family {
         name: "server",
         title: "Server",

@@ -92,14 +92,14 @@ fn confirm(
 }
 
 fn publish(
-    Context { server, client, .. }: &mut Context<'_, '_>,
+    Context { server, client, txn }: &mut Context<'_, '_>,
     topic: Topic,
     mut args: Args<'_>,
     out: &mut Output,
 ) -> Outcome {
     let before = client.outbox.len();
     server.channels.publish(topic, args.bytes()?, args.bytes()?, |mailbox, push| {
-        client.outbox.push((mailbox.clone(), push));
+        client.outbox.push((mailbox.clone(), push, txn.changes().len()));
     });
     out.integer(client.outbox.len() - before);
     Ok(())

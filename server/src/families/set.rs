@@ -67,8 +67,10 @@ fn smove(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         return Ok(());
     }
     let mut target = txn.set(to)?;
+    txn.act_as("srem");
     let is_moved = source.remove(txn, member)?;
     if is_moved {
+        txn.act_as("sadd");
         target.add(txn, member)?;
     }
     out.flag(is_moved);

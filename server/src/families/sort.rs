@@ -341,7 +341,7 @@ fn sort(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             out.check()
         });
     };
-    let mut target = txn.open(target_key)?;
+    let mut target = txn.open_target(txn.db(), target_key)?;
     sort.old_target = Some(target.clone());
     target.delete(txn)?;
     let mut list = List::of(target)?;

@@ -156,6 +156,9 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         Some(Lifetime::Timed(unit, amount)) => Some(deadline(txn, unit, amount, args.command)?),
         _ => None,
     };
+    if returns_old {
+        txn.note_misses();
+    }
     let mut entry = txn.open(key)?;
     let is_allowed = must_exist.is_none_or(|must_exist| must_exist == entry.exists());
     match (returns_old, is_allowed) {
@@ -168,6 +171,9 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     } else if is_allowed {
         let deadline = if let Some(Lifetime::Flag) = lifetime { entry.deadline() } else { given };
         Text::set(txn, entry, value, deadline)?;
+        if given.is_some() {
+            txn.also("expire");
+        }
     }
     Ok(())
 }
@@ -186,6 +192,7 @@ fn setex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) ->
     let deadline = deadline(txn, unit, args.bytes()?, args.command)?;
     let entry = txn.open(key)?;
     Text::set(txn, entry, args.bytes()?, Some(deadline))?;
+    txn.also("expire");
     out.ok();
     Ok(())
 }
@@ -213,9 +220,13 @@ fn getex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     match lifetime.filter(|_| entry.exists()) {
         Some(Lifetime::Timed(unit, amount)) => {
             let deadline = deadline(txn, unit, amount, args.command)?;
+            txn.act_as("expire");
             expiry::expire_at(txn, &mut entry, deadline as i64)
         }
-        Some(Lifetime::Flag) if entry.deadline().is_some() => Ok(entry.set_deadline(txn, None)?),
+        Some(Lifetime::Flag) if entry.deadline().is_some() => {
+            txn.act_as("persist");
+            Ok(entry.set_deadline(txn, None)?)
+        }
         _ => Ok(()),
     }
 }

@@ -10,6 +10,7 @@ use thermocline_proto::number::parse_i64;
 
 use super::BindAddress;
 use super::machine::{MAXMEMORY_MIN, default_maxmemory};
+use crate::notifications::Classes;
 
 pub(super) trait Format<T> {
     /// Whether the text may be several words, separated by blanks.
@@ -146,6 +147,20 @@ impl Format<u64> for Budget {
 
     fn print(&self, bytes: &u64) -> String {
         bytes.to_string()
+    }
+}
+
+/// The letters of `notify-keyspace-events`.
+pub(super) struct EventClasses;
+
+impl Format<Classes> for EventClasses {
+    fn parse(&self, text: &[u8]) -> Result<Classes, String> {
+        Classes::parse(text)
+            .ok_or_else(|| "Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".to_owned())
+    }
+
+    fn print(&self, classes: &Classes) -> String {
+        classes.to_string()
     }
 }
 

@@ -12,6 +12,7 @@ use super::setting::{Access, Setting, Value};
 use super::{
     BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
 };
+use crate::notifications::Classes;
 use crate::scripting::MEMORY_LIMIT_MAX;
 
 /// Directives that add up rather than override, and that only a file or an option may give. Their
@@ -150,6 +151,11 @@ settings! {
     "busy-reply-threshold" | "lua-time-limit" => busy_reply_threshold: u64 = 5000, Changeable, COUNT;
     /// 0 means derived from `maxmemory`.
     "lua-memory-limit" => lua_memory_limit: usize = 0, Changeable, Size(0..=MEMORY_LIMIT_MAX as i64);
+
+    "notify-keyspace-events" =>
+        notify_keyspace_events: Classes = Classes::empty(), Changeable, EventClasses;
+    /// 0 means no limit.
+    "tracking-table-max-keys" => tracking_table_max_keys: usize = 1_000_000, Changeable, COUNT;
 
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
         hash_max_listpack_entries: usize = 512, Changeable, COUNT;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::notes::Notes;
 use super::workspace::Workspace;
 use super::{Access, Txn};
 use crate::error::{Failure, Result, Stop};
@@ -47,6 +48,7 @@ impl Store {
             rng,
             work_done: 0,
             work_max: usize::MAX,
+            notes: Notes::default(),
         };
         let result = body(&mut txn).and_then(|value| {
             workspace.prepare(self).map_err(Stop::from)?;

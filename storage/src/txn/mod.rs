@@ -8,11 +8,13 @@
 //! - *Detached*, off the lock, with its keys claimed and its writes private until it commits.
 
 mod detached;
+mod notes;
 mod scan;
 mod workspace;
 
 use std::ops::Range;
 
+use self::notes::Notes;
 use self::workspace::Workspace;
 use crate::changes::{Cause, Changes};
 use crate::error::{Result, Stop};
@@ -40,6 +42,7 @@ pub struct Txn<'a> {
     rng: fastrand::Rng,
     work_done: usize,
     work_max: usize,
+    notes: Notes,
 }
 
 enum Access<'a> {
@@ -72,7 +75,7 @@ impl<'a> Txn<'a> {
         let (start, first_new_id) = (state.savepoint(), state.catalog.next_id);
         let (rng, work_max) = (fastrand::Rng::with_seed(session.seed), state.options.inline_work);
         let access = Access::Locked(Hold { state, start, first_new_id, is_alone: false });
-        Self { store, access, session, now, rng, work_done: 0, work_max }
+        Self { store, access, session, now, rng, work_done: 0, work_max, notes: Notes::default() }
     }
 
     /// The time at which the transaction began. It stands still, so no key expires midway.

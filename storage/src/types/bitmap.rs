@@ -133,7 +133,7 @@ impl Txn<'_> {
                 old_target = Some(text);
             }
         }
-        let mut entry = self.open(target)?;
+        let mut entry = self.open_target(self.db(), target)?;
         if len == 0 {
             return entry.delete(self).map(|_| 0);
         }

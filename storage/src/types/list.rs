@@ -75,6 +75,12 @@ impl List {
         self.insert(txn, if end == End::Front { 0 } else { self.len() }, element)
     }
 
+    /// Lists the key as written now, ahead of another key that has to be written first.
+    #[inline]
+    pub fn begin_writing(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.entry.record(txn)
+    }
+
     /// For pushing many elements.
     pub fn writer(&mut self, end: End) -> ListWriter<'_> {
         ListWriter { list: self, items: ITEMS.pusher(end) }

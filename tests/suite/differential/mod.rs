@@ -5,6 +5,7 @@
 mod dataset;
 mod draft;
 mod families;
+mod notifications;
 mod pair;
 mod rules;
 

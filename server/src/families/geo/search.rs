@@ -277,7 +277,7 @@ fn search(
             query.run(txn, &set, |_, place| query.reply(place, out))
         });
     };
-    let (mut target, mut result) = (txn.open(target)?, SortedSetBuilder::new(txn));
+    let (mut target, mut result) = (txn.open_target(txn.db(), target)?, SortedSetBuilder::new(txn));
     query.run(txn, &set, |txn, place| {
         let score = if query.stores_distance { place.distance } else { place.score };
         Ok(result.add(txn, place.member, score)?)

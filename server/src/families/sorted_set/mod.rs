@@ -149,6 +149,9 @@ fn zadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, options) = (args.bytes()?, AddOptions::parse(&mut args));
     let pairs = args.pairs().filter(|pairs| pairs.len() > 0).ok_or(Error::SYNTAX)?;
     options.check(pairs.len())?;
+    if options.increments {
+        txn.act_as("zincrby");
+    }
     // A bad score outranks a wrong type. Otherwise the loop finds it, and is rolled back.
     let mut set = txn.sorted_set(key).or_else(|stop| {
         if let Stop::WrongType = stop {

@@ -38,6 +38,7 @@ fn take(
 ) -> Outcome {
     let ranks = if direction == Forward { 0..count } else { set.len() - count..set.len() };
     txn.expect_work(count)?;
+    txn.act_as(if direction == Forward { "zpopmin" } else { "zpopmax" });
     listing.members(txn, out, set.members(ranks.clone(), direction))?;
     Ok(set.remove_range(txn, ranks)?)
 }

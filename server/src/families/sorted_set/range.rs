@@ -172,7 +172,7 @@ fn list(
 
 fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (target, key, query) = (args.bytes()?, args.bytes()?, Query::parse(args, None)?);
-    let (set, mut target) = (txn.sorted_set(key)?, txn.open(target)?);
+    let (set, mut target) = (txn.sorted_set(key)?, txn.open_target(txn.db(), target)?);
     let ranks = query.ranks(txn, &set)?;
     txn.expect_work(ranks.end - ranks.start)?;
     let (mut members, mut result) = (set.members(ranks, Forward), SortedSetBuilder::new(txn));

@@ -127,8 +127,10 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     }
     id::reply(out, id);
     stream.append(txn, id, fields)?;
-    if let Some(threshold) = trim.threshold {
-        stream.trim(txn, threshold, precision)?;
+    if let Some(threshold) = trim.threshold
+        && stream.trim(txn, threshold, precision)? > 0
+    {
+        txn.also("xtrim");
     }
     Ok(())
 }

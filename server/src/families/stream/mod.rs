@@ -57,14 +57,6 @@ fn reply_entries(
     stream.each_entry(txn, ranks, direction, |entry| reply_entry(out, entry))
 }
 
-/// An error that quotes two arguments.
-fn quoting_both([before, between, after]: [&str; 3], first: &[u8], second: &[u8]) -> Error {
-    match (Error::quoting(before, first, between), Error::quoting("", second, after)) {
-        (Error::Reply(start), Error::Reply(end)) => Error::Reply([start, end].concat().into()),
-        (error, _) => error,
-    }
-}
-
 /// Fails in the same way if the key or the group is missing. `context` ends that error.
 fn open_group(
     txn: &mut Txn<'_>,
@@ -75,7 +67,7 @@ fn open_group(
     let stream = txn.stream(key)?;
     let group = stream.group(txn, name)?.ok_or_else(|| {
         let texts = ["NOGROUP No such key '", "' or consumer group '", &format!("'{context}")];
-        quoting_both(texts, key, name)
+        Error::quoting_both(texts, key, name)
     })?;
     Ok((stream, group))
 }
@@ -83,7 +75,7 @@ fn open_group(
 /// For the subcommands, which have their own error for a missing key.
 fn existing_group(txn: &mut Txn<'_>, stream: &Stream, key: &[u8], name: &[u8]) -> Outcome<Group> {
     let texts = ["NOGROUP No such consumer group '", "' for key name '", "'"];
-    stream.group(txn, name)?.ok_or_else(|| quoting_both(texts, name, key))
+    stream.group(txn, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))
 }
 
 /// Lets the consumer called `name` ask for entries, creating it if need be. `serve` tells whether
@@ -96,7 +88,11 @@ fn as_consumer(
 ) -> Outcome {
     let mut consumer = match stream.consumer(txn, group, name)? {
         Some(consumer) => consumer,
-        None => stream.create_consumer(txn, group, name)?,
+        None => {
+            let consumer = stream.create_consumer(txn, group, name)?;
+            txn.also("xgroup|createconsumer");
+            consumer
+        }
     };
     let before = (consumer.seen_at, consumer.active_at);
     consumer.seen_at = txn.now();
