@@ -49,7 +49,7 @@ type Subscribers = BTreeMap<u64, Arc<Mailbox>>;
 pub struct Channels(Mutex<[HashMap<Box<[u8]>, Subscribers>; 3]>);
 
 /// Unlike in `KEYS`, not even `*` matches an empty name.
-fn matches(pattern: &[u8], channel: &[u8]) -> bool {
+pub fn matches(pattern: &[u8], channel: &[u8]) -> bool {
     if channel.is_empty() { pattern.is_empty() } else { glob::matches(pattern, channel) }
 }
 
@@ -108,6 +108,15 @@ impl Channels {
                 if matches(pattern, channel) {
                     send_all(subscribers, &[b"pmessage", pattern, channel, message]);
                 }
+            }
+        }
+    }
+
+    pub fn each_subscription(&self, mut visit: impl FnMut(Topic, &[u8], &Arc<Mailbox>)) {
+        let all = self.0.lock();
+        for topic in [Topic::Channel, Topic::Pattern, Topic::Shard] {
+            for (name, subscribers) in &all[topic as usize] {
+                subscribers.values().for_each(|mailbox| visit(topic, name, mailbox));
             }
         }
     }

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
+use crate::acl::Account;
 use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
-use crate::mailbox::{Mailbox, Push};
+use crate::mailbox::{Letter, Mailbox};
 use crate::server::Server;
 use crate::tracking::Caching;
 use crate::watches::Watched;
 
 pub struct Client {
     pub mailbox: Arc<Mailbox>,
+    /// The same as the mailbox's, but read without a lock.
+    pub account: Arc<Account>,
     pub name: Option<Vec<u8>>,
     /// No further request is run, and the connection closes once its replies are sent.
     pub is_closing: bool,
@@ -21,7 +24,7 @@ pub struct Client {
     pub caching: Caching,
     /// What the current command has published. It is posted when that commits. Each message has
     /// the length that the list of changes had, to keep its place among the notifications.
-    pub outbox: Vec<(Arc<Mailbox>, Push, usize)>,
+    pub outbox: Vec<(Arc<Mailbox>, Letter, usize)>,
     /// Present while commands run inside another.
     pub undo: Option<Vec<Undo>>,
 }
@@ -29,6 +32,7 @@ pub struct Client {
 impl Client {
     pub fn new(mailbox: Arc<Mailbox>) -> Self {
         Self {
+            account: mailbox.account(),
             mailbox,
             name: None,
             is_closing: false,
@@ -43,6 +47,12 @@ impl Client {
 
     pub fn id(&self) -> u64 {
         self.mailbox.id
+    }
+
+    /// Returns the account that the client had.
+    pub fn log_in(&mut self, account: Arc<Account>) -> Arc<Account> {
+        self.mailbox.set_account(account.clone());
+        std::mem::replace(&mut self.account, account)
     }
 
     /// Whether the current command runs inside another, such as `EXEC`.

@@ -6,12 +6,14 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use thermocline_proto::reply::ReplyWriter;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::task::coop::consume_budget;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
+use crate::acl;
 use crate::client::Client;
 use crate::endpoints::Endpoints;
 use crate::executor::Executor;
@@ -21,6 +23,11 @@ use crate::server::Server;
 
 /// A blocked client is read, to notice that it has gone, until it has sent this much more.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
+
+/// An unauthenticated client with more unsent replies is not served until it reads them, and is
+/// dropped if that takes too long.
+const STRANGER_OUTPUT_MAX: u64 = 1 << 10;
+const STRANGER_PATIENCE: Duration = Duration::from_secs(2);
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
@@ -35,9 +42,16 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
         "accepted"
     );
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-    let client = Client::new(Arc::new(Mailbox::new(id, endpoints, waker)));
+    let is_admitted = server.acl.admits(&endpoints, &server.settings());
+    let client =
+        Client::new(Arc::new(Mailbox::new(id, endpoints, server.acl.first_account(), waker)));
     let (executor, limits) = (Executor::new(server, client), Limits::new(server));
     let mut connection = Connection { executor, limits, stream };
+    if !is_admitted {
+        server.counters.connections_rejected.fetch_add(1, Relaxed);
+        connection.executor.output.error(acl::PROTECTED_MODE_REFUSAL);
+        connection.executor.client.is_closing = true;
+    }
     if let Err(error) = connection.run().await {
         tracing::debug!(client = id, "connection lost: {error}");
     }
@@ -54,6 +68,8 @@ impl<S: Stream> Connection<'_, S> {
     async fn run(&mut self) -> io::Result<()> {
         while !self.executor.client.is_closing {
             self.limits.apply_to(&mut self.executor.requests);
+            let was_stranger = self.is_stranger();
+            self.executor.requests.set_authenticated(!was_stranger);
             let parsed = self.executor.requests.parse();
             let parsed_bytes = self.executor.requests.buffered_bytes();
             while self.executor.has_work() {
@@ -66,8 +82,15 @@ impl<S: Stream> Connection<'_, S> {
                     poll_fn(|cx| self.poll_make_room(cx)).await?;
                 }
             }
-            let has_more_input = self.executor.requests.buffered_bytes() > parsed_bytes;
+            let has_more_input = self.executor.requests.buffered_bytes() > parsed_bytes
+                || (was_stranger && !self.executor.requests.is_empty());
             self.executor.clear();
+            if was_stranger
+                && self.is_stranger()
+                && self.executor.output.unsent_len() > STRANGER_OUTPUT_MAX
+            {
+                timeout(STRANGER_PATIENCE, poll_fn(|cx| self.poll_send(cx))).await??;
+            }
             if let Err(error) = parsed
                 && !std::mem::replace(&mut self.executor.client.is_closing, true)
             {
@@ -87,9 +110,14 @@ impl<S: Stream> Connection<'_, S> {
         .await
     }
 
+    #[inline]
+    fn is_stranger(&self) -> bool {
+        self.executor.server.acl.is_stranger(&self.executor.client.account)
+    }
+
     /// Never waits for the client to read, since others may be waiting for its turn to end.
     async fn wait_until_served(&mut self, input_max: usize) -> io::Result<()> {
-        while self.executor.is_blocked() {
+        while self.executor.is_blocked() && !self.executor.client.is_closing {
             let deadline = self.executor.deadline();
             let event = poll_fn(|cx| self.poll_event(cx, input_max));
             let event = match deadline {

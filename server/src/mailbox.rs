@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
 use thermocline_storage::Position;
 
+use crate::acl::Account;
 use crate::endpoints::Endpoints;
 
 /// The pushes that may wait in memory for a client's task, whatever its output limit.
@@ -96,6 +97,8 @@ pub enum Letter {
     Served(Vec<u8>),
     /// This key is reserved for the blocked client, which must run its command itself.
     Turn(Box<[u8]>),
+    /// The client may run and hear nothing more.
+    Close,
 }
 
 #[derive(Default)]
@@ -112,6 +115,7 @@ pub struct Mail {
 pub struct Mailbox {
     pub id: u64,
     pub endpoints: Endpoints,
+    account: Mutex<Arc<Account>>,
     mail: Mutex<Mail>,
     has_mail: AtomicBool,
     /// Wakes the connection's task.
@@ -119,8 +123,15 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(id: u64, endpoints: Endpoints, waker: Waker) -> Self {
-        Self { id, endpoints, mail: Mutex::default(), has_mail: AtomicBool::new(false), waker }
+    pub fn new(id: u64, endpoints: Endpoints, account: Arc<Account>, waker: Waker) -> Self {
+        Self {
+            id,
+            endpoints,
+            account: account.into(),
+            mail: Mutex::default(),
+            has_mail: AtomicBool::new(false),
+            waker,
+        }
     }
 
     #[inline]
@@ -143,6 +154,14 @@ impl Mailbox {
         if !self.has_mail.swap(true, Release) {
             self.waker.wake_by_ref();
         }
+    }
+
+    pub fn account(&self) -> Arc<Account> {
+        self.account.lock().clone()
+    }
+
+    pub fn set_account(&self, account: Arc<Account>) {
+        *self.account.lock() = account;
     }
 
     pub fn wake(&self) {

@@ -10,6 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn};
 use tokio::sync::{Notify, Semaphore};
 
+use crate::acl::Acl;
 use crate::blocking::Waiters;
 use crate::channels::Channels;
 use crate::limits::Clock;
@@ -32,6 +33,7 @@ pub struct Server {
     settings_version: AtomicU64,
     logging: Logging,
     pub tls: Tls,
+    pub acl: Acl,
     /// The open connections, those in a TLS handshake included.
     pub seats_taken: AtomicU64,
     pub clock: Clock,
@@ -71,6 +73,7 @@ impl Server {
         store: Arc<Store>,
         settings: Settings,
         logging: Logging,
+        acl: Acl,
         port: u16,
     ) -> std::io::Result<Self> {
         Ok(Self {
@@ -85,6 +88,7 @@ impl Server {
             settings_version: AtomicU64::new(0),
             logging,
             tls: Tls::default(),
+            acl,
             seats_taken: AtomicU64::new(0),
             clock: Clock::default(),
             resident_size: ResidentSize::open()?,

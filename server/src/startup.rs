@@ -11,6 +11,7 @@ use thermocline_storage::Store;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::acl::{self, Acl};
 use crate::logging::Logging;
 use crate::memory::{self, Governor};
 use crate::server::{Author, Server, store_options};
@@ -27,9 +28,11 @@ const EXPIRY_TICK: Duration = Duration::from_millis(25);
 pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     command::install_names(&settings)?;
     let tls = tls::load(&settings)?;
+    let acl = Acl::new(acl::file::configured_users(&settings)?);
     let logging = Logging::start(&settings)?;
     let mut service = Service::start(&settings)?;
     settings.warn_of_unused(&Settings::default());
+    acl::file::warn_if_password_is_overridden(&acl, &settings);
     fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
     let (mut terminate, mut interrupt, listeners) = runtime.block_on(async {
@@ -45,7 +48,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let store = Store::open(&path, settings.databases, store_options(&settings))?;
     let maxmemory = settings.maxmemory;
     let server =
-        Arc::new(Server::new(store, settings, logging, port).context("cannot read /proc")?);
+        Arc::new(Server::new(store, settings, logging, acl, port).context("cannot read /proc")?);
     server.tls.replace(tls);
     scripting::load_libraries(&server);
     let opened_ms = opening.elapsed().as_millis();

@@ -1,5 +1,6 @@
 //! Tests of the `thermocline` binary, from outside. `tests/README.md` says how to extend them.
 
+mod access;
 mod algebra;
 mod blocking;
 mod crash;

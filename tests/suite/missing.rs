@@ -5,12 +5,9 @@ use anyhow::Result;
 use thermocline_tests::{Program, Server};
 
 const COMMANDS: &str = "
-    ACL
 ";
 
 const SETTINGS: &str = "
-    requirepass protected-mode aclfile acllog-max-len acl-pubsub-default
-
     slowlog-log-slower-than slowlog-max-len slowlog-entry-max-argc slowlog-entry-max-string-len
     latency-monitor-threshold latency-tracking latency-tracking-info-percentiles
 ";

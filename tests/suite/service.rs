@@ -186,3 +186,44 @@ fn what_cannot_work_stops_the_start() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_rewrite_saves_the_users() -> Result<()> {
+    let home =
+        Home::with("USER al on \">open sesame\" +ping\r\nuser bo on\r\nuser cy\r\n# end\r\n")?;
+    let mut process = home.spawn()?;
+    for line in ["ACL DELUSER bo", "ACL SETUSER cy on", "ACL SETUSER di \"~it's\" (+get)"] {
+        assert!(!home.run(line)?.starts_with('-'), "{line}");
+    }
+    assert_eq!(home.run("CONFIG REWRITE")?, "+OK");
+    let expected = [
+        "USER al on \">open sesame\" +ping",
+        "user cy on sanitize-payload resetchannels -@all",
+        "# end",
+    ];
+    let text = home.read("redis.conf")?;
+    assert!(text.starts_with(&expected.join("\r\n")) && text.contains("\nuser di "), "{text}");
+    let users = home.run("ACL LIST")?;
+    process.signal(Signal::TERM)?;
+    process.wait()?;
+    let _process = home.spawn()?;
+    assert_eq!(home.run("ACL LIST")?, users);
+    assert_eq!(home.run("AUTH al \"open sesame\"")?, "+OK");
+    Ok(())
+}
+
+#[test]
+fn bad_users_stop_start_up() -> Result<()> {
+    for (configuration, message) in [
+        ("\nuser al >open sesame", "redis.conf:2: rule 2: Syntax error"),
+        ("user al\nuser al >sesame", "redis.conf:2: Duplicate user 'al'"),
+        ("user al >sesame\naclfile users.acl", "redis.conf:1: users belong either in aclfile or"),
+        ("aclfile users.acl", "users.acl: No such file"),
+    ] {
+        let home = Home::with(configuration)?;
+        assert!(!home.spawn()?.wait()?.success());
+        let output = home.output();
+        assert!(output.contains(message) && !output.contains("sesame"), "{output}");
+    }
+    Ok(())
+}

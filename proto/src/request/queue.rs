@@ -20,7 +20,7 @@ const LINE_BYTES_MAX: usize = 64 << 10;
 const BULK_BYTES_MAX: usize = 512 << 20;
 const REQUEST_BYTES_MAX: usize = 1 << 30;
 const ARGUMENTS_MAX: i64 = i32::MAX as i64;
-const UNAUTHENTICATED_BULK_BYTES_MAX: usize = 16 << 10;
+const UNAUTHENTICATED_REQUEST_BYTES_MAX: usize = 4 << 10;
 const UNAUTHENTICATED_ARGUMENTS_MAX: i64 = 10;
 
 const READ_BYTES_MIN: usize = 16 << 10;
@@ -77,6 +77,11 @@ impl RequestQueue {
     /// The buffer, with spare capacity to read into. The caller may only append.
     pub fn input(&mut self) -> &mut Vec<u8> {
         let held = self.buffer.len();
+        if !self.authenticated {
+            self.buffer
+                .reserve_exact(UNAUTHENTICATED_REQUEST_BYTES_MAX.saturating_sub(held).max(1));
+            return &mut self.buffer;
+        }
         // Slack of a quarter keeps the tail of a split request from forcing a reallocation.
         if self.buffer.capacity() - held < self.read_bytes / 4 * 3 {
             let growth = match self.state {
@@ -95,9 +100,12 @@ impl RequestQueue {
 
     /// Parses every complete request in the buffer. Those before an error stay available.
     ///
-    /// An error repeats on later calls, unless it came from a limit for unauthenticated clients and
-    /// that is lifted: a pipeline may hold `AUTH` and then a large request.
+    /// An unauthenticated client's are parsed one at a time, since each may be the `AUTH` that lifts
+    /// the limits for the next.
     pub fn parse(&mut self) -> Result<(), ProtocolError> {
+        if !self.authenticated {
+            return self.parse_unauthenticated();
+        }
         if !self.buffer.is_empty() && self.buffer.len() == self.buffer.capacity() {
             self.read_bytes = (self.read_bytes * 2).min(READ_BYTES_MAX);
         }
@@ -109,6 +117,15 @@ impl RequestQueue {
     #[inline]
     pub fn set_limits(&mut self, bulk_bytes: usize, request_bytes: usize) {
         (self.bulk_bytes_max, self.request_bytes_max) = (bulk_bytes, request_bytes);
+    }
+
+    fn parse_unauthenticated(&mut self) -> Result<(), ProtocolError> {
+        while self.is_empty() && self.parse_request()? {}
+        let partial_bytes = self.buffer.len() - self.partial_start;
+        if self.is_empty() && partial_bytes >= UNAUTHENTICATED_REQUEST_BYTES_MAX {
+            return Err(ProtocolError::UnauthenticatedLength);
+        }
+        Ok(())
     }
 
     /// The number of parsed requests. None of them is empty.
@@ -155,7 +172,8 @@ impl RequestQueue {
         }
     }
 
-    /// Until a client is authenticated, it may send only 10 arguments of 16 KB.
+    /// Until a client is authenticated, it may send only 10 arguments, and 4 KB in a request.
+    #[inline]
     pub fn set_authenticated(&mut self, authenticated: bool) {
         self.authenticated = authenticated;
     }
@@ -216,13 +234,21 @@ impl RequestQueue {
             return Ok(false);
         };
         let start = self.cursor;
+        let words_max =
+            if self.authenticated { ARGUMENTS_MAX } else { UNAUTHENTICATED_ARGUMENTS_MAX };
+        let mut count = 0;
         let split = words::split_in_place(&mut self.buffer[start..end], |word| {
-            self.spans.push(start + word.start..start + word.end);
+            count += 1;
+            if count <= words_max {
+                self.spans.push(start + word.start..start + word.end);
+            }
         });
-        if split.is_err() {
+        if split.is_err() || count > words_max {
+            let error = split
+                .map_or(ProtocolError::UnbalancedQuotes, |()| ProtocolError::UnauthenticatedCount);
             // The line is half decoded, so reading it again could find a different request.
-            self.state = State::Failed(ProtocolError::UnbalancedQuotes);
-            return Err(ProtocolError::UnbalancedQuotes);
+            self.state = State::Failed(error);
+            return Err(error);
         }
         self.advance_to(end + 1);
         self.finish_request();
@@ -258,7 +284,9 @@ impl RequestQueue {
             .and_then(|length| usize::try_from(length).ok())
             .filter(|&length| length <= self.bulk_bytes_max)
             .ok_or(ProtocolError::InvalidLength)?;
-        if !self.authenticated && length > UNAUTHENTICATED_BULK_BYTES_MAX {
+        if !self.authenticated
+            && next + length + 2 - self.partial_start > UNAUTHENTICATED_REQUEST_BYTES_MAX
+        {
             return Err(ProtocolError::UnauthenticatedLength);
         }
         if next + length - self.partial_start > self.request_bytes_max {

@@ -105,16 +105,20 @@ fn bad_frames_get_redis_errors_after_the_good_requests() {
 #[test]
 fn limits_are_lower_until_authentication() {
     for (input, outcome) in [
-        (format!("*10\r\n{}", bulk(16384).repeat(10)), Ok(())),
+        (format!("*10\r\n{}", bulk(400).repeat(10)), Ok(1)),
         (format!("*11\r\n{}", bulk(1).repeat(11)), Err(ProtocolError::UnauthenticatedCount)),
-        (format!("*1\r\n{}", bulk(16385)), Err(ProtocolError::UnauthenticatedLength)),
+        (format!("*2\r\n{}$3000\r\n", bulk(2000)), Err(ProtocolError::UnauthenticatedLength)),
+        ("a ".repeat(11) + "\n", Err(ProtocolError::UnauthenticatedCount)),
+        ("a".repeat(4096), Err(ProtocolError::UnauthenticatedLength)),
+        ("*".to_owned() + &"0".repeat(4095), Err(ProtocolError::UnauthenticatedLength)),
+        ("\n".repeat(96) + &"a\n".repeat(2000), Ok(1)),
     ] {
         let mut queue = RequestQueue::default();
         queue.set_authenticated(false);
-        queue.release();
-        assert_eq!(feed(&mut queue, input.as_bytes()), outcome);
-        queue.set_authenticated(true);
-        assert_eq!((queue.parse(), queue.len()), (Ok(()), 1));
+        queue.input().extend(input.as_bytes());
+        assert_eq!(queue.parse().map(|()| queue.len()), outcome);
+        queue.clear();
+        assert!(outcome.is_err() || queue.input().capacity() == 4096);
     }
 }
 

@@ -12,7 +12,8 @@ use crate::client::Client;
 use crate::command::{Args, Command, Error, Outcome, Run};
 use crate::mailbox::Mailbox;
 use crate::output::{Mark, Output};
-use crate::{notifications, tracking};
+use crate::server::Server;
+use crate::{acl, notifications, tracking};
 
 pub struct Waiter {
     pub command: &'static Command,
@@ -59,7 +60,13 @@ impl Waiter {
     }
 
     /// Runs the command again, if what `key` now holds concerns it.
-    pub fn attempt(&self, txn: &mut Txn<'_>, key: &[u8], out: &mut Output) -> Outcome<Attempt> {
+    pub fn attempt(
+        &self,
+        server: &Server,
+        txn: &mut Txn<'_>,
+        key: &[u8],
+        out: &mut Output,
+    ) -> Outcome<Attempt> {
         let Run::Data(handler) = self.command.run else { unreachable!("only data commands block") };
         if !self.block.needs_keys {
             // After a flush every awaited key is cold, but need not be read.
@@ -71,6 +78,7 @@ impl Waiter {
                 Some(_) => {}
             }
         }
+        acl::check_blocked(server, &self.mailbox, self.command, self.request.as_request())?;
         notifications::begin(self.command, txn);
         handler(txn, Args::new(self.command, self.request.as_request()), out)?;
         if self.tracks_reads {

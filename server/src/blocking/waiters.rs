@@ -190,7 +190,8 @@ impl Lines {
         (session.db, session.rank, out.protocol) = (waiter.db, waiter.rank, waiter.protocol);
         let mark = out.begin_reply(false);
         // Not held back as a writer: it only moves what another was allowed to write.
-        let outcome = locked.run(&mut session, Intent::Read, |txn| waiter.attempt(txn, key, out));
+        let outcome =
+            locked.run(&mut session, Intent::Read, |txn| waiter.attempt(server, txn, key, out));
         let Ok(attempt) = waiter.conclude(outcome, out, mark) else { return false };
         if attempt.ends_wait() {
             waiter.mailbox.post(Letter::Served(out.take_buffer()), locked.queue_log());

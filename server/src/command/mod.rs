@@ -72,6 +72,8 @@ bitflags::bitflags! {
         const MAY_WRITE = 1 << 25;
         /// Refused to read-only scripts, as a write is.
         const PUBLISHES = 1 << 26;
+        /// Allowed to every client, even before it authenticates.
+        const NO_AUTH = 1 << 27;
     }
 }
 

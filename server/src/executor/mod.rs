@@ -159,6 +159,9 @@ impl<'s> Executor<'s> {
     #[inline]
     fn run_next(&mut self, locked: &mut Locked<'_>) -> Result<(), Pause> {
         self.collect_mail();
+        if self.client.is_closing {
+            return Err(Pause::Break);
+        }
         let Some(command) = self.admit_next() else {
             self.client.end_request("");
             self.next += 1;

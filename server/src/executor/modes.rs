@@ -1,8 +1,10 @@
-//! What becomes of a request after `MULTI`, or while a RESP2 client has subscriptions.
+//! What becomes of a request from a restricted user, after `MULTI`, or while a RESP2 client has
+//! subscriptions.
 
 use thermocline_proto::reply::ReplyWriter;
 
 use super::Executor;
+use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Error, Flags, Outcome};
 
 impl Executor<'_> {
@@ -10,7 +12,11 @@ impl Executor<'_> {
     #[inline]
     pub(super) fn admit_next(&mut self) -> Option<&'static Command> {
         let admitted = match command::resolve(self.requests.get(self.next)) {
-            Ok(command) if self.client.queue.is_none() && self.client.subscriptions.is_empty() => {
+            Ok(command)
+                if self.client.account.is_unrestricted()
+                    && self.client.queue.is_none()
+                    && self.client.subscriptions.is_empty() =>
+            {
                 return Some(command);
             }
             resolved => resolved.and_then(|command| self.admit_in_mode(command)),
@@ -18,7 +24,14 @@ impl Executor<'_> {
         admitted.map_err(|error| self.refuse(error)).ok()?
     }
 
+    pub(super) fn check_access(&mut self, command: &Command) -> Outcome {
+        let occasion =
+            if self.client.queue.is_some() { Occasion::Queueing } else { Occasion::Request };
+        acl::check(self.server, &mut self.client, (command, self.requests.get(self.next)), occasion)
+    }
+
     fn admit_in_mode(&mut self, command: &'static Command) -> Outcome<Option<&'static Command>> {
+        self.check_access(command)?;
         let is_listening = !self.client.subscriptions.is_empty() && !self.output.is_resp3();
         if is_listening && !command.flags.contains(Flags::WHILE_SUBSCRIBED) {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

@@ -13,8 +13,11 @@ impl Executor<'_> {
             Run::Local(_) => self.client.queue.is_none() || command.flags.contains(Flags::UNQUEUED),
             _ => command.name == "shutdown" && is_nosave,
         };
-        if command::resolve(request).is_ok_and(|command| !is_served(command)) {
-            self.refuse(kind.busy_error());
+        if let Ok(command) = command::resolve(request)
+            && !is_served(command)
+        {
+            let error = self.check_access(command).err().unwrap_or_else(|| kind.busy_error());
+            self.refuse(error);
         } else if let Some(command) = self.admit_next()
             && let Run::Local(handler) | Run::Unlocked(handler) = command.run
         {

@@ -88,9 +88,11 @@ impl Executor<'_> {
         let Self { session, output, .. } = self;
         let mark = output.begin_reply(is_long);
         let outcome = match &mut locked {
-            Some(locked) => locked.run(session, intent, |txn| waiter.attempt(txn, key, output)),
+            Some(locked) => {
+                locked.run(session, intent, |txn| waiter.attempt(server, txn, key, output))
+            }
             None => (server.store)
-                .run_detached(session, intent, |txn| waiter.attempt(txn, key, output))
+                .run_detached(session, intent, |txn| waiter.attempt(server, txn, key, output))
                 .map(|(attempt, hold)| {
                     locked = Some(hold);
                     attempt

@@ -3,7 +3,7 @@
 use super::help::help;
 use super::prelude::*;
 use crate::settings::refusal;
-use crate::{listener, tls};
+use crate::{acl, listener, tls};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -52,6 +52,9 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
         context.on_rollback(move |context| drop(context.server.tls.replace(old_config)));
     }
 
+    if new.requirepass != old.requirepass {
+        acl::set_default_password(context, &new.requirepass);
+    }
     new.warn_of_unused(&old);
     context.server.change_settings(context.txn, new);
     context.on_rollback(move |context| context.server.change_settings(context.txn, (*old).clone()));
@@ -62,7 +65,7 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
 fn rewrite(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let settings = context.server.settings();
     let file = settings.file.as_ref().ok_or("ERR The server is running without a config file")?;
-    settings.rewrite(file).map_err(|error| {
+    settings.rewrite(file, &context.server.acl.users()).map_err(|error| {
         tracing::warn!("CONFIG REWRITE failed: {error:#}");
         format!("ERR Rewriting config file: {error:#}")
     })?;

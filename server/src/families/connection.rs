@@ -6,6 +6,7 @@ use thermocline_proto::reply::Protocol;
 use super::database;
 use super::prelude::*;
 use crate::REDIS_VERSION;
+use crate::acl;
 use crate::client::Client;
 use crate::server::Server;
 
@@ -17,11 +18,13 @@ pub const COMMANDS: &[Command] = &[
         .doc("message", "Replies with the message.", ""),
     Command::control("select", 2, select).fast()
         .doc("index", "Chooses the database.", ""),
-    Command::local("hello", -1, hello).fast()
+    Command::local("auth", -2, auth).fast().flags(Flags::NO_AUTH)
+        .doc("[username] password", "Logs in, as the default user if none is named.", ""),
+    Command::local("hello", -1, hello).fast().flags(Flags::NO_AUTH)
         .doc("[protover [AUTH username password] [SETNAME clientname]]", "Chooses the protocol, and describes the server.", ""),
-    Command::control("reset", 1, reset).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("reset", 1, reset).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
         .doc("", "Makes the connection like a new one.", ""),
-    Command::local("quit", -1, quit).fast().flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
+    Command::local("quit", -1, quit).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
         .doc("", "Closes the connection.", ""),
 ];
 
@@ -55,7 +58,23 @@ fn select(
     Ok(())
 }
 
-fn hello(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn auth(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let credentials = match args.len() {
+        1 if server.acl.default_user().needs_no_password() => {
+            return Err("ERR AUTH <password> called without any password configured for the \
+                default user. Are you sure your configuration is correct?"
+                .into());
+        }
+        1 => (acl::DEFAULT, args.bytes()?),
+        2 => (args.bytes()?, args.bytes()?),
+        _ => return Err(Error::SYNTAX),
+    };
+    acl::authenticate(server, client, args.name_as_sent(), credentials)?;
+    out.ok();
+    Ok(())
+}
+
+fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let protocol = match args.next().map(parse_i64) {
         None => out.protocol,
         Some(Some(2)) => Protocol::Resp2,
@@ -71,9 +90,16 @@ fn hello(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) 
             _ => return Err(Error::quoting("ERR Syntax error in HELLO option '", option, "'")),
         }
     }
-    // The one user has no password, and so takes any.
-    if user.is_some_and(|(user, _password)| user != b"default") {
-        return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
+    if let Some(credentials) = user {
+        acl::authenticate(server, client, args.name_as_sent(), credentials)?;
+    }
+    if server.acl.is_stranger(&client.account) {
+        return Err(
+            "NOAUTH HELLO must be called with the client already authenticated, otherwise \
+            the HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \
+            select the RESP protocol version at the same time"
+                .into(),
+        );
     }
     if let Some(name) = name {
         let name = Some(name.to_vec()).filter(|name| !name.is_empty());
@@ -100,6 +126,7 @@ fn client_name(name: &[u8]) -> Outcome<&[u8]> {
 
 fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     context.client.reset(context.server);
+    context.client.log_in(context.server.acl.first_account());
     context.txn.select(0);
     out.protocol = Protocol::Resp2;
     out.status("RESET");

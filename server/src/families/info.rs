@@ -93,6 +93,9 @@ fn stats(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("rejected_connections", server.counters.connections_rejected.load(Relaxed));
     report.field("total_commands_processed", server.counters.commands_processed.load(Relaxed));
     report.field("evicted_scripts", server.scripting.figures().evicted_scripts);
+    for (name, total) in server.acl.log.lock().totals() {
+        report.field(name, total);
+    }
     report.field("expired_keys", txn.stats().counters.expired_keys);
     report.field("pubsub_channels", server.channels.count(Topic::Channel));
     report.field("pubsub_patterns", server.channels.count(Topic::Pattern));

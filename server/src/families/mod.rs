@@ -1,5 +1,6 @@
 //! The commands. Each file declares its own in a `COMMANDS` list, above their handlers.
 
+mod acl;
 mod admin;
 mod algebra;
 mod bitfield;
@@ -33,6 +34,7 @@ mod string;
 mod tracking;
 mod transaction;
 
+pub use self::sort::refuse_sort_patterns;
 use crate::command::Family;
 
 /// What nearly every family needs.
@@ -88,6 +90,7 @@ pub static FAMILIES: &[Family] = &[
         commands: &[
             database::COMMANDS,
             admin::COMMANDS,
+            acl::COMMANDS,
             config::COMMANDS,
             info::COMMANDS,
             object::MEMORY_COMMANDS,

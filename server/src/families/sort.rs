@@ -177,7 +177,7 @@ struct Sort<'a> {
 }
 
 impl<'a> Sort<'a> {
-    fn parse(mut args: Args<'a>) -> Outcome<Self> {
+    fn parse(mut args: Args<'a>, may_read_any_key: bool) -> Outcome<Self> {
         let mut sort = Self {
             by: Pattern::Element,
             is_sorted: true,
@@ -188,6 +188,9 @@ impl<'a> Sort<'a> {
             target_key: None,
             old_target: None,
         };
+        let denied = |option| {
+            format!("ERR {option} option of SORT denied due to insufficient ACL permissions.")
+        };
         while let Some(option) = args.keyword() {
             match &*option {
                 b"ASC" => sort.direction = Direction::Forward,
@@ -195,11 +198,13 @@ impl<'a> Sort<'a> {
                 b"ALPHA" => sort.is_alphabetical = true,
                 b"LIMIT" if args.len() >= 2 => sort.limit = (args.integer()?, args.integer()?),
                 b"STORE" if args.command == "sort" => sort.target_key = Some(args.bytes()?),
+                b"GET" if !may_read_any_key && !args.is_empty() => return Err(denied("GET").into()),
                 b"GET" if sort.gets.len() == GETS_MAX => {
                     return Err(format!("ERR at most {GETS_MAX} GET patterns are allowed").into());
                 }
                 b"GET" => sort.gets.push(Pattern::parse(args.bytes()?)),
                 b"BY" => match Pattern::parse(args.bytes()?) {
+                    Pattern::Key(..) if !may_read_any_key => return Err(denied("BY").into()),
                     by @ Pattern::Key(..) => sort.by = by,
                     _ => sort.is_sorted = false,
                 },
@@ -317,8 +322,15 @@ fn push_terminated(key: &mut Vec<u8>, text: &[u8]) {
     key.push(0);
 }
 
+/// For a user with limits on keys: `BY` and `GET` reach keys that the request does not name.
+pub fn refuse_sort_patterns(command: &Command, request: Request<'_>) -> Outcome {
+    let mut args = Args::new(command, request);
+    args.bytes()?;
+    Sort::parse(args, false).map(drop)
+}
+
 fn sort(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut sort) = (args.bytes()?, Sort::parse(args)?);
+    let (key, mut sort) = (args.bytes()?, Sort::parse(args, true)?);
     for pattern in sort.gets.iter().chain(sort.is_sorted.then_some(&sort.by)) {
         if let Pattern::Key(keys, _) = pattern {
             txn.claim_matching(*keys)?;

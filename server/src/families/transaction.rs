@@ -3,6 +3,7 @@
 use thermocline_storage::{Entry, Stop};
 
 use super::prelude::*;
+use crate::acl::{self, Occasion};
 use crate::client::Client;
 use crate::command::Queue;
 use crate::server::Server;
@@ -57,7 +58,8 @@ fn run_queue(context: &mut Context<'_, '_>, queue: &Queue, out: &mut Output) -> 
     let mut commands = queue.iter();
     out.array(commands.len() as u64);
     while let Some((command, request)) = commands.next() {
-        match context.call(command, request, out) {
+        let access = acl::check(context.server, context.client, (command, request), Occasion::Exec);
+        match access.and_then(|()| context.call(command, request, out)) {
             Ok(()) => {}
             Err(Error::Stop(Stop::Miss)) => {
                 // One load then serves the rest too.

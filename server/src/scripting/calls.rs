@@ -3,6 +3,7 @@
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
+use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Context, Error, Flags, Outcome};
 use crate::output::Output;
 
@@ -55,7 +56,7 @@ impl<'c, 't> Calls<'c, 't> {
         self.reply.unsent().ok().filter(|_| self.stop.is_none())
     }
 
-    fn admit(&self) -> Outcome<&'static Command> {
+    fn admit(&mut self) -> Outcome<&'static Command> {
         let command = self.resolve(
             "ERR Unknown Redis command called from script",
             "ERR Wrong number of args calling Redis command from script",
@@ -63,6 +64,8 @@ impl<'c, 't> Calls<'c, 't> {
         if !command.is_scriptable() {
             return Err("ERR This Redis command is not allowed from script".into());
         }
+        let Context { server, client, .. } = &mut self.context;
+        acl::check(server, client, (command, self.request.as_request()), Occasion::Script)?;
         let writes = Flags::WRITE | Flags::CACHES | Flags::PUBLISHES;
         if self.is_read_only && command.flags.intersects(writes) {
             return Err("ERR Write commands are not allowed from read-only scripts.".into());
@@ -70,13 +73,14 @@ impl<'c, 't> Calls<'c, 't> {
         Ok(command)
     }
 
-    /// Whether the client's user may run the request. The one user there is may run anything.
+    /// Whether the client's user may run the request.
     pub fn is_permitted(&self) -> Result<bool, &'static str> {
         let command = self.resolve(
             "ERR Invalid command passed to redis.acl_check_cmd()",
             "ERR Wrong number of args for redis.acl_check_cmd()",
         );
-        command.map(|_| true)
+        let Context { server, client, .. } = &self.context;
+        command.map(|command| acl::permits(server, client, command, self.request.as_request()))
     }
 
     fn resolve(

@@ -9,6 +9,7 @@ use anyhow::{Result, anyhow};
 
 use super::Settings;
 use super::file::{self, Directive, Loader, leading_name};
+use super::text_file;
 
 pub const USAGE: &str = "\
 Usage: thermocline [FILE] [--name value ...]
@@ -67,7 +68,7 @@ pub fn from_command_line(args: impl Iterator<Item = OsString>) -> Result<Invocat
         options = &options[1..];
     }
     if let Some(rest) = strip_dash(options) {
-        loader.load("standard input", &file::read("standard input", Ok(io::stdin()))?)?;
+        loader.load("standard input", &text_file::read("standard input", Ok(io::stdin()))?)?;
         options = rest;
     }
     for directive in read_options(options)? {

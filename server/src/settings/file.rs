@@ -4,8 +4,6 @@
 //! wrapped onto a line of its own. So a message repeats at most a name and one value, never the line.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -14,13 +12,11 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use thermocline_proto::words;
 
 use super::table::STATEMENTS;
+use super::text_file::{BYTES_MAX, lines, printable, read_path};
 use super::{Settings, setting};
 
-/// More than this, in one file or in all together, is something else, such as a dump.
-const BYTES_MAX: usize = 16 << 20;
 const INCLUDE_DEPTH_MAX: usize = 16;
 const INCLUDES_MAX: usize = 1000;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// One line of a file, or one option with its values.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,7 +31,7 @@ pub struct Directive {
 #[derive(Default)]
 pub(super) struct Loader {
     pub settings: Settings,
-    /// Each setting that was applied, with the line that did so if that is in the outermost file.
+    /// Each directive that was applied, with the line that did so if that is in the outermost file.
     pub mentions: Vec<(&'static str, Option<Range<usize>>)>,
     /// Where the current line lies in its file, without its line end.
     line: Range<usize>,
@@ -44,40 +40,15 @@ pub(super) struct Loader {
     bytes: usize,
 }
 
-pub(super) fn read(name: &str, file: io::Result<impl Read>) -> Result<Vec<u8>> {
-    let mut text = Vec::new();
-    file.and_then(|file| file.take(BYTES_MAX as u64 + 1).read_to_end(&mut text))
-        .map_err(|error| anyhow!("cannot read the configuration from {name}: {error}"))?;
-    Ok(text)
-}
-
-/// Where each line lies, without its end. A lone CR ends a line too, or a comment would swallow the
-/// settings after it.
-fn lines(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
-    let mut start = if text.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
-    std::iter::from_fn(move || {
-        let rest = text.get(start..)?;
-        let line = start..start + rest.iter().take_while(|byte| !b"\r\n".contains(byte)).count();
-        start = line.end + line_end(&text[line.end..]).len().max(1);
-        Some(line)
-    })
-}
-
-/// The line end that `text` starts with.
-pub(super) fn line_end(text: &[u8]) -> &[u8] {
-    &text[..if text.starts_with(b"\r\n") { 2 } else { text.len().min(1) }]
-}
-
 impl Loader {
     pub fn load_file(&mut self, path: &Path) -> Result<()> {
-        let name = printable(path.as_os_str().as_bytes());
-        self.load(&name, &read(&name, File::open(path))?)
+        let (name, text) = read_path(path)?;
+        self.load(&name, &text)
     }
 
     pub fn load(&mut self, name: &str, text: &[u8]) -> Result<()> {
         self.bytes += text.len();
         ensure!(self.bytes <= BYTES_MAX, "{name} is too large to be a configuration file");
-        ensure!(!text.contains(&0), "{name} holds NUL bytes: save it as UTF-8 text, not UTF-16");
         for (number, range) in (1_u32..).zip(lines(text)) {
             let line = text[range.clone()].trim_ascii_start();
             if !line.starts_with(b"#")
@@ -104,7 +75,8 @@ impl Loader {
             self.mentions.push((setting.name(), (self.depth == 0).then(|| self.line.clone())));
         } else if directive.is("include") {
             self.include(origin, &directive.value("include", false)?)?;
-        } else if STATEMENTS.iter().any(|name| directive.is(name)) {
+        } else if let Some(name) = STATEMENTS.iter().find(|name| directive.is(name)) {
+            self.mentions.push((name, (self.depth == 0).then(|| self.line.clone())));
             self.settings.statements.push(directive);
         } else if directive.is("loadmodule") {
             bail!("{origin}: loadmodule cannot work: there are no modules");
@@ -124,8 +96,7 @@ impl Loader {
         for path in paths {
             self.includes += 1;
             ensure!(self.includes <= INCLUDES_MAX, "{origin}: more than {INCLUDES_MAX} includes");
-            let name = printable(path.as_os_str().as_bytes());
-            let text = read(&name, File::open(path)).with_context(|| origin.to_owned())?;
+            let (name, text) = read_path(&path).with_context(|| origin.to_owned())?;
             self.load(&name, &text)?;
         }
         self.depth -= 1;
@@ -203,9 +174,4 @@ pub(super) fn is_known(name: &[u8]) -> bool {
 pub(super) fn leading_name(text: &[u8]) -> &[u8] {
     let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
     &text[..text.iter().take_while(is_in_name).count()]
-}
-
-/// Keeps a message on one short line, and makes invisible characters visible.
-pub(super) fn printable(text: &[u8]) -> String {
-    String::from_utf8_lossy(&text[..text.len().min(512)]).escape_debug().to_string()
 }

@@ -10,6 +10,7 @@ use thermocline_proto::number::parse_i64;
 
 use super::BindAddress;
 use super::machine::{MAXMEMORY_MIN, default_maxmemory};
+use crate::acl::PASSWORD_BYTES_MAX;
 use crate::notifications::Classes;
 
 pub(super) trait Format<T> {
@@ -57,6 +58,24 @@ impl<const LIST: bool, const SECRET: bool> Format<String> for AnyText<LIST, SECR
 
     fn print(&self, text: &String) -> String {
         text.clone()
+    }
+}
+
+/// A password that a client can still send before it is authenticated.
+pub(super) struct UserPassword;
+
+impl Format<String> for UserPassword {
+    const IS_SECRET: bool = true;
+
+    fn parse(&self, text: &[u8]) -> Result<String, String> {
+        if text.len() > PASSWORD_BYTES_MAX {
+            return Err(format!("argument must be at most {PASSWORD_BYTES_MAX} bytes long"));
+        }
+        PASSWORD.parse(text)
+    }
+
+    fn print(&self, password: &String) -> String {
+        password.clone()
     }
 }
 

@@ -15,6 +15,7 @@ mod setting;
 mod table;
 #[cfg(test)]
 mod tests;
+pub mod text_file;
 
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};

@@ -17,7 +17,7 @@ use crate::scripting::MEMORY_LIMIT_MAX;
 
 /// Directives that add up rather than override, and that only a file or an option may give. Their
 /// users read them through [`Settings::statements`].
-pub(super) const STATEMENTS: &[&str] = &["rename-command"];
+pub(super) const STATEMENTS: &[&str] = &["rename-command", "user"];
 
 /// Derives the struct, its defaults and the table from one list. A row is
 /// `"name" | "alias" => field: Type = default, access, format;`.
@@ -128,6 +128,14 @@ settings! {
         client_query_buffer_limit: usize = 1 << 30, Changeable, Size(MB..=1024 * MB);
     "client-output-buffer-limit" =>
         output_limits: OutputLimits = OutputLimits::default(), Changeable, ByClass;
+
+    /// Empty for none. Unlike the users' passwords it is kept as text, for `CONFIG GET` and `REWRITE`.
+    "requirepass" => requirepass: String = String::new(), Changeable, UserPassword;
+    "protected-mode" => protected_mode: bool = true, Changeable, YesNo;
+    "aclfile" => aclfile: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "acllog-max-len" => acllog_max_len: usize = 128, Changeable, COUNT;
+    "acl-pubsub-default" => acl_pubsub_default_is_all: bool = false,
+        Changeable, Choice(&[("allchannels", true), ("resetchannels", false)]);
 
     "tls-port" => tls_port: u16 = 0, Immutable, PORT;
     "tls-cert-file" => tls_cert_file: PathBuf = PathBuf::new(), Changeable, FilePath;

@@ -2,6 +2,7 @@
 //!
 //! The commands depend on the seed alone, never on a reply, so a failure can be run again.
 
+mod access;
 mod dataset;
 mod draft;
 mod families;

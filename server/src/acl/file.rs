@@ -1,0 +1,108 @@
+//! Users in files: the ACL file, or `user` lines in the configuration file.
+//!
+//! Any word of a bad line could be a password, so a message gives its place, and repeats only what
+//! looks like a command's name.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::user::{BadRule, Mistake, check_name, is_blank};
+use super::{Acl, DEFAULT, User, Users};
+use crate::settings::{Directive, Settings, text_file};
+
+const MISTAKES_SHOWN_MAX: usize = 10;
+
+/// Neither the ACL file's hashes nor its rules are for other accounts of the machine.
+const PERMISSIONS_MAX: u32 = 0o660;
+
+/// The users that the settings define, the default one among them.
+pub fn configured_users(settings: &Settings) -> Result<Users> {
+    let mut users = Users::new();
+    let path = settings.locate(&settings.aclfile);
+    for line in settings.statements("user") {
+        let origin = &line.origin;
+        ensure!(path.is_none(), "{origin}: users belong either in aclfile or here, not in both");
+        add(&mut users, &words_of(line), settings)
+            .map_err(|reason| anyhow!("{origin}: {reason}"))?;
+    }
+    if let Some(path) = path {
+        users = load(&path, settings)?;
+    }
+    users.entry(DEFAULT.to_vec()).or_insert_with(|| User::unrestricted(&settings.requirepass));
+    Ok(users)
+}
+
+/// The name and rules of a `user` directive. They may share one value, as in `--user "al on"`.
+pub fn words_of(directive: &Directive) -> Vec<&[u8]> {
+    match directive.values.as_slice() {
+        [only] => split(only),
+        words => words.iter().map(Vec::as_slice).collect(),
+    }
+}
+
+/// As in Redis, a definition of the default user overrides `requirepass`.
+pub fn warn_if_password_is_overridden(acl: &Acl, settings: &Settings) {
+    if !settings.requirepass.is_empty() && acl.default_user().is_open() {
+        tracing::warn!(
+            "requirepass has no effect, since the user 'default' is defined with nopass"
+        );
+    }
+}
+
+/// Unlike a configuration file, this one has no quoting: a quote is part of a password.
+fn split(line: &[u8]) -> Vec<&[u8]> {
+    line.split(|byte| is_blank(*byte)).filter(|word| !word.is_empty()).collect()
+}
+
+fn load(path: &Path, settings: &Settings) -> Result<Users> {
+    let (name, text) = text_file::read_path(path)?;
+    let (mut users, mut mistakes) = (Users::new(), Vec::new());
+    for (number, range) in (1_u32..).zip(text_file::lines(&text)) {
+        let added = match split(&text[range]).as_slice() {
+            [] | [[b'#', ..], ..] => continue,
+            [keyword, words @ ..] if keyword.eq_ignore_ascii_case(b"user") => {
+                add(&mut users, words, settings)
+            }
+            _ => Err("the line should start with user keyword followed by the username".into()),
+        };
+        mistakes.extend(added.err().map(|reason| format!("{name}:{number}: {reason}.")));
+        if mistakes.len() == MISTAKES_SHOWN_MAX {
+            break;
+        }
+    }
+    if !mistakes.is_empty() {
+        bail!(mistakes.join(" "));
+    }
+    Ok(users)
+}
+
+fn add(users: &mut Users, words: &[&[u8]], settings: &Settings) -> Result<(), String> {
+    let [name, rules @ ..] = words else { return Err("user needs a name".into()) };
+    check_name(name)?;
+    if users.contains_key(*name) {
+        return Err(format!("Duplicate user '{}' found", text_file::printable(name)));
+    }
+    let has_all_channels = settings.acl_pubsub_default_is_all;
+    let user = User::new(has_all_channels).with_rules(rules, has_all_channels);
+    let user = user.map_err(|BadRule { index, shown, mistake }| match mistake {
+        Mistake::UnknownName => {
+            format!("Error in applying operation '{}': {mistake}", text_file::printable(&shown))
+        }
+        Mistake::BadHash if rules[index].starts_with(b"#") && rules[index].len() < 32 => {
+            format!("rule {} is no password hash, and a comment needs a line of its own", index + 1)
+        }
+        _ => format!("rule {}: {mistake}", index + 1),
+    })?;
+    users.insert(name.to_vec(), user);
+    Ok(())
+}
+
+pub fn save(acl: &Acl, path: &Path) -> Result<()> {
+    let mut text = Vec::new();
+    for account in acl.accounts() {
+        text.extend(account.user().line(&account.name));
+        text.push(b'\n');
+    }
+    text_file::replace(path, &text, PERMISSIONS_MAX)
+}

@@ -1,0 +1,76 @@
+//! Reading and replacing the files that people edit: the configuration and the ACL file.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+/// More than this, in one file or in all together, is something else, such as a dump.
+pub(super) const BYTES_MAX: usize = 16 << 20;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub(super) fn read(name: &str, file: io::Result<impl Read>) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    file.and_then(|file| file.take(BYTES_MAX as u64 + 1).read_to_end(&mut text))
+        .map_err(|error| anyhow!("cannot read the configuration from {name}: {error}"))?;
+    ensure!(text.len() <= BYTES_MAX, "{name} is too large to be a configuration file");
+    ensure!(!text.contains(&0), "{name} holds NUL bytes: save it as UTF-8 text, not UTF-16");
+    Ok(text)
+}
+
+/// The file's name for messages, and its text.
+pub fn read_path(path: &Path) -> Result<(String, Vec<u8>)> {
+    let name = printable(path.as_os_str().as_bytes());
+    read(&name, File::open(path)).map(|text| (name, text))
+}
+
+/// Where each line lies, without its end. A lone CR ends a line too, or a comment would swallow the
+/// settings after it.
+pub fn lines(text: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let mut start = if text.starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
+    std::iter::from_fn(move || {
+        let rest = text.get(start..)?;
+        let line = start..start + rest.iter().take_while(|byte| !b"\r\n".contains(byte)).count();
+        start = line.end + line_end(&text[line.end..]).len().max(1);
+        Some(line)
+    })
+}
+
+/// The line end that `text` starts with.
+pub(super) fn line_end(text: &[u8]) -> &[u8] {
+    &text[..if text.starts_with(b"\r\n") { 2 } else { text.len().min(1) }]
+}
+
+/// Keeps a message on one short line, and makes invisible characters visible.
+pub fn printable(text: &[u8]) -> String {
+    String::from_utf8_lossy(&text[..text.len().min(512)]).escape_debug().to_string()
+}
+
+/// After a crash the file is the old one or the new one, and nobody new could ever read it. It keeps
+/// its permissions, as far as they are among `mode_max`.
+pub fn replace(path: &Path, text: &[u8], mode_max: u32) -> Result<()> {
+    // A link must go on leading to the file.
+    let (path, old) = match fs::metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => (path.to_owned(), None),
+        old => (fs::canonicalize(path)?, Some(old?)),
+    };
+    let folder = path.parent().context("the file is in no folder")?;
+    // Hidden, so that no `include` pattern matches it. It starts out as its owner's alone.
+    let mut new = tempfile::Builder::new().prefix(".thermocline-").tempfile_in(folder)?;
+    if let Some(old) = old {
+        ensure!(old.is_file(), "it is not a regular file");
+        // Only root can give a file away. Anyone else becomes its owner, but must keep its group.
+        fchown(&new, Some(old.uid()), Some(old.gid()))
+            .or_else(|_| fchown(&new, None, Some(old.gid())))
+            .context("cannot keep the file's group")?;
+        new.as_file().set_permissions(Permissions::from_mode(old.mode() & mode_max))?;
+    }
+    new.write_all(text)?;
+    new.as_file().sync_all()?;
+    new.persist(&path)?;
+    Ok(File::open(folder)?.sync_all()?)
+}
