@@ -32,7 +32,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let logging = Logging::start(&settings)?;
     let mut service = Service::start(&settings)?;
     settings.warn_of_unused(&Settings::default());
-    acl::file::warn_if_password_is_overridden(&acl, &settings);
+    acl::file::warn_if_open(&acl, &settings);
     fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
     let (mut terminate, mut interrupt, listeners) = runtime.block_on(async {

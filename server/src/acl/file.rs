@@ -7,11 +7,13 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::user::{BadRule, Mistake, check_name, is_blank};
+use super::user::{BadRule, Mistake, check_name, has_no_break_space, is_blank};
 use super::{Acl, DEFAULT, User, Users};
 use crate::settings::{Directive, Settings, text_file};
 
 const MISTAKES_SHOWN_MAX: usize = 10;
+
+const NO_BREAK_SPACE: &str = "the line has a no-break space (U+00A0) in place of a plain one";
 
 /// Neither the ACL file's hashes nor its rules are for other accounts of the machine.
 const PERMISSIONS_MAX: u32 = 0o660;
@@ -41,12 +43,18 @@ pub fn words_of(directive: &Directive) -> Vec<&[u8]> {
     }
 }
 
-/// As in Redis, a definition of the default user overrides `requirepass`.
-pub fn warn_if_password_is_overridden(acl: &Acl, settings: &Settings) {
-    if !settings.requirepass.is_empty() && acl.default_user().is_open() {
+/// As in Redis, a definition of the default user overrides `requirepass`, and a file without one,
+/// even an empty file, leaves that user all its permissions.
+pub fn warn_if_open(acl: &Acl, settings: &Settings) {
+    if !acl.default_user().is_open() {
+        return;
+    }
+    if !settings.requirepass.is_empty() {
         tracing::warn!(
             "requirepass has no effect, since the user 'default' is defined with nopass"
         );
+    } else if settings.locate(&settings.aclfile).is_some() {
+        tracing::warn!("the ACL file neither gives the user 'default' a password nor turns it off");
     }
 }
 
@@ -64,6 +72,10 @@ fn load(path: &Path, settings: &Settings) -> Result<Users> {
             [keyword, words @ ..] if keyword.eq_ignore_ascii_case(b"user") => {
                 add(&mut users, words, settings)
             }
+            [first, ..] if has_no_break_space(first) => Err(NO_BREAK_SPACE.into()),
+            [[first, ..], ..] if !first.is_ascii_graphic() => {
+                Err(format!("the line starts with the byte {first:#04x}, not with user"))
+            }
             _ => Err("the line should start with user keyword followed by the username".into()),
         };
         mistakes.extend(added.err().map(|reason| format!("{name}:{number}: {reason}.")));
@@ -79,6 +91,9 @@ fn load(path: &Path, settings: &Settings) -> Result<Users> {
 
 fn add(users: &mut Users, words: &[&[u8]], settings: &Settings) -> Result<(), String> {
     let [name, rules @ ..] = words else { return Err("user needs a name".into()) };
+    if words.iter().any(|word| has_no_break_space(word)) {
+        return Err(NO_BREAK_SPACE.into());
+    }
     check_name(name)?;
     if users.contains_key(*name) {
         return Err(format!("Duplicate user '{}' found", text_file::printable(name)));

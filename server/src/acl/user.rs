@@ -76,8 +76,13 @@ pub fn is_blank(byte: u8) -> bool {
     byte.is_ascii_whitespace() || byte == b'\x0b'
 }
 
+/// It comes with text that is copied from a page, and would hide the next rule inside this one.
+pub fn has_no_break_space(text: &[u8]) -> bool {
+    text.windows(2).any(|pair| pair == "\u{a0}".as_bytes())
+}
+
 pub fn is_one_word(text: &[u8]) -> bool {
-    !text.iter().any(|byte| *byte == 0 || is_blank(*byte))
+    !has_no_break_space(text) && !text.iter().any(|byte| *byte == 0 || is_blank(*byte))
 }
 
 pub fn check_name(name: &[u8]) -> Result<(), String> {

@@ -239,7 +239,7 @@ fn load(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome
     let mut changes: BTreeMap<_, _> = old.iter().map(|it| (it.name.clone(), None)).collect();
     changes.extend(users.into_iter().map(|(name, user)| (name, Some(user))));
     acl::change(context, changes);
-    acl::file::warn_if_password_is_overridden(&server.acl, &settings);
+    acl::file::warn_if_open(&server.acl, &settings);
     out.ok();
     Ok(())
 }

@@ -66,6 +66,9 @@ fn a_bad_file_changes_nothing_and_shows_no_password() -> Result<()> {
         ("user cy >sesame -flushal", "users.acl:2: Error in applying operation '-flushal'"),
         ("user cy on # sesame", "a comment needs a line of its own"),
         ("user cy (+get >sesame", "Unmatched parenthesis"),
+        ("user cy +@all ~a\u{a0}-flushall", "no-break space"),
+        ("user\u{a0}cy", "no-break space"),
+        ("\u{1b}[32muser cy", "the byte 0x1b"),
         ("user di >sesame", "Duplicate user 'di'"),
         ("u\0s\0e\0r\0", "not UTF-16"),
     ] {
@@ -90,6 +93,19 @@ fn loading_keeps_the_clients_of_users_that_remain() -> Result<()> {
     assert!(bo.is_closed()?);
     // A file that is silent about the default user does not take its password away.
     expect(&mut server.client()?, "PING", NO_AUTH)
+}
+
+#[test]
+fn a_file_that_leaves_the_server_open_is_warned_of() -> Result<()> {
+    for (text, password, warning) in [
+        ("", "", "neither gives the user 'default' a password"),
+        ("user default on nopass +@all", "sesame", "requirepass has no effect"),
+    ] {
+        let server =
+            AclFile::with(text)?.serve(Program::Thermocline, &[("requirepass", password)])?;
+        assert!(server.log()?.contains(warning), "{}", server.log_tail());
+    }
+    Ok(())
 }
 
 #[test]
