@@ -81,8 +81,12 @@ pub trait ReplyWriter {
 
     /// `text` begins with its code, such as `ERR`.
     fn error(&mut self, text: impl AsRef<[u8]>) {
+        self.note_error(text.as_ref());
         text_line(self, b"-", text.as_ref());
     }
+
+    /// Comes before each error, for a writer that counts them.
+    fn note_error(&mut self, _text: &[u8]) {}
 
     fn integer(&mut self, number: impl itoa::Integer) {
         self.raw(&Line::new(b':', number));

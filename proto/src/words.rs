@@ -18,6 +18,20 @@ pub fn split(line: &[u8]) -> Result<Vec<Vec<u8>>, UnbalancedQuotes> {
     Ok(words.into_iter().map(|word| line[word].to_vec()).collect())
 }
 
+/// Appends `word` in double quotes, as printable ASCII that [`split`] reads back.
+pub fn quote(word: &[u8], text: &mut Vec<u8>) {
+    text.push(b'"');
+    for &byte in word {
+        match byte {
+            b'\'' => text.push(byte),
+            0x07 => text.extend_from_slice(b"\\a"),
+            0x08 => text.extend_from_slice(b"\\b"),
+            _ => text.extend(byte.escape_ascii()),
+        }
+    }
+    text.push(b'"');
+}
+
 /// Overwrites each word with its decoded form, which is never longer, and reports where that lies.
 pub(crate) fn split_in_place(
     line: &mut [u8],
@@ -93,6 +107,14 @@ mod tests {
         for (line, words) in cases {
             assert_eq!(split(line).unwrap(), *words, "{}", line.escape_ascii());
         }
+    }
+
+    #[test]
+    fn a_quoted_word_is_printable_and_reads_back() {
+        let (word, mut text): (Vec<u8>, _) = ((0..=255).collect(), Vec::new());
+        quote(&word, &mut text);
+        assert!(text.iter().all(|byte| (b' '..=b'~').contains(byte)));
+        assert_eq!(split(&text).unwrap(), [word]);
     }
 
     #[test]

@@ -18,6 +18,10 @@ pub enum Topic {
     Shard,
 }
 
+impl Topic {
+    pub const ALL: [Self; 3] = [Self::Channel, Self::Pattern, Self::Shard];
+}
+
 /// One client's.
 #[derive(Default)]
 pub struct Subscriptions {
@@ -33,6 +37,11 @@ impl Subscriptions {
 
     pub fn names(&self, topic: Topic) -> Vec<Box<[u8]>> {
         self.names[topic as usize].iter().cloned().collect()
+    }
+
+    #[inline]
+    pub fn len_of(&self, topic: Topic) -> usize {
+        self.names[topic as usize].len()
     }
 
     /// As confirmations give it: shard channels count apart from the rest.
@@ -79,7 +88,7 @@ impl Channels {
     }
 
     pub fn unsubscribe_all(&self, client: &mut Client) {
-        for topic in [Topic::Channel, Topic::Pattern, Topic::Shard] {
+        for topic in Topic::ALL {
             for name in client.subscriptions.names(topic) {
                 self.set(client, topic, &name, false);
             }

@@ -1,20 +1,33 @@
 //! What the server remembers about one connection.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::acl::Account;
 use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
+use crate::introspection::{Label, Meter, Trace};
 use crate::mailbox::{Letter, Mailbox};
 use crate::server::Server;
 use crate::tracking::Caching;
 use crate::watches::Watched;
 
+/// Which replies a client is sent. Pushes always are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Replies {
+    On,
+    Off,
+    /// All but those to this request and the next.
+    SkipTwo,
+    SkipOne,
+}
+
+pub type Effect = Box<dyn FnOnce(&Server, &mut Client) + Send>;
+
 pub struct Client {
     pub mailbox: Arc<Mailbox>,
     /// The same as the mailbox's, but read without a lock.
     pub account: Arc<Account>,
-    pub name: Option<Vec<u8>>,
     /// No further request is run, and the connection closes once its replies are sent.
     pub is_closing: bool,
     /// Present from `MULTI` to `EXEC`.
@@ -27,6 +40,18 @@ pub struct Client {
     pub outbox: Vec<(Arc<Mailbox>, Letter, usize)>,
     /// Present while commands run inside another.
     pub undo: Option<Vec<Undo>>,
+    /// What the current command does to other clients once it commits.
+    pub effects: Vec<Effect>,
+    /// The next replies wait for an fsync, whatever the policy.
+    pub awaits_sync: bool,
+    pub replies: Replies,
+    pub no_evict: bool,
+    pub no_touch: bool,
+    pub is_monitor: bool,
+    pub last_command: Option<&'static str>,
+    pub active_at: Option<Instant>,
+    pub meter: Meter,
+    pub trace: Trace,
 }
 
 impl Client {
@@ -34,7 +59,6 @@ impl Client {
         Self {
             account: mailbox.account(),
             mailbox,
-            name: None,
             is_closing: false,
             queue: None,
             watched: None,
@@ -42,6 +66,16 @@ impl Client {
             caching: Caching::default(),
             outbox: Vec::new(),
             undo: None,
+            effects: Vec::new(),
+            awaits_sync: false,
+            replies: Replies::On,
+            no_evict: false,
+            no_touch: false,
+            is_monitor: false,
+            last_command: None,
+            active_at: None,
+            meter: Meter::default(),
+            trace: Trace::default(),
         }
     }
 
@@ -76,6 +110,30 @@ impl Client {
         }
     }
 
+    /// Defers what cannot be taken back. It must be the command's last act that could fail.
+    pub fn on_commit(&mut self, effect: impl FnOnce(&Server, &mut Client) + Send + 'static) {
+        self.effects.push(Box::new(effect));
+        self.on_rollback(|context| drop(context.client.effects.pop()));
+    }
+
+    pub fn set_label(&mut self, label: Label, text: &str) {
+        let old = self.mailbox.profile.replace_label(label, text.into());
+        self.on_rollback(move |context| {
+            drop(context.client.mailbox.profile.replace_label(label, old))
+        });
+    }
+
+    #[inline]
+    pub fn note_activity(&mut self, command: &'static str, now: Instant) {
+        (self.last_command, self.active_at) = (Some(command), Some(now));
+    }
+
+    /// Whether the client is waiting for what others do, however long it stays silent.
+    #[inline]
+    pub fn is_listening(&self) -> bool {
+        self.is_monitor || !self.subscriptions.is_empty()
+    }
+
     pub fn end_transaction(&mut self, server: &Server) {
         self.queue = None;
         server.watches.unwatch(self);
@@ -83,7 +141,9 @@ impl Client {
 
     /// Ends all that the server keeps on the client's behalf.
     pub fn reset(&mut self, server: &Server) {
-        self.name = None;
+        self.set_label(Label::Name, "");
+        (self.replies, self.no_evict, self.no_touch) = (Replies::On, false, false);
+        server.introspection.monitors.set(self, false);
         self.end_transaction(server);
         server.channels.unsubscribe_all(self);
         server.tracking.set(self, None);

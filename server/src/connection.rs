@@ -34,7 +34,8 @@ pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
 pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
-    let id = server.counters.connections_received.fetch_add(1, Relaxed) + 1;
+    let id = server.last_client_id.fetch_add(1, Relaxed) + 1;
+    server.introspection.traffic.connections_received.fetch_add(1, Relaxed);
     tracing::debug!(
         client = id,
         peer = endpoints.peer(),
@@ -48,7 +49,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
     let (executor, limits) = (Executor::new(server, client), Limits::new(server));
     let mut connection = Connection { executor, limits, stream };
     if !is_admitted {
-        server.counters.connections_rejected.fetch_add(1, Relaxed);
+        server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
         connection.executor.output.error(acl::PROTECTED_MODE_REFUSAL);
         connection.executor.client.is_closing = true;
     }
@@ -152,9 +153,10 @@ impl<S: Stream> Connection<'_, S> {
 
     /// Follows whatever adds to the output, before any of that is sent.
     async fn release_output(&mut self) -> io::Result<()> {
-        let Executor { client, output, is_lagging, .. } = &self.executor;
-        let is_subscriber = !client.subscriptions.is_empty();
-        if *is_lagging || self.limits.is_too_far_behind(output.unsent_len(), is_subscriber) {
+        let Executor { server, client, output, is_lagging, .. } = &self.executor;
+        if *is_lagging || self.limits.is_too_far_behind(output.unsent_len(), client.is_listening())
+        {
+            server.introspection.traffic.connections_lagging.fetch_add(1, Relaxed);
             let client = client.id();
             tracing::warn!(client, "disconnecting a client that is too far behind its replies");
             return Err(io::ErrorKind::QuotaExceeded.into());
@@ -168,12 +170,15 @@ impl<S: Stream> Connection<'_, S> {
 
     /// No reply leaves before the journal holds what it observed.
     async fn wait_for_journal(&mut self) {
-        let (journal, position) =
-            (self.executor.server.store.journal(), self.executor.session.observed());
-        if !journal.is_safe(position) {
+        let Executor { server, client, session, .. } = &mut self.executor;
+        let (journal, position) = (server.store.journal(), session.observed());
+        if std::mem::take(&mut client.awaits_sync) {
+            poll_fn(|cx| journal.poll_synced(position, cx)).await;
+        } else if !journal.is_safe(position) {
             // Connections that are ready run first, so that one write serves them all.
             tokio::task::yield_now().await;
-            poll_fn(|cx| journal.poll_safe(position, cx)).await;
+            let wait = poll_fn(|cx| journal.poll_safe(position, cx));
+            server.introspection.events.time("journal-wait", wait).await;
         }
     }
 
@@ -181,11 +186,12 @@ impl<S: Stream> Connection<'_, S> {
     /// they read any of it, so a blocked send must not stop the reading.
     fn poll_event(&mut self, cx: &mut Context<'_>, input_max: usize) -> Poll<io::Result<()>> {
         let _ = self.poll_send(cx)?;
-        let Executor { requests, client, .. } = &mut self.executor;
+        let Executor { server, requests, client, .. } = &mut self.executor;
         if requests.buffered_bytes() < input_max
             && let Poll::Ready(len) = pin!(self.stream.read_buf(requests.input())).poll(cx)?
         {
             client.is_closing |= len == 0;
+            server.introspection.traffic.bytes_received.fetch_add(len as u64, Relaxed);
             self.limits.note_activity();
             return Poll::Ready(Ok(()));
         }
@@ -205,8 +211,9 @@ impl<S: Stream> Connection<'_, S> {
 
     /// As in Redis, `timeout` spares clients that are waiting for the server.
     fn pending_unless_idle(&mut self) -> Poll<io::Result<()>> {
-        let is_waiting =
-            self.executor.is_blocked() || !self.executor.client.subscriptions.is_empty();
+        let Executor { client, requests, output, .. } = &self.executor;
+        client.mailbox.profile.note_buffers(requests, output);
+        let is_waiting = self.executor.is_blocked() || client.is_listening();
         if !is_waiting && self.limits.is_idle_too_long() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
@@ -214,12 +221,18 @@ impl<S: Stream> Connection<'_, S> {
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let output = &mut self.executor.output;
+        let Executor { server, client, output, .. } = &mut self.executor;
+        // Every wait for the socket comes through here.
+        if client.mailbox.is_killed() {
+            return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+        }
         while let bytes @ [_, ..] = output.unsent()? {
-            match ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))? {
-                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
-                sent => output.advance(sent),
+            let sent = ready!(Pin::new(&mut self.stream).poll_write(cx, bytes))?;
+            if sent == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
+            output.advance(sent);
+            server.introspection.traffic.bytes_sent.fetch_add(sent as u64, Relaxed);
             self.limits.note_activity();
         }
         Pin::new(&mut self.stream).poll_flush(cx)

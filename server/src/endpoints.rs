@@ -1,13 +1,14 @@
 //! The two ends of a connection.
 
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::path::Path;
 use std::sync::Arc;
 
 #[derive(Clone, Debug)]
 pub enum Endpoints {
-    Tcp { peer: SocketAddr, local: SocketAddr, is_tls: bool },
-    Unix { path: Arc<Path> },
+    Tcp { peer: SocketAddr, local: SocketAddr, is_tls: bool, descriptor: RawFd },
+    Unix { path: Arc<Path>, descriptor: RawFd },
 }
 
 impl Endpoints {
@@ -23,8 +24,13 @@ impl Endpoints {
     pub fn local(&self) -> String {
         match self {
             Self::Tcp { local, .. } => local.to_string(),
-            Self::Unix { path } => format!("{}:0", path.display()),
+            Self::Unix { path, .. } => format!("{}:0", path.display()),
         }
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        let (Self::Tcp { descriptor, .. } | Self::Unix { descriptor, .. }) = self;
+        *descriptor
     }
 
     /// Whether the client came over loopback or the Unix socket.

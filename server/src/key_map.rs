@@ -15,6 +15,14 @@ impl<T> KeyMap<T> {
         self.0.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.0.values().map(HashMap::len).sum()
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.0.values().flat_map(HashMap::values)
+    }
+
     pub fn get_mut(&mut self, db: u32, key: &[u8]) -> Option<&mut T> {
         self.0.get_mut(&db)?.get_mut(key)
     }

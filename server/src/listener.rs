@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
@@ -106,7 +106,8 @@ impl Listener {
                 let (stream, peer) = socket.accept().await?;
                 let Some(seat) = Seat::take(server, &stream, is_tls) else { return Ok(()) };
                 keep_alive(&stream, server.settings().tcp_keepalive)?;
-                let endpoints = Endpoints::Tcp { peer, local: stream.local_addr()?, is_tls };
+                let (local, descriptor) = (stream.local_addr()?, stream.as_raw_fd());
+                let endpoints = Endpoints::Tcp { peer, local, is_tls, descriptor };
                 if is_tls {
                     tokio::spawn(seat.serve_tls(stream, endpoints));
                 } else {
@@ -116,7 +117,9 @@ impl Listener {
             Self::Unix { socket, path, .. } => {
                 let (stream, _) = socket.accept().await?;
                 let Some(seat) = Seat::take(server, &stream, false) else { return Ok(()) };
-                tokio::spawn(seat.serve(stream, Endpoints::Unix { path: path.clone() }));
+                let endpoints =
+                    Endpoints::Unix { path: path.clone(), descriptor: stream.as_raw_fd() };
+                tokio::spawn(seat.serve(stream, endpoints));
             }
         }
         Ok(())
@@ -151,7 +154,7 @@ impl Seat {
         if server.seats_taken.fetch_add(1, Relaxed) < server.settings().maxclients {
             return Some(seat);
         }
-        server.counters.connections_rejected.fetch_add(1, Relaxed);
+        server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
         if !is_tls {
             // A courtesy, which a new socket always has room for.
             let reply = b"-ERR max number of clients reached\r\n";

@@ -14,9 +14,10 @@ use thermocline_storage::Position;
 
 use crate::acl::Account;
 use crate::endpoints::Endpoints;
+use crate::introspection::Profile;
 
 /// The pushes that may wait in memory for a client's task, whatever its output limit.
-const LAG_MAX: usize = 32 << 20;
+pub const LAG_MAX: usize = 32 << 20;
 
 /// A message that was not asked for. Its receivers share the bytes, in either protocol.
 #[derive(Clone)]
@@ -93,6 +94,8 @@ impl Push {
 
 pub enum Letter {
     Push(Push),
+    /// Whole replies, for a monitor.
+    Lines(Arc<[u8]>),
     /// The reply to the command that the client is blocked in.
     Served(Vec<u8>),
     /// This key is reserved for the blocked client, which must run its command itself.
@@ -116,6 +119,8 @@ pub struct Mailbox {
     pub id: u64,
     pub endpoints: Endpoints,
     account: Mutex<Arc<Account>>,
+    pub profile: Profile,
+    is_killed: AtomicBool,
     mail: Mutex<Mail>,
     has_mail: AtomicBool,
     /// Wakes the connection's task.
@@ -128,6 +133,8 @@ impl Mailbox {
             id,
             endpoints,
             account: account.into(),
+            profile: Profile::default(),
+            is_killed: AtomicBool::new(false),
             mail: Mutex::default(),
             has_mail: AtomicBool::new(false),
             waker,
@@ -142,8 +149,8 @@ impl Mailbox {
     /// The journal must have been handed `position`: see `Locked::queue_log`.
     pub fn post(&self, letter: Letter, position: Position) {
         let mut mail = self.mail.lock();
-        if let Letter::Push(push) = &letter {
-            mail.push_bytes += push.elements.len() + size_of::<Letter>();
+        if let Letter::Push(Push { elements: bytes, .. }) | Letter::Lines(bytes) = &letter {
+            mail.push_bytes += bytes.len() + size_of::<Letter>();
         }
         if mail.push_bytes > LAG_MAX {
             (mail.letters, mail.has_overflowed) = (Vec::new(), true);
@@ -162,6 +169,17 @@ impl Mailbox {
 
     pub fn set_account(&self, account: Arc<Account>) {
         *self.account.lock() = account;
+    }
+
+    /// See `Server::disconnect`.
+    pub fn kill(&self) {
+        self.is_killed.store(true, Release);
+        self.wake();
+    }
+
+    #[inline]
+    pub fn is_killed(&self) -> bool {
+        self.is_killed.load(Acquire)
     }
 
     pub fn wake(&self) {

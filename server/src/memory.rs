@@ -32,7 +32,32 @@ pub fn allocated_bytes() -> usize {
     epoch::advance().and_then(|_| stats::allocated::read()).unwrap_or(0)
 }
 
-fn return_free_pages() {
+/// As of the latest [`allocated_bytes`].
+pub struct AllocatorFigures {
+    /// The pages that hold any allocation.
+    pub active: usize,
+    pub resident: usize,
+}
+
+impl AllocatorFigures {
+    pub fn read() -> Self {
+        use tikv_jemalloc_ctl::stats::{active, resident};
+        Self { active: active::read().unwrap_or(0), resident: resident::read().unwrap_or(0) }
+    }
+}
+
+/// A size as Redis prints it, such as `1.50M`.
+pub fn for_people(bytes: usize) -> String {
+    match bytes.max(1).ilog(1024) as usize {
+        0 => format!("{bytes}B"),
+        power => {
+            let unit = ['K', 'M', 'G', 'T', 'P', 'E'][power - 1];
+            format!("{:.2}{unit}", bytes as f64 / 1024f64.powi(power as i32))
+        }
+    }
+}
+
+pub fn return_free_pages() {
     use std::ptr::null_mut;
     // 4096 stands for every arena.
     let name = c"arena.4096.purge";

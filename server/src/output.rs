@@ -13,6 +13,7 @@ use thermocline_storage::{Stop, check_scratch_room};
 
 use crate::blocking::Block;
 use crate::command::{Error, Outcome};
+use crate::introspection::ErrorCounts;
 
 /// Between commands, this much is sent or spooled before more is produced.
 const LONG_LEN: usize = 128 << 10;
@@ -57,10 +58,21 @@ enum Fault {
     Spool(io::Error),
 }
 
+/// What an [`Output`] holds, in bytes.
+pub struct Usage {
+    pub buffered: usize,
+    pub capacity: usize,
+    pub spooled: usize,
+    pub spooled_pieces: usize,
+}
+
 pub struct Output {
     pub protocol: Protocol,
     /// What the current command would rather wait for than give the reply that it wrote.
     pub block: Option<Box<Block>>,
+    /// The errors that were written since these were last taken.
+    pub errors: ErrorCounts,
+    last_error: Option<Mark>,
     /// The unsent bytes are `earlier`, then `buffer`, less the first `sent` of whichever is first.
     earlier: VecDeque<Piece>,
     buffer: Vec<u8>,
@@ -89,6 +101,11 @@ impl ReplyWriter for Output {
             self.overflow(bytes);
         }
     }
+
+    fn note_error(&mut self, text: &[u8]) {
+        self.errors.count(text);
+        self.last_error = Some(self.mark());
+    }
 }
 
 impl Output {
@@ -97,6 +114,8 @@ impl Output {
         Self {
             protocol: Protocol::default(),
             block: None,
+            errors: ErrorCounts::default(),
+            last_error: None,
             earlier: VecDeque::new(),
             buffer: Vec::new(),
             buffer_start: 0,
@@ -132,6 +151,16 @@ impl Output {
         self.mark()
     }
 
+    /// Whether the latest reply, which began at `mark`, is an error.
+    #[inline]
+    pub fn is_error_at(&self, mark: Mark) -> bool {
+        self.last_error == Some(mark)
+    }
+
+    pub fn is_for_script(&self) -> bool {
+        self.held_max.is_some()
+    }
+
     /// Fails if the reply has lost bytes. This follows every command; one that could otherwise go
     /// on producing for a long time should ask as it goes.
     #[inline]
@@ -145,7 +174,7 @@ impl Output {
 
     /// Takes back everything since `mark`, none of which may have been sent.
     pub fn truncate(&mut self, mark: Mark) {
-        (self.fault, self.block) = (None, None);
+        (self.fault, self.block, self.last_error) = (None, None, None);
         if mark.0 < self.buffer_start {
             self.split_earlier(mark);
             self.buffer_start = mark.0;
@@ -167,6 +196,7 @@ impl Output {
 
     /// Puts `bytes` before everything since `mark`.
     pub fn insert(&mut self, mark: Mark, bytes: &[u8]) {
+        self.last_error = None;
         if let Some(offset) = mark.0.checked_sub(self.buffer_start) {
             self.buffer.splice(offset as usize..offset as usize, bytes.iter().copied());
             return;
@@ -245,6 +275,14 @@ impl Output {
     pub fn unsent_len(&self) -> u64 {
         let earlier: u64 = self.earlier.iter().map(Piece::len).sum();
         earlier + self.buffer.len() as u64 - self.sent as u64
+    }
+
+    #[inline]
+    pub fn usage(&self) -> Usage {
+        let (unsent, spooled_pieces) = (self.unsent_len() as usize, self.earlier.len());
+        let buffered = unsent.min(self.buffer.len());
+        let capacity = self.buffer.capacity();
+        Usage { buffered, capacity, spooled: unsent - buffered, spooled_pieces }
     }
 
     /// Takes all that was written to an output which neither spools nor sends.

@@ -13,11 +13,13 @@ use tokio::sync::{Notify, Semaphore};
 use crate::acl::Acl;
 use crate::blocking::Waiters;
 use crate::channels::Channels;
+use crate::introspection::Introspection;
 use crate::limits::Clock;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
 use crate::notifications::{self, Classes};
+use crate::pause::ClientPause;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::tls::Tls;
@@ -45,19 +47,14 @@ pub struct Server {
     pub scripting: Scripting,
     pub tracking: Tracking,
     pub resident_size: ResidentSize,
-    pub counters: Counters,
+    pub last_client_id: AtomicU64,
+    pub pause: ClientPause,
+    pub introspection: Introspection,
     pub started_at: Instant,
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
     pub shutdown: Notify,
-}
-
-#[derive(Default)]
-pub struct Counters {
-    pub connections_received: AtomicU64,
-    pub connections_rejected: AtomicU64,
-    pub commands_processed: AtomicU64,
 }
 
 /// Who ran a transaction. The default is the server itself.
@@ -83,6 +80,7 @@ impl Server {
             channels: Channels::default(),
             scripting: Scripting::default(),
             tracking: Tracking::default(),
+            introspection: Introspection::new(&settings),
             store,
             settings: RwLock::new(Arc::new(settings)),
             settings_version: AtomicU64::new(0),
@@ -92,7 +90,8 @@ impl Server {
             seats_taken: AtomicU64::new(0),
             clock: Clock::default(),
             resident_size: ResidentSize::open()?,
-            counters: Counters::default(),
+            last_client_id: AtomicU64::new(0),
+            pause: ClientPause::default(),
             started_at: Instant::now(),
             port,
             long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
@@ -113,12 +112,21 @@ impl Server {
     pub fn change_settings(&self, txn: &mut Txn<'_>, settings: Settings) {
         txn.set_options(store_options(&settings));
         self.logging.set_level(settings.loglevel);
+        self.introspection.configure(&settings);
         *self.settings.write() = Arc::new(settings);
         self.settings_version.fetch_add(1, Release);
     }
 
     pub fn mailbox(&self, client: u64) -> Option<Arc<Mailbox>> {
         self.clients.lock().get(&client).cloned()
+    }
+
+    /// Closes another client's connection, with its replies unsent. From now on it is not listed, and
+    /// neither starts a command nor is served. Only under the execution lock.
+    pub fn disconnect(&self, client: &Mailbox) {
+        client.kill();
+        self.clients.lock().remove(&client.id);
+        self.waiters.release(client.id, None);
     }
 
     /// Follows every transaction, whoever ran it, within the same hold of the lock.

@@ -12,6 +12,7 @@ use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::acl::{self, Acl};
+use crate::introspection::{SAMPLING_TICK, take_reading};
 use crate::logging::Logging;
 use crate::memory::{self, Governor};
 use crate::server::{Author, Server, store_options};
@@ -57,7 +58,11 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let is_running = Arc::new(AtomicBool::new(true));
     let mut governor = Governor::default();
     repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
+    repeat("sampler", SAMPLING_TICK, &server, &is_running, take_reading)?;
     repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
+        if server.pause.remaining().is_some() {
+            return;
+        }
         if let Err(failure) =
             server.store.expire_due(|locked| server.after_commit(locked, Author::default()))
         {

@@ -23,6 +23,10 @@ pub struct Watched {
 }
 
 impl Watched {
+    pub fn key_count(&self) -> usize {
+        self.keys.len()
+    }
+
     pub fn has_changed(&self, now: Millis) -> bool {
         self.is_touched.load(Relaxed) || self.first_deadline.is_some_and(|deadline| deadline < now)
     }
@@ -42,6 +46,10 @@ pub struct Watches {
 }
 
 impl Watches {
+    pub fn key_count(&self) -> usize {
+        self.keys.lock().len()
+    }
+
     pub fn watch(&self, client: &mut Client, db: u32, entry: &Entry) {
         let (id, watched) = (client.id(), client.watched.get_or_insert_default());
         let mut keys = self.keys.lock();

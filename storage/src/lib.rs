@@ -50,7 +50,7 @@ pub use options::{Fsync, Options, PackedLimit};
 pub use pattern::KeyPattern;
 pub use row::{Millis, Slice};
 pub use sample::sample;
-pub use session::{Intent, Misses, Rank, Session};
+pub use session::{Intent, Lookups, Misses, Rank, Session};
 pub use sorter::{Sorted, Sorter, check_scratch_room};
 pub use state::Counters;
 pub use store::{Stats, Store};

@@ -23,11 +23,30 @@ pub(crate) enum Obstacle {
     Backlog,
 }
 
+/// The keys that were looked up, by whether they existed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lookups {
+    pub hits: u64,
+    pub misses: u64,
+}
+
+impl std::ops::AddAssign for Lookups {
+    #[inline]
+    fn add_assign(&mut self, more: Self) {
+        self.hits += more.hits;
+        self.misses += more.misses;
+    }
+}
+
 #[derive(Debug)]
 pub struct Session {
     /// The selected database.
     pub db: u32,
     pub rank: Rank,
+    /// Those of the latest transaction.
+    pub lookups: Lookups,
+    /// Reads leave the hot tier's order of eviction alone.
+    pub no_touch: bool,
     pub(crate) observed: Position,
     pub(crate) ticket: Ticket,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -42,6 +61,8 @@ impl Default for Session {
         Self {
             db: 0,
             rank: Rank::MAX,
+            lookups: Lookups::default(),
+            no_touch: false,
             observed: 0,
             ticket: Ticket::NONE,
             seed: fastrand::u64(..),

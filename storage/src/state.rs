@@ -20,7 +20,7 @@ use crate::journal::{BUFFER_KEPT_MAX, Position};
 use crate::options::{Budget, Options};
 use crate::row::{Id, Millis, RowKey, Table, Value, read_u64};
 
-/// Totals since the store was opened.
+/// Totals since the store was opened, or they were reset.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
     /// Row lookups that the hot tier answered.

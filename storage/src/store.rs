@@ -168,6 +168,11 @@ impl Txn<'_> {
         self.store.set_options(self.state(), options);
     }
 
+    /// Only under the lock. A rollback does not undo this.
+    pub fn reset_counters(&mut self) {
+        self.state().counters = Counters::default();
+    }
+
     /// Only under the lock.
     pub fn stats(&mut self) -> Stats {
         self.store.stats(self.state())

@@ -7,6 +7,7 @@ mod crash;
 mod differential;
 mod geo;
 mod inspection;
+mod introspection;
 mod lifecycle;
 mod limits;
 mod long_strings;

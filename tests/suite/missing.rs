@@ -8,8 +8,6 @@ const COMMANDS: &str = "
 ";
 
 const SETTINGS: &str = "
-    slowlog-log-slower-than slowlog-max-len slowlog-entry-max-argc slowlog-entry-max-string-len
-    latency-monitor-threshold latency-tracking latency-tracking-info-percentiles
 ";
 
 /// Whether the server lacks the command or setting called `name`.

@@ -183,6 +183,12 @@ impl RequestQueue {
         self.buffer.len()
     }
 
+    /// The bytes that are allocated for input, and for the table of its arguments.
+    #[inline]
+    pub fn capacities(&self) -> (usize, usize) {
+        (self.buffer.capacity(), self.spans.capacity() * size_of::<Span>())
+    }
+
     fn parsed_spans(&self) -> usize {
         self.request_ends.last().copied().unwrap_or(0)
     }

@@ -62,7 +62,7 @@ fn check_restricted(
         let event = Event::new(denial.reason, occasion, denial.object, &client.account.name);
         match occasion {
             // A script can be denied without end, and each way back would take memory.
-            Occasion::Script => record(server, &client.mailbox, event),
+            Occasion::Script => record(server, &client.mailbox, event, false),
             _ => record_undoably(server, client, event),
         }
         return Err(denial.error(&client.account.name, occasion));
@@ -89,7 +89,7 @@ pub fn check_blocked(
     }
     let user = server.acl.user_for(&account).ok_or(NO_AUTH)?;
     user.check(command, request).map_err(|denial @ Denial { reason, object, .. }| {
-        record(server, mailbox, Event::new(reason, Occasion::Request, object, &account.name));
+        record(server, mailbox, Event::new(reason, Occasion::Request, object, &account.name), true);
         denial.error(&account.name, Occasion::Request)
     })
 }
@@ -100,13 +100,12 @@ pub fn permits(server: &Server, client: &Client, command: &Command, request: Req
 }
 
 fn record_undoably(server: &Server, client: &mut Client, event: Event) {
-    record(server, &client.mailbox, event.clone());
+    record(server, &client.mailbox, event.clone(), false);
     client.on_rollback(move |context| context.server.acl.log.lock().retract(&event));
 }
 
-fn record(server: &Server, mailbox: &Mailbox, event: Event) {
-    let (id, peer, local) = (mailbox.id, mailbox.endpoints.peer(), mailbox.endpoints.local());
-    let client_info = format!("id={id} addr={peer} laddr={local}");
+fn record(server: &Server, mailbox: &Mailbox, event: Event, is_blocked: bool) {
+    let client_info = mailbox.describe(server, mailbox.profile.standing(), is_blocked);
     let now_ms =
         SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
     let len_max = server.settings().acllog_max_len;

@@ -85,6 +85,10 @@ impl Log {
         names.into_iter().zip(self.totals)
     }
 
+    pub fn reset_totals(&mut self) {
+        self.totals = [0; 4];
+    }
+
     /// Takes back a denial whose transaction starts again, and will record it again.
     pub fn retract(&mut self, event: &Event) {
         let total = &mut self.totals[event.reason as usize];

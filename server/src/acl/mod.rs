@@ -208,7 +208,7 @@ mod tests {
     fn protected_mode_turns_away_only_remote_clients_of_a_server_without_a_password() {
         let from = |peer: &str| {
             let peer = peer.parse().unwrap();
-            Endpoints::Tcp { peer, local: peer, is_tls: false }
+            Endpoints::Tcp { peer, local: peer, is_tls: false, descriptor: 0 }
         };
         let admits = |endpoints: &Endpoints, password: &str, protected_mode: bool| {
             let mut settings = Settings::default();
@@ -216,9 +216,11 @@ mod tests {
             let acl = Acl::new([(DEFAULT.to_vec(), User::unrestricted(password))].into());
             acl.admits(endpoints, &settings)
         };
-        for local in
-            [from("127.0.0.1:1"), from("[::1]:1"), Endpoints::Unix { path: Path::new("s").into() }]
-        {
+        for local in [
+            from("127.0.0.1:1"),
+            from("[::1]:1"),
+            Endpoints::Unix { path: Path::new("s").into(), descriptor: 0 },
+        ] {
             assert!(admits(&local, "", true), "{local:?}");
         }
         for remote in [from("192.0.2.1:1"), from("[2001:db8::1]:1")] {

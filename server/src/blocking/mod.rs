@@ -20,6 +20,8 @@ mod timeout;
 mod waiter;
 mod waiters;
 
+use std::time::Duration;
+
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_proto::request::OwnedRequest;
 use thermocline_storage::Kind;
@@ -30,6 +32,16 @@ pub use self::waiters::Waiters;
 use crate::command::Outcome;
 use crate::output::Output;
 
+/// What follows a wait that nothing has served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Lapse {
+    NullArray,
+    /// The same in both protocols.
+    Reply(&'static [u8]),
+    /// The command was held back by `CLIENT PAUSE`, and has yet to run.
+    Resume,
+}
+
 /// What a command waits for.
 #[must_use]
 pub struct Block {
@@ -39,13 +51,45 @@ pub struct Block {
     rewritten: Option<OwnedRequest>,
     needs_keys: bool,
     is_null_if_nested: bool,
+    lapse: Lapse,
 }
 
 impl Block {
     /// Waits for any of `keys`, in the selected database, to change and hold a `kind`.
     pub fn on<'k>(keys: impl IntoIterator<Item = &'k [u8]>, kind: Kind, timeout: Timeout) -> Self {
         let keys = keys.into_iter().collect();
-        Self { keys, kind, timeout, rewritten: None, needs_keys: false, is_null_if_nested: false }
+        let lapse = Lapse::NullArray;
+        Self {
+            keys,
+            kind,
+            timeout,
+            rewritten: None,
+            needs_keys: false,
+            is_null_if_nested: false,
+            lapse,
+        }
+    }
+
+    /// Waits for nothing but the timeout, and then gives `reply`.
+    pub fn until(timeout: Timeout, reply: &'static [u8]) -> Self {
+        Self::without_keys(timeout, Lapse::Reply(reply))
+    }
+
+    /// Waits for the end of a pause, before the command runs.
+    pub fn paused(remaining: Duration) -> Self {
+        Self::without_keys(Timeout::at_least(remaining), Lapse::Resume)
+    }
+
+    fn without_keys(timeout: Timeout, lapse: Lapse) -> Self {
+        Self { lapse, ..Self::on([], Kind::String, timeout).rerun_as(OwnedRequest::default()) }
+    }
+
+    fn write_lapse(&self, out: &mut impl ReplyWriter) {
+        match self.lapse {
+            Lapse::NullArray => out.null_array(),
+            Lapse::Reply(reply) => out.raw(reply),
+            Lapse::Resume => {}
+        }
     }
 
     /// Where nothing may wait, replies with a plain null, as `BLMOVE` does.
@@ -68,7 +112,7 @@ impl Block {
         if self.is_null_if_nested {
             out.null();
         } else {
-            out.null_array();
+            self.write_lapse(out);
         }
         out.block = Some(Box::new(self));
         Ok(())

@@ -24,6 +24,10 @@ impl Timeout {
         Self::checked(parse_i64(argument).ok_or("ERR timeout is not an integer or out of range")?)
     }
 
+    pub fn at_least(duration: Duration) -> Self {
+        Self(duration.as_millis() as u64 + 1)
+    }
+
     fn checked(millis: i64) -> Outcome<Self> {
         let millis = u64::try_from(millis).map_err(|_| "ERR timeout is negative")?;
         if millis > 0 && i64::try_from(millis + clock()).is_err() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use thermocline_proto::reply::Protocol;
+use thermocline_proto::reply::{Protocol, ReplyWriter};
 use thermocline_proto::request::{OwnedRequest, Request};
 use thermocline_storage::{Rank, Stop, Txn};
 use tokio::time::Instant;
@@ -57,6 +57,11 @@ impl Waiter {
         let (mailbox, tracks_reads) = (client.mailbox.clone(), client.caching.tracks_reads());
         let rank = Rank::MAX;
         Self { command, rank, deadline, db, block, request, protocol, mailbox, tracks_reads }
+    }
+
+    /// Writes the reply to a wait that has timed out.
+    pub fn write_lapse(&self, out: &mut impl ReplyWriter) {
+        self.block.write_lapse(out);
     }
 
     /// Runs the command again, if what `key` now holds concerns it.

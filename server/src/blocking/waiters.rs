@@ -15,9 +15,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::{Change, Intent, Locked, Rank, Session};
 
-use super::{Attempt, Waiter};
+use super::{Attempt, Lapse, Waiter};
 use crate::key_map::KeyMap;
 use crate::mailbox::Letter;
 use crate::output::Output;
@@ -36,7 +37,8 @@ struct Lines {
     /// For each waiter with a turn, the keys whose passes are paused at it.
     turns: HashMap<Rank, Vec<Box<[u8]>>>,
     last_rank: Rank,
-    count: usize,
+    /// Every waiter, by its client's id.
+    all: HashMap<u64, Arc<Waiter>>,
     /// Where replies are made.
     reply: Output,
 }
@@ -57,7 +59,7 @@ impl Waiters {
             ready: VecDeque::new(),
             turns: HashMap::default(),
             last_rank: 0,
-            count: 0,
+            all: HashMap::default(),
             reply: Output::new(directory),
         };
         Self { lines: Mutex::new(lines), count: AtomicUsize::new(0) }
@@ -66,6 +68,45 @@ impl Waiters {
     #[inline]
     pub fn count(&self) -> usize {
         self.count.load(Relaxed)
+    }
+
+    pub fn holds(&self, client: u64) -> bool {
+        self.lines.lock().all.contains_key(&client)
+    }
+
+    /// The awaited keys, and those among them whose deletion would end a wait.
+    pub fn key_counts(&self) -> (usize, usize) {
+        let lines = &self.lines.lock().lines;
+        (lines.len(), lines.values().filter(|line| line.needing_key > 0).count())
+    }
+
+    /// Whether `CLIENT UNBLOCK` applies to a client.
+    pub fn can_release(&self, client: u64) -> bool {
+        let waiter = self.lines.lock().idle_waiter(client);
+        waiter.is_some_and(|waiter| waiter.block.lapse != Lapse::Resume)
+    }
+
+    /// Ends a client's wait with `error`, or as its timeout would. Only under the execution lock.
+    pub fn release(&self, client: u64, error: Option<&str>) {
+        let lines = &mut *self.lines.lock();
+        let Some(waiter) = lines.idle_waiter(client) else { return };
+        lines.remove(&waiter);
+        self.count.store(lines.all.len(), Relaxed);
+        let mut reply = (waiter.protocol, Vec::new());
+        match error {
+            Some(error) => reply.error(error),
+            None => waiter.write_lapse(&mut reply),
+        }
+        waiter.mailbox.post(Letter::Served(reply.1), 0);
+    }
+
+    /// In their order of arrival. Only under the execution lock.
+    pub fn release_paused(&self) {
+        let paused: BTreeMap<_, _> = (self.lines.lock().all.iter())
+            .filter(|(_, waiter)| waiter.block.lapse == Lapse::Resume)
+            .map(|(client, waiter)| (waiter.rank, *client))
+            .collect();
+        paused.into_values().for_each(|client| self.release(client, None));
     }
 
     /// Puts `waiter` last in its lines, within the hold of the lock in which it found nothing.
@@ -78,8 +119,8 @@ impl Waiters {
             let is_new = line.waiters.insert(waiter.rank, waiter.clone()).is_none();
             line.needing_key += usize::from(is_new && waiter.block.needs_keys);
         }
-        lines.count += 1;
-        self.count.store(lines.count, Relaxed);
+        lines.all.insert(waiter.mailbox.id, waiter.clone());
+        self.count.store(lines.all.len(), Relaxed);
         waiter
     }
 
@@ -121,7 +162,7 @@ impl Waiters {
         while let Some((db, key)) = lines.ready.pop_front() {
             lines.pass(server, locked, db, &key);
         }
-        self.count.store(lines.count, Relaxed);
+        self.count.store(lines.all.len(), Relaxed);
         result
     }
 }
@@ -233,18 +274,20 @@ impl Lines {
 
     /// Tells whether `waiter` was in line. A line outlives its last waiter until its pass ends.
     fn remove(&mut self, waiter: &Waiter) -> bool {
-        let mut was_waiting = false;
         for key in waiter.block.keys.as_request().iter() {
             let Some(line) = self.lines.get_mut(waiter.db, key) else { continue };
             if line.waiters.remove(&waiter.rank).is_some() {
-                was_waiting = true;
                 line.needing_key -= usize::from(waiter.block.needs_keys);
             }
             if line.waiters.is_empty() && line.next.is_none() {
                 self.lines.remove(waiter.db, key);
             }
         }
-        self.count -= usize::from(was_waiting);
-        was_waiting
+        self.all.remove(&waiter.mailbox.id).is_some()
+    }
+
+    /// One that has a turn is running its command again, and only its own task can stop that.
+    fn idle_waiter(&self, client: u64) -> Option<Arc<Waiter>> {
+        self.all.get(&client).filter(|waiter| !self.turns.contains_key(&waiter.rank)).cloned()
     }
 }

@@ -1,6 +1,6 @@
 //! A command's ACL categories, which follow from its family, its flags and its name.
 
-use super::{Command, FAMILIES, Flags};
+use super::{Command, Flags};
 
 bitflags::bitflags! {
     /// In the order in which Redis lists them.
@@ -62,9 +62,7 @@ impl Command {
 
     fn categories_by_subject(&self) -> Categories {
         use Categories as C;
-        let mut families = FAMILIES.iter();
-        let family = families.find(|family| family.commands().any(|other| other.name == self.name));
-        let of_family = match family.map_or("", |family| family.name) {
+        let of_family = match self.family() {
             "generic" => C::KEYSPACE,
             "sorted-set" => C::SORTEDSET,
             "transactions" => C::TRANSACTION,
@@ -79,6 +77,7 @@ impl Command {
                 C::KEYSPACE | C::DANGEROUS
             }
             "dbsize" => C::KEYSPACE,
+            "role" => C::ADMIN | C::DANGEROUS,
             "info" => C::DANGEROUS,
             "pubsub|help" => C::empty(),
             "asking" | "readonly" | "readwrite" => C::CONNECTION,

@@ -17,7 +17,7 @@ pub enum Access {
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+pub enum Place {
     /// `last` counts from the end if negative: -1 is the last argument.
     Span {
         first: usize,
@@ -32,7 +32,7 @@ enum Place {
 /// Indexes count the command's name as 0.
 #[derive(Clone, Copy)]
 pub struct Keys {
-    place: Place,
+    pub place: Place,
     /// The most that any request needs.
     pub access: Access,
     pub narrowing: Option<fn(Request<'_>) -> Access>,
@@ -68,6 +68,12 @@ impl Keys {
 
     pub fn access_in(&self, request: Request<'_>) -> Access {
         self.narrowing.map_or(self.access, |narrow| narrow(request))
+    }
+
+    /// Whether a count of keys is a number, and so many follow it.
+    pub fn fits(&self, request: Request<'_>) -> bool {
+        let Place::Counted(index) = self.place else { return true };
+        request.get(index).and_then(parse_i64) == Some(self.of(request).len() as i64)
     }
 
     /// A malformed request has fewer keys or none.

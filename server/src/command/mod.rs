@@ -9,26 +9,36 @@ mod queue;
 mod renames;
 mod table;
 
+use parking_lot::MutexGuard;
 use thermocline_proto::request::Request;
 use thermocline_storage::{Intent, Txn};
 
 pub use self::args::{Args, Keyword, float, integer};
 pub use self::category::Categories;
 pub use self::error::{Error, Outcome};
-pub use self::keys::{Access, Keys};
+pub use self::keys::{Access, Keys, Place};
 pub use self::nested::Undo;
 pub use self::queue::Queue;
-pub use self::table::{FAMILIES, Family, install_names, resolve};
+pub use self::table::{Entry, FAMILIES, Family, all, entries, entry, find, install_names, resolve};
 use crate::client::Client;
+use crate::introspection::Ledger;
 use crate::output::Output;
 use crate::server::Server;
-use crate::{notifications, tracking};
+use crate::{acl, notifications, tracking};
 
 /// What a command that is not only about data may use.
 pub struct Context<'a, 't> {
     pub server: &'a Server,
     pub client: &'a mut Client,
     pub txn: &'a mut Txn<'t>,
+}
+
+impl<'a> Context<'a, '_> {
+    /// The server's totals, with the commands that this client has just run.
+    pub fn ledger(&mut self) -> MutexGuard<'a, Ledger> {
+        self.client.meter.flush(&self.server.introspection);
+        self.server.introspection.ledger.lock()
+    }
 }
 
 pub type DataHandler = fn(&mut Txn<'_>, Args<'_>, &mut Output) -> Outcome;
@@ -92,11 +102,26 @@ pub struct Command {
     pub summary: &'static str,
     /// The cost on cold data.
     pub cost: &'static str,
+    /// Its place in [`all`].
+    pub index: u16,
+    /// Whether the keys that it reads are hits or misses. Worked out by [`all`].
+    pub has_misses: bool,
 }
 
 impl Command {
     const fn new(name: &'static str, arity: i32, run: Run, flags: Flags) -> Self {
-        Self { name, arity, run, flags, keys: &[], syntax: "", summary: "", cost: "" }
+        Self {
+            name,
+            arity,
+            run,
+            flags,
+            keys: &[],
+            syntax: "",
+            summary: "",
+            cost: "",
+            index: 0,
+            has_misses: false,
+        }
     }
 
     /// Reads the key that is its first argument, unless [`Command::keys`] says otherwise.
@@ -162,13 +187,44 @@ impl Command {
         Self { syntax, summary, cost, ..self }
     }
 
+    /// The name without its subcommand.
+    pub fn container(&self) -> &'static str {
+        self.name.split('|').next().unwrap_or_default()
+    }
+
+    /// Searches the table, so it is not for the path of every request.
+    pub fn family(&self) -> &'static str {
+        let is_own = |family: &&Family| family.commands().any(|other| other.name == self.name);
+        FAMILIES.iter().find(is_own).map_or("", |family| family.name)
+    }
+
+    /// Whether the declared arity allows a request of so many words.
+    #[inline]
+    pub fn takes(&self, words: usize) -> bool {
+        let declared = self.arity.unsigned_abs() as usize;
+        words == declared || (self.arity < 0 && words > declared)
+    }
+
+    /// As in Redis, the slow log has the commands of a transaction rather than its `EXEC`.
+    pub fn is_in_slowlog(&self) -> bool {
+        self.name != "exec"
+    }
+
+    /// The request's words, as others may see them.
+    pub fn redacted<'r>(&self, request: Request<'r>) -> impl Iterator<Item = &'r [u8]> {
+        request.iter().enumerate().map(move |(index, word)| {
+            if acl::is_secret(self, request, index) { b"(redacted)" } else { word }
+        })
+    }
+
     #[inline]
     pub fn is_data(&self) -> bool {
         matches!(self.run, Run::Data(_))
     }
 
     pub fn is_scriptable(&self) -> bool {
-        !self.flags.intersects(Flags::NO_SCRIPT | Flags::ADMIN | Flags::UNQUEUED)
+        !self.flags.intersects(Flags::NO_SCRIPT | Flags::UNQUEUED)
+            && (!self.flags.contains(Flags::ADMIN) || self.container() == "slowlog")
     }
 
     #[inline]
@@ -190,6 +246,7 @@ impl Command {
     ) -> Outcome {
         let args = Args::new(self, request);
         notifications::begin(self, context.txn);
+        context.txn.set_no_touch(context.client.no_touch && self.name != "touch");
         match self.run {
             Run::Data(handler) => handler(context.txn, args, out)?,
             Run::Control(handler) => handler(context, args, out)?,

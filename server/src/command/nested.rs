@@ -3,10 +3,13 @@
 //! Until it commits, that transaction may have to wait for a key and start again. So an inner
 //! command's effects outside the data are either deferred (the client's outbox) or undone.
 
+use std::time::Instant;
+
 use thermocline_proto::request::Request;
 use thermocline_storage::Stop;
 
 use super::{Command, Context, Error, Flags, Outcome};
+use crate::introspection::Sample;
 use crate::output::Output;
 use crate::tracking;
 
@@ -43,7 +46,31 @@ impl Context<'_, '_> {
 
     /// Runs one inner command, which never blocks. If it fails it leaves neither writes nor a
     /// reply. An error that [`Error::stops_transaction`] must be passed up.
-    pub fn call(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> Outcome {
+    pub fn call(
+        &mut self,
+        command: &'static Command,
+        request: Request<'_>,
+        out: &mut Output,
+    ) -> Outcome {
+        let (started, mark, traced) = (Instant::now(), out.mark(), self.client.trace.end());
+        let outcome = self.try_call(command, request, out);
+        let Self { server, client, txn } = self;
+        let has_failed = outcome.is_err() || out.is_error_at(mark);
+        let (nanos, lookups) = (started.elapsed().as_nanos() as u64, txn.take_lookups());
+        let sample = Sample { command, nanos, lookups, has_failed };
+        client.meter.note_inner(server, &client.mailbox, (sample, request));
+        if server.introspection.monitors.has_any() {
+            if outcome.is_err() {
+                client.trace.truncate(traced);
+            }
+            let sender = Some(&client.mailbox.endpoints).filter(|_| !out.is_for_script());
+            client.trace.add(traced, (command, request), txn.db(), sender);
+        }
+        outcome
+    }
+
+    fn try_call(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> Outcome {
+        self.txn.take_lookups();
         let (mark, Self { server, client, txn }) = (out.mark(), &mut *self);
         let outcome =
             txn.nested(|txn| command.execute(&mut Context { server, client, txn }, request, out));
@@ -58,7 +85,7 @@ impl Context<'_, '_> {
         match outcome {
             Err(Error::Stop(Stop::Detach)) if self.txn.is_inline() => {
                 self.txn.run_alone();
-                self.call(command, request, out)
+                self.try_call(command, request, out)
             }
             outcome => outcome,
         }

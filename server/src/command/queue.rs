@@ -42,6 +42,10 @@ impl Queue {
         Ok(())
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn doom(&mut self) {
         *self = Self { is_doomed: true, ..Self::new(self.bytes_max) };
     }

@@ -1,12 +1,13 @@
 //! Finds a request's command.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use foldhash::HashMap;
 use thermocline_proto::request::Request;
 
 use super::{Command, Error, Keyword, Outcome, renames};
 pub use crate::families::FAMILIES;
+use crate::notifications::has_misses;
 use crate::settings::Settings;
 
 pub struct Family {
@@ -25,19 +26,30 @@ impl Family {
 
 /// What a first word names. `COMMAND` is both a command and a container of subcommands.
 #[derive(Default)]
-struct Entry {
-    command: Option<&'static Command>,
-    subcommands: HashMap<Box<[u8]>, &'static Command>,
+pub struct Entry {
+    pub command: Option<&'static Command>,
+    pub subcommands: HashMap<Box<[u8]>, &'static Command>,
 }
 
 type Table = HashMap<Box<[u8]>, Entry>;
 
 static TABLE: OnceLock<Table> = OnceLock::new();
 
+/// Every declaration, whatever it was renamed to.
+pub fn all() -> &'static [Command] {
+    static ALL: LazyLock<Vec<Command>> = LazyLock::new(|| {
+        let numbered = FAMILIES.iter().flat_map(Family::commands).zip(0..);
+        numbered
+            .map(|(command, index)| Command { index, has_misses: has_misses(command), ..*command })
+            .collect()
+    });
+    &ALL
+}
+
 fn declared() -> Table {
     let key = |name: &str| Box::from(&*Keyword::of(name.as_bytes()));
     let mut table = HashMap::<_, Entry>::default();
-    for command in FAMILIES.iter().flat_map(Family::commands) {
+    for command in all() {
         let replaced = match command.name.split_once('|') {
             Some((name, sub)) => {
                 table.entry(key(name)).or_default().subcommands.insert(key(sub), command)
@@ -56,29 +68,40 @@ pub fn install_names(settings: &Settings) -> anyhow::Result<()> {
     TABLE.set(table).map_err(|_| anyhow::anyhow!("the commands are already in use"))
 }
 
-/// The command that `request` names, if its number of arguments is one that the command declares.
+/// What clients can name.
+pub fn entries() -> impl Iterator<Item = &'static Entry> {
+    TABLE.get_or_init(declared).values()
+}
+
 #[inline]
-pub fn resolve(request: Request<'_>) -> Outcome<&'static Command> {
-    let (table, name) = (TABLE.get_or_init(declared), request.get(0).unwrap_or_default());
+pub fn entry(name: &[u8]) -> Option<&'static Entry> {
+    let table = TABLE.get_or_init(declared);
     // A renamed command may be too long for a keyword.
     let long = || table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|it| it.1);
-    let entry =
-        table.get(&*Keyword::of(name)).or_else(long).ok_or_else(|| unknown_command(request))?;
-    let command = match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
+    table.get(&*Keyword::of(name)).or_else(long)
+}
+
+/// The command that `request` names.
+#[inline]
+pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
+    let name = request.get(0).unwrap_or_default();
+    let entry = entry(name).ok_or_else(|| unknown_command(request))?;
+    match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
         Some(sub) => entry.subcommands.get(&*Keyword::of(sub)).copied().ok_or_else(|| {
             let after = format!("'. Try {} HELP.", String::from_utf8_lossy(name).to_uppercase());
             Error::quoting("ERR unknown subcommand '", &sub[..sub.len().min(QUOTED_MAX)], &after)
-        })?,
+        }),
         None => entry
             .command
-            .ok_or_else(|| Error::arity_of(&String::from_utf8_lossy(name).to_lowercase()))?,
-    };
-    let (len, declared) = (request.len(), command.arity.unsigned_abs() as usize);
-    if len == declared || (command.arity < 0 && len > declared) {
-        Ok(command)
-    } else {
-        Err(Error::arity_of(command.name))
+            .ok_or_else(|| Error::arity_of(&String::from_utf8_lossy(name).to_lowercase())),
     }
+}
+
+/// The command that `request` names, if its number of arguments is one that the command declares.
+#[inline]
+pub fn resolve(request: Request<'_>) -> Outcome<&'static Command> {
+    let command = find(request)?;
+    if command.takes(request.len()) { Ok(command) } else { Err(Error::arity_of(command.name)) }
 }
 
 const QUOTED_MAX: usize = 128;

@@ -40,9 +40,14 @@ impl Executor<'_> {
                 Letter::Push(push) => {
                     push.write(&mut self.output, !self.client.subscriptions.is_empty())
                 }
+                Letter::Lines(lines) => self.output.raw(&lines),
                 Letter::Served(reply) => {
+                    let mark = self.output.mark();
+                    if let Some(error) = reply.strip_prefix(b"-") {
+                        self.output.note_error(error);
+                    }
                     self.output.raw(&reply);
-                    self.waiter = None;
+                    self.end_wait(mark);
                 }
                 Letter::Turn(key) => self.turn = Some(key),
             }

@@ -3,6 +3,7 @@
 //! A pipeline runs under one hold of the execution lock until a command stops. The lock is then let
 //! go, the cause is dealt with, and that command runs again from its start.
 
+mod accounts;
 mod mail;
 mod modes;
 mod stalled;
@@ -10,15 +11,15 @@ mod waiting;
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
+use std::time::Instant;
 
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::{Guess, Locked, Misses, Session, Stop, WARMED_MAX};
 use tokio::task::{block_in_place, spawn_blocking};
 
 use crate::blocking::Waiter;
-use crate::client::Client;
+use crate::client::{Client, Replies};
 use crate::command::{self, Args, Command, Context, Error, Outcome, Run};
 use crate::output::{Mark, Output};
 use crate::scripting::rejoin_workers;
@@ -60,6 +61,10 @@ pub struct Executor<'s> {
     turn: Option<Box<[u8]>>,
     /// The index of the request that runs next.
     next: usize,
+    /// When that request was first tried, if it has been.
+    started: Option<Instant>,
+    /// The reply to the request before it is not wanted.
+    is_muted: bool,
     loaded: Option<Misses>,
     /// Where the rehearsed stretch of requests ends, and how often it was rehearsed.
     rehearsed: (usize, u32),
@@ -78,6 +83,8 @@ impl<'s> Executor<'s> {
             waiter: None,
             turn: None,
             next: 0,
+            started: None,
+            is_muted: false,
             loaded: None,
             rehearsed: (0, 0),
         }
@@ -97,11 +104,11 @@ impl<'s> Executor<'s> {
     pub fn withdraw(&mut self) {
         self.stop_waiting();
         self.client.reset(self.server);
+        self.publish();
     }
 
     /// Runs requests until none is left, one blocks or the replies should be sent.
     pub async fn run(&mut self) {
-        let first = self.next;
         while self.has_work() && !self.output.is_long() && !self.is_blocked() {
             // Most mail is collected here, where spooling it holds up nobody else.
             self.collect_mail();
@@ -110,15 +117,20 @@ impl<'s> Executor<'s> {
                 rejoin_workers().await;
             }
             match pause {
-                Pause::Stalled => self.sit_out_stall().await,
+                Pause::Stalled => {
+                    self.sit_out_stall().await;
+                    self.started = None;
+                    self.publish();
+                }
                 Pause::Break if self.has_work() => tokio::task::yield_now().await,
                 Pause::Break | Pause::Block => {}
-                Pause::Load => self.load().await,
+                Pause::Load => {
+                    self.server.introspection.events.time("cold-read", self.load()).await
+                }
                 Pause::Wait => self.wait().await,
                 Pause::Leave(command) => self.run_unlocked(command).await,
             }
         }
-        self.server.counters.commands_processed.fetch_add((self.next - first) as u64, Relaxed);
     }
 
     fn lock(&mut self) -> Locked<'s> {
@@ -137,7 +149,14 @@ impl<'s> Executor<'s> {
         let stall = &self.server.scripting.stall;
         let Some(locked) = stall.lock(&self.server.store) else { return (Pause::Stalled, false) };
         let mut locked = self.fill(locked);
-        (self.run_hold(&mut locked), stall.end(&locked))
+        self.started.get_or_insert_with(Instant::now);
+        let pause = self.run_hold(&mut locked);
+        // A command that has stopped is timed from its first try.
+        if matches!(pause, Pause::Break | Pause::Block) {
+            self.started = None;
+        }
+        self.publish();
+        (pause, stall.end(&locked))
     }
 
     fn run_hold(&mut self, locked: &mut Locked<'_>) -> Pause {
@@ -159,12 +178,17 @@ impl<'s> Executor<'s> {
     #[inline]
     fn run_next(&mut self, locked: &mut Locked<'_>) -> Result<(), Pause> {
         self.collect_mail();
+        self.client.is_closing |= self.client.mailbox.is_killed();
         if self.client.is_closing {
             return Err(Pause::Break);
         }
+        if self.server.pause.remaining().is_some_and(|pause| self.is_held_back(locked, pause)) {
+            return Err(Pause::Block);
+        }
+        let mark = self.output.mark();
         let Some(command) = self.admit_next() else {
             self.client.end_request("");
-            self.next += 1;
+            self.pass_over(mark);
             return Ok(());
         };
         let Self { server, client, session, requests, output, .. } = self;
@@ -173,7 +197,7 @@ impl<'s> Executor<'s> {
             return Err(Pause::Leave(command));
         }
         // A data command with a huge reply leaves the lock; any other has to spool under it.
-        let mark = output.begin_reply(!command.is_data());
+        output.begin_reply(!command.is_data());
         let outcome = locked.run(session, command.intent(), |txn| {
             command.execute(&mut Context { server, client, txn }, request, output)
         });
@@ -189,6 +213,13 @@ impl<'s> Executor<'s> {
 
     #[inline]
     fn committed(&mut self, locked: &mut Locked<'_>, command: &'static Command, mark: Mark) {
+        if self.server.introspection.monitors.has_any() {
+            self.show_to_monitors(command, locked.queue_log());
+        }
+        if !self.client.effects.is_empty() {
+            let effects = std::mem::take(&mut self.client.effects);
+            effects.into_iter().for_each(|effect| effect(self.server, &mut self.client));
+        }
         let mut author = Author { client: Some(self.client.id()), notified: 0 };
         if self.output.block.is_some() {
             self.start_waiting(locked, command, mark);
@@ -206,18 +237,30 @@ impl<'s> Executor<'s> {
         mark: Mark,
         outcome: Outcome,
     ) -> Result<(), Pause> {
+        // Confirmations of subscriptions are pushes.
+        let is_push = outcome.is_ok()
+            && self.client.replies != Replies::On
+            && command.name.ends_with("subscribe");
         if let Err(error) = outcome {
             self.output.truncate(mark);
+            (self.output.errors, self.client.trace) = Default::default();
+            if error.is_retry() {
+                self.client.meter.take_back();
+            }
             match error {
                 Error::Stop(Stop::Miss) => return Err(Pause::Load),
                 Error::Stop(Stop::Wait) => return Err(Pause::Wait),
                 Error::Stop(Stop::Detach) => return Err(Pause::Leave(command)),
                 error => error.reply(command.name, &mut self.output),
             }
+            if self.server.introspection.monitors.has_any() {
+                self.show_to_monitors(command, 0);
+            }
         }
+        self.count(command, mark);
         self.session.end_command();
         self.client.end_request(command.name);
-        self.next += 1;
+        self.advance(mark, is_push);
         if self.is_blocked() { Err(Pause::Block) } else { Ok(()) }
     }
 
@@ -286,8 +329,10 @@ impl<'s> Executor<'s> {
         drop(slot);
         rejoin_workers().await;
         if let Err(Pause::Wait) = self.conclude(command, mark, outcome) {
-            self.wait().await;
+            return self.wait().await;
         }
+        self.started = None;
+        self.publish();
     }
 }
 

@@ -43,6 +43,7 @@ impl Executor<'_> {
         match &mut self.client.queue {
             Some(queue) if !command.flags.contains(Flags::UNQUEUED) => {
                 queue.push(command, self.requests.get(self.next))?;
+                self.client.last_command = Some(command.name);
                 self.output.raw(b"+QUEUED\r\n");
                 Ok(None)
             }
@@ -53,6 +54,7 @@ impl Executor<'_> {
     /// A refusal spoils the transaction, and that of `EXEC` itself ends it.
     #[cold]
     pub(super) fn refuse(&mut self, error: Error) {
+        self.count_refusal();
         let name = self.requests.get(self.next).get(0).unwrap_or_default();
         if let (true, Error::Reply(text)) = (name.eq_ignore_ascii_case(b"EXEC"), &error) {
             self.client.end_transaction(self.server);

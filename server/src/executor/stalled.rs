@@ -1,5 +1,7 @@
 //! What becomes of a request while a slow script holds the execution lock.
 
+use std::time::Instant;
+
 use super::Executor;
 use crate::command::{self, Args, Command, Flags, Run};
 
@@ -7,7 +9,7 @@ impl Executor<'_> {
     /// Waits for the script to end, or else for it to be busy, and then answers one request.
     pub(super) async fn sit_out_stall(&mut self) {
         let Some(kind) = self.server.scripting.stall.passed_or_busy().await else { return };
-        let request = self.requests.get(self.next);
+        let (request, mark) = (self.requests.get(self.next), self.output.begin_reply(true));
         let is_nosave = request.iter().skip(1).any(|word| word.eq_ignore_ascii_case(b"NOSAVE"));
         let is_served = |command: &Command| match command.run {
             Run::Local(_) => self.client.queue.is_none() || command.flags.contains(Flags::UNQUEUED),
@@ -21,13 +23,13 @@ impl Executor<'_> {
         } else if let Some(command) = self.admit_next()
             && let Run::Local(handler) | Run::Unlocked(handler) = command.run
         {
-            let (mark, args) =
-                (self.output.begin_reply(true), Args::new(command, self.requests.get(self.next)));
+            let args = Args::new(command, self.requests.get(self.next));
+            self.started = Some(Instant::now());
             let outcome = handler(self.server, &mut self.client, args, &mut self.output);
             let _ = self.conclude(command, mark, outcome);
             return;
         }
         self.session.end_command();
-        self.next += 1;
+        self.pass_over(mark);
     }
 }

@@ -1,14 +1,17 @@
 //! A blocked client's own side of the wait.
 
-use thermocline_proto::reply::ReplyWriter;
-use thermocline_storage::{Locked, Rank, Stop};
+use std::time::Duration;
+
+use thermocline_storage::{Intent, Locked, Rank, Stop};
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use super::Executor;
-use crate::blocking::Waiter;
-use crate::command::Command;
+use crate::acl;
+use crate::blocking::{Block, Waiter};
+use crate::command::{self, Command, Flags};
 use crate::output::Mark;
+use crate::pause::Scope;
 use crate::scripting::rejoin_workers;
 
 impl Executor<'_> {
@@ -41,24 +44,60 @@ impl Executor<'_> {
     ) {
         let Some(block) = self.output.block.take() else { return };
         self.output.truncate(mark);
+        self.join_waiters(locked, command, *block);
+    }
+
+    /// Blocks the client if a pause concerns its next command, and tells whether it does.
+    #[cold]
+    pub(super) fn is_held_back(
+        &mut self,
+        locked: &mut Locked<'_>,
+        (scope, remaining): (Scope, Duration),
+    ) -> bool {
+        let request = self.requests.get(self.next);
+        // What is going to be refused need not wait for that.
+        let is_permitted =
+            |command: &&Command| acl::permits(self.server, &self.client, command, request);
+        let Some(command) = command::resolve(request).ok().filter(is_permitted) else {
+            return false;
+        };
+        let writes = |command: &Command| {
+            command.intent() == Intent::Write || command.flags.contains(Flags::PUBLISHES)
+        };
+        let queue = self.client.queue.as_ref().filter(|_| command.name == "exec");
+        let is_held_back = scope == Scope::All
+            || writes(command)
+            || queue.is_some_and(|queue| queue.iter().any(|(command, _)| writes(command)));
+        if is_held_back {
+            self.client.note_activity(command.name, std::time::Instant::now());
+            self.join_waiters(locked, command, Block::paused(remaining));
+        }
+        is_held_back
+    }
+
+    fn join_waiters(&mut self, locked: &mut Locked<'_>, command: &'static Command, block: Block) {
         let (request, client) = (self.requests.get(self.next), &self.client);
         let waiter =
-            Waiter::new(command, request, *block, self.session.db, self.output.protocol, client);
+            Waiter::new(command, request, block, self.session.db, self.output.protocol, client);
         self.waiter = Some(self.server.waiters.join(locked, waiter));
     }
 
-    /// Tells whether the client was still waiting.
-    pub(super) fn stop_waiting(&mut self) -> bool {
-        self.waiter.take().is_some_and(|waiter| self.server.waiters.leave(self.server, &waiter))
+    pub(super) fn stop_waiting(&mut self) {
+        if let Some(waiter) = self.waiter.take() {
+            self.server.waiters.leave(self.server, &waiter);
+        }
     }
 
     pub fn time_out(&mut self) {
-        let was_waiting = self.stop_waiting();
+        let Some(waiter) = self.waiter.clone() else { return };
+        let was_waiting = self.server.waiters.leave(self.server, &waiter);
         // The reply, or a turn that came too late.
         self.collect_mail();
         self.turn = None;
         if was_waiting {
-            self.output.null_array();
+            let mark = self.output.mark();
+            waiter.write_lapse(&mut self.output);
+            self.end_wait(mark);
         }
     }
 
@@ -104,7 +143,7 @@ impl Executor<'_> {
         };
         self.turn = None;
         if attempt.ends_wait() {
-            self.waiter = None;
+            self.end_wait(mark);
         }
         let mut locked = locked.unwrap_or_else(|| server.store.lock());
         server.waiters.end_turn(server, &mut locked, (waiter, key), attempt);

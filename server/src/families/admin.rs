@@ -1,16 +1,40 @@
 //! Commands for operators.
 
+use std::time::SystemTime;
+
 use super::prelude::*;
 use crate::client::Client;
 use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
+    Command::control("time", 1, time).fast()
+        .doc("", "Returns the Unix time, in seconds and microseconds.", ""),
+    Command::control("lolwut", -1, lolwut).fast().flags(Flags::READONLY)
+        .doc("[VERSION version]", "Draws a thermocline, and tells the version.", ""),
     Command::unlocked("shutdown", -1, shutdown)
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data.", "O(dirty rows)"),
     Command::unlocked("debug|evict", 2, debug_evict)
         .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
 ];
+
+fn time(_: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    out.array(2);
+    out.bulk_integer(now.as_secs());
+    out.bulk_integer(now.subsec_micros());
+    Ok(())
+}
+
+fn lolwut(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if args.len() > 1 && args.eat("VERSION") {
+        args.integer()?;
+    }
+    let sea = ["~ ", ". ", "--", "##", "##"].map(|water| water.repeat(24)).join("\n");
+    let (ours, theirs) = (crate::VERSION, crate::REDIS_VERSION);
+    out.verbatim(format!("{sea}\nThermocline {ours}, for Redis ver. {theirs}\n"));
+    Ok(())
+}
 
 fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, _: &mut Output) -> Outcome {
     let options: Vec<_> = args.map(Keyword::of).collect();

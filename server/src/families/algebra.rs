@@ -19,10 +19,9 @@ const TARGET_AND_COUNTED: &[Keys] = &[Keys::at(1, Access::Write), Keys::counted(
 const KEYS: &str = "key [key ...]";
 const STORE: &str = "destination key [key ...]";
 const CARD: &str = "numkeys key [key ...] [LIMIT limit]";
-const WEIGHTED: &str =
-    "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE SUM | MIN | MAX] [WITHSCORES]";
+const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>] [WITHSCORES]";
 const WEIGHTED_STORE: &str =
-    "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE SUM | MIN | MAX]";
+    "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]";
 
 #[rustfmt::skip]
 pub const SET_COMMANDS: &[Command] = &[

@@ -10,7 +10,7 @@ use super::bitmap::bit_offset;
 use super::prelude::*;
 
 const SYNTAX: &str = "key [GET encoding offset | SET encoding offset value | \
-    INCRBY encoding offset increment | OVERFLOW WRAP | SAT | FAIL] ...";
+    INCRBY encoding offset increment | OVERFLOW <WRAP | SAT | FAIL> ...]";
 const COST: &str = "O(fields), read together";
 
 #[rustfmt::skip]
@@ -154,7 +154,7 @@ fn access_of_bitfield(request: Request<'_>) -> Access {
 fn bitfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, may_write: bool) -> Outcome {
     let (key, steps) = (args.bytes()?, parse(args)?);
     if steps.iter().all(|(_, write)| write.is_none()) {
-        txn.note_misses();
+        txn.note_misses(true);
     } else if !may_write {
         return Err("ERR BITFIELD_RO only supports the GET subcommand".into());
     }

@@ -22,7 +22,7 @@ pub const COMMANDS: &[Command] = &[
     Command::read("bitpos", -3, bitpos)
         .doc("key bit [start [end [BYTE | BIT]]]", "Finds the first bit that is set, or clear.", IN_RANGE),
     Command::write("bitop", -4, bitop).grows().keys(&[Keys::at(2, Access::Write), Keys::from(3, Access::Read)])
-        .doc("AND | OR | XOR | NOT destination key [key ...]", "Combines strings bit by bit, and stores the result.", "O(keys), plus their stored chunks; NOT writes every chunk"),
+        .doc("<AND | OR | XOR | NOT> destination key [key ...]", "Combines strings bit by bit, and stores the result.", "O(keys), plus their stored chunks; NOT writes every chunk"),
 ];
 
 /// The offset of a bit, given as a number of `unit`s.

@@ -3,11 +3,13 @@
 use thermocline_proto::number::parse_i64;
 use thermocline_proto::reply::Protocol;
 
+use super::client::client_name;
 use super::database;
 use super::prelude::*;
 use crate::REDIS_VERSION;
 use crate::acl;
 use crate::client::Client;
+use crate::introspection::Label;
 use crate::server::Server;
 
 #[rustfmt::skip]
@@ -102,9 +104,7 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
         );
     }
     if let Some(name) = name {
-        let name = Some(name.to_vec()).filter(|name| !name.is_empty());
-        let old = std::mem::replace(&mut client.name, name);
-        client.on_rollback(|context| context.client.name = old);
+        client.set_label(Label::Name, name);
     }
     out.protocol = protocol;
     out.map(7);
@@ -115,13 +115,6 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
     ["mode", "standalone", "role", "master", "modules"].iter().for_each(|text| out.bulk(text));
     out.array(0);
     Ok(())
-}
-
-fn client_name(name: &[u8]) -> Outcome<&[u8]> {
-    if name.iter().all(u8::is_ascii_graphic) {
-        return Ok(name);
-    }
-    Err("ERR Client names cannot contain spaces, newlines or special characters.".into())
 }
 
 fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {

@@ -33,9 +33,9 @@ pub const COMMANDS: &[Command] = &[
     Command::write("rpop", -2, |txn, args, out| pop(txn, args, out, Back)).fast().also_reads()
         .doc("key [count]", "Takes elements from the tail.", POPPING),
     Command::write("lmpop", -4, lmpop).keys(&[Keys::counted(1, Access::ReadWrite)])
-        .doc("numkeys key [key ...] LEFT | RIGHT [COUNT count]", "Takes elements from the first list that has any.", "O(keys + log n + count)"),
+        .doc("numkeys key [key ...] <LEFT | RIGHT> [COUNT count]", "Takes elements from the first list that has any.", "O(keys + log n + count)"),
     Command::write("lmove", 5, lmove).grows().keys(MOVED_KEYS)
-        .doc("source destination LEFT | RIGHT LEFT | RIGHT", "Moves an element from an end of one list to an end of another.", "O(log n)"),
+        .doc("source destination <LEFT | RIGHT> <LEFT | RIGHT>", "Moves an element from an end of one list to an end of another.", "O(log n)"),
     Command::write("rpoplpush", 3, rpoplpush).grows().keys(MOVED_KEYS)
         .doc("source destination", "Moves one list's tail to another's head.", "O(log n)"),
     Command::read("llen", 2, llen).fast().metadata()
@@ -49,7 +49,7 @@ pub const COMMANDS: &[Command] = &[
     Command::write("lset", 4, lset).grows()
         .doc("key index element", "Replaces the element at an index.", "O(log n)"),
     Command::write("linsert", 5, linsert).grows()
-        .doc("key BEFORE | AFTER pivot element", "Inserts an element beside another.", SEARCHING),
+        .doc("key <BEFORE | AFTER> pivot element", "Inserts an element beside another.", SEARCHING),
     Command::write("lrem", 4, lrem)
         .doc("key count element", "Removes copies of an element.", "O(elements passed); O(n) to remove thousands"),
     Command::write("ltrim", 4, ltrim)

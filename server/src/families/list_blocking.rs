@@ -16,9 +16,9 @@ pub const COMMANDS: &[Command] = &[
     Command::write("brpop", -3, |txn, args, out| pop(txn, args, out, Back)).keys(POPPED_KEYS)
         .doc("key [key ...] timeout", "Takes the tail of the first list that has one, or waits for it.", "O(keys + log n)"),
     Command::write("blmpop", -5, blmpop).keys(&[Keys::counted(2, Access::ReadWrite)])
-        .doc("timeout numkeys key [key ...] LEFT | RIGHT [COUNT count]", "Like LMPOP, but waits for an element.", "O(keys + log n + count)"),
+        .doc("timeout numkeys key [key ...] <LEFT | RIGHT> [COUNT count]", "Like LMPOP, but waits for an element.", "O(keys + log n + count)"),
     Command::write("blmove", 6, blmove).grows().keys(MOVED_KEYS)
-        .doc("source destination LEFT | RIGHT LEFT | RIGHT timeout", "Like LMOVE, but waits for an element.", "O(log n)"),
+        .doc("source destination <LEFT | RIGHT> <LEFT | RIGHT> timeout", "Like LMOVE, but waits for an element.", "O(log n)"),
     Command::write("brpoplpush", 4, brpoplpush).grows().keys(MOVED_KEYS)
         .doc("source destination timeout", "Like RPOPLPUSH, but waits for an element.", "O(log n)"),
 ];

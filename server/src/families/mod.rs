@@ -5,6 +5,8 @@ mod admin;
 mod algebra;
 mod bitfield;
 mod bitmap;
+mod catalog;
+mod client;
 mod config;
 mod connection;
 mod database;
@@ -17,9 +19,11 @@ mod help;
 mod hyperloglog;
 mod info;
 mod keys;
+mod latency;
 mod lcs;
 mod list;
 mod list_blocking;
+mod memory;
 mod object;
 mod ordered;
 mod pubsub;
@@ -27,10 +31,12 @@ mod random;
 mod scan;
 mod script;
 mod set;
+mod slowlog;
 mod sort;
 mod sorted_set;
 mod stream;
 mod string;
+mod topology;
 mod tracking;
 mod transaction;
 
@@ -82,7 +88,13 @@ pub static FAMILIES: &[Family] = &[
     Family {
         name: "connection",
         title: "Connection",
-        commands: &[connection::COMMANDS, tracking::COMMANDS],
+        commands: &[
+            connection::COMMANDS,
+            client::COMMANDS,
+            client::others::COMMANDS,
+            tracking::COMMANDS,
+            topology::WAIT_COMMANDS,
+        ],
     },
     Family {
         name: "server",
@@ -94,6 +106,11 @@ pub static FAMILIES: &[Family] = &[
             config::COMMANDS,
             info::COMMANDS,
             object::MEMORY_COMMANDS,
+            memory::COMMANDS,
+            catalog::COMMANDS,
+            slowlog::COMMANDS,
+            latency::COMMANDS,
+            topology::COMMANDS,
         ],
     },
 ];

@@ -157,7 +157,7 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         _ => None,
     };
     if returns_old {
-        txn.note_misses();
+        txn.note_misses(true);
     }
     let mut entry = txn.open(key)?;
     let is_allowed = must_exist.is_none_or(|must_exist| must_exist == entry.exists());

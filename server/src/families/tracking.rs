@@ -5,13 +5,13 @@ use crate::tracking::{Mode, Tracker};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("client|tracking", -3, tracking)
-        .doc("ON | OFF [REDIRECT client-id] [PREFIX prefix [PREFIX prefix ...]] [BCAST] [OPTIN] [OPTOUT] [NOLOOP]", "Asks to be told when cached keys change.", ""),
-    Command::control("client|caching", 3, caching)
-        .doc("YES | NO", "Has the next command's keys tracked under OPTIN, or not under OPTOUT.", ""),
-    Command::control("client|getredir", 2, getredir)
+    Command::control("client|tracking", -3, tracking).no_script()
+        .doc("<ON | OFF> [REDIRECT client-id] [PREFIX prefix [PREFIX prefix ...]] [BCAST] [OPTIN] [OPTOUT] [NOLOOP]", "Asks to be told when cached keys change.", ""),
+    Command::control("client|caching", 3, caching).no_script()
+        .doc("<YES | NO>", "Has the next command's keys tracked under OPTIN, or not under OPTOUT.", ""),
+    Command::control("client|getredir", 2, getredir).no_script()
         .doc("", "Returns the id of the client that gets the invalidations.", ""),
-    Command::control("client|trackinginfo", 2, trackinginfo)
+    Command::control("client|trackinginfo", 2, trackinginfo).no_script()
         .doc("", "Describes the connection's tracking.", ""),
 ];
 

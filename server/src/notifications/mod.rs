@@ -10,6 +10,7 @@ use thermocline_storage::{Locked, Txn};
 
 pub use self::classes::Classes;
 use self::events::Event;
+pub use self::events::has_misses;
 use crate::channels::Topic;
 use crate::command::Command;
 use crate::mailbox::Letter;
@@ -19,8 +20,9 @@ use crate::server::Server;
 #[inline]
 pub fn begin(command: &Command, txn: &mut Txn<'_>) {
     if txn.options().notes_writes {
-        txn.begin_notes(command.name, txn.options().notes_misses && events::has_misses(command));
+        txn.begin_notes(command.name);
     }
+    txn.note_misses(command.has_misses);
 }
 
 /// Publishes the events of a stretch of the latest transaction's list of changes.

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, PathBuf};
 
-use thermocline_proto::number::parse_i64;
+use thermocline_proto::number::{parse_f64, parse_i64};
 
 use super::BindAddress;
 use super::machine::{MAXMEMORY_MIN, default_maxmemory};
@@ -76,6 +76,27 @@ impl Format<String> for UserPassword {
 
     fn print(&self, password: &String) -> String {
         password.clone()
+    }
+}
+
+pub(super) struct Percentiles;
+
+impl Format<Vec<f64>> for Percentiles {
+    const IS_LIST: bool = true;
+
+    fn parse(&self, text: &[u8]) -> Result<Vec<f64>, String> {
+        const NAME: &str = "latency-tracking-info-percentiles";
+        let words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        let percentile = |word| match parse_f64(word) {
+            Some(percentile @ 0.0..=100.0) => Ok(percentile),
+            Some(_) => Err(format!("{NAME} parameters should sit between [0.0,100.0]")),
+            None => Err(format!("Invalid {NAME} parameters")),
+        };
+        words.map(percentile).collect()
+    }
+
+    fn print(&self, percentiles: &Vec<f64>) -> String {
+        percentiles.iter().map(f64::to_string).collect::<Vec<_>>().join(" ")
     }
 }
 

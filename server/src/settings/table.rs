@@ -165,6 +165,20 @@ settings! {
     /// 0 means no limit.
     "tracking-table-max-keys" => tracking_table_max_keys: usize = 1_000_000, Changeable, COUNT;
 
+    /// In microseconds. Negative turns the slow log off.
+    "slowlog-log-slower-than" =>
+        slowlog_log_slower_than: i64 = 10_000, Changeable, Integer(-1..=i64::MAX);
+    "slowlog-max-len" => slowlog_max_len: usize = 128, Changeable, COUNT;
+    "slowlog-entry-max-argc" =>
+        slowlog_entry_max_argc: usize = 32, Changeable, Integer(2..=i32::MAX as i64);
+    "slowlog-entry-max-string-len" =>
+        slowlog_entry_max_string_len: usize = 128, Changeable, Integer(1..=i64::MAX);
+    /// In milliseconds. 0 records no events.
+    "latency-monitor-threshold" => latency_monitor_threshold: u64 = 0, Changeable, COUNT;
+    "latency-tracking" => latency_tracking: bool = true, Changeable, YesNo;
+    "latency-tracking-info-percentiles" =>
+        latency_percentiles: Vec<f64> = vec![50.0, 99.0, 99.9], Changeable, Percentiles;
+
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
         hash_max_listpack_entries: usize = 512, Changeable, COUNT;
     "hash-max-listpack-value" | "hash-max-ziplist-value" =>

@@ -124,8 +124,18 @@ impl Journal {
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
+        self.poll_synced(position, context)
+    }
+
+    /// Whether `position` would survive a power cut.
+    pub fn is_synced(&self, position: Position) -> bool {
+        position <= self.synced.load(Acquire)
+    }
+
+    /// Has `position` synced, whatever the policy.
+    pub fn poll_synced(&self, position: Position, context: &Context<'_>) -> Poll<()> {
         let mut agenda = self.agenda.lock();
-        if position <= self.synced.load(Acquire) {
+        if self.is_synced(position) {
             return Poll::Ready(());
         }
         agenda.waiters.push((position, context.waker().clone()));

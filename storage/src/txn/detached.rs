@@ -10,7 +10,7 @@ use crate::hot::OnDisk;
 use crate::lock::{Locked, clock};
 use crate::pattern::{KeyPattern, Matcher};
 use crate::row::{Chore, RowKey, Value, read_u64};
-use crate::session::{Intent, Obstacle, Session};
+use crate::session::{Intent, Lookups, Obstacle, Session};
 use crate::store::Store;
 
 impl Store {
@@ -38,6 +38,7 @@ impl Store {
         session: &mut Session,
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
+        session.lookups = Lookups::default();
         let (access, rng) =
             (Access::Detached(&mut workspace), fastrand::Rng::with_seed(session.seed));
         let mut txn = Txn {

@@ -19,9 +19,10 @@ use self::workspace::Workspace;
 use crate::changes::{Cause, Changes};
 use crate::error::{Result, Stop};
 use crate::hot::{OnDisk, Ticket};
+use crate::journal::Position;
 use crate::options::{MB, Options};
 use crate::row::{Id, Millis, RowKey, Table, Value};
-use crate::session::{Intent, Obstacle, Session};
+use crate::session::{Intent, Lookups, Obstacle, Session};
 use crate::state::{Savepoint, State};
 use crate::store::Store;
 
@@ -72,6 +73,7 @@ impl<'a> Txn<'a> {
         session: &'a mut Session,
         now: Millis,
     ) -> Self {
+        session.lookups = Lookups::default();
         let (start, first_new_id) = (state.savepoint(), state.catalog.next_id);
         let (rng, work_max) = (fastrand::Rng::with_seed(session.seed), state.options.inline_work);
         let access = Access::Locked(Hold { state, start, first_new_id, is_alone: false });
@@ -163,6 +165,22 @@ impl<'a> Txn<'a> {
     /// Makes the reply wait for every write so far.
     pub fn observe_all(&mut self) {
         self.observe(|_| ());
+    }
+
+    /// The end of the writes that the session has made or seen.
+    pub fn observed(&self) -> Position {
+        self.session.observed
+    }
+
+    /// The lookups since the last call, or since the transaction began.
+    pub fn take_lookups(&mut self) -> Lookups {
+        std::mem::take(&mut self.session.lookups)
+    }
+
+    /// See [`Session::no_touch`].
+    #[inline]
+    pub fn set_no_touch(&mut self, no_touch: bool) {
+        self.session.no_touch = no_touch;
     }
 
     /// Whether the command may still stop to have rows loaded. See [`Txn::rehearse`].
@@ -310,7 +328,11 @@ impl<'a> Txn<'a> {
                 return Ok(workspace.get(self.store, self.session, row)?.present());
             }
         };
-        if let Some((value, position)) = hold.state.hot.get(row, self.session.ticket) {
+        let found = match self.session.no_touch {
+            false => hold.state.hot.get(row, self.session.ticket),
+            true => hold.state.hot.peek(row).map(|(value, position)| (value.clone(), position)),
+        };
+        if let Some((value, position)) = found {
             hold.state.counters.hot_hits += 1;
             self.session.observed = self.session.observed.max(position);
             Ok(value.present())

@@ -16,9 +16,9 @@ pub(super) struct Notes {
 }
 
 impl Txn<'_> {
-    /// Starts a command whose writes are all to be listed, as `act`, and perhaps its misses too.
-    pub fn begin_notes(&mut self, act: &'static str, has_misses: bool) {
-        self.notes = Notes { act, are_wanted: true, has_misses, latest: None };
+    /// Starts a command whose writes are all to be listed, as `act`.
+    pub fn begin_notes(&mut self, act: &'static str) {
+        self.notes = Notes { act, are_wanted: true, ..Notes::default() };
     }
 
     /// Lists the keys that are first written from here on as written by `act`.
@@ -35,10 +35,10 @@ impl Txn<'_> {
         }
     }
 
-    /// For a write command that turns out to read its key.
+    /// Says whether the keys that are opened from here on are hits or misses.
     #[inline]
-    pub fn note_misses(&mut self) {
-        self.notes.has_misses = self.notes.are_wanted;
+    pub fn note_misses(&mut self, has_misses: bool) {
+        self.notes.has_misses = has_misses;
     }
 
     /// Opens a key that is only to be written, so that its absence is no miss.
@@ -59,7 +59,12 @@ impl Txn<'_> {
 
     #[inline]
     pub(crate) fn note_lookup(&mut self, db: u32, entry: &Entry) {
-        if self.notes.has_misses && !entry.exists() {
+        if !self.notes.has_misses {
+            return;
+        }
+        self.session.lookups.hits += u64::from(entry.exists());
+        self.session.lookups.misses += u64::from(!entry.exists());
+        if !entry.exists() && self.notes.are_wanted && self.options().notes_misses {
             self.changes_mut().push_read(Cause::Missed, db, entry.name());
         }
     }

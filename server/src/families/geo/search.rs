@@ -24,11 +24,11 @@ const COST: &str = "O(log n + members in the area's cells), and a sort of those 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::read("geosearch", -7, |txn, args, out| search(txn, args, out, Form::Search, false))
-        .doc(syntax!("key FROMMEMBER member | FROMLONLAT longitude latitude BYRADIUS radius unit | BYBOX width height unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
+        .doc(syntax!("key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
             "Returns the places in a circle or a box.", COST),
     Command::write("geosearchstore", -8, |txn, args, out| search(txn, args, out, Form::Search, true)).grows()
         .keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)])
-        .doc(syntax!("destination key FROMMEMBER member | FROMLONLAT longitude latitude BYRADIUS radius unit | BYBOX width height unit", "[STOREDIST]"),
+        .doc(syntax!("destination key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[STOREDIST]"),
             "Stores the places in a circle or a box.", COST),
     Command::write("georadius", -6, |txn, args, out| search(txn, args, out, Form::AroundPoint, true)).grows()
         .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 6), Access::Write)])

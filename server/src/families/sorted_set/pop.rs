@@ -19,13 +19,13 @@ pub const COMMANDS: &[Command] = &[
     Command::write("zpopmax", -2, |txn, args, out| zpop(txn, args, out, Backward)).fast().also_reads()
         .doc("key [count]", "Removes and returns the members with the highest scores.", POPPING),
     Command::write("zmpop", -4, zmpop).keys(&[Keys::counted(1, Access::ReadWrite)])
-        .doc("numkeys key [key ...] MIN | MAX [COUNT count]", "Pops from the first sorted set that has members.", POPPING),
+        .doc("numkeys key [key ...] <MIN | MAX> [COUNT count]", "Pops from the first sorted set that has members.", POPPING),
     Command::write("bzpopmin", -3, |txn, args, out| bzpop(txn, args, out, Forward)).fast().keys(BEFORE_TIMEOUT)
         .doc("key [key ...] timeout", "Pops the member with the lowest score, or waits for one.", "O(log n)"),
     Command::write("bzpopmax", -3, |txn, args, out| bzpop(txn, args, out, Backward)).fast().keys(BEFORE_TIMEOUT)
         .doc("key [key ...] timeout", "Pops the member with the highest score, or waits for one.", "O(log n)"),
     Command::write("bzmpop", -5, bzmpop).keys(&[Keys::counted(2, Access::ReadWrite)])
-        .doc("timeout numkeys key [key ...] MIN | MAX [COUNT count]", "Pops from the first sorted set that has members, or waits for one.", POPPING),
+        .doc("timeout numkeys key [key ...] <MIN | MAX> [COUNT count]", "Pops from the first sorted set that has members, or waits for one.", POPPING),
 ];
 
 /// Replies with `count` members, which `set` must have, and removes them. This ends the command.

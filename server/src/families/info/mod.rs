@@ -1,0 +1,75 @@
+//! `INFO`. Field names are Redis's wherever the meaning is, and a figure that this server does not
+//! have is left out.
+
+mod activity;
+mod process;
+mod storage;
+
+use std::fmt::{Display, Write};
+
+use super::prelude::*;
+use crate::memory;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::control("info", -1, info)
+        .doc("[section [section ...]]", "Returns the server's figures.", ""),
+    Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN)
+        .doc("", "Sets the totals of INFO to zero.", ""),
+];
+
+type Section = fn(&mut Context<'_, '_>, &mut Report);
+
+/// With whether a bare `INFO` has it.
+const SECTIONS: &[(&str, Section, bool)] = &[
+    ("Server", process::server, true),
+    ("Clients", activity::clients, true),
+    ("Memory", process::memory, true),
+    ("Persistence", storage::persistence, true),
+    ("Stats", activity::stats, true),
+    ("Replication", process::replication, true),
+    ("CPU", process::cpu, true),
+    ("Modules", |_, _| {}, true),
+    ("Commandstats", activity::commands, false),
+    ("Errorstats", activity::errors, true),
+    ("Latencystats", activity::latencies, false),
+    ("Cluster", |_, report| report.field("cluster_enabled", 0), true),
+    ("Tiers", storage::tiers, true),
+    ("Keyspace", storage::keyspace, true),
+];
+
+#[derive(Default)]
+struct Report(String);
+
+impl Report {
+    fn field(&mut self, name: impl Display, value: impl Display) {
+        // Writing to a string cannot fail.
+        let _ = write!(self.0, "{name}:{value}\r\n");
+    }
+
+    /// A number of bytes, and the same for people.
+    fn size(&mut self, name: &str, bytes: usize) {
+        self.field(name, bytes);
+        self.field(format_args!("{name}_human"), memory::for_people(bytes));
+    }
+
+    fn decimal(&mut self, name: &str, value: f64) {
+        self.field(name, format_args!("{value:.2}"));
+    }
+}
+
+fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let is_named = |name: &str| args.clone().any(|arg| arg.eq_ignore_ascii_case(name.as_bytes()));
+    let wants_all = is_named("all") || is_named("everything");
+    let wants_default = args.is_empty() || is_named("default");
+    let mut report = Report::default();
+    for (title, section, is_default) in SECTIONS {
+        if wants_all || (wants_default && *is_default) || is_named(title) {
+            let gap = if report.0.is_empty() { "" } else { "\r\n" };
+            report.0.extend([gap, "# ", title, "\r\n"]);
+            section(context, &mut report);
+        }
+    }
+    out.verbatim(report.0);
+    Ok(())
+}

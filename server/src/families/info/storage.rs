@@ -1,0 +1,44 @@
+//! The sections about the data.
+
+use super::Report;
+use crate::command::Context;
+
+pub fn persistence(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
+    // Recovery ends before the first client is served.
+    report.field("loading", 0);
+    report.field("async_loading", 0);
+    report.field("rdb_bgsave_in_progress", 0);
+    // The journal cannot be turned off and is never rewritten. A failed write ends the process.
+    report.field("aof_enabled", 1);
+    report.field("aof_rewrite_in_progress", 0);
+    report.field("aof_rewrite_scheduled", 0);
+    report.field("aof_last_write_status", "ok");
+    report.field("aof_current_size", txn.stats().journal_bytes);
+}
+
+pub fn tiers(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
+    let stats = txn.stats();
+    report.field("hot_hits", stats.counters.hot_hits);
+    report.field("hot_misses", stats.counters.hot_misses);
+    report.field("hot_bytes", stats.hot_bytes);
+    report.field("hot_bytes_max", stats.hot_bytes_max);
+    report.field("dirty_bytes", stats.dirty_bytes);
+    report.field("memtable_bytes", stats.memtable_bytes);
+    report.field("block_cache_bytes", stats.block_cache_bytes);
+    report.field("disk_bytes", stats.disk_bytes);
+    report.field("journal_bytes", stats.journal_bytes);
+    report.field("journal_position", stats.journal_position);
+    report.field("cuts", stats.cuts);
+    report.field("long_commands", stats.counters.long_commands);
+    report.field("lock_held_us", stats.counters.lock_held.as_micros());
+}
+
+pub fn keyspace(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
+    for db in 0..txn.database_count() {
+        let counts = txn.key_counts(db);
+        if counts.keys > 0 {
+            let (keys, expiring) = (counts.keys, counts.expiring_keys);
+            report.field(format_args!("db{db}"), format_args!("keys={keys},expires={expiring}"));
+        }
+    }
+}

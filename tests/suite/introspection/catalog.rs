@@ -1,0 +1,82 @@
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use thermocline_tests::peers::skip_without;
+use thermocline_tests::{Program, Reply, Server};
+
+use super::start;
+use crate::support::expect;
+
+/// The flags that mean something on this server.
+const FLAGS: &str =
+    "write readonly denyoom admin pubsub noscript blocking skip_slowlog fast no_auth movablekeys";
+
+/// By name: the arity, flags, key positions and categories.
+fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Result<()> {
+    for entry in entries {
+        let [name, arity, flags, first, last, step, categories, _, _, subcommands] =
+            entry.items()?
+        else {
+            panic!("{entry}")
+        };
+        let flags: Vec<_> = flags.items()?.iter().map(Reply::text).collect::<Result<_>>()?;
+        let mut flags: Vec<_> =
+            flags.into_iter().filter(|flag| FLAGS.split(' ').any(|it| it == *flag)).collect();
+        // Only data that grows is ever refused for lack of room.
+        flags.retain(|flag| *flag != "denyoom" || !categories.to_string().contains("@pubsub"));
+        let summary = format!("{arity} {flags:?} {first} {last} {step} {categories}");
+        summaries.insert(name.text()?.into(), summary);
+        summarize(subcommands.items()?, summaries)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_command_is_declared_as_in_redis() -> Result<()> {
+    if skip_without(Program::Redis)? {
+        return Ok(());
+    }
+    let [ours, theirs] = [Program::Thermocline, Program::Redis].map(|program| -> Result<_> {
+        let (server, mut summaries) = (Server::start(program, &[])?, BTreeMap::new());
+        summarize(server.client()?.run("COMMAND")?.items()?, &mut summaries)?;
+        Ok(summaries)
+    });
+    let (ours, theirs) = (ours?, theirs?);
+    // Redis declares no subcommands of DEBUG.
+    let differences: Vec<_> = (ours.iter())
+        .filter(|(name, summary)| !name.starts_with("debug") && theirs.get(*name) != Some(summary))
+        .map(|(name, summary)| {
+            format!(
+                "{name}\n  ours   {summary}\n  theirs {}",
+                theirs.get(name).map_or("", String::as_str)
+            )
+        })
+        .collect();
+    assert!(ours.len() > 250 && differences.is_empty(), "{}", differences.join("\n"));
+    Ok(())
+}
+
+#[test]
+fn the_subcommands_agree_on_what_exists() -> Result<()> {
+    let server = start()?;
+    let mut client = server.client()?;
+    for protocol in ["2", "3"] {
+        client.call(&["HELLO", protocol])?;
+        let (table, mut names) = (client.run("COMMAND")?, BTreeMap::new());
+        summarize(table.items()?, &mut names)?;
+        expect(&mut client, "COMMAND COUNT", &table.items()?.len().to_string())?;
+        assert_eq!(client.run("COMMAND DOCS")?.pairs()?.len(), table.items()?.len());
+        assert_eq!(client.run("COMMAND LIST")?.items()?.len(), names.len());
+    }
+    Ok(())
+}
+
+#[test]
+fn key_specs_are_redis_s_where_they_can_be() -> Result<()> {
+    crate::support::on_both(|server| {
+        let info = server.client()?.run("COMMAND INFO zunion")?;
+        let expected = r#"[["flags", [+RO, +access], "begin_search", ["type", "index", "spec", ["index", 1]], "find_keys", ["type", "keynum", "spec", ["keynumidx", 0, "firstkey", 1, "keystep", 1]]]]"#;
+        assert_eq!(info.items()?[0].items()?[8].to_string(), expected);
+        Ok(())
+    })
+}

@@ -1,0 +1,147 @@
+use anyhow::Result;
+use thermocline_tests::process::wait_for;
+use thermocline_tests::{Client, Program, Server};
+
+use super::{field, send, start};
+use crate::support::{expect, on_both, wait_for_info};
+
+/// Each command's calls, rejections and failures, and then the totals.
+fn counts(client: &mut Client) -> Result<Vec<String>> {
+    let info = client.run("INFO commandstats errorstats stats")?;
+    let mut counts = Vec::new();
+    for (name, value) in info.text()?.lines().filter_map(|line| line.split_once(':')) {
+        if name.starts_with("cmdstat_") {
+            let [calls, rejected, failed] =
+                ["calls", "rejected_calls", "failed_calls"].map(|name| field(value, name));
+            counts.push(format!("{name} {} {} {}", calls?, rejected?, failed?));
+        } else if ["errorstat_", "keyspace_", "total_error_", "total_commands_"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix))
+        {
+            counts.push(format!("{name} {value}"));
+        }
+    }
+    counts.sort();
+    Ok(counts)
+}
+
+#[test]
+fn each_command_counts_once_however_often_it_is_tried() -> Result<()> {
+    #[rustfmt::skip]
+    let work = [
+        "CONFIG RESETSTAT", "GET a", "GET nothing", "MGET b c nothing", "INCR d", "GETEX a", "LLEN a", "GET",
+        "NOTHING", "MULTI", "LPUSH a x", "GET e", "HGETALL h", "EXEC", "SMEMBERS s", "BLPOP q 0.01",
+        "EVAL \"for i = 1, 2000 do redis.call('EXISTS', 'f') end\" 0",
+        "EVAL \"return redis.call('LLEN', 'g')\" 0",
+    ];
+    let run = |program, settings, evicts| -> Result<Vec<String>> {
+        let server = Server::start(program, settings)?;
+        let mut client = server.client()?;
+        for line in ["MSET a 1 b 2 c 3 d 4 e 5 f 6 g 7", "HSET h f v", "SADD s x y z"] {
+            client.run(line)?;
+        }
+        if evicts {
+            client.run_ok("DEBUG EVICT")?;
+        }
+        send(&mut client, &work)?;
+        work.iter().try_for_each(|_| client.read().map(drop))?;
+        counts(&mut client)
+    };
+    let hot = run(Program::Thermocline, &[], false)?;
+    assert!(hot.contains(&"cmdstat_get 3 1 0".into()) && hot.contains(&"keyspace_misses 2".into()));
+    assert_eq!(run(Program::Thermocline, &[], true)?, hot);
+    assert_eq!(run(Program::Thermocline, &[("inline-work-limit", "1")], true)?, hot);
+    if !thermocline_tests::peers::skip_without(Program::Redis)? {
+        assert_eq!(run(Program::Redis, &[], false)?, hot);
+    }
+    Ok(())
+}
+
+#[test]
+fn sections_and_fields_have_redis_s_names() -> Result<()> {
+    if thermocline_tests::peers::skip_without(Program::Redis)? {
+        return Ok(());
+    }
+    let names = |program, sections: &str| -> Result<Vec<String>> {
+        let server = Server::start(program, &[("appendonly", "yes")])?;
+        let info = server.client()?.run(&format!("INFO {sections}"))?;
+        let lines = info.text()?.split("# Tiers").next().unwrap_or_default().lines();
+        Ok(lines.map(|line| line.split(':').next().unwrap_or_default().to_owned()).collect())
+    };
+    for sections in ["", "everything", "CPU commandstats"] {
+        let (mut ours, theirs) =
+            (names(Program::Thermocline, sections)?, names(Program::Redis, sections)?);
+        ours.retain(|name| !theirs.contains(name) && name != "thermocline_version");
+        assert!(ours.is_empty(), "INFO {sections}: {ours:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn traffic_is_counted_to_the_byte_and_reset() -> Result<()> {
+    on_both(|server| {
+        let mut client = server.client()?;
+        let id = client.run("CLIENT ID")?.integer()?;
+        client.run_ok("SET brief 1 PX 1")?;
+        wait_for_info(&mut client, "expired_keys", 1)?;
+        wait_for("a rate", || {
+            Ok((client.info("stats", "instantaneous_ops_per_sec")? != "0").then_some(()))
+        })?;
+        client.run_ok("CONFIG RESETSTAT")?;
+        let info = client.run("INFO stats")?;
+        let request = "*2\r\n$4\r\nINFO\r\n$5\r\nstats\r\n".len();
+        for line in [
+            &format!("total_net_input_bytes:{request}"),
+            "total_net_output_bytes:5",
+            "total_connections_received:0",
+            "expired_keys:0",
+        ] {
+            assert!(info.text()?.lines().any(|found| found == line), "{line} in {info}");
+        }
+        assert!(server.client()?.run("CLIENT ID")?.integer()? > id);
+        Ok(())
+    })
+}
+
+#[test]
+fn made_up_error_codes_are_few_and_plain() -> Result<()> {
+    let server = start()?;
+    let mut client = server.client()?;
+    let fail = |client: &mut Client, text: &str| {
+        client.call(&["EVAL", "return {err = ARGV[1]}", "0", text])
+    };
+    fail(&mut client, "A:1\r\n#B, x")?;
+    assert_eq!(client.info("errorstats", "errorstat_A_1___B_")?, "count=1");
+    (0..200).try_for_each(|number| fail(&mut client, &format!("E{number} x")).map(drop))?;
+    assert_eq!(client.info("errorstats", "errorstat_OTHER")?, "count=73");
+    assert_eq!(client.info("stats", "total_error_replies")?, "201");
+    Ok(())
+}
+
+#[test]
+fn the_run_id_changes_at_each_start() -> Result<()> {
+    let mut server = start()?;
+    let before = server.client()?.info("server", "run_id")?;
+    assert!(before.len() == 40 && before.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    server.restart()?;
+    assert_ne!(server.client()?.info("server", "run_id")?, before);
+    Ok(())
+}
+
+#[test]
+fn memory_reports_follow_the_data() -> Result<()> {
+    let server = start()?;
+    let mut client = server.client()?;
+    client.call(&["SET", "a", &"x".repeat(20_000)])?;
+    let stats = client.run("MEMORY STATS")?;
+    let pairs = stats.pairs()?;
+    let figure = |name: &str| {
+        let found = pairs.iter().find(|(key, _)| key.text().is_ok_and(|key| key == name));
+        found.map_or(Ok(-1), |(_, value)| value.integer())
+    };
+    assert_eq!(figure("keys.count")?, 1);
+    assert!((20_000..figure("total.allocated")?).contains(&figure("dataset.bytes")?));
+    assert!(client.run("MEMORY DOCTOR")?.text()?.ends_with("Nothing is wrong.\n"));
+    assert!(client.run("MEMORY MALLOC-STATS")?.text()?.contains("Allocated:"));
+    expect(&mut client, "MEMORY PURGE", "+OK")
+}
