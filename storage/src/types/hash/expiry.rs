@@ -8,7 +8,7 @@
 
 use super::{Hash, INDEX, PACKED, deadline_of, has_passed, remove_sub_keyed, split_packed};
 use crate::entry::Entry;
-use crate::error::Result;
+use crate::error::{Result, Stop};
 use crate::row::{Millis, U48_LEN, read_u48, u48};
 use crate::tree::{Buffer, Direction, Order, Tree};
 use crate::txn::Txn;
@@ -66,9 +66,13 @@ impl Hash {
     pub(crate) fn remove_expired(txn: &mut Txn<'_>, entry: &mut Entry, most: u64) -> Result<()> {
         let first = if entry.is_sub_keyed() {
             let count = entry.expired_elements.min(most);
-            DEADLINES.remove_range(txn, entry, 0..count, |txn, entry, item| {
-                remove_sub_keyed(txn, entry, &item[U48_LEN..])
-            })?;
+            // Not `remove_range`: its steps would commit half of the command that opened the key.
+            for _ in 0..count {
+                let spot = DEADLINES.at(txn, entry, 0)?;
+                let item = spot.item().ok_or_else(|| Stop::inconsistent("a deadline is lost"))?;
+                remove_sub_keyed(txn, entry, &item[U48_LEN..])?;
+                DEADLINES.remove(txn, entry, spot)?;
+            }
             entry.expired_elements -= count;
             DEADLINES.at(txn, entry, 0)?.item().map(read_u48)
         } else {

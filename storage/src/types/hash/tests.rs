@@ -111,3 +111,29 @@ fn a_deadline_that_was_lifted_changes_nothing_when_it_passes() {
     store.expire_due(|locked| assert!(locked.changes().is_empty())).unwrap();
     assert_eq!(store.write(|txn| txn.hash(KEY)?.get(txn, b"f")).as_deref(), Some(&b"w"[..]));
 }
+
+/// Removing expired fields comes in the middle of a command, where a step would commit half of it.
+#[test]
+fn a_long_command_that_meets_expired_fields_stays_whole() {
+    let store = TestStore::with(|options| {
+        (options.node_size, options.packed_hash.entries) = (16, 0);
+        options.dirty_size = Some(64 << 10);
+    });
+    store.write(|txn| {
+        let mut hash = txn.hash(KEY)?;
+        for number in 0..10 {
+            hash.set(txn, &name(number), b"v")?;
+            hash.set_deadline(txn, &name(number), (number > 0).then(|| txn.now()))?;
+        }
+        Ok(())
+    });
+    std::thread::sleep(Duration::from_millis(3));
+    let fails_at_the_end = |txn: &mut Txn<'_>| {
+        for number in 0..1000 {
+            txn.list(&name(number))?.push(txn, crate::End::Back, b"v")?;
+        }
+        txn.list(KEY).map(drop)
+    };
+    assert!(store.run_detached(&mut Session::default(), Intent::Write, fails_at_the_end).is_err());
+    assert_eq!(store.write(|txn| Ok(txn.key_counts(0).keys)), 1);
+}
