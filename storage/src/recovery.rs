@@ -12,7 +12,7 @@ use crate::directory::Directory;
 use crate::error::Failure;
 use crate::hot::DirtyRows;
 use crate::options::Options;
-use crate::row::{Chore, read_u48};
+use crate::row::{Chore, Id, read_u48};
 use crate::state::State;
 use crate::{journal, sweeper};
 
@@ -56,13 +56,10 @@ pub(crate) fn recover(
     cut(&mut state, cold, seed)?;
 
     // Results that were never attached. Their ids may not have reached the journal.
-    let prefix = Chore::Construction.prefix();
-    let marks = cold.rows(&prefix, &prefix, usize::MAX)?;
-    let ids = marks.iter().map(|(row, _)| read_u48(&row[prefix.len()..]));
-    if let Some(last) = ids.clone().max() {
-        state.catalog.next_id = state.catalog.next_id.max(last + 1);
+    sweeper::condemn(cold, chore_ids(cold, Chore::Construction, 0)?.into_iter())?;
+    if let Some(last) = chore_ids(cold, Chore::DeadCollection, state.catalog.next_id)?.last() {
+        state.catalog.next_id = last + 1;
         cut(&mut state, cold, seed)?;
-        sweeper::condemn(cold, ids)?;
     }
     cold.flush()?;
     state.durable_at = state.position();
@@ -78,6 +75,13 @@ pub(crate) fn recover(
         )));
     }
     Ok((state, seed))
+}
+
+/// The ids from `first` up that have such a chore, ascending.
+fn chore_ids(cold: &ColdTier, chore: Chore, first: Id) -> Result<Vec<Id>, Failure> {
+    let prefix = chore.prefix();
+    let rows = cold.rows(&prefix, &chore.row(first), usize::MAX)?;
+    Ok(rows.iter().map(|(row, _)| read_u48(&row[prefix.len()..])).collect())
 }
 
 fn cut(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {

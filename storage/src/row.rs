@@ -7,7 +7,7 @@
 //! Keys      keyspace | slot and hash of name | name
 //! Elements  collection id | part | ...
 //! Expiry    deadline (8) | keyspace | name
-//! Chores    chore | id, or the row key of a key
+//! Chores    chore | id, or a row key, or a prefix of some
 //! ```
 
 use std::cmp::Ordering;
@@ -54,6 +54,8 @@ pub(crate) enum Chore {
     Construction,
     /// A bulk removal that is partly done.
     Removal,
+    /// A range that is deleted, but still takes space. It is named by its prefix.
+    Compaction,
 }
 
 impl Chore {

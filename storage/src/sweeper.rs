@@ -53,27 +53,28 @@ impl Store {
     /// Tells whether there was anything to do.
     fn sweep(&self) -> Result<bool, Failure> {
         let mut has_swept = false;
-        // Keyspaces come first, as they leave collections behind.
-        for chore in [Chore::DeadKeyspace, Chore::DeadCollection] {
-            let prefix = chore.prefix();
-            let (mut from, mut to_compact) = (prefix.clone(), Vec::new());
+        // Each kind leaves later kinds behind.
+        for chore in [Chore::DeadKeyspace, Chore::DeadCollection, Chore::Compaction] {
+            let (prefix, mut from) = (chore.prefix(), chore.prefix());
             while let rows @ [.., (last, _)] = &self.cold.rows(&prefix, &from, CHORES_PER_SCAN)?[..]
             {
                 for (row, _) in rows {
                     if self.sweeper.is_closed() {
                         return Ok(has_swept);
                     }
-                    to_compact.extend(self.sweep_one(chore, read_u48(&row[prefix.len()..]))?);
+                    let subject = &row[prefix.len()..];
+                    match chore {
+                        Chore::Compaction => self.compact(row, &RowKey::from_parts(&[subject]))?,
+                        _ => self.sweep_one(chore, read_u48(subject))?,
+                    }
                 }
-                to_compact.drain(..).for_each(|dead| self.cold.compact(&dead));
                 (from, has_swept) = (last.successor(), true);
             }
         }
         Ok(has_swept)
     }
 
-    /// Returns the prefix that it deleted as a range, if it did.
-    fn sweep_one(&self, chore: Chore, id: Id) -> Result<Option<RowKey>, Failure> {
+    fn sweep_one(&self, chore: Chore, id: Id) -> Result<(), Failure> {
         let dead = if chore == Chore::DeadKeyspace {
             self.release_keys(id)?;
             RowKey::keyspace(id)
@@ -90,10 +91,22 @@ impl Store {
         if scan.is_break() {
             batch = self.cold.batch(0);
             batch.delete_under(&dead);
+            batch.put(&Chore::Compaction.prefix().join(&[&dead]), &Value::MARK);
         }
         batch.delete(&chore.row(id));
-        batch.commit()?;
-        Ok(scan.is_break().then_some(dead))
+        batch.commit()
+    }
+
+    /// RocksDB does not compact a deleted range by itself, so `chore` stays until that is done.
+    fn compact(&self, chore: &RowKey, dead: &RowKey) -> Result<(), Failure> {
+        self.cold.compact(dead);
+        // Closing cuts a compaction short.
+        if self.sweeper.is_closed() {
+            return Ok(());
+        }
+        let mut batch = self.cold.batch(0);
+        batch.delete(chore);
+        batch.commit()
     }
 
     /// Lets go of what a dead keyspace's keys own in other tables.
@@ -122,5 +135,45 @@ fn release_key(batch: &mut Batch<'_>, key: &RowKey, header: Header) {
     }
     if let Some(due) = header.due() {
         batch.delete(&RowKey::expiry(due, key));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::testing::TestStore;
+    use crate::types::Text;
+
+    #[test]
+    fn space_comes_back_although_the_store_closed_before_the_compaction() {
+        let (store, mut noise) = (TestStore::with(|_| {}), vec![0; 2 * SMALL_BYTES_MAX]);
+        store.sweeper.close();
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        let id = store.write(|txn| {
+            let entry = txn.open(b"large")?;
+            Ok(Text::set(txn, entry, &noise, None)?.entry().id().unwrap())
+        });
+        store.write(|txn| txn.open(b"large")?.delete(txn));
+        store.cut_now();
+        store.sweep_one(Chore::DeadCollection, id).unwrap();
+        assert!(store.cold.disk_bytes() > SMALL_BYTES_MAX as u64);
+
+        let (store, start) = (store.reopen(), Instant::now());
+        while store.cold.disk_bytes() > MB as u64 {
+            assert!(start.elapsed().as_secs() < 30, "the space never came back");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// A crash can leave an abandoned result on disk, and take the allocation of its id along.
+    #[test]
+    fn an_id_that_awaits_the_sweeper_is_not_given_out_again() {
+        let store = TestStore::with(|_| {});
+        store.sweeper.close();
+        let id = store.lock().state.catalog.next_id;
+        condemn(&store.cold, [id].into_iter()).unwrap();
+        assert!(store.reopen().write(|txn| Ok(txn.allocate_id())) > id);
     }
 }

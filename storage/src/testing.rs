@@ -6,15 +6,24 @@ use crate::{Fsync, Intent, Options, Result, Session, Stop, Store, Txn};
 
 pub(crate) struct TestStore {
     store: Arc<Store>,
-    _directory: tempfile::TempDir,
+    directory: Arc<tempfile::TempDir>,
 }
 
 impl TestStore {
     pub fn with(tune: impl FnOnce(&mut Options)) -> Self {
         let mut options = Options { fsync: Fsync::Never, ..Options::default() };
         tune(&mut options);
-        let directory = tempfile::tempdir().unwrap();
-        Self { store: Store::open(directory.path(), 16, options).unwrap(), _directory: directory }
+        Self::open(Arc::new(tempfile::tempdir().unwrap()), options)
+    }
+
+    fn open(directory: Arc<tempfile::TempDir>, options: Options) -> Self {
+        Self { store: Store::open(directory.path(), 16, options).unwrap(), directory }
+    }
+
+    pub fn reopen(self) -> Self {
+        let (directory, options) = (self.directory.clone(), self.lock().state.options.clone());
+        drop(self);
+        Self::open(directory, Options::clone(&options))
     }
 
     /// Runs `body` until it gets through.
