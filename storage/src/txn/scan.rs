@@ -85,8 +85,9 @@ impl Store {
         from: &RowKey,
         most: usize,
     ) -> Result<(Page, Position), Failure> {
-        let mut epoch = self.state.lock().hot.epoch();
+        let mut _cuts_held_off = None;
         loop {
+            let epoch = self.state.lock().hot.epoch();
             let mut page = Page::read(&self.cold, prefix, from, most)?;
             let mut locked = self.lock();
             while !locked.state.hot.sort_newcomers(prefix.table(), SORTED_PER_HOLD) {
@@ -96,7 +97,9 @@ impl Store {
                 page.overlay_hot(&locked.state.hot, prefix, from, most);
                 return Ok((page, locked.state.position()));
             }
-            epoch = locked.state.hot.epoch();
+            drop(locked);
+            // A read that is slower than the cuts would be overtaken every time.
+            _cuts_held_off = Some(self.cut_turn.lock());
         }
     }
 }
@@ -167,5 +170,33 @@ impl Txn<'_> {
             from = page.resume;
         }
         Ok(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use crate::row::RowKey;
+    use crate::testing::TestStore;
+
+    #[test]
+    fn a_scan_that_is_slower_than_the_cuts_still_ends() {
+        let (store, prefix) = (TestStore::with(|_| {}), RowKey::keyspace(0));
+        // A flush would end the test by dropping the tombstones.
+        store.cutter.close();
+        let mut tombstones = store.cold.batch(0);
+        (0..200_000u32)
+            .for_each(|number| tombstones.delete(&prefix.join(&[&number.to_be_bytes()])));
+        tombstones.commit().unwrap();
+        std::thread::scope(|threads| {
+            let scan = threads.spawn(|| store.scan(&prefix, &prefix, 1).unwrap());
+            let start = Instant::now();
+            while !scan.is_finished() {
+                assert!(start.elapsed().as_secs() < 20, "the scan is starved");
+                store.write(|txn| Ok(txn.allocate_id()));
+                store.cut_now();
+            }
+        });
     }
 }
