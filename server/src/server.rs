@@ -29,6 +29,11 @@ use crate::watches::Watches;
 /// Each long command may hold a workspace, so their number is part of the memory bound.
 pub const LONG_COMMANDS_MAX: usize = 8;
 
+/// The disk reads that run at once. An SSD needs many in flight.
+pub fn loads_max() -> usize {
+    (4 * std::thread::available_parallelism().map_or(1, usize::from)).clamp(32, 128)
+}
+
 pub struct Server {
     pub store: Arc<Store>,
     settings: RwLock<Arc<Settings>>,
@@ -54,6 +59,9 @@ pub struct Server {
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
+    /// Loads queue here rather than in the pool of threads. A long command hands its worker's other
+    /// clients to that pool, where they would wait behind every queued read.
+    pub load_slots: Arc<Semaphore>,
     pub shutdown: Notify,
 }
 
@@ -95,6 +103,7 @@ impl Server {
             started_at: Instant::now(),
             port,
             long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
+            load_slots: Arc::new(Semaphore::new(loads_max())),
             shutdown: Notify::new(),
         })
     }

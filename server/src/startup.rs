@@ -15,7 +15,7 @@ use crate::acl::{self, Acl};
 use crate::introspection::{SAMPLING_TICK, take_reading};
 use crate::logging::Logging;
 use crate::memory::{self, Governor};
-use crate::server::{Author, Server, store_options};
+use crate::server::{Author, LONG_COMMANDS_MAX, Server, loads_max, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
 use crate::{VERSION, command, limits, listener, scripting, tls};
@@ -107,8 +107,8 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
     };
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
-        // Disk reads and long commands. An SSD needs many reads in flight.
-        .max_blocking_threads((4 * cores).clamp(32, 128))
+        // The second share is for threads that have given up their slot, but are not idle yet.
+        .max_blocking_threads(loads_max() + 2 * LONG_COMMANDS_MAX)
         .thread_name("worker")
         .enable_all()
         .build()

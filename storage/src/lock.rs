@@ -9,7 +9,7 @@ use crate::changes::Changes;
 use crate::entry::key_row;
 use crate::error::Stop;
 use crate::hot::Ticket;
-use crate::journal::Position;
+use crate::journal::{BUFFER_KEPT_MAX, Position};
 use crate::options::{MB, Options};
 use crate::row::{Millis, RowKey};
 use crate::session::{Intent, Misses, Obstacle, Rank, Session};
@@ -147,7 +147,7 @@ impl Locked<'_> {
     /// Whether this hold has done enough work that others should get a turn.
     #[inline]
     pub fn is_overdue(&self) -> bool {
-        self.work > WORK_PER_HOLD
+        self.work > WORK_PER_HOLD || self.state.unqueued_len() > BUFFER_KEPT_MAX
     }
 
     #[inline]
@@ -225,5 +225,24 @@ impl Locked<'_> {
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
         self.end_hold();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::TestStore;
+    use crate::types::Text;
+
+    #[test]
+    fn a_hold_is_overdue_after_a_few_large_writes() {
+        let store = TestStore::with(|_| {});
+        let set = |txn: &mut Txn<'_>| {
+            txn.open(b"k").and_then(|entry| Text::set(txn, entry, &[1; 30_000], None)).map(drop)
+        };
+        store.write(set);
+        let (mut locked, mut session) = (store.lock(), Session::default());
+        (0..50).for_each(|_| locked.run(&mut session, Intent::Write, set).unwrap());
+        assert!(locked.is_overdue());
     }
 }

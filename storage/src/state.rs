@@ -114,6 +114,12 @@ impl State {
         self.log_start + self.log.len() as u64
     }
 
+    /// The bytes of effects that the journal has yet to be handed.
+    #[inline]
+    pub fn unqueued_len(&self) -> usize {
+        self.log.len()
+    }
+
     /// An empty `value` deletes the row.
     #[inline]
     pub fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use thermocline_tests::process::{Port, Process, wait_for};
 use thermocline_tests::{Client, Program, Server, peers};
 
-use crate::support::{expect, files_under, noise};
+use crate::support::{expect, files_under, noise, wait_for_info};
 
 struct Outcome {
     status: ExitStatus,
@@ -85,6 +85,27 @@ fn every_clean_shutdown_exits_0_and_keeps_the_data() -> Result<()> {
     let mut client = server.client()?;
     expect(&mut client, "SHUTDOWN SOON", "-ERR syntax error")?;
     expect(&mut client, "GET shutdowns", "\"4\"")
+}
+
+#[test]
+fn shutdown_does_not_wait_for_a_slot_among_the_long_commands() -> Result<()> {
+    const SLOTS: usize = 8;
+    let mut server = Server::start(Program::Thermocline, &[])?;
+    let mut client = server.client()?;
+    expect(&mut client, "SADD set ''", "1")?;
+    let mut busy = (0..SLOTS).map(|_| server.client()).collect::<Result<Vec<_>>>()?;
+    for client in &mut busy {
+        client.send(&["SRANDMEMBER", "set", "-100000000"]);
+        client.flush()?;
+    }
+    wait_for_info(&mut client, "long_commands", SLOTS)?;
+    client.send(&["SHUTDOWN"]);
+    client.flush()?;
+    assert_eq!(server.wait()?.code(), Some(0));
+    for client in &mut busy {
+        assert!(client.is_closed()?, "a long command ended first");
+    }
+    Ok(())
 }
 
 #[test]

@@ -33,6 +33,10 @@ const LOOKAHEAD: usize = 128;
 /// A command finds its rows one level at a time; beyond this depth rehearsing stops paying.
 const REHEARSALS_MAX: u32 = 4;
 
+/// Effects wait in memory until a reply needs them, and short requests may have large effects. So
+/// a pipeline that is this many bytes ahead of the journal waits for it.
+const JOURNAL_LEAD_MAX: u64 = 2 << 20;
+
 /// Why a hold of the lock ended.
 enum Pause {
     /// Others get a turn, or replies get sent.
@@ -130,7 +134,15 @@ impl<'s> Executor<'s> {
                 Pause::Wait => self.wait().await,
                 Pause::Leave(command) => self.run_unlocked(command).await,
             }
+            if self.outruns_journal() {
+                break;
+            }
         }
+    }
+
+    fn outruns_journal(&self) -> bool {
+        let due = self.session.observed().saturating_sub(JOURNAL_LEAD_MAX);
+        !self.server.store.journal().is_safe(due)
     }
 
     fn lock(&mut self) -> Locked<'s> {
@@ -294,7 +306,9 @@ impl<'s> Executor<'s> {
             return;
         }
         let store = self.server.store.clone();
+        let slot = self.server.load_slots.clone().acquire_owned().await;
         let load = spawn_blocking(move || {
+            let _slot = slot;
             store.load(&mut misses);
             misses
         });
@@ -313,7 +327,11 @@ impl<'s> Executor<'s> {
     /// Blocks this thread, after handing its other tasks to another.
     async fn run_unlocked(&mut self, command: &'static Command) {
         let (server, mark) = (self.server, self.output.begin_reply(true));
-        let slot = server.long_command_slots.acquire().await;
+        // Others have no workspace, and `SHUTDOWN` must get through however many commands are stuck.
+        let slot = match command.run {
+            Run::Unlocked(_) => None,
+            _ => Some(server.long_command_slots.acquire().await),
+        };
         let outcome = block_in_place(|| {
             let Self { client, session, requests, output, .. } = self;
             let request = requests.get(self.next);

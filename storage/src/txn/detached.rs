@@ -27,6 +27,10 @@ impl Store {
             session.obstacle = Some(Obstacle::LongCommands);
             return Err(Stop::Wait.into());
         }
+        if intent == Intent::Write && locked.state.is_backlogged() {
+            session.obstacle = Some(Obstacle::Backlog);
+            return Err(Stop::Wait.into());
+        }
         let workspace = begin(&mut locked, intent);
         drop(locked);
         self.run_in(workspace, session, body)
@@ -154,5 +158,24 @@ impl Txn<'_> {
         workspace.commit(&mut locked.state);
         workspace.removal = Some(chore);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::TestStore;
+    use crate::types::Text;
+
+    /// Room may have run out while the command waited for its slot.
+    #[test]
+    fn a_long_writer_waits_for_room_and_a_long_reader_does_not() {
+        let store = TestStore::with(|options| options.dirty_size = Some(1000));
+        let _no_cuts = store.cut_turn.lock();
+        store.write(|txn| txn.open(b"k").and_then(|it| Text::set(txn, it, &[1; 2000], None)));
+        let run =
+            |intent| store.run_detached(&mut Session::default(), intent, |_| Ok(())).map(drop);
+        assert!(matches!(run(Intent::Write), Err(Stop::Wait)));
+        assert!(run(Intent::Read).is_ok());
     }
 }
