@@ -21,6 +21,7 @@ use crate::row::{RowKey, Table, Value};
 
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores"];
 const CATALOG_KEY: &[u8] = b"catalog";
+const FLUSH_KEY: &[u8] = b"flush";
 
 pub(crate) struct ColdTier {
     db: DB,
@@ -28,6 +29,7 @@ pub(crate) struct ColdTier {
     memtables: WriteBufferManager,
     point_reads: ReadOptions,
     memory_reads: ReadOptions,
+    flush_turn: Mutex<()>,
 }
 
 impl ColdTier {
@@ -56,7 +58,14 @@ impl ColdTier {
         let mut memory_reads = ReadOptions::default();
         memory_reads.set_read_tier(ReadTier::BlockCache);
         let (block_cache, point_reads) = (Mutex::new(block_cache), ReadOptions::default());
-        Ok(Self { db, block_cache, memtables, point_reads, memory_reads })
+        Ok(Self {
+            db,
+            block_cache,
+            memtables,
+            point_reads,
+            memory_reads,
+            flush_turn: Mutex::new(()),
+        })
     }
 
     pub fn set_budget(&self, budget: Budget) {
@@ -154,9 +163,7 @@ impl ColdTier {
 
     /// The catalog that a crash would leave.
     pub fn durable_catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
-        let mut options = ReadOptions::default();
-        options.set_read_tier(ReadTier::Persisted);
-        self.catalog_with(&options)
+        self.catalog_with(&durable_reads())
     }
 
     fn catalog_with(&self, options: &ReadOptions) -> Result<Option<schema::Catalog>, Failure> {
@@ -171,8 +178,18 @@ impl ColdTier {
     }
 
     /// Makes every batch so far durable.
+    ///
+    /// RocksDB's own wait may end early while an earlier flush is running: it pairs the families
+    /// with each other's memtable numbers. So a token is written last, and must be seen on disk.
     pub fn flush(&self) -> Result<(), Failure> {
-        self.flush_with(true)
+        let _turn = self.flush_turn.lock();
+        let (token, mut batch) = (self.db.latest_sequence_number().to_be_bytes(), self.batch(0));
+        batch.rows.put(FLUSH_KEY, token);
+        batch.commit()?;
+        while self.db.get_opt(FLUSH_KEY, &durable_reads())?.is_none_or(|seen| seen != token) {
+            self.flush_with(true)?;
+        }
+        Ok(())
     }
 
     pub fn start_flush(&self) -> Result<(), Failure> {
@@ -187,7 +204,7 @@ impl ColdTier {
         Ok(self.db.flush_cfs_opt(&families, &options)?)
     }
 
-    /// Gives back the space of deleted rows under `prefix`.
+    /// Gives back the space of rows under `prefix` whose deletion is flushed.
     pub fn compact(&self, prefix: &RowKey) {
         let mut options = CompactOptions::default();
         options.set_exclusive_manual_compaction(false);
@@ -215,6 +232,12 @@ impl ColdTier {
     pub fn stop(&self) {
         self.db.cancel_all_background_work(true);
     }
+}
+
+fn durable_reads() -> ReadOptions {
+    let mut options = ReadOptions::default();
+    options.set_read_tier(ReadTier::Persisted);
+    options
 }
 
 fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
@@ -293,5 +316,29 @@ impl Batch<'_> {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
         Ok(self.db.write_opt(self.rows, &options)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flush_that_overlaps_another_waits_for_its_own_rows() {
+        let (directory, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+        let cold = ColdTier::open(directory.path(), crate::Options::default().budget()).unwrap();
+        let mut write = |name: u8| {
+            let row = Table::ALL[rng.usize(..3)].prefix().join(&[&[name]]);
+            let mut batch = cold.batch(0);
+            batch.put(&row, &Value::MARK);
+            batch.commit().map(|()| row).unwrap()
+        };
+        for round in 0..30 {
+            write(2 * round);
+            cold.start_flush().unwrap();
+            let row = write(2 * round + 1);
+            cold.flush().unwrap();
+            assert!(!cold.get_with(&row, &durable_reads()).unwrap().is_empty(), "round {round}");
+        }
     }
 }

@@ -58,6 +58,9 @@ impl Store {
             let (prefix, mut from) = (chore.prefix(), chore.prefix());
             while let rows @ [.., (last, _)] = &self.cold.rows(&prefix, &from, CHORES_PER_SCAN)?[..]
             {
+                if chore == Chore::Compaction {
+                    self.cold.flush()?;
+                }
                 for (row, _) in rows {
                     if self.sweeper.is_closed() {
                         return Ok(has_swept);
