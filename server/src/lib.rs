@@ -13,6 +13,7 @@ mod introspection;
 mod key_map;
 mod limits;
 mod listener;
+mod loader;
 mod logging;
 mod mailbox;
 mod memory;

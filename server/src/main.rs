@@ -10,8 +10,8 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// Few arenas and a quick return of free pages keep the resident size near what is in use.
 #[unsafe(export_name = "malloc_conf")]
-static ALLOCATOR_OPTIONS: &[u8; 81] =
-    b"narenas:2,background_thread:true,dirty_decay_ms:1000,muzzy_decay_ms:0,thp:always\0";
+static ALLOCATOR_OPTIONS: &u8 = &b"narenas:2,background_thread:true,dirty_decay_ms:1000,\
+    muzzy_decay_ms:0,tcache_max:8192,tcache_nslots_small_max:64,thp:always\0"[0];
 
 fn main() -> ExitCode {
     let result = from_command_line(std::env::args_os().skip(1)).and_then(|invocation| {

@@ -57,6 +57,16 @@ pub fn for_people(bytes: usize) -> String {
     }
 }
 
+/// Huge pages make hot lookups faster, but memory then comes and goes 2 MB at a time, which a small
+/// budget cannot afford. Redis must do without them because it forks.
+pub fn choose_page_size(maxmemory: u64) {
+    const HUGE_PAGES_FROM: u64 = 512 << 20;
+    if let Err(error) = rustix::thread::disable_transparent_huge_pages(maxmemory < HUGE_PAGES_FROM)
+    {
+        tracing::debug!("cannot choose the page size: {error}");
+    }
+}
+
 pub fn return_free_pages() {
     use std::ptr::null_mut;
     // 4096 stands for every arena.

@@ -15,6 +15,7 @@ use crate::blocking::Waiters;
 use crate::channels::Channels;
 use crate::introspection::Introspection;
 use crate::limits::Clock;
+use crate::loader::Loader;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
@@ -29,13 +30,9 @@ use crate::watches::Watches;
 /// Each long command may hold a workspace, so their number is part of the memory bound.
 pub const LONG_COMMANDS_MAX: usize = 8;
 
-/// The disk reads that run at once. An SSD needs many in flight.
-pub fn loads_max() -> usize {
-    (4 * std::thread::available_parallelism().map_or(1, usize::from)).clamp(32, 128)
-}
-
 pub struct Server {
     pub store: Arc<Store>,
+    pub loader: Arc<Loader>,
     settings: RwLock<Arc<Settings>>,
     settings_version: AtomicU64,
     logging: Logging,
@@ -59,9 +56,6 @@ pub struct Server {
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
-    /// Loads queue here rather than in the pool of threads. A long command hands its worker's other
-    /// clients to that pool, where they would wait behind every queued read.
-    pub load_slots: Arc<Semaphore>,
     pub shutdown: Notify,
 }
 
@@ -89,6 +83,7 @@ impl Server {
             scripting: Scripting::default(),
             tracking: Tracking::default(),
             introspection: Introspection::new(&settings),
+            loader: Loader::new(store.clone(), cores()),
             store,
             settings: RwLock::new(Arc::new(settings)),
             settings_version: AtomicU64::new(0),
@@ -103,7 +98,6 @@ impl Server {
             started_at: Instant::now(),
             port,
             long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
-            load_slots: Arc::new(Semaphore::new(loads_max())),
             shutdown: Notify::new(),
         })
     }
@@ -120,6 +114,7 @@ impl Server {
 
     pub fn change_settings(&self, txn: &mut Txn<'_>, settings: Settings) {
         txn.set_options(store_options(&settings));
+        crate::memory::choose_page_size(settings.maxmemory);
         self.logging.set_level(settings.loglevel);
         self.introspection.configure(&settings);
         *self.settings.write() = Arc::new(settings);
@@ -154,6 +149,10 @@ impl Server {
         self.tracking.follow(self, locked, author.client);
         notifications::publish(self, locked, author.notified..locked.changes().len());
     }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 pub fn store_options(settings: &Settings) -> Options {

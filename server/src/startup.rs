@@ -13,9 +13,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::acl::{self, Acl};
 use crate::introspection::{SAMPLING_TICK, take_reading};
+use crate::loader;
 use crate::logging::Logging;
 use crate::memory::{self, Governor};
-use crate::server::{Author, LONG_COMMANDS_MAX, Server, loads_max, store_options};
+use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
 use crate::{VERSION, command, limits, listener, scripting, tls};
@@ -27,6 +28,7 @@ const EXPIRY_TICK: Duration = Duration::from_millis(25);
 
 /// Serves until a signal or `SHUTDOWN`.
 pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
+    memory::choose_page_size(settings.maxmemory);
     command::install_names(&settings)?;
     let tls = tls::load(&settings)?;
     let acl = Acl::new(acl::file::configured_users(&settings)?);
@@ -99,7 +101,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
 }
 
 fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = server::cores();
     // Commands run under one lock, so beyond a few threads more only contend for it.
     let workers = match settings.io_threads {
         0 => (cores / 2).clamp(1, 8),
@@ -107,8 +109,8 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
     };
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
-        // The second share is for threads that have given up their slot, but are not idle yet.
-        .max_blocking_threads(loads_max() + 2 * LONG_COMMANDS_MAX)
+        // Each long command hands its worker's other tasks to one more thread.
+        .max_blocking_threads(loader::threads_max(cores) + 2 * LONG_COMMANDS_MAX)
         .thread_name("worker")
         .enable_all()
         .build()

@@ -5,6 +5,8 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use prost::Message;
@@ -20,6 +22,7 @@ use crate::options::{Budget, KB, MB};
 use crate::row::{RowKey, Table, Value};
 
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores"];
+const FILTER_BITS_PER_ROW: u64 = 10;
 const CATALOG_KEY: &[u8] = b"catalog";
 const FLUSH_KEY: &[u8] = b"flush";
 
@@ -30,6 +33,7 @@ pub(crate) struct ColdTier {
     point_reads: ReadOptions,
     memory_reads: ReadOptions,
     flush_turn: Mutex<()>,
+    partitions_filters: AtomicBool,
 }
 
 impl ColdTier {
@@ -58,14 +62,18 @@ impl ColdTier {
         let mut memory_reads = ReadOptions::default();
         memory_reads.set_read_tier(ReadTier::BlockCache);
         let (block_cache, point_reads) = (Mutex::new(block_cache), ReadOptions::default());
-        Ok(Self {
+        let (flush_turn, partitions_filters) = (Mutex::new(()), true.into());
+        let tier = Self {
             db,
             block_cache,
             memtables,
             point_reads,
             memory_reads,
-            flush_turn: Mutex::new(()),
-        })
+            flush_turn,
+            partitions_filters,
+        };
+        tier.choose_filters(budget.block_cache)?;
+        Ok(tier)
     }
 
     pub fn set_budget(&self, budget: Budget) {
@@ -213,11 +221,37 @@ impl ColdTier {
         self.db.compact_range_cf_opt(family, Some(prefix.disk_key()), Some(end), &options);
     }
 
+    /// The share of a table's files that lie over others, and so may be superseding their rows.
+    pub fn overlap(&self, table: Table) -> f64 {
+        let all = self.property(table, properties::LIVE_SST_FILES_SIZE);
+        let lowest = self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE);
+        all.saturating_sub(lowest) as f64 / all.max(1) as f64
+    }
+
+    /// Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
+    /// So new files get them only while every file's would fit easily.
+    pub fn choose_filters(&self, block_cache: usize) -> Result<(), Failure> {
+        let rows = |table| self.property(table, properties::ESTIMATE_NUM_KEYS);
+        let filter_bytes = Table::ALL.map(rows).iter().sum::<u64>() * FILTER_BITS_PER_ROW / 8;
+        let is_partitioned = filter_bytes > block_cache as u64 / 2;
+        if self.partitions_filters.swap(is_partitioned, Relaxed) != is_partitioned {
+            let choice = format!("{{partition_filters={is_partitioned}}}");
+            for table in Table::ALL {
+                self.db.set_options_cf(
+                    self.family(table),
+                    &[("block_based_table_factory", &choice)],
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn property(&self, table: Table, name: &properties::PropName) -> u64 {
+        self.db.property_int_value_cf(self.family(table), name).ok().flatten().unwrap_or(0)
+    }
+
     pub fn disk_bytes(&self) -> u64 {
-        let size = |table| {
-            self.db.property_int_value_cf(self.family(table), properties::TOTAL_SST_FILES_SIZE)
-        };
-        Table::ALL.into_iter().filter_map(|table| size(table).ok().flatten()).sum()
+        Table::ALL.map(|table| self.property(table, properties::TOTAL_SST_FILES_SIZE)).iter().sum()
     }
 
     pub fn memtable_bytes(&self) -> usize {
@@ -243,7 +277,7 @@ fn durable_reads() -> ReadOptions {
 fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(block_cache);
-    table.set_bloom_filter(10.0, false);
+    table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
     // Indexes and filters grow with the data, so they live in the cache, in small pieces.
     table.set_cache_index_and_filter_blocks(true);
     table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);

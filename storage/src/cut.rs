@@ -134,8 +134,13 @@ impl Store {
             let mut locked = self.lock();
             locked.state.durable_at = durable_at;
             locked.wake_blocked();
+            let block_cache = locked.state.budget.block_cache;
             drop(locked);
             self.journal.trim(durable_at);
+            if let Err(failure) = self.cold.choose_filters(block_cache) {
+                tracing::warn!("cannot change the kind of filter: {failure}");
+            }
+            self.tidier.ring();
         }
     }
 }

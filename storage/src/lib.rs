@@ -35,6 +35,7 @@ mod store;
 mod sweeper;
 #[cfg(test)]
 mod testing;
+mod tidier;
 mod tree;
 mod txn;
 pub mod types;

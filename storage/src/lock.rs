@@ -52,17 +52,15 @@ impl Store {
         Locked { store: self, state, since: Instant::now(), now: clock(), work: 0 }
     }
 
-    /// Loads the misses that need no disk, such as new keys, which the filters rule out.
-    pub fn load_from_memory(&self, misses: &mut Misses) {
-        // Where one row needs the disk, others will too, and asking twice would be a waste.
-        while let Some(value) = misses.wanted.last().and_then(|row| self.cold.get_from_memory(row))
+    /// Loads a writer's one miss if that needs no disk, and tells whether it did. A writer's row is
+    /// often new, which the filters know; for any other, asking twice would be a waste.
+    pub fn load_from_memory(&self, misses: &mut Misses) -> bool {
+        if let ([row], true) = (&misses.wanted[..], misses.is_for_write)
+            && let Some(value) = self.cold.get_from_memory(row)
         {
-            let is_present = !value.is_empty();
             misses.loaded.extend(misses.wanted.pop().map(|row| (row, value)));
-            if is_present && misses.wanted.len() > 1 {
-                return;
-            }
         }
+        misses.wanted.is_empty()
     }
 
     /// Loads misses from the disk, blocking. [`Locked::fill`] takes the result.
@@ -130,6 +128,7 @@ impl Locked<'_> {
             self.state.commit();
         } else {
             self.state.roll_back(start);
+            session.misses.is_for_write = intent == Intent::Write;
         }
         let end = self.state.position();
         // The session may have seen writes of its own that were rolled back.

@@ -109,6 +109,7 @@ pub struct Misses {
     pub(crate) wanted: Vec<RowKey>,
     pub(crate) loaded: Vec<(RowKey, Value)>,
     pub(crate) epoch: Epoch,
+    pub(crate) is_for_write: bool,
 }
 
 impl Misses {
@@ -117,9 +118,5 @@ impl Misses {
             self.epoch = epoch;
         }
         self.wanted.push(row);
-    }
-
-    pub fn is_loaded(&self) -> bool {
-        self.wanted.is_empty()
     }
 }

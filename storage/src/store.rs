@@ -30,6 +30,7 @@ pub struct Store {
     pub(crate) cut_turn: Mutex<()>,
     pub(crate) cutter: Alarm,
     pub(crate) sweeper: Alarm,
+    pub(crate) tidier: Alarm,
     threads: Mutex<Vec<JoinHandle<()>>>,
     directory: Directory,
 }
@@ -68,6 +69,7 @@ impl Store {
             cut_turn: Mutex::new(()),
             cutter: Alarm::default(),
             sweeper: Alarm::default(),
+            tidier: Alarm::default(),
             threads: Mutex::default(),
             directory,
         });
@@ -75,6 +77,7 @@ impl Store {
             store.spawn("journal", |store| store.journal.run())?,
             store.spawn("cutter", Self::run_cutter)?,
             store.spawn("sweeper", Self::run_sweeper)?,
+            store.spawn("tidier", Self::run_tidier)?,
         ];
         // Not joined: if the store closes first, the next start takes them up again.
         for finish in store.interrupted_removals()? {
@@ -96,16 +99,17 @@ impl Store {
     /// the background threads. A transaction after this is never synced.
     pub fn close(&self) -> Result<(), Failure> {
         let mut threads = std::mem::take(&mut *self.threads.lock());
-        let sweeper = threads.pop();
+        let compacting = threads.split_off(threads.len().min(2));
+        self.tidier.close();
         self.sweeper.close();
         self.cutter.close();
         self.journal.close();
         threads.into_iter().for_each(|thread| drop(thread.join()));
         self.cut_now();
         self.cold.flush()?;
-        // This also cuts short a compaction that the sweeper is waiting for.
+        // This also cuts short any compaction that a thread is waiting for.
         self.cold.stop();
-        sweeper.into_iter().for_each(|thread| drop(thread.join()));
+        compacting.into_iter().for_each(|thread| drop(thread.join()));
         Ok(())
     }
 

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::{Guess, Locked, Misses, Session, Stop, WARMED_MAX};
-use tokio::task::{block_in_place, spawn_blocking};
+use tokio::task::block_in_place;
 
 use crate::blocking::Waiter;
 use crate::client::{Client, Replies};
@@ -300,19 +300,11 @@ impl<'s> Executor<'s> {
 
     async fn load(&mut self) {
         let mut misses = self.session.take_misses();
-        self.server.store.load_from_memory(&mut misses);
-        if misses.is_loaded() {
-            self.loaded = Some(misses);
-            return;
-        }
-        let store = self.server.store.clone();
-        let slot = self.server.load_slots.clone().acquire_owned().await;
-        let load = spawn_blocking(move || {
-            let _slot = slot;
-            store.load(&mut misses);
-            misses
-        });
-        self.loaded = load.await.ok();
+        self.loaded = if self.server.store.load_from_memory(&mut misses) {
+            Some(misses)
+        } else {
+            self.server.loader.load(misses).await
+        };
     }
 
     async fn wait(&mut self) {

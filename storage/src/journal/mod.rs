@@ -33,6 +33,9 @@ pub type Position = u64;
 /// A buffer that one huge transaction grew past this is not kept.
 pub(crate) const BUFFER_KEPT_MAX: usize = 1 << 20;
 
+const PADDING: u64 = 256 << 10;
+const PADDED_FRAME_MAX: usize = 32 << 10;
+
 pub struct Journal {
     directory: PathBuf,
     seed: u64,
@@ -51,6 +54,7 @@ pub struct Journal {
 struct Writer {
     current: Arc<Segment>,
     offset: u64,
+    padded_to: u64,
     spare: Option<Segment>,
     /// Full segments, each with the position of its end.
     full: VecDeque<(Arc<Segment>, Position)>,
@@ -79,8 +83,14 @@ impl Journal {
             number = old_number + 1;
         }
         let current = Arc::new(Segment::create(directory, number)?);
-        let writer =
-            Writer { current, offset: 0, spare: None, full: VecDeque::new(), buffer: Vec::new() };
+        let writer = Writer {
+            current,
+            offset: 0,
+            padded_to: 0,
+            spare: None,
+            full: VecDeque::new(),
+            buffer: Vec::new(),
+        };
         let agenda = Agenda { fsync, waiters: Vec::new(), needs_spare: false, is_closed: false };
         Ok(Self {
             directory: directory.to_owned(),
@@ -160,13 +170,23 @@ impl Journal {
         if end == start {
             return;
         }
-        let Writer { current, offset, buffer, .. } = writer;
+        let Writer { current, offset, padded_to, buffer, .. } = writer;
         let place = Place { seed: self.seed, segment: current.number, offset: *offset };
         frame::seal(buffer, place, start, self.synced.load(Acquire));
+        let frame_end = *offset + buffer.len() as u64;
+        // An fsync of blocks that were written before needs no change to the file's metadata, so a
+        // small frame brings zeros for those that will follow it.
+        if buffer.len() < PADDED_FRAME_MAX
+            && frame_end > *padded_to
+            && self.replies_wait_for_sync.load(Acquire)
+        {
+            *padded_to = frame_end.next_multiple_of(PADDING);
+            buffer.resize((*padded_to - *offset) as usize, 0);
+        }
         if let Err(error) = current.file.write_all_at(buffer, *offset) {
             Failure::at(&current.path)(error).fatal();
         }
-        *offset += buffer.len() as u64;
+        *offset = frame_end;
         self.written.store(end, Release);
         if place.offset < SEGMENT_SIZE / 2 && *offset >= SEGMENT_SIZE / 2 {
             self.agenda.lock().needs_spare = true;
@@ -177,7 +197,7 @@ impl Journal {
             && let Some(spare) = writer.spare.take()
         {
             writer.full.push_back((std::mem::replace(current, Arc::new(spare)), end));
-            *offset = 0;
+            (*offset, *padded_to) = (0, 0);
         }
     }
 

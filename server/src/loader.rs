@@ -1,0 +1,93 @@
+//! Loads cold rows on threads of their own, so that no client waits for another's disk read.
+//!
+//! A read that the page cache answers costs less than waking a thread. So as long as reads stay off
+//! the disk, a few threads work through a shared queue. Once they reach it, there is a thread for
+//! each load, since an SSD needs many reads in flight.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use thermocline_storage::{Misses, Store};
+use tokio::sync::oneshot;
+
+/// After a read from the disk, this many loads are expected to need it too.
+const DISK_STREAK: u32 = 16;
+
+pub struct Loader {
+    store: Arc<Store>,
+    cores: usize,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    jobs: VecDeque<(Misses, oneshot::Sender<Misses>)>,
+    threads: usize,
+    disk_streak: u32,
+}
+
+pub fn threads_max(cores: usize) -> usize {
+    (4 * cores).clamp(16, 128)
+}
+
+impl Loader {
+    pub fn new(store: Arc<Store>, cores: usize) -> Arc<Self> {
+        Arc::new(Self { store, cores, queue: Mutex::default() })
+    }
+
+    /// `None` if the server is shutting down.
+    pub async fn load(self: &Arc<Self>, misses: Misses) -> Option<Misses> {
+        let (sender, receiver) = oneshot::channel();
+        self.queue.lock().jobs.push_back((misses, sender));
+        // Connections that are ready add their misses first, so that one wake-up serves them all.
+        tokio::task::yield_now().await;
+        self.hire(&mut self.queue.lock());
+        receiver.await.ok()
+    }
+
+    fn threads_wanted(&self, queue: &Queue) -> usize {
+        if queue.disk_streak > 0 { threads_max(self.cores) } else { self.cores }
+    }
+
+    /// Adds a thread if the waiting jobs call for one.
+    fn hire(self: &Arc<Self>, queue: &mut Queue) {
+        let is_short = queue.disk_streak > 0 || queue.jobs.len() > queue.threads;
+        if is_short && !queue.jobs.is_empty() && queue.threads < self.threads_wanted(queue) {
+            queue.threads += 1;
+            let loader = self.clone();
+            tokio::task::spawn_blocking(move || loader.work());
+        }
+    }
+
+    fn work(self: &Arc<Self>) {
+        let mut blocks = blocks_read();
+        let mut queue = self.queue.lock();
+        while queue.threads <= self.threads_wanted(&queue)
+            && let Some((mut misses, sender)) = queue.jobs.pop_front()
+        {
+            if queue.disk_streak > 0 {
+                self.hire(&mut queue);
+            }
+            drop(queue);
+            self.store.load(&mut misses);
+            // The client may have gone.
+            let _ = sender.send(misses);
+            let used_disk = std::mem::replace(&mut blocks, blocks_read()) != blocks;
+            queue = self.queue.lock();
+            queue.disk_streak =
+                if used_disk { DISK_STREAK } else { queue.disk_streak.saturating_sub(1) };
+        }
+        queue.threads -= 1;
+    }
+}
+
+/// What this thread has read from disks, as opposed to the page cache.
+fn blocks_read() -> i64 {
+    // SAFETY: all zeros are a valid `rusage`, and the call only writes to it.
+    unsafe {
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
+        usage.ru_inblock
+    }
+}
