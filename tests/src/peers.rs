@@ -28,7 +28,12 @@ pub fn redis_tool(name: &str) -> Result<PathBuf> {
 
 /// Whether the calling test must be skipped for lack of `peer`. In CI that is an error instead.
 pub fn skip_without(peer: Program) -> Result<bool> {
-    let Err(missing) = binary(peer) else { return Ok(false) };
+    skip_unless(binary(peer))
+}
+
+/// As `skip_without`, for any program that was looked for.
+pub fn skip_unless(found: Result<PathBuf>) -> Result<bool> {
+    let Err(missing) = found else { return Ok(false) };
     ensure!(variable("CI").is_none(), "{missing}, and no test is skipped in CI");
     announce(&format!("SKIPPED: {missing}"))?;
     Ok(true)
@@ -66,7 +71,11 @@ fn installed(prefix: &str, name: &str) -> Result<PathBuf> {
         .or_else(|| Some(variable("XDG_CACHE_HOME")?.join("thermocline")))
         .or_else(|| Some(env::home_dir()?.join(".cache/thermocline")))
         .context("there is no home directory: set THERMOCLINE_CACHE")?;
-    let path = cache.join(prefix).join("bin").join(name);
+    installed_at(cache.join(prefix).join("bin").join(name))
+}
+
+/// The path of a program that the set-up installs, or an error that says how to get it.
+pub fn installed_at(path: PathBuf) -> Result<PathBuf> {
     ensure!(path.is_file(), "{} is missing (`make test` installs it)", path.display());
     Ok(path)
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod algebra;
+mod apps;
 mod blocking;
 mod crash;
 mod differential;
