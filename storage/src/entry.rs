@@ -305,6 +305,10 @@ impl Entry {
             Cause::FieldsExpired { were_last: true }
         };
         if may_write {
+            match cause {
+                Cause::Expired => txn.expired().keys += 1,
+                _ => txn.expired().fields += self.expired_elements,
+            }
             txn.record(cause, self.db, self.name());
             self.unrecorded(|entry| entry.delete(txn).map(drop))
         } else {
@@ -318,7 +322,10 @@ impl Entry {
         if self.expired_elements > 0 {
             txn.record(Cause::FieldsExpired { were_last: false }, self.db, self.name());
         }
-        self.unrecorded(|entry| Hash::remove_expired(txn, entry, most))
+        let before = self.expired_elements;
+        self.unrecorded(|entry| Hash::remove_expired(txn, entry, most))?;
+        txn.expired().fields += before - self.expired_elements;
+        Ok(())
     }
 
     /// Makes writes that are not to be listed as [`Cause::Written`].

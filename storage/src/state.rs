@@ -28,8 +28,15 @@ pub struct Counters {
     /// Rows read from the cold tier.
     pub hot_misses: u64,
     pub long_commands: u64,
-    pub expired_keys: u64,
+    pub expired: Expired,
     pub lock_held: Duration,
+}
+
+/// What was removed because its deadline had passed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Expired {
+    pub keys: u64,
+    pub fields: u64,
 }
 
 pub(crate) struct State {
@@ -81,7 +88,7 @@ pub(crate) struct Savepoint {
     undo: usize,
     log: usize,
     changes: usize,
-    expired_keys: u64,
+    expired: Expired,
 }
 
 impl State {
@@ -235,7 +242,7 @@ impl State {
             undo: self.undo.len(),
             log: self.log.len(),
             changes: self.changes.len(),
-            expired_keys: self.counters.expired_keys,
+            expired: self.counters.expired,
         }
     }
 
@@ -266,7 +273,7 @@ impl State {
         }
         self.log.truncate(to.log);
         self.changes.truncate(to.changes);
-        self.counters.expired_keys = to.expired_keys;
+        self.counters.expired = to.expired;
     }
 
     /// Ends a transaction: nothing before this can be rolled back.

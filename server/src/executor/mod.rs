@@ -225,7 +225,8 @@ impl<'s> Executor<'s> {
 
     #[inline]
     fn committed(&mut self, locked: &mut Locked<'_>, command: &'static Command, mark: Mark) {
-        if self.server.introspection.monitors.has_any() {
+        // The last monitor may have left midway.
+        if self.server.introspection.monitors.has_any() || self.client.trace.end() > 0 {
             self.show_to_monitors(command, locked.queue_log());
         }
         if !self.client.effects.is_empty() {
@@ -255,7 +256,7 @@ impl<'s> Executor<'s> {
             && command.name.ends_with("subscribe");
         if let Err(error) = outcome {
             self.output.truncate(mark);
-            (self.output.errors, self.client.trace) = Default::default();
+            (self.output.errors, self.client.trace, self.client.effects) = Default::default();
             if error.is_retry() {
                 self.client.meter.take_back();
             }

@@ -98,6 +98,12 @@ impl Scripting {
         result
     }
 
+    /// Only under the execution lock, and never from within a script.
+    pub fn reset_totals(&self) {
+        self.engines.lock().cache.evicted = 0;
+        self.figures.lock().evicted_scripts = 0;
+    }
+
     pub fn figures(&self) -> Figures {
         *self.figures.lock()
     }

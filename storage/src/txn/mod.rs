@@ -23,7 +23,7 @@ use crate::journal::Position;
 use crate::options::{MB, Options};
 use crate::row::{Id, Millis, RowKey, Table, Value};
 use crate::session::{Intent, Lookups, Obstacle, Session};
-use crate::state::{Savepoint, State};
+use crate::state::{Expired, Savepoint, State};
 use crate::store::Store;
 
 /// A command that is still missing rows after this many loads is detached.
@@ -295,14 +295,14 @@ impl<'a> Txn<'a> {
 
     #[inline]
     pub(crate) fn record(&mut self, cause: Cause, db: u32, key: &[u8]) {
-        let (changes, expired_keys) = match &mut self.access {
-            Access::Locked(Hold { state, .. }) => {
-                (&mut state.changes, &mut state.counters.expired_keys)
-            }
-            Access::Detached(workspace) => (&mut workspace.changes, &mut workspace.expired_keys),
-        };
-        *expired_keys += u64::from(matches!(cause, Cause::Expired));
-        changes.push(cause, db, key);
+        self.changes_mut().push(cause, db, key);
+    }
+
+    pub(crate) fn expired(&mut self) -> &mut Expired {
+        match &mut self.access {
+            Access::Locked(hold) => &mut hold.state.counters.expired,
+            Access::Detached(workspace) => &mut workspace.expired,
+        }
     }
 
     pub(crate) fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {

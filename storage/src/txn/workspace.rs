@@ -18,7 +18,7 @@ use crate::options::{KB, Options};
 use crate::pattern::Matcher;
 use crate::row::{Chore, Id, RowHasher, RowKey, Table, Value};
 use crate::session::{Intent, Rank, Session};
-use crate::state::State;
+use crate::state::{Expired, State};
 use crate::store::Store;
 
 /// Bounds the pause of a commit, which applies every row under the lock.
@@ -51,7 +51,7 @@ pub(super) struct Workspace {
     pub intent: Intent,
     pub options: Arc<Options>,
     pub changes: Changes,
-    pub expired_keys: u64,
+    pub expired: Expired,
     pub claims: HashSet<RowKey, RowHasher>,
     pub patterns: Vec<Arc<Matcher>>,
     /// The chore that records a partly committed removal.
@@ -75,7 +75,7 @@ impl Workspace {
             intent,
             options: state.options.clone(),
             changes: Changes::default(),
-            expired_keys: 0,
+            expired: Expired::default(),
             claims: HashSet::default(),
             patterns: Vec::new(),
             removal: None,
@@ -261,7 +261,9 @@ impl Workspace {
         for (db, keys, expiring_keys) in self.counts.drain(..) {
             state.count(db, keys, expiring_keys);
         }
-        state.counters.expired_keys += std::mem::take(&mut self.expired_keys);
+        let Expired { keys, fields } = std::mem::take(&mut self.expired);
+        state.counters.expired.keys += keys;
+        state.counters.expired.fields += fields;
         state.counters.hot_misses += std::mem::take(&mut self.disk_reads);
         state.commit();
     }

@@ -83,6 +83,11 @@ fn traffic_is_counted_to_the_byte_and_reset() -> Result<()> {
         let mut client = server.client()?;
         let id = client.run("CLIENT ID")?.integer()?;
         client.run_ok("SET brief 1 PX 1")?;
+        for line in ["HSET h a 1 b 2 c 3", "HPEXPIRE h 1 FIELDS 2 a b", "HPEXPIRE h 90 FIELDS 1 c"]
+        {
+            client.run(line)?;
+        }
+        wait_for_info(&mut client, "expired_subkeys", 3)?;
         wait_for_info(&mut client, "expired_keys", 1)?;
         wait_for("a rate", || {
             Ok((client.info("stats", "instantaneous_ops_per_sec")? != "0").then_some(()))
@@ -95,10 +100,23 @@ fn traffic_is_counted_to_the_byte_and_reset() -> Result<()> {
             "total_net_output_bytes:5",
             "total_connections_received:0",
             "expired_keys:0",
+            "expired_subkeys:0",
         ] {
             assert!(info.text()?.lines().any(|found| found == line), "{line} in {info}");
         }
         assert!(server.client()?.run("CLIENT ID")?.integer()? > id);
+        Ok(())
+    })
+}
+
+#[test]
+fn evicted_scripts_are_counted_until_a_reset() -> Result<()> {
+    on_both(|server| {
+        let mut client = server.client()?;
+        client.pipeline((0..503).map(|n| ["EVAL".into(), format!("return {n}"), "0".into()]))?;
+        assert_eq!(client.info("stats", "evicted_scripts")?, "3");
+        client.run_ok("CONFIG RESETSTAT")?;
+        assert_eq!(client.info("stats", "evicted_scripts")?, "0");
         Ok(())
     })
 }

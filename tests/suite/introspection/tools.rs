@@ -66,7 +66,6 @@ fn redis_cli_builds_its_hints_from_the_docs() -> Result<()> {
         ("zadd k nx ", "[GT|LT] [CH] [INCR] score member [score member ...]"),
         ("xread count 1 ", "[BLOCK milliseconds] STREAMS key [key ...] id [id ...]"),
         ("client pause ", "timeout [WRITE|ALL]"),
-        // Not in the tool's built-in help.
         ("latency histogram ", "[command [command ...]]"),
     ] {
         assert_eq!(output(&mut tool(&server, "redis-cli", &["--test_hint", typed])?)?.trim(), hint);

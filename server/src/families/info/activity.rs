@@ -33,7 +33,8 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.decimal("instantaneous_input_kbps", input_rate / 1024.0);
     report.decimal("instantaneous_output_kbps", output_rate / 1024.0);
     report.field("rejected_connections", traffic.connections_rejected.load(Relaxed));
-    report.field("expired_keys", counters.expired_keys);
+    report.field("expired_subkeys", counters.expired.fields);
+    report.field("expired_keys", counters.expired.keys);
     // Reaching `maxmemory` never deletes data.
     report.field("evicted_keys", 0);
     report.field("evicted_scripts", server.scripting.figures().evicted_scripts);
@@ -42,6 +43,7 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.field("pubsub_channels", server.channels.count(Topic::Channel));
     report.field("pubsub_patterns", server.channels.count(Topic::Pattern));
     report.field("pubsubshard_channels", server.channels.count(Topic::Shard));
+    report.field("total_forks", 0);
     let tracked = server.tracking.totals();
     report.field("tracking_total_keys", tracked.keys);
     report.field("tracking_total_items", tracked.items);
@@ -91,6 +93,7 @@ pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Ou
     *context.ledger() = Ledger::default();
     context.server.introspection.traffic.reset();
     context.server.acl.log.lock().reset_totals();
+    context.server.scripting.reset_totals();
     context.txn.reset_counters();
     out.ok();
     Ok(())
