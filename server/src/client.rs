@@ -7,7 +7,7 @@ use crate::acl::Account;
 use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
 use crate::introspection::{Label, Meter, Trace};
-use crate::mailbox::{Letter, Mailbox};
+use crate::mailbox::{Mailbox, Push};
 use crate::server::Server;
 use crate::tracking::Caching;
 use crate::watches::Watched;
@@ -37,7 +37,7 @@ pub struct Client {
     pub caching: Caching,
     /// What the current command has published. It is posted when that commits. Each message has
     /// the length that the list of changes had, to keep its place among the notifications.
-    pub outbox: Vec<(Arc<Mailbox>, Letter, usize)>,
+    pub outbox: Vec<(Arc<Mailbox>, Push, usize)>,
     /// Present while commands run inside another.
     pub undo: Option<Vec<Undo>>,
     /// What the current command does to other clients once it commits.
@@ -114,6 +114,18 @@ impl Client {
     pub fn on_commit(&mut self, effect: impl FnOnce(&Server, &mut Client) + Send + 'static) {
         self.effects.push(Box::new(effect));
         self.on_rollback(|context| drop(context.client.effects.pop()));
+    }
+
+    /// This client, if it is among them, still gets its reply.
+    pub fn disconnect_on_commit(&mut self, victims: Vec<Arc<Mailbox>>) {
+        self.on_commit(move |server, caller| {
+            for victim in victims {
+                match victim.id == caller.id() {
+                    true => caller.is_closing = true,
+                    false => server.disconnect(&victim),
+                }
+            }
+        });
     }
 
     pub fn set_label(&mut self, label: Label, text: &str) {

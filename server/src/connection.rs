@@ -118,7 +118,7 @@ impl<S: Stream> Connection<'_, S> {
 
     /// Never waits for the client to read, since others may be waiting for its turn to end.
     async fn wait_until_served(&mut self, input_max: usize) -> io::Result<()> {
-        while self.executor.is_blocked() && !self.executor.client.is_closing {
+        while self.executor.is_blocked() {
             let deadline = self.executor.deadline();
             let event = poll_fn(|cx| self.poll_event(cx, input_max));
             let event = match deadline {

@@ -1,6 +1,6 @@
 //! Thermocline's server: connections, commands and settings. It knows no byte layout on disk.
 
-pub mod acl;
+mod acl;
 mod blocking;
 mod channels;
 mod client;

@@ -100,8 +100,6 @@ pub enum Letter {
     Served(Vec<u8>),
     /// This key is reserved for the blocked client, which must run its command itself.
     Turn(Box<[u8]>),
-    /// The client may run and hear nothing more.
-    Close,
 }
 
 #[derive(Default)]

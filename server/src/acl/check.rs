@@ -8,26 +8,31 @@ use super::denial::{Denial, Occasion, Reason};
 use super::log::Event;
 use super::user::Digest;
 use crate::client::Client;
-use crate::command::{Command, Error, Flags, Outcome};
+use crate::command::{Args, Command, Error, Flags, Outcome};
 use crate::families::refuse_sort_patterns;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 
 const NO_AUTH: Error = Error::fixed("NOAUTH Authentication required.");
 
-/// On failure the client stays who it was. `command` is the request's first word.
+/// On failure the client stays who it was. `args` are those of the command that asks.
 pub fn authenticate(
     server: &Server,
     client: &mut Client,
-    command: &[u8],
+    args: &Args<'_>,
     (name, password): (&[u8], &[u8]),
 ) -> Outcome {
     // Hashed first, so that an unknown name is no quicker to refuse.
     let digest = Digest::of(password);
     let account = server.acl.accounts.read().get(name).cloned();
     let Some(account) = account.filter(|account| account.user().accepts(digest)) else {
+        client.last_command = Some(args.command);
         let occasion = if client.is_nested() { Occasion::Exec } else { Occasion::Request };
-        record_undoably(server, client, Event::new(Reason::Auth, occasion, command, name));
+        record_undoably(
+            server,
+            client,
+            Event::new(Reason::Auth, occasion, args.name_as_sent(), name),
+        );
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     };
     let old = client.log_in(account);
@@ -58,11 +63,15 @@ fn check_restricted(
     let Some(user) = server.acl.user_for(&client.account) else {
         return if command.flags.contains(Flags::NO_AUTH) { Ok(()) } else { Err(NO_AUTH) };
     };
+    if matches!(occasion, Occasion::Request | Occasion::Queueing) {
+        // For the log, also if what is denied is a command inside this one.
+        client.last_command = Some(command.name);
+    }
     if let Err(denial) = user.check(command, request) {
         let event = Event::new(denial.reason, occasion, denial.object, &client.account.name);
         match occasion {
             // A script can be denied without end, and each way back would take memory.
-            Occasion::Script => record(server, &client.mailbox, event, false),
+            Occasion::Script => record(server, event, &describe(server, client)),
             _ => record_undoably(server, client, event),
         }
         return Err(denial.error(&client.account.name, occasion));
@@ -89,7 +98,8 @@ pub fn check_blocked(
     }
     let user = server.acl.user_for(&account).ok_or(NO_AUTH)?;
     user.check(command, request).map_err(|denial @ Denial { reason, object, .. }| {
-        record(server, mailbox, Event::new(reason, Occasion::Request, object, &account.name), true);
+        let event = Event::new(reason, Occasion::Request, object, &account.name);
+        record(server, event, &mailbox.describe(server, mailbox.profile.standing(), true));
         denial.error(&account.name, Occasion::Request)
     })
 }
@@ -100,12 +110,15 @@ pub fn permits(server: &Server, client: &Client, command: &Command, request: Req
 }
 
 fn record_undoably(server: &Server, client: &mut Client, event: Event) {
-    record(server, &client.mailbox, event.clone(), false);
+    record(server, event.clone(), &describe(server, client));
     client.on_rollback(move |context| context.server.acl.log.lock().retract(&event));
 }
 
-fn record(server: &Server, mailbox: &Mailbox, event: Event, is_blocked: bool) {
-    let client_info = mailbox.describe(server, mailbox.profile.standing(), is_blocked);
+fn describe(server: &Server, client: &Client) -> String {
+    client.mailbox.describe(server, client.mailbox.profile.standing().renewed(client), false)
+}
+
+fn record(server: &Server, event: Event, client_info: &str) {
     let now_ms =
         SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
     let len_max = server.settings().acllog_max_len;

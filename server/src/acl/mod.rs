@@ -30,7 +30,6 @@ pub use self::selector::Selector;
 pub use self::user::{Mistake, PASSWORD_BYTES_MAX, User, check_name, hex};
 use crate::command::Context;
 use crate::endpoints::Endpoints;
-use crate::mailbox::Letter;
 use crate::settings::Settings;
 
 pub const DEFAULT: &[u8] = b"default";
@@ -188,8 +187,7 @@ pub fn change(context: &mut Context<'_, '_>, changes: BTreeMap<Vec<u8>, Option<U
             }
         });
     }
-    let place = context.txn.changes().len();
-    context.client.outbox.extend(leaving.into_values().map(|it| (it, Letter::Close, place)));
+    context.client.disconnect_on_commit(leaving.into_values().collect());
 }
 
 /// What a new value of `requirepass` does.

@@ -13,10 +13,10 @@ impl Executor<'_> {
     pub(super) fn post_outbox(&mut self, locked: &mut Locked<'_>) -> usize {
         locked.queue_log();
         let mut notified = 0;
-        for (mailbox, letter, place) in std::mem::take(&mut self.client.outbox) {
+        for (mailbox, push, place) in std::mem::take(&mut self.client.outbox) {
             notifications::publish(self.server, locked, notified..place);
             notified = place;
-            mailbox.post(letter, self.session.observed());
+            mailbox.post(Letter::Push(push), self.session.observed());
         }
         notified
     }
@@ -35,8 +35,6 @@ impl Executor<'_> {
         self.output.begin_reply(true);
         for letter in mail.letters {
             match letter {
-                Letter::Close => self.client.is_closing = true,
-                Letter::Push(_) if self.client.is_closing => {}
                 Letter::Push(push) => {
                     push.write(&mut self.output, !self.client.subscriptions.is_empty())
                 }

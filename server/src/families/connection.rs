@@ -71,7 +71,7 @@ fn auth(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outp
         2 => (args.bytes()?, args.bytes()?),
         _ => return Err(Error::SYNTAX),
     };
-    acl::authenticate(server, client, args.name_as_sent(), credentials)?;
+    acl::authenticate(server, client, &args, credentials)?;
     out.ok();
     Ok(())
 }
@@ -93,7 +93,7 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
         }
     }
     if let Some(credentials) = user {
-        acl::authenticate(server, client, args.name_as_sent(), credentials)?;
+        acl::authenticate(server, client, &args, credentials)?;
     }
     if server.acl.is_stranger(&client.account) {
         return Err(

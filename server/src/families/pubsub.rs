@@ -3,7 +3,6 @@
 use super::help::help;
 use super::prelude::*;
 use crate::channels::Topic::{self, Channel, Pattern, Shard};
-use crate::mailbox::Letter;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -100,7 +99,7 @@ fn publish(
 ) -> Outcome {
     let before = client.outbox.len();
     server.channels.publish(topic, args.bytes()?, args.bytes()?, |mailbox, push| {
-        client.outbox.push((mailbox.clone(), Letter::Push(push), txn.changes().len()));
+        client.outbox.push((mailbox.clone(), push, txn.changes().len()));
     });
     out.integer(client.outbox.len() - before);
     Ok(())

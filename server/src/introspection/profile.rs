@@ -59,6 +59,11 @@ impl Standing {
         }
     }
 
+    /// Brought up to date in the middle of a batch, as far as `client` tells.
+    pub fn renewed(self, client: &Client) -> Self {
+        Self::of(client, self.db, self.protocol)
+    }
+
     #[inline]
     pub fn is_subscriber(&self) -> bool {
         self.subscriptions != [0; 3]

@@ -193,6 +193,10 @@ fn denials_are_logged_and_counted() -> Result<()> {
             "1 command toplevel del u",
         ];
         assert_eq!(log(&mut root)?, expected);
+        let entries = root.run("ACL LOG")?;
+        for (entry, command) in entries.items()?.iter().zip(["publish", "eval", "auth", "get"]) {
+            assert!(entry.to_string().contains(&format!(" cmd={command} user=u ")), "{entry}");
+        }
         for (reason, total) in [("auth", "1"), ("cmd", "1"), ("key", "3"), ("channel", "1")] {
             assert_eq!(root.info("stats", &format!("acl_access_denied_{reason}"))?, total);
         }

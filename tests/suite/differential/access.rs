@@ -117,7 +117,13 @@ fn keys_need_the_access_that_redis_asks_for() -> Result<()> {
         // Of several targets, we check the one that is written.
         let is_ambiguous =
             word(0).is_some_and(|it| it.starts_with("georadius")) && stores.count() > 1;
-        let keys_found = both.redis.call(&[split("COMMAND GETKEYS")?, args.clone()].concat())?;
+        let ask_for_keys = [split("COMMAND GETKEYS")?, args.clone()].concat();
+        let keys_found = both.redis.call(&ask_for_keys)?;
+        if !keys_found.is_error() && both.ours.call(&ask_for_keys)?.is_error() {
+            // Redis finds keys after a count such as " 1", though the command refuses that.
+            assert!(both.ours.call(&args)?.is_error(), "{:?} has unchecked keys", word(0));
+            continue;
+        }
         let is_about_channels =
             word(0).is_some_and(|it| it.contains("publish") || it.contains("subscribe"));
         if (!keys_found.is_error() || is_about_channels) && !is_ambiguous {

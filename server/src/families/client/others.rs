@@ -155,14 +155,7 @@ fn kill(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outc
         _ if is_old_form => out.ok(),
         count => out.integer(count),
     }
-    context.client.on_commit(move |server, caller| {
-        for victim in victims {
-            match victim.id == caller.id() {
-                true => caller.is_closing = true,
-                false => server.disconnect(&victim),
-            }
-        }
-    });
+    context.client.disconnect_on_commit(victims);
     Ok(())
 }
 
