@@ -35,14 +35,10 @@ pub fn skip_without(peer: Program) -> Result<bool> {
 pub fn skip_unless(found: Result<PathBuf>) -> Result<bool> {
     let Err(missing) = found else { return Ok(false) };
     ensure!(variable("CI").is_none(), "{missing}, and no test is skipped in CI");
-    announce(&format!("SKIPPED: {missing}"))?;
+    // The line must show although the test passes, and the runner captures only the print macros.
+    let line = format!("{}: SKIPPED: {missing}\n", thread::current().name().unwrap_or("test"));
+    stderr().write_all(line.as_bytes())?;
     Ok(true)
-}
-
-/// Prints a line even if the test passes. The test runner captures only the print macros.
-pub fn announce(message: &str) -> Result<()> {
-    let line = format!("{}: {message}\n", thread::current().name().unwrap_or("test"));
-    Ok(stderr().write_all(line.as_bytes())?)
 }
 
 fn thermocline() -> Result<PathBuf> {

@@ -12,7 +12,6 @@ mod introspection;
 mod lifecycle;
 mod limits;
 mod long_strings;
-mod missing;
 mod protocol;
 mod pubsub;
 mod reclaiming;

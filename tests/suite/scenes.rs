@@ -12,7 +12,6 @@ use thermocline_tests::peers::skip_without;
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Server};
 
-use crate::missing::is_missing;
 use crate::support::{SUB_KEYED, files_under, id_of, knob, wait_for_info};
 
 #[test]
@@ -49,8 +48,7 @@ fn replay(program: Program, settings: Settings, evicts: bool) -> Result<()> {
         for scene in text.split("\n# ").skip(1) {
             let mut rows = scene.lines().map(str::trim).filter(|row| !row.is_empty());
             let name = format!("{}: {}", path.display(), rows.next().unwrap_or_default());
-            let lacks = |row: &str| row.split(' ').nth(1).is_some_and(is_missing);
-            if !name.contains(&filter) || (program != Program::Redis && rows.clone().any(lacks)) {
+            if !name.contains(&filter) {
                 continue;
             }
             for row in rows {

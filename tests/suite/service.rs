@@ -15,8 +15,6 @@ use thermocline_tests::peers::{self, skip_without};
 use thermocline_tests::process::{Process, wait_for};
 use thermocline_tests::{Program, Reply};
 
-use crate::missing::is_missing;
-
 /// A folder for a server that reads `redis.conf` and listens only on the Unix socket `socket`.
 struct Home(TempDir);
 
@@ -82,9 +80,7 @@ fn the_stock_file_of_redis_starts_the_server() -> Result<()> {
         return Ok(());
     }
     let stock = peers::binary(Program::Redis)?.with_file_name("../etc/redis.conf");
-    let mut text = fs::read_to_string(stock)?;
-    let is_served = |line: &&str| !line.split(' ').next().is_some_and(is_missing);
-    text = text.split_inclusive('\n').filter(is_served).collect();
+    let text = fs::read_to_string(stock)?;
     let home = Home::with(&text)?;
     let _server = home.spawn()?;
     assert_eq!(home.run("CONFIG GET appendonly")?, r#"["appendonly", "yes"]"#);

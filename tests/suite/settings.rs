@@ -4,7 +4,6 @@ use anyhow::Result;
 use thermocline_tests::peers::skip_without;
 use thermocline_tests::{Client, Program, Server};
 
-use crate::missing::is_missing;
 use crate::support::{expect, fill, on_both};
 
 fn setting(client: &mut Client, name: &str) -> Result<String> {
@@ -123,7 +122,7 @@ fn every_setting_of_redis_is_known() -> Result<()> {
                 lines.push(vec!["CONFIG", "SET", name, "-3000000000"]);
             }
         }
-        for line in lines.iter().filter(|_| !is_missing(name)) {
+        for line in &lines {
             let (expected, actual) = (redis.call(line)?, ours.call(line)?);
             if actual != expected {
                 differences.push(format!("{line:?} => {actual}, not {expected}"));

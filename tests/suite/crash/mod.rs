@@ -20,17 +20,11 @@ use thermocline_tests::process::wait_for;
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Reply, Server};
 
-use crate::missing::is_missing;
 use crate::support::{CONSTANT_CUTS, TINY, knob, scan_all, seed};
 
 /// Clients that share some keys, and know what those keys may hold.
 trait Workload: Sync {
     fn name(&self) -> &str;
-
-    /// The commands that it needs beyond the core's. It is left out while any is missing.
-    fn needs(&self) -> &[&str] {
-        &[]
-    }
 
     fn clients(&self) -> usize;
 
@@ -47,7 +41,6 @@ fn workloads() -> Vec<Box<dyn Workload>> {
     workloads.push(Box::new(lists::Jobs));
     workloads.extend(transactions::workloads());
     workloads.push(Box::new(streams::Orders::default()));
-    workloads.retain(|workload| !workload.needs().iter().any(|name| is_missing(name)));
     workloads
 }
 

@@ -15,9 +15,9 @@ use crate::support::{abridged, scan_all};
 
 pub fn workloads() -> Vec<Box<dyn Workload>> {
     vec![
-        Modelled::boxed("strings", &[], write_strings, read_strings),
-        Modelled::boxed("a large hash", &[], write_hash, read_hash),
-        Modelled::boxed("a board", &[], write_board, read_scores),
+        Modelled::boxed("strings", write_strings, read_strings),
+        Modelled::boxed("a large hash", write_hash, read_hash),
+        Modelled::boxed("a board", write_board, read_scores),
     ]
 }
 
@@ -34,7 +34,6 @@ type Reader = fn(&mut Client) -> Result<State>;
 
 struct Modelled {
     name: &'static str,
-    needs: &'static [&'static str],
     write: Writer,
     read: Reader,
     model: Mutex<Model>,
@@ -62,23 +61,14 @@ impl Model {
 }
 
 impl Modelled {
-    fn boxed(
-        name: &'static str,
-        needs: &'static [&'static str],
-        write: Writer,
-        read: Reader,
-    ) -> Box<dyn Workload> {
-        Box::new(Self { name, needs, write, read, model: Mutex::default() })
+    fn boxed(name: &'static str, write: Writer, read: Reader) -> Box<dyn Workload> {
+        Box::new(Self { name, write, read, model: Mutex::default() })
     }
 }
 
 impl Workload for Modelled {
     fn name(&self) -> &str {
         self.name
-    }
-
-    fn needs(&self) -> &[&str] {
-        self.needs
     }
 
     fn clients(&self) -> usize {

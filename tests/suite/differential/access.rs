@@ -9,7 +9,6 @@ use thermocline_tests::peers::skip_without;
 use thermocline_tests::{Client, Program, Reply, Server};
 
 use super::families::Source;
-use crate::missing::is_missing;
 use crate::support::seed;
 
 /// Requests that no generator makes. `K` is a key.
@@ -94,7 +93,7 @@ fn keys_need_the_access_that_redis_asks_for() -> Result<()> {
     let Some(mut both) = Both::start()? else { return Ok(()) };
     both.agree(&split(USER)?)?;
     let mut rng = Rng::with_seed(seed()?);
-    let mut source = Source::new(rng.u64(..), "", |name| !is_missing(name))?;
+    let mut source = Source::new(rng.u64(..), "", &[])?;
     let mut requests: Vec<_> =
         (0..20_000).map(|_| source.next()).map(|it| (it.args, it.keys)).collect();
     for sample in SAMPLES.split(',') {

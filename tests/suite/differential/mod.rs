@@ -22,7 +22,6 @@ use self::draft::Command;
 use self::families::Source;
 use self::pair::{Event, Pair, Step};
 use self::rules::Rule;
-use crate::missing::is_missing;
 use crate::support::{CONSTANT_CUTS, NO_FSYNC, SUB_KEYED, TINY, knob, seed};
 
 /// The tests below that run Thermocline. They share `THERMOCLINE_COMMANDS` equally.
@@ -172,10 +171,6 @@ impl Configuration<'_> {
         self.run(knob("THERMOCLINE_COMMANDS", COMMANDS_DEFAULT)? / CONFIGURATIONS, |_, _| {})
     }
 
-    fn has(&self, command: &str) -> bool {
-        self.program == Program::Redis || !is_missing(command)
-    }
-
     /// `observe` sees the commands that were generated, with Redis's replies.
     fn run(&self, commands: usize, mut observe: impl FnMut(&Command, &Reply)) -> Result<()> {
         let seed = seed()?;
@@ -186,7 +181,7 @@ impl Configuration<'_> {
                 .fold(seed, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())),
         );
         let families = knob("THERMOCLINE_FAMILIES", String::new())?;
-        let mut source = Source::new(rng.u64(..), &families, |command| self.has(command))?;
+        let mut source = Source::new(rng.u64(..), &families, &[])?;
         let ours = Server::start(self.program, &[NO_FSYNC, &self.settings.concat()].concat())?;
         let mut shared = self.settings.concat();
         shared.retain(|setting| SMALL_STREAM_NODES.contains(setting));
@@ -222,7 +217,7 @@ impl Configuration<'_> {
 
     /// Runs a pipeline or a transaction of random depth.
     fn run_batch(&self, pair: &mut Pair, source: &mut Source, rng: &mut Rng) -> Result<()> {
-        let is_transaction = self.has("MULTI") && rng.u8(..100) < 15;
+        let is_transaction = rng.u8(..100) < 15;
         let depth = match rng.u8(..4) {
             _ if is_transaction => rng.usize(..12),
             0 => 1,

@@ -15,7 +15,6 @@ use super::draft::Command;
 use super::families::Source;
 use super::rules::Rule;
 use super::{COMMANDS_DEFAULT, CONFIGURATIONS, SMALL_STREAM_NODES};
-use crate::missing::is_missing;
 use crate::support::{NO_FSYNC, TINY, abridged, id_of, knob, seed};
 
 const ALL_EVENTS: Settings = &[("notify-keyspace-events", "KEAnm")];
@@ -127,7 +126,7 @@ fn draw(source: &mut Source, rng: &mut Rng) -> Vec<Command> {
         // The servers pick different members.
         let cleanup = matches!(command.rule, Rule::Take { .. }) && command.args.len() > 1;
         let cleanup = cleanup.then(|| Command::on_key("DEL KEY", &command.args[1], Rule::Exact));
-        if !is_missing("EVAL") && command.args.len() < 1000 && rng.u8(..10) == 0 {
+        if command.args.len() < 1000 && rng.u8(..10) == 0 {
             let call = ["EVAL", "return redis.call(unpack(ARGV))", "0"];
             command.args.splice(..0, call.map(Vec::from));
         }
@@ -144,7 +143,7 @@ fn compare(settings: Settings, evict_every: Option<usize>, salt: u64) -> Result<
     let mut rng = Rng::with_seed(2 * seed + salt);
     let families = knob("THERMOCLINE_FAMILIES", String::new())?;
     // Redis invalidates nothing on SWAPDB.
-    let mut source = Source::new(rng.u64(..), &families, |it| !is_missing(it) && it != "SWAPDB")?;
+    let mut source = Source::new(rng.u64(..), &families, &["SWAPDB"])?;
     let mut redis = Side::start(Program::Redis, &[])?;
     let mut ours = Side::start(Program::Thermocline, &[NO_FSYNC, settings].concat())?;
     let mut totals = (0, 0);

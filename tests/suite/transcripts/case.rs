@@ -19,8 +19,6 @@ const VOLATILE: &str = "CONFIG CLIENT HELLO AUTH RESET ACL SCRIPT FUNCTION EVALS
 pub struct Case {
     pub name: String,
     pub rows: Vec<Row>,
-    /// What it needs of a server: its commands, those of its scripts, and the settings it names.
-    pub needs: Vec<String>,
     pub scope: Scope,
 }
 
@@ -81,8 +79,7 @@ struct CaseReader {
 
 impl CaseReader {
     fn new(name: &str) -> Self {
-        let case =
-            Case { name: name.into(), rows: Vec::new(), needs: Vec::new(), scope: Scope::Database };
+        let case = Case { name: name.into(), rows: Vec::new(), scope: Scope::Database };
         Self { case, queued: None, watching: false }
     }
 
@@ -106,7 +103,7 @@ impl CaseReader {
             replies.iter_mut().zip(queued).for_each(|(it, args)| it.forget_packed_order(args));
         }
 
-        self.note_needs(&words);
+        self.widen_scope(&words);
         let mut selects = None;
         match (words[0].as_str(), reply, &mut self.queued) {
             ("SELECT", "+OK", _) => selects = Some(words[1].parse()?),
@@ -134,22 +131,19 @@ impl CaseReader {
         Ok(())
     }
 
-    fn note_needs(&mut self, words: &[String]) {
-        let mut needs = vec![words[0].as_str()];
-        match words {
-            [name, script, ..] if name.starts_with("EVAL") => {
-                let calls = script.split("CALL(").skip(1);
-                needs.extend(calls.filter_map(|call| call.split(['\'', '"']).nth(1)));
-            }
-            [name, _, setting, ..] if name == "CONFIG" => needs.push(setting),
-            _ => {}
+    fn widen_scope(&mut self, words: &[String]) {
+        let mut commands = vec![words[0].as_str()];
+        if let [name, script, ..] = words
+            && name.starts_with("EVAL")
+        {
+            let calls = script.split("CALL(").skip(1);
+            commands.extend(calls.filter_map(|call| call.split(['\'', '"']).nth(1)));
         }
-        let uses = |list: &str| list.split_whitespace().any(|name| needs.contains(&name));
+        let uses = |list: &str| list.split_whitespace().any(|name| commands.contains(&name));
         if uses(VOLATILE) {
             self.case.scope = Scope::Process;
         } else if uses(GLOBAL) || (uses("COPY") && words.iter().any(|word| word == "DB")) {
             self.case.scope = self.case.scope.max(Scope::Server);
         }
-        self.case.needs.extend(needs.into_iter().map(String::from));
     }
 }

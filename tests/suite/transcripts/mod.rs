@@ -10,12 +10,11 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use thermocline_tests::peers::{announce, skip_without};
+use thermocline_tests::peers::skip_without;
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Server};
 
 use self::case::{Case, Row, Scope};
-use crate::missing::is_missing;
 use crate::support::{NO_FSYNC, SUB_KEYED, abridged, knob};
 
 #[test]
@@ -81,15 +80,7 @@ impl Mode {
         cases.retain(|case| {
             case.name.contains(&filter) || case.rows.iter().any(|row| row.place.contains(&filter))
         });
-        let total = cases.len();
-        ensure!(total > 0, "no case's name or file contains {filter:?}");
-        if self.program == Program::Thermocline {
-            cases.retain(|case| !case.needs.iter().any(|name| is_missing(name)));
-        }
-        if cases.len() < total {
-            let skipped = total - cases.len();
-            announce(&format!("SKIPPED {skipped} of {total} cases, which need missing commands"))?;
-        }
+        ensure!(!cases.is_empty(), "no case's name or file contains {filter:?}");
 
         let mut failures = Vec::new();
         let (together, alone): (Vec<_>, Vec<_>) =

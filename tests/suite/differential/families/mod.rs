@@ -61,23 +61,23 @@ pub struct Source {
 }
 
 impl Source {
-    /// `names` lists families with commas, or is empty for all of them.
-    pub fn new(seed: u64, names: &str, is_available: impl Fn(&str) -> bool) -> Result<Self> {
+    /// `names` lists families with commas, or is empty for all of them. The generators named in
+    /// `excluded` are left out.
+    pub fn new(seed: u64, names: &str, excluded: &[&str]) -> Result<Self> {
         let names: Vec<_> = names.split(',').map(str::trim).filter(|it| !it.is_empty()).collect();
         let known: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
         ensure!(names.iter().all(|it| known.contains(it)), "{names:?} are not all in {known:?}");
         let (mut generators, mut pools) = (Vec::new(), Vec::new());
         for family in FAMILIES.iter().filter(|it| names.is_empty() || names.contains(&it.name)) {
             for generator @ (weight, name, ..) in family.generators {
-                if name.split(' ').next().is_some_and(&is_available) {
+                if !excluded.contains(name) {
                     generators.extend([generator].repeat(*weight));
-                    if !pools.contains(&family.pool) {
-                        pools.push(family.pool);
-                    }
                 }
             }
+            if !pools.contains(&family.pool) {
+                pools.push(family.pool);
+            }
         }
-        ensure!(!generators.is_empty(), "the server has no command of {names:?}");
         Ok(Self { draft: Draft::new(seed, pools), generators, generated: 0 })
     }
 
