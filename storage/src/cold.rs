@@ -5,8 +5,8 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use prost::Message;
@@ -34,6 +34,8 @@ pub(crate) struct ColdTier {
     memory_reads: ReadOptions,
     flush_turn: Mutex<()>,
     partitions_filters: AtomicBool,
+    /// Bytes deleted from each table since it was last compacted whole.
+    freed: [AtomicU64; Table::ALL.len()],
 }
 
 impl ColdTier {
@@ -71,6 +73,7 @@ impl ColdTier {
             memory_reads,
             flush_turn,
             partitions_filters,
+            freed: Default::default(),
         };
         tier.choose_filters(budget.block_cache)?;
         Ok(tier)
@@ -182,7 +185,12 @@ impl ColdTier {
 
     pub fn batch(&self, capacity: usize) -> Batch<'_> {
         let families = Table::ALL.map(|table| self.family(table));
-        Batch { db: &self.db, families, rows: WriteBatch::with_capacity_bytes(capacity) }
+        Batch {
+            tier: self,
+            families,
+            freed: Default::default(),
+            rows: WriteBatch::with_capacity_bytes(capacity),
+        }
     }
 
     /// Makes every batch so far durable.
@@ -221,11 +229,17 @@ impl ColdTier {
         self.db.compact_range_cf_opt(family, Some(prefix.disk_key()), Some(end), &options);
     }
 
-    /// The share of a table's files that lie over others, and so may be superseding their rows.
-    pub fn overlap(&self, table: Table) -> f64 {
+    /// The share of a table that compacting it might give back: the files that lie over others, or
+    /// the bytes known to be deleted, whichever is more.
+    pub fn waste(&self, table: Table) -> f64 {
         let all = self.property(table, properties::LIVE_SST_FILES_SIZE);
-        let lowest = self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE);
-        all.saturating_sub(lowest) as f64 / all.max(1) as f64
+        let upper = all.saturating_sub(self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE));
+        upper.max(self.freed[table as usize].load(Relaxed)) as f64 / all.max(1) as f64
+    }
+
+    pub fn compact_table(&self, table: Table) {
+        self.freed[table as usize].store(0, Relaxed);
+        self.compact(&table.prefix());
     }
 
     /// Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
@@ -313,7 +327,8 @@ fn end_of(prefix: &RowKey) -> Vec<u8> {
 
 /// Changes that reach the cold tier all at once.
 pub(crate) struct Batch<'a> {
-    db: &'a DB,
+    tier: &'a ColdTier,
+    freed: [u64; Table::ALL.len()],
     families: [&'a ColumnFamily; Table::ALL.len()],
     rows: WriteBatch,
 }
@@ -333,6 +348,11 @@ impl Batch<'_> {
         self.put(key, &[]);
     }
 
+    /// Notes that the batch makes a row smaller by `bytes`. RocksDB counts only tombstones.
+    pub fn note_freed(&mut self, key: &RowKey, bytes: usize) {
+        self.freed[key.table() as usize] += bytes as u64;
+    }
+
     pub fn delete_under(&mut self, prefix: &RowKey) {
         let family = self.families[prefix.table() as usize];
         self.rows.delete_range_cf(family, prefix.disk_key(), &end_of(prefix));
@@ -349,7 +369,10 @@ impl Batch<'_> {
     pub fn commit(self) -> Result<(), Failure> {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
-        Ok(self.db.write_opt(self.rows, &options)?)
+        for (total, freed) in self.tier.freed.iter().zip(self.freed) {
+            total.fetch_add(freed, Relaxed);
+        }
+        Ok(self.tier.db.write_opt(self.rows, &options)?)
     }
 }
 

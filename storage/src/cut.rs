@@ -44,12 +44,13 @@ impl Cut {
     pub fn write(&self, cold: &ColdTier) -> Result<(), Failure> {
         let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
         // The leading bytes decide nearly every comparison without a visit to the row.
-        let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, &row.value)).collect();
+        let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
         rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
         let size: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len() + 8).sum();
         let mut batch = cold.batch(size + 4096);
-        for (_, key, value) in rows {
-            batch.put(key, value);
+        for (_, key, row) in rows {
+            batch.put(key, &row.value);
+            batch.note_freed(key, (row.disk_len as usize).saturating_sub(row.value.len()));
         }
         batch.put_catalog(&self.catalog);
         batch.commit()

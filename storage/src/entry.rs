@@ -190,6 +190,10 @@ impl Txn<'_> {
             let (header, body_start) = Header::read(&value);
             (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
             if header.due().is_some_and(|due| due < self.now()) {
+                if removes_expired && header.is_expired(self.now()) && !self.is_detached() {
+                    // A long command that began in time may yet lift the deadline.
+                    self.admit(&entry.row, Intent::Write)?;
+                }
                 let may_write = removes_expired && self.can_write(&entry.row);
                 entry.expire(self, may_write)?;
             }

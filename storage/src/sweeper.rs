@@ -87,6 +87,7 @@ impl Store {
         let (mut batch, mut rows, mut bytes) = (self.cold.batch(0), 0, 0);
         let scan = self.cold.scan(&dead, &dead, |row, value| {
             batch.delete(&row);
+            batch.note_freed(&row, value.len());
             (rows, bytes) = (rows + 1, bytes + row.len() + value.len());
             let is_small = rows <= SMALL_ROWS_MAX && bytes <= SMALL_BYTES_MAX;
             if is_small { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }

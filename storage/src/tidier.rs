@@ -1,4 +1,4 @@
-//! Compacts the cold tier whole when writes have stopped and left much of it overlapping.
+//! Compacts the cold tier whole when writes have stopped and left much of it superseded.
 //!
 //! RocksDB only compacts as writes arrive, so an idle server would keep superseded rows, and look
 //! through several files for each read, for good.
@@ -11,8 +11,8 @@ use crate::store::Store;
 const TICK: Duration = Duration::from_secs(60);
 
 /// More than RocksDB leaves in a large table by itself. It also bounds the extra writing: a table
-/// is rewritten at most once for each eighth of it that was written anew.
-const OVERLAP_MAX: f64 = 1.0 / 8.0;
+/// is rewritten at most once for each eighth of it that was written or deleted.
+const WASTE_MAX: f64 = 1.0 / 8.0;
 
 impl Store {
     pub(crate) fn run_tidier(&self) {
@@ -21,8 +21,8 @@ impl Store {
                 let state = self.state.lock();
                 let is_idle = state.position() == state.durable_at;
                 drop(state);
-                if is_idle && self.cold.overlap(table) > OVERLAP_MAX {
-                    self.cold.compact(&table.prefix());
+                if is_idle && self.cold.waste(table) > WASTE_MAX {
+                    self.cold.compact_table(table);
                 }
             }
         }

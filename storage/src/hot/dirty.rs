@@ -25,6 +25,8 @@ pub(crate) struct DirtyRow {
     /// No reply may show this value until the journal holds this much.
     pub position: Position,
     pub on_disk: OnDisk,
+    /// The length of the row on disk, where that is known.
+    pub disk_len: u32,
     pub(super) standing: Standing,
     pub(super) first_user: Ticket,
 }

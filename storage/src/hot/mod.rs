@@ -149,7 +149,14 @@ impl HotTier {
         let (value, standing, first_user) =
             held.unwrap_or((Value::ABSENT, Standing::Probation, Ticket::NONE));
         self.dirty_bytes += dirty::weight(key, &value);
-        let row = DirtyRow { value, position, on_disk, standing, first_user };
+        let row = DirtyRow {
+            disk_len: value.len() as u32,
+            value,
+            position,
+            on_disk,
+            standing,
+            first_user,
+        };
         (self.dirty.insert_full(key.clone(), row).0, origin)
     }
 
