@@ -97,6 +97,7 @@ pub trait ReplyWriter {
         self.raw(if is_set { b":1\r\n" } else { b":0\r\n" });
     }
 
+    #[inline]
     fn bulk(&mut self, bytes: impl AsRef<[u8]>) {
         let bytes = bytes.as_ref();
         self.begin_bulk(bytes.len() as u64);
@@ -105,17 +106,22 @@ pub trait ReplyWriter {
     }
 
     /// Starts a bulk string whose `len` bytes follow through [`ReplyWriter::raw`].
+    #[inline]
     fn begin_bulk(&mut self, len: u64) {
-        // Short strings are the most common, and a line of fixed size is copied without a call.
-        match len as u8 {
-            short if len < 10 => self.raw(&[b'$', b'0' + short, b'\r', b'\n']),
-            short if len < 100 => {
-                self.raw(&[b'$', b'0' + short / 10, b'0' + short % 10, b'\r', b'\n'])
-            }
-            _ => self.raw(&Line::new(b'$', len)),
+        // Short strings are the most common, and pieces of fixed size are copied without a call.
+        if len >= 100 {
+            return self.raw(&Line::new(b'$', len));
+        }
+        let (tens, ones) = (b'0' + len as u8 / 10, b'0' + len as u8 % 10);
+        if len < 10 {
+            self.raw(&[b'$', ones, b'\r', b'\n']);
+        } else {
+            self.raw(&[b'$', tens, ones, b'\r']);
+            self.raw(b"\n");
         }
     }
 
+    #[inline]
     fn end_bulk(&mut self) {
         self.raw(b"\r\n");
     }
@@ -149,6 +155,13 @@ pub trait ReplyWriter {
     }
 
     fn double(&mut self, number: f64) {
+        // Most scores are whole, and this spares them a copy.
+        if (1.0..1e15).contains(&number) && number as i64 as f64 == number {
+            return match self.protocol() {
+                Protocol::Resp2 => self.bulk_integer(number as i64),
+                Protocol::Resp3 => self.raw(&Line::new(b',', number as i64)),
+            };
+        }
         let text = format_f64(number);
         if self.is_resp3() { text_line(self, b",", &text) } else { self.bulk(&*text) }
     }

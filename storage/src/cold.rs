@@ -42,7 +42,7 @@ impl ColdTier {
     pub fn open(path: &Path, budget: Budget) -> Result<Self, Failure> {
         let block_cache = Cache::new_hyper_clock_cache(budget.block_cache, 0);
         let memtables = WriteBufferManager::new_write_buffer_manager(budget.memtables, false);
-        let mut options = family_options(&block_cache, budget);
+        let mut options = family_options(&block_cache, budget)?;
         options.create_if_missing(true);
         options.create_missing_column_families(true);
         options.set_atomic_flush(true);
@@ -288,7 +288,7 @@ fn durable_reads() -> ReadOptions {
     options
 }
 
-fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
+fn family_options(block_cache: &Cache, budget: Budget) -> Result<rocksdb::Options, Failure> {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(block_cache);
     table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
@@ -297,7 +297,12 @@ fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
     table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
     table.set_partition_filters(true);
     table.set_pin_top_level_index_and_filter(true);
-    let mut options = rocksdb::Options::default();
+    // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
+    // has no setter for the buffer's limit, without which a whole file is held in memory.
+    let mut options = rocksdb::Options::default().get_options_from_string(
+        "bottommost_compression_opts={enabled=true;max_dict_bytes=16384;max_dict_buffer_bytes=1048576}",
+    )?;
+    options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
     options.set_compression_type(DBCompressionType::Lz4);
     options.set_write_buffer_size(budget.memtables);
@@ -312,7 +317,7 @@ fn family_options(block_cache: &Cache, budget: Budget) -> rocksdb::Options {
     options.set_writable_file_max_buffer_size(256 * KB as u64);
     // A file that is half tombstones is compacted without waiting for more writes.
     options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
-    options
+    Ok(options)
 }
 
 /// The first disk key after every one under `prefix`.

@@ -65,3 +65,10 @@ impl Locked<'_> {
         values
     }
 }
+
+/// Fetches a node's cache lines all at once, where a walk along it would wait for each in turn.
+#[inline]
+pub(crate) fn touch_lines(node: &[u8]) {
+    let lines = node.as_chunks::<64>().0.iter().take(16);
+    std::hint::black_box(lines.fold(0, |sum, line| sum ^ line[63]));
+}

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::node::{Child, Inner, offsets, sized_at};
+use super::node::{Child, Inner, sized_at};
 use super::{Spot, Tree};
 use crate::entry::Entry;
 use crate::error::Result;
@@ -87,7 +87,11 @@ impl Cursor<'_> {
                 if self.earlier.is_empty() {
                     self.enter_leaf(txn, entry, self.ranks.end - 1)?;
                     self.earlier.reserve(64);
-                    self.earlier.extend(offsets(&self.leaf[..self.offset], 0).chain([self.offset]));
+                    let (leaf, mut offset) = (&*self.leaf, 0);
+                    while offset <= self.offset {
+                        self.earlier.push(offset);
+                        offset = sized_at(leaf, offset).end;
+                    }
                 }
                 self.ranks.end -= 1;
                 sized_at(&self.leaf, self.earlier.pop().unwrap_or_default())

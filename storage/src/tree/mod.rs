@@ -143,6 +143,7 @@ impl<'n> Tree<'n> {
             spot.rank += inner.items_before(index, spot.node.count);
             self.descend(txn, entry, &mut spot, index)?;
         }
+        crate::warm::touch_lines(&spot.node.entries);
         spot.advance_to(|leaf, item| target.compare(leaf, item).is_ge());
         Ok(spot)
     }
