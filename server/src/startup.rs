@@ -35,6 +35,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let logging = Logging::start(&settings)?;
     let mut service = Service::start(&settings)?;
     settings.warn_of_unused(&Settings::default());
+    settings.warn_of_redis_data();
     acl::file::warn_if_open(&acl, &settings);
     fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
