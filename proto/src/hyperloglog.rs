@@ -30,9 +30,6 @@ const HEADER_LEN: usize = 16;
 const DENSE_LEN: usize = HEADER_LEN + REGISTERS * 6 / 8;
 const EMPTY: &[u8] = b"HYLL\x01\0\0\0\0\0\0\0\0\0\0\0\x7f\xff";
 
-/// A sparse string turns dense rather than grow past this.
-const SPARSE_LEN_MAX: usize = 3000;
-
 /// No sound string is this long, so the rest of a longer one need not be read.
 pub const LEN_READ_MAX: usize = HEADER_LEN + 2 * REGISTERS + 1;
 
@@ -94,19 +91,20 @@ impl<'a> Sketch<'a> {
     }
 
     /// Tells whether a register changed. If so, the caller must mark the estimate as stale.
-    pub fn add(&mut self, element: &[u8]) -> Result<bool, Invalid> {
+    /// A sparse string turns dense rather than grow past `sparse_len_max`.
+    pub fn add(&mut self, element: &[u8], sparse_len_max: usize) -> Result<bool, Invalid> {
         let hash = murmur_hash_64a(element);
         let rest = hash >> INDEX_BITS | 1 << (u64::BITS - INDEX_BITS);
-        self.raise(hash as usize % REGISTERS, rest.trailing_zeros() as u8 + 1)
+        self.raise(hash as usize % REGISTERS, rest.trailing_zeros() as u8 + 1, sparse_len_max)
     }
 
     /// Raises the registers to those of `union`, which must include this one.
-    pub fn absorb(&mut self, union: &Union) -> Result<(), Invalid> {
+    pub fn absorb(&mut self, union: &Union, sparse_len_max: usize) -> Result<(), Invalid> {
         if union.has_dense {
             self.make_dense(&union.registers);
         } else {
             for (index, value) in union.registers.iter().enumerate().filter(|(_, v)| **v > 0) {
-                self.raise(index, *value)?;
+                self.raise(index, *value, sparse_len_max)?;
             }
         }
         self.mark_stale();
@@ -146,9 +144,9 @@ impl<'a> Sketch<'a> {
         Ok(())
     }
 
-    fn raise(&mut self, index: usize, value: u8) -> Result<bool, Invalid> {
+    fn raise(&mut self, index: usize, value: u8, sparse_len_max: usize) -> Result<bool, Invalid> {
         if !self.is_dense() {
-            if let Some(is_changed) = self.raise_sparse(index, value)? {
+            if let Some(is_changed) = self.raise_sparse(index, value, sparse_len_max)? {
                 return Ok(is_changed);
             }
             let mut own = Union::default();
@@ -249,7 +247,8 @@ mod tests {
                 _ => bytes[rng.usize(..sound.len())] = rng.u8(..),
             }
             let Ok(mut sketch) = Sketch::parse(bytes.clone().into()) else { continue };
-            let added = (0..3).try_for_each(|_| sketch.add(&rng.u64(..).to_le_bytes()).map(drop));
+            let added =
+                (0..3).try_for_each(|_| sketch.add(&rng.u64(..).to_le_bytes(), 3000).map(drop));
             let result = added.and_then(|()| sketch.estimate());
             assert!(result.is_ok() || is_damaged);
             refused += usize::from(result.is_err());
@@ -269,8 +268,8 @@ mod tests {
     #[test]
     fn a_value_too_large_for_a_run_makes_the_string_dense() {
         let mut sketch = Sketch::created();
-        assert_eq!((sketch.raise(5, 32), sketch.is_dense()), (Ok(true), false));
-        assert_eq!((sketch.raise(REGISTERS - 1, 33), sketch.is_dense()), (Ok(true), true));
+        assert_eq!((sketch.raise(5, 32, 3000), sketch.is_dense()), (Ok(true), false));
+        assert_eq!((sketch.raise(REGISTERS - 1, 33, 3000), sketch.is_dense()), (Ok(true), true));
         let mut union = Union::default();
         union.add(&sketch).unwrap();
         assert_eq!((union.registers[5], union.registers[REGISTERS - 1]), (32, 33));

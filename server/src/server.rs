@@ -170,6 +170,7 @@ pub fn store_options(settings: &Settings) -> Options {
         packed_list_size: settings.list_max_listpack_size,
         stream_block_entries: settings.stream_node_max_entries,
         stream_block_size: settings.stream_node_max_bytes,
+        sparse_hyperloglog_size: settings.hll_sparse_max_bytes,
         node_size: settings.index_node_size,
         string_inline_size: settings.string_max_inline_size,
         string_chunk_size: settings.string_chunk_size,

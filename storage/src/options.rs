@@ -33,6 +33,7 @@ pub struct Options {
     /// The limits of the blocks that an approximate trim removes whole; 0 is none.
     pub stream_block_entries: u64,
     pub stream_block_size: u64,
+    pub sparse_hyperloglog_size: usize,
     /// Bytes in a leaf of a ranked index. An inner node holds twice as many.
     pub node_size: usize,
     pub string_inline_size: usize,
@@ -59,6 +60,7 @@ impl Default for Options {
             packed_list_size: -2,
             stream_block_entries: 100,
             stream_block_size: 4096,
+            sparse_hyperloglog_size: 3000,
             node_size: 1024,
             string_inline_size: 32 * KB,
             string_chunk_size: 8 * KB,

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{HEADER_LEN, Invalid, LEN_READ_MAX, REGISTERS, SPARSE_LEN_MAX, Sketch};
+use super::{HEADER_LEN, Invalid, LEN_READ_MAX, REGISTERS, Sketch};
 
 const VALUE_MAX: u8 = 32;
 const VALUE_RUN_MAX: usize = 4;
@@ -94,6 +94,7 @@ impl Sketch<'_> {
         &mut self,
         index: usize,
         value: u8,
+        len_max: usize,
     ) -> Result<Option<bool>, Invalid> {
         if value > VALUE_MAX {
             return Ok(None);
@@ -104,7 +105,7 @@ impl Sketch<'_> {
         }
         let before = index - place.first_register;
         let split = encode(&[(run.value, before), (value, 1), (run.value, run.len - before - 1)]);
-        if split.len() > run.size && self.bytes.len() + split.len() - run.size > SPARSE_LEN_MAX {
+        if split.len() > run.size && self.bytes.len() + split.len() - run.size > len_max {
             return Ok(None);
         }
         self.splice(place.at..place.at + run.size, &split);

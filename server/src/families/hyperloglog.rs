@@ -58,7 +58,7 @@ fn pfadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         for element in args {
             txn.spend(1 + (element.len() / 1024) as u64)?;
             spend(txn, sketch, usize::from(!sketch.is_dense()))?;
-            is_changed |= sketch.add(element)?;
+            is_changed |= sketch.add(element, txn.options().sparse_hyperloglog_size)?;
         }
         if is_changed && sketch.cached_estimate().is_some() {
             sketch.mark_stale();
@@ -101,7 +101,7 @@ fn pfmerge(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let union = union(txn, args.clone())?;
     let text = Text::of(txn.open_target(txn.db(), args.bytes()?)?)?;
     update(txn, text, |txn, sketch| {
-        sketch.absorb(&union)?;
+        sketch.absorb(&union, txn.options().sparse_hyperloglog_size)?;
         spend(txn, sketch, 1)
     })?;
     out.ok();

@@ -195,6 +195,7 @@ settings! {
         Changeable, Integer(i32::MIN as i64..=i32::MAX as i64);
     "stream-node-max-entries" => stream_node_max_entries: u64 = 100, Changeable, COUNT;
     "stream-node-max-bytes" => stream_node_max_bytes: u64 = 4096, Changeable, SIZE;
+    "hll-sparse-max-bytes" => hll_sparse_max_bytes: usize = 3000, Changeable, SIZE;
 
     /// The bytes in one node of the on-disk index of a large collection.
     "index-node-size" => index_node_size: usize = 1024, Changeable, Size(32..=64 * KB);

@@ -157,7 +157,6 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["array-sparse-kmax"], "10", Number(0, 256)),
     unused(&["array-sparse-kmin"], "5", Number(0, 256)),
     unused(&["disable-thp"], "yes", Flag).immutable(),
-    unused(&["hll-sparse-max-bytes"], "3000", Bytes(0, LONG)),
     unused(&["jemalloc-bg-thread"], "yes", Flag),
     unused(&["key-memory-histograms"], "no", Flag),
     unused(&["lazyexpire-nested-arbitrary-keys"], "yes", Flag).hidden(),
