@@ -8,6 +8,7 @@
 //! Scores are stored so that their bytes sort as the numbers do. Every range, by score or by name,
 //! becomes a range of ranks first, so counts and offsets cost the same at any depth.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use super::{Part, names};
@@ -176,7 +177,7 @@ impl SortedSet {
         Ok(start..rank(end)?.max(start))
     }
 
-    /// As in Redis, this is only meaningful if all members have the same score.
+    /// As in Redis, this is only meaningful if names ascend with rank, as they do at equal scores.
     pub fn ranks_by_name(
         &self,
         txn: &mut Txn<'_>,
@@ -192,9 +193,25 @@ impl SortedSet {
                 LexBound::Included(name) => (name, is_end),
                 LexBound::Excluded(name) => (name, !is_end),
             };
-            let target = item(score, name);
-            let spot = INDEX.find(txn, &self.entry, &target)?;
-            Ok(spot.rank + u64::from(is_passed && spot.item() == Some(&target)))
+            let is_before = |item: &[u8]| match item[SCORE_LEN..].cmp(name) {
+                Ordering::Equal => is_passed,
+                order => order.is_lt(),
+            };
+            // With one score for all, this search settles it.
+            let spot = INDEX.find(txn, &self.entry, &item(score, name))?;
+            if let Some(item) = spot.item().filter(|item| item.starts_with(score)) {
+                return Ok(spot.rank + u64::from(is_before(item)));
+            }
+            // The next member comes first, since the spot may just be the end of a leaf.
+            let (mut ranks, mut probe) = (spot.rank..self.len(), spot.rank);
+            while !ranks.is_empty() {
+                match INDEX.at(txn, &self.entry, probe)?.item() {
+                    Some(item) if !is_before(item) => ranks.end = probe,
+                    _ => ranks.start = probe + 1,
+                }
+                probe = ranks.start.midpoint(ranks.end);
+            }
+            Ok(ranks.start)
         };
         let start = rank(min, false)?;
         Ok(start..rank(max, true)?.max(start))
