@@ -84,6 +84,8 @@ fn no_script_outlasts_a_kill_and_its_writes_are_taken_back() -> Result<()> {
             coroutine.wrap(fork)(n - 1) end end fork(60)",
         "string.find(('a'):rep(60), ('a*'):rep(30) .. 'b')",
         "table.insert({}, -2^31, 1)",
+        "local keys = '' for power = 0, 29 do keys = keys .. '[2^' .. power .. '] = 1, ' end \
+            table.remove(loadstring('return {' .. keys .. '}')(), 1)",
     ];
     let (server, mut other) = start(IMPATIENT)?;
     for runaway in RUNAWAYS {

@@ -1,5 +1,5 @@
 //! Replacements and guards for stock functions that would see through a proxy, catch an abort,
-//! load bytecode or overflow.
+//! load bytecode, overflow or outlast a kill.
 
 use std::ffi::CStr;
 
@@ -27,7 +27,7 @@ pub fn open(lua: Lua<'_>) {
     guard(lua, "setmetatable", write_to_table);
     guard(lua, "rawget", rawget);
     guard(lua, "collectgarbage", collectgarbage);
-    extend(lua, "table", |lua| set_natives(lua, &[("insert", insert)]));
+    extend(lua, "table", |lua| set_natives(lua, &[("insert", insert), ("remove", remove)]));
     extend(lua, "coroutine", |lua| {
         guard(lua, "create", new_coroutine);
         guard(lua, "wrap", new_coroutine);
@@ -100,6 +100,25 @@ fn insert(lua: Lua<'_>) -> i32 {
     }
     lua.set_element(1, position);
     0
+}
+
+/// A table of 31 elements can have a length of a billion.
+fn remove(lua: Lua<'_>) -> i32 {
+    lua.check_table(1);
+    let last = lua.length(1);
+    let position = lua.integer_or(2, last.into()) as i32;
+    if !(1..=last).contains(&position) {
+        return 0;
+    }
+    lua.get_element(1, position);
+    for freed in position..last {
+        lua.spend(1);
+        lua.get_element(1, freed + 1);
+        lua.set_element(1, freed);
+    }
+    lua.push_nil();
+    lua.set_element(1, last);
+    1
 }
 
 fn unpack(lua: Lua<'_>) -> i32 {
