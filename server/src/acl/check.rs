@@ -6,6 +6,7 @@ use thermocline_proto::request::Request;
 
 use super::denial::{Denial, Occasion, Reason};
 use super::log::Event;
+use super::secrets::public_name;
 use super::user::Digest;
 use crate::client::Client;
 use crate::command::{Args, Command, Error, Flags, Outcome};
@@ -28,11 +29,8 @@ pub fn authenticate(
     let Some(account) = account.filter(|account| account.user().accepts(digest)) else {
         client.last_command = Some(args.command);
         let occasion = if client.is_nested() { Occasion::Exec } else { Occasion::Request };
-        record_undoably(
-            server,
-            client,
-            Event::new(Reason::Auth, occasion, args.name_as_sent(), name),
-        );
+        let object = public_name(args.command, args.name_as_sent());
+        record_undoably(server, client, Event::new(Reason::Auth, occasion, object, name));
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     };
     let old = client.log_in(account);

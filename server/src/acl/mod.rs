@@ -25,7 +25,7 @@ pub use self::check::{authenticate, check, check_blocked, permits};
 pub use self::commands::commands_in;
 pub use self::denial::Occasion;
 use self::log::Log;
-pub use self::secrets::is_secret;
+pub use self::secrets::{is_secret, may_hold_secrets, public_name};
 pub use self::selector::Selector;
 pub use self::user::{Mistake, PASSWORD_BYTES_MAX, User, check_name, hex};
 use crate::command::Context;

@@ -2,18 +2,41 @@
 
 use thermocline_proto::request::Request;
 
-use crate::command::Command;
+use crate::command::{Command, Keyword};
 use crate::settings;
+
+/// Whether a request that begins with `name` may hold a password, even if no command is called that
+/// here.
+pub fn may_hold_secrets(name: &[u8]) -> bool {
+    matches!(&*Keyword::of(name), b"AUTH" | b"HELLO" | b"ACL" | b"CONFIG" | b"MIGRATE")
+}
+
+/// A command's name as it was sent, unless that is from `rename-command` and so a secret.
+pub fn public_name<'a>(declared: &'a str, sent: &'a [u8]) -> &'a [u8] {
+    if sent.eq_ignore_ascii_case(declared.as_bytes()) { sent } else { declared.as_bytes() }
+}
 
 /// Whether the argument at `index` is a password or a user's name, or could be one in a request that
 /// is mistyped. The command's name is at 0.
 pub fn is_secret(command: &Command, request: Request<'_>, index: usize) -> bool {
-    let is_auth = |word: &[u8]| word.eq_ignore_ascii_case(b"AUTH");
+    let is =
+        |at: usize, word: &[u8]| request.get(at).is_some_and(|it| it.eq_ignore_ascii_case(word));
     match command.name {
         "auth" => index >= 1,
-        "hello" => request.slice(index.saturating_sub(2)..index).iter().any(is_auth),
+        "hello" if index >= 2 => {
+            let is_harmless =
+                is(index, b"AUTH") || is(index, b"SETNAME") || is(index - 1, b"SETNAME");
+            is(index - 2, b"AUTH") || is(index - 1, b"AUTH") || !is_harmless
+        }
+        "command|getkeys" | "command|getkeysandflags" => {
+            index >= 3 && request.get(2).is_some_and(may_hold_secrets)
+        }
         "acl|setuser" | "acl|deluser" | "acl|getuser" | "acl|dryrun" => index >= 2,
-        "config|set" => index >= 3 && request.get(index - 1).is_some_and(settings::is_secret),
+        "config|set" if index >= 3 => {
+            // Where a setting's name belongs, anything else is a value that is out of place.
+            let name = request.get(index - index % 2).unwrap_or_default();
+            !settings::is_known(name) || request.get(index - 1).is_some_and(settings::is_secret)
+        }
         _ => false,
     }
 }
@@ -35,6 +58,12 @@ mod tests {
             ("acl setuser al on >pw", "al on >pw"),
             ("acl dryrun al auth al pw", "al auth al pw"),
             ("config set timeout 1 RequirePass pw", "pw"),
+            ("config set requirepas pw", "pw"),
+            ("config set requirepass two words", "two words"),
+            ("hello 3 al pw", "al pw"),
+            ("hello 3 auth al two words", "al two words"),
+            ("command getkeys auth al pw", "al pw"),
+            ("command getkeys get auth", ""),
             ("config get requirepass timeout", ""),
             ("set auth pw", ""),
         ] {

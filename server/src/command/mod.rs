@@ -212,8 +212,10 @@ impl Command {
 
     /// The request's words, as others may see them.
     pub fn redacted<'r>(&self, request: Request<'r>) -> impl Iterator<Item = &'r [u8]> {
-        request.iter().enumerate().map(move |(index, word)| {
-            if acl::is_secret(self, request, index) { b"(redacted)" } else { word }
+        request.iter().enumerate().map(move |(index, word)| match index {
+            0 => acl::public_name(self.container(), word),
+            _ if acl::is_secret(self, request, index) => b"(redacted)",
+            _ => word,
         })
     }
 

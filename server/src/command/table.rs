@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use thermocline_proto::request::Request;
 
 use super::{Command, Error, Keyword, Outcome, renames};
+use crate::acl;
 pub use crate::families::FAMILIES;
 use crate::notifications::has_misses;
 use crate::settings::Settings;
@@ -111,8 +112,11 @@ fn unknown_command(request: Request<'_>) -> Error {
     let quoted = |word: &[u8], room: usize| -> Vec<u8> {
         word.iter().copied().take_while(|byte| *byte != 0).take(room).collect()
     };
+    // Applications log the errors that they get.
+    let is_secret = request.get(0).is_some_and(acl::may_hold_secrets);
     let mut arguments = Vec::new();
     for argument in request.iter().skip(1) {
+        let argument = if is_secret { b"(redacted)" } else { argument };
         let Some(room @ 1..) = QUOTED_MAX.checked_sub(arguments.len()) else { break };
         arguments.extend([&b"'"[..], &quoted(argument, room), b"' "].concat());
     }

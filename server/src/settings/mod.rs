@@ -56,6 +56,10 @@ pub enum Supervision {
     Auto,
 }
 
+pub fn is_known(name: &[u8]) -> bool {
+    setting::find(name).is_some()
+}
+
 /// Whether the setting called `name` holds a password, which no log may show.
 pub fn is_secret(name: &[u8]) -> bool {
     setting::find(name).is_some_and(|(_, setting)| setting.is_secret)
