@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use thermocline_proto::glob;
 
 use crate::client::Client;
+use crate::limits::name_weight;
 use crate::mailbox::{Mailbox, Push};
 
 /// What a name in a subscription stands for. Each has names of its own.
@@ -27,12 +28,23 @@ impl Topic {
 pub struct Subscriptions {
     names: [BTreeSet<Box<[u8]>>; 3],
     len: usize,
+    weight: usize,
 }
 
 impl Subscriptions {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// What they would weigh with `names` too, or `None` if none of those is new.
+    pub fn weight_with<'a>(
+        &self,
+        topic: Topic,
+        names: impl Iterator<Item = &'a [u8]>,
+    ) -> Option<usize> {
+        let new = names.filter(|name| !self.names[topic as usize].contains(*name));
+        new.map(name_weight).reduce(usize::saturating_add).map(|added| self.weight + added)
     }
 
     pub fn names(&self, topic: Topic) -> Vec<Box<[u8]>> {
@@ -75,10 +87,12 @@ impl Channels {
         if is_subscribed {
             own.insert(name.into());
             subscriptions.len += 1;
+            subscriptions.weight += name_weight(name);
             subscribers.insert(mailbox.id, mailbox.clone());
         } else {
             own.remove(name);
             subscriptions.len -= 1;
+            subscriptions.weight -= name_weight(name);
             subscribers.remove(&mailbox.id);
             if subscribers.is_empty() {
                 all.remove(name);

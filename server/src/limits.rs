@@ -1,4 +1,5 @@
-//! The settings that bound one connection: request sizes, unsent replies and idle time.
+//! The settings that bound one connection: request sizes, unsent replies, idle time and the names
+//! that it subscribes to or watches.
 //!
 //! No connection has a timer of its own, which every request would have to reset. One clock counts
 //! seconds for all, and wakes them to look at it while `timeout` is set.
@@ -10,8 +11,30 @@ use std::time::Duration;
 
 use thermocline_proto::request::RequestQueue;
 
+use crate::command::Outcome;
 use crate::server::Server;
 use crate::settings::Settings;
+
+/// A client's subscriptions may take this fraction of `maxmemory`, and so may its watches.
+const NAMES_MEMORY_SHARE: u64 = 8;
+
+/// The slots in two tables, and the name's own table of clients.
+const NAME_OVERHEAD: usize = 512;
+
+/// The memory that a subscription or a watch takes. The client and the server each keep its name.
+pub fn name_weight(name: &[u8]) -> usize {
+    NAME_OVERHEAD + 2 * name.len()
+}
+
+/// Fails if one client may not have `what` of this weight in all.
+pub fn expect_room_for_names(server: &Server, what: &str, weight: usize) -> Outcome {
+    let limit = server.settings().maxmemory / NAMES_MEMORY_SHARE;
+    if weight as u64 > limit {
+        let share = format!("1/{NAMES_MEMORY_SHARE} of maxmemory ({limit} bytes)");
+        return Err(format!("ERR a client's {what} may take only {share}").into());
+    }
+    Ok(())
+}
 
 /// Seconds since start-up.
 #[derive(Default)]

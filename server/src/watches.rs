@@ -13,11 +13,13 @@ use thermocline_storage::{Change, Entry, Locked, Millis, Session};
 
 use crate::client::Client;
 use crate::key_map::KeyMap;
+use crate::limits::name_weight;
 
 /// One client's watches.
 #[derive(Default)]
 pub struct Watched {
     keys: Vec<(u32, Box<[u8]>)>,
+    weight: usize,
     first_deadline: Option<Millis>,
     is_touched: Arc<AtomicBool>,
 }
@@ -25,6 +27,15 @@ pub struct Watched {
 impl Watched {
     pub fn key_count(&self) -> usize {
         self.keys.len()
+    }
+
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    /// Makes the next `EXEC` run nothing.
+    pub fn spoil(&self) {
+        self.is_touched.store(true, Relaxed);
     }
 
     pub fn has_changed(&self, now: Millis) -> bool {
@@ -55,6 +66,7 @@ impl Watches {
         let mut keys = self.keys.lock();
         keys.get_or_default(db, entry.name()).entry(id).or_insert_with(|| {
             watched.keys.push((db, entry.name().into()));
+            watched.weight += name_weight(entry.name());
             watched.first_deadline =
                 watched.first_deadline.into_iter().chain(entry.deadline()).min();
             Watch { key_existed: entry.exists(), is_touched: watched.is_touched.clone() }

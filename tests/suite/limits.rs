@@ -140,3 +140,66 @@ fn renamed_commands_answer_only_to_their_new_names() -> Result<()> {
     assert!(!server.log()?.contains(secret));
     Ok(())
 }
+
+#[test]
+fn names_subscriptions_and_watches_are_bounded() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("maxmemory", "64mb")])?;
+    let mut client = server.client()?;
+    let long = "n".repeat(4097);
+    for start in ["CLIENT SETNAME", "CLIENT SETINFO LIB-NAME", "HELLO 2 SETNAME"] {
+        let refusal = "-ERR a client's name or library may take at most 4096 bytes";
+        expect(&mut client, &format!("{start} {long}"), refusal)?;
+    }
+    client.run_ok(&format!("CLIENT SETNAME {}", &long[1..]))?;
+
+    // Each counts as 6 MB.
+    let [a, b] = ["a", "b"].map(|letter| letter.repeat(3 << 20));
+    let refusal =
+        |what| format!("-ERR a client's {what} may take only 1/8 of maxmemory (8388608 bytes)");
+    assert_eq!(client.call(&["WATCH", &a])?.to_string(), "+OK");
+    assert_eq!(client.call(&["WATCH", &b])?.to_string(), refusal("watched keys"));
+    client.run_ok("MULTI")?;
+    expect(&mut client, "SET unguarded 1", "+QUEUED")?;
+    client.run("EXEC")?;
+    expect(&mut client, "EXISTS unguarded", "0")?;
+    assert_eq!(client.call(&["WATCH", &b])?.to_string(), "+OK");
+
+    let count = |reply: thermocline_tests::Reply| reply.items()?[2].integer();
+    assert_eq!(count(client.call(&["SUBSCRIBE", &a])?)?, 1);
+    assert_eq!(count(client.call(&["SUBSCRIBE", &a])?)?, 1);
+    assert_eq!(client.call(&["PSUBSCRIBE", "c", &b])?.to_string(), refusal("subscriptions"));
+    assert_eq!(count(client.call(&["UNSUBSCRIBE", &a])?)?, 0);
+    assert_eq!(count(client.call(&["PSUBSCRIBE", &b])?)?, 1);
+    Ok(())
+}
+
+#[test]
+fn renaming_commands_gives_no_secret_away() -> Result<()> {
+    let settings = [
+        ("rename-command AUTH", "hush-auth"),
+        ("rename-command CONFIG", "hush-config"),
+        ("rename-command FLUSHDB", "hush-flush"),
+        ("slowlog-log-slower-than", "0"),
+    ];
+    let server = Server::start(Program::Thermocline, &settings)?;
+    let (mut monitor, mut client) = (server.client()?, server.client()?);
+    monitor.run_ok("MONITOR")?;
+    let mut seen = String::new();
+    for line in [
+        "AUTH hush",
+        "CONFIG SET requirepass hush",
+        "MIGRATE host 1 key 0 1 AUTH hush",
+        "hush-auth al hush",
+        "hush-config SET masterauth hush",
+        "hush-flush",
+        "ACL LOG",
+        "SLOWLOG GET -1",
+    ] {
+        seen += &client.run(line)?.to_string();
+    }
+    assert!(seen.contains(r#"["config", "SET", "masterauth", "(redacted)"]"#), "{seen}");
+    assert!(!seen.contains("hush"), "{seen}");
+    assert!(monitor.read()?.text()?.ends_with(r#"] "auth" "(redacted)" "(redacted)""#));
+    assert!(monitor.read()?.text()?.ends_with(r#"] "flushdb""#));
+    Ok(())
+}

@@ -3,6 +3,7 @@
 use super::help::help;
 use super::prelude::*;
 use crate::channels::Topic::{self, Channel, Pattern, Shard};
+use crate::limits::expect_room_for_names;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -44,6 +45,9 @@ fn subscribe(
 ) -> Outcome {
     if topic == Shard && context.client.is_nested() {
         return Err("ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client".into());
+    }
+    if let Some(weight) = context.client.subscriptions.weight_with(topic, args.clone()) {
+        expect_room_for_names(context.server, "subscriptions", weight)?;
     }
     for name in args.clone() {
         set(context, topic, name, true);

@@ -6,6 +6,7 @@ use super::prelude::*;
 use crate::acl::{self, Occasion};
 use crate::client::Client;
 use crate::command::Queue;
+use crate::limits::{expect_room_for_names, name_weight};
 use crate::server::Server;
 
 #[rustfmt::skip]
@@ -91,6 +92,10 @@ fn watch(
     if client.queue.is_some() {
         return Err("ERR WATCH inside MULTI is not allowed".into());
     }
+    let watched = client.watched.get_or_insert_default();
+    let weight = watched.weight() + args.clone().map(name_weight).sum::<usize>();
+    // A pipeline goes on to its `EXEC` without having seen the error.
+    expect_room_for_names(server, "watched keys", weight).inspect_err(|_| watched.spoil())?;
     let open = |txn: &mut Txn<'_>| -> Result<Vec<Entry>, Stop> {
         txn.prefetch_keys(args.clone())?;
         args.clone().map(|key| txn.open(key)).collect()

@@ -32,13 +32,26 @@ fn id(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
+/// Every `CLIENT LIST` copies the labels of all clients.
+const LABEL_BYTES_MAX: usize = 4096;
+
+fn short_label(text: &[u8]) -> Outcome<&[u8]> {
+    if text.len() > LABEL_BYTES_MAX {
+        return Err(format!(
+            "ERR a client's name or library may take at most {LABEL_BYTES_MAX} bytes"
+        )
+        .into());
+    }
+    Ok(text)
+}
+
 /// `CLIENT LIST` is split at spaces and line ends.
 fn label_text(text: &[u8]) -> Option<&str> {
     str::from_utf8(text).ok().filter(|_| text.iter().all(u8::is_ascii_graphic))
 }
 
 pub fn client_name(name: &[u8]) -> Outcome<&str> {
-    label_text(name)
+    label_text(short_label(name)?)
         .ok_or("ERR Client names cannot contain spaces, newlines or special characters.".into())
 }
 
@@ -61,7 +74,7 @@ fn setinfo(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
         b"LIB-VER" => Label::LibraryVersion,
         _ => return Err(Error::quoting("ERR Unrecognized option '", option, "'")),
     };
-    let text = label_text(args.bytes()?).ok_or_else(|| {
+    let text = label_text(short_label(args.bytes()?)?).ok_or_else(|| {
         Error::quoting("ERR ", option, " cannot contain spaces, newlines or special characters.")
     })?;
     context.client.set_label(label, text);
