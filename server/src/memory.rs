@@ -91,9 +91,10 @@ impl Governor {
             return_free_pages();
             resident = server.resident_size.bytes();
         }
-        server.store.set_hot_limit(|hot_bytes| {
+        server.store.set_hot_limit(|hot_bytes, dirty_bytes| {
             let decayed = self.overhead - self.overhead / 256;
-            self.overhead = decayed.max(resident.saturating_sub(hot_bytes));
+            // The next cut will copy the dirty rows, faster than eviction could free whole pages.
+            self.overhead = decayed.max(resident.saturating_sub(hot_bytes) + dirty_bytes);
             target.saturating_sub(self.overhead)
         });
     }

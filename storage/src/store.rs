@@ -131,10 +131,10 @@ impl Store {
         }
     }
 
-    /// Resizes the hot tier. `limit` is given the bytes that the tier holds now.
-    pub fn set_hot_limit(&self, limit: impl FnOnce(usize) -> usize) {
+    /// Resizes the hot tier. `limit` is given the bytes that it holds, and how many are dirty.
+    pub fn set_hot_limit(&self, limit: impl FnOnce(usize, usize) -> usize) {
         let mut locked = self.lock();
-        locked.state.hot.limit = limit(locked.state.hot.bytes());
+        locked.state.hot.limit = limit(locked.state.hot.bytes(), locked.state.hot.dirty_bytes());
         while !locked.state.hot.shrink(EVICTIONS_PER_HOLD) {
             locked.yield_to_clients();
         }

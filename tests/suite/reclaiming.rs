@@ -74,6 +74,23 @@ fn a_flushed_hash_gives_its_space_back_after_a_crash() -> Result<()> {
     gives_space_back("HSET large", "FLUSHALL", true)
 }
 
+/// RocksDB weighs a deletion by its tombstone alone, so these few look too light to compact.
+#[test]
+fn a_few_large_fields_give_their_space_back_among_other_writes() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let large = (0..8).map(|it| [it.to_string(), noise(500_000, it)]);
+    fill(&mut server.client()?, "HSET hash", large)?;
+    server.restart()?;
+    let (mut client, (_, cold_full)) = (server.client()?, disk_bytes(&server)?);
+    fill(&mut client, "HSET hash", (100..200).map(|it| [it.to_string(), "small".into()]))?;
+    for field in 0..8 {
+        expect(&mut client, &format!("HDEL hash {field}"), "1")?;
+    }
+    wait_for("the disk space to come back", || {
+        Ok((disk_bytes(&server)?.1 < cold_full / 4).then_some(()))
+    })
+}
+
 fn gives_space_back(write: &str, delete: &str, crash: bool) -> Result<()> {
     let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
     let mut client = server.client()?;
