@@ -24,8 +24,16 @@ pub struct Keyword {
 }
 
 impl Keyword {
+    /// Redis compares an option as a C string, so a zero byte ends it.
     #[inline]
     pub fn of(argument: &[u8]) -> Self {
+        let end = argument.iter().take(33).position(|byte| *byte == 0);
+        Self::whole(&argument[..end.unwrap_or(argument.len())])
+    }
+
+    /// For the name of a command, in which every byte counts.
+    #[inline]
+    pub(super) fn whole(argument: &[u8]) -> Self {
         let mut bytes = [0; 32];
         let len = if argument.len() <= bytes.len() { argument.len() } else { 0 };
         bytes[..len].copy_from_slice(&argument[..len]);
@@ -134,7 +142,9 @@ impl<'a> Args<'a> {
     /// Takes the next argument if it is `keyword`, in any letter case.
     #[inline]
     pub fn eat(&mut self, keyword: &str) -> bool {
-        let is_next = self.peek().is_some_and(|next| next.eq_ignore_ascii_case(keyword.as_bytes()));
+        let is_next = self
+            .peek()
+            .is_some_and(|next| Keyword::of(next).eq_ignore_ascii_case(keyword.as_bytes()));
         self.next += usize::from(is_next);
         is_next
     }

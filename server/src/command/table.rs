@@ -48,7 +48,7 @@ pub fn all() -> &'static [Command] {
 }
 
 fn declared() -> Table {
-    let key = |name: &str| Box::from(&*Keyword::of(name.as_bytes()));
+    let key = |name: &str| Box::from(&*Keyword::whole(name.as_bytes()));
     let mut table = HashMap::<_, Entry>::default();
     for command in all() {
         let replaced = match command.name.split_once('|') {
@@ -79,7 +79,7 @@ pub fn entry(name: &[u8]) -> Option<&'static Entry> {
     let table = TABLE.get_or_init(declared);
     // A renamed command may be too long for a keyword.
     let long = || table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|it| it.1);
-    table.get(&*Keyword::of(name)).or_else(long)
+    table.get(&*Keyword::whole(name)).or_else(long)
 }
 
 /// The command that `request` names.
@@ -88,7 +88,7 @@ pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
     let name = request.get(0).unwrap_or_default();
     let entry = entry(name).ok_or_else(|| unknown_command(request))?;
     match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
-        Some(sub) => entry.subcommands.get(&*Keyword::of(sub)).copied().ok_or_else(|| {
+        Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied().ok_or_else(|| {
             let after = format!("'. Try {} HELP.", String::from_utf8_lossy(name).to_uppercase());
             Error::quoting("ERR unknown subcommand '", &sub[..sub.len().min(QUOTED_MAX)], &after)
         }),

@@ -16,6 +16,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data.", "O(dirty rows)"),
     Command::unlocked("debug|evict", 2, debug_evict)
         .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
+    Command::control("debug|help", 2, super::help::help).flags(Flags::ADMIN)
+        .doc("", "Lists the subcommands.", ""),
 ];
 
 fn time(_: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {

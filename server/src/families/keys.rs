@@ -147,10 +147,9 @@ fn scan(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let scan = Scan::parse(scan::cursor(&mut args)?, args)?;
     scan.reply(out, |found| {
         Ok(txn.scan_keys(scan.cursor, scan.count, |name, kind| {
-            if scan
-                .type_name
-                .is_none_or(|wanted| wanted.eq_ignore_ascii_case(kind.name().as_bytes()))
-            {
+            if scan.type_name.is_none_or(|wanted| {
+                Keyword::of(wanted).eq_ignore_ascii_case(kind.name().as_bytes())
+            }) {
                 found.name(name);
             }
         })?)

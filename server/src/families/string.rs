@@ -137,7 +137,7 @@ fn deadline(txn: &Txn<'_>, unit: Unit, amount: &[u8], command: &str) -> Outcome<
 }
 
 fn access_of_set(request: Request<'_>) -> Access {
-    let has_get = request.iter().skip(3).any(|word| word.eq_ignore_ascii_case(b"GET"));
+    let has_get = request.iter().skip(3).any(|word| *Keyword::of(word) == *b"GET");
     if has_get { Access::ReadWrite } else { Access::Write }
 }
 

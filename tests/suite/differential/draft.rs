@@ -106,6 +106,7 @@ pub struct Draft {
     last_key: (Pool, usize),
     /// While set, members are consecutive, so that bulk commands really fill or drain a key.
     next_member: Option<usize>,
+    is_spared: bool,
 }
 
 /// A step of a generator, as an argument to another.
@@ -123,6 +124,7 @@ impl Draft {
             tide: Tide::Flood,
             wild: false,
             next_member: None,
+            is_spared: false,
         }
     }
 
@@ -132,10 +134,16 @@ impl Draft {
         self.command = Command::new(&[""; 0], rule);
         name.split(' ').for_each(|word| _ = self.word(word));
         build(self);
-        if self.chance(4) {
+        if !std::mem::take(&mut self.is_spared) && self.chance(4) {
             self.damage();
         }
         std::mem::replace(&mut self.command, Command::new(&[""; 0], rule))
+    }
+
+    /// Keeps the command from damage, which could make its reply a matter of chance.
+    pub fn spared(&mut self) -> &mut Self {
+        self.is_spared = true;
+        self
     }
 
     /// Makes one mistake after the first key. Keys stay keys, and no number is invented.

@@ -96,7 +96,7 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let wanted = loop {
         match args.next() {
             None | Some(b"*") => break None,
-            Some(word) if word.eq_ignore_ascii_case(b"NOMKSTREAM") => creates = false,
+            Some(word) if *Keyword::of(word) == *b"NOMKSTREAM" => creates = false,
             Some(word) if trim.read(word, &mut args)? => {}
             Some(word) => break Some(id::parts(word)?),
         }

@@ -27,10 +27,6 @@ pub const FAMILY: Family = Family {
                 .maybe(30, |d| d.word("STORE").either(80, target, |d| named(d, "weight:", "")))
         }),
         (4, "SORT_RO", Exact, |d| options(d).maybe(3, |d| target(d.word("STORE")))),
-        (2, "MEMORY USAGE", Exact, |d| {
-            d.arg("never-set").maybe(50, |d| d.word("SAMPLES").integer(-1..=5))
-        }),
-        (1, "OBJECT ENCODING", Exact, |d| d.arg("never-set")),
         (1, "OBJECT REFCOUNT", Exact, source),
         (1, "OBJECT FREQ", Exact, source),
     ],
@@ -67,7 +63,8 @@ fn options(d: &mut Draft) -> &mut Draft {
     match d.rng.u8(..10) {
         0..2 => source(d).word("ALPHA"),
         2..4 => source(d),
-        4..7 => source(d).word("BY").arg_of(WEIGHTS),
+        // Without its `*`, a pattern would leave a set unsorted.
+        4..7 => source(d).spared().word("BY").arg_of(WEIGHTS),
         // Only a whole list keeps equal weights in a known order.
         7 => return d.key(LISTS).word("BY").arg_of(WEIGHTS).word("ALPHA").flag(50, &["DESC"]),
         8 => d.key(LISTS).word("BY").arg_of(&["nosort", "#"]),
