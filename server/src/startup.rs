@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use thermocline_storage::Store;
+use thermocline_storage::{Misses, Store};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -76,6 +76,8 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     tracing::info!(port, "Ready to accept connections");
     service.announce_ready(&server.settings())?;
     runtime.block_on(async {
+        // The first cold read need not wait for a thread to be created.
+        server.loader.load(Misses::default()).await;
         tokio::spawn(limits::keep_time(server.clone()));
         for listener in listeners {
             tokio::spawn(listener.accept_forever(server.clone()));

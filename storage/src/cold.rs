@@ -168,6 +168,18 @@ impl ColdTier {
         Ok(rows)
     }
 
+    /// Reads a row of some of the files. RocksDB loads a file's filter and index on first use,
+    /// which would otherwise fall to the first clients.
+    pub fn warm_up(&self) -> Result<(), Failure> {
+        const FILES_MAX: usize = 32;
+        for file in self.db.live_files()?.into_iter().take(FILES_MAX) {
+            let family = self.family_named(&file.column_family_name);
+            // A damaged file is reported to whoever needs its rows.
+            let _ = self.db.batched_multi_get_cf(family, &file.start_key, true);
+        }
+        Ok(())
+    }
+
     pub fn catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
         self.catalog_with(&self.point_reads)
     }

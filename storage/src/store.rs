@@ -59,6 +59,7 @@ impl Store {
         let cold = ColdTier::open(&directory.cold(), options.budget())?;
         let fsync = options.fsync;
         let (state, seed) = recover(&directory, &cold, databases, options)?;
+        cold.warm_up()?;
         let store = Arc::new(Self {
             journal: Journal::create(&directory.journal(), seed, state.position(), fsync)?,
             state: Mutex::new(state),

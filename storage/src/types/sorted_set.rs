@@ -173,8 +173,10 @@ impl SortedSet {
             _ if bound > encode(f64::INFINITY) => Ok(self.len()),
             _ => INDEX.find(txn, &self.entry, &bound.to_be_bytes()).map(|spot| spot.rank),
         };
-        let start = rank(start)?;
-        Ok(start..rank(end)?.max(start))
+        // Both are tried before either stops the command, so that one load serves the two.
+        let (start, end) = (rank(start), rank(end));
+        let start = start?;
+        Ok(start..end?.max(start))
     }
 
     /// As in Redis, this is only meaningful if names ascend with rank, as they do at equal scores.
