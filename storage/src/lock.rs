@@ -121,10 +121,16 @@ impl Locked<'_> {
         }
         self.state.changes.truncate(0);
         let (start, start_position) = (self.state.savepoint(), self.state.position());
+        let hits = self.state.counters.hot_hits;
         let mut txn = Txn::locked(self.store, &mut self.state, session, self.now);
         let result = body(&mut txn);
         self.work += txn.work_done();
+        // Only a command's last try counts, and finding a row that was loaded for it is no hit.
+        let found = std::mem::replace(&mut self.state.counters.hot_hits, hits) - hits;
         if result.is_ok() {
+            let loaded = found.min(self.state.unused_loads);
+            self.state.unused_loads -= loaded;
+            self.state.counters.hot_hits += found - loaded;
             self.state.commit();
         } else {
             self.state.roll_back(start);
@@ -185,6 +191,7 @@ impl Locked<'_> {
     /// Adds loaded rows to the hot tier. None is evicted before this hold of the lock ends.
     pub fn fill(&mut self, misses: Misses) {
         self.state.counters.hot_misses += misses.loaded.len() as u64;
+        self.state.unused_loads += misses.loaded.len() as u64;
         for (row, value) in misses.loaded {
             self.state.hot.fill(row, value, misses.epoch);
         }

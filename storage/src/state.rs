@@ -46,6 +46,8 @@ pub(crate) struct State {
     pub options: Arc<Options>,
     pub budget: Budget,
     pub counters: Counters,
+    /// Loaded rows whose first lookup is yet to come.
+    pub unused_loads: u64,
     pub changes: Changes,
     pub last_ticket: Ticket,
     /// Tasks to wake when a claim is released or a cut makes room.
@@ -102,6 +104,7 @@ impl State {
             options: Arc::new(options),
             budget,
             counters: Counters::default(),
+            unused_loads: 0,
             changes: Changes::default(),
             last_ticket: Ticket::NONE,
             blocked: Vec::new(),

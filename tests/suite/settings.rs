@@ -76,8 +76,9 @@ fn info_shows_the_tiers_at_work() -> Result<()> {
     assert_eq!((tiers("hot_bytes")?, tiers("dirty_bytes")?), (0, 0));
     assert!(tiers("cuts")? >= cuts.max(1));
 
-    let misses = tiers("hot_misses")?;
+    let (hits, misses) = (tiers("hot_hits")?, tiers("hot_misses")?);
     expect(&mut client, "STRLEN f1", "50")?;
+    assert_eq!(tiers("hot_hits")?, hits, "a cold read is a hit as well");
     assert!(tiers("hot_misses")? > misses, "a cold read is not a miss");
     let (hits, misses) = (tiers("hot_hits")?, tiers("hot_misses")?);
     expect(&mut client, "STRLEN f1", "50")?;
