@@ -126,7 +126,9 @@ impl Locked<'_> {
         let result = body(&mut txn);
         self.work += txn.work_done();
         // Only a command's last try counts, and finding a row that was loaded for it is no hit.
-        let found = std::mem::replace(&mut self.state.counters.hot_hits, hits) - hits;
+        // The command may also have reset the counters.
+        let found = self.state.counters.hot_hits.saturating_sub(hits);
+        self.state.counters.hot_hits -= found;
         if result.is_ok() {
             let loaded = found.min(self.state.unused_loads);
             self.state.unused_loads -= loaded;

@@ -100,6 +100,11 @@ pub const FAMILY: Family = Family {
         (3, "XREADGROUP GROUP g c COUNT 1 STREAMS", Exact, |d| {
             d.key(EXTREME).either(80, |d| d.arg(">"), extreme_id)
         }),
+        // Among so few ids, a claim often finds its entry.
+        (4, "XCLAIM", Exact, |d| {
+            d.key(EXTREME).spared().arg("g").arg_of(&["c", "d"]).arg("0").times(4, extreme_id);
+            d.flag(60, &["FORCE"]).flag(30, &["JUSTID"])
+        }),
         (4, "XINFO STREAM", TIMED, |d| d.key(EXTREME).word("FULL")),
     ],
 };
