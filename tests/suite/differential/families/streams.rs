@@ -48,7 +48,7 @@ pub const FAMILY: Family = Family {
             consumer(group(d.word("GROUP"))).flag(15, &["NOACK"]);
             read(d, |d| d.either(75, |d| d.arg(">"), start))
         }),
-        (4, "XGROUP CREATE", Exact, |d| {
+        (10, "XGROUP CREATE", Exact, |d| {
             group(d.key(STREAMS)).either(70, start, |d| d.arg("$"));
             d.options(30, &[|d| d.word("MKSTREAM"), entries_read])
         }),
@@ -96,8 +96,8 @@ pub const FAMILY: Family = Family {
             extreme_id(d.key(EXTREME)).maybe(30, |d| extreme_id(d.word("MAXDELETEDID")))
         }),
         (2, "XRANGE", Exact, |d| d.key(EXTREME).times(2, extreme_id)),
-        (2, "XGROUP CREATE", Exact, |d| extreme_id(d.key(EXTREME).arg("g")).word("MKSTREAM")),
-        (3, "XREADGROUP GROUP g c COUNT 1 STREAMS", Exact, |d| {
+        (6, "XGROUP CREATE", Exact, |d| extreme_id(d.key(EXTREME).arg("g")).word("MKSTREAM")),
+        (6, "XREADGROUP GROUP g c COUNT 1 STREAMS", Exact, |d| {
             d.key(EXTREME).either(80, |d| d.arg(">"), extreme_id)
         }),
         // Among so few ids, a claim often finds its entry.
@@ -105,6 +105,7 @@ pub const FAMILY: Family = Family {
             d.key(EXTREME).spared().arg("g").arg_of(&["c", "d"]).arg("0").times(4, extreme_id);
             d.flag(60, &["FORCE"]).flag(30, &["JUSTID"])
         }),
+        (4, "XACK", Exact, |d| d.key(EXTREME).arg("g").times(4, extreme_id)),
         (4, "XINFO STREAM", TIMED, |d| d.key(EXTREME).word("FULL")),
     ],
 };
