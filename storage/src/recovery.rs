@@ -1,7 +1,5 @@
 //! Start-up: replays the journal onto the cold tier, which then holds everything.
 
-use std::time::{Duration, Instant};
-
 use prost::Message;
 use thermocline_proto::schema::{self, Record};
 
@@ -12,11 +10,10 @@ use crate::directory::Directory;
 use crate::error::Failure;
 use crate::hot::DirtyRows;
 use crate::options::Options;
+use crate::progress::Progress;
 use crate::row::{Chore, Id, read_u48};
 use crate::state::State;
 use crate::{journal, sweeper};
-
-const PROGRESS_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Returns the state and the directory's seed. Afterwards the journal can be deleted.
 pub(crate) fn recover(
@@ -36,7 +33,6 @@ pub(crate) fn recover(
     let seed = stored.seed;
     let mut state = State::new(Catalog::new(&stored, databases), stored.position, options);
 
-    let mut reported_at = Instant::now();
     journal::replay(&directory.journal(), seed, stored.position, |record, end| {
         let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
         let record = Record::decode(bytes::Bytes::from(record)).map_err(|_| unreadable())?;
@@ -47,12 +43,9 @@ pub(crate) fn recover(
         if state.hot.dirty_bytes() >= state.budget.dirty {
             cut(&mut state, cold, seed)?;
         }
-        if reported_at.elapsed() >= PROGRESS_INTERVAL {
-            tracing::info!(bytes = end - stored.position, "replaying the journal");
-            reported_at = Instant::now();
-        }
         Ok(())
     })?;
+    let _progress = Progress::uncounted("saving what was replayed");
     cut(&mut state, cold, seed)?;
 
     // Results that were never attached. Their ids may not have reached the journal.

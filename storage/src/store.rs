@@ -13,6 +13,7 @@ use crate::error::Failure;
 use crate::journal::{Journal, Position};
 use crate::lock::EVICTIONS_PER_HOLD;
 use crate::options::Options;
+use crate::progress::Progress;
 use crate::recovery::recover;
 use crate::state::{Counters, State};
 use crate::txn::Txn;
@@ -56,7 +57,9 @@ impl Store {
     /// Opens or creates the data directory at `path`, recovering from a crash if there was one.
     pub fn open(path: &Path, databases: u32, options: Options) -> Result<Arc<Self>, Failure> {
         let directory = Directory::open(path)?;
+        let progress = Progress::uncounted("opening the table files");
         let cold = ColdTier::open(&directory.cold(), options.budget())?;
+        drop(progress);
         let fsync = options.fsync;
         let (state, seed) = recover(&directory, &cold, databases, options)?;
         cold.warm_up()?;

@@ -8,6 +8,7 @@ use std::path::Path;
 use super::frame::{Frame, HEADER_LEN, MAGIC, Place};
 use super::{Position, segment};
 use crate::error::Failure;
+use crate::progress::Progress;
 
 /// Passes each record after `from`, with the position of its end, to `apply`.
 pub(crate) fn replay(
@@ -17,6 +18,7 @@ pub(crate) fn replay(
     mut apply: impl FnMut(Vec<u8>, Position) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
     let segments = segment::list(directory)?;
+    let progress = Progress::start("replaying the journal", "files", Some(segments.len() as u64));
     let (mut reached, mut reached_in, mut dropped_frames) = (from, None, 0);
     for (segment, path) in &segments {
         let bytes = std::fs::read(path).map_err(Failure::at(path))?;
@@ -45,6 +47,7 @@ pub(crate) fn replay(
             }
             offset += HEADER_LEN + frame.payload.len();
         }
+        progress.advance(1);
     }
     if dropped_frames > 0 {
         tracing::warn!(dropped_frames, "dropped the journal's torn tail, which was never synced");
