@@ -26,6 +26,7 @@ mod service;
 pub mod settings;
 mod startup;
 mod tls;
+pub mod tools;
 mod tracking;
 mod watches;
 

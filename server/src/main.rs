@@ -14,19 +14,24 @@ static ALLOCATOR_OPTIONS: &u8 = &b"narenas:2,background_thread:true,dirty_decay_
     muzzy_decay_ms:0,tcache_max:8192,tcache_nslots_small_max:64,thp:always\0"[0];
 
 fn main() -> ExitCode {
-    let result = from_command_line(std::env::args_os().skip(1)).and_then(|invocation| {
-        match invocation {
-            Invocation::Serve(settings) => thermocline::serve(*settings)?,
-            Invocation::Help => print!("{USAGE}"),
-            Invocation::Version => println!("Thermocline {}", thermocline::VERSION),
-        }
-        Ok(())
-    });
-    match result {
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("thermocline: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+fn run() -> anyhow::Result<()> {
+    let mut args = std::env::args_os().skip(1).peekable();
+    if let Some(tool) = args.peek().and_then(|name| thermocline::tools::find(name)) {
+        return tool.run(args.skip(1));
+    }
+    match from_command_line(args)? {
+        Invocation::Serve(settings) => thermocline::serve(*settings)?,
+        Invocation::Help => print!("{USAGE}"),
+        Invocation::Version => println!("Thermocline {}", thermocline::VERSION),
+    }
+    Ok(())
 }

@@ -22,7 +22,7 @@ use crate::settings::Settings;
 use crate::{VERSION, command, limits, listener, scripting, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
-const DATA_FOLDER: &str = "thermocline";
+pub const DATA_FOLDER: &str = "thermocline";
 
 const EXPIRY_TICK: Duration = Duration::from_millis(25);
 

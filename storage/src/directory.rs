@@ -23,7 +23,9 @@ impl Directory {
         }
         let lock = File::open(path).map_err(Failure::at(path))?;
         lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Failure::at(path)("in use by another Thermocline server"),
+            TryLockError::WouldBlock => Failure::at(path)(
+                "in use by another Thermocline server or tool, which must be stopped first",
+            ),
             TryLockError::Error(error) => Failure::at(path)(error),
         })?;
         let directory = Self { path: path.to_owned(), _lock: lock };
