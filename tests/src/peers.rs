@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::Program;
 
 const REDIS: &str = "redis-server-8.8.0";
+const VALKEY: &str = "valkey-server-9.1.0";
 const KVROCKS: &str = "kvrocks-2.14.0";
 
 /// The path of a program's binary, or an error that says how to get it.
@@ -17,6 +18,7 @@ pub fn binary(program: Program) -> Result<PathBuf> {
     match program {
         Program::Thermocline => thermocline(),
         Program::Redis => redis_tool("redis-server"),
+        Program::Valkey => installed(VALKEY, "valkey-server"),
         Program::Kvrocks => installed(KVROCKS, "kvrocks"),
     }
 }

@@ -18,6 +18,7 @@ pub type Settings<'a> = &'a [(&'a str, &'a str)];
 pub enum Program {
     Thermocline,
     Redis,
+    Valkey,
     Kvrocks,
 }
 
@@ -26,7 +27,7 @@ impl Program {
     fn base_settings(self) -> Settings<'static> {
         match self {
             Self::Thermocline => &[],
-            Self::Redis => &[("bind", "127.0.0.1"), ("save", "")],
+            Self::Redis | Self::Valkey => &[("bind", "127.0.0.1"), ("save", "")],
             Self::Kvrocks => &[("bind", "127.0.0.1"), ("log-dir", "stdout")],
         }
     }
@@ -40,6 +41,7 @@ pub struct Server {
 
 struct Launch {
     program: Program,
+    file: Option<PathBuf>,
     settings: Vec<(String, String)>,
     port: Port,
     dir: PathBuf,
@@ -54,6 +56,7 @@ impl Launch {
     fn spawn(&self) -> Result<Process> {
         let log = File::options().create(true).append(true).open(self.log_path())?;
         let mut command = Command::new(peers::binary(self.program)?);
+        command.args(&self.file);
         command.arg("--port").arg(self.port.number.to_string()).arg("--dir").arg(&self.dir);
         for (name, value) in &self.settings {
             command.arg(format!("--{name}")).arg(value);
@@ -66,13 +69,22 @@ impl Launch {
 impl Server {
     /// Starts a server on an empty directory under `$TMPDIR`, and waits until it serves.
     pub fn start(program: Program, settings: Settings) -> Result<Self> {
+        Self::start_with_file(program, None, settings)
+    }
+
+    /// The same with a configuration file, which `settings` override.
+    pub fn start_with_file(
+        program: Program,
+        file: Option<PathBuf>,
+        settings: Settings,
+    ) -> Result<Self> {
         let root = TempDir::with_prefix("thermocline-test-")?;
         let dir = root.path().join("data");
         fs::create_dir(&dir)?;
         let settings = (program.base_settings().iter().chain(settings))
             .map(|&(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
-        let launch = Launch { program, settings, port: Port::reserve()?, dir, root };
+        let launch = Launch { program, file, settings, port: Port::reserve()?, dir, root };
         let mut server = Self { process: launch.spawn()?, launch };
         server.wait_until_serving()?;
         Ok(server)

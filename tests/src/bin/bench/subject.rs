@@ -37,7 +37,9 @@ impl Setup {
             Program::Thermocline => {
                 start(&[("maxmemory", &format!("{memory}mb")), ("appendfsync", fsync)])
             }
-            Program::Redis => start(&[("appendonly", "yes"), ("appendfsync", fsync)]),
+            Program::Redis | Program::Valkey => {
+                start(&[("appendonly", "yes"), ("appendfsync", fsync)])
+            }
             Program::Kvrocks => start(&[
                 ("workers", &machine::cores()?.to_string()),
                 ("rocksdb.block_cache_size", &(memory / 2).to_string()),
