@@ -3,6 +3,8 @@
 //! Nothing uses RocksDB's own log. The families flush atomically, so after a crash the tier is as
 //! some batch left it, and the catalog in that state says where the journal takes over.
 
+pub(crate) mod files;
+
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,6 +22,7 @@ use thermocline_proto::schema;
 use crate::error::Failure;
 use crate::options::{Budget, KB, MB};
 use crate::row::{RowKey, Table, Value};
+use crate::watermark::Watermark;
 
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores"];
 const FILTER_BITS_PER_ROW: u64 = 10;
@@ -33,6 +36,7 @@ pub(crate) struct ColdTier {
     point_reads: ReadOptions,
     memory_reads: ReadOptions,
     flush_turn: Mutex<()>,
+    flushed: Watermark,
     partitions_filters: AtomicBool,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
@@ -40,6 +44,14 @@ pub(crate) struct ColdTier {
 
 impl ColdTier {
     pub fn open(path: &Path, budget: Budget) -> Result<Self, Failure> {
+        Self::open_with(path, budget, |_| {})
+    }
+
+    pub fn open_with(
+        path: &Path,
+        budget: Budget,
+        tune: impl FnOnce(&mut rocksdb::Options),
+    ) -> Result<Self, Failure> {
         let block_cache = Cache::new_hyper_clock_cache(budget.block_cache, 0);
         let memtables = WriteBufferManager::new_write_buffer_manager(budget.memtables, false);
         let mut options = family_options(&block_cache, budget)?;
@@ -58,9 +70,10 @@ impl ColdTier {
         options.set_keep_log_file_num(2);
         options.set_max_log_file_size(MB);
         options.set_stats_dump_period_sec(0);
-        let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
-        let families = names.map(|name| ColumnFamilyDescriptor::new(name, options.clone()));
-        let db = DB::open_cf_descriptors(&options, path, families).map_err(Failure::at(path))?;
+        tune(&mut options);
+        files::inspect(path, &options)?;
+        let db = DB::open_cf_descriptors(&options, path, families(&options))
+            .map_err(Failure::at(path))?;
         let mut memory_reads = ReadOptions::default();
         memory_reads.set_read_tier(ReadTier::BlockCache);
         let (block_cache, point_reads) = (Mutex::new(block_cache), ReadOptions::default());
@@ -72,6 +85,7 @@ impl ColdTier {
             point_reads,
             memory_reads,
             flush_turn,
+            flushed: Watermark::open(&path.join(files::WATERMARK))?,
             partitions_filters,
             freed: Default::default(),
         };
@@ -217,7 +231,7 @@ impl ColdTier {
         while self.db.get_opt(FLUSH_KEY, &durable_reads())?.is_none_or(|seen| seen != token) {
             self.flush_with(true)?;
         }
-        Ok(())
+        self.note_flushed()
     }
 
     pub fn start_flush(&self) -> Result<(), Failure> {
@@ -292,6 +306,11 @@ impl ColdTier {
     pub fn stop(&self) {
         self.db.cancel_all_background_work(true);
     }
+}
+
+fn families(options: &rocksdb::Options) -> impl Iterator<Item = ColumnFamilyDescriptor> {
+    let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
+    names.map(|name| ColumnFamilyDescriptor::new(name, options.clone()))
 }
 
 fn durable_reads() -> ReadOptions {

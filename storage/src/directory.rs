@@ -1,7 +1,7 @@
 //! The data directory: one owner at a time, and one known format.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use crate::error::Failure;
@@ -21,6 +21,28 @@ impl Directory {
             fs::create_dir(path).map_err(Failure::at(path))?;
             sync_directory(&path.join(".."))?;
         }
+        let directory = Self::lock(path)?;
+        if !directory.format().exists() && !directory.cold().exists() {
+            write_format(&directory.format()).map_err(Failure::at(&directory.format()))?;
+        }
+        directory.verify_format()?;
+        for folder in [directory.journal(), directory.cold()] {
+            fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
+        }
+        sync_directory(path)?;
+        Ok(directory)
+    }
+
+    /// Opens `path` without writing to it.
+    pub fn open_existing(path: &Path) -> Result<Self, Failure> {
+        let directory = Self::lock(path)?;
+        if !directory.format().exists() && !directory.cold().exists() {
+            return Err(Failure::at(path)("holds no Thermocline data"));
+        }
+        directory.verify_format().map(|()| directory)
+    }
+
+    fn lock(path: &Path) -> Result<Self, Failure> {
         let lock = File::open(path).map_err(Failure::at(path))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => Failure::at(path)(
@@ -28,26 +50,21 @@ impl Directory {
             ),
             TryLockError::Error(error) => Failure::at(path)(error),
         })?;
-        let directory = Self { path: path.to_owned(), _lock: lock };
-        let format = path.join("FORMAT");
-        match fs::read_to_string(&format) {
-            Ok(version) if version.trim() == FORMAT_VERSION => {}
-            Ok(version) => {
-                return Err(Failure::at(&format)(format_args!(
-                    "unknown format version {:?}; this build reads version {FORMAT_VERSION}",
-                    version.trim()
-                )));
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound && !directory.cold().exists() => {
-                write_format(&format).map_err(Failure::at(&format))?;
-            }
-            Err(error) => return Err(Failure::at(&format)(error)),
+        Ok(Self { path: path.to_owned(), _lock: lock })
+    }
+
+    fn format(&self) -> PathBuf {
+        self.path.join("FORMAT")
+    }
+
+    fn verify_format(&self) -> Result<(), Failure> {
+        let format = self.format();
+        match fs::read_to_string(&format).map_err(Failure::at(&format))?.trim() {
+            FORMAT_VERSION => Ok(()),
+            version => Err(Failure::at(&format)(format_args!(
+                "unknown format version {version:?}; this build reads version {FORMAT_VERSION}"
+            ))),
         }
-        for folder in [directory.journal(), directory.cold()] {
-            fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
-        }
-        sync_directory(path)?;
-        Ok(directory)
     }
 
     pub fn path(&self) -> &Path {
@@ -56,6 +73,11 @@ impl Directory {
 
     pub fn journal(&self) -> PathBuf {
         self.path.join("journal")
+    }
+
+    /// Holds a position up to which the journal was synced.
+    pub fn journal_watermark(&self) -> PathBuf {
+        self.path.join("SYNCED")
     }
 
     pub fn cold(&self) -> PathBuf {

@@ -88,6 +88,15 @@ impl Header {
         (header, len)
     }
 
+    /// As [`Header::read`], for a row that may hold anything.
+    pub fn parse(row: &[u8]) -> Option<(Self, usize)> {
+        let mut padded = [0; 1 + 8 + 8 + U48_LEN];
+        padded.iter_mut().zip(row).for_each(|(to, byte)| *to = *byte);
+        let kind = padded[0] & !(HAS_DEADLINE | HAS_ELEMENT_DEADLINE | HAS_ID);
+        let header = (usize::from(kind) < Kind::ALL.len()).then(|| Self::read(&padded));
+        header.filter(|(_, len)| *len <= row.len())
+    }
+
     #[inline]
     fn bytes(self) -> SmallVec<[u8; 24]> {
         let mut bytes = SmallVec::new();

@@ -11,6 +11,7 @@
 mod alarm;
 mod catalog;
 mod changes;
+mod check;
 mod claims;
 mod cold;
 mod cut;
@@ -41,8 +42,10 @@ mod tree;
 mod txn;
 pub mod types;
 mod warm;
+mod watermark;
 
 pub use changes::{Cause, Change, Changes, Write};
+pub use check::{Findings, check};
 pub use entry::{Entry, Kind};
 pub use error::{Failure, Result, Stop};
 pub use journal::{Journal, Position};

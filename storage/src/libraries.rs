@@ -11,7 +11,7 @@ use crate::row::{Id, RowKey, Slice, Value, read_u64};
 use crate::txn::Txn;
 
 /// Below the first id that is ever allocated.
-const LIBRARIES: Id = 0;
+pub(crate) const LIBRARIES: Id = 0;
 
 impl Txn<'_> {
     /// A number that differs whenever the libraries do, even across a rollback.

@@ -22,38 +22,9 @@ pub(crate) fn recover(
     databases: u32,
     options: Options,
 ) -> Result<(State, u64), Failure> {
-    let stored = match cold.catalog()? {
-        Some(stored) => stored,
-        // The catalog is durable before the first segment exists.
-        None if journal::exists(&directory.journal())? => {
-            return Err(Failure::at(&directory.cold())("missing, although there is a journal"));
-        }
-        None => schema::Catalog { seed: fastrand::u64(..), ..Default::default() },
-    };
-    let seed = stored.seed;
-    let mut state = State::new(Catalog::new(&stored, databases), stored.position, options);
-
-    journal::replay(&directory.journal(), seed, stored.position, |record, end| {
-        let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
-        let record = Record::decode(bytes::Bytes::from(record)).map_err(|_| unreadable())?;
-        if record.effects.iter().any(|effect| effect.change.is_none()) {
-            return Err(unreadable());
-        }
-        state.replay(cold, record.effects.iter().filter_map(schema::Effect::borrowed), end)?;
-        if state.hot.dirty_bytes() >= state.budget.dirty {
-            cut(&mut state, cold, seed)?;
-        }
-        Ok(())
-    })?;
+    let (mut state, seed) = replay(directory, cold, databases, options)?;
+    discard_unfinished(&mut state, cold, seed)?;
     let _progress = Progress::uncounted("saving what was replayed");
-    cut(&mut state, cold, seed)?;
-
-    // Results that were never attached. Their ids may not have reached the journal.
-    sweeper::condemn(cold, chore_ids(cold, Chore::Construction, 0)?.into_iter())?;
-    if let Some(last) = chore_ids(cold, Chore::DeadCollection, state.catalog.next_id)?.last() {
-        state.catalog.next_id = last + 1;
-        cut(&mut state, cold, seed)?;
-    }
     cold.flush()?;
     state.durable_at = state.position();
     // The positions of replayed effects are long since safe.
@@ -68,6 +39,54 @@ pub(crate) fn recover(
         )));
     }
     Ok((state, seed))
+}
+
+/// Brings the cold tier to the end of the journal, though not yet durably.
+pub(crate) fn replay(
+    directory: &Directory,
+    cold: &ColdTier,
+    databases: u32,
+    options: Options,
+) -> Result<(State, u64), Failure> {
+    let stored = match cold.catalog()? {
+        Some(stored) => stored,
+        // The catalog is durable before the first segment exists.
+        None if journal::exists(&directory.journal())? => {
+            return Err(Failure::at(&directory.cold())("missing, although there is a journal"));
+        }
+        None => schema::Catalog { seed: fastrand::u64(..), ..Default::default() },
+    };
+    let seed = stored.seed;
+    let mut state = State::new(Catalog::new(&stored, databases), stored.position, options);
+
+    journal::replay(directory, seed, stored.position, |record, end| {
+        let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
+        let record = Record::decode(bytes::Bytes::from(record)).map_err(|_| unreadable())?;
+        if record.effects.iter().any(|effect| effect.change.is_none()) {
+            return Err(unreadable());
+        }
+        state.replay(cold, record.effects.iter().filter_map(schema::Effect::borrowed), end)?;
+        if state.hot.dirty_bytes() >= state.budget.dirty {
+            cut(&mut state, cold, seed)?;
+        }
+        Ok(())
+    })?;
+    cut(&mut state, cold, seed)?;
+    Ok((state, seed))
+}
+
+/// Makes garbage of results that were never attached. Their ids may not have reached the journal.
+pub(crate) fn discard_unfinished(
+    state: &mut State,
+    cold: &ColdTier,
+    seed: u64,
+) -> Result<(), Failure> {
+    sweeper::condemn(cold, chore_ids(cold, Chore::Construction, 0)?.into_iter())?;
+    if let Some(last) = chore_ids(cold, Chore::DeadCollection, state.catalog.next_id)?.last() {
+        state.catalog.next_id = last + 1;
+        cut(state, cold, seed)?;
+    }
+    Ok(())
 }
 
 /// The ids from `first` up that have such a chore, ascending.

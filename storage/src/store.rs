@@ -64,7 +64,7 @@ impl Store {
         let (state, seed) = recover(&directory, &cold, databases, options)?;
         cold.warm_up()?;
         let store = Arc::new(Self {
-            journal: Journal::create(&directory.journal(), seed, state.position(), fsync)?,
+            journal: Journal::create(&directory, seed, state.position(), fsync)?,
             state: Mutex::new(state),
             room_made: Condvar::new(),
             cold,

@@ -157,6 +157,21 @@ impl Server {
         self.start_again()
     }
 
+    /// Runs `thermocline check` on the directory of a server that has exited. Returns its report.
+    pub fn check(&self) -> Result<String> {
+        let mut command = Command::new(peers::binary(Program::Thermocline)?);
+        let output = command.arg("check").arg(self.dir()).output()?;
+        let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        ensure!(output.status.success(), "the check ended with {}:\n{report}", output.status);
+        Ok(report)
+    }
+
+    /// `kill -9`, and then a check of what that left.
+    pub fn kill_and_check(&mut self) -> Result<()> {
+        self.kill()?;
+        self.check().map(drop)
+    }
+
     fn ensure_running(&mut self) -> Result<()> {
         match self.process.status()? {
             Some(status) => bail!("the server ended with {status}. {}", self.log_tail()),

@@ -218,6 +218,7 @@ fn a_torn_journal_tail_is_dropped() -> Result<()> {
         let mut server = Server::start(Program::Thermocline, &[])?;
         let mut client = server.client()?;
         client.run_ok("SET early 1")?;
+        client.run_ok("CONFIG SET appendfsync no")?;
         client.run_ok(&format!("MSET early 2 torn {}", noise(1000, 0)))?;
         server.kill()?;
         let (path, mut bytes, end) = journal_tail(&server)?;

@@ -13,6 +13,7 @@ use super::text_file;
 
 pub const USAGE: &str = "\
 Usage: thermocline [FILE] [--name value ...]
+       thermocline check DIR
 
 A Redis-compatible server whose data lives on disk.
 

@@ -4,6 +4,8 @@
 //! thermocline TOOL OPERAND [CONFIG] [--flag ...] [--name value ...]
 //! ```
 
+mod check;
+
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,7 +18,7 @@ use crate::server::store_options;
 use crate::settings::{Invocation, Settings, from_command_line};
 use crate::startup::DATA_FOLDER;
 
-const TOOLS: &[Tool] = &[];
+const TOOLS: &[Tool] = &[check::TOOL];
 
 pub struct Tool {
     name: &'static str,

@@ -12,7 +12,7 @@ mod tests;
 
 use std::collections::VecDeque;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -24,8 +24,10 @@ use parking_lot::{Condvar, Mutex};
 use self::frame::{HEADER_LEN, Place};
 pub(crate) use self::replay::{exists, replay};
 use self::segment::{SEGMENT_SIZE, Segment};
+use crate::directory::Directory;
 use crate::error::Failure;
 use crate::options::Fsync;
+use crate::watermark::Watermark;
 
 /// The number of record bytes journaled since the directory was created.
 pub type Position = u64;
@@ -46,6 +48,7 @@ pub struct Journal {
     /// Held across an fsync, which must not stop writes.
     sync_turn: Mutex<()>,
     synced: AtomicU64,
+    watermark: Watermark,
     replies_wait_for_sync: AtomicBool,
     agenda: Mutex<Agenda>,
     agenda_changed: Condvar,
@@ -72,12 +75,13 @@ struct Agenda {
 impl Journal {
     /// Starts an empty journal at `position`, deleting the old one. The cold tier must be durable.
     pub(crate) fn create(
-        directory: &Path,
+        directory: &Directory,
         seed: u64,
         position: Position,
         fsync: Fsync,
     ) -> Result<Self, Failure> {
-        let mut number = 1;
+        let watermark = Watermark::open(&directory.journal_watermark())?;
+        let (directory, mut number) = (&directory.journal(), 1);
         for (old_number, path) in segment::list(directory)? {
             std::fs::remove_file(&path).map_err(Failure::at(&path))?;
             number = old_number + 1;
@@ -100,6 +104,7 @@ impl Journal {
             written: position.into(),
             sync_turn: Mutex::new(()),
             synced: position.into(),
+            watermark,
             replies_wait_for_sync: (fsync == Fsync::Always).into(),
             agenda: Mutex::new(agenda),
             agenda_changed: Condvar::new(),
@@ -222,6 +227,7 @@ impl Journal {
                 Failure::at(&segment.path)(error).fatal();
             }
         }
+        self.watermark.raise(written);
         self.synced.store(written, Release);
     }
 

@@ -1,58 +1,96 @@
 //! Reads the journal back after a crash.
 //!
 //! Unsynced frames may reach the disk in any order, so a hole followed by intact frames is not yet
-//! damage. It is damage once one of them says that the hole had been synced.
+//! damage. It is damage once one of them, or the watermark, says that the hole had been synced.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use memchr::memmem;
 
 use super::frame::{Frame, HEADER_LEN, MAGIC, Place};
 use super::{Position, segment};
+use crate::directory::Directory;
 use crate::error::Failure;
 use crate::progress::Progress;
+use crate::watermark::Watermark;
 
 /// Passes each record after `from`, with the position of its end, to `apply`.
 pub(crate) fn replay(
-    directory: &Path,
+    directory: &Directory,
     seed: u64,
     from: Position,
     mut apply: impl FnMut(Vec<u8>, Position) -> Result<(), Failure>,
 ) -> Result<(), Failure> {
+    let synced = Watermark::read(&directory.journal_watermark())?;
+    let directory = &directory.journal();
     let segments = segment::list(directory)?;
     let progress = Progress::start("replaying the journal", "files", Some(segments.len() as u64));
-    let (mut reached, mut reached_in, mut dropped_frames) = (from, None, 0);
+    // The first segment with a frame, or part of one, that is not replayed.
+    let (mut reached, mut torn) = (from, None);
+    // Where the frame that starts at `reached` should be.
+    let mut next = segments.first().map(|(segment, _)| (*segment, 0));
     for (segment, path) in &segments {
         let bytes = std::fs::read(path).map_err(Failure::at(path))?;
-        let mut offset = 0;
-        while let Some(skipped) = memchr::memmem::find(&bytes[offset..], MAGIC) {
+        let (used, mut offset, mut replayed_to) = (without_padding(&bytes), 0, 0);
+        while let Some(skipped) = used.get(offset..).and_then(|rest| memmem::find(rest, MAGIC)) {
             offset += skipped;
             let place = Place { seed, segment: *segment, offset: offset as u64 };
             let Some(frame) = Frame::read(&bytes[offset..], place) else {
                 offset += 1;
                 continue;
             };
+            let end = offset + HEADER_LEN + frame.payload.len();
             if frame.start <= reached {
                 let record = frame.record().map_err(Failure::at(path))?;
                 // A cut may lie between two transactions of one frame.
                 let unseen = record.get((reached - frame.start) as usize..).unwrap_or_default();
                 reached += unseen.len() as u64;
-                reached_in = Some(path);
+                let is_last = end as u64 >= segment::SEGMENT_SIZE && end == bytes.len();
+                next = Some(if is_last { (segment + 1, 0) } else { (*segment, end) });
+                (replayed_to, torn) = (end, None);
                 apply(unseen.to_vec(), reached)?;
             } else if frame.synced > reached {
-                let damaged = reached_in.filter(|_| offset == 0).unwrap_or(path);
-                return Err(Failure::at(damaged)(format_args!(
-                    "the journal is damaged at position {reached}, before writes that were saved"
-                )));
-            } else {
-                dropped_frames += 1;
+                // If the first segment starts well, the fault lies before it.
+                let before = (offset == 0 && next == Some((*segment, 0))).then(|| (segment - 1, 0));
+                return Err(damage(directory, &segments, before.or(next)));
             }
-            offset += HEADER_LEN + frame.payload.len();
+            offset = end;
+        }
+        if used.len() > replayed_to {
+            torn = torn.or(Some(path));
         }
         progress.advance(1);
     }
-    if dropped_frames > 0 {
-        tracing::warn!(dropped_frames, "dropped the journal's torn tail, which was never synced");
+    if synced > reached {
+        return Err(damage(directory, &segments, next));
+    }
+    if let Some(path) = torn {
+        tracing::warn!(?path, "the journal ends in torn writes, not known to have been synced");
     }
     Ok(())
+}
+
+/// Leaves off the zeros at the end, of which there may be megabytes.
+fn without_padding(mut bytes: &[u8]) -> &[u8] {
+    while let Some(rest) = bytes.strip_suffix(&[0; 4096]).or_else(|| bytes.strip_suffix(&[0])) {
+        bytes = rest;
+    }
+    bytes
+}
+
+/// For a journal that breaks off at a segment and an offset, although it was synced further.
+fn damage(directory: &Path, segments: &[(u64, PathBuf)], at: Option<(u64, usize)>) -> Failure {
+    let Some((number, offset)) = at else {
+        return Failure::at(directory)("its segments are missing, with writes that were saved");
+    };
+    match segments.iter().find(|(listed, _)| *listed == number) {
+        Some((_, path)) => Failure::at(path)(format_args!(
+            "the journal is damaged or cut short at byte {offset}, among writes that were saved"
+        )),
+        None => {
+            Failure::at(&segment::path(directory, number))("missing, with writes that were saved")
+        }
+    }
 }
 
 pub(crate) fn exists(directory: &Path) -> Result<bool, Failure> {

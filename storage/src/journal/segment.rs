@@ -19,7 +19,7 @@ pub(super) struct Segment {
 
 impl Segment {
     pub fn create(directory: &Path, number: u64) -> Result<Self, Failure> {
-        let path = directory.join(format!("{number:012}.journal"));
+        let path = path(directory, number);
         let file = File::create(&path).map_err(Failure::at(&path))?;
         match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, SEGMENT_SIZE) {
             // Without preallocation the file simply grows.
@@ -31,9 +31,16 @@ impl Segment {
     }
 }
 
+pub(super) fn path(directory: &Path, number: u64) -> PathBuf {
+    directory.join(format!("{number:012}.journal"))
+}
+
 /// The segments in `directory`, oldest first.
 pub(super) fn list(directory: &Path) -> Result<Vec<(u64, PathBuf)>, Failure> {
     let mut segments = Vec::new();
+    if !directory.exists() {
+        return Ok(segments);
+    }
     for entry in fs::read_dir(directory).map_err(Failure::at(directory))? {
         let path = entry.map_err(Failure::at(directory))?.path();
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();

@@ -1,13 +1,18 @@
 use std::fs::OpenOptions;
+use std::path::Path;
 
 use super::*;
 
 const SEED: u64 = 7;
 
+fn create(path: &Path) -> Journal {
+    Journal::create(&Directory::open(path).unwrap(), SEED, 0, Fsync::Never).unwrap()
+}
+
 /// Writes `one`, `two` and `three` as a frame each, and syncs them one by one if asked.
 fn three_frames(syncs: bool) -> tempfile::TempDir {
     let directory = tempfile::tempdir().unwrap();
-    let journal = Journal::create(directory.path(), SEED, 0, Fsync::Never).unwrap();
+    let journal = create(directory.path());
     for record in ["one", "two", "three"] {
         journal.append(record.as_bytes());
         if syncs { journal.sync(Position::MAX) } else { journal.write(Position::MAX) }
@@ -16,14 +21,14 @@ fn three_frames(syncs: bool) -> tempfile::TempDir {
 }
 
 fn damage_frame(directory: &Path, index: usize) {
-    let (_, path) = &segment::list(directory).unwrap()[0];
+    let (_, path) = &segment::list(&directory.join("journal")).unwrap()[0];
     let offset = index * (HEADER_LEN + 3) + HEADER_LEN;
     OpenOptions::new().write(true).open(path).unwrap().write_all_at(b"!", offset as u64).unwrap();
 }
 
 fn replayed(directory: &Path, from: Position) -> Result<Vec<u8>, Failure> {
     let mut all = Vec::new();
-    replay(directory, SEED, from, |record, end| {
+    replay(&Directory::open(directory)?, SEED, from, |record, end| {
         all.extend(record);
         assert_eq!(end, from + all.len() as u64);
         Ok(())
@@ -38,7 +43,7 @@ fn replay_starts_inside_a_frame() {
 
 #[test]
 fn a_torn_last_frame_is_dropped() {
-    let directory = three_frames(true);
+    let directory = three_frames(false);
     damage_frame(directory.path(), 2);
     assert_eq!(replayed(directory.path(), 0).unwrap(), b"onetwo");
 }
@@ -54,6 +59,8 @@ fn an_unsynced_hole_ends_the_journal() {
 fn a_synced_hole_is_damage_unless_the_cold_tier_covers_it() {
     let directory = three_frames(true);
     damage_frame(directory.path(), 1);
+    // The next frame alone must tell.
+    std::fs::remove_file(directory.path().join("SYNCED")).unwrap();
     let message = replayed(directory.path(), 0).unwrap_err().to_string();
     assert!(message.contains("000000000001.journal: the journal is damaged"), "{message}");
     assert_eq!(replayed(directory.path(), 6).unwrap(), b"three");
@@ -62,7 +69,7 @@ fn a_synced_hole_is_damage_unless_the_cold_tier_covers_it() {
 #[test]
 fn large_records_are_compressed() {
     let directory = tempfile::tempdir().unwrap();
-    let journal = Journal::create(directory.path(), SEED, 0, Fsync::Never).unwrap();
+    let journal = create(directory.path());
     let record = b"a bulk load ".repeat(200_000);
     journal.append(&record);
     journal.write(Position::MAX);
@@ -73,7 +80,7 @@ fn large_records_are_compressed() {
 #[test]
 fn segments_follow_each_other_and_are_trimmed() {
     let directory = tempfile::tempdir().unwrap();
-    let journal = Journal::create(directory.path(), SEED, 0, Fsync::Never).unwrap();
+    let journal = create(directory.path());
     let record = vec![1; SEGMENT_SIZE as usize / 32];
     for _ in 0..40 {
         journal.append(&record);
@@ -84,6 +91,6 @@ fn segments_follow_each_other_and_are_trimmed() {
     journal.trim(first_end - 1);
     assert_eq!(replayed(directory.path(), 0).unwrap().len(), 40 * record.len());
     journal.trim(first_end);
-    assert_eq!(segment::list(directory.path()).unwrap().len(), 1);
+    assert_eq!(segment::list(&journal.directory).unwrap().len(), 1);
     assert_eq!(replayed(directory.path(), first_end).unwrap().len(), 8 * record.len());
 }

@@ -15,7 +15,7 @@ use crate::tree::{Buffer, Direction, Tree};
 use crate::txn::Txn;
 
 #[inline]
-fn position(seed: u64, name: &[u8]) -> [u8; U48_LEN] {
+pub(crate) fn position(seed: u64, name: &[u8]) -> [u8; U48_LEN] {
     u48(xxh3_64_with_seed(name, seed))
 }
 

@@ -64,7 +64,7 @@ fn spop() -> Result<()> {
         ensure!(client.run("SINTERCARD 2 source target")?.integer()? == left);
         verify_key_count(&mut client)?;
     }
-    Ok(())
+    server.kill_and_check()
 }
 
 /// `reset` prepares the key `target`, and `command` turns it into `result` of the key `source`.
@@ -108,5 +108,5 @@ fn is_atomic(reset: &[&str], command: &str, result: fn(&Board) -> Board) -> Resu
         }
     }
     ensure!(read_board(&mut client, "source", &members)? == source, "the source has changed");
-    Ok(())
+    server.kill_and_check()
 }

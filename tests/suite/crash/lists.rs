@@ -91,5 +91,5 @@ fn is_atomic(command: &str, result: fn(&[i64]) -> Vec<i64>) -> Result<()> {
         let found = read_list(&mut server.client()?, "list")?;
         ensure!(found == before || found == after, "kill {kill} left {} elements", found.len());
     }
-    Ok(())
+    server.kill_and_check()
 }

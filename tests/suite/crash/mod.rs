@@ -96,7 +96,7 @@ fn survives_kills(policy: &str, settings: Settings) -> Result<()> {
         };
         round().with_context(|| format!("seed {seed}, kill {kill}. {}", server.log_tail()))?;
     }
-    Ok(())
+    server.kill_and_check()
 }
 
 fn work_until_killed(

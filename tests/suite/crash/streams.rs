@@ -194,9 +194,10 @@ fn is_atomic(command: &str) -> Result<()> {
         client = server.client()?;
         start(&mut client)?;
         thread::sleep(duration.mul_f64(f64::from(kill) + rng.f64()) / kills);
-        server.kill_and_restart()?;
+        server.kill_and_check()?;
+        server.start_again()?;
         let found = read(&mut server.client()?)?;
         ensure!(found == before || found == after, "kill {kill} tore it. {}", server.log_tail());
     }
-    Ok(())
+    server.kill_and_check()
 }

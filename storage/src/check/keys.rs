@@ -1,0 +1,194 @@
+//! Verifies the tables against each other: keys against the catalog, the expiry index and the
+//! chores, and every other row against the key or the chore that accounts for it.
+
+use super::bytes::Fields;
+use super::{Data, Report, each_row, quoted, require, values};
+use crate::entry::{Header, key_row};
+use crate::error::Failure;
+use crate::libraries::LIBRARIES;
+use crate::progress::Progress;
+use crate::row::{Chore, Id, RowKey, Table, U48_LEN, Value, read_u64, u48};
+
+pub(super) fn verify(data: Data<'_>, report: &mut Report<'_>) {
+    let progress = Progress::start("checking deadlines", "keys", None);
+    let chores = each_row(data.cold, &Table::Chores.prefix(), |row, value| {
+        report.note(chore(data, row, value));
+        Ok(())
+    });
+    report.note(chores);
+    let index = each_row(data.cold, &Table::Expiry.prefix(), |row, _| {
+        report.note(expiry_row(data, row));
+        progress.advance(1);
+        Ok(())
+    });
+    report.note(index);
+    drop(progress);
+    let keys = keys(data, report);
+    // Unless every key was seen, the collections of the others would pass for strays.
+    if report.note(keys) {
+        let strays = stray_collections(data, report);
+        report.note(strays);
+    }
+}
+
+impl Data<'_> {
+    fn has(self, row: &RowKey) -> Result<bool, Failure> {
+        Ok(!self.cold.get(row)?.is_empty())
+    }
+
+    /// The database of a keyspace. The catalog leaves out those that were never used.
+    fn database(self, keyspace: Id) -> Option<u32> {
+        self.catalog.number_of(keyspace)
+    }
+
+    fn describe(self, keyspace: Id, name: &[u8]) -> String {
+        match self.database(keyspace) {
+            Some(number) => format!("key {} in database {number}", quoted(name)),
+            None => format!("key {} in keyspace {keyspace}", quoted(name)),
+        }
+    }
+}
+
+/// A row of the shadow alone, which holds the row key of the key that has a collection.
+fn owner_row(id: Id) -> RowKey {
+    Table::Chores.prefix().join(&[&[0xfe], &u48(id)])
+}
+
+/// The header of a key's row, and its body.
+fn split_header(value: &[u8]) -> Result<(Header, &[u8]), Failure> {
+    let (header, len) =
+        Header::parse(value).ok_or_else(|| Failure::new("its header is invalid"))?;
+    Ok((header, &value[len..]))
+}
+
+fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
+    let databases = &data.catalog.databases;
+    let total = databases.iter().map(|database| database.keys).sum();
+    let progress = Progress::start("checking keys", "keys", Some(total));
+    let mut counts = vec![(0, 0); databases.len()];
+    // The keyspace of the last row, with its database.
+    let mut last = None;
+    each_row(data.cold, &Table::Keys.prefix(), |row, value| {
+        if row.len() < 1 + 2 * U48_LEN {
+            report.problem(format_args!("the key row {} is too short", quoted(row)));
+            return Ok(());
+        }
+        let keyspace = row.owner();
+        if last.is_none_or(|(last, _)| last != keyspace) {
+            last = Some((keyspace, data.database(keyspace)));
+            if data.database(keyspace).is_none() && !data.has(&Chore::DeadKeyspace.row(keyspace))? {
+                let key = data.describe(keyspace, row.key_name());
+                report.problem(format_args!("{key}: the keyspace is no database's, nor garbage"));
+            }
+        }
+        let outcome = split_header(value).and_then(|(header, body)| {
+            header.id.map_or(Ok(()), |id| note_owner(data, id, row))?;
+            // The sweeper may have got halfway through a dead keyspace.
+            let Some((_, Some(database))) = last else { return Ok(()) };
+            counts[database as usize].1 += u64::from(header.deadline.is_some());
+            live_key(data, row, header, body)
+        });
+        if let Err(failure) = outcome {
+            report.problem(format_args!("{}: {failure}", data.describe(keyspace, row.key_name())));
+        }
+        if let Some((_, Some(database))) = last {
+            counts[database as usize].0 += 1;
+            report.findings.keys += 1;
+            progress.advance(1);
+        }
+        Ok(())
+    })?;
+    for (database, (keys, expiring)) in databases.iter().zip(counts) {
+        if (database.keys, database.expiring_keys) != (keys, expiring) {
+            report.problem(format_args!(
+                "database {} counts {} keys, {} with a deadline, but holds {keys} and {expiring}",
+                database.number, database.keys, database.expiring_keys
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn note_owner(data: Data<'_>, id: Id, key: &RowKey) -> Result<(), Failure> {
+    if let Some(other) = data.cold.get(&owner_row(id))?.present() {
+        let other = RowKey::from_parts(&[&other]);
+        let other = data.describe(other.owner(), other.key_name());
+        return Err(Failure::new(format_args!("it shares its collection with {other}")));
+    }
+    let mut batch = data.cold.batch(0);
+    batch.put(&owner_row(id), key);
+    batch.commit()
+}
+
+fn live_key(data: Data<'_>, row: &RowKey, header: Header, body: &[u8]) -> Result<(), Failure> {
+    require!(
+        *row == key_row(data.seed, row.owner(), row.key_name()),
+        "it is at the wrong position"
+    );
+    // Lookups also go through filters and indexes, which a scan does not.
+    require!(data.has(row)?, "a scan finds it, but a lookup does not");
+    if let Some(due) = header.due() {
+        require!(data.has(&RowKey::expiry(due, row))?, "the expiry index lacks it");
+    }
+    let mut removal = Value::ABSENT;
+    if let Some(id) = header.id {
+        require!(id != LIBRARIES && id < data.catalog.next_id, "its id {id} was never given out");
+        require!(!data.has(&Chore::DeadCollection.row(id))?, "its rows are on the garbage list");
+        removal = data.cold.get(&Chore::Removal.prefix().join(&[row]))?;
+    }
+    values::verify(data, header, body, removal.get(16..))
+}
+
+fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
+    let mut fields = Fields(row.disk_key());
+    let (due, keyspace, name) = (fields.word()?, fields.u48()?, fields.0);
+    let is_right = if data.database(keyspace).is_some() {
+        let key = data.cold.get(&key_row(data.seed, keyspace, name))?;
+        Header::parse(&key).is_some_and(|(header, _)| header.due() == Some(due))
+    } else {
+        data.has(&Chore::DeadKeyspace.row(keyspace))?
+    };
+    require!(
+        is_right,
+        "{}: the expiry index has a stray row for it",
+        data.describe(keyspace, name)
+    );
+    Ok(())
+}
+
+fn chore(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
+    let subject = row.get(2..).unwrap_or_default();
+    let is = |chore: Chore| row.starts_with(&chore.prefix());
+    let is_sound = if is(Chore::DeadCollection) || is(Chore::Construction) {
+        subject.len() == U48_LEN && subject != u48(LIBRARIES)
+    } else if is(Chore::DeadKeyspace) {
+        subject.len() == U48_LEN && data.database(Fields(subject).u48()?).is_none()
+    } else if is(Chore::Removal) {
+        subject.len() > 2 * U48_LEN
+            && subject[0] == Table::Keys as u8
+            && value.len() >= 16
+            && read_u64(value) <= read_u64(&value[8..])
+    } else if is(Chore::Compaction) {
+        subject.first().is_some_and(|table| usize::from(*table) < Table::ALL.len())
+    } else {
+        false
+    };
+    require!(is_sound, "the chore {} is invalid, or would delete live data", quoted(&row[1..]));
+    Ok(())
+}
+
+fn stray_collections(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
+    let progress = Progress::start("looking for stray rows", "rows", None);
+    let (prefix, mut last) = (Table::Elements.prefix(), LIBRARIES);
+    each_row(data.cold, &prefix, |row, _| {
+        progress.advance(1);
+        let id = Fields(row.disk_key()).u48()?;
+        if std::mem::replace(&mut last, id) != id
+            && !data.has(&owner_row(id))?
+            && !data.has(&Chore::DeadCollection.row(id))?
+        {
+            report.problem(format_args!("collection {id} belongs to no key, and is not garbage"));
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,169 @@
+//! Verifies a data directory that no server is using, without changing it.
+//!
+//! The check recovers a *shadow* of the cold tier: a temporary folder with links to the table files
+//! and copies of the rest. So it sees what the next start would, and has a place on disk for what
+//! it must remember. It decodes rows by itself, from the documented format, and trusts no byte.
+
+mod bytes;
+mod keys;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod values;
+
+use std::fmt::Display;
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use crate::catalog::Catalog;
+use crate::cold::{ColdTier, files};
+use crate::directory::Directory;
+use crate::error::Failure;
+use crate::options::{MB, Options};
+use crate::progress::Progress;
+use crate::recovery;
+use crate::row::{Chore, RowKey};
+
+/// What a check found in a directory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Findings {
+    pub keys: u64,
+    /// Large results that a crash interrupted. The next start discards them.
+    pub unfinished_results: u64,
+    /// Bulk removals that a crash interrupted. The next start finishes them.
+    pub unfinished_removals: u64,
+}
+
+/// Checks the directory at `path`, and passes each problem to `tell` as a line of text. Damage that
+/// leaves nothing to go on with is an error instead.
+pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failure> {
+    let directory = Directory::open_existing(path)?;
+    let shadow = tempfile::TempDir::with_prefix("thermocline-check-")
+        .map_err(Failure::at(&std::env::temp_dir()))?;
+    let original = std::path::absolute(directory.cold()).map_err(Failure::at(path))?;
+    cast_shadow(&original, shadow.path())?;
+    let mut report =
+        Report { tell, findings: Findings::default(), shadow: shadow.path().into(), original };
+    match recover_and_verify(&directory, shadow.path(), &mut report) {
+        Ok(()) => Ok(report.findings),
+        Err(failure) => Err(Failure::new(report.in_original(failure))),
+    }
+}
+
+fn cast_shadow(cold: &Path, shadow: &Path) -> Result<(), Failure> {
+    // A crash in the first start may leave none.
+    if !cold.exists() {
+        return Ok(());
+    }
+    for entry in fs::read_dir(cold).map_err(Failure::at(cold))? {
+        let entry = entry.map_err(Failure::at(cold))?;
+        let (file, twin) = (entry.path(), shadow.join(entry.file_name()));
+        // RocksDB never changes a table file.
+        if files::is_table(&file) {
+            std::os::unix::fs::symlink(&file, twin).map_err(Failure::at(&file))?;
+        } else if file.is_file() {
+            // Not `fs::copy`, which would keep a file read-only.
+            let copy = || std::io::copy(&mut fs::File::open(&file)?, &mut fs::File::create(twin)?);
+            copy().map_err(Failure::at(&file))?;
+        }
+    }
+    Ok(())
+}
+
+fn recover_and_verify(
+    directory: &Directory,
+    shadow: &Path,
+    report: &mut Report<'_>,
+) -> Result<(), Failure> {
+    let options = Options { memory: 96 * MB, ..Options::default() };
+    let progress = Progress::uncounted("verifying the table files");
+    // A compaction would copy the tables into the shadow.
+    let cold = &ColdTier::open_with(shadow, options.budget(), |options| {
+        options.set_disable_auto_compactions(true);
+    })?;
+    report.note(cold.verify_files());
+    drop(progress);
+    // If the journal is damaged, the cold tier is still the whole database as of some position.
+    let replayed = recovery::replay(directory, cold, 0, options);
+    report.findings.unfinished_results = count_rows(cold, &Chore::Construction.prefix())?;
+    report.findings.unfinished_removals = count_rows(cold, &Chore::Removal.prefix())?;
+    report.note(
+        replayed.and_then(|(mut state, seed)| recovery::discard_unfinished(&mut state, cold, seed)),
+    );
+    let stored = cold.catalog()?.unwrap_or_default();
+    keys::verify(Data { cold, seed: stored.seed, catalog: &Catalog::new(&stored, 0) }, report);
+    Ok(())
+}
+
+/// The recovered data.
+#[derive(Clone, Copy)]
+struct Data<'a> {
+    cold: &'a ColdTier,
+    seed: u64,
+    catalog: &'a Catalog,
+}
+
+struct Report<'a> {
+    tell: &'a mut dyn FnMut(&str),
+    findings: Findings,
+    shadow: PathBuf,
+    original: PathBuf,
+}
+
+impl Report<'_> {
+    fn problem(&mut self, text: impl Display) {
+        let text = self.in_original(text);
+        (self.tell)(&text);
+    }
+
+    /// Reports a failure, and tells whether there was none.
+    fn note(&mut self, outcome: Result<(), Failure>) -> bool {
+        outcome.map_err(|failure| self.problem(failure)).is_ok()
+    }
+
+    /// Has a text name the real files, rather than their shadows.
+    fn in_original(&self, text: impl Display) -> String {
+        text.to_string().replace(&*self.shadow.to_string_lossy(), &self.original.to_string_lossy())
+    }
+}
+
+/// Returns a failure with the message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {{
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::Failure::new(format_args!($($message)+)));
+        }
+    }};
+}
+use require;
+
+/// Visits the rows under `prefix` until `visit` fails.
+fn each_row(
+    cold: &ColdTier,
+    prefix: &RowKey,
+    mut visit: impl FnMut(&RowKey, &[u8]) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    let scan = cold.scan(prefix, prefix, |row, value| {
+        visit(&row, value).map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    })?;
+    scan.break_value().map_or(Ok(()), Err)
+}
+
+fn count_rows(cold: &ColdTier, prefix: &RowKey) -> Result<u64, Failure> {
+    let mut count = 0;
+    each_row(cold, prefix, |_, _| {
+        count += 1;
+        Ok(())
+    })?;
+    Ok(count)
+}
+
+/// A user's name, safe to print.
+fn quoted(name: &[u8]) -> String {
+    const SHOWN_MAX: usize = 200;
+    let rest = if name.len() > SHOWN_MAX { "..." } else { "" };
+    format!("\"{}\"{rest}", name[..name.len().min(SHOWN_MAX)].escape_ascii())
+}

@@ -1,0 +1,87 @@
+//! Guards RocksDB's files against faults that it would take for something harmless.
+//!
+//! Without `CURRENT` it starts anew, and with a cut-off `MANIFEST` it goes back to an earlier state.
+//! Either way it then deletes the tables that it no longer knows. So it gets to write only after a
+//! read-only look has shown that nothing durable is missing.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+use rocksdb::{AsRawPtr, DB};
+use thermocline_proto::schema::Catalog;
+
+use super::{CATALOG_KEY, ColdTier, FLUSH_KEY, durable_reads, families};
+use crate::error::Failure;
+use crate::watermark::Watermark;
+
+/// Holds a [`durable_level`] that was reached.
+pub(super) const WATERMARK: &str = "FLUSHED";
+
+pub(crate) fn is_table(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension == "sst")
+}
+
+/// Fails unless the folder is new, or holds all that it is known to have held.
+pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), Failure> {
+    let flushed = Watermark::read(&folder.join(WATERMARK))?;
+    let mut files = fs::read_dir(folder).map_err(Failure::at(folder))?.flatten();
+    if flushed == 0 && !files.any(|file| is_table(&file.path())) {
+        return Ok(());
+    }
+    let manifest = current_manifest(folder)?;
+    let db = DB::open_cf_descriptors_read_only(options, folder, families(options), false);
+    if durable_level(&db.map_err(Failure::at(&manifest))?)? < flushed {
+        return Err(Failure::at(&manifest)(
+            "damaged or cut short: it lacks tables that were saved",
+        ));
+    }
+    Ok(())
+}
+
+/// A number that rises with each cut and each [`ColdTier::flush`] that reaches the disk.
+fn durable_level(db: &DB) -> Result<u64, Failure> {
+    let read = |key| db.get_opt(key, &durable_reads()).map(Option::unwrap_or_default);
+    let catalog = Catalog::decode(&*read(CATALOG_KEY)?).map_err(Failure::at(db.path()))?;
+    Ok(catalog.position + read(FLUSH_KEY)?.try_into().map_or(0, u64::from_be_bytes))
+}
+
+fn current_manifest(folder: &Path) -> Result<PathBuf, Failure> {
+    let current = folder.join("CURRENT");
+    let line = fs::read_to_string(&current).map_err(Failure::at(&current))?;
+    let name = line.strip_suffix('\n').ok_or_else(|| Failure::at(&current)("damaged"))?;
+    let manifest = folder.join(name);
+    if !manifest.is_file() {
+        return Err(Failure::at(&current)(format_args!("it names {name:?}, which is missing")));
+    }
+    Ok(manifest)
+}
+
+// The binding has no wrapper for the first.
+unsafe extern "C" {
+    fn rocksdb_verify_checksum(db: *mut c_void, error: *mut *mut c_char);
+    fn rocksdb_free(memory: *mut c_void);
+}
+
+impl ColdTier {
+    /// Remembers how far the tier is durable, before anything comes to rely on that.
+    pub fn note_flushed(&self) -> Result<(), Failure> {
+        durable_level(&self.db).map(|level| self.flushed.raise(level))
+    }
+
+    /// Reads every table file, and verifies the checksums of its blocks.
+    pub fn verify_files(&self) -> Result<(), Failure> {
+        let mut error = std::ptr::null_mut();
+        // SAFETY: the database is open, and an error is a C string that the caller must free.
+        unsafe {
+            rocksdb_verify_checksum(self.db.as_raw_ptr().cast(), &raw mut error);
+            if error.is_null() {
+                return Ok(());
+            }
+            let failure = Failure::new(CStr::from_ptr(error).to_string_lossy());
+            rocksdb_free(error.cast());
+            Err(failure)
+        }
+    }
+}
