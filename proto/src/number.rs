@@ -6,7 +6,7 @@ mod integer;
 mod long_double;
 mod strtod;
 
-pub use float_text::{FloatText, format_f64};
+pub use float_text::{FloatText, format_f64, format_f64_short};
 pub use integer::{parse_i64, parse_u64};
 pub use long_double::LongDouble;
 pub use strtod::{parse_f64, parse_f64_bound};

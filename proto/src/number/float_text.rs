@@ -16,12 +16,22 @@ pub struct FloatText {
 
 /// Prints a double as Redis prints a score.
 pub fn format_f64(value: f64) -> FloatText {
+    format(value, INTEGER_MAX)
+}
+
+/// Prints a double as Redis does for a digest, where a round number takes an exponent too.
+pub fn format_f64_short(value: f64) -> FloatText {
+    format(value, 0.0)
+}
+
+#[inline]
+fn format(value: f64, integer_max: f64) -> FloatText {
     let mut text = FloatText { bytes: [b'0'; 31], length: 0 };
     if value.is_sign_negative() && !value.is_nan() {
         text.push("-");
     }
     let magnitude = value.abs();
-    if magnitude <= INTEGER_MAX && magnitude as i64 as f64 == magnitude {
+    if magnitude <= integer_max && magnitude as i64 as f64 == magnitude {
         text.push(itoa::Buffer::new().format(magnitude as i64));
     } else if magnitude.is_finite() {
         text.push_decimal(grisu::to_decimal(magnitude));

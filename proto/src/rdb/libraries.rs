@@ -1,14 +1,6 @@
 //! The payload of `FUNCTION DUMP`: for each library, an opcode and its source as a string.
 
-use std::borrow::Cow;
-
-use super::strings::{read_string, write_string};
-use super::{open_payload, seal_payload};
-
-const LIBRARY: u8 = 0xf5;
-
-/// Written only by release candidates of Redis 7.0.
-const EARLY_FUNCTION: u8 = 0xf6;
+use super::{Payload, PayloadWriter, Version, codes};
 
 /// Displays as Redis's text after `ERR `.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,24 +15,24 @@ pub enum LibrariesError {
     Malformed,
 }
 
-pub fn dump_libraries<'a>(sources: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
-    let mut body = Vec::new();
-    for source in sources {
-        body.push(LIBRARY);
-        write_string(source, &mut body);
-    }
-    seal_payload(body)
+pub fn dump_libraries<'a>(mut sources: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    let mut payload = PayloadWriter::new(Vec::new(), Version::FOR_LIBRARIES);
+    let written = sources.try_for_each(|source| {
+        payload.0.buffer.push(codes::LIBRARY);
+        payload.0.string(source)
+    });
+    written.and_then(|()| payload.finish()).expect("writing to memory cannot fail")
 }
 
 /// The sources, each of which is decompressed only when it is asked for.
 pub fn read_libraries(
     payload: &[u8],
-) -> Result<impl Iterator<Item = Result<Cow<'_, [u8]>, LibrariesError>>, LibrariesError> {
-    let mut body = open_payload(payload).ok_or(LibrariesError::Seal)?;
+) -> Result<impl Iterator<Item = Result<Vec<u8>, LibrariesError>>, LibrariesError> {
+    let mut input = Payload::open(payload).ok_or(LibrariesError::Seal)?.0.input;
     Ok(std::iter::from_fn(move || {
-        Some(match *body.split_off_first()? {
-            LIBRARY => read_string(&mut body).ok_or(LibrariesError::Malformed),
-            EARLY_FUNCTION => Err(LibrariesError::Obsolete),
+        Some(match input.byte().ok()? {
+            codes::LIBRARY => input.owned_string().map_err(|_| LibrariesError::Malformed),
+            codes::FUNCTION_EARLY => Err(LibrariesError::Obsolete),
             _ => Err(LibrariesError::OtherType),
         })
     }))

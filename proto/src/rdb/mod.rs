@@ -1,34 +1,52 @@
-//! Redis's RDB format, and the payloads of its `DUMP` commands.
+//! Redis's RDB format, and the payloads of its `DUMP` commands. Values pass through in pieces, so
+//! memory holds one element or one of Redis's packed nodes at a time.
 //!
 //! ```text
-//! payload   body | RDB version (2, little-endian) | CRC-64 of all that (8, little-endian)
+//! file      "REDIS" version (4 digits) | record ... | 0xff | CRC-64 of all that (8)
+//! record    an opcode and its operands,  or  type (1) | key | value
+//! payload   type (1) | value | version (2) | CRC-64 of all that (8)
+//!
+//! length    00xxxxxx  |  01xxxxxx (1)  |  0x80 (4)  |  0x81 (8)           big-endian
+//! string    length, bytes  |  0xc0, 0xc1 or 0xc2, an integer (1, 2 or 4)
+//!           |  0xc3, compressed length, length, LZF
 //! ```
+//!
+//! Other numbers are little-endian, except in a stream's ids.
 
+mod codes;
+mod error;
+mod input;
 mod libraries;
-mod strings;
+mod listpack;
+mod lzf;
+mod output;
+mod packed;
+mod payload;
+mod piece;
+mod reader;
+mod stream_reader;
+mod stream_writer;
+#[cfg(test)]
+mod tests;
+mod value_reader;
+mod value_writer;
+mod version;
+mod writer;
 
 use crc::{CRC_64_REDIS, Crc, Table};
 
+pub use self::error::Error;
 pub use self::libraries::{LibrariesError, dump_libraries, read_libraries};
-
-/// That of Redis 7.4, which every later one reads.
-const VERSION: u16 = 12;
-
-/// That of Redis 8.8.
-const VERSION_READ_MAX: u16 = 14;
+pub use self::packed::Text;
+pub use self::payload::{Payload, PayloadWriter};
+pub use self::piece::{Consumer, Group, History, Kind, Pending, Piece, StreamId};
+pub use self::reader::{Reader, Record};
+pub use self::stream_writer::StreamWriter;
+pub use self::value_reader::Value;
+pub use self::value_writer::{ElementWriter, FieldWriter, TextWriter, ValueWriter};
+pub use self::version::Version;
+pub use self::writer::Writer;
 
 static CHECKSUM: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_REDIS);
 
-fn seal_payload(mut body: Vec<u8>) -> Vec<u8> {
-    body.extend(VERSION.to_le_bytes());
-    body.extend(CHECKSUM.checksum(&body).to_le_bytes());
-    body
-}
-
-/// The body, if the version is known and the checksum is right.
-fn open_payload(payload: &[u8]) -> Option<&[u8]> {
-    let (checked, checksum) = payload.split_last_chunk()?;
-    let (body, version) = checked.split_last_chunk()?;
-    let is_known = u16::from_le_bytes(*version) <= VERSION_READ_MAX;
-    (is_known && CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum)).then_some(body)
-}
+type Checksum = crc::Digest<'static, u64, Table<16>>;

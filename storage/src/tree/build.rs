@@ -1,16 +1,19 @@
-//! Builds a key's own tree from items that come in order. Each node is written once, when it is
+//! Builds a tree from items that come in order. Each node is written once, when it is
 //! full, and no key changes until the end, so the items may come from the key that they replace.
 
-use super::Order;
 use super::node::{self, Buffer, Child, RootHeader, push_sized};
+use super::{Order, ROOT, Tree};
 use crate::entry::{Entry, Header, Kind};
 use crate::error::Result;
 use crate::hot::OnDisk;
 use crate::row::{Id, Value, u48};
+use crate::sorter::Sorter;
 use crate::txn::Txn;
 use crate::types::Part;
 
-pub(crate) struct Builder {
+pub(crate) struct Builder<'n> {
+    /// Empty for a key's own tree.
+    name: &'n [u8],
     /// Without an id the tree is packed.
     id: Option<Id>,
     last_number: u64,
@@ -26,10 +29,17 @@ struct OpenNode {
     separator: Buffer,
 }
 
-impl Builder {
-    /// The items of a tree with an `id` must be distinct and sorted.
+impl<'n> Tree<'n> {
+    /// For a sorted tree of the collection `id` that has no items yet.
+    pub fn builder(self, id: Id) -> Builder<'n> {
+        Builder { name: self.name(), ..Builder::new(Some(id)) }
+    }
+}
+
+impl Builder<'_> {
+    /// For a key's own tree. The items of one with an `id` must be distinct and sorted.
     pub fn new(id: Option<Id>) -> Self {
-        Self { id, last_number: 0, open: vec![OpenNode::default()] }
+        Self { name: &[], id, last_number: 0, open: vec![OpenNode::default()] }
     }
 
     /// Appends the concatenation of `item`.
@@ -62,7 +72,7 @@ impl Builder {
         let number = self.last_number;
         let directory = node::directory(&node.entries, height as u8, Order::Sorted);
         let value = Value::from_parts(&[&node.entries, &directory]);
-        txn.put(&Part::Node.row(id, &[], &u48(number)), value, OnDisk::No)?;
+        txn.put(&Part::Node.row(id, self.name, &u48(number)), value, OnDisk::No)?;
         let mut child = Buffer::new();
         Child { number, count: node.item_count, separator: &node.separator }.push_to(&mut child);
         match self.open.get(height + 1) {
@@ -85,19 +95,45 @@ impl Builder {
     }
 
     /// Makes the tree the value of `target`, without a deadline. An empty one deletes the key.
-    pub fn store(mut self, txn: &mut Txn<'_>, target: &mut Entry, kind: Kind) -> Result<()> {
+    pub fn store(self, txn: &mut Txn<'_>, target: &mut Entry, kind: Kind) -> Result<()> {
+        self.store_as(txn, target, Header::new(kind, None))
+    }
+
+    /// Like [`Builder::store`], with all of `header` but its id.
+    pub fn store_as(self, txn: &mut Txn<'_>, target: &mut Entry, header: Header) -> Result<()> {
+        let header = Header { id: self.id, ..header };
+        match self.root(txn)? {
+            Some(body) => target.replace(txn, header, &body),
+            None => target.delete(txn).map(drop),
+        }
+    }
+
+    /// Ends a tree that is not its key's own.
+    pub fn finish(self, txn: &mut Txn<'_>) -> Result<()> {
+        let id = self.id.expect("only a key's own tree is ever packed");
+        let row = Part::Node.row(id, self.name, &u48(ROOT));
+        self.root(txn)?.map_or(Ok(()), |root| txn.put(&row, root, OnDisk::No))
+    }
+
+    /// Makes the keys of `items` the whole of a tree that is not its key's own.
+    pub fn fill(mut self, txn: &mut Txn<'_>, items: Sorter) -> Result<()> {
+        let mut items = items.finish(txn)?;
+        while let Some((item, _)) = items.next_record()? {
+            self.push(txn, &[item])?;
+        }
+        self.finish(txn)
+    }
+
+    /// Writes the nodes that are still open below the root, and returns that unless it is empty.
+    fn root(mut self, txn: &mut Txn<'_>) -> Result<Option<Value>> {
         let mut height = 0;
         while let Some(id) = self.id.filter(|_| height + 1 < self.open.len()) {
             self.close(txn, id, height, OpenNode::default())?;
             height += 1;
         }
         let OpenNode { entries, item_count: len, .. } = &self.open[height];
-        if *len == 0 {
-            return target.delete(txn).map(drop);
-        }
         let root = RootHeader { height: height as u8, len: *len, last_number: self.last_number };
         let directory = node::directory(entries, root.height, Order::Sorted);
-        let body = Value::from_parts(&[&root.bytes(), entries, &directory]);
-        target.replace(txn, Header { id: self.id, ..Header::new(kind, None) }, &body)
+        Ok((*len > 0).then(|| Value::from_parts(&[&root.bytes(), entries, &directory])))
     }
 }

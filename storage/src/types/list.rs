@@ -36,6 +36,10 @@ impl List {
         Ok(Self { entry: entry.expect(Kind::List)? })
     }
 
+    pub(crate) fn into_entry(self) -> Entry {
+        self.entry
+    }
+
     pub fn len(&self) -> u64 {
         Tree::len_of_key(&self.entry)
     }

@@ -17,6 +17,7 @@ use std::ops::Range;
 
 pub use self::algebra::{Algebra, Combine, Operation};
 pub use self::bitmap::BitOperation;
+pub(crate) use self::hash::HashBuilder;
 pub use self::hash::{Hash, Picker, Span};
 pub use self::list::{Elements, List, ListWriter};
 pub use self::set::{Members, Set, SetBuilder};

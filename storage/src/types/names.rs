@@ -85,6 +85,23 @@ pub(super) fn scan_ranks(
     Ok((start..end, 0))
 }
 
+/// Spots a name that comes twice among sorted items.
+#[derive(Default)]
+pub(super) struct Repeats {
+    /// An item is never empty.
+    previous: Buffer,
+}
+
+impl Repeats {
+    #[inline]
+    pub fn is_repeat(&mut self, item: &[u8]) -> bool {
+        let is_repeat = is_same(&self.previous, item);
+        self.previous.clear();
+        self.previous.extend_from_slice(item);
+        is_repeat
+    }
+}
+
 /// Equality for a linear search. Names tend to differ at the end, which spares a call to `memcmp`.
 #[inline]
 pub(super) fn is_same(a: &[u8], b: &[u8]) -> bool {

@@ -273,11 +273,20 @@ impl SetBuilder {
     /// Replaces whatever `target` holds, and returns the number of members. `target` may be a key
     /// that the members were read from.
     pub fn store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<u64> {
-        let len = self.items.len();
+        self.try_store(txn, target)?.ok_or_else(|| Stop::inconsistent("a member repeats"))
+    }
+
+    /// Like [`SetBuilder::store`], but `None` if a member was added twice. The transaction must
+    /// then fail.
+    pub(crate) fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
+        let (len, mut repeats) = (self.items.len(), names::Repeats::default());
         let tag = packed_tag(txn.options(), len, self.are_integers, self.member_len_max);
         let mut tree = Builder::new(tag.is_none().then(|| txn.allocate_id()));
         let (mut items, mut packed) = (self.items.finish(txn)?, Vec::new());
         while let Some((item, arrival)) = items.next_record()? {
+            if repeats.is_repeat(item) {
+                return Ok(None);
+            }
             match tag {
                 Some(tag) => packed.push((tag, read_u64(arrival), names::name_of(item).to_vec())),
                 None => tree.push(txn, &[item])?,
@@ -289,6 +298,6 @@ impl SetBuilder {
             packed.sort_unstable();
         }
         packed.iter().try_for_each(|(tag, _, member)| tree.push(txn, &[&[*tag], member]))?;
-        tree.store(txn, target, Kind::Set).map(|()| len)
+        tree.store(txn, target, Kind::Set).map(|()| Some(len))
     }
 }

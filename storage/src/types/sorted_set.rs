@@ -316,6 +316,17 @@ impl SortedSetBuilder {
     /// Replaces whatever `target` holds, and returns the number of members. `target` may be a key
     /// that the members were read from.
     pub fn store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<u64> {
+        let len = self.build(txn, target, false)?;
+        len.ok_or_else(|| Stop::inconsistent("a member repeats"))
+    }
+
+    /// Like [`SortedSetBuilder::store`], but `None` if a member was added twice. The transaction
+    /// must then fail.
+    pub(crate) fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
+        self.build(txn, target, true)
+    }
+
+    fn build(self, txn: &mut Txn<'_>, target: &mut Entry, may_repeat: bool) -> Result<Option<u64>> {
         let (len, limit) = (self.items.len(), txn.options().packed_sorted_set);
         let is_large = len > limit.entries as u64 || self.member_len_max > limit.element_size;
         let id = is_large.then(|| txn.allocate_id());
@@ -323,19 +334,22 @@ impl SortedSetBuilder {
         let mut items = self.items.finish(txn)?;
         while let Some((item, _)) = items.next_record()? {
             index.push(txn, &[item])?;
-            if is_large {
+            if is_large || may_repeat {
                 let (score, member) = item.split_at(SCORE_LEN);
                 map.push(txn, &[&names::item(txn, member)], score)?;
             }
         }
         drop(items);
-        if let Some(id) = id {
-            // Rows that are written in order cost the cold tier the least.
-            let mut rows = map.finish(txn)?;
-            while let Some((name, score)) = rows.next_record()? {
+        // Rows that are written in order cost the cold tier the least.
+        let (mut rows, mut repeats) = (map.finish(txn)?, names::Repeats::default());
+        while let Some((name, score)) = rows.next_record()? {
+            if repeats.is_repeat(name) {
+                return Ok(None);
+            }
+            if let Some(id) = id {
                 txn.put(&Part::Map.row(id, name, &[]), score.into(), OnDisk::No)?;
             }
         }
-        index.store(txn, target, Kind::SortedSet).map(|()| len)
+        index.store(txn, target, Kind::SortedSet).map(|()| Some(len))
     }
 }

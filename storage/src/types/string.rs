@@ -14,7 +14,7 @@ use std::ops::{ControlFlow, Range};
 
 use super::Part;
 use crate::entry::{Entry, Header, Kind};
-use crate::error::Result;
+use crate::error::{Result, Stop};
 use crate::row::{Millis, RowKey, U48_LEN, Value, read_u48, u48};
 use crate::txn::Txn;
 
@@ -113,6 +113,25 @@ impl Text {
         self.read_stored(txn, range.clone(), &mut visit_at)?;
         visit_at(range.end, &[]);
         Ok(())
+    }
+
+    /// Passes the whole string to `visit` in pieces, until that fails.
+    pub(crate) fn each_piece<E: From<Stop>>(
+        &self,
+        txn: &mut Txn<'_>,
+        mut visit: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        const STRETCH_LEN: u64 = 16 << 20;
+        txn.expect_work(self.len() / BYTES_PER_WORK)?;
+        (0..self.len()).step_by(STRETCH_LEN as usize).try_for_each(|start| {
+            let mut outcome = Ok(());
+            self.read(txn, start..self.len().min(start + STRETCH_LEN), |piece| {
+                if outcome.is_ok() {
+                    outcome = visit(piece);
+                }
+            })?;
+            outcome
+        })
     }
 
     /// Passes what is stored of `range` to `visit`, each piece with its offset. The rest is zeros.

@@ -52,6 +52,19 @@ impl Hash {
         Ok(())
     }
 
+    /// The first deadline of a field that has not expired.
+    pub(crate) fn earliest_deadline(&self, txn: &mut Txn<'_>) -> Result<Option<Millis>> {
+        let (entry, now) = (&self.entry, txn.now());
+        if entry.element_deadline().is_none() {
+            return Ok(None);
+        }
+        if entry.is_sub_keyed() {
+            return Ok(DEADLINES.at(txn, entry, entry.expired_elements)?.item().map(read_u48));
+        }
+        let deadlines = Tree::packed_items(entry.body()).filter_map(packed_deadline);
+        Ok(deadlines.filter(|deadline| !has_passed(Some(*deadline), now)).min())
+    }
+
     pub(crate) fn count_expired(txn: &mut Txn<'_>, entry: &Entry) -> Result<u64> {
         let now = txn.now();
         if entry.is_sub_keyed() {

@@ -14,6 +14,7 @@
 //! A field is absent from the moment that its deadline has passed, though it may stay stored for a
 //! while: see [`expiry`].
 
+mod build;
 mod expiry;
 #[cfg(test)]
 mod tests;
@@ -21,6 +22,7 @@ mod walk;
 
 use smallvec::SmallVec;
 
+pub(crate) use self::build::HashBuilder;
 pub(super) use self::expiry::DEADLINES;
 pub use self::walk::{Picker, Span};
 use super::names;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Hash, INDEX, deadline_of, has_passed, split_packed, stamp_len};
 use crate::error::{Result, Stop};
-use crate::row::RowKey;
+use crate::row::{Millis, RowKey};
 use crate::tree::Direction;
 use crate::txn::{PREFETCH_MAX, Txn};
 use crate::types::{Part, names};
@@ -49,25 +49,38 @@ impl Hash {
         span: Span,
         mut visit: impl FnMut(&[u8], &[u8]),
     ) -> Result<()> {
+        self.each_with_deadline(txn, span, |field, value, _| {
+            visit(field, value);
+            Ok(())
+        })
+    }
+
+    /// Visits each field with its value and its deadline.
+    #[inline]
+    pub(crate) fn each_with_deadline<E: From<Stop>>(
+        &self,
+        txn: &mut Txn<'_>,
+        span: Span,
+        mut visit: impl FnMut(&[u8], &[u8], Option<Millis>) -> Result<(), E>,
+    ) -> Result<(), E> {
         let now = txn.now();
-        self.each_stored(txn, span.0, |field, content| {
-            if !has_passed(deadline_of(content), now) {
-                visit(field, &content[stamp_len(content)..]);
-            }
+        self.each_stored(txn, span.0, |field, content| match deadline_of(content) {
+            deadline if has_passed(deadline, now) => Ok(()),
+            deadline => visit(field, &content[stamp_len(content)..], deadline),
         })
     }
 
     /// Visits each field with its content, whether or not it has expired.
-    fn each_stored(
+    fn each_stored<E: From<Stop>>(
         &self,
         txn: &mut Txn<'_>,
         ranks: Range<u64>,
-        mut visit: impl FnMut(&[u8], &[u8]),
-    ) -> Result<()> {
+        mut visit: impl FnMut(&[u8], &[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut items = INDEX.cursor(ranks.clone(), Direction::Forward);
         if !self.entry.is_sub_keyed() {
             while let Some((field, content)) = items.next(txn, &self.entry)?.map(split_packed) {
-                visit(field, content);
+                visit(field, content)?;
             }
             return Ok(());
         }
@@ -87,7 +100,7 @@ impl Hash {
                 let content =
                     txn.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;
                 txn.spend(content.len() as u64 / 1024)?;
-                visit(names::name_of(&row[prefix.len()..]), &content);
+                visit(names::name_of(&row[prefix.len()..]), &content)?;
             }
         }
     }
@@ -134,6 +147,7 @@ impl Picker<'_> {
         self.hash.each_stored(txn, start..end, |_, content| {
             live += u64::from(!has_passed(deadline_of(content), now));
             stored_rank += u64::from(live <= rank);
+            Ok::<_, Stop>(())
         })?;
         Ok(stored_rank)
     }

@@ -23,7 +23,7 @@ pub struct Group {
 pub struct ConsumerNumber(pub(super) u64);
 
 impl ConsumerNumber {
-    /// Holds pending entries whose consumer is not known yet, as in an RDB file. Its name is empty.
+    /// Holds the pending entries that Redis's `XNACK` had released. Its name is empty.
     pub const NOBODY: Self = Self(0);
 }
 

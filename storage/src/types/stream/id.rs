@@ -37,11 +37,11 @@ impl StreamId {
         Self { ms, seq }
     }
 
-    fn number(self) -> u128 {
+    pub(super) fn number(self) -> u128 {
         u128::from(self.ms) << 64 | u128::from(self.seq)
     }
 
-    fn of_number(number: u128) -> Self {
+    pub(super) fn of_number(number: u128) -> Self {
         Self::new((number >> 64) as u64, number as u64)
     }
 }

@@ -17,17 +17,14 @@
 //!             'c' | group number | name     number | time last seen | time last active
 //!             'n' | consumer number         0 (1) | name
 //! ```
-//!
-//! To copy a stream elsewhere, walk [`Stream::each_entry`], [`Stream::each_group`],
-//! [`Stream::each_consumer`] and [`Group::pending`]. To rebuild it, use [`Stream::append`],
-//! [`Stream::set_history`], [`Stream::create_group`], [`Stream::create_consumer`] and
-//! [`Stream::set_pending`].
 
 mod block;
 mod group;
 mod id;
 mod index;
+mod load;
 mod pending;
+mod save;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -69,7 +66,7 @@ impl<B: AsRef<[u8]>> StreamEntry<B> {
     }
 
     /// Each field's name, then its value.
-    pub fn texts(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn texts(&self) -> impl Iterator<Item = &[u8]> + Clone {
         let (item, mut offset) = (self.0.as_ref(), ID_LEN);
         std::iter::from_fn(move || {
             let text = (offset < item.len()).then(|| sized_at(item, offset))?;
@@ -132,11 +129,7 @@ impl Stream {
         txn.spend(fields.len() as u64 / 16)?;
         self.create(txn)?;
         self.add_to_block(txn, id, &Shape::of(fields.clone()))?;
-        let mut texts = Buffer::new();
-        for (name, value) in fields {
-            push_sized(&mut texts, &[name]);
-            push_sized(&mut texts, &[value]);
-        }
+        let texts = encode_fields(fields);
         let end = ENTRIES.at(txn, &self.entry, self.summary.len)?;
         ENTRIES.insert(txn, &mut self.entry, end, &[&id.bytes(), &texts])?;
         let summary = &mut self.summary;
@@ -249,6 +242,17 @@ impl Stream {
             None => Ok(()),
         }
     }
+}
+
+/// What follows the id in an entry's item.
+#[inline]
+fn encode_fields<'f>(fields: impl Iterator<Item = (&'f [u8], &'f [u8])>) -> Buffer {
+    let mut texts = Buffer::new();
+    for (name, value) in fields {
+        push_sized(&mut texts, &[name]);
+        push_sized(&mut texts, &[value]);
+    }
+    texts
 }
 
 /// In a tree whose items start with an id: the spot of the item with `id`, or where it would go.

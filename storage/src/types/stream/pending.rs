@@ -38,12 +38,12 @@ impl Pending {
         Self { id: StreamId::new(ms, seq), owner: ConsumerNumber(owner), delivered_at, deliveries }
     }
 
-    fn item(self) -> Words<5> {
+    pub(super) fn item(self) -> Words<5> {
         Words::of([self.id.ms, self.id.seq, self.owner.0, self.delivered_at, self.deliveries])
     }
 }
 
-fn owned_item(owner: ConsumerNumber, id: StreamId) -> Words<3> {
+pub(super) fn owned_item(owner: ConsumerNumber, id: StreamId) -> Words<3> {
     Words::of([owner.0, id.ms, id.seq])
 }
 
@@ -192,6 +192,22 @@ impl Stream {
             name.tree().find(txn, &self.entry, &owner.to_be_bytes()).map(|spot| spot.rank)
         };
         Ok(rank(owner.0)?..rank(owner.0 + 1)?)
+    }
+
+    /// Visits the ids that are pending for `owner`, in order.
+    pub(super) fn each_owned<E: From<Stop>>(
+        &self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        owner: ConsumerNumber,
+        mut visit: impl FnMut(StreamId) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (name, ranks) = (Index::Owned.of(group.number), self.owned_ranks(txn, group, owner)?);
+        let mut cursor = name.tree().cursor(ranks, Direction::Forward);
+        while let Some(item) = cursor.next(txn, &self.entry)? {
+            visit(read_owned(item).1)?;
+        }
+        Ok(())
     }
 
     fn disown(&mut self, txn: &mut Txn<'_>, group: &Group, pending: Pending) -> Result<()> {

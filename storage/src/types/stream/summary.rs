@@ -48,6 +48,14 @@ impl StreamSummary {
         Progress { last_id: id, entries_read: counted.or_else(|| self.added_up_to(id)) }
     }
 
+    /// The entries read that Redis assumes of a group whose RDB is too old to say.
+    pub(super) fn estimate_read(&self, last_id: StreamId) -> Option<u64> {
+        if self.entries_added == 0 || (self.len == 0 && last_id <= self.last_id) {
+            return Some(self.entries_added);
+        }
+        self.added_up_to(last_id)
+    }
+
     fn has_gap_from(&self, id: StreamId) -> bool {
         self.max_deleted_id != StreamId::ZERO && id <= self.max_deleted_id
     }

@@ -1,0 +1,204 @@
+//! Reading lengths and strings. A buffer grows only by bytes that have arrived.
+
+use std::io::{self, BufRead};
+
+use super::error::Problem;
+use super::lzf::Inflater;
+use super::{CHECKSUM, Checksum};
+
+/// The longest piece in which a string is passed on.
+pub(super) const PIECE_LEN_MAX: usize = 64 << 10;
+
+/// The longest string that is read whole. Redis keeps its packed nodes below this.
+const WHOLE_LEN_MAX: u64 = 1 << 30;
+
+pub(super) struct Input<R> {
+    source: R,
+    /// How much of the source's buffer has been read, and its length. It is consumed in one go,
+    /// since the checksum is much faster over long stretches.
+    used: usize,
+    buffered: usize,
+    consumed: u64,
+    checksum: Option<Checksum>,
+}
+
+/// A string whose bytes are yet to be read.
+enum Unread {
+    Plain { len: u64 },
+    Integer(i32),
+    Compressed { compressed_len: u64, len: u64 },
+}
+
+impl<R: BufRead> Input<R> {
+    pub fn new(source: R) -> Self {
+        Self { source, used: 0, buffered: 0, consumed: 0, checksum: None }
+    }
+
+    pub fn with_checksum(source: R) -> Self {
+        Self { checksum: Some(CHECKSUM.digest()), ..Self::new(source) }
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.consumed + self.used as u64
+    }
+
+    /// Takes what has been read out of the source.
+    pub fn consume(&mut self) -> Result<(), Problem> {
+        if let Some(checksum) = self.checksum.as_mut().filter(|_| self.used > 0) {
+            checksum.update(&self.source.fill_buf()?[..self.used]);
+        }
+        self.source.consume(self.used);
+        (self.consumed, self.used, self.buffered) = (self.offset(), 0, 0);
+        Ok(())
+    }
+
+    /// The checksum of all that has been read.
+    pub fn end_checksum(&mut self) -> Result<u64, Problem> {
+        self.consume()?;
+        Ok(self.checksum.take().map_or(0, Checksum::finalize))
+    }
+
+    #[cold]
+    fn refill(&mut self) -> Result<(), Problem> {
+        self.consume()?;
+        self.buffered = loop {
+            match self.source.fill_buf() {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                buffer => break buffer?.len(),
+            }
+        };
+        if self.buffered == 0 { Err(Problem::CutOff) } else { Ok(()) }
+    }
+
+    /// At least one byte, and at most `most`.
+    #[inline]
+    pub fn some(&mut self, most: u64) -> Result<&[u8], Problem> {
+        if self.used == self.buffered {
+            self.refill()?;
+        }
+        let start = self.used;
+        self.used += most.min((self.buffered - start) as u64) as usize;
+        Ok(&self.source.fill_buf()?[start..self.used])
+    }
+
+    #[inline]
+    pub fn byte(&mut self) -> Result<u8, Problem> {
+        Ok(self.some(1)?[0])
+    }
+
+    #[inline]
+    pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
+        let (mut bytes, mut filled) = ([0; N], 0);
+        while filled < N {
+            let piece = self.some((N - filled) as u64)?;
+            bytes[filled..][..piece.len()].copy_from_slice(piece);
+            filled += piece.len();
+        }
+        Ok(bytes)
+    }
+
+    /// Appends the next `len` bytes.
+    #[inline]
+    pub fn append(&mut self, mut len: u64, bytes: &mut Vec<u8>) -> Result<(), Problem> {
+        while len > 0 {
+            let piece = self.some(len)?;
+            bytes.extend_from_slice(piece);
+            len -= piece.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// Unix milliseconds, or `None` for the -1 that stands for no time.
+    pub fn time(&mut self) -> Result<Option<u64>, Problem> {
+        let time = i64::from_le_bytes(self.array()?);
+        Ok((time != -1).then_some(time.max(0) as u64))
+    }
+
+    #[inline]
+    pub fn length(&mut self) -> Result<u64, Problem> {
+        let marker = self.byte()?;
+        self.length_after(marker)
+    }
+
+    pub fn skip_lengths(&mut self, count: usize) -> Result<(), Problem> {
+        (0..count).try_for_each(|_| self.length().map(drop))
+    }
+
+    #[inline]
+    fn length_after(&mut self, marker: u8) -> Result<u64, Problem> {
+        Ok(match marker {
+            ..0x40 => marker.into(),
+            0x40..0x80 => u16::from_be_bytes([marker & 0x3f, self.byte()?]).into(),
+            0x80 => u32::from_be_bytes(self.array()?).into(),
+            0x81 => u64::from_be_bytes(self.array()?),
+            _ => return Err(Problem::Damaged("a length is malformed")),
+        })
+    }
+
+    #[inline]
+    fn unread(&mut self) -> Result<Unread, Problem> {
+        Ok(match self.byte()? {
+            0xc0 => Unread::Integer(i8::from_le_bytes(self.array()?).into()),
+            0xc1 => Unread::Integer(i16::from_le_bytes(self.array()?).into()),
+            0xc2 => Unread::Integer(i32::from_le_bytes(self.array()?)),
+            0xc3 => Unread::Compressed { compressed_len: self.length()?, len: self.length()? },
+            marker => Unread::Plain { len: self.length_after(marker)? },
+        })
+    }
+
+    /// Reads a whole string into `buffer`.
+    #[inline]
+    pub fn string<'b>(&mut self, buffer: &'b mut Vec<u8>) -> Result<&'b [u8], Problem> {
+        buffer.clear();
+        match self.unread()? {
+            Unread::Plain { len } | Unread::Compressed { len, .. } if len > WHOLE_LEN_MAX => {
+                return Err(Problem::Damaged("a name or an element is over 1 GB long"));
+            }
+            Unread::Plain { len } => self.append(len, buffer)?,
+            Unread::Integer(number) => buffer.extend(itoa::Buffer::new().format(number).bytes()),
+            Unread::Compressed { compressed_len, len } => {
+                Inflater::new(compressed_len, len).fill(self, buffer, usize::MAX)?;
+            }
+        }
+        Ok(buffer)
+    }
+
+    pub fn owned_string(&mut self) -> Result<Vec<u8>, Problem> {
+        let mut bytes = Vec::new();
+        self.string(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Passes a string of any length to `visit` in pieces, each with whether it is the last.
+    pub fn pieces<E: From<Problem>>(
+        &mut self,
+        buffer: &mut Vec<u8>,
+        mut visit: impl FnMut(&[u8], bool) -> Result<(), E>,
+    ) -> Result<(), E> {
+        buffer.clear();
+        match self.unread()? {
+            Unread::Integer(number) => visit(itoa::Buffer::new().format(number).as_bytes(), true),
+            Unread::Plain { mut len } => loop {
+                self.append(len.min(PIECE_LEN_MAX as u64), buffer)?;
+                len -= buffer.len() as u64;
+                visit(buffer, len == 0)?;
+                if len == 0 {
+                    return Ok(());
+                }
+                buffer.clear();
+            },
+            Unread::Compressed { compressed_len, len } => {
+                let mut inflater = Inflater::new(compressed_len, len);
+                loop {
+                    let start = buffer.len();
+                    let is_last = inflater.fill(self, buffer, start + PIECE_LEN_MAX)?;
+                    visit(&buffer[start..], is_last)?;
+                    if is_last {
+                        return Ok(());
+                    }
+                    buffer.drain(..buffer.len() - Inflater::WINDOW_LEN);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The payloads of `DUMP` and `FUNCTION DUMP`.
+
+use std::io::{self, Write};
+
+use super::error::Error;
+use super::input::Input;
+use super::output::Output;
+use super::value_reader::Source;
+use super::version::Dialect;
+use super::{CHECKSUM, Value, ValueWriter, Version};
+
+pub struct Payload<'p>(pub(super) Source<&'p [u8]>);
+
+impl<'p> Payload<'p> {
+    /// `None` unless the version is known and the checksum is right.
+    pub fn open(payload: &'p [u8]) -> Option<Self> {
+        let (checked, checksum) = payload.split_last_chunk()?;
+        let (body, version) = checked.split_last_chunk()?;
+        let dialect = Dialect::of(u16::from_le_bytes(*version))?;
+        (CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum))
+            .then(|| Self(Source::new(Input::new(body), dialect)))
+    }
+
+    /// As in Redis, whatever follows the value is ignored.
+    pub fn value(&mut self) -> Result<Value<'_, &'p [u8]>, Error> {
+        let source = &mut self.0;
+        let outcome = source.input.byte().and_then(|code| source.expect_value(code));
+        outcome.map_err(|problem| source.locate(problem))?;
+        Ok(source.value().expect("a value has just been announced"))
+    }
+}
+
+pub struct PayloadWriter<W>(pub(super) Output<W>);
+
+impl<W: Write> PayloadWriter<W> {
+    pub fn new(sink: W, version: Version) -> Self {
+        Self(Output::new(sink, version))
+    }
+
+    pub fn value(&mut self) -> ValueWriter<'_, W> {
+        ValueWriter { out: &mut self.0, name: None, deadline: None }
+    }
+
+    pub fn finish(mut self) -> io::Result<W> {
+        self.0.buffer.extend((self.0.version as u16).to_le_bytes());
+        self.0.finish()
+    }
+}

@@ -1,0 +1,90 @@
+//! The pieces of a value, whatever its encoding.
+
+use super::Text;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    String,
+    List,
+    Set,
+    SortedSet,
+    Hash,
+    Stream,
+}
+
+/// Milliseconds in the upper half, and a sequence number in the lower.
+pub type StreamId = u128;
+
+/// A reader checks each piece, and the order of a stream's entries. Whether names repeat, and
+/// whether each pending entry has one owner, takes a sort to find out, and is left to its caller.
+#[derive(Clone, Copy, Debug)]
+pub enum Piece<'a> {
+    /// A stretch of a string. One of up to 64 KB comes whole.
+    Text {
+        bytes: &'a [u8],
+        is_last: bool,
+    },
+    /// Of a list or a set.
+    Element(&'a [u8]),
+    Scored {
+        member: &'a [u8],
+        score: f64,
+    },
+    Field {
+        name: &'a [u8],
+        value: &'a [u8],
+        deadline: Option<u64>,
+    },
+
+    // A stream is: Entry ..., History, { Group, Pending ..., { Consumer, Owned ... } ...,
+    // Released ... } ..., and then perhaps Producers.
+    Entry {
+        id: StreamId,
+        fields: &'a [[Text<'a>; 2]],
+    },
+    History(History),
+    /// `is_estimated` if the encoding is too old to hold the entries read.
+    Group {
+        group: Group<'a>,
+        is_estimated: bool,
+    },
+    Pending(Pending),
+    Consumer(Consumer<'a>),
+    /// A pending entry that belongs to the latest consumer.
+    Owned(StreamId),
+    /// A pending entry that belongs to nobody.
+    Released(StreamId),
+    /// How many producers had ids recorded by `XADD IDMP`. The ids are not passed on.
+    Producers(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct History {
+    pub len: u64,
+    /// Zero if the stream is empty.
+    pub first_id: StreamId,
+    pub last_id: StreamId,
+    pub max_deleted_id: StreamId,
+    pub entries_added: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Group<'a> {
+    pub name: &'a [u8],
+    pub last_id: StreamId,
+    pub entries_read: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pending {
+    pub id: StreamId,
+    pub delivered_at: u64,
+    pub deliveries: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Consumer<'a> {
+    pub name: &'a [u8],
+    pub seen_at: u64,
+    pub active_at: Option<u64>,
+}

@@ -1,0 +1,138 @@
+//! Writing a stream, in the order that `stream_reader` draws.
+
+use std::io::{self, Write};
+
+use super::listpack::Listpack;
+use super::output::Output;
+use super::stream_reader::{HAS_SAME_NAMES, halves};
+use super::{Consumer, Group, History, Pending, StreamId, codes};
+
+/// Redis's `stream-idmp-duration` and `stream-idmp-maxsize`, no producers, and two counts of zero.
+const NO_PRODUCERS: [u64; 5] = [100, 100, 0, 0, 0];
+
+pub struct StreamWriter<'w, W> {
+    out: &'w mut Output<W>,
+    code: u8,
+    node: Node,
+}
+
+#[derive(Default)]
+struct Node {
+    /// The id and the field names of the first entry.
+    base: StreamId,
+    names: Vec<Vec<u8>>,
+    len: i64,
+    entries: Listpack,
+}
+
+impl<'w, W: Write> StreamWriter<'w, W> {
+    pub(super) fn new(out: &'w mut Output<W>, code: u8) -> Self {
+        Self { out, code, node: Node::default() }
+    }
+
+    /// Adds an entry to the current node. `texts` are each field's name, then its value.
+    pub fn entry<'t>(&mut self, id: StreamId, texts: impl Iterator<Item = &'t [u8]> + Clone) {
+        let (node, names) = (&mut self.node, texts.clone().step_by(2));
+        if node.len == 0 {
+            (node.base, node.names) = (id, names.clone().map(<[u8]>::to_vec).collect());
+        }
+        let (entries, count) = (&mut node.entries, names.clone().count() as i64);
+        let has_same_names = names.eq(&node.names);
+        entries.push_integer(if has_same_names { HAS_SAME_NAMES } else { 0 });
+        for (half, base) in halves(id).into_iter().zip(halves(node.base)) {
+            entries.push_integer(half.wrapping_sub(base) as i64);
+        }
+        if has_same_names {
+            texts.skip(1).step_by(2).for_each(|value| entries.push_text(value));
+            entries.push_integer(count + 3);
+        } else {
+            entries.push_integer(count);
+            texts.for_each(|text| entries.push_text(text));
+            entries.push_integer(2 * count + 4);
+        }
+        node.len += 1;
+    }
+
+    /// The node must have an entry.
+    pub fn end_node(&mut self) -> io::Result<()> {
+        let (node, mut head) = (std::mem::take(&mut self.node), Listpack::default());
+        assert!(node.len > 0);
+        [node.len, 0, node.names.len() as i64].into_iter().for_each(|it| head.push_integer(it));
+        node.names.iter().for_each(|name| head.push_text(name));
+        head.push_integer(0);
+        self.out.string(&node.base.to_be_bytes())?;
+        let written = head.joined(&node.entries, |parts| {
+            self.out.length(parts.iter().map(|part| part.len() as u64).sum());
+            parts.iter().try_for_each(|part| self.out.bytes(part))
+        });
+        written.unwrap_or_else(|| Err(io::Error::other("a stream's node is over 4 GB long")))
+    }
+
+    /// Follows the last node.
+    pub fn history(&mut self, history: History, groups: u64) {
+        self.out.length(history.len);
+        self.id(history.last_id);
+        if self.code >= codes::STREAM_2 {
+            self.id(history.first_id);
+            self.id(history.max_deleted_id);
+            self.out.length(history.entries_added);
+        }
+        self.out.length(groups);
+    }
+
+    pub fn group(&mut self, group: Group<'_>, pending: u64) -> io::Result<()> {
+        self.out.string(group.name)?;
+        self.id(group.last_id);
+        if self.code >= codes::STREAM_2 {
+            self.out.length(group.entries_read.unwrap_or(u64::MAX));
+        }
+        self.out.length(pending);
+        Ok(())
+    }
+
+    pub fn pending(&mut self, pending: Pending) -> io::Result<()> {
+        self.listed(pending.id)?;
+        self.out.time(Some(pending.delivered_at));
+        self.out.length(pending.deliveries);
+        Ok(())
+    }
+
+    /// Follows a group's last pending entry.
+    pub fn consumers(&mut self, count: u64) {
+        self.out.length(count);
+    }
+
+    pub fn consumer(&mut self, consumer: Consumer<'_>, owned: u64) -> io::Result<()> {
+        self.out.string(consumer.name)?;
+        self.out.time(Some(consumer.seen_at));
+        if self.code >= codes::STREAM_3 {
+            self.out.time(consumer.active_at);
+        }
+        self.out.length(owned);
+        Ok(())
+    }
+
+    /// Follows a group's last consumer, with the number of pending entries that have none.
+    pub fn released(&mut self, count: u64) {
+        assert!(count == 0 || self.code >= codes::STREAM_5);
+        if self.code >= codes::STREAM_5 {
+            self.out.length(count);
+        }
+    }
+
+    /// One of the ids that [`Self::consumer`] or [`Self::released`] has announced.
+    pub fn listed(&mut self, id: StreamId) -> io::Result<()> {
+        self.out.bytes(&id.to_be_bytes())
+    }
+
+    /// Follows the last group.
+    pub fn finish(self) {
+        if self.code >= codes::STREAM_4 {
+            NO_PRODUCERS.into_iter().for_each(|number| self.out.length(number));
+        }
+    }
+
+    fn id(&mut self, id: StreamId) {
+        halves(id).into_iter().for_each(|half| self.out.length(half));
+    }
+}

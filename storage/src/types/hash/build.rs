@@ -1,0 +1,107 @@
+//! Building a whole hash from fields that come in any order.
+
+use super::{DEADLINES, deadline_of, split_packed, stamp};
+use crate::entry::{Entry, Header, Kind};
+use crate::error::Result;
+use crate::hot::OnDisk;
+use crate::row::{Millis, U48_MAX, u48};
+use crate::sorter::Sorter;
+use crate::tree::{Buffer, Builder, push_sized, sized_at};
+use crate::txn::Txn;
+use crate::types::{Part, names};
+
+#[derive(Default)]
+pub(crate) struct HashBuilder {
+    /// Items as in a leaf, for as long as the hash can be packed.
+    packed: Buffer,
+    len: usize,
+    /// From then on: keys are index items, and values are contents.
+    fields: Option<Sorter>,
+    earliest: Option<Millis>,
+}
+
+fn items(leaf: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut offset = 0;
+    std::iter::from_fn(move || {
+        let item = (offset < leaf.len()).then(|| sized_at(leaf, offset))?;
+        offset = item.end;
+        Some(&leaf[item])
+    })
+}
+
+impl HashBuilder {
+    #[inline]
+    pub fn add(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        value: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<()> {
+        // Valkey allows deadlines beyond the year 10889.
+        let (deadline, limit) = (deadline.map(|at| at.min(U48_MAX)), txn.options().packed_hash);
+        self.earliest = self.earliest.into_iter().chain(deadline).min();
+        self.len += 1;
+        let fields = match &mut self.fields {
+            Some(fields) => fields,
+            None if self.len <= limit.entries
+                && field.len().max(value.len()) <= limit.element_size =>
+            {
+                let mut name = Buffer::new();
+                push_sized(&mut name, &[field]);
+                push_sized(&mut self.packed, &[&name, &stamp(deadline), value]);
+                return txn.spend(self.len as u64 % 2);
+            }
+            none => {
+                let fields = none.insert(Sorter::new(txn));
+                for (field, content) in items(&std::mem::take(&mut self.packed)).map(split_packed) {
+                    fields.push(txn, &[&names::item(txn, field)], content)?;
+                }
+                fields
+            }
+        };
+        let mut content = Buffer::from_slice(&stamp(deadline));
+        content.extend_from_slice(value);
+        fields.push(txn, &[&names::item(txn, field)], &content)
+    }
+
+    /// Replaces whatever `target` holds, and returns the number of fields. `None` if one was added
+    /// twice, and the transaction must then fail.
+    pub fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
+        let tree = match self.fields {
+            Some(fields) => build_sub_keyed(txn, fields)?,
+            None => build_packed(txn, &self.packed)?,
+        };
+        let Some(tree) = tree else { return Ok(None) };
+        let header = Header { element_deadline: self.earliest, ..Header::new(Kind::Hash, None) };
+        tree.store_as(txn, target, header).map(|()| Some(self.len as u64))
+    }
+}
+
+fn build_packed(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Option<Builder<'static>>> {
+    let mut fields: Vec<_> = items(leaf).map(|item| split_packed(item).0).collect();
+    fields.sort_unstable();
+    if fields.windows(2).any(|pair| pair[0] == pair[1]) {
+        return Ok(None);
+    }
+    let mut tree = Builder::new(None);
+    items(leaf).try_for_each(|item| tree.push(txn, &[item])).map(|()| Some(tree))
+}
+
+fn build_sub_keyed(txn: &mut Txn<'_>, fields: Sorter) -> Result<Option<Builder<'static>>> {
+    let id = txn.allocate_id();
+    let (mut index, mut deadlines) = (Builder::new(Some(id)), Sorter::new(txn));
+    let (mut fields, mut repeats) = (fields.finish(txn)?, names::Repeats::default());
+    while let Some((item, content)) = fields.next_record()? {
+        if repeats.is_repeat(item) {
+            return Ok(None);
+        }
+        index.push(txn, &[item])?;
+        txn.put(&Part::Map.row(id, item, &[]), content.into(), OnDisk::No)?;
+        if let Some(deadline) = deadline_of(content) {
+            deadlines.push(txn, &[&u48(deadline), item], &[])?;
+        }
+    }
+    drop(fields);
+    DEADLINES.builder(id).fill(txn, deadlines).map(|()| Some(index))
+}

@@ -1,0 +1,97 @@
+//! Writing a whole stream to an RDB. Each block becomes one of Redis's nodes.
+
+use std::io::Write;
+
+use thermocline_proto::rdb::{self, StreamWriter, ValueWriter, Version};
+
+use super::{ConsumerNumber, Group, Stream, StreamId};
+use crate::error::{Result, Stop};
+use crate::transfer::Transfer;
+use crate::tree::Direction;
+use crate::txn::Txn;
+
+impl Stream {
+    /// The oldest version from which Redis would load all that the stream knows.
+    pub(crate) fn rdb_version(&self, txn: &mut Txn<'_>) -> Result<Version> {
+        let (summary, mut version) = (self.summary, Version::OLDEST);
+        let mut require = |is_needed: bool, needed: Version| {
+            version = if is_needed { version.max(needed) } else { version };
+        };
+        require(summary.entries_added != summary.len, Version::Redis7);
+        require(summary.max_deleted_id != StreamId::ZERO, Version::Redis7);
+        self.each_group(txn, |txn, _, group| {
+            let estimate = summary.estimate_read(group.progress.last_id);
+            require(group.progress.entries_read != estimate, Version::Redis7);
+            let released = self.pending_count(txn, &group, Some(ConsumerNumber::NOBODY))?;
+            require(released > 0, Version::Redis88);
+            self.each_consumer(txn, &group, |_, _, consumer| {
+                require(consumer.active_at != Some(consumer.seen_at), Version::Redis72);
+                Ok::<_, Stop>(())
+            })
+        })?;
+        Ok(version)
+    }
+
+    pub(crate) fn write_rdb(
+        &self,
+        txn: &mut Txn<'_>,
+        out: ValueWriter<'_, impl Write>,
+    ) -> Transfer {
+        txn.expect_work(self.summary.len / 4)?;
+        let count = self.block_count(txn)?;
+        let blocks = u64::from(count > 0 && self.block_ranks(txn, 0)?.is_empty())..count;
+        let mut out = out.stream(blocks.end - blocks.start, self.rdb_version(txn)?)?;
+        let mut start = 0;
+        for block in blocks {
+            let ranks = start..self.block_start(txn, block + 1)?;
+            if ranks.is_empty() {
+                return Err(Stop::inconsistent("a stream has an empty block").into());
+            }
+            start = ranks.end;
+            self.each_entry(txn, ranks, Direction::Forward, |entry| {
+                out.entry(entry.id().number(), entry.texts());
+                Ok::<_, Stop>(())
+            })?;
+            out.end_node()?;
+        }
+        let history = rdb::History {
+            len: self.summary.len,
+            first_id: self.summary.first_id.number(),
+            last_id: self.summary.last_id.number(),
+            max_deleted_id: self.summary.max_deleted_id.number(),
+            entries_added: self.summary.entries_added,
+        };
+        out.history(history, self.group_count(txn)?);
+        self.each_group(txn, |txn, name, group| self.write_group(txn, name, &group, &mut out))?;
+        out.finish();
+        Ok(())
+    }
+
+    fn write_group(
+        &self,
+        txn: &mut Txn<'_>,
+        name: &[u8],
+        group: &Group,
+        out: &mut StreamWriter<'_, impl Write>,
+    ) -> Transfer {
+        let (progress, count) = (group.progress, self.pending_count(txn, group, None)?);
+        let (last_id, entries_read) = (progress.last_id.number(), progress.entries_read);
+        out.group(rdb::Group { name, last_id, entries_read }, count)?;
+        let mut walk = group.pending(None, StreamId::ZERO..=StreamId::MAX, count);
+        while let Some(super::Pending { id, delivered_at, deliveries, .. }) =
+            walk.next(txn, self)?
+        {
+            out.pending(rdb::Pending { id: id.number(), delivered_at, deliveries })?;
+        }
+        out.consumers(self.consumer_count(txn, group)?);
+        self.each_consumer(txn, group, |txn, name, consumer| -> Transfer {
+            let (seen_at, active_at, owner) =
+                (consumer.seen_at, consumer.active_at, consumer.number());
+            let owned = self.pending_count(txn, group, Some(owner))?;
+            out.consumer(rdb::Consumer { name, seen_at, active_at }, owned)?;
+            self.each_owned(txn, group, owner, |id| Ok(out.listed(id.number())?))
+        })?;
+        out.released(self.pending_count(txn, group, Some(ConsumerNumber::NOBODY))?);
+        self.each_owned(txn, group, ConsumerNumber::NOBODY, |id| Ok(out.listed(id.number())?))
+    }
+}
