@@ -4,6 +4,7 @@
 //! some batch left it, and the catalog in that state says where the journal takes over.
 
 pub(crate) mod files;
+mod manifest;
 
 use std::ops::ControlFlow;
 use std::path::Path;

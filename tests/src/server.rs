@@ -1,5 +1,6 @@
 //! A server process with a port and a temporary directory of its own, both kept across restarts.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
@@ -43,6 +44,7 @@ struct Launch {
     program: Program,
     file: Option<PathBuf>,
     settings: Vec<(String, String)>,
+    variables: Vec<(String, OsString)>,
     port: Port,
     dir: PathBuf,
     root: TempDir,
@@ -61,6 +63,7 @@ impl Launch {
         for (name, value) in &self.settings {
             command.arg(format!("--{name}")).arg(value);
         }
+        command.envs(self.variables.iter().cloned());
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
         Process::spawn(command)
     }
@@ -84,7 +87,15 @@ impl Server {
         let settings = (program.base_settings().iter().chain(settings))
             .map(|&(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
-        let launch = Launch { program, file, settings, port: Port::reserve()?, dir, root };
+        let launch = Launch {
+            program,
+            file,
+            settings,
+            variables: Vec::new(),
+            port: Port::reserve()?,
+            dir,
+            root,
+        };
         let mut server = Self { process: launch.spawn()?, launch };
         server.wait_until_serving()?;
         Ok(server)
@@ -97,6 +108,15 @@ impl Server {
     /// The server's `dir` setting.
     pub fn dir(&self) -> &Path {
         &self.launch.dir
+    }
+
+    /// Sets an environment variable for later starts.
+    pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) {
+        self.launch.variables.push((name.into(), value.into()));
+    }
+
+    pub fn is_running(&mut self) -> Result<bool> {
+        Ok(self.process.status()?.is_none())
     }
 
     pub fn pid(&self) -> u32 {

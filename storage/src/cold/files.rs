@@ -6,12 +6,14 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use prost::Message;
 use rocksdb::{AsRawPtr, DB};
 use thermocline_proto::schema::Catalog;
 
+use super::manifest::find_tear;
 use super::{CATALOG_KEY, ColdTier, FLUSH_KEY, durable_reads, families};
 use crate::error::Failure;
 use crate::watermark::Watermark;
@@ -23,20 +25,37 @@ pub(crate) fn is_table(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "sst")
 }
 
-/// Fails unless the folder is new, or holds all that it is known to have held.
+/// Fails unless the folder is new, or holds all that it is known to have held. Drops the end of the
+/// `MANIFEST` if a power cut tore that.
 pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), Failure> {
     let flushed = Watermark::read(&folder.join(WATERMARK))?;
     let mut files = fs::read_dir(folder).map_err(Failure::at(folder))?.flatten();
-    if flushed == 0 && !files.any(|file| is_table(&file.path())) {
+    let is_new = flushed == 0 && !files.any(|file| is_table(&file.path()));
+    if is_new && !folder.join("CURRENT").exists() {
         return Ok(());
     }
-    let manifest = current_manifest(folder)?;
-    let db = DB::open_cf_descriptors_read_only(options, folder, families(options), false);
-    if durable_level(&db.map_err(Failure::at(&manifest))?)? < flushed {
-        return Err(Failure::at(&manifest)(
-            "damaged or cut short: it lacks tables that were saved",
-        ));
+    let manifest = &current_manifest(folder)?;
+    let verify = || {
+        let db = DB::open_cf_descriptors_read_only(options, folder, families(options), false);
+        if durable_level(&db.map_err(Failure::at(manifest))?)? < flushed {
+            return Err(Failure::at(manifest)(
+                "damaged or cut short: it lacks tables that were saved",
+            ));
+        }
+        Ok(())
+    };
+    let bytes = fs::read(manifest).map_err(Failure::at(manifest))?;
+    // The first start may have ended before it had created every family.
+    let verify = || if is_new { Ok(()) } else { verify() };
+    let Some(tear) = find_tear(&bytes) else { return verify() };
+    let file = fs::File::options().write(true).open(manifest).map_err(Failure::at(manifest))?;
+    file.set_len(tear as u64).map_err(Failure::at(manifest))?;
+    if let Err(failure) = verify() {
+        // No tear, but damage. What follows it may yet be of use to somebody.
+        file.write_all_at(&bytes[tear..], tear as u64).map_err(Failure::at(manifest))?;
+        return Err(failure);
     }
+    tracing::warn!(file = ?manifest.file_name().unwrap_or_default(), "dropped the torn end of the list of tables");
     Ok(())
 }
 

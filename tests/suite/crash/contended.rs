@@ -96,6 +96,10 @@ impl Workload for Twins {
         "MSET"
     }
 
+    fn allow_loss(&self) -> bool {
+        true
+    }
+
     fn clients(&self) -> usize {
         3
     }

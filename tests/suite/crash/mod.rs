@@ -5,6 +5,7 @@ mod bulk;
 mod contended;
 mod lists;
 mod modelled;
+mod power;
 mod streams;
 mod transactions;
 
@@ -33,6 +34,11 @@ trait Workload: Sync {
 
     /// Checks the data after a restart, while no client runs.
     fn verify(&self, client: &mut Client) -> Result<()>;
+
+    /// Has the next `verify` accept the loss of acknowledged writes. False if it cannot.
+    fn allow_loss(&self) -> bool {
+        false
+    }
 }
 
 fn workloads() -> Vec<Box<dyn Workload>> {
@@ -104,38 +110,75 @@ fn work_until_killed(
     workloads: &[Box<dyn Workload>],
     rng: &mut Rng,
 ) -> Result<()> {
+    let (workloads, pause) = (Vec::from_iter(workloads.iter().map(Box::as_ref)), rng.u64(..400));
+    work_until(server, &workloads, rng, |server, work| {
+        let busy = wait_for("every client to get some replies", || {
+            Ok((work.has_ended() || work.warming_up.load(SeqCst) == 0).then_some(()))
+        });
+        thread::sleep(Duration::from_millis(pause));
+        work.expect_crash();
+        server.kill().and(busy)
+    })
+}
+
+/// How the clients are doing.
+#[derive(Default)]
+struct Work {
+    warming_up: AtomicUsize,
+    expects_crash: AtomicBool,
+    has_ended: AtomicBool,
+}
+
+impl Work {
+    fn expect_crash(&self) {
+        self.expects_crash.store(true, SeqCst);
+    }
+
+    /// Whether any client has stopped.
+    fn has_ended(&self) -> bool {
+        self.has_ended.load(SeqCst)
+    }
+}
+
+/// Runs the workloads' clients until `crash` has seen to the server's death.
+fn work_until(
+    server: &mut Server,
+    workloads: &[&dyn Workload],
+    rng: &mut Rng,
+    crash: impl FnOnce(&mut Server, &Work) -> Result<()>,
+) -> Result<()> {
     let mut clients = Vec::new();
     for workload in workloads {
         for index in 0..workload.clients() {
             clients.push((workload, index, server.client()?, rng.fork()));
         }
     }
-    let (killing, warmed_up) = (&AtomicBool::new(false), &AtomicUsize::new(0));
+    let work = &Work { warming_up: clients.len().into(), ..Work::default() };
     thread::scope(|scope| {
         let threads = clients.into_iter().map(|(workload, index, mut client, mut rng)| {
             scope.spawn(move || {
                 let outcome = (0..).try_for_each(|step| {
-                    warmed_up.fetch_add(usize::from(step == 3), SeqCst);
+                    work.warming_up.fetch_sub(usize::from(step == 3), SeqCst);
                     workload.step(index, &mut client, &mut rng)
                 });
+                work.has_ended.store(true, SeqCst);
                 match outcome {
-                    Err(error) if killing.load(SeqCst) && error.is::<io::Error>() => Ok(()),
+                    Err(error) if work.expects_crash.load(SeqCst) && error.is::<io::Error>() => {
+                        Ok(())
+                    }
                     _ => outcome.with_context(|| workload.name().to_owned()),
                 }
             })
         });
         let threads: Vec<_> = threads.collect();
-        let busy = wait_for("every client to get some replies", || {
-            let failed = threads.iter().any(|thread| thread.is_finished());
-            Ok((failed || warmed_up.load(SeqCst) == threads.len()).then_some(()))
-        });
-        thread::sleep(Duration::from_millis(rng.u64(..400)));
-        killing.store(true, SeqCst);
-        server.kill()?;
+        let crashed = crash(server, work);
+        if server.is_running()? {
+            server.kill()?;
+        }
         for thread in threads {
             thread.join().map_err(|_| anyhow!("a client panicked"))??;
         }
-        busy
+        crashed
     })
 }
 

@@ -22,17 +22,17 @@ pub fn workloads() -> Vec<Box<dyn Workload>> {
 }
 
 /// A workload's data, flattened to names and values in whatever way suits it.
-type State = BTreeMap<String, String>;
+pub type State = BTreeMap<String, String>;
 
 /// New values for some names. `None` removes one.
-type Changes = Vec<(String, Option<String>)>;
+pub type Changes = Vec<(String, Option<String>)>;
 
 /// Makes up one command, or the lines of one transaction, and says what it changes.
 type Writer = fn(&State, &mut Rng) -> (String, Changes);
 
 type Reader = fn(&mut Client) -> Result<State>;
 
-struct Modelled {
+pub struct Modelled {
     name: &'static str,
     write: Writer,
     read: Reader,
@@ -45,6 +45,8 @@ struct Model {
     state: State,
     /// The writes without a reply, each with the changes that undo it.
     unanswered: VecDeque<(String, Changes)>,
+    /// Those before them, since the data was last verified.
+    answered: VecDeque<(String, Changes)>,
 }
 
 impl Model {
@@ -61,7 +63,7 @@ impl Model {
 }
 
 impl Modelled {
-    fn boxed(name: &'static str, write: Writer, read: Reader) -> Box<dyn Workload> {
+    pub fn boxed(name: &'static str, write: Writer, read: Reader) -> Box<dyn Workload> {
         Box::new(Self { name, write, read, model: Mutex::default() })
     }
 }
@@ -90,7 +92,8 @@ impl Workload for Modelled {
                 let reply = client.read()?;
                 ensure!(!reply.leaves().into_iter().any(Reply::is_error), "{line} => {reply}");
             }
-            model.unanswered.pop_front();
+            let write = model.unanswered.pop_front();
+            model.answered.extend(write);
         }
         Ok(())
     }
@@ -116,17 +119,25 @@ impl Workload for Modelled {
             undone.push(abridged(lines, 200));
         }
         model.unanswered.clear();
+        model.answered.clear();
         Ok(())
+    }
+
+    fn allow_loss(&self) -> bool {
+        let model = &mut *self.model.lock().unwrap_or_else(PoisonError::into_inner);
+        model.answered.append(&mut model.unanswered);
+        model.unanswered = std::mem::take(&mut model.answered);
+        true
     }
 }
 
 /// A value that no other write has, and that is sometimes long.
-fn fresh_value(rng: &mut Rng) -> String {
+pub fn fresh_value(rng: &mut Rng) -> String {
     format!("{:x}", rng.u64(..)).repeat(if rng.u8(..10) == 0 { rng.usize(2..20) } else { 1 })
 }
 
 /// `prefix` followed by the names and values.
-fn put_all(prefix: &str, pairs: Vec<(String, String)>) -> (String, Changes) {
+pub fn put_all(prefix: &str, pairs: Vec<(String, String)>) -> (String, Changes) {
     let args: String = pairs.iter().map(|(name, value)| format!(" {name} {value}")).collect();
     (format!("{prefix}{args}"), pairs.into_iter().map(|(name, it)| (name, Some(it))).collect())
 }
@@ -163,7 +174,11 @@ fn write_strings(state: &State, rng: &mut Rng) -> (String, Changes) {
 }
 
 fn read_strings(client: &mut Client) -> Result<State> {
-    let keys = client.run("KEYS string:*")?;
+    read_keys(client, "string:*")
+}
+
+pub fn read_keys(client: &mut Client, pattern: &str) -> Result<State> {
+    let keys = client.call(&["KEYS", pattern])?;
     let keys = keys.items()?.iter().map(Reply::text).collect::<Result<Vec<_>>>()?;
     let values = client.pipeline(keys.iter().map(|key| ["GET", key]))?;
     keys.iter().zip(values).map(|(&key, value)| Ok((key.into(), value.text()?.into()))).collect()

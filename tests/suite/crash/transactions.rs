@@ -31,6 +31,10 @@ impl Workload for Banks {
         "MULTI transfers"
     }
 
+    fn allow_loss(&self) -> bool {
+        true
+    }
+
     fn clients(&self) -> usize {
         2
     }

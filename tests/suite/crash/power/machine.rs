@@ -1,0 +1,87 @@
+//! A server under the recorder, on a modelled disk.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use rustix::process::Signal;
+use tempfile::TempDir;
+use thermocline_tests::server::Settings;
+use thermocline_tests::{Program, Server};
+
+use super::disk::{Disk, Fate};
+
+/// Kills the server `more` changes after one that matches, as `recorder.c` describes.
+#[derive(Debug)]
+pub struct Trap {
+    pub pattern: &'static str,
+    pub skipped: u32,
+    pub more: u32,
+}
+
+pub struct Machine {
+    pub server: Server,
+    pub recorder: Recorder,
+    disk: Disk,
+}
+
+/// The folder with the recorder and its files.
+pub struct Recorder(TempDir);
+
+impl Recorder {
+    fn build() -> Result<Self> {
+        let it = Self(TempDir::with_prefix("thermocline-power-")?);
+        fs::write(it.file("recorder.c"), include_str!("recorder.c"))?;
+        let mut cc = Command::new("cc");
+        cc.args("-shared -fPIC -U_FORTIFY_SOURCE -o recorder.so recorder.c".split(' '));
+        let status = cc.current_dir(&it.0).status().context("cannot run cc")?;
+        ensure!(status.success(), "cannot build the recorder");
+        Ok(it)
+    }
+
+    fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn set_trap(&self, Trap { pattern, skipped, more }: &Trap) -> Result<()> {
+        fs::write(self.file("draft"), format!("{skipped} {more} {pattern}"))?;
+        Ok(fs::rename(self.file("draft"), self.file("trap"))?)
+    }
+}
+
+impl Machine {
+    /// The server is yet to be started, on an empty disk that ignores syncs of the paths `ignored`.
+    pub fn new(settings: Settings, ignored: &str) -> Result<Self> {
+        let recorder = Recorder::build()?;
+        let mut server = Server::start(Program::Thermocline, settings)?;
+        server.kill()?;
+        fs::remove_dir_all(server.dir().join("thermocline"))?;
+        server.set_variable("LD_PRELOAD", recorder.file("recorder.so"));
+        server.set_variable("RECORDER_ROOT", server.dir().canonicalize()?);
+        server.set_variable("RECORDER_TRACE", recorder.file("trace"));
+        server.set_variable("RECORDER_TRAP", recorder.file("trap"));
+        server.set_variable("RECORDER_IGNORED", ignored);
+        Ok(Self { disk: Disk::holding(server.dir())?, server, recorder })
+    }
+
+    /// Waits for the trap to spring. The files are then as after `kill -9`.
+    pub fn wait_for_trap(&mut self) -> Result<()> {
+        let status = self.server.wait()?;
+        ensure!(status.signal() == Some(Signal::KILL.as_raw()), "the server ended with {status}");
+        fs::remove_file(self.recorder.file("trap"))?;
+        self.follow_trace()?;
+        self.disk.compare(self.server.dir())
+    }
+
+    /// Call it once after each exit of the server, unless that was by a trap.
+    pub fn follow_trace(&mut self) -> Result<()> {
+        self.disk.follow(&fs::read(self.recorder.file("trace"))?)
+    }
+
+    pub fn lose_power(&mut self, fates: &[Fate], rng: &mut Rng) -> Result<()> {
+        self.disk.lose_power(self.server.dir(), fates, rng)
+    }
+}

@@ -1,0 +1,91 @@
+//! Writes that bring about what a power cut should meet.
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use thermocline_tests::Client;
+
+use crate::crash::Workload;
+use crate::crash::modelled::{Changes, Modelled, State, fresh_value, put_all, read_keys};
+
+/// Transactions over strings and a hash. Each leaves its mark, so only one prefix gives the data.
+pub fn ledger() -> Box<dyn Workload> {
+    Modelled::boxed("a ledger", write_ledger, read_ledger)
+}
+
+fn write_ledger(_: &State, rng: &mut Rng) -> (String, Changes) {
+    let (mut lines, mut changes) = ("MULTI\n".to_owned(), Vec::new());
+    for _ in 0..rng.u8(1..5) {
+        let (prefix, name) = if rng.bool() { ("SET", "ledger:") } else { ("HSET ledger", "") };
+        let (line, change) =
+            put_all(prefix, vec![(format!("{name}{}", rng.u32(..300)), fresh_value(rng))]);
+        lines += &(line + "\n");
+        changes.extend(change);
+    }
+    (lines + "EXEC", changes)
+}
+
+fn read_ledger(client: &mut Client) -> Result<State> {
+    let mut state = read_keys(client, "ledger:*")?;
+    for (field, value) in client.run("HGETALL ledger")?.pairs()? {
+        state.insert(field.text()?.into(), value.text()?.into());
+    }
+    Ok(state)
+}
+
+/// Fills journal segments quickly. The rare huge value brings a flush, which lets segments go.
+pub fn blobs() -> Box<dyn Workload> {
+    let write = |_: &State, rng: &mut Rng| {
+        let (name, repeats) = if rng.u8(..) == 0 { (0, 100_000) } else { (rng.u8(1..8), 1900) };
+        let value = format!("{:016x}", rng.u64(..)).repeat(repeats);
+        put_all("SET", vec![(format!("blob:{name}"), value)])
+    };
+    Modelled::boxed("blobs", write, |client| read_keys(client, "blob:*"))
+}
+
+const MEMBERS: i64 = 1500;
+
+/// Builds the sorted set `target` as a large result, and shortens it by bulk removals. It always
+/// has the members from some `first` up, each scored with its number times a `weight`.
+pub fn bulk() -> Box<dyn Workload> {
+    Modelled::boxed("bulk commands", write_bulk, read_bulk)
+}
+
+fn set(name: &str, value: i64) -> (String, Option<String>) {
+    (name.into(), Some(value.to_string()))
+}
+
+fn write_bulk(state: &State, rng: &mut Rng) -> (String, Changes) {
+    if !state.contains_key("source") {
+        let members: String = (1..=MEMBERS).map(|number| format!(" {number} {number}")).collect();
+        return (format!("ZADD source{members}"), vec![set("source", MEMBERS)]);
+    }
+    if rng.u8(..3) == 0 {
+        return put_all("SET", vec![("bulk:mark".into(), fresh_value(rng))]);
+    }
+    if state.get("first").is_some_and(|first| first == "1") {
+        let count = rng.i64(MEMBERS * 3 / 4..MEMBERS);
+        return (format!("ZREMRANGEBYRANK target 0 {}", count - 1), vec![set("first", count + 1)]);
+    }
+    let weight = rng.i64(1..1_000_000);
+    let line = format!("ZUNIONSTORE target 1 source WEIGHTS {weight}");
+    (line, vec![set("first", 1), set("weight", weight)])
+}
+
+fn read_bulk(client: &mut Client) -> Result<State> {
+    let mut state = read_keys(client, "bulk:*")?;
+    if let count @ 1.. = client.run("ZCARD source")?.integer()? {
+        state.insert("source".into(), count.to_string());
+    }
+    let listing = client.run("ZRANGE target 0 -1 WITHSCORES")?;
+    let target: Vec<_> = (listing.pairs()?.into_iter())
+        .map(|(member, score)| Ok((member.integer()?, score.integer()?)))
+        .collect::<Result<_>>()?;
+    if let Some(&(first, score)) = target.first() {
+        let weight = score / first;
+        let whole = (first..=MEMBERS).map(|number| (number, number * weight));
+        ensure!(whole.eq(target), "the target is a mixture");
+        state.insert("first".into(), first.to_string());
+        state.insert("weight".into(), weight.to_string());
+    }
+    Ok(state)
+}
