@@ -6,6 +6,7 @@ mod channels;
 mod client;
 pub mod command;
 mod connection;
+mod disk;
 mod endpoints;
 mod executor;
 mod families;

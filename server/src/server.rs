@@ -159,6 +159,8 @@ pub fn store_options(settings: &Settings) -> Options {
     let limit = |entries, element_size| PackedLimit { entries, element_size };
     Options {
         memory: settings.maxmemory as usize,
+        disk_max: Some(settings.maxdisk).filter(|size| *size > 0),
+        eviction: settings.maxmemory_policy,
         fsync: settings.appendfsync,
         packed_hash: limit(settings.hash_max_listpack_entries, settings.hash_max_listpack_value),
         packed_sorted_set: limit(

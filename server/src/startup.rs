@@ -19,7 +19,7 @@ use crate::memory::{self, Governor};
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, command, limits, listener, scripting, tls};
+use crate::{VERSION, command, disk, limits, listener, scripting, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -61,6 +61,10 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let is_running = Arc::new(AtomicBool::new(true));
     let mut governor = Governor::default();
     repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
+    let mut hand = server.store.start_evicting();
+    repeat("evictor", disk::EVICTION_TICK, &server, &is_running, move |server| {
+        disk::evict(server, &mut hand)
+    })?;
     repeat("sampler", SAMPLING_TICK, &server, &is_running, take_reading)?;
     repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
         if server.pause.remaining().is_some() {

@@ -37,6 +37,7 @@ pub struct Write {
 pub enum Cause {
     Written(Write),
     Expired,
+    Evicted,
     FieldsExpired {
         were_last: bool,
     },
@@ -63,7 +64,7 @@ type Listed = (Cause, u32, Range<usize>);
 impl Changes {
     pub fn iter(&self) -> impl Iterator<Item = Change<'_>> {
         self.causes(0..self.len()).filter_map(|(cause, db, key)| match cause {
-            Cause::Written(_) => Some(Change::Written { db, key }),
+            Cause::Written(_) | Cause::Evicted => Some(Change::Written { db, key }),
             Cause::Expired => Some(Change::Expired { db, key }),
             Cause::FieldsExpired { were_last } => {
                 Some(Change::FieldsExpired { db, key, were_last })

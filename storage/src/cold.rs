@@ -10,22 +10,25 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::sleep;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, BottommostLevelCompaction, Cache, ColumnFamily,
-    ColumnFamilyDescriptor, CompactOptions, DB, DBCompressionType, FlushOptions, ReadOptions,
-    ReadTier, WriteBatch, WriteBufferManager, WriteOptions, properties,
+    ColumnFamilyDescriptor, CompactOptions, DB, DBCompressionType, ErrorKind, FlushOptions,
+    MergeOperands, ReadOptions, ReadTier, WriteBatch, WriteBufferManager, WriteOptions, properties,
 };
 use thermocline_proto::schema;
 
 use crate::error::Failure;
 use crate::options::{Budget, KB, MB};
 use crate::row::{RowKey, Table, Value};
+use crate::uses::Usage;
 use crate::watermark::Watermark;
 
-const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores"];
+const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores", "uses"];
 const FILTER_BITS_PER_ROW: u64 = 10;
 const CATALOG_KEY: &[u8] = b"catalog";
 const FLUSH_KEY: &[u8] = b"flush";
@@ -39,6 +42,8 @@ pub(crate) struct ColdTier {
     flush_turn: Mutex<()>,
     flushed: Watermark,
     partitions_filters: AtomicBool,
+    /// The latest [`sizes`].
+    sizes: Mutex<String>,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
 }
@@ -88,6 +93,7 @@ impl ColdTier {
             flush_turn,
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
             partitions_filters,
+            sizes: Mutex::new(sizes(budget)),
             freed: Default::default(),
         };
         tier.choose_filters(budget.block_cache)?;
@@ -97,6 +103,19 @@ impl ColdTier {
     pub fn set_budget(&self, budget: Budget) {
         self.block_cache.lock().set_capacity(budget.block_cache);
         self.memtables.set_buffer_size(budget.memtables);
+    }
+
+    /// The part of a new budget that takes a write to the disk.
+    pub fn set_sizes(&self, budget: Budget) -> Result<(), Failure> {
+        let (mut old, new) = (self.sizes.lock(), sizes(budget));
+        if *old != new {
+            let pairs: Vec<_> = new.split(';').filter_map(|pair| pair.split_once('=')).collect();
+            for table in Table::ALL {
+                self.db.set_options_cf(self.family(table), &pairs)?;
+            }
+            *old = new;
+        }
+        Ok(())
     }
 
     fn family_named(&self, name: &str) -> &ColumnFamily {
@@ -235,6 +254,11 @@ impl ColdTier {
         self.note_flushed()
     }
 
+    /// Creates `path`, with the tier as its latest flush left it.
+    pub fn checkpoint(&self, path: &Path) -> Result<(), Failure> {
+        Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(path)?)
+    }
+
     pub fn start_flush(&self) -> Result<(), Failure> {
         self.flush_with(false)
     }
@@ -244,24 +268,64 @@ impl ColdTier {
         options.set_wait(waits);
         let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
         let families: Vec<_> = names.map(|name| self.family_named(name)).collect();
-        Ok(self.db.flush_cfs_opt(&families, &options)?)
+        loop {
+            match self.db.flush_cfs_opt(&families, &options) {
+                // Writes are stalled until a compaction ends.
+                Err(error) if error.kind() == ErrorKind::TryAgain => {
+                    sleep(Duration::from_millis(5))
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
     }
 
     /// Gives back the space of rows under `prefix` whose deletion is flushed.
     pub fn compact(&self, prefix: &RowKey) {
+        self.compact_between(prefix, &end_of(prefix));
+    }
+
+    /// The same for the rows from `start` up to `end`, or to the end of their table.
+    pub fn compact_stretch(&self, start: &RowKey, end: Option<&RowKey>) {
+        self.compact_between(start, end.map_or(&end_of(&start.table().prefix()), RowKey::disk_key));
+    }
+
+    fn compact_between(&self, start: &RowKey, end: &[u8]) {
         let mut options = CompactOptions::default();
         options.set_exclusive_manual_compaction(false);
         options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
-        let (family, end) = (self.family(prefix.table()), end_of(prefix));
-        self.db.compact_range_cf_opt(family, Some(prefix.disk_key()), Some(end), &options);
+        let family = self.family(start.table());
+        self.db.compact_range_cf_opt(family, Some(start.disk_key()), Some(end), &options);
     }
 
-    /// The share of a table that compacting it might give back: the files that lie over others, or
-    /// the bytes known to be deleted, whichever is more.
+    /// The share of a table that compacting it might give back: the files that lie over others, the
+    /// bytes known to be deleted, or the rows that tombstones cover, whichever is most.
     pub fn waste(&self, table: Table) -> f64 {
         let all = self.property(table, properties::LIVE_SST_FILES_SIZE);
         let upper = all.saturating_sub(self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE));
-        upper.max(self.freed[table as usize].load(Relaxed)) as f64 / all.max(1) as f64
+        let (mut rows, mut tombstones) = (0, 0);
+        for file in self.db.live_files().unwrap_or_default() {
+            if file.column_family_name == FAMILY_NAMES[table as usize] {
+                (rows, tombstones) = (rows + file.num_entries, tombstones + file.num_deletions);
+            }
+        }
+        let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
+        share(upper.max(self.freed_bytes(table)), all).max(share(tombstones, rows))
+    }
+
+    pub fn freed_bytes(&self, table: Table) -> u64 {
+        self.freed[table as usize].load(Relaxed)
+    }
+
+    /// Deletes a table, if it has any files.
+    pub fn clear(&self, table: Table) -> Result<(), Failure> {
+        if self.property(table, properties::LIVE_SST_FILES_SIZE) > 0 {
+            let mut batch = self.batch(0);
+            batch.delete_under(&table.prefix());
+            batch.commit()?;
+            self.flush()?;
+            self.compact_table(table);
+        }
+        Ok(())
     }
 
     pub fn compact_table(&self, table: Table) {
@@ -293,6 +357,11 @@ impl ColdTier {
 
     pub fn disk_bytes(&self) -> u64 {
         Table::ALL.map(|table| self.property(table, properties::TOTAL_SST_FILES_SIZE)).iter().sum()
+    }
+
+    /// Without the files that only a running read still needs.
+    pub fn live_bytes(&self) -> u64 {
+        Table::ALL.map(|table| self.property(table, properties::LIVE_SST_FILES_SIZE)).iter().sum()
     }
 
     pub fn memtable_bytes(&self) -> usize {
@@ -337,19 +406,39 @@ fn family_options(block_cache: &Cache, budget: Budget) -> Result<rocksdb::Option
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
     options.set_compression_type(DBCompressionType::Lz4);
-    options.set_write_buffer_size(budget.memtables);
     // Every new key is first looked for, and a filter spares the walk through the memtable.
     options.set_memtable_whole_key_filtering(true);
     options.set_memtable_prefix_bloom_ratio(0.02);
-    options.set_arena_block_size(256 * KB);
+    // Each family takes a block at once, so these must be small beside the smallest budget.
+    options.set_arena_block_size(32 * KB);
     options.set_max_write_buffer_number(3);
-    options.set_max_bytes_for_level_base((budget.memtables * 4).max(64 * MB) as u64);
-    options.set_target_file_size_base(32 * MB as u64);
     options.set_compaction_readahead_size(256 * KB);
     options.set_writable_file_max_buffer_size(256 * KB as u64);
     // A file that is half tombstones is compacted without waiting for more writes.
     options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
-    Ok(options)
+    options.set_merge_operator_associative(
+        "usage",
+        |_: &[u8], old: Option<&[u8]>, new: &MergeOperands| {
+            Some(Usage::merge(old.into_iter().chain(new)))
+        },
+    );
+    Ok(options.get_options_from_string(sizes(budget))?)
+}
+
+/// The options that follow the budget. A compaction needs room for its output before it frees its
+/// input, so on a small disk they keep each within the reserve.
+fn sizes(budget: Budget) -> String {
+    let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
+    let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
+    let file = unit.min(32 * MB as u64);
+    let compaction = (25 * file).min(5 * unit);
+    let flushes_max = (8 * unit / memtable.max(1)).min(36);
+    let flushes_slow = flushes_max.min(20);
+    format!(
+        "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
+         target_file_size_base={file};max_compaction_bytes={compaction};\
+         level0_slowdown_writes_trigger={flushes_slow};level0_stop_writes_trigger={flushes_max}"
+    )
 }
 
 /// The first disk key after every one under `prefix`.
@@ -383,6 +472,11 @@ impl Batch<'_> {
 
     pub fn delete(&mut self, key: &RowKey) {
         self.put(key, &[]);
+    }
+
+    /// Only for [`Table::Uses`].
+    pub fn merge(&mut self, key: &RowKey, value: &[u8]) {
+        self.rows.merge_cf(self.families[key.table() as usize], key.disk_key(), value);
     }
 
     /// Notes that the batch makes a row smaller by `bytes`. RocksDB counts only tombstones.

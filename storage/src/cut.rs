@@ -9,9 +9,10 @@ use crate::cold::ColdTier;
 use crate::error::Failure;
 use crate::hot::DirtyRows;
 use crate::journal::Position;
-use crate::row::Table;
+use crate::row::{Millis, Table};
 use crate::state::State;
 use crate::store::Store;
+use crate::uses::{RecentUses, usage_row};
 
 /// Frozen rows made clean in one hold of the lock.
 const THAWED_PER_HOLD: usize = 512;
@@ -29,19 +30,31 @@ const FLUSH_INTERVAL_MAX: Duration = Duration::from_secs(60);
 pub(crate) struct Cut {
     rows: Arc<DirtyRows>,
     catalog: schema::Catalog,
+    /// If they are being tracked.
+    uses: Option<RecentUses>,
 }
 
 impl Cut {
     pub fn freeze(state: &mut State, seed: u64, next: DirtyRows) -> Self {
         state.cut_at = state.position();
-        Self { rows: state.hot.freeze(next), catalog: state.catalog.stored(seed, state.cut_at) }
+        let uses = Some(std::mem::take(&mut state.uses)).filter(|_| state.options.tracks_uses());
+        let catalog = state.catalog.stored(seed, state.cut_at);
+        Self { rows: state.hot.freeze(next), catalog, uses }
+    }
+
+    /// Takes every key that was written for used, since a crash has lost the truth.
+    pub fn assume_uses(&mut self, now: Millis) {
+        if let Some(uses) = &mut self.uses {
+            let keys = self.rows.keys().filter(|row| row.table() == Table::Keys);
+            keys.for_each(|key| uses.note(key, now));
+        }
     }
 
     pub fn len(&self) -> usize {
         self.rows.len()
     }
 
-    pub fn write(&self, cold: &ColdTier) -> Result<(), Failure> {
+    pub fn write(&mut self, cold: &ColdTier) -> Result<(), Failure> {
         let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
         // The leading bytes decide nearly every comparison without a visit to the row.
         let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
@@ -51,6 +64,14 @@ impl Cut {
         for (_, key, row) in rows {
             batch.put(key, &row.value);
             batch.note_freed(key, (row.disk_len as usize).saturating_sub(row.value.len()));
+        }
+        if let Some(uses) = &mut self.uses {
+            let keys = self.rows.iter().filter(|(key, _)| key.table() == Table::Keys);
+            for (key, row) in keys.filter(|(_, row)| row.value.is_empty()) {
+                uses.forget(key);
+                row.needs_writing().then(|| batch.delete(&usage_row(key)));
+            }
+            uses.write(&mut batch);
         }
         batch.put_catalog(&self.catalog);
         batch.commit()
@@ -70,16 +91,18 @@ impl Store {
         let expected_len = self.state.lock().hot.dirty_len();
         let next = DirtyRows::with_capacity_and_hasher(expected_len, Default::default());
         let mut locked = self.lock();
-        if locked.state.position() == locked.state.cut_at {
+        if locked.state.position() == locked.state.cut_at && locked.state.uses.len() == 0 {
             return;
         }
-        let cut = Cut::freeze(&mut locked.state, self.seed, next);
+        let mut cut = Cut::freeze(&mut locked.state, self.seed, next);
         locked.wake_blocked();
         drop(locked);
 
         // A clean row carries no position, so no row may become clean before it is safe.
         self.journal.sync(cut.catalog.position);
-        cut.write(&self.cold).unwrap_or_else(|failure| failure.fatal());
+        while let Err(failure) = cut.write(&self.cold) {
+            self.outlast(failure);
+        }
 
         let mut locked = self.lock();
         locked.state.hot.advance_epoch();
@@ -92,6 +115,15 @@ impl Store {
         if cut.rows.keys().any(|row| row.table() == Table::Chores) {
             self.sweeper.ring();
         }
+    }
+
+    /// Pauses if the cold tier has failed for lack of space: RocksDB resumes by itself once there is
+    /// some, and the journal holds everything meanwhile. Any other failure ends the process.
+    fn outlast(&self, failure: Failure) {
+        if !failure.is_out_of_space() || self.cutter.is_closed() {
+            failure.fatal();
+        }
+        std::thread::sleep(5 * TICK);
     }
 
     /// The background thread that cuts, flushes and trims the journal.
@@ -116,10 +148,12 @@ impl Store {
             let needs_flush = unflushed >= journal_max || (unflushed > 0 && is_due);
             if needs_cut || needs_flush {
                 self.cut_now();
+                // The gauger's own tick is too slow for a small disk. It reports any failure.
+                self.gauger.ring();
             }
             if needs_flush {
                 flushed = (self.state.lock().cut_at, Instant::now());
-                self.cold.start_flush().unwrap_or_else(|failure| failure.fatal());
+                self.cold.start_flush().unwrap_or_else(|failure| self.outlast(failure));
             }
             if durable_at < position {
                 self.trim_journal(durable_at);

@@ -208,6 +208,7 @@ impl Txn<'_> {
             }
         }
         self.note_lookup(db, &entry);
+        self.note_use(&entry, false);
         Ok(entry)
     }
 }
@@ -342,7 +343,7 @@ impl Entry {
     }
 
     /// Makes writes that are not to be listed as [`Cause::Written`].
-    fn unrecorded(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    pub(crate) fn unrecorded(&mut self, write: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let was_recorded = std::mem::replace(&mut self.is_recorded, true);
         write(self).map(|()| self.is_recorded = was_recorded)
     }
@@ -471,6 +472,7 @@ impl Entry {
     fn begin_writing(&mut self, txn: &mut Txn<'_>, is_quiet: bool) -> Result<()> {
         if !self.is_recorded {
             txn.admit(&self.row, Intent::Write)?;
+            txn.note_use(self, true);
             (self.place, self.is_recorded) = (txn.record_write(self.db, self, is_quiet), true);
         }
         Ok(())

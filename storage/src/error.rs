@@ -21,12 +21,29 @@ pub type Result<T, E = Stop> = std::result::Result<T, E>;
 
 /// A fault of the disk or the data directory, worded for an operator.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Failure(Box<str>);
+#[error("{message}")]
+pub struct Failure {
+    message: Box<str>,
+    is_refusal: bool,
+}
 
 impl Failure {
     pub(crate) fn new(message: impl Display) -> Self {
-        Self(message.to_string().into())
+        Self { message: message.to_string().into(), is_refusal: false }
+    }
+
+    pub(crate) fn no_room(message: &str) -> Self {
+        Self { message: message.into(), is_refusal: true }
+    }
+
+    /// Whether a write was refused for lack of room, and nothing is wrong with the data.
+    pub fn is_refusal(&self) -> bool {
+        self.is_refusal
+    }
+
+    /// Whether the volume ran out of space. RocksDB tells that only in words.
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        self.message.contains("No space left on device")
     }
 
     /// For `map_err` on an operation on `path`.

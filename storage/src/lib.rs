@@ -9,6 +9,7 @@
 //! write since. This crate knows nothing of RESP, clients or `tokio`.
 
 mod alarm;
+mod backup;
 mod catalog;
 mod changes;
 mod check;
@@ -17,8 +18,10 @@ mod cold;
 mod cut;
 mod digest;
 mod directory;
+mod disk;
 mod entry;
 mod error;
+mod eviction;
 mod expiry;
 mod hot;
 mod journal;
@@ -43,18 +46,21 @@ mod transfer;
 mod tree;
 mod txn;
 pub mod types;
+mod uses;
 mod warm;
 mod watermark;
 
 pub use changes::{Cause, Change, Changes, Write};
 pub use check::{Findings, check};
 pub use digest::{DatasetDigest, Digest};
+pub use disk::{Disk, Limit, Room};
 pub use entry::{Entry, Kind};
 pub use error::{Failure, Result, Stop};
+pub use eviction::Hand;
 pub use journal::{Journal, Position};
 pub use keyspace::KeyCounts;
 pub use lock::{Locked, clock};
-pub use options::{Fsync, Options, PackedLimit};
+pub use options::{Eviction, Fsync, Options, PackedLimit, Ranking};
 pub use pattern::KeyPattern;
 pub use progress::Progress;
 pub use row::{Millis, Slice};

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use parking_lot::MutexGuard;
 
 use crate::changes::Changes;
+use crate::disk::Room;
 use crate::entry::key_row;
 use crate::error::Stop;
 use crate::hot::Ticket;
@@ -91,7 +92,8 @@ impl Store {
             }
             Some(Obstacle::Reservations) => state.claims.has_reservations(),
             Some(Obstacle::LongCommands) => !state.claims.admits_long_command(),
-            Some(Obstacle::Backlog) => state.is_backlogged(),
+            Some(Obstacle::Backlog) => state.is_backlogged() && !state.disk.is_starved(),
+            Some(Obstacle::Eviction) => self.room() == Room::Evicting,
             None => false,
         };
         if !is_blocked {
@@ -112,8 +114,7 @@ impl Locked<'_> {
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         if intent == Intent::Write && self.state.is_backlogged() {
-            session.obstacle = Some(Obstacle::Backlog);
-            return Err(Stop::Wait.into());
+            return Err(self.state.stop_writer(session).into());
         }
         if session.ticket == Ticket::NONE {
             self.state.last_ticket = self.state.last_ticket.next();

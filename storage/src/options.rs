@@ -18,11 +18,32 @@ pub struct PackedLimit {
     pub element_size: usize,
 }
 
+/// Which keys the evictor takes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ranking {
+    LastUse,
+    LastWrite,
+    Frequency,
+    Deadline,
+    Chance,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Eviction {
+    pub ranking: Ranking,
+    /// Only keys that have a deadline may be evicted.
+    pub needs_deadline: bool,
+}
+
 /// Everything that may change while the store is open. No stored byte depends on these values.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Bytes for the whole process.
     pub memory: usize,
+    /// Bytes for the journal and the cold tier.
+    pub disk_max: Option<u64>,
+    /// What happens there, if growing writes are not to be refused.
+    pub eviction: Option<Eviction>,
     pub fsync: Fsync,
     pub packed_hash: PackedLimit,
     pub packed_sorted_set: PackedLimit,
@@ -52,6 +73,8 @@ impl Default for Options {
         let packed = PackedLimit { entries: 128, element_size: 64 };
         Self {
             memory: 256 * MB,
+            disk_max: None,
+            eviction: None,
             fsync: Fsync::Always,
             packed_hash: packed,
             packed_sorted_set: packed,
@@ -79,7 +102,7 @@ pub(crate) const MB: usize = 1024 * KB;
 const FIXED_MEMORY: usize = 20 * MB;
 
 /// The shares of [`Options::memory`], in bytes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Budget {
     /// Clean, dirty and frozen rows together, until [`crate::Store::set_hot_limit`] says better.
     pub hot: usize,
@@ -90,9 +113,30 @@ pub(crate) struct Budget {
     pub workspace: usize,
     /// Journal length that starts a cut and a flush. It bounds the time that recovery takes.
     pub journal: u64,
+    /// What the reserve on disk is measured in. See [`crate::Disk::unit`].
+    pub disk_unit: u64,
+}
+
+impl Budget {
+    /// Shrinks whatever ends up on the disk to suit a small one.
+    pub fn within(self, disk_unit: u64) -> Self {
+        Self {
+            dirty: self.dirty.min(disk_unit as usize),
+            memtables: self.memtables.min(disk_unit as usize),
+            journal: self.journal.min(disk_unit),
+            disk_unit,
+            ..self
+        }
+    }
 }
 
 impl Options {
+    /// Whether the evictor needs to know when keys were used.
+    pub(crate) fn tracks_uses(&self) -> bool {
+        let ranking = self.eviction.map(|eviction| eviction.ranking);
+        matches!(ranking, Some(Ranking::LastUse | Ranking::LastWrite | Ranking::Frequency))
+    }
+
     /// The edits all over a tree that one transaction can hold. Each may rewrite a few nodes.
     pub(crate) fn scattered_edits_max(&self) -> usize {
         (self.budget().workspace / self.node_size / 4).max(8)
@@ -108,6 +152,7 @@ impl Options {
             block_cache: shared / 6,
             workspace: (shared / 32).min(16 * MB).min(dirty),
             journal: (self.memory / 2).clamp(64 * MB, 512 * MB) as u64,
+            disk_unit: u32::MAX.into(),
         }
     }
 }

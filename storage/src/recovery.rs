@@ -97,7 +97,8 @@ fn chore_ids(cold: &ColdTier, chore: Chore, first: Id) -> Result<Vec<Id>, Failur
 }
 
 fn cut(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {
-    let cut = Cut::freeze(state, seed, DirtyRows::default());
+    let mut cut = Cut::freeze(state, seed, DirtyRows::default());
+    cut.assume_uses(crate::clock());
     cut.write(cold)?;
     state.hot.advance_epoch();
     state.hot.thaw(0..cut.len());

@@ -8,6 +8,7 @@
 //! Elements  collection id | part | ...
 //! Expiry    deadline (8) | keyspace | name
 //! Chores    chore | id, or a row key, or a prefix of some
+//! Uses      keyspace | slot and hash of name
 //! ```
 
 use std::cmp::Ordering;
@@ -30,10 +31,12 @@ pub(crate) enum Table {
     Elements,
     Expiry,
     Chores,
+    /// Written by cuts alone, never by a transaction.
+    Uses,
 }
 
 impl Table {
-    pub const ALL: [Self; 4] = [Self::Keys, Self::Elements, Self::Expiry, Self::Chores];
+    pub const ALL: [Self; 5] = [Self::Keys, Self::Elements, Self::Expiry, Self::Chores, Self::Uses];
 
     /// The other tables are only ever scanned, so caching their rows would gain nothing.
     pub fn is_cached(self) -> bool {

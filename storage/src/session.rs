@@ -21,6 +21,7 @@ pub(crate) enum Obstacle {
     LongCommands,
     Reservations,
     Backlog,
+    Eviction,
 }
 
 /// The keys that were looked up, by whether they existed.

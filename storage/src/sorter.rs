@@ -25,13 +25,14 @@ const HEADER_LEN: usize = 8;
 const READ_BUFFER_LEN: usize = 4 * KB;
 const WRITE_BUFFER_LEN: usize = 64 * KB;
 
-/// Scratch files leave this much of the disk free for data.
+/// Scratch files leave this much of the disk free for data, or a sixteenth of a small one.
 const FREE_DISK_MIN: u64 = 128 * MB as u64;
 
 /// Fails unless `len` more bytes of a scratch `file` leave the data enough room on the disk.
 pub fn check_scratch_room(file: &File, len: u64) -> io::Result<()> {
     let disk = rustix::fs::fstatvfs(file)?;
-    if disk.f_bavail * disk.f_frsize < FREE_DISK_MIN + len {
+    let free_min = FREE_DISK_MIN.min(disk.f_blocks * disk.f_frsize / 16);
+    if disk.f_bavail * disk.f_frsize < free_min + len {
         return Err(io::ErrorKind::StorageFull.into());
     }
     Ok(())

@@ -14,11 +14,14 @@ use crate::catalog::Catalog;
 use crate::changes::Changes;
 use crate::claims::Claims;
 use crate::cold::ColdTier;
-use crate::error::Failure;
+use crate::disk::{Disk, Limit};
+use crate::error::{Failure, Stop};
 use crate::hot::{HotTier, OnDisk, Origin, Ticket};
 use crate::journal::{BUFFER_KEPT_MAX, Position};
 use crate::options::{Budget, Options};
 use crate::row::{Id, Millis, RowKey, Table, Value, read_u64};
+use crate::session::{Obstacle, Session};
+use crate::uses::RecentUses;
 
 /// Totals since the store was opened, or they were reset.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,11 +35,12 @@ pub struct Counters {
     pub lock_held: Duration,
 }
 
-/// What was removed because its deadline had passed.
+/// What was removed because its deadline had passed, or to make room.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Expired {
     pub keys: u64,
     pub fields: u64,
+    pub evicted_keys: u64,
 }
 
 pub(crate) struct State {
@@ -57,6 +61,13 @@ pub(crate) struct State {
     /// The position of the latest cut, and that of the latest one to survive a crash.
     pub cut_at: Position,
     pub durable_at: Position,
+    /// The latest measurement.
+    pub disk: Disk,
+    /// The journal is at the end of its files, and the volume has no room for more.
+    pub is_journal_full: bool,
+    /// An evictor is running, and has not run out of keys.
+    pub can_evict: bool,
+    pub uses: RecentUses,
     /// Effects of this hold of the lock, which start at `log_start`.
     log: Vec<u8>,
     log_start: Position,
@@ -111,6 +122,10 @@ impl State {
             next_due: 0,
             cut_at: position,
             durable_at: position,
+            disk: Disk::default(),
+            is_journal_full: false,
+            can_evict: false,
+            uses: RecentUses::default(),
             log: Vec::new(),
             log_start: position,
             undo: Vec::new(),
@@ -303,6 +318,19 @@ impl State {
     pub fn needs_cut(&self) -> bool {
         self.hot.dirty_bytes() >= self.budget.dirty
             || self.position() - self.cut_at >= self.budget.journal
+            || self.uses.len() >= self.uses_per_cut()
+    }
+
+    /// About as many as the smallest dirty rows.
+    fn uses_per_cut(&self) -> usize {
+        (self.budget.dirty / 128).max(1024)
+    }
+
+    /// Reads never wait for a cut, so while that is late they go unnoted.
+    pub fn note_use(&mut self, key: &RowKey, now: Millis, is_write: bool) {
+        if is_write || self.uses.len() < 2 * self.uses_per_cut() {
+            self.uses.note(key, now);
+        }
     }
 
     /// Whether writers must wait for the cold tier to catch up.
@@ -310,5 +338,16 @@ impl State {
     pub fn is_backlogged(&self) -> bool {
         self.hot.dirty_bytes() > self.budget.dirty + self.budget.dirty / 2
             || self.position() - self.durable_at > 3 * self.budget.journal
+            || self.is_journal_full
+    }
+
+    /// Stops a writer that has met a backlog. It waits, unless there is no room to catch up in.
+    #[cold]
+    pub fn stop_writer(&self, session: &mut Session) -> Stop {
+        if self.disk.is_starved() {
+            return Failure::from(Limit::Volume).into();
+        }
+        session.obstacle = Some(Obstacle::Backlog);
+        Stop::Wait
     }
 }

@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::alarm::Alarm;
 use crate::cold::ColdTier;
 use crate::directory::Directory;
+use crate::disk::{Disk, SharedRoom};
 use crate::error::Failure;
 use crate::journal::{Journal, Position};
 use crate::lock::EVICTIONS_PER_HOLD;
@@ -29,11 +30,15 @@ pub struct Store {
     pub(crate) database_count: u32,
     /// Held for the whole of a cut.
     pub(crate) cut_turn: Mutex<()>,
+    pub(crate) sweep_turn: Mutex<()>,
+    pub(crate) gauge_turn: Mutex<()>,
+    pub(crate) room: SharedRoom,
+    pub(crate) gauger: Alarm,
     pub(crate) cutter: Alarm,
     pub(crate) sweeper: Alarm,
     pub(crate) tidier: Alarm,
     threads: Mutex<Vec<JoinHandle<()>>>,
-    directory: Directory,
+    pub(crate) directory: Directory,
 }
 
 /// The store's figures at one moment.
@@ -51,6 +56,7 @@ pub struct Stats {
     pub journal_bytes: u64,
     /// The journal and the cold tier together.
     pub disk_bytes: u64,
+    pub disk: Disk,
 }
 
 impl Store {
@@ -58,30 +64,37 @@ impl Store {
     pub fn open(path: &Path, databases: u32, options: Options) -> Result<Arc<Self>, Failure> {
         let directory = Directory::open(path)?;
         let progress = Progress::uncounted("opening the table files");
-        let cold = ColdTier::open(&directory.cold(), options.budget())?;
+        let disk_unit = Disk::measure(&directory, 0, &options)?.unit();
+        let cold = ColdTier::open(&directory.cold(), options.budget().within(disk_unit))?;
         drop(progress);
         let fsync = options.fsync;
         let (state, seed) = recover(&directory, &cold, databases, options)?;
         cold.warm_up()?;
         let store = Arc::new(Self {
-            journal: Journal::create(&directory, seed, state.position(), fsync)?,
+            journal: Journal::create(&directory, seed, state.position(), fsync, disk_unit)?,
             state: Mutex::new(state),
             room_made: Condvar::new(),
             cold,
             seed,
             database_count: databases,
             cut_turn: Mutex::new(()),
+            sweep_turn: Mutex::new(()),
+            gauge_turn: Mutex::new(()),
+            room: SharedRoom::default(),
+            gauger: Alarm::default(),
             cutter: Alarm::default(),
             sweeper: Alarm::default(),
             tidier: Alarm::default(),
             threads: Mutex::default(),
             directory,
         });
+        store.gauge()?;
         *store.threads.lock() = vec![
             store.spawn("journal", |store| store.journal.run())?,
             store.spawn("cutter", Self::run_cutter)?,
             store.spawn("sweeper", Self::run_sweeper)?,
             store.spawn("tidier", Self::run_tidier)?,
+            store.spawn("gauger", Self::run_gauger)?,
         ];
         // Not joined: if the store closes first, the next start takes them up again.
         for finish in store.interrupted_removals()? {
@@ -104,6 +117,7 @@ impl Store {
     pub fn close(&self) -> Result<(), Failure> {
         let mut threads = std::mem::take(&mut *self.threads.lock());
         let compacting = threads.split_off(threads.len().min(2));
+        self.gauger.close();
         self.tidier.close();
         self.sweeper.close();
         self.cutter.close();
@@ -145,10 +159,9 @@ impl Store {
     }
 
     fn set_options(&self, state: &mut State, options: Options) {
-        state.budget = options.budget();
-        self.cold.set_budget(state.budget);
         self.journal.set_fsync(options.fsync);
         state.options = Arc::new(options);
+        self.judge_room(state);
         state.blocked.drain(..).for_each(std::task::Waker::wake);
         self.room_made.notify_all();
     }
@@ -166,6 +179,7 @@ impl Store {
             journal_position: state.position(),
             journal_bytes,
             disk_bytes: journal_bytes + self.cold.disk_bytes(),
+            disk: state.disk,
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::error::Failure;
 use crate::options::MB;
 use crate::row::{Chore, Id, RowKey, Value, read_u48};
 use crate::store::Store;
+use crate::uses::usage_row;
 
 /// Range deletes slow every read until they are compacted away, so small garbage gets point deletes.
 const SMALL_ROWS_MAX: usize = 16_384;
@@ -51,7 +52,8 @@ impl Store {
     }
 
     /// Tells whether there was anything to do.
-    fn sweep(&self) -> Result<bool, Failure> {
+    pub(crate) fn sweep(&self) -> Result<bool, Failure> {
+        let _turn = self.sweep_turn.lock();
         let mut has_swept = false;
         // Each kind leaves later kinds behind.
         for chore in [Chore::DeadKeyspace, Chore::DeadCollection, Chore::Compaction] {
@@ -117,8 +119,10 @@ impl Store {
     fn release_keys(&self, keyspace: Id) -> Result<(), Failure> {
         let prefix = RowKey::keyspace(keyspace);
         let mut batch = self.cold.batch(0);
+        let has_uses = self.state.lock().options.tracks_uses();
         let scan = self.cold.scan(&prefix, &prefix, |key, value| {
             release_key(&mut batch, &key, Header::read(value).0);
+            has_uses.then(|| batch.delete(&usage_row(&key)));
             if batch.size() > MB
                 && let Err(failure) = std::mem::replace(&mut batch, self.cold.batch(0)).commit()
             {

@@ -6,6 +6,7 @@ mod apps;
 mod blocking;
 mod crash;
 mod differential;
+mod disk;
 mod geo;
 mod inspection;
 mod introspection;

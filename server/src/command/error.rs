@@ -68,6 +68,9 @@ impl Error {
             Self::Stop(Stop::WrongType) => {
                 out.error("WRONGTYPE Operation against a key holding the wrong kind of value");
             }
+            Self::Stop(Stop::Failed(failure)) if failure.is_refusal() => {
+                out.error(format!("OOM {failure}"));
+            }
             Self::Stop(Stop::Failed(failure)) => {
                 tracing::error!(command, "{failure}");
                 out.error(format!("IOERR {failure}"));

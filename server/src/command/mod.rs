@@ -224,6 +224,11 @@ impl Command {
         matches!(self.run, Run::Data(_))
     }
 
+    #[inline]
+    pub fn grows_data(&self) -> bool {
+        self.flags.contains(Flags::GROWS)
+    }
+
     pub fn is_scriptable(&self) -> bool {
         !self.flags.intersects(Flags::NO_SCRIPT | Flags::UNQUEUED)
             && (!self.flags.contains(Flags::ADMIN) || self.container() == "slowlog")
@@ -246,6 +251,9 @@ impl Command {
         request: Request<'_>,
         out: &mut Output,
     ) -> Outcome {
+        if self.grows_data() {
+            context.txn.await_eviction()?;
+        }
         let args = Args::new(self, request);
         notifications::begin(self, context.txn);
         context.txn.set_no_touch(context.client.no_touch && self.name != "touch");

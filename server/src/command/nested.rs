@@ -26,6 +26,7 @@ impl Context<'_, '_> {
         let outer = self.client.undo.replace(Vec::new());
         let (db, protocol, published) = (self.txn.db(), out.protocol, self.client.outbox.len());
         let outcome = body(self, out).and_then(|()| out.check());
+        let outcome = outcome.and_then(|()| Ok(self.txn.check_journal_room()?));
         let steps = std::mem::replace(&mut self.client.undo, outer).unwrap_or_default();
         if outcome.is_err() {
             steps.into_iter().rev().for_each(|undo| undo(self));

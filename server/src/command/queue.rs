@@ -55,6 +55,10 @@ impl Queue {
         self.commands.iter().map(move |(command, range)| (*command, words.slice(range.clone())))
     }
 
+    pub fn grows_data(&self) -> bool {
+        self.commands.iter().any(|(command, _)| command.grows_data())
+    }
+
     pub fn writes(&self) -> bool {
         self.commands.iter().any(|(command, _)| command.intent() == Intent::Write)
     }

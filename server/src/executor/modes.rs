@@ -1,11 +1,13 @@
-//! What becomes of a request from a restricted user, after `MULTI`, or while a RESP2 client has
-//! subscriptions.
+//! What becomes of a request from a restricted user, after `MULTI`, on a full disk, or while a RESP2
+//! client has subscriptions.
 
 use thermocline_proto::reply::ReplyWriter;
+use thermocline_storage::Room;
 
 use super::Executor;
 use crate::acl::{self, Occasion};
-use crate::command::{self, Command, Error, Flags, Outcome};
+use crate::command::{self, Command, Error, Flags, Outcome, Queue};
+use crate::disk;
 
 impl Executor<'_> {
     /// The next request's command, if that is to run now. Otherwise the request has been answered.
@@ -15,7 +17,8 @@ impl Executor<'_> {
             Ok(command)
                 if self.client.account.is_unrestricted()
                     && self.client.queue.is_none()
-                    && self.client.subscriptions.is_empty() =>
+                    && self.client.subscriptions.is_empty()
+                    && self.server.store.room() == Room::Ample =>
             {
                 return Some(command);
             }
@@ -32,6 +35,11 @@ impl Executor<'_> {
 
     fn admit_in_mode(&mut self, command: &'static Command) -> Outcome<Option<&'static Command>> {
         self.check_access(command)?;
+        let ends_growing_queue =
+            || command.name == "exec" && self.client.queue.as_ref().is_some_and(Queue::grows_data);
+        if command.grows_data() || ends_growing_queue() {
+            disk::expect_room(self.server)?;
+        }
         let is_listening = !self.client.subscriptions.is_empty() && !self.output.is_resp3();
         if is_listening && !command.flags.contains(Flags::WHILE_SUBSCRIBED) {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

@@ -3,6 +3,7 @@
 mod acl;
 mod admin;
 mod algebra;
+mod backup;
 mod bitfield;
 mod bitmap;
 mod catalog;
@@ -102,6 +103,7 @@ pub static FAMILIES: &[Family] = &[
         commands: &[
             database::COMMANDS,
             admin::COMMANDS,
+            backup::COMMANDS,
             acl::COMMANDS,
             config::COMMANDS,
             info::COMMANDS,

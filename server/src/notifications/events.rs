@@ -88,6 +88,10 @@ pub fn each<'a>(
                 emit(event(Classes::EXPIRED, "expired"));
                 continue;
             }
+            Cause::Evicted => {
+                emit(event(Classes::EVICTED, "evicted"));
+                continue;
+            }
             Cause::FieldsExpired { were_last } => {
                 emit(event(Classes::HASH, "hexpired"));
                 were_last.then(|| emit(event(Classes::GENERIC, "del")));

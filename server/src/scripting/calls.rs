@@ -5,11 +5,14 @@ use thermocline_proto::request::OwnedRequest;
 
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Context, Error, Flags, Outcome};
+use crate::disk;
 use crate::output::Output;
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,
     is_read_only: bool,
+    /// The script has a header or has begun to write, so a full disk does not stop it halfway.
+    pub is_past_limit_check: bool,
     /// The command to run next.
     pub request: OwnedRequest,
     reply: Output,
@@ -26,6 +29,7 @@ impl<'c, 't> Calls<'c, 't> {
         Self {
             context: Context { server, client, txn },
             is_read_only,
+            is_past_limit_check: false,
             request: OwnedRequest::default(),
             reply: Output::in_memory(),
             stop: None,
@@ -70,6 +74,12 @@ impl<'c, 't> Calls<'c, 't> {
         if self.is_read_only && command.flags.intersects(writes) {
             return Err("ERR Write commands are not allowed from read-only scripts.".into());
         }
+        match (command.grows_data(), self.is_past_limit_check) {
+            (true, true) => disk::expect_reserve(server)?,
+            (true, false) => disk::expect_room(server)?,
+            (false, _) => {}
+        }
+        self.is_past_limit_check |= command.flags.contains(Flags::WRITE);
         Ok(command)
     }
 

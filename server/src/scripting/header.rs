@@ -4,7 +4,7 @@ use thermocline_proto::words;
 
 use crate::command::{Error, Outcome};
 
-/// Of these only `no-writes` has an effect: there is no cluster, and memory is never full.
+/// Those about a cluster have no effect.
 const FLAG_NAMES: [&str; 5] =
     ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
 
@@ -21,6 +21,10 @@ impl ScriptFlags {
 
     pub fn forbids_writes(self) -> bool {
         self.0 & 1 != 0
+    }
+
+    pub fn allows_full_disk(self) -> bool {
+        self.0 & 0b11 != 0
     }
 
     pub fn names(self) -> impl Iterator<Item = &'static str> + Clone {

@@ -10,6 +10,7 @@ use super::sandbox::{Parts, Sandbox};
 use super::stall::{Kind, Watchdog};
 use super::{Host, replies};
 use crate::command::{Args, Context, Error, Outcome};
+use crate::disk;
 use crate::output::Output;
 
 /// What a client asks a script to work on.
@@ -70,6 +71,9 @@ impl Sandbox {
             return Err("ERR Can not execute a script with write flag using *_ro command.".into());
         }
         let is_read_only = forbids_writes.unwrap_or(invocation.is_read_only);
+        if callee.flags.is_some_and(|flags| !flags.allows_full_disk()) {
+            disk::expect_room(context.server)?;
+        }
         context.txn.run_alone();
         context.atomically(out, |context, out| {
             let Self { vm, parts, limit } = self;
@@ -77,6 +81,7 @@ impl Sandbox {
             let mut watchdog =
                 Watchdog::new(context.server, callee.kind, callee.name, &invocation.whole);
             let mut calls = Calls::new(context, is_read_only);
+            calls.is_past_limit_check = callee.flags.is_some();
             let result =
                 vm.run(*limit, Host::Script(&mut calls), &mut || watchdog.allows_more(), |lua| {
                     call(lua, *parts, callee, &invocation)?;

@@ -190,6 +190,23 @@ impl Format<u64> for Budget {
     }
 }
 
+/// `maxdisk`: a size that leaves the journal and compactions room to work, or 0 for none.
+pub(super) struct DiskCap;
+
+impl Format<u64> for DiskCap {
+    fn parse(&self, text: &[u8]) -> Result<u64, String> {
+        const MEGABYTES_MIN: u64 = 16;
+        match Size(0..=i64::MAX).parse(text)? {
+            bytes if bytes == 0 || bytes >= MEGABYTES_MIN << 20 => Ok(bytes),
+            _ => Err(format!("argument must be at least {MEGABYTES_MIN}mb, or 0 for no limit")),
+        }
+    }
+
+    fn print(&self, bytes: &u64) -> String {
+        bytes.to_string()
+    }
+}
+
 /// The letters of `notify-keyspace-events`.
 pub(super) struct EventClasses;
 

@@ -84,6 +84,10 @@ impl Settings {
 
     /// Logs what was asked for since `before`, but has no effect.
     pub fn warn_of_unused(&self, before: &Settings) {
+        let lacks_cap = |it: &Settings| it.maxmemory_policy.is_some() && it.maxdisk == 0;
+        if lacks_cap(self) && !lacks_cap(before) {
+            tracing::warn!("maxmemory-policy evicts nothing until maxdisk is set");
+        }
         let mut names = Vec::new();
         for (&name, value) in &self.unused {
             let is_new = before.unused.get(name) != Some(value);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 
+use thermocline_storage::Eviction;
 use tracing::level_filters::LevelFilter;
 
 use super::format::*;
@@ -12,6 +13,7 @@ use super::setting::{Access, Setting, Value};
 use super::{
     BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
 };
+use crate::disk::POLICIES;
 use crate::notifications::Classes;
 use crate::scripting::MEMORY_LIMIT_MAX;
 
@@ -111,6 +113,10 @@ settings! {
     "dir" => dir: PathBuf = ".".into(), Protected, Directory;
     /// The memory of the whole process, in bytes. Never 0: that is resolved as it is read.
     "maxmemory" => maxmemory: u64 = machine::default_maxmemory(), Changeable, Budget;
+    /// The journal and the table files together, in bytes. 0 leaves only the volume's size.
+    "maxdisk" => maxdisk: u64 = 0, Changeable, DiskCap;
+    "maxmemory-policy" => maxmemory_policy: Option<Eviction> = None, Changeable, Choice(POLICIES);
+    "backup-dir" => backup_dir: PathBuf = "backups".into(), Protected, FilePath;
     "appendfsync" => appendfsync: Fsync = Fsync::Always, Changeable, FSYNC_POLICIES;
     "databases" => databases: u32 = 16, Immutable, Integer(1..=65536);
     "loglevel" => loglevel: LevelFilter = LevelFilter::INFO, Changeable, LOG_LEVELS;

@@ -201,7 +201,7 @@ fn config_set_refuses_in_the_words_of_redis() {
 
 #[test]
 fn settings_that_only_redis_uses_never_misreport_the_server() {
-    let text = "HZ 50\nslave-priority 7\nappendonly no\nsave 60 1\nmaxmemory-policy allkeys-lru\n\
+    let text = "HZ 50\nslave-priority 7\nappendonly no\nsave 60 1\n\
                 replicaof NO ONE\ncluster-enabled no\nrepl-backlog-size 1kb";
     let settings = start(text, &[]).unwrap();
     for (name, value) in [
@@ -210,7 +210,6 @@ fn settings_that_only_redis_uses_never_misreport_the_server() {
         ("repl-backlog-size", "1024"),
         ("appendonly", "yes"),
         ("save", ""),
-        ("maxmemory-policy", "noeviction"),
         ("replicaof", ""),
     ] {
         assert_eq!(config_get(&settings, name), format!("{name}={value};"));

@@ -180,7 +180,13 @@ impl Table {
         let (mut is_just_flushed, mut has_read_others) = (false, false);
         for (cause, _, key) in changes.causes(0..changes.len()) {
             match (cause, author) {
-                (Cause::Written(_) | Cause::Expired | Cause::FieldsExpired { .. }, _) => {
+                (
+                    Cause::Written(_)
+                    | Cause::Expired
+                    | Cause::Evicted
+                    | Cause::FieldsExpired { .. },
+                    _,
+                ) => {
                     // An expiry is nobody's own write, whoever came across it.
                     let writer = author.filter(|_| matches!(cause, Cause::Written(_)));
                     let ids = self.readers.remove(key);

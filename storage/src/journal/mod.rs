@@ -23,7 +23,7 @@ use parking_lot::{Condvar, Mutex};
 
 use self::frame::{HEADER_LEN, Place};
 pub(crate) use self::replay::{exists, replay};
-use self::segment::{SEGMENT_SIZE, Segment};
+use self::segment::Segment;
 use crate::directory::Directory;
 use crate::error::Failure;
 use crate::options::Fsync;
@@ -41,6 +41,7 @@ const PADDED_FRAME_MAX: usize = 32 << 10;
 pub struct Journal {
     directory: PathBuf,
     seed: u64,
+    segment_size_max: AtomicU64,
     /// Room for a frame header, then the records that are not yet written.
     queue: Mutex<Vec<u8>>,
     writer: Mutex<Writer>,
@@ -79,6 +80,7 @@ impl Journal {
         seed: u64,
         position: Position,
         fsync: Fsync,
+        segment_size_max: u64,
     ) -> Result<Self, Failure> {
         let watermark = Watermark::open(&directory.journal_watermark())?;
         let (directory, mut number) = (&directory.journal(), 1);
@@ -86,7 +88,7 @@ impl Journal {
             std::fs::remove_file(&path).map_err(Failure::at(&path))?;
             number = old_number + 1;
         }
-        let current = Arc::new(Segment::create(directory, number)?);
+        let current = Arc::new(Segment::create(directory, number, segment_size_max)?);
         let writer = Writer {
             current,
             offset: 0,
@@ -99,6 +101,7 @@ impl Journal {
         Ok(Self {
             directory: directory.to_owned(),
             seed,
+            segment_size_max: segment_size_max.into(),
             queue: Mutex::new(vec![0; HEADER_LEN]),
             writer: Mutex::new(writer),
             written: position.into(),
@@ -114,6 +117,17 @@ impl Journal {
     pub(crate) fn set_fsync(&self, fsync: Fsync) {
         self.replies_wait_for_sync.store(fsync == Fsync::Always, Release);
         self.agenda.lock().fsync = fsync;
+    }
+
+    /// For the segments that are yet to be made.
+    pub(crate) fn set_segment_size_max(&self, size: u64) {
+        self.segment_size_max.store(size, Release);
+    }
+
+    /// Whether a new segment is overdue.
+    pub(crate) fn is_nearly_full(&self) -> bool {
+        let writer = self.writer.lock();
+        writer.spare.is_none() && writer.offset >= writer.current.size / 2
     }
 
     /// Queues whole transactions. Callers take turns by holding the execution lock.
@@ -193,12 +207,12 @@ impl Journal {
         }
         *offset = frame_end;
         self.written.store(end, Release);
-        if place.offset < SEGMENT_SIZE / 2 && *offset >= SEGMENT_SIZE / 2 {
+        if place.offset < current.size / 2 && *offset >= current.size / 2 {
             self.agenda.lock().needs_spare = true;
             self.agenda_changed.notify_one();
         }
         // If the spare is late, this segment grows instead: no reply waits for a new file.
-        if *offset >= SEGMENT_SIZE
+        if *offset >= current.size
             && let Some(spare) = writer.spare.take()
         {
             writer.full.push_back((std::mem::replace(current, Arc::new(spare)), end));
@@ -243,7 +257,8 @@ impl Journal {
 
     pub(crate) fn disk_bytes(&self) -> u64 {
         let writer = self.writer.lock();
-        (writer.full.len() as u64 + 1 + u64::from(writer.spare.is_some())) * SEGMENT_SIZE
+        let full: u64 = writer.full.iter().map(|(segment, _)| segment.size).sum();
+        full + writer.current.size + writer.spare.as_ref().map_or(0, |spare| spare.size)
     }
 
     /// The background thread: syncs for waiting replies and by the clock, and prepares segments.
@@ -288,13 +303,15 @@ impl Journal {
 
     fn prepare_spare(&self) {
         let writer = self.writer.lock();
-        if writer.spare.is_some() || writer.offset < SEGMENT_SIZE / 2 {
+        if writer.spare.is_some() || writer.offset < writer.current.size / 2 {
             return;
         }
         let number = writer.current.number + 1;
         drop(writer);
-        match Segment::create(&self.directory, number) {
+        match Segment::create(&self.directory, number, self.segment_size_max.load(Acquire)) {
             Ok(spare) => self.writer.lock().spare = Some(spare),
+            // The gauger reports that, once.
+            Err(failure) if failure.is_out_of_space() => {}
             Err(failure) => tracing::warn!("cannot prepare a journal segment: {failure}"),
         }
     }

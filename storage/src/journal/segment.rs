@@ -8,26 +8,33 @@ use rustix::fs::FallocateFlags;
 use crate::directory::sync_directory;
 use crate::error::Failure;
 
-/// The frame that crosses this size is a segment's last.
+/// Less on a small disk.
 pub(super) const SEGMENT_SIZE: u64 = 16 << 20;
 
 pub(super) struct Segment {
     pub number: u64,
+    /// The frame that crosses this size is the segment's last.
+    pub size: u64,
     pub path: PathBuf,
     pub file: File,
 }
 
 impl Segment {
-    pub fn create(directory: &Path, number: u64) -> Result<Self, Failure> {
+    pub fn create(directory: &Path, number: u64, size_max: u64) -> Result<Self, Failure> {
+        let size = SEGMENT_SIZE.min(size_max);
         let path = path(directory, number);
         let file = File::create(&path).map_err(Failure::at(&path))?;
-        match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, SEGMENT_SIZE) {
+        match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, size) {
             // Without preallocation the file simply grows.
             Ok(()) | Err(rustix::io::Errno::OPNOTSUPP) => {}
-            Err(error) => return Err(Failure::at(&path)(error)),
+            Err(error) => {
+                // Part of the space may have been taken.
+                let _ = fs::remove_file(&path);
+                return Err(Failure::at(&path)(error));
+            }
         }
         sync_directory(directory)?;
-        Ok(Self { number, path, file })
+        Ok(Self { number, size, path, file })
     }
 }
 

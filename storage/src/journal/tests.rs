@@ -1,12 +1,13 @@
 use std::fs::OpenOptions;
 use std::path::Path;
 
+use super::segment::SEGMENT_SIZE;
 use super::*;
 
 const SEED: u64 = 7;
 
 fn create(path: &Path) -> Journal {
-    Journal::create(&Directory::open(path).unwrap(), SEED, 0, Fsync::Never).unwrap()
+    Journal::create(&Directory::open(path).unwrap(), SEED, 0, Fsync::Never, SEGMENT_SIZE).unwrap()
 }
 
 /// Writes `one`, `two` and `three` as a frame each, and syncs them one by one if asked.

@@ -28,8 +28,7 @@ impl Store {
             return Err(Stop::Wait.into());
         }
         if intent == Intent::Write && locked.state.is_backlogged() {
-            session.obstacle = Some(Obstacle::Backlog);
-            return Err(Stop::Wait.into());
+            return Err(locked.state.stop_writer(session).into());
         }
         let workspace = begin(&mut locked, intent);
         drop(locked);

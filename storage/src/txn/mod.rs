@@ -159,7 +159,19 @@ impl<'a> Txn<'a> {
 
     /// Stops if writers must wait, for a command that only finds out as it runs that it is one.
     pub fn expect_room(&mut self) -> Result<()> {
-        if self.state().is_backlogged() { Err(self.wait_for(Obstacle::Backlog)) } else { Ok(()) }
+        match &self.access {
+            Access::Locked(Hold { state, .. }) if state.is_backlogged() => {
+                Err(state.stop_writer(self.session))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails unless the volume can take what a script or an `EXEC` has written. Only under the lock.
+    pub fn check_journal_room(&mut self) -> Result<()> {
+        let Hold { state, start, .. } = self.hold();
+        let bytes = state.logged_since(*start) as u64;
+        Ok(self.store.check_journal_room(bytes)?)
     }
 
     /// Makes the reply wait for every write so far.
@@ -253,7 +265,7 @@ impl<'a> Txn<'a> {
         Ok(self.hold().state)
     }
 
-    fn wait_for(&mut self, obstacle: Obstacle) -> Stop {
+    pub(crate) fn wait_for(&mut self, obstacle: Obstacle) -> Stop {
         self.session.obstacle = Some(obstacle);
         Stop::Wait
     }
@@ -288,7 +300,9 @@ impl<'a> Txn<'a> {
     /// Whether an admitted key can be written without waiting.
     pub(crate) fn can_write(&self, key: &RowKey) -> bool {
         match &self.access {
-            Access::Locked(hold) => !hold.state.claims.is_claimed(key),
+            Access::Locked(hold) => {
+                !hold.state.claims.is_claimed(key) && !hold.state.is_journal_full
+            }
             Access::Detached(workspace) => workspace.intent == Intent::Write,
         }
     }

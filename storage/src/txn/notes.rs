@@ -4,6 +4,7 @@ use super::{Access, Txn};
 use crate::changes::{Cause, Changes, Write};
 use crate::entry::Entry;
 use crate::error::Result;
+use crate::options::Ranking;
 
 /// What the current command wants listed.
 #[derive(Default)]
@@ -79,6 +80,25 @@ impl Txn<'_> {
         let cause = if is_quiet { Cause::Noted(write) } else { Cause::Written(write) };
         self.notes.latest = Some(self.changes_mut().push(cause, db, entry.name()));
         self.notes.latest
+    }
+
+    /// Tells the evictor that a key was opened, or is about to be written.
+    #[inline]
+    pub(crate) fn note_use(&mut self, entry: &Entry, is_write: bool) {
+        let is_use = match self.options().eviction.map(|eviction| eviction.ranking) {
+            None | Some(Ranking::Deadline | Ranking::Chance) => false,
+            Some(Ranking::LastWrite) => is_write,
+            // A key that exists has counted as it was opened.
+            Some(_) if is_write => !entry.exists(),
+            Some(_) => entry.exists() && !self.session.no_touch,
+        };
+        match &mut self.access {
+            _ if !is_use => {}
+            Access::Locked(hold) => hold.state.note_use(entry.row(), self.now, is_write),
+            Access::Detached(_) => {
+                self.store.state.lock().note_use(entry.row(), self.now, is_write)
+            }
+        }
     }
 
     #[inline]

@@ -79,7 +79,7 @@ impl Workspace {
             claims: HashSet::default(),
             patterns: Vec::new(),
             removal: None,
-            budget: state.budget.workspace,
+            budget: state.budget.workspace.min(state.budget.dirty),
             keyspaces: Vec::new(),
             counts: Vec::new(),
             shared: Writes::default(),
@@ -223,6 +223,7 @@ impl Workspace {
     }
 
     fn spill(&mut self, store: &Store) -> Result<(), Failure> {
+        store.check_room(self.private.bytes as u64)?;
         let mut batch = store.cold.batch(self.private.bytes);
         for (row, value) in std::mem::take(&mut self.private).rows {
             if self.new_ids.insert(row.owner(), true) == Some(false) {
@@ -239,6 +240,10 @@ impl Workspace {
 
     /// Makes spilled rows durable, as they must be before the journal refers to them.
     pub fn prepare(&mut self, store: &Store) -> Result<(), Failure> {
+        // The steps of a bulk removal are no larger than this, and must go on.
+        if self.shared.bytes > 2 * self.budget {
+            store.check_journal_room(self.shared.bytes as u64)?;
+        }
         if self.spilled_ids().next().is_none() {
             return Ok(());
         }
@@ -261,9 +266,10 @@ impl Workspace {
         for (db, keys, expiring_keys) in self.counts.drain(..) {
             state.count(db, keys, expiring_keys);
         }
-        let Expired { keys, fields } = std::mem::take(&mut self.expired);
+        let Expired { keys, fields, evicted_keys } = std::mem::take(&mut self.expired);
         state.counters.expired.keys += keys;
         state.counters.expired.fields += fields;
+        state.counters.expired.evicted_keys += evicted_keys;
         state.counters.hot_misses += std::mem::take(&mut self.disk_reads);
         state.commit();
     }

@@ -54,7 +54,7 @@ pub fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("number_of_functions", scripting.functions);
     report.field("number_of_libraries", scripting.libraries);
     report.size("maxmemory", server.settings().maxmemory as usize);
-    report.field("maxmemory_policy", "noeviction");
+    report.field("maxmemory_policy", crate::disk::policy_name(server.settings().maxmemory_policy));
     report.decimal("mem_fragmentation_ratio", resident as f64 / allocated as f64);
     report.field("mem_fragmentation_bytes", resident as i64 - allocated as i64);
     let version = tikv_jemalloc_ctl::version::read().unwrap_or_default();

@@ -16,7 +16,7 @@ pub fn persistence(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Repor
     report.field("aof_current_size", txn.stats().journal_bytes);
 }
 
-pub fn tiers(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
+pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     let stats = txn.stats();
     report.field("hot_hits", stats.counters.hot_hits);
     report.field("hot_misses", stats.counters.hot_misses);
@@ -26,6 +26,11 @@ pub fn tiers(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     report.field("memtable_bytes", stats.memtable_bytes);
     report.field("block_cache_bytes", stats.block_cache_bytes);
     report.field("disk_bytes", stats.disk_bytes);
+    report.field("disk_data_bytes", stats.disk.data);
+    report.field("disk_data_bytes_max", stats.disk.data_max());
+    report.field("disk_free_bytes", stats.disk.free);
+    report.field("disk_full", u8::from(server.store.room().limit_reached().is_some()));
+    report.field("maxdisk", server.settings().maxdisk);
     report.field("journal_bytes", stats.journal_bytes);
     report.field("journal_position", stats.journal_position);
     report.field("cuts", stats.cuts);

@@ -11,18 +11,6 @@ const SHUTDOWN_OPTIONS: Kind = Several(&["default", "save", "nosave", "now", "fo
 const SYSLOG_FACILITIES: Kind = OneOf(&[
     "user", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7",
 ]);
-const EVICTION_POLICIES: Kind = OneOf(&[
-    "volatile-lru",
-    "volatile-lfu",
-    "volatile-random",
-    "volatile-ttl",
-    "volatile-lrm",
-    "allkeys-lru",
-    "allkeys-lfu",
-    "allkeys-random",
-    "allkeys-lrm",
-    "noeviction",
-]);
 
 #[rustfmt::skip]
 pub static SETTINGS: &[Setting] = &[
@@ -49,8 +37,6 @@ pub static SETTINGS: &[Setting] = &[
     overruled(&["appendonly"], "yes", Flag, "every write goes to the journal"),
     overruled(&["save"], "", Custom(save_points),
         "the data is always on disk, and no periodic snapshot is written"),
-    overruled(&["maxmemory-policy"], "noeviction", EVICTION_POLICIES,
-        "keys move to disk and are never evicted, so only expiry or deletion frees disk space"),
     overruled(&["enable-protected-configs"], "no", PERMISSION,
         "no client may choose a path that the server writes to").immutable(),
     overruled(&["enable-module-command"], "no", PERMISSION, "there are no modules").immutable(),

@@ -1,0 +1,63 @@
+//! What a full disk and `maxdisk` mean to commands. The rules are Redis's for `maxmemory`.
+
+use std::time::Duration;
+
+use thermocline_storage::{Eviction, Failure, Hand, Limit, Ranking, Room};
+
+use crate::command::{Error, Outcome};
+use crate::server::{Author, Server};
+
+pub const EVICTION_TICK: Duration = Duration::from_millis(25);
+
+const fn evicting(ranking: Ranking, needs_deadline: bool) -> Option<Eviction> {
+    Some(Eviction { ranking, needs_deadline })
+}
+
+pub const POLICIES: &[(&str, Option<Eviction>)] = &[
+    ("volatile-lru", evicting(Ranking::LastUse, true)),
+    ("volatile-lfu", evicting(Ranking::Frequency, true)),
+    ("volatile-random", evicting(Ranking::Chance, true)),
+    ("volatile-ttl", evicting(Ranking::Deadline, true)),
+    ("volatile-lrm", evicting(Ranking::LastWrite, true)),
+    ("allkeys-lru", evicting(Ranking::LastUse, false)),
+    ("allkeys-lfu", evicting(Ranking::Frequency, false)),
+    ("allkeys-random", evicting(Ranking::Chance, false)),
+    ("allkeys-lrm", evicting(Ranking::LastWrite, false)),
+    ("noeviction", None),
+];
+
+pub fn policy_name(policy: Option<Eviction>) -> &'static str {
+    POLICIES.iter().find(|(_, known)| *known == policy).map_or("", |(name, _)| name)
+}
+
+#[cold]
+fn refusal(limit: Limit) -> Error {
+    format!("OOM {}", Failure::from(limit)).into()
+}
+
+/// Comes before a command, transaction or script that may make the data larger.
+#[inline]
+pub fn expect_room(server: &Server) -> Outcome {
+    server.store.room().limit_reached().map_or(Ok(()), |limit| Err(refusal(limit)))
+}
+
+/// Comes before such a command in a script that is excused from the limit. As an error there
+/// would leave its work half done, this one takes the whole script back.
+pub fn expect_reserve(server: &Server) -> Outcome {
+    match server.store.room() {
+        Room::Overfull(limit) => Err(Error::Stop(Failure::from(limit).into())),
+        _ => Ok(()),
+    }
+}
+
+/// One tick of the evictor's thread.
+pub fn evict(server: &Server, hand: &mut Hand) {
+    if server.pause.remaining().is_some() {
+        return;
+    }
+    let outcome = server.store.evict(hand, |locked| server.after_commit(locked, Author::default()));
+    if let Err(failure) = outcome {
+        tracing::error!("cannot evict keys: {failure}");
+        std::thread::sleep(Duration::from_secs(5));
+    }
+}

@@ -1,0 +1,131 @@
+//! Volumes that really fill up.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::process::Command;
+use std::{env, thread};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use thermocline_tests::peers::skip_unless;
+use thermocline_tests::process::wait_for;
+use thermocline_tests::{Program, Reply, Server};
+
+use super::*;
+use crate::support::{expect, fill};
+
+const FULL: &str = "-OOM command not allowed when the disk is full.";
+const VALUE_BYTES: usize = 16_000;
+
+/// Runs the calling test again, in a namespace where `$TMPDIR` is a volume of that size. The
+/// servers' logs are on it too.
+fn on_volume(megabytes: u64, test: impl FnOnce() -> Result<()>) -> Result<()> {
+    const INSIDE: &str = "THERMOCLINE_ON_VOLUME";
+    if env::var_os(INSIDE).is_some() {
+        return test();
+    }
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount"]);
+        command
+    };
+    let is_allowed = unshare().arg("true").status().is_ok_and(|status| status.success());
+    if skip_unless(is_allowed.then(|| "unshare".into()).ok_or(anyhow!("`unshare` is not allowed")))?
+    {
+        return Ok(());
+    }
+    let (folder, thread) = (tempfile::tempdir()?, thread::current());
+    let script = format!(r#"mount -t tmpfs -o size={megabytes}m none "$TMPDIR" && exec "$@""#);
+    let mut command = unshare();
+    command.args(["sh", "-c", &script, "sh"]).arg(env::current_exe()?);
+    command.args(["--exact", thread.name().context("the test has no name")?]);
+    let output = command.env("TMPDIR", folder.path()).env(INSIDE, "1").output()?;
+    let report = String::from_utf8_lossy(&output.stdout);
+    ensure!(report.contains("1 passed"), "{report}{}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+#[test]
+fn a_full_volume_refuses_growth_and_recovers_through_deletions() -> Result<()> {
+    on_volume(400, || {
+        let mut server = Server::start(Program::Thermocline, &[])?;
+        let mut client = server.client()?;
+        let (end, refusal) = fill_up(&mut client, 0, VALUE_BYTES, 500 << 20)?;
+        assert_eq!(refusal, FULL);
+        assert!(end * VALUE_BYTES as u64 > 280 << 20, "only {end} keys fit");
+        delete(&mut client, 0..10)?;
+        let many = Vec::from_iter([b"MGET".to_vec()].into_iter().chain((10..300).map(key)));
+        assert_eq!(client.call(&many)?.items()?[289], Reply::bulk(value(VALUE_BYTES, 299)));
+
+        server.kill_and_restart()?;
+        server.restart()?;
+        let mut client = server.client()?;
+        expect_values(&mut client, 10..end, VALUE_BYTES)?;
+        fill_up(&mut client, end, VALUE_BYTES, 20 << 20)?;
+        delete(&mut client, 10..end / 5)?;
+        wait_for_writes(&mut client).with_context(|| server.log_tail())?;
+
+        fill_up(&mut client, 2 * end, VALUE_BYTES, 200 << 20)?;
+        client.run_ok("FLUSHALL")?;
+        wait_for("the space", || Ok((directory_bytes(server.dir())? < 20 << 20).then_some(())))?;
+        wait_for_writes(&mut client)
+    })
+}
+
+#[test]
+fn what_is_too_large_for_the_volume_is_refused_whole() -> Result<()> {
+    on_volume(100, || {
+        let server = Server::start(Program::Thermocline, &[])?;
+        let (mut client, large) = (server.client()?, value(40 << 20, 1));
+        assert_eq!(client.call(&[&b"SET"[..], b"first", &large])?.to_string(), "+OK");
+        let copy = "COPY first second";
+        expect(&mut client, copy, "1")?;
+        let third = client.call(&[&b"SET"[..], b"third", &large])?;
+        assert_eq!(third.to_string(), FULL);
+        expect(&mut client, "DEL second", "1")?;
+        wait_for_writes(&mut client)?;
+        let script = r#"EVAL "for i = 1, 900 do redis.call('SET', i, ARGV[1]:rep(3e4)) end" 0 x"#;
+        expect(&mut client, script, FULL)?;
+        expect(&mut client, "EXISTS first second third 1", "1")?;
+        assert!(client.run("GETRANGE first 0 999")? == Reply::bulk(&large[..1000]));
+        Ok(())
+    })
+}
+
+#[test]
+fn a_volume_that_another_program_fills_stops_writes_only_for_that_long() -> Result<()> {
+    on_volume(100, || {
+        let mut server = Server::start(Program::Thermocline, &[])?;
+        let mut client = server.client()?;
+        fill(&mut client, "RPUSH queue", (0..100_000).map(|it| [it.to_string()]))?;
+        set(&mut client, 0..500, VALUE_BYTES, &[])?;
+
+        let hog = env::temp_dir().join("hog");
+        let mut file = File::create(&hog)?;
+        let mut take_all = || while file.write_all(&[1; 4096]).is_ok() {};
+        wait_for("a refusal", || {
+            take_all();
+            Ok((client.run("SET probe 1")?.to_string() == FULL).then_some(()))
+        })?;
+        // Deletions go on until the journal's own space is used up.
+        let mut popped = 0;
+        while popped < 100_000 && !client.run("LPOP queue")?.is_error() {
+            popped += 1;
+            take_all();
+        }
+        // Long enough for the idle server to try a flush.
+        for _ in 0..50 {
+            take_all();
+            expect_values(&mut client, 0..10, VALUE_BYTES)?;
+            thread::sleep(std::time::Duration::from_millis(100));
+        }
+
+        drop(file);
+        fs::remove_file(hog)?;
+        wait_for_writes(&mut client)?;
+        assert!(!set(&mut client, 500..1500, VALUE_BYTES, &[])?.iter().any(Reply::is_error));
+        server.kill_and_restart()?;
+        let mut client = server.client()?;
+        expect(&mut client, "LLEN queue", &(100_000 - popped).to_string())?;
+        expect_values(&mut client, 0..1500, VALUE_BYTES)
+    })
+}
