@@ -10,6 +10,7 @@ mod disk;
 mod endpoints;
 mod executor;
 mod families;
+mod files;
 mod introspection;
 mod key_map;
 mod limits;

@@ -102,6 +102,10 @@ impl Claims {
         }
     }
 
+    pub fn hides_any(&self) -> bool {
+        self.keys.values().any(|claim| claim.is_hidden)
+    }
+
     #[inline]
     pub fn is_claimed(&self, key: &RowKey) -> bool {
         self.long_commands > 0 && (self.keys.contains_key(key) || self.patterns.covers(key))

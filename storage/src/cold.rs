@@ -5,6 +5,8 @@
 
 pub(crate) mod files;
 mod manifest;
+mod tables;
+mod view;
 
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -22,6 +24,8 @@ use rocksdb::{
 };
 use thermocline_proto::schema;
 
+pub(crate) use self::tables::Tables;
+pub(crate) use self::view::View;
 use crate::error::Failure;
 use crate::options::{Budget, KB, MB};
 use crate::row::{RowKey, Table, Value};
@@ -135,23 +139,32 @@ impl ColdTier {
         self.get_with(key, &self.memory_reads).ok()
     }
 
-    fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
+    pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
         let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options)?;
         Ok(found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes)))
     }
 
     /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
     pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
+        self.get_many_with(keys, bytes_max, &self.point_reads)
+    }
+
+    pub fn get_many_with(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        options: &ReadOptions,
+    ) -> Result<Vec<Value>, Failure> {
         const BATCH_LEN: usize = 32;
         if let [key] = keys {
-            return Ok(vec![self.get(key)?]);
+            return Ok(vec![self.get_with(key, options)?]);
         }
         let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
         let tables = keys.chunk_by(|a, b| a.table() == b.table());
         for batch in tables.flat_map(|keys| keys.chunks(BATCH_LEN)) {
             let (family, keys) =
                 (self.family(batch[0].table()), batch.iter().map(RowKey::disk_key));
-            for found in self.db.batched_multi_get_cf_opt(family, keys, true, &self.point_reads) {
+            for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
                 let value = found?.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
                 bytes += value.len();
                 values.push(value);
@@ -168,9 +181,18 @@ impl ColdTier {
         &self,
         prefix: &RowKey,
         from: &RowKey,
+        visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        self.scan_with(ReadOptions::default(), prefix, from, visit)
+    }
+
+    pub fn scan_with<B>(
+        &self,
+        mut options: ReadOptions,
+        prefix: &RowKey,
+        from: &RowKey,
         mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
     ) -> Result<ControlFlow<B>, Failure> {
-        let mut options = ReadOptions::default();
         options.fill_cache(false);
         options.set_iterate_upper_bound(end_of(prefix));
         let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);

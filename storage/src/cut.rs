@@ -9,6 +9,7 @@ use crate::cold::ColdTier;
 use crate::error::Failure;
 use crate::hot::DirtyRows;
 use crate::journal::Position;
+use crate::lock::Locked;
 use crate::row::{Millis, Table};
 use crate::state::State;
 use crate::store::Store;
@@ -88,10 +89,17 @@ impl Store {
     /// Returns once the cold tier holds every write that came before the call.
     pub(crate) fn cut_now(&self) {
         let _turn = self.cut_turn.lock();
+        self.cut_if(|_| true);
+    }
+
+    /// Only with `cut_turn`. `is_wanted` is asked under the lock, at the very point of the cut.
+    pub(crate) fn cut_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) {
         let expected_len = self.state.lock().hot.dirty_len();
         let next = DirtyRows::with_capacity_and_hasher(expected_len, Default::default());
         let mut locked = self.lock();
-        if locked.state.position() == locked.state.cut_at && locked.state.uses.len() == 0 {
+        if !is_wanted(&mut locked)
+            || (locked.state.position() == locked.state.cut_at && locked.state.uses.len() == 0)
+        {
             return;
         }
         let mut cut = Cut::freeze(&mut locked.state, self.seed, next);

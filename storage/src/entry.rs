@@ -235,6 +235,12 @@ impl Entry {
         }
     }
 
+    /// The key whose row holds `value`, whatever its deadlines.
+    pub(crate) fn stored(db: u32, row: RowKey, value: Value) -> Self {
+        let (header, body_start) = Header::read(&value);
+        Self { value, header: Some(header), body_start, ..Self::absent(db, row) }
+    }
+
     pub fn name(&self) -> &[u8] {
         self.row.key_name()
     }

@@ -153,8 +153,7 @@ impl Store {
 
 fn expire(txn: &mut Txn<'_>, index_row: &RowKey, key: &RowKey) -> Result<Progress> {
     let Some(db) = txn.observe(|state| state.catalog.number_of(key.owner())) else {
-        // The keyspace was flushed, and the sweeper has yet to get here.
-        txn.delete(index_row)?;
+        // The keyspace is staged, or was flushed and the sweeper has yet to get here.
         return Ok(Progress::Done);
     };
     // The clock may have gone back, or a long command may be using the key.

@@ -71,5 +71,5 @@ pub use state::Counters;
 pub use store::{Stats, Store};
 pub use transfer::TransferError;
 pub use tree::{Direction, End};
-pub use txn::Txn;
+pub use txn::{Snapshot, Staged, Staging, Txn};
 pub use warm::{Guess, WARMED_MAX};

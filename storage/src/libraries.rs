@@ -21,8 +21,12 @@ impl Txn<'_> {
 
     /// Every name with its source. The transaction runs alone from here on.
     pub fn libraries(&mut self) -> Result<Vec<(Vec<u8>, Slice)>> {
-        let (prefix, mut libraries) = (RowKey::collection(LIBRARIES), Vec::new());
         self.run_alone();
+        self.scan_libraries()
+    }
+
+    pub(crate) fn scan_libraries(&mut self) -> Result<Vec<(Vec<u8>, Slice)>> {
+        let (prefix, mut libraries) = (RowKey::collection(LIBRARIES), Vec::new());
         self.scan_all(&prefix, |_, row, source| {
             if row != prefix {
                 libraries.push((row[prefix.len()..].to_vec(), source.into()));

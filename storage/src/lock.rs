@@ -49,7 +49,7 @@ impl Store {
         self.state.try_lock_for(patience).map(|state| self.hold(state))
     }
 
-    fn hold<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
+    pub(crate) fn hold<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
         Locked { store: self, state, since: Instant::now(), now: clock(), work: 0 }
     }
 

@@ -130,6 +130,13 @@ impl Budget {
     }
 }
 
+impl Budget {
+    /// What a staged load may sort in memory. The hot tier makes way for it.
+    pub fn sorting(self) -> usize {
+        (self.workspace * 2).max(self.dirty.min(64 * MB))
+    }
+}
+
 impl Options {
     /// Whether the evictor needs to know when keys were used.
     pub(crate) fn tracks_uses(&self) -> bool {

@@ -25,6 +25,7 @@ pub(crate) fn recover(
     let (mut state, seed) = replay(directory, cold, databases, options)?;
     discard_unfinished(&mut state, cold, seed)?;
     let _progress = Progress::uncounted("saving what was replayed");
+    crate::txn::remove_drafts(directory.path())?;
     cold.flush()?;
     state.durable_at = state.position();
     // The positions of replayed effects are long since safe.
@@ -75,12 +76,15 @@ pub(crate) fn replay(
     Ok((state, seed))
 }
 
-/// Makes garbage of results that were never attached. Their ids may not have reached the journal.
+/// Makes garbage of loads and results that were never attached. The journal may lack their ids.
 pub(crate) fn discard_unfinished(
     state: &mut State,
     cold: &ColdTier,
     seed: u64,
 ) -> Result<(), Failure> {
+    for first in chore_ids(cold, Chore::Staging, 0)? {
+        crate::txn::condemn_block(cold, first)?;
+    }
     sweeper::condemn(cold, chore_ids(cold, Chore::Construction, 0)?.into_iter())?;
     if let Some(last) = chore_ids(cold, Chore::DeadCollection, state.catalog.next_id)?.last() {
         state.catalog.next_id = last + 1;

@@ -59,6 +59,8 @@ pub(crate) enum Chore {
     Removal,
     /// A range that is deleted, but still takes space. It is named by its prefix.
     Compaction,
+    /// A block of ids that a staged load is filling; dead if found at start-up.
+    Staging,
 }
 
 impl Chore {

@@ -78,7 +78,10 @@ pub struct Sorter {
 impl Sorter {
     pub fn new(txn: &Txn<'_>) -> Self {
         // A command may well fill one sorter while it drains another.
-        let budget = txn.options().budget().workspace / 2;
+        Self::with_budget(txn.options().budget().workspace / 2)
+    }
+
+    pub(crate) fn with_budget(budget: usize) -> Self {
         Self { budget, bytes: Vec::new(), index: Vec::new(), runs: None, len: 0, record_len_max: 0 }
     }
 

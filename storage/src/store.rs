@@ -34,6 +34,8 @@ pub struct Store {
     pub(crate) gauge_turn: Mutex<()>,
     pub(crate) room: SharedRoom,
     pub(crate) gauger: Alarm,
+    /// Held by a snapshot that waits for bulk removals to end. No other begins meanwhile.
+    pub(crate) removal_gate: Mutex<()>,
     pub(crate) cutter: Alarm,
     pub(crate) sweeper: Alarm,
     pub(crate) tidier: Alarm,
@@ -82,6 +84,7 @@ impl Store {
             gauge_turn: Mutex::new(()),
             room: SharedRoom::default(),
             gauger: Alarm::default(),
+            removal_gate: Mutex::new(()),
             cutter: Alarm::default(),
             sweeper: Alarm::default(),
             tidier: Alarm::default(),
@@ -138,6 +141,17 @@ impl Store {
 
     pub fn journal(&self) -> &Journal {
         &self.journal
+    }
+
+    /// Returns once every transaction so far would survive a power cut. Never under the lock.
+    pub fn sync(&self) {
+        let position = self.lock().queue_log();
+        self.journal.sync(position);
+    }
+
+    /// Tells this data directory from others, across restarts.
+    pub fn identity(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(&self.seed.to_be_bytes()) >> 32
     }
 
     /// Moves everything to the cold tier, and empties the hot one.

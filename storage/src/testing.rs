@@ -1,7 +1,9 @@
 //! Drives a store as the server does, for unit tests.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use crate::row::Chore;
 use crate::{Fsync, Intent, Options, Result, Session, Stop, Store, Txn};
 
 pub(crate) struct TestStore {
@@ -24,6 +26,21 @@ impl TestStore {
         let (directory, options) = (self.directory.clone(), self.lock().state.options.clone());
         drop(self);
         Self::open(directory, Options::clone(&options))
+    }
+
+    pub fn shared(&self) -> &Arc<Store> {
+        &self.store
+    }
+
+    /// Returns once the cold tier holds no dead keyspace or collection.
+    pub fn wait_for_sweeper(&self) {
+        let start = Instant::now();
+        for prefix in [Chore::DeadKeyspace, Chore::DeadCollection].map(Chore::prefix) {
+            while !self.cold.rows(&prefix, &prefix, 1).unwrap().is_empty() {
+                assert!(start.elapsed().as_secs() < 60, "the sweeper is stuck");
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
     }
 
     /// Runs `body` until it gets through.

@@ -136,6 +136,19 @@ impl Functions {
         self.restore(txn, [Ok(source)].into_iter(), collision).map(|()| name)
     }
 
+    /// Adds a library to functions that stand for no store, to see whether a store could have it
+    /// beside the others. Returns its name.
+    pub fn vet(&mut self, source: &[u8]) -> Outcome<Vec<u8>> {
+        // Nobody waits for this, and a busy machine must not fail a whole load.
+        let library = self.compile(source, 20 * LOAD_TIME_MAX)?;
+        self.sandbox.expect_room_to_keep(self.size + library.size())?;
+        let name = library.name.clone();
+        let added = BTreeMap::from([(name.clone(), library)]);
+        self.make_way(&added, Collision::Refuse)?;
+        added.into_values().for_each(|library| self.link(library));
+        Ok(name)
+    }
+
     /// Adds all the libraries or none.
     pub fn restore(
         &mut self,

@@ -159,7 +159,7 @@ fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
 fn chore(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
     let subject = row.get(2..).unwrap_or_default();
     let is = |chore: Chore| row.starts_with(&chore.prefix());
-    let is_sound = if is(Chore::DeadCollection) || is(Chore::Construction) {
+    let is_sound = if is(Chore::DeadCollection) || is(Chore::Construction) || is(Chore::Staging) {
         subject.len() == U48_LEN && subject != u48(LIBRARIES)
     } else if is(Chore::DeadKeyspace) {
         subject.len() == U48_LEN && data.database(Fields(subject).u48()?).is_none()

@@ -9,7 +9,7 @@ use crate::error::{Failure, Result, Stop};
 use crate::hot::OnDisk;
 use crate::lock::{Locked, clock};
 use crate::pattern::{KeyPattern, Matcher};
-use crate::row::{Chore, RowKey, Value, read_u64};
+use crate::row::{Chore, Millis, RowKey, Value, read_u64};
 use crate::session::{Intent, Lookups, Obstacle, Session};
 use crate::store::Store;
 
@@ -42,18 +42,7 @@ impl Store {
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
         session.lookups = Lookups::default();
-        let (access, rng) =
-            (Access::Detached(&mut workspace), fastrand::Rng::with_seed(session.seed));
-        let mut txn = Txn {
-            store: self,
-            access,
-            session,
-            now: clock(),
-            rng,
-            work_done: 0,
-            work_max: usize::MAX,
-            notes: Notes::default(),
-        };
+        let mut txn = Txn::detached(self, &mut workspace, session, clock());
         let result = body(&mut txn).and_then(|value| {
             workspace.prepare(self).map_err(Stop::from)?;
             Ok(value)
@@ -116,7 +105,18 @@ fn begin(locked: &mut Locked<'_>, intent: Intent) -> Workspace {
     Workspace::new(&locked.state, intent)
 }
 
-impl Txn<'_> {
+impl<'a> Txn<'a> {
+    pub(super) fn detached(
+        store: &'a Store,
+        workspace: &'a mut Workspace,
+        session: &'a mut Session,
+        now: Millis,
+    ) -> Self {
+        let (access, rng) = (Access::Detached(workspace), fastrand::Rng::with_seed(session.seed));
+        let (work_max, notes) = (usize::MAX, Notes::default());
+        Self { store, access, session, now, rng, work_done: 0, work_max, notes }
+    }
+
     /// Keeps the matching keys of the selected database still, for [`Txn::peek`]. It must come before
     /// any key is opened. Under the lock there is nothing to do.
     pub fn claim_matching(&mut self, pattern: KeyPattern<'_>) -> Result<()> {
@@ -146,6 +146,9 @@ impl Txn<'_> {
         let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
         if !workspace.is_full() || ranks.is_empty() {
             return Ok(());
+        }
+        if workspace.removal.is_none() {
+            drop(self.store.removal_gate.lock());
         }
         let chore = Chore::Removal.prefix().join(&[key]);
         let left = Value::from_parts(&[&ranks.start.to_be_bytes(), &ranks.end.to_be_bytes(), tree]);

@@ -10,11 +10,16 @@
 mod detached;
 mod notes;
 mod scan;
+mod snapshot;
+mod staging;
 mod workspace;
 
 use std::ops::Range;
 
 use self::notes::Notes;
+pub use self::snapshot::Snapshot;
+pub use self::staging::{Staged, Staging};
+pub(crate) use self::staging::{condemn_block, remove_drafts};
 use self::workspace::Workspace;
 use crate::changes::{Cause, Changes};
 use crate::error::{Result, Stop};

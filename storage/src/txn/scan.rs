@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
+use rocksdb::ReadOptions;
+
+use super::workspace::{Ground, Workspace};
 use super::{Access, Txn};
 use crate::cold::ColdTier;
 use crate::error::{Failure, Result, Stop};
@@ -27,8 +30,18 @@ pub(crate) struct Page {
 
 impl Page {
     fn read(cold: &ColdTier, prefix: &RowKey, from: &RowKey, most: usize) -> Result<Self, Failure> {
+        Self::read_with(ReadOptions::default(), cold, prefix, from, most)
+    }
+
+    fn read_with(
+        options: ReadOptions,
+        cold: &ColdTier,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<Self, Failure> {
         let (mut rows, mut bytes) = (Vec::new(), 0);
-        let end = cold.scan(prefix, from, |key, value| {
+        let end = cold.scan_with(options, prefix, from, |key, value| {
             if rows.len() >= most || bytes >= PAGE_BYTES_MAX {
                 return ControlFlow::Break(key);
             }
@@ -116,6 +129,9 @@ impl Txn<'_> {
                 hold.state.hot.sort_newcomers(prefix.table(), usize::MAX);
                 page.overlay_hot(&hold.state.hot, prefix, from, most);
                 (page, hold.state.position())
+            }
+            Access::Detached(Workspace { ground: Ground::Snapshot(view), .. }) => {
+                (Page::read_with(view.new_reads(), &self.store.cold, prefix, from, most)?, 0)
             }
             Access::Detached(workspace) => {
                 let (mut page, position) = self.store.scan(prefix, from, most)?;

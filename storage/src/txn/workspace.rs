@@ -11,10 +11,12 @@ use std::sync::Arc;
 
 use lru::LruCache;
 
+use super::staging::Blocks;
 use crate::changes::Changes;
+use crate::cold::View;
 use crate::error::Failure;
 use crate::hot::OnDisk;
-use crate::options::{KB, Options};
+use crate::options::{Budget, KB, Options};
 use crate::pattern::Matcher;
 use crate::row::{Chore, Id, RowHasher, RowKey, Table, Value};
 use crate::session::{Intent, Rank, Session};
@@ -47,7 +49,16 @@ impl Writes {
     }
 }
 
+/// The data that a detached transaction works on.
+pub(super) enum Ground {
+    Live,
+    Snapshot(Arc<View>),
+    /// Databases that start out empty, and that nobody else can see.
+    Staging(Blocks),
+}
+
 pub(super) struct Workspace {
+    pub ground: Ground,
     pub intent: Intent,
     pub options: Arc<Options>,
     pub changes: Changes,
@@ -57,7 +68,7 @@ pub(super) struct Workspace {
     /// The chore that records a partly committed removal.
     pub removal: Option<RowKey>,
     budget: usize,
-    keyspaces: Vec<(u32, Id)>,
+    pub keyspaces: Vec<(u32, Id)>,
     counts: Vec<(u32, i64, i64)>,
     /// Writes to rows that others can see, and writes to new collections.
     pub shared: Writes,
@@ -71,15 +82,20 @@ pub(super) struct Workspace {
 
 impl Workspace {
     pub fn new(state: &State, intent: Intent) -> Self {
+        Self::on(Ground::Live, state.options.clone(), state.budget, intent)
+    }
+
+    pub fn on(ground: Ground, options: Arc<Options>, budget: Budget, intent: Intent) -> Self {
         Self {
+            ground,
             intent,
-            options: state.options.clone(),
+            budget: budget.workspace.min(budget.dirty),
+            options,
             changes: Changes::default(),
             expired: Expired::default(),
             claims: HashSet::default(),
             patterns: Vec::new(),
             removal: None,
-            budget: state.budget.workspace.min(state.budget.dirty),
             keyspaces: Vec::new(),
             counts: Vec::new(),
             shared: Writes::default(),
@@ -89,6 +105,10 @@ impl Workspace {
             read_bytes: 0,
             disk_reads: 0,
         }
+    }
+
+    fn is_live(&self) -> bool {
+        matches!(self.ground, Ground::Live)
     }
 
     /// Databases are not flushed or swapped while a long command runs.
@@ -104,7 +124,7 @@ impl Workspace {
     }
 
     pub fn claim(&mut self, store: &Store, key: &RowKey, rank: Rank) -> bool {
-        if self.claims.contains(key) {
+        if !self.is_live() || self.claims.contains(key) {
             return true;
         }
         let claims = &mut store.lock().state.claims;
@@ -122,7 +142,10 @@ impl Workspace {
     }
 
     pub fn allocate_id(&mut self, store: &Store) -> Id {
-        let id = store.lock().state.allocate_id();
+        let id = match &mut self.ground {
+            Ground::Staging(blocks) => blocks.allocate_id(store),
+            _ => store.lock().state.allocate_id(),
+        };
         self.new_ids.insert(id, false);
         id
     }
@@ -150,7 +173,12 @@ impl Workspace {
         if let Some(value) = self.known(row) {
             return Ok(value);
         }
-        let held = store.state.lock().hot.peek(row).map(|(value, at)| (value.clone(), at));
+        let held = match &self.ground {
+            Ground::Live => store.state.lock().hot.peek(row).map(|(value, at)| (value.clone(), at)),
+            Ground::Snapshot(view) => Some((store.cold.get_with(row, view.reads())?, 0)),
+            Ground::Staging(_) if row.table() == Table::Elements => None,
+            Ground::Staging(_) => return Ok(Value::ABSENT),
+        };
         let value = match held {
             Some((value, position)) => {
                 session.observed = session.observed.max(position);
@@ -171,12 +199,17 @@ impl Workspace {
         if rows.len() < 2 {
             return Ok(());
         }
-        let state = store.state.lock();
-        rows.retain(|row| state.hot.peek(row).is_none());
-        drop(state);
+        if self.is_live() {
+            let state = store.state.lock();
+            rows.retain(|row| state.hot.peek(row).is_none());
+        }
         rows.sort_unstable();
         rows.dedup();
-        let values = store.cold.get_many(&rows, self.read_budget() / 2)?;
+        let bytes_max = self.read_budget() / 2;
+        let values = match &self.ground {
+            Ground::Snapshot(view) => store.cold.get_many_with(&rows, bytes_max, view.reads())?,
+            _ => store.cold.get_many(&rows, bytes_max)?,
+        };
         self.disk_reads += values.len() as u64;
         rows.into_iter().zip(values).for_each(|(row, value)| self.remember(row, value));
         Ok(())
@@ -222,16 +255,40 @@ impl Workspace {
         self.shared.exceeds(self.budget)
     }
 
-    fn spill(&mut self, store: &Store) -> Result<(), Failure> {
+    pub fn spill(&mut self, store: &Store) -> Result<(), Failure> {
         store.check_room(self.private.bytes as u64)?;
         let mut batch = store.cold.batch(self.private.bytes);
         for (row, value) in std::mem::take(&mut self.private).rows {
-            if self.new_ids.insert(row.owner(), true) == Some(false) {
+            if self.new_ids.insert(row.owner(), true) == Some(false) && self.is_live() {
                 batch.put(&Chore::Construction.row(row.owner()), &Value::MARK);
             }
             batch.put(&row, &value);
         }
         batch.commit()
+    }
+
+    /// Only in a staged load.
+    pub fn blocks(&mut self) -> &mut Blocks {
+        let Ground::Staging(blocks) = &mut self.ground else { unreachable!("nothing is staged") };
+        blocks
+    }
+
+    /// Ends the transaction of one staged key, and returns its row if it has one. Counts and the
+    /// expiry index are worked out from that later. Its other rows wait for the next spill.
+    pub fn take_staged_key(&mut self) -> Option<(RowKey, Value)> {
+        let mut key = None;
+        while let Some((row, value)) = self.shared.rows.pop_first() {
+            match row.table() {
+                Table::Keys => key = value.present().map(|value| (row, value)),
+                Table::Expiry | Table::Uses => {}
+                Table::Elements | Table::Chores => self.private.insert(&row, value),
+            }
+        }
+        self.shared.bytes = 0;
+        self.new_ids.clear();
+        self.counts.clear();
+        self.changes.truncate(0);
+        key
     }
 
     fn spilled_ids(&self) -> impl Iterator<Item = Id> {

@@ -1,0 +1,23 @@
+//! The whole store to and from Redis's files. Everything here blocks, and none of it may be called
+//! under the execution lock.
+
+mod load;
+mod write;
+
+use anyhow::anyhow;
+use thermocline_storage::{Stop, TransferError};
+
+pub use self::load::{Expired, Loaded, load_rdb};
+pub use self::write::{Contents, write_rdb};
+
+/// Words an error for an operator. No transaction here is one that could be run again.
+fn explain(error: impl Into<TransferError>) -> anyhow::Error {
+    match error.into() {
+        TransferError::Rdb(error) => error.into(),
+        TransferError::Stop(Stop::Failed(failure)) if failure.is_refusal() => {
+            anyhow!("the data does not fit on the disk, or within maxdisk")
+        }
+        TransferError::Stop(Stop::Failed(failure)) => failure.into(),
+        TransferError::Stop(stop) => anyhow!("a transaction has stopped with {stop:?}"),
+    }
+}

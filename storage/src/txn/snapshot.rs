@@ -1,0 +1,171 @@
+//! A snapshot: all the data as of one cut, read while clients go on writing.
+//!
+//! Its transactions take no lock and claim no key, and their clock stands at zero. So they show
+//! every stored key and field, expired or not, as a replica needs them and as Redis saves them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use thermocline_proto::schema;
+
+use super::Txn;
+use super::workspace::{Ground, Workspace};
+use crate::cold::View;
+use crate::entry::Entry;
+use crate::error::{Failure, Result, Stop};
+use crate::keyspace::KeyCounts;
+use crate::lock::Locked;
+use crate::options::Options;
+use crate::row::{RowKey, Slice};
+use crate::session::{Intent, Session};
+use crate::store::Store;
+
+const REMOVAL_POLL: Duration = Duration::from_millis(5);
+
+pub struct Snapshot {
+    view: Arc<View>,
+    catalog: schema::Catalog,
+    options: Arc<Options>,
+}
+
+impl Store {
+    /// Takes a snapshot, blocking. `at_point` runs once, under the lock, between the last transaction
+    /// that the snapshot shows and the first that it does not.
+    pub fn snapshot<T>(
+        self: &Arc<Self>,
+        at_point: impl FnOnce(&mut Locked<'_>) -> T,
+    ) -> Result<(Snapshot, T), Failure> {
+        let (mut at_point, mut gate) = (Some(at_point), None);
+        loop {
+            let (turn, mut seen) = (self.cut_turn.lock(), None);
+            self.cut_if(|locked| {
+                // Between the steps of a bulk removal, its key holds what no client ever saw.
+                let at_point = at_point.take_if(|_| !locked.state.claims.hides_any());
+                seen = at_point.map(|at_point| (at_point(locked), locked.state.options.clone()));
+                seen.is_some()
+            });
+            if let Some((value, options)) = seen {
+                let view = Arc::new(View::new(self.clone()));
+                return Ok((Snapshot { catalog: view.catalog()?, view, options }, value));
+            }
+            // The removal may need cuts to go on.
+            drop(turn);
+            gate.get_or_insert_with(|| self.removal_gate.lock());
+            while self.state.lock().claims.hides_any() {
+                std::thread::sleep(REMOVAL_POLL);
+            }
+        }
+    }
+}
+
+impl Snapshot {
+    /// The databases that hold keys, in order.
+    pub fn databases(&self) -> impl Iterator<Item = (u32, KeyCounts)> {
+        let used = self.catalog.databases.iter().filter(|database| database.keys > 0);
+        used.map(|it| (it.number, KeyCounts { keys: it.keys, expiring_keys: it.expiring_keys }))
+    }
+
+    /// The name and the source of every function library.
+    pub fn libraries(&self) -> Result<Vec<(Vec<u8>, Slice)>> {
+        self.read(|txn| txn.scan_libraries())
+    }
+
+    /// Visits every key of a database.
+    pub fn each_key<E: From<Stop>>(
+        &self,
+        db: u32,
+        mut visit: impl FnMut(&mut Txn<'_>, Entry) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.read(|txn| {
+            let prefix = RowKey::keyspace(txn.keyspace(db));
+            txn.scan_all(&prefix, |txn, row, value| visit(txn, Entry::stored(db, row, value)))
+        })
+    }
+
+    /// Runs a transaction that only reads.
+    pub fn read<T>(&self, body: impl FnOnce(&mut Txn<'_>) -> T) -> T {
+        let ground = Ground::Snapshot(self.view.clone());
+        let mut workspace =
+            Workspace::on(ground, self.options.clone(), self.options.budget(), Intent::Read);
+        let databases = self.catalog.databases.iter();
+        workspace.keyspaces = databases.map(|it| (it.number, it.keyspace)).collect();
+        body(&mut Txn::detached(&self.view.store, &mut workspace, &mut Session::default(), 0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::TestStore;
+    use crate::types::{SortedSet, Text};
+
+    #[test]
+    fn later_writes_flushes_and_sweeps_do_not_show() {
+        let store = TestStore::with(|options| options.string_inline_size = 4);
+        let set = |name: &[u8], value: &[u8], deadline| {
+            store.write(|txn| txn.open(name).and_then(|it| Text::set(txn, it, value, deadline)));
+        };
+        set(b"chunked", b"the old value", None);
+        set(b"expired", b"gone", Some(1));
+        let (snapshot, ()) = store.shared().snapshot(|_| ()).unwrap();
+        set(b"chunked", b"the new value", None);
+        set(b"later", b"x", None);
+        store.write(|txn| txn.flush(0));
+        store.cut_now();
+        store.wait_for_sweeper();
+
+        let mut found = Vec::new();
+        let visit = |txn: &mut Txn<'_>, entry: Entry| {
+            let name = entry.name().escape_ascii().to_string();
+            found.push(format!("{name}: {}", Text::of(entry)?.bytes(txn)?.escape_ascii()));
+            Ok::<_, Stop>(())
+        };
+        snapshot.each_key(0, visit).unwrap();
+        found.sort();
+        assert_eq!(found, ["chunked: the old value", "expired: gone"]);
+    }
+
+    #[test]
+    fn it_stands_at_the_point_that_the_caller_saw() {
+        let store = TestStore::with(|_| {});
+        let count = |txn: &mut Txn<'_>| Ok::<_, Stop>(txn.key_counts(0).keys);
+        std::thread::scope(|threads| {
+            let writer = threads.spawn(|| {
+                for name in (0..3000u32).map(u32::to_be_bytes) {
+                    store.write(|txn| txn.open(&name).and_then(|it| Text::set(txn, it, b"", None)));
+                }
+            });
+            while !writer.is_finished() {
+                let look =
+                    |it: &mut Locked<'_>| it.run(&mut Session::default(), Intent::Read, count);
+                let ((snapshot, seen), mut keys) = (store.shared().snapshot(look).unwrap(), 0);
+                let visit = |_: &mut Txn<'_>, _| {
+                    keys += 1;
+                    Ok::<_, Stop>(())
+                };
+                snapshot.each_key(0, visit).unwrap();
+                assert_eq!(keys, seen.unwrap());
+            }
+        });
+    }
+
+    #[test]
+    fn a_bulk_removal_shows_whole_or_not_at_all() {
+        const LEN: u64 = 3000;
+        let store = TestStore::with(|options| {
+            (options.dirty_size, options.inline_work) = (Some(16 << 10), 100)
+        });
+        let open = |txn: &mut Txn<'_>| SortedSet::of(txn.open(b"board")?);
+        for rank in 0..LEN {
+            store.write(|txn| open(txn)?.set(txn, &rank.to_be_bytes(), None, rank as f64));
+        }
+        std::thread::scope(|threads| {
+            let removal = threads.spawn(|| store.write(|txn| open(txn)?.remove_range(txn, 1..LEN)));
+            while !store.state.lock().claims.hides_any() && !removal.is_finished() {
+                std::thread::yield_now();
+            }
+            let (snapshot, ()) = store.shared().snapshot(|_| ()).unwrap();
+            assert_eq!(snapshot.read(open).unwrap().len(), 1);
+        });
+    }
+}
