@@ -1,10 +1,13 @@
 //! What an idle server does by itself: expire keys, and give disk space back.
 
+use std::time::Instant;
+
 use anyhow::Result;
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Program, Reply, Server};
 
-use crate::support::{NO_FSYNC, expect, files_under, fill, noise, scan_all};
+use crate::disk::directory_bytes;
+use crate::support::{NO_FSYNC, expect, fill, knob, noise, scan_all};
 
 const VALUES: u64 = 4000;
 const VALUE_BYTES: usize = 2000;
@@ -91,6 +94,37 @@ fn a_few_large_fields_give_their_space_back_among_other_writes() -> Result<()> {
     })
 }
 
+#[test]
+fn an_idle_server_shrinks_after_deletion_and_expiry_and_after_flushall() -> Result<()> {
+    let megabytes: u64 = knob("THERMOCLINE_SPACE_MB", 10)?;
+    for (lifetime, removal) in [(60 * megabytes, "DEL large"), (100_000_000, "FLUSHALL")] {
+        let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+        let mut client = server.client()?;
+        for batch in (0..megabytes).map(|it| it * 1000..(it + 1) * 1000) {
+            fill(
+                &mut client,
+                "HSET large",
+                batch.clone().map(|it| [it.to_string(), noise(1000, it)]),
+            )?;
+            let set = |it: u64| {
+                ["SET".into(), it.to_string(), noise(1000, it), "PX".into(), lifetime.to_string()]
+            };
+            client.pipeline(batch.map(set))?;
+        }
+        client.run_ok("DEBUG EVICT")?;
+        wait_for("a flush", || Ok((disk_bytes(&server)?.1 > megabytes << 19).then_some(())))?;
+        assert!(!client.run(removal)?.is_error());
+        let start = Instant::now();
+        wait_for("the disk space to come back", || {
+            Ok((disk_bytes(&server)?.1 < (megabytes << 20) / 10).then_some(()))
+        })?;
+        let bytes = directory_bytes(server.dir())?;
+        println!("{bytes} bytes are left {:?} after {removal}", start.elapsed());
+        assert!(bytes < 100_000_000);
+    }
+    Ok(())
+}
+
 fn gives_space_back(write: &str, delete: &str, crash: bool) -> Result<()> {
     let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
     let mut client = server.client()?;
@@ -115,8 +149,6 @@ fn gives_space_back(write: &str, delete: &str, crash: bool) -> Result<()> {
 
 /// What the server reports, and what the files of the cold tier really hold.
 fn disk_bytes(server: &Server) -> Result<(u64, u64)> {
-    let files = files_under(&server.dir().join("thermocline/cold"))?;
-    // A file may be removed while the others are being counted.
-    let cold = files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+    let cold = directory_bytes(&server.dir().join("thermocline/cold"))?;
     Ok((server.client()?.info("tiers", "disk_bytes")?.parse()?, cold))
 }

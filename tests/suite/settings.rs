@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use thermocline_tests::peers::skip_without;
+use thermocline_tests::process::wait_for;
 use thermocline_tests::{Client, Program, Server};
 
-use crate::support::{expect, fill, on_both};
+use crate::support::{NO_FSYNC, expect, fill, on_both};
 
 fn setting(client: &mut Client, name: &str) -> Result<String> {
     Ok(client.call(&["CONFIG", "GET", name])?.pairs()?[0].1.text()?.into())
@@ -50,6 +51,25 @@ fn defaults_are_safe() -> Result<()> {
     assert_eq!(setting(&mut client, "bind")?, "127.0.0.1 -::1");
     assert!(client.run("CONFIG SET maxmemory 1mb")?.is_error());
     Ok(())
+}
+
+#[test]
+fn maxmemory_changes_on_a_running_server() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("maxmemory", "512mb"), NO_FSYNC[0]])?;
+    let (mut client, value) = (server.client()?, "v".repeat(20_000));
+    let wait_for_hot = |client: &mut Client, wanted: fn(u64) -> bool| {
+        wait_for("the hot tier's size", || {
+            client.pipeline((0..5000).map(|it| ["STRLEN".into(), it.to_string()]))?;
+            Ok(wanted(client.info("tiers", "hot_bytes")?.parse::<u64>()? >> 20).then_some(()))
+        })
+    };
+    fill(&mut client, "MSET", (0..5000).map(|it| [it.to_string(), value.clone()]))?;
+    wait_for_hot(&mut client, |megabytes| megabytes > 90)?;
+    client.run_ok("CONFIG SET maxmemory 64mb")?;
+    wait_for_hot(&mut client, |megabytes| megabytes < 40)?;
+    client.run_ok("CONFIG SET maxmemory 512mb")?;
+    wait_for_hot(&mut client, |megabytes| megabytes > 90)?;
+    expect(&mut client, "DBSIZE", "5000")
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use thermocline_proto::number::parse_i64;
 use thermocline_storage::types::{Set, Text};
-use thermocline_storage::{Entry, Kind};
+use thermocline_storage::{Entry, Kind, Ranking};
 
 use super::help::help;
 use super::prelude::*;
@@ -15,10 +15,10 @@ pub const COMMANDS: &[Command] = &[
         .doc("key", "Tells whether a value is packed in its key's row, by Redis's names for encodings.", "O(1)"),
     Command::read("object|refcount", 3, |txn, args, out| describe(txn, args, out, refcount)).keys(KEY)
         .doc("key", "Returns 1, since keys never share a value.", "O(1)"),
-    Command::read("object|freq", 3, |txn, args, out| describe(txn, args, out, |_, _| Err(NO_FREQUENCY))).keys(KEY)
-        .doc("key", "Fails, since accesses are not counted.", "O(1)"),
+    Command::read("object|freq", 3, frequency).keys(KEY)
+        .doc("key", "Fails, since uses are counted only for eviction.", "O(1)"),
     Command::read("object|idletime", 3, |txn, args, out| describe(txn, args, out, |_, _| Err(NO_IDLE_TIME))).keys(KEY)
-        .doc("key", "Fails, since the time of a key's last use is not kept.", "O(1)"),
+        .doc("key", "Fails, since the time of a key's last use is kept only for eviction.", "O(1)"),
     Command::control("object|help", 2, help)
         .doc("", "Lists the subcommands.", ""),
 ];
@@ -36,8 +36,9 @@ const NO_FREQUENCY: Error = Error::fixed(
     "ERR An LFU maxmemory policy is not selected, access frequency not tracked. Please note that \
      when switching between policies at runtime LRU and LFU data will take some time to adjust.",
 );
+const HIDDEN_FREQUENCY: Error = Error::fixed("ERR access frequency is kept for eviction alone");
 const NO_IDLE_TIME: Error =
-    Error::fixed("ERR idle time not tracked: reading a key does not write its time of use to disk");
+    Error::fixed("ERR idle time not tracked: times of use are kept for eviction alone");
 
 const EMBEDDED_STRING_LEN_MAX: usize = 44;
 const DEFAULT_SAMPLES: u64 = 5;
@@ -54,6 +55,13 @@ fn describe(
         return Ok(());
     }
     reply(entry, out)
+}
+
+fn frequency(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    match txn.options().eviction.map(|eviction| eviction.ranking) {
+        Some(Ranking::Frequency) => describe(txn, args, out, |_, _| Err(HIDDEN_FREQUENCY)),
+        _ => describe(txn, args, out, |_, _| Err(NO_FREQUENCY)),
+    }
 }
 
 fn refcount(_: Entry, out: &mut Output) -> Outcome {
