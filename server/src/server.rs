@@ -56,6 +56,8 @@ pub struct Server {
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
+    /// Half as many, so that targets which hang leave room for other long commands.
+    pub migration_slots: Semaphore,
     pub shutdown: Notify,
 }
 
@@ -97,6 +99,7 @@ impl Server {
             pause: ClientPause::default(),
             started_at: Instant::now(),
             port,
+            migration_slots: Semaphore::new(LONG_COMMANDS_MAX / 2),
             long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
             shutdown: Notify::new(),
         })

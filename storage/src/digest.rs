@@ -11,6 +11,8 @@ use thermocline_proto::number::format_f64_short;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};
 use crate::options::KB;
+use crate::row::RowKey;
+use crate::session::Intent;
 use crate::tree::Direction;
 use crate::txn::Txn;
 use crate::types::stream::Stream;
@@ -54,30 +56,31 @@ impl Display for Digest {
     }
 }
 
-/// Takes the keys of one database after another, from the lowest number up.
-#[derive(Default)]
-pub struct DatasetDigest {
-    digest: Digest,
-    db: Option<u32>,
-}
-
-impl DatasetDigest {
-    /// A key that is absent adds nothing.
-    pub fn add(&mut self, txn: &mut Txn<'_>, db: u32, entry: &Entry) -> Result<()> {
-        if !entry.exists() {
-            return Ok(());
+impl Txn<'_> {
+    /// Of every key that has not expired. The transaction runs alone from here on.
+    pub fn digest(&mut self) -> Result<Digest> {
+        let mut all = Digest::default();
+        self.run_alone();
+        for db in 0..self.database_count() {
+            if self.key_counts(db).keys == 0 {
+                continue;
+            }
+            let (prefix, mut is_first) = (RowKey::keyspace(self.keyspace(db)), true);
+            self.scan_all(&prefix, |txn, row, value| {
+                txn.admit(&row, Intent::Read)?;
+                let entry = txn.entry_of(db, row, Some(value), false)?;
+                if entry.exists() {
+                    if std::mem::take(&mut is_first) {
+                        all.append(&db.to_be_bytes());
+                    }
+                    let mut key = Digest::default();
+                    key.append(entry.name());
+                    all.include(&entry.extend_digest(txn, key)?.0);
+                }
+                Ok::<_, Stop>(())
+            })?;
         }
-        if self.db.replace(db) != Some(db) {
-            self.digest.append(&db.to_be_bytes());
-        }
-        let mut key = Digest::default();
-        key.append(entry.name());
-        self.digest.include(&entry.extend_digest(txn, key)?.0);
-        Ok(())
-    }
-
-    pub fn finish(self) -> Digest {
-        self.digest
+        Ok(all)
     }
 }
 

@@ -194,6 +194,18 @@ impl Txn<'_> {
     #[inline]
     fn read_entry(&mut self, db: u32, row: RowKey, removes_expired: bool) -> Result<Entry> {
         let value = self.get(&row)?;
+        self.entry_of(db, row, value, removes_expired)
+    }
+
+    /// Like [`Txn::read_entry`], for a row that has been read already.
+    #[inline]
+    pub(crate) fn entry_of(
+        &mut self,
+        db: u32,
+        row: RowKey,
+        value: Option<Value>,
+        removes_expired: bool,
+    ) -> Result<Entry> {
         let mut entry = Entry::absent(db, row);
         if let Some(value) = value {
             let (header, body_start) = Header::read(&value);

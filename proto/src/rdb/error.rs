@@ -55,6 +55,11 @@ impl Error {
         Self::new(Problem::Damaged(what), Some(key), None)
     }
 
+    /// What the RDB holds and Thermocline cannot, if that is the error.
+    pub fn unsupported(&self) -> Option<&str> {
+        if let Problem::Unsupported(what) = &self.0.problem { Some(what) } else { None }
+    }
+
     /// The fault of the source or the sink, if the error is no fault of the data.
     pub fn io(&self) -> Option<&io::Error> {
         if let Problem::Io(error) = &self.0.problem { Some(error) } else { None }

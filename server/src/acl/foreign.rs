@@ -12,9 +12,9 @@ pub const COMMANDS: &str = "
     cluster|migration cluster|myid cluster|myshardid cluster|nodes cluster|replicas
     cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch cluster|setslot
     cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots delex digest
-    dump failover hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
-    hsetex increx lastsave migrate module|help module|list module|load module|loadex module|unload
-    msetex pfdebug pfselftest psync replconf replicaof restore restore-asking save slaveof sync
+    failover hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
+    hsetex increx lastsave module|help module|list module|load module|loadex module|unload
+    msetex pfdebug pfselftest psync replconf replicaof restore-asking save slaveof sync
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr
     vsim xackdel xcfgset xdelex xidmprecord xnack
 ";

@@ -31,6 +31,7 @@ pub fn is_secret(command: &Command, request: Request<'_>, index: usize) -> bool 
         "command|getkeys" | "command|getkeysandflags" => {
             index >= 3 && request.get(2).is_some_and(may_hold_secrets)
         }
+        "migrate" => crate::families::is_migration_secret(request, index),
         "acl|setuser" | "acl|deluser" | "acl|getuser" | "acl|dryrun" => index >= 2,
         "config|set" if index >= 3 => {
             // Where a setting's name belongs, anything else is a value that is out of place.
@@ -66,6 +67,9 @@ mod tests {
             ("command getkeys get auth", ""),
             ("config get requirepass timeout", ""),
             ("set auth pw", ""),
+            ("migrate h 1 k 0 5 copy Auth keys replace", "keys"),
+            ("migrate h 1  0 5 auth2 al pw keys auth k", "al pw"),
+            ("migrate h 1 k 0 5 auht pw", "auht pw"),
         ] {
             let owned: OwnedRequest = line.split(' ').collect();
             let request = owned.as_request();

@@ -320,6 +320,10 @@ impl<'s> Executor<'s> {
     /// Blocks this thread, after handing its other tasks to another.
     async fn run_unlocked(&mut self, command: &'static Command) {
         let (server, mark) = (self.server, self.output.begin_reply(true));
+        let _migration = match command.name {
+            "migrate" => Some(server.migration_slots.acquire().await),
+            _ => None,
+        };
         // Others have no workspace, and `SHUTDOWN` must get through however many commands are stuck.
         let slot = match command.run {
             Run::Unlocked(_) => None,

@@ -11,6 +11,7 @@ mod client;
 mod config;
 mod connection;
 mod database;
+mod dump;
 mod expiry;
 mod function;
 mod geo;
@@ -25,6 +26,7 @@ mod lcs;
 mod list;
 mod list_blocking;
 mod memory;
+mod migrate;
 mod object;
 mod ordered;
 mod pubsub;
@@ -41,6 +43,7 @@ mod topology;
 mod tracking;
 mod transaction;
 
+pub use self::migrate::is_migration_secret;
 pub use self::sort::refuse_sort_patterns;
 use crate::command::Family;
 
@@ -77,7 +80,14 @@ pub static FAMILIES: &[Family] = &[
     Family {
         name: "generic",
         title: "Keys",
-        commands: &[keys::COMMANDS, expiry::COMMANDS, sort::COMMANDS, object::COMMANDS],
+        commands: &[
+            keys::COMMANDS,
+            expiry::COMMANDS,
+            sort::COMMANDS,
+            object::COMMANDS,
+            dump::COMMANDS,
+            migrate::COMMANDS,
+        ],
     },
     Family { name: "transactions", title: "Transactions", commands: &[transaction::COMMANDS] },
     Family { name: "pubsub", title: "Pub/sub", commands: &[pubsub::COMMANDS] },
@@ -104,6 +114,7 @@ pub static FAMILIES: &[Family] = &[
             database::COMMANDS,
             admin::COMMANDS,
             backup::COMMANDS,
+            dump::DEBUG_COMMANDS,
             acl::COMMANDS,
             config::COMMANDS,
             info::COMMANDS,

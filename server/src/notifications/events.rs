@@ -21,7 +21,7 @@ pub struct Event<'a> {
 pub fn has_misses(command: &Command) -> bool {
     match command.name {
         "getset" | "getdel" | "getex" | "bitop" | "pfmerge" | "copy" | "sort" | "georadius"
-        | "georadiusbymember" | "xack" => true,
+        | "georadiusbymember" | "xack" | "migrate" => true,
         name if is_storing(name) => true,
         name if name.starts_with("object|") || name.starts_with("memory|") => false,
         _ => command.is_data() && command.flags.contains(Flags::READONLY),

@@ -1,0 +1,167 @@
+//! One key as a payload in Redis's RDB format, and digests of data.
+
+use std::io::{self, Write};
+
+use thermocline_proto::rdb::{Payload, PayloadWriter};
+use thermocline_storage::{Entry, TransferError};
+
+use super::prelude::*;
+use crate::command::integer;
+
+const RESTORE_SYNTAX: &str =
+    "key ttl serialized-value [REPLACE] [ABSTTL] [IDLETIME seconds] [FREQ frequency]";
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::read("dump", 2, dump)
+        .doc("key", "Returns a value in the oldest version of Redis's format that holds it.", "O(n)"),
+    Command::write("restore", -4, restore).grows()
+        .doc(RESTORE_SYNTAX, "Creates a key from what DUMP returned, here or in Redis.", "O(n log n)"),
+];
+
+#[rustfmt::skip]
+pub const DEBUG_COMMANDS: &[Command] = &[
+    Command::control("debug|digest", 2, digest).flags(Flags::ADMIN)
+        .doc("", "Returns a digest of all data, the same as Redis's.", "O(all data)"),
+    Command::control("debug|digest-value", -2, digest_value).flags(Flags::ADMIN)
+        .doc("[key [key ...]]", "Returns a digest of each key's value, the same as Redis's.", "O(n)"),
+];
+
+/// Bytes of a payload that take about as long to check as a row takes to find.
+const BYTES_PER_WORK: usize = 256;
+
+const BAD_FORMAT: &str = "ERR Bad data format";
+
+/// Writes the payload of a key that exists.
+pub(super) fn write_payload<W: Write>(
+    txn: &mut Txn<'_>,
+    entry: &Entry,
+    sink: W,
+) -> Result<W, TransferError> {
+    let mut payload = PayloadWriter::new(sink, entry.rdb_version(txn)?);
+    entry.save(txn, payload.value())?;
+    Ok(payload.finish()?)
+}
+
+/// The bytes of a bulk reply, whose length is only known at the end.
+struct Bulk<'o> {
+    out: &'o mut Output,
+    len: u64,
+}
+
+impl Write for Bulk<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.out.raw(bytes);
+        self.len += bytes.len() as u64;
+        self.out.check().map(|()| bytes.len()).map_err(|_| io::ErrorKind::Other.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn dump(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (entry, mark) = (txn.open(args.bytes()?)?, out.mark());
+    if !entry.exists() {
+        out.null();
+        return Ok(());
+    }
+    match write_payload(txn, &entry, Bulk { out, len: 0 }) {
+        Ok(Bulk { out, len }) => {
+            out.insert(mark, format!("${len}\r\n").as_bytes());
+            out.end_bulk();
+            Ok(())
+        }
+        Err(TransferError::Stop(stop)) => Err(stop.into()),
+        Err(TransferError::Rdb(error)) => out.check().and(Err(format!("ERR {error}").into())),
+    }
+}
+
+#[derive(Default)]
+struct Restore {
+    replaces: bool,
+    is_absolute: bool,
+}
+
+impl Restore {
+    /// No idle time or frequency is kept for a key, so those are only checked.
+    fn parse(mut args: Args<'_>) -> Outcome<Self> {
+        let (mut options, mut has_idle_time, mut has_frequency) = (Self::default(), false, false);
+        while let Some(keyword) = args.keyword() {
+            match &*keyword {
+                b"REPLACE" => options.replaces = true,
+                b"ABSTTL" => options.is_absolute = true,
+                b"IDLETIME" if !has_frequency => {
+                    has_idle_time = true;
+                    if args.integer()? < 0 {
+                        return Err("ERR Invalid IDLETIME value, must be >= 0".into());
+                    }
+                }
+                b"FREQ" if !has_idle_time => {
+                    has_frequency = true;
+                    if !(0..=255).contains(&args.integer()?) {
+                        return Err("ERR Invalid FREQ value, must be >= 0 and <= 255".into());
+                    }
+                }
+                _ => return Err(Error::SYNTAX),
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn refuse_payload(error: impl Into<TransferError>) -> Error {
+    match error.into() {
+        TransferError::Stop(stop) => stop.into(),
+        TransferError::Rdb(error) => match error.unsupported() {
+            Some(what) => format!("{BAD_FORMAT}: Thermocline cannot hold {what}").into(),
+            None => BAD_FORMAT.into(),
+        },
+    }
+}
+
+fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (key, ttl, payload) = (args.bytes()?, args.bytes()?, args.bytes()?);
+    let (options, mut entry) = (Restore::parse(args)?, txn.open(key)?);
+    if entry.exists() && !options.replaces {
+        return Err("BUSYKEY Target key name already exists.".into());
+    }
+    let deadline = match integer(ttl)? {
+        ..0 => return Err("ERR Invalid TTL value, must be >= 0".into()),
+        0 => None,
+        at if options.is_absolute => Some(at as u64),
+        ttl => Some((txn.now() as i64).saturating_add(ttl) as u64),
+    };
+    txn.spend((payload.len() / BYTES_PER_WORK) as u64)?;
+    let mut payload =
+        Payload::open(payload).ok_or("ERR DUMP payload version or checksum are wrong")?;
+    let value = payload.value().map_err(refuse_payload)?;
+    if deadline.is_some_and(|deadline| deadline <= txn.now()) {
+        value
+            .read(|_| -> Result<(), TransferError> { Ok(txn.spend(1)?) })
+            .map_err(refuse_payload)?;
+        entry.delete(txn)?;
+    } else {
+        entry.load(txn, value, deadline).map_err(refuse_payload)?;
+        if !entry.exists() {
+            return Err(BAD_FORMAT.into());
+        }
+    }
+    out.ok();
+    Ok(())
+}
+
+fn digest(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.status(context.txn.digest()?.to_string());
+    Ok(())
+}
+
+fn digest_value(context: &mut Context<'_, '_>, keys: Args<'_>, out: &mut Output) -> Outcome {
+    context.txn.run_alone();
+    out.array(keys.len() as u64);
+    for key in keys {
+        out.status(context.txn.open(key)?.digest(context.txn)?.to_string());
+    }
+    Ok(())
+}
