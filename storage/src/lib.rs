@@ -52,8 +52,8 @@ mod watermark;
 
 pub use changes::{Cause, Change, Changes, Write};
 pub use check::{Findings, check};
-pub use disk::{Disk, Limit, Room};
 pub use digest::Digest;
+pub use disk::{Disk, Limit, Room};
 pub use entry::{Entry, Kind};
 pub use error::{Failure, Result, Stop};
 pub use eviction::Hand;

@@ -28,7 +28,9 @@ impl Program {
     fn base_settings(self) -> Settings<'static> {
         match self {
             Self::Thermocline => &[],
-            Self::Redis | Self::Valkey => &[("bind", "127.0.0.1"), ("save", "")],
+            Self::Redis | Self::Valkey => {
+                &[("bind", "127.0.0.1"), ("save", ""), ("enable-debug-command", "yes")]
+            }
             Self::Kvrocks => &[("bind", "127.0.0.1"), ("log-dir", "stdout")],
         }
     }

@@ -7,6 +7,7 @@ mod blocking;
 mod crash;
 mod differential;
 mod disk;
+mod dumps;
 mod geo;
 mod inspection;
 mod introspection;

@@ -36,12 +36,13 @@ pub enum Piece<'a> {
         deadline: Option<u64>,
     },
 
-    // A stream is: Entry ..., History, { Group, Pending ..., { Consumer, Owned ... } ...,
-    // Released ... } ..., and then perhaps Producers.
+    // A stream is: { Entry ..., Node } ..., History, { Group, Pending ...,
+    // { Consumer, Owned ... } ..., Released ... } ..., and then perhaps Producers.
     Entry {
         id: StreamId,
         fields: &'a [[Text<'a>; 2]],
     },
+    Node(Node<'a>),
     History(History),
     /// `is_estimated` if the encoding is too old to hold the entries read.
     Group {
@@ -56,6 +57,19 @@ pub enum Piece<'a> {
     Released(StreamId),
     /// How many producers had ids recorded by `XADD IDMP`. The ids are not passed on.
     Producers(u64),
+}
+
+/// The listpack that held the entries since the last node. There is at least one of those.
+#[derive(Clone, Copy, Debug)]
+pub struct Node<'a> {
+    /// Above the ids of earlier entries, and not above those of its own.
+    pub base_id: StreamId,
+    /// The field names that an entry need not repeat.
+    pub names: &'a [Text<'a>],
+    /// Deleted entries count in these.
+    pub last_id: StreamId,
+    pub entries: u64,
+    pub size: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use std::io::BufRead;
 use super::error::Problem;
 use super::input::Input;
 use super::packed::{Container, Item, Items};
-use super::{Consumer, Group, History, Pending, Piece, StreamId, codes};
+use super::{Consumer, Group, History, Node, Pending, Piece, StreamId, codes};
 
 const IS_DELETED: i64 = 1;
 pub(super) const HAS_SAME_NAMES: i64 = 2;
@@ -94,6 +94,7 @@ fn read_node<E: From<Problem>>(
         return Err(MALFORMED.into());
     }
     let (len_before, [base_ms, base_seq], mut fields) = (seen.len, halves(base), Vec::new());
+    let (floor, mut last_id) = (seen.last_id, base);
     for _ in 0..live + deleted {
         let flags = items.integer()?;
         let ms = base_ms.wrapping_add_signed(items.integer()?);
@@ -113,8 +114,9 @@ fn read_node<E: From<Problem>>(
         if items.integer()? != item_count as i64 {
             return Err(MALFORMED.into());
         }
+        last_id = last_id.max(id);
         if flags & IS_DELETED == 0 {
-            if id <= seen.last_id {
+            if id <= seen.last_id || id < base || base <= floor {
                 return Err(Problem::Damaged("a stream's entries are out of order").into());
             }
             seen.first_id = if seen.len == 0 { id } else { seen.first_id };
@@ -125,7 +127,9 @@ fn read_node<E: From<Problem>>(
     if seen.len - len_before != live || items.next()?.is_some() {
         return Err(MALFORMED.into());
     }
-    Ok(())
+    let (entries, size) = (live + deleted, listpack.len() as u64);
+    let node = Node { base_id: base, names: &names, last_id, entries, size };
+    if live > 0 { visit(Piece::Node(node)) } else { Ok(()) }
 }
 
 fn read_group<E: From<Problem>>(

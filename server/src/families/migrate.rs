@@ -18,7 +18,7 @@ const SYNTAX: &str = "host port key destination-db timeout [COPY] [REPLACE] \
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("migrate", -6, migrate).no_script().keys(&[Keys::found_by(find_keys, Access::ReadWrite)])
+    Command::write("migrate", -6, migrate).keys(&[Keys::found_by(find_keys, Access::ReadWrite)])
         .doc(SYNTAX, "Moves or copies keys to another server.", "O(n)"),
 ];
 
@@ -115,7 +115,7 @@ impl<'a> Migration<'a> {
 fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let mut migration = Migration::parse(args)?;
     if txn.is_alone() {
-        return Err(Error::NOT_IN_TRANSACTION);
+        return Err("ERR MIGRATE is not allowed inside a transaction or a script".into());
     } else if txn.is_inline() {
         return Err(Stop::Detach.into());
     }

@@ -10,6 +10,9 @@ use super::rules::Rule;
 /// The databases that generators use.
 pub const DATABASES: [&str; 3] = ["0", "1", "15"];
 
+/// Where each server restores what the other has dumped.
+const COPY: &[u8] = b"restored";
+
 pub fn compare(pair: &mut Pair) -> Result<()> {
     let selected = pair.database()?;
     for database in DATABASES {
@@ -32,6 +35,12 @@ pub fn compare(pair: &mut Pair) -> Result<()> {
             for &(template, rule) in common.iter().chain(reads.1) {
                 steps.push(Step::Both(Command::on_key(template, key, rule)));
             }
+            pair.restore_from_each_other(key, COPY)?;
+            let digest = ("DEBUG DIGEST-VALUE KEY", Rule::Exact);
+            let reads = reads.1.iter().chain([&digest, &("DEL KEY", Rule::Exact)]);
+            let reads = reads.map(|&(template, rule)| Command::on_key(template, COPY, rule));
+            pair.pipeline(reads.map(Step::Both).collect())
+                .with_context(|| format!("in the copy of {}", key.escape_ascii()))?;
         }
         pair.pipeline(steps)?;
     }

@@ -119,6 +119,16 @@ impl Pair {
         self.judge(command, None, expected, actual)
     }
 
+    /// Makes `copy` on each server what `key` is on the other.
+    pub fn restore_from_each_other(&mut self, key: &[u8], copy: &[u8]) -> Result<()> {
+        let payloads = [self.client.call(&[b"DUMP", key])?, self.oracle.call(&[b"DUMP", key])?];
+        for (client, payload) in [&mut self.oracle, &mut self.client].into_iter().zip(payloads) {
+            let reply = client.call(&[b"RESTORE", copy, b"0", payload.bytes()?])?;
+            ensure!(reply == Reply::ok(), "RESTORE of {} => {reply}", abridged(payload, 1500));
+        }
+        Ok(())
+    }
+
     /// Goes from RESP2 to RESP3, or back.
     pub fn switch_protocol(&mut self) -> Result<()> {
         self.protocol = 5 - self.protocol;

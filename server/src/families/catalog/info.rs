@@ -26,6 +26,7 @@ fn describe(subject: &Subject, out: &mut Output) {
         "ssubscribe" | "sunsubscribe" => ([1, -1, 1], true),
         // `BY` and `GET` read keys that the request does not name.
         "sort_ro" => (fixed_positions(keys).0, false),
+        "migrate" => ([3, 3, 1], false),
         _ => fixed_positions(keys),
     };
     out.array(10);

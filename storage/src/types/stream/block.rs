@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use thermocline_proto::number::parse_i64;
+use thermocline_proto::rdb;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::id::{Words, read_words};
@@ -171,9 +172,7 @@ impl Stream {
         let mut block = match self.open_block.filter(|open| open.first_id < id) {
             Some(open) if open.has_room(shape, txn.options()) => open,
             Some(full) => {
-                let item = Words::of(full.words());
-                let spot = BLOCKS.find(txn, &self.entry, item.as_ref())?;
-                BLOCKS.insert(txn, &mut self.entry, spot, &[item.as_ref()])?;
+                self.seal(txn, full)?;
                 Block::starting_with(id, shape)
             }
             None => Block::starting_with(id, shape),
@@ -181,6 +180,24 @@ impl Stream {
         block.push(id, shape);
         self.open_block = Some(block);
         Ok(())
+    }
+
+    /// Makes a node of an RDB the last block.
+    pub(super) fn add_node(&mut self, txn: &mut Txn<'_>, node: rdb::Node<'_>) -> Result<()> {
+        let block = Block {
+            first_id: StreamId::of_number(node.base_id),
+            names: node.names.iter().fold(0, |hash, name| xxh3_64_with_seed(name, hash)),
+            last_id: StreamId::of_number(node.last_id),
+            entries: node.entries,
+            size: node.size - integer_size(node.entries as i64),
+        };
+        self.open_block.replace(block).map_or(Ok(()), |full| self.seal(txn, full))
+    }
+
+    fn seal(&mut self, txn: &mut Txn<'_>, block: Block) -> Result<()> {
+        let item = Words::of(block.words());
+        let spot = BLOCKS.find(txn, &self.entry, item.as_ref())?;
+        BLOCKS.insert(txn, &mut self.entry, spot, &[item.as_ref()])
     }
 
     /// Follows the deletion of `id`: its block goes with its last entry.

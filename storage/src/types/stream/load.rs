@@ -6,7 +6,6 @@ use std::io::BufRead;
 
 use thermocline_proto::rdb::{self, Piece};
 
-use super::block::Shape;
 use super::id::{Words, read_words};
 use super::pending::owned_item;
 use super::{
@@ -48,9 +47,9 @@ impl Stream {
                 let id = StreamId::of_number(id);
                 let fields = fields.iter().map(|[name, value]| (&**name, &**value));
                 txn.spend(1 + fields.len() as u64 / 16)?;
-                stream.add_to_block(txn, id, &Shape::of(fields.clone()))?;
                 Ok(entries.push(txn, &[&id.bytes(), &encode_fields(fields)])?)
             }
+            Piece::Node(node) => Ok(stream.add_node(txn, node)?),
             Piece::History(history) => {
                 stream.summary = StreamSummary {
                     len: history.len,

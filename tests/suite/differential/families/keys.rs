@@ -27,6 +27,8 @@ pub const FAMILY: Family = Family {
             d.options(50, &[|d| d.word("REPLACE"), |d| database(d.word("DB"))])
         }),
         (3, "MOVE", Exact, |d| database(d.any_key())),
+        (3, "DUMP", Custom(|_, redis, ours| redis.is_null() == ours.is_null()), Draft::any_key),
+        (5, "RESTORE", Exact, restore),
         (2, "KEYS", AnyOrder, Draft::glob),
         (2, "SCAN", Walk(Elements::Keys), |d| {
             let types = &["string", "hash", "zset", "set", "list", "stream", "ZSET", "nothing"];
@@ -59,6 +61,29 @@ fn database(d: &mut Draft) -> &mut Draft {
     } else {
         d.arg_of(&DATABASES)
     }
+}
+
+/// What Redis 8.8 dumps for a string, a list and a set.
+const PAYLOADS: [&[u8]; 3] = [
+    b"\x00\x05hello\x0e\x00\x11)\x07\t6\x074{",
+    b"\x12\x01\x02\x0c\x0c\x00\x00\x00\x02\x00\x81a\x02\x01\x01\xff\x0e\x00\xe6\xcd\xf3\\\xff$\xbe\xf4",
+    b"\x0b\x0c\x02\x00\x00\x00\x02\x00\x00\x00\x01\x00\x03\x00\x0e\x00\x1bA\x99B\x04\xb0\xd5\xd3",
+];
+
+fn restore(d: &mut Draft) -> &mut Draft {
+    let (payload, is_absolute) = (d.pick(&PAYLOADS), d.chance(40));
+    let (skipped, is_odd) = (usize::from(d.is_odd()), d.is_odd());
+    // Without its ABSTTL, a time in the past would be one that is about to pass.
+    d.any_key().spared().arg_of(match (is_odd, is_absolute) {
+        (true, _) => &["-1", "x", ""],
+        (_, true) => &["0", "1", "4102444800000"],
+        _ => &["0", "0", "100000000"],
+    });
+    d.arg(&payload[skipped..]).flag(if is_absolute { 100 } else { 0 }, &["ABSTTL"]);
+    d.flag(60, &["REPLACE"]).options(
+        15,
+        &[|d| d.word("IDLETIME").integer(-1..=9), |d| d.word("FREQ").integer(-9..=300)],
+    )
 }
 
 fn condition(d: &mut Draft) -> &mut Draft {
