@@ -423,7 +423,7 @@ fn family_options(block_cache: &Cache, budget: Budget) -> Result<rocksdb::Option
     // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
     // has no setter for the buffer's limit, without which a whole file is held in memory.
     let mut options = rocksdb::Options::default().get_options_from_string(
-        "bottommost_compression_opts={enabled=true;max_dict_bytes=16384;max_dict_buffer_bytes=1048576}",
+        "db_host_id=;bottommost_compression_opts={enabled=true;max_dict_bytes=16384;max_dict_buffer_bytes=1048576}",
     )?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);

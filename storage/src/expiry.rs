@@ -55,7 +55,7 @@ impl Store {
         next_due.map(drop)
     }
 
-    /// Returns the earliest deadline that is left.
+    /// Returns the earliest deadline that is left. A key that cannot be read holds up no other.
     fn walk_expiry_index(
         &self,
         start: Millis,
@@ -64,17 +64,18 @@ impl Store {
     ) -> Result<Millis, Failure> {
         let index = Table::Expiry.prefix();
         let (mut from, mut next_due) = (Some(index.join(&[&start.to_be_bytes()])), Millis::MAX);
+        let mut outcome = Ok(());
         while let Some(start) = from {
             let (page, _) = self.scan(&index, &start, BATCH_LEN)?;
             let (due, later): (Vec<_>, Vec<_>) =
                 page.rows.into_keys().partition(|row| due_of(row) < now);
-            next_due = next_due.min(self.expire_batch(&due, committed)?);
+            next_due = next_due.min(self.expire_batch(&due, committed, &mut outcome));
             from = page.resume;
             if let Some(row) = later.first().or(from.as_ref()).filter(|row| due_of(row) >= now) {
-                return Ok(next_due.min(due_of(row)));
+                return outcome.map(|()| next_due.min(due_of(row)));
             }
         }
-        Ok(next_due)
+        outcome.map(|()| next_due)
     }
 
     /// Returns the earliest deadline that it had to leave.
@@ -82,7 +83,8 @@ impl Store {
         &self,
         index_rows: &[RowKey],
         committed: &mut impl FnMut(&mut Locked<'_>),
-    ) -> Result<Millis, Failure> {
+        outcome: &mut Result<(), Failure>,
+    ) -> Millis {
         let key_of = |row: &RowKey| {
             let (keyspace, name) = row.disk_key()[8..].split_at(U48_LEN);
             key_row(self.seed, read_u48(keyspace), name)
@@ -109,18 +111,24 @@ impl Store {
                 false
             });
             drop(locked);
-            for (row, key) in too_long {
-                if !self.expire_in_steps(row, &key, committed)? {
-                    left = left.min(due_of(row));
-                }
-            }
             misses = Misses::default();
             if session.miss_count() > 0 {
                 misses = session.take_misses();
                 self.load(&mut misses);
+                // The first key's row cannot be read. Off the lock, that is an error and no miss.
+                if misses.loaded.is_empty() && !waiting.is_empty() {
+                    too_long.push(waiting.remove(0));
+                }
+            }
+            for (row, key) in too_long {
+                match self.expire_in_steps(row, &key, committed) {
+                    Ok(true) => {}
+                    Ok(false) => left = left.min(due_of(row)),
+                    Err(failure) => *outcome = Err(failure),
+                }
             }
         }
-        Ok(left)
+        left
     }
 
     /// Tells whether the index row is dealt with.

@@ -37,7 +37,7 @@ pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), F
     let manifest = &current_manifest(folder)?;
     let verify = || {
         let db = DB::open_cf_descriptors_read_only(options, folder, families(options), false);
-        if durable_level(&db.map_err(Failure::at(manifest))?)? < flushed {
+        if durable_level(&db.map_err(|error| blame(manifest, &error))?)? < flushed {
             return Err(Failure::at(manifest)(
                 "damaged or cut short: it lacks tables that were saved",
             ));
@@ -57,6 +57,15 @@ pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), F
     }
     tracing::warn!(file = ?manifest.file_name().unwrap_or_default(), "dropped the torn end of the list of tables");
     Ok(())
+}
+
+/// RocksDB casts doubt on the `MANIFEST` also when a table that it lists is plainly at fault.
+fn blame(manifest: &Path, error: &rocksdb::Error) -> Failure {
+    let text = error.as_ref().split(" The file ").next().unwrap_or_default().trim_end();
+    if text.contains(".sst") && !text.contains("No such file") {
+        return Failure::new(text);
+    }
+    Failure::at(manifest)(text)
 }
 
 /// A number that rises with each cut and each [`ColdTier::flush`] that reaches the disk.

@@ -45,7 +45,8 @@ pub(crate) fn replay(
                 // A cut may lie between two transactions of one frame.
                 let unseen = record.get((reached - frame.start) as usize..).unwrap_or_default();
                 reached += unseen.len() as u64;
-                let is_last = end as u64 >= segment::SEGMENT_SIZE && end == bytes.len();
+                // Any other frame is followed by preallocated space.
+                let is_last = end == bytes.len();
                 next = Some(if is_last { (segment + 1, 0) } else { (*segment, end) });
                 (replayed_to, torn) = (end, None);
                 apply(unseen.to_vec(), reached)?;

@@ -68,6 +68,25 @@ fn a_synced_hole_is_damage_unless_the_cold_tier_covers_it() {
 }
 
 #[test]
+fn a_missing_or_emptied_segment_is_named() {
+    for (number, is_removed) in (1..=3).flat_map(|number| [(number, true), (number, false)]) {
+        let directory = tempfile::tempdir().unwrap();
+        let locked = Directory::open(directory.path()).unwrap();
+        let journal = Journal::create(&locked, SEED, 0, Fsync::Never, 1000).unwrap();
+        drop(locked);
+        while journal.writer.lock().full.len() < 2 || journal.writer.lock().offset == 0 {
+            journal.append(&[1; 200]);
+            journal.sync(Position::MAX);
+            journal.prepare_spare();
+        }
+        let path = segment::path(&journal.directory, number);
+        if is_removed { std::fs::remove_file(&path) } else { std::fs::write(&path, "") }.unwrap();
+        let message = replayed(directory.path(), 0).unwrap_err().to_string();
+        assert!(message.starts_with(&format!("{}: ", path.display())), "{number}: {message}");
+    }
+}
+
+#[test]
 fn large_records_are_compressed() {
     let directory = tempfile::tempdir().unwrap();
     let journal = create(directory.path());

@@ -7,6 +7,7 @@ mod workloads;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
@@ -253,6 +254,25 @@ fn a_torn_list_of_tables_does_not_stop_the_start() -> Result<()> {
     )?;
     ensure!(report.contains("torn end of the list"), "{report}");
     Ok(())
+}
+
+#[test]
+fn an_answered_backup_is_on_the_disk() -> Result<()> {
+    let mut machine = Machine::new(&[("appendfsync", "no")], "")?;
+    machine.server.start_again()?;
+    let mut client = machine.server.client()?;
+    client.run_ok("SET saved 1")?;
+    let copy = Path::new(client.run("BACKUP")?.text()?).join("thermocline");
+    machine.server.kill()?;
+    machine.follow_trace()?;
+    machine.lose_power(&[Fate::Dropped], &mut Rng::new())?;
+
+    let data = machine.server.dir().join("thermocline");
+    fs::remove_dir_all(&data)?;
+    fs::rename(copy, data)?;
+    machine.server.check()?;
+    machine.server.start_again()?;
+    expect(&mut machine.server.client()?, "GET saved", "\"1\"")
 }
 
 #[test]
