@@ -1,10 +1,21 @@
 //! Redis's glob patterns: `*`, `?`, `[a-c]`, `[^a]`, and `\` to escape.
 //!
-//! Every token but `*` takes exactly one byte, so only the latest `*` is ever retried, and the time
-//! is at most the product of the two lengths.
+//! Every token but `*` takes exactly one byte, so only the latest `*` is ever retried. Where those
+//! retries add up, an automaton takes over, which follows 64 tokens with each machine word.
 
 /// Redis gives up on a pattern with more runs of `*` than this, a trailing one aside.
 const STARS_MAX: usize = 1000;
+
+/// What follows a pattern's first `*` is paid for at each byte of the text.
+pub const TAIL_LEN_MAX: usize = 4096;
+
+/// About what it costs to build the automaton, for each byte of the pattern.
+const AUTOMATON_COST: usize = 256;
+
+/// Whether the pattern is beyond [`TAIL_LEN_MAX`]. It can still be matched, but not quickly.
+pub fn is_too_long(pattern: &[u8]) -> bool {
+    memchr::memchr(b'*', pattern).is_some_and(|star| pattern.len() - star - 1 > TAIL_LEN_MAX)
+}
 
 /// Whether all of `text` matches. As in `KEYS` and `SCAN`, the empty text matches only the empty
 /// pattern and a lone `*`.
@@ -22,7 +33,7 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
         return matches!(pattern, b"" | b"*");
     }
     let mut retry: Option<(&[u8], &[u8])> = None;
-    let mut stars = 0;
+    let (mut stars, mut patience) = (0, AUTOMATON_COST * pattern.len() + 4 * text.len());
     while let [byte, text_rest @ ..] = text {
         if pattern.first() == Some(&b'*') {
             pattern = skip_stars(pattern);
@@ -35,13 +46,63 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
         if let Some(pattern_rest) = match_token(pattern, *byte, fold) {
             (pattern, text) = (pattern_rest, text_rest);
         } else if let Some(resume) = retry {
+            // A class that fails has been read too, and may be all that is left.
+            let width = if pattern.first() == Some(&b'[') { pattern.len() } else { 1 };
+            patience = patience.saturating_sub(resume.0.len() - pattern.len() + width);
             (pattern, text) = resume;
+            if patience == 0 {
+                return matches_after_star(pattern, text, stars, fold);
+            }
             retry = text.get(1..).map(|later| (pattern, later));
         } else {
             return false;
         }
     }
     skip_stars(pattern).is_empty()
+}
+
+/// Whether `*` and then `pattern` match, after so many `stars` with that one. Bit n of a state says
+/// that n tokens can have matched.
+#[cold]
+fn matches_after_star(
+    mut pattern: &[u8],
+    text: &[u8],
+    mut stars: usize,
+    fold: impl Fn(u8) -> u8 + Copy,
+) -> bool {
+    let words = pattern.len() / 64 + 1;
+    // For each byte, the tokens that take it; and the states that a `*` lets take any.
+    let (mut takers, mut stayers) = (vec![0u64; 256 * words], vec![0u64; words]);
+    let mut tokens = 0;
+    stayers[0] = 1;
+    while let Some(first) = pattern.first() {
+        let (word, bit) = (tokens / 64, 1 << (tokens % 64));
+        if *first == b'*' {
+            pattern = skip_stars(pattern);
+            stayers[word] |= bit;
+            stars += usize::from(!pattern.is_empty());
+            continue;
+        }
+        let mut after = None;
+        for byte in 0..=u8::MAX {
+            if let Some(rest) = match_token(pattern, byte, fold) {
+                takers[usize::from(byte) * words + word] |= bit;
+                after = Some(rest);
+            }
+        }
+        let Some(rest) = after else { return false };
+        (pattern, tokens) = (rest, tokens + 1);
+    }
+    let mut state = vec![0u64; words];
+    state[0] = 1;
+    for byte in text {
+        let (takers, mut carry) = (&takers[usize::from(*byte) * words..][..words], 0);
+        for ((state, takers), stayers) in state.iter_mut().zip(takers).zip(&stayers) {
+            let taken = *state & takers;
+            (*state, carry) = (taken << 1 | carry | *state & stayers, taken >> 63);
+        }
+    }
+    stars <= STARS_MAX && state[tokens / 64] >> (tokens % 64) & 1 == 1
 }
 
 fn skip_stars(pattern: &[u8]) -> &[u8] {
@@ -130,6 +191,32 @@ mod tests {
         assert!(matches_ignoring_case(b"MAX*[X-Z]", b"maxmemory"));
         assert!(matches_ignoring_case(b"[p]ort", b"PORT"));
         assert!(!matches_ignoring_case(b"[^P]ort", b"port"));
+    }
+
+    #[test]
+    fn the_automaton_agrees_with_retrying_on_random_patterns() {
+        let (mut rng, mut matched) = (fastrand::Rng::with_seed(1), 0);
+        for round in 0..4000 {
+            let run = "a".repeat(if round % 8 == 0 { rng.usize(55..135) } else { 0 });
+            let mut noise = |alphabet: &[u8], most| {
+                let len = rng.usize(1..most);
+                run.bytes().chain((0..len).map(|_| *rng.choice(alphabet).unwrap())).collect()
+            };
+            let (pattern, text): (Vec<_>, Vec<_>) =
+                (noise(br"aab**?[]^-\", 7), noise(br"aaab-]\", 7));
+            let expected = matches(&[b"*", &pattern[..]].concat(), &text);
+            let case = (pattern.escape_ascii().to_string(), text.escape_ascii().to_string());
+            assert_eq!(matches_after_star(&pattern, &text, 1, |it| it), expected, "{case:?}");
+            matched += usize::from(expected);
+        }
+        assert!(matched > 400, "{matched}");
+    }
+
+    #[test]
+    fn a_long_near_miss_is_found_at_the_end_of_a_long_text() {
+        let (pattern, text) = (format!("*{}b*c", "a".repeat(4000)), "a".repeat(100_000));
+        assert!(matches(pattern.as_bytes(), format!("{text}b-c").as_bytes()));
+        assert!(!matches(pattern.as_bytes(), format!("{text}c").as_bytes()));
     }
 
     #[test]

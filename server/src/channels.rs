@@ -37,6 +37,11 @@ impl Subscriptions {
         self.len == 0
     }
 
+    #[inline]
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
     /// What they would weigh with `names` too, or `None` if none of those is new.
     pub fn weight_with<'a>(
         &self,

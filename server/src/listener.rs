@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -23,8 +24,19 @@ use crate::server::Server;
 use crate::service::RunFile;
 use crate::settings::Settings;
 
-/// What the cold tier may keep open, and a margin for the journal, spools and logs.
+/// What the cold tier may keep open, and a margin for the journal, logs and some spools.
 const STORAGE_DESCRIPTORS: u64 = 4096 + 256;
+const SPARE_SPOOLS: u64 = 128;
+
+/// What a connection takes before it has any buffers, and what TLS adds to that.
+const CONNECTION_BYTES: u64 = 4 << 10;
+const TLS_BYTES: u64 = 24 << 10;
+
+/// Connections as such may take this fraction of `maxmemory`.
+const CONNECTIONS_MEMORY_SHARE: u64 = 4;
+
+static DESCRIPTORS_TAKEN: AtomicU64 = AtomicU64::new(0);
+static CONNECTION_BYTES_TAKEN: AtomicU64 = AtomicU64::new(0);
 
 pub enum Listener {
     Tcp { socket: TcpListener, is_tls: bool },
@@ -145,13 +157,44 @@ pub fn clients_max() -> u64 {
     descriptors - STORAGE_DESCRIPTORS.min(descriptors / 2)
 }
 
+/// A file descriptor that is taken on behalf of a client.
+pub struct Descriptor(());
+
+impl Descriptor {
+    fn take(most: u64) -> Option<Self> {
+        let descriptor = Self(());
+        (DESCRIPTORS_TAKEN.fetch_add(1, Relaxed) < most).then_some(descriptor)
+    }
+
+    pub fn for_spool() -> Option<Self> {
+        Self::take(clients_max() + SPARE_SPOOLS)
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        DESCRIPTORS_TAKEN.fetch_sub(1, Relaxed);
+    }
+}
+
 /// One of `maxclients`, held from before the handshake.
-struct Seat(Arc<Server>);
+struct Seat {
+    server: Arc<Server>,
+    bytes: u64,
+    descriptor: Option<Descriptor>,
+}
 
 impl Seat {
     fn take(server: &Arc<Server>, stream: impl AsFd, is_tls: bool) -> Option<Self> {
-        let seat = Self(server.clone());
-        if server.seats_taken.fetch_add(1, Relaxed) < server.settings().maxclients {
+        let (settings, bytes) =
+            (server.settings(), CONNECTION_BYTES + TLS_BYTES * u64::from(is_tls));
+        let seat =
+            Self { server: server.clone(), bytes, descriptor: Descriptor::take(clients_max()) };
+        let bytes_taken = CONNECTION_BYTES_TAKEN.fetch_add(bytes, Relaxed);
+        if server.seats_taken.fetch_add(1, Relaxed) < settings.maxclients
+            && bytes_taken < settings.maxmemory / CONNECTIONS_MEMORY_SHARE
+            && seat.descriptor.is_some()
+        {
             return Some(seat);
         }
         server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
@@ -164,17 +207,17 @@ impl Seat {
     }
 
     async fn serve(self, mut stream: impl connection::Stream, endpoints: Endpoints) {
-        connection::serve(&mut stream, &self.0, endpoints).await;
+        connection::serve(&mut stream, &self.server, endpoints).await;
         // Before the socket closes, so that whoever sees that finds the seat free.
         drop(self);
     }
 
     async fn serve_tls(self, stream: TcpStream, endpoints: Endpoints) {
-        let patience = Duration::from_secs(self.0.settings().tls_handshake_timeout);
-        let handshake = timeout(patience, self.0.tls.handshake(stream)).await;
+        let patience = Duration::from_secs(self.server.settings().tls_handshake_timeout);
+        let handshake = timeout(patience, self.server.tls.handshake(stream)).await;
         match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(mut stream) => {
-                connection::serve(&mut stream, &self.0, endpoints).await;
+                connection::serve(&mut stream, &self.server, endpoints).await;
                 // Without this notice, a client cannot tell the end from a cut wire.
                 let _ = timeout(Duration::from_secs(1), stream.shutdown()).await;
             }
@@ -185,6 +228,7 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.0.seats_taken.fetch_sub(1, Relaxed);
+        self.server.seats_taken.fetch_sub(1, Relaxed);
+        CONNECTION_BYTES_TAKEN.fetch_sub(self.bytes, Relaxed);
     }
 }

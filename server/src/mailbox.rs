@@ -4,8 +4,8 @@
 //! pushes and replies reach it in the order in which they happened.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::Waker;
 
 use parking_lot::Mutex;
@@ -13,18 +13,22 @@ use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
 use thermocline_storage::Position;
 
 use crate::acl::Account;
+use crate::client_memory::{self, SharedBytes};
 use crate::endpoints::Endpoints;
 use crate::introspection::Profile;
 
 /// The pushes that may wait in memory for a client's task, whatever its output limit.
 pub const LAG_MAX: usize = 32 << 20;
 
+/// The same while clients have no memory to spare. One push may always wait, however large.
+const TIGHT_LAG_MAX: usize = 1 << 20;
+
 /// A message that was not asked for. Its receivers share the bytes, in either protocol.
 #[derive(Clone)]
 pub struct Push {
     form: Form,
     len: u32,
-    elements: Arc<[u8]>,
+    elements: SharedBytes,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -95,7 +99,7 @@ impl Push {
 pub enum Letter {
     Push(Push),
     /// Whole replies, for a monitor.
-    Lines(Arc<[u8]>),
+    Lines(SharedBytes),
     /// The reply to the command that the client is blocked in.
     Served(Vec<u8>),
     /// This key is reserved for the blocked client, which must run its command itself.
@@ -118,6 +122,8 @@ pub struct Mailbox {
     pub endpoints: Endpoints,
     account: Mutex<Arc<Account>>,
     pub profile: Profile,
+    /// Its part of [`client_memory::held`].
+    pub held: AtomicUsize,
     is_killed: AtomicBool,
     mail: Mutex<Mail>,
     has_mail: AtomicBool,
@@ -132,6 +138,7 @@ impl Mailbox {
             endpoints,
             account: account.into(),
             profile: Profile::default(),
+            held: AtomicUsize::new(0),
             is_killed: AtomicBool::new(false),
             mail: Mutex::default(),
             has_mail: AtomicBool::new(false),
@@ -147,10 +154,11 @@ impl Mailbox {
     /// The journal must have been handed `position`: see `Locked::queue_log`.
     pub fn post(&self, letter: Letter, position: Position) {
         let mut mail = self.mail.lock();
+        let is_too_late = mail.push_bytes > TIGHT_LAG_MAX && client_memory::is_exceeded();
         if let Letter::Push(Push { elements: bytes, .. }) | Letter::Lines(bytes) = &letter {
             mail.push_bytes += bytes.len() + size_of::<Letter>();
         }
-        if mail.push_bytes > LAG_MAX {
+        if mail.push_bytes > LAG_MAX || is_too_late {
             (mail.letters, mail.has_overflowed) = (Vec::new(), true);
         } else {
             mail.letters.push(letter);

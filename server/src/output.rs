@@ -2,18 +2,17 @@
 //! neither a huge reply nor a client that does not read can take the server's memory.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
-use thermocline_storage::{Stop, check_scratch_room};
+use thermocline_storage::Stop;
 
 use crate::blocking::Block;
 use crate::command::{Error, Outcome};
 use crate::introspection::ErrorCounts;
+use crate::spool::{Share, Spool};
 
 /// Between commands, this much is sent or spooled before more is produced.
 const LONG_LEN: usize = 128 << 10;
@@ -31,13 +30,15 @@ pub struct Mark(u64);
 enum Piece {
     Spooled(Range<u64>),
     Held(Vec<u8>),
+    /// Spooled from this offset, and read back to be sent. Only ever the first piece.
+    Loaded(Vec<u8>, u64),
 }
 
 impl Piece {
     fn len(&self) -> u64 {
         match self {
             Self::Spooled(range) => range.end - range.start,
-            Self::Held(bytes) => bytes.len() as u64,
+            Self::Held(bytes) | Self::Loaded(bytes, _) => bytes.len() as u64,
         }
     }
 
@@ -47,7 +48,7 @@ impl Piece {
             Self::Spooled(range) => Self::Spooled(
                 range.start + len..std::mem::replace(&mut range.end, range.start + len),
             ),
-            Self::Held(bytes) => Self::Held(bytes.split_off(len as usize)),
+            Self::Held(bytes) | Self::Loaded(bytes, _) => Self::Held(bytes.split_off(len as usize)),
         }
     }
 }
@@ -79,8 +80,7 @@ pub struct Output {
     buffer_start: u64,
     sent: usize,
     directory: PathBuf,
-    spool: Option<File>,
-    spool_len: u64,
+    spool: Option<Spool>,
     may_spool: bool,
     /// For replies that are read in place: how much may be held, since none of it is spooled.
     held_max: Option<usize>,
@@ -122,7 +122,6 @@ impl Output {
             sent: 0,
             directory: directory.to_owned(),
             spool: None,
-            spool_len: 0,
             may_spool: true,
             held_max: None,
             fault: None,
@@ -149,6 +148,10 @@ impl Output {
     pub fn begin_reply(&mut self, may_spool: bool) -> Mark {
         self.may_spool = may_spool;
         self.mark()
+    }
+
+    pub fn len_since(&self, mark: Mark) -> u64 {
+        self.mark().0 - mark.0
     }
 
     /// Whether the latest reply, which began at `mark`, is an error.
@@ -233,24 +236,21 @@ impl Output {
             }
         } else if !self.may_spool {
             self.fault = Some(Fault::NeedsSpool);
-        } else if let Err(error) = self.spool_buffer(bytes) {
+        } else if let Err(error) = self.spool_buffer(bytes, Share::Half) {
             self.fault = Some(Fault::Spool(error));
         }
     }
 
     /// Moves the buffer, followed by `more`, to the spool.
-    fn spool_buffer(&mut self, more: &[u8]) -> io::Result<()> {
+    fn spool_buffer(&mut self, more: &[u8], share: Share) -> io::Result<()> {
         let sent = if self.earlier.is_empty() { self.sent } else { 0 };
         let unsent = &self.buffer[sent..];
-        let (start, len) = (self.spool_len, (unsent.len() + more.len()) as u64);
         let spool = match &mut self.spool {
             Some(spool) => spool,
-            none => none.insert(tempfile::tempfile_in(&self.directory)?),
+            none => none.insert(Spool::create(&self.directory)?),
         };
-        check_scratch_room(spool, len)?;
-        spool.write_all_at(unsent, start)?;
-        spool.write_all_at(more, start + unsent.len() as u64)?;
-        self.spool_len += len;
+        let (start, len) = (spool.len(), (unsent.len() + more.len()) as u64);
+        spool.append(&[unsent, more], share)?;
         match self.earlier.back_mut() {
             Some(Piece::Spooled(last)) if last.end == start => last.end += len,
             _ => self.earlier.push_back(Piece::Spooled(start..start + len)),
@@ -264,12 +264,38 @@ impl Output {
     /// Whether replies should be sent or spooled before the next command runs.
     #[inline]
     pub fn is_long(&self) -> bool {
-        self.buffer.len() > LONG_LEN || self.spool_len > BACKLOG_MAX
+        self.buffer.len() > LONG_LEN || self.is_backlog_full()
+    }
+
+    #[inline]
+    fn is_backlog_full(&self) -> bool {
+        self.spool.as_ref().is_some_and(|spool| spool.size() > BACKLOG_MAX)
     }
 
     /// Spools replies that the client is not reading, and tells whether that was possible.
     pub fn spool_backlog(&mut self) -> bool {
-        self.spool_len <= BACKLOG_MAX && self.spool_buffer(&[]).is_ok()
+        !self.is_backlog_full() && self.spool_buffer(&[], Share::Eighth).is_ok()
+    }
+
+    /// Frees all memory but about `kept_max` bytes of replies, if the disk has room for the rest.
+    pub fn shed(&mut self, kept_max: usize) {
+        if let Some(Piece::Loaded(bytes, start)) = self.earlier.front() {
+            let sent = std::mem::take(&mut self.sent) as u64;
+            self.earlier[0] = Piece::Spooled(start + sent..start + bytes.len() as u64);
+        }
+        if self.buffer.len() > kept_max && !self.is_backlog_full() {
+            let _ = self.spool_buffer(&[], Share::Eighth);
+        }
+        self.buffer.shrink_to_fit();
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let loaded = match self.earlier.front() {
+            Some(Piece::Loaded(bytes, _)) => bytes.len(),
+            _ => 0,
+        };
+        self.buffer.capacity() + loaded
     }
 
     pub fn unsent_len(&self) -> u64 {
@@ -294,17 +320,20 @@ impl Output {
     /// The next bytes to send; empty once all are sent.
     pub fn unsent(&mut self) -> io::Result<&[u8]> {
         while self.earlier.pop_front_if(|piece| piece.len() == 0).is_some() {}
-        if let (Some(Piece::Spooled(range)), Some(spool)) = (self.earlier.front_mut(), &self.spool)
+        if let (Some(Piece::Spooled(range)), Some(spool)) =
+            (self.earlier.front_mut(), &mut self.spool)
         {
             let mut bytes = vec![0; (range.end - range.start).min(LONG_LEN as u64) as usize];
-            spool.read_exact_at(&mut bytes, range.start)?;
+            let start = range.start;
+            spool.release(start);
+            spool.read(&mut bytes, start)?;
             range.start += bytes.len() as u64;
-            self.earlier.push_front(Piece::Held(bytes));
+            self.earlier.push_front(Piece::Loaded(bytes, start));
         }
         Ok(match self.earlier.front() {
-            Some(Piece::Held(bytes)) => &bytes[self.sent..],
+            Some(Piece::Held(bytes) | Piece::Loaded(bytes, _)) => &bytes[self.sent..],
             _ => {
-                (self.spool, self.spool_len) = (None, 0);
+                self.spool = None;
                 &self.buffer[self.sent..]
             }
         })
@@ -346,12 +375,13 @@ mod tests {
                 output.raw(&bytes);
                 expected.extend_from_slice(&bytes);
             }
-            match rng.u8(..4) {
+            match rng.u8(..5) {
                 0 => (output.truncate(mark), expected.truncate(start)).0,
                 1 => {
                     (output.insert(mark, b"head"), drop(expected.splice(start..start, *b"head"))).0
                 }
                 2 => assert!(output.spool_backlog()),
+                3 => output.shed(1000),
                 _ => {}
             }
             for _ in 0..rng.usize(..25) {

@@ -118,6 +118,7 @@ impl Server {
     pub fn change_settings(&self, txn: &mut Txn<'_>, settings: Settings) {
         txn.set_options(store_options(&settings));
         crate::memory::choose_page_size(settings.maxmemory);
+        crate::client_memory::set_maxmemory(settings.maxmemory);
         self.logging.set_level(settings.loglevel);
         self.introspection.configure(&settings);
         *self.settings.write() = Arc::new(settings);

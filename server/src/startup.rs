@@ -29,6 +29,7 @@ const EXPIRY_TICK: Duration = Duration::from_millis(25);
 /// Serves until a signal or `SHUTDOWN`.
 pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     memory::choose_page_size(settings.maxmemory);
+    crate::client_memory::set_maxmemory(settings.maxmemory);
     command::install_names(&settings)?;
     let tls = tls::load(&settings)?;
     let acl = Acl::new(acl::file::configured_users(&settings)?);

@@ -66,7 +66,7 @@ pub use progress::Progress;
 pub use row::{Millis, Slice};
 pub use sample::sample;
 pub use session::{Intent, Lookups, Misses, Rank, Session};
-pub use sorter::{Sorted, Sorter, check_scratch_room};
+pub use sorter::{Sorted, Sorter, scratch_room};
 pub use state::Counters;
 pub use store::{Stats, Store};
 pub use transfer::TransferError;

@@ -28,14 +28,11 @@ const WRITE_BUFFER_LEN: usize = 64 * KB;
 /// Scratch files leave this much of the disk free for data, or a sixteenth of a small one.
 const FREE_DISK_MIN: u64 = 128 * MB as u64;
 
-/// Fails unless `len` more bytes of a scratch `file` leave the data enough room on the disk.
-pub fn check_scratch_room(file: &File, len: u64) -> io::Result<()> {
+/// The bytes that scratch files beside `file` may still take, and leave the data enough room.
+pub fn scratch_room(file: &File) -> io::Result<u64> {
     let disk = rustix::fs::fstatvfs(file)?;
     let free_min = FREE_DISK_MIN.min(disk.f_blocks * disk.f_frsize / 16);
-    if disk.f_bavail * disk.f_frsize < free_min + len {
-        return Err(io::ErrorKind::StorageFull.into());
-    }
-    Ok(())
+    Ok((disk.f_bavail * disk.f_frsize).saturating_sub(free_min))
 }
 
 fn failed(error: io::Error) -> Stop {
@@ -209,7 +206,9 @@ impl Runs {
         len: u64,
         write: impl FnOnce(&mut BufWriter<&File>) -> io::Result<()>,
     ) -> io::Result<()> {
-        check_scratch_room(&self.file, len)?;
+        if len > scratch_room(&self.file)? {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
         let mut run = BufWriter::with_capacity(WRITE_BUFFER_LEN, &*self.file);
         write(&mut run)?;
         let start = self.spans.last().map_or(0, |last| last.end);

@@ -49,7 +49,11 @@ pub struct RequestQueue {
     /// How many bytes after the cursor are known not to end the line.
     searched: usize,
     state: State,
+    /// The bytes of the partial request that were set aside, and whether its end has arrived since.
+    aside: usize,
+    is_aside_whole: bool,
     read_bytes: usize,
+    read_bytes_max: usize,
     authenticated: bool,
     bulk_bytes_max: usize,
     request_bytes_max: usize,
@@ -65,7 +69,10 @@ impl Default for RequestQueue {
             cursor: 0,
             searched: 0,
             state: State::Request,
+            aside: 0,
+            is_aside_whole: false,
             read_bytes: READ_BYTES_MIN,
+            read_bytes_max: READ_BYTES_MAX,
             authenticated: true,
             bulk_bytes_max: BULK_BYTES_MAX,
             request_bytes_max: REQUEST_BYTES_MAX,
@@ -82,18 +89,19 @@ impl RequestQueue {
                 .reserve_exact(UNAUTHENTICATED_REQUEST_BYTES_MAX.saturating_sub(held).max(1));
             return &mut self.buffer;
         }
+        let read_bytes = self.read_bytes.min(self.read_bytes_max);
         // Slack of a quarter keeps the tail of a split request from forcing a reallocation.
-        if self.buffer.capacity() - held < self.read_bytes / 4 * 3 {
+        if self.buffer.capacity() - held < read_bytes / 4 * 3 {
             let growth = match self.state {
                 // Stop doubling at the end of a large bulk. Growth stays proportional to what came
                 // before that bulk, so a request of many bulks is not copied once for each.
                 State::Bulk { length, .. } => {
                     let missing = (self.cursor + length).saturating_sub(held);
-                    held.min((missing + self.read_bytes).max(self.cursor / 2))
+                    held.min((missing + read_bytes).max(self.cursor / 2))
                 }
                 _ => held,
             };
-            self.buffer.reserve_exact(growth.max(self.read_bytes));
+            self.buffer.reserve_exact(growth.max(read_bytes));
         }
         &mut self.buffer
     }
@@ -117,6 +125,49 @@ impl RequestQueue {
     #[inline]
     pub fn set_limits(&mut self, bulk_bytes: usize, request_bytes: usize) {
         (self.bulk_bytes_max, self.request_bytes_max) = (bulk_bytes, request_bytes);
+    }
+
+    /// Sets how much [`RequestQueue::input`] makes room for at once.
+    #[inline]
+    pub fn set_read_max(&mut self, bytes: usize) {
+        self.read_bytes_max = bytes;
+    }
+
+    /// Hands `keep` the partial request as far as it is parsed, and then frees that. There must be
+    /// no parsed requests. Parsing goes on, but only to find the request's end.
+    pub fn set_aside<E>(&mut self, keep: impl FnOnce(&[u8]) -> Result<(), E>) -> Result<(), E> {
+        debug_assert!(self.is_empty() && self.partial_start == 0);
+        let (mut len, mut state) = (self.cursor, self.state);
+        if let State::Bulk { length, .. } = &mut state {
+            let arrived = (self.buffer.len() - len).min(*length);
+            (len, *length) = (len + arrived, *length - arrived);
+        }
+        if len > 0 && self.authenticated {
+            keep(&self.buffer[..len])?;
+            self.buffer.drain(..len);
+            (self.state, self.cursor, self.aside) = (state, 0, self.aside + len);
+            self.spans = Vec::new();
+            shrink(&mut self.buffer);
+        }
+        Ok(())
+    }
+
+    /// Whether parsing has reached the end of a request that was set aside.
+    #[inline]
+    pub fn needs_restoring(&self) -> bool {
+        self.is_aside_whole
+    }
+
+    /// Has `read` fill in all that was set aside, so that the request can be parsed again.
+    pub fn restore<E>(&mut self, read: impl FnOnce(&mut [u8]) -> Result<(), E>) -> Result<(), E> {
+        let mut whole = vec![0; self.aside + self.buffer.len()];
+        let (start, rest) = whole.split_at_mut(self.aside);
+        read(start)?;
+        rest.copy_from_slice(&self.buffer);
+        (self.buffer, self.aside, self.is_aside_whole) = (whole, 0, false);
+        (self.state, self.spans) = (State::Request, Vec::new());
+        self.advance_to(0);
+        Ok(())
     }
 
     fn parse_unauthenticated(&mut self) -> Result<(), ProtocolError> {
@@ -165,11 +216,16 @@ impl RequestQueue {
         shrink(&mut self.request_ends);
     }
 
-    /// Frees the buffers of an idle connection. Does nothing while any request is held.
-    pub fn release(&mut self) {
-        if self.is_empty() && self.partial_start == self.buffer.len() {
-            *self = Self { authenticated: self.authenticated, ..Self::default() };
+    /// Frees what the buffers have to spare. One that is mostly full stays, so growth stays linear.
+    pub fn shrink(&mut self) {
+        fn fit<T>(items: &mut Vec<T>) {
+            if items.len() < items.capacity() / 4 {
+                items.shrink_to_fit();
+            }
         }
+        fit(&mut self.buffer);
+        fit(&mut self.spans);
+        fit(&mut self.request_ends);
     }
 
     /// Until a client is authenticated, it may send only 10 arguments, and 4 KB in a request.
@@ -205,6 +261,10 @@ impl RequestQueue {
                     },
                     Some(_) => return self.parse_inline(),
                 },
+                State::BulkHeader { left: 0 } if self.aside > 0 => {
+                    self.is_aside_whole = true;
+                    return Ok(false);
+                }
                 State::BulkHeader { left: 0 } => {
                     self.finish_request();
                     return Ok(true);
@@ -295,7 +355,7 @@ impl RequestQueue {
         {
             return Err(ProtocolError::UnauthenticatedLength);
         }
-        if next + length - self.partial_start > self.request_bytes_max {
+        if self.aside + next + length - self.partial_start > self.request_bytes_max {
             return Err(ProtocolError::RequestTooBig);
         }
         self.advance_to(next);

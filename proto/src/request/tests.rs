@@ -1,3 +1,5 @@
+use std::io::{Read, Write};
+
 use super::*;
 
 type Parsed = (Vec<OwnedRequest>, Result<(), ProtocolError>);
@@ -19,7 +21,24 @@ fn parse_in_reads(input: &[u8], read_bytes: usize) -> Parsed {
         let outcome = feed(&mut queue, read);
         requests.extend((0..queue.len()).map(|index| queue.get(index).to_owned()));
         queue.clear();
-        queue.release();
+        queue.shrink();
+        outcome
+    });
+    (requests, outcome)
+}
+
+/// The same, with every partial request set aside after each read.
+fn parse_with_spool(input: &[u8], read_bytes: usize) -> Parsed {
+    let (mut queue, mut requests, mut spool) = (RequestQueue::default(), Vec::new(), Vec::new());
+    let outcome = input.chunks(read_bytes).try_for_each(|read| {
+        let mut outcome = feed(&mut queue, read);
+        if queue.needs_restoring() {
+            queue.restore(|bytes| (&std::mem::take(&mut spool)[..]).read_exact(bytes)).unwrap();
+            outcome = queue.parse();
+        }
+        requests.extend((0..queue.len()).map(|index| queue.get(index).to_owned()));
+        queue.clear();
+        queue.set_aside(|bytes| spool.write_all(bytes)).unwrap();
         outcome
     });
     (requests, outcome)
@@ -72,6 +91,17 @@ fn noise_parses_the_same_however_it_is_split() {
         let input: String = (0..12).map(|_| pieces[random.usize(..pieces.len())]).collect();
         let whole = parse_in_reads(input.as_bytes(), input.len());
         assert_eq!(parse_in_reads(input.as_bytes(), random.usize(1..5)), whole, "{input:?}");
+        assert_eq!(parse_with_spool(input.as_bytes(), random.usize(1..5)), whole, "{input:?}");
+    }
+}
+
+#[test]
+fn requests_that_were_set_aside_come_back_whole() {
+    let input = format!("*3\r\n{}{}{}PING\r\n", bulk(40), bulk(0), bulk(300)).repeat(3);
+    let whole = parse_in_reads(input.as_bytes(), input.len());
+    assert_eq!(whole.0.len(), 6);
+    for read_bytes in 1..400 {
+        assert_eq!(parse_with_spool(input.as_bytes(), read_bytes), whole);
     }
 }
 
@@ -160,8 +190,9 @@ fn a_huge_request_grows_the_buffer_geometrically_and_gives_it_back() {
         assert_eq!(queue.get(0).len(), count);
         queue.clear();
         assert_eq!(queue.input().capacity(), 64 << 10);
-        queue.release();
-        assert_eq!(queue.input().capacity(), 16 << 10);
+        queue.shrink();
+        queue.set_read_max(1000);
+        assert_eq!(queue.input().capacity(), 1000);
     }
 }
 

@@ -187,3 +187,15 @@ impl<'a> Iterator for Args<'a> {
 }
 
 impl ExactSizeIterator for Args<'_> {}
+
+/// A glob pattern that can be matched in linear time.
+pub fn pattern(text: &[u8]) -> Outcome<&[u8]> {
+    use thermocline_proto::glob::{TAIL_LEN_MAX, is_too_long};
+    if is_too_long(text) {
+        return Err(format!(
+            "ERR a pattern may have at most {TAIL_LEN_MAX} bytes after its first *"
+        )
+        .into());
+    }
+    Ok(text)
+}

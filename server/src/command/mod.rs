@@ -13,7 +13,7 @@ use parking_lot::MutexGuard;
 use thermocline_proto::request::Request;
 use thermocline_storage::{Intent, Txn};
 
-pub use self::args::{Args, Keyword, float, integer};
+pub use self::args::{Args, Keyword, float, integer, pattern};
 pub use self::category::Categories;
 pub use self::error::{Error, Outcome};
 pub use self::keys::{Access, Keys, Place};

@@ -5,6 +5,7 @@
 
 mod accounts;
 mod mail;
+mod memory;
 mod modes;
 mod stalled;
 mod waiting;
@@ -16,10 +17,12 @@ use std::time::Instant;
 
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::{Guess, Locked, Misses, Session, Stop, WARMED_MAX};
+use tokio::sync::SemaphorePermit;
 use tokio::task::block_in_place;
 
 use crate::blocking::Waiter;
 use crate::client::{Client, Replies};
+use crate::client_memory::Holding;
 use crate::command::{self, Args, Command, Context, Error, Outcome, Run};
 use crate::output::{Mark, Output};
 use crate::scripting::rejoin_workers;
@@ -59,6 +62,9 @@ pub struct Executor<'s> {
     pub output: Output,
     /// The client has fallen too far behind its pushes, and must be dropped without a word.
     pub is_lagging: bool,
+    /// Stands for the input's memory while a request that came back from a spool runs.
+    pub restored: Option<SemaphorePermit<'static>>,
+    holding: Holding,
     /// The command that the client is blocked in. No other runs meanwhile.
     waiter: Option<Arc<Waiter>>,
     /// The key that is reserved for that command.
@@ -79,6 +85,8 @@ impl<'s> Executor<'s> {
         server.clients.lock().insert(client.id(), client.mailbox.clone());
         Self {
             server,
+            holding: Holding::new(client.mailbox.clone()),
+            restored: None,
             client,
             session: Session::default(),
             requests: RequestQueue::default(),
@@ -119,6 +127,9 @@ impl<'s> Executor<'s> {
             let (pause, has_stalled) = self.run_locked();
             if has_stalled {
                 rejoin_workers().await;
+            }
+            if self.has_work() {
+                self.account_memory();
             }
             match pause {
                 Pause::Stalled => {

@@ -98,7 +98,8 @@ fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
         match &*Keyword::of(option) {
             b"WITHCODE" if !with_code => with_code = true,
             b"LIBRARYNAME" if pattern.is_none() => {
-                pattern = Some(args.next().ok_or("ERR library name argument was not given")?);
+                let text = args.next().ok_or("ERR library name argument was not given")?;
+                pattern = Some(crate::command::pattern(text)?);
             }
             _ => return Err(Error::quoting("ERR Unknown argument ", option, "")),
         }

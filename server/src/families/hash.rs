@@ -161,7 +161,7 @@ fn hrandfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
         None => {}
     }
     let picker = hash.picker(txn)?;
-    picks.each(txn, hash.len(), |txn, ranks| {
+    picks.each(txn, out, hash.len(), |txn, out, ranks| {
         let span = picker.span(txn, ranks)?;
         if with_values {
             hash.each(txn, span, |field, value| {

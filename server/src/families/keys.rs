@@ -130,7 +130,7 @@ fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn keys(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let pattern = args.bytes()?;
+    let pattern = crate::command::pattern(args.bytes()?)?;
     out.deferred(Aggregate::Array, |out| {
         let mut count = 0;
         txn.each_key(|name| {

@@ -4,6 +4,7 @@ use super::help::help;
 use super::prelude::*;
 use crate::channels::Topic::{self, Channel, Pattern, Shard};
 use crate::limits::expect_room_for_names;
+use crate::{client_memory, command};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -45,6 +46,9 @@ fn subscribe(
 ) -> Outcome {
     if topic == Shard && context.client.is_nested() {
         return Err("ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client".into());
+    }
+    if topic == Pattern {
+        args.clone().try_for_each(|pattern| command::pattern(pattern).map(drop))?;
     }
     if let Some(weight) = context.client.subscriptions.weight_with(topic, args.clone()) {
         expect_room_for_names(context.server, "subscriptions", weight)?;
@@ -102,6 +106,11 @@ fn publish(
     out: &mut Output,
 ) -> Outcome {
     let before = client.outbox.len();
+    // The messages of a script or a transaction wait for its end.
+    let waiting = size_of_val(&client.outbox[..]) + client_memory::held();
+    if before > 0 && waiting > client_memory::limit() {
+        return Err("ERR the messages that are waiting to be sent take too much memory".into());
+    }
     server.channels.publish(topic, args.bytes()?, args.bytes()?, |mailbox, push| {
         client.outbox.push((mailbox.clone(), push, txn.changes().len()));
     });
@@ -113,7 +122,8 @@ fn list(context: &Context<'_, '_>, topic: Topic, mut args: Args<'_>, out: &mut O
     if args.len() > 1 {
         return Err(args.bad_subcommand());
     }
-    let names = context.server.channels.names(topic, args.next());
+    let names =
+        context.server.channels.names(topic, args.next().map(command::pattern).transpose()?);
     out.array(names.len() as u64);
     names.iter().for_each(|name| out.bulk(name));
     Ok(())

@@ -10,6 +10,11 @@ use super::prelude::*;
 /// would bound the reply.
 const REPEATING_MAX: u64 = 100_000_000;
 
+const REPEATING_BYTES_MAX: u64 = 1 << 30;
+
+/// After so many picks, their size tells that of the whole reply.
+const PICKS_PER_FORECAST: u64 = 1024;
+
 /// The count of `HRANDFIELD` and its kin: distinct picks if positive, independent ones if negative.
 #[derive(Clone, Copy)]
 pub struct Picks(pub i64);
@@ -42,20 +47,30 @@ impl Picks {
     pub fn each(
         self,
         txn: &mut Txn<'_>,
+        out: &mut Output,
         len: u64,
-        mut visit: impl FnMut(&mut Txn<'_>, Range<u64>) -> Outcome,
+        mut visit: impl FnMut(&mut Txn<'_>, &mut Output, Range<u64>) -> Outcome,
     ) -> Outcome {
         let count = self.count(len)?;
         if self.0 >= 0 && count == len {
-            return visit(txn, 0..len);
+            return visit(txn, out, 0..len);
         }
         txn.spend(count)?;
         let mut rng = txn.rng().fork();
-        let mut pick = |rank: u64| visit(txn, rank..rank + 1);
-        if self.0 < 0 {
-            (0..count).try_for_each(|_| pick(rng.u64(..len)))
-        } else {
-            sample(rng, len, count).try_for_each(pick)
+        if self.0 >= 0 {
+            return sample(rng, len, count).try_for_each(|rank| visit(txn, out, rank..rank + 1));
         }
+        let start = out.mark();
+        for done in 1..=count {
+            let rank = rng.u64(..len);
+            visit(txn, out, rank..rank + 1)?;
+            let bytes = out.len_since(start);
+            let forecast =
+                if done % PICKS_PER_FORECAST == 0 { bytes / done * count } else { bytes };
+            if forecast > REPEATING_BYTES_MAX {
+                return Err("ERR the reply is too large: picks that repeat may take 1 GB".into());
+            }
+        }
+        Ok(())
     }
 }

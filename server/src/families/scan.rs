@@ -27,7 +27,7 @@ impl<'a> Scan<'a> {
                     count @ 1.. => scan.count = count as u64,
                     _ => return Err(Error::SYNTAX),
                 },
-                (b"MATCH", _) => scan.pattern = Some(args.bytes()?),
+                (b"MATCH", _) => scan.pattern = Some(crate::command::pattern(args.bytes()?)?),
                 (b"TYPE", "scan") => scan.type_name = Some(args.bytes()?),
                 (b"NOVALUES", "hscan") => scan.omits_values = true,
                 (b"NOVALUES", _) => {

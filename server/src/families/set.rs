@@ -104,7 +104,9 @@ fn srandmember(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outco
         None if set.is_empty() => out.null(),
         None => {}
     }
-    picks.unwrap_or(Picks(1)).each(txn, set.len(), |txn, ranks| list(txn, out, &set, ranks))
+    picks
+        .unwrap_or(Picks(1))
+        .each(txn, out, set.len(), |txn, out, ranks| list(txn, out, &set, ranks))
 }
 
 fn scard(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {

@@ -40,6 +40,10 @@ struct Rare {
 }
 
 impl Meter {
+    pub fn shrink(&mut self) {
+        self.samples.shrink_to_fit();
+    }
+
     /// Notes a command that ran inside another.
     #[inline]
     pub fn note_inner(&mut self, server: &Server, client: &Mailbox, run: (Sample, Request<'_>)) {

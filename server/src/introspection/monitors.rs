@@ -13,6 +13,7 @@ use thermocline_proto::words::quote;
 use thermocline_storage::Position;
 
 use crate::client::Client;
+use crate::client_memory::SharedBytes;
 use crate::command::{Command, Flags};
 use crate::endpoints::Endpoints;
 use crate::mailbox::{LAG_MAX, Letter, Mailbox};
@@ -47,7 +48,7 @@ impl Monitors {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let time = format!("+{}.{:06} ", now.as_secs(), now.subsec_micros());
         let lines = trace.0.split_inclusive(|byte| *byte == b'\n');
-        let lines: Arc<[u8]> =
+        let lines: SharedBytes =
             lines.flat_map(|line| [time.as_bytes(), line]).collect::<Vec<_>>().concat().into();
         for mailbox in self.mailboxes.lock().values().filter(|_| !lines.is_empty()) {
             mailbox.post(Letter::Lines(lines.clone()), position);

@@ -38,7 +38,7 @@ pub struct Standing {
     queued: Option<(usize, usize)>,
     watched: usize,
     is_monitor: bool,
-    no_evict: bool,
+    pub no_evict: bool,
     no_touch: bool,
 }
 

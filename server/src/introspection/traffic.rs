@@ -21,6 +21,8 @@ pub struct Traffic {
     pub connections_rejected: AtomicU64,
     /// Connections that were closed for being too far behind their replies.
     pub connections_lagging: AtomicU64,
+    /// And those that were closed to free memory.
+    pub connections_evicted: AtomicU64,
     pub bytes_received: AtomicU64,
     pub bytes_sent: AtomicU64,
     allocated_peak: AtomicUsize,
@@ -65,6 +67,7 @@ impl Traffic {
             &self.connections_received,
             &self.connections_rejected,
             &self.connections_lagging,
+            &self.connections_evicted,
             &self.bytes_received,
             &self.bytes_sent,
         ];

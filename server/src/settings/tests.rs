@@ -367,3 +367,21 @@ fn a_rewrite_leaves_a_broken_file_alone() {
     assert!(message.ends_with("main:1: unknown setting 'prot'"), "{message}");
     assert_eq!(folder.read("main"), "prot 1\n");
 }
+
+#[test]
+fn a_mangled_file_is_read_or_refused_with_its_line() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let lines: Vec<_> =
+        SAMPLE.lines().filter(|it| !it.is_empty() && !it.starts_with('#')).collect();
+    for _ in 0..1000 {
+        let mut line = rng.choice(&lines).unwrap().to_string();
+        for _ in 0..rng.usize(1..4) {
+            let pieces =
+                ["\"", "'", "\\", "\\x", " ", "\t", "\r", "\0", "-", "9999999999999999999"];
+            line.insert_str(rng.usize(..=line.len()), rng.choice(pieces).unwrap());
+        }
+        if let Err(error) = start(&format!("# A comment.\n{line}\n"), &[]) {
+            assert!(error.contains("FILE"), "{line:?}: {error}");
+        }
+    }
+}

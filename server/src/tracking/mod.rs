@@ -47,6 +47,8 @@ pub struct Caching {
     pub mode: Option<Mode>,
     /// `CLIENT CACHING` has made an exception of the next command or transaction.
     pub is_excepted: bool,
+    /// The memory that its prefixes take.
+    pub prefix_weight: usize,
 }
 
 impl Caching {
@@ -125,7 +127,9 @@ impl Tracking {
         }
         let (id, mode) = (client.id(), tracker.as_ref().map(|tracker| tracker.mode));
         let is_excepted = client.caching.is_excepted && mode == client.caching.mode;
-        client.caching = Caching { mode, is_excepted };
+        let prefixes = tracker.iter().flat_map(|tracker| tracker.prefixes.iter());
+        let prefix_weight = prefixes.map(|prefix| crate::limits::name_weight(prefix)).sum();
+        client.caching = Caching { mode, is_excepted, prefix_weight };
         let Table { trackers, prefixes, .. } = &mut *self.table.lock();
         if let Some(old) = trackers.remove(&id) {
             old.prefixes.iter().for_each(|prefix| prefixes.remove(prefix, id));

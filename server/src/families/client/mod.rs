@@ -20,7 +20,7 @@ pub const COMMANDS: &[Command] = &[
     Command::control("client|reply", 3, reply).no_script()
         .doc("<ON | OFF | SKIP>", "Turns replies on or off, or drops the next one.", ""),
     Command::control("client|no-evict", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_evict)).flags(Flags::ADMIN)
-        .doc("<ON | OFF>", "Marks the connection as one to keep. None is ever evicted to free memory.", ""),
+        .doc("<ON | OFF>", "Spares the connection when clients are disconnected to free memory.", ""),
     Command::control("client|no-touch", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_touch)).no_script()
         .doc("<ON | OFF>", "Keeps the connection's reads, except TOUCH, from making rows stay in memory longer.", ""),
     Command::control("client|help", 2, help)

@@ -36,6 +36,7 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.field("expired_subkeys", counters.expired.fields);
     report.field("expired_keys", counters.expired.keys);
     report.field("evicted_keys", counters.expired.evicted_keys);
+    report.field("evicted_clients", traffic.connections_evicted.load(Relaxed));
     report.field("evicted_scripts", server.scripting.figures().evicted_scripts);
     report.field("keyspace_hits", ledger.lookups.hits);
     report.field("keyspace_misses", ledger.lookups.misses);

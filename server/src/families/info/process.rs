@@ -53,6 +53,7 @@ pub fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("number_of_cached_scripts", scripting.scripts);
     report.field("number_of_functions", scripting.functions);
     report.field("number_of_libraries", scripting.libraries);
+    report.field("mem_clients_normal", crate::client_memory::held());
     report.size("maxmemory", server.settings().maxmemory as usize);
     report.field("maxmemory_policy", crate::disk::policy_name(server.settings().maxmemory_policy));
     report.decimal("mem_fragmentation_ratio", resident as f64 / allocated as f64);

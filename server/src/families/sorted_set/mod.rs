@@ -245,7 +245,9 @@ fn zrandmember(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outco
     } else if set.is_empty() {
         out.null();
     }
-    picks.each(txn, set.len(), |txn, ranks| listing.members(txn, out, set.members(ranks, Forward)))
+    picks.each(txn, out, set.len(), |txn, out, ranks| {
+        listing.members(txn, out, set.members(ranks, Forward))
+    })
 }
 
 fn zscan(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {

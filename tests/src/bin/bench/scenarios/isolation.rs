@@ -91,7 +91,7 @@ fn heat(subject: &mut Subject, hot: u64) -> Result<Sample> {
 }
 
 /// Measures hot GETs for as long as `work` runs on another thread.
-fn hot_gets_beside(
+pub fn hot_gets_beside(
     subject: &mut Subject,
     hot: u64,
     work: impl FnOnce() -> Result<()> + Send + 'static,

@@ -4,6 +4,7 @@ mod board;
 mod churn;
 mod collections;
 mod debian;
+mod greedy;
 mod hot;
 mod ingest;
 mod isolation;
@@ -34,6 +35,7 @@ pub const SCENARIOS: &[Scenario] = &[
     ingest::SCENARIO,
     zipf::SCENARIO,
     isolation::SCENARIO,
+    greedy::SCENARIO,
     board::RANK,
     board::HUGE,
     collections::SCENARIO,

@@ -1,5 +1,7 @@
 //! One connection: read, parse, run, reply.
 
+mod input;
+
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
@@ -15,11 +17,13 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::acl;
 use crate::client::Client;
+use crate::client_memory;
 use crate::endpoints::Endpoints;
 use crate::executor::Executor;
 use crate::limits::Limits;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
+use crate::spool::Spool;
 
 /// A blocked client is read, to notice that it has gone, until it has sent this much more.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
@@ -47,7 +51,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
     let client =
         Client::new(Arc::new(Mailbox::new(id, endpoints, server.acl.first_account(), waker)));
     let (executor, limits) = (Executor::new(server, client), Limits::new(server));
-    let mut connection = Connection { executor, limits, stream };
+    let mut connection = Connection { executor, limits, arriving: None, stream };
     if !is_admitted {
         server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
         connection.executor.output.error(acl::PROTECTED_MODE_REFUSAL);
@@ -62,6 +66,8 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
 struct Connection<'s, S> {
     executor: Executor<'s>,
     limits: Limits<'s>,
+    /// The start of a request that is too large to wait for its end in memory.
+    arriving: Option<Spool>,
     stream: S,
 }
 
@@ -71,13 +77,17 @@ impl<S: Stream> Connection<'_, S> {
             self.limits.apply_to(&mut self.executor.requests);
             let was_stranger = self.is_stranger();
             self.executor.requests.set_authenticated(!was_stranger);
-            let parsed = self.executor.requests.parse();
+            let mut parsed = self.executor.requests.parse();
+            if self.executor.requests.needs_restoring() {
+                self.restore_input().await?;
+                parsed = self.executor.requests.parse();
+            }
             let parsed_bytes = self.executor.requests.buffered_bytes();
             while self.executor.has_work() {
                 self.executor.run().await;
                 self.release_output().await?;
                 if self.executor.is_blocked() {
-                    self.wait_until_served(parsed_bytes + BLOCKED_INPUT_MAX).await?;
+                    self.wait_until_served(parsed_bytes).await?;
                 }
                 if self.executor.output.is_long() && !self.executor.client.is_closing {
                     poll_fn(|cx| self.poll_make_room(cx)).await?;
@@ -98,6 +108,7 @@ impl<S: Stream> Connection<'_, S> {
                 self.executor.output.error(format!("ERR {error}"));
             }
             if !has_more_input && !self.executor.client.is_closing {
+                self.bound_input();
                 poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
                 self.forward_mail().await?;
             }
@@ -117,8 +128,10 @@ impl<S: Stream> Connection<'_, S> {
     }
 
     /// Never waits for the client to read, since others may be waiting for its turn to end.
-    async fn wait_until_served(&mut self, input_max: usize) -> io::Result<()> {
+    async fn wait_until_served(&mut self, parsed_bytes: usize) -> io::Result<()> {
         while self.executor.is_blocked() {
+            let share = client_memory::fair_share(self.executor.server);
+            let input_max = parsed_bytes + BLOCKED_INPUT_MAX.min(share);
             let deadline = self.executor.deadline();
             let event = poll_fn(|cx| self.poll_event(cx, input_max));
             let event = match deadline {
@@ -170,11 +183,13 @@ impl<S: Stream> Connection<'_, S> {
 
     /// No reply leaves before the journal holds what it observed.
     async fn wait_for_journal(&mut self) {
-        let Executor { server, client, session, .. } = &mut self.executor;
-        let (journal, position) = (server.store.journal(), session.observed());
-        if std::mem::take(&mut client.awaits_sync) {
+        let (server, position) = (self.executor.server, self.executor.session.observed());
+        let journal = server.store.journal();
+        if std::mem::take(&mut self.executor.client.awaits_sync) {
+            self.executor.account_memory();
             poll_fn(|cx| journal.poll_synced(position, cx)).await;
         } else if !journal.is_safe(position) {
+            self.executor.account_memory();
             // Connections that are ready run first, so that one write serves them all.
             tokio::task::yield_now().await;
             let wait = poll_fn(|cx| journal.poll_safe(position, cx));
@@ -211,6 +226,9 @@ impl<S: Stream> Connection<'_, S> {
 
     /// As in Redis, `timeout` spares clients that are waiting for the server.
     fn pending_unless_idle(&mut self) -> Poll<io::Result<()>> {
+        // The wait may never end, and others need the room.
+        self.executor.restored = None;
+        self.executor.account_memory();
         let Executor { client, requests, output, .. } = &self.executor;
         client.mailbox.profile.note_buffers(requests, output);
         let is_waiting = self.executor.is_blocked() || client.is_listening();
