@@ -17,6 +17,7 @@ pub fn linearize<State: Clone + Eq + Hash, Operation>(
     clients: &[Vec<Timed<Operation>>],
     start: State,
     step: impl Fn(&State, &Operation) -> Option<State>,
+    only_reads: impl Fn(&Operation) -> bool,
 ) -> Result<(), (Vec<usize>, State)> {
     let mut furthest = (vec![0; clients.len()], start);
     let (mut open, mut seen) = (vec![furthest.clone()], HashSet::new());
@@ -26,8 +27,17 @@ pub fn linearize<State: Clone + Eq + Hash, Operation>(
         // The one that was answered first is the likeliest, so it is pushed last.
         candidates.sort_by_key(|(_, it)| u64::MAX - it.answered);
         let Some(deadline) = candidates.last().map(|(_, it)| it.answered) else { return Ok(()) };
+        let mut moves = Vec::new();
         for (client, timed) in candidates.into_iter().filter(|(_, it)| it.sent < deadline) {
             let Some(state) = step(&state, &timed.operation) else { continue };
+            // A read that fits now is in the way of no order, so nothing else need be tried.
+            if only_reads(&timed.operation) {
+                moves = vec![(client, state)];
+                break;
+            }
+            moves.push((client, state));
+        }
+        for (client, state) in moves {
             let mut done = done.clone();
             done[client] += 1;
             if seen.insert((done.clone(), state.clone())) {

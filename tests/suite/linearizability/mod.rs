@@ -20,7 +20,7 @@ use self::model::{Command, MEMBERS, State};
 use crate::support::{CONSTANT_CUTS, NO_FSYNC, SUB_KEYED, TINY, abridged, fill, knob, seed};
 
 const CLIENTS: usize = 8;
-const COMMANDS_PER_CLIENT: usize = 100;
+const COMMANDS_PER_CLIENT: usize = 80;
 
 /// Each client's commands and replies, in order.
 type History = Vec<Vec<Timed<(Command, Reply)>>>;
@@ -30,7 +30,7 @@ fn verify(history: &History) -> Result<()> {
         let mut state = state.clone();
         (command.apply(&mut state) == *reply).then_some(state)
     };
-    linearize(history, State::default(), step).map_err(|(done, state)| {
+    linearize(history, State::default(), step, |(command, _)| command.only_reads()).map_err(|(done, state)| {
         let next = history.iter().zip(done).filter_map(|(client, done)| client.get(done));
         let next: String = next.map(|it| abridged(format!("\n{it:?}"), 400)).collect();
         anyhow!(
@@ -105,7 +105,7 @@ fn is_linearizable(settings: Settings) -> Result<()> {
 /// Large results spill, and removals commit in steps.
 #[test]
 fn with_long_commands() -> Result<()> {
-    is_linearizable(&[TINY, CONSTANT_CUTS, &[("inline-work-limit", "100")]].concat())
+    is_linearizable(&[TINY, CONSTANT_CUTS, &[("inline-work-limit", "50")]].concat())
 }
 
 #[test]

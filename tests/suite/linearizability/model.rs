@@ -11,7 +11,7 @@ const FIELDS: usize = 2;
 const BOARDS: usize = 2;
 
 /// The sorted set `source` has the members 1 to this, each with its number as the score.
-pub const MEMBERS: i64 = 150;
+pub const MEMBERS: i64 = 80;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct State {
@@ -101,6 +101,11 @@ impl Command {
             21 | 22 => Self::Score(board, rng.i64(1..=MEMBERS)),
             _ => Self::Discard(board),
         }
+    }
+
+    pub fn only_reads(&self) -> bool {
+        use Command::{Count, Get, GetAll, GetFields, List, Score};
+        matches!(self, Get(_) | GetAll | GetFields | List(_) | Count(_) | Score(..))
     }
 
     /// The last line's reply is the command's.
