@@ -3,6 +3,7 @@
 //! Nothing uses RocksDB's own log. The families flush atomically, so after a crash the tier is as
 //! some batch left it, and the catalog in that state says where the journal takes over.
 
+mod culprit;
 pub(crate) mod files;
 mod manifest;
 mod tables;
@@ -140,7 +141,8 @@ impl ColdTier {
     }
 
     pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
-        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options)?;
+        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
+        let found = found.map_err(|error| self.explain(error))?;
         Ok(found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes)))
     }
 
@@ -165,7 +167,8 @@ impl ColdTier {
             let (family, keys) =
                 (self.family(batch[0].table()), batch.iter().map(RowKey::disk_key));
             for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
-                let value = found?.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
+                let found = found.map_err(|error| self.explain(error))?;
+                let value = found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
                 bytes += value.len();
                 values.push(value);
                 if bytes > bytes_max {
@@ -205,7 +208,7 @@ impl ColdTier {
             }
             rows.next();
         }
-        rows.status()?;
+        rows.status().map_err(|error| self.explain(error))?;
         Ok(ControlFlow::Continue(()))
     }
 
@@ -296,7 +299,7 @@ impl ColdTier {
                 Err(error) if error.kind() == ErrorKind::TryAgain => {
                     sleep(Duration::from_millis(5))
                 }
-                outcome => return Ok(outcome?),
+                outcome => return outcome.map_err(|error| self.explain(error)),
             }
         }
     }
@@ -525,7 +528,7 @@ impl Batch<'_> {
         for (total, freed) in self.tier.freed.iter().zip(self.freed) {
             total.fetch_add(freed, Relaxed);
         }
-        Ok(self.tier.db.write_opt(self.rows, &options)?)
+        self.tier.db.write_opt(self.rows, &options).map_err(|error| self.tier.explain(error))
     }
 }
 

@@ -129,6 +129,17 @@ fn the_ends_of_files_are_not_taken_for_torn_writes() -> Result<()> {
     Ok(())
 }
 
+/// RocksDB's own error for this names no file.
+#[test]
+fn a_table_with_unreadable_properties_is_named() -> Result<()> {
+    let mut patient = Patient::new()?;
+    let (path, bytes) = patient.files_like(".sst").swap_remove(0);
+    // The name of a property that follows "rocksdb.comp", which then sorts too early.
+    let at = bytes.windows(7).rposition(|it| it == b"ression").context("no such property")?;
+    ensure!(patient.flip(&path, at, 6)?);
+    Ok(())
+}
+
 /// Flips a byte in the data of the largest table file, and returns its name.
 fn damage_largest_table(server: &Server) -> Result<String> {
     let mut tables = files_under(server.dir())?;

@@ -14,7 +14,7 @@ use rocksdb::{AsRawPtr, DB};
 use thermocline_proto::schema::Catalog;
 
 use super::manifest::find_tear;
-use super::{CATALOG_KEY, ColdTier, FLUSH_KEY, durable_reads, families};
+use super::{CATALOG_KEY, ColdTier, FLUSH_KEY, culprit, durable_reads, families};
 use crate::error::Failure;
 use crate::watermark::Watermark;
 
@@ -65,7 +65,8 @@ fn blame(manifest: &Path, error: &rocksdb::Error) -> Failure {
     if text.contains(".sst") && !text.contains("No such file") {
         return Failure::new(text);
     }
-    Failure::at(manifest)(text)
+    let table = culprit::find(&manifest.with_file_name(""), text);
+    Failure::at(table.as_deref().unwrap_or(manifest))(text)
 }
 
 /// A number that rises with each cut and each [`ColdTier::flush`] that reaches the disk.
@@ -107,7 +108,7 @@ impl ColdTier {
             if error.is_null() {
                 return Ok(());
             }
-            let failure = Failure::new(CStr::from_ptr(error).to_string_lossy());
+            let failure = self.explain(CStr::from_ptr(error).to_string_lossy());
             rocksdb_free(error.cast());
             Err(failure)
         }
