@@ -58,7 +58,7 @@ impl ColdTier {
         Self::open_with(path, budget, |_| {})
     }
 
-    pub fn open_with(
+    fn open_with(
         path: &Path,
         budget: Budget,
         tune: impl FnOnce(&mut rocksdb::Options),

@@ -134,8 +134,8 @@ fn the_ends_of_files_are_not_taken_for_torn_writes() -> Result<()> {
 fn a_table_with_unreadable_properties_is_named() -> Result<()> {
     let mut patient = Patient::new()?;
     let (path, bytes) = patient.files_like(".sst").swap_remove(0);
-    // The name of a property that follows "rocksdb.comp", which then sorts too early.
-    let at = bytes.windows(7).rposition(|it| it == b"ression").context("no such property")?;
+    // The name of a property, which then sorts too early.
+    let at = bytes.windows(10).rposition(|it| it == b"column.fam").context("no such property")?;
     ensure!(patient.flip(&path, at, 6)?);
     Ok(())
 }
@@ -218,6 +218,27 @@ fn other_keys_expire_around_the_damage() -> Result<()> {
     let left = server.client()?.run("DBSIZE")?.integer()?;
     assert!((1..KEYS as i64 / 4).contains(&left), "{left} keys are left");
     Ok(())
+}
+
+/// As `docs/operations.md` tells it.
+#[test]
+fn a_damaged_journal_can_be_given_up_from_the_named_byte() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, &[])?;
+    for key in ["early", "damaged", "late"] {
+        server.client()?.run_ok(&format!("SET {key} 1"))?;
+    }
+    server.kill()?;
+    let path = server.dir().join("thermocline/journal/000000000001.journal");
+    let mut bytes = fs::read(&path)?;
+    let at = bytes.windows(7).position(|it| it == b"damaged").context("the write is missing")?;
+    bytes[at] ^= 1;
+    fs::write(&path, &bytes)?;
+    let report = server.check().err().context("the check passed")?.to_string();
+    let end = report.split("at byte ").nth(1).and_then(|rest| rest.split(',').next());
+    fs::write(&path, &bytes[..end.context("no byte is named")?.parse()?])?;
+    fs::remove_file(server.dir().join("thermocline/SYNCED"))?;
+    server.start_again()?;
+    expect(&mut server.client()?, "MGET early damaged late", r#"["1", nil, nil]"#)
 }
 
 #[test]

@@ -79,10 +79,7 @@ fn recover_and_verify(
 ) -> Result<(), Failure> {
     let options = Options { memory: 96 * MB, ..Options::default() };
     let progress = Progress::uncounted("verifying the table files");
-    // A compaction would copy the tables into the shadow.
-    let cold = &ColdTier::open_with(shadow, options.budget(), |options| {
-        options.set_disable_auto_compactions(true);
-    })?;
+    let cold = &ColdTier::open_shadow(shadow, options.budget())?;
     report.note(cold.verify_files());
     drop(progress);
     // If the journal is damaged, the cold tier is still the whole database as of some position.

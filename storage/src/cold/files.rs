@@ -16,6 +16,8 @@ use thermocline_proto::schema::Catalog;
 use super::manifest::find_tear;
 use super::{CATALOG_KEY, ColdTier, FLUSH_KEY, culprit, durable_reads, families};
 use crate::error::Failure;
+use crate::options::Budget;
+use crate::row::Table;
 use crate::watermark::Watermark;
 
 /// Holds a [`durable_level`] that was reached.
@@ -94,6 +96,15 @@ unsafe extern "C" {
 }
 
 impl ColdTier {
+    /// Opens a folder of links to another tier's tables. Compactions would copy those, so only the
+    /// small table of chores has them.
+    pub fn open_shadow(path: &Path, budget: Budget) -> Result<Self, Failure> {
+        let tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
+        let compacts = [("disable_auto_compactions", "false")];
+        tier.db.set_options_cf(tier.family(Table::Chores), &compacts)?;
+        Ok(tier)
+    }
+
     /// Remembers how far the tier is durable, before anything comes to rely on that.
     pub fn note_flushed(&self) -> Result<(), Failure> {
         durable_level(&self.db).map(|level| self.flushed.raise(level))

@@ -91,7 +91,9 @@ impl Trial {
             ("string-max-inline-size", "32kb"),
             ("string-chunk-size", "8kb"),
         ];
-        let machine = Machine::new(&[&settings[..], &sizes].concat(), ignored_syncs)?;
+        // On a small disk, segments are short and flushes are frequent.
+        let disk = [("maxdisk", if rng.u8(..4) == 0 { "0" } else { "256mb" })];
+        let machine = Machine::new(&[&settings[..], &sizes, &disk].concat(), ignored_syncs)?;
         let (loses_nothing, mut small) = (policy == "always", super::workloads());
         small.push(workloads::ledger());
         small.retain(|workload| loses_nothing || workload.allow_loss());
