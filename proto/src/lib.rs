@@ -1,5 +1,6 @@
 //! Bytes on the wire and on disk. This crate knows nothing of storage or sockets.
 
+pub mod aof;
 pub mod geohash;
 pub mod glob;
 pub mod hyperloglog;

@@ -13,6 +13,7 @@ use tokio::sync::{Notify, Semaphore};
 use crate::acl::Acl;
 use crate::blocking::Waiters;
 use crate::channels::Channels;
+use crate::files::Saves;
 use crate::introspection::Introspection;
 use crate::limits::Clock;
 use crate::loader::Loader;
@@ -47,6 +48,7 @@ pub struct Server {
     pub watches: Watches,
     pub channels: Channels,
     pub scripting: Scripting,
+    pub saves: Arc<Saves>,
     pub tracking: Tracking,
     pub resident_size: ResidentSize,
     pub last_client_id: AtomicU64,
@@ -83,6 +85,7 @@ impl Server {
             watches: Watches::default(),
             channels: Channels::default(),
             scripting: Scripting::default(),
+            saves: Saves::new(store.clone(), &settings),
             tracking: Tracking::default(),
             introspection: Introspection::new(&settings),
             loader: Loader::new(store.clone(), cores()),
@@ -149,6 +152,7 @@ impl Server {
     /// The part of [`Server::after_commit`] that also follows the transaction of each waiter served.
     #[inline]
     pub fn announce(&self, locked: &mut Locked<'_>, author: Author) {
+        self.saves.count_changes(locked);
         self.watches.touch(locked);
         self.tracking.follow(self, locked, author.client);
         notifications::publish(self, locked, author.notified..locked.changes().len());

@@ -19,7 +19,7 @@ use crate::memory::{self, Governor};
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, command, disk, limits, listener, scripting, tls};
+use crate::{VERSION, command, disk, files, limits, listener, scripting, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -36,7 +36,6 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let logging = Logging::start(&settings)?;
     let mut service = Service::start(&settings)?;
     settings.warn_of_unused(&Settings::default());
-    settings.warn_of_redis_data();
     acl::file::warn_if_open(&acl, &settings);
     fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
@@ -62,6 +61,14 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let is_running = Arc::new(AtomicBool::new(true));
     let mut governor = Governor::default();
     repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
+    let importer = server.clone();
+    runtime.block_on(async {
+        tokio::select! {
+            imported = tokio::task::spawn_blocking(move || files::import_redis_files(&importer)) => imported?,
+            _ = terminate.recv() => exit_unfinished(),
+            _ = interrupt.recv() => exit_unfinished(),
+        }
+    }).or_else(|error| server.store.close().map_err(Into::into).and(Err(error)))?;
     let mut hand = server.store.start_evicting();
     repeat("evictor", disk::EVICTION_TICK, &server, &is_running, move |server| {
         disk::evict(server, &mut hand)
@@ -100,12 +107,22 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     server.scripting.stall.shut_down();
     // A long command is not waited for: it was not answered, and is on disk whole or not at all.
     runtime.shutdown_timeout(Duration::from_secs(1));
+    let saved = server.saves.at_exit().inspect_err(|error| tracing::error!("{error:#}"));
     server.store.close()?;
     tracing::info!("all data is saved");
     drop(service);
-    // Not a return: `exit` would destroy RocksDB's globals under a thread that is still reading.
+    exit(saved.is_err().into())
+}
+
+/// Not a return, after which RocksDB's globals would be destroyed under a thread that still reads.
+fn exit(code: i32) -> ! {
     // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(0) }
+    unsafe { libc::_exit(code) }
+}
+
+fn exit_unfinished() -> ! {
+    tracing::info!("shutting down: the next start takes up any import of Redis's data again");
+    exit(0)
 }
 
 fn runtime(settings: &Settings) -> std::io::Result<Runtime> {

@@ -11,6 +11,7 @@ use crate::cold::{Batch, ColdTier};
 use crate::entry::Header;
 use crate::error::Failure;
 use crate::options::MB;
+use crate::progress::Progress;
 use crate::row::{Chore, Id, RowKey, Value, read_u48};
 use crate::store::Store;
 use crate::uses::usage_row;
@@ -49,6 +50,13 @@ impl Store {
                 return;
             }
         }
+    }
+
+    /// Returns once the space of all that was deleted is free. Never under the lock.
+    pub fn sweep_now(&self) -> Result<(), Failure> {
+        let _progress = Progress::uncounted("freeing the space of discarded data");
+        self.cut_now();
+        self.sweep().map(drop)
     }
 
     /// Tells whether there was anything to do.

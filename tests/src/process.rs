@@ -71,6 +71,22 @@ impl Process {
     pub fn wait(&mut self) -> Result<ExitStatus> {
         wait_for("the process to exit", || self.status())
     }
+
+    /// Like [`Process::wait`], and also returns the peak of its resident bytes, as last seen.
+    pub fn watch(&mut self, patience: Duration) -> Result<(ExitStatus, u64)> {
+        let (start, mut peak) = (Instant::now(), 0);
+        loop {
+            if let Some(status) = self.status()? {
+                return Ok((status, peak));
+            }
+            ensure!(start.elapsed() < patience, "waited {patience:?} for the process to exit");
+            let text = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+            let line =
+                text.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+            peak = line.map_or(Ok(peak), |it| it.trim().parse().map(|it: u64| it << 10))?;
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
 }
 
 impl Drop for Process {

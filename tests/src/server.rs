@@ -164,9 +164,25 @@ impl Server {
 
     /// Starts the server again after it has exited, and waits until it serves.
     pub fn start_again(&mut self) -> Result<()> {
+        self.spawn_again()?;
+        self.wait_until_serving()
+    }
+
+    /// The same without waiting.
+    pub fn spawn_again(&mut self) -> Result<()> {
         ensure!(self.process.status()?.is_some(), "the server is still running");
         self.process = self.launch.spawn()?;
-        self.wait_until_serving()
+        Ok(())
+    }
+
+    /// A subcommand of Thermocline, with this server's directory and settings.
+    pub fn tool(&self, name: &str, operand: impl AsRef<Path>) -> Result<Command> {
+        let mut command = Command::new(peers::binary(Program::Thermocline)?);
+        command.arg(name).arg(operand.as_ref()).arg("--dir").arg(self.dir());
+        for (name, value) in &self.launch.settings {
+            command.arg(format!("--{name}")).arg(value);
+        }
+        Ok(command)
     }
 
     pub fn restart(&mut self) -> Result<()> {

@@ -63,24 +63,6 @@ fn help_and_version() -> Result<()> {
 }
 
 #[test]
-fn redis_data_is_named_in_a_warning_and_left_alone() -> Result<()> {
-    let mut server = Server::start(Program::Thermocline, &[("appendfilename", "old.aof")])?;
-    assert!(!server.log()?.contains("not loaded"), "{}", server.log_tail());
-    fs::create_dir(server.dir().join("appendonlydir"))?;
-    for file in ["dump.rdb", "old.aof"] {
-        fs::write(server.dir().join(file), "REDIS")?;
-    }
-    server.restart()?;
-    let log = server.log()?;
-    for name in ["dump.rdb", "appendonlydir", "old.aof"] {
-        let warns = |line: &str| line.contains("not loaded") && line.contains(name);
-        assert!(log.lines().any(warns), "nothing about {name} in:\n{log}");
-    }
-    assert_eq!(fs::read(server.dir().join("dump.rdb"))?, b"REDIS");
-    Ok(())
-}
-
-#[test]
 fn every_clean_shutdown_exits_0_and_keeps_the_data() -> Result<()> {
     let mut server = Server::start(Program::Thermocline, &[("appendfsync", "no")])?;
     let ways = ["SIGTERM", "SHUTDOWN", "SHUTDOWN NOSAVE", "shutdown save now"];

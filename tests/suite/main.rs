@@ -9,6 +9,7 @@ mod damage;
 mod differential;
 mod disk;
 mod dumps;
+mod files;
 mod fuzz;
 mod geo;
 mod greedy;

@@ -5,7 +5,7 @@ pub const CATEGORIES: &[&str] = &["array"];
 
 pub const COMMANDS: &str = "
     arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems arlen armget armset
-    arnext arop arring arscan arseek arset asking bgrewriteaof bgsave cluster|addslots
+    arnext arop arring arscan arseek arset asking bgrewriteaof cluster|addslots
     cluster|addslotsrange cluster|bumpepoch cluster|count-failure-reports cluster|countkeysinslot
     cluster|delslots cluster|delslotsrange cluster|failover cluster|flushslots cluster|forget
     cluster|getkeysinslot cluster|help cluster|info cluster|keyslot cluster|links cluster|meet
@@ -13,8 +13,8 @@ pub const COMMANDS: &str = "
     cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch cluster|setslot
     cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots delex digest
     failover hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
-    hsetex increx lastsave module|help module|list module|load module|loadex module|unload
-    msetex pfdebug pfselftest psync replconf replicaof restore-asking save slaveof sync
+    hsetex increx module|help module|list module|load module|loadex module|unload
+    msetex pfdebug pfselftest psync replconf replicaof restore-asking slaveof sync
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr
     vsim xackdel xcfgset xdelex xidmprecord xnack
 ";

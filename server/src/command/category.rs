@@ -77,7 +77,7 @@ impl Command {
                 C::KEYSPACE | C::DANGEROUS
             }
             "dbsize" => C::KEYSPACE,
-            "role" => C::ADMIN | C::DANGEROUS,
+            "lastsave" | "role" => C::ADMIN | C::DANGEROUS,
             "info" => C::DANGEROUS,
             "pubsub|help" => C::empty(),
             "asking" | "readonly" | "readwrite" => C::CONNECTION,

@@ -13,7 +13,7 @@ pub const COMMANDS: &[Command] = &[
     Command::control("lolwut", -1, lolwut).fast().flags(Flags::READONLY)
         .doc("[VERSION version]", "Draws a thermocline, and tells the version.", ""),
     Command::unlocked("shutdown", -1, shutdown)
-        .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data.", "O(dirty rows)"),
+        .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data, and SAVE also writes an RDB.", "O(dirty rows)"),
     Command::unlocked("debug|evict", 2, debug_evict)
         .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
     Command::control("debug|help", 2, super::help::help).flags(Flags::ADMIN)
@@ -47,6 +47,14 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, _: &mut Output
     let is_known = |option: &Keyword| matches!(&**option, b"NOSAVE" | b"SAVE" | b"NOW" | b"FORCE");
     if !options.iter().all(is_known) || (has(b"SAVE") && has(b"NOSAVE")) {
         return Err(Error::SYNTAX);
+    }
+    if has(b"SAVE")
+        && let Err(error) = server.saves.want_at_exit()
+    {
+        tracing::error!("cannot save: {error:#}");
+        if !has(b"FORCE") {
+            return Err("ERR Errors trying to SHUTDOWN. Check logs.".into());
+        }
     }
     // As in Redis, the only answer is that the connection closes.
     client.is_closing = true;

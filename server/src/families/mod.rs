@@ -31,6 +31,7 @@ mod object;
 mod ordered;
 mod pubsub;
 mod random;
+mod save;
 mod scan;
 mod script;
 mod set;
@@ -113,6 +114,7 @@ pub static FAMILIES: &[Family] = &[
         commands: &[
             database::COMMANDS,
             admin::COMMANDS,
+            save::COMMANDS,
             backup::COMMANDS,
             dump::DEBUG_COMMANDS,
             acl::COMMANDS,

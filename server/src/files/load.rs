@@ -75,12 +75,22 @@ fn refused(source: &[u8], error: Error) -> anyhow::Error {
 }
 
 impl Loaded {
+    pub fn nothing(store: &Arc<Store>) -> Result<Self> {
+        let staged = store.stage().finish().map_err(explain)?;
+        Ok(Self { staged, libraries: Vec::new(), aux: Vec::new(), expired_keys: 0 })
+    }
+
     pub fn aux(&self, name: &str) -> Option<&[u8]> {
         self.aux.iter().find(|(known, _)| known == name.as_bytes()).map(|(_, value)| &**value)
     }
 
     pub fn key_count(&self) -> u64 {
         self.staged.key_count()
+    }
+
+    /// Commits data that comes from no primary, while no client is served.
+    pub fn adopt(self, store: &Store) -> Result<()> {
+        self.commit(store, |_| Ok(())).map(drop)
     }
 
     /// Replaces every database and library, in one transaction with `more`. The lock is returned

@@ -1,13 +1,22 @@
 //! The whole store to and from Redis's files. Everything here blocks, and none of it may be called
 //! under the execution lock.
 
+mod append_only;
+mod first_start;
+pub mod input;
 mod load;
+pub mod output;
+mod redis_files;
+mod saves;
 mod write;
 
 use anyhow::anyhow;
 use thermocline_storage::{Stop, TransferError};
 
+pub use self::first_start::{Holding, import_redis_files, settle};
 pub use self::load::{Expired, Loaded, load_rdb};
+pub use self::redis_files::RedisFiles;
+pub use self::saves::{Save, Saves};
 pub use self::write::{Contents, write_rdb};
 
 /// Words an error for an operator. No transaction here is one that could be run again.

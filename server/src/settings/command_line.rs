@@ -14,6 +14,8 @@ use super::text_file;
 pub const USAGE: &str = "\
 Usage: thermocline [FILE] [--name value ...]
        thermocline check DIR
+       thermocline import FILE [--replace] [--dir PATH]
+       thermocline export FILE [--dir PATH]
 
 A Redis-compatible server whose data lives on disk.
 

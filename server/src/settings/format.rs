@@ -269,6 +269,22 @@ impl Format<PathBuf> for FilePath {
     }
 }
 
+/// The name of something in `dir`.
+pub(super) struct FileName;
+
+impl Format<PathBuf> for FileName {
+    fn parse(&self, text: &[u8]) -> Result<PathBuf, String> {
+        if text.contains(&b'/') || matches!(text, b"" | b"." | b"..") {
+            return Err("argument can't be a path, just a filename".to_owned());
+        }
+        FilePath.parse(text)
+    }
+
+    fn print(&self, name: &PathBuf) -> String {
+        FilePath.print(name)
+    }
+}
+
 /// The addresses to listen on.
 pub(super) struct Addresses;
 

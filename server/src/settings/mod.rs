@@ -103,15 +103,9 @@ impl Settings {
         }
     }
 
-    /// Logs the files in `dir` where Redis would keep its data, lest they be taken for loaded.
-    pub fn warn_of_redis_data(&self) {
-        for name in ["dbfilename", "appenddirname", "appendfilename"] {
-            let file = setting::find(name.as_bytes()).map(|(_, setting)| setting.print(self));
-            let path = file.and_then(|file| self.locate(file.as_ref()));
-            if let Some(path) = path.filter(|path| path.exists()) {
-                tracing::warn!(?path, "Redis's data is not loaded, and is left as it is");
-            }
-        }
+    /// What was asked of a setting that only Redis uses, as Redis would print it.
+    pub fn given(&self, name: &str) -> Option<&str> {
+        self.unused.get(name).map(String::as_str)
     }
 
     /// The answer to `CONFIG GET`: each name or alias that a pattern matches, with its value. As in

@@ -118,6 +118,11 @@ settings! {
     "maxmemory-policy" => maxmemory_policy: Option<Eviction> = None, Changeable, Choice(POLICIES);
     "backup-dir" => backup_dir: PathBuf = "backups".into(), Protected, FilePath;
     "appendfsync" => appendfsync: Fsync = Fsync::Always, Changeable, FSYNC_POLICIES;
+    "dbfilename" => dbfilename: PathBuf = "dump.rdb".into(), Protected, FileName;
+    "appenddirname" => appenddirname: PathBuf = "appendonlydir".into(), Immutable, FileName;
+    "appendfilename" => appendfilename: PathBuf = "appendonly.aof".into(), Immutable, FileName;
+    "aof-load-truncated" => aof_load_truncated: bool = true, Changeable, YesNo;
+    "aof-load-corrupt-tail-max-size" => aof_load_corrupt_tail_max_size: u64 = 0, Changeable, COUNT;
     "databases" => databases: u32 = 16, Immutable, Integer(1..=65536);
     "loglevel" => loglevel: LevelFilter = LevelFilter::INFO, Changeable, LOG_LEVELS;
     /// 0 means chosen from the core count.

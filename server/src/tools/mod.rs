@@ -5,6 +5,8 @@
 //! ```
 
 mod check;
+mod export;
+mod import;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
@@ -18,7 +20,7 @@ use crate::server::store_options;
 use crate::settings::{Invocation, Settings, from_command_line};
 use crate::startup::DATA_FOLDER;
 
-const TOOLS: &[Tool] = &[check::TOOL];
+const TOOLS: &[Tool] = &[check::TOOL, export::TOOL, import::TOOL];
 
 pub struct Tool {
     name: &'static str,

@@ -10,9 +10,9 @@ use thermocline_tests::{Client, Program, Reply, Server};
 use crate::support::{NO_FSYNC, TINY, expect, fill, knob, noise};
 
 /// The commands from which the RDB fixtures were made.
-const DATASET: &str = include_str!("../../../proto/fixtures/dataset.txt");
+pub const DATASET: &str = include_str!("../../../proto/fixtures/dataset.txt");
 
-fn run_all(client: &mut Client, lines: &str) -> Result<()> {
+pub fn run_all(client: &mut Client, lines: &str) -> Result<()> {
     for line in lines.lines().map(str::trim).filter(|line| !line.is_empty()) {
         let reply = client.run(line)?;
         ensure!(!reply.is_error(), "{line} => {reply}");

@@ -1,13 +1,24 @@
 //! The sections about the data.
 
+use std::time::Duration;
+
 use super::Report;
 use crate::command::Context;
 
-pub fn persistence(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
+pub fn persistence(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     // Recovery ends before the first client is served.
     report.field("loading", 0);
     report.field("async_loading", 0);
-    report.field("rdb_bgsave_in_progress", 0);
+    let saves = server.saves.figures();
+    let seconds = |time: Option<Duration>| time.map_or(-1, |time| time.as_secs() as i64);
+    report.field("rdb_changes_since_last_save", server.saves.unsaved_changes());
+    report.field("rdb_bgsave_in_progress", u8::from(saves.running_since.is_some()));
+    report.field("rdb_last_save_time", saves.last_success);
+    report.field("rdb_last_bgsave_status", if saves.has_failed { "err" } else { "ok" });
+    report.field("rdb_last_bgsave_time_sec", seconds(saves.last_duration));
+    report
+        .field("rdb_current_bgsave_time_sec", seconds(saves.running_since.map(|it| it.elapsed())));
+    report.field("rdb_saves", saves.attempts);
     // The journal cannot be turned off and is never rewritten. A failed write ends the process.
     report.field("aof_enabled", 1);
     report.field("aof_rewrite_in_progress", 0);

@@ -70,10 +70,6 @@ impl Setting {
         Self { access: Access::Immutable, ..self }
     }
 
-    const fn protected(self) -> Self {
-        Self { access: Access::Protected, ..self }
-    }
-
     const fn hidden(self) -> Self {
         Self { is_hidden: true, ..self }
     }

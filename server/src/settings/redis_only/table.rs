@@ -43,16 +43,11 @@ pub static SETTINGS: &[Setting] = &[
 
     // Redis's snapshots and append-only file, whose place the journal and the cold tier take.
     unused(&["aof-disable-auto-gc"], "no", Flag).hidden(),
-    unused(&["aof-load-corrupt-tail-max-size"], "0", Number(0, LONG)),
-    unused(&["aof-load-truncated"], "yes", Flag),
     unused(&["aof-rewrite-incremental-fsync"], "yes", Flag),
     unused(&["aof-timestamp-enabled"], "no", Flag),
     unused(&["aof-use-rdb-preamble"], "yes", Flag),
-    unused(&["appenddirname"], "appendonlydir", Text).immutable(),
-    unused(&["appendfilename"], "appendonly.aof", Text).immutable(),
     unused(&["auto-aof-rewrite-min-size"], "67108864", Bytes(0, LONG)),
     unused(&["auto-aof-rewrite-percentage"], "100", Number(0, INT)),
-    unused(&["dbfilename"], "dump.rdb", Text).protected(),
     unused(&["key-load-delay"], "0", Number(-INT - 1, INT)).hidden(),
     unused(&["loading-process-events-interval-bytes"], "524288", Number(1024, INT)).hidden(),
     unused(&["no-appendfsync-on-rewrite"], "no", Flag),

@@ -1,9 +1,11 @@
 //! A server under measurement.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use anyhow::{Result, ensure};
+use thermocline_tests::process::Process;
 use thermocline_tests::{Client, Program, Reply, Server};
 
 use crate::load::{Load, PATIENCE, Request, Turn};
@@ -87,6 +89,16 @@ impl Subject {
         let killed = Instant::now();
         self.server.kill_and_restart()?;
         Ok(killed.elapsed().as_secs_f64())
+    }
+
+    /// Runs a subcommand on the stopped server's directory, and starts the peak of memory anew with
+    /// it. Returns the seconds that it took, and those of CPU time.
+    pub fn run_tool(&mut self, name: &str, operand: &Path) -> Result<(f64, f64)> {
+        let (started, cpu_before) = (Instant::now(), machine::cpu_seconds(process::id())?);
+        let (status, peak) = Process::spawn(self.server.tool(name, operand)?)?.watch(PATIENCE)?;
+        ensure!(status.success(), "{name} ended with {status}");
+        self.peak_rss = peak as f64;
+        Ok((started.elapsed().as_secs_f64(), machine::cpu_seconds(process::id())? - cpu_before))
     }
 
     pub fn client(&self) -> Result<Client> {

@@ -6,6 +6,7 @@ mod collections;
 mod debian;
 mod greedy;
 mod hot;
+mod import;
 mod ingest;
 mod isolation;
 mod profiles;
@@ -33,6 +34,7 @@ pub const SCENARIOS: &[Scenario] = &[
     debian::SCENARIO,
     profiles::SCENARIO,
     ingest::SCENARIO,
+    import::SCENARIO,
     zipf::SCENARIO,
     isolation::SCENARIO,
     greedy::SCENARIO,

@@ -1,0 +1,104 @@
+//! Writing an RDB under a name: whole or not at all, and never over Redis's data.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use thermocline_proto::rdb::{Reader, Record};
+use thermocline_storage::{Store, check_scratch_room};
+
+use super::Contents;
+
+/// The aux field that tells which store wrote a file.
+const SIGNATURE: &str = "thermocline-id";
+
+/// Syncing in steps of this size keeps the last sync from holding up the journal's.
+const STEP_BYTES: usize = 4 << 20;
+
+/// All the data, marked as this store's.
+pub fn signed(store: &Store) -> Contents {
+    Contents { aux: vec![(SIGNATURE, store.identity().to_string())], ..Contents::default() }
+}
+
+/// Whether there is something at `path` other than an RDB that this store has [`signed`].
+pub fn is_foreign(store: &Store, path: &Path) -> bool {
+    let is_signed = || -> Result<bool> {
+        let mut reader = Reader::open(BufReader::new(File::open(path)?))?;
+        while let Some(Record::Aux { name, value }) = reader.next_record()? {
+            if name == SIGNATURE.as_bytes() {
+                return Ok(value == store.identity().to_string().as_bytes());
+            }
+        }
+        Ok(false)
+    };
+    is_there(path) && !(path.is_file() && is_signed().unwrap_or(false))
+}
+
+/// A link that leads nowhere counts, and so does whatever cannot be looked at.
+pub fn is_there(path: &Path) -> bool {
+    let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory);
+    !path.symlink_metadata().is_err_and(|error| is_absent(error.kind()))
+}
+
+/// A file that is being written beside its target. Dropping it removes it.
+pub struct Draft {
+    file: File,
+    path: PathBuf,
+    target: PathBuf,
+    unsynced: usize,
+}
+
+impl Draft {
+    pub fn new(target: &Path) -> Result<Self> {
+        let (target, path) = Self::paths(target);
+        let _ = fs::remove_file(&path);
+        let file = File::create_new(&path).with_context(|| path.display().to_string())?;
+        let draft = Self { file, path, target, unsynced: 0 };
+        if let Ok(old) = draft.target.metadata() {
+            draft.file.set_permissions(old.permissions())?;
+        }
+        check_scratch_room(&draft.file, STEP_BYTES as u64)?;
+        Ok(draft)
+    }
+
+    /// Removes the draft that a process left when it ended.
+    pub fn discard(target: &Path) {
+        let _ = fs::remove_file(Self::paths(target).1);
+    }
+
+    /// The target and its draft. A link must go on leading to the file.
+    fn paths(target: &Path) -> (PathBuf, PathBuf) {
+        let target = target.canonicalize().unwrap_or_else(|_| Path::new(".").join(target));
+        (target.clone(), target.with_added_extension("partial"))
+    }
+
+    /// Puts the file in its target's place, durably.
+    pub fn publish(self) -> Result<()> {
+        self.file.sync_all()?;
+        fs::rename(&self.path, &self.target)?;
+        Ok(File::open(self.target.with_file_name("."))?.sync_all()?)
+    }
+}
+
+impl Write for Draft {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.unsynced >= STEP_BYTES {
+            self.file.sync_data()?;
+            check_scratch_room(&self.file, STEP_BYTES as u64)?;
+            self.unsynced = 0;
+        }
+        let step = &bytes[..bytes.len().min(STEP_BYTES)];
+        self.file.write(step).inspect(|len| self.unsynced += len)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
