@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use thermocline_proto::rdb::{Reader, Record};
-use thermocline_storage::{Store, check_scratch_room};
+use thermocline_storage::{Store, scratch_room};
 
 use super::Contents;
 
@@ -58,8 +58,14 @@ impl Draft {
         if let Ok(old) = draft.target.metadata() {
             draft.file.set_permissions(old.permissions())?;
         }
-        check_scratch_room(&draft.file, STEP_BYTES as u64)?;
+        draft.expect_room()?;
         Ok(draft)
+    }
+
+    /// A full disk would stop the journal.
+    fn expect_room(&self) -> io::Result<()> {
+        let has_room = scratch_room(&self.file)? >= STEP_BYTES as u64;
+        if has_room { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
     }
 
     /// Removes the draft that a process left when it ended.
@@ -85,7 +91,7 @@ impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.unsynced >= STEP_BYTES {
             self.file.sync_data()?;
-            check_scratch_room(&self.file, STEP_BYTES as u64)?;
+            self.expect_room()?;
             self.unsynced = 0;
         }
         let step = &bytes[..bytes.len().min(STEP_BYTES)];
