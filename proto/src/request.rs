@@ -9,6 +9,8 @@ use std::ops::{Range, RangeBounds};
 
 pub use queue::RequestQueue;
 
+use crate::reply::{Protocol, ReplyWriter};
+
 /// Why a connection's input cannot be read any further. Displays as Redis's text after `ERR `.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ProtocolError {
@@ -37,6 +39,14 @@ pub enum ProtocolError {
 /// A line break would end the error reply early.
 fn within_line(byte: u8) -> char {
     if matches!(byte, b'\r' | b'\n') { ' ' } else { char::from(byte) }
+}
+
+/// Appends a request as clients and primaries send it.
+pub fn encode<'w>(words: impl Iterator<Item = &'w [u8]> + Clone, bytes: &mut Vec<u8>) {
+    let mut writer = (Protocol::Resp2, std::mem::take(bytes));
+    writer.array(words.clone().count() as u64);
+    words.for_each(|word| writer.bulk(word));
+    *bytes = writer.1;
 }
 
 /// Where one argument lies in a buffer.

@@ -12,6 +12,8 @@ pub enum EffectRef<'a> {
     Splice { row: &'a [u8], inserted: &'a [u8], offset: usize, removed: usize },
     Database(Database),
     NextId(u64),
+    Stream { bytes: &'a [u8], db: u32 },
+    Replication(&'a Replication),
 }
 
 impl Effect {
@@ -27,6 +29,8 @@ impl Effect {
             },
             effect::Change::Database(database) => EffectRef::Database(*database),
             effect::Change::NextId(id) => EffectRef::NextId(*id),
+            effect::Change::Stream(Stream { bytes, db }) => EffectRef::Stream { bytes, db: *db },
+            effect::Change::Replication(replication) => EffectRef::Replication(replication),
         })
     }
 }
@@ -57,6 +61,15 @@ impl EffectRef<'_> {
             Self::NextId(id) => {
                 put_field(record, 1, DELIMITED, number_len(id) as u64);
                 put_field(record, 4, VARINT, id);
+            }
+            Self::Stream { bytes, db } => {
+                begin_effect(record, 5, nested_len(bytes.len()) + number_len(db.into()));
+                put_bytes(record, 1, bytes);
+                put_field(record, 2, VARINT, db.into());
+            }
+            Self::Replication(replication) => {
+                begin_effect(record, 6, replication.encoded_len());
+                replication.encode_raw(record);
             }
         }
     }
@@ -111,6 +124,8 @@ mod tests {
             EffectRef::Database(Database::default()),
             EffectRef::Database(Database { number: 3, keyspace: 9, keys: 999, expiring_keys: 1 }),
             EffectRef::NextId(1 << 40),
+            EffectRef::Stream { bytes: &long, db: 200 },
+            EffectRef::Replication(&Replication { history: Some(History::default()) }),
         ];
         let mut bytes = Vec::new();
         effects.iter().for_each(|effect| effect.append_to(&mut bytes));

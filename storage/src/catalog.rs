@@ -45,6 +45,6 @@ impl Catalog {
     pub fn stored(&self, seed: u64, position: Position) -> schema::Catalog {
         let used = self.databases.iter().filter(|database| **database != unused(database.number));
         let databases = used.copied().collect();
-        schema::Catalog { position, seed, next_id: self.next_id, databases }
+        schema::Catalog { position, seed, next_id: self.next_id, databases, replication: None }
     }
 }

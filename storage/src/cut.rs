@@ -39,7 +39,8 @@ impl Cut {
     pub fn freeze(state: &mut State, seed: u64, next: DirtyRows) -> Self {
         state.cut_at = state.position();
         let uses = Some(std::mem::take(&mut state.uses)).filter(|_| state.options.tracks_uses());
-        let catalog = state.catalog.stored(seed, state.cut_at);
+        let mut catalog = state.catalog.stored(seed, state.cut_at);
+        catalog.replication = Some(state.tap.stored());
         Self { rows: state.hot.freeze(next), catalog, uses }
     }
 
@@ -108,6 +109,8 @@ impl Store {
 
         // A clean row carries no position, so no row may become clean before it is safe.
         self.journal.sync(cut.catalog.position);
+        // Recovery can rebuild the backlog only from the cut on.
+        self.feed.write();
         while let Err(failure) = cut.write(&self.cold) {
             self.outlast(failure);
         }

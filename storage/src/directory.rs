@@ -80,6 +80,10 @@ impl Directory {
         self.path.join("SYNCED")
     }
 
+    pub fn backlog(&self) -> PathBuf {
+        self.path.join("backlog")
+    }
+
     pub fn cold(&self) -> PathBuf {
         self.path.join("cold")
     }

@@ -210,13 +210,19 @@ impl Txn<'_> {
         if let Some(value) = value {
             let (header, body_start) = Header::read(&value);
             (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
-            if header.due().is_some_and(|due| due < self.now()) {
+            if header.due().is_some_and(|due| due < self.expiry_time()) {
+                let removes_expired = removes_expired && !self.is_read_only();
                 if removes_expired && header.is_expired(self.now()) && !self.is_detached() {
                     // A long command that began in time may yet lift the deadline.
                     self.admit(&entry.row, Intent::Write)?;
                 }
                 let may_write = removes_expired && self.can_write(&entry.row);
                 entry.expire(self, may_write)?;
+                if removes_expired && !entry.exists() && self.is_propagating() && !self.is_detached()
+                {
+                    // Replicas must lose a hash's last fields before a command that finds it gone.
+                    self.admit(&entry.row, Intent::Write)?;
+                }
             }
         }
         self.note_lookup(db, &entry);
@@ -342,6 +348,7 @@ impl Entry {
                 _ => txn.expired().fields += self.expired_elements,
             }
             txn.record(cause, self.db, self.name());
+            self.propagate(txn, b"DEL", None);
             self.unrecorded(|entry| entry.delete(txn).map(drop))
         } else {
             *self = Self::absent(self.db, self.row.clone());
@@ -358,6 +365,14 @@ impl Entry {
         self.unrecorded(|entry| Hash::remove_expired(txn, entry, most))?;
         txn.expired().fields += before - self.expired_elements;
         Ok(())
+    }
+
+    /// Tells replicas of a removal that the running command would not bring about there.
+    pub(crate) fn propagate(&self, txn: &mut Txn<'_>, command: &[u8], element: Option<&[u8]>) {
+        match element {
+            Some(element) => txn.propagate(self.db, &[command, self.name(), element]),
+            None => txn.propagate(self.db, &[command, self.name()]),
+        }
     }
 
     /// Makes writes that are not to be listed as [`Cause::Written`].

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::entry::key_row;
 use crate::error::{Failure, Result, Stop};
+use crate::feed::Role;
 use crate::lock::{Locked, clock};
 use crate::row::{Millis, RowKey, Table, U48_LEN, read_u48, read_u64};
 use crate::session::{Intent, Misses, Session};
@@ -43,7 +44,7 @@ impl Store {
     pub fn expire_due(&self, mut committed: impl FnMut(&mut Locked<'_>)) -> Result<(), Failure> {
         let now = clock();
         let mut state = self.state.lock();
-        if state.next_due >= now {
+        if state.next_due >= now || state.tap.role == Role::Following {
             return Ok(());
         }
         // Writes during the walk lower it again.

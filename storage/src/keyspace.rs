@@ -69,7 +69,7 @@ impl Txn<'_> {
         if self.key_counts(self.db()).keys == 0 {
             return Ok(0);
         }
-        let (prefix, now) = (self.key_prefix(), self.now());
+        let (prefix, now) = (self.key_prefix(), self.expiry_time());
         self.scan_step(&prefix, cursor, count, |row, value| {
             live_kind(value, now).inspect(|kind| visit(row.key_name(), *kind));
         })
@@ -77,7 +77,7 @@ impl Txn<'_> {
 
     /// Visits the name of every key, as the database stood at one moment.
     pub fn each_key(&mut self, mut visit: impl FnMut(&[u8])) -> Result<()> {
-        let (prefix, now) = (self.key_prefix(), self.now());
+        let (prefix, now) = (self.key_prefix(), self.expiry_time());
         let mut visit = |row: &RowKey, value: &[u8]| {
             live_kind(value, now).inspect(|_| visit(row.key_name()));
         };

@@ -172,7 +172,9 @@ impl Locked<'_> {
     /// hold ends. Returns the journal's end.
     pub fn queue_log(&mut self) -> Position {
         self.state.drain_log(|records| self.store.journal.append(records));
-        self.state.position()
+        let position = self.state.position();
+        self.store.feed.publish(&mut self.state.tap, position);
+        position
     }
 
     /// Until [`Locked::release`], sessions after `rank` wait to use the key or change any database.

@@ -1,5 +1,7 @@
 //! What the owner of a store may tune, and how one memory number is divided.
 
+use std::time::Duration;
+
 /// When the journal is forced to the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fsync {
@@ -63,6 +65,10 @@ pub struct Options {
     pub dirty_size: Option<usize>,
     /// Rows that a command may touch under the execution lock.
     pub inline_work: usize,
+    /// Bytes of the replication stream that are kept for replicas to resume from.
+    pub backlog_size: u64,
+    /// How long a primary keeps up its stream without a replica; for ever if `None`.
+    pub backlog_lifetime: Option<Duration>,
     /// Whether commands should list what each write was, and also the keys that they find absent.
     pub notes_writes: bool,
     pub notes_misses: bool,
@@ -89,6 +95,8 @@ impl Default for Options {
             string_chunk_size: 8 * KB,
             dirty_size: None,
             inline_work: 8192,
+            backlog_size: 64 << 20,
+            backlog_lifetime: None,
             notes_writes: false,
             notes_misses: false,
         }

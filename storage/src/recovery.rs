@@ -8,6 +8,7 @@ use crate::cold::ColdTier;
 use crate::cut::Cut;
 use crate::directory::Directory;
 use crate::error::Failure;
+use crate::feed::Feed;
 use crate::hot::DirtyRows;
 use crate::options::Options;
 use crate::progress::Progress;
@@ -15,14 +16,16 @@ use crate::row::{Chore, Id, read_u48};
 use crate::state::State;
 use crate::{journal, sweeper};
 
-/// Returns the state and the directory's seed. Afterwards the journal can be deleted.
+/// Returns the state, its stream and the directory's seed. Afterwards the journal can be deleted.
 pub(crate) fn recover(
     directory: &Directory,
     cold: &ColdTier,
     databases: u32,
     options: Options,
-) -> Result<(State, u64), Failure> {
-    let (mut state, seed) = replay(directory, cold, databases, options)?;
+) -> Result<(State, Feed, u64), Failure> {
+    let stored = cold.catalog()?.and_then(|catalog| catalog.replication).unwrap_or_default();
+    let feed = Feed::open(directory.backlog(), &stored, &options)?;
+    let (mut state, seed) = replay(directory, cold, databases, options, Some(&feed))?;
     discard_unfinished(&mut state, cold, seed)?;
     let _progress = Progress::uncounted("saving what was replayed");
     crate::txn::remove_drafts(directory.path())?;
@@ -39,15 +42,16 @@ pub(crate) fn recover(
             number + 1
         )));
     }
-    Ok((state, seed))
+    Ok((state, feed, seed))
 }
 
-/// Brings the cold tier to the end of the journal, though not yet durably.
+/// Brings the cold tier to the end of the journal, and any `feed` with it, though not yet durably.
 pub(crate) fn replay(
     directory: &Directory,
     cold: &ColdTier,
     databases: u32,
     options: Options,
+    feed: Option<&Feed>,
 ) -> Result<(State, u64), Failure> {
     let stored = match cold.catalog()? {
         Some(stored) => stored,
@@ -59,6 +63,7 @@ pub(crate) fn replay(
     };
     let seed = stored.seed;
     let mut state = State::new(Catalog::new(&stored, databases), stored.position, options);
+    state.tap.restore(&stored.replication.unwrap_or_default());
 
     journal::replay(directory, seed, stored.position, |record, end| {
         let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
@@ -67,6 +72,10 @@ pub(crate) fn replay(
             return Err(unreadable());
         }
         state.replay(cold, record.effects.iter().filter_map(schema::Effect::borrowed), end)?;
+        match feed {
+            Some(feed) => feed.rebuild(&mut state.tap, end),
+            None => state.tap.discard_bytes(),
+        }
         if state.hot.dirty_bytes() >= state.budget.dirty {
             cut(&mut state, cold, seed)?;
         }

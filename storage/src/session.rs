@@ -48,6 +48,9 @@ pub struct Session {
     pub lookups: Lookups,
     /// Reads leave the hot tier's order of eviction alone.
     pub no_touch: bool,
+    /// It repeats what was done elsewhere: nothing has expired for it, it may write on a replica, and
+    /// it propagates nothing.
+    pub is_applying: bool,
     pub(crate) observed: Position,
     pub(crate) ticket: Ticket,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -64,6 +67,7 @@ impl Default for Session {
             rank: Rank::MAX,
             lookups: Lookups::default(),
             no_touch: false,
+            is_applying: false,
             observed: 0,
             ticket: Ticket::NONE,
             seed: fastrand::u64(..),

@@ -16,6 +16,7 @@ use crate::claims::Claims;
 use crate::cold::ColdTier;
 use crate::disk::{Disk, Limit};
 use crate::error::{Failure, Stop};
+use crate::feed::{Outgoing, Tap};
 use crate::hot::{HotTier, OnDisk, Origin, Ticket};
 use crate::journal::{BUFFER_KEPT_MAX, Position};
 use crate::options::{Budget, Options};
@@ -53,6 +54,8 @@ pub(crate) struct State {
     /// Loaded rows whose first lookup is yet to come.
     pub unused_loads: u64,
     pub changes: Changes,
+    pub outgoing: Outgoing,
+    pub tap: Tap,
     pub last_ticket: Ticket,
     /// Tasks to wake when a claim is released or a cut makes room.
     pub blocked: Vec<Waker>,
@@ -101,6 +104,7 @@ pub(crate) struct Savepoint {
     undo: usize,
     log: usize,
     changes: usize,
+    outgoing: usize,
     expired: Expired,
 }
 
@@ -117,6 +121,8 @@ impl State {
             counters: Counters::default(),
             unused_loads: 0,
             changes: Changes::default(),
+            outgoing: Outgoing::default(),
+            tap: Tap::default(),
             last_ticket: Ticket::NONE,
             blocked: Vec::new(),
             next_due: 0,
@@ -246,6 +252,8 @@ impl State {
                 }
                 EffectRef::Database(database) => self.set_database(database),
                 EffectRef::NextId(id) => self.catalog.next_id = self.catalog.next_id.max(id),
+                EffectRef::Stream { bytes, db } => self.tap.replay(bytes, db),
+                EffectRef::Replication(stored) => self.tap.restore(stored),
             }
             self.commit();
             self.log.clear();
@@ -260,6 +268,7 @@ impl State {
             undo: self.undo.len(),
             log: self.log.len(),
             changes: self.changes.len(),
+            outgoing: self.outgoing.len(),
             expired: self.counters.expired,
         }
     }
@@ -291,14 +300,23 @@ impl State {
         }
         self.log.truncate(to.log);
         self.changes.truncate(to.changes);
+        self.outgoing.truncate(to.outgoing);
         self.counters.expired = to.expired;
     }
 
     /// Ends a transaction: nothing before this can be rolled back.
     #[inline]
     pub fn commit(&mut self) {
+        if !self.outgoing.is_empty() {
+            self.tap.send(&mut self.outgoing, &mut self.log);
+        }
         self.undo.clear();
         self.undo_bytes.clear();
+    }
+
+    /// For changes to the stream between transactions.
+    pub fn tap_and_log(&mut self) -> (&mut Tap, &mut Vec<u8>) {
+        (&mut self.tap, &mut self.log)
     }
 
     /// Hands the committed effects to `journal`.

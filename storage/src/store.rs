@@ -11,6 +11,7 @@ use crate::cold::ColdTier;
 use crate::directory::Directory;
 use crate::disk::{Disk, SharedRoom};
 use crate::error::Failure;
+use crate::feed::Feed;
 use crate::journal::{Journal, Position};
 use crate::lock::EVICTIONS_PER_HOLD;
 use crate::options::Options;
@@ -25,6 +26,7 @@ pub struct Store {
     /// Notified, with `state`, when a cut or a flush makes room for writers.
     pub(crate) room_made: Condvar,
     pub(crate) journal: Journal,
+    pub(crate) feed: Feed,
     pub(crate) cold: ColdTier,
     pub(crate) seed: u64,
     pub(crate) database_count: u32,
@@ -56,7 +58,7 @@ pub struct Stats {
     pub block_cache_bytes: usize,
     pub journal_position: Position,
     pub journal_bytes: u64,
-    /// The journal and the cold tier together.
+    /// The journal, the backlog and the cold tier together.
     pub disk_bytes: u64,
     pub disk: Disk,
 }
@@ -70,12 +72,13 @@ impl Store {
         let cold = ColdTier::open(&directory.cold(), options.budget().within(disk_unit))?;
         drop(progress);
         let fsync = options.fsync;
-        let (state, seed) = recover(&directory, &cold, databases, options)?;
+        let (state, feed, seed) = recover(&directory, &cold, databases, options)?;
         cold.warm_up()?;
         let store = Arc::new(Self {
             journal: Journal::create(&directory, seed, state.position(), fsync, disk_unit)?,
             state: Mutex::new(state),
             room_made: Condvar::new(),
+            feed,
             cold,
             seed,
             database_count: databases,
@@ -98,6 +101,7 @@ impl Store {
             store.spawn("sweeper", Self::run_sweeper)?,
             store.spawn("tidier", Self::run_tidier)?,
             store.spawn("gauger", Self::run_gauger)?,
+            store.spawn("backlog", Self::run_backlog_writer)?,
         ];
         // Not joined: if the store closes first, the next start takes them up again.
         for finish in store.interrupted_removals()? {
@@ -121,6 +125,7 @@ impl Store {
         let mut threads = std::mem::take(&mut *self.threads.lock());
         let compacting = threads.split_off(threads.len().min(2));
         self.gauger.close();
+        self.feed.writer.close();
         self.tidier.close();
         self.sweeper.close();
         self.cutter.close();
@@ -174,6 +179,7 @@ impl Store {
 
     fn set_options(&self, state: &mut State, options: Options) {
         self.journal.set_fsync(options.fsync);
+        self.feed.set_options(&options);
         state.options = Arc::new(options);
         self.judge_room(state);
         state.blocked.drain(..).for_each(std::task::Waker::wake);
@@ -192,7 +198,7 @@ impl Store {
             block_cache_bytes: self.cold.block_cache_bytes(),
             journal_position: state.position(),
             journal_bytes,
-            disk_bytes: journal_bytes + self.cold.disk_bytes(),
+            disk_bytes: journal_bytes + self.feed.disk_bytes() + self.cold.disk_bytes(),
             disk: state.disk,
         }
     }

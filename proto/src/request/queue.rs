@@ -10,6 +10,8 @@
 //!
 //! Like Redis, the parser skips the byte after a header's CR and the two after a bulk unseen.
 
+use std::ops::Range;
+
 use memchr::memchr;
 
 use super::{ProtocolError, Request, Span};
@@ -197,20 +199,46 @@ impl RequestQueue {
         Request { bytes: &self.buffer, spans: &self.spans[first..self.request_ends[index]] }
     }
 
+    /// The bytes of parsed requests as they arrived, with any empty ones before each. Inline requests
+    /// are decoded in place, so this is only for a peer that sends none.
+    pub fn bytes_of(&self, requests: Range<usize>) -> &[u8] {
+        &self.buffer[self.end_of(requests.start)..self.end_of(requests.end)]
+    }
+
+    /// Where the first `count` requests end, if the last of them ends with a bulk.
+    fn end_of(&self, count: usize) -> usize {
+        let last = count.checked_sub(1).map(|index| &self.spans[self.request_ends[index] - 1]);
+        last.map_or(0, |span| (span.end + 2).min(self.partial_start))
+    }
+
+    /// Forgets the first `count` requests, whose bytes are those of [`RequestQueue::bytes_of`].
+    pub fn forget(&mut self, count: usize) {
+        let Some(last) = count.checked_sub(1) else { return };
+        let (consumed, spans) = (self.end_of(count), self.request_ends[last]);
+        self.request_ends.drain(..count);
+        self.request_ends.iter_mut().for_each(|end| *end -= spans);
+        self.partial_start -= consumed;
+        self.drop_front(consumed, spans);
+    }
+
     /// Forgets the parsed requests, keeps a partial one, and gives back oversized buffers.
     pub fn clear(&mut self) {
         let consumed = std::mem::take(&mut self.partial_start);
         if consumed == 0 {
             return;
         }
+        let spans = self.parsed_spans();
+        self.request_ends.clear();
+        self.drop_front(consumed, spans);
+    }
+
+    fn drop_front(&mut self, consumed: usize, spans: usize) {
         self.buffer.drain(..consumed);
         self.cursor -= consumed;
-        self.spans.drain(..self.parsed_spans());
+        self.spans.drain(..spans);
         for span in &mut self.spans {
             *span = span.start - consumed..span.end - consumed;
         }
-        self.request_ends.clear();
-
         shrink(&mut self.buffer);
         shrink(&mut self.spans);
         shrink(&mut self.request_ends);

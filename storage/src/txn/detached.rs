@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use parking_lot::MutexGuard;
+
 use super::notes::Notes;
 use super::workspace::Workspace;
 use super::{Access, Txn};
@@ -43,7 +45,7 @@ impl Store {
     ) -> Result<(T, Locked<'_>), E> {
         session.lookups = Lookups::default();
         let mut txn = Txn::detached(self, &mut workspace, session, clock());
-        let result = body(&mut txn).and_then(|value| {
+        let mut result = body(&mut txn).and_then(|value| {
             workspace.prepare(self).map_err(Stop::from)?;
             Ok(value)
         });
@@ -52,6 +54,10 @@ impl Store {
         }
 
         let mut locked = self.lock();
+        if result.is_ok() && workspace.is_outdated(&locked.state) {
+            (result, session.obstacle) = (Err(Stop::Wait.into()), None);
+            MutexGuard::unlocked(&mut locked.state, || workspace.abandon(self));
+        }
         let state = &mut *locked.state;
         let start = state.position();
         // After a failure too: the steps so far are sound, and repeating the rest would fail again.
@@ -90,7 +96,9 @@ impl Store {
                     let entry = txn.open_row(db, key)?;
                     crate::types::remove_range(txn, entry, &left[16..], ranks)
                 };
-                if let Err(stop) = store.run_in(workspace, &mut Session::default(), finish) {
+                // The stream got the whole removal with its first step.
+                let mut session = Session { is_applying: true, ..Session::default() };
+                if let Err(stop) = store.run_in(workspace, &mut session, finish) {
                     tracing::error!("cannot finish an interrupted removal: {stop:?}");
                 }
             }
@@ -136,17 +144,19 @@ impl<'a> Txn<'a> {
     ///
     /// A detached transaction that has outgrown its workspace commits here, along with a chore from
     /// which recovery would finish, and the key stays hidden until the end. So the removal must be
-    /// the last thing that its command does which could stop.
+    /// the last thing that its command does which could stop. Replicas are told of the whole
+    /// command with its first step.
     pub(crate) fn removal_step(
         &mut self,
         key: &RowKey,
         tree: &[u8],
         ranks: Range<u64>,
     ) -> Result<()> {
-        let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
-        if !workspace.is_full() || ranks.is_empty() {
+        if !matches!(&self.access, Access::Detached(it) if it.is_full()) || ranks.is_empty() {
             return Ok(());
         }
+        self.send_draft();
+        let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
         if workspace.removal.is_none() {
             drop(self.store.removal_gate.lock());
         }
@@ -156,6 +166,10 @@ impl<'a> Txn<'a> {
         workspace.prepare(self.store)?;
         let mut locked = self.store.lock();
         locked.wait_for_room();
+        if workspace.is_outdated(&locked.state) {
+            self.session.obstacle = None;
+            return Err(Stop::Wait);
+        }
         locked.state.claims.hide(key);
         workspace.commit(&mut locked.state);
         workspace.removal = Some(chore);

@@ -23,6 +23,7 @@ pub(crate) use self::staging::{condemn_block, remove_drafts};
 use self::workspace::Workspace;
 use crate::changes::{Cause, Changes};
 use crate::error::{Result, Stop};
+use crate::feed::{Outgoing, Role};
 use crate::hot::{OnDisk, Ticket};
 use crate::journal::Position;
 use crate::options::{MB, Options};
@@ -121,6 +122,36 @@ impl<'a> Txn<'a> {
         match &self.access {
             Access::Locked(hold) => &hold.state.changes,
             Access::Detached(workspace) => &workspace.changes,
+        }
+    }
+
+    /// See [`Session::is_applying`].
+    #[inline]
+    pub fn is_applying(&self) -> bool {
+        self.session.is_applying
+    }
+
+    #[inline]
+    pub(crate) fn role(&self) -> Role {
+        match &self.access {
+            Access::Locked(hold) => hold.state.tap.role,
+            Access::Detached(workspace) => workspace.role,
+        }
+    }
+
+    /// A number that changes with the server's role, its primary, or a break in its stream.
+    pub fn term(&self) -> u64 {
+        match &self.access {
+            Access::Locked(hold) => hold.state.tap.term,
+            Access::Detached(workspace) => workspace.term,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn outgoing(&mut self) -> &mut Outgoing {
+        match &mut self.access {
+            Access::Locked(hold) => &mut hold.state.outgoing,
+            Access::Detached(workspace) => &mut workspace.outgoing,
         }
     }
 
@@ -305,6 +336,7 @@ impl<'a> Txn<'a> {
     /// Whether an admitted key can be written without waiting.
     pub(crate) fn can_write(&self, key: &RowKey) -> bool {
         match &self.access {
+            _ if self.is_read_only() => false,
             Access::Locked(hold) => {
                 !hold.state.claims.is_claimed(key) && !hold.state.is_journal_full
             }

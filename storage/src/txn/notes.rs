@@ -14,12 +14,20 @@ pub(super) struct Notes {
     has_misses: bool,
     /// The place of the command's latest write.
     latest: Option<usize>,
+    /// Whether the command has written a key, other than to remove what had expired.
+    has_written: bool,
 }
 
 impl Txn<'_> {
     /// Starts a command whose writes are all to be listed, as `act`.
     pub fn begin_notes(&mut self, act: &'static str) {
         self.notes = Notes { act, are_wanted: true, ..Notes::default() };
+    }
+
+    /// Whether a key was written since the last call, other than to remove what had expired.
+    #[inline]
+    pub fn take_has_written(&mut self) -> bool {
+        std::mem::take(&mut self.notes.has_written)
     }
 
     /// Lists the keys that are first written from here on as written by `act`.
@@ -73,6 +81,7 @@ impl Txn<'_> {
     /// Lists the first write through `entry`, and returns its place. A quiet one is only a note.
     #[inline]
     pub(crate) fn record_write(&mut self, db: u32, entry: &Entry, is_quiet: bool) -> Option<usize> {
+        self.notes.has_written = true;
         if is_quiet && !self.notes.are_wanted {
             return None;
         }

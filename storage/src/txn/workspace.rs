@@ -15,6 +15,7 @@ use super::staging::Blocks;
 use crate::changes::Changes;
 use crate::cold::View;
 use crate::error::Failure;
+use crate::feed::{Outgoing, Role};
 use crate::hot::OnDisk;
 use crate::options::{Budget, KB, Options};
 use crate::pattern::Matcher;
@@ -62,6 +63,10 @@ pub(super) struct Workspace {
     pub intent: Intent,
     pub options: Arc<Options>,
     pub changes: Changes,
+    pub outgoing: Outgoing,
+    /// The stream's, when the transaction began.
+    pub role: Role,
+    pub term: u64,
     pub expired: Expired,
     pub claims: HashSet<RowKey, RowHasher>,
     pub patterns: Vec<Arc<Matcher>>,
@@ -92,6 +97,9 @@ impl Workspace {
             budget: budget.workspace.min(budget.dirty),
             options,
             changes: Changes::default(),
+            outgoing: Outgoing::default(),
+            role: state.tap.role,
+            term: state.tap.term,
             expired: Expired::default(),
             claims: HashSet::default(),
             patterns: Vec::new(),
@@ -328,7 +336,17 @@ impl Workspace {
         state.counters.expired.fields += fields;
         state.counters.expired.evicted_keys += evicted_keys;
         state.counters.hot_misses += std::mem::take(&mut self.disk_reads);
+        if !self.outgoing.is_empty() {
+            state.outgoing = std::mem::take(&mut self.outgoing);
+        }
         state.commit();
+    }
+
+    /// Whether the writes were made for a stream, or the lack of one, that has since changed. Once a
+    /// step has committed, the stream has what it needs and the rest must follow.
+    pub fn is_outdated(&self, state: &State) -> bool {
+        let writes = !self.shared.rows.is_empty() || !self.outgoing.is_empty();
+        self.term != state.tap.term && writes && self.removal.is_none()
     }
 
     /// Hands whatever has spilled to the sweeper.

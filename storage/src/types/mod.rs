@@ -48,7 +48,8 @@ impl Part {
     }
 }
 
-/// Finishes a bulk removal that a crash interrupted. `tree` is empty for a key's own tree.
+/// Finishes a bulk removal that a crash interrupted. `tree` is empty for a key's own tree, but for
+/// a set it describes the draw.
 pub(crate) fn remove_range(
     txn: &mut Txn<'_>,
     entry: Entry,
@@ -58,7 +59,7 @@ pub(crate) fn remove_range(
     match entry.kind() {
         Some(Kind::SortedSet) => SortedSet::of(entry)?.remove_range(txn, ranks),
         Some(Kind::List) => List::of(entry)?.remove_range(txn, ranks),
-        Some(Kind::Set) => Set::of(entry)?.resume_pop(txn, ranks),
+        Some(Kind::Set) => Set::of(entry)?.resume_pop(txn, tree, ranks.start),
         Some(Kind::Stream) => stream::Stream::of(entry)?.resume_purge(txn, tree, ranks),
         // The key has expired since.
         None => Ok(()),

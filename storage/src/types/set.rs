@@ -17,6 +17,7 @@ use thermocline_proto::number::parse_i64;
 use super::names;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};
+use crate::feed::Batch;
 use crate::options::Options;
 use crate::row::{U48_LEN, read_u64};
 use crate::sample::{SHUFFLED_MAX, sample};
@@ -29,6 +30,13 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::Set, Order::Sorted);
 
 const IN_NUMERIC_ORDER: u8 = 0;
 const APPENDED: u8 = 1;
+
+/// The seed of a pop, the size of its set and its count.
+type Draw = [u64; 3];
+
+fn picks([seed, len, count]: Draw) -> impl Iterator<Item = u64> {
+    sample(fastrand::Rng::with_seed(seed), len, count)
+}
 
 pub struct Set {
     entry: Entry,
@@ -161,44 +169,43 @@ impl Set {
             while let Some(member) = members.next(txn)? {
                 visit(member)?;
             }
+            txn.draft([&b"DEL"[..], self.entry.name()]);
             return Ok(self.entry.delete(txn).map(drop)?);
         }
         txn.expect_work(4 * count)?;
-        let picks = sample(txn.rng().fork(), len, count);
-        for rank in picks.clone() {
-            let spot = INDEX.at(txn, &self.entry, rank)?;
-            visit(&spot.into_item()[self.member_start()..])?;
+        txn.drop_draft();
+        let (draw, head) = ([txn.rng().u64(..), len, count], [b"SREM", self.entry.name()]);
+        let mut removals = Batch::new(txn.db(), &head, &[]);
+        for rank in picks(draw) {
+            let item = INDEX.at(txn, &self.entry, rank)?.into_item();
+            removals.push(txn, &[&item[self.member_start()..]]);
+            visit(&item[self.member_start()..])?;
         }
-        Ok(self.remove_picks(txn, 0, count, picks)?)
+        removals.flush(txn);
+        Ok(self.remove_picks(txn, draw, 0)?)
     }
 
-    /// Finishes a pop that was interrupted. Nobody has seen its picks, so the rest are drawn anew:
-    /// as many as `left` is long, from its start on.
-    pub(super) fn resume_pop(&mut self, txn: &mut Txn<'_>, left: Range<u64>) -> Result<()> {
-        let count = left.end - left.start;
-        let picks = sample(txn.rng().fork(), self.len() - left.start, count);
-        self.remove_picks(txn, left.start, count, picks)
+    /// Finishes a pop that was interrupted after `done` removals. Replicas have been told its
+    /// members, so the same ones are drawn again.
+    pub(super) fn resume_pop(&mut self, txn: &mut Txn<'_>, draw: &[u8], done: u64) -> Result<()> {
+        let draw = <[[u8; 8]; 3]>::try_from(draw.as_chunks().0);
+        let draw = draw.map_err(|_| Stop::inconsistent("a removal lacks its draw"))?;
+        self.remove_picks(txn, draw.map(u64::from_be_bytes), done)
     }
 
-    /// Removes a sample of `count` ranks, which count from `start`. It goes from low to high, so
-    /// each leaf is written once, and what is left to do is always a uniform sample of the rest.
-    fn remove_picks(
-        &mut self,
-        txn: &mut Txn<'_>,
-        start: u64,
-        count: u64,
-        mut picks: impl Iterator<Item = u64>,
-    ) -> Result<()> {
+    /// Removes the picks after the first `done`. It goes from low to high, so each leaf is written
+    /// once.
+    fn remove_picks(&mut self, txn: &mut Txn<'_>, draw: Draw, done: u64) -> Result<()> {
+        let (mut picks, [.., count], stored) = (picks(draw), draw, draw.map(u64::to_be_bytes));
         let mut shuffled: SmallVec<[u64; 16]> = SmallVec::new();
         if count <= SHUFFLED_MAX {
             shuffled.extend(&mut picks);
             shuffled.sort_unstable();
         }
-        for (removed, pick) in (0..).zip(shuffled.into_iter().chain(picks)) {
-            let rank = start + pick - removed;
-            let spot = INDEX.at(txn, &self.entry, rank)?;
+        for (removed, pick) in (0..).zip(shuffled.into_iter().chain(picks)).skip(done as usize) {
+            let spot = INDEX.at(txn, &self.entry, pick - removed)?;
             INDEX.remove(txn, &mut self.entry, spot)?;
-            txn.removal_step(self.entry.row(), &[], rank..rank + (count - removed - 1))?;
+            txn.removal_step(self.entry.row(), stored.as_flattened(), removed + 1..count)?;
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ impl Hash {
     }
 
     pub(crate) fn count_expired(txn: &mut Txn<'_>, entry: &Entry) -> Result<u64> {
-        let now = txn.now();
+        let now = txn.expiry_time();
         if entry.is_sub_keyed() {
             return Ok(DEADLINES.find(txn, entry, &u48(now))?.rank);
         }
@@ -83,16 +83,18 @@ impl Hash {
             for _ in 0..count {
                 let spot = DEADLINES.at(txn, entry, 0)?;
                 let item = spot.item().ok_or_else(|| Stop::inconsistent("a deadline is lost"))?;
+                entry.propagate(txn, b"HDEL", Some(names::name_of(&item[U48_LEN..])));
                 remove_sub_keyed(txn, entry, &item[U48_LEN..])?;
                 DEADLINES.remove(txn, entry, spot)?;
             }
             entry.expired_elements -= count;
             DEADLINES.at(txn, entry, 0)?.item().map(read_u48)
         } else {
-            let now = txn.now();
+            let now = txn.expiry_time();
             for _ in 0..std::mem::take(&mut entry.expired_elements) {
                 let is_expired = |item: &[u8]| has_passed(packed_deadline(item), now);
                 let spot = PACKED.search_packed(txn, entry, is_expired)?;
+                entry.propagate(txn, b"HDEL", spot.item().map(|item| split_packed(item).0));
                 PACKED.remove(txn, entry, spot)?;
             }
             Tree::packed_items(entry.body()).filter_map(packed_deadline).min()
@@ -112,7 +114,7 @@ impl Hash {
         let entry = &self.entry;
         if !entry.is_sub_keyed() {
             let ranked = (0..).zip(Tree::packed_items(entry.body()));
-            let expired = ranked.filter(|(_, item)| has_passed(packed_deadline(item), txn.now()));
+            let expired = ranked.filter(|(_, item)| has_passed(packed_deadline(item), txn.expiry_time()));
             expired.for_each(|(rank, _)| visit(rank));
             return Ok(());
         }

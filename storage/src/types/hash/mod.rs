@@ -153,6 +153,9 @@ impl Hash {
         }
         let Some(deadline) = self.deadline(txn, field)? else { return Ok(false) };
         if self.len() == 1 {
+            if self.entry.expired_elements > 0 {
+                self.entry.propagate(txn, b"DEL", None);
+            }
             return self.entry.delete(txn);
         }
         self.reschedule(txn, field, deadline, None)?;
@@ -175,7 +178,7 @@ impl Hash {
             let start = spot.item().map(|item| sized_at(item, 0).end);
             start.map(|start| spot.into_item().skip(start))
         };
-        Ok(content.filter(|content| !has_passed(deadline_of(content), txn.now())))
+        Ok(content.filter(|content| !has_passed(deadline_of(content), txn.expiry_time())))
     }
 
     /// Tells whether the field is new.
@@ -212,8 +215,11 @@ impl Hash {
         }
         self.entry.put_part(txn, &row, Value::from_parts(&[&stamp(deadline), value]))?;
         self.reschedule(txn, field, old.flatten(), deadline)?;
-        let had_expired = has_passed(old.flatten(), txn.now());
-        self.entry.expired_elements -= u64::from(had_expired);
+        let had_expired = has_passed(old.flatten(), txn.expiry_time());
+        if had_expired {
+            self.entry.expired_elements -= 1;
+            self.entry.propagate(txn, b"HDEL", Some(field));
+        }
         Ok(old.is_none() || had_expired)
     }
 

@@ -63,7 +63,7 @@ impl Hash {
         span: Span,
         mut visit: impl FnMut(&[u8], &[u8], Option<Millis>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let now = txn.now();
+        let now = txn.expiry_time();
         self.each_stored(txn, span.0, |field, content| match deadline_of(content) {
             deadline if has_passed(deadline, now) => Ok(()),
             deadline => visit(field, &content[stamp_len(content)..], deadline),
@@ -141,7 +141,7 @@ impl Picker<'_> {
 
     fn stored_rank(&self, txn: &mut Txn<'_>, rank: u64) -> Result<u64> {
         let block = self.live_before.partition_point(|before| *before <= rank) - 1;
-        let (start, now) = (block as u64 * self.block_len, txn.now());
+        let (start, now) = (block as u64 * self.block_len, txn.expiry_time());
         let end = self.hash.stored_len().min(start + self.block_len);
         let (mut live, mut stored_rank) = (self.live_before[block], start);
         self.hash.each_stored(txn, start..end, |_, content| {

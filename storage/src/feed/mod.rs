@@ -1,0 +1,312 @@
+//! The replication stream: the commands with which a replica repeats each transaction.
+//!
+//! ```text
+//! transaction ─▶ outgoing ─▶ tap ─▶ journal, beside the transaction's effects
+//!                             └───▶ feed ─▶ backlog ─▶ readers, as far as the journal is safe
+//! ```
+//!
+//! So the data and its place in the stream are saved together. There is no stream until a replica
+//! asks for one.
+
+mod backlog;
+mod history;
+mod outgoing;
+mod reader;
+mod tap;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Weak;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use thermocline_proto::schema;
+
+use self::backlog::{Backlog, Segment};
+pub use self::history::{History, ReplicationId};
+pub use self::outgoing::Batch;
+pub(crate) use self::outgoing::Outgoing;
+use self::reader::Bookmark;
+pub use self::reader::FeedReader;
+pub(crate) use self::tap::Tap;
+use crate::alarm::Alarm;
+use crate::error::Failure;
+use crate::journal::{BUFFER_KEPT_MAX, Position};
+use crate::options::Options;
+use crate::store::Store;
+
+/// With this much waiting, the background thread writes it even if no reader wants it.
+const QUEUED_MAX: usize = 256 << 10;
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// A change in where the server stands among others.
+#[derive(Clone, Debug)]
+pub enum Turn {
+    /// It becomes a replica, or that of another primary.
+    Follow,
+    /// It becomes a primary, under a new id if it was a replica.
+    Lead,
+    /// A replica has come, so a primary needs a stream with an id of its own.
+    Serve,
+    /// Its primary goes on under a new id.
+    Rename(ReplicationId),
+    /// Its data is now a full copy, as of this place in a primary's stream.
+    Adopt { id: ReplicationId, offset: u64, db: u32 },
+    /// The stream no longer leads to its data, or nobody wants it.
+    End,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A primary without a stream.
+    #[default]
+    Single,
+    Leading,
+    Following,
+}
+
+/// The stream as of the last hold of the execution lock.
+pub struct Feed {
+    directory: PathBuf,
+    shared: Mutex<Shared>,
+    /// Taken before `shared`. The buffer takes turns with the queue.
+    backlog: Mutex<(Backlog, Vec<u8>)>,
+    is_following: AtomicBool,
+    disk_bytes: AtomicU64,
+    pub(crate) writer: Alarm,
+}
+
+#[derive(Default)]
+struct Shared {
+    history: Option<History>,
+    /// The journal holds the whole stream from here on.
+    position: Position,
+    /// The first offset that can be read.
+    start: u64,
+    /// The end of the stream, which the backlog has yet to be given.
+    queue: Vec<u8>,
+    bookmarks: Vec<Weak<Bookmark>>,
+    /// Readers that have reached the end.
+    wakers: Vec<Waker>,
+    /// The lineage in which a primary's command could not be applied.
+    stuck_in: Option<u64>,
+    backlog_size: u64,
+    backlog_lifetime: Option<Duration>,
+}
+
+impl Shared {
+    fn end(&self) -> u64 {
+        self.history.as_ref().map_or(0, |history| history.offset)
+    }
+
+    fn lineage(&self) -> u64 {
+        self.history.as_ref().map_or(0, |history| history.lineage)
+    }
+
+    /// The first offset that the backlog's size or a reader calls for.
+    fn first_wanted(&mut self) -> u64 {
+        let end = self.end();
+        self.bookmarks.retain(|bookmark| bookmark.strong_count() > 0);
+        let bookmarks = self.bookmarks.iter().filter_map(Weak::upgrade);
+        let kept = bookmarks.filter_map(|bookmark| {
+            let offset = bookmark.offset.load(Relaxed);
+            (end.saturating_sub(offset) <= bookmark.lag_max).then_some(offset)
+        });
+        kept.fold(end.saturating_sub(self.backlog_size), u64::min)
+    }
+}
+
+impl Feed {
+    /// Opens it as of the cold tier. The journal's part follows by [`Feed::rebuild`].
+    pub(crate) fn open(
+        directory: PathBuf,
+        stored: &schema::Replication,
+        options: &Options,
+    ) -> Result<Self, Failure> {
+        let history = History::from_stored(stored);
+        let backlog = Backlog::open(directory.clone(), history.as_ref())?;
+        let feed = Self {
+            directory,
+            is_following: false.into(),
+            disk_bytes: backlog.disk_bytes().into(),
+            shared: Shared { history, start: backlog.start(), ..Shared::default() }.into(),
+            backlog: Mutex::new((backlog, Vec::new())),
+            writer: Alarm::default(),
+        };
+        feed.set_options(options);
+        Ok(feed)
+    }
+
+    pub(crate) fn set_options(&self, options: &Options) {
+        let mut shared = self.shared.lock();
+        shared.backlog_size = options.backlog_size;
+        shared.backlog_lifetime = options.backlog_lifetime;
+    }
+
+    pub fn history(&self) -> Option<History> {
+        self.shared.lock().history.clone()
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.shared.lock().end()
+    }
+
+    /// The offsets from which a replica can resume.
+    pub fn backlog(&self) -> Range<u64> {
+        let shared = self.shared.lock();
+        shared.start..shared.end()
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.disk_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_following(&self) -> bool {
+        self.is_following.load(Relaxed)
+    }
+
+    /// Where to ask a primary to go on from, unless only a full copy will do.
+    pub fn resumable(&self) -> Option<(ReplicationId, u64)> {
+        let shared = self.shared.lock();
+        let history = shared.history.as_ref().filter(|it| shared.stuck_in != Some(it.lineage))?;
+        Some((history.id, history.offset))
+    }
+
+    /// Notes that what comes next in the stream cannot be applied, so resuming is of no use.
+    pub fn insist_on_full_copy(&self) {
+        let mut shared = self.shared.lock();
+        shared.stuck_in = Some(shared.lineage());
+    }
+
+    /// Takes over what `tap` has gathered. The journal has been handed it, and ends at `position`.
+    #[inline]
+    pub(crate) fn publish(&self, tap: &mut Tap, position: Position) {
+        if std::mem::take(&mut tap.has_news) {
+            self.catch_up(tap, position);
+        }
+    }
+
+    /// Takes over what `tap` has replayed.
+    pub(crate) fn rebuild(&self, tap: &mut Tap, position: Position) {
+        self.publish(tap, position);
+        if self.shared.lock().queue.len() >= QUEUED_MAX {
+            self.write();
+        }
+    }
+
+    fn catch_up(&self, tap: &mut Tap, position: Position) {
+        let mut shared = self.shared.lock();
+        let lineage = shared.lineage();
+        match (&mut shared.history, &tap.history) {
+            (Some(old), Some(new)) if (old.id, old.lineage) == (new.id, new.lineage) => {
+                (old.offset, old.db) = (new.offset, new.db);
+            }
+            (old, new) => old.clone_from(new),
+        }
+        if shared.lineage() != lineage {
+            shared.queue.clear();
+            shared.start = shared.end() - tap.bytes.len() as u64;
+        }
+        if shared.queue.is_empty() {
+            std::mem::swap(&mut shared.queue, &mut tap.bytes);
+        }
+        shared.queue.append(&mut tap.bytes);
+        tap.bytes.shrink_to(BUFFER_KEPT_MAX);
+        shared.position = position;
+        self.is_following.store(tap.is_following, Relaxed);
+        if shared.queue.len() >= QUEUED_MAX {
+            self.writer.ring();
+        }
+        shared.wakers.drain(..).for_each(Waker::wake);
+    }
+
+    /// Moves the queue to the backlog, and lets go of what is no longer wanted there.
+    pub(crate) fn write(&self) {
+        let (backlog, buffer) = &mut *self.backlog.lock();
+        let mut shared = self.shared.lock();
+        std::mem::swap(buffer, &mut shared.queue);
+        let (lineage, end, size) = (shared.lineage(), shared.end(), shared.backlog_size);
+        drop(shared);
+        if lineage != backlog.lineage {
+            backlog.restart(lineage, end - buffer.len() as u64);
+        }
+        if let Err(error) = backlog.append(buffer, size) {
+            tracing::warn!("dropping the backlog: {}: {error}", self.directory.display());
+            backlog.restart(lineage, end);
+        }
+        buffer.clear();
+        buffer.shrink_to(BUFFER_KEPT_MAX);
+        self.trim(backlog, Shared::first_wanted);
+    }
+
+    fn trim(&self, backlog: &mut Backlog, first_wanted: impl FnOnce(&mut Shared) -> u64) {
+        let mut shared = self.shared.lock();
+        if shared.lineage() == backlog.lineage {
+            let offset = first_wanted(&mut shared);
+            shared.start = backlog.start_after_trim(offset);
+            drop(shared);
+            backlog.trim(offset);
+        }
+        self.disk_bytes.store(backlog.disk_bytes(), Relaxed);
+    }
+
+    /// The segment that holds `offset`, once the backlog reaches `end`.
+    fn segment_with(&self, offset: u64, end: u64) -> Option<Segment> {
+        let lineage = self.shared.lock().lineage();
+        let is_written = |backlog: &Backlog| backlog.lineage == lineage && backlog.end >= end;
+        if !is_written(&self.backlog.lock().0) {
+            self.write();
+        }
+        self.backlog.lock().0.segment_with(offset)
+    }
+
+    /// Keeps replicas from resuming in a segment that cannot be read, or before it.
+    fn discard_through(&self, segment: Segment) {
+        let (backlog, _) = &mut *self.backlog.lock();
+        if backlog.lineage == segment.lineage {
+            let end = backlog.end_of(segment);
+            self.trim(backlog, |_| end);
+        }
+    }
+
+    /// How long the stream is kept for replicas that may come back, if it has none now.
+    fn lifetime_left_alone(&self) -> Option<Duration> {
+        let shared = self.shared.lock();
+        let is_alone = shared.history.is_some() && !self.is_following();
+        shared.backlog_lifetime.filter(|_| is_alone && shared.bookmarks.is_empty())
+    }
+}
+
+impl Store {
+    pub fn feed(&self) -> &Feed {
+        &self.feed
+    }
+
+    /// The background thread that writes the backlog, and ends a stream that nobody follows.
+    pub(crate) fn run_backlog_writer(&self) {
+        let mut wanted_at = Instant::now();
+        while self.feed.writer.wait(TICK) {
+            self.feed.write();
+            let is_abandoned =
+                || self.feed.lifetime_left_alone().map(|it| wanted_at.elapsed() > it + TICK);
+            match is_abandoned() {
+                None => wanted_at = Instant::now(),
+                Some(false) => {}
+                Some(true) => {
+                    let mut locked = self.lock();
+                    if is_abandoned() == Some(true) {
+                        locked.turn(Turn::End);
+                        tracing::info!("dropped the backlog, which no replica has come back for");
+                    }
+                }
+            }
+        }
+    }
+}
