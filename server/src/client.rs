@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use thermocline_storage::{Locked, Position};
+
 use crate::acl::Account;
 use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
 use crate::introspection::{Label, Meter, Trace};
-use crate::mailbox::{Mailbox, Push};
+use crate::mailbox::{Letter, Mailbox, Push};
+use crate::notifications;
 use crate::server::Server;
 use crate::tracking::Caching;
 use crate::watches::Watched;
@@ -114,6 +117,24 @@ impl Client {
     pub fn on_commit(&mut self, effect: impl FnOnce(&Server, &mut Client) + Send + 'static) {
         self.effects.push(Box::new(effect));
         self.on_rollback(|context| drop(context.client.effects.pop()));
+    }
+
+    /// Receivers wait for the journal to hold `observed`. Returns how much of the list of changes came
+    /// before the last message, and so has been notified.
+    pub fn post_outbox(
+        &mut self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        observed: Position,
+    ) -> usize {
+        let mut notified = 0;
+        for (mailbox, push, place) in std::mem::take(&mut self.outbox) {
+            locked.queue_log();
+            notifications::publish(server, locked, notified..place);
+            notified = place;
+            mailbox.post(Letter::Push(push), observed);
+        }
+        notified
     }
 
     /// This client, if it is among them, still gets its reply.

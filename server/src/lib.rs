@@ -1,6 +1,7 @@
 //! Thermocline's server: connections, commands and settings. It knows no byte layout on disk.
 
 mod acl;
+mod applier;
 mod blocking;
 mod channels;
 mod client;
@@ -23,6 +24,7 @@ mod memory;
 mod notifications;
 mod output;
 mod pause;
+mod propagation;
 mod scripting;
 mod server;
 mod service;

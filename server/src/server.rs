@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn};
@@ -186,6 +186,9 @@ pub fn store_options(settings: &Settings) -> Options {
         string_chunk_size: settings.string_chunk_size,
         dirty_size: Some(settings.max_dirty_size).filter(|size| *size > 0),
         inline_work: settings.inline_work_limit,
+        backlog_size: settings.repl_backlog_size,
+        backlog_lifetime: Some(Duration::from_secs(settings.repl_backlog_ttl))
+            .filter(|it| !it.is_zero()),
         notes_writes: settings.notify_keyspace_events.are_on(),
         notes_misses: settings.notify_keyspace_events.contains(Classes::MISS),
     }

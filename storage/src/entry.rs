@@ -218,7 +218,10 @@ impl Txn<'_> {
                 }
                 let may_write = removes_expired && self.can_write(&entry.row);
                 entry.expire(self, may_write)?;
-                if removes_expired && !entry.exists() && self.is_propagating() && !self.is_detached()
+                if removes_expired
+                    && !entry.exists()
+                    && self.is_propagating()
+                    && !self.is_detached()
                 {
                     // Replicas must lose a hash's last fields before a command that finds it gone.
                     self.admit(&entry.row, Intent::Write)?;

@@ -247,7 +247,7 @@ fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
         let is_recent = policy.ranking != Ranking::Frequency && state.uses.contains(key);
         (state.catalog.number_of(key.owner()), is_recent || state.options.eviction != Some(policy))
     });
-    let Some(db) = db.filter(|_| !is_in_use) else { return Ok(0) };
+    let Some(db) = db.filter(|_| !is_in_use && !txn.is_following()) else { return Ok(0) };
     let mut entry = match txn.open_row(db, key.clone()) {
         // A long command has it.
         Err(Stop::Wait) => return Ok(0),
@@ -258,6 +258,7 @@ fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
     }
     let bytes = entry.estimate_size(txn, 4)?;
     txn.record(Cause::Evicted, db, key.key_name());
+    txn.propagate(db, &[b"DEL", key.key_name()]);
     txn.expired().evicted_keys += 1;
     entry.unrecorded(|entry| entry.delete(txn).map(drop))?;
     Ok(bytes)

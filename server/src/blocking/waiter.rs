@@ -13,7 +13,7 @@ use crate::command::{Args, Command, Error, Outcome, Run};
 use crate::mailbox::Mailbox;
 use crate::output::{Mark, Output};
 use crate::server::Server;
-use crate::{acl, notifications, tracking};
+use crate::{acl, notifications, propagation, tracking};
 
 pub struct Waiter {
     pub command: &'static Command,
@@ -84,8 +84,10 @@ impl Waiter {
             }
         }
         acl::check_blocked(server, &self.mailbox, self.command, self.request.as_request())?;
+        propagation::begin(self.command, self.request.as_request(), txn)?;
         notifications::begin(self.command, txn);
         handler(txn, Args::new(self.command, self.request.as_request()), out)?;
+        propagation::end(self.command, txn);
         if self.tracks_reads {
             tracking::note_reads(self.command, self.request.as_request(), txn);
         }

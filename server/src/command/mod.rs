@@ -19,12 +19,14 @@ pub use self::error::{Error, Outcome};
 pub use self::keys::{Access, Keys, Place};
 pub use self::nested::Undo;
 pub use self::queue::Queue;
-pub use self::table::{Entry, FAMILIES, Family, all, entries, entry, find, install_names, resolve};
+pub use self::table::{
+    Entry, FAMILIES, Family, all, entries, entry, find, find_declared, install_names, resolve,
+};
 use crate::client::Client;
 use crate::introspection::Ledger;
 use crate::output::Output;
 use crate::server::Server;
-use crate::{acl, notifications, tracking};
+use crate::{acl, notifications, propagation, tracking};
 
 /// What a command that is not only about data may use.
 pub struct Context<'a, 't> {
@@ -225,6 +227,11 @@ impl Command {
     }
 
     #[inline]
+    pub fn is_write(&self) -> bool {
+        self.flags.contains(Flags::WRITE)
+    }
+
+    #[inline]
     pub fn grows_data(&self) -> bool {
         self.flags.contains(Flags::GROWS)
     }
@@ -251,7 +258,8 @@ impl Command {
         request: Request<'_>,
         out: &mut Output,
     ) -> Outcome {
-        if self.grows_data() {
+        propagation::begin(self, request, context.txn)?;
+        if self.grows_data() && !context.txn.is_applying() {
             context.txn.await_eviction()?;
         }
         let args = Args::new(self, request);
@@ -263,6 +271,7 @@ impl Command {
             Run::Local(handler) => handler(context.server, context.client, args, out)?,
             Run::Unlocked(_) => return Err(Error::NOT_IN_TRANSACTION),
         }
+        propagation::end(self, context.txn);
         if context.client.caching.tracks_reads() {
             tracking::note_reads(self, request, context.txn);
         }

@@ -98,6 +98,16 @@ pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
     }
 }
 
+/// The command that `request` would name without `rename-command`.
+pub fn find_declared(request: Request<'_>) -> Option<&'static Command> {
+    static DECLARED: LazyLock<Table> = LazyLock::new(declared);
+    let entry = DECLARED.get(&*Keyword::whole(request.get(0)?))?;
+    match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
+        Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied(),
+        None => entry.command,
+    }
+}
+
 /// The command that `request` names, if its number of arguments is one that the command declares.
 #[inline]
 pub fn resolve(request: Request<'_>) -> Outcome<&'static Command> {

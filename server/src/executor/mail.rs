@@ -1,26 +1,11 @@
-//! Sending and receiving letters.
+//! Receiving letters.
 
 use thermocline_proto::reply::ReplyWriter;
-use thermocline_storage::Locked;
 
 use super::Executor;
 use crate::mailbox::Letter;
-use crate::notifications;
 
 impl Executor<'_> {
-    /// Receivers wait for all that this client has seen or written. Returns how much of the list of
-    /// changes came before the last message, and so has been notified.
-    pub(super) fn post_outbox(&mut self, locked: &mut Locked<'_>) -> usize {
-        locked.queue_log();
-        let mut notified = 0;
-        for (mailbox, push, place) in std::mem::take(&mut self.client.outbox) {
-            notifications::publish(self.server, locked, notified..place);
-            notified = place;
-            mailbox.post(Letter::Push(push), self.session.observed());
-        }
-        notified
-    }
-
     /// Adds the mail to the output, which then has to wait for the journal.
     #[inline]
     pub fn collect_mail(&mut self) {

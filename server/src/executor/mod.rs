@@ -28,7 +28,7 @@ use crate::output::{Mark, Output};
 use crate::scripting::rejoin_workers;
 use crate::server::{Author, Server};
 
-const COMMANDS_PER_HOLD: usize = 256;
+pub const COMMANDS_PER_HOLD: usize = 256;
 
 /// After a miss, this many later commands are rehearsed, so that one load serves them too.
 const LOOKAHEAD: usize = 128;
@@ -38,7 +38,7 @@ const REHEARSALS_MAX: u32 = 4;
 
 /// Effects wait in memory until a reply needs them, and short requests may have large effects. So
 /// a pipeline that is this many bytes ahead of the journal waits for it.
-const JOURNAL_LEAD_MAX: u64 = 2 << 20;
+pub const JOURNAL_LEAD_MAX: u64 = 2 << 20;
 
 /// Why a hold of the lock ended.
 enum Pause {
@@ -248,7 +248,7 @@ impl<'s> Executor<'s> {
         if self.output.block.is_some() {
             self.start_waiting(locked, command, mark);
         } else if !self.client.outbox.is_empty() {
-            author.notified = self.post_outbox(locked);
+            author.notified = self.client.post_outbox(self.server, locked, self.session.observed());
         }
         self.server.after_commit(locked, author);
     }
@@ -370,7 +370,7 @@ impl Drop for Executor<'_> {
 }
 
 /// Where most commands have their key, and a hash's field or a sorted set's member.
-fn guess(request: Request<'_>) -> Guess<'_> {
+pub fn guess(request: Request<'_>) -> Guess<'_> {
     let at = |index| request.get(index).unwrap_or_default();
     Guess { key: at(1), field: at(2), member: at(request.len() - 1) }
 }

@@ -7,7 +7,7 @@ use thermocline_storage::Room;
 use super::Executor;
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Error, Flags, Outcome, Queue};
-use crate::disk;
+use crate::{disk, propagation};
 
 impl Executor<'_> {
     /// The next request's command, if that is to run now. Otherwise the request has been answered.
@@ -18,7 +18,8 @@ impl Executor<'_> {
                 if self.client.account.is_unrestricted()
                     && self.client.queue.is_none()
                     && self.client.subscriptions.is_empty()
-                    && self.server.store.room() == Room::Ample =>
+                    && self.server.store.room() == Room::Ample
+                    && !(command.is_write() && self.server.store.feed().is_following()) =>
             {
                 return Some(command);
             }
@@ -35,6 +36,13 @@ impl Executor<'_> {
 
     fn admit_in_mode(&mut self, command: &'static Command) -> Outcome<Option<&'static Command>> {
         self.check_access(command)?;
+        let ends_writing_queue = || {
+            command.name == "exec"
+                && self.client.queue.as_ref().is_some_and(Queue::has_write_command)
+        };
+        if self.server.store.feed().is_following() && (command.is_write() || ends_writing_queue()) {
+            return Err(propagation::READ_ONLY);
+        }
         let ends_growing_queue =
             || command.name == "exec" && self.client.queue.as_ref().is_some_and(Queue::grows_data);
         if command.grows_data() || ends_growing_queue() {

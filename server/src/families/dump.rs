@@ -122,7 +122,7 @@ fn refuse_payload(error: impl Into<TransferError>) -> Error {
 }
 
 fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, ttl, payload) = (args.bytes()?, args.bytes()?, args.bytes()?);
+    let (key, ttl, bytes) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let (options, mut entry) = (Restore::parse(args)?, txn.open(key)?);
     if entry.exists() && !options.replaces {
         return Err("BUSYKEY Target key name already exists.".into());
@@ -133,16 +133,26 @@ fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         at if options.is_absolute => Some(at as u64),
         ttl => Some((txn.now() as i64).saturating_add(ttl) as u64),
     };
-    txn.spend((payload.len() / BYTES_PER_WORK) as u64)?;
+    txn.spend((bytes.len() / BYTES_PER_WORK) as u64)?;
     let mut payload =
-        Payload::open(payload).ok_or("ERR DUMP payload version or checksum are wrong")?;
+        Payload::open(bytes).ok_or("ERR DUMP payload version or checksum are wrong")?;
     let value = payload.value().map_err(refuse_payload)?;
-    if deadline.is_some_and(|deadline| deadline <= txn.now()) {
+    if deadline.is_some_and(|deadline| deadline <= txn.expiry_time()) {
+        propagate_as!(txn, b"DEL", key);
         value
             .read(|_| -> Result<(), TransferError> { Ok(txn.spend(1)?) })
             .map_err(refuse_payload)?;
         entry.delete(txn)?;
     } else {
+        propagate_as!(
+            txn,
+            b"RESTORE",
+            key,
+            digits(deadline.unwrap_or(0)),
+            bytes,
+            b"REPLACE",
+            b"ABSTTL"
+        );
         entry.load(txn, value, deadline).map_err(refuse_payload)?;
         if !entry.exists() {
             return Err(BAD_FORMAT.into());

@@ -67,9 +67,11 @@ pub fn invalid_time(command: &str) -> Error {
 
 /// A deadline that has come deletes the key.
 pub fn expire_at(txn: &mut Txn<'_>, entry: &mut Entry, deadline: i64) -> Outcome {
-    if deadline <= txn.now() as i64 {
+    if deadline <= txn.expiry_time() as i64 {
+        propagate_as!(txn, b"DEL", entry.name());
         entry.delete(txn)?;
     } else {
+        propagate_as!(txn, b"PEXPIREAT", entry.name(), digits(deadline as Millis));
         entry.set_deadline(txn, Some(deadline as Millis))?;
     }
     Ok(())

@@ -2,6 +2,7 @@
 
 use thermocline_proto::number::{LongDouble, parse_i64};
 
+use super::hash_expiry::propagate_deadline;
 use super::prelude::*;
 use super::random::Picks;
 use super::scan::{self, Scan};
@@ -125,6 +126,12 @@ fn hincrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
     let old = old.ok_or("ERR hash value is not a float")?;
     let new = old.checked_add(increment).ok_or(NOT_FINITE)?.to_text();
     hash.update(txn, field, &new)?;
+    if txn.is_propagating() {
+        txn.drop_draft();
+        txn.propagate(txn.db(), &[b"HSET", key, field, &new]);
+        let deadline = hash.deadline(txn, field)?.flatten();
+        deadline.inspect(|at| propagate_deadline(txn, key, Some(*at), &[field]));
+    }
     out.bulk(new);
     Ok(())
 }

@@ -93,25 +93,34 @@ fn condition_and_fields(mut args: Args<'_>) -> Outcome<(Option<Condition>, Args<
 }
 
 fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let (mut hash, amount) = (txn.hash(args.bytes()?)?, args.integer()?);
+    let key = args.bytes()?;
+    let (mut hash, amount) = (txn.hash(key)?, args.integer()?);
     if amount < 0 {
         return Err("ERR invalid expire time, must be >= 0".into());
     }
     let new = unit.deadline(amount, txn.now()).filter(|deadline| *deadline <= DEADLINE_MAX);
     let new = new.ok_or_else(|| invalid_time(args.command))? as Millis;
     let (condition, fields) = condition_and_fields(args)?;
-    if new <= txn.now() {
+    let (has_come, mut changed) = (new <= txn.expiry_time(), Vec::new());
+    if has_come {
         txn.act_as("hdel");
     }
     hash.prefetch(txn, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {
-        out.integer(match hash.deadline(txn, field)? {
+        let fate = match hash.deadline(txn, field)? {
             None => NO_FIELD,
             Some(old) if condition.is_some_and(|condition| !condition.allows(old, new)) => REFUSED,
-            Some(_) if new <= txn.now() => hash.remove(txn, field).map(|_| DELETED)?,
+            Some(_) if has_come => hash.remove(txn, field).map(|_| DELETED)?,
             Some(_) => hash.set_deadline(txn, field, Some(new)).map(|()| CHANGED)?,
-        });
+        };
+        out.integer(fate);
+        changed.extend((fate >= CHANGED && txn.is_propagating()).then_some(field));
+    }
+    if has_come {
+        propagate_as!(txn, b"HDEL", key; changed.iter());
+    } else {
+        propagate_deadline(txn, key, Some(new), &changed);
     }
     Ok(())
 }
@@ -142,15 +151,31 @@ fn ttl(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> O
 }
 
 fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut hash, fields) = (txn.hash(args.bytes()?)?, fields(args)?);
+    let key = args.bytes()?;
+    let (mut hash, fields, mut changed) = (txn.hash(key)?, fields(args)?, Vec::new());
     hash.prefetch(txn, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {
         out.integer(match hash.deadline(txn, field)? {
             None => NO_FIELD,
             Some(None) => NO_DEADLINE,
-            Some(Some(_)) => hash.set_deadline(txn, field, None).map(|()| CHANGED)?,
+            Some(Some(_)) => {
+                changed.extend(txn.is_propagating().then_some(field));
+                hash.set_deadline(txn, field, None).map(|()| CHANGED)?
+            }
         });
     }
+    propagate_deadline(txn, key, None, &changed);
     Ok(())
+}
+
+/// Names only the fields that changed: on a replica, those that have expired may still be there.
+pub fn propagate_deadline(txn: &mut Txn<'_>, key: &[u8], new: Option<Millis>, fields: &[&[u8]]) {
+    let count = digits(fields.len() as u64);
+    match new {
+        Some(at) => {
+            propagate_as!(txn, b"HPEXPIREAT", key, digits(at), b"FIELDS", count; fields.iter())
+        }
+        None => propagate_as!(txn, b"HPERSIST", key, b"FIELDS", count; fields.iter()),
+    }
 }

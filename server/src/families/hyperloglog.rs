@@ -90,10 +90,15 @@ fn pfcount(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         out.integer(0);
         return Ok(());
     }
-    let estimate = update(txn, text, |txn, sketch| match sketch.cached_estimate() {
+    let estimate = |txn: &mut Txn<'_>, sketch: &mut Sketch<'_>| match sketch.cached_estimate() {
         Some(estimate) => Ok(estimate),
         None => spend(txn, sketch, 1).and_then(|()| Ok(sketch.estimate()?)),
-    });
+    };
+    // The cache is part of the value, so on a replica only the primary fills it.
+    let estimate = match txn.is_read_only() {
+        true => sketch(txn, &text).and_then(|mut sketch| estimate(txn, &mut sketch)),
+        false => update(txn, text, estimate),
+    };
     estimate.map(|estimate| out.integer(estimate))
 }
 

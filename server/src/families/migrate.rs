@@ -113,6 +113,7 @@ impl<'a> Migration<'a> {
 }
 
 fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    txn.drop_draft();
     let mut migration = Migration::parse(args)?;
     if txn.is_alone() {
         return Err("ERR MIGRATE is not allowed inside a transaction or a script".into());
@@ -160,7 +161,10 @@ fn transfer(txn: &mut Txn<'_>, migration: &Migration<'_>, target: &mut Target<'_
     for key in &migration.keys {
         match target.reply() {
             Some(Ok(())) if migration.is_copy => {}
-            Some(Ok(())) => _ = txn.open_target(txn.db(), key)?.delete(txn)?,
+            Some(Ok(())) => {
+                txn.open_target(txn.db(), key)?.delete(txn)?;
+                txn.propagate(txn.db(), &[b"DEL", key]);
+            }
             Some(refusal) => outcome = outcome.and(refusal),
             None => return outcome.and(Err(CANNOT_READ.into())),
         }

@@ -31,6 +31,7 @@ mod object;
 mod ordered;
 mod pubsub;
 mod random;
+pub mod relayed;
 mod save;
 mod scan;
 mod script;
@@ -57,6 +58,7 @@ mod prelude {
         Access, Args, Command, Context, Error, Flags, Keys, Keyword, Outcome,
     };
     pub use crate::output::Output;
+    pub(crate) use crate::propagation::{digits, propagate_as};
 }
 
 pub static FAMILIES: &[Family] = &[

@@ -8,7 +8,7 @@ use std::ops::Range;
 use thermocline_proto::number::parse_f64;
 use thermocline_proto::request::Request;
 use thermocline_storage::types::{Hash, List, Set, SortedSet, Text, sortable_score};
-use thermocline_storage::{Direction, End, Entry, KeyPattern, Kind, Slice, Sorter, Stop};
+use thermocline_storage::{Batch, Direction, End, Entry, KeyPattern, Kind, Slice, Sorter, Stop};
 
 use super::prelude::*;
 
@@ -356,12 +356,20 @@ fn sort(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut target = txn.open_target(txn.db(), target_key)?;
     sort.old_target = Some(target.clone());
     target.delete(txn)?;
+    // Numbers sort alike everywhere. Text depends on a locale, and weights on ties and on the clock.
+    let is_repeatable = !sort.is_alphabetical
+        && sort.gets.iter().chain([&sort.by]).all(|it| matches!(it, Pattern::Element));
+    let head = [b"RPUSH", target_key];
+    let mut result = (!is_repeatable).then(|| Batch::replacing(txn, &head));
     let mut list = List::of(target)?;
     let mut writer = list.writer(End::Back);
     sort.each(txn, &source, |txn, found| {
         let bytes = found.as_ref().map(|found| found.bytes(txn)).transpose()?;
-        Ok(writer.push(txn, &bytes.unwrap_or_default())?)
+        let bytes = bytes.unwrap_or_default();
+        result.iter_mut().for_each(|result| result.push(txn, &[&bytes]));
+        Ok(writer.push(txn, &bytes)?)
     })?;
+    result.iter_mut().for_each(|result| result.flush(txn));
     writer.finish(txn)?;
     out.integer(list.len());
     Ok(())

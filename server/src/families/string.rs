@@ -149,6 +149,8 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             b"NX" if must_exist != Some(true) => must_exist = Some(false),
             b"XX" if must_exist != Some(false) => must_exist = Some(true),
             b"GET" => returns_old = true,
+            // A primary has tested these conditions, which only newer servers offer.
+            b"IFEQ" | b"IFNE" | b"IFDEQ" | b"IFDNE" if txn.is_applying() => drop(args.bytes()?),
             other => lifetime = Some(Lifetime::parse(lifetime, other, b"KEEPTTL", &mut args)?),
         }
     }
@@ -166,12 +168,14 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         (false, true) => out.ok(),
         (false, false) => out.null(),
     }
-    if is_allowed && given.is_some_and(|deadline| deadline <= txn.now()) {
+    if is_allowed && given.is_some_and(|deadline| deadline <= txn.expiry_time()) {
+        propagate_as!(txn, b"DEL", key);
         entry.delete(txn)?;
     } else if is_allowed {
         let deadline = if let Some(Lifetime::Flag) = lifetime { entry.deadline() } else { given };
         Text::set(txn, entry, value, deadline)?;
-        if given.is_some() {
+        if let Some(deadline) = given {
+            propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
             txn.also("expire");
         }
     }
@@ -190,8 +194,9 @@ fn setnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn setex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
     let key = args.bytes()?;
     let deadline = deadline(txn, unit, args.bytes()?, args.command)?;
-    let entry = txn.open(key)?;
-    Text::set(txn, entry, args.bytes()?, Some(deadline))?;
+    let (entry, value) = (txn.open(key)?, args.bytes()?);
+    Text::set(txn, entry, value, Some(deadline))?;
+    propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
     txn.also("expire");
     out.ok();
     Ok(())
@@ -206,6 +211,7 @@ fn getset(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn getdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let entry = txn.open(args.bytes()?)?;
+    propagate_as!(txn, b"DEL", entry.name());
     reply_entry(txn, entry, out)?.delete(txn)?;
     Ok(())
 }
@@ -225,6 +231,7 @@ fn getex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         }
         Some(Lifetime::Flag) if entry.deadline().is_some() => {
             txn.act_as("persist");
+            propagate_as!(txn, b"PERSIST", key);
             Ok(entry.set_deadline(txn, None)?)
         }
         _ => Ok(()),
@@ -355,10 +362,12 @@ fn decrby(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn incrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let text = txn.text(args.bytes()?)?;
+    let key = args.bytes()?;
+    let text = txn.text(key)?;
     let old = number(txn, &text, LongDouble::ZERO, LongDouble::parse)?.ok_or(Error::NOT_FLOAT)?;
     let increment = LongDouble::parse(args.bytes()?).ok_or(Error::NOT_FLOAT)?;
     let new = old.checked_add(increment).ok_or(NOT_FINITE)?.to_text();
     out.bulk(&new);
+    propagate_as!(txn, b"SET", key, new, b"KEEPTTL");
     overwrite(txn, text, &new)
 }

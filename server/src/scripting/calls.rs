@@ -5,8 +5,8 @@ use thermocline_proto::request::OwnedRequest;
 
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Context, Error, Flags, Outcome};
-use crate::disk;
 use crate::output::Output;
+use crate::{disk, propagation};
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,
@@ -68,11 +68,14 @@ impl<'c, 't> Calls<'c, 't> {
         if !command.is_scriptable() {
             return Err("ERR This Redis command is not allowed from script".into());
         }
-        let Context { server, client, .. } = &mut self.context;
+        let Context { server, client, txn } = &mut self.context;
         acl::check(server, client, (command, self.request.as_request()), Occasion::Script)?;
         let writes = Flags::WRITE | Flags::CACHES | Flags::PUBLISHES;
         if self.is_read_only && command.flags.intersects(writes) {
             return Err("ERR Write commands are not allowed from read-only scripts.".into());
+        }
+        if command.is_write() && txn.is_read_only() {
+            return Err(propagation::READ_ONLY);
         }
         match (command.grows_data(), self.is_past_limit_check) {
             (true, true) => disk::expect_reserve(server)?,

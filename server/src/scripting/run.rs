@@ -70,6 +70,9 @@ impl Sandbox {
         if invocation.is_read_only && forbids_writes == Some(false) {
             return Err("ERR Can not execute a script with write flag using *_ro command.".into());
         }
+        if forbids_writes == Some(false) && context.txn.is_read_only() {
+            return Err("READONLY Can not run script with write flag on readonly replica".into());
+        }
         let is_read_only = forbids_writes.unwrap_or(invocation.is_read_only);
         if callee.flags.is_some_and(|flags| !flags.allows_full_disk()) {
             disk::expect_room(context.server)?;

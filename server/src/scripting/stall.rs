@@ -184,6 +184,10 @@ impl Drop for Watchdog<'_> {
 /// `block_in_place` offers the worker's tasks to another thread, and takes them back on return only
 /// if none has come for them. So it is made to wait until one of them has run.
 fn hand_over_tasks() {
+    // A primary's script runs on a thread that has no tasks.
+    if tokio::runtime::Handle::try_current().is_err() {
+        return;
+    }
     let (sender, receiver) = std::sync::mpsc::channel::<()>();
     tokio::spawn(async move { drop(sender) });
     let _ = block_in_place(|| receiver.recv_timeout(10 * STALL_AFTER));

@@ -190,6 +190,10 @@ settings! {
     "latency-tracking-info-percentiles" =>
         latency_percentiles: Vec<f64> = vec![50.0, 99.0, 99.9], Changeable, Percentiles;
 
+    "repl-backlog-size" => repl_backlog_size: u64 = 64 << 20, Changeable, Size(1..=i64::MAX);
+    /// In seconds. 0 means for ever.
+    "repl-backlog-ttl" => repl_backlog_ttl: u64 = 3600, Changeable, SECONDS;
+
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
         hash_max_listpack_entries: usize = 512, Changeable, COUNT;
     "hash-max-listpack-value" | "hash-max-ziplist-value" =>

@@ -83,7 +83,7 @@ fn recover_and_verify(
     report.note(cold.verify_files());
     drop(progress);
     // If the journal is damaged, the cold tier is still the whole database as of some position.
-    let replayed = recovery::replay(directory, cold, 0, options);
+    let replayed = recovery::replay(directory, cold, 0, options, None);
     report.findings.unfinished_results = count_rows(cold, &Chore::Construction.prefix())?;
     report.findings.unfinished_removals = count_rows(cold, &Chore::Removal.prefix())?;
     report.note(

@@ -13,9 +13,13 @@ const BATCH_SIZE_MAX: usize = 256 << 10;
 
 pub(super) enum Step {
     /// One command, for `db`.
-    Command { db: u32 },
+    Command {
+        db: u32,
+    },
     /// A primary's bytes, after which `db` is selected.
-    Relay { db: u32 },
+    Relay {
+        db: u32,
+    },
     Turn(Box<Turn>),
 }
 
@@ -149,6 +153,14 @@ pub struct Batch<'w> {
 impl<'w> Batch<'w> {
     pub fn new(db: u32, head: &'w [&'w [u8]], tail: &'w [&'w [u8]]) -> Self {
         Self { db, head, tail, words: Default::default(), size: 0 }
+    }
+
+    /// Propagates the running command's result instead of the command: `head` is how to add to its
+    /// key, which is first deleted.
+    pub fn replacing(txn: &mut Txn<'_>, head: &'w [&'w [u8]; 2]) -> Self {
+        txn.drop_draft();
+        txn.propagate(txn.db(), &[b"DEL", head[1]]);
+        Self::new(txn.db(), head, &[])
     }
 
     /// The words of one item stay in one command.

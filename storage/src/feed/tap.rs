@@ -116,7 +116,9 @@ impl Tap {
                 (self.is_following, self.owns_id) = (true, false);
                 self.term += 1;
             }
-            Turn::Lead if std::mem::take(&mut self.is_following) && self.history.is_some() => self.fork(),
+            Turn::Lead if std::mem::take(&mut self.is_following) && self.history.is_some() => {
+                self.fork()
+            }
             Turn::Serve if !self.is_following && !self.owns_id => self.fork(),
             Turn::Lead | Turn::Serve => {}
             Turn::Rename(id) => {

@@ -87,7 +87,8 @@ pub(super) struct Workspace {
 
 impl Workspace {
     pub fn new(state: &State, intent: Intent) -> Self {
-        Self::on(Ground::Live, state.options.clone(), state.budget, intent)
+        let workspace = Self::on(Ground::Live, state.options.clone(), state.budget, intent);
+        Self { role: state.tap.role, term: state.tap.term, ..workspace }
     }
 
     pub fn on(ground: Ground, options: Arc<Options>, budget: Budget, intent: Intent) -> Self {
@@ -98,8 +99,8 @@ impl Workspace {
             options,
             changes: Changes::default(),
             outgoing: Outgoing::default(),
-            role: state.tap.role,
-            term: state.tap.term,
+            role: Role::Single,
+            term: 0,
             expired: Expired::default(),
             claims: HashSet::default(),
             patterns: Vec::new(),

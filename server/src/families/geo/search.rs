@@ -3,8 +3,10 @@
 use std::ops::Range;
 
 use thermocline_proto::geohash::Point;
+use thermocline_proto::number::format_f64;
 use thermocline_proto::number::parse_f64;
 use thermocline_proto::request::Request;
+use thermocline_storage::Batch;
 use thermocline_storage::Direction;
 use thermocline_storage::types::geo::{Area, Place, Search, Shape};
 use thermocline_storage::types::{SortedSet, SortedSetBuilder};
@@ -277,11 +279,18 @@ fn search(
             query.run(txn, &set, |_, place| query.reply(place, out))
         });
     };
+    let head = [b"ZADD", target];
     let (mut target, mut result) = (txn.open_target(txn.db(), target)?, SortedSetBuilder::new(txn));
+    // Ties, `ANY` and the last digits of a distance may come out differently elsewhere.
+    let mut copy = Batch::replacing(txn, &head);
     query.run(txn, &set, |txn, place| {
         let score = if query.stores_distance { place.distance } else { place.score };
+        if txn.is_propagating() {
+            copy.push(txn, &[&format_f64(score), place.member]);
+        }
         Ok(result.add(txn, place.member, score)?)
     })?;
+    copy.flush(txn);
     out.integer(result.store(txn, &mut target)?);
     Ok(())
 }

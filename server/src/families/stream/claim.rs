@@ -5,7 +5,7 @@ use thermocline_storage::Millis;
 use thermocline_storage::types::stream::{ConsumerNumber, Group, Pending, Stream, StreamId};
 
 use super::pending::idle_time;
-use super::{as_consumer, id, open_group, reply_entry};
+use super::{Names, as_consumer, id, open_group, reply_entry};
 use crate::families::prelude::*;
 
 #[rustfmt::skip]
@@ -21,7 +21,8 @@ const ATTEMPTS_PER_CLAIM: u64 = 10;
 
 const COUNT_MAX: u64 = i64::MAX as u64 / 16;
 
-struct Claim {
+struct Claim<'a> {
+    names: Names<'a>,
     idle_min: u64,
     delivered_at: Millis,
     deliveries: Option<u64>,
@@ -37,11 +38,18 @@ enum Fate {
     Dropped,
 }
 
-impl Claim {
-    fn new(txn: &Txn<'_>, args: &mut Args<'_>) -> Outcome<Self> {
+impl<'a> Claim<'a> {
+    fn new(txn: &Txn<'_>, names: Names<'a>, args: &mut Args<'_>) -> Outcome<Self> {
         let idle_min = number(args, "min-idle-time")?.max(0) as u64;
         let delivered_at = txn.now();
-        Ok(Self { idle_min, delivered_at, deliveries: None, is_forced: false, is_just_id: false })
+        Ok(Self {
+            names,
+            idle_min,
+            delivered_at,
+            deliveries: None,
+            is_forced: false,
+            is_just_id: false,
+        })
     }
 
     /// Replies with the entry if it is claimed. `old` is what is pending under `id`.
@@ -54,7 +62,9 @@ impl Claim {
         out: &mut Output,
     ) -> Outcome<Fate> {
         let Some(entry) = stream.get(txn, id)? else {
-            stream.acknowledge(txn, group, id)?;
+            if stream.acknowledge(txn, group, id)? {
+                self.names.propagate_release(txn, id);
+            }
             return Ok(Fate::Dropped);
         };
         let old = match old {
@@ -71,6 +81,7 @@ impl Claim {
         }
         new.deliveries = self.deliveries.unwrap_or(new.deliveries);
         stream.set_pending(txn, group, new)?;
+        self.names.propagate_claims(txn, (new.delivered_at, new.deliveries), &[id]);
         Ok(Fate::Claimed)
     }
 }
@@ -82,14 +93,16 @@ fn number(args: &mut Args<'_>, what: &str) -> Outcome<i64> {
 }
 
 fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let mut opened = open_group(txn, args.bytes()?, args.bytes()?, "")?;
-    let (name, mut claim) = (args.bytes()?, Claim::new(txn, &mut args)?);
+    let names = Names { key: args.bytes()?, group: args.bytes()?, consumer: args.bytes()? };
+    let mut opened = open_group(txn, names.key, names.group, "")?;
+    let mut claim = Claim::new(txn, names, &mut args)?;
     txn.spend(args.len() as u64)?;
     let ids: Vec<_> = args.clone().map_while(|word| id::parse(word).ok()).collect();
     args.split(ids.len());
     let (now, mut last_id) = (txn.now(), StreamId::ZERO);
-    // Clients' clocks differ, so a time that cannot be right is no error.
-    let past = |time: i64| u64::try_from(time).map_or(now, |time| time.min(now));
+    // Clients' clocks differ, so a time that cannot be right is no error. A primary's is right.
+    let latest = if txn.is_applying() { Millis::MAX } else { now };
+    let past = |time: i64| u64::try_from(time).map_or(now, |time| time.min(latest));
     while let Some(word) = args.next() {
         match (&*Keyword::of(word), args.len()) {
             (b"FORCE", _) => claim.is_forced = true,
@@ -106,7 +119,7 @@ fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             _ => return Err(Error::quoting("ERR Unrecognized XCLAIM option '", word, "'")),
         }
     }
-    as_consumer(txn, &mut opened, name, |txn, stream, group, consumer| {
+    as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
         if last_id > group.progress.last_id {
             group.progress.last_id = last_id;
             stream.save_group(txn, group)?;
@@ -126,9 +139,9 @@ fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn xautoclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     const BAD_COUNT: &str = "ERR COUNT must be > 0";
-    let (key, group, name) = (args.bytes()?, args.bytes()?, args.bytes()?);
+    let names = Names { key: args.bytes()?, group: args.bytes()?, consumer: args.bytes()? };
     let (mut claim, start, mut count) =
-        (Claim::new(txn, &mut args)?, id::start(args.bytes()?)?, 100);
+        (Claim::new(txn, names, &mut args)?, id::start(args.bytes()?)?, 100);
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"COUNT" => count = args.at_least(1, BAD_COUNT)?,
@@ -139,8 +152,8 @@ fn xautoclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
             return Err(BAD_COUNT.into());
         }
     }
-    let mut opened = open_group(txn, key, group, "")?;
-    as_consumer(txn, &mut opened, name, |txn, stream, group, consumer| {
+    let mut opened = open_group(txn, names.key, names.group, "")?;
+    as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
         out.array(3);
         let (mark, mut walk) = (out.mark(), group.pending(None, start..=StreamId::MAX, count + 1));
         let (mut attempts, mut claimed, mut dropped) = (count * ATTEMPTS_PER_CLAIM, 0, Vec::new());

@@ -76,6 +76,10 @@ impl Trim {
                         .into(),
                 );
             }
+            // Redis makes a trim exact for its replicas, and leaves the limit in.
+            (Some(_), _) if !self.is_approximate && txn.is_applying() => {
+                return Ok(Precision::Exact);
+            }
             (Some(_), _) if !self.is_approximate => {
                 return Err(
                     "ERR syntax error, LIMIT cannot be used without the special ~ option".into()
@@ -122,13 +126,17 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if id < least {
         return Err(NOT_NEWER);
     }
-    if args.map(<[u8]>::len).sum::<usize>() > ENTRY_SIZE_MAX {
+    if args.clone().map(<[u8]>::len).sum::<usize>() > ENTRY_SIZE_MAX {
         return Err("ERR Elements are too large to be stored".into());
     }
     id::reply(out, id);
     stream.append(txn, id, fields)?;
+    propagate_as!(txn, b"XADD", key, id::text(id).as_ref(); args.clone());
+    let trimming = |txn: &mut Txn<'_>, kept| {
+        propagate_as!(txn, b"XADD", key, b"MAXLEN", digits(kept), id::text(id).as_ref(); args);
+    };
     if let Some(threshold) = trim.threshold
-        && stream.trim(txn, threshold, precision)? > 0
+        && stream.trim_with(txn, threshold, precision, trimming)? > 0
     {
         txn.also("xtrim");
     }
@@ -146,7 +154,10 @@ fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         return Err("ERR syntax error, XTRIM must be called with a trimming strategy".into());
     }
     let (precision, threshold) = (trim.precision(txn)?, trim.threshold.ok_or(Error::SYNTAX)?);
-    out.integer(txn.stream(key)?.trim(txn, threshold, precision)?);
+    // Where blocks end differs between servers, so a replica is told the exact length.
+    let trimming =
+        |txn: &mut Txn<'_>, kept| propagate_as!(txn, b"XTRIM", key, b"MAXLEN", digits(kept));
+    out.integer(txn.stream(key)?.trim_with(txn, threshold, precision, trimming)?);
     Ok(())
 }
 

@@ -6,13 +6,16 @@ mod group;
 mod id;
 mod info;
 mod pending;
+mod propagation;
 mod read;
+pub mod relayed;
 
 use std::ops::Range;
 
 use thermocline_storage::Direction;
 use thermocline_storage::types::stream::{Consumer, Group, Stream, StreamEntry};
 
+use self::propagation::Names;
 use super::prelude::*;
 
 pub const COMMANDS: &[&[Command]] = &[
@@ -78,18 +81,21 @@ fn existing_group(txn: &mut Txn<'_>, stream: &Stream, key: &[u8], name: &[u8]) -
     stream.group(txn, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))
 }
 
-/// Lets the consumer called `name` ask for entries, creating it if need be. `serve` tells whether
-/// it was given any.
+/// Lets a consumer ask for entries, creating it if need be. `serve` tells whether it was given any,
+/// and propagates what becomes of pending ones.
 fn as_consumer(
     txn: &mut Txn<'_>,
     (stream, group): &mut (Stream, Group),
-    name: &[u8],
+    names: Names<'_>,
     serve: impl FnOnce(&mut Txn<'_>, &mut Stream, &mut Group, &Consumer) -> Outcome<bool>,
 ) -> Outcome {
-    let mut consumer = match stream.consumer(txn, group, name)? {
+    txn.drop_draft();
+    let progress = group.progress;
+    let mut consumer = match stream.consumer(txn, group, names.consumer)? {
         Some(consumer) => consumer,
         None => {
-            let consumer = stream.create_consumer(txn, group, name)?;
+            let consumer = stream.create_consumer(txn, group, names.consumer)?;
+            names.propagate_creation(txn);
             txn.also("xgroup|createconsumer");
             consumer
         }
@@ -98,6 +104,9 @@ fn as_consumer(
     consumer.seen_at = txn.now();
     if serve(txn, stream, group, &consumer)? {
         consumer.active_at = Some(txn.now());
+    }
+    if group.progress != progress {
+        names.propagate_progress(txn, group.progress);
     }
     if (consumer.seen_at, consumer.active_at) != before {
         stream.save_consumer(txn, &consumer)?;

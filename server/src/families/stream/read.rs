@@ -6,7 +6,7 @@ use thermocline_proto::request::Request;
 use thermocline_storage::types::stream::{Consumer, Group, Stream, StreamId};
 use thermocline_storage::{Direction, Kind};
 
-use super::{as_consumer, first_of, id, limit_of, open_group, reply_entries, reply_entry};
+use super::{Names, as_consumer, first_of, id, limit_of, open_group, reply_entries, reply_entry};
 use crate::blocking::{Block, Timeout};
 use crate::families::prelude::*;
 
@@ -153,10 +153,11 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let is_served = read.serve_each(txn, out, |txn, key, after, out| {
         let mut opened = open_group(txn, key, group, " in XREADGROUP with GROUP option")?;
         let (history_start, start) = (history_start(after)?, out.mark());
-        as_consumer(txn, &mut opened, consumer, |txn, stream, group, consumer| {
+        let names = Names { key, group, consumer };
+        as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
             if let Some(from) = history_start {
                 begin_stream(out, key);
-                return reply_history(txn, stream, group, consumer, from, read.count, out)
+                return reply_history(txn, stream, group, (consumer, names), from, read.count, out)
                     .map(|()| false);
             }
             let unread = stream.ranks_after(txn, group.progress.last_id)?;
@@ -167,7 +168,12 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
             begin_stream(out, key);
             out.array(ranks.end - ranks.start);
             let owner = read.needs_ack.then(|| consumer.number());
-            stream.deliver(txn, group, owner, ranks, |entry| reply_entry(out, entry))?;
+            let (is_listed, mut ids) = (read.needs_ack && txn.is_propagating(), Vec::new());
+            stream.deliver(txn, group, owner, ranks, |entry| {
+                ids.extend(is_listed.then(|| entry.id()));
+                reply_entry(out, entry)
+            })?;
+            names.propagate_claims(txn, (txn.now(), 1), &ids);
             Ok(read.needs_ack)
         })?;
         Ok(out.mark() > start)
@@ -199,7 +205,7 @@ fn reply_history(
     txn: &mut Txn<'_>,
     stream: &mut Stream,
     group: &Group,
-    consumer: &Consumer,
+    (consumer, names): (&Consumer, Names<'_>),
     from: StreamId,
     count: u64,
     out: &mut Output,
@@ -213,7 +219,9 @@ fn reply_history(
             len += 1;
             if let Some(entry) = stream.get(txn, pending.id)? {
                 reply_entry(out, entry)?;
-                stream.set_pending(txn, group, pending.redelivered(txn.now()))?;
+                let new = pending.redelivered(txn.now());
+                stream.set_pending(txn, group, new)?;
+                names.propagate_claims(txn, (new.delivered_at, new.deliveries), &[new.id]);
             } else {
                 out.array(2);
                 id::reply(out, pending.id);

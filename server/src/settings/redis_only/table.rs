@@ -68,8 +68,6 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["min-replicas-max-lag", "min-slaves-max-lag"], "10", Number(0, INT)),
     unused(&["propagation-error-behavior"], "ignore",
         OneOf(&["ignore", "panic", "panic-on-replicas"])),
-    unused(&["repl-backlog-size"], "1048576", Bytes(1, LONG)),
-    unused(&["repl-backlog-ttl"], "3600", Number(0, LONG)),
     unused(&["repl-disable-tcp-nodelay"], "no", Flag),
     unused(&["repl-diskless-load"], "disabled", OneOf(&["disabled", "on-empty-db", "swapdb"])),
     unused(&["repl-diskless-sync"], "yes", Flag),

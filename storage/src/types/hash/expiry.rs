@@ -114,7 +114,8 @@ impl Hash {
         let entry = &self.entry;
         if !entry.is_sub_keyed() {
             let ranked = (0..).zip(Tree::packed_items(entry.body()));
-            let expired = ranked.filter(|(_, item)| has_passed(packed_deadline(item), txn.expiry_time()));
+            let expired =
+                ranked.filter(|(_, item)| has_passed(packed_deadline(item), txn.expiry_time()));
             expired.for_each(|(rank, _)| visit(rank));
             return Ok(());
         }

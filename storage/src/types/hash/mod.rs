@@ -181,8 +181,8 @@ impl Hash {
         Ok(content.filter(|content| !has_passed(deadline_of(content), txn.expiry_time())))
     }
 
-    /// Tells whether the field is new.
-    fn store(
+    /// Tells whether the field is new. A deadline must lie ahead, and below 2^48.
+    pub fn store(
         &mut self,
         txn: &mut Txn<'_>,
         field: &[u8],

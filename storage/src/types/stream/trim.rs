@@ -28,6 +28,17 @@ impl Stream {
         threshold: Threshold,
         precision: Precision,
     ) -> Result<u64> {
+        self.trim_with(txn, threshold, precision, |_, _| {})
+    }
+
+    /// Like [`Stream::trim`]. If anything is to go, `before` is first told how many entries stay.
+    pub fn trim_with(
+        &mut self,
+        txn: &mut Txn<'_>,
+        threshold: Threshold,
+        precision: Precision,
+        before: impl FnOnce(&mut Txn<'_>, u64),
+    ) -> Result<u64> {
         let len = self.summary.len;
         let (mut entries, mut blocks) = match threshold {
             _ if !self.exists() => return Ok(0),
@@ -48,6 +59,7 @@ impl Stream {
         if (entries, blocks) == (0, 0) {
             return Ok(0);
         }
+        before(txn, len - entries);
         let sealed = BLOCKS.len(txn, &self.entry)?;
         self.open_block = self.open_block.filter(|_| blocks <= sealed);
         self.summary.first_id = self.id_at(txn, entries)?.unwrap_or_default();

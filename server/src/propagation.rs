@@ -1,0 +1,91 @@
+//! What replicas are told of each command, and what a replica refuses.
+//!
+//! A command that writes is repeated as it came, under its declared name. One that depends on the
+//! clock, on chance or on how data is laid out says what to send instead: see [`Txn::draft`].
+
+use thermocline_proto::request::Request;
+use thermocline_storage::Txn;
+
+use crate::command::{Command, Error, Flags, Outcome};
+
+pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a read only replica.");
+
+/// Scripts and `EXEC` are not among these: the commands inside them are.
+const PROPAGATED: Flags = Flags::WRITE.union(Flags::CACHES).union(Flags::PUBLISHES);
+
+/// Comes before every handler.
+#[inline]
+pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outcome {
+    if command.is_write() && txn.is_read_only() {
+        return Err(READ_ONLY);
+    }
+    if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
+        txn.take_has_written();
+        draft(command, request, txn);
+    }
+    Ok(())
+}
+
+/// Follows a handler that has succeeded. Only a data command can tell that it changed nothing.
+#[inline]
+pub fn end(command: &Command, txn: &mut Txn<'_>) {
+    if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
+        if txn.take_has_written() || !command.is_data() {
+            txn.send_draft();
+        }
+        txn.drop_draft();
+    }
+}
+
+/// A blocking command that writes has found its element, so it goes as the form that does not wait.
+fn draft(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
+    let (untimed, mut digits) = (request.slice(1..request.len().max(2) - 1), itoa::Buffer::new());
+    let mut pop_first = |name: &'static str, end: &'static str| {
+        let head = [name, digits.format(untimed.len())].map(str::as_bytes);
+        txn.draft(head.into_iter().chain(untimed.iter()).chain([end.as_bytes()]));
+    };
+    let (name, arguments) = match command.name {
+        "blpop" => return pop_first("lmpop", "LEFT"),
+        "brpop" => return pop_first("lmpop", "RIGHT"),
+        "bzpopmin" => return pop_first("zmpop", "MIN"),
+        "bzpopmax" => return pop_first("zmpop", "MAX"),
+        "blmpop" | "bzmpop" => (&command.name[1..], request.slice(2..)),
+        "blmove" | "brpoplpush" => (&command.name[1..], untimed),
+        _ => (command.container(), request.slice(1..)),
+    };
+    txn.draft([name.as_bytes()].into_iter().chain(arguments.iter()));
+}
+
+/// A number as a word of a command.
+pub struct Digits {
+    bytes: [u8; 20],
+    len: usize,
+}
+
+#[inline]
+pub fn digits(number: u64) -> Digits {
+    let (mut buffer, mut bytes) = (itoa::Buffer::new(), [0; 20]);
+    let text = buffer.format(number);
+    bytes[..text.len()].copy_from_slice(text.as_bytes());
+    Digits { bytes, len: text.len() }
+}
+
+impl std::ops::Deref for Digits {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// Has replicas run `words` in place of the running command, if that writes. The words are worked
+/// out only for a server that has a stream.
+macro_rules! propagate_as {
+    ($txn:expr, $($word:expr),+ $(; $rest:expr)?) => {
+        if $txn.is_propagating() {
+            $txn.draft([$(&$word[..]),+].into_iter()$(.chain($rest.map(|word| &word[..])))?);
+        }
+    };
+}
+pub(crate) use propagate_as;
