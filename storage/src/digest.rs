@@ -139,6 +139,7 @@ impl Entry {
             }
             Kind::Hash => {
                 let hash = Hash::of(entry)?;
+                txn.spend(hash.len())?;
                 hash.each_with_deadline(txn, hash.all(), |field, value, deadline| {
                     let mut pair = Digest::of_pair(field, value);
                     deadline.inspect(|_| pair.include(b"!!hexpire!!"));

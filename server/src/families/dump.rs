@@ -23,7 +23,7 @@ pub const COMMANDS: &[Command] = &[
 pub const DEBUG_COMMANDS: &[Command] = &[
     Command::control("debug|digest", 2, digest).flags(Flags::ADMIN)
         .doc("", "Returns a digest of all data, the same as Redis's.", "O(all data)"),
-    Command::control("debug|digest-value", -2, digest_value).flags(Flags::ADMIN)
+    Command { flags: Flags::ADMIN, ..Command::read("debug|digest-value", -2, digest_value) }.keys(&[])
         .doc("[key [key ...]]", "Returns a digest of each key's value, the same as Redis's.", "O(n)"),
 ];
 
@@ -167,11 +167,10 @@ fn digest(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outco
     Ok(())
 }
 
-fn digest_value(context: &mut Context<'_, '_>, keys: Args<'_>, out: &mut Output) -> Outcome {
-    context.txn.run_alone();
+fn digest_value(txn: &mut Txn<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
     out.array(keys.len() as u64);
     for key in keys {
-        out.status(context.txn.open(key)?.digest(context.txn)?.to_string());
+        out.status(txn.open(key)?.digest(txn)?.to_string());
     }
     Ok(())
 }
