@@ -37,9 +37,9 @@ use crc::{CRC_64_REDIS, Crc, Table};
 
 pub use self::error::Error;
 pub use self::libraries::{LibrariesError, dump_libraries, read_libraries};
-pub use self::packed::Text;
+pub use self::packed::{Text, Texts};
 pub use self::payload::{Payload, PayloadWriter};
-pub use self::piece::{Consumer, Group, History, Kind, Node, Pending, Piece, StreamId};
+pub use self::piece::{Consumer, Fields, Group, History, Kind, Node, Pending, Piece, StreamId};
 pub use self::reader::{Reader, Record};
 pub use self::stream_writer::StreamWriter;
 pub use self::value_reader::Value;

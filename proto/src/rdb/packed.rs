@@ -110,6 +110,7 @@ fn take_size(bytes: &mut &[u8]) -> Option<usize> {
 }
 
 /// A walk through a container, which checks it on the way.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Items<'a> {
     container: Container,
     rest: &'a [u8],
@@ -179,6 +180,12 @@ impl<'a> Items<'a> {
         }
     }
 
+    /// Checks the next `count` items, and returns them.
+    pub fn run(&mut self, count: usize) -> Result<Texts<'a>, Problem> {
+        let items = *self;
+        (0..count).try_for_each(|_| self.expect().map(drop)).map(|()| Texts { items, left: count })
+    }
+
     fn take_from_ziplist(&mut self) -> Option<Item<'a>> {
         let (len_before, rest) = (self.rest.len(), &mut self.rest);
         take_size(rest).filter(|previous| *previous == self.size)?;
@@ -215,5 +222,22 @@ impl<'a> Items<'a> {
     fn take_from_intset(&mut self) -> Option<Item<'a>> {
         let number = take_integer(&mut self.rest, self.size)?;
         (self.previous.replace(number) < Some(number)).then_some(Item::Integer(number))
+    }
+}
+
+/// Items that have been checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Texts<'a> {
+    items: Items<'a>,
+    left: usize,
+}
+
+impl<'a> Iterator for Texts<'a> {
+    type Item = Text<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Text<'a>> {
+        self.left = self.left.checked_sub(1)?;
+        self.items.expect().ok().map(Item::text)
     }
 }

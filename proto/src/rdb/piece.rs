@@ -1,6 +1,6 @@
 //! The pieces of a value, whatever its encoding.
 
-use super::Text;
+use super::{Text, Texts};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -40,7 +40,7 @@ pub enum Piece<'a> {
     // { Consumer, Owned ... } ..., Released ... } ..., and then perhaps Producers.
     Entry {
         id: StreamId,
-        fields: &'a [[Text<'a>; 2]],
+        fields: Fields<'a>,
     },
     Node(Node<'a>),
     History(History),
@@ -59,13 +59,30 @@ pub enum Piece<'a> {
     Producers(u64),
 }
 
+/// The name and the value of each field of a stream's entry.
+#[derive(Clone, Copy, Debug)]
+pub struct Fields<'a> {
+    /// The node's, if the entry has only values.
+    pub(super) names: Option<Texts<'a>>,
+    pub(super) own: Texts<'a>,
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = [Text<'a>; 2];
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        Some([self.names.as_mut().unwrap_or(&mut self.own).next()?, self.own.next()?])
+    }
+}
+
 /// The listpack that held the entries since the last node. There is at least one of those.
 #[derive(Clone, Copy, Debug)]
 pub struct Node<'a> {
     /// Above the ids of earlier entries, and not above those of its own.
     pub base_id: StreamId,
     /// The field names that an entry need not repeat.
-    pub names: &'a [Text<'a>],
+    pub names: Texts<'a>,
     /// Deleted entries count in these.
     pub last_id: StreamId,
     pub entries: u64,

@@ -16,8 +16,8 @@ use std::io::BufRead;
 
 use super::error::Problem;
 use super::input::Input;
-use super::packed::{Container, Item, Items};
-use super::{Consumer, Group, History, Node, Pending, Piece, StreamId, codes};
+use super::packed::{Container, Items};
+use super::{Consumer, Fields, Group, History, Node, Pending, Piece, StreamId, codes};
 
 const IS_DELETED: i64 = 1;
 pub(super) const HAS_SAME_NAMES: i64 = 2;
@@ -88,28 +88,22 @@ fn read_node<E: From<Problem>>(
     let mut items = Items::of(Container::Listpack, listpack)?;
     let count = |items: &mut Items<'_>| u32::try_from(items.integer()?).map_err(|_| MALFORMED);
     let (live, deleted) = (u64::from(count(&mut items)?), u64::from(count(&mut items)?));
-    let names = (0..count(&mut items)?).map(|_| items.expect().map(Item::text));
-    let names: Vec<_> = names.collect::<Result<_, _>>()?;
+    let name_count = count(&mut items)? as usize;
+    let names = items.run(name_count)?;
     if items.integer()? != 0 {
         return Err(MALFORMED.into());
     }
-    let (len_before, [base_ms, base_seq], mut fields) = (seen.len, halves(base), Vec::new());
+    let (len_before, [base_ms, base_seq]) = (seen.len, halves(base));
     let (floor, mut last_id) = (seen.last_id, base);
     for _ in 0..live + deleted {
         let flags = items.integer()?;
         let ms = base_ms.wrapping_add_signed(items.integer()?);
         let id = id_of(ms, base_seq.wrapping_add_signed(items.integer()?));
-        fields.clear();
-        let item_count = if flags & HAS_SAME_NAMES != 0 {
-            for name in &names {
-                fields.push([*name, items.expect()?.text()]);
-            }
-            fields.len() + 3
+        let (fields, item_count) = if flags & HAS_SAME_NAMES != 0 {
+            (Fields { names: Some(names), own: items.run(name_count)? }, name_count + 3)
         } else {
-            for _ in 0..count(&mut items)? {
-                fields.push([items.expect()?.text(), items.expect()?.text()]);
-            }
-            2 * fields.len() + 4
+            let text_count = 2 * count(&mut items)? as usize;
+            (Fields { names: None, own: items.run(text_count)? }, text_count + 4)
         };
         if items.integer()? != item_count as i64 {
             return Err(MALFORMED.into());
@@ -121,14 +115,14 @@ fn read_node<E: From<Problem>>(
             }
             seen.first_id = if seen.len == 0 { id } else { seen.first_id };
             (seen.len, seen.last_id) = (seen.len + 1, id);
-            visit(Piece::Entry { id, fields: &fields })?;
+            visit(Piece::Entry { id, fields })?;
         }
     }
     if seen.len - len_before != live || items.next()?.is_some() {
         return Err(MALFORMED.into());
     }
     let (entries, size) = (live + deleted, listpack.len() as u64);
-    let node = Node { base_id: base, names: &names, last_id, entries, size };
+    let node = Node { base_id: base, names, last_id, entries, size };
     if live > 0 { visit(Piece::Node(node)) } else { Ok(()) }
 }
 

@@ -49,6 +49,8 @@ fn describe(piece: Piece<'_>) -> String {
         Piece::Field { name, value, deadline } => {
             format!("{}={}@{}", name.escape_ascii(), value.escape_ascii(), deadline.unwrap_or(0))
         }
+        Piece::Entry { id, fields } => format!("{id} {:?}", fields.collect::<Vec<_>>()),
+        Piece::Node(node) => format!("{} {}", node.entries, node.size),
         _ => format!("{piece:?}"),
     }
 }

@@ -27,8 +27,8 @@ pub const DEBUG_COMMANDS: &[Command] = &[
         .doc("[key [key ...]]", "Returns a digest of each key's value, the same as Redis's.", "O(n)"),
 ];
 
-/// Bytes of a payload that take about as long to check as a row takes to find.
-const BYTES_PER_WORK: usize = 256;
+/// Few, since compressed bytes may stand for 88 times as many.
+const BYTES_PER_WORK: usize = 32;
 
 const BAD_FORMAT: &str = "ERR Bad data format";
 

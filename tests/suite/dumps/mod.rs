@@ -127,7 +127,9 @@ fn what_only_redis_8_has_is_kept_or_refused_by_name() -> Result<()> {
     let before = groups(&mut redis)?;
     copy("s", &mut redis, &mut ours)?;
     assert!(server.log()?.contains("leaving out the ids of 1 producers"));
-    assert_eq!(ours.run("XPENDING s g")?, redis.run("XPENDING s g")?);
+    for line in ["XPENDING s g", "XPENDING s g IDLE 999999999999999 - + 9"] {
+        assert_eq!(ours.run(line)?, redis.run(line)?);
+    }
     copy("s", &mut ours, &mut redis)?;
     assert_eq!(groups(&mut redis)?, before);
     expect(&mut ours, "XCLAIM s g c 0 1-1 JUSTID", r#"["1-1"]"#)?;

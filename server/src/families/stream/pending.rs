@@ -1,6 +1,6 @@
 //! Acknowledging and listing pending entries.
 
-use thermocline_storage::types::stream::{Group, Pending, Stream};
+use thermocline_storage::types::stream::{ConsumerNumber, Group, Pending, Stream};
 
 use super::{id, open_group};
 use crate::command::integer;
@@ -14,9 +14,13 @@ pub const COMMANDS: &[Command] = &[
         .doc("key group [[IDLE min-idle-time] start end count [consumer]]", "Sums up or lists a group's pending entries.", "O(log n) for each consumer, or for each entry looked at"),
 ];
 
-/// In milliseconds; none if the clock has been set back.
+/// In milliseconds; none if the clock has been set back. An entry without an owner has been idle
+/// for ever, which a reply gives as -1.
 pub fn idle_time(txn: &Txn<'_>, pending: Pending) -> u64 {
-    txn.now().saturating_sub(pending.delivered_at)
+    match pending.owner {
+        ConsumerNumber::NOBODY => u64::MAX,
+        _ => txn.now().saturating_sub(pending.delivered_at),
+    }
 }
 
 fn xack(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
@@ -74,7 +78,7 @@ pub fn reply_pending(
     out.array(4);
     id::reply(out, pending.id);
     out.bulk(stream.consumer_name(txn, pending.owner)?);
-    out.integer(time);
+    out.integer(time.cast_signed());
     out.integer(pending.deliveries);
     out.check()
 }

@@ -186,7 +186,7 @@ impl Stream {
     pub(super) fn add_node(&mut self, txn: &mut Txn<'_>, node: rdb::Node<'_>) -> Result<()> {
         let block = Block {
             first_id: StreamId::of_number(node.base_id),
-            names: node.names.iter().fold(0, |hash, name| xxh3_64_with_seed(name, hash)),
+            names: node.names.fold(0, |hash, name| xxh3_64_with_seed(&name, hash)),
             last_id: StreamId::of_number(node.last_id),
             entries: node.entries,
             size: node.size - integer_size(node.entries as i64),

@@ -10,12 +10,12 @@ use super::id::{Words, read_words};
 use super::pending::owned_item;
 use super::{
     ConsumerNumber, ENTRIES, Group, Index, Pending, Progress, Stream, StreamId, StreamSummary,
-    encode_fields,
 };
 use crate::entry::Entry;
 use crate::row::Id;
 use crate::sorter::Sorter;
 use crate::transfer::{Transfer, TransferError};
+use crate::tree::{Buffer, push_sized};
 use crate::txn::Txn;
 
 /// The first word of a record about a pending entry. Its delivery sorts before its owner.
@@ -44,10 +44,10 @@ impl Stream {
         let (mut entries, mut open) = (ENTRIES.builder(id), None);
         value.read(|piece| match piece {
             Piece::Entry { id, fields } => {
-                let id = StreamId::of_number(id);
-                let fields = fields.iter().map(|[name, value]| (&**name, &**value));
-                txn.spend(1 + fields.len() as u64 / 16)?;
-                Ok(entries.push(txn, &[&id.bytes(), &encode_fields(fields)])?)
+                let mut texts = Buffer::new();
+                fields.flatten().for_each(|text| push_sized(&mut texts, &[&text]));
+                txn.spend(1)?;
+                Ok(entries.push(txn, &[&StreamId::of_number(id).bytes(), &texts])?)
             }
             Piece::Node(node) => Ok(stream.add_node(txn, node)?),
             Piece::History(history) => {

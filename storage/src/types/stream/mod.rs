@@ -129,7 +129,11 @@ impl Stream {
         txn.spend(fields.len() as u64 / 16)?;
         self.create(txn)?;
         self.add_to_block(txn, id, &Shape::of(fields.clone()))?;
-        let texts = encode_fields(fields);
+        let mut texts = Buffer::new();
+        for (name, value) in fields {
+            push_sized(&mut texts, &[name]);
+            push_sized(&mut texts, &[value]);
+        }
         let end = ENTRIES.at(txn, &self.entry, self.summary.len)?;
         ENTRIES.insert(txn, &mut self.entry, end, &[&id.bytes(), &texts])?;
         let summary = &mut self.summary;
@@ -242,17 +246,6 @@ impl Stream {
             None => Ok(()),
         }
     }
-}
-
-/// What follows the id in an entry's item.
-#[inline]
-fn encode_fields<'f>(fields: impl Iterator<Item = (&'f [u8], &'f [u8])>) -> Buffer {
-    let mut texts = Buffer::new();
-    for (name, value) in fields {
-        push_sized(&mut texts, &[name]);
-        push_sized(&mut texts, &[value]);
-    }
-    texts
 }
 
 /// In a tree whose items start with an id: the spot of the item with `id`, or where it would go.
