@@ -109,7 +109,7 @@ fn values_come_from_valkey_and_go_back() -> Result<()> {
 
 #[test]
 fn what_only_redis_8_has_is_kept_or_refused_by_name() -> Result<()> {
-    let Some([server, redis]) = start_with(Program::Redis, &[])? else { return Ok(()) };
+    let Some([mut server, redis]) = start_with(Program::Redis, &[])? else { return Ok(()) };
     let (mut ours, mut redis) = (server.client()?, redis.client()?);
     let lines = "
         XADD s 1-1 a 1
@@ -127,6 +127,9 @@ fn what_only_redis_8_has_is_kept_or_refused_by_name() -> Result<()> {
     let before = groups(&mut redis)?;
     copy("s", &mut redis, &mut ours)?;
     assert!(server.log()?.contains("leaving out the ids of 1 producers"));
+    server.kill_and_check()?;
+    server.start_again()?;
+    let mut ours = server.client()?;
     for line in ["XPENDING s g", "XPENDING s g IDLE 999999999999999 - + 9"] {
         assert_eq!(ours.run(line)?, redis.run(line)?);
     }
