@@ -61,6 +61,7 @@ impl Txn<'_> {
     pub fn digest(&mut self) -> Result<Digest> {
         let mut all = Digest::default();
         self.run_alone();
+        self.set_no_touch(true);
         for db in 0..self.database_count() {
             if self.key_counts(db).keys == 0 {
                 continue;

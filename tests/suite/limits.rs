@@ -188,7 +188,7 @@ fn renaming_commands_gives_no_secret_away() -> Result<()> {
     for line in [
         "AUTH hush",
         "CONFIG SET requirepass hush",
-        "MIGRATE host 1 key 0 1 AUTH hush",
+        "MIGRATE 127.0.0.1 1 absent 0 1 AUTH hush",
         "hush-auth al hush",
         "hush-config SET masterauth hush",
         "hush-flush",
@@ -199,6 +199,7 @@ fn renaming_commands_gives_no_secret_away() -> Result<()> {
     }
     assert!(seen.contains(r#"["config", "SET", "masterauth", "(redacted)"]"#), "{seen}");
     assert!(!seen.contains("hush"), "{seen}");
+    assert!(monitor.read()?.text()?.ends_with(r#" "AUTH" "(redacted)""#));
     assert!(monitor.read()?.text()?.ends_with(r#"] "auth" "(redacted)" "(redacted)""#));
     assert!(monitor.read()?.text()?.ends_with(r#"] "flushdb""#));
     Ok(())

@@ -128,7 +128,8 @@ fn every_setting_of_redis_is_known() -> Result<()> {
     let other_range = "maxmemory maxclients proto-max-bulk-len client-query-buffer-limit";
     let is_in = |list: &str, name: &str| list.split(' ').any(|listed| listed == name);
 
-    let servers = [Server::start(Program::Redis, &[])?, Server::start(Program::Thermocline, &[])?];
+    let redis = Server::start(Program::Redis, &[("enable-debug-command", "no")])?;
+    let servers = [redis, Server::start(Program::Thermocline, &[])?];
     let (mut redis, mut ours) = (servers[0].client()?, servers[1].client()?);
     let mut differences = Vec::new();
     for (name, default) in redis.run("CONFIG GET *")?.pairs()? {
