@@ -54,7 +54,7 @@ impl Hash {
 
     /// The first deadline of a field that has not expired.
     pub(crate) fn earliest_deadline(&self, txn: &mut Txn<'_>) -> Result<Option<Millis>> {
-        let (entry, now) = (&self.entry, txn.now());
+        let (entry, now) = (&self.entry, txn.expiry_time());
         if entry.element_deadline().is_none() {
             return Ok(None);
         }
