@@ -5,6 +5,7 @@
 #   make test                      Run every test
 #   make lint                      Check the Rust, shell, Python and JavaScript sources
 #   make docs                      Regenerate docs/commands.md from the command table
+#   make dist                      Build a .deb and a tarball in target/dist
 #   make bench ARGS=--help         Measure the server beside Redis and Kvrocks
 
 DIR = data
@@ -13,7 +14,7 @@ ARGS =
 PYTHON_LINTERS = scripts/linters/.venv/bin
 NODE_LINTERS = scripts/linters/node_modules/.bin
 
-.PHONY: build run test lint docs bench
+.PHONY: build run test lint docs dist bench
 .NOTPARALLEL:
 
 build:
@@ -33,15 +34,20 @@ lint:
 	@scripts/setup lint
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/setup scripts/lib/*.sh
+	shellcheck --external-sources .ci/run scripts/setup scripts/dist scripts/lib/*.sh scripts/deb/*
 	$(PYTHON_LINTERS)/ruff check
 	$(PYTHON_LINTERS)/ruff format --check
 	$(PYTHON_LINTERS)/mypy --strict --cache-dir target/mypy tests/apps/run tests/apps/common.py
-	$(NODE_LINTERS)/node $(NODE_LINTERS)/eslint --config scripts/linters/eslint.config.mjs tests scripts
+	$(NODE_LINTERS)/node $(NODE_LINTERS)/eslint --config scripts/linters/eslint.config.mjs tests scripts server
+	$(NODE_LINTERS)/node $(NODE_LINTERS)/tsc --noEmit --strict --checkJs --target es2022 --module es2022 server/src/http/status.mjs
 
 docs:
 	@scripts/setup build
 	cargo run --quiet -p thermocline --example command_reference
+
+dist:
+	@scripts/setup dist
+	scripts/dist
 
 bench:
 	@scripts/setup bench

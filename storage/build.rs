@@ -3,7 +3,10 @@
 
 fn main() {
     println!("cargo::rerun-if-env-changed=ROCKSDB_LIB_DIR");
-    if let Ok(directory) = std::env::var("ROCKSDB_LIB_DIR") {
+    println!("cargo::rerun-if-env-changed=ROCKSDB_COMPILE");
+    if let Ok(directory) = std::env::var("ROCKSDB_LIB_DIR")
+        && std::env::var_os("ROCKSDB_COMPILE").is_none()
+    {
         println!("cargo::rustc-link-arg=-Wl,-rpath,{directory}");
     }
 }

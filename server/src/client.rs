@@ -1,6 +1,8 @@
 //! What the server remembers about one connection.
 
+use std::path::Path;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Instant;
 
 use thermocline_storage::{Locked, Position};
@@ -8,6 +10,7 @@ use thermocline_storage::{Locked, Position};
 use crate::acl::Account;
 use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
+use crate::endpoints::Endpoints;
 use crate::introspection::{Label, Meter, Trace};
 use crate::mailbox::{Letter, Mailbox, Push};
 use crate::notifications;
@@ -80,6 +83,13 @@ impl Client {
             meter: Meter::default(),
             trace: Trace::default(),
         }
+    }
+
+    /// One without a connection, for commands that the server runs on its own behalf.
+    pub fn internal(server: &Server) -> Self {
+        let endpoints = Endpoints::Unix { path: Path::new("").into(), descriptor: -1 };
+        let (account, waker) = (server.acl.first_account(), Waker::noop().clone());
+        Self::new(Arc::new(Mailbox::new(0, endpoints, account, waker)))
     }
 
     pub fn id(&self) -> u64 {

@@ -49,13 +49,8 @@ pub async fn bind(settings: &Settings) -> anyhow::Result<Vec<Listener>> {
     for (port, is_tls) in [(settings.port, false), (settings.tls_port, true)] {
         for wanted in settings.bind.iter().filter(|_| port != 0) {
             let address = SocketAddr::new(wanted.ip, port);
-            match listen_tcp(address, settings.tcp_backlog) {
-                Ok(socket) => listeners.push(Listener::Tcp { socket, is_tls }),
-                Err(error) if wanted.optional && error.kind() != ErrorKind::AddrInUse => {
-                    tracing::debug!("not listening on {address}: {error}");
-                }
-                Err(error) => bail!("cannot listen on {address}: {error}"),
-            }
+            let socket = listen_unless_absent(address, wanted.optional, settings.tcp_backlog)?;
+            listeners.extend(socket.map(|socket| Listener::Tcp { socket, is_tls }));
         }
     }
     if let Some(path) = settings.locate(&settings.unixsocket) {
@@ -68,6 +63,22 @@ pub async fn bind(settings: &Settings) -> anyhow::Result<Vec<Listener>> {
          this machine has"
     );
     Ok(listeners)
+}
+
+/// `None` if the address is optional, and the machine lacks it.
+pub fn listen_unless_absent(
+    address: SocketAddr,
+    is_optional: bool,
+    backlog: u32,
+) -> anyhow::Result<Option<TcpListener>> {
+    match listen_tcp(address, backlog) {
+        Ok(socket) => Ok(Some(socket)),
+        Err(error) if is_optional && error.kind() != ErrorKind::AddrInUse => {
+            tracing::debug!("not listening on {address}: {error}");
+            Ok(None)
+        }
+        Err(error) => bail!("cannot listen on {address}: {error}"),
+    }
 }
 
 fn listen_tcp(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {

@@ -8,9 +8,15 @@ use anyhow::{Context, Result};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
-use tracing_subscriber::{Registry, fmt, reload};
+use tracing_subscriber::{Layer, Registry, fmt, reload};
 
 use crate::settings::Settings;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
 
 pub struct Logging {
     level: reload::Handle<LevelFilter, Registry>,
@@ -36,6 +42,10 @@ impl Logging {
         };
         let (filter, level) = reload::Layer::new(settings.loglevel);
         let lines = fmt::layer().with_target(false).with_writer(writer);
+        let lines = match settings.log_format {
+            LogFormat::Text => lines.boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
         tracing_subscriber::registry().with(filter).with(lines).init();
         Ok(Self { level })
     }

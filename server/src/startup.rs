@@ -47,6 +47,8 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     })?;
     let port = if settings.port == 0 { settings.tls_port } else { settings.port };
 
+    let http = crate::http::start(&settings)?;
+
     let opening = Instant::now();
     let path = settings.dir.join(DATA_FOLDER);
     let store = Store::open(&path, settings.databases, store_options(&settings))?;
@@ -86,6 +88,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         }
     })?;
     tracing::info!(port, "Ready to accept connections");
+    http.get_or_init(|| server.clone());
     service.announce_ready(&server.settings())?;
     runtime.block_on(async {
         // The first cold read need not wait for a thread to be created.

@@ -97,6 +97,17 @@ impl Session {
         self.loads = 0;
     }
 
+    /// Whether the current command has had rows loaded, or has been detached.
+    #[inline]
+    pub fn has_met_cold_tier(&self) -> bool {
+        self.loads > 0
+    }
+
+    /// Whether what last stopped it was that writes have outrun the disk.
+    pub fn waits_for_disk(&self) -> bool {
+        matches!(self.obstacle, Some(Obstacle::Backlog | Obstacle::Eviction))
+    }
+
     /// Takes the rows that transactions have missed, for [`crate::Store::load`].
     pub fn take_misses(&mut self) -> Misses {
         self.loads += 1;

@@ -19,6 +19,7 @@ mod lifecycle;
 mod limits;
 mod linearizability;
 mod long_strings;
+mod monitoring;
 mod protocol;
 mod pubsub;
 mod reclaiming;

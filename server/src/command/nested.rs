@@ -58,7 +58,7 @@ impl Context<'_, '_> {
         let Self { server, client, txn } = self;
         let has_failed = outcome.is_err() || out.is_error_at(mark);
         let (nanos, lookups) = (started.elapsed().as_nanos() as u64, txn.take_lookups());
-        let sample = Sample { command, nanos, lookups, has_failed };
+        let sample = Sample { command, nanos, lookups, has_failed, tier: None };
         client.meter.note_inner(server, &client.mailbox, (sample, request));
         if server.introspection.monitors.has_any() {
             if outcome.is_err() {

@@ -7,7 +7,7 @@ use thermocline_storage::Position;
 use super::Executor;
 use crate::client::Replies;
 use crate::command::{self, Command};
-use crate::introspection::{Sample, Standing};
+use crate::introspection::{Sample, Standing, Tier};
 use crate::output::Mark;
 
 impl Executor<'_> {
@@ -19,7 +19,10 @@ impl Executor<'_> {
         client.note_activity(command.name, now);
         let (nanos, lookups) =
             (duration.as_nanos() as u64, std::mem::take(&mut self.session.lookups));
-        let sample = Sample { command, nanos, lookups, has_failed: self.output.is_error_at(mark) };
+        let tier = if self.session.has_met_cold_tier() { Tier::Cold } else { Tier::Hot };
+        let is_about_data = command.is_data() || !command.keys.is_empty() || command.name == "exec";
+        let (has_failed, tier) = (self.output.is_error_at(mark), is_about_data.then_some(tier));
+        let sample = Sample { command, nanos, lookups, has_failed, tier };
         client.meter.note(self.server, &client.mailbox, (sample, self.requests.get(self.next)));
     }
 

@@ -320,7 +320,8 @@ impl<'s> Executor<'s> {
     }
 
     async fn wait(&mut self) {
-        let Server { store, scripting, .. } = self.server;
+        let Server { store, scripting, introspection, .. } = self.server;
+        let _stalled = self.session.waits_for_disk().then(|| introspection.write_stalls.join());
         poll_fn(|cx| match scripting.stall.is_on() {
             true => Poll::Ready(()),
             false => store.poll_unblocked(&self.session, cx),

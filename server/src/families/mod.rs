@@ -19,7 +19,7 @@ mod hash;
 mod hash_expiry;
 mod help;
 mod hyperloglog;
-mod info;
+pub mod info;
 mod keys;
 mod latency;
 mod lcs;

@@ -13,6 +13,40 @@ pub struct Ledger {
     pub commands_processed: u64,
     pub lookups: Lookups,
     pub errors: ErrorCounts,
+    /// By [`Tier`].
+    pub tiers: [TierLatency; 2],
+}
+
+/// Whether memory alone could answer a request.
+#[derive(Clone, Copy)]
+pub enum Tier {
+    Hot,
+    Cold,
+}
+
+const BUCKETS: usize = 28;
+
+/// The first bucket ends at 2 to this power, in nanoseconds, and each other at twice the last.
+const FIRST_BUCKET_BITS: usize = 7;
+
+#[derive(Default)]
+pub struct TierLatency {
+    pub buckets: [u64; BUCKETS],
+    pub nanos: u64,
+}
+
+impl TierLatency {
+    /// The last bucket has no end.
+    pub fn seconds_max(bucket: usize) -> Option<f64> {
+        (bucket + 1 < BUCKETS).then(|| (1u64 << (bucket + FIRST_BUCKET_BITS)) as f64 / 1e9)
+    }
+
+    #[inline]
+    fn record(&mut self, nanos: u64) {
+        let bits = (u64::BITS - nanos.leading_zeros()) as usize;
+        self.buckets[bits.saturating_sub(FIRST_BUCKET_BITS).min(BUCKETS - 1)] += 1;
+        self.nanos += nanos;
+    }
 }
 
 /// One command's.
@@ -46,6 +80,9 @@ impl Ledger {
     pub(super) fn enter(&mut self, sample: Sample) {
         self.commands_processed += 1;
         self.lookups += sample.lookups;
+        if let Some(tier) = sample.tier {
+            self.tiers[tier as usize].record(sample.nanos);
+        }
         let calls = self.of(sample.command);
         calls.nanos += sample.nanos;
         calls.failed += u64::from(sample.has_failed);

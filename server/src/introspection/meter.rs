@@ -8,7 +8,7 @@ use thermocline_proto::request::Request;
 use thermocline_storage::Lookups;
 
 use super::slowlog::{self, SlowCommand};
-use super::{Introspection, Ledger};
+use super::{Introspection, Ledger, Tier};
 use crate::command::{Command, Flags};
 use crate::mailbox::Mailbox;
 use crate::server::Server;
@@ -22,6 +22,8 @@ pub struct Sample {
     pub nanos: u64,
     pub lookups: Lookups,
     pub has_failed: bool,
+    /// For a request that was about data.
+    pub tier: Option<Tier>,
 }
 
 #[derive(Default)]

@@ -11,6 +11,7 @@ mod meter;
 mod monitors;
 mod profile;
 mod slowlog;
+mod stalls;
 mod traffic;
 
 use std::sync::atomic::AtomicU64;
@@ -20,11 +21,12 @@ use parking_lot::Mutex;
 
 pub use self::errors::ErrorCounts;
 pub use self::events::{Events, History};
-pub use self::ledger::{Calls, Ledger};
+pub use self::ledger::{Calls, Ledger, Tier, TierLatency};
 pub use self::meter::{Meter, Sample};
 pub use self::monitors::{Monitors, Trace};
 pub use self::profile::{Census, Label, Profile, Standing};
 pub use self::slowlog::SlowLog;
+pub use self::stalls::WriteStalls;
 pub use self::traffic::{SAMPLING_TICK, Traffic, take_reading};
 use crate::settings::Settings;
 
@@ -37,6 +39,7 @@ pub struct Introspection {
     pub slowlog: Mutex<SlowLog>,
     pub events: Events,
     pub monitors: Monitors,
+    pub write_stalls: WriteStalls,
     /// No command that is faster concerns the slow log or the latency events.
     notable_nanos: AtomicU64,
 }
@@ -51,6 +54,7 @@ impl Introspection {
             slowlog: Mutex::default(),
             events: Events::default(),
             monitors: Monitors::default(),
+            write_stalls: WriteStalls::default(),
             notable_nanos: AtomicU64::default(),
         };
         introspection.configure(settings);

@@ -14,6 +14,7 @@ use super::{
     BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
 };
 use crate::disk::POLICIES;
+use crate::logging::LogFormat;
 use crate::notifications::Classes;
 use crate::scripting::MEMORY_LIMIT_MAX;
 
@@ -165,6 +166,11 @@ settings! {
     "supervised" => supervised: Supervision = Supervision::None, Immutable, SUPERVISORS;
     "pidfile" => pidfile: PathBuf = PathBuf::new(), Immutable, FilePath;
     "logfile" => logfile: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "log-format" => log_format: LogFormat = LogFormat::Text,
+        Immutable, Choice(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
+    /// 0 turns it off.
+    "http-port" => http_port: u16 = 0, Immutable, PORT;
+    "http-bind" => http_bind: Vec<BindAddress> = LOOPBACK.into(), Immutable, Addresses;
     "multi-max-size" => multi_max_size: usize = 1 << 30, Changeable, Size(KB..=i64::MAX);
     /// In milliseconds. 0 means never.
     "busy-reply-threshold" | "lua-time-limit" => busy_reply_threshold: u64 = 5000, Changeable, COUNT;

@@ -43,7 +43,7 @@ impl Store {
         session: &mut Session,
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
-        session.lookups = Lookups::default();
+        (session.lookups, session.loads) = (Lookups::default(), session.loads.max(1));
         let mut txn = Txn::detached(self, &mut workspace, session, clock());
         let mut result = body(&mut txn).and_then(|value| {
             workspace.prepare(self).map_err(Stop::from)?;

@@ -390,6 +390,7 @@ impl<'a> Txn<'a> {
         } else if hold.is_new(row) {
             Ok(None)
         } else if hold.is_alone {
+            self.session.loads = self.session.loads.max(1);
             Ok(hold.state.load(&self.store.cold, row)?.present())
         } else {
             self.session.misses.push(row.clone(), hold.state.hot.epoch());

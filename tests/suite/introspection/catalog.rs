@@ -43,8 +43,9 @@ fn every_command_is_declared_as_in_redis() -> Result<()> {
     });
     let (ours, theirs) = (ours?, theirs?);
     // Redis declares no subcommands of DEBUG.
+    let is_ours_alone = |name: &str| name.starts_with("debug") || name == "backup";
     let differences: Vec<_> = (ours.iter())
-        .filter(|(name, summary)| !name.starts_with("debug") && theirs.get(*name) != Some(summary))
+        .filter(|(name, summary)| !is_ours_alone(name) && theirs.get(*name) != Some(summary))
         .map(|(name, summary)| {
             format!(
                 "{name}\n  ours   {summary}\n  theirs {}",

@@ -7,8 +7,12 @@ mod storage;
 
 use std::fmt::{Display, Write};
 
+use thermocline_storage::{Intent, Locked, Session, Stop};
+
 use super::prelude::*;
+use crate::client::Client;
 use crate::memory;
+use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -62,14 +66,29 @@ fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outc
     let is_named = |name: &str| args.clone().any(|arg| arg.eq_ignore_ascii_case(name.as_bytes()));
     let wants_all = is_named("all") || is_named("everything");
     let wants_default = args.is_empty() || is_named("default");
+    let is_wanted =
+        |title: &str, is_default| wants_all || (wants_default && is_default) || is_named(title);
+    out.verbatim(sections(context, is_wanted));
+    Ok(())
+}
+
+/// What a bare `INFO` gives, for a reader that is no client.
+pub fn default_sections(server: &Server, locked: &mut Locked<'_>) -> String {
+    let client = &mut Client::internal(server);
+    let report = locked.run(&mut Session::default(), Intent::Read, |txn| {
+        Ok::<_, Stop>(sections(&mut Context { server, client, txn }, |_, is_default| is_default))
+    });
+    report.unwrap_or_default()
+}
+
+fn sections(context: &mut Context<'_, '_>, is_wanted: impl Fn(&str, bool) -> bool) -> String {
     let mut report = Report::default();
     for (title, section, is_default) in SECTIONS {
-        if wants_all || (wants_default && *is_default) || is_named(title) {
+        if is_wanted(title, *is_default) {
             let gap = if report.0.is_empty() { "" } else { "\r\n" };
             report.0.extend([gap, "# ", title, "\r\n"]);
             section(context, &mut report);
         }
     }
-    out.verbatim(report.0);
-    Ok(())
+    report.0
 }

@@ -45,6 +45,9 @@ pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Rep
     report.field("journal_bytes", stats.journal_bytes);
     report.field("journal_position", stats.journal_position);
     report.field("cuts", stats.cuts);
+    let (stalls, stalled) = server.introspection.write_stalls.totals();
+    report.field("write_stalls", stalls);
+    report.field("write_stall_us", stalled.as_micros());
     report.field("long_commands", stats.counters.long_commands);
     report.field("lock_held_us", stats.counters.lock_held.as_micros());
 }

@@ -1,0 +1,45 @@
+// Watches the status page of a server that is under load, in Chromium.
+//
+// Usage: status.mjs CHROMIUM URL [SCREENSHOT SECONDS]
+
+import assert from 'node:assert/strict';
+import { chromium } from 'playwright-core';
+
+const [executablePath, url, screenshot, seconds] = process.argv.slice(2);
+const browser = await chromium.launch({ executablePath });
+try {
+  const page = await browser.newPage({ viewport: { width: 1280, height: 760 } });
+  const [problems, requests] = [[], new Set()];
+  page.setDefaultTimeout(60_000);
+  page.on('pageerror', (error) => problems.push(error.message));
+  page.on('console', (message) => message.type() === 'error' && problems.push(message.text()));
+  page.on('request', (request) => requests.add(request.url()));
+  await page.goto(url);
+
+  await page.locator('#hot-verdict p', { hasText: '% of rows were found in memory' }).waitFor();
+  await page.locator('#disk-verdict p', { hasText: 'cold commands took under' }).waitFor();
+  for (const legend of [/^Hits \d/, /^Hot p99 \d/, /^Cold p99 \d/, /^Hot tier \d/, /^Data \d/, /^Stalled \d/]) {
+    await page.locator('li', { hasText: legend }).waitFor();
+  }
+  const line = page.getByRole('img', { name: 'Hit rate' }).locator('path');
+  const before = await line.getAttribute('d');
+  while ((await line.getAttribute('d')) === before) await page.waitForTimeout(100);
+
+  if (screenshot) {
+    await page.waitForTimeout(1000 * Number(seconds));
+    await page.screenshot({ path: screenshot, fullPage: true });
+  }
+  await page.setViewportSize({ width: 360, height: 700 });
+  assert.equal(await page.evaluate('document.documentElement.scrollWidth'), 360);
+  assert.doesNotMatch(await page.locator('body').innerText(), /secret|NaN|undefined|Infinity/);
+  assert.deepEqual([...requests].sort(), [url, `${url}metrics`]);
+  assert.deepEqual(problems, []);
+
+  const full = (await (await page.request.get(`${url}metrics`)).text()).replace('disk_full 0', 'disk_full 1');
+  await page.route('**/metrics', (route) => route.fulfill({ status: 503, body: 'loading\n' }));
+  await page.getByText('The server gives no figures: loading').waitFor();
+  await page.route('**/metrics', (route) => route.fulfill({ body: full }));
+  await page.locator('#disk-verdict.bad', { hasText: 'It is full' }).waitFor();
+} finally {
+  await browser.close();
+}
