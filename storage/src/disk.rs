@@ -210,7 +210,8 @@ impl Store {
 
     /// Follows a change to the measurement, the options or the evictor's prospects.
     pub(crate) fn judge_room(&self, state: &mut State) {
-        state.disk.cap = state.options.disk_max;
+        // A replica must hold whatever its primary does.
+        state.disk.cap = state.options.disk_max.filter(|_| !self.feed().is_following());
         let budget = state.options.budget().within(state.disk.unit());
         if std::mem::replace(&mut state.budget, budget) != budget {
             self.cold.set_budget(budget);

@@ -341,7 +341,11 @@ impl Run<'_> {
             return Err(Error::Reply(text.trim_ascii_end().to_vec().into()));
         }
         let (nanos, lookups) = (started.elapsed().as_nanos() as u64, txn.take_lookups());
-        self.done.push((Sample { command, nanos, lookups, has_failed: false }, index, txn.db()));
+        self.done.push((
+            Sample { command, nanos, lookups, has_failed: false, tier: None },
+            index,
+            txn.db(),
+        ));
         Ok(())
     }
 }

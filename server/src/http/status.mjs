@@ -201,6 +201,7 @@ function drawChart(chart, card) {
       return Number.isFinite(value) ? `${move}${x(points[at].at)},${y(value)}h0` : '';
     });
     const [d, paint] = [line.join(''), `var(--${colour})`];
+    /** @type {Record<string, string | number>} */
     const look = chart.isStacked
       ? { d: `${d}V${bottom}H${x(points[0].at)}Z`, fill: paint }
       : { d, fill: 'none', stroke: paint, 'stroke-width': 2, 'stroke-linecap': 'round', 'stroke-linejoin': 'round' };
