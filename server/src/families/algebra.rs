@@ -143,6 +143,8 @@ fn parse_scored<'a>(
                     Some(b"SUM") => Combine::Sum,
                     Some(b"MIN") => Combine::Min,
                     Some(b"MAX") => Combine::Max,
+                    // Only newer servers offer this to their clients.
+                    Some(b"COUNT") if txn.is_applying() => Combine::Count,
                     _ => return Err(Error::SYNTAX),
                 }
             }

@@ -1,1 +1,170 @@
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
+use super::*;
+use crate::types::Text;
+use crate::{Fsync, Intent, Result, Session, Stop, Txn};
+
+fn open(directory: &Path) -> Arc<Store> {
+    let options = Options { fsync: Fsync::Never, backlog_size: 100_000, ..Options::default() };
+    Store::open(directory, 16, options).unwrap()
+}
+
+fn leading(directory: &Path) -> (Arc<Store>, History) {
+    let store = open(directory);
+    store.lock().turn(Turn::Serve);
+    let history = store.feed().history().unwrap();
+    (store, history)
+}
+
+fn run(store: &Store, body: impl FnOnce(&mut Txn<'_>) -> Result<()>) -> Result<()> {
+    store.lock().run(&mut Session::default(), Intent::Write, body)
+}
+
+/// Adds about a kilobyte for each of `count` transactions.
+fn say(store: &Store, letter: u8, count: usize) {
+    for _ in 0..count {
+        run(store, |txn| Ok(txn.propagate(0, &[&[letter; 1000]]))).unwrap();
+    }
+}
+
+fn read_on(store: &Store, reader: &mut FeedReader) -> Result<Vec<u8>, Failure> {
+    let mut bytes = Vec::new();
+    while reader.offset() < store.feed().offset() {
+        if let Poll::Ready(read) = reader.poll_read(&Context::from_waker(Waker::noop()), &mut bytes)
+        {
+            read?;
+        }
+    }
+    Ok(bytes)
+}
+
+fn read(store: &Arc<Store>, id: ReplicationId, offset: u64) -> Option<Vec<u8>> {
+    Some(read_on(store, &mut store.feed_reader(id, offset, 0)?).unwrap())
+}
+
+/// Replaces one folder of a data directory with another's.
+fn copy_folder(from: &Path, to: &Path) {
+    let _ = fs::remove_dir_all(to);
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(|entry| entry.unwrap()) {
+        match entry.path().is_dir() {
+            true => copy_folder(&entry.path(), &to.join(entry.file_name())),
+            false => drop(fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        }
+    }
+}
+
+#[test]
+fn there_is_no_stream_until_a_replica_comes() {
+    let directory = tempfile::tempdir().unwrap();
+    let store = open(directory.path());
+    let before = store.lock().state.position();
+    say(&store, b'a', 1);
+    assert_eq!((store.feed().history(), store.lock().state.position()), (None, before));
+    store.close().unwrap();
+    assert!(!directory.path().join("backlog").exists());
+}
+
+#[test]
+fn a_transaction_is_whole_in_the_stream_or_absent() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, History { id, .. }) = leading(directory.path());
+    let failing = |txn: &mut Txn<'_>| {
+        txn.propagate(3, &[b"lost"]);
+        txn.turn(Turn::Follow);
+        Err::<(), _>(Stop::WrongType)
+    };
+    run(&store, failing).unwrap_err();
+    let two_and_a_failure = |txn: &mut Txn<'_>| {
+        txn.propagate(0, &[b"a"]);
+        txn.nested(failing).unwrap_err();
+        Ok(txn.propagate(2, &[b"b"]))
+    };
+    run(&store, two_and_a_failure).unwrap();
+    run(&store, |txn| Ok(txn.propagate(2, &[b"c"]))).unwrap();
+    let text = String::from_utf8(read(&store, id, 0).unwrap()).unwrap();
+    let words: Vec<_> = text.lines().filter(|line| !line.starts_with(['*', '$'])).collect();
+    assert_eq!(words.join(" "), "MULTI SELECT 0 a SELECT 2 b EXEC c");
+    assert!(!store.feed().is_following());
+    store.close().unwrap();
+}
+
+#[test]
+fn the_backlog_is_bounded_but_waits_for_a_reader_within_its_limit() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, History { id, .. }) = leading(directory.path());
+    let mut patient = store.feed_reader(id, 0, 400_000).unwrap();
+    say(&store, b'a', 300);
+    store.feed.write();
+    assert_eq!(read_on(&store, &mut patient).unwrap().len() as u64, store.feed().offset());
+    say(&store, b'b', 500);
+    store.feed.write();
+    assert!(patient.check().is_err() && store.feed_reader(id, 0, 0).is_none());
+    let kept = store.feed().backlog();
+    assert!((100_000..180_000).contains(&store.feed().disk_bytes()), "{kept:?}");
+    assert_eq!(read(&store, id, kept.start + 7).unwrap().len() as u64, kept.end - kept.start - 7);
+    store.close().unwrap();
+}
+
+/// A replica got bytes that a power cut then took from the primary, which went on with others.
+#[test]
+fn a_replica_that_is_ahead_of_a_recovered_primary_never_resumes() {
+    let (directory, survivor) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (store, History { id, .. }) = leading(directory.path());
+    say(&store, b'a', 3);
+    store.cut_now();
+    store.cold.flush().unwrap();
+    say(&store, b'b', 3);
+    let (saved, stream) = (store.feed().offset(), read(&store, id, 0).unwrap());
+    copy_folder(directory.path(), survivor.path());
+    say(&store, b'c', 3);
+    let ahead = read(&store, id, 0).unwrap().len() as u64;
+    copy_folder(&directory.path().join("backlog"), &survivor.path().join("backlog"));
+    store.close().unwrap();
+
+    let store = open(survivor.path());
+    assert_eq!(store.feed().resumable(), Some((id, saved)));
+    say(&store, b'd', 5);
+    assert_ne!(store.feed().history().unwrap().id, id);
+    assert!(store.feed().offset() > ahead && read(&store, id, saved + 1).is_none());
+    let resumed = read(&store, id, 0).unwrap();
+    assert!(resumed.starts_with(&stream) && !resumed[stream.len()..].contains(&b'c'));
+    store.close().unwrap();
+}
+
+#[test]
+fn a_damaged_backlog_costs_a_full_copy() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, History { id, .. }) = leading(directory.path());
+    for _ in 0..60 {
+        say(&store, b'a', 1);
+        store.feed.write();
+    }
+    let first = store.feed.segment_with(0, 0).unwrap().path(&store.feed.directory);
+    let mut bytes = fs::read(&first).unwrap();
+    bytes[5000] ^= 1;
+    fs::write(&first, bytes).unwrap();
+    let failure = read_on(&store, &mut store.feed_reader(id, 0, 0).unwrap()).unwrap_err();
+    assert!(failure.to_string().starts_with(first.to_str().unwrap()), "{failure}");
+    assert!(read(&store, id, 0).is_none() && read(&store, id, 50_000).is_some());
+    store.close().unwrap();
+}
+
+/// It would otherwise commit a write that no replica is told of, or one on a replica.
+#[test]
+fn a_long_writer_starts_again_if_the_role_changes_under_it() {
+    for turn in [Turn::Serve, Turn::Follow] {
+        let directory = tempfile::tempdir().unwrap();
+        let store = open(directory.path());
+        let outcome = store.run_detached(&mut Session::default(), Intent::Write, |txn| {
+            txn.open(b"k").and_then(|entry| Text::set(txn, entry, b"v", None))?;
+            Ok(store.lock().turn(turn))
+        });
+        assert!(matches!(outcome.map(drop), Err(Stop::Wait)));
+        run(&store, |txn| Ok(assert_eq!(txn.key_counts(0).keys, 0))).unwrap();
+        store.close().unwrap();
+    }
+}

@@ -8,6 +8,7 @@ mod draft;
 mod families;
 mod notifications;
 mod pair;
+mod replication;
 mod rules;
 
 use std::collections::BTreeMap;

@@ -4,6 +4,7 @@ use thermocline_storage::Direction;
 use thermocline_storage::types::stream::{Precision, StreamId, Threshold};
 
 use super::id::{self, Sequence};
+use super::relayed::References;
 use super::{first_of, reply_entries};
 use crate::families::prelude::*;
 
@@ -38,11 +39,18 @@ struct Trim {
     threshold: Option<Threshold>,
     is_approximate: bool,
     limit: Option<u64>,
+    references: References,
 }
 
 impl Trim {
     /// Tells whether `word` was one of these options.
-    fn read(&mut self, word: &[u8], args: &mut Args<'_>) -> Outcome<bool> {
+    fn read(&mut self, txn: &Txn<'_>, word: &[u8], args: &mut Args<'_>) -> Outcome<bool> {
+        if txn.is_applying()
+            && let Some(references) = References::of(&Keyword::of(word))
+        {
+            self.references = references;
+            return Ok(true);
+        }
         let count = |args: &mut Args<'_>, negative: &'static str| {
             u64::try_from(args.integer()?).map_err(|_| Error::from(negative))
         };
@@ -97,14 +105,23 @@ impl Trim {
 
 fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, mut trim, mut creates) = (args.bytes()?, Trim::default(), true);
+    let mut is_idempotent = false;
     let wanted = loop {
         match args.next() {
             None | Some(b"*") => break None,
             Some(word) if *Keyword::of(word) == *b"NOMKSTREAM" => creates = false,
-            Some(word) if trim.read(word, &mut args)? => {}
+            Some(word) if trim.read(txn, word, &mut args)? => {}
+            Some(word) if txn.is_applying() && Keyword::of(word).starts_with(b"IDMP") => {
+                args.split(if *Keyword::of(word) == *b"IDMPAUTO" { 1 } else { 2 });
+                is_idempotent = true;
+            }
             Some(word) => break Some(id::parts(word)?),
         }
     };
+    // Redis puts in the id of an entry that it has added, so this one was a repetition.
+    if is_idempotent && wanted.is_none() {
+        return Ok(());
+    }
     let precision = trim.precision(txn)?;
     let fields = args.clone().pairs().filter(|pairs| pairs.len() > 0).ok_or(Error::Arity)?;
     if let Some((0, Sequence::Omitted | Sequence::Given(0))) = wanted {
@@ -136,6 +153,7 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         propagate_as!(txn, b"XADD", key, b"MAXLEN", digits(kept), id::text(id).as_ref(); args);
     };
     if let Some(threshold) = trim.threshold
+        && trim.references.prepare_trim(txn, &mut stream, threshold)?
         && stream.trim_with(txn, threshold, precision, trimming)? > 0
     {
         txn.also("xtrim");
@@ -146,7 +164,7 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, mut trim) = (args.bytes()?, Trim::default());
     while let Some(word) = args.next() {
-        if !trim.read(word, &mut args)? {
+        if !trim.read(txn, word, &mut args)? {
             return Err(Error::SYNTAX);
         }
     }
@@ -157,7 +175,10 @@ fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     // Where blocks end differs between servers, so a replica is told the exact length.
     let trimming =
         |txn: &mut Txn<'_>, kept| propagate_as!(txn, b"XTRIM", key, b"MAXLEN", digits(kept));
-    out.integer(txn.stream(key)?.trim_with(txn, threshold, precision, trimming)?);
+    let mut stream = txn.stream(key)?;
+    if trim.references.prepare_trim(txn, &mut stream, threshold)? {
+        out.integer(stream.trim_with(txn, threshold, precision, trimming)?);
+    }
     Ok(())
 }
 

@@ -45,6 +45,8 @@ pub enum Combine {
     Sum,
     Min,
     Max,
+    /// The sum of the weights of the inputs that have it.
+    Count,
 }
 
 fn zero_if_nan(score: f64) -> f64 {
@@ -136,13 +138,13 @@ impl<'k> Algebra<'k> {
     /// sum of both infinities, count as zero exactly where they do in Redis.
     #[inline]
     fn fold(&self, so_far: Option<f64>, input: &Input<'_>, score: f64) -> f64 {
-        let mut score = score * input.weight;
+        let mut score = if self.combine == Combine::Count { 1.0 } else { score } * input.weight;
         let Some(so_far) = so_far else { return zero_if_nan(score) };
         if self.operation == Operation::Union {
             score = zero_if_nan(score);
         }
         match self.combine {
-            Combine::Sum => zero_if_nan(so_far + score),
+            Combine::Sum | Combine::Count => zero_if_nan(so_far + score),
             Combine::Min if score < so_far => score,
             Combine::Max if score > so_far => score,
             _ => so_far,

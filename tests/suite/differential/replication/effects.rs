@@ -1,0 +1,145 @@
+//! What random commands seldom reach: bulk removals, eviction, expired keys on a replica, and
+//! commands that cannot be applied.
+
+use anyhow::Result;
+use thermocline_tests::Program::{Redis, Thermocline};
+use thermocline_tests::peers::skip_without;
+use thermocline_tests::process::wait_for;
+
+use super::{Group, Member};
+use crate::support::{CONSTANT_CUTS, TINY, expect, fill, wait_for_info};
+
+fn pair(settings: &[(&str, &str)]) -> Result<Group> {
+    let mut group = Group::led_by(Thermocline, settings)?;
+    group.add(0, Thermocline, settings)?;
+    Ok(group)
+}
+
+/// The stream has the whole removal once its first step has committed, and recovery must then remove
+/// the very same members.
+#[test]
+fn a_bulk_removal_is_the_same_after_a_crash_of_either() -> Result<()> {
+    let mut group = pair(&[TINY, CONSTANT_CUTS].concat())?;
+    fill(group.primary(), "SADD set", (0..6000).map(|it| [format!("member {it}")]))?;
+    fill(group.primary(), "ZADD board", (0..6000).map(|it| [it.to_string(), it.to_string()]))?;
+    for (victim, line) in [(0, "SPOP set 4000"), (1, "ZREMRANGEBYRANK board 100 5000")] {
+        group.catch_up()?;
+        let start: u64 = group.0[victim].info("master_repl_offset")?.parse()?;
+        let mut remover = group.0[0].server.client()?;
+        remover.send(&line.split(' ').collect::<Vec<_>>());
+        remover.flush()?;
+        // A `PING` or two are shorter than either command.
+        wait_for("the first step", || {
+            let offset: u64 = group.0[victim].info("master_repl_offset")?.parse()?;
+            Ok((offset > start + 50).then_some(()))
+        })?;
+        group.0[victim].kill_and_restart()?;
+        group.expect_equal(0)?;
+    }
+    expect(&mut group.0[1].client, "SCARD set", "2000")?;
+    expect(&mut group.0[1].client, "ZCARD board", "1099")
+}
+
+#[test]
+fn a_replica_hides_what_has_expired_until_its_primary_removes_it() -> Result<()> {
+    let mut group = pair(&[])?;
+    let lines = ["MULTI", "SET key 1 PX 200", "HSET hash a 1 b 2", "HPEXPIRE hash 200 FIELDS 1 a"];
+    // A paused primary removes nothing.
+    for line in lines.iter().chain(&["CLIENT PAUSE 600000 WRITE", "EXEC"]) {
+        group.primary().run(line)?;
+    }
+    group.catch_up()?;
+    let replica = &mut group.0[1].client;
+    wait_for("the key to be hidden", || Ok(replica.run("GET key")?.is_null().then_some(())))?;
+    expect(replica, "HGETALL hash", r#"["b", "2"]"#)?;
+    expect(replica, "KEYS *", r#"["hash"]"#)?;
+    expect(replica, "DBSIZE", "2")?;
+    group.primary().run_ok("CLIENT UNPAUSE")?;
+    group.expect_equal(0)?;
+    expect(&mut group.0[1].client, "DBSIZE", "1")
+}
+
+#[test]
+fn a_replica_refuses_writes_as_redis_does() -> Result<()> {
+    if skip_without(Redis)? {
+        return Ok(());
+    }
+    let mut group = Group::led_by(Thermocline, &[])?;
+    group.add(0, Redis, &[])?;
+    group.add(0, Thermocline, &[])?;
+    let library = "#!lua name=l\nredis.register_function('f', function() return 1 end)";
+    group.primary().call(&["FUNCTION", "LOAD", library])?;
+    group.primary().run("PFADD sketch a b")?;
+    group.catch_up()?;
+    for line in [
+        "SET a 1",
+        "BLPOP list 0",
+        "FLUSHALL",
+        "FUNCTION FLUSH",
+        "PFCOUNT sketch",
+        "PUBLISH channel message",
+        "MULTI",
+        "DEL sketch",
+        "EXEC",
+        r#"EVAL "return redis.call('EXISTS', 'sketch')" 0"#,
+        r#"EVAL "return redis.call('DEL', 'sketch')" 0"#,
+        r#"EVAL "return redis.pcall('DEL', 'sketch')" 0"#,
+        r##"EVAL "#!lua\nreturn 1" 0"##,
+        r##"EVAL "#!lua flags=no-writes\nreturn 1" 0"##,
+        "FCALL f 0",
+    ] {
+        let expected = group.0[1].client.run(line)?.to_string();
+        expect(&mut group.0[2].client, line, &expected)?;
+    }
+    // Redis's replica has cached the count, which makes it differ from its primary.
+    group.0.remove(1);
+    group.expect_equal(0)
+}
+
+#[test]
+fn messages_and_entries_reach_a_replicas_clients() -> Result<()> {
+    let mut group = pair(&[("notify-keyspace-events", "E$")])?;
+    let (mut listener, mut reader) = (group.0[1].server.client()?, group.0[1].server.client()?);
+    listener.run("PSUBSCRIBE *")?;
+    reader.send(&["XREAD", "BLOCK", "0", "STREAMS", "stream", "$"]);
+    reader.flush()?;
+    wait_for_info(&mut group.0[1].client, "blocked_clients", 1)?;
+    for line in ["PUBLISH news hello", "SET key 1", "XADD stream 1-1 a b"] {
+        group.primary().run(line)?;
+    }
+    assert_eq!(listener.read()?.to_string(), r#"["pmessage", "*", "news", "hello"]"#);
+    assert_eq!(listener.read()?.to_string(), r#"["pmessage", "*", "__keyevent@0__:set", "key"]"#);
+    assert_eq!(reader.read()?.to_string(), r#"[["stream", [["1-1", ["a", "b"]]]]]"#);
+    Ok(())
+}
+
+#[test]
+fn migrated_and_evicted_keys_leave_the_replica_too() -> Result<()> {
+    let (mut group, target) = (pair(&[])?, Member::start(Thermocline, &[])?);
+    let value = |it| crate::support::noise(20_000, it);
+    fill(group.primary(), "MSET", (0..100).map(|it| [format!("key{it}"), value(it)]))?;
+    let migrate = format!("MIGRATE 127.0.0.1 {} '' 0 60000 KEYS key0 key1", target.server.port());
+    group.primary().run_ok(&migrate)?;
+    group.expect_equal(0)?;
+    expect(&mut group.0[1].client, "DBSIZE", "98")?;
+    group.primary().run_ok("DEBUG EVICT")?;
+    group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 1mb")?;
+    wait_for("an eviction", || Ok((group.0[0].info("evicted_keys")? != "0").then_some(())))?;
+    group.expect_equal(0)
+}
+
+#[test]
+fn a_command_that_cannot_be_applied_brings_a_full_copy() -> Result<()> {
+    if skip_without(Redis)? {
+        return Ok(());
+    }
+    let mut group = Group::led_by(Redis, &[])?;
+    group.add(0, Thermocline, &[])?;
+    for line in ["MULTI", "SET before 1", "ARSET array 0 a", "DEL array", "EXEC", "SET after 1"] {
+        group.primary().run(line)?;
+    }
+    group.0[0].copies += 1;
+    group.expect_equal(0)?;
+    assert!(group.0[1].server.log()?.contains("cannot apply 'ARSET'"), "{}", group.logs());
+    Ok(())
+}

@@ -1,0 +1,246 @@
+//! A primary under random commands and its replicas end equal, through cut links and `kill -9`.
+//!
+//! A full copy would hide any divergence, so no replica may need a second one.
+
+mod contents;
+mod effects;
+mod extras;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use thermocline_tests::Program::{self, Redis, Thermocline, Valkey};
+use thermocline_tests::client::split;
+use thermocline_tests::peers::skip_without;
+use thermocline_tests::process::wait_for;
+use thermocline_tests::server::Settings;
+use thermocline_tests::{Client, Server};
+
+use self::contents::Contents;
+use super::families::Source;
+use super::{PIPELINE_BYTES_MAX, SMALL_STREAM_NODES};
+use crate::support::{CONSTANT_CUTS, NO_FSYNC, SUB_KEYED, TINY, knob, seed};
+
+/// The servers are compared after this many commands.
+const LAP: usize = 500;
+
+const LONG_COMMANDS: Settings = &[("inline-work-limit", "1")];
+
+const PROMPT: Settings = &[
+    ("repl-backlog-size", "256mb"),
+    ("repl-diskless-sync-delay", "0"),
+    ("repl-ping-replica-period", "1"),
+];
+
+#[test]
+fn a_chain_of_replicas_ends_equal() -> Result<()> {
+    let mut group = Group::led_by(Thermocline, &[TINY, SMALL_STREAM_NODES].concat())?;
+    group.add(0, Thermocline, &[SUB_KEYED, CONSTANT_CUTS].concat())?;
+    group.add(1, Thermocline, &[])?;
+    group.run("chain", 0)
+}
+
+#[test]
+fn long_commands_end_equal() -> Result<()> {
+    let settings = [SUB_KEYED, CONSTANT_CUTS, LONG_COMMANDS].concat();
+    let mut group = Group::led_by(Thermocline, &settings)?;
+    group.add(0, Thermocline, &[TINY, CONSTANT_CUTS, LONG_COMMANDS].concat())?;
+    group.run("long", 0)
+}
+
+#[test]
+fn redis_and_valkey_end_equal_as_replicas() -> Result<()> {
+    if skip_without(Redis)? || skip_without(Valkey)? {
+        return Ok(());
+    }
+    let mut group = Group::led_by(Thermocline, &[TINY, SMALL_STREAM_NODES].concat())?;
+    group.add(0, Redis, &[])?;
+    group.add(0, Valkey, &[])?;
+    group.run("peers", 0)
+}
+
+#[test]
+fn a_replica_of_redis_ends_equal() -> Result<()> {
+    follow_peer(Redis)
+}
+
+#[test]
+fn a_replica_of_valkey_ends_equal() -> Result<()> {
+    follow_peer(Valkey)
+}
+
+/// These keep a few things from their replicas, so a replica of their own shows what is right.
+fn follow_peer(program: Program) -> Result<()> {
+    if skip_without(program)? {
+        return Ok(());
+    }
+    let mut group = Group::led_by(program, SMALL_STREAM_NODES)?;
+    group.add(0, program, &[])?;
+    group.add(0, Thermocline, TINY)?;
+    group.run("follower", 1)
+}
+
+struct Member {
+    program: Program,
+    server: Server,
+    client: Client,
+    /// The full copies that it has had to give since it started.
+    copies: usize,
+}
+
+impl Member {
+    fn start(program: Program, settings: Settings) -> Result<Self> {
+        let server = Server::start(program, &[NO_FSYNC, PROMPT, settings].concat())?;
+        Ok(Self { program, client: server.client()?, server, copies: 0 })
+    }
+
+    fn info(&mut self, field: &str) -> Result<String> {
+        self.client.info("default", field)
+    }
+
+    fn expect_no_more_copies(&mut self) -> Result<()> {
+        let copies: usize = self.server.client()?.info("stats", "sync_full")?.parse()?;
+        ensure!(copies == self.copies, "a replica needed a full copy");
+        Ok(())
+    }
+
+    fn kill_and_restart(&mut self) -> Result<()> {
+        self.expect_no_more_copies()?;
+        self.server.kill_and_restart()?;
+        (self.client, self.copies) = (self.server.client()?, 0);
+        Ok(())
+    }
+}
+
+/// A primary, and then the replicas.
+struct Group(Vec<Member>);
+
+impl Group {
+    fn led_by(program: Program, settings: Settings) -> Result<Self> {
+        Ok(Self(vec![Member::start(program, settings)?]))
+    }
+
+    fn add(&mut self, primary: usize, program: Program, settings: Settings) -> Result<()> {
+        let mut replica = Member::start(program, settings)?;
+        replica.client.run_ok(&format!("REPLICAOF 127.0.0.1 {}", self.0[primary].server.port()))?;
+        self.0[primary].copies += 1;
+        self.0.push(replica);
+        self.catch_up()
+    }
+
+    fn primary(&mut self) -> &mut Client {
+        &mut self.0[0].client
+    }
+
+    fn logs(&self) -> String {
+        self.0.iter().map(|member| member.server.log_tail()).collect::<Vec<_>>().join("\n")
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        let end: u64 = self.0[0].info("master_repl_offset")?.parse()?;
+        for replica in &mut self.0[1..] {
+            wait_for("a replica to catch up", || {
+                let is_up = replica.info("master_link_status")? == "up";
+                Ok((is_up && replica.info("slave_repl_offset")?.parse::<u64>()? >= end)
+                    .then_some(()))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Compares the members that come after `model` with it. Keys may still be expiring.
+    fn expect_equal(&mut self, model: usize) -> Result<()> {
+        let mut difference = String::new();
+        let outcome = wait_for("the replicas to be equal", || {
+            self.catch_up()?;
+            let expected = Contents::of(&mut self.0[model].server.client()?)?;
+            for (index, member) in self.0.iter().enumerate().skip(model + 1) {
+                if let Some(found) =
+                    expected.difference(&Contents::of(&mut member.server.client()?)?)
+                {
+                    difference =
+                        format!("replica {index}, {:?}, differs in {found}", member.program);
+                    return Ok(None);
+                }
+            }
+            Ok(Some(()))
+        });
+        outcome.context(difference).with_context(|| self.logs())?;
+        for member in &mut self.0 {
+            // So Redis reports a command from its primary that failed.
+            let is_sound = !member.server.log()?.contains("== CRITICAL ==");
+            ensure!(is_sound, member.server.log_tail());
+        }
+        self.0.iter_mut().try_for_each(Member::expect_no_more_copies).with_context(|| self.logs())
+    }
+
+    fn run(&mut self, name: &str, model: usize) -> Result<()> {
+        let seed = seed()?;
+        let mut rng =
+            Rng::with_seed(name.bytes().fold(seed, |sum, byte| 31 * sum + u64::from(byte)));
+        let mut source =
+            Source::new(rng.u64(..), &knob("THERMOCLINE_FAMILIES", String::new())?, &[])?;
+        for lap in 0..knob("THERMOCLINE_REPLICATED", 3000)? / LAP {
+            let outcome =
+                self.lap(lap, &mut source, &mut rng).and_then(|()| self.expect_equal(model));
+            outcome.with_context(|| format!("THERMOCLINE_SEED={seed} fails in lap {lap}"))?;
+        }
+        Ok(())
+    }
+
+    /// Each lap has one fault, which strikes while commands are on their way.
+    fn lap(&mut self, lap: usize, source: &mut Source, rng: &mut Rng) -> Result<()> {
+        let (end, mut fault_at) =
+            (source.generated + LAP, Some(source.generated + rng.usize(..LAP)));
+        let mut waiters = Vec::new();
+        for line in extras::BLOCKING {
+            waiters.push(self.0[0].server.client()?);
+            waiters.last_mut().into_iter().try_for_each(|waiter| {
+                waiter.send_raw(format!("{line}\r\n").repeat(8).as_bytes());
+                waiter.flush()
+            })?;
+        }
+        while source.generated < end {
+            let commands = self.batch(source, rng)?;
+            commands.iter().for_each(|command| self.primary().send(command));
+            self.primary().flush()?;
+            if fault_at.take_if(|at| *at < source.generated).is_some() && self.strike(lap, rng)? {
+                continue;
+            }
+            commands.iter().try_for_each(|_| self.primary().read().map(drop))?;
+        }
+        Ok(())
+    }
+
+    fn batch(&self, source: &mut Source, rng: &mut Rng) -> Result<Vec<Vec<Vec<u8>>>> {
+        let (mut commands, mut bytes, depth) = (Vec::new(), 0, rng.usize(1..40));
+        let newer = if self.0[0].program == Thermocline { &[] } else { extras::NEWER };
+        let templates = [extras::TIMED, newer, newer].concat();
+        while commands.len() < depth && bytes < PIPELINE_BYTES_MAX {
+            commands.push(match rng.choice(&templates).filter(|_| rng.bool()) {
+                Some(template) => split(&extras::fill_in(template, rng))?,
+                None => source.next().args,
+            });
+            bytes += commands.last().into_iter().flatten().map(Vec::len).sum::<usize>();
+        }
+        if rng.u8(..6) == 0 {
+            commands.insert(0, split("MULTI")?);
+            commands.push(split("EXEC")?);
+        }
+        Ok(commands)
+    }
+
+    /// Tells whether the primary was restarted.
+    fn strike(&mut self, lap: usize, rng: &mut Rng) -> Result<bool> {
+        let ours = (0..self.0.len()).filter(|index| self.0[*index].program == Thermocline);
+        let ours: Vec<_> = ours.collect();
+        let victim = ours[lap / 2 % ours.len()];
+        if lap.is_multiple_of(2) {
+            return self.0[victim].kill_and_restart().map(|()| victim == 0);
+        }
+        let mut client = self.0[victim].server.client()?;
+        client.run_ok("DEBUG EVICT")?;
+        let kind = if victim > 0 && rng.bool() { "master" } else { "replica" };
+        let mut client = if kind == "master" { client } else { self.0[0].server.client()? };
+        client.run(&format!("CLIENT KILL TYPE {kind}"))?.integer().map(|_| false)
+    }
+}
