@@ -197,6 +197,7 @@ impl Store {
         let _turn = self.gauge_turn.lock();
         let options = self.state.lock().options.clone();
         let disk = Disk::measure(&self.directory, self.cold.live_bytes(), &options)?;
+        self.feed.fit_within(disk.volume);
         let is_journal_full = disk.is_starved() && self.journal.is_nearly_full();
         let mut state = self.state.lock();
         (state.disk, state.is_journal_full) = (disk, is_journal_full);

@@ -211,7 +211,7 @@ impl Txn<'_> {
             let (header, body_start) = Header::read(&value);
             (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
             if header.due().is_some_and(|due| due < self.expiry_time()) {
-                let removes_expired = removes_expired && !self.is_read_only();
+                let removes_expired = removes_expired && !self.spares_expired();
                 if removes_expired && header.is_expired(self.now()) && !self.is_detached() {
                     // A long command that began in time may yet lift the deadline.
                     self.admit(&entry.row, Intent::Write)?;

@@ -51,6 +51,8 @@ pub struct Session {
     /// It repeats what was done elsewhere: nothing has expired for it, it may write on a replica, and
     /// it propagates nothing.
     pub is_applying: bool,
+    /// What has expired is hidden from it, but left in place. It must not write.
+    pub spares_expired: bool,
     pub(crate) observed: Position,
     pub(crate) ticket: Ticket,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -68,6 +70,7 @@ impl Default for Session {
             lookups: Lookups::default(),
             no_touch: false,
             is_applying: false,
+            spares_expired: false,
             observed: 0,
             ticket: Ticket::NONE,
             seed: fastrand::u64(..),

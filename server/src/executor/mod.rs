@@ -205,9 +205,12 @@ impl<'s> Executor<'s> {
         if self.client.is_closing {
             return Err(Pause::Break);
         }
-        if self.server.pause.remaining().is_some_and(|pause| self.is_held_back(locked, pause)) {
+        let pause = self.server.pause.remaining();
+        if pause.is_some_and(|pause| self.is_held_back(locked, pause)) {
             return Err(Pause::Block);
         }
+        // A pause is how the replication offset is held still for a change of primaries.
+        self.session.spares_expired = pause.is_some();
         let mark = self.output.mark();
         let Some(command) = self.admit_next() else {
             self.client.end_request("");

@@ -5,6 +5,10 @@ use std::io::{self, Write};
 use thermocline_proto::rdb::{Payload, PayloadWriter};
 use thermocline_storage::{Entry, TransferError};
 
+use thermocline_storage::Batch;
+use thermocline_storage::types::Hash;
+
+use super::hash_expiry::propagate_deadline;
 use super::prelude::*;
 use crate::command::integer;
 
@@ -144,21 +148,42 @@ fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             .map_err(refuse_payload)?;
         entry.delete(txn)?;
     } else {
-        propagate_as!(
-            txn,
-            b"RESTORE",
-            key,
-            digits(deadline.unwrap_or(0)),
-            bytes,
-            b"REPLACE",
-            b"ABSTTL"
-        );
         entry.load(txn, value, deadline).map_err(refuse_payload)?;
         if !entry.exists() {
             return Err(BAD_FORMAT.into());
         }
+        if txn.is_propagating() {
+            propagate_restored(txn, entry)?;
+        }
     }
     out.ok();
+    Ok(())
+}
+
+/// The client's payload may be of a version that a replica refuses, so the key is dumped anew. No
+/// version holds the deadlines of fields for both Redis and Valkey, so such a hash goes as commands.
+fn propagate_restored(txn: &mut Txn<'_>, entry: Entry) -> Outcome {
+    let (key, deadline) = (entry.name().to_vec(), entry.deadline());
+    if entry.element_deadline().is_none() {
+        let payload = write_payload(txn, &entry, Vec::new()).map_err(refuse_payload)?;
+        let deadline = digits(deadline.unwrap_or(0));
+        propagate_as!(txn, b"RESTORE", key, deadline, payload, b"REPLACE", b"ABSTTL");
+        return Ok(());
+    }
+    let (hash, mut fields) = (Hash::of(entry)?, Vec::new());
+    hash.each_with_deadline(txn, hash.all(), |field, value, deadline| {
+        fields.push((field.to_vec(), value.to_vec(), deadline));
+        Ok::<_, Error>(())
+    })?;
+    let head = [b"HSET", &key[..]];
+    let mut batch = Batch::replacing(txn, &head);
+    fields.iter().for_each(|(field, value, _)| batch.push(txn, &[field, value]));
+    batch.flush(txn);
+    for (field, _, deadline) in fields.iter().filter(|(.., deadline)| deadline.is_some()) {
+        propagate_deadline(txn, &key, *deadline, &[field]);
+        txn.send_draft();
+    }
+    deadline.inspect(|at| propagate_as!(txn, b"PEXPIREAT", key, digits(*at)));
     Ok(())
 }
 

@@ -158,7 +158,13 @@ fn restore(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
     let refuse = |error| Error::from(format!("ERR {error}"));
     let sources =
         rdb::read_libraries(payload).map_err(refuse)?.map(|source| source.map_err(refuse));
-    with_functions(context, |it, functions| functions.restore(it.txn, sources, collision))?;
+    with_functions(context, |Context { txn, .. }, functions| {
+        functions.restore(txn, sources, collision)?;
+        // The client's payload may be of a version that a replica refuses.
+        let all = functions.libraries().map(|library| &*library.source);
+        propagate_as!(txn, b"FUNCTION", b"RESTORE", rdb::dump_libraries(all), b"FLUSH");
+        Ok(())
+    })?;
     out.ok();
     Ok(())
 }

@@ -43,6 +43,9 @@ use crate::store::Store;
 /// With this much waiting, the background thread writes it even if no reader wants it.
 const QUEUED_MAX: usize = 256 << 10;
 
+/// The backlog takes no more than this part of its volume, so that no replica can fill that.
+const VOLUME_DIVISOR: u64 = 10;
+
 const TICK: Duration = Duration::from_secs(1);
 
 /// A change in where the server stands among others.
@@ -97,6 +100,8 @@ struct Shared {
     /// The lineage in which a primary's command could not be applied.
     stuck_in: Option<u64>,
     backlog_size: u64,
+    /// What the volume can spare, whatever is wanted. It is unknown during recovery.
+    room: Option<u64>,
     backlog_lifetime: Option<Duration>,
 }
 
@@ -118,7 +123,8 @@ impl Shared {
             let offset = bookmark.offset.load(Relaxed);
             (end.saturating_sub(offset) <= bookmark.lag_max).then_some(offset)
         });
-        kept.fold(end.saturating_sub(self.backlog_size), u64::min)
+        let wanted = kept.fold(end.saturating_sub(self.backlog_size), u64::min);
+        wanted.max(end.saturating_sub(self.room.unwrap_or(u64::MAX)))
     }
 }
 
@@ -147,6 +153,11 @@ impl Feed {
         let mut shared = self.shared.lock();
         shared.backlog_size = options.backlog_size;
         shared.backlog_lifetime = options.backlog_lifetime;
+    }
+
+    /// `volume` is the room that the data has, beside the backlog as it is.
+    pub(crate) fn fit_within(&self, volume: u64) {
+        self.shared.lock().room = Some((volume + self.disk_bytes()) / VOLUME_DIVISOR);
     }
 
     pub fn history(&self) -> Option<History> {
@@ -232,7 +243,8 @@ impl Feed {
         let (backlog, buffer) = &mut *self.backlog.lock();
         let mut shared = self.shared.lock();
         std::mem::swap(buffer, &mut shared.queue);
-        let (lineage, end, size) = (shared.lineage(), shared.end(), shared.backlog_size);
+        let (lineage, end) = (shared.lineage(), shared.end());
+        let size = shared.backlog_size.min(shared.room.unwrap_or(u64::MAX));
         drop(shared);
         if lineage != backlog.lineage {
             backlog.restart(lineage, end - buffer.len() as u64);

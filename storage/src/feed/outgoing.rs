@@ -53,6 +53,10 @@ impl Outgoing {
         self.draft.shrink_to(BUFFER_KEPT_MAX);
     }
 
+    pub fn turn(&mut self, turn: Turn) {
+        self.end_step(Step::Turn(turn.into()));
+    }
+
     fn end_step(&mut self, step: Step) {
         self.steps.push((step, self.bytes.len()));
     }
@@ -91,7 +95,7 @@ impl Txn<'_> {
 
     /// Takes effect at the commit, after the transaction's commands have entered the stream.
     pub fn turn(&mut self, turn: Turn) {
-        self.outgoing().end_step(Step::Turn(turn.into()));
+        self.outgoing().turn(turn);
     }
 
     /// Has replicas run a command in `db`. It comes before the running command's draft.

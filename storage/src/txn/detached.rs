@@ -8,6 +8,7 @@ use super::notes::Notes;
 use super::workspace::Workspace;
 use super::{Access, Txn};
 use crate::error::{Failure, Result, Stop};
+use crate::feed::Turn;
 use crate::hot::OnDisk;
 use crate::lock::{Locked, clock};
 use crate::pattern::{KeyPattern, Matcher};
@@ -63,6 +64,10 @@ impl Store {
         // After a failure too: the steps so far are sound, and repeating the rest would fail again.
         if let Some(chore) = workspace.removal.take() {
             state.put(&chore, Value::ABSENT, OnDisk::Unknown);
+            if result.is_err() {
+                // The stream says that the removal is whole.
+                state.outgoing.turn(Turn::End);
+            }
             state.commit();
         }
         if result.is_ok() {

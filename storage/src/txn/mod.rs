@@ -131,6 +131,10 @@ impl<'a> Txn<'a> {
         self.session.is_applying
     }
 
+    pub(crate) fn spares_expired(&self) -> bool {
+        self.session.spares_expired || self.is_read_only()
+    }
+
     #[inline]
     pub(crate) fn role(&self) -> Role {
         match &self.access {

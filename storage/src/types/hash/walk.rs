@@ -57,7 +57,7 @@ impl Hash {
 
     /// Visits each field with its value and its deadline.
     #[inline]
-    pub(crate) fn each_with_deadline<E: From<Stop>>(
+    pub fn each_with_deadline<E: From<Stop>>(
         &self,
         txn: &mut Txn<'_>,
         span: Span,

@@ -2,7 +2,7 @@
 //! commands that cannot be applied.
 
 use anyhow::Result;
-use thermocline_tests::Program::{Redis, Thermocline};
+use thermocline_tests::Program::{Redis, Thermocline, Valkey};
 use thermocline_tests::peers::skip_without;
 use thermocline_tests::process::wait_for;
 
@@ -54,6 +54,8 @@ fn a_replica_hides_what_has_expired_until_its_primary_removes_it() -> Result<()>
     expect(replica, "HGETALL hash", r#"["b", "2"]"#)?;
     expect(replica, "KEYS *", r#"["hash"]"#)?;
     expect(replica, "DBSIZE", "2")?;
+    expect(group.primary(), "GET key", "nil-bulk")?;
+    expect(group.primary(), "DBSIZE", "2")?;
     group.primary().run_ok("CLIENT UNPAUSE")?;
     group.expect_equal(0)?;
     expect(&mut group.0[1].client, "DBSIZE", "1")
@@ -126,6 +128,36 @@ fn migrated_and_evicted_keys_leave_the_replica_too() -> Result<()> {
     group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 1mb")?;
     wait_for("an eviction", || Ok((group.0[0].info("evicted_keys")? != "0").then_some(())))?;
     group.expect_equal(0)
+}
+
+#[test]
+fn payloads_of_any_version_reach_every_kind_of_replica() -> Result<()> {
+    if skip_without(Redis)? || skip_without(Valkey)? {
+        return Ok(());
+    }
+    let (mut group, mut source) = (pair(&[])?, Member::start(Redis, &[])?);
+    group.add(0, Redis, &[])?;
+    group.add(0, Valkey, &[])?;
+    for line in [
+        "HSET hash a 1 b 2 c 3",
+        "HEXPIRE hash 9000 FIELDS 2 a c",
+        "XADD stream 1-1 a b",
+        "XGROUP CREATE stream g 0",
+        "XREADGROUP GROUP g c STREAMS stream >",
+        r##"FUNCTION LOAD "#!lua name=l\nredis.register_function('f', function() end)""##,
+    ] {
+        assert!(!source.client.run(line)?.is_error(), "{line}");
+    }
+    for key in [&b"hash"[..], b"stream"] {
+        let payload = source.client.call(&[b"DUMP", key])?;
+        group.primary().call(&[b"RESTORE", key, b"9000000", payload.bytes()?])?;
+    }
+    let libraries = source.client.run("FUNCTION DUMP")?;
+    group.primary().call(&[&b"FUNCTION"[..], b"RESTORE", libraries.bytes()?])?;
+    group.expect_equal(0)?;
+    expect(&mut group.0[3].client, "DBSIZE", "2")?;
+    assert_eq!(group.0[3].client.run("FUNCTION LIST")?.items()?.len(), 1);
+    Ok(())
 }
 
 #[test]
