@@ -25,7 +25,7 @@ pub fn fixture(name: &str) -> PathBuf {
 
 #[test]
 fn the_files_of_every_release_load_as_they_do_in_redis_or_valkey() -> Result<()> {
-    let mut ours = unstarted(Program::Thermocline, NO_FSYNC)?;
+    let ours = unstarted(Program::Thermocline, NO_FSYNC)?;
     for (name, peer) in [
         ("redis-8.8.rdb", Program::Redis),
         ("redis-6.2.rdb", Program::Redis),
