@@ -60,6 +60,11 @@ impl Account {
         }
     }
 
+    /// For commands that come from no client. Nobody can log in to it.
+    pub fn unrestricted() -> Arc<Self> {
+        Arc::new(Self::new(DEFAULT, User::unrestricted("")))
+    }
+
     #[inline]
     pub fn is_unrestricted(&self) -> bool {
         self.is_unrestricted.load(Relaxed)

@@ -8,15 +8,23 @@ use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::task::Waker;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use thermocline_proto::aof::{self, Fault, Item};
 use thermocline_storage::Store;
 
-use super::input::watched;
+use super::input::{BUFFER_LEN, watched};
 use super::{Expired, Loaded, load_rdb};
+use crate::acl::Account;
+use crate::applier::{Applier, Halt};
+use crate::client::Client;
+use crate::endpoints::Endpoints;
+use crate::mailbox::Mailbox;
 use crate::server::Server;
 use crate::settings::Settings;
+
+const OTHER_WAY: &str = "Have Redis load the file and SAVE, and import that RDB instead";
 
 /// The whole commands of one file.
 pub struct Run {
@@ -102,8 +110,37 @@ impl Run {
         Ok(())
     }
 
-    pub fn replay(&self, _: &Server) -> Result<()> {
-        anyhow::ensure!(self.len == 0, "{}: commands cannot be replayed", self.path.display());
-        Ok(())
+    /// Users' permissions were checked when the commands first ran.
+    fn client(&self) -> Client {
+        let endpoints = Endpoints::Unix { path: self.path.as_path().into(), descriptor: -1 };
+        let (account, waker) = (Account::unrestricted(), Waker::noop().clone());
+        Client::new(Arc::new(Mailbox::new(0, endpoints, account, waker)))
+    }
+
+    pub fn replay(&self, server: &Server) -> Result<()> {
+        let replay = || {
+            let mut reader = aof::Reader::new(self.open("replaying an append-only file")?);
+            let (mut applier, mut applied) = (Applier::for_file(server, self.client()), 0);
+            loop {
+                let input = applier.input();
+                let held = input.len();
+                let item = reader.next_item(input)?;
+                // Nobody sees the data before the import ends.
+                if item != Some(Item::Command) {
+                    input.truncate(held);
+                }
+                if item.is_none() || reader.offset() - applied >= BUFFER_LEN as u64 {
+                    if let Err(halt) = applier.apply() {
+                        ensure!(!matches!(halt, Halt::Refused { .. }), "{halt}. {OTHER_WAY}");
+                        bail!(halt);
+                    }
+                    applied = reader.offset();
+                }
+                if item.is_none() {
+                    return Ok(());
+                }
+            }
+        };
+        replay().with_context(|| self.path.display().to_string())
     }
 }

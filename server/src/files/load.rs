@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use thermocline_proto::rdb::{Reader, Record};
-use thermocline_storage::{Locked, Staged, Stop, Store, Txn, clock};
+use thermocline_storage::{Locked, Staged, Stop, Store, Turn, Txn, clock};
 
 use super::explain;
 use crate::command::Error;
@@ -88,9 +88,13 @@ impl Loaded {
         self.staged.key_count()
     }
 
-    /// Commits data that comes from no primary, while no client is served.
+    /// Commits data that comes from no primary, while no client is served. No replica can resume.
     pub fn adopt(self, store: &Store) -> Result<()> {
-        self.commit(store, |_| Ok(())).map(drop)
+        let end_stream = |txn: &mut Txn<'_>| {
+            txn.turn(Turn::End);
+            Ok(())
+        };
+        self.commit(store, end_stream).map(drop)
     }
 
     /// Replaces every database and library, in one transaction with `more`. The lock is returned

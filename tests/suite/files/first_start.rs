@@ -208,6 +208,17 @@ fn the_only_data_there_is_gets_loaded_whatever_appendonly_says() -> Result<()> {
 }
 
 #[test]
+fn the_scripts_of_an_old_file_run_whatever_clients_may_do() -> Result<()> {
+    let log = commands(r#"EVAL "redis.call('SET', 'a', 'scripted')" 0"#);
+    let settings = [("requirepass", "secret")];
+    let mut server = beside(&files([("appendonly.aof", log)]), Program::Thermocline, &settings)?;
+    server.start_again()?;
+    let mut client = server.client()?;
+    client.run_ok("AUTH secret")?;
+    expect(&mut client, "GET a", r#""scripted""#)
+}
+
+#[test]
 fn the_server_refuses_to_start_until_the_files_can_be_loaded() -> Result<()> {
     let (dump, log) = (fs::read(fixture("redis-8.8.rdb"))?, commands("SET partial 1"));
     let single = |tail: &[u8]| files([("appendonly.aof", [&log, tail].concat())]);
