@@ -123,7 +123,8 @@ fn every_setting_of_redis_is_known() -> Result<()> {
     if skip_without(Program::Redis)? {
         return Ok(());
     }
-    let other_default = "port dir bind maxmemory io-threads appendfsync appendonly maxclients";
+    let other_default =
+        "port dir bind maxmemory io-threads appendfsync appendonly maxclients repl-backlog-size";
     let start_up_only = "port tls-port bind";
     let other_range = "maxmemory maxclients proto-max-bulk-len client-query-buffer-limit";
     let is_in = |list: &str, name: &str| list.split(' ').any(|listed| listed == name);

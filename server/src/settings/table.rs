@@ -198,7 +198,7 @@ settings! {
 
     "repl-backlog-size" => repl_backlog_size: u64 = 64 << 20, Changeable, Size(1..=i64::MAX);
     /// In seconds. 0 means for ever.
-    "repl-backlog-ttl" => repl_backlog_ttl: u64 = 3600, Changeable, SECONDS;
+    "repl-backlog-ttl" => repl_backlog_ttl: u64 = 3600, Changeable, COUNT;
 
     "hash-max-listpack-entries" | "hash-max-ziplist-entries" =>
         hash_max_listpack_entries: usize = 512, Changeable, COUNT;
