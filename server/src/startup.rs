@@ -9,7 +9,7 @@ use anyhow::Context;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use thermocline_storage::{Misses, Store};
 use tokio::runtime::Runtime;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::acl::{self, Acl};
 use crate::introspection::{SAMPLING_TICK, take_reading};
@@ -63,14 +63,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let is_running = Arc::new(AtomicBool::new(true));
     let mut governor = Governor::default();
     repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
-    let importer = server.clone();
-    runtime.block_on(async {
-        tokio::select! {
-            imported = tokio::task::spawn_blocking(move || files::import_redis_files(&importer)) => imported?,
-            _ = terminate.recv() => exit_unfinished(),
-            _ = interrupt.recv() => exit_unfinished(),
-        }
-    }).or_else(|error| server.store.close().map_err(Into::into).and(Err(error)))?;
+    runtime.block_on(import_redis_files(&server, &mut terminate, &mut interrupt))?;
     let mut hand = server.store.start_evicting();
     repeat("evictor", disk::EVICTION_TICK, &server, &is_running, move |server| {
         disk::evict(server, &mut hand)
@@ -123,8 +116,22 @@ fn exit(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
-fn exit_unfinished() -> ! {
-    tracing::info!("shutting down: the next start takes up any import of Redis's data again");
+/// A signal ends the process as a crash would, which an import is built to survive.
+async fn import_redis_files(
+    server: &Arc<Server>,
+    terminate: &mut Signal,
+    interrupt: &mut Signal,
+) -> anyhow::Result<()> {
+    let importer = server.clone();
+    let import = tokio::task::spawn_blocking(move || files::import_redis_files(&importer));
+    tokio::select! {
+        imported = import => return imported?.inspect_err(|_| drop(server.store.close())),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!(
+        "shutting down: an unfinished import of Redis's data begins again at the next start"
+    );
     exit(0)
 }
 

@@ -8,7 +8,6 @@ use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::task::Waker;
 
 use anyhow::{Context, Result, bail, ensure};
 use thermocline_proto::aof::{self, Fault, Item};
@@ -19,8 +18,6 @@ use super::{Expired, Loaded, load_rdb};
 use crate::acl::Account;
 use crate::applier::{Applier, Halt};
 use crate::client::Client;
-use crate::endpoints::Endpoints;
-use crate::mailbox::Mailbox;
 use crate::server::Server;
 use crate::settings::Settings;
 
@@ -110,17 +107,13 @@ impl Run {
         Ok(())
     }
 
-    /// Users' permissions were checked when the commands first ran.
-    fn client(&self) -> Client {
-        let endpoints = Endpoints::Unix { path: self.path.as_path().into(), descriptor: -1 };
-        let (account, waker) = (Account::unrestricted(), Waker::noop().clone());
-        Client::new(Arc::new(Mailbox::new(0, endpoints, account, waker)))
-    }
-
     pub fn replay(&self, server: &Server) -> Result<()> {
+        let mut client = Client::internal(server);
+        // Users' permissions were checked when the commands first ran.
+        client.log_in(Account::unrestricted());
         let replay = || {
             let mut reader = aof::Reader::new(self.open("replaying an append-only file")?);
-            let (mut applier, mut applied) = (Applier::for_file(server, self.client()), 0);
+            let (mut applier, mut applied) = (Applier::for_file(server, client), 0);
             loop {
                 let input = applier.input();
                 let held = input.len();
