@@ -12,6 +12,7 @@ use crate::channels::Subscriptions;
 use crate::command::{Context, Queue, Undo};
 use crate::endpoints::Endpoints;
 use crate::introspection::{Label, Meter, Trace};
+use crate::links::{Order, Wishes};
 use crate::mailbox::{Letter, Mailbox, Push};
 use crate::notifications;
 use crate::server::Server;
@@ -50,6 +51,11 @@ pub struct Client {
     pub effects: Vec<Effect>,
     /// The next replies wait for an fsync, whatever the policy.
     pub awaits_sync: bool,
+    /// Where the replication stream ended after the client's last write, or anywhere beyond that.
+    pub written_offset: u64,
+    pub wishes: Option<Box<Wishes>>,
+    /// Present once the client has asked to be a replica, which is all that it is from then on.
+    pub order: Option<Box<Order>>,
     pub replies: Replies,
     pub no_evict: bool,
     pub no_touch: bool,
@@ -74,6 +80,9 @@ impl Client {
             undo: None,
             effects: Vec::new(),
             awaits_sync: false,
+            written_offset: 0,
+            wishes: None,
+            order: None,
             replies: Replies::On,
             no_evict: false,
             no_touch: false,

@@ -17,6 +17,7 @@ mod http;
 mod introspection;
 mod key_map;
 mod limits;
+mod links;
 mod listener;
 mod loader;
 mod logging;

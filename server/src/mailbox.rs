@@ -3,10 +3,11 @@
 //! Letters are posted under the execution lock, and a client collects them before each command, so
 //! pushes and replies reach it in the order in which they happened.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
@@ -104,6 +105,8 @@ pub enum Letter {
     Served(Vec<u8>),
     /// This key is reserved for the blocked client, which must run its command itself.
     Turn(Box<[u8]>),
+    /// The connection is to close, once its replies are sent.
+    Dismissal,
 }
 
 #[derive(Default)]
@@ -186,6 +189,11 @@ impl Mailbox {
     #[inline]
     pub fn is_killed(&self) -> bool {
         self.is_killed.load(Acquire)
+    }
+
+    /// Only for the connection's own task, which is the one that a kill wakes.
+    pub async fn killed(&self) {
+        poll_fn(|_| if self.is_killed() { Poll::Ready(()) } else { Poll::Pending }).await
     }
 
     pub fn wake(&self) {

@@ -16,6 +16,7 @@ use crate::channels::Channels;
 use crate::files::Saves;
 use crate::introspection::Introspection;
 use crate::limits::Clock;
+use crate::links::Links;
 use crate::loader::Loader;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
@@ -50,6 +51,7 @@ pub struct Server {
     pub scripting: Scripting,
     pub saves: Arc<Saves>,
     pub tracking: Tracking,
+    pub links: Links,
     pub resident_size: ResidentSize,
     pub last_client_id: AtomicU64,
     pub pause: ClientPause,
@@ -87,6 +89,7 @@ impl Server {
             scripting: Scripting::default(),
             saves: Saves::new(store.clone(), &settings),
             tracking: Tracking::default(),
+            links: Links::default(),
             introspection: Introspection::new(&settings),
             loader: Loader::new(store.clone(), cores()),
             store,
@@ -126,6 +129,7 @@ impl Server {
         self.introspection.configure(&settings);
         *self.settings.write() = Arc::new(settings);
         self.settings_version.fetch_add(1, Release);
+        self.links.review_refusals(self);
     }
 
     pub fn mailbox(&self, client: u64) -> Option<Arc<Mailbox>> {

@@ -19,7 +19,7 @@ use crate::memory::{self, Governor};
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, command, disk, files, limits, listener, scripting, tls};
+use crate::{VERSION, command, disk, files, limits, links, listener, scripting, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -64,6 +64,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let mut governor = Governor::default();
     repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
     runtime.block_on(import_redis_files(&server, &mut terminate, &mut interrupt))?;
+    links::role::assume(&server)?;
     let mut hand = server.store.start_evicting();
     repeat("evictor", disk::EVICTION_TICK, &server, &is_running, move |server| {
         disk::evict(server, &mut hand)
@@ -87,13 +88,26 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         // The first cold read need not wait for a thread to be created.
         server.loader.load(Misses::default()).await;
         tokio::spawn(limits::keep_time(server.clone()));
+        tokio::spawn(links::follow(server.clone()));
         for listener in listeners {
             tokio::spawn(listener.accept_forever(server.clone()));
         }
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            () = server.shutdown.notified() => {}
+        let mut signal = async || {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        loop {
+            tokio::select! {
+                () = signal() => {}
+                () = server.shutdown.notified() => {}
+            }
+            // A second signal does not wait for replicas.
+            tokio::select! {
+                () = signal() => break,
+                is_wanted = server.links.farewell.wait(&server) => if is_wanted { break },
+            }
         }
     });
 

@@ -1,5 +1,7 @@
 //! TLS for clients, through rustls.
 
+mod outgoing;
+
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -20,6 +22,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsAcceptor;
 
+pub use self::outgoing::connector;
 use crate::connection::Stream;
 use crate::settings::{ClientCertificates, Settings};
 
@@ -80,21 +83,22 @@ impl AsyncRead for Metered {
 
 /// Reads the certificates and the key afresh.
 pub fn load(settings: &Settings) -> Result<Config> {
+    if settings.tls_replication {
+        connector(settings)?;
+    }
     if settings.tls_port == 0 {
         return Ok(None);
     }
     let needed = |name, path| settings.locate(path).ok_or(anyhow!("tls-port needs {name}"));
     let chain = certificates(&needed("tls-cert-file", &settings.tls_cert_file)?)?;
-    let key_file = needed("tls-key-file", &settings.tls_key_file)?;
-    // The parser's own error may quote the key.
-    let key = PrivateKeyDer::from_pem_slice(&read(&key_file)?)
-        .map_err(|_| anyhow!("{key_file:?} holds no unencrypted private key in PEM format"))?;
+    let key = private_key(&needed("tls-key-file", &settings.tls_key_file)?)?;
 
     let provider = Arc::new(provider(&settings.tls_ciphersuites)?);
     let builder = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions(&settings.tls_protocols)?)?;
     let verifier = || {
-        anyhow::Ok(WebPkiClientVerifier::builder_with_provider(authorities(settings)?, provider))
+        let authorities = authorities(settings, "tls-auth-clients")?;
+        anyhow::Ok(WebPkiClientVerifier::builder_with_provider(authorities, provider))
     };
     let builder = builder.with_client_cert_verifier(match settings.tls_auth_clients {
         ClientCertificates::Ignored => WebPkiClientVerifier::no_client_auth(),
@@ -147,14 +151,14 @@ fn provider(names: &str) -> Result<CryptoProvider> {
     Ok(provider)
 }
 
-fn authorities(settings: &Settings) -> Result<Arc<RootCertStore>> {
+fn authorities(settings: &Settings, purpose: &str) -> Result<Arc<RootCertStore>> {
     let mut files: Vec<_> = settings.locate(&settings.tls_ca_cert_file).into_iter().collect();
     if let Some(dir) = settings.locate(&settings.tls_ca_cert_dir) {
         files.extend(hashed_files(&dir).with_context(|| format!("cannot read {dir:?}"))?);
     }
     ensure!(
         !files.is_empty(),
-        "tls-auth-clients needs tls-ca-cert-file, or a tls-ca-cert-dir prepared with `openssl rehash`"
+        "{purpose} needs tls-ca-cert-file, or a tls-ca-cert-dir prepared with `openssl rehash`"
     );
     let mut authorities = RootCertStore::empty();
     for file in files {
@@ -189,6 +193,12 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(path)?).collect();
     let found = found.ok().filter(|certificates| !certificates.is_empty());
     found.with_context(|| format!("{path:?} holds no certificate in PEM format"))
+}
+
+fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    // The parser's own error may quote the key.
+    PrivateKeyDer::from_pem_slice(&read(path)?)
+        .map_err(|_| anyhow!("{path:?} holds no unencrypted private key in PEM format"))
 }
 
 /// `CONFIG SET` reads under the execution lock, so a pipe or a device must not be opened.

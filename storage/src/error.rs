@@ -28,7 +28,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    pub(crate) fn new(message: impl Display) -> Self {
+    pub fn new(message: impl Display) -> Self {
         Self { message: message.to_string().into(), is_refusal: false }
     }
 

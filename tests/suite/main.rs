@@ -18,6 +18,7 @@ mod introspection;
 mod lifecycle;
 mod limits;
 mod linearizability;
+mod links;
 mod long_strings;
 mod monitoring;
 mod protocol;

@@ -24,10 +24,10 @@ use thermocline_tests::{Client, Program, Reply, Server};
 use crate::support::noise;
 
 /// A folder with `ca.crt`, and `leaf.crt` and `leaf.key` that it signed for localhost.
-struct Identity(TempDir);
+pub struct Identity(TempDir);
 
 impl Identity {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let mut authority = CertificateParams::new([])?;
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         authority.distinguished_name.push(rcgen::DnType::CommonName, "Test authority");
@@ -41,7 +41,7 @@ impl Identity {
         Ok(identity)
     }
 
-    fn path(&self, name: &str) -> String {
+    pub fn path(&self, name: &str) -> String {
         self.0.path().join(name).display().to_string()
     }
 }

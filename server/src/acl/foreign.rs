@@ -14,7 +14,7 @@ pub const COMMANDS: &str = "
     cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots delex digest
     failover hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
     hsetex increx module|help module|list module|load module|loadex module|unload
-    msetex pfdebug pfselftest psync replconf replicaof restore-asking slaveof sync
+    msetex pfdebug pfselftest restore-asking
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr
     vsim xackdel xcfgset xdelex xidmprecord xnack
 ";

@@ -30,14 +30,14 @@ pub use self::timeout::Timeout;
 pub use self::waiter::{Attempt, Waiter};
 pub use self::waiters::Waiters;
 use crate::command::Outcome;
+use crate::links::AckWait;
 use crate::output::Output;
 
 /// What follows a wait that nothing has served.
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Lapse {
     NullArray,
-    /// The same in both protocols.
-    Reply(&'static [u8]),
+    /// The count of replicas, which also follows once there are enough.
+    Acks(AckWait),
     /// The command was held back by `CLIENT PAUSE`, and has yet to run.
     Resume,
 }
@@ -70,9 +70,8 @@ impl Block {
         }
     }
 
-    /// Waits for nothing but the timeout, and then gives `reply`.
-    pub fn until(timeout: Timeout, reply: &'static [u8]) -> Self {
-        Self::without_keys(timeout, Lapse::Reply(reply))
+    pub fn for_acks(wait: AckWait, timeout: Timeout) -> Self {
+        Self::without_keys(timeout, Lapse::Acks(wait))
     }
 
     /// Waits for the end of a pause, before the command runs.
@@ -84,10 +83,18 @@ impl Block {
         Self { lapse, ..Self::on([], Kind::String, timeout).rerun_as(OwnedRequest::default()) }
     }
 
+    fn is_pause(&self) -> bool {
+        matches!(self.lapse, Lapse::Resume)
+    }
+
+    fn acks(&self) -> Option<&AckWait> {
+        if let Lapse::Acks(wait) = &self.lapse { Some(wait) } else { None }
+    }
+
     fn write_lapse(&self, out: &mut impl ReplyWriter) {
-        match self.lapse {
+        match &self.lapse {
             Lapse::NullArray => out.null_array(),
-            Lapse::Reply(reply) => out.raw(reply),
+            Lapse::Acks(wait) => wait.write_reply(out),
             Lapse::Resume => {}
         }
     }

@@ -18,13 +18,14 @@ use parking_lot::Mutex;
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::{Change, Intent, Locked, Rank, Session};
 
-use super::{Attempt, Lapse, Waiter};
+use super::{Attempt, Waiter};
 use crate::key_map::KeyMap;
+use crate::links::AckWait;
 use crate::mailbox::Letter;
 use crate::output::Output;
 use crate::server::{Author, Server};
 
-/// Changed only under the execution lock.
+/// The lines of keys are changed only under the execution lock.
 pub struct Waiters {
     lines: Mutex<Lines>,
     count: AtomicUsize,
@@ -39,6 +40,8 @@ struct Lines {
     last_rank: Rank,
     /// Every waiter, by its client's id.
     all: HashMap<u64, Arc<Waiter>>,
+    /// Those that wait for replicas.
+    for_acks: HashMap<u64, Arc<Waiter>>,
     /// Where replies are made.
     reply: Output,
 }
@@ -60,6 +63,7 @@ impl Waiters {
             turns: HashMap::default(),
             last_rank: 0,
             all: HashMap::default(),
+            for_acks: HashMap::default(),
             reply: Output::new(directory),
         };
         Self { lines: Mutex::new(lines), count: AtomicUsize::new(0) }
@@ -83,14 +87,19 @@ impl Waiters {
     /// Whether `CLIENT UNBLOCK` applies to a client.
     pub fn can_release(&self, client: u64) -> bool {
         let waiter = self.lines.lock().idle_waiter(client);
-        waiter.is_some_and(|waiter| waiter.block.lapse != Lapse::Resume)
+        waiter.is_some_and(|waiter| !waiter.block.is_pause())
     }
 
     /// Ends a client's wait with `error`, or as its timeout would. Only under the execution lock.
     pub fn release(&self, client: u64, error: Option<&str>) {
         let lines = &mut *self.lines.lock();
-        let Some(waiter) = lines.idle_waiter(client) else { return };
-        lines.remove(&waiter);
+        if let Some(waiter) = lines.idle_waiter(client) {
+            self.end_wait(lines, &waiter, error);
+        }
+    }
+
+    fn end_wait(&self, lines: &mut Lines, waiter: &Waiter, error: Option<&str>) {
+        lines.remove(waiter);
         self.count.store(lines.all.len(), Relaxed);
         let mut reply = (waiter.protocol, Vec::new());
         match error {
@@ -100,17 +109,36 @@ impl Waiters {
         waiter.mailbox.post(Letter::Served(reply.1), 0);
     }
 
+    /// Ends the waits that replicas have now acknowledged.
+    pub fn release_acknowledged(&self) {
+        let lines = &mut *self.lines.lock();
+        let is_met =
+            |_: &u64, waiter: &mut Arc<Waiter>| waiter.block.acks().is_some_and(AckWait::is_met);
+        let met: Vec<_> = lines.for_acks.extract_if(is_met).collect();
+        met.iter().for_each(|(_, waiter)| self.end_wait(lines, waiter, None));
+    }
+
+    /// Ends every wait but a pause with `error`, and then its connection. Only under the execution
+    /// lock.
+    pub fn dismiss_all(&self, error: &str) {
+        let all: Vec<_> = self.lines.lock().all.values().cloned().collect();
+        for waiter in all.iter().filter(|waiter| !waiter.block.is_pause()) {
+            self.release(waiter.mailbox.id, Some(error));
+            waiter.mailbox.post(Letter::Dismissal, 0);
+        }
+    }
+
     /// In their order of arrival. Only under the execution lock.
     pub fn release_paused(&self) {
         let paused: BTreeMap<_, _> = (self.lines.lock().all.iter())
-            .filter(|(_, waiter)| waiter.block.lapse == Lapse::Resume)
+            .filter(|(_, waiter)| waiter.block.is_pause())
             .map(|(client, waiter)| (waiter.rank, *client))
             .collect();
         paused.into_values().for_each(|client| self.release(client, None));
     }
 
     /// Puts `waiter` last in its lines, within the hold of the lock in which it found nothing.
-    pub fn join(&self, _: &mut Locked<'_>, waiter: Waiter) -> Arc<Waiter> {
+    pub fn join(&self, locked: &mut Locked<'_>, waiter: Waiter) -> Arc<Waiter> {
         let lines = &mut *self.lines.lock();
         lines.last_rank += 1;
         let waiter = Arc::new(Waiter { rank: lines.last_rank, ..waiter });
@@ -121,6 +149,15 @@ impl Waiters {
         }
         lines.all.insert(waiter.mailbox.id, waiter.clone());
         self.count.store(lines.all.len(), Relaxed);
+        match waiter.block.acks() {
+            // Acknowledgements do not wait for the execution lock, so one may just have come.
+            Some(wait) if wait.is_met() => self.end_wait(lines, &waiter, None),
+            Some(wait) => {
+                wait.replicas.ask_for_acks(locked, wait.offset);
+                lines.for_acks.insert(waiter.mailbox.id, waiter.clone());
+            }
+            None => {}
+        }
         waiter
     }
 
@@ -283,6 +320,7 @@ impl Lines {
                 self.lines.remove(waiter.db, key);
             }
         }
+        self.for_acks.remove(&waiter.mailbox.id);
         self.all.remove(&waiter.mailbox.id).is_some()
     }
 

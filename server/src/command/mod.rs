@@ -241,6 +241,12 @@ impl Command {
             && (!self.flags.contains(Flags::ADMIN) || self.container() == "slowlog")
     }
 
+    pub fn may_propagate(&self) -> bool {
+        self.intent() == Intent::Write
+            || self.flags.contains(Flags::PUBLISHES)
+            || self.name == "exec"
+    }
+
     #[inline]
     pub fn intent(&self) -> Intent {
         if self.flags.intersects(Flags::WRITE | Flags::CACHES | Flags::MAY_WRITE) {

@@ -15,7 +15,6 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::acl;
 use crate::client::Client;
 use crate::client_memory;
 use crate::endpoints::Endpoints;
@@ -24,6 +23,7 @@ use crate::limits::Limits;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 use crate::spool::Spool;
+use crate::{acl, links};
 
 /// A blocked client is read, to notice that it has gone, until it has sent this much more.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
@@ -59,6 +59,10 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
     }
     if let Err(error) = connection.run().await {
         tracing::debug!(client = id, "connection lost: {error}");
+    } else if let Some(order) = connection.executor.client.order.take() {
+        connection.executor.requests = Default::default();
+        // Boxed, or every connection would carry its state.
+        Box::pin(links::feed(server, *order, &mut connection.stream)).await;
     }
     connection.executor.let_stall_pass().await;
 }

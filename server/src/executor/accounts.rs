@@ -63,6 +63,9 @@ impl Executor<'_> {
 
     /// Ends the wait of a blocked command, whose reply is at `mark`.
     pub(super) fn end_wait(&mut self, mark: Mark) {
+        if self.waiter.as_ref().is_some_and(|waiter| waiter.command.may_propagate()) {
+            self.client.written_offset = u64::MAX;
+        }
         if let Some(waiter) = self.waiter.take().filter(|_| self.output.is_error_at(mark)) {
             self.server.introspection.ledger.lock().of(waiter.command).failed += 1;
         }

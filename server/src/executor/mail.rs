@@ -33,6 +33,7 @@ impl Executor<'_> {
                     self.end_wait(mark);
                 }
                 Letter::Turn(key) => self.turn = Some(key),
+                Letter::Dismissal => self.client.is_closing = true,
             }
         }
         if mail.has_overflowed || self.output.check().is_err() {

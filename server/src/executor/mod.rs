@@ -247,6 +247,11 @@ impl<'s> Executor<'s> {
             let effects = std::mem::take(&mut self.client.effects);
             effects.into_iter().for_each(|effect| effect(self.server, &mut self.client));
         }
+        if let Some(history) = locked.history()
+            && command.may_propagate()
+        {
+            self.client.written_offset = history.offset;
+        }
         let mut author = Author { client: Some(self.client.id()), notified: 0 };
         if self.output.block.is_some() {
             self.start_waiting(locked, command, mark);

@@ -7,7 +7,7 @@ use thermocline_storage::Room;
 use super::Executor;
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Error, Flags, Outcome, Queue};
-use crate::{disk, propagation};
+use crate::{disk, links, propagation};
 
 impl Executor<'_> {
     /// The next request's command, if that is to run now. Otherwise the request has been answered.
@@ -17,6 +17,7 @@ impl Executor<'_> {
             Ok(command)
                 if self.client.account.is_unrestricted()
                     && self.client.queue.is_none()
+                    && self.server.links.refusals().is_empty()
                     && self.client.subscriptions.is_empty()
                     && self.server.store.room() == Room::Ample
                     && !(command.is_write() && self.server.store.feed().is_following()) =>
@@ -48,6 +49,7 @@ impl Executor<'_> {
         if command.grows_data() || ends_growing_queue() {
             disk::expect_room(self.server)?;
         }
+        links::admit(self.server, &self.client, command)?;
         let is_listening = !self.client.subscriptions.is_empty() && !self.output.is_resp3();
         if is_listening && !command.flags.contains(Flags::WHILE_SUBSCRIBED) {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

@@ -38,11 +38,15 @@ fn lolwut(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outc
     Ok(())
 }
 
-fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, _: &mut Output) -> Outcome {
+fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
     let options: Vec<_> = args.map(Keyword::of).collect();
     let has = |wanted: &[u8]| options.iter().any(|option| **option == *wanted);
     if !options.is_empty() && options.iter().all(|option| **option == *b"ABORT") {
-        return Err("ERR No shutdown in progress.".into());
+        if !server.links.farewell.abort() {
+            return Err("ERR No shutdown in progress.".into());
+        }
+        out.ok();
+        return Ok(());
     }
     let is_known = |option: &Keyword| matches!(&**option, b"NOSAVE" | b"SAVE" | b"NOW" | b"FORCE");
     if !options.iter().all(is_known) || (has(b"SAVE") && has(b"NOSAVE")) {
@@ -55,6 +59,9 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, _: &mut Output
         if !has(b"FORCE") {
             return Err("ERR Errors trying to SHUTDOWN. Check logs.".into());
         }
+    }
+    if has(b"NOW") {
+        server.links.farewell.skip();
     }
     // As in Redis, the only answer is that the connection closes.
     client.is_closing = true;

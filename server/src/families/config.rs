@@ -3,7 +3,7 @@
 use super::help::help;
 use super::prelude::*;
 use crate::settings::refusal;
-use crate::{acl, listener, tls};
+use crate::{acl, links, listener, tls};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -69,6 +69,7 @@ fn rewrite(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outc
         tracing::warn!("CONFIG REWRITE failed: {error:#}");
         format!("ERR Rewriting config file: {error:#}")
     })?;
+    links::role::note_rewrite(context.server);
     out.ok();
     Ok(())
 }

@@ -112,7 +112,8 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
     out.integer(if out.is_resp3() { 3 } else { 2 });
     out.bulk("id");
     out.integer(client.id());
-    ["mode", "standalone", "role", "master", "modules"].iter().for_each(|text| out.bulk(text));
+    let role = if server.settings().replicaof.is_some() { "replica" } else { "master" };
+    ["mode", "standalone", "role", role, "modules"].iter().for_each(|text| out.bulk(text));
     out.array(0);
     Ok(())
 }

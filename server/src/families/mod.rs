@@ -8,6 +8,7 @@ mod bitfield;
 mod bitmap;
 mod catalog;
 mod client;
+mod cluster;
 mod config;
 mod connection;
 mod database;
@@ -32,6 +33,7 @@ mod ordered;
 mod pubsub;
 mod random;
 pub mod relayed;
+mod replication;
 mod save;
 mod scan;
 mod script;
@@ -41,7 +43,6 @@ mod sort;
 mod sorted_set;
 mod stream;
 mod string;
-mod topology;
 mod tracking;
 mod transaction;
 
@@ -107,7 +108,7 @@ pub static FAMILIES: &[Family] = &[
             client::COMMANDS,
             client::others::COMMANDS,
             tracking::COMMANDS,
-            topology::WAIT_COMMANDS,
+            replication::WAIT_COMMANDS,
         ],
     },
     Family {
@@ -127,7 +128,8 @@ pub static FAMILIES: &[Family] = &[
             catalog::COMMANDS,
             slowlog::COMMANDS,
             latency::COMMANDS,
-            topology::COMMANDS,
+            replication::COMMANDS,
+            cluster::COMMANDS,
         ],
     },
 ];

@@ -1,6 +1,7 @@
 //! What others can learn about a client, and its line in `CLIENT LIST`.
 
 use std::fmt::Write;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -12,6 +13,7 @@ use thermocline_proto::request::RequestQueue;
 use crate::channels::Topic;
 use crate::client::Client;
 use crate::endpoints::Endpoints;
+use crate::links::Peer;
 use crate::mailbox::Mailbox;
 use crate::output::Output;
 use crate::server::Server;
@@ -82,6 +84,7 @@ pub struct Profile {
     labels: Mutex<[String; 3]>,
     standing: Mutex<Standing>,
     buffers: Buffers,
+    peer: OnceLock<Peer>,
 }
 
 /// In bytes, as of the client's latest wait for its socket.
@@ -103,6 +106,7 @@ impl Default for Profile {
             labels: Mutex::default(),
             standing: Mutex::default(),
             buffers: Buffers::default(),
+            peer: OnceLock::new(),
         }
     }
 }
@@ -115,6 +119,20 @@ impl Profile {
 
     pub fn replace_label(&self, label: Label, text: String) -> String {
         std::mem::replace(&mut self.labels.lock()[label as usize], text)
+    }
+
+    pub fn peer(&self) -> Option<Peer> {
+        self.peer.get().copied()
+    }
+
+    pub fn set_peer(&self, peer: Peer) {
+        self.peer.get_or_init(|| peer);
+    }
+
+    /// For a link, whose requests no executor runs.
+    pub fn note_activity(&self, command: &'static str) {
+        let mut standing = self.standing.lock();
+        (standing.command, standing.active_at) = (Some(command), Some(Instant::now()));
     }
 
     pub fn standing(&self) -> Standing {
@@ -203,6 +221,8 @@ impl Mailbox {
     fn flags(&self, standing: Standing, is_blocked: bool, tracker: Option<&Tracker>) -> String {
         let flags = [
             ('O', standing.is_monitor),
+            ('S', self.profile.peer() == Some(Peer::Replica)),
+            ('M', self.profile.peer() == Some(Peer::Primary)),
             ('P', standing.is_subscriber()),
             ('x', standing.queued.is_some()),
             ('b', is_blocked),

@@ -5,6 +5,7 @@ use thermocline_proto::request::OwnedRequest;
 
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Context, Error, Flags, Outcome};
+use crate::links::Refusals;
 use crate::output::Output;
 use crate::{disk, propagation};
 
@@ -13,6 +14,8 @@ pub struct Calls<'c, 't> {
     is_read_only: bool,
     /// The script has a header or has begun to write, so a full disk does not stop it halfway.
     pub is_past_limit_check: bool,
+    /// As of the script's start, so that they never stop it halfway through its writes.
+    refusals: Refusals,
     /// The command to run next.
     pub request: OwnedRequest,
     reply: Output,
@@ -27,6 +30,7 @@ impl<'c, 't> Calls<'c, 't> {
         is_read_only: bool,
     ) -> Self {
         Self {
+            refusals: server.links.refusals(),
             context: Context { server, client, txn },
             is_read_only,
             is_past_limit_check: false,
@@ -74,6 +78,7 @@ impl<'c, 't> Calls<'c, 't> {
         if self.is_read_only && command.flags.intersects(writes) {
             return Err("ERR Write commands are not allowed from read-only scripts.".into());
         }
+        self.refusals.check_in_script(command)?;
         if command.is_write() && txn.is_read_only() {
             return Err(propagation::READ_ONLY);
         }

@@ -27,6 +27,10 @@ impl ScriptFlags {
         self.0 & 0b11 != 0
     }
 
+    pub fn allows_stale(self) -> bool {
+        self.0 & 1 << 2 != 0
+    }
+
     pub fn names(self) -> impl Iterator<Item = &'static str> + Clone {
         (0..).zip(FLAG_NAMES).filter(move |(bit, _)| self.0 >> bit & 1 != 0).map(|(_, name)| name)
     }

@@ -74,6 +74,8 @@ impl Sandbox {
             return Err("READONLY Can not run script with write flag on readonly replica".into());
         }
         let is_read_only = forbids_writes.unwrap_or(invocation.is_read_only);
+        let header = callee.flags.map(|flags| (!flags.forbids_writes(), flags.allows_stale()));
+        context.server.links.refusals().check_script(header)?;
         if callee.flags.is_some_and(|flags| !flags.allows_full_disk()) {
             disk::expect_room(context.server)?;
         }

@@ -9,6 +9,7 @@ mod file;
 mod format;
 mod machine;
 mod output_limits;
+mod primary;
 mod redis_only;
 mod rewrite;
 mod setting;
@@ -26,6 +27,7 @@ use thermocline_storage::Fsync;
 pub use command_line::{Invocation, USAGE, from_command_line};
 pub use file::Directive;
 pub use output_limits::{OutputLimit, OutputLimits};
+pub use primary::{Primary, host_name};
 use setting::{Access, Value};
 pub use table::Settings;
 

@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::format::*;
 use super::output_limits::ByClass;
+use super::primary::{HostAndPort, Primary};
 use super::setting::{Access, Setting, Value};
 use super::{
     BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
@@ -161,6 +162,31 @@ settings! {
     "tls-prefer-server-ciphers" => tls_prefer_server_ciphers: bool = false, Changeable, YesNo;
     "tls-session-caching" => tls_session_caching: bool = true, Changeable, YesNo;
     "tls-handshake-timeout" => tls_handshake_timeout: u64 = 10, Changeable, Integer(1..=3600);
+    "tls-replication" => tls_replication: bool = false, Changeable, YesNo;
+    "tls-client-cert-file" => tls_client_cert_file: PathBuf = PathBuf::new(), Changeable, FilePath;
+    "tls-client-key-file" => tls_client_key_file: PathBuf = PathBuf::new(), Changeable, FilePath;
+
+    /// `REPLICAOF` changes it, so it is always the primary that is being followed.
+    "replicaof" | "slaveof" => replicaof: Option<Primary> = None, Immutable, HostAndPort;
+    "masteruser" => masteruser: String = String::new(), Changeable, TEXT;
+    "masterauth" => masterauth: String = String::new(), Changeable, PASSWORD;
+    "replica-serve-stale-data" | "slave-serve-stale-data" =>
+        replica_serve_stale_data: bool = true, Changeable, YesNo;
+    "replica-priority" | "slave-priority" =>
+        replica_priority: u32 = 100, Changeable, Integer(0..=i32::MAX as i64);
+    "replica-announced" => replica_announced: bool = true, Changeable, YesNo;
+    "replica-announce-ip" | "slave-announce-ip" =>
+        replica_announce_ip: String = String::new(), Changeable, TEXT;
+    "replica-announce-port" | "slave-announce-port" =>
+        replica_announce_port: u16 = 0, Changeable, PORT;
+    "repl-timeout" => repl_timeout: u64 = 60, Changeable, Integer(1..=i32::MAX as i64);
+    "repl-ping-replica-period" | "repl-ping-slave-period" =>
+        repl_ping_period: u64 = 10, Changeable, Integer(1..=i32::MAX as i64);
+    "min-replicas-to-write" | "min-slaves-to-write" =>
+        min_replicas_to_write: usize = 0, Changeable, Integer(0..=i32::MAX as i64);
+    "min-replicas-max-lag" | "min-slaves-max-lag" =>
+        min_replicas_max_lag: u64 = 10, Changeable, SECONDS;
+    "shutdown-timeout" => shutdown_timeout: u64 = 10, Changeable, SECONDS;
 
     "daemonize" => daemonize: bool = false, Immutable, YesNo;
     "supervised" => supervised: Supervision = Supervision::None, Immutable, SUPERVISORS;

@@ -216,9 +216,9 @@ fn settings_that_only_redis_uses_never_misreport_the_server() {
     }
     for (line, cause) in [
         ("cluster-enabled yes", "no cluster mode"),
-        ("slaveof 127.0.0.1 6380", "cannot be a replica"),
+        ("slaveof 127.0.0.1:6380", "a host, a space and a port"),
         ("loadmodule search.so", "no modules"),
-        ("min-replicas-to-write 1", "no replicas"),
+        ("replica-read-only no", "never takes writes"),
         ("tls-auth-clients-user CN", "never selects a user"),
     ] {
         let message = start(&format!("port 1\n{line}"), &[]).unwrap_err();

@@ -8,8 +8,8 @@ use super::start;
 use crate::support::expect;
 
 /// The flags that mean something on this server.
-const FLAGS: &str =
-    "write readonly denyoom admin pubsub noscript blocking skip_slowlog fast no_auth movablekeys";
+const FLAGS: &str = "write readonly denyoom admin pubsub noscript blocking stale skip_slowlog fast \
+    no_auth movablekeys";
 
 /// By name: the arity, flags, key positions and categories.
 fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Result<()> {

@@ -54,6 +54,7 @@ fn flags(command: &Command, categories: Categories, has_fixed_keys: bool) -> Vec
         ("pubsub", categories.contains(Categories::PUBSUB)),
         ("noscript", !command.is_scriptable()),
         ("blocking", categories.contains(Categories::BLOCKING)),
+        ("stale", command.is_served_when_stale()),
         ("skip_slowlog", !command.is_in_slowlog()),
         ("fast", has(Flags::FAST)),
         ("no_auth", has(Flags::NO_AUTH)),

@@ -8,6 +8,7 @@ use thermocline_proto::number::parse_i64;
 use crate::blocking::Timeout;
 use crate::families::prelude::*;
 use crate::introspection::Standing;
+use crate::links::Peer;
 use crate::mailbox::Mailbox;
 use crate::pause::Scope;
 use crate::server::Server;
@@ -54,15 +55,15 @@ fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outc
 enum Class {
     Normal,
     Subscriber,
-    /// A replica or a primary, of which there are none.
-    Peer,
+    Peer(Peer),
 }
 
 fn class(name: &[u8]) -> Outcome<Class> {
     match &*Keyword::of(name) {
         b"NORMAL" => Ok(Class::Normal),
         b"PUBSUB" => Ok(Class::Subscriber),
-        b"MASTER" | b"REPLICA" | b"SLAVE" => Ok(Class::Peer),
+        b"MASTER" => Ok(Class::Peer(Peer::Primary)),
+        b"REPLICA" | b"SLAVE" => Ok(Class::Peer(Peer::Replica)),
         _ => Err(Error::quoting("ERR Unknown client type '", name, "'")),
     }
 }
@@ -108,9 +109,10 @@ impl<'a> Filter<'a> {
     }
 
     fn select(&self, context: &Context<'_, '_>, out: &Output) -> Vec<Arc<Mailbox>> {
-        let class_of = |client| match standing(context, client, out).is_subscriber() {
-            true => Class::Subscriber,
-            false => Class::Normal,
+        let class_of = |client: &Mailbox| match client.profile.peer() {
+            Some(peer) => Class::Peer(peer),
+            None if standing(context, client, out).is_subscriber() => Class::Subscriber,
+            None => Class::Normal,
         };
         let ids = self.id.map_or(0..=u64::MAX, |id| id..=id);
         let clients = context.server.clients.lock();

@@ -9,7 +9,8 @@ use crate::introspection::Ledger;
 
 pub fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
     let census = &server.introspection.census;
-    report.field("connected_clients", server.clients.lock().len());
+    let replicas = server.links.replicas.list().len();
+    report.field("connected_clients", server.clients.lock().len().saturating_sub(replicas));
     report.field("maxclients", server.settings().maxclients);
     report.field("blocked_clients", server.waiters.count());
     report.field("tracking_clients", server.tracking.totals().clients);
@@ -33,6 +34,9 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.decimal("instantaneous_input_kbps", input_rate / 1024.0);
     report.decimal("instantaneous_output_kbps", output_rate / 1024.0);
     report.field("rejected_connections", traffic.connections_rejected.load(Relaxed));
+    for (name, total) in server.links.totals.named() {
+        report.field(name, total.load(Relaxed));
+    }
     report.field("expired_subkeys", counters.expired.fields);
     report.field("expired_keys", counters.expired.keys);
     report.field("evicted_keys", counters.expired.evicted_keys);
@@ -94,6 +98,7 @@ pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Ou
     context.server.introspection.traffic.reset();
     context.server.acl.log.lock().reset_totals();
     context.server.scripting.reset_totals();
+    context.server.links.totals.reset();
     context.txn.reset_counters();
     out.ok();
     Ok(())

@@ -3,6 +3,7 @@
 
 mod activity;
 mod process;
+mod replication;
 mod storage;
 
 use std::fmt::{Display, Write};
@@ -31,7 +32,7 @@ const SECTIONS: &[(&str, Section, bool)] = &[
     ("Memory", process::memory, true),
     ("Persistence", storage::persistence, true),
     ("Stats", activity::stats, true),
-    ("Replication", process::replication, true),
+    ("Replication", replication::section, true),
     ("CPU", process::cpu, true),
     ("Modules", |_, _| {}, true),
     ("Commandstats", activity::commands, false),

@@ -63,13 +63,6 @@ pub fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("mem_allocator", format_args!("jemalloc-{version}"));
 }
 
-pub fn replication(_: &mut Context<'_, '_>, report: &mut Report) {
-    report.field("role", "master");
-    report.field("connected_slaves", 0);
-    report.field("master_failover_state", "no-failover");
-    report.field("master_repl_offset", 0);
-}
-
 pub fn cpu(_: &mut Context<'_, '_>, report: &mut Report) {
     // SAFETY: `rusage` is plain numbers, and the call writes nothing else.
     let usage = unsafe {

@@ -47,6 +47,11 @@ pub fn peak_rss(pid: u32) -> Result<f64> {
     proc_bytes(&format!("/proc/{pid}/status"), "VmHWM").context("the server is not running")
 }
 
+/// Starts [`peak_rss`] again from the present size.
+pub fn forget_peak_rss(pid: u32) -> Result<()> {
+    Ok(fs::write(format!("/proc/{pid}/clear_refs"), "5")?)
+}
+
 /// User and system time of all threads, and of children that have ended. It moves in 10 ms steps.
 pub fn cpu_seconds(pid: u32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;

@@ -51,6 +51,11 @@ impl<'a> Stage<'a> {
         self.plan.selects_row(&format!("{}/{name}", self.section.name))
     }
 
+    /// Leaves the other servers out, from the next [`Stage::start`] on.
+    pub fn keep_only(&mut self, program: Program) {
+        self.programs.retain(|it| *it == program);
+    }
+
     /// Replaces the servers with empty ones.
     pub fn start(&mut self, setup: Setup) {
         self.subjects.clear();

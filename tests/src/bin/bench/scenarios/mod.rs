@@ -10,6 +10,7 @@ mod import;
 mod ingest;
 mod isolation;
 mod profiles;
+mod replication;
 mod zipf;
 
 use anyhow::Result;
@@ -42,6 +43,7 @@ pub const SCENARIOS: &[Scenario] = &[
     board::HUGE,
     collections::SCENARIO,
     churn::SCENARIO,
+    replication::SCENARIO,
 ];
 
 const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];

@@ -1,0 +1,68 @@
+//! A shutdown's wait for replicas, so that a planned stop loses no write to a failover.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::replicas::Stage;
+use crate::pause::Scope;
+use crate::server::Server;
+
+const POLL: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub struct Farewell {
+    is_waiting: AtomicBool,
+    is_skipped: AtomicBool,
+}
+
+impl Farewell {
+    /// `SHUTDOWN NOW`.
+    pub fn skip(&self) {
+        self.is_skipped.store(true, Relaxed);
+    }
+
+    /// `SHUTDOWN ABORT`. Tells whether there was a wait to end.
+    pub fn abort(&self) -> bool {
+        self.is_waiting.swap(false, Relaxed)
+    }
+
+    /// Holds back writes until the replicas have caught up or `shutdown-timeout` has passed, and
+    /// tells whether the shutdown is still wanted.
+    pub async fn wait(&self, server: &Server) -> bool {
+        let (patience, started) = (server.settings().shutdown_timeout, Instant::now());
+        let (patience, replicas) = (Duration::from_secs(patience), &server.links.replicas);
+        if patience.is_zero() || self.is_skipped.load(Relaxed) || replicas.online().count() == 0 {
+            return true;
+        }
+        let end = {
+            let Some(mut locked) = server.scripting.stall.lock(&server.store) else { return true };
+            // It outlasts the wait, until the process has ended.
+            server.pause.extend(Scope::Writes, patience + Duration::from_secs(60));
+            let end = locked.history().map_or(0, |history| history.offset);
+            replicas.ask_for_acks(&mut locked, end);
+            end
+        };
+        self.is_waiting.store(true, Relaxed);
+        tracing::info!("waiting for replicas to catch up before shutting down");
+        let lags = || replicas.count(|it| it.stage == Stage::Online && it.applied < Some(end)) > 0;
+        while lags() && self.is_waiting.load(Relaxed) && !self.is_skipped.load(Relaxed) {
+            if started.elapsed() > patience {
+                tracing::warn!("a replica is still behind after shutdown-timeout");
+                break;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        if self.is_waiting.swap(false, Relaxed) {
+            return true;
+        }
+        tracing::info!("the shutdown was aborted");
+        // A `SHUTDOWN` that came during the wait is aborted too.
+        let _ = tokio::time::timeout(Duration::ZERO, server.shutdown.notified()).await;
+        server.scripting.stall.passed().await;
+        let _locked = server.store.lock();
+        server.pause.end();
+        server.waiters.release_paused();
+        false
+    }
+}

@@ -1,0 +1,197 @@
+//! A replica's side of a link: connecting, and connecting again for as long as the order stands.
+//!
+//! This task has the socket, so that heartbeats go out however long the link's thread takes over
+//! what has come in.
+
+use std::future::{pending, poll_fn};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use super::handshake::{self, Offer, encode};
+use super::receiving::{Applied, Chunk, Receiver};
+use super::{HEARTBEAT, Peer, Phase, TICK, Upstream};
+use crate::mailbox::Mailbox;
+use crate::server::Server;
+
+const CHUNK_LEN: usize = 64 << 10;
+const CHUNKS_AHEAD: usize = 8;
+
+const RETRY: Duration = Duration::from_millis(500);
+
+/// A full copy is costly to the primary, so the pause doubles with each in a row, up to this.
+const RETRY_MAX: Duration = Duration::from_secs(60);
+
+/// Runs for the life of the server, and idles while that is a primary.
+pub async fn follow(server: Arc<Server>) {
+    let (mut orders, turn) = (server.links.upstream.subscribe(), Arc::default());
+    loop {
+        let Some(upstream) = orders.borrow_and_update().clone() else {
+            let _ = orders.changed().await;
+            continue;
+        };
+        let follower = Follower { server: &server, upstream, turn: &turn, copies_in_a_row: 0 };
+        tokio::select! {
+            biased;
+            _ = orders.changed() => {}
+            () = follower.run() => {}
+        }
+    }
+}
+
+pub async fn within_timeout<T, E: Into<anyhow::Error>>(
+    server: &Server,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T> {
+    let started = Instant::now();
+    tokio::select! {
+        result = work => result.map_err(E::into),
+        silence = time_out(server, || Some(started)) => Err(silence),
+    }
+}
+
+async fn time_out(server: &Server, since: impl Fn() -> Option<Instant>) -> anyhow::Error {
+    let patience = || Duration::from_secs(server.settings().repl_timeout);
+    while since().is_none_or(|since| since.elapsed() <= patience()) {
+        sleep(TICK).await;
+    }
+    anyhow!("the primary was silent for repl-timeout")
+}
+
+struct Follower<'a> {
+    server: &'a Arc<Server>,
+    upstream: Arc<Upstream>,
+    /// Held by a link's thread. Until that has ended, the offset to resume from is not known.
+    turn: &'a Arc<Mutex<()>>,
+    copies_in_a_row: u32,
+}
+
+impl Follower<'_> {
+    async fn run(mut self) {
+        let (primary, mut logged) = (self.upstream.primary.to_string(), String::new());
+        loop {
+            let started = Instant::now();
+            let why = self.link().await.err().map(|why| format!("{why:#}")).unwrap_or_default();
+            let phase = self.upstream.status().phase;
+            self.upstream.enter(self.server, Phase::Idle);
+            let has_begun = matches!(phase, Phase::Copying | Phase::Connected);
+            if has_begun || why != logged {
+                tracing::warn!(primary, "the link to the primary is down: {why}");
+                logged = why;
+            }
+            let can_resume = self.server.store.feed().resumable().is_some();
+            if phase == Phase::Connected && (can_resume || started.elapsed() > RETRY_MAX) {
+                self.copies_in_a_row = 0;
+                sleep(RETRY.saturating_sub(started.elapsed())).await;
+            } else {
+                let doublings = if has_begun { self.copies_in_a_row.min(16) } else { 0 };
+                sleep(RETRY_MAX.min(RETRY * (1 << doublings))).await;
+            }
+        }
+    }
+
+    /// One connection, to its end.
+    async fn link(&mut self) -> Result<()> {
+        let (server, upstream) = (self.server, &self.upstream);
+        let turn = self.turn.clone().lock_owned().await;
+        upstream.enter(server, Phase::Connecting);
+        let settings = server.settings();
+        let connecting = handshake::connect(&settings, &upstream.primary);
+        let (mut socket, endpoints) = within_timeout(server, connecting).await?;
+        upstream.enter(server, Phase::Handshake);
+        let offer = handshake::negotiate(server, &mut socket).await?;
+        if let Offer::Copy { .. } = offer {
+            self.copies_in_a_row += 1;
+            upstream.enter(server, Phase::Copying);
+        }
+
+        let id = server.last_client_id.fetch_add(1, Relaxed) + 1;
+        let waker: Waker = poll_fn(|cx| cx.waker().clone().into()).await;
+        let mailbox = Arc::new(Mailbox::new(id, endpoints, server.acl.first_account(), waker));
+        mailbox.profile.set_peer(Peer::Primary);
+        let _closing = Closing(server, &mailbox);
+        let (chunks, input) = mpsc::channel(CHUNKS_AHEAD);
+        let ((applied, reports), (ended, end)) = (watch::channel(None), oneshot::channel());
+        let receiver = Receiver::new(server.clone(), upstream.clone(), mailbox.clone(), applied);
+        std::thread::Builder::new().name("link".into()).spawn(move || {
+            let _ = ended.send(receiver.run(offer, input));
+            drop(turn);
+        })?;
+
+        let (reading, writing) = tokio::io::split(socket);
+        tokio::select! {
+            end = end => end?,
+            () = self.pump(reading, chunks) => Ok(()),
+            () = self.report(writing, reports) => Ok(()),
+            silence = time_out(server, || upstream.status().starved_since) => Err(silence),
+            () = mailbox.killed() => Err(anyhow!("it was killed")),
+        }
+    }
+
+    /// Never returns: the link's thread meets the end of the input once it has applied the rest.
+    async fn pump(&self, mut socket: impl AsyncRead + Unpin, chunks: mpsc::Sender<Chunk>) {
+        let mut buffer = vec![0; CHUNK_LEN];
+        while let Ok(place) = chunks.reserve().await {
+            let read = socket.read(&mut buffer).await;
+            let len = *read.as_ref().unwrap_or(&0);
+            place.send(read.map(|len| buffer[..len].to_vec()));
+            if len == 0 {
+                break;
+            }
+            self.upstream.status.lock().heard_at = Some(Instant::now());
+            self.server.links.totals.bytes_received.fetch_add(len as u64, Relaxed);
+        }
+        drop(chunks);
+        pending().await
+    }
+
+    /// Never returns, for the same reason.
+    async fn report(
+        &self,
+        mut socket: impl AsyncWrite + Unpin,
+        mut reports: watch::Receiver<Option<Applied>>,
+    ) {
+        let journal = self.server.store.journal();
+        // The oldest report that is not known to be synced, and the latest offset that is.
+        let (mut unsynced, mut synced) = (None, None);
+        while !matches!(timeout(HEARTBEAT / 2, reports.changed()).await, Ok(Err(_))) {
+            let latest = *reports.borrow_and_update();
+            let mut message = b"\n".to_vec();
+            if let Some(applied) = latest {
+                // An acknowledgement promises what a reply does.
+                poll_fn(|cx| journal.poll_safe(applied.position, cx)).await;
+                for report in [unsynced.take(), Some(applied)].into_iter().flatten() {
+                    match journal.is_synced(report.position) {
+                        true => synced = Some(report.offset.to_string()),
+                        false => unsynced = unsynced.or(Some(report)),
+                    }
+                }
+                message = match (applied.offset.to_string(), &synced) {
+                    (offset, Some(synced)) => encode(&["REPLCONF", "ACK", &offset, "FACK", synced]),
+                    (offset, None) => encode(&["REPLCONF", "ACK", &offset]),
+                };
+            }
+            if socket.write_all(&message).await.is_err() || socket.flush().await.is_err() {
+                break;
+            }
+        }
+        pending().await
+    }
+}
+
+/// However the link ends, its thread stops and its client is no longer listed.
+struct Closing<'a>(&'a Server, &'a Mailbox);
+
+impl Drop for Closing<'_> {
+    fn drop(&mut self) {
+        let Self(server, mailbox) = self;
+        mailbox.kill();
+        server.clients.lock().remove(&mailbox.id);
+    }
+}

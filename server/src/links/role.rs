@@ -1,0 +1,155 @@
+//! Becoming a replica or a primary, and staying so across a restart.
+//!
+//! A promoted server that went back to its `replicaof` setting would lose all that it has taken
+//! since, and a replica that came back as a primary would take writes that nobody else has. So a
+//! change is noted in the data directory, together with the setting that it overrides. The note
+//! holds for as long as that setting stays the same.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context as _, Result, anyhow};
+use parking_lot::Mutex;
+use thermocline_storage::{Intent, Session, Stop, Turn, Txn};
+
+use super::Upstream;
+use crate::command::{Context, Outcome};
+use crate::server::Server;
+use crate::settings::{Primary, Settings, text_file};
+
+const NOTE: &str = "REPLICAOF";
+
+const UNBLOCKED: &str = "UNBLOCKED force unblock from blocking operation, instance state changed \
+    (master -> replica?)";
+
+/// The `replicaof` that the next start is expected to be given.
+#[derive(Default)]
+pub(super) struct Configured(Mutex<Option<Primary>>);
+
+fn note_path(server: &Server) -> PathBuf {
+    server.store.path().join(NOTE)
+}
+
+fn line(primary: &Option<Primary>) -> String {
+    primary.as_ref().map_or("no one".into(), Primary::to_string)
+}
+
+/// The note has two lines: the setting, and what overrides it.
+fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
+    let (path, configured) = (note_path(server), server.links.configured.0.lock());
+    if *configured == *primary && !path.exists() {
+        return Ok(());
+    }
+    let text = format!("{}\n{}\n", line(&configured), line(primary));
+    text_file::replace(&path, text.as_bytes(), 0o644)
+        .with_context(|| format!("cannot write {path:?}"))
+}
+
+fn read_note(server: &Server) -> Result<Option<[Option<Primary>; 2]>> {
+    let path = note_path(server);
+    let text = match fs::read(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        text => text.with_context(|| format!("cannot read {path:?}"))?,
+    };
+    let mut lines = text_file::lines(&text).map(|line| &text[line]).filter(|it| !it.is_empty());
+    let mut next = || Primary::parse_line(lines.next()?).ok();
+    let both = next().zip(next()).map(<[_; 2]>::from);
+    both.map(Some).ok_or(anyhow!("{path:?} is damaged: remove it to go by the setting replicaof"))
+}
+
+/// Takes the role that the server starts with, before anything can write.
+pub fn assume(server: &Server) -> Result<()> {
+    let configured = server.settings().replicaof.clone();
+    server.links.configured.0.lock().clone_from(&configured);
+    let primary = match read_note(server)? {
+        Some([overridden, chosen]) if overridden == configured && chosen != configured => {
+            let (command, setting) = (line(&chosen), line(&configured));
+            tracing::warn!("the last 'REPLICAOF {command}' overrides 'replicaof {setting}'");
+            chosen
+        }
+        _ => write_note(server, &configured).map(|()| configured)?,
+    };
+    switch_at_once(server, primary).map_err(|stop| anyhow!("cannot take the role: {stop:?}"))
+}
+
+/// Follows a `CONFIG REWRITE`, which has put the role into the configuration.
+pub fn note_rewrite(server: &Server) {
+    let primary = server.settings().replicaof.clone();
+    server.links.configured.0.lock().clone_from(&primary);
+    save(server, &primary);
+}
+
+/// Changes the role within a command's transaction.
+pub fn change(context: &mut Context<'_, '_>, primary: Option<Primary>) {
+    let (server, old) = (context.server, context.server.settings());
+    save(server, &primary);
+    begin(server, context.txn, &primary);
+    context.on_rollback(move |Context { server, txn, .. }| {
+        save(server, &old.replicaof);
+        server.change_settings(txn, (*old).clone());
+    });
+    context.client.on_commit(move |server, _| complete(server, primary));
+}
+
+/// Makes this server a primary. It blocks on the execution lock.
+pub fn take_over(server: &Server) -> Outcome {
+    save(server, &None);
+    Ok(switch_at_once(server, None)?)
+}
+
+/// A full disk must not stop a failover.
+fn save(server: &Server, primary: &Option<Primary>) {
+    if let Err(error) = write_note(server, primary) {
+        tracing::warn!("the new role may not outlast a restart: {error:#}");
+    }
+}
+
+fn switch_at_once(server: &Server, primary: Option<Primary>) -> Result<(), Stop> {
+    let mut locked = server.store.lock();
+    locked.run(&mut Session::default(), Intent::Read, |txn| {
+        begin(server, txn, &primary);
+        Ok::<_, Stop>(())
+    })?;
+    complete(server, primary);
+    Ok(())
+}
+
+fn begin(server: &Server, txn: &mut Txn<'_>, primary: &Option<Primary>) {
+    txn.turn(if primary.is_some() { Turn::Follow } else { Turn::Lead });
+    let mut settings = Settings::clone(&server.settings());
+    settings.replicaof.clone_from(primary);
+    server.change_settings(txn, settings);
+}
+
+/// Within the same hold of the lock as the commit.
+fn complete(server: &Server, primary: Option<Primary>) {
+    let (links, old) = (&server.links, server.links.upstream());
+    let down_since = old.as_ref().and_then(|old| {
+        old.revoke(server);
+        old.status().down_since
+    });
+    match (&primary, old) {
+        (Some(primary), old) => {
+            tracing::info!("now a replica of {primary}");
+            if old.is_none() {
+                server.waiters.dismiss_all(UNBLOCKED);
+            }
+        }
+        (None, Some(_)) => {
+            tracing::info!("now a primary");
+            drop_replicas(server);
+        }
+        (None, None) => {}
+    }
+    links.upstream.send_replace(primary.map(|it| Arc::new(Upstream::new(it, down_since))));
+    links.review_refusals(server);
+}
+
+/// Follows a change of the stream's id, which they learn as they connect again. Only under the
+/// execution lock.
+pub(super) fn drop_replicas(server: &Server) {
+    let dropped = std::mem::take(&mut *server.links.replicas.all.lock());
+    dropped.values().for_each(|replica| server.disconnect(&replica.mailbox));
+}

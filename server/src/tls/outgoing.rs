@@ -1,0 +1,92 @@
+//! TLS for the connections that this server opens.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::verify_server_cert_signed_by_trust_anchor;
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use tokio_rustls::TlsConnector;
+
+use super::{authorities, certificates, private_key, provider, versions};
+use crate::settings::Settings;
+
+/// Reads the certificates and the key afresh.
+pub fn connector(settings: &Settings) -> Result<TlsConnector> {
+    let provider = Arc::new(provider(&settings.tls_ciphersuites)?);
+    let verifier = SignedByAuthority {
+        authorities: authorities(settings, "tls-replication")?,
+        algorithms: provider.signature_verification_algorithms,
+    };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_protocol_versions(&versions(&settings.tls_protocols)?)?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier));
+    let own_files = match settings.locate(&settings.tls_client_cert_file) {
+        Some(chain) => Some((chain, &settings.tls_client_key_file)),
+        None => settings.locate(&settings.tls_cert_file).map(|it| (it, &settings.tls_key_file)),
+    };
+    let config = match own_files {
+        Some((chain, key)) => {
+            let key = settings.locate(key).with_context(|| format!("{chain:?} needs its key"))?;
+            builder
+                .with_client_auth_cert(certificates(&chain)?, private_key(&key)?)
+                .with_context(|| format!("{chain:?} must hold a certificate for {key:?}"))?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    Ok(Arc::new(config).into())
+}
+
+/// As in Redis, a certificate's names are not compared with the host: Sentinel gives a replica a
+/// bare address, which certificates seldom list.
+#[derive(Debug)]
+struct SignedByAuthority {
+    authorities: Arc<RootCertStore>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for SignedByAuthority {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        _: &ServerName<'_>,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        verify_server_cert_signed_by_trust_anchor(
+            &ParsedCertificate::try_from(certificate)?,
+            &self.authorities,
+            intermediates,
+            now,
+            self.algorithms.all,
+        )?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
