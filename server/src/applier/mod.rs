@@ -192,6 +192,7 @@ impl<'s> Applier<'s> {
                 locked.warm(session.db, coming.map(guess));
             }
             let db = session.db;
+            run.current = unit.start;
             match locked.run(session, Intent::Write, |txn| run.unit(txn, unit.clone())) {
                 Ok(()) => self.committed(locked, unit),
                 Err(error) => {
@@ -291,7 +292,6 @@ impl Run<'_> {
     const SUPERSEDED: Error = Error::fixed("");
 
     fn unit(&mut self, txn: &mut Txn<'_>, unit: Range<usize>) -> Outcome {
-        self.current = unit.start;
         if self.term.is_some_and(|term| term != txn.term() || !txn.is_following()) {
             return Err(Self::SUPERSEDED);
         }

@@ -10,8 +10,8 @@ use super::sandbox::{Parts, Sandbox};
 use super::stall::{Kind, Watchdog};
 use super::{Host, replies};
 use crate::command::{Args, Context, Error, Outcome};
-use crate::disk;
 use crate::output::Output;
+use crate::{disk, propagation};
 
 /// What a client asks a script to work on.
 pub struct Invocation<'a> {
@@ -71,7 +71,7 @@ impl Sandbox {
             return Err("ERR Can not execute a script with write flag using *_ro command.".into());
         }
         if forbids_writes == Some(false) && context.txn.is_read_only() {
-            return Err("READONLY Can not run script with write flag on readonly replica".into());
+            return Err(propagation::READ_ONLY);
         }
         let is_read_only = forbids_writes.unwrap_or(invocation.is_read_only);
         let header = callee.flags.map(|flags| (!flags.forbids_writes(), flags.allows_stale()));

@@ -2,6 +2,7 @@
 
 use thermocline_storage::types::stream::{Group, Progress, Stream};
 
+use super::propagation::draft_progress;
 use super::{existing_group, id};
 use crate::families::help::help;
 use crate::families::prelude::*;
@@ -83,6 +84,7 @@ fn create(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     }
     let progress = Progress { last_id, entries_read: options.entries_read(&stream) };
     stream.create_group(txn, name, progress)?;
+    draft_progress(txn, [b"CREATE", key, name], progress, Some(b"MKSTREAM"));
     out.ok();
     Ok(())
 }
@@ -97,6 +99,7 @@ fn setid(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let last_id = if start == b"$" { stream.summary().last_id } else { id::or_extreme(start, 0)? };
     group.progress = Progress { last_id, entries_read: options.entries_read(&stream) };
     stream.save_group(txn, &group)?;
+    draft_progress(txn, [b"SETID", key, name], group.progress, None);
     out.ok();
     Ok(())
 }

@@ -106,7 +106,7 @@ fn as_consumer(
         consumer.active_at = Some(txn.now());
     }
     if group.progress != progress {
-        names.propagate_progress(txn, group.progress);
+        names.propagate_progress(txn, stream, group.progress);
     }
     if (consumer.seen_at, consumer.active_at) != before {
         stream.save_consumer(txn, &consumer)?;

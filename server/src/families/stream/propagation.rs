@@ -1,6 +1,6 @@
 //! What replicas are told of reads and claims in a group, which depend on the clock: their effects.
 
-use thermocline_storage::types::stream::{Progress, StreamId};
+use thermocline_storage::types::stream::{Progress, Stream, StreamId};
 use thermocline_storage::{Batch, Millis};
 
 use super::id;
@@ -22,15 +22,22 @@ impl Names<'_> {
         );
     }
 
-    pub fn propagate_progress(self, txn: &mut Txn<'_>, progress: Progress) {
-        if txn.is_propagating() {
-            let (id, read) = (id::text(progress.last_id), progress.entries_read.map(digits));
-            let (Self { key, group, .. }, read) = (self, read.as_deref().unwrap_or(b"-1"));
-            txn.propagate(
-                txn.db(),
-                &[b"XGROUP", b"SETID", key, group, id.as_ref(), b"ENTRIESREAD", read],
-            );
+    /// Redis lets no group claim more reads than a stream has had entries. `XSETID` can leave it with
+    /// more, and then the stream's count is raised for the moment.
+    pub fn propagate_progress(self, txn: &mut Txn<'_>, stream: &Stream, progress: Progress) {
+        if !txn.is_propagating() {
+            return;
         }
+        let (Self { key, group, .. }, summary) = (self, stream.summary());
+        let set_added = |txn: &mut Txn<'_>, count| {
+            let (last_id, count) = (id::text(summary.last_id), digits(count));
+            txn.propagate(txn.db(), &[b"XSETID", key, last_id.as_ref(), b"ENTRIESADDED", &count]);
+        };
+        let excess = progress.entries_read.filter(|read| *read > summary.entries_added);
+        excess.inspect(|read| set_added(txn, *read));
+        draft_progress(txn, [b"SETID", key, group], progress, None);
+        txn.send_draft();
+        excess.inspect(|_| set_added(txn, summary.entries_added));
     }
 
     /// The consumer now has `ids`, all with one time and count of deliveries.
@@ -53,4 +60,16 @@ impl Names<'_> {
     pub fn propagate_release(self, txn: &mut Txn<'_>, id: StreamId) {
         txn.propagate(txn.db(), &[b"XACK", self.key, self.group, id::text(id).as_ref()]);
     }
+}
+
+/// Drafts a subcommand of `XGROUP` with what came of its arguments, which Valkey reads differently.
+pub fn draft_progress(
+    txn: &mut Txn<'_>,
+    words: [&[u8]; 3],
+    progress: Progress,
+    option: Option<&[u8]>,
+) {
+    let ([subcommand, key, group], read) = (words, progress.entries_read.map(digits));
+    let (id, read) = (id::text(progress.last_id), read.as_deref().unwrap_or(b"-1"));
+    propagate_as!(txn, b"XGROUP", subcommand, key, group, id.as_ref(), b"ENTRIESREAD", read; option.iter());
 }

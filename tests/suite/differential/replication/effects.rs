@@ -7,7 +7,7 @@ use thermocline_tests::peers::skip_without;
 use thermocline_tests::process::wait_for;
 
 use super::{Group, Member};
-use crate::support::{CONSTANT_CUTS, TINY, expect, fill, wait_for_info};
+use crate::support::{CONSTANT_CUTS, TINY, expect, fill, noise, wait_for_info};
 
 fn pair(settings: &[(&str, &str)]) -> Result<Group> {
     let mut group = Group::led_by(Thermocline, settings)?;
@@ -54,7 +54,7 @@ fn a_replica_hides_what_has_expired_until_its_primary_removes_it() -> Result<()>
     expect(replica, "HGETALL hash", r#"["b", "2"]"#)?;
     expect(replica, "KEYS *", r#"["hash"]"#)?;
     expect(replica, "DBSIZE", "2")?;
-    expect(group.primary(), "GET key", "nil-bulk")?;
+    expect(group.primary(), "GET key", "nil")?;
     expect(group.primary(), "DBSIZE", "2")?;
     group.primary().run_ok("CLIENT UNPAUSE")?;
     group.expect_equal(0)?;
@@ -118,14 +118,16 @@ fn messages_and_entries_reach_a_replicas_clients() -> Result<()> {
 #[test]
 fn migrated_and_evicted_keys_leave_the_replica_too() -> Result<()> {
     let (mut group, target) = (pair(&[])?, Member::start(Thermocline, &[])?);
-    let value = |it| crate::support::noise(20_000, it);
-    fill(group.primary(), "MSET", (0..100).map(|it| [format!("key{it}"), value(it)]))?;
+    let value = noise(200_000, 1);
+    group
+        .primary()
+        .pipeline((0..100).map(|it| ["SET".into(), format!("key{it}"), value.clone()]))?;
     let migrate = format!("MIGRATE 127.0.0.1 {} '' 0 60000 KEYS key0 key1", target.server.port());
     group.primary().run_ok(&migrate)?;
     group.expect_equal(0)?;
     expect(&mut group.0[1].client, "DBSIZE", "98")?;
     group.primary().run_ok("DEBUG EVICT")?;
-    group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 1mb")?;
+    group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 16mb")?;
     wait_for("an eviction", || Ok((group.0[0].info("evicted_keys")? != "0").then_some(())))?;
     group.expect_equal(0)
 }
@@ -158,6 +160,25 @@ fn payloads_of_any_version_reach_every_kind_of_replica() -> Result<()> {
     expect(&mut group.0[3].client, "DBSIZE", "2")?;
     assert_eq!(group.0[3].client.run("FUNCTION LIST")?.items()?.len(), 1);
     Ok(())
+}
+
+#[test]
+fn a_group_may_have_read_more_than_its_stream_has_had() -> Result<()> {
+    let mut group = pair(&[])?;
+    group.primary().pipeline(
+        (1..7).map(|it| ["XADD", "stream", &it.to_string(), "a", "b"].map(String::from)),
+    )?;
+    for line in [
+        "XTRIM stream MAXLEN 3",
+        "XGROUP CREATE stream g 4 ENTRIESREAD 4",
+        "XSETID stream 6 ENTRIESADDED 3",
+        "XREADGROUP GROUP g c COUNT 1 STREAMS stream >",
+    ] {
+        assert!(!group.primary().run(line)?.is_error(), "{line}");
+    }
+    let groups = group.primary().run("XINFO GROUPS stream")?.to_string();
+    assert!(groups.contains(r#""entries-read", 5"#), "{groups}");
+    group.expect_equal(0)
 }
 
 #[test]

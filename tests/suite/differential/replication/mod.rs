@@ -222,6 +222,11 @@ impl Group {
             });
             bytes += commands.last().into_iter().flatten().map(Vec::len).sum::<usize>();
         }
+        if self.0[0].program == Valkey {
+            // It takes a count that cannot be right as it is, where Redis lowers it.
+            let is_count = |word: &Vec<u8>| word.eq_ignore_ascii_case(b"ENTRIESREAD");
+            commands.retain(|command| !command.iter().any(is_count));
+        }
         if rng.u8(..6) == 0 {
             commands.insert(0, split("MULTI")?);
             commands.push(split("EXEC")?);
