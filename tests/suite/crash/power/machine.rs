@@ -67,6 +67,23 @@ impl Machine {
         Ok(Self { disk: Disk::holding(server.dir())?, server, recorder })
     }
 
+    /// Puts a synced file in the server's `dir`.
+    pub fn place(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        fs::write(self.server.dir().join(name), bytes)?;
+        Disk::holding(self.server.dir()).map(|disk| self.disk = disk)
+    }
+
+    /// Starts the server with the trap set. If it gets as far as serving, writes until it is dead.
+    pub fn start_into(&mut self, trap: &Trap) -> Result<()> {
+        self.recorder.set_trap(trap)?;
+        if self.server.start_again().is_ok()
+            && let Ok(mut client) = self.server.client()
+        {
+            while client.run("INCR pokes").is_ok() {}
+        }
+        Ok(())
+    }
+
     /// Waits for the trap to spring. The files are then as after `kill -9`.
     pub fn wait_for_trap(&mut self) -> Result<()> {
         let status = self.server.wait()?;

@@ -3,20 +3,18 @@
 
 mod disk;
 mod machine;
+mod operations;
 mod workloads;
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
-use thermocline_tests::process::wait_for;
 
 use self::disk::Fate;
 use self::machine::{Machine, Trap};
 use super::{Workload, verify_key_count, work_until};
-use crate::support::{TINY, expect, knob, seed};
+use crate::support::{TINY, knob, seed};
 
 const ANY_FATE: &[Fate] = &[Fate::Kept, Fate::Dropped, Fate::Torn, Fate::Torn, Fate::Gapped];
 
@@ -113,12 +111,7 @@ impl Trial {
     /// Crashes a start, or what goes on in the background just after it.
     fn crash_start(&mut self) -> Result<()> {
         let trap = Trap { pattern: "*", skipped: 0, more: self.rng.u32(..CHANGES_IN_A_START) };
-        self.machine.recorder.set_trap(&trap)?;
-        if self.machine.server.start_again().is_ok()
-            && let Ok(mut client) = self.machine.server.client()
-        {
-            while client.run("INCR pokes").is_ok() {}
-        }
+        self.machine.start_into(&trap)?;
         self.suffer(&trap)
     }
 
@@ -184,6 +177,10 @@ impl Trial {
     }
 }
 
+fn crash_count() -> Result<usize> {
+    knob("THERMOCLINE_POWER_CUTS", Moment::ALL.len())
+}
+
 #[test]
 fn fsync_always() -> Result<()> {
     survives("always")
@@ -200,7 +197,7 @@ fn fsync_no() -> Result<()> {
 }
 
 fn survives(policy: &str) -> Result<()> {
-    let (seed, crashes) = (seed()?, knob("THERMOCLINE_POWER_CUTS", Moment::ALL.len())?);
+    let (seed, crashes) = (seed()?, crash_count()?);
     let mut rng = Rng::with_seed(seed + policy.len() as u64 * 1000);
     let mut met = BTreeMap::new();
     for first in (0..crashes).step_by(CRASHES_PER_MACHINE) {
@@ -256,51 +253,4 @@ fn a_torn_list_of_tables_does_not_stop_the_start() -> Result<()> {
     )?;
     ensure!(report.contains("torn end of the list"), "{report}");
     Ok(())
-}
-
-#[test]
-fn an_answered_backup_is_on_the_disk() -> Result<()> {
-    let mut machine = Machine::new(&[("appendfsync", "no")], "")?;
-    machine.server.start_again()?;
-    let mut client = machine.server.client()?;
-    client.run_ok("SET saved 1")?;
-    let copy = Path::new(client.run("BACKUP")?.text()?).join("thermocline");
-    machine.server.kill()?;
-    machine.follow_trace()?;
-    machine.lose_power(&[Fate::Dropped], &mut Rng::new())?;
-
-    let data = machine.server.dir().join("thermocline");
-    fs::remove_dir_all(&data)?;
-    fs::rename(copy, data)?;
-    machine.server.check()?;
-    machine.server.start_again()?;
-    expect(&mut machine.server.client()?, "GET saved", "\"1\"")
-}
-
-#[test]
-fn the_clock_and_a_shutdown_sync_what_no_reply_waited_for() -> Result<()> {
-    let mut machine = Machine::new(&[("appendfsync", "everysec")], "")?;
-    let restart_without_power = |machine: &mut Machine| {
-        machine.follow_trace()?;
-        machine.lose_power(&[Fate::Dropped], &mut Rng::new())?;
-        machine.server.start_again()
-    };
-    machine.server.start_again()?;
-    let mut client = machine.server.client()?;
-    let cuts = client.info("all", "cuts")?;
-    client.run_ok("SET early 1")?;
-    // The writes keep an idle server's cut from doing the job.
-    let watermark = machine.server.dir().join("thermocline/SYNCED");
-    let mut synced = || client.run("INCR busy").and_then(|_| Ok(fs::read(&watermark)?.pop()));
-    wait_for("a sync", &mut synced)?;
-    ensure!(client.info("all", "cuts")? == cuts, "only a cut brought a sync");
-    machine.server.kill()?;
-    restart_without_power(&mut machine)?;
-
-    client = machine.server.client()?;
-    client.run_ok("CONFIG SET appendfsync no")?;
-    client.run_ok("SET late 2")?;
-    machine.server.stop()?;
-    restart_without_power(&mut machine)?;
-    expect(&mut machine.server.client()?, "MGET early late", r#"["1", "2"]"#)
 }
