@@ -7,9 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::Reply;
-
-/// Long enough for an unoptimised server on a busy machine; it only turns a hang into a failure.
-const TIMEOUT: Duration = Duration::from_secs(60);
+use crate::process::PATIENCE;
 
 pub struct Client {
     stream: BufReader<TcpStream>,
@@ -22,7 +20,7 @@ impl Client {
         stream.set_nodelay(true)?;
         let client =
             Self { stream: BufReader::with_capacity(64 << 10, stream), unsent: Vec::new() };
-        client.set_timeout(TIMEOUT)?;
+        client.set_timeout(*PATIENCE)?;
         Ok(client)
     }
 

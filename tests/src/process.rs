@@ -14,7 +14,10 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 /// How long a test waits for something that should happen. It only turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
+    let seconds = std::env::var("THERMOCLINE_PATIENCE").ok().and_then(|text| text.parse().ok());
+    Duration::from_secs(seconds.unwrap_or(60))
+});
 
 /// Polls until `poll` yields a value.
 pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> Result<T> {
@@ -23,7 +26,7 @@ pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> R
         if let Some(value) = poll()? {
             return Ok(value);
         }
-        ensure!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} for {what}");
+        ensure!(start.elapsed() < *PATIENCE, "waited {:?} for {what}", *PATIENCE);
         thread::sleep(Duration::from_millis(1) + start.elapsed() / 20);
     }
 }
