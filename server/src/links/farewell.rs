@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::replicas::Stage;
 use crate::pause::Scope;
 use crate::server::Server;
 
@@ -45,7 +44,7 @@ impl Farewell {
         };
         self.is_waiting.store(true, Relaxed);
         tracing::info!("waiting for replicas to catch up before shutting down");
-        let lags = || replicas.count(|it| it.stage == Stage::Online && it.applied < Some(end)) > 0;
+        let lags = || replicas.online().any(|it| it.is_modern && it.progress().applied < Some(end));
         while lags() && self.is_waiting.load(Relaxed) && !self.is_skipped.load(Relaxed) {
             if started.elapsed() > patience {
                 tracing::warn!("a replica is still behind after shutdown-timeout");

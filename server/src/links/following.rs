@@ -3,6 +3,7 @@
 //! This task has the socket, so that heartbeats go out however long the link's thread takes over
 //! what has come in.
 
+use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,6 +18,7 @@ use tokio::time::{sleep, timeout};
 use super::handshake::{self, Offer, encode};
 use super::receiving::{Applied, Chunk, Receiver};
 use super::{HEARTBEAT, Peer, Phase, TICK, Upstream};
+use crate::applier::Halt;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 
@@ -24,6 +26,7 @@ const CHUNK_LEN: usize = 64 << 10;
 const CHUNKS_AHEAD: usize = 8;
 
 const RETRY: Duration = Duration::from_millis(500);
+const RETRY_ON_FULL_DISK: Duration = Duration::from_secs(3);
 
 /// A full copy is costly to the primary, so the pause doubles with each in a row, up to this.
 const RETRY_MAX: Duration = Duration::from_secs(60);
@@ -77,27 +80,34 @@ impl Follower<'_> {
         let (primary, mut logged) = (self.upstream.primary.to_string(), String::new());
         loop {
             let started = Instant::now();
-            let why = self.link().await.err().map(|why| format!("{why:#}")).unwrap_or_default();
-            let phase = self.upstream.status().phase;
+            let Err(error) = self.link().await;
+            let (why, phase) = (format!("{error:#}"), self.upstream.status().phase);
             self.upstream.enter(self.server, Phase::Idle);
-            let has_begun = matches!(phase, Phase::Copying | Phase::Connected);
-            if has_begun || why != logged {
+            if matches!(phase, Phase::Copying | Phase::Connected) || why != logged {
                 tracing::warn!(primary, "the link to the primary is down: {why}");
                 logged = why;
             }
-            let can_resume = self.server.store.feed().resumable().is_some();
-            if phase == Phase::Connected && (can_resume || started.elapsed() > RETRY_MAX) {
+            sleep(self.pause_after(&error, phase, started.elapsed())).await;
+        }
+    }
+
+    fn pause_after(&mut self, error: &anyhow::Error, phase: Phase, lasted: Duration) -> Duration {
+        let can_resume = self.server.store.feed().resumable().is_some();
+        match phase {
+            _ if matches!(error.downcast_ref(), Some(Halt::Deferred { .. })) => RETRY_ON_FULL_DISK,
+            Phase::Connected if can_resume || lasted > RETRY_MAX => {
                 self.copies_in_a_row = 0;
-                sleep(RETRY.saturating_sub(started.elapsed())).await;
-            } else {
-                let doublings = if has_begun { self.copies_in_a_row.min(16) } else { 0 };
-                sleep(RETRY_MAX.min(RETRY * (1 << doublings))).await;
+                RETRY.saturating_sub(lasted)
             }
+            Phase::Connected | Phase::Copying => {
+                RETRY_MAX.min(RETRY * (1 << self.copies_in_a_row.min(16)))
+            }
+            _ => RETRY,
         }
     }
 
     /// One connection, to its end.
-    async fn link(&mut self) -> Result<()> {
+    async fn link(&mut self) -> Result<Infallible> {
         let (server, upstream) = (self.server, &self.upstream);
         let turn = self.turn.clone().lock_owned().await;
         upstream.enter(server, Phase::Connecting);
@@ -127,15 +137,15 @@ impl Follower<'_> {
         let (reading, writing) = tokio::io::split(socket);
         tokio::select! {
             end = end => end?,
-            () = self.pump(reading, chunks) => Ok(()),
-            () = self.report(writing, reports) => Ok(()),
+            never = self.pump(reading, chunks) => Ok(never),
+            never = self.report(writing, reports) => Ok(never),
             silence = time_out(server, || upstream.status().starved_since) => Err(silence),
             () = mailbox.killed() => Err(anyhow!("it was killed")),
         }
     }
 
-    /// Never returns: the link's thread meets the end of the input once it has applied the rest.
-    async fn pump(&self, mut socket: impl AsyncRead + Unpin, chunks: mpsc::Sender<Chunk>) {
+    /// A broken socket is left for the link's thread to find, once that has applied the rest.
+    async fn pump(&self, mut socket: impl AsyncRead + Unpin, chunks: mpsc::Sender<Chunk>) -> Infallible {
         let mut buffer = vec![0; CHUNK_LEN];
         while let Ok(place) = chunks.reserve().await {
             let read = socket.read(&mut buffer).await;
@@ -151,12 +161,12 @@ impl Follower<'_> {
         pending().await
     }
 
-    /// Never returns, for the same reason.
+    /// Sends acknowledgements, or bare line ends while the copy is loading.
     async fn report(
         &self,
         mut socket: impl AsyncWrite + Unpin,
         mut reports: watch::Receiver<Option<Applied>>,
-    ) {
+    ) -> Infallible {
         let journal = self.server.store.journal();
         // The oldest report that is not known to be synced, and the latest offset that is.
         let (mut unsynced, mut synced) = (None, None);

@@ -1,5 +1,6 @@
 //! A link's thread on a replica: it loads a full copy beside the old data, and applies the stream.
 
+use std::convert::Infallible;
 use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 use std::time::Instant;
@@ -49,8 +50,7 @@ impl Receiver {
         Self { server, upstream, mailbox, applied }
     }
 
-    /// Ends only with an error.
-    pub fn run(self, offer: Offer, chunks: mpsc::Receiver<Chunk>) -> Result<()> {
+    pub fn run(self, offer: Offer, chunks: mpsc::Receiver<Chunk>) -> Result<Infallible> {
         let mut input = Input { receiver: &self, chunks, chunk: Vec::new(), consumed: 0 };
         let locked = match offer {
             Offer::Copy { id, offset } => self.load(&mut input, id, offset)?,
@@ -125,7 +125,7 @@ impl Receiver {
         Ok(())
     }
 
-    fn apply(&self, mut input: Input<'_>) -> Result<()> {
+    fn apply(&self, mut input: Input<'_>) -> Result<Infallible> {
         let mut applier = Applier::new(&self.server, Client::new(self.mailbox.clone()));
         // Any later change of role stops the applier itself.
         ensure!(!self.upstream.is_revoked(), ABANDONED);

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::{Links, Phase};
 use crate::client::Client;
 use crate::command::{Command, Outcome};
+use crate::scripting::ScriptFlags;
 use crate::server::Server;
 
 const NO_REPLICAS: &str = "NOREPLICAS Not enough good replicas to write.";
@@ -72,18 +73,15 @@ impl Refusals {
         self.check(command)
     }
 
-    /// A script's header, if it has one, says whether it may write and whether it allows stale data.
-    pub fn check_script(self, header: Option<(bool, bool)>) -> Outcome {
-        match header {
-            None if self.contains(Self::DATA) => Err(LINK_DOWN.into()),
-            Some((_, false)) if self.contains(Self::DATA) => Err(
-                "MASTERDOWN Link with MASTER is down, replica-serve-stale-data is set to 'no' and \
-                 'allow-stale' flag is not set on the script."
-                    .into(),
-            ),
-            Some((true, _)) if self.contains(Self::WRITES) => Err(NO_REPLICAS.into()),
-            _ => Ok(()),
+    /// `flags` are those of its header, if it has one.
+    pub fn check_script(self, flags: Option<ScriptFlags>) -> Outcome {
+        if self.contains(Self::DATA) && !flags.is_some_and(ScriptFlags::allows_stale) {
+            return Err(LINK_DOWN.into());
         }
+        if self.contains(Self::WRITES) && flags.is_some_and(|flags| !flags.forbids_writes()) {
+            return Err(NO_REPLICAS.into());
+        }
+        Ok(())
     }
 }
 

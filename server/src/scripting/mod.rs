@@ -17,6 +17,7 @@ mod stall;
 use parking_lot::Mutex;
 use thermocline_storage::{Intent, Session};
 
+pub use self::header::ScriptFlags;
 pub use self::cache::{Cache, Digest};
 use self::calls::Calls;
 use self::functions::Registrations;

@@ -89,9 +89,10 @@ fn writes_need_enough_replicas_that_are_heard_from() -> Result<()> {
     })
 }
 
+/// Redis's `WAIT` overlooks that pop.
 #[test]
-fn wait_covers_a_pop_that_ended_a_block_and_no_other_client_s_write() -> Result<()> {
-    Node::on_both(|mut primary| {
+fn wait_covers_a_pop_that_ended_a_block_and_no_write_of_others() -> Result<()> {
+    let mut primary = Node::ours()?;
         let mut fake = FakeReplica::online(&primary)?;
         let mut popper = primary.server.client()?;
         popper.run_ok("SET a 1")?;
@@ -106,7 +107,6 @@ fn wait_covers_a_pop_that_ended_a_block_and_no_other_client_s_write() -> Result<
         primary.expect("RPUSH q job", "1")?;
         popper.read()?;
         expect(&mut popper, "WAIT 1 50", "0")
-    })
 }
 
 #[test]

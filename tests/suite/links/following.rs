@@ -56,14 +56,14 @@ fn old_data_is_served_until_a_copy_has_arrived_whole() -> Result<()> {
     replica.wait_for_info("master_sync_in_progress", "1")?;
     replica.expect("KEYS *", r#"["old"]"#)?;
     drop(link);
-    let _link = puppet.answer(&[head.as_bytes(), &RDB[..14], ID.as_bytes()])?;
+    let _link = puppet.answer(&[head.as_bytes(), &RDB[..11], &[99; 20], ID.as_bytes()])?;
     let (mut link, _) = puppet.answer(&[head.as_bytes(), RDB, &ID.as_bytes()[..20]])?;
     replica.expect("KEYS *", r#"["old"]"#)?;
 
     link.get_mut()
         .write_all(&[&ID.as_bytes()[20..], b"*2\r\n$4\r\nINCR\r\n$3\r\nnew\r\n"].concat())?;
     replica.wait_for_info("slave_repl_offset", "1023")?;
-    replica.expect("MGET old new", r#"[nil-bulk, "2"]"#)
+    replica.expect("MGET old new", r#"[nil, "2"]"#)
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_replica_describes_itself_and_refuses_writes() -> Result<()> {
 
 #[test]
 fn demotion_ends_waits_and_stale_data_can_be_withheld() -> Result<()> {
-    const DOWN: &str = "MASTERDOWN Link with MASTER is down";
+    const DOWN: &str = "MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.";
     let nobody = Port::reserve()?;
     Node::on_both(|mut node| {
         node.client.run_ok("SET a 1")?;
@@ -150,17 +150,17 @@ fn demotion_ends_waits_and_stale_data_can_be_withheld() -> Result<()> {
         node.expect_error("PSYNC ? -1", "NOMASTERLINK")?;
         node.client.run_ok("CONFIG SET replica-serve-stale-data no")?;
         for (line, error) in [
-            ("GET a", format!("{DOWN} and replica-serve-stale-data is set to 'no'.")),
-            ("PING", format!("{DOWN} and")),
-            ("SET a 2", "READONLY".into()),
-            (r#"EVAL "return 1" 0"#, format!("{DOWN} and")),
-            (r##"EVAL "#!lua flags=no-writes\nreturn 1" 0"##, format!("{DOWN}, ")),
+            ("GET a", DOWN),
+            ("PING", DOWN),
+            ("SET a 2", "READONLY"),
+            (r#"EVAL "return 1" 0"#, DOWN),
+            (r##"EVAL "#!lua flags=no-writes\nreturn 1" 0"##, DOWN),
             (
                 r##"EVAL "#!lua flags=no-writes,allow-stale\nreturn redis.call('GET', 'a')" 0"##,
-                "ERR Can not execute the command on a stale replica".into(),
+                "ERR Can not execute the command on a stale replica",
             ),
         ] {
-            node.expect_error(line, &error)?;
+            node.expect_error(line, error)?;
         }
         assert_eq!(node.info("master_link_down_since_seconds")?, "-1");
         node.client.run_ok("REPLICAOF NO ONE")?;
