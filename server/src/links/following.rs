@@ -145,7 +145,11 @@ impl Follower<'_> {
     }
 
     /// A broken socket is left for the link's thread to find, once that has applied the rest.
-    async fn pump(&self, mut socket: impl AsyncRead + Unpin, chunks: mpsc::Sender<Chunk>) -> Infallible {
+    async fn pump(
+        &self,
+        mut socket: impl AsyncRead + Unpin,
+        chunks: mpsc::Sender<Chunk>,
+    ) -> Infallible {
         let mut buffer = vec![0; CHUNK_LEN];
         while let Ok(place) = chunks.reserve().await {
             let read = socket.read(&mut buffer).await;

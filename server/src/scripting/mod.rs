@@ -17,11 +17,11 @@ mod stall;
 use parking_lot::Mutex;
 use thermocline_storage::{Intent, Session};
 
-pub use self::header::ScriptFlags;
 pub use self::cache::{Cache, Digest};
 use self::calls::Calls;
 use self::functions::Registrations;
 pub use self::functions::{Collision, Functions};
+pub use self::header::ScriptFlags;
 pub use self::run::Invocation;
 pub use self::stall::{Kind, Stall, rejoin_workers};
 use crate::command::Error;

@@ -93,20 +93,20 @@ fn writes_need_enough_replicas_that_are_heard_from() -> Result<()> {
 #[test]
 fn wait_covers_a_pop_that_ended_a_block_and_no_write_of_others() -> Result<()> {
     let mut primary = Node::ours()?;
-        let mut fake = FakeReplica::online(&primary)?;
-        let mut popper = primary.server.client()?;
-        popper.run_ok("SET a 1")?;
-        fake.send(&["REPLCONF", "ACK", &primary.info("master_repl_offset")?])?;
-        primary.client.run_ok("SET b 1")?;
-        expect(&mut popper, "WAIT 1 0", "1")?;
+    let mut fake = FakeReplica::online(&primary)?;
+    let mut popper = primary.server.client()?;
+    popper.run_ok("SET a 1")?;
+    fake.send(&["REPLCONF", "ACK", &primary.info("master_repl_offset")?])?;
+    primary.client.run_ok("SET b 1")?;
+    expect(&mut popper, "WAIT 1 0", "1")?;
 
-        popper.send(&["BLPOP", "q", "0"]);
-        popper.flush()?;
-        primary.wait_for_info("blocked_clients", "1")?;
-        fake.send(&["REPLCONF", "ACK", &primary.info("master_repl_offset")?])?;
-        primary.expect("RPUSH q job", "1")?;
-        popper.read()?;
-        expect(&mut popper, "WAIT 1 50", "0")
+    popper.send(&["BLPOP", "q", "0"]);
+    popper.flush()?;
+    primary.wait_for_info("blocked_clients", "1")?;
+    fake.send(&["REPLCONF", "ACK", &primary.info("master_repl_offset")?])?;
+    primary.expect("RPUSH q job", "1")?;
+    popper.read()?;
+    expect(&mut popper, "WAIT 1 50", "0")
 }
 
 #[test]

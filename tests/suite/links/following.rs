@@ -56,7 +56,7 @@ fn old_data_is_served_until_a_copy_has_arrived_whole() -> Result<()> {
     replica.wait_for_info("master_sync_in_progress", "1")?;
     replica.expect("KEYS *", r#"["old"]"#)?;
     drop(link);
-    let _link = puppet.answer(&[head.as_bytes(), &RDB[..11], &[99; 20], ID.as_bytes()])?;
+    let _link = puppet.answer(&[head.as_bytes(), &RDB[..11], &[99], &RDB[12..], ID.as_bytes()])?;
     let (mut link, _) = puppet.answer(&[head.as_bytes(), RDB, &ID.as_bytes()[..20]])?;
     replica.expect("KEYS *", r#"["old"]"#)?;
 
@@ -130,7 +130,8 @@ fn a_replica_describes_itself_and_refuses_writes() -> Result<()> {
 
 #[test]
 fn demotion_ends_waits_and_stale_data_can_be_withheld() -> Result<()> {
-    const DOWN: &str = "MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.";
+    const DOWN: &str =
+        "MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.";
     let nobody = Port::reserve()?;
     Node::on_both(|mut node| {
         node.client.run_ok("SET a 1")?;
