@@ -4,7 +4,7 @@ use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustls::pki_types::ServerName;
-use thermocline_proto::reply::{Protocol, ReplyWriter};
+use thermocline_proto::request;
 use thermocline_storage::ReplicationId;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
@@ -54,10 +54,9 @@ pub async fn connect(settings: &Settings, primary: &Primary) -> Result<(Socket, 
 }
 
 pub fn encode(words: &[&str]) -> Vec<u8> {
-    let mut request = (Protocol::Resp2, Vec::new());
-    request.array(words.len() as u64);
-    words.iter().for_each(|word| request.bulk(word));
-    request.1
+    let mut bytes = Vec::new();
+    request::encode(words.iter().map(|word| word.as_bytes()), &mut bytes);
+    bytes
 }
 
 pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {

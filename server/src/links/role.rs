@@ -5,7 +5,7 @@
 //! change is noted in the data directory, together with the setting that it overrides. The note
 //! holds for as long as that setting stays the same.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -39,8 +39,12 @@ fn line(primary: &Option<Primary>) -> String {
 /// The note has two lines: the setting, and what overrides it.
 fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
     let (path, configured) = (note_path(server), server.links.configured.0.lock());
-    if *configured == *primary && !path.exists() {
-        return Ok(());
+    if *configured == *primary {
+        return match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.and_then(|()| File::open(server.store.path())?.sync_all()),
+        }
+        .with_context(|| format!("cannot remove {path:?}"));
     }
     let text = format!("{}\n{}\n", line(&configured), line(primary));
     text_file::replace(&path, text.as_bytes(), 0o644)
@@ -64,7 +68,7 @@ pub fn assume(server: &Server) -> Result<()> {
     let configured = server.settings().replicaof.clone();
     server.links.configured.0.lock().clone_from(&configured);
     let primary = match read_note(server)? {
-        Some([overridden, chosen]) if overridden == configured && chosen != configured => {
+        Some([overridden, chosen]) if overridden == configured => {
             let (command, setting) = (line(&chosen), line(&configured));
             tracing::warn!("the last 'REPLICAOF {command}' overrides 'replicaof {setting}'");
             chosen
