@@ -171,11 +171,11 @@ fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 /// Names only the fields that changed: on a replica, those that have expired may still be there.
 pub fn propagate_deadline(txn: &mut Txn<'_>, key: &[u8], new: Option<Millis>, fields: &[&[u8]]) {
-    let count = digits(fields.len() as u64);
-    match new {
-        Some(at) => {
-            propagate_as!(txn, b"HPEXPIREAT", key, digits(at), b"FIELDS", count; fields.iter())
-        }
-        None => propagate_as!(txn, b"HPERSIST", key, b"FIELDS", count; fields.iter()),
+    let (at, count) = (digits(new.unwrap_or(DEADLINE_MAX as Millis)), digits(fields.len() as u64));
+    propagate_as!(txn, b"HPEXPIREAT", key, at, b"FIELDS", count; fields.iter());
+    // A Redis replica skips an `HPERSIST` that reaches it after the old deadline, so that moves first.
+    if new.is_none() && !fields.is_empty() {
+        txn.send_draft();
+        propagate_as!(txn, b"HPERSIST", key, b"FIELDS", count; fields.iter());
     }
 }

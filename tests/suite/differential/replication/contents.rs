@@ -48,6 +48,11 @@ impl Contents {
         Ok(Self(contents))
     }
 
+    pub fn take_streams_from(&mut self, other: Self) {
+        let is_stream = |value: &Reply| value.leaves().first() == Some(&&Reply::simple("stream"));
+        self.0.extend(other.0.into_iter().filter(|(_, value)| is_stream(value)));
+    }
+
     pub fn difference(&self, other: &Self) -> Option<String> {
         let name =
             self.0.keys().chain(other.0.keys()).find(|it| self.0.get(*it) != other.0.get(*it))?;

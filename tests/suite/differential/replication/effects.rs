@@ -34,7 +34,7 @@ fn a_bulk_removal_is_the_same_after_a_crash_of_either() -> Result<()> {
             Ok((offset > start + 50).then_some(()))
         })?;
         group.0[victim].kill_and_restart()?;
-        group.expect_equal(0)?;
+        group.expect_equal()?;
     }
     expect(&mut group.0[1].client, "SCARD set", "2000")?;
     expect(&mut group.0[1].client, "ZCARD board", "1099")
@@ -57,8 +57,49 @@ fn a_replica_hides_what_has_expired_until_its_primary_removes_it() -> Result<()>
     expect(group.primary(), "GET key", "nil")?;
     expect(group.primary(), "DBSIZE", "2")?;
     group.primary().run_ok("CLIENT UNPAUSE")?;
-    group.expect_equal(0)?;
+    group.expect_equal()?;
     expect(&mut group.0[1].client, "DBSIZE", "1")
+}
+
+/// By the time that the replicas get to it, every first deadline here has passed.
+#[test]
+fn what_was_saved_from_expiring_in_time_is_saved_on_a_late_replica() -> Result<()> {
+    if skip_without(Redis)? || skip_without(Valkey)? {
+        return Ok(());
+    }
+    let mut group = pair(&[])?;
+    group.add(0, Redis, &[])?;
+    group.add(0, Valkey, &[])?;
+    for replica in &mut group.0[1..] {
+        replica.client.run_ok("CONFIG SET hash-max-listpack-entries 6")?;
+    }
+    let mut sleepers = [group.0[2].server.client()?, group.0[3].server.client()?];
+    for sleeper in &mut sleepers {
+        sleeper.send(&["DEBUG", "SLEEP", "0.5"]);
+        sleeper.flush()?;
+    }
+    group.primary().run("MULTI")?;
+    for (key, more) in [("small", ""), ("large", "x 1 y 2 z 3")] {
+        for line in [
+            &format!("HSET KEY a 1 b 2 c 3 d 4 e 5 {more}"),
+            "HPEXPIRE KEY 1 FIELDS 5 a b c d e",
+            "HINCRBY KEY c 1",
+            "HINCRBYFLOAT KEY d 0.5",
+            "HSET KEY e 6",
+            "PEXPIRE KEY 1",
+            "COPY KEY KEY:copy",
+            "HPERSIST KEY FIELDS 3 a c d",
+            "HPERSIST KEY:copy FIELDS 1 a",
+            "HEXPIRE KEY 9000 FIELDS 1 b",
+            "PERSIST KEY",
+            "EXPIRE KEY:copy 9000",
+        ] {
+            group.primary().run(&line.replace("KEY", key))?;
+        }
+    }
+    group.primary().run("EXEC")?;
+    expect(group.primary(), "HMGET small a b c d e", r#"["1", "2", "4", "4.5", "6"]"#)?;
+    group.expect_equal()
 }
 
 #[test]
@@ -95,7 +136,7 @@ fn a_replica_refuses_writes_as_redis_does() -> Result<()> {
     }
     // Redis's replica has cached the count, which makes it differ from its primary.
     group.0.remove(1);
-    group.expect_equal(0)
+    group.expect_equal()
 }
 
 #[test]
@@ -124,12 +165,12 @@ fn migrated_and_evicted_keys_leave_the_replica_too() -> Result<()> {
         .pipeline((0..100).map(|it| ["SET".into(), format!("key{it}"), value.clone()]))?;
     let migrate = format!("MIGRATE 127.0.0.1 {} '' 0 60000 KEYS key0 key1", target.server.port());
     group.primary().run_ok(&migrate)?;
-    group.expect_equal(0)?;
+    group.expect_equal()?;
     expect(&mut group.0[1].client, "DBSIZE", "98")?;
     group.primary().run_ok("DEBUG EVICT")?;
     group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 16mb")?;
     wait_for("an eviction", || Ok((group.0[0].info("evicted_keys")? != "0").then_some(())))?;
-    group.expect_equal(0)
+    group.expect_equal()
 }
 
 #[test]
@@ -156,7 +197,7 @@ fn payloads_of_any_version_reach_every_kind_of_replica() -> Result<()> {
     }
     let libraries = source.client.run("FUNCTION DUMP")?;
     group.primary().call(&[&b"FUNCTION"[..], b"RESTORE", libraries.bytes()?])?;
-    group.expect_equal(0)?;
+    group.expect_equal()?;
     expect(&mut group.0[3].client, "DBSIZE", "2")?;
     assert_eq!(group.0[3].client.run("FUNCTION LIST")?.items()?.len(), 1);
     Ok(())
@@ -178,7 +219,7 @@ fn a_group_may_have_read_more_than_its_stream_has_had() -> Result<()> {
     }
     let groups = group.primary().run("XINFO GROUPS stream")?.to_string();
     assert!(groups.contains(r#""entries-read", 5"#), "{groups}");
-    group.expect_equal(0)
+    group.expect_equal()
 }
 
 #[test]
@@ -187,12 +228,13 @@ fn a_command_that_cannot_be_applied_brings_a_full_copy() -> Result<()> {
         return Ok(());
     }
     let mut group = Group::led_by(Redis, &[])?;
+    group.add(0, Redis, &[])?;
     group.add(0, Thermocline, &[])?;
     for line in ["MULTI", "SET before 1", "ARSET array 0 a", "DEL array", "EXEC", "SET after 1"] {
         group.primary().run(line)?;
     }
     group.0[0].copies += 1;
-    group.expect_equal(0)?;
-    assert!(group.0[1].server.log()?.contains("cannot apply 'ARSET'"), "{}", group.logs());
+    group.expect_equal()?;
+    assert!(group.0[2].server.log()?.contains("cannot apply 'ARSET'"), "{}", group.logs());
     Ok(())
 }

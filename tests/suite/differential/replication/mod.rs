@@ -36,7 +36,7 @@ fn a_chain_of_replicas_ends_equal() -> Result<()> {
     let mut group = Group::led_by(Thermocline, &[TINY, SMALL_STREAM_NODES].concat())?;
     group.add(0, Thermocline, &[SUB_KEYED, CONSTANT_CUTS].concat())?;
     group.add(1, Thermocline, &[])?;
-    group.run("chain", 0)
+    group.run("chain")
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn long_commands_end_equal() -> Result<()> {
     let settings = [SUB_KEYED, CONSTANT_CUTS, LONG_COMMANDS].concat();
     let mut group = Group::led_by(Thermocline, &settings)?;
     group.add(0, Thermocline, &[TINY, CONSTANT_CUTS, LONG_COMMANDS].concat())?;
-    group.run("long", 0)
+    group.run("long")
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn redis_and_valkey_end_equal_as_replicas() -> Result<()> {
     let mut group = Group::led_by(Thermocline, &[TINY, SMALL_STREAM_NODES].concat())?;
     group.add(0, Redis, &[])?;
     group.add(0, Valkey, &[])?;
-    group.run("peers", 0)
+    group.run("peers")
 }
 
 #[test]
@@ -68,7 +68,6 @@ fn a_replica_of_valkey_ends_equal() -> Result<()> {
     follow_peer(Valkey)
 }
 
-/// These keep a few things from their replicas, so a replica of their own shows what is right.
 fn follow_peer(program: Program) -> Result<()> {
     if skip_without(program)? {
         return Ok(());
@@ -76,7 +75,7 @@ fn follow_peer(program: Program) -> Result<()> {
     let mut group = Group::led_by(program, SMALL_STREAM_NODES)?;
     group.add(0, program, &[])?;
     group.add(0, Thermocline, TINY)?;
-    group.run("follower", 1)
+    group.run("follower")
 }
 
 struct Member {
@@ -147,12 +146,17 @@ impl Group {
         Ok(())
     }
 
-    /// Compares the members that come after `model` with it. Keys may still be expiring.
-    fn expect_equal(&mut self, model: usize) -> Result<()> {
-        let mut difference = String::new();
+    /// Keys may still be expiring. Redis and Valkey keep a few changes to consumer groups to themselves,
+    /// so their first replica is one of their own, and shows what is right for streams.
+    fn expect_equal(&mut self) -> Result<()> {
+        let (mut difference, model) =
+            (String::new(), usize::from(self.0[0].program != Thermocline));
         let outcome = wait_for("the replicas to be equal", || {
             self.catch_up()?;
-            let expected = Contents::of(&mut self.0[model].server.client()?)?;
+            let mut expected = Contents::of(&mut self.0[0].server.client()?)?;
+            if model > 0 {
+                expected.take_streams_from(Contents::of(&mut self.0[model].server.client()?)?);
+            }
             for (index, member) in self.0.iter().enumerate().skip(model + 1) {
                 if let Some(found) =
                     expected.difference(&Contents::of(&mut member.server.client()?)?)
@@ -173,15 +177,14 @@ impl Group {
         self.0.iter_mut().try_for_each(Member::expect_no_more_copies).with_context(|| self.logs())
     }
 
-    fn run(&mut self, name: &str, model: usize) -> Result<()> {
+    fn run(&mut self, name: &str) -> Result<()> {
         let seed = seed()?;
         let mut rng =
             Rng::with_seed(name.bytes().fold(seed, |sum, byte| 31 * sum + u64::from(byte)));
         let mut source =
             Source::new(rng.u64(..), &knob("THERMOCLINE_FAMILIES", String::new())?, &[])?;
         for lap in 0..knob("THERMOCLINE_REPLICATED", 3000)? / LAP {
-            let outcome =
-                self.lap(lap, &mut source, &mut rng).and_then(|()| self.expect_equal(model));
+            let outcome = self.lap(lap, &mut source, &mut rng).and_then(|()| self.expect_equal());
             outcome.with_context(|| format!("THERMOCLINE_SEED={seed} fails in lap {lap}"))?;
         }
         Ok(())
@@ -214,7 +217,11 @@ impl Group {
     fn batch(&self, source: &mut Source, rng: &mut Rng) -> Result<Vec<Vec<Vec<u8>>>> {
         let (mut commands, mut bytes, depth) = (Vec::new(), 0, rng.usize(1..40));
         let newer = if self.0[0].program == Thermocline { &[] } else { extras::NEWER };
-        let templates = [extras::TIMED, newer, newer].concat();
+        let mut templates = [extras::TIMED, newer, newer].concat();
+        if self.0[0].program == Valkey {
+            // It tells its replicas of an expired field late, and that of a copied hash never.
+            templates.retain(|it| !it.contains("t:hash MS") && !it.contains("t:hash PX MS"));
+        }
         while commands.len() < depth && bytes < PIPELINE_BYTES_MAX {
             commands.push(match rng.choice(&templates).filter(|_| rng.bool()) {
                 Some(template) => split(&extras::fill_in(template, rng))?,
