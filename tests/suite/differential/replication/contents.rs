@@ -27,7 +27,6 @@ const REPEATED_OF_STREAMS: [&str; 13] = [
 ];
 
 /// What each key holds, by its database and name.
-#[derive(PartialEq)]
 pub struct Contents(BTreeMap<String, Reply>);
 
 impl Contents {
@@ -48,14 +47,11 @@ impl Contents {
         Ok(Self(contents))
     }
 
-    pub fn take_streams_from(&mut self, other: Self) {
-        let is_stream = |value: &Reply| value.leaves().first() == Some(&&Reply::simple("stream"));
-        self.0.extend(other.0.into_iter().filter(|(_, value)| is_stream(value)));
-    }
-
-    pub fn difference(&self, other: &Self) -> Option<String> {
-        let name =
-            self.0.keys().chain(other.0.keys()).find(|it| self.0.get(*it) != other.0.get(*it))?;
+    /// Describes a key in which `other` is like neither this nor the `excuse`.
+    pub fn difference(&self, other: &Self, excuse: Option<&Self>) -> Option<String> {
+        let is_like = |model: &Self, name| model.0.get(name) == other.0.get(name);
+        let is_right = |name| is_like(self, name) || excuse.is_some_and(|it| is_like(it, name));
+        let name = self.0.keys().chain(other.0.keys()).find(|name| !is_right(*name))?;
         let [own, theirs] =
             [self, other].map(|it| it.0.get(name).map(Reply::leaves).unwrap_or_default());
         let same = own.iter().zip(&theirs).take_while(|(a, b)| a == b).count().saturating_sub(6);

@@ -146,23 +146,17 @@ impl Group {
         Ok(())
     }
 
-    /// Keys may still be expiring. Redis and Valkey keep a few changes to consumer groups to themselves,
-    /// so their first replica is one of their own, and shows what is right for streams.
+    /// Keys may still be expiring. Redis and Valkey keep a few changes to themselves, such as those of
+    /// a `BITFIELD` that overflows, so it is enough to be like their first replica, one of their own.
     fn expect_equal(&mut self) -> Result<()> {
-        let (mut difference, model) =
-            (String::new(), usize::from(self.0[0].program != Thermocline));
+        let (mut difference, has_peer) = (String::new(), self.0[0].program != Thermocline);
         let outcome = wait_for("the replicas to be equal", || {
             self.catch_up()?;
-            let mut expected = Contents::of(&mut self.0[0].server.client()?)?;
-            if model > 0 {
-                expected.take_streams_from(Contents::of(&mut self.0[model].server.client()?)?);
-            }
-            for (index, member) in self.0.iter().enumerate().skip(model + 1) {
-                if let Some(found) =
-                    expected.difference(&Contents::of(&mut member.server.client()?)?)
-                {
-                    difference =
-                        format!("replica {index}, {:?}, differs in {found}", member.program);
+            let read = |member: &Member| Contents::of(&mut member.server.client()?);
+            let all = self.0.iter().map(read).collect::<Result<Vec<_>>>()?;
+            for (index, replica) in all.iter().enumerate().skip(1) {
+                if let Some(found) = all[0].difference(replica, has_peer.then(|| &all[1])) {
+                    difference = format!("replica {index} differs in {found}");
                     return Ok(None);
                 }
             }
