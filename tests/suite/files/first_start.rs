@@ -255,8 +255,12 @@ fn the_server_refuses_to_start_until_the_files_can_be_loaded() -> Result<()> {
 
 #[test]
 fn an_interrupted_import_starts_over_unless_another_takes_its_place() -> Result<()> {
-    const COUNT: usize = 40_000;
-    let layout = files([("appendonly.aof", commands("INCR n").repeat(COUNT))]);
+    const COUNT: usize = 5000;
+    // Keeps the import going for three seconds or so, however fast the build is.
+    let linger = "local now = function() return 0 + redis.call('TIME')[1] end \
+                  local start = now() repeat until now() > start + 2";
+    let log = [commands("INCR n").repeat(COUNT), commands(&format!("EVAL \"{linger}\" 0"))];
+    let layout = files([("appendonly.aof", log.concat())]);
     let mut server = beside(&layout, Program::Thermocline, &[])?;
     let mark = server.dir().join("thermocline/IMPORTING");
     let begin = |server: &mut Server| {

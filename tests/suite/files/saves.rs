@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use anyhow::Result;
 use thermocline_tests::peers::skip_without;
 use thermocline_tests::process::wait_for;
-use thermocline_tests::{Program, Server};
+use thermocline_tests::{Program, Reply, Server};
 
 use super::{check_rdb, started_on, wait_for_save};
 use crate::dumps::run_all;
@@ -38,6 +38,9 @@ fn replies_and_figures_are_those_of_redis() -> Result<()> {
         assert_eq!(client.info("persistence", "rdb_saves")?, "1");
 
         expect(&mut client, "BGSAVE now", "-ERR syntax error")?;
+        client.run_ok("MULTI")?;
+        expect(&mut client, "SAVE", "-ERR Command not allowed inside a transaction")?;
+        client.run_ok("DISCARD")?;
         fs::remove_file(&dump)?;
         run_all(&mut client, "MULTI\nBGSAVE")?;
         expect(&mut client, "EXEC", "[+Background saving scheduled]")?;
@@ -64,10 +67,8 @@ fn a_background_save_shows_the_moment_of_the_command_and_promotes_nothing() -> R
 
     client.run_ok("SET last hot")?;
     let digest = client.run("DEBUG DIGEST")?;
-    let replies = client.pipeline([["BGSAVE"], ["BGSAVE"], ["SAVE"], ["FLUSHALL"]])?;
-    let replies: Vec<_> = replies.iter().map(ToString::to_string).collect();
-    let busy = "-ERR Background save already in progress";
-    assert_eq!(replies, ["+Background saving started", busy, busy, "+OK"]);
+    let replies = client.pipeline([["BGSAVE"], ["FLUSHALL"]])?;
+    assert_eq!(replies, [Reply::simple("Background saving started"), Reply::ok()]);
     wait_for_save(&mut client)?;
     assert_ne!(client.info("persistence", "rdb_changes_since_last_save")?, "0");
     let dump = server.dir().join("dump.rdb");
@@ -112,6 +113,9 @@ fn a_save_that_fails_or_is_killed_keeps_the_last_file() -> Result<()> {
     fs::remove_dir(&draft)?;
 
     run_all(&mut client, "SETRANGE long 400000000 end\nBGSAVE")?;
+    for line in ["BGSAVE", "SAVE"] {
+        expect(&mut client, line, "-ERR Background save already in progress")?;
+    }
     wait_for("the draft", || Ok(draft.exists().then_some(())))?;
     server.kill_and_restart()?;
     assert!(!draft.exists());
