@@ -42,8 +42,8 @@ fn failed(error: io::Error) -> Stop {
 /// The lengths of the key and the value of the record that starts `bytes`.
 #[inline]
 fn lengths(bytes: &[u8]) -> (usize, usize) {
-    let length = |at: usize| u32::from_le_bytes([0, 1, 2, 3].map(|index| bytes[at + index]));
-    (length(0) as usize, length(4) as usize)
+    let both = u64::from_le_bytes(*bytes.first_chunk().expect("a record starts with its header"));
+    (both as u32 as usize, (both >> u32::BITS) as usize)
 }
 
 /// The key and the value of the record that starts `bytes`.
@@ -93,17 +93,9 @@ impl Sorter {
     /// Adds a record whose key is the concatenation of `key`.
     #[inline]
     pub fn push(&mut self, txn: &mut Txn<'_>, key: &[&[u8]], value: &[u8]) -> Result<()> {
-        let (start, key_len) = (self.bytes.len(), key.iter().map(|part| part.len()).sum::<usize>());
-        txn.spend(self.len % 2 + ((key_len + value.len()) / KB) as u64)?;
-        for len in [key_len, value.len()] {
-            let len = u32::try_from(len).map_err(|error| failed(io::Error::other(error)))?;
-            self.bytes.extend_from_slice(&len.to_le_bytes());
-        }
-        key.iter().chain([&value]).for_each(|part| self.bytes.extend_from_slice(part));
-        self.index.push((leading_word(&self.bytes[start + HEADER_LEN..][..key_len]), start));
-        self.len += 1;
-        self.record_len_max = self.record_len_max.max(self.bytes.len() - start);
-        if self.bytes.len() + size_of_val(&self.index[..]) <= self.budget {
+        let len = key.iter().map(|part| part.len()).sum::<usize>() + value.len();
+        txn.spend(self.len % 2 + (len / KB) as u64)?;
+        if self.hold(key, value)? {
             Ok(())
         } else if txn.is_inline() {
             Err(Stop::Detach)
@@ -112,13 +104,43 @@ impl Sorter {
         }
     }
 
-    pub fn finish(mut self, txn: &Txn<'_>) -> Result<Sorted> {
+    /// The same without a transaction. Runs go to `directory`.
+    #[inline]
+    pub(crate) fn push_off_the_lock(
+        &mut self,
+        directory: &Path,
+        key: &[&[u8]],
+        value: &[u8],
+    ) -> Result<()> {
+        if self.hold(key, value)? { Ok(()) } else { self.spill(directory).map_err(failed) }
+    }
+
+    /// Adds a record to those in memory, and tells whether they still fit the budget.
+    #[inline]
+    fn hold(&mut self, key: &[&[u8]], value: &[u8]) -> Result<bool> {
+        let (start, key_len) = (self.bytes.len(), key.iter().map(|part| part.len()).sum::<usize>());
+        for len in [key_len, value.len()] {
+            let len = u32::try_from(len).map_err(|error| failed(io::Error::other(error)))?;
+            self.bytes.extend_from_slice(&len.to_le_bytes());
+        }
+        key.iter().chain([&value]).for_each(|part| self.bytes.extend_from_slice(part));
+        self.index.push((leading_word(&self.bytes[start + HEADER_LEN..][..key_len]), start));
+        self.len += 1;
+        self.record_len_max = self.record_len_max.max(self.bytes.len() - start);
+        Ok(self.bytes.len() + size_of_val(&self.index[..]) <= self.budget)
+    }
+
+    pub fn finish(self, txn: &Txn<'_>) -> Result<Sorted> {
+        self.finish_in(txn.store.path())
+    }
+
+    pub(crate) fn finish_in(mut self, directory: &Path) -> Result<Sorted> {
         let source = match self.runs {
             None => {
                 self.sort();
                 Source::Memory(self.bytes, self.index.into_iter())
             }
-            Some(_) => Source::Disk(self.merge(txn.store.path()).map_err(failed)?),
+            Some(_) => Source::Disk(self.merge(directory).map_err(failed)?),
         };
         Ok(Sorted(source))
     }
@@ -155,7 +177,7 @@ impl Sorter {
         while runs.spans.len() > width {
             let mut longer = Runs::new(directory)?;
             for group in runs.spans.chunks(width) {
-                let mut merge = Merge::new(&runs.file, group)?;
+                let mut merge = Merge::new(&runs.file, group, READ_BUFFER_LEN)?;
                 longer.add(group.iter().map(|span| span.end - span.start).sum(), |run| {
                     while let Some(record) = merge.next()? {
                         run.write_all(record)?;
@@ -165,7 +187,10 @@ impl Sorter {
             }
             runs = longer;
         }
-        Merge::new(&runs.file, &runs.spans)
+        // Fewer runs leave room for longer reads.
+        let buffer_len =
+            (self.budget / 4 / runs.spans.len()).clamp(READ_BUFFER_LEN, WRITE_BUFFER_LEN);
+        Merge::new(&runs.file, &runs.spans, buffer_len)
     }
 }
 
@@ -279,11 +304,10 @@ struct Merge {
 }
 
 impl Merge {
-    fn new(file: &Arc<File>, spans: &[Range<u64>]) -> io::Result<Self> {
+    fn new(file: &Arc<File>, spans: &[Range<u64>], buffer_len: usize) -> io::Result<Self> {
         let mut merge = Self { runs: Vec::new(), heads: BinaryHeap::new(), is_started: false };
         for (index, span) in spans.iter().enumerate() {
-            let mut run =
-                BufReader::with_capacity(READ_BUFFER_LEN, Unread(file.clone(), span.clone()));
+            let mut run = BufReader::with_capacity(buffer_len, Unread(file.clone(), span.clone()));
             let mut head = Head { run: index, ..Head::default() };
             if head.advance(&mut run)? {
                 merge.heads.push(Reverse(head));

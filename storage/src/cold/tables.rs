@@ -64,16 +64,13 @@ impl<'a> Tables<'a> {
         self.rows += 1;
         self.bytes += disk_key.len() + value.len();
         if self.rows >= FILE_ROWS_MAX || self.bytes >= self.bytes_max {
-            self.add_file()?;
+            self.end_file()?;
         }
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<(), Failure> {
-        self.add_file()
-    }
-
-    fn add_file(&mut self) -> Result<(), Failure> {
+    /// Adds the file to the tier, if one has been begun.
+    pub fn end_file(&mut self) -> Result<(), Failure> {
         let Some(mut file) = self.file.take() else { return Ok(()) };
         (self.rows, self.bytes) = (0, 0);
         file.finish()?;

@@ -126,6 +126,23 @@ mod tests {
     }
 
     #[test]
+    fn the_space_that_it_has_kept_returns_once_it_is_dropped() {
+        let (store, mut noise) = (TestStore::with(|_| {}), vec![0; 6 << 20]);
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        store.write(|txn| txn.open(b"k").and_then(|it| Text::set(txn, it, &noise, None)).map(drop));
+        let (snapshot, ()) = store.shared().snapshot(|_| ()).unwrap();
+        store.write(|txn| txn.flush(0));
+        store.sweep_now().unwrap();
+        assert!(store.cold.disk_bytes() > 5 << 20);
+        drop(snapshot);
+        let start = std::time::Instant::now();
+        while store.cold.disk_bytes() > 1 << 20 {
+            assert!(start.elapsed().as_secs() < 60, "the space never came back");
+            std::thread::sleep(REMOVAL_POLL);
+        }
+    }
+
+    #[test]
     fn it_stands_at_the_point_that_the_caller_saw() {
         let store = TestStore::with(|_| {});
         let count = |txn: &mut Txn<'_>| Ok::<_, Stop>(txn.key_counts(0).keys);

@@ -7,30 +7,26 @@
 //! Its keyspaces and collections take their ids from *blocks*. Each block has a mark, which makes
 //! all of its rows garbage unless the swap removes it.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+mod keys;
+
 use std::sync::Arc;
 
 use thermocline_proto::schema::Database;
 
+use self::keys::Keys;
+pub(crate) use self::keys::remove_drafts;
+use super::Txn;
 use super::workspace::{Ground, Workspace};
-use super::{Access, Txn};
-use crate::cold::{ColdTier, Tables};
-use crate::entry::{Entry, Header};
+use crate::cold::ColdTier;
+use crate::entry::Entry;
 use crate::error::{Failure, Result, Stop};
 use crate::hot::OnDisk;
 use crate::lock::Locked;
-use crate::options::MB;
-use crate::progress::Progress;
-use crate::row::{Chore, Id, Table, U48_LEN, Value, u48};
+use crate::row::{Chore, Id, Table, Value, u48};
 use crate::session::{Intent, Session};
-use crate::sorter::{Sorted, Sorter};
 use crate::store::Store;
 
 const BLOCK_LEN: Id = 1 << 16;
-
-/// Within the data directory, for table files that are being written.
-const DRAFTS_FOLDER: &str = "staging";
 
 /// The blocks of ids that a load has taken.
 #[derive(Default)]
@@ -63,9 +59,7 @@ impl Blocks {
 pub struct Staging {
     staged: Staged,
     session: Session,
-    /// The rows of keys. In place of its keyspace each has the index of that in
-    /// `staged.databases`, which sorts the same and leaves room in the sorter's leading word.
-    keys: Sorter,
+    keys: Keys,
     /// The index of the latest key's database.
     place: usize,
 }
@@ -83,7 +77,7 @@ impl Store {
     pub fn stage(self: &Arc<Self>) -> Staging {
         let state = self.state.lock();
         let (ground, options) = (Ground::Staging(Blocks::default()), state.options.clone());
-        let keys = Sorter::with_budget(options.budget().sorting());
+        let keys = Keys::new(self.path(), options.budget().sorting());
         let workspace = Workspace::on(ground, options, state.budget, Intent::Write);
         let staged = Staged { store: self.clone(), workspace, databases: Vec::new() };
         Staging { staged, session: Session::default(), keys, place: 0 }
@@ -105,11 +99,8 @@ impl Staging {
         let mut txn = Txn::detached(store, workspace, &mut self.session, 0);
         let entry = txn.open(name)?;
         fill(&mut txn, entry)?;
-        if let Access::Detached(workspace) = &mut txn.access
-            && let Some((row, value)) = workspace.take_staged_key()
-        {
-            let place = (self.place as u16).to_be_bytes();
-            self.keys.push(&mut txn, &[&place, &row.disk_key()[U48_LEN..]], &value)?;
+        if let Some((row, value)) = workspace.take_staged_key() {
+            self.keys.push(self.place as u16, &row, &value)?;
         }
         Ok(())
     }
@@ -134,62 +125,17 @@ impl Staging {
 
     /// Puts all that was added on the disk.
     pub fn finish(self) -> Result<Staged> {
-        let Self { mut staged, mut session, keys, .. } = self;
+        let Self { mut staged, keys, .. } = self;
         let Staged { store, workspace, databases } = &mut staged;
-        let Some(first) = databases.first() else { return Ok(staged) };
-        let draft = Draft::new(store.path(), first.keyspace)?;
-        let progress = Progress::start("writing the loaded keys", "keys", Some(keys.len()));
-        workspace.spill(store)?;
-        // A table file is durable at once, so the marks must be too.
-        store.cold.flush()?;
-
-        let txn = &mut Txn::detached(store, workspace, &mut session, 0);
-        let budget = store.state.lock().budget;
-        let options = store.cold.table_options(keys.len(), budget)?;
-        let mut tables = Tables::new(store, Table::Keys, &options, &draft.0);
-        let (mut keys, mut dues) = (keys.finish(txn)?, Sorter::with_budget(budget.sorting() / 2));
-        let (mut row, mut previous) = (Vec::new(), Vec::new());
-        while let Some((key, value)) = keys.next_record()? {
-            let (place, rest) = key.split_at(2);
-            let database = &mut databases[usize::from(u16::from_be_bytes([place[0], place[1]]))];
-            let (keyspace, name) = (u48(database.keyspace), &rest[U48_LEN..]);
-            std::mem::swap(&mut row, &mut previous);
-            row.clear();
-            [&keyspace, rest].iter().for_each(|part| row.extend_from_slice(part));
-            if row == previous {
-                let name = name[..name.len().min(100)].escape_ascii();
-                return Err(Failure::new(format_args!("key \"{name}\" comes twice")).into());
-            }
-            tables.put(&row, value)?;
-            let (header, _) = Header::read(value);
-            database.keys += 1;
-            database.expiring_keys += u64::from(header.deadline.is_some());
-            if let Some(due) = header.due() {
-                dues.push(txn, &[&due.to_be_bytes(), &keyspace, name], &[])?;
-            }
-            progress.advance(1);
+        if !databases.is_empty() {
+            workspace.spill(store)?;
+            // A table file is durable at once, so the marks must be too.
+            store.cold.flush()?;
+            keys.write(store, databases)?;
+            store.cold.flush()?;
         }
-        tables.finish()?;
-        drop(keys);
-        // These come last, since the sweeper finds them through their keys.
-        write_expiry_index(store, dues.finish(txn)?)?;
-        store.cold.flush()?;
         Ok(staged)
     }
-}
-
-/// Not as table files: their range overlaps the live rows.
-fn write_expiry_index(store: &Store, mut dues: Sorted) -> Result<()> {
-    let cold = &store.cold;
-    let (index, mut batch) = (Table::Expiry.prefix(), cold.batch(0));
-    while let Some((key, _)) = dues.next_record()? {
-        batch.put(&index.join(&[key]), &Value::MARK);
-        if batch.size() > MB / 2 {
-            store.check_room(batch.size() as u64)?;
-            std::mem::replace(&mut batch, cold.batch(0)).commit()?;
-        }
-    }
-    Ok(batch.commit()?)
 }
 
 impl Staged {
@@ -238,29 +184,6 @@ impl Drop for Staged {
             }
         }
     }
-}
-
-/// The path of a table file that is being written. Whatever is left there goes with it.
-struct Draft(PathBuf);
-
-impl Draft {
-    fn new(directory: &Path, keyspace: Id) -> Result<Self, Failure> {
-        let folder = directory.join(DRAFTS_FOLDER);
-        fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
-        Ok(Self(folder.join(format!("{keyspace}.sst"))))
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
-    }
-}
-
-/// At start-up, removes the table files that a crash left unfinished.
-pub(crate) fn remove_drafts(directory: &Path) -> Result<(), Failure> {
-    let drafts = directory.join(DRAFTS_FOLDER);
-    if drafts.exists() { fs::remove_dir_all(&drafts).map_err(Failure::at(&drafts)) } else { Ok(()) }
 }
 
 /// Turns every keyspace and collection of a block into garbage.
@@ -332,6 +255,21 @@ mod tests {
         let counts = store.write(|txn| Ok(txn.key_counts(2)));
         assert_eq!((counts.keys, counts.expiring_keys), (200, 100));
         assert_eq!(row_counts(&store), [600, 600, 300]);
+    }
+
+    #[test]
+    fn keys_that_outgrow_the_sorters_arrive_in_files_that_overlap_no_others() {
+        let (store, value) = (TestStore::with(|options| options.memory = 128 << 20), [7; 4000]);
+        let mut staging = store.shared().stage();
+        for number in 0..4000u32 {
+            let set = |txn: &mut Txn<'_>, entry| Text::set(txn, entry, &value, None).map(drop);
+            staging.add(number % 2, &number.to_be_bytes(), set).unwrap();
+        }
+        let staged = staging.finish().unwrap();
+        assert_eq!(staged.key_count(), 4000);
+        drop(staged.commit(&store, |_| Ok::<_, Stop>(())).unwrap());
+        (0..4000u32).for_each(|it| assert_eq!(get(&store, it % 2, &it.to_be_bytes()), value));
+        assert_eq!(store.cold.waste(Table::Keys), 0.0);
     }
 
     #[test]
