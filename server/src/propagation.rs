@@ -20,6 +20,10 @@ pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outc
         return Err(READ_ONLY);
     }
     if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
+        if command.flags.contains(Flags::PUBLISHES) {
+            // The stream is journaled, so a message now needs room as a write does.
+            txn.expect_room()?;
+        }
         txn.take_has_written();
         draft(command, request, txn);
     }

@@ -3,8 +3,8 @@
 
 use thermocline_storage::{Locked, Misses, Session, Store};
 
-use super::Run;
 use super::names::{self, Meaning};
+use super::unit::Run;
 use crate::command::{Context, integer};
 
 const COMMANDS_MAX: usize = 512;

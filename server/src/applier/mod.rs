@@ -6,20 +6,22 @@
 
 mod lookahead;
 mod names;
+mod unit;
 
 use std::ops::Range;
 use std::task::{Context as TaskContext, Poll, Wake, Waker};
 use std::time::Instant;
 
-use thermocline_proto::request::{ProtocolError, Request, RequestQueue};
-use thermocline_storage::{Intent, Locked, Misses, Position, Session, Stop, Txn, WARMED_MAX};
+use thermocline_proto::request::{ProtocolError, RequestQueue};
+use thermocline_storage::{Intent, Locked, Misses, Position, Session, Stop, WARMED_MAX};
 
 use self::lookahead::Lookahead;
 use self::names::Meaning;
+use self::unit::Run;
 use crate::client::Client;
-use crate::command::{Command, Context, Error, Outcome};
+use crate::command::Error;
 use crate::executor::{COMMANDS_PER_HOLD, JOURNAL_LEAD_MAX, guess};
-use crate::introspection::{Sample, Standing};
+use crate::introspection::Standing;
 use crate::output::Output;
 use crate::server::{Author, Server};
 
@@ -60,24 +62,6 @@ pub struct Applier<'s> {
     lookahead: Lookahead,
 }
 
-/// What a unit's transaction works with.
-struct Run<'s> {
-    server: &'s Server,
-    client: Client,
-    requests: RequestQueue,
-    output: Output,
-    /// The store's term that the stream belongs to. A file has none.
-    term: Option<u64>,
-    offset: u64,
-    /// The unit was too long to run inline, and cannot be detached.
-    is_alone: bool,
-    /// The request that ran last.
-    current: usize,
-    /// The unit's commands, with their requests and databases.
-    done: Vec<(Sample, usize, u32)>,
-    is_asked_for_ack: bool,
-}
-
 impl<'s> Applier<'s> {
     /// Goes on from the store's place in its primary's stream.
     pub fn new(server: &'s Server, client: Client) -> Self {
@@ -102,6 +86,7 @@ impl<'s> Applier<'s> {
             term: None,
             offset: 0,
             is_alone: false,
+            is_superseded: false,
             current: 0,
             done: Vec::new(),
             is_asked_for_ack: false,
@@ -263,7 +248,7 @@ impl<'s> Applier<'s> {
                 run.is_alone = true;
                 return Ok(Pause::Break);
             }
-            Error::Reply(text) if text.is_empty() => return Err(Halt::Superseded),
+            _ if run.is_superseded => return Err(Halt::Superseded),
             Error::Stop(Stop::Failed(failure)) => failure.is_refusal(),
             _ => false,
         };
@@ -284,69 +269,6 @@ impl<'s> Applier<'s> {
         client.active_at = Some(Instant::now());
         let standing = Standing::of(client, self.session.db, self.run.output.protocol);
         client.mailbox.profile.publish(standing, &introspection.census);
-    }
-}
-
-impl Run<'_> {
-    /// No client ever sees this error.
-    const SUPERSEDED: Error = Error::fixed("");
-
-    fn unit(&mut self, txn: &mut Txn<'_>, unit: Range<usize>) -> Outcome {
-        if self.term.is_some_and(|term| term != txn.term() || !txn.is_following()) {
-            return Err(Self::SUPERSEDED);
-        }
-        if txn.db() >= txn.database_count() {
-            return Err("ERR DB index is out of range".into());
-        }
-        if self.is_alone {
-            txn.run_alone();
-        }
-        // A detached command may commit in steps, and selects no other database.
-        let is_detached = !txn.is_inline() && !txn.is_alone();
-        if is_detached {
-            self.relay(txn, unit.clone());
-        }
-        for index in unit.clone() {
-            self.current = index;
-            match names::meaning(self.requests.get(index))? {
-                Meaning::Run(command) => self.command(txn, command, index)?,
-                Meaning::AskForAck => self.is_asked_for_ack = true,
-                Meaning::Nothing => {}
-            }
-        }
-        if !is_detached {
-            self.relay(txn, unit);
-            txn.check_journal_room()?;
-        }
-        Ok(())
-    }
-
-    fn relay(&self, txn: &mut Txn<'_>, unit: Range<usize>) {
-        if self.term.is_some() {
-            txn.relay(self.requests.bytes_of(unit), txn.db());
-        }
-    }
-
-    fn command(&mut self, txn: &mut Txn<'_>, command: &'static Command, index: usize) -> Outcome {
-        let Self { server, client, requests, output, .. } = self;
-        let (started, mark) = (Instant::now(), output.begin_reply(!txn.is_inline()));
-        let request: Request<'_> = requests.get(index);
-        let outcome = command.execute(&mut Context { server, client, txn }, request, output);
-        // A script's error is its reply.
-        let failure =
-            output.is_error_at(mark).then(|| output.unsent().unwrap_or(b"-")[1..].to_vec());
-        output.truncate(mark);
-        outcome?;
-        if let Some(text) = failure {
-            return Err(Error::Reply(text.trim_ascii_end().to_vec().into()));
-        }
-        let (nanos, lookups) = (started.elapsed().as_nanos() as u64, txn.take_lookups());
-        self.done.push((
-            Sample { command, nanos, lookups, has_failed: false, tier: None },
-            index,
-            txn.db(),
-        ));
-        Ok(())
     }
 }
 

@@ -177,8 +177,9 @@ impl Locked<'_> {
 
     /// Adds a command that concerns no data, such as `PING`, if this server leads a stream.
     pub fn feed(&mut self, words: &[&[u8]]) {
+        let has_room = !self.state.is_journal_full;
         let (tap, log) = self.state.tap_and_log();
-        if tap.role == Role::Leading {
+        if tap.role == Role::Leading && has_room {
             tap.own_id(log);
             let (start, db) = (tap.bytes.len(), tap.history.as_ref().map_or(0, |it| it.db));
             encode(words.iter().copied(), &mut tap.bytes);

@@ -109,6 +109,26 @@ fn the_backlog_is_bounded_but_waits_for_a_reader_within_its_limit() {
     store.close().unwrap();
 }
 
+#[test]
+fn a_stream_ends_once_it_has_had_no_reader_for_its_lifetime() {
+    let directory = tempfile::tempdir().unwrap();
+    let (store, History { id, .. }) = leading(directory.path());
+    let reader = store.feed_reader(id, 0, 0).unwrap();
+    store
+        .feed
+        .set_options(&Options { backlog_lifetime: Some(Duration::ZERO), ..Options::default() });
+    say(&store, b'a', 1);
+    store.feed.write();
+    assert_eq!(store.feed.lifetime_left_alone(), None);
+    drop(reader);
+    let started = Instant::now();
+    while store.feed().history().is_some() || store.feed().disk_bytes() > 0 {
+        assert!(started.elapsed() < 60 * TICK);
+        std::thread::sleep(TICK / 10);
+    }
+    store.close().unwrap();
+}
+
 /// A replica got bytes that a power cut then took from the primary, which went on with others.
 #[test]
 fn a_replica_that_is_ahead_of_a_recovered_primary_never_resumes() {

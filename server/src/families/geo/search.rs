@@ -282,15 +282,16 @@ fn search(
     let head = [b"ZADD", target];
     let (mut target, mut result) = (txn.open_target(txn.db(), target)?, SortedSetBuilder::new(txn));
     // Ties, `ANY` and the last digits of a distance may come out differently elsewhere.
-    let mut copy = Batch::replacing(txn, &head);
+    let is_repeatable = query.count.is_none() && !query.stores_distance;
+    let mut copy = (!is_repeatable && txn.is_propagating()).then(|| Batch::replacing(txn, &head));
     query.run(txn, &set, |txn, place| {
         let score = if query.stores_distance { place.distance } else { place.score };
-        if txn.is_propagating() {
+        if let Some(copy) = &mut copy {
             copy.push(txn, &[&format_f64(score), place.member]);
         }
         Ok(result.add(txn, place.member, score)?)
     })?;
-    copy.flush(txn);
+    copy.iter_mut().for_each(|copy| copy.flush(txn));
     out.integer(result.store(txn, &mut target)?);
     Ok(())
 }
