@@ -110,11 +110,6 @@ impl<'s> Applier<'s> {
         self.session.observed()
     }
 
-    /// The bytes of a command or a transaction whose end has yet to come.
-    pub fn unapplied_len(&self) -> usize {
-        self.run.requests.buffered_bytes()
-    }
-
     /// Applies every whole unit of the input. Tells whether the primary asked to be told the offset.
     pub fn apply(&mut self) -> Result<bool, Halt> {
         let parsed = self.run.requests.parse();

@@ -23,10 +23,15 @@ fn run(store: &Store, body: impl FnOnce(&mut Txn<'_>) -> Result<()>) -> Result<(
     store.lock().run(&mut Session::default(), Intent::Write, body)
 }
 
+fn tell(txn: &mut Txn<'_>, db: u32, word: &[u8]) -> Result<()> {
+    txn.propagate(db, &[word]);
+    Ok(())
+}
+
 /// Adds about a kilobyte for each of `count` transactions.
 fn say(store: &Store, letter: u8, count: usize) {
     for _ in 0..count {
-        run(store, |txn| Ok(txn.propagate(0, &[&[letter; 1000]]))).unwrap();
+        run(store, |txn| tell(txn, 0, &[letter; 1000])).unwrap();
     }
 }
 
@@ -81,10 +86,10 @@ fn a_transaction_is_whole_in_the_stream_or_absent() {
     let two_and_a_failure = |txn: &mut Txn<'_>| {
         txn.propagate(0, &[b"a"]);
         txn.nested(failing).unwrap_err();
-        Ok(txn.propagate(2, &[b"b"]))
+        tell(txn, 2, b"b")
     };
     run(&store, two_and_a_failure).unwrap();
-    run(&store, |txn| Ok(txn.propagate(2, &[b"c"]))).unwrap();
+    run(&store, |txn| tell(txn, 2, b"c")).unwrap();
     let text = String::from_utf8(read(&store, id, 0).unwrap()).unwrap();
     let words: Vec<_> = text.lines().filter(|line| !line.starts_with(['*', '$'])).collect();
     assert_eq!(words.join(" "), "MULTI SELECT 0 a SELECT 2 b EXEC c");
@@ -181,10 +186,11 @@ fn a_long_writer_starts_again_if_the_role_changes_under_it() {
         let store = open(directory.path());
         let outcome = store.run_detached(&mut Session::default(), Intent::Write, |txn| {
             txn.open(b"k").and_then(|entry| Text::set(txn, entry, b"v", None))?;
-            Ok(store.lock().turn(turn))
+            store.lock().turn(turn);
+            Ok(())
         });
         assert!(matches!(outcome.map(drop), Err(Stop::Wait)));
-        run(&store, |txn| Ok(assert_eq!(txn.key_counts(0).keys, 0))).unwrap();
+        assert_eq!(store.lock().state.catalog.databases[0].keys, 0);
         store.close().unwrap();
     }
 }

@@ -43,7 +43,10 @@ impl References {
     fn groups(self, txn: &mut Txn<'_>, stream: &Stream) -> Outcome<Vec<Group>> {
         let mut groups = Vec::new();
         if self != Self::Kept && stream.exists() {
-            stream.each_group(txn, |_, _, group| Ok::<_, Stop>(groups.extend([group])))?;
+            stream.each_group(txn, |_, _, group| {
+                groups.push(group);
+                Ok::<_, Stop>(())
+            })?;
         }
         Ok(groups)
     }
