@@ -126,6 +126,10 @@ impl Link<'_> {
             self.send(socket, &bytes).await?;
             self.replica.progress.lock().needs = Some(stream.offset());
             bytes.clear();
+            // Connections that are ready run first, so that one write serves them all.
+            if stream.offset() >= self.server.store.feed().offset() {
+                tokio::task::yield_now().await;
+            }
         }
     }
 
