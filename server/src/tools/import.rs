@@ -95,5 +95,19 @@ fn plain(mut input: impl BufRead + 'static, settings: &Settings) -> Result<Box<d
     }
     let mut decoder = zstd::Decoder::with_buffer(input)?;
     decoder.window_log_max((settings.maxmemory / 4).ilog2().min(31))?;
-    Ok(Box::new(decoder))
+    Ok(Box::new(Decompressed(decoder)))
+}
+
+struct Decompressed<R>(R);
+
+impl<R: Read> Read for Decompressed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).map_err(|error| {
+            // The library tells its errors apart only in words.
+            let is_too_wide = error.to_string().contains("too much memory");
+            let advice =
+                if is_too_wide { ": raise --maxmemory, or pipe it through zstd -d" } else { "" };
+            io::Error::new(error.kind(), format!("zstd: {error}{advice}"))
+        })
+    }
 }

@@ -142,6 +142,7 @@ fn a_refused_or_failed_import_leaves_the_data_and_takes_no_space() -> Result<()>
         (unchecked(b"\x00\x01k\x01a\x00\x01k\x01b"), "key \"k\" comes twice"),
         (unchecked(b"\xf5\x0d#!js name=x\n1"), "library \"#!js name=x\""),
         (b"\x28\xb5\x2f\xfd\x04".to_vec(), "cut off"),
+        (b"\x28\xb5\x2f\xfd\x00\x88\x08\x00\x00R".to_vec(), "raise --maxmemory"),
     ] {
         fs::write(&file, bytes)?;
         expect_failure(server.tool("import", &file)?.arg("--replace"), cause)?;
