@@ -76,7 +76,7 @@ impl Draft {
     /// The target and its draft. A link must go on leading to the file.
     fn paths(target: &Path) -> (PathBuf, PathBuf) {
         let target = target.canonicalize().unwrap_or_else(|_| Path::new(".").join(target));
-        (target.clone(), target.with_added_extension("partial"))
+        (target.clone(), target.with_added_extension("thermocline-draft"))
     }
 
     /// Puts the file in its target's place, durably.

@@ -99,7 +99,7 @@ fn a_file_has_the_oldest_version_that_holds_the_data() -> Result<()> {
 #[test]
 fn a_save_that_fails_or_is_killed_keeps_the_last_file() -> Result<()> {
     let mut server = Server::start(Program::Thermocline, &[("dbfilename", "my.rdb")])?;
-    let [dump, draft] = ["my.rdb", "my.rdb.partial"].map(|name| server.dir().join(name));
+    let [dump, draft] = ["my.rdb", "my.rdb.thermocline-draft"].map(|name| server.dir().join(name));
     let mut client = server.client()?;
     run_all(&mut client, "SET a 1\nSAVE\nSET b 2")?;
     let saved = fs::read(&dump)?;
