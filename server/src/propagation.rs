@@ -3,7 +3,8 @@
 //! A command that writes is repeated as it came, under its declared name. One that depends on the
 //! clock, on chance or on how data is laid out says what to send instead: see [`Txn::draft`].
 
-use thermocline_proto::request::Request;
+use thermocline_proto::number::{format_f64, parse_f64, parse_i64};
+use thermocline_proto::request::{OwnedRequest, Request};
 use thermocline_storage::Txn;
 
 use crate::command::{Command, Error, Flags, Outcome};
@@ -55,9 +56,40 @@ fn draft(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
         "bzpopmax" => return pop_first("zmpop", "MAX"),
         "blmpop" | "bzmpop" => (&command.name[1..], request.slice(2..)),
         "blmove" | "brpoplpush" => (&command.name[1..], untimed),
+        "zadd" | "zincrby" | "geoadd" | "zunionstore" | "zinterstore"
+            if request.iter().any(looks_hexadecimal) =>
+        {
+            return txn.draft(in_decimal(command, request).as_request().iter());
+        }
         _ => (command.container(), request.slice(1..)),
     };
     txn.draft([name.as_bytes()].into_iter().chain(arguments.iter()));
+}
+
+/// Redis takes a float in hexadecimal, and Valkey does not.
+pub fn looks_hexadecimal(word: &[u8]) -> bool {
+    matches!(word, [b'0', b'x' | b'X', ..] | [b'+' | b'-', b'0', b'x' | b'X', ..])
+}
+
+/// Rewrites the scores, coordinates or weights of a request, but no name that looks like one.
+fn in_decimal(command: &Command, request: Request<'_>) -> OwnedRequest {
+    let first_number = request.iter().skip(2).position(|word| parse_f64(word).is_some());
+    let first_number = 2 + first_number.unwrap_or(0);
+    let key_count = request.get(2).and_then(parse_i64).unwrap_or(0).max(0) as usize;
+    let is_float = |index: usize| match (command.name, index.checked_sub(first_number)) {
+        (_, None) => false,
+        ("zadd" | "zincrby", Some(place)) => place % 2 == 0,
+        ("geoadd", Some(place)) => place % 3 < 2,
+        (_, Some(place)) => place > key_count,
+    };
+    let mut rewritten = OwnedRequest::from_iter([command.name]);
+    for (index, word) in request.iter().enumerate().skip(1) {
+        match parse_f64(word).filter(|_| is_float(index)) {
+            Some(number) => rewritten.push(&format_f64(number)),
+            None => rewritten.push(word),
+        }
+    }
+    rewritten
 }
 
 /// A number as a word of a command.

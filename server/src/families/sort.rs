@@ -356,20 +356,18 @@ fn sort(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut target = txn.open_target(txn.db(), target_key)?;
     sort.old_target = Some(target.clone());
     target.delete(txn)?;
-    // Numbers sort alike everywhere. Text depends on a locale, and weights on ties and on the clock.
-    let is_repeatable = !sort.is_alphabetical
-        && sort.gets.iter().chain([&sort.by]).all(|it| matches!(it, Pattern::Element));
+    // Elsewhere the order may depend on a locale, on ties, on the clock, or on what counts as a number.
     let head = [b"RPUSH", target_key];
-    let mut result = (!is_repeatable).then(|| Batch::replacing(txn, &head));
+    let mut result = Batch::replacing(txn, &head);
     let mut list = List::of(target)?;
     let mut writer = list.writer(End::Back);
     sort.each(txn, &source, |txn, found| {
         let bytes = found.as_ref().map(|found| found.bytes(txn)).transpose()?;
         let bytes = bytes.unwrap_or_default();
-        result.iter_mut().for_each(|result| result.push(txn, &[&bytes]));
+        result.push(txn, &[&bytes]);
         Ok(writer.push(txn, &bytes)?)
     })?;
-    result.iter_mut().for_each(|result| result.flush(txn));
+    result.flush(txn);
     writer.finish(txn)?;
     out.integer(list.len());
     Ok(())

@@ -13,6 +13,7 @@ use thermocline_storage::types::{SortedSet, SortedSetBuilder};
 
 use super::{point, position, reply_distance, reply_point, unit};
 use crate::families::prelude::*;
+use crate::propagation::looks_hexadecimal;
 
 /// A syntax line, with the options that every search has.
 macro_rules! syntax {
@@ -245,7 +246,7 @@ fn search(
     form: Form,
     may_store: bool,
 ) -> Outcome {
-    let mut query = Query::default();
+    let (mut query, mut words) = (Query::default(), args.clone());
     if form == Form::Search && may_store {
         query.target = args.next();
     }
@@ -282,7 +283,8 @@ fn search(
     let head = [b"ZADD", target];
     let (mut target, mut result) = (txn.open_target(txn.db(), target)?, SortedSetBuilder::new(txn));
     // Ties, `ANY` and the last digits of a distance may come out differently elsewhere.
-    let is_repeatable = query.count.is_none() && !query.stores_distance;
+    let is_repeatable =
+        query.count.is_none() && !query.stores_distance && !words.any(looks_hexadecimal);
     let mut copy = (!is_repeatable && txn.is_propagating()).then(|| Batch::replacing(txn, &head));
     query.run(txn, &set, |txn, place| {
         let score = if query.stores_distance { place.distance } else { place.score };

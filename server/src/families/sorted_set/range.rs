@@ -170,11 +170,23 @@ fn list(
     listing.members(txn, out, set.members(ranks, query.direction))
 }
 
+/// Replicas are told ranks. A range of names among unequal scores depends on the layout, and Valkey
+/// has its own reading of some bounds.
+fn inclusive(ranks: &Range<u64>) -> Option<(u64, u64)> {
+    ranks.clone().next_back().map(|last| (ranks.start, last))
+}
+
 fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (target, key, query) = (args.bytes()?, args.bytes()?, Query::parse(args, None)?);
     let (set, mut target) = (txn.sorted_set(key)?, txn.open_target(txn.db(), target)?);
     let ranks = query.ranks(txn, &set)?;
     txn.expect_work(ranks.end - ranks.start)?;
+    match inclusive(&ranks) {
+        Some((first, last)) => {
+            propagate_as!(txn, b"ZRANGESTORE", target.name(), key, digits(first), digits(last))
+        }
+        None => propagate_as!(txn, b"DEL", target.name()),
+    }
     let (mut members, mut result) = (set.members(ranks, Forward), SortedSetBuilder::new(txn));
     while let Some((member, score)) = members.next(txn)? {
         result.add(txn, member, score)?;
@@ -202,7 +214,11 @@ fn count(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output, by: By) -> Outcome
 }
 
 fn remove(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output, by: By) -> Outcome {
+    let key = args.peek().unwrap_or_default();
     let (mut set, ranks) = reply_count(txn, args, out, by)?;
     out.check()?;
+    if let Some((first, last)) = inclusive(&ranks) {
+        propagate_as!(txn, b"ZREMRANGEBYRANK", key, digits(first), digits(last));
+    }
     Ok(set.remove_range(txn, ranks)?)
 }

@@ -212,6 +212,8 @@ impl Group {
         let (mut commands, mut bytes, depth) = (Vec::new(), 0, rng.usize(1..40));
         let newer = if self.0[0].program == Thermocline { &[] } else { extras::NEWER };
         let mut templates = [extras::TIMED, newer, newer].concat();
+        // Those servers pass on a range of names among unequal scores, whose result is undefined.
+        templates.retain(|it| self.0[0].program == Thermocline || !it.contains("t:mixed ["));
         if self.0[0].program == Valkey {
             // It tells its replicas of an expired field late, and that of a copied hash never.
             templates.retain(|it| !it.contains("t:hash MS") && !it.contains("t:hash PX MS"));
