@@ -20,6 +20,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 pub use self::acks::{AckWait, Confirmation};
@@ -52,7 +53,7 @@ pub struct Links {
     pub replicas: Arc<Replicas>,
     /// Present on a replica. Replaced only under the execution lock.
     upstream: watch::Sender<Option<Arc<Upstream>>>,
-    configured: role::Configured,
+    configured: Mutex<role::Configured>,
     refusals: refusals::Current,
     pub farewell: Farewell,
     pub totals: Totals,

@@ -56,7 +56,7 @@ impl Receiver {
             Offer::Copy { id, offset } => self.load(&mut input, id, offset)?,
             Offer::Resume { id } => self.resume(id)?,
         };
-        let end = self.go_online(locked).and_then(|()| self.apply(input));
+        let end = self.go_online(locked).and_then(|start| self.apply(input, start));
         self.upstream.mailbox.lock().take();
         end
     }
@@ -115,17 +115,17 @@ impl Receiver {
         Ok(loaded)
     }
 
-    /// Within the hold of the lock that has settled the id.
-    fn go_online(&self, _: Locked<'_>) -> Result<()> {
+    /// Within the hold of the lock that has settled the id. Returns the journal's position there.
+    fn go_online(&self, mut locked: Locked<'_>) -> Result<Position> {
         let mut clients = self.server.clients.lock();
         ensure!(!self.mailbox.is_killed(), ABANDONED);
         clients.insert(self.mailbox.id, self.mailbox.clone());
         *self.upstream.mailbox.lock() = Some(self.mailbox.clone());
         self.upstream.enter(&self.server, Phase::Connected);
-        Ok(())
+        Ok(locked.queue_log())
     }
 
-    fn apply(&self, mut input: Input<'_>) -> Result<Infallible> {
+    fn apply(&self, mut input: Input<'_>, start: Position) -> Result<Infallible> {
         let mut applier = Applier::new(&self.server, Client::new(self.mailbox.clone()));
         // Any later change of role stops the applier itself.
         ensure!(!self.upstream.is_revoked(), ABANDONED);
@@ -134,7 +134,10 @@ impl Receiver {
         let mut is_asked = true;
         loop {
             self.applied.send_if_modified(|applied| {
-                *applied = Some(Applied { offset: applier.offset(), position: applier.position() });
+                *applied = Some(Applied {
+                    offset: applier.offset(),
+                    position: applier.position().max(start),
+                });
                 is_asked
             });
             let bytes = input.fill_buf()?;

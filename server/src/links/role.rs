@@ -11,7 +11,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
-use parking_lot::Mutex;
 use thermocline_storage::{Intent, Session, Stop, Turn, Txn};
 
 use super::Upstream;
@@ -24,9 +23,13 @@ const NOTE: &str = "REPLICAOF";
 const UNBLOCKED: &str = "UNBLOCKED force unblock from blocking operation, instance state changed \
     (master -> replica?)";
 
-/// The `replicaof` that the next start is expected to be given.
+/// The values of `replicaof` that the next start may be given without anybody having changed it.
 #[derive(Default)]
-pub(super) struct Configured(Mutex<Option<Primary>>);
+pub(super) struct Configured {
+    /// It may be on the command line, where it outlasts a `CONFIG REWRITE`.
+    at_start: Option<Primary>,
+    saved: Option<Primary>,
+}
 
 fn note_path(server: &Server) -> PathBuf {
     server.store.path().join(NOTE)
@@ -36,42 +39,47 @@ fn line(primary: &Option<Primary>) -> String {
     primary.as_ref().map_or("no one".into(), Primary::to_string)
 }
 
-/// The note has two lines: the setting, and what overrides it.
+/// The note has a line for the role, and then one for each setting that this overrides.
 fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
-    let (path, configured) = (note_path(server), server.links.configured.0.lock());
-    if *configured == *primary {
+    let (path, configured) = (note_path(server), server.links.configured.lock());
+    let Configured { at_start, saved } = &*configured;
+    let settings =
+        [saved].into_iter().chain((at_start.is_some() && at_start != saved).then_some(at_start));
+    let overridden: Vec<_> = settings.filter(|setting| *setting != primary).collect();
+    if overridden.is_empty() {
         return match fs::remove_file(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed.and_then(|()| File::open(server.store.path())?.sync_all()),
         }
         .with_context(|| format!("cannot remove {path:?}"));
     }
-    let text = format!("{}\n{}\n", line(&configured), line(primary));
+    let text =
+        [primary].into_iter().chain(overridden).map(|it| line(it) + "\n").collect::<String>();
     text_file::replace(&path, text.as_bytes(), 0o644)
         .with_context(|| format!("cannot write {path:?}"))
 }
 
-fn read_note(server: &Server) -> Result<Option<[Option<Primary>; 2]>> {
+fn read_note(server: &Server) -> Result<Vec<Option<Primary>>> {
     let path = note_path(server);
     let text = match fs::read(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         text => text.with_context(|| format!("cannot read {path:?}"))?,
     };
-    let mut lines = text_file::lines(&text).map(|line| &text[line]).filter(|it| !it.is_empty());
-    let mut next = || Primary::parse_line(lines.next()?).ok();
-    let both = next().zip(next()).map(<[_; 2]>::from);
-    both.map(Some).ok_or(anyhow!("{path:?} is damaged: remove it to go by the setting replicaof"))
+    let lines = text_file::lines(&text).map(|line| &text[line]).filter(|it| !it.is_empty());
+    let roles: Result<_, _> = lines.map(Primary::parse_line).collect();
+    roles.map_err(|_| anyhow!("{path:?} is damaged: remove it to go by the setting replicaof"))
 }
 
 /// Takes the role that the server starts with, before anything can write.
 pub fn assume(server: &Server) -> Result<()> {
     let configured = server.settings().replicaof.clone();
-    server.links.configured.0.lock().clone_from(&configured);
-    let primary = match read_note(server)? {
-        Some([overridden, chosen]) if overridden == configured => {
-            let (command, setting) = (line(&chosen), line(&configured));
+    *server.links.configured.lock() =
+        Configured { at_start: configured.clone(), saved: configured.clone() };
+    let primary = match read_note(server)?.split_first() {
+        Some((chosen, overridden)) if overridden.contains(&configured) => {
+            let (command, setting) = (line(chosen), line(&configured));
             tracing::warn!("the last 'REPLICAOF {command}' overrides 'replicaof {setting}'");
-            chosen
+            chosen.clone()
         }
         _ => write_note(server, &configured).map(|()| configured)?,
     };
@@ -81,7 +89,7 @@ pub fn assume(server: &Server) -> Result<()> {
 /// Follows a `CONFIG REWRITE`, which has put the role into the configuration.
 pub fn note_rewrite(server: &Server) {
     let primary = server.settings().replicaof.clone();
-    server.links.configured.0.lock().clone_from(&primary);
+    server.links.configured.lock().saved.clone_from(&primary);
     save(server, &primary);
 }
 

@@ -1,6 +1,6 @@
 //! Thermocline as a replica.
 
-use std::io::{BufReader, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
@@ -77,6 +77,18 @@ fn a_silent_primary_is_left_and_half_a_transaction_is_asked_for_again() -> Resul
     replica.client.run_ok("CONFIG SET repl-timeout 1")?;
     let (_, request) = puppet.answer(&[])?;
     assert_eq!(request, format!(r#"["PSYNC", "{ID}", "1001"]"#));
+    replica.expect("GET new", "\"1\"")
+}
+
+#[test]
+fn a_copy_is_acknowledged_only_once_the_journal_holds_it() -> Result<()> {
+    let mut replica = Node::ours()?;
+    let puppet = Puppet::with_replica(&mut replica)?;
+    let head = format!("+FULLRESYNC {ID} 1000\r\n${}\r\n", RDB.len());
+    let (mut link, _) = puppet.answer(&[head.as_bytes(), RDB])?;
+    link.skip_until(b'*')?;
+    replica.server.kill()?;
+    replica.start_again()?;
     replica.expect("GET new", "\"1\"")
 }
 

@@ -122,14 +122,22 @@ fn a_replica_that_the_backlog_has_left_behind_gets_a_copy() -> Result<()> {
 fn a_promotion_outlasts_a_restart_with_the_old_setting() -> Result<()> {
     let mut primary = Node::ours()?;
     let address = format!("127.0.0.1 {}", primary.server.port());
-    let mut replica = Node::start(Program::Thermocline, &[("replicaof", &address)])?;
+    let file = tempfile::NamedTempFile::new()?;
+    let (path, settings) = (Some(file.path().into()), [("replicaof", &*address)]);
+    let mut replica = Node::of(Server::start_with_file(Program::Thermocline, path, &settings)?)?;
     replica.catch_up(&mut primary)?;
     replica.client.run_ok("SLAVEOF NO ONE")?;
     replica.client.run_ok("SET only-here 1")?;
     replica.server.kill()?;
     replica.start_again()?;
     assert_eq!(replica.info("role")?, "master");
-    replica.expect("INCR only-here", "2")
+    replica.expect("INCR only-here", "2")?;
+
+    // The command line overrides the file.
+    replica.client.run_ok("CONFIG REWRITE")?;
+    replica.server.kill()?;
+    replica.start_again()?;
+    replica.expect("INCR only-here", "3")
 }
 
 #[test]
