@@ -14,6 +14,9 @@ use tokio::sync::oneshot;
 /// After a read from the disk, this many loads are expected to need it too.
 const DISK_STREAK: u32 = 16;
 
+/// A thread takes loads of up to this many rows at once, so that their clients wake together.
+const BATCH_ROWS: usize = 8;
+
 pub struct Loader {
     store: Arc<Store>,
     cores: usize,
@@ -23,6 +26,8 @@ pub struct Loader {
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<(Misses, oneshot::Sender<Misses>)>,
+    /// Those of all jobs.
+    rows: usize,
     threads: usize,
     disk_streak: u32,
 }
@@ -39,7 +44,11 @@ impl Loader {
     /// `None` if the server is shutting down.
     pub async fn load(self: &Arc<Self>, misses: Misses) -> Option<Misses> {
         let (sender, receiver) = oneshot::channel();
-        self.queue.lock().jobs.push_back((misses, sender));
+        {
+            let mut queue = self.queue.lock();
+            queue.rows += misses.row_count();
+            queue.jobs.push_back((misses, sender));
+        }
         // Connections that are ready add their misses first, so that one wake-up serves them all.
         tokio::task::yield_now().await;
         self.hire(&mut self.queue.lock());
@@ -52,7 +61,7 @@ impl Loader {
 
     /// Adds a thread if the waiting jobs call for one.
     fn hire(self: &Arc<Self>, queue: &mut Queue) {
-        let is_short = queue.disk_streak > 0 || queue.jobs.len() > queue.threads;
+        let is_short = queue.disk_streak > 0 || queue.rows >= BATCH_ROWS * queue.threads;
         if is_short && !queue.jobs.is_empty() && queue.threads < self.threads_wanted(queue) {
             queue.threads += 1;
             let loader = self.clone();
@@ -63,16 +72,20 @@ impl Loader {
     fn work(self: &Arc<Self>) {
         let mut blocks = blocks_read();
         let mut queue = self.queue.lock();
-        while queue.threads <= self.threads_wanted(&queue)
-            && let Some((mut misses, sender)) = queue.jobs.pop_front()
-        {
-            if queue.disk_streak > 0 {
-                self.hire(&mut queue);
+        let mut batch = Vec::new();
+        while queue.threads <= self.threads_wanted(&queue) && !queue.jobs.is_empty() {
+            let (mut rows, rows_max) = (0, if queue.disk_streak > 0 { 1 } else { BATCH_ROWS });
+            while rows < rows_max
+                && let Some(job) = queue.jobs.pop_front()
+            {
+                (rows, queue.rows) = (rows + job.0.row_count(), queue.rows - job.0.row_count());
+                batch.push(job);
             }
+            self.hire(&mut queue);
             drop(queue);
-            self.store.load(&mut misses);
-            // The client may have gone.
-            let _ = sender.send(misses);
+            batch.iter_mut().for_each(|(misses, _)| self.store.load(misses));
+            // A client may have gone.
+            batch.drain(..).for_each(|(misses, sender)| drop(sender.send(misses)));
             let used_disk = std::mem::replace(&mut blocks, blocks_read()) != blocks;
             queue = self.queue.lock();
             queue.disk_streak =

@@ -3,10 +3,12 @@
 //! Nothing uses RocksDB's own log. The families flush atomically, so after a crash the tier is as
 //! some batch left it, and the catalog in that state says where the journal takes over.
 
+mod batch;
 mod culprit;
 pub(crate) mod files;
 mod manifest;
 mod tables;
+mod tuning;
 mod view;
 
 use std::ops::ControlFlow;
@@ -19,22 +21,21 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::{
-    BlockBasedIndexType, BlockBasedOptions, BottommostLevelCompaction, Cache, ColumnFamily,
-    ColumnFamilyDescriptor, CompactOptions, DB, DBCompressionType, ErrorKind, FlushOptions,
-    MergeOperands, ReadOptions, ReadTier, WriteBatch, WriteBufferManager, WriteOptions, properties,
+    BottommostLevelCompaction, Cache, ColumnFamily, ColumnFamilyDescriptor, CompactOptions, DB,
+    ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBufferManager, properties,
 };
 use thermocline_proto::schema;
 
+pub(crate) use self::batch::Batch;
 pub(crate) use self::tables::Tables;
+use self::tuning::{family_options, tuning};
 pub(crate) use self::view::View;
 use crate::error::Failure;
 use crate::options::{Budget, KB, MB};
 use crate::row::{RowKey, Table, Value};
-use crate::uses::Usage;
 use crate::watermark::Watermark;
 
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores", "uses"];
-const FILTER_BITS_PER_ROW: u64 = 10;
 const CATALOG_KEY: &[u8] = b"catalog";
 const FLUSH_KEY: &[u8] = b"flush";
 
@@ -42,13 +43,14 @@ pub(crate) struct ColdTier {
     db: DB,
     block_cache: Mutex<Cache>,
     memtables: WriteBufferManager,
-    point_reads: ReadOptions,
+    is_cache_full: AtomicBool,
+    caching_reads: ReadOptions,
+    passing_reads: ReadOptions,
     memory_reads: ReadOptions,
     flush_turn: Mutex<()>,
     flushed: Watermark,
-    partitions_filters: AtomicBool,
-    /// The latest [`sizes`].
-    sizes: Mutex<String>,
+    /// The latest [`tuning`].
+    tuning: Mutex<String>,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
 }
@@ -87,40 +89,23 @@ impl ColdTier {
             .map_err(Failure::at(path))?;
         let mut memory_reads = ReadOptions::default();
         memory_reads.set_read_tier(ReadTier::BlockCache);
-        let (block_cache, point_reads) = (Mutex::new(block_cache), ReadOptions::default());
-        let (flush_turn, partitions_filters) = (Mutex::new(()), true.into());
+        let mut passing_reads = ReadOptions::default();
+        passing_reads.fill_cache(false);
         let tier = Self {
             db,
-            block_cache,
+            block_cache: Mutex::new(block_cache),
             memtables,
-            point_reads,
+            is_cache_full: false.into(),
+            caching_reads: ReadOptions::default(),
+            passing_reads,
             memory_reads,
-            flush_turn,
+            flush_turn: Mutex::new(()),
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
-            partitions_filters,
-            sizes: Mutex::new(sizes(budget)),
+            tuning: Mutex::new(tuning(budget, 0)),
             freed: Default::default(),
         };
-        tier.choose_filters(budget.block_cache)?;
+        tier.tune(budget)?;
         Ok(tier)
-    }
-
-    pub fn set_budget(&self, budget: Budget) {
-        self.block_cache.lock().set_capacity(budget.block_cache);
-        self.memtables.set_buffer_size(budget.memtables);
-    }
-
-    /// The part of a new budget that takes a write to the disk.
-    pub fn set_sizes(&self, budget: Budget) -> Result<(), Failure> {
-        let (mut old, new) = (self.sizes.lock(), sizes(budget));
-        if *old != new {
-            let pairs: Vec<_> = new.split(';').filter_map(|pair| pair.split_once('=')).collect();
-            for table in Table::ALL {
-                self.db.set_options_cf(self.family(table), &pairs)?;
-            }
-            *old = new;
-        }
-        Ok(())
     }
 
     fn family_named(&self, name: &str) -> &ColumnFamily {
@@ -132,7 +117,7 @@ impl ColdTier {
     }
 
     pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
-        self.get_with(key, &self.point_reads)
+        self.get_with(key, self.point_reads())
     }
 
     /// `None` if the answer would take a read from the disk.
@@ -148,7 +133,7 @@ impl ColdTier {
 
     /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
     pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
-        self.get_many_with(keys, bytes_max, &self.point_reads)
+        self.get_many_with(keys, bytes_max, self.point_reads())
     }
 
     pub fn get_many_with(
@@ -240,7 +225,7 @@ impl ColdTier {
     }
 
     pub fn catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
-        self.catalog_with(&self.point_reads)
+        self.catalog_with(self.point_reads())
     }
 
     /// The catalog that a crash would leave.
@@ -252,16 +237,6 @@ impl ColdTier {
         let bytes = self.db.get_pinned_opt(CATALOG_KEY, options)?;
         let catalog = bytes.map(|bytes| schema::Catalog::decode(&*bytes)).transpose();
         catalog.map_err(Failure::at(self.db.path()))
-    }
-
-    pub fn batch(&self, capacity: usize) -> Batch<'_> {
-        let families = Table::ALL.map(|table| self.family(table));
-        Batch {
-            tier: self,
-            families,
-            freed: Default::default(),
-            rows: WriteBatch::with_capacity_bytes(capacity),
-        }
     }
 
     /// Makes every batch so far durable.
@@ -358,24 +333,6 @@ impl ColdTier {
         self.compact(&table.prefix());
     }
 
-    /// Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
-    /// So new files get them only while every file's would fit easily.
-    pub fn choose_filters(&self, block_cache: usize) -> Result<(), Failure> {
-        let rows = |table| self.property(table, properties::ESTIMATE_NUM_KEYS);
-        let filter_bytes = Table::ALL.map(rows).iter().sum::<u64>() * FILTER_BITS_PER_ROW / 8;
-        let is_partitioned = filter_bytes > block_cache as u64 / 2;
-        if self.partitions_filters.swap(is_partitioned, Relaxed) != is_partitioned {
-            let choice = format!("{{partition_filters={is_partitioned}}}");
-            for table in Table::ALL {
-                self.db.set_options_cf(
-                    self.family(table),
-                    &[("block_based_table_factory", &choice)],
-                )?;
-            }
-        }
-        Ok(())
-    }
-
     fn property(&self, table: Table, name: &properties::PropName) -> u64 {
         self.db.property_int_value_cf(self.family(table), name).ok().flatten().unwrap_or(0)
     }
@@ -414,58 +371,6 @@ fn durable_reads() -> ReadOptions {
     options
 }
 
-fn family_options(block_cache: &Cache, budget: Budget) -> Result<rocksdb::Options, Failure> {
-    let mut table = BlockBasedOptions::default();
-    table.set_block_cache(block_cache);
-    table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
-    // Indexes and filters grow with the data, so they live in the cache, in small pieces.
-    table.set_cache_index_and_filter_blocks(true);
-    table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
-    table.set_partition_filters(true);
-    table.set_pin_top_level_index_and_filter(true);
-    // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
-    // has no setter for the buffer's limit, without which a whole file is held in memory.
-    let mut options = rocksdb::Options::default().get_options_from_string(
-        "db_host_id=;bottommost_compression_opts={enabled=true;max_dict_bytes=16384;max_dict_buffer_bytes=1048576}",
-    )?;
-    options.set_bottommost_compression_type(DBCompressionType::Lz4);
-    options.set_block_based_table_factory(&table);
-    options.set_compression_type(DBCompressionType::Lz4);
-    // Every new key is first looked for, and a filter spares the walk through the memtable.
-    options.set_memtable_whole_key_filtering(true);
-    options.set_memtable_prefix_bloom_ratio(0.02);
-    // Each family takes a block at once, so these must be small beside the smallest budget.
-    options.set_arena_block_size(32 * KB);
-    options.set_max_write_buffer_number(3);
-    options.set_compaction_readahead_size(256 * KB);
-    options.set_writable_file_max_buffer_size(256 * KB as u64);
-    // A file that is half tombstones is compacted without waiting for more writes.
-    options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
-    options.set_merge_operator_associative(
-        "usage",
-        |_: &[u8], old: Option<&[u8]>, new: &MergeOperands| {
-            Some(Usage::merge(old.into_iter().chain(new)))
-        },
-    );
-    Ok(options.get_options_from_string(sizes(budget))?)
-}
-
-/// The options that follow the budget. A compaction needs room for its output before it frees its
-/// input, so on a small disk they keep each within the reserve.
-fn sizes(budget: Budget) -> String {
-    let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
-    let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
-    let file = unit.min(32 * MB as u64);
-    let compaction = (25 * file).min(5 * unit);
-    let flushes_max = (8 * unit / memtable.max(1)).min(36);
-    let flushes_slow = flushes_max.min(20);
-    format!(
-        "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
-         target_file_size_base={file};max_compaction_bytes={compaction};\
-         level0_slowdown_writes_trigger={flushes_slow};level0_stop_writes_trigger={flushes_max}"
-    )
-}
-
 /// The first disk key after every one under `prefix`.
 fn end_of(prefix: &RowKey) -> Vec<u8> {
     let key = prefix.disk_key();
@@ -473,62 +378,6 @@ fn end_of(prefix: &RowKey) -> Vec<u8> {
         Some(last) => [&key[..last], &[key[last] + 1]].concat(),
         // A whole table: no key starts with this byte, as ids and deadlines never grow so large.
         None => vec![u8::MAX],
-    }
-}
-
-/// Changes that reach the cold tier all at once.
-pub(crate) struct Batch<'a> {
-    tier: &'a ColdTier,
-    freed: [u64; Table::ALL.len()],
-    families: [&'a ColumnFamily; Table::ALL.len()],
-    rows: WriteBatch,
-}
-
-impl Batch<'_> {
-    /// An empty value deletes the row.
-    pub fn put(&mut self, key: &RowKey, value: &[u8]) {
-        let family = self.families[key.table() as usize];
-        if value.is_empty() {
-            self.rows.delete_cf(family, key.disk_key());
-        } else {
-            self.rows.put_cf(family, key.disk_key(), value);
-        }
-    }
-
-    pub fn delete(&mut self, key: &RowKey) {
-        self.put(key, &[]);
-    }
-
-    /// Only for [`Table::Uses`].
-    pub fn merge(&mut self, key: &RowKey, value: &[u8]) {
-        self.rows.merge_cf(self.families[key.table() as usize], key.disk_key(), value);
-    }
-
-    /// Notes that the batch makes a row smaller by `bytes`. RocksDB counts only tombstones.
-    pub fn note_freed(&mut self, key: &RowKey, bytes: usize) {
-        self.freed[key.table() as usize] += bytes as u64;
-    }
-
-    pub fn delete_under(&mut self, prefix: &RowKey) {
-        let family = self.families[prefix.table() as usize];
-        self.rows.delete_range_cf(family, prefix.disk_key(), &end_of(prefix));
-    }
-
-    pub fn put_catalog(&mut self, catalog: &schema::Catalog) {
-        self.rows.put(CATALOG_KEY, catalog.encode_to_vec());
-    }
-
-    pub fn size(&self) -> usize {
-        self.rows.size_in_bytes()
-    }
-
-    pub fn commit(self) -> Result<(), Failure> {
-        let mut options = WriteOptions::default();
-        options.disable_wal(true);
-        for (total, freed) in self.tier.freed.iter().zip(self.freed) {
-            total.fetch_add(freed, Relaxed);
-        }
-        self.tier.db.write_opt(self.rows, &options).map_err(|error| self.tier.explain(error))
     }
 }
 

@@ -180,13 +180,9 @@ impl Store {
             let mut locked = self.lock();
             locked.state.durable_at = durable_at;
             locked.wake_blocked();
-            let block_cache = locked.state.budget.block_cache;
             drop(locked);
             self.cold.note_flushed().unwrap_or_else(|failure| failure.fatal());
             self.journal.trim(durable_at);
-            if let Err(failure) = self.cold.choose_filters(block_cache) {
-                tracing::warn!("cannot change the kind of filter: {failure}");
-            }
             self.tidier.ring();
         }
     }

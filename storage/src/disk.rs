@@ -206,17 +206,14 @@ impl Store {
         drop(state);
         self.journal.set_segment_size_max(unit);
         // RocksDB saves its options in a file.
-        if disk.is_starved() { Ok(()) } else { self.cold.set_sizes(budget) }
+        if disk.is_starved() { Ok(()) } else { self.cold.tune(budget) }
     }
 
     /// Follows a change to the measurement, the options or the evictor's prospects.
     pub(crate) fn judge_room(&self, state: &mut State) {
         // A replica must hold whatever its primary does.
         state.disk.cap = state.options.disk_max.filter(|_| !self.feed().is_following());
-        let budget = state.options.budget().within(state.disk.unit());
-        if std::mem::replace(&mut state.budget, budget) != budget {
-            self.cold.set_budget(budget);
-        }
+        state.budget = state.options.budget().within(state.disk.unit());
         let room = match state.disk.room(0) {
             room if room.limit_reached() != Some(Limit::Cap) => room,
             _ if state.can_evict && state.options.eviction.is_some() => Room::Evicting,

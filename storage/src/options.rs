@@ -110,7 +110,7 @@ pub(crate) const MB: usize = 1024 * KB;
 const FIXED_MEMORY: usize = 20 * MB;
 
 /// The shares of [`Options::memory`], in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
     /// Clean, dirty and frozen rows together, until [`crate::Store::set_hot_limit`] says better.
     pub hot: usize,

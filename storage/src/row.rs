@@ -177,6 +177,10 @@ impl RowKey {
         self.join(&[&[0]])
     }
 
+    pub fn hash_word(&self) -> u64 {
+        self.hash
+    }
+
     /// Bits of the hash that no hash table uses, for choosing among tables.
     pub fn shard(&self) -> usize {
         (self.hash >> 40) as usize

@@ -132,6 +132,11 @@ pub struct Misses {
 }
 
 impl Misses {
+    /// The rows that are yet to be loaded.
+    pub fn row_count(&self) -> usize {
+        self.wanted.len()
+    }
+
     pub(crate) fn push(&mut self, row: RowKey, epoch: Epoch) {
         if self.wanted.is_empty() {
             self.epoch = epoch;

@@ -138,7 +138,7 @@ const CHARTS = [
   },
   {
     title: 'Write stalls',
-    note: () => 'Share of the time in which writers waited for the disk',
+    note: () => 'Share of the time that writers waited',
     format: percent,
     top: () => 1,
     series: [['Stalled', 'bad', stalledShare]],

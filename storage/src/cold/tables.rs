@@ -4,13 +4,11 @@
 //! hold only rows that nothing refers to yet.
 
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
 
 use rocksdb::{IngestExternalFileOptions, SstFileWriter};
 
-use super::{ColdTier, FILTER_BITS_PER_ROW, family_options};
 use crate::error::Failure;
-use crate::options::{Budget, MB};
+use crate::options::MB;
 use crate::row::Table;
 use crate::store::Store;
 
@@ -31,16 +29,6 @@ pub(crate) struct Tables<'a> {
     /// What that file holds so far.
     rows: usize,
     bytes: usize,
-}
-
-impl ColdTier {
-    /// How to write table files that hold `rows` rows in all.
-    pub fn table_options(&self, rows: u64, budget: Budget) -> Result<rocksdb::Options, Failure> {
-        let is_partitioned = self.partitions_filters.load(Relaxed)
-            || rows * FILTER_BITS_PER_ROW / 8 > budget.block_cache as u64 / 2;
-        let choice = format!("block_based_table_factory={{partition_filters={is_partitioned}}}");
-        Ok(family_options(&self.block_cache.lock(), budget)?.get_options_from_string(choice)?)
-    }
 }
 
 impl<'a> Tables<'a> {

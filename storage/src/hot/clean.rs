@@ -2,10 +2,14 @@
 //!
 //! A row starts on probation and is protected once a second command uses it, so a sweep through
 //! the archive displaces other rows on probation and leaves the working set alone.
+//!
+//! Once the tier is full, a row from the disk is only *passing*: it stays for a moment, in a segment
+//! small enough for the processor's cache. It is protected if it is used or read again soon.
 
 use lru::LruCache;
 
 use super::Ticket;
+use super::doorkeeper::Doorkeeper;
 use crate::row::{RowHasher, RowKey, Value};
 
 /// A table rehashes all at once when it grows; this many keep that pause short.
@@ -13,6 +17,10 @@ const SHARDS: usize = 256;
 
 /// The list node and the table slot.
 const ROW_OVERHEAD: usize = 120;
+
+/// Even a starved tier must hold what a command loaded until that command runs again.
+pub(super) const PASSING_BYTES_MIN: usize = 1 << 20;
+const PASSING_BYTES_MAX: usize = 8 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Standing {
@@ -107,13 +115,20 @@ impl Segment {
 
 #[derive(Default)]
 pub(super) struct CleanRows {
+    passing: Segment,
     probation: Segment,
     protected: Segment,
+    doorkeeper: Doorkeeper,
+}
+
+#[inline]
+fn passing_bytes_max(limit: usize) -> usize {
+    (limit / 64).clamp(PASSING_BYTES_MIN, PASSING_BYTES_MAX)
 }
 
 impl CleanRows {
     pub fn bytes(&self) -> usize {
-        self.probation.bytes + self.protected.bytes
+        self.passing.bytes + self.probation.bytes + self.protected.bytes
     }
 
     #[inline]
@@ -121,19 +136,36 @@ impl CleanRows {
         if let Some(value) = self.protected.get(key) {
             return Some(value);
         }
-        let row = self.probation.shard(key).peek_mut(key)?;
-        let value = row.value.clone();
-        if row.first_user.is_reused_by(user)
-            && let Some((key, row)) = self.probation.remove(key)
-        {
-            self.protected.insert(key, row.value, row.first_user);
+        for segment in [&mut self.passing, &mut self.probation] {
+            let Some(row) = segment.shard(key).peek_mut(key) else { continue };
+            let value = row.value.clone();
+            if row.first_user.is_reused_by(user)
+                && let Some((key, row)) = segment.remove(key)
+            {
+                self.protected.insert(key, row.value, row.first_user);
+            }
+            return Some(value);
         }
-        Some(value)
+        None
     }
 
     #[inline]
     pub fn peek(&self, key: &RowKey) -> Option<&Value> {
-        self.protected.peek(key).or_else(|| self.probation.peek(key)).map(|row| &row.value)
+        let row = self.protected.peek(key).or_else(|| self.passing.peek(key));
+        row.or_else(|| self.probation.peek(key)).map(|row| &row.value)
+    }
+
+    /// Adds a row from the disk, which must not be held already.
+    pub fn admit(&mut self, key: RowKey, value: Value, limit: usize) {
+        let kept = self.probation.bytes + self.protected.bytes;
+        let segment = if kept + passing_bytes_max(limit) < limit - limit / 8 {
+            &mut self.probation
+        } else if self.doorkeeper.has_seen(&key, self.probation.len + self.protected.len) {
+            &mut self.protected
+        } else {
+            &mut self.passing
+        };
+        segment.insert(key, value, Ticket::NONE);
     }
 
     /// The row must not be held already.
@@ -148,25 +180,31 @@ impl CleanRows {
     pub fn remove(&mut self, key: &RowKey) -> Option<(Value, Standing, Ticket)> {
         let (row, standing) = match self.protected.remove(key) {
             Some((_, row)) => (row, Standing::Protected),
-            None => (self.probation.remove(key)?.1, Standing::Probation),
+            None => {
+                let found = self.passing.remove(key).or_else(|| self.probation.remove(key));
+                (found?.1, Standing::Probation)
+            }
         };
         Some((row.value, standing, row.first_user))
     }
 
     /// Evicts up to `most` rows on the way to `limit` bytes, and tells whether it got there.
+    #[inline]
     pub fn shrink(&mut self, limit: usize, most: usize) -> bool {
+        let passing_max = passing_bytes_max(limit).min(limit);
         for _ in 0..most {
-            if self.bytes() <= limit {
-                break;
-            }
-            // Probation keeps a share, or a new working set could never prove itself.
-            if self.probation.bytes > limit / 5 || self.protected.bytes == 0 {
+            if self.passing.bytes > passing_max {
+                self.passing.evict();
+            } else if self.bytes() <= limit {
+                return true;
+            // Probation keeps a share, for rows that were written.
+            } else if self.probation.bytes > limit / 16 || self.protected.bytes == 0 {
                 self.probation.evict();
             } else {
                 self.protected.evict();
             }
         }
-        self.bytes() <= limit
+        false
     }
 }
 
@@ -176,19 +214,27 @@ mod tests {
 
     #[test]
     fn a_sweep_leaves_the_working_set() {
+        const LIMIT: usize = 40_000 * ROW_OVERHEAD;
         let key = |number: u64| RowKey::keyspace(number);
         let (mut rows, mut ticket) = (CleanRows::default(), Ticket::NONE);
         let mut read = |rows: &mut CleanRows, number| {
             if rows.peek(&key(number)).is_none() {
-                rows.insert(key(number), Value::MARK, Standing::Probation, Ticket::NONE);
+                rows.admit(key(number), Value::MARK, LIMIT);
             }
             ticket = ticket.next();
             // One command may look at a row twice; that is still one use.
             assert!(rows.get(&key(number), ticket).and(rows.get(&key(number), ticket)).is_some());
-            assert!(rows.shrink(4000 * ROW_OVERHEAD, usize::MAX));
+            assert!(rows.shrink(LIMIT, usize::MAX));
         };
-        (0..2000).chain(0..2000).chain(10_000..50_000).for_each(|number| read(&mut rows, number));
-        assert!((0..2000).all(|number| rows.peek(&key(number)).is_some()));
-        assert!(rows.peek(&key(10_000)).is_none());
+        let held = |rows: &CleanRows, numbers: std::ops::Range<u64>| {
+            numbers.filter(|number| rows.peek(&key(*number)).is_some()).count()
+        };
+        (0..2000).chain(0..2000).chain(100_000..300_000).for_each(|it| read(&mut rows, it));
+        assert_eq!((held(&rows, 0..2000), held(&rows, 200_000..210_000) / 100), (2000, 0));
+
+        // A new working set gets in, although it is too large to be used twice while passing.
+        (0..8).for_each(|_| (10_000..25_000).for_each(|it| read(&mut rows, it)));
+        assert!(held(&rows, 10_000..25_000) > 14_000);
+        assert_eq!(held(&rows, 0..2000), 2000);
     }
 }

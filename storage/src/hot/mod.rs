@@ -9,11 +9,12 @@
 
 mod clean;
 mod dirty;
+mod doorkeeper;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use clean::{CleanRows, Standing};
+use clean::{CleanRows, PASSING_BYTES_MIN, Standing};
 use dirty::{DirtyRow, Newcomers};
 pub(crate) use dirty::{DirtyRows, OnDisk};
 
@@ -124,7 +125,7 @@ impl HotTier {
     /// Keeps what a disk read found, unless a write may have overtaken it.
     pub fn fill(&mut self, key: RowKey, value: Value, read_at: Epoch) {
         if read_at == self.epoch && self.peek(&key).is_none() {
-            self.clean.insert(key, value, Standing::Probation, Ticket::NONE);
+            self.clean.admit(key, value, self.clean_limit());
         }
     }
 
@@ -226,10 +227,12 @@ impl HotTier {
     /// Evicts up to `most` rows, and tells whether the tier is now as small as it should be.
     #[inline]
     pub fn shrink(&mut self, most: usize) -> bool {
-        // Even a starved tier must hold what a command loaded until that command runs again.
-        const CLEAN_BYTES_MIN: usize = 1 << 20;
-        let limit = self.limit.saturating_sub(self.unsaved_bytes()).max(CLEAN_BYTES_MIN);
-        self.clean.bytes() <= limit || self.clean.shrink(limit, most)
+        self.clean.shrink(self.clean_limit(), most)
+    }
+
+    #[inline]
+    fn clean_limit(&self) -> usize {
+        self.limit.saturating_sub(self.unsaved_bytes()).max(PASSING_BYTES_MIN)
     }
 
     /// Evicts up to `most` rows, and tells whether no clean row is left.

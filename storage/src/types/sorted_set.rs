@@ -101,6 +101,21 @@ impl SortedSet {
         Ok(self.locate(txn, member)?.and_then(|spot| spot.item().map(decode)))
     }
 
+    /// Like [`SortedSet::score`], for a member that may then get the score `new`. If the member is
+    /// cold, the same load brings the node where that belongs.
+    pub fn score_to_replace(
+        &self,
+        txn: &mut Txn<'_>,
+        member: &[u8],
+        new: f64,
+    ) -> Result<Option<f64>> {
+        let old = self.score(txn, member);
+        if let Err(Stop::Miss) = old {
+            INDEX.find(txn, &self.entry, &item(&encode(new).to_be_bytes(), member))?;
+        }
+        old
+    }
+
     /// The member's rank, lowest score first, and its score.
     pub fn rank(&self, txn: &mut Txn<'_>, member: &[u8]) -> Result<Option<(u64, f64)>> {
         Ok(self.locate(txn, member)?.and_then(|spot| Some((spot.rank, decode(spot.item()?)))))

@@ -162,7 +162,11 @@ fn zadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     set.prefetch(txn, pairs.clone().map(|(_, member)| member))?;
     let (mut counted, mut last) = (0, None);
     for (score, member) in pairs {
-        let (given, old) = (float(score)?, set.score(txn, member)?);
+        let given = float(score)?;
+        let old = match options.increments {
+            true => set.score(txn, member)?,
+            false => set.score_to_replace(txn, member, given)?,
+        };
         last = options.new_score(old, given)?;
         if let Some(new) = last {
             set.set(txn, member, old, new)?;

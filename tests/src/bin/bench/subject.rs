@@ -95,7 +95,8 @@ impl Subject {
     /// it. Returns the seconds that it took, and those of CPU time.
     pub fn run_tool(&mut self, name: &str, operand: &Path) -> Result<(f64, f64)> {
         let (started, cpu_before) = (Instant::now(), machine::cpu_seconds(process::id())?);
-        let (status, peak) = Process::spawn(self.server.tool(name, operand)?)?.watch(PATIENCE)?;
+        let (status, peak) =
+            Process::spawn(self.server.tool(name, operand)?)?.watch(12 * PATIENCE)?;
         ensure!(status.success(), "{name} ended with {status}");
         self.peak_rss = peak as f64;
         Ok((started.elapsed().as_secs_f64(), machine::cpu_seconds(process::id())? - cpu_before))

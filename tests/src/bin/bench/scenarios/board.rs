@@ -1,5 +1,8 @@
 //! Ranks, pages and counts on a board that is not in memory.
 
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+
 use anyhow::{Result, ensure};
 use thermocline_tests::Program::{Kvrocks, Redis};
 use thermocline_tests::Reply;
@@ -8,7 +11,7 @@ use super::Scenario;
 use crate::data::{self, player, score};
 use crate::load::{Argument, Load};
 use crate::machine::{self, PageCache};
-use crate::random::spread;
+use crate::random::{Shuffle, spread};
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;
 use crate::subject::{Fsync, Setup, Subject};
@@ -48,7 +51,7 @@ fn rank(stage: &mut Stage) -> Result<()> {
          {requests} queries, from one client, at evenly spread depths. A page is {PAGE} members \
          with scores."
     ));
-    load(stage, 128, members);
+    load(stage, 128, members, |subject, members| data::fill_board(subject, "board", members));
     for (name, query) in
         [("zrevrank", Query::Rank), ("page", Query::Page), ("zcount", Query::Count)]
     {
@@ -65,8 +68,9 @@ fn huge(stage: &mut Stage) -> Result<()> {
     let full = if machine::free_disk_bytes()? < 30 << 30 { 50_000_000 } else { 100_000_000 };
     let (baseline, members) = (plan.size(1_000_000, 1_000_000), plan.size(2_000_000, full));
     stage.describe(format!(
-        "One board of {members} members, and in the `1m` rows one of {baseline}. Each round restarts \
-         the server and times its first {REQUESTS} queries, from one client, at evenly spread depths."
+        "One board of {members} members, and in the `1m` rows one of {baseline}, each imported from \
+         an RDB in random order. Each round restarts the server and times its first {REQUESTS} \
+         queries, from one client, at evenly spread depths."
     ));
     let queries = [("zrevrank", Query::Rank), ("page", Query::Page)];
     for (size, variants) in [
@@ -77,7 +81,7 @@ fn huge(stage: &mut Stage) -> Result<()> {
         if !rows().any(|((name, _), (variant, _))| stage.wants_row(&format!("{name}-{variant}"))) {
             continue;
         }
-        load(stage, plan.pick(128, 1024), size);
+        load(stage, plan.pick(128, 1024), size, import_board);
         for ((name, query), (variant, cache)) in rows() {
             let targets = [
                 Target::at_most(Metric::P99, 0.002, Base::Nothing),
@@ -92,14 +96,41 @@ fn huge(stage: &mut Stage) -> Result<()> {
     Ok(())
 }
 
-fn load(stage: &mut Stage, memory_mb: u64, members: u64) {
+fn load(
+    stage: &mut Stage,
+    memory_mb: u64,
+    members: u64,
+    fill: fn(&mut Subject, u64) -> Result<()>,
+) {
     stage.start(Setup { memory_mb, fsync: Fsync::EverySecond });
     stage.prepare("loading", |subject| {
-        data::fill_board(subject, "board", members)?;
+        fill(subject, members)?;
         subject.settle()?;
         subject.restart()?;
         check(subject, members)
     });
+}
+
+/// ZADD would take an hour for the largest board.
+fn import_board(subject: &mut Subject, members: u64) -> Result<()> {
+    let (path, order) = (subject.server.dir().join("board.rdb"), Shuffle::new(members));
+    let mut file = BufWriter::new(File::create(&path)?);
+    // The version, a sorted set's type, its name, and the mark of a 64-bit length.
+    file.write_all(b"REDIS0009\x05\x05board\x81")?;
+    file.write_all(&members.to_be_bytes())?;
+    for rank in (0..members).map(|at| order.at(at)) {
+        let name = player(rank).to_vec();
+        file.write_all(
+            &[&[name.len() as u8], &name[..], &(score(rank) as f64).to_le_bytes()].concat(),
+        )?;
+    }
+    // The end, and no checksum.
+    file.write_all(b"\xff\0\0\0\0\0\0\0\0")?;
+    file.flush()?;
+    subject.server.stop()?;
+    subject.run_tool("import", &path)?;
+    fs::remove_file(path)?;
+    subject.server.start_again()
 }
 
 /// The load generator does not read answers, so one of each kind is checked here.

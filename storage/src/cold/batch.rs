@@ -1,0 +1,79 @@
+//! Writing to the cold tier.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use prost::Message;
+use rocksdb::{ColumnFamily, WriteBatch, WriteOptions};
+use thermocline_proto::schema;
+
+use super::{CATALOG_KEY, ColdTier, end_of};
+use crate::error::Failure;
+use crate::row::{RowKey, Table};
+
+impl ColdTier {
+    pub fn batch(&self, capacity: usize) -> Batch<'_> {
+        let families = Table::ALL.map(|table| self.family(table));
+        Batch {
+            tier: self,
+            families,
+            freed: Default::default(),
+            rows: WriteBatch::with_capacity_bytes(capacity),
+        }
+    }
+}
+
+/// Changes that reach the cold tier all at once.
+pub(crate) struct Batch<'a> {
+    tier: &'a ColdTier,
+    freed: [u64; Table::ALL.len()],
+    families: [&'a ColumnFamily; Table::ALL.len()],
+    pub(super) rows: WriteBatch,
+}
+
+impl Batch<'_> {
+    /// An empty value deletes the row.
+    pub fn put(&mut self, key: &RowKey, value: &[u8]) {
+        let family = self.families[key.table() as usize];
+        if value.is_empty() {
+            self.rows.delete_cf(family, key.disk_key());
+        } else {
+            self.rows.put_cf(family, key.disk_key(), value);
+        }
+    }
+
+    pub fn delete(&mut self, key: &RowKey) {
+        self.put(key, &[]);
+    }
+
+    /// Only for [`Table::Uses`].
+    pub fn merge(&mut self, key: &RowKey, value: &[u8]) {
+        self.rows.merge_cf(self.families[key.table() as usize], key.disk_key(), value);
+    }
+
+    /// Notes that the batch makes a row smaller by `bytes`. RocksDB counts only tombstones.
+    pub fn note_freed(&mut self, key: &RowKey, bytes: usize) {
+        self.freed[key.table() as usize] += bytes as u64;
+    }
+
+    pub fn delete_under(&mut self, prefix: &RowKey) {
+        let family = self.families[prefix.table() as usize];
+        self.rows.delete_range_cf(family, prefix.disk_key(), &end_of(prefix));
+    }
+
+    pub fn put_catalog(&mut self, catalog: &schema::Catalog) {
+        self.rows.put(CATALOG_KEY, catalog.encode_to_vec());
+    }
+
+    pub fn size(&self) -> usize {
+        self.rows.size_in_bytes()
+    }
+
+    pub fn commit(self) -> Result<(), Failure> {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        for (total, freed) in self.tier.freed.iter().zip(self.freed) {
+            total.fetch_add(freed, Relaxed);
+        }
+        self.tier.db.write_opt(self.rows, &options).map_err(|error| self.tier.explain(error))
+    }
+}

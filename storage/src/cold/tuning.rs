@@ -1,0 +1,128 @@
+//! RocksDB's options, and how they follow the budget and the size of the data.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, Cache, DBCompressionType, MergeOperands, ReadOptions,
+    properties,
+};
+
+use super::ColdTier;
+use crate::error::Failure;
+use crate::options::{Budget, KB, MB};
+use crate::row::Table;
+use crate::uses::Usage;
+
+const FILTER_BITS_PER_ROW: u64 = 10;
+
+/// Table files are about this many times the size of their indexes.
+const BYTES_PER_INDEX_BYTE: u64 = 64;
+
+/// What the block cache gets for data blocks.
+const DATA_CACHE_BYTES: usize = 2 * MB;
+
+/// Once the block cache is full, one read in this many adds to it. That keeps indexes and filters
+/// there, while the others decompress into memory that the processor has just used.
+const CACHING_ONE_IN: u8 = 32;
+
+impl ColdTier {
+    /// Follows the budget and the data. This may write to the disk.
+    pub fn tune(&self, budget: Budget) -> Result<(), Failure> {
+        let filter_bytes = self.filter_bytes(0);
+        self.memtables.set_buffer_size(budget.memtables);
+        self.fit_block_cache(budget, filter_bytes);
+        let (mut old, new) = (self.tuning.lock(), tuning(budget, filter_bytes));
+        if *old != new {
+            let pairs: Vec<_> = new.split(';').filter_map(|pair| pair.split_once('=')).collect();
+            for table in Table::ALL {
+                self.db.set_options_cf(self.family(table), &pairs)?;
+            }
+            *old = new;
+        }
+        Ok(())
+    }
+
+    /// How to write table files that add `rows` rows in all.
+    pub fn table_options(&self, rows: u64, budget: Budget) -> Result<rocksdb::Options, Failure> {
+        let mut options = family_options(&self.block_cache.lock(), budget)?;
+        Ok(options.get_options_from_string(tuning(budget, self.filter_bytes(rows)))?)
+    }
+
+    fn filter_bytes(&self, more_rows: u64) -> u64 {
+        let rows = |table| self.property(table, properties::ESTIMATE_NUM_KEYS);
+        (Table::ALL.map(rows).iter().sum::<u64>() + more_rows) * FILTER_BITS_PER_ROW / 8
+    }
+
+    /// The hot tier keeps the rows that matter, so the cache needs little more than indexes and
+    /// filters: of the files that there are, and of those that a compaction is making.
+    fn fit_block_cache(&self, budget: Budget, filter_bytes: u64) {
+        let needed = (filter_bytes + self.live_bytes() / BYTES_PER_INDEX_BYTE) as usize;
+        let capacity = (needed + needed / 2 + DATA_CACHE_BYTES).min(budget.block_cache);
+        let mut cache = self.block_cache.lock();
+        cache.set_capacity(capacity);
+        self.is_cache_full.store(cache.get_usage() > capacity - capacity / 8, Relaxed);
+    }
+
+    pub(super) fn point_reads(&self) -> &ReadOptions {
+        let caches = !self.is_cache_full.load(Relaxed) || fastrand::u8(..CACHING_ONE_IN) == 0;
+        if caches { &self.caching_reads } else { &self.passing_reads }
+    }
+}
+
+pub(super) fn family_options(
+    block_cache: &Cache,
+    budget: Budget,
+) -> Result<rocksdb::Options, Failure> {
+    let mut table = BlockBasedOptions::default();
+    table.set_block_cache(block_cache);
+    table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
+    // Indexes and filters grow with the data, so they live in the cache, in small pieces.
+    table.set_cache_index_and_filter_blocks(true);
+    table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+    table.set_pin_top_level_index_and_filter(true);
+    // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
+    // has no setter for the buffer's limit, without which a whole file is held in memory.
+    let mut options = rocksdb::Options::default().get_options_from_string(
+        "db_host_id=;bottommost_compression_opts={enabled=true;max_dict_bytes=16384;max_dict_buffer_bytes=1048576}",
+    )?;
+    options.set_bottommost_compression_type(DBCompressionType::Lz4);
+    options.set_block_based_table_factory(&table);
+    options.set_compression_type(DBCompressionType::Lz4);
+    // Every new key is first looked for, and a filter spares the walk through the memtable.
+    options.set_memtable_whole_key_filtering(true);
+    options.set_memtable_prefix_bloom_ratio(0.02);
+    // Each family takes a block at once, so these must be small beside the smallest budget.
+    options.set_arena_block_size(32 * KB);
+    options.set_max_write_buffer_number(3);
+    options.set_compaction_readahead_size(256 * KB);
+    options.set_writable_file_max_buffer_size(256 * KB as u64);
+    // A file that is half tombstones is compacted without waiting for more writes.
+    options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
+    options.set_merge_operator_associative(
+        "usage",
+        |_: &[u8], old: Option<&[u8]>, new: &MergeOperands| {
+            Some(Usage::merge(old.into_iter().chain(new)))
+        },
+    );
+    Ok(options.get_options_from_string(tuning(budget, 0))?)
+}
+
+/// The options that follow the budget. A compaction needs room for its output before it frees its
+/// input, so on a small disk they keep each within the reserve.
+pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
+    let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
+    let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
+    let file = unit.min(32 * MB as u64);
+    let compaction = (25 * file).min(5 * unit);
+    let flushes_max = (8 * unit / memtable.max(1)).min(36);
+    let flushes_slow = flushes_max.min(20);
+    // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
+    // So new files get them only while every file's would fit easily.
+    let is_partitioned = filter_bytes > budget.block_cache as u64 / 2;
+    format!(
+        "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
+         target_file_size_base={file};max_compaction_bytes={compaction};\
+         level0_slowdown_writes_trigger={flushes_slow};level0_stop_writes_trigger={flushes_max};\
+         block_based_table_factory={{partition_filters={is_partitioned}}}"
+    )
+}
