@@ -55,7 +55,10 @@ pub fn evict(server: &Server, hand: &mut Hand) {
     if server.pause.remaining().is_some() {
         return;
     }
-    let outcome = server.store.evict(hand, |locked| server.after_commit(locked, Author::default()));
+    let outcome = server.store.evict(hand, |locked| {
+        server.after_commit(locked, Author::default());
+        server.pause.remaining().is_none()
+    });
     if let Err(failure) = outcome {
         tracing::error!("cannot evict keys: {failure}");
         std::thread::sleep(Duration::from_secs(5));

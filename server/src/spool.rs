@@ -4,19 +4,15 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{FallocateFlags, fallocate};
-use thermocline_storage::scratch_room;
+use thermocline_storage::{SCRATCH_BYTES, scratch_room};
 
 use crate::listener::Descriptor;
 
 /// Space is given back in steps of this many bytes.
 const RELEASE_STEP: u64 = 1 << 20;
-
-/// The bytes in all spools.
-static TOTAL: AtomicU64 = AtomicU64::new(0);
 
 /// How much of the disk's free space all spools together may take.
 #[derive(Clone, Copy)]
@@ -52,7 +48,7 @@ impl Spool {
     /// Adds all the parts, or none.
     pub fn append(&mut self, parts: &[&[u8]], share: Share) -> io::Result<()> {
         let (total, len) =
-            (TOTAL.load(Relaxed), parts.iter().map(|it| it.len() as u64).sum::<u64>());
+            (SCRATCH_BYTES.load(Relaxed), parts.iter().map(|it| it.len() as u64).sum::<u64>());
         if total + len > (scratch_room(&self.file)? + total) / share as u64 {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -62,7 +58,7 @@ impl Spool {
             end += part.len() as u64;
         }
         self.len = end;
-        TOTAL.fetch_add(len, Relaxed);
+        SCRATCH_BYTES.fetch_add(len, Relaxed);
         Ok(())
     }
 
@@ -76,13 +72,13 @@ impl Spool {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         if len > 0 && fallocate(&self.file, punch, self.released, len).is_ok() {
             self.released += len;
-            TOTAL.fetch_sub(len, Relaxed);
+            SCRATCH_BYTES.fetch_sub(len, Relaxed);
         }
     }
 }
 
 impl Drop for Spool {
     fn drop(&mut self) {
-        TOTAL.fetch_sub(self.size(), Relaxed);
+        SCRATCH_BYTES.fetch_sub(self.size(), Relaxed);
     }
 }

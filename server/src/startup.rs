@@ -118,10 +118,13 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     // A long command is not waited for: it was not answered, and is on disk whole or not at all.
     runtime.shutdown_timeout(Duration::from_secs(1));
     let saved = server.saves.at_exit().inspect_err(|error| tracing::error!("{error:#}"));
-    server.store.close()?;
-    tracing::info!("all data is saved");
+    let closed = server.store.close();
+    match &closed {
+        Ok(()) => tracing::info!("all data is saved"),
+        Err(failure) => tracing::error!("the next start has to replay the journal: {failure}"),
+    }
     drop(service);
-    exit(saved.is_err().into())
+    exit((saved.is_err() || closed.is_err()).into())
 }
 
 /// Not a return, after which RocksDB's globals would be destroyed under a thread that still reads.

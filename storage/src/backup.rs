@@ -8,6 +8,13 @@ use crate::error::Failure;
 use crate::store::Store;
 
 impl Store {
+    /// The bytes that the volume would lack if the table files that backups share were all replaced.
+    pub fn backup_shortfall(&self) -> Option<u64> {
+        let disk = self.state.lock().disk;
+        let room = disk.free.saturating_sub(disk.reserve());
+        self.shared_bytes().checked_sub(room).filter(|bytes| *bytes > 0)
+    }
+
     /// Makes `path` a data directory with every transaction that came before the call. Blocks, but
     /// not under the lock. On the same volume it takes hard links, and elsewhere copies.
     pub fn back_up(&self, path: &Path) -> Result<(), Failure> {

@@ -5,10 +5,11 @@
 //! the journal, flushes and the output of compactions, each of which is scaled to fit it. So a
 //! store that is full can still delete, give the space back, and recover from a crash.
 
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::{Duration, Instant};
 
 use crate::directory::Directory;
@@ -95,7 +96,14 @@ pub struct Disk {
     /// What the directory could take of the volume.
     volume: u64,
     cap: Option<u64>,
+    /// Keys may be evicted to stay within the capacity.
+    is_cache: bool,
+    /// A snapshot keeps whatever is deleted, so neither evicting nor compacting frees anything.
+    pub(crate) is_pinned: bool,
 }
+
+/// The bytes of the owner's own temporary files on the volume. They come out of the reserve.
+pub static SCRATCH_BYTES: AtomicU64 = AtomicU64::new(0);
 
 impl Disk {
     pub(crate) fn measure(
@@ -108,13 +116,14 @@ impl Disk {
         // Counting every file keeps the capacity still while files come and go. Far from the limit
         // that is not worth a visit to each. A file that goes meanwhile counts twice, not never.
         if free < RESERVE_MAX * RESERVE_DIVISOR {
-            own = folder_bytes(&directory.cold()) + folder_bytes(&directory.journal());
+            own = [directory.cold(), directory.journal()].iter().flat_map(files).map(size).sum();
+            own += SCRATCH_BYTES.load(Relaxed);
             free = free_bytes(directory.path())?;
         }
-        Ok(Self { data, free, volume: own + free, cap: options.disk_max })
+        Ok(Self { data, free, volume: own + free, cap: options.disk_max, ..Self::default() })
     }
 
-    pub(crate) fn limit(self) -> Limit {
+    fn limit(self) -> Limit {
         if self.cap.is_some_and(|cap| cap <= self.volume) { Limit::Cap } else { Limit::Volume }
     }
 
@@ -122,7 +131,7 @@ impl Disk {
         self.volume.min(self.cap.unwrap_or(u64::MAX))
     }
 
-    fn reserve(self) -> u64 {
+    pub(crate) fn reserve(self) -> u64 {
         (self.capacity() / RESERVE_DIVISOR).min(RESERVE_MAX)
     }
 
@@ -141,9 +150,16 @@ impl Disk {
         self.free < (self.reserve() / 8).max(4 * UNIT_MIN)
     }
 
+    pub(crate) fn is_evictable(self) -> bool {
+        self.is_cache && !self.is_pinned && !self.is_starved()
+    }
+
     fn room(self, more: u64) -> Room {
         if self.is_starved() {
             Room::Overfull(Limit::Volume)
+        } else if self.is_cache && self.is_pinned {
+            // A cache outgrows its cap for that long, rather than refuse writes.
+            Self { cap: None, is_cache: false, ..self }.room(more)
         } else if self.data + more > self.data_max() + self.reserve() / 2 {
             Room::Overfull(self.limit())
         } else if self.data + more > self.data_max() {
@@ -159,9 +175,13 @@ fn free_bytes(path: &Path) -> Result<u64, Failure> {
     Ok(volume.f_bavail * volume.f_frsize)
 }
 
-fn folder_bytes(path: &Path) -> u64 {
-    let files = path.read_dir().into_iter().flatten().flatten();
-    files.filter_map(|file| file.metadata().ok()).map(|file| file.blocks() * 512).sum()
+fn files(folder: impl AsRef<Path>) -> impl Iterator<Item = Metadata> {
+    let entries = folder.as_ref().read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.metadata().ok())
+}
+
+fn size(file: Metadata) -> u64 {
+    file.blocks() * 512
 }
 
 impl Store {
@@ -192,6 +212,11 @@ impl Store {
         Ok(())
     }
 
+    /// The table files that a backup shares. Replacing them frees nothing.
+    pub(crate) fn shared_bytes(&self) -> u64 {
+        files(self.directory.cold()).filter(|file| file.nlink() > 1).map(size).sum()
+    }
+
     /// Measures the disk and acts on it. Never under the lock.
     pub(crate) fn gauge(&self) -> Result<(), Failure> {
         let _turn = self.gauge_turn.lock();
@@ -213,10 +238,13 @@ impl Store {
     pub(crate) fn judge_room(&self, state: &mut State) {
         // A replica must hold whatever its primary does.
         state.disk.cap = state.options.disk_max.filter(|_| !self.feed().is_following());
+        state.disk.is_cache = state.disk.cap.is_some() && state.options.eviction.is_some();
+        state.disk.is_pinned = self.cold.has_views();
         state.budget = state.options.budget().within(state.disk.unit());
         let room = match state.disk.room(0) {
-            room if room.limit_reached() != Some(Limit::Cap) => room,
-            _ if state.can_evict && state.options.eviction.is_some() => Room::Evicting,
+            room if room != Room::Ample && state.can_evict && state.disk.is_evictable() => {
+                Room::Evicting
+            }
             room => room,
         };
         let before = self.room();
@@ -278,7 +306,7 @@ mod tests {
     fn the_smaller_of_cap_and_volume_sets_the_limit() {
         let megabytes = |data: u64, volume: u64, cap: Option<u64>| {
             let (data, volume, cap) = (data << 20, volume << 20, cap.map(|cap| cap << 20));
-            Disk { data, free: volume - data, volume, cap }.room(0)
+            Disk { data, free: volume - data, volume, cap, ..Disk::default() }.room(0)
         };
         assert_eq!(megabytes(319, 400, None), Room::Ample);
         assert_eq!(megabytes(321, 400, Some(500)), Room::Full(Limit::Volume));

@@ -10,7 +10,6 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use crate::changes::Cause;
-use crate::disk::Limit;
 use crate::entry::Header;
 use crate::error::{Failure, Result, Stop};
 use crate::lock::Locked;
@@ -54,7 +53,7 @@ struct Page {
 fn excess(state: &State) -> u64 {
     let data_max = state.disk.data_max();
     match state.disk.data.saturating_sub(data_max - data_max / 16) {
-        excess if excess > 0 && state.disk.limit() == Limit::Cap => excess.max(data_max / 32),
+        excess if excess > 0 && state.disk.is_evictable() => excess.max(data_max / 32),
         _ => 0,
     }
 }
@@ -69,11 +68,12 @@ impl Store {
     }
 
     /// Works through one stretch if the data is near the cap, blocking on the disk but not under the
-    /// lock. `committed` sees the lock after each transaction. Only one thread may call this.
+    /// lock. `committed` sees the lock after each transaction, and tells whether another may follow.
+    /// Only one thread may call this.
     pub fn evict(
         &self,
         hand: &mut Hand,
-        mut committed: impl FnMut(&mut Locked<'_>),
+        mut committed: impl FnMut(&mut Locked<'_>) -> bool,
     ) -> Result<(), Failure> {
         let state = self.state.lock();
         let policy = state.options.eviction;
@@ -97,7 +97,7 @@ impl Store {
         &self,
         policy: Eviction,
         hand: &mut Hand,
-        committed: &mut impl FnMut(&mut Locked<'_>),
+        committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
     ) -> Result<(), Failure> {
         self.collect_garbage()?;
         let mut owed = excess(&self.state.lock());
@@ -133,7 +133,7 @@ impl Store {
         for table in Table::ALL {
             if self.cold.freed_bytes(table) > worth_compacting {
                 self.cold.flush()?;
-                self.cold.compact_table(table);
+                self.tidy(table);
             }
         }
         self.gauge()
@@ -204,9 +204,9 @@ impl Store {
         policy: Eviction,
         keys: &[(RowKey, f64)],
         owed: &mut u64,
-        committed: &mut impl FnMut(&mut Locked<'_>),
+        committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
     ) -> Result<Option<RowKey>, Failure> {
-        let mut session = Session { no_touch: true, ..Session::default() };
+        let mut session = Session { no_touch: true, is_evictor: true, ..Session::default() };
         while !keys.is_empty() && !self.gauger.is_closed() {
             let evict_all = |txn: &mut Txn<'_>| {
                 let (mut left, mut keys) = (*owed, keys.iter().map(|(key, _)| key));
@@ -219,8 +219,7 @@ impl Store {
             };
             match self.run_detached(&mut session, Intent::Write, evict_all) {
                 Ok(((left, spared), mut locked)) => {
-                    committed(&mut locked);
-                    *owed = left;
+                    *owed = if committed(&mut locked) { left } else { 0 };
                     return Ok(spared);
                 }
                 Err(Stop::Failed(failure)) => return Err(failure),

@@ -54,7 +54,7 @@ mod watermark;
 pub use changes::{Cause, Change, Changes, Write};
 pub use check::{Findings, check};
 pub use digest::Digest;
-pub use disk::{Disk, Limit, Room};
+pub use disk::{Disk, Limit, Room, SCRATCH_BYTES};
 pub use entry::{Entry, Kind};
 pub use error::{Failure, Result, Stop};
 pub use eviction::Hand;

@@ -53,6 +53,8 @@ pub struct Session {
     pub is_applying: bool,
     /// What has expired is hidden from it, but left in place. It must not write.
     pub spares_expired: bool,
+    /// A long command may be waiting for this session, so nothing that waits for those holds it back.
+    pub(crate) is_evictor: bool,
     pub(crate) observed: Position,
     pub(crate) ticket: Ticket,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -71,6 +73,7 @@ impl Default for Session {
             no_touch: false,
             is_applying: false,
             spares_expired: false,
+            is_evictor: false,
             observed: 0,
             ticket: Ticket::NONE,
             seed: fastrand::u64(..),

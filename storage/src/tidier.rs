@@ -18,6 +18,13 @@ const WASTE_MAX: f64 = 1.0 / 8.0;
 const WASTE_MAX_WHEN_FULL: f64 = 1.0 / 64.0;
 
 impl Store {
+    /// Compacts a table whole, unless the copies that a backup keeps would fill the disk.
+    pub(crate) fn tidy(&self, table: Table) {
+        if self.backup_shortfall().is_none() {
+            self.cold.compact_table(table);
+        }
+    }
+
     pub(crate) fn run_tidier(&self) {
         while self.tidier.wait(TICK) {
             let tracks_uses = self.state.lock().options.tracks_uses();
@@ -29,13 +36,13 @@ impl Store {
                 let (is_idle, disk) = (state.position() == state.durable_at, state.disk);
                 drop(state);
                 let waste_max = match self.room().limit_reached() {
-                    _ if disk.is_starved() => continue,
+                    _ if disk.is_starved() || disk.is_pinned => continue,
                     Some(_) => WASTE_MAX_WHEN_FULL,
                     None if is_idle => WASTE_MAX,
                     None => continue,
                 };
                 if self.cold.waste(table) > waste_max {
-                    self.cold.compact_table(table);
+                    self.tidy(table);
                 }
             }
         }

@@ -27,3 +27,19 @@ fn one_transaction_may_be_larger_than_the_clients_share_of_memory() -> Result<()
     assert_eq!(client.run("EXEC")?.items()?.len(), 1500);
     expect(&mut client, "DBSIZE", "1500")
 }
+
+#[test]
+fn a_pause_holds_large_writes_back_and_disconnects_nobody() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("maxmemory", "64mb"), NO_FSYNC[0]])?;
+    let (mut client, value) = (server.client()?, "v".repeat(500_000));
+    let mut writers = (0..50).map(|_| server.client()).collect::<Result<Vec<_>>>()?;
+    client.run_ok("CLIENT PAUSE 1500 WRITE")?;
+    for (key, writer) in writers.iter_mut().enumerate() {
+        writer.send(&["SET", &key.to_string(), &value]);
+        writer.flush()?;
+    }
+    for writer in &mut writers {
+        assert_eq!(writer.read()?.to_string(), "+OK");
+    }
+    Ok(())
+}

@@ -59,6 +59,15 @@ impl Waiter {
         Self { command, rank, deadline, db, block, request, protocol, mailbox, tracks_reads }
     }
 
+    /// The memory of its copy of the command.
+    pub fn memory(&self) -> usize {
+        self.request.size_bytes()
+    }
+
+    pub fn is_pause(&self) -> bool {
+        self.block.is_pause()
+    }
+
     /// Writes the reply to a wait that has timed out.
     pub fn write_lapse(&self, out: &mut impl ReplyWriter) {
         self.block.write_lapse(out);

@@ -230,8 +230,7 @@ impl<S: Stream> Connection<'_, S> {
 
     /// As in Redis, `timeout` spares clients that are waiting for the server.
     fn pending_unless_idle(&mut self) -> Poll<io::Result<()>> {
-        // The wait may never end, and others need the room.
-        self.executor.restored = None;
+        self.executor.give_up_room();
         self.executor.account_memory();
         let Executor { client, requests, output, .. } = &self.executor;
         client.mailbox.profile.note_buffers(requests, output);

@@ -12,16 +12,21 @@ impl Executor<'_> {
         }
         let Self { server, client, requests, output, .. } = self;
         let (input, argument_table) = requests.capacities();
-        // A blocked command is kept a second time, for whoever serves it.
-        let copies = match self.waiter {
-            Some(_) => 2,
-            None => usize::from(self.restored.is_none()),
-        };
+        let input = if self.restored.is_some() { 0 } else { input + argument_table };
+        let blocked = self.waiter.as_ref().map_or(0, |waiter| waiter.memory());
         let queued = client.queue.as_ref().map_or(0, |queue| queue.bytes());
         let watches = client.watched.as_ref().map_or(0, |watched| watched.weight());
         let names = client.subscriptions.weight() + watches + client.caching.prefix_weight;
-        let requests = copies * (input + argument_table) + queued;
-        self.holding.set(server, requests, output.memory() + names);
+        self.holding.set(server, input + blocked + queued, output.memory() + names);
+    }
+
+    /// Comes before a wait that may never end, so that other large requests get their turn. A pause
+    /// does end, and holds those back too.
+    #[inline]
+    pub fn give_up_room(&mut self) {
+        if !self.waiter.as_ref().is_some_and(|waiter| waiter.is_pause()) {
+            self.restored = None;
+        }
     }
 
     #[cold]

@@ -44,6 +44,9 @@ fn backup(server: &Server, _: &mut Client, mut args: Args<'_>, out: &mut Output)
         return Err(format!("ERR The backup has failed: {error:#}").into());
     }
     tracing::info!(?path, "a backup is complete");
+    if let Some(bytes) = server.store.backup_shortfall() {
+        tracing::warn!(bytes, "backups will fill the disk as it is compacted: move them away soon");
+    }
     out.bulk(path.as_os_str().as_encoded_bytes());
     Ok(())
 }

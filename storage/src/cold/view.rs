@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use rocksdb::ReadOptions;
+use rocksdb::{ReadOptions, properties};
 use thermocline_proto::schema;
 
 use super::ColdTier;
 use crate::error::Failure;
+use crate::row::Table;
 use crate::store::Store;
 
 /// It pins no memory, but the disk keeps every row that is replaced or deleted while it lives.
@@ -15,6 +16,12 @@ pub(crate) struct View {
     reads: ReadOptions,
     snapshot: rocksdb::Snapshot<'static>,
     pub store: Arc<Store>,
+}
+
+impl ColdTier {
+    pub fn has_views(&self) -> bool {
+        self.property(Table::Keys, properties::NUM_SNAPSHOTS) > 0
+    }
 }
 
 impl View {

@@ -26,7 +26,7 @@ impl Store {
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
         let mut locked = self.lock();
-        if !locked.state.claims.admits_long_command() {
+        if !locked.state.claims.admits_long_command() && !session.is_evictor {
             session.obstacle = Some(Obstacle::LongCommands);
             return Err(Stop::Wait.into());
         }

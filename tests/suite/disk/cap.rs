@@ -140,6 +140,36 @@ fn volatile_ttl_takes_early_deadlines_and_then_refuses() -> Result<()> {
 }
 
 #[test]
+fn a_flush_and_a_long_write_that_waits_for_the_evictor_both_end() -> Result<()> {
+    let (server, mut client) = start("allkeys-lru")?;
+    set(&mut client, 0..1400, VALUE_BYTES, &[])?;
+    let mut writer = server.client()?;
+    writer.send(&[&b"SET"[..], b"large", &value(7 << 20, 0)]);
+    writer.flush()?;
+    wait_for("an eviction", || Ok((client.info("stats", "evicted_keys")? != "0").then_some(())))?;
+    client.run_ok("SELECT 5")?;
+    client.run_ok("FLUSHDB")?;
+    assert_eq!(writer.read()?.to_string(), "+OK");
+    Ok(())
+}
+
+#[test]
+fn nothing_is_evicted_while_a_copy_pins_the_data() -> Result<()> {
+    let (server, mut client) = start("allkeys-lru")?;
+    set(&mut client, 0..1400, VALUE_BYTES, &[])?;
+    let mut replica = server.client()?;
+    replica.send(&["REPLCONF", "capa", "eof"]);
+    replica.send(&["PSYNC", "?", "-1"]);
+    replica.read().and_then(|_| replica.read())?;
+    assert!(!set(&mut client, 1400..2400, VALUE_BYTES, &[])?.iter().any(Reply::is_error));
+    expect(&mut client, "DBSIZE", "2400")?;
+    drop(replica);
+    wait_for("evictions", || Ok((client.run("DBSIZE")?.integer()? < 1700).then_some(())))?;
+    assert!(kept(&mut client, 0..2400)? > 0.5);
+    Ok(())
+}
+
+#[test]
 fn collections_are_evicted_whole_and_announced() -> Result<()> {
     const HASHES: u64 = 100;
     let (server, mut client) = start("allkeys-random")?;

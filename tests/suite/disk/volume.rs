@@ -92,6 +92,33 @@ fn what_is_too_large_for_the_volume_is_refused_whole() -> Result<()> {
 }
 
 #[test]
+fn a_stalled_request_takes_no_room_from_other_writers() -> Result<()> {
+    on_volume(100, || {
+        let server = Server::start(Program::Thermocline, &[("maxmemory", "64mb")])?;
+        let (mut client, mut stalled) = (server.client()?, server.client()?);
+        set(&mut client, 0..4000, VALUE_BYTES, &[])?;
+        stalled.send_raw(b"*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$100000000\r\n");
+        stalled.send_raw(&value(6 << 20, 0));
+        stalled.flush()?;
+        let (end, _) = fill_up(&mut client, 4000, VALUE_BYTES, 50 << 20)?;
+        assert!(end * VALUE_BYTES as u64 > 77 << 20, "only {end} keys fit");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_cache_evicts_where_its_volume_ends() -> Result<()> {
+    on_volume(40, || {
+        let settings = [("maxdisk", "1gb"), ("maxmemory-policy", "allkeys-random")];
+        let server = Server::start(Program::Thermocline, &settings)?;
+        assert!(
+            !set(&mut server.client()?, 0..4000, VALUE_BYTES, &[])?.iter().any(Reply::is_error)
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn a_volume_that_another_program_fills_stops_writes_only_for_that_long() -> Result<()> {
     on_volume(100, || {
         let mut server = Server::start(Program::Thermocline, &[])?;
