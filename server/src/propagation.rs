@@ -42,20 +42,10 @@ pub fn end(command: &Command, txn: &mut Txn<'_>) {
     }
 }
 
-/// A blocking command that writes has found its element, so it goes as the form that does not wait.
+/// A blocking move has found its element, so it goes as the form that does not wait.
 fn draft(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
-    let (untimed, mut digits) = (request.slice(1..request.len().max(2) - 1), itoa::Buffer::new());
-    let mut pop_first = |name: &'static str, end: &'static str| {
-        let head = [name, digits.format(untimed.len())].map(str::as_bytes);
-        txn.draft(head.into_iter().chain(untimed.iter()).chain([end.as_bytes()]));
-    };
     let (name, arguments) = match command.name {
-        "blpop" => return pop_first("lmpop", "LEFT"),
-        "brpop" => return pop_first("lmpop", "RIGHT"),
-        "bzpopmin" => return pop_first("zmpop", "MIN"),
-        "bzpopmax" => return pop_first("zmpop", "MAX"),
-        "blmpop" | "bzmpop" => (&command.name[1..], request.slice(2..)),
-        "blmove" | "brpoplpush" => (&command.name[1..], untimed),
+        "blmove" | "brpoplpush" => (&command.name[1..], request.slice(1..request.len() - 1)),
         "zadd" | "zincrby" | "geoadd" | "zunionstore" | "zinterstore"
             if request.iter().any(looks_hexadecimal) =>
         {

@@ -35,6 +35,9 @@ use crate::options::{Budget, KB, MB};
 use crate::row::{RowKey, Table, Value};
 use crate::watermark::Watermark;
 
+/// The rows of one read from RocksDB.
+const BATCH_LEN_MAX: usize = 32;
+
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores", "uses"];
 const CATALOG_KEY: &[u8] = b"catalog";
 const FLUSH_KEY: &[u8] = b"flush";
@@ -133,32 +136,46 @@ impl ColdTier {
 
     /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
     pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
-        self.get_many_with(keys, bytes_max, self.point_reads())
+        self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())
     }
 
-    pub fn get_many_with(
+    /// The same for rows that may never be needed, and so start with a batch of one.
+    pub fn read_ahead(
         &self,
         keys: &[RowKey],
         bytes_max: usize,
+        options: Option<&ReadOptions>,
+    ) -> Result<Vec<Value>, Failure> {
+        self.get_in_batches(keys, bytes_max, 1, options.unwrap_or_else(|| self.point_reads()))
+    }
+
+    /// A batch is in memory whole, so it grows only as far as the rows so far suggest that it fits.
+    fn get_in_batches(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        mut batch_len: usize,
         options: &ReadOptions,
     ) -> Result<Vec<Value>, Failure> {
-        const BATCH_LEN: usize = 32;
         if let [key] = keys {
             return Ok(vec![self.get_with(key, options)?]);
         }
-        let (mut values, mut bytes) = (Vec::with_capacity(keys.len()), 0);
-        let tables = keys.chunk_by(|a, b| a.table() == b.table());
-        for batch in tables.flat_map(|keys| keys.chunks(BATCH_LEN)) {
-            let (family, keys) =
-                (self.family(batch[0].table()), batch.iter().map(RowKey::disk_key));
-            for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
-                let found = found.map_err(|error| self.explain(error))?;
-                let value = found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
-                bytes += value.len();
-                values.push(value);
-                if bytes > bytes_max {
-                    return Ok(values);
+        let (mut values, mut bytes, mut longest) = (Vec::with_capacity(keys.len()), 0, 1);
+        for mut rest in keys.chunk_by(|a, b| a.table() == b.table()) {
+            while let Some(batch @ [first, ..]) = rest.split_off(..batch_len.min(rest.len())) {
+                let (family, keys) =
+                    (self.family(first.table()), batch.iter().map(RowKey::disk_key));
+                for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
+                    let found = found.map_err(|error| self.explain(error))?;
+                    let value = found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
+                    (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
+                    values.push(value);
+                    if bytes > bytes_max {
+                        return Ok(values);
+                    }
                 }
+                batch_len =
+                    ((bytes_max - bytes) / longest).min(2 * batch_len).clamp(1, BATCH_LEN_MAX);
             }
         }
         Ok(values)

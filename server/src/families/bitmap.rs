@@ -111,6 +111,11 @@ fn bitop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         Some(b"XOR") => BitOperation::Xor,
         Some(b"NOT") if args.len() == 2 => BitOperation::Not,
         Some(b"NOT") => return Err("ERR BITOP NOT must be called with a single source key.".into()),
+        // Redis 8's, which only a primary may send.
+        Some(b"DIFF") if txn.is_applying() => BitOperation::Diff,
+        Some(b"DIFF1") if txn.is_applying() => BitOperation::Diff1,
+        Some(b"ANDOR") if txn.is_applying() => BitOperation::AndOr,
+        Some(b"ONE") if txn.is_applying() => BitOperation::One,
         _ => return Err(Error::SYNTAX),
     };
     txn.prefetch_keys(args.clone())?;

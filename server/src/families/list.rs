@@ -138,9 +138,11 @@ fn pop_many(txn: &mut Txn<'_>, list: &mut List, end: End, count: u64, out: &mut 
 }
 
 /// Finds the first of `keys` that has elements, and begins a reply of two parts with its name.
+/// Replicas are told of the pop that must follow as one from that key, which older servers know too.
 pub(super) fn first_filled(
     txn: &mut Txn<'_>,
     keys: Args<'_>,
+    (end, count): (End, u64),
     out: &mut Output,
 ) -> Outcome<Option<List>> {
     txn.prefetch_keys(keys.clone())?;
@@ -149,6 +151,11 @@ pub(super) fn first_filled(
         if !list.is_empty() {
             out.array(2);
             out.bulk(key);
+            let name = if end == Front { b"LPOP" } else { b"RPOP" };
+            match count.min(list.len()) {
+                1 => propagate_as!(txn, name, key),
+                count => propagate_as!(txn, name, key, digits(count)),
+            }
             return Ok(Some(list));
         }
     }
@@ -169,7 +176,10 @@ impl<'a> MultiPop<'a> {
 
     /// Tells whether there was anything to pop. If not, nothing is replied.
     pub fn run(&self, txn: &mut Txn<'_>, out: &mut Output) -> Outcome<bool> {
-        let Some(mut list) = first_filled(txn, self.keys.clone(), out)? else { return Ok(false) };
+        let Some(mut list) = first_filled(txn, self.keys.clone(), (self.end, self.count), out)?
+        else {
+            return Ok(false);
+        };
         pop_many(txn, &mut list, self.end, self.count, out).map(|()| true)
     }
 }

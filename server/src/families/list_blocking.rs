@@ -26,7 +26,7 @@ pub const COMMANDS: &[Command] = &[
 fn pop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, end: End) -> Outcome {
     let keys = args.split(args.len() - 1).ok_or(Error::Arity)?;
     let timeout = Timeout::seconds(args.bytes()?)?;
-    let Some(mut list) = first_filled(txn, keys.clone(), out)? else {
+    let Some(mut list) = first_filled(txn, keys.clone(), (end, 1), out)? else {
         return Block::on(keys, Kind::List, timeout).wait(out);
     };
     list.pop(txn, end, |element| out.bulk(element))?;

@@ -120,6 +120,7 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     } else if txn.is_inline() {
         return Err(Stop::Detach.into());
     }
+    txn.make_unrepeatable();
     // Once every key is claimed, nothing can make the command start again.
     for key in std::mem::take(&mut migration.keys) {
         migration.keys.extend(txn.open(key)?.exists().then_some(key));

@@ -96,9 +96,10 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             b"CAPA" => match &*Keyword::of(args.bytes()?) {
                 b"EOF" => wishes.takes_mark = true,
                 b"PSYNC2" => wishes.takes_new_id = true,
+                b"THERMOCLINE" => wishes.is_thermocline = true,
                 _ => {}
             },
-            b"VERSION" => wishes.is_valkey = !args.bytes()?.is_empty(),
+            b"VERSION" => wishes.names_version = !args.bytes()?.is_empty(),
             b"RDB-ONLY" => wishes.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(wishes, args.bytes()?)?,
             // Leave to do without, which is not taken.

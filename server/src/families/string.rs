@@ -177,6 +177,9 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         if let Some(deadline) = given {
             propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
             txn.also("expire");
+        } else if returns_old && must_exist == Some(false) {
+            // Redis 6.2 refuses `NX` with `GET`.
+            propagate_as!(txn, b"SET", key, value);
         }
     }
     Ok(())

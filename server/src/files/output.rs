@@ -1,7 +1,7 @@
 //! Writing an RDB under a name: whole or not at all, and never over Redis's data.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, ErrorKind, Write};
+use std::io::{self, BufReader, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -23,16 +23,19 @@ pub fn signed(store: &Store) -> Contents {
 
 /// Whether there is something at `path` other than an RDB that this store has [`signed`].
 pub fn is_foreign(store: &Store, path: &Path) -> bool {
-    let is_signed = || -> Result<bool> {
-        let mut reader = Reader::open(BufReader::new(File::open(path)?))?;
-        while let Some(Record::Aux { name, value }) = reader.next_record()? {
-            if name == SIGNATURE.as_bytes() {
-                return Ok(value == store.identity().to_string().as_bytes());
-            }
+    let is_own = || File::open(path).is_ok_and(|file| is_signed(store, file));
+    is_there(path) && !(path.is_file() && is_own())
+}
+
+/// Whether `rdb` starts as one that this store has [`signed`].
+pub fn is_signed(store: &Store, rdb: impl Read) -> bool {
+    let Ok(mut reader) = Reader::open(BufReader::new(rdb)) else { return false };
+    while let Ok(Some(Record::Aux { name, value })) = reader.next_record() {
+        if name == SIGNATURE.as_bytes() {
+            return value == store.identity().to_string().as_bytes();
         }
-        Ok(false)
-    };
-    is_there(path) && !(path.is_file() && is_signed().unwrap_or(false))
+    }
+    false
 }
 
 /// A link that leads nowhere counts, and so does whatever cannot be looked at.

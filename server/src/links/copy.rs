@@ -85,7 +85,7 @@ fn contents(history: Option<History>, wishes: &Wishes) -> Contents {
         aux: aux.collect(),
         omits_keys: wishes.wants_no_keys,
         omits_libraries: wishes.wants_no_functions,
-        is_for_valkey: wishes.is_valkey,
+        is_for_valkey: wishes.is_valkey(),
     }
 }
 

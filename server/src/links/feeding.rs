@@ -136,7 +136,7 @@ impl Link<'_> {
     fn go_online(&self, stream: &FeedReader) {
         let mut progress = self.replica.progress.lock();
         (progress.stage, progress.heard_at) = (Stage::Online, Instant::now());
-        progress.needs = Some(stream.offset());
+        (progress.needs, progress.kept_up_at) = (Some(stream.offset()), progress.heard_at);
         drop(progress);
         self.server.links.review_refusals(self.server);
     }
@@ -220,7 +220,11 @@ impl Link<'_> {
             u64::try_from(parse_i64(number?)?).ok()
         };
         let Some(applied) = offset_after(1, b"ACK") else { return };
+        let is_caught_up = applied >= self.server.store.feed().offset();
         let mut progress = self.replica.progress.lock();
+        if is_caught_up || Some(applied) > progress.applied {
+            progress.kept_up_at = Instant::now();
+        }
         progress.applied = progress.applied.max(Some(applied));
         progress.synced = progress.synced.max(offset_after(3, b"FACK"));
         drop(progress);

@@ -79,7 +79,8 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
     if !settings.replica_announce_ip.is_empty() {
         ask(server, socket, &["REPLCONF", "ip-address", &settings.replica_announce_ip]).await?;
     }
-    ask(server, socket, &["REPLCONF", "capa", "eof", "capa", "psync2"]).await?;
+    ask(server, socket, &["REPLCONF", "capa", "eof", "capa", "psync2", "capa", "thermocline"])
+        .await?;
     ask(server, socket, &["REPLCONF", "version", VALKEY_VERSION]).await?;
 
     let known = server.store.feed().resumable();

@@ -24,11 +24,19 @@ pub struct Wishes {
     /// It can read a copy that ends with a mark, rather than beginning with its length.
     pub takes_mark: bool,
     pub takes_new_id: bool,
-    /// Valkey has a file format of its own for what Redis added after 7.2.
-    pub is_valkey: bool,
+    pub names_version: bool,
+    pub is_thermocline: bool,
     pub wants_no_stream: bool,
     pub wants_no_keys: bool,
     pub wants_no_functions: bool,
+}
+
+impl Wishes {
+    /// Valkey has a file format of its own for what Redis added after 7.2. Thermocline names a
+    /// version too, in case its primary is Valkey.
+    pub fn is_valkey(&self) -> bool {
+        self.names_version && !self.is_thermocline
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,6 +63,8 @@ pub struct Progress {
     pub applied: Option<u64>,
     pub synced: Option<u64>,
     pub heard_at: Instant,
+    /// When it was last known to have advanced, or to lack nothing. A stuck one still reports.
+    pub(super) kept_up_at: Instant,
     /// The offset from which the backlog is kept for it.
     pub(super) needs: Option<u64>,
     pub(super) copied_bytes: u64,
@@ -83,6 +93,7 @@ impl Replica {
             applied: None,
             synced: None,
             heard_at: Instant::now(),
+            kept_up_at: Instant::now(),
             needs: None,
             copied_bytes: 0,
             sending_since: None,
@@ -105,10 +116,13 @@ impl Replica {
 
     pub(super) fn check_liveness(&self, timeout: Duration) -> Result<()> {
         let progress = self.progress();
+        let is_heard = progress.heard_at.elapsed() <= timeout;
         if self.is_modern && progress.stage == Stage::Online {
-            ensure!(progress.heard_at.elapsed() <= timeout, "it was silent for repl-timeout");
+            ensure!(is_heard, "it was silent for repl-timeout");
         } else if let Some(since) = progress.sending_since {
-            ensure!(since.elapsed() <= timeout, "it read nothing for repl-timeout");
+            // A replica stops reading while it sorts a huge collection, but not its heartbeats.
+            let is_busy = progress.stage == Stage::Copying && is_heard;
+            ensure!(is_busy || since.elapsed() <= timeout, "it read nothing for repl-timeout");
         }
         Ok(())
     }
@@ -170,7 +184,9 @@ impl Replicas {
     /// Those that count towards `min-replicas-to-write`, if that is on.
     pub fn good_count(&self, settings: &Settings) -> Option<usize> {
         let lag_max = settings.min_replicas_max_lag;
-        let is_good = |it: &Progress| it.stage == Stage::Online && it.lag_seconds() <= lag_max;
+        let is_good = |it: &Progress| {
+            it.stage == Stage::Online && it.kept_up_at.elapsed().as_secs() <= lag_max
+        };
         (settings.min_replicas_to_write > 0 && lag_max > 0).then(|| self.count(is_good))
     }
 }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
-use thermocline_storage::{Intent, Session, Stop, Turn, Txn};
+use thermocline_storage::{Intent, Session, Stop, Store, Turn, Txn};
 
 use super::Upstream;
 use crate::command::{Context, Outcome};
@@ -31,8 +31,17 @@ pub(super) struct Configured {
     saved: Option<Primary>,
 }
 
-fn note_path(server: &Server) -> PathBuf {
-    server.store.path().join(NOTE)
+fn note_path(store: &Store) -> PathBuf {
+    store.path().join(NOTE)
+}
+
+fn remove_note(store: &Store) -> Result<()> {
+    let path = note_path(store);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.and_then(|()| File::open(store.path())?.sync_all()),
+    }
+    .with_context(|| format!("cannot remove {path:?}"))
 }
 
 fn line(primary: &Option<Primary>) -> String {
@@ -41,17 +50,13 @@ fn line(primary: &Option<Primary>) -> String {
 
 /// The note has a line for the role, and then one for each setting that this overrides.
 fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
-    let (path, configured) = (note_path(server), server.links.configured.lock());
+    let (path, configured) = (note_path(&server.store), server.links.configured.lock());
     let Configured { at_start, saved } = &*configured;
     let settings =
         [saved].into_iter().chain((at_start.is_some() && at_start != saved).then_some(at_start));
     let overridden: Vec<_> = settings.filter(|setting| *setting != primary).collect();
     if overridden.is_empty() {
-        return match fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed.and_then(|()| File::open(server.store.path())?.sync_all()),
-        }
-        .with_context(|| format!("cannot remove {path:?}"));
+        return remove_note(&server.store);
     }
     let text =
         [primary].into_iter().chain(overridden).map(|it| line(it) + "\n").collect::<String>();
@@ -59,8 +64,8 @@ fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
         .with_context(|| format!("cannot write {path:?}"))
 }
 
-fn read_note(server: &Server) -> Result<Vec<Option<Primary>>> {
-    let path = note_path(server);
+fn read_note(store: &Store) -> Result<Vec<Option<Primary>>> {
+    let path = note_path(store);
     let text = match fs::read(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
         text => text.with_context(|| format!("cannot read {path:?}"))?,
@@ -70,12 +75,28 @@ fn read_note(server: &Server) -> Result<Vec<Option<Primary>>> {
     roles.map_err(|_| anyhow!("{path:?} is damaged: remove it to go by the setting replicaof"))
 }
 
+/// Keeps a stopped server from going back to a primary, whose copy would replace an import.
+pub fn forget_primary(store: &Store, settings: &Settings) -> Result<()> {
+    match read_note(store)?.split_first() {
+        Some((Some(primary), _)) => {
+            remove_note(store)?;
+            tracing::warn!("the last 'REPLICAOF {primary}' no longer holds");
+        }
+        Some((None, overridden)) if overridden.contains(&settings.replicaof) => return Ok(()),
+        _ => {}
+    }
+    if let Some(primary) = &settings.replicaof {
+        tracing::warn!("remove 'replicaof {primary}', or that server's data replaces the import");
+    }
+    Ok(())
+}
+
 /// Takes the role that the server starts with, before anything can write.
 pub fn assume(server: &Server) -> Result<()> {
     let configured = server.settings().replicaof.clone();
     *server.links.configured.lock() =
         Configured { at_start: configured.clone(), saved: configured.clone() };
-    let primary = match read_note(server)?.split_first() {
+    let primary = match read_note(&server.store)?.split_first() {
         Some((chosen, overridden)) if overridden.contains(&configured) => {
             let (command, setting) = (line(chosen), line(&configured));
             tracing::warn!("the last 'REPLICAOF {command}' overrides 'replicaof {setting}'");

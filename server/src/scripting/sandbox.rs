@@ -68,6 +68,7 @@ fn furnish(lua: Lua<'_>) -> Parts {
     }
     libraries::open(lua);
     protect_fields(lua);
+    alias_redis(lua);
     protect_string_metatable(lua);
     refuse_missing_fields(lua);
     lua.push_copy(-1);
@@ -88,11 +89,18 @@ fn furnish(lua: Lua<'_>) -> Parts {
     refuse_missing_fields(lua);
     protect(lua);
     lua.set_field(-2, "redis");
+    alias_redis(lua);
     refuse_missing_fields(lua);
     let library_globals = lua.retain();
 
     lua.push_native(|lua| lua.locate_error(), 0);
     Parts { globals, library_globals, error_handler: lua.retain() }
+}
+
+/// Adds Valkey's name for `redis` to the globals on top, so that its libraries load.
+fn alias_redis(lua: Lua<'_>) {
+    lua.get_field(-1, "redis");
+    lua.set_field(-2, "server");
 }
 
 /// Makes `globals` what all code sees, whenever it was compiled.

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use thermocline_storage::Store;
 
 use super::{Job, Tool, with_store};
-use crate::files::output::{Draft, signed};
+use crate::files::output::{Draft, is_signed, signed};
 use crate::files::{Contents, Holding, RedisFiles, write_rdb};
 use crate::startup::DATA_FOLDER;
 
@@ -22,6 +22,7 @@ Usage: thermocline export FILE [CONFIG] [--valkey] [--name value ...]
 
 Writes the data of a stopped server as an RDB, in the oldest version that holds
 it. A FILE that ends in .zst is compressed, and - writes to standard output.
+It replaces only a FILE that this server wrote.
 For a running server, use BGSAVE or `redis-cli --rdb`.
 
   --valkey               Write the deadlines of hash fields as Valkey does
@@ -54,11 +55,28 @@ fn run(Job { operand, flags, settings }: Job) -> Result<()> {
     Ok(())
 }
 
+fn is_compressed(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zst"))
+}
+
+/// Whether `path` holds nothing, or this store's own RDB.
+fn is_replaceable(store: &Store, path: &Path) -> io::Result<bool> {
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
+        file => file?,
+    };
+    Ok(file.metadata()?.len() == 0
+        || match is_compressed(path) {
+            true => is_signed(store, zstd::Decoder::new(file)?),
+            false => is_signed(store, file),
+        })
+}
+
 /// Returns the number of keys.
 fn export(store: &Arc<Store>, contents: &Contents, path: &Path) -> Result<u64> {
     let (snapshot, ()) = store.snapshot(|_| ())?;
     let write = |out: &mut dyn Write| {
-        if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zst")) {
+        if !is_compressed(path) {
             return write_rdb(&snapshot, contents, out);
         }
         let mut encoder = zstd::Encoder::new(out, zstd::DEFAULT_COMPRESSION_LEVEL)?;
@@ -73,6 +91,10 @@ fn export(store: &Arc<Store>, contents: &Contents, path: &Path) -> Result<u64> {
     } else if path.metadata().is_ok_and(|it| !it.is_file()) {
         write(&mut File::options().write(true).open(path)?)?;
     } else {
+        ensure!(
+            is_replaceable(store, path)?,
+            "it was not written by this server, and is never overwritten"
+        );
         let mut draft = Draft::new(path)?;
         write(&mut draft)?;
         draft.publish()?;

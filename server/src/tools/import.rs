@@ -13,6 +13,7 @@ use thermocline_storage::Store;
 use super::{Job, Tool, with_store};
 use crate::files::input::{BUFFER_LEN, len_of, watched};
 use crate::files::{Expired, Holding, Loaded, RedisFiles, load_rdb, settle};
+use crate::links::role::forget_primary;
 use crate::settings::Settings;
 
 pub(super) const TOOL: Tool = Tool { name: "import", usage: USAGE, flags: &["--replace"], run };
@@ -47,6 +48,7 @@ fn run(Job { operand, flags, settings }: Job) -> Result<()> {
         );
         let outcome = load(store, &settings, file).with_context(named).and_then(|loaded| {
             let counts = (loaded.key_count(), loaded.expired_keys);
+            forget_primary(store, &settings)?;
             loaded.adopt(store)?;
             settle(store, &files).map(|()| counts)
         });

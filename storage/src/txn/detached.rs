@@ -8,7 +8,7 @@ use super::notes::Notes;
 use super::workspace::Workspace;
 use super::{Access, Txn};
 use crate::error::{Failure, Result, Stop};
-use crate::feed::Turn;
+use crate::feed::{Role, Turn};
 use crate::hot::OnDisk;
 use crate::lock::{Locked, clock};
 use crate::pattern::{KeyPattern, Matcher};
@@ -128,6 +128,16 @@ impl<'a> Txn<'a> {
         let (access, rng) = (Access::Detached(workspace), fastrand::Rng::with_seed(session.seed));
         let (work_max, notes) = (usize::MAX, Notes::default());
         Self { store, access, session, now, rng, work_done: 0, work_max, notes }
+    }
+
+    /// For a long command that acts outside the store, and so must not run again because a stream
+    /// has begun or ended meanwhile. It propagates just in case. This must come before any write.
+    pub fn make_unrepeatable(&mut self) {
+        if let Access::Detached(workspace) = &mut self.access
+            && workspace.role != Role::Following
+        {
+            (workspace.role, workspace.is_unrepeatable) = (Role::Leading, true);
+        }
     }
 
     /// Keeps the matching keys of the selected database still, for [`Txn::peek`]. It must come before

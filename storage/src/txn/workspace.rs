@@ -67,6 +67,8 @@ pub(super) struct Workspace {
     /// The stream's, when the transaction began.
     pub role: Role,
     pub term: u64,
+    /// See [`super::Txn::make_unrepeatable`].
+    pub is_unrepeatable: bool,
     pub expired: Expired,
     pub claims: HashSet<RowKey, RowHasher>,
     pub patterns: Vec<Arc<Matcher>>,
@@ -101,6 +103,7 @@ impl Workspace {
             outgoing: Outgoing::default(),
             role: Role::Single,
             term: 0,
+            is_unrepeatable: false,
             expired: Expired::default(),
             claims: HashSet::default(),
             patterns: Vec::new(),
@@ -215,10 +218,11 @@ impl Workspace {
         rows.sort_unstable();
         rows.dedup();
         let bytes_max = self.read_budget() / 2;
-        let values = match &self.ground {
-            Ground::Snapshot(view) => store.cold.get_many_with(&rows, bytes_max, view.reads())?,
-            _ => store.cold.get_many(&rows, bytes_max)?,
+        let options = match &self.ground {
+            Ground::Snapshot(view) => Some(view.reads()),
+            _ => None,
         };
+        let values = store.cold.read_ahead(&rows, bytes_max, options)?;
         self.disk_reads += values.len() as u64;
         rows.into_iter().zip(values).for_each(|(row, value)| self.remember(row, value));
         Ok(())
@@ -337,7 +341,8 @@ impl Workspace {
         state.counters.expired.fields += fields;
         state.counters.expired.evicted_keys += evicted_keys;
         state.counters.hot_misses += std::mem::take(&mut self.disk_reads);
-        if !self.outgoing.is_empty() {
+        let is_unwanted = self.is_unrepeatable && state.tap.role == Role::Single;
+        if !self.outgoing.is_empty() && !is_unwanted {
             state.outgoing = std::mem::take(&mut self.outgoing);
         }
         state.commit();
@@ -347,7 +352,8 @@ impl Workspace {
     /// step has committed, the stream has what it needs and the rest must follow.
     pub fn is_outdated(&self, state: &State) -> bool {
         let writes = !self.shared.rows.is_empty() || !self.outgoing.is_empty();
-        self.term != state.tap.term && writes && self.removal.is_none()
+        let fits_any_stream = self.is_unrepeatable && state.tap.role != Role::Following;
+        self.term != state.tap.term && !fits_any_stream && writes && self.removal.is_none()
     }
 
     /// Hands whatever has spilled to the sweeper.

@@ -18,6 +18,14 @@ pub enum BitOperation {
     Xor,
     /// Of one source.
     Not,
+    /// Set in the first source, and in none of the others.
+    Diff,
+    /// Set in any of the others, and not in the first.
+    Diff1,
+    /// Set in the first, and in any of the others.
+    AndOr,
+    /// Set in exactly one.
+    One,
 }
 
 impl Text {
@@ -139,9 +147,12 @@ impl Txn<'_> {
         }
         let mut result = Text::set(self, entry, &[], None)?;
         let (mut done, mut combined, mut bytes) = (0, Vec::new(), Vec::new());
+        // The first source if it has a part of its own, or for `One` the bits that came twice.
+        let mut aside = Vec::new();
         while let Some(start) = operation.next_offset(&sources, done).filter(|start| *start < len) {
             let window = start - start % WINDOW..len.min(start - start % WINDOW + WINDOW);
             combined.clear();
+            aside.clear();
             for (index, source) in sources.iter_mut().enumerate() {
                 bytes.clear();
                 if source.next_stored.is_some_and(|next| next < window.end) {
@@ -155,12 +166,15 @@ impl Txn<'_> {
                     })?;
                     source.next_stored = text.next_stored(self, window.end)?;
                 }
-                if index == 0 {
-                    std::mem::swap(&mut combined, &mut bytes);
+                if index > 0 {
+                    operation.fold(&mut combined, &mut aside, &bytes);
+                } else if operation.sets_first_aside() {
+                    std::mem::swap(&mut aside, &mut bytes);
                 } else {
-                    operation.fold(&mut combined, &bytes);
+                    std::mem::swap(&mut combined, &mut bytes);
                 }
             }
+            operation.finish(&mut combined, &mut aside);
             if operation == BitOperation::Not {
                 combined.resize((window.end - window.start) as usize, 0);
                 combined.iter_mut().for_each(|byte| *byte = !*byte);
@@ -179,13 +193,30 @@ impl BitOperation {
         let mut offsets = sources.iter().map(|source| source.next_stored);
         match self {
             Self::And => offsets.try_fold(done, |latest, offset| Some(latest.max(offset?))),
-            Self::Or | Self::Xor => offsets.flatten().min(),
             Self::Not => Some(done),
+            _ => offsets.flatten().min(),
         }
     }
 
-    /// Both count as padded with zeros.
-    fn fold(self, combined: &mut Vec<u8>, bytes: &[u8]) {
+    fn sets_first_aside(self) -> bool {
+        matches!(self, Self::Diff | Self::Diff1 | Self::AndOr)
+    }
+
+    /// Brings in what was set aside.
+    fn finish(self, combined: &mut Vec<u8>, aside: &mut Vec<u8>) {
+        let join: fn(u8, u8) -> u8 = match self {
+            Self::Diff => |others, first| first & !others,
+            Self::Diff1 | Self::One => |combined, aside| combined & !aside,
+            Self::AndOr => |others, first| first & others,
+            Self::And | Self::Or | Self::Xor | Self::Not => return,
+        };
+        combined.resize(combined.len().max(aside.len()), 0);
+        aside.resize(combined.len(), 0);
+        combined.iter_mut().zip(aside).for_each(|(into, byte)| *into = join(*into, *byte));
+    }
+
+    /// All count as padded with zeros.
+    fn fold(self, combined: &mut Vec<u8>, aside: &mut Vec<u8>, bytes: &[u8]) {
         if self == Self::And {
             combined.truncate(bytes.len());
         } else {
@@ -194,7 +225,16 @@ impl BitOperation {
         let pairs = combined.iter_mut().zip(bytes);
         match self {
             Self::And => pairs.for_each(|(into, byte)| *into &= byte),
-            Self::Or => pairs.for_each(|(into, byte)| *into |= byte),
+            Self::Or | Self::Diff | Self::Diff1 | Self::AndOr => {
+                pairs.for_each(|(into, byte)| *into |= byte)
+            }
+            Self::One => {
+                aside.resize(aside.len().max(bytes.len()), 0);
+                for ((into, byte), twice) in pairs.zip(aside) {
+                    *twice |= *into & byte;
+                    *into |= byte;
+                }
+            }
             Self::Xor | Self::Not => pairs.for_each(|(into, byte)| *into ^= byte),
         }
     }

@@ -7,6 +7,7 @@ use anyhow::Result;
 use thermocline_tests::{Program, Reply, Server};
 
 use super::{DATASET, run_all, start_with, words};
+use crate::links::Node;
 use crate::support::{NO_FSYNC, expect, noise, on_both};
 
 #[test]
@@ -156,4 +157,27 @@ fn a_key_stays_unless_the_target_has_confirmed_it() -> Result<()> {
     let unconnected = "-IOERR error or timeout connecting to the client";
     expect(&mut client, "MIGRATE 127.0.0.1 no-port b 0 200", unconnected)?;
     expect(&mut client, "GET b", r#""2""#)
+}
+
+#[test]
+fn a_first_replica_that_comes_meanwhile_is_told_of_the_move() -> Result<()> {
+    let (server, listener, migrate) = start_with_target()?;
+    let (mut mover, mut replica) = (server.client()?, Node::start(Program::Thermocline, &[])?);
+    let mut primary = Node { client: server.client()?, server };
+    mover.run_ok("MSET alone 1 moved 2 kept 3")?;
+    for (key, has_replica) in [("alone", false), ("moved", true)] {
+        mover.send(&words(&format!("{migrate} {key} 0 60000")));
+        mover.flush()?;
+        let mut target = Target::accept(&listener)?;
+        target.receive("RESTORE")?;
+        assert_eq!(primary.client.info("replication", "repl_backlog_active")?, "0");
+        if has_replica {
+            replica.follow(&mut primary)?;
+        }
+        target.answer("+OK")?;
+        assert_eq!(mover.read()?, Reply::ok());
+    }
+    replica.catch_up(&mut primary)?;
+    expect(&mut mover, "KEYS *", r#"["kept"]"#)?;
+    expect(&mut replica.client, "KEYS *", r#"["kept"]"#)
 }

@@ -17,6 +17,7 @@ use super::{
 };
 use crate::disk::directory_bytes;
 use crate::dumps::run_all;
+use crate::links::Node;
 use crate::support::{NO_FSYNC, expect, fill, knob, noise};
 
 pub fn fixture(name: &str) -> PathBuf {
@@ -196,6 +197,54 @@ fn export_needs_data_and_a_place_to_write() -> Result<()> {
     let (closed, pipe) = std::io::pipe()?;
     drop(closed);
     expect_failure(server.tool("export", "-")?.stdout(pipe), "Broken pipe")
+}
+
+#[test]
+fn export_replaces_only_what_this_server_wrote() -> Result<()> {
+    let (mut server, elsewhere) = (Server::start(Program::Thermocline, &[])?, tempfile::tempdir()?);
+    server.stop()?;
+    for name in ["dump.rdb", "dump.rdb.zst"] {
+        let path = elsewhere.path().join(name);
+        fs::copy(fixture("redis-7.2.rdb"), &path)?;
+        expect_failure(&mut server.tool("export", &path)?, "not written by this server")?;
+        assert!(fs::read(&path)? == fs::read(fixture("redis-7.2.rdb"))?);
+        fs::remove_file(&path)?;
+        succeed(&mut server.tool("export", &path)?)?;
+        succeed(&mut server.tool("export", &path)?)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_import_ends_the_following_of_a_primary() -> Result<()> {
+    let start = || Node::start(Program::Thermocline, &[]);
+    let (mut primary, mut replica) = (start()?, start()?);
+    replica.follow(&mut primary)?;
+    let mut server = replica.server;
+    server.stop()?;
+    let log = succeed(server.tool("import", fixture("redis-7.2.rdb"))?.arg("--replace"))?;
+    assert!(log.contains("no longer holds"), "{log}");
+    server.start_again()?;
+    assert_eq!(server.client()?.info("replication", "role")?, "master");
+    assert!(server.client()?.run("DBSIZE")?.integer()? > 0);
+    Ok(())
+}
+
+#[test]
+fn large_elements_are_not_read_far_ahead() -> Result<()> {
+    let mut server =
+        Server::start(Program::Thermocline, &[NO_FSYNC, &[("maxmemory", "64mb")]].concat())?;
+    let (mut client, value) = (server.client()?, "x".repeat(5 << 20));
+    for field in 0..32 {
+        client.call(&["HSET", "hash", &field.to_string(), &value])?.integer()?;
+    }
+    server.stop()?;
+    let mut export = server.tool("export", "-")?;
+    export.stdout(Stdio::null()).stderr(Stdio::null());
+    let (status, peak) = Process::spawn(export)?.watch(Duration::from_secs(600))?;
+    // One batch of rows would be all of the hash.
+    assert!(status.success() && peak < 32 * value.len() as u64, "{status}, with {peak} bytes");
+    Ok(())
 }
 
 /// With `THERMOCLINE_KEY_MB`, a string, a list, a set and a sorted set of that size join the hash.

@@ -83,10 +83,25 @@ fn writes_need_enough_replicas_that_are_heard_from() -> Result<()> {
         let abort = format!("-EXECABORT Transaction discarded because of: {REFUSAL}");
         expect(&mut queuer, "EXEC", &abort)?;
         wait_for("writes to be taken", || {
-            fake.send(&["REPLCONF", "ACK", "0"])?;
+            fake.send(&["REPLCONF", "ACK", &queuer.info("replication", "master_repl_offset")?])?;
             Ok((!is_refused()?).then_some(()))
         })
     })
+}
+
+#[test]
+fn a_replica_that_reports_but_is_stuck_does_not_count() -> Result<()> {
+    let settings = [("min-replicas-to-write", "1"), ("min-replicas-max-lag", "1")];
+    let mut primary = Node::start(Program::Thermocline, &settings)?;
+    let mut fake = FakeReplica::online(&primary)?;
+    for is_stuck in [false, true, false] {
+        wait_for("writes to be taken or refused", || {
+            let offset = if is_stuck { "0".into() } else { primary.info("master_repl_offset")? };
+            fake.send(&["REPLCONF", "ACK", &offset])?;
+            Ok((primary.client.run("INCR n")?.is_error() == is_stuck).then_some(()))
+        })?;
+    }
+    Ok(())
 }
 
 /// Redis's `WAIT` overlooks that pop.

@@ -165,3 +165,44 @@ fn redis_hands_over_with_its_failover_command() -> Result<()> {
     assert_eq!(ours.syncs()?, (0, 1));
     Ok(())
 }
+
+#[test]
+fn the_newer_bit_operations_of_redis_are_applied() -> Result<()> {
+    if skip_without(Program::Redis)? {
+        return Ok(());
+    }
+    let (mut redis, mut ours) = (Node::start(Program::Redis, &[])?, Node::ours()?);
+    ours.follow(&mut redis)?;
+    for (seed, (key, len)) in (1..).zip([("a", 70_000), ("b", 9), ("c", 150_000)]) {
+        redis.client.call(&["SET", key, &crate::support::noise(len, seed)])?;
+    }
+    redis.expect("SETBIT far 4000000 1", "0")?;
+    for operation in ["DIFF", "DIFF1", "ANDOR", "ONE"] {
+        for (index, keys) in
+            ["a b c", "c a far", "b a a c", "none a", "far none"].iter().enumerate()
+        {
+            redis.client.run(&format!("BITOP {operation} {operation}{index} {keys}"))?.integer()?;
+        }
+    }
+    redis.expect("BITOP DIFF a a b", "70000")?;
+    ours.catch_up(&mut redis)?;
+    assert_eq!(ours.client.run("DEBUG DIGEST")?, redis.client.run("DEBUG DIGEST")?);
+    assert_eq!(redis.syncs()?, (1, 0));
+    Ok(())
+}
+
+#[test]
+fn a_library_that_uses_the_names_of_valkey_is_copied() -> Result<()> {
+    if skip_without(Program::Valkey)? {
+        return Ok(());
+    }
+    let (mut valkey, mut ours) = (Node::start(Program::Valkey, &[])?, Node::ours()?);
+    let library = "#!lua name=counter
+        server.register_function('count', function() return server.call('INCR', 'n') end)";
+    valkey.client.call(&["FUNCTION", "LOAD", library])?;
+    valkey.expect("FCALL count 0", "1")?;
+    ours.follow(&mut valkey)?;
+    ours.client.run_ok("REPLICAOF NO ONE")?;
+    ours.expect("FCALL count 0", "2")?;
+    ours.expect("EVAL 'return server == redis' 0", "1")
+}

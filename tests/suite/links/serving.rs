@@ -13,6 +13,7 @@ use thermocline_tests::process::{Process, wait_for};
 use thermocline_tests::{Program, Reply};
 
 use super::Node;
+use crate::dumps::run_all;
 use crate::support::noise;
 
 /// A replica that does only what the test tells it to.
@@ -175,4 +176,77 @@ fn a_replica_that_falls_silent_or_too_far_behind_is_dropped() -> Result<()> {
         write_much(&mut primary)?;
         Ok((primary.info("connected_slaves")? == "0").then_some(()))
     })
+}
+
+#[test]
+fn a_replica_that_stops_reading_its_copy_stays_while_it_is_heard() -> Result<()> {
+    let mut primary = Node::start(Program::Thermocline, &[("repl-timeout", "2")])?;
+    write_much(&mut primary)?;
+    let ask = |primary: &Node, port| -> Result<_> {
+        let wishes = ["REPLCONF", "capa", "eof", "listening-port", port];
+        let mut replica = FakeReplica::asking(primary, &wishes)?;
+        replica.send(&["PSYNC", "?", "-1"]).map(|()| replica)
+    };
+    let mut busy = ask(&primary, "7")?;
+    // Two silent ones in a row take well over the timeout.
+    for dropped in 1..=2 {
+        let _silent = ask(&primary, "8")?;
+        wait_for("the silent replica to be dropped", || {
+            busy.0.get_mut().write_all(b"\n")?;
+            Ok((primary.server.log()?.matches("it read nothing").count() >= dropped).then_some(()))
+        })?;
+    }
+    let info = primary.client.run("INFO replication")?.to_string();
+    assert!(info.contains("port=7,state=send_bulk"), "{info}");
+    Ok(())
+}
+
+#[test]
+fn writes_go_in_forms_that_older_servers_know() -> Result<()> {
+    let mut primary = Node::ours()?;
+    primary.expect("RPUSH l a b c d e f", "6")?;
+    primary.expect("ZADD z 1 a 2 b 3 c 4 d 5 e 6 f", "6")?;
+    let mut replica = FakeReplica::online(&primary)?;
+    for (line, sent) in [
+        ("BLPOP none l 0", r#"["LPOP", "l"]"#),
+        ("BRPOP none l 0", r#"["RPOP", "l"]"#),
+        ("LMPOP 2 none l RIGHT COUNT 2", r#"["RPOP", "l", "2"]"#),
+        ("BLMPOP 0 2 none l LEFT COUNT 9", r#"["LPOP", "l", "2"]"#),
+        ("BZPOPMIN none z 0", r#"["ZPOPMIN", "z", "1"]"#),
+        ("BZPOPMAX none z 0", r#"["ZPOPMAX", "z", "1"]"#),
+        ("ZMPOP 2 none z MAX COUNT 2", r#"["ZPOPMAX", "z", "2"]"#),
+        ("BZMPOP 0 2 none z MIN COUNT 9", r#"["ZPOPMIN", "z", "2"]"#),
+        ("SET k v NX GET", r#"["SET", "k", "v"]"#),
+    ] {
+        primary.client.run(line)?;
+        replica.wait_for_command(sent)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_replica_of_ours_gets_what_only_redis_has_a_format_for() -> Result<()> {
+    if skip_without(Program::Redis)? {
+        return Ok(());
+    }
+    let mut redis = Node::start(Program::Redis, &[])?;
+    let lines = "XADD s 1-1 a 1\nXGROUP CREATE s g 0\nXREADGROUP GROUP g c STREAMS s >";
+    run_all(&mut redis.client, lines)?;
+    redis.expect("XNACK s g FAIL IDS 1 1-1", "1")?;
+    let (mut middle, mut last) = (Node::ours()?, Node::ours()?);
+    middle.follow(&mut redis)?;
+    last.follow(&mut middle)?;
+    assert_eq!(last.client.run("XPENDING s g")?, middle.client.run("XPENDING s g")?);
+    Ok(())
+}
+
+#[test]
+fn a_backup_of_a_replica_starts_as_a_primary() -> Result<()> {
+    let (mut primary, mut replica) = Node::pair()?;
+    primary.expect("INCR n", "1")?;
+    replica.catch_up(&mut primary)?;
+    let path = replica.client.run("BACKUP copy")?;
+    let mut restored = Node::start(Program::Thermocline, &[("dir", path.text()?)])?;
+    assert_eq!(restored.info("role")?, "master");
+    restored.expect("INCR n", "2")
 }

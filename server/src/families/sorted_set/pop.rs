@@ -73,6 +73,12 @@ fn end(args: &mut Args<'_>) -> Outcome<Direction> {
     }
 }
 
+/// Replicas are told of a pop from the key that was served, which older servers know too.
+fn propagate_pop(txn: &mut Txn<'_>, key: &[u8], direction: Direction, count: u64) {
+    let name = if direction == Forward { b"ZPOPMIN" } else { b"ZPOPMAX" };
+    propagate_as!(txn, name, key, digits(count));
+}
+
 /// Tells whether there was anything to pop. If not, nothing is replied.
 fn take_from_first(
     txn: &mut Txn<'_>,
@@ -81,6 +87,7 @@ fn take_from_first(
 ) -> Outcome<bool> {
     let Some((key, set)) = first_with_members(txn, keys)? else { return Ok(false) };
     let count = count.min(set.len());
+    propagate_pop(txn, key, direction, count);
     out.array(2);
     out.bulk(key);
     Listing::Nested.begin(out, count);
@@ -109,6 +116,7 @@ fn bzpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, direction: Dir
     let Some((key, set)) = first_with_members(txn, keys.clone())? else {
         return Block::on(keys, Kind::SortedSet, timeout).wait(out);
     };
+    propagate_pop(txn, key, direction, 1);
     out.array(3);
     out.bulk(key);
     take(txn, out, set, (direction, 1), Listing::Flat)

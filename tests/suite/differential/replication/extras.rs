@@ -73,6 +73,7 @@ pub const NEWER: &[&str] = &[
     "HGETEX t:hash PX MS|9000000 FIELDS 1 FIELD",
     "HGETDEL t:hash FIELDS 2 FIELD FIELD",
     "ZUNIONSTORE|ZINTERSTORE t:counts 2 t:set t:board WEIGHTS 2 3 AGGREGATE COUNT",
+    "BITOP DIFF|DIFF1|ANDOR|ONE t:bits t:string t:other t:bits",
     "XADD t:jobs 0-* a 1",
     "XADD t:jobs 0-* a 2",
     "XADD t:jobs 0-* a 3",
