@@ -63,8 +63,9 @@ fn a_replica_hides_what_has_expired_until_its_primary_removes_it() -> Result<()>
     expect(group.primary(), "GET key", "nil")?;
     expect(group.primary(), "DBSIZE", "2")?;
     group.primary().run_ok("CLIENT UNPAUSE")?;
-    group.expect_equal()?;
-    expect(&mut group.0[1].client, "DBSIZE", "1")
+    let replica = &mut group.0[1].client;
+    wait_for("the key to go", || Ok((replica.run("DBSIZE")?.integer()? == 1).then_some(())))?;
+    group.expect_equal()
 }
 
 /// By the time that the replicas get to it, every first deadline here has passed.
