@@ -1,6 +1,6 @@
-//! Keeps all clients together within a quarter of `maxmemory`.
+//! Keeps all clients together within a sixth of `maxmemory`.
 //!
-//! Each connection says what it holds whenever it is about to wait. From a quarter of the limit on,
+//! Each connection says what it holds whenever it is about to wait. From a sixteenth of `maxmemory` on,
 //! memory is *tight*: connections read less at a time, free their buffers before they wait, and move
 //! what is in them to the disk. What cannot be moved, such as subscriptions, may reach the limit.
 //! Then the clients that hold most are disconnected.
@@ -30,7 +30,7 @@ static RESTORED: Semaphore = Semaphore::const_new(RESTORED_SHARES);
 const RESTORED_SHARES: usize = 1024;
 
 pub fn set_maxmemory(maxmemory: u64) {
-    LIMIT.store(maxmemory as usize / 4, Relaxed);
+    LIMIT.store(maxmemory as usize / 6, Relaxed);
 }
 
 #[inline]
@@ -46,7 +46,7 @@ pub fn held() -> usize {
 /// More than this is too much for buffers.
 #[inline]
 pub fn comfortable() -> usize {
-    limit() / 4
+    limit() / 8 * 3
 }
 
 #[inline]
@@ -117,9 +117,8 @@ impl Holding {
             self.exception = EXCEPTION.try_acquire().ok();
         }
         let new = rest + if self.exception.is_some() { 0 } else { requests };
-        let old = self.mailbox.held.load(Relaxed);
-        if new != old {
-            self.mailbox.held.store(new, Relaxed);
+        if new != self.mailbox.held.load(Relaxed) && !self.mailbox.is_killed() {
+            let old = self.mailbox.held.swap(new, Relaxed);
             HELD.fetch_add(new.wrapping_sub(old), Relaxed);
             if new > old && is_exceeded() {
                 disconnect_largest(server);
@@ -138,7 +137,7 @@ impl Drop for Holding {
 fn disconnect_largest(server: &Server) {
     let weigh = |client: &Arc<Mailbox>| (client.held.load(Relaxed), client.clone());
     let mut clients: Vec<_> = server.clients.lock().values().map(weigh).collect();
-    // Not `held`, which still has those that are on their way out.
+    // Not `held`, which has the messages too.
     let mut total: usize = clients.iter().map(|(bytes, _)| bytes).sum();
     if total <= limit() {
         return;
@@ -155,6 +154,7 @@ fn disconnect_largest(server: &Server) {
         tracing::warn!(client = client.id, bytes, "disconnecting a client to free memory");
         server.introspection.traffic.connections_evicted.fetch_add(1, Relaxed);
         server.disconnect(&client);
+        HELD.fetch_sub(client.held.swap(0, Relaxed), Relaxed);
         total -= bytes;
     }
 }

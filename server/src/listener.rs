@@ -20,6 +20,7 @@ use tokio::time::timeout;
 
 use crate::connection;
 use crate::endpoints::Endpoints;
+use crate::memory;
 use crate::server::Server;
 use crate::service::RunFile;
 use crate::settings::Settings;
@@ -34,6 +35,9 @@ const TLS_BYTES: u64 = 24 << 10;
 
 /// Connections as such may take this fraction of `maxmemory`.
 const CONNECTIONS_MEMORY_SHARE: u64 = 4;
+
+/// Up to this many, a new connection never waits for memory.
+const FEW_CLIENTS: u64 = 256;
 
 static DESCRIPTORS_TAKEN: AtomicU64 = AtomicU64::new(0);
 static CONNECTION_BYTES_TAKEN: AtomicU64 = AtomicU64::new(0);
@@ -115,6 +119,9 @@ async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listene
 impl Listener {
     pub async fn accept_forever(self, server: Arc<Server>) {
         loop {
+            if server.seats_taken.load(Relaxed) > FEW_CLIENTS {
+                memory::let_governor_catch_up(&server).await;
+            }
             if let Err(error) = self.accept(&server).await {
                 // Usually the limit on open files, which only time relieves.
                 tracing::warn!("cannot accept a connection: {error}");

@@ -5,11 +5,27 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::server::Server;
 
 pub const TICK: Duration = Duration::from_millis(20);
+
+/// Whether the hot tier has clean rows worth evicting.
+static CAN_GIVE_WAY: AtomicBool = AtomicBool::new(false);
+
+/// Waits while the process is over `maxmemory` and the governor can still do something about that.
+/// Clients can take memory faster than it frees whole pages.
+pub async fn let_governor_catch_up(server: &Server) {
+    while server.resident_size.bytes() as u64 > server.settings().maxmemory {
+        tokio::time::sleep(TICK).await;
+        if !CAN_GIVE_WAY.load(Relaxed) {
+            return;
+        }
+    }
+}
 
 pub struct ResidentSize(File);
 
@@ -92,6 +108,8 @@ impl Governor {
             resident = server.resident_size.bytes();
         }
         server.store.set_hot_limit(|hot_bytes, dirty_bytes| {
+            let can_give_way = hot_bytes.saturating_sub(dirty_bytes) > target / 16;
+            CAN_GIVE_WAY.store(can_give_way, Relaxed);
             let decayed = self.overhead - self.overhead / 256;
             // The next cut will copy the dirty rows, faster than eviction could free whole pages.
             self.overhead = decayed.max(resident.saturating_sub(hot_bytes) + dirty_bytes);

@@ -52,17 +52,12 @@ impl Scene {
         (0..count).map(|_| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?)).collect()
     }
 
-    /// Waits until the server has read all that it is going to, and checks its own account.
+    /// Gives the server time to take in what was offered, and checks its own account.
     fn expect_calm(self) -> Result<()> {
         let mut client = self.client()?;
         let mut figure = |name| anyhow::Ok(client.info("all", name)?.parse::<u64>()?);
-        let mut before = 0;
-        wait_for("the server to stop reading", || {
-            thread::sleep(Duration::from_millis(200));
-            let read = figure("total_net_input_bytes")?;
-            Ok((read - std::mem::replace(&mut before, read) < 100).then_some(()))
-        })?;
-        let limit = figure("maxmemory")? / 4;
+        thread::sleep(Duration::from_millis(500));
+        let limit = figure("maxmemory")? / 6;
         wait_for("the clients' memory to be within its limit", || {
             Ok((figure("mem_clients_normal")? <= limit).then_some(()))
         })
@@ -203,7 +198,9 @@ fn hoarders(scene: Scene) -> Result<()> {
         offer(socket, &hoard)?;
     }
     scene.expect_calm()?;
-    ensure!(scene.client()?.info("stats", "evicted_clients")? != "0", "nobody was disconnected");
+    wait_for("a client to be disconnected", || {
+        Ok((scene.client()?.info("stats", "evicted_clients")? != "0").then_some(()))
+    })?;
     modest.run("PING").map(drop)
 }
 

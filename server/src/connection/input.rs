@@ -7,10 +7,10 @@ use std::io;
 use tokio::task::block_in_place;
 
 use super::{Connection, Stream};
-use crate::client_memory;
 use crate::executor::Executor;
 use crate::scripting::rejoin_workers;
 use crate::spool::{Share, Spool};
+use crate::{client_memory, memory};
 
 /// Reading more than this from a spool would hold up the thread's other connections.
 const QUICK_READ_MAX: usize = 1 << 20;
@@ -34,6 +34,10 @@ impl<S: Stream> Connection<'_, S> {
         }
     }
 
+    pub(super) fn has_partial_request(&self) -> bool {
+        self.executor.requests.buffered_bytes() > 0 || self.arriving.is_some()
+    }
+
     #[cold]
     fn spool_input(&mut self) -> io::Result<()> {
         let Executor { server, requests, .. } = &mut self.executor;
@@ -53,6 +57,7 @@ impl<S: Stream> Connection<'_, S> {
         let len = spool.len() as usize;
         self.executor.account_memory();
         self.executor.restored = client_memory::room_to_restore(len).await;
+        memory::let_governor_catch_up(self.executor.server).await;
         let mut restore = || self.executor.requests.restore(|bytes| spool.read(bytes, 0));
         if len <= QUICK_READ_MAX {
             return restore();

@@ -113,6 +113,10 @@ impl<S: Stream> Connection<'_, S> {
             }
             if !has_more_input && !self.executor.client.is_closing {
                 self.bound_input();
+                if client_memory::is_tight() && self.has_partial_request() {
+                    self.executor.account_memory();
+                    crate::memory::let_governor_catch_up(self.executor.server).await;
+                }
                 poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
                 self.forward_mail().await?;
             }

@@ -214,6 +214,12 @@ impl Subject {
             && self.client()?.info("persistence", "aof_rewrite_in_progress")? == "1")
     }
 
+    /// Starts the peak of memory anew.
+    pub fn forget_peak_rss(&mut self) -> Result<()> {
+        self.peak_rss = 0.0;
+        machine::forget_peak_rss(self.server.pid())
+    }
+
     fn note_peak_rss(&mut self) -> Result<()> {
         self.peak_rss = self.peak_rss.max(machine::peak_rss(self.server.pid())?);
         Ok(())

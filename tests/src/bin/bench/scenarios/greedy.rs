@@ -27,6 +27,7 @@ fn run(stage: &mut Stage) -> anyhow::Result<()> {
     stage.prepare("loading", |subject| data::fill_profiles(subject, count));
     for (name, act) in ACTS {
         stage.measure_once(name, &[], |subject| {
+            subject.forget_peak_rss()?;
             let scene = Scene { port: subject.server.port(), megabytes, connections };
             hot_gets_beside(subject, 20_000, move || act(scene))
         });

@@ -77,7 +77,7 @@ fn measure_copy(stage: &mut Stage, setup: Setup, keys: u64) {
     let targets = [Metric::PeakRss, Metric::ReplicaPeakRss]
         .map(|metric| Target::at_most(metric, 1.15, Base::Own(Metric::MaxMemory)));
     stage.measure_once("copy", &targets, |primary| {
-        machine::forget_peak_rss(primary.server.pid())?;
+        primary.forget_peak_rss()?;
         let (replica, started) = (Subject::start(primary.program, setup)?, Instant::now());
         let replica = attach(primary, replica)?;
         let seconds = started.elapsed().as_secs_f64();
