@@ -16,8 +16,9 @@ use crate::command::Outcome;
 use crate::server::Server;
 use crate::settings::Settings;
 
-/// A client's subscriptions may take this fraction of `maxmemory`, and so may its watches.
-const NAMES_MEMORY_SHARE: u64 = 8;
+/// A client's subscriptions may take this fraction of `maxmemory`, and so may its watches. Together
+/// they stay below what all clients may hold.
+const NAMES_MEMORY_SHARE: u64 = 16;
 
 /// The slots in two tables, and the name's own table of clients.
 const NAME_OVERHEAD: usize = 512;

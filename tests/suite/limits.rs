@@ -152,10 +152,10 @@ fn names_subscriptions_and_watches_are_bounded() -> Result<()> {
     }
     client.run_ok(&format!("CLIENT SETNAME {}", &long[1..]))?;
 
-    // Each counts as 6 MB.
-    let [a, b] = ["a", "b"].map(|letter| letter.repeat(3 << 20));
+    // Each counts as 3 MB.
+    let [a, b] = ["a", "b"].map(|letter| letter.repeat(3 << 19));
     let refusal =
-        |what| format!("-ERR a client's {what} may take only 1/8 of maxmemory (8388608 bytes)");
+        |what| format!("-ERR a client's {what} may take only 1/16 of maxmemory (4194304 bytes)");
     assert_eq!(client.call(&["WATCH", &a])?.to_string(), "+OK");
     assert_eq!(client.call(&["WATCH", &b])?.to_string(), refusal("watched keys"));
     client.run_ok("MULTI")?;
