@@ -106,7 +106,7 @@ pub trait ReplyWriter {
     }
 
     /// Starts a bulk string whose `len` bytes follow through [`ReplyWriter::raw`].
-    #[inline]
+    #[inline(always)]
     fn begin_bulk(&mut self, len: u64) {
         // Short strings are the most common, and pieces of fixed size are copied without a call.
         if len >= 100 {
@@ -127,6 +127,7 @@ pub trait ReplyWriter {
     }
 
     /// A number as a bulk string.
+    #[inline]
     fn bulk_integer(&mut self, number: impl itoa::Integer) {
         self.bulk(itoa::Buffer::new().format(number));
     }
@@ -154,6 +155,7 @@ pub trait ReplyWriter {
         self.end_bulk();
     }
 
+    #[inline]
     fn double(&mut self, number: f64) {
         // Most scores are whole, and this spares them a copy.
         if (1.0..1e15).contains(&number) && number as i64 as f64 == number {

@@ -13,6 +13,7 @@ mod endpoints;
 mod executor;
 mod families;
 mod files;
+mod governor;
 mod http;
 mod introspection;
 mod key_map;

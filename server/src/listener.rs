@@ -20,7 +20,7 @@ use tokio::time::timeout;
 
 use crate::connection;
 use crate::endpoints::Endpoints;
-use crate::memory;
+use crate::governor;
 use crate::server::Server;
 use crate::service::RunFile;
 use crate::settings::Settings;
@@ -120,7 +120,7 @@ impl Listener {
     pub async fn accept_forever(self, server: Arc<Server>) {
         loop {
             if server.seats_taken.load(Relaxed) > FEW_CLIENTS {
-                memory::let_governor_catch_up(&server).await;
+                governor::let_catch_up(&server).await;
             }
             if let Err(error) = self.accept(&server).await {
                 // Usually the limit on open files, which only time relieves.

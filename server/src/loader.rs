@@ -6,8 +6,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use thermocline_storage::{Misses, Store};
 use tokio::sync::oneshot;
 
@@ -16,6 +17,8 @@ const DISK_STREAK: u32 = 16;
 
 /// A thread takes loads of up to this many rows at once, so that their clients wake together.
 const BATCH_ROWS: usize = 8;
+
+const IDLE_MAX: Duration = Duration::from_secs(10);
 
 pub struct Loader {
     store: Arc<Store>,
@@ -28,11 +31,14 @@ struct Queue {
     jobs: VecDeque<(Misses, oneshot::Sender<Misses>)>,
     /// Those of all jobs.
     rows: usize,
+    /// Those at work.
     threads: usize,
+    /// Wakes each other thread. The last to stop starts first, since its memory is still cached.
+    idle: Vec<Arc<Condvar>>,
     disk_streak: u32,
 }
 
-pub fn threads_max(cores: usize) -> usize {
+fn threads_max(cores: usize) -> usize {
     (4 * cores).clamp(16, 128)
 }
 
@@ -64,16 +70,43 @@ impl Loader {
         let is_short = queue.disk_streak > 0 || queue.rows >= BATCH_ROWS * queue.threads;
         if is_short && !queue.jobs.is_empty() && queue.threads < self.threads_wanted(queue) {
             queue.threads += 1;
-            let loader = self.clone();
-            tokio::task::spawn_blocking(move || loader.work());
+            if let Some(idle) = queue.idle.pop() {
+                idle.notify_one();
+                return;
+            }
+            let (loader, thread) =
+                (self.clone(), std::thread::Builder::new().name("loader".into()));
+            if let Err(error) = thread.spawn(move || loader.run()) {
+                tracing::warn!("cannot start a thread for cold reads: {error}");
+                queue.threads -= 1;
+                if queue.threads == 0 {
+                    // A command that loads nothing a few times goes on to read for itself.
+                    queue.jobs.drain(..).for_each(|(misses, sender)| drop(sender.send(misses)));
+                    queue.rows = 0;
+                }
+            }
         }
     }
 
-    fn work(self: &Arc<Self>) {
-        let mut blocks = blocks_read();
+    fn run(self: &Arc<Self>) {
+        let (alarm, mut blocks) = (Arc::new(Condvar::new()), blocks_read());
         let mut queue = self.queue.lock();
+        loop {
+            self.work(&mut queue, &mut blocks);
+            queue.threads -= 1;
+            queue.idle.push(alarm.clone());
+            alarm.wait_for(&mut queue, IDLE_MAX);
+            if let Some(place) = queue.idle.iter().rposition(|idle| Arc::ptr_eq(idle, &alarm)) {
+                queue.idle.remove(place);
+                return;
+            }
+        }
+    }
+
+    /// `blocks` is the thread's latest [`blocks_read`].
+    fn work(self: &Arc<Self>, queue: &mut MutexGuard<'_, Queue>, blocks: &mut i64) {
         let mut batch = Vec::new();
-        while queue.threads <= self.threads_wanted(&queue) && !queue.jobs.is_empty() {
+        while queue.threads <= self.threads_wanted(queue) && !queue.jobs.is_empty() {
             let (mut rows, rows_max) = (0, if queue.disk_streak > 0 { 1 } else { BATCH_ROWS });
             while rows < rows_max
                 && let Some(job) = queue.jobs.pop_front()
@@ -81,17 +114,16 @@ impl Loader {
                 (rows, queue.rows) = (rows + job.0.row_count(), queue.rows - job.0.row_count());
                 batch.push(job);
             }
-            self.hire(&mut queue);
-            drop(queue);
-            batch.iter_mut().for_each(|(misses, _)| self.store.load(misses));
-            // A client may have gone.
-            batch.drain(..).for_each(|(misses, sender)| drop(sender.send(misses)));
-            let used_disk = std::mem::replace(&mut blocks, blocks_read()) != blocks;
-            queue = self.queue.lock();
+            self.hire(queue);
+            let used_disk = MutexGuard::unlocked(queue, || {
+                batch.iter_mut().for_each(|(misses, _)| self.store.load(misses));
+                // A client may have gone.
+                batch.drain(..).for_each(|(misses, sender)| drop(sender.send(misses)));
+                std::mem::replace(blocks, blocks_read()) != *blocks
+            });
             queue.disk_streak =
                 if used_disk { DISK_STREAK } else { queue.disk_streak.saturating_sub(1) };
         }
-        queue.threads -= 1;
     }
 }
 

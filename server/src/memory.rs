@@ -1,31 +1,8 @@
-//! Holds the whole process to `maxmemory`.
-//!
-//! Everything but the hot tier has a fixed share or a short life. The hot tier gets what they leave
-//! of the resident size that the kernel reports, so no estimate can drift from the truth.
+//! The process's memory, as the kernel and the allocator see it.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
-
-use crate::server::Server;
-
-pub const TICK: Duration = Duration::from_millis(20);
-
-/// Whether the hot tier has clean rows worth evicting.
-static CAN_GIVE_WAY: AtomicBool = AtomicBool::new(false);
-
-/// Waits while the process is over `maxmemory` and the governor can still do something about that.
-/// Clients can take memory faster than it frees whole pages.
-pub async fn let_governor_catch_up(server: &Server) {
-    while server.resident_size.bytes() as u64 > server.settings().maxmemory {
-        tokio::time::sleep(TICK).await;
-        if !CAN_GIVE_WAY.load(Relaxed) {
-            return;
-        }
-    }
-}
+use std::ptr::null_mut;
 
 pub struct ResidentSize(File);
 
@@ -62,6 +39,26 @@ impl AllocatorFigures {
     }
 }
 
+/// Resident bytes that the allocator has free.
+#[derive(Clone, Copy, Default)]
+pub struct Unused {
+    /// In pages that also hold an allocation.
+    pub holes: usize,
+    /// What [`return_free_pages`] would give back.
+    pub pages: usize,
+}
+
+impl Unused {
+    pub fn read() -> Self {
+        let (allocated, figures) = (allocated_bytes(), AllocatorFigures::read());
+        let needed = figures.active + tikv_jemalloc_ctl::stats::metadata::read().unwrap_or(0);
+        Self {
+            holes: figures.active.saturating_sub(allocated),
+            pages: figures.resident.saturating_sub(needed),
+        }
+    }
+}
+
 /// A size as Redis prints it, such as `1.50M`.
 pub fn for_people(bytes: usize) -> String {
     match bytes.max(1).ilog(1024) as usize {
@@ -84,36 +81,14 @@ pub fn choose_page_size(maxmemory: u64) {
 }
 
 pub fn return_free_pages() {
-    use std::ptr::null_mut;
     // 4096 stands for every arena.
     let name = c"arena.4096.purge";
     // SAFETY: the name is a C string, and this control neither reads nor writes a value.
     unsafe { tikv_jemalloc_sys::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
 }
 
-#[derive(Default)]
-pub struct Governor {
-    /// The recent peak of all memory outside the hot tier. Cuts and flushes come in waves, and the
-    /// tier must leave room for the next.
-    overhead: usize,
-}
-
-impl Governor {
-    pub fn tick(&mut self, server: &Server) {
-        // The margin covers what can grow between two ticks.
-        let target = server.settings().maxmemory as usize / 20 * 19;
-        let mut resident = server.resident_size.bytes();
-        if resident > target {
-            return_free_pages();
-            resident = server.resident_size.bytes();
-        }
-        server.store.set_hot_limit(|hot_bytes, dirty_bytes| {
-            let can_give_way = hot_bytes.saturating_sub(dirty_bytes) > target / 16;
-            CAN_GIVE_WAY.store(can_give_way, Relaxed);
-            let decayed = self.overhead - self.overhead / 256;
-            // The next cut will copy the dirty rows, faster than eviction could free whole pages.
-            self.overhead = decayed.max(resident.saturating_sub(hot_bytes) + dirty_bytes);
-            target.saturating_sub(self.overhead)
-        });
-    }
+/// From now on this thread's allocations fill the oldest pages, rather than what it has just freed.
+pub fn bypass_thread_cache() {
+    // SAFETY: the name ends in a zero byte, and this control takes a `bool`.
+    let _ = unsafe { tikv_jemalloc_ctl::raw::write(b"thread.tcache.enabled\0", false) };
 }

@@ -12,10 +12,10 @@ use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::acl::{self, Acl};
+use crate::governor::{self, Governor};
 use crate::introspection::{SAMPLING_TICK, take_reading};
-use crate::loader;
 use crate::logging::Logging;
-use crate::memory::{self, Governor};
+use crate::memory;
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
@@ -62,7 +62,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
 
     let is_running = Arc::new(AtomicBool::new(true));
     let mut governor = Governor::default();
-    repeat("memory", memory::TICK, &server, &is_running, move |server| governor.tick(server))?;
+    repeat("memory", governor::TICK, &server, &is_running, move |server| governor.tick(server))?;
     runtime.block_on(import_redis_files(&server, &mut terminate, &mut interrupt))?;
     links::role::assume(&server)?;
     let mut hand = server.store.start_evicting();
@@ -162,7 +162,7 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         // Each long command hands its worker's other tasks to one more thread.
-        .max_blocking_threads(loader::threads_max(cores) + 2 * LONG_COMMANDS_MAX)
+        .max_blocking_threads(4 * LONG_COMMANDS_MAX)
         .thread_name("worker")
         .enable_all()
         .build()

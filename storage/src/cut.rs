@@ -10,6 +10,7 @@ use crate::error::Failure;
 use crate::hot::DirtyRows;
 use crate::journal::Position;
 use crate::lock::Locked;
+use crate::options::Budget;
 use crate::row::{Millis, Table};
 use crate::state::State;
 use crate::store::Store;
@@ -47,7 +48,8 @@ impl Cut {
     /// Takes every key that was written for used, since a crash has lost the truth.
     pub fn assume_uses(&mut self, now: Millis) {
         if let Some(uses) = &mut self.uses {
-            let keys = self.rows.keys().filter(|row| row.table() == Table::Keys);
+            let keys =
+                self.rows.iter().map(|(key, _)| key).filter(|row| row.table() == Table::Keys);
             keys.for_each(|key| uses.note(key, now));
         }
     }
@@ -96,7 +98,7 @@ impl Store {
     /// Only with `cut_turn`. `is_wanted` is asked under the lock, at the very point of the cut.
     pub(crate) fn cut_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) {
         let expected_len = self.state.lock().hot.dirty_len();
-        let next = DirtyRows::with_capacity_and_hasher(expected_len, Default::default());
+        let next = DirtyRows::with_capacity(expected_len);
         let mut locked = self.lock();
         if !is_wanted(&mut locked)
             || (locked.state.position() == locked.state.cut_at && locked.state.uses.len() == 0)
@@ -123,7 +125,7 @@ impl Store {
         }
         let _freed_off_the_lock = locked.state.hot.end_cut();
         drop(locked);
-        if cut.rows.keys().any(|row| row.table() == Table::Chores) {
+        if cut.rows.iter().any(|(row, _)| row.table() == Table::Chores) {
             self.sweeper.ring();
         }
     }
@@ -145,7 +147,8 @@ impl Store {
         while self.cutter.wait(TICK) {
             let state = self.state.lock();
             let (position, needs_cut) = (state.position(), state.needs_cut());
-            let (journal_max, durable_at) = (state.budget.journal, state.durable_at);
+            let Budget { journal: journal_max, memtables: memtables_max, .. } = state.budget;
+            let durable_at = state.durable_at;
             drop(state);
             if position != written.0 {
                 written = (position, Instant::now());
@@ -164,6 +167,9 @@ impl Store {
             }
             if needs_flush {
                 flushed = (self.state.lock().cut_at, Instant::now());
+            }
+            // RocksDB would only notice during the next cut, and then hold that as well.
+            if needs_flush || (needs_cut && self.cold.memtable_bytes() > memtables_max / 8 * 7) {
                 self.cold.start_flush().unwrap_or_else(|failure| self.outlast(failure));
             }
             if durable_at < position {

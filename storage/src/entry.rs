@@ -89,12 +89,13 @@ impl Header {
     }
 
     /// As [`Header::read`], for a row that may hold anything.
+    #[inline]
     pub fn parse(row: &[u8]) -> Option<(Self, usize)> {
-        let mut padded = [0; 1 + 8 + 8 + U48_LEN];
-        padded.iter_mut().zip(row).for_each(|(to, byte)| *to = *byte);
-        let kind = padded[0] & !(HAS_DEADLINE | HAS_ELEMENT_DEADLINE | HAS_ID);
-        let header = (usize::from(kind) < Kind::ALL.len()).then(|| Self::read(&padded));
-        header.filter(|(_, len)| *len <= row.len())
+        let tag = *row.first()?;
+        let size = |flag: u8, size: usize| if tag & flag == 0 { 0 } else { size };
+        let len = 1 + size(HAS_DEADLINE, 8) + size(HAS_ELEMENT_DEADLINE, 8) + size(HAS_ID, U48_LEN);
+        let kind = tag & !(HAS_DEADLINE | HAS_ELEMENT_DEADLINE | HAS_ID);
+        (usize::from(kind) < Kind::ALL.len() && len <= row.len()).then(|| Self::read(row))
     }
 
     #[inline]

@@ -119,7 +119,8 @@ impl RowKey {
         Self::build(&self.bytes, parts)
     }
 
-    #[inline]
+    /// Inlined, so that parts of a fixed size are copied without a call.
+    #[inline(always)]
     fn build(head: &[u8], parts: &[&[u8]]) -> Self {
         let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
         let mut bytes = if len <= 40 {

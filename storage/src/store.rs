@@ -13,7 +13,6 @@ use crate::disk::{Disk, SharedRoom};
 use crate::error::Failure;
 use crate::feed::Feed;
 use crate::journal::{Journal, Position};
-use crate::lock::EVICTIONS_PER_HOLD;
 use crate::options::Options;
 use crate::progress::Progress;
 use crate::recovery::recover;
@@ -157,24 +156,6 @@ impl Store {
     /// Tells this data directory from others, across restarts.
     pub fn identity(&self) -> u64 {
         xxhash_rust::xxh3::xxh3_64(&self.seed.to_be_bytes()) >> 32
-    }
-
-    /// Moves everything to the cold tier, and empties the hot one.
-    pub fn evict_all(&self) {
-        self.cut_now();
-        let mut locked = self.lock();
-        while !locked.state.hot.evict_clean(EVICTIONS_PER_HOLD) {
-            locked.yield_to_clients();
-        }
-    }
-
-    /// Resizes the hot tier. `limit` is given the bytes that it holds, and how many are dirty.
-    pub fn set_hot_limit(&self, limit: impl FnOnce(usize, usize) -> usize) {
-        let mut locked = self.lock();
-        locked.state.hot.limit = limit(locked.state.hot.bytes(), locked.state.hot.dirty_bytes());
-        while !locked.state.hot.shrink(EVICTIONS_PER_HOLD) {
-            locked.yield_to_clients();
-        }
     }
 
     fn set_options(&self, state: &mut State, options: Options) {

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use crate::entry::{Header, Kind, key_row};
 use crate::lock::Locked;
 use crate::row::RowKey;
+use crate::txn::Txn;
 use crate::types::names;
 
 /// The commands that one call of [`Locked::warm`] looks at.
@@ -36,11 +37,11 @@ impl Locked<'_> {
         }
         let (values, mut elements) = (self.touch(&keys), Rows::new());
         for (index, guess) in indexed.into_iter().filter(|(index, _)| !values[*index].is_empty()) {
-            elements.extend(match Header::read(values[index]).0 {
-                Header { kind: Kind::Hash, id: Some(id), .. } => {
+            elements.extend(match Header::parse(values[index]) {
+                Some((Header { kind: Kind::Hash, id: Some(id), .. }, _)) => {
                     Some(names::map_row_in(seed, id, guess.field))
                 }
-                Header { kind: Kind::SortedSet, id: Some(id), .. } => {
+                Some((Header { kind: Kind::SortedSet, id: Some(id), .. }, _)) => {
                     Some(names::map_row_in(seed, id, guess.member))
                 }
                 _ => None,
@@ -52,10 +53,7 @@ impl Locked<'_> {
     }
 
     fn touch(&self, rows: &[RowKey]) -> [&[u8]; WARMED_MAX] {
-        let mut values = [&[][..]; WARMED_MAX];
-        for (value, row) in values.iter_mut().zip(rows) {
-            *value = self.state.hot.peek(row).map_or(&[], |(value, _)| value);
-        }
+        let values = self.state.hot.guess_all(rows);
         let mut sum = 0;
         for value in values.iter().filter(|value| !value.is_empty()) {
             // A fixed number of reads leaves no branch to mispredict between the misses.
@@ -63,6 +61,16 @@ impl Locked<'_> {
         }
         std::hint::black_box(sum);
         values
+    }
+}
+
+impl Txn<'_> {
+    /// For nodes that are about to be read.
+    #[inline]
+    pub(crate) fn warm_nodes<const N: usize>(&mut self, rows: [RowKey; N]) {
+        if !self.is_detached() {
+            self.state().hot.guess_all::<N>(&rows).into_iter().for_each(touch_lines);
+        }
     }
 }
 

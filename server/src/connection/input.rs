@@ -10,7 +10,7 @@ use super::{Connection, Stream};
 use crate::executor::Executor;
 use crate::scripting::rejoin_workers;
 use crate::spool::{Share, Spool};
-use crate::{client_memory, memory};
+use crate::{client_memory, governor};
 
 /// Reading more than this from a spool would hold up the thread's other connections.
 const QUICK_READ_MAX: usize = 1 << 20;
@@ -57,7 +57,7 @@ impl<S: Stream> Connection<'_, S> {
         let len = spool.len() as usize;
         self.executor.account_memory();
         self.executor.restored = client_memory::room_to_restore(len).await;
-        memory::let_governor_catch_up(self.executor.server).await;
+        governor::let_catch_up(self.executor.server).await;
         let mut restore = || self.executor.requests.restore(|bytes| spool.read(bytes, 0));
         if len <= QUICK_READ_MAX {
             return restore();

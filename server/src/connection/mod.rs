@@ -115,7 +115,7 @@ impl<S: Stream> Connection<'_, S> {
                 self.bound_input();
                 if client_memory::is_tight() && self.has_partial_request() {
                     self.executor.account_memory();
-                    crate::memory::let_governor_catch_up(self.executor.server).await;
+                    crate::governor::let_catch_up(self.executor.server).await;
                 }
                 poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
                 self.forward_mail().await?;
@@ -202,6 +202,13 @@ impl<S: Stream> Connection<'_, S> {
             tokio::task::yield_now().await;
             let wait = poll_fn(|cx| journal.poll_safe(position, cx));
             server.introspection.events.time("journal-wait", wait).await;
+        } else if self.executor.requests.len() > 1
+            && !self.executor.has_work()
+            && !client_memory::is_tight()
+        {
+            self.executor.account_memory();
+            // Replies that leave together wake a client with many connections only once.
+            tokio::task::yield_now().await;
         }
     }
 

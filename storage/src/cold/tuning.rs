@@ -16,7 +16,7 @@ use crate::uses::Usage;
 const FILTER_BITS_PER_ROW: u64 = 10;
 
 /// Table files are about this many times the size of their indexes.
-const BYTES_PER_INDEX_BYTE: u64 = 64;
+const BYTES_PER_INDEX_BYTE: u64 = 56;
 
 /// What the block cache gets for data blocks.
 const DATA_CACHE_BYTES: usize = 2 * MB;
@@ -57,7 +57,7 @@ impl ColdTier {
     /// filters: of the files that there are, and of those that a compaction is making.
     fn fit_block_cache(&self, budget: Budget, filter_bytes: u64) {
         let needed = (filter_bytes + self.live_bytes() / BYTES_PER_INDEX_BYTE) as usize;
-        let capacity = (needed + needed / 2 + DATA_CACHE_BYTES).min(budget.block_cache);
+        let capacity = (needed + needed / 4 + DATA_CACHE_BYTES).min(budget.block_cache);
         let mut cache = self.block_cache.lock();
         cache.set_capacity(capacity);
         self.is_cache_full.store(cache.get_usage() > capacity - capacity / 8, Relaxed);
@@ -75,6 +75,7 @@ pub(super) fn family_options(
 ) -> Result<rocksdb::Options, Failure> {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(block_cache);
+    table.set_block_size(2 * KB);
     table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
     // Indexes and filters grow with the data, so they live in the cache, in small pieces.
     table.set_cache_index_and_filter_blocks(true);
@@ -83,7 +84,7 @@ pub(super) fn family_options(
     // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
     // has no setter for the buffer's limit, without which a whole file is held in memory.
     let mut options = rocksdb::Options::default().get_options_from_string(
-        "db_host_id=;bottommost_compression_opts={enabled=true;max_dict_bytes=16384;max_dict_buffer_bytes=1048576}",
+        "db_host_id=;bottommost_compression_opts={enabled=true;max_dict_bytes=8192;max_dict_buffer_bytes=1048576}",
     )?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
@@ -104,6 +105,10 @@ pub(super) fn family_options(
             Some(Usage::merge(old.into_iter().chain(new)))
         },
     );
+    // Most keys start with a hash, so an index's are evenly spread.
+    let mut options = options.get_options_from_string(
+        "block_based_table_factory={index_block_search_type=kAuto;uniform_cv_threshold=1.0}",
+    )?;
     Ok(options.get_options_from_string(tuning(budget, 0))?)
 }
 
@@ -116,12 +121,15 @@ pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
     let compaction = (25 * file).min(5 * unit);
     let flushes_max = (8 * unit / memtable.max(1)).min(36);
     let flushes_slow = flushes_max.min(20);
+    // Each compaction of the flushes rewrites the first level, so small ones wait for more.
+    let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_slow / 2).clamp(4, 8);
     // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
     // So new files get them only while every file's would fit easily.
     let is_partitioned = filter_bytes > budget.block_cache as u64 / 2;
     format!(
         "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
          target_file_size_base={file};max_compaction_bytes={compaction};\
+         level0_file_num_compaction_trigger={flushes_due};\
          level0_slowdown_writes_trigger={flushes_slow};level0_stop_writes_trigger={flushes_max};\
          block_based_table_factory={{partition_filters={is_partitioned}}}"
     )

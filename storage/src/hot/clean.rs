@@ -15,6 +15,12 @@ use crate::row::{RowHasher, RowKey, Value};
 /// A table rehashes all at once when it grows; this many keep that pause short.
 const SHARDS: usize = 256;
 
+/// Few, so that they stay in the processor's cache.
+const PASSING_SHARDS: usize = 8;
+
+/// A longer value has pages of its own, so moving it frees none.
+const REPACKED_LEN_MAX: usize = 16 << 10;
+
 /// The list node and the table slot.
 const ROW_OVERHEAD: usize = 120;
 
@@ -37,7 +43,7 @@ struct Row {
 
 /// One LRU order, approximated by evicting from its shards in turn.
 struct Segment {
-    shards: Box<[LruCache<RowKey, Row, RowHasher>; SHARDS]>,
+    shards: Box<[LruCache<RowKey, Row, RowHasher>]>,
     next_victim: usize,
     bytes: usize,
     len: usize,
@@ -48,28 +54,27 @@ fn weight(key: &RowKey, value: &Value) -> usize {
     ROW_OVERHEAD + key.heap_size() + value.heap_size()
 }
 
-impl Default for Segment {
-    fn default() -> Self {
-        let shard = |_| LruCache::unbounded_with_hasher(RowHasher::default());
-        Self {
-            shards: Box::new(std::array::from_fn(shard)),
-            next_victim: 0,
-            bytes: 0,
-            len: 0,
-            arrivals: 0,
-        }
-    }
-}
-
 impl Segment {
+    /// `shards` is a power of two.
+    fn new(shards: usize) -> Self {
+        let shard = |_| LruCache::unbounded_with_hasher(RowHasher::default());
+        let shards = (0..shards).map(shard).collect();
+        Self { shards, next_victim: 0, bytes: 0, len: 0, arrivals: 0 }
+    }
+
+    #[inline]
+    fn wrap(&self, shard: usize) -> usize {
+        shard & (self.shards.len() - 1)
+    }
+
     #[inline]
     fn shard(&mut self, key: &RowKey) -> &mut LruCache<RowKey, Row, RowHasher> {
-        &mut self.shards[key.shard() % SHARDS]
+        &mut self.shards[self.wrap(key.shard())]
     }
 
     #[inline]
     fn peek(&self, key: &RowKey) -> Option<&Row> {
-        self.shards[key.shard() % SHARDS].peek(key)
+        self.shards[self.wrap(key.shard())].peek(key)
     }
 
     /// Moving a row to the front touches three others, so it is skipped while too few rows have
@@ -101,10 +106,23 @@ impl Segment {
         Some((key, row))
     }
 
+    /// Moves a shard's oldest rows to its front, in new allocations. A whole turn keeps the order.
+    fn rotate(&mut self, shard: usize, rows: usize) {
+        let shard = &mut self.shards[shard];
+        for _ in 0..rows {
+            let Some((key, row)) = shard.pop_lru() else { return };
+            let is_long = row.value.len() > REPACKED_LEN_MAX;
+            let value = if is_long { row.value.clone() } else { Value::from(&*row.value) };
+            let new_key = key.clone();
+            self.bytes = self.bytes + weight(&new_key, &value) - weight(&key, &row.value);
+            shard.put(new_key, Row { value, ..row });
+        }
+    }
+
     /// The segment must not be empty.
     fn evict(&mut self) {
         loop {
-            self.next_victim = (self.next_victim + 1) % SHARDS;
+            self.next_victim = self.wrap(self.next_victim + 1);
             if let Some((key, row)) = self.shards[self.next_victim].pop_lru() {
                 (self.len, self.bytes) = (self.len - 1, self.bytes - weight(&key, &row.value));
                 return;
@@ -113,12 +131,26 @@ impl Segment {
     }
 }
 
-#[derive(Default)]
 pub(super) struct CleanRows {
     passing: Segment,
     probation: Segment,
     protected: Segment,
     doorkeeper: Doorkeeper,
+}
+
+impl Default for CleanRows {
+    fn default() -> Self {
+        let [passing, probation, protected] = [PASSING_SHARDS, SHARDS, SHARDS].map(Segment::new);
+        Self { passing, probation, protected, doorkeeper: Doorkeeper::default() }
+    }
+}
+
+/// How far a repacking has come.
+#[derive(Default)]
+pub struct Repacking {
+    /// Counts through the shards on probation, then the protected ones.
+    shard: usize,
+    rows_moved: usize,
 }
 
 #[inline]
@@ -188,6 +220,21 @@ impl CleanRows {
         Some((row.value, standing, row.first_user))
     }
 
+    pub fn repack(&mut self, progress: &mut Repacking, mut most: usize) -> bool {
+        while most > 0 && progress.shard < 2 * SHARDS {
+            let (shard, is_protected) = (progress.shard % SHARDS, progress.shard >= SHARDS);
+            let segment = if is_protected { &mut self.protected } else { &mut self.probation };
+            let left = segment.shards[shard].len().saturating_sub(progress.rows_moved);
+            let rows = left.min(most);
+            segment.rotate(shard, rows);
+            (most, progress.rows_moved) = (most - rows, progress.rows_moved + rows);
+            if rows == left {
+                *progress = Repacking { shard: progress.shard + 1, rows_moved: 0 };
+            }
+        }
+        progress.shard == 2 * SHARDS
+    }
+
     /// Evicts up to `most` rows on the way to `limit` bytes, and tells whether it got there.
     #[inline]
     pub fn shrink(&mut self, limit: usize, most: usize) -> bool {
@@ -211,6 +258,27 @@ impl CleanRows {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn repacking_moves_every_row_and_keeps_the_order() {
+        let mut rows = CleanRows::default();
+        for number in 0..3000_u64 {
+            let standing = [Standing::Probation, Standing::Protected][number as usize % 2];
+            let value = Value::from(&number.to_be_bytes().repeat(9)[..]);
+            rows.insert(RowKey::keyspace(number), value, standing, Ticket::NONE);
+        }
+        let listed = |rows: &CleanRows| -> Vec<_> {
+            let shards = rows.probation.shards.iter().chain(&rows.protected.shards);
+            shards.flatten().map(|(key, row)| (key.clone(), row.value.clone())).collect()
+        };
+        let (before, bytes, mut progress) = (listed(&rows), rows.bytes(), Repacking::default());
+        while !rows.repack(&mut progress, 4) {}
+        assert_eq!((listed(&rows).len(), rows.bytes()), (3000, bytes));
+        for (old, new) in before.iter().zip(listed(&rows)) {
+            assert_eq!((&old.0, &*old.1), (&new.0, &*new.1));
+            assert_ne!(old.1.as_ptr(), new.1.as_ptr());
+        }
+    }
 
     #[test]
     fn a_sweep_leaves_the_working_set() {

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use indexmap::IndexMap;
-
 use super::Ticket;
 use super::clean::Standing;
+use super::row_map::RowMap;
 use crate::journal::Position;
-use crate::row::{RowHasher, RowKey, Table, Value};
+use crate::row::{RowKey, Table, Value};
 
-/// The map entry and its index slot, in tables that are not always full.
+/// The entry and its slots, in tables that are not always full.
 const ROW_OVERHEAD: usize = 136;
 
 /// Whether the cold tier has a row, once earlier cuts have reached it.
@@ -39,7 +38,7 @@ impl DirtyRow {
 }
 
 /// In order of first write, so that an index names a row until the next cut.
-pub(crate) type DirtyRows = IndexMap<RowKey, DirtyRow, RowHasher>;
+pub(crate) type DirtyRows = RowMap<DirtyRow>;
 
 pub(super) fn weight(key: &RowKey, value: &Value) -> usize {
     ROW_OVERHEAD + key.heap_size() + value.heap_size()

@@ -10,10 +10,12 @@
 mod clean;
 mod dirty;
 mod doorkeeper;
+mod row_map;
 
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use clean::Repacking;
 use clean::{CleanRows, PASSING_BYTES_MIN, Standing};
 use dirty::{DirtyRow, Newcomers};
 pub(crate) use dirty::{DirtyRows, OnDisk};
@@ -93,7 +95,8 @@ impl HotTier {
     /// The row's value and the journal position that it depends on; `None` if only the disk knows.
     #[inline]
     pub fn get(&mut self, key: &RowKey, user: Ticket) -> Option<(Value, Position)> {
-        if let Some(row) = self.dirty.get_mut(key) {
+        if let Some(index) = self.dirty.index_of(key) {
+            let row = self.dirty.value_mut(index);
             if row.first_user.is_reused_by(user) {
                 row.standing = Standing::Protected;
             }
@@ -109,6 +112,24 @@ impl HotTier {
     #[inline]
     pub fn peek(&self, key: &RowKey) -> Option<(&Value, Position)> {
         self.unsaved(key).or_else(|| self.clean.peek(key).map(|value| (value, 0)))
+    }
+
+    /// Finds up to `N` rows with their cache misses overlapped. Rarely a value is another row's.
+    #[inline]
+    pub fn guess_all<const N: usize>(&self, keys: &[RowKey]) -> [&[u8]; N] {
+        let (mut guesses, mut values) = ([None; N], [&[][..]; N]);
+        let mut sum = keys.iter().fold(0, |sum, key| sum ^ self.dirty.touch(key));
+        for (guess, key) in guesses.iter_mut().zip(keys) {
+            *guess = self.dirty.guess(key);
+            sum ^= guess.map_or(0, |(key, row)| key.hash_word() ^ row.position);
+        }
+        std::hint::black_box(sum);
+        for ((value, guess), key) in values.iter_mut().zip(guesses).zip(keys) {
+            let row = guess.map(|(_, row)| row).or_else(|| self.frozen_row(key));
+            let found = row.map(|row| &row.value).or_else(|| self.clean.peek(key));
+            *value = found.map_or(&[], |value| value);
+        }
+        values
     }
 
     /// The row, if the cold tier's may be out of date.
@@ -133,7 +154,7 @@ impl HotTier {
     /// it and its value starts out absent.
     #[inline]
     pub fn make_dirty(&mut self, key: &RowKey, on_disk: OnDisk) -> (usize, Origin) {
-        if let Some(index) = self.dirty.get_index_of(key) {
+        if let Some(index) = self.dirty.index_of(key) {
             return (index, Origin::Dirty);
         }
         // A frozen row may be clean as well, while its cut is being released.
@@ -158,7 +179,7 @@ impl HotTier {
             standing,
             first_user,
         };
-        (self.dirty.insert_full(key.clone(), row).0, origin)
+        (self.dirty.push(key.clone(), row), origin)
     }
 
     /// Undoes the latest [`HotTier::make_dirty`] that added a row, once its value is restored.
@@ -172,11 +193,11 @@ impl HotTier {
     }
 
     pub fn dirty_index(&self, key: &RowKey) -> Option<usize> {
-        self.dirty.get_index_of(key)
+        self.dirty.index_of(key)
     }
 
     pub fn dirty_value(&self, index: usize) -> &Value {
-        &self.dirty[index].value
+        &self.dirty[index].1.value
     }
 
     /// Changes a dirty row, and returns its former position with the result of `change`.
@@ -187,7 +208,7 @@ impl HotTier {
         position: Position,
         change: impl FnOnce(&mut Value) -> T,
     ) -> (Position, T) {
-        let row = &mut self.dirty[index];
+        let row = self.dirty.value_mut(index);
         self.dirty_bytes -= row.value.heap_size();
         let result = change(&mut row.value);
         self.dirty_bytes += row.value.heap_size();
@@ -213,7 +234,7 @@ impl HotTier {
         for (key, row) in &frozen[indexes] {
             self.frozen_bytes -= dirty::weight(key, &row.value);
             let is_useful = !row.value.is_empty() || row.standing == Standing::Protected;
-            if is_useful && key.table().is_cached() && !self.dirty.contains_key(key) {
+            if is_useful && key.table().is_cached() && self.dirty.get(key).is_none() {
                 self.clean.insert(key.clone(), row.value.clone(), row.standing, row.first_user);
             }
         }
@@ -238,6 +259,11 @@ impl HotTier {
     /// Evicts up to `most` rows, and tells whether no clean row is left.
     pub fn evict_clean(&mut self, most: usize) -> bool {
         self.clean.shrink(0, most)
+    }
+
+    /// Moves about `most` clean rows to new allocations, and tells whether those were the last.
+    pub fn repack(&mut self, progress: &mut Repacking, most: usize) -> bool {
+        self.clean.repack(progress, most)
     }
 
     /// Does up to `most` rows' work to get [`HotTier::newcomers`] ready, and tells whether it is.

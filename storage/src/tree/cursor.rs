@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::node::{Child, Inner, sized_at};
+use super::node::{Inner, sized_at};
 use super::{Spot, Tree};
 use crate::entry::Entry;
 use crate::error::Result;
@@ -61,9 +61,7 @@ impl<'n> Tree<'n> {
             while last + 1 < parent.len && end < ranks.end {
                 (last, end) = (last + 1, end + parent.count(last + 1));
             }
-            let wanted =
-                (first..=last).map(|index| Child::at(parent.entries, parent.offset(index)).0);
-            txn.prefetch(wanted.map(|child| self.node_row(entry, child.number)))
+            txn.prefetch((first..=last).map(|at| self.node_row(entry, parent.child(at).number)))
         })
     }
 }

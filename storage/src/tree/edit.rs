@@ -100,7 +100,8 @@ impl Tree<'_> {
         old: &[u8],
         new: &[u8],
     ) -> Result<()> {
-        let (from, to) = (self.find_known(txn, entry, old)?, self.find(txn, entry, new)?);
+        let [from, to] = self.find_two(txn, entry, [old, new])?;
+        let from = from.expect(old)?;
         let mut encoded = Buffer::new();
         push_sized(&mut encoded, &[new]);
         let removed = from.offset..sized_at(&from.node.entries, from.offset).end;

@@ -94,6 +94,15 @@ impl Spot {
         self.node.entries.narrow(item)
     }
 
+    #[inline]
+    fn expect(self, item: &[u8]) -> Result<Self> {
+        if self.item() == Some(item) {
+            Ok(self)
+        } else {
+            Err(Stop::inconsistent("an index lacks an element"))
+        }
+    }
+
     /// Moves along the leaf to the first item that `is_wanted`, given the leaf and its range.
     #[inline]
     fn advance_to(&mut self, mut is_wanted: impl FnMut(&[u8], std::ops::Range<usize>) -> bool) {
@@ -148,14 +157,30 @@ impl<'n> Tree<'n> {
         Ok(spot)
     }
 
+    /// Like two calls of [`Tree::find`], but the waits for memory overlap, and ranks are not counted.
+    fn find_two(self, txn: &mut Txn<'_>, entry: &Entry, targets: [&[u8]; 2]) -> Result<[Spot; 2]> {
+        let targets = targets.map(Target::new);
+        let mut spots = [self.start(txn, entry)?, self.start(txn, entry)?];
+        for height in (1..=spots[0].header.height).rev() {
+            let parents = spots.each_ref().map(|spot| Inner::of(&spot.node.entries, self.order));
+            let indexes = [0, 1].map(|side| parents[side].child_for(&targets[side]));
+            if height == 1 {
+                let leaf = |side: usize| parents[side].child(indexes[side]).number;
+                txn.warm_nodes([0, 1].map(|side| self.node_row(entry, leaf(side))));
+            }
+            // Both are tried before either stops the command, so that one load serves the two.
+            let first = self.descend(txn, entry, &mut spots[0], indexes[0]);
+            first.and(self.descend(txn, entry, &mut spots[1], indexes[1]))?;
+        }
+        for (spot, target) in spots.iter_mut().zip(targets) {
+            spot.advance_to(|leaf, item| target.compare(leaf, item).is_ge());
+        }
+        Ok(spots)
+    }
+
     /// Like [`Tree::find`], for an item that another structure says is there.
     pub fn find_known(self, txn: &mut Txn<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
-        let spot = self.find(txn, entry, item)?;
-        if spot.item() == Some(item) {
-            Ok(spot)
-        } else {
-            Err(Stop::inconsistent("an index lacks an element"))
-        }
+        self.find(txn, entry, item)?.expect(item)
     }
 
     /// The spot of the item with `rank`, or the end of the tree if that is its length.

@@ -139,6 +139,11 @@ impl<'a> Inner<'a> {
     }
 
     #[inline]
+    pub fn child(self, index: usize) -> Child<'a> {
+        Child::at(self.entries, self.offset(index)).0
+    }
+
+    #[inline]
     pub fn count(self, index: usize) -> u64 {
         // Reading a whole word is cheaper than reading six bytes.
         read_u64(&self.entries[self.offset(index) + CHILD_HEADER_LEN - 8..]) & U48_MAX
