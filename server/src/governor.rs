@@ -86,7 +86,8 @@ impl Governor {
 
     /// Rows that come and go always leave some holes, which are not worth a repacking.
     fn closable_holes(&self, reading: Reading) -> usize {
-        reading.unused.holes.saturating_sub(self.lasting_holes.max(reading.maxmemory / 16))
+        let usual = reading.maxmemory / 32;
+        reading.unused.holes.saturating_sub(self.lasting_holes.max(usual) + usual)
     }
 
     fn hot_limit(&mut self, reading: Reading, usage: HotUsage) -> usize {

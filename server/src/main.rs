@@ -8,10 +8,10 @@ use thermocline::settings::{Invocation, USAGE, from_command_line};
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-/// Few arenas keep the resident size near what is in use. Free pages stay for the next cut, unless
-/// the governor needs them.
+/// With one arena, any thread can fill any hole, which repacking relies on. Free pages stay for the
+/// next cut, unless the governor needs them.
 #[unsafe(export_name = "malloc_conf")]
-static ALLOCATOR_OPTIONS: &u8 = &b"narenas:2,background_thread:true,dirty_decay_ms:10000,\
+static ALLOCATOR_OPTIONS: &u8 = &b"narenas:1,background_thread:true,dirty_decay_ms:10000,\
     muzzy_decay_ms:0,tcache_max:8192,tcache_nslots_small_max:64,thp:always\0"[0];
 
 fn main() -> ExitCode {

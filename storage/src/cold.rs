@@ -367,6 +367,12 @@ impl ColdTier {
         self.memtables.get_usage()
     }
 
+    /// The memtables that no flush has taken yet.
+    pub fn unflushed_bytes(&self) -> usize {
+        let bytes = |table| self.property(table, properties::CUR_SIZE_ACTIVE_MEM_TABLE) as usize;
+        Table::ALL.map(bytes).iter().sum()
+    }
+
     pub fn block_cache_bytes(&self) -> usize {
         self.block_cache.lock().get_usage()
     }

@@ -169,7 +169,7 @@ impl Store {
                 flushed = (self.state.lock().cut_at, Instant::now());
             }
             // RocksDB would only notice during the next cut, and then hold that as well.
-            if needs_flush || (needs_cut && self.cold.memtable_bytes() > memtables_max / 8 * 7) {
+            if needs_flush || (needs_cut && self.cold.unflushed_bytes() > memtables_max / 8 * 7) {
                 self.cold.start_flush().unwrap_or_else(|failure| self.outlast(failure));
             }
             if durable_at < position {

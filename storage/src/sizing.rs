@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use crate::hot::Repacking;
 use crate::lock::EVICTIONS_PER_HOLD;
+use crate::options::KB;
 use crate::store::Store;
 
-const REPACKED_PER_HOLD: usize = 1024;
+const REPACKED_BYTES_PER_HOLD: usize = 256 * KB;
 
 /// In bytes.
 #[derive(Clone, Copy, Debug)]
@@ -30,8 +31,10 @@ impl Store {
     pub fn set_hot_limit(&self, limit: impl FnOnce(HotUsage) -> usize) {
         let mut locked = self.lock();
         let (hot, budget) = (&locked.state.hot, locked.state.budget);
+        // A huge `max-dirty-size` must not cost a server that is only read its whole tier.
+        let next_cut = budget.dirty.min(locked.options().memory / 12).max(hot.dirty_bytes());
         // A cut copies its rows, and one that is under way has done so.
-        let cut = if hot.unsaved_bytes() > hot.dirty_bytes() { 0 } else { budget.dirty };
+        let cut = if hot.unsaved_bytes() > hot.dirty_bytes() { 0 } else { next_cut };
         locked.state.hot.limit = limit(HotUsage {
             bytes: hot.bytes(),
             clean_bytes: hot.bytes() - hot.unsaved_bytes(),
@@ -45,7 +48,7 @@ impl Store {
     /// Moves clean rows to new allocations for about `time`, and tells whether all have moved.
     pub fn repack_hot(&self, progress: &mut Repacking, time: Duration) -> bool {
         let (mut locked, start) = (self.lock(), Instant::now());
-        while !locked.state.hot.repack(progress, REPACKED_PER_HOLD) {
+        while !locked.state.hot.repack(progress, REPACKED_BYTES_PER_HOLD) {
             if start.elapsed() > time {
                 return false;
             }

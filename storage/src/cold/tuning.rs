@@ -15,8 +15,8 @@ use crate::uses::Usage;
 
 const FILTER_BITS_PER_ROW: u64 = 10;
 
-/// Table files are about this many times the size of their indexes.
-const BYTES_PER_INDEX_BYTE: u64 = 56;
+/// Table files whose blocks shrink to a third are about this many times the size of their indexes.
+const BYTES_PER_INDEX_BYTE: u64 = 32;
 
 /// What the block cache gets for data blocks.
 const DATA_CACHE_BYTES: usize = 2 * MB;

@@ -106,17 +106,17 @@ impl Segment {
         Some((key, row))
     }
 
-    /// Moves a shard's oldest rows to its front, in new allocations. A whole turn keeps the order.
-    fn rotate(&mut self, shard: usize, rows: usize) {
-        let shard = &mut self.shards[shard];
-        for _ in 0..rows {
-            let Some((key, row)) = shard.pop_lru() else { return };
-            let is_long = row.value.len() > REPACKED_LEN_MAX;
-            let value = if is_long { row.value.clone() } else { Value::from(&*row.value) };
-            let new_key = key.clone();
-            self.bytes = self.bytes + weight(&new_key, &value) - weight(&key, &row.value);
-            shard.put(new_key, Row { value, ..row });
-        }
+    /// Moves a shard's oldest row to its front, in a new allocation, and returns its weight. A whole
+    /// turn keeps the order.
+    fn rotate(&mut self, shard: usize) -> usize {
+        let Some((old_key, row)) = self.shards[shard].pop_lru() else { return 0 };
+        let is_long = row.value.len() > REPACKED_LEN_MAX;
+        let value = if is_long { row.value.clone() } else { Value::from(&*row.value) };
+        let key = old_key.clone();
+        let moved = weight(&key, &value);
+        self.bytes = self.bytes + moved - weight(&old_key, &row.value);
+        self.shards[shard].put(key, Row { value, ..row });
+        moved
     }
 
     /// The segment must not be empty.
@@ -220,15 +220,14 @@ impl CleanRows {
         Some((row.value, standing, row.first_user))
     }
 
-    pub fn repack(&mut self, progress: &mut Repacking, mut most: usize) -> bool {
-        while most > 0 && progress.shard < 2 * SHARDS {
+    pub fn repack(&mut self, progress: &mut Repacking, mut bytes: usize) -> bool {
+        while bytes > 0 && progress.shard < 2 * SHARDS {
             let (shard, is_protected) = (progress.shard % SHARDS, progress.shard >= SHARDS);
             let segment = if is_protected { &mut self.protected } else { &mut self.probation };
-            let left = segment.shards[shard].len().saturating_sub(progress.rows_moved);
-            let rows = left.min(most);
-            segment.rotate(shard, rows);
-            (most, progress.rows_moved) = (most - rows, progress.rows_moved + rows);
-            if rows == left {
+            if progress.rows_moved < segment.shards[shard].len() {
+                bytes = bytes.saturating_sub(segment.rotate(shard));
+                progress.rows_moved += 1;
+            } else {
                 *progress = Repacking { shard: progress.shard + 1, rows_moved: 0 };
             }
         }
@@ -272,7 +271,7 @@ mod tests {
             shards.flatten().map(|(key, row)| (key.clone(), row.value.clone())).collect()
         };
         let (before, bytes, mut progress) = (listed(&rows), rows.bytes(), Repacking::default());
-        while !rows.repack(&mut progress, 4) {}
+        while !rows.repack(&mut progress, 1000) {}
         assert_eq!((listed(&rows).len(), rows.bytes()), (3000, bytes));
         for (old, new) in before.iter().zip(listed(&rows)) {
             assert_eq!((&old.0, &*old.1), (&new.0, &*new.1));

@@ -261,9 +261,9 @@ impl HotTier {
         self.clean.shrink(0, most)
     }
 
-    /// Moves about `most` clean rows to new allocations, and tells whether those were the last.
-    pub fn repack(&mut self, progress: &mut Repacking, most: usize) -> bool {
-        self.clean.repack(progress, most)
+    /// Moves about `bytes` of clean rows to new allocations, and tells whether those were the last.
+    pub fn repack(&mut self, progress: &mut Repacking, bytes: usize) -> bool {
+        self.clean.repack(progress, bytes)
     }
 
     /// Does up to `most` rows' work to get [`HotTier::newcomers`] ready, and tells whether it is.
