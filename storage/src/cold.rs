@@ -16,7 +16,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prost::Message;
@@ -38,6 +38,8 @@ use crate::watermark::Watermark;
 /// The rows of one read from RocksDB.
 const BATCH_LEN_MAX: usize = 32;
 
+const OPEN_FILES_MAX: usize = 4096;
+
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores", "uses"];
 const CATALOG_KEY: &[u8] = b"catalog";
 const FLUSH_KEY: &[u8] = b"flush";
@@ -54,6 +56,8 @@ pub(crate) struct ColdTier {
     flushed: Watermark,
     /// The latest [`tuning`].
     tuning: Mutex<String>,
+    /// The flushes that may wait for a compaction before RocksDB slows writes down.
+    flushes_slow: AtomicU64,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
 }
@@ -79,13 +83,17 @@ impl ColdTier {
         options.set_allow_concurrent_memtable_write(false);
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
         options.set_max_background_jobs(cores.clamp(2, 8) as i32);
-        options.set_max_open_files(4096);
+        options.set_max_open_files(OPEN_FILES_MAX as i32);
         options.set_bytes_per_sync(MB as u64);
         options.set_manifest_preallocation_size(64 * KB);
         options.set_log_level(rocksdb::LogLevel::Warn);
         options.set_keep_log_file_num(2);
         options.set_max_log_file_size(MB);
         options.set_stats_dump_period_sec(0);
+        // A slowed cut sleeps all at once, so the default rate would stop writers for seconds.
+        let slowed_rate = (6 * budget.dirty).max(16 * MB);
+        let mut options =
+            options.get_options_from_string(format!("delayed_write_rate={slowed_rate}"))?;
         tune(&mut options);
         files::inspect(path, &options)?;
         let db = DB::open_cf_descriptors(&options, path, families(&options))
@@ -105,6 +113,7 @@ impl ColdTier {
             flush_turn: Mutex::new(()),
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
             tuning: Mutex::new(tuning(budget, 0)),
+            flushes_slow: Default::default(),
             freed: Default::default(),
         };
         tier.tune(budget)?;
@@ -229,11 +238,12 @@ impl ColdTier {
         Ok(rows)
     }
 
-    /// Reads a row of some of the files. RocksDB loads a file's filter and index on first use,
+    /// Reads a row of as many files as a second allows. RocksDB loads a file's filter and index on first use,
     /// which would otherwise fall to the first clients.
     pub fn warm_up(&self) -> Result<(), Failure> {
-        const FILES_MAX: usize = 32;
-        for file in self.db.live_files()?.into_iter().take(FILES_MAX) {
+        let start = Instant::now();
+        let files = self.db.live_files()?.into_iter().take(OPEN_FILES_MAX);
+        for file in files.take_while(|_| start.elapsed() < Duration::from_secs(1)) {
             let family = self.family_named(&file.column_family_name);
             // A damaged file is reported to whoever needs its rows.
             let _ = self.db.batched_multi_get_cf(family, &file.start_key, true);
@@ -266,7 +276,9 @@ impl ColdTier {
         batch.rows.put(FLUSH_KEY, token);
         batch.commit()?;
         while self.db.get_opt(FLUSH_KEY, &durable_reads())?.is_none_or(|seen| seen != token) {
-            self.flush_with(true)?;
+            if !self.try_flush(true)? {
+                sleep(Duration::from_millis(5));
+            }
         }
         self.note_flushed()
     }
@@ -276,23 +288,22 @@ impl ColdTier {
         Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(path)?)
     }
 
-    pub fn start_flush(&self) -> Result<(), Failure> {
-        self.flush_with(false)
+    /// Tells whether it did. RocksDB would block while one more file would slow writes down.
+    pub fn start_flush(&self) -> Result<bool, Failure> {
+        let flushes = |table| self.property(table, &properties::num_files_at_level(0));
+        // A running flush may add another meanwhile.
+        let is_crowded = |table| flushes(table) + 2 >= self.flushes_slow.load(Relaxed);
+        if Table::ALL.into_iter().any(is_crowded) { Ok(false) } else { self.try_flush(false) }
     }
 
-    fn flush_with(&self, waits: bool) -> Result<(), Failure> {
+    fn try_flush(&self, waits: bool) -> Result<bool, Failure> {
         let mut options = FlushOptions::default();
         options.set_wait(waits);
         let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
         let families: Vec<_> = names.map(|name| self.family_named(name)).collect();
-        loop {
-            match self.db.flush_cfs_opt(&families, &options) {
-                // Writes are stalled until a compaction ends.
-                Err(error) if error.kind() == ErrorKind::TryAgain => {
-                    sleep(Duration::from_millis(5))
-                }
-                outcome => return outcome.map_err(|error| self.explain(error)),
-            }
+        match self.db.flush_cfs_opt(&families, &options) {
+            Err(error) if error.kind() == ErrorKind::TryAgain => Ok(false),
+            outcome => outcome.map(|()| true).map_err(|error| self.explain(error)),
         }
     }
 
@@ -407,6 +418,24 @@ fn end_of(prefix: &RowKey) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn starting_a_flush_never_waits_for_a_compaction() {
+        let directory = tempfile::tempdir().unwrap();
+        let budget = crate::Options::default().budget();
+        let cold = ColdTier::open(directory.path(), budget).unwrap();
+        let no_compaction = [("disable_auto_compactions", "true")];
+        cold.db.set_options_cf(cold.family(Table::Keys), &no_compaction).unwrap();
+        let mut flushes = 0;
+        while cold.start_flush().unwrap() {
+            let mut batch = cold.batch(0);
+            batch.put(&RowKey::keyspace(1), &Value::MARK);
+            batch.commit().and_then(|()| cold.flush()).unwrap();
+            flushes += 1;
+            assert!(flushes < tuning::flush_limits(budget).0);
+        }
+        assert!(flushes > 8);
+    }
 
     #[test]
     fn a_flush_that_overlaps_another_waits_for_its_own_rows() {

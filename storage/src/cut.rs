@@ -165,12 +165,15 @@ impl Store {
                 // The gauger's own tick is too slow for a small disk. It reports any failure.
                 self.gauger.ring();
             }
-            if needs_flush {
-                flushed = (self.state.lock().cut_at, Instant::now());
-            }
-            // RocksDB would only notice during the next cut, and then hold that as well.
+            // RocksDB would only notice full memtables during the next cut, and then hold that too.
             if needs_flush || (needs_cut && self.cold.unflushed_bytes() > memtables_max / 8 * 7) {
-                self.cold.start_flush().unwrap_or_else(|failure| self.outlast(failure));
+                let cut_at = self.state.lock().cut_at;
+                // Waiting for a refused flush would stop all writers until a compaction ends.
+                match self.cold.start_flush() {
+                    Ok(true) => flushed = (cut_at, Instant::now()),
+                    Ok(false) => {}
+                    Err(failure) => self.outlast(failure),
+                }
             }
             if durable_at < position {
                 self.trim_journal(durable_at);

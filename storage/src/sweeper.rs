@@ -41,7 +41,9 @@ impl Store {
             match self.sweep() {
                 Ok(true) => needs_flush = true,
                 // Deletions free nothing while they sit in a memtable.
-                Ok(false) if std::mem::take(&mut needs_flush) => _ = self.cold.start_flush(),
+                Ok(false) if needs_flush => {
+                    needs_flush = matches!(self.cold.start_flush(), Ok(false))
+                }
                 Ok(false) => {}
                 Err(_) if self.sweeper.is_closed() => {}
                 Err(failure) => tracing::error!("cannot sweep deleted data: {failure}"),

@@ -30,6 +30,7 @@ impl ColdTier {
     pub fn tune(&self, budget: Budget) -> Result<(), Failure> {
         let filter_bytes = self.filter_bytes(0);
         self.memtables.set_buffer_size(budget.memtables);
+        self.flushes_slow.store(flush_limits(budget).0, Relaxed);
         self.fit_block_cache(budget, filter_bytes);
         let (mut old, new) = (self.tuning.lock(), tuning(budget, filter_bytes));
         if *old != new {
@@ -75,7 +76,7 @@ pub(super) fn family_options(
 ) -> Result<rocksdb::Options, Failure> {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(block_cache);
-    table.set_block_size(2 * KB);
+    table.set_block_size(2 * KB + KB / 2);
     table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
     // Indexes and filters grow with the data, so they live in the cache, in small pieces.
     table.set_cache_index_and_filter_blocks(true);
@@ -112,6 +113,12 @@ pub(super) fn family_options(
     Ok(options.get_options_from_string(tuning(budget, 0))?)
 }
 
+/// The flushes that may wait for a compaction before writes are slowed, and stopped.
+pub(super) fn flush_limits(budget: Budget) -> (u64, u64) {
+    let most = (8 * budget.disk_unit / (budget.memtables as u64).max(1)).min(48);
+    (most.min(24), most)
+}
+
 /// The options that follow the budget. A compaction needs room for its output before it frees its
 /// input, so on a small disk they keep each within the reserve.
 pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
@@ -119,13 +126,12 @@ pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
     let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
     let file = unit.min(32 * MB as u64);
     let compaction = (25 * file).min(5 * unit);
-    let flushes_max = (8 * unit / memtable.max(1)).min(36);
-    let flushes_slow = flushes_max.min(20);
+    let (flushes_slow, flushes_max) = flush_limits(budget);
     // Each compaction of the flushes rewrites the first level, so small ones wait for more.
     let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_slow / 2).clamp(4, 8);
     // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
-    // So new files get them only while every file's would fit easily.
-    let is_partitioned = filter_bytes > budget.block_cache as u64 / 2;
+    // So new files get them only while every file's would fit easily, and can be read at start-up.
+    let is_partitioned = filter_bytes > (budget.block_cache / 2).min(32 * MB) as u64;
     format!(
         "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
          target_file_size_base={file};max_compaction_bytes={compaction};\

@@ -9,7 +9,7 @@ use crate::directory::sync_directory;
 use crate::error::Failure;
 
 /// Less on a small disk.
-pub(super) const SEGMENT_SIZE: u64 = 16 << 20;
+pub(super) const SEGMENT_SIZE: u64 = 8 << 20;
 
 pub(super) struct Segment {
     pub number: u64,
