@@ -238,8 +238,8 @@ impl ColdTier {
         Ok(rows)
     }
 
-    /// Reads a row of as many files as a second allows. RocksDB loads a file's filter and index on first use,
-    /// which would otherwise fall to the first clients.
+    /// Reads a row of as many files as a second allows. RocksDB loads a file's filter and index on
+    /// first use, which would otherwise fall to the first clients.
     pub fn warm_up(&self) -> Result<(), Failure> {
         let start = Instant::now();
         let files = self.db.live_files()?.into_iter().take(OPEN_FILES_MAX);

@@ -121,7 +121,7 @@ impl Session {
     }
 
     pub fn miss_count(&self) -> usize {
-        self.misses.wanted.len()
+        self.misses.row_count()
     }
 }
 

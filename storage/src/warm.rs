@@ -36,7 +36,7 @@ impl Locked<'_> {
             indexed.push((keys.len() - 1, guess));
         }
         let (values, mut elements) = (self.touch(&keys), Rows::new());
-        for (index, guess) in indexed.into_iter().filter(|(index, _)| !values[*index].is_empty()) {
+        for (index, guess) in indexed {
             elements.extend(match Header::parse(values[index]) {
                 Some((Header { kind: Kind::Hash, id: Some(id), .. }, _)) => {
                     Some(names::map_row_in(seed, id, guess.field))

@@ -23,7 +23,7 @@ use crate::limits::Limits;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 use crate::spool::Spool;
-use crate::{acl, links};
+use crate::{acl, governor, links};
 
 /// A blocked client is read, to notice that it has gone, until it has sent this much more.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
@@ -115,7 +115,7 @@ impl<S: Stream> Connection<'_, S> {
                 self.bound_input();
                 if client_memory::is_tight() && self.has_partial_request() {
                     self.executor.account_memory();
-                    crate::governor::let_catch_up(self.executor.server).await;
+                    governor::let_catch_up(self.executor.server).await;
                 }
                 poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
                 self.forward_mail().await?;
@@ -182,15 +182,16 @@ impl<S: Stream> Connection<'_, S> {
             tracing::warn!(client, "disconnecting a client that is too far behind its replies");
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
-        self.wait_for_journal().await;
+        self.hold_replies().await;
         if self.executor.output.is_long() {
             let _ = poll_fn(|cx| Poll::Ready(self.poll_make_room(cx))).await?;
         }
         Ok(())
     }
 
-    /// No reply leaves before the journal holds what it observed.
-    async fn wait_for_journal(&mut self) {
+    /// No reply leaves before the journal holds what it observed, and a pipeline's wait for those of
+    /// other connections that are ready.
+    async fn hold_replies(&mut self) {
         let (server, position) = (self.executor.server, self.executor.session.observed());
         let journal = server.store.journal();
         if std::mem::take(&mut self.executor.client.awaits_sync) {

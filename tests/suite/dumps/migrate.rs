@@ -162,7 +162,7 @@ fn a_key_stays_unless_the_target_has_confirmed_it() -> Result<()> {
 #[test]
 fn a_first_replica_that_comes_meanwhile_is_told_of_the_move() -> Result<()> {
     let (server, listener, migrate) = start_with_target()?;
-    let (mut mover, mut replica) = (server.client()?, Node::start(Program::Thermocline, &[])?);
+    let (mut mover, mut replica) = (server.client()?, Node::ours()?);
     let mut primary = Node { client: server.client()?, server };
     mover.run_ok("MSET alone 1 moved 2 kept 3")?;
     for (key, has_replica) in [("alone", false), ("moved", true)] {

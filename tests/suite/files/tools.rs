@@ -217,9 +217,7 @@ fn export_replaces_only_what_this_server_wrote() -> Result<()> {
 
 #[test]
 fn an_import_ends_the_following_of_a_primary() -> Result<()> {
-    let start = || Node::start(Program::Thermocline, &[]);
-    let (mut primary, mut replica) = (start()?, start()?);
-    replica.follow(&mut primary)?;
+    let (_primary, replica) = Node::pair()?;
     let mut server = replica.server;
     server.stop()?;
     let log = succeed(server.tool("import", fixture("redis-7.2.rdb"))?.arg("--replace"))?;

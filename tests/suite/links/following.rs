@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::Result;
+use thermocline_tests::client::encode;
 use thermocline_tests::process::{Port, wait_for};
 use thermocline_tests::{Program, Reply};
 
@@ -78,6 +79,32 @@ fn a_silent_primary_is_left_and_half_a_transaction_is_asked_for_again() -> Resul
     let (_, request) = puppet.answer(&[])?;
     assert_eq!(request, format!(r#"["PSYNC", "{ID}", "1001"]"#));
     replica.expect("GET new", "\"1\"")
+}
+
+#[test]
+fn a_transaction_with_anything_wrong_in_it_is_not_applied_at_all() -> Result<()> {
+    let frames = |lines: &[&str]| {
+        let mut bytes = Vec::new();
+        lines.iter().for_each(|line| encode(&line.split(' ').collect::<Vec<_>>(), &mut bytes));
+        bytes
+    };
+    let mut replica = Node::ours()?;
+    for wrong in [
+        frames(&["LPUSH key wrong-type"]),
+        frames(&["SELECT 16"]),
+        frames(&["CONFIG SET maxclients 1"]),
+        b"DEL key\n".to_vec(),
+    ] {
+        let puppet = Puppet::with_replica(&mut replica)?;
+        let head = format!("+FULLRESYNC {ID} 0\r\n${}\r\n", RDB.len());
+        let (good, half) = (frames(&["SET key 1"]), frames(&["MULTI", "SET key 2"]));
+        let _link =
+            puppet.answer(&[head.as_bytes(), RDB, &good, &half, &wrong, &frames(&["EXEC"])])?;
+        assert_eq!(puppet.answer(&[])?.1, r#"["PSYNC", "?", "-1"]"#);
+        replica.expect("GET key", r#""1""#)?;
+        assert_eq!(replica.info("slave_repl_offset")?, good.len().to_string());
+    }
+    Ok(())
 }
 
 #[test]

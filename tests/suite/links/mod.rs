@@ -41,12 +41,12 @@ impl Node {
         test(Self::ours()?)
     }
 
-    fn ours() -> Result<Self> {
+    pub fn ours() -> Result<Self> {
         Self::start(Program::Thermocline, &[])
     }
 
     /// A primary, and a replica that has caught up with it.
-    fn pair() -> Result<(Self, Self)> {
+    pub fn pair() -> Result<(Self, Self)> {
         let (mut primary, mut replica) = (Self::ours()?, Self::ours()?);
         replica.follow(&mut primary)?;
         Ok((primary, replica))

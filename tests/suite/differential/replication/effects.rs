@@ -1,14 +1,8 @@
 //! What random commands seldom reach: bulk removals, eviction, expired keys on a replica, and
 //! commands that cannot be applied.
 
-use std::io::{BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::time::Duration;
-
 use anyhow::Result;
 use thermocline_tests::Program::{Redis, Thermocline, Valkey};
-use thermocline_tests::Reply;
-use thermocline_tests::client::encode;
 use thermocline_tests::peers::skip_without;
 use thermocline_tests::process::wait_for;
 
@@ -243,46 +237,5 @@ fn a_command_that_cannot_be_applied_brings_a_full_copy() -> Result<()> {
     group.0[0].copies += 1;
     group.expect_equal()?;
     assert!(group.0[2].server.log()?.contains("cannot apply 'ARSET'"), "{}", group.logs());
-    Ok(())
-}
-
-/// Answers a replica's handshake, and returns the id that it wants to resume under.
-fn greet(link: &mut BufReader<TcpStream>) -> Result<String> {
-    link.get_ref().set_read_timeout(Some(Duration::from_secs(60)))?;
-    loop {
-        match Reply::read(link)?.items()? {
-            [name, id, _] if *name == Reply::bulk("PSYNC") => return Ok(id.text()?.into()),
-            [_] => link.get_mut().write_all(b"+PONG\r\n")?,
-            _ => link.get_mut().write_all(b"+OK\r\n")?,
-        }
-    }
-}
-
-#[test]
-fn a_transaction_with_anything_wrong_in_it_is_not_applied_at_all() -> Result<()> {
-    let frames = |lines: &[&str]| {
-        let mut bytes = Vec::new();
-        lines.iter().for_each(|line| encode(&line.split(' ').collect::<Vec<_>>(), &mut bytes));
-        bytes
-    };
-    let mut replica = Member::start(Thermocline, &[])?;
-    for wrong in [
-        frames(&["LPUSH key wrong-type"]),
-        frames(&["SELECT 16"]),
-        frames(&["CONFIG SET maxclients 1"]),
-        b"DEL key\n".to_vec(),
-    ] {
-        let primary = TcpListener::bind("127.0.0.1:0")?;
-        replica.client.run_ok(&format!("REPLICAOF 127.0.0.1 {}", primary.local_addr()?.port()))?;
-        let mut link = BufReader::new(primary.accept()?.0);
-        greet(&mut link)?;
-        let copy = format!("+FULLRESYNC {} 0\r\n$18\r\nREDIS0009", "a".repeat(40));
-        let (good, half) = (frames(&["SET key 1"]), frames(&["MULTI", "SET key 2"]));
-        let stream = [copy.as_bytes(), b"\xff", &[0; 8], &good, &half, &wrong, &frames(&["EXEC"])];
-        link.get_mut().write_all(&stream.concat())?;
-        assert_eq!(greet(&mut BufReader::new(primary.accept()?.0))?, "?");
-        expect(&mut replica.client, "GET key", r#""1""#)?;
-        assert_eq!(replica.info("slave_repl_offset")?, good.len().to_string());
-    }
     Ok(())
 }
