@@ -23,7 +23,12 @@ static CAN_GIVE_WAY: AtomicBool = AtomicBool::new(false);
 /// Waits while the process is over `maxmemory` and the governor can still do something about that.
 /// Clients can take memory faster than it frees whole pages.
 pub async fn let_catch_up(server: &Server) {
-    while server.resident_size.bytes() as u64 > server.settings().maxmemory {
+    let is_over = || server.resident_size.bytes() as u64 > server.settings().maxmemory;
+    if is_over() {
+        // Buffers that grow leave free pages behind faster than a tick returns them.
+        memory::return_free_pages();
+    }
+    while is_over() {
         tokio::time::sleep(TICK).await;
         if !CAN_GIVE_WAY.load(Relaxed) {
             return;

@@ -2,7 +2,10 @@
 //!
 //! The start of one goes to a spool, so a client that never sends the end costs no memory.
 
+use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
+use std::task::Poll;
 
 use tokio::task::block_in_place;
 
@@ -36,6 +39,15 @@ impl<S: Stream> Connection<'_, S> {
 
     pub(super) fn has_partial_request(&self) -> bool {
         self.executor.requests.buffered_bytes() > 0 || self.arriving.is_some()
+    }
+
+    /// A client that is disconnected meanwhile stops waiting: its memory is what the others need.
+    pub(super) async fn wait_for_memory(&mut self) {
+        self.executor.account_memory();
+        let Executor { server, client, .. } = &self.executor;
+        let (mailbox, mut wait) = (&client.mailbox, pin!(governor::let_catch_up(server)));
+        poll_fn(|cx| if mailbox.is_killed() { Poll::Ready(()) } else { wait.as_mut().poll(cx) })
+            .await;
     }
 
     #[cold]

@@ -23,7 +23,7 @@ use crate::limits::Limits;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 use crate::spool::Spool;
-use crate::{acl, governor, links};
+use crate::{acl, links};
 
 /// A blocked client is read, to notice that it has gone, until it has sent this much more.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
@@ -114,8 +114,7 @@ impl<S: Stream> Connection<'_, S> {
             if !has_more_input && !self.executor.client.is_closing {
                 self.bound_input();
                 if client_memory::is_tight() && self.has_partial_request() {
-                    self.executor.account_memory();
-                    governor::let_catch_up(self.executor.server).await;
+                    self.wait_for_memory().await;
                 }
                 poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
                 self.forward_mail().await?;
