@@ -12,12 +12,16 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use thermocline_storage::{Misses, Store};
 use tokio::sync::oneshot;
 
+use crate::memory;
+
 /// After a read from the disk, this many loads are expected to need it too.
 const DISK_STREAK: u32 = 16;
 
 /// A thread takes loads of up to this many rows at once, so that their clients wake together.
 const BATCH_ROWS: usize = 8;
 
+/// An idle thread first gives up its cache of free memory, and later ends.
+const CACHE_KEPT_FOR: Duration = Duration::from_millis(100);
 const IDLE_MAX: Duration = Duration::from_secs(10);
 
 pub struct Loader {
@@ -95,8 +99,13 @@ impl Loader {
             self.work(&mut queue, &mut blocks);
             queue.threads -= 1;
             queue.idle.push(alarm.clone());
-            alarm.wait_for(&mut queue, IDLE_MAX);
-            if let Some(place) = queue.idle.iter().rposition(|idle| Arc::ptr_eq(idle, &alarm)) {
+            let place = |queue: &Queue| queue.idle.iter().rposition(|it| Arc::ptr_eq(it, &alarm));
+            alarm.wait_for(&mut queue, CACHE_KEPT_FOR);
+            if place(&queue).is_some() {
+                MutexGuard::unlocked(&mut queue, memory::empty_thread_cache);
+                alarm.wait_while_for(&mut queue, |queue| place(queue).is_some(), IDLE_MAX);
+            }
+            if let Some(place) = place(&queue) {
                 queue.idle.remove(place);
                 return;
             }

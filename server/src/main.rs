@@ -9,10 +9,11 @@ use thermocline::settings::{Invocation, USAGE, from_command_line};
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// With one arena, any thread can fill any hole, which repacking relies on. Free pages stay for the
-/// next cut, unless the governor needs them.
+/// next cut, unless the governor needs them. Each thread caches only a few large allocations.
 #[unsafe(export_name = "malloc_conf")]
 static ALLOCATOR_OPTIONS: &u8 = &b"narenas:1,background_thread:true,dirty_decay_ms:10000,\
-    muzzy_decay_ms:0,tcache_max:8192,tcache_nslots_small_max:64,thp:always\0"[0];
+    muzzy_decay_ms:0,tcache_max:8192,tcache_ncached_max:1-512:64|513-3072:20|3073-8192:4,\
+    thp:always\0"[0];
 
 fn main() -> ExitCode {
     match run() {

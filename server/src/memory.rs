@@ -1,6 +1,8 @@
 //! The process's memory, as the kernel and the allocator see it.
 
+use std::ffi::CStr;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
 
@@ -82,13 +84,65 @@ pub fn choose_page_size(maxmemory: u64) {
 
 pub fn return_free_pages() {
     // 4096 stands for every arena.
-    let name = c"arena.4096.purge";
-    // SAFETY: the name is a C string, and this control neither reads nor writes a value.
-    unsafe { tikv_jemalloc_sys::mallctl(name.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
+    tell_allocator(c"arena.4096.purge");
+}
+
+pub fn empty_thread_cache() {
+    tell_allocator(c"thread.tcache.flush");
+}
+
+fn tell_allocator(control: &CStr) {
+    // SAFETY: the name is a C string, and no value is read or written.
+    unsafe { tikv_jemalloc_sys::mallctl(control.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
+}
+
+/// Unmaps the pages of the program and its libraries, a third of which only start-up has needed.
+/// Those still in use come back from the page cache.
+pub fn release_code_pages() -> std::io::Result<()> {
+    for pages in unchanged_file_mappings(&std::fs::read("/proc/self/smaps")?) {
+        // SAFETY: the pages equal their file and cannot be written, so they come back as they were.
+        // Nothing in this process unmaps a file.
+        unsafe { libc::madvise(pages.start as *mut _, pages.len(), libc::MADV_DONTNEED) };
+    }
+    Ok(())
+}
+
+/// Read-only mappings may still have private pages: relocated ones, or a debugger's.
+fn unchanged_file_mappings(smaps: &[u8]) -> Vec<Range<usize>> {
+    let (mut unchanged, mut mapping) = (Vec::new(), None);
+    let address = |hex| usize::from_str_radix(hex, 16).ok();
+    let smaps = String::from_utf8_lossy(smaps);
+    for line in smaps.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            ["Anonymous:", size, _] => unchanged.extend(mapping.take().filter(|_| size == "0")),
+            [range, "r--p" | "r-xp", _offset, _device, inode, ..] if inode != "0" => {
+                let ends = range.split_once('-');
+                mapping = ends.and_then(|(start, end)| Some(address(start)?..address(end)?));
+            }
+            _ => {}
+        }
+    }
+    unchanged
 }
 
 /// From now on this thread's allocations fill the oldest pages, rather than what it has just freed.
 pub fn bypass_thread_cache() {
     // SAFETY: the name ends in a zero byte, and this control takes a `bool`.
     let _ = unsafe { tikv_jemalloc_ctl::raw::write(b"thread.tcache.enabled\0", false) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_pages_that_equal_their_file_are_released() {
+        let smaps = "\
+            1000-3000 r-xp 00001000 fe:00 71 /opt/my programs/thermocline\nAnonymous: 0 kB\n\
+            3000-4000 r--p 00003000 fe:00 71 /relocated\nRss: 4 kB\nAnonymous: 4 kB\n\
+            4000-5000 rw-p 00004000 fe:00 71 /writable\nAnonymous: 0 kB\n\
+            5000-6000 r-xp 00000000 00:00 0 [vdso]\nAnonymous: 0 kB\n\
+            a000-c000 r--p 00000000 fe:00 72 /library\nRss: 8 kB\nAnonymous:   0 kB\n";
+        assert_eq!(unchanged_file_mappings(smaps.as_bytes()), [0x1000..0x3000, 0xa000..0xc000]);
+    }
 }

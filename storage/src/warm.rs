@@ -15,7 +15,7 @@ use crate::types::names;
 pub const WARMED_MAX: usize = 16;
 
 /// What a command might use. A wrong guess does no harm.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Guess<'a> {
     pub key: &'a [u8],
     pub field: &'a [u8],
@@ -28,10 +28,13 @@ impl Locked<'_> {
     pub fn warm<'a>(&self, db: u32, guesses: impl Iterator<Item = Guess<'a>>) {
         let (seed, keyspace) =
             (self.store.seed, self.state.catalog.databases[db as usize].keyspace);
-        let (mut keys, mut indexed) = (Rows::new(), SmallVec::<[_; WARMED_MAX]>::new());
+        let (mut keys, mut indexed) =
+            (Rows::new(), SmallVec::<[(_, Guess<'_>); WARMED_MAX]>::new());
         for guess in guesses.take(WARMED_MAX) {
-            if keys.last().is_none_or(|last| last.key_name() != guess.key) {
-                keys.push(key_row(seed, keyspace, guess.key));
+            match indexed.last() {
+                Some((_, last)) if *last == guess => continue,
+                Some((_, Guess { key, .. })) if *key == guess.key => {}
+                _ => keys.push(key_row(seed, keyspace, guess.key)),
             }
             indexed.push((keys.len() - 1, guess));
         }

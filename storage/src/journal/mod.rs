@@ -33,7 +33,7 @@ use crate::watermark::Watermark;
 pub type Position = u64;
 
 /// A buffer that one huge transaction grew past this is not kept.
-pub(crate) const BUFFER_KEPT_MAX: usize = 1 << 20;
+pub(crate) const BUFFER_KEPT_MAX: usize = 512 << 10;
 
 const PADDING: u64 = 256 << 10;
 const PADDED_FRAME_MAX: usize = 32 << 10;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::node::{Inner, sized_at};
 use super::{Spot, Tree};
 use crate::entry::Entry;
@@ -25,20 +27,20 @@ pub(crate) struct Cursor<'n> {
     /// Going forward, the offset of the next item.
     offset: usize,
     /// Going backward, the offsets of the leaf's items that are yet to come.
-    earlier: Vec<usize>,
+    earlier: SmallVec<[usize; 16]>,
     prefetched: Option<u64>,
 }
 
 impl<'n> Tree<'n> {
     /// `ranks` must lie within the tree.
     pub fn cursor(self, ranks: Range<u64>, direction: Direction) -> Cursor<'n> {
-        let (leaf, earlier) = (Slice::default(), Vec::new());
+        let (leaf, earlier) = (Slice::default(), SmallVec::new());
         Cursor { tree: self, ranks, direction, leaf, offset: 0, earlier, prefetched: None }
     }
 
-    /// Like [`Tree::at`], but has the leaf loaded together with its siblings that hold any of
+    /// Like [`Tree::leaf_at`], but has the leaf loaded together with its siblings that hold any of
     /// `ranks`. `prefetched` remembers the parent for which that was last done.
-    pub(super) fn at_within(
+    pub(super) fn leaf_within(
         self,
         txn: &mut Txn<'_>,
         entry: &Entry,
@@ -46,7 +48,7 @@ impl<'n> Tree<'n> {
         ranks: &Range<u64>,
         prefetched: &mut Option<u64>,
     ) -> Result<Spot> {
-        self.at_with(txn, entry, rank, |txn, spot, leaf| {
+        self.leaf_at(txn, entry, rank, |txn, spot, leaf| {
             let parent = Inner::of(&spot.node.entries, self.order);
             if (spot.rank <= ranks.start && ranks.end <= spot.rank + parent.count(leaf))
                 || prefetched.replace(spot.node.number) == Some(spot.node.number)
@@ -84,12 +86,6 @@ impl Cursor<'_> {
             Direction::Backward => {
                 if self.earlier.is_empty() {
                     self.enter_leaf(txn, entry, self.ranks.end - 1)?;
-                    self.earlier.reserve(64);
-                    let (leaf, mut offset) = (&*self.leaf, 0);
-                    while offset <= self.offset {
-                        self.earlier.push(offset);
-                        offset = sized_at(leaf, offset).end;
-                    }
                 }
                 self.ranks.end -= 1;
                 sized_at(&self.leaf, self.earlier.pop().unwrap_or_default())
@@ -99,10 +95,20 @@ impl Cursor<'_> {
     }
 
     fn enter_leaf(&mut self, txn: &mut Txn<'_>, entry: &Entry, rank: u64) -> Result<()> {
-        let spot = self.tree.at_within(txn, entry, rank, &self.ranks, &mut self.prefetched)?;
+        let start = self.tree.leaf_within(txn, entry, rank, &self.ranks, &mut self.prefetched)?;
+        let first = start.rank.max(self.ranks.start);
+        let spot = start.skip_to(first);
         // Handling an item takes a good part of the time of touching a row.
         txn.spend(spot.node.count.min(self.ranks.end - self.ranks.start) / 4)?;
         (self.leaf, self.offset) = (spot.node.entries, spot.offset);
+        if self.direction == Direction::Backward {
+            let (leaf, mut next) = (&*self.leaf, spot.offset);
+            let step = |_| {
+                let end = sized_at(leaf, next).end;
+                std::mem::replace(&mut next, end)
+            };
+            self.earlier.extend((first..rank + 1).map(step));
+        }
         Ok(())
     }
 }

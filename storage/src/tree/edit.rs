@@ -163,7 +163,8 @@ impl Tree<'_> {
             if is_key && ranks.start == Self::len_of_key(entry) {
                 (ranks, prefetched) = (0..ranks.end - ranks.start, None);
             }
-            let spot = self.at_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
+            let start = self.leaf_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
+            let spot = start.skip_to(ranks.start);
             let (leaf, mut end, mut count) = (&*spot.node.entries, spot.offset, 0);
             while end < leaf.len() && count < ranks.end - ranks.start {
                 let item = sized_at(leaf, end);

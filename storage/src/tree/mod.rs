@@ -103,6 +103,19 @@ impl Spot {
         }
     }
 
+    /// Moves from the start of a leaf to `rank`, which lies in it or at its end.
+    #[inline]
+    fn skip_to(mut self, rank: u64) -> Self {
+        let (leaf, skipped) = (&*self.node.entries, rank - self.rank);
+        self.offset = if skipped == self.node.count {
+            leaf.len()
+        } else {
+            (0..skipped).fold(0, |offset, _| sized_at(leaf, offset).end)
+        };
+        self.rank = rank;
+        self
+    }
+
     /// Moves along the leaf to the first item that `is_wanted`, given the leaf and its range.
     #[inline]
     fn advance_to(&mut self, mut is_wanted: impl FnMut(&[u8], std::ops::Range<usize>) -> bool) {
@@ -185,12 +198,13 @@ impl<'n> Tree<'n> {
 
     /// The spot of the item with `rank`, or the end of the tree if that is its length.
     pub fn at(self, txn: &mut Txn<'_>, entry: &Entry, rank: u64) -> Result<Spot> {
-        self.at_with(txn, entry, rank, |_, _, _| Ok(()))
+        Ok(self.leaf_at(txn, entry, rank, |_, _, _| Ok(()))?.skip_to(rank))
     }
 
-    /// `before_leaf` sees the descent at the leaf's parent, with the index of the leaf in it.
+    /// The start of the leaf that holds `rank`. `before_leaf` sees the descent at the leaf's parent,
+    /// with the index of the leaf in it.
     #[inline]
-    fn at_with(
+    fn leaf_at(
         self,
         txn: &mut Txn<'_>,
         entry: &Entry,
@@ -208,13 +222,6 @@ impl<'n> Tree<'n> {
             }
             self.descend(txn, entry, &mut spot, index)?;
         }
-        let (leaf, skipped) = (&*spot.node.entries, rank - spot.rank);
-        spot.offset = if skipped == spot.node.count {
-            leaf.len()
-        } else {
-            (0..skipped).fold(0, |offset, _| sized_at(leaf, offset).end)
-        };
-        spot.rank = rank;
         Ok(spot)
     }
 
