@@ -19,7 +19,7 @@ use crate::memory;
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, command, disk, files, limits, links, listener, scripting, tls};
+use crate::{VERSION, command, disk, executor, files, limits, links, listener, scripting, tls};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -164,6 +164,9 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
         // Each long command hands its worker's other tasks to one more thread.
         .max_blocking_threads(4 * LONG_COMMANDS_MAX)
         .thread_name("worker")
+        .on_thread_park(executor::note_rest)
+        // Tasks that yield for company resume after this many polls at the latest.
+        .event_interval(255)
         .enable_all()
         .build()
 }

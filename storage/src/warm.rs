@@ -17,6 +17,7 @@ pub const WARMED_MAX: usize = 16;
 /// What a command might use. A wrong guess does no harm.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Guess<'a> {
+    pub db: u32,
     pub key: &'a [u8],
     pub field: &'a [u8],
     pub member: &'a [u8],
@@ -25,16 +26,15 @@ pub struct Guess<'a> {
 type Rows = SmallVec<[RowKey; WARMED_MAX]>;
 
 impl Locked<'_> {
-    pub fn warm<'a>(&self, db: u32, guesses: impl Iterator<Item = Guess<'a>>) {
-        let (seed, keyspace) =
-            (self.store.seed, self.state.catalog.databases[db as usize].keyspace);
+    pub fn warm<'a>(&self, guesses: impl Iterator<Item = Guess<'a>>) {
+        let (seed, databases) = (self.store.seed, &self.state.catalog.databases);
         let (mut keys, mut indexed) =
             (Rows::new(), SmallVec::<[(_, Guess<'_>); WARMED_MAX]>::new());
         for guess in guesses.take(WARMED_MAX) {
             match indexed.last() {
                 Some((_, last)) if *last == guess => continue,
-                Some((_, Guess { key, .. })) if *key == guess.key => {}
-                _ => keys.push(key_row(seed, keyspace, guess.key)),
+                Some((_, last)) if (last.db, last.key) == (guess.db, guess.key) => {}
+                _ => keys.push(key_row(seed, databases[guess.db as usize].keyspace, guess.key)),
             }
             indexed.push((keys.len() - 1, guess));
         }

@@ -169,7 +169,7 @@ impl<'s> Applier<'s> {
             }
             if index % WARMED_MAX == 0 && session.db < self.server.settings().databases {
                 let coming = (unit.start..run.requests.len()).map(|index| run.requests.get(index));
-                locked.warm(session.db, coming.map(guess));
+                locked.warm(coming.map(|request| guess(session.db, request)));
             }
             let db = session.db;
             run.current = unit.start;

@@ -87,6 +87,7 @@ impl<S: Stream> Connection<'_, S> {
                 parsed = self.executor.requests.parse();
             }
             let parsed_bytes = self.executor.requests.buffered_bytes();
+            self.executor.gather().await;
             while self.executor.has_work() {
                 self.executor.run().await;
                 self.release_output().await?;

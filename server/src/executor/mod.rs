@@ -9,17 +9,19 @@ mod memory;
 mod modes;
 mod stalled;
 mod waiting;
+mod warming;
 
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use thermocline_proto::request::{Request, RequestQueue};
-use thermocline_storage::{Guess, Locked, Misses, Session, Stop, WARMED_MAX};
+use thermocline_proto::request::RequestQueue;
+use thermocline_storage::{Locked, Misses, Session, Stop, WARMED_MAX};
 use tokio::sync::SemaphorePermit;
 use tokio::task::block_in_place;
 
+pub use self::warming::{guess, note_rest};
 use crate::blocking::Waiter;
 use crate::client::{Client, Replies};
 use crate::client_memory::Holding;
@@ -184,9 +186,8 @@ impl<'s> Executor<'s> {
 
     fn run_hold(&mut self, locked: &mut Locked<'_>) -> Pause {
         for index in 0..COMMANDS_PER_HOLD {
-            if index % WARMED_MAX == 0 && self.requests.len() - self.next > 2 {
-                let coming = (self.next..self.requests.len()).map(|index| self.requests.get(index));
-                locked.warm(self.session.db, coming.map(guess));
+            if index % WARMED_MAX == 0 {
+                self.warm(locked);
             }
             if let Err(pause) = self.run_next(locked) {
                 return pause;
@@ -376,10 +377,4 @@ impl Drop for Executor<'_> {
         self.withdraw();
         self.server.clients.lock().remove(&self.client.id());
     }
-}
-
-/// Where most commands have their key, and a hash's field or a sorted set's member.
-pub fn guess(request: Request<'_>) -> Guess<'_> {
-    let at = |index| request.get(index).unwrap_or_default();
-    Guess { key: at(1), field: at(2), member: at(request.len() - 1) }
 }

@@ -1,0 +1,122 @@
+//! Has the rows of coming requests drawn into the processor's cache, many at a time.
+//!
+//! A pipeline brings enough requests of its own. On a busy thread, the lone requests of all ready
+//! connections are *gathered* first, and whichever runs next warms the rows of them all.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use thermocline_proto::request::Request;
+use thermocline_storage::{Guess, Locked, WARMED_MAX};
+
+use super::Executor;
+use crate::client_memory;
+
+/// Fewer requests than this gain nothing from being warmed together.
+const WARMED_MIN: usize = 3;
+
+/// A thread is busy if it met this many lone requests between its last two rests.
+const BUSY_FROM: usize = 8;
+
+const GATHERED_MAX: usize = 4 * WARMED_MAX;
+const GATHERED_REQUEST_LEN_MAX: usize = 1024;
+
+#[derive(Default)]
+struct Gathering {
+    /// A database, and where a key, a field and a member lie in `names`.
+    guesses: Vec<(u32, [Range<usize>; 3])>,
+    names: Vec<u8>,
+    met_since_rest: usize,
+    is_busy: bool,
+}
+
+thread_local! {
+    static GATHERING: RefCell<Gathering> = RefCell::default();
+}
+
+impl Gathering {
+    /// Tells whether the request was taken.
+    fn offer(&mut self, Guess { db, key, field, member }: Guess<'_>) -> bool {
+        self.met_since_rest += 1;
+        if !self.is_busy || self.guesses.len() == GATHERED_MAX {
+            return false;
+        }
+        let places = [key, field, member].map(|name| {
+            self.names.extend_from_slice(name);
+            self.names.len() - name.len()..self.names.len()
+        });
+        self.guesses.push((db, places));
+        true
+    }
+
+    fn warm(&mut self, locked: &Locked<'_>) {
+        for chunk in self.guesses.chunks(WARMED_MAX) {
+            locked.warm(chunk.iter().map(|(db, places)| {
+                let [key, field, member] = places.clone().map(|place| &self.names[place]);
+                Guess { db: *db, key, field, member }
+            }));
+        }
+        self.guesses.clear();
+        self.names.clear();
+    }
+}
+
+/// For a thread that has run out of work.
+pub fn note_rest() {
+    GATHERING
+        .with_borrow_mut(|it| it.is_busy = std::mem::take(&mut it.met_since_rest) >= BUSY_FROM);
+}
+
+impl Executor<'_> {
+    /// Comes before newly parsed requests run.
+    #[inline]
+    pub async fn gather(&mut self) {
+        if (1..WARMED_MIN).contains(&self.requests.len())
+            && self.requests.buffered_bytes() <= GATHERED_REQUEST_LEN_MAX
+            && !client_memory::is_tight()
+            && GATHERING.with_borrow_mut(|it| it.offer(self.guess(0)))
+        {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Comes before every [`WARMED_MAX`] requests of a hold of the lock.
+    #[inline]
+    pub(super) fn warm(&self, locked: &Locked<'_>) {
+        let coming = self.next..self.requests.len();
+        if coming.len() >= WARMED_MIN {
+            locked.warm(coming.map(|index| self.guess(index)));
+        } else {
+            GATHERING.with_borrow_mut(|it| it.warm(locked));
+        }
+    }
+
+    fn guess(&self, index: usize) -> Guess<'_> {
+        guess(self.session.db, self.requests.get(index))
+    }
+}
+
+/// Where most commands have their key, and a hash's field or a sorted set's member.
+pub fn guess(db: u32, request: Request<'_>) -> Guess<'_> {
+    let at = |index| request.get(index).unwrap_or_default();
+    Guess { db, key: at(1), field: at(2), member: at(request.len() - 1) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of `requests` have to wait for others.
+    fn round(requests: usize) -> usize {
+        let offer = || GATHERING.with_borrow_mut(|it| it.offer(Guess::default()));
+        let gathered = (0..requests).filter(|_| offer()).count();
+        GATHERING.with_borrow_mut(|it| it.guesses.clear());
+        note_rest();
+        gathered
+    }
+
+    #[test]
+    fn only_a_busy_thread_gathers_and_only_so_many() {
+        assert_eq!([1, 1, 20, 20, 500, 2, 2].map(round), [0, 0, 0, 20, GATHERED_MAX, 2, 0]);
+    }
+}
