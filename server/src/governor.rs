@@ -59,7 +59,6 @@ pub struct Governor {
     /// What the latest repacking could not close.
     lasting_holes: usize,
     repacking: Option<Repacking>,
-    has_released_code: bool,
 }
 
 impl Governor {
@@ -73,11 +72,6 @@ impl Governor {
         }
         if reading.resident > maxmemory / 2 {
             reading.unused = Unused::read();
-            if !std::mem::replace(&mut self.has_released_code, true)
-                && let Err(error) = memory::release_code_pages()
-            {
-                tracing::debug!("cannot release unused code: {error}");
-            }
         }
         server.store.set_hot_limit(|usage| {
             CAN_GIVE_WAY.store(usage.clean_bytes > maxmemory / 16, Relaxed);

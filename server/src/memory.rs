@@ -98,10 +98,12 @@ fn tell_allocator(control: &CStr) {
 
 /// Unmaps the pages of the program and its libraries, a third of which only start-up has needed.
 /// Those still in use come back from the page cache.
-pub fn release_code_pages() -> std::io::Result<()> {
+///
+/// # Safety
+/// No thread may unmap a file meanwhile, or its addresses could belong to other memory by then.
+pub unsafe fn release_code_pages() -> std::io::Result<()> {
     for pages in unchanged_file_mappings(&std::fs::read("/proc/self/smaps")?) {
         // SAFETY: the pages equal their file and cannot be written, so they come back as they were.
-        // Nothing in this process unmaps a file.
         unsafe { libc::madvise(pages.start as *mut _, pages.len(), libc::MADV_DONTNEED) };
     }
     Ok(())

@@ -60,6 +60,11 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let opened_ms = opening.elapsed().as_millis();
     tracing::info!(?path, maxmemory, opened_ms, "Thermocline {VERSION} has opened its data");
 
+    // SAFETY: only resolving a name maps or unmaps a file, and no link or client exists yet.
+    if let Err(error) = unsafe { memory::release_code_pages() } {
+        tracing::debug!("cannot release the code of start-up: {error}");
+    }
+
     let is_running = Arc::new(AtomicBool::new(true));
     let mut governor = Governor::default();
     repeat("memory", governor::TICK, &server, &is_running, move |server| governor.tick(server))?;
@@ -165,7 +170,7 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
         .max_blocking_threads(4 * LONG_COMMANDS_MAX)
         .thread_name("worker")
         .on_thread_park(executor::note_rest)
-        // Tasks that yield for company resume after this many polls at the latest.
+        // Looking at the sockets also ends a gathering, which tokio's default would cut short.
         .event_interval(255)
         .enable_all()
         .build()

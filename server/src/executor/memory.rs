@@ -4,7 +4,7 @@ use super::Executor;
 use crate::client_memory;
 
 impl Executor<'_> {
-    /// Comes before every wait.
+    /// Comes before every wait that can be long, or hold much.
     #[inline]
     pub fn account_memory(&mut self) {
         if client_memory::is_tight() {

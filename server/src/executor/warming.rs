@@ -15,7 +15,8 @@ use crate::client_memory;
 /// Fewer requests than this gain nothing from being warmed together.
 const WARMED_MIN: usize = 3;
 
-/// A thread is busy if it met this many lone requests between its last two rests.
+/// A thread starts gathering once it has met this many lone requests without a rest, and stops when
+/// one finds too little company.
 const BUSY_FROM: usize = 8;
 
 const GATHERED_MAX: usize = 4 * WARMED_MAX;
@@ -26,8 +27,8 @@ struct Gathering {
     /// A database, and where a key, a field and a member lie in `names`.
     guesses: Vec<(u32, [Range<usize>; 3])>,
     names: Vec<u8>,
-    met_since_rest: usize,
-    is_busy: bool,
+    /// Counts up to [`BUSY_FROM`].
+    met: usize,
 }
 
 thread_local! {
@@ -37,8 +38,11 @@ thread_local! {
 impl Gathering {
     /// Tells whether the request was taken.
     fn offer(&mut self, Guess { db, key, field, member }: Guess<'_>) -> bool {
-        self.met_since_rest += 1;
-        if !self.is_busy || self.guesses.len() == GATHERED_MAX {
+        if self.met < BUSY_FROM {
+            self.met += 1;
+            return false;
+        }
+        if self.guesses.len() == GATHERED_MAX {
             return false;
         }
         let places = [key, field, member].map(|name| {
@@ -56,6 +60,13 @@ impl Gathering {
                 Guess { db: *db, key, field, member }
             }));
         }
+        self.end_round();
+    }
+
+    fn end_round(&mut self) {
+        if (1..WARMED_MIN).contains(&self.guesses.len()) {
+            self.met = 0;
+        }
         self.guesses.clear();
         self.names.clear();
     }
@@ -63,15 +74,18 @@ impl Gathering {
 
 /// For a thread that has run out of work.
 pub fn note_rest() {
-    GATHERING
-        .with_borrow_mut(|it| it.is_busy = std::mem::take(&mut it.met_since_rest) >= BUSY_FROM);
+    GATHERING.with_borrow_mut(|it| {
+        if it.met < BUSY_FROM {
+            it.met = 0;
+        }
+    });
 }
 
 impl Executor<'_> {
     /// Comes before newly parsed requests run.
     #[inline]
     pub async fn gather(&mut self) {
-        if (1..WARMED_MIN).contains(&self.requests.len())
+        if self.requests.len() == 1
             && self.requests.buffered_bytes() <= GATHERED_REQUEST_LEN_MAX
             && !client_memory::is_tight()
             && GATHERING.with_borrow_mut(|it| it.offer(self.guess(0)))
@@ -110,13 +124,13 @@ mod tests {
     fn round(requests: usize) -> usize {
         let offer = || GATHERING.with_borrow_mut(|it| it.offer(Guess::default()));
         let gathered = (0..requests).filter(|_| offer()).count();
-        GATHERING.with_borrow_mut(|it| it.guesses.clear());
+        GATHERING.with_borrow_mut(Gathering::end_round);
         note_rest();
         gathered
     }
 
     #[test]
     fn only_a_busy_thread_gathers_and_only_so_many() {
-        assert_eq!([1, 1, 20, 20, 500, 2, 2].map(round), [0, 0, 0, 20, GATHERED_MAX, 2, 0]);
+        assert_eq!([7, 7, 20, 5, 500, 2, 2].map(round), [0, 0, 12, 5, GATHERED_MAX, 2, 0]);
     }
 }

@@ -32,7 +32,7 @@ use crate::watermark::Watermark;
 /// The number of record bytes journaled since the directory was created.
 pub type Position = u64;
 
-/// A buffer that one huge transaction grew past this is not kept.
+/// A buffer that one huge transaction grew past this is not kept. A hold of the lock ends here too.
 pub(crate) const BUFFER_KEPT_MAX: usize = 512 << 10;
 
 const PADDING: u64 = 256 << 10;
