@@ -33,7 +33,7 @@ fn main() -> Result<ExitCode> {
         SCENARIOS.iter().for_each(|it| println!("{:16}{}", it.name, it.summary));
         return Ok(ExitCode::SUCCESS);
     }
-    let chosen: Vec<_> = SCENARIOS.iter().filter(|it| plan.selects(it.name)).collect();
+    let chosen: Vec<_> = SCENARIOS.iter().filter(|it| plan.selects_scenario(it.name)).collect();
     ensure!(!chosen.is_empty(), "no scenario has that name: see --list");
     machine::ensure_temp_dir_is_on_disk()?;
     fs::create_dir_all(&plan.out).with_context(|| plan.out.display().to_string())?;

@@ -6,6 +6,8 @@ use std::time::Duration;
 use clap::Parser;
 use thermocline_tests::Program;
 
+use crate::scenarios::NOT_QUICK;
+
 pub const PROGRAMS: [Program; 3] = [Program::Thermocline, Program::Redis, Program::Kvrocks];
 
 /// Runs Thermocline, Redis and Kvrocks in turn under equal settings.
@@ -20,7 +22,7 @@ pub struct Plan {
     /// Runs only these servers: thermocline, redis, kvrocks
     #[arg(long = "server", value_name = "NAMES", value_delimiter = ',', value_parser = program)]
     servers: Vec<Program>,
-    /// Runs the full sizes and longer trials, with the peers that no target needs. Takes hours
+    /// Runs every scenario, at full size and longer, with the peers that no target needs. Takes hours
     #[arg(long)]
     pub full: bool,
     /// Rounds to take the median of [default: 3, or 5 with --full]
@@ -49,6 +51,10 @@ impl Plan {
     /// Whether to run any row whose name starts with `prefix`.
     pub fn selects(&self, prefix: &str) -> bool {
         self.selects_row(prefix) || self.filters.iter().any(|it| it.starts_with(prefix))
+    }
+
+    pub fn selects_scenario(&self, name: &str) -> bool {
+        self.selects(name) && (self.full || !self.filters.is_empty() || !NOT_QUICK.contains(&name))
     }
 
     pub fn selects_row(&self, name: &str) -> bool {
@@ -109,6 +115,13 @@ mod tests {
         assert!(plan.selects_row("profiles/get-pipelined-dropped"));
         assert!(plan.selects_row("hot-always/set"));
         assert!(!plan.selects_row("profiles/get") && !plan.selects("zipf"));
+    }
+
+    #[test]
+    fn a_slow_scenario_runs_at_full_size_or_by_name() {
+        let runs = |args: &[&str]| Plan::parse_from(args).selects_scenario("import");
+        assert!(runs(&["bench", "--full"]) && runs(&["bench", "import/board"]));
+        assert!(!runs(&["bench"]) && !runs(&["bench", "--full", "hot"]));
     }
 
     #[test]

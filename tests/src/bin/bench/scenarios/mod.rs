@@ -46,4 +46,8 @@ pub const SCENARIOS: &[Scenario] = &[
     replication::SCENARIO,
 ];
 
+/// A quick run stays under ten minutes by leaving these out, unless they are asked for by name.
+pub const NOT_QUICK: [&str; 3] =
+    [debian::SCENARIO.name, import::SCENARIO.name, collections::SCENARIO.name];
+
 const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];
