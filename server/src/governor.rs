@@ -49,6 +49,11 @@ impl Reading {
     fn target(self) -> usize {
         self.maxmemory / 20 * 19
     }
+
+    /// Then a repacking is worth trying, however little the last one achieved.
+    fn is_over_by_holes(self) -> bool {
+        self.resident > self.maxmemory && self.unused.holes > self.maxmemory / 8
+    }
 }
 
 #[derive(Default)]
@@ -79,7 +84,7 @@ impl Governor {
         });
         if self.repacking.is_none()
             && reading.resident > reading.target()
-            && self.closable_holes(reading) > 0
+            && (self.closable_holes(reading) > 0 || reading.is_over_by_holes())
         {
             memory::bypass_thread_cache();
             self.repacking = Some(Repacking::default());

@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use crate::hot::Repacking;
 use crate::lock::EVICTIONS_PER_HOLD;
-use crate::options::KB;
+use crate::options::MB;
 use crate::store::Store;
 
-const REPACKED_BYTES_PER_HOLD: usize = 256 * KB;
+/// Pages come free only towards the end of a repacking, so it must outpace the writers with whom it
+/// takes turns.
+const REPACKED_BYTES_PER_HOLD: usize = MB;
 
 /// In bytes.
 #[derive(Clone, Copy, Debug)]
