@@ -170,8 +170,6 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
         .max_blocking_threads(4 * LONG_COMMANDS_MAX)
         .thread_name("worker")
         .on_thread_park(executor::note_rest)
-        // Looking at the sockets also ends a gathering, which tokio's default would cut short.
-        .event_interval(255)
         .enable_all()
         .build()
 }
