@@ -123,6 +123,9 @@ fn the_ends_of_files_are_not_taken_for_torn_writes() -> Result<()> {
             ensure!(is_noticed, "{name} was {harm}, unnoticed");
         }
     }
+    let (path, mut bytes) = patient.files_like(".journal").swap_remove(0);
+    bytes.truncate(bytes.windows(3).rposition(|it| it == b"\xF7TJ").context("no frame")?);
+    ensure!(patient.suffer(&path, Some(bytes), &name_of(&path)).context("cut between frames")?);
     // Left to itself, RocksDB would start anew and delete the tables.
     let (path, _) = patient.files_like("CURRENT").swap_remove(0);
     ensure!(patient.suffer(&path, None, "CURRENT")?);

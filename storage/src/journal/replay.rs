@@ -84,13 +84,21 @@ fn damage(directory: &Path, segments: &[(u64, PathBuf)], at: Option<(u64, usize)
     let Some((number, offset)) = at else {
         return Failure::at(directory)("its segments are missing, with writes that were saved");
     };
-    match segments.iter().find(|(listed, _)| *listed == number) {
-        Some((_, path)) => Failure::at(path)(format_args!(
+    let path = segment::path(directory, number);
+    let exists = segments.iter().any(|(listed, _)| *listed == number);
+    let problem = if exists {
+        format!(
             "the journal is damaged or cut short at byte {offset}, among writes that were saved"
-        )),
-        None => {
-            Failure::at(&segment::path(directory, number))("missing, with writes that were saved")
+        )
+    } else {
+        "missing, with writes that were saved".to_owned()
+    };
+    // A segment that was cut between two frames looks whole.
+    match segments.iter().find(|(listed, _)| offset == 0 && listed + 1 == number) {
+        Some((_, before)) => {
+            Failure::at(&path)(format_args!("{problem}; or else {} is cut short", before.display()))
         }
+        None => Failure::at(&path)(problem),
     }
 }
 

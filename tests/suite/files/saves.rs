@@ -29,8 +29,11 @@ fn replies_and_figures_are_those_of_redis() -> Result<()> {
             assert_eq!(client.info("persistence", field)?, value, "{field}");
         }
         wait_for("the next second", || {
-            let now: i64 = client.run("TIME")?.items()?[0].text()?.parse()?;
-            Ok((now > started).then_some(()))
+            let time = client.run("TIME")?;
+            let (now, micros): (i64, i64) =
+                (time.items()?[0].text()?.parse()?, time.items()?[1].text()?.parse()?);
+            // Redis dates a save by a coarser clock, which lags.
+            Ok((now > started && micros > 50_000).then_some(()))
         })?;
         client.run_ok("SAVE")?;
         assert!(client.run("LASTSAVE")?.integer()? > started);
