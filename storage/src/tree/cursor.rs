@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::node::{Inner, sized_at};
+use super::node::{Inner, offsets, sized_at};
 use super::{Spot, Tree};
 use crate::entry::Entry;
 use crate::error::Result;
@@ -102,12 +102,8 @@ impl Cursor<'_> {
         txn.spend(spot.node.count.min(self.ranks.end - self.ranks.start) / 4)?;
         (self.leaf, self.offset) = (spot.node.entries, spot.offset);
         if self.direction == Direction::Backward {
-            let (leaf, mut next) = (&*self.leaf, spot.offset);
-            let step = |_| {
-                let end = sized_at(leaf, next).end;
-                std::mem::replace(&mut next, end)
-            };
-            self.earlier.extend((first..rank + 1).map(step));
+            let wanted = offsets(&self.leaf[spot.offset..], 0).take((rank + 1 - first) as usize);
+            self.earlier.extend(wanted.map(|offset| spot.offset + offset));
         }
         Ok(())
     }
