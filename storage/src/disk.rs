@@ -22,13 +22,17 @@ use crate::txn::Txn;
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// The reserve is a fifth of the capacity, up to this.
+/// The reserve is a fifth of the capacity, within these bounds, and never more than half.
+const RESERVE_MIN: u64 = UNITS_PER_RESERVE * UNIT_MIN;
 const RESERVE_MAX: u64 = 10 << 30;
 const RESERVE_DIVISOR: u64 = 5;
 
-/// See [`Disk::unit`].
-const UNITS_PER_RESERVE: u64 = 20;
+/// See [`Disk::unit`]. No option of RocksDB bounds the compaction of the flushes into the first
+/// level. Under steady writes it lets that level grow to several times their size, so with 8 units
+/// of flushes the output can be nearly 40.
+const UNITS_PER_RESERVE: u64 = 64;
 const UNIT_MIN: u64 = 256 * KB as u64;
+const UNIT_MAX: u64 = 512 * MB as u64;
 
 /// A transaction up to this size needs no look at the volume.
 const ROUTINE_BYTES_MAX: u64 = 2 * MB as u64;
@@ -132,7 +136,7 @@ impl Disk {
     }
 
     pub(crate) fn reserve(self) -> u64 {
-        (self.capacity() / RESERVE_DIVISOR).min(RESERVE_MAX)
+        (self.capacity() / RESERVE_DIVISOR).clamp(RESERVE_MIN, RESERVE_MAX).min(self.capacity() / 2)
     }
 
     /// The size of the table files at which growing writes stop.
@@ -140,9 +144,11 @@ impl Disk {
         self.capacity() - self.reserve()
     }
 
-    /// The most that a memtable, a cut or a file should hold. As a power of two it seldom changes.
+    /// The most that a memtable, a cut or a file should hold. It shrinks as the disk fills, and is
+    /// still near the limit, where a cache stays. As a power of two it seldom changes.
     pub(crate) fn unit(self) -> u64 {
-        1 << (self.reserve() / UNITS_PER_RESERVE).max(UNIT_MIN).ilog2()
+        let spare = (self.capacity().saturating_sub(self.data) / 2).max(self.reserve());
+        1 << (spare / UNITS_PER_RESERVE).clamp(UNIT_MIN, UNIT_MAX).ilog2()
     }
 
     /// Whether the reserve is nearly gone, as when another program has filled the volume.
@@ -312,7 +318,18 @@ mod tests {
         assert_eq!(megabytes(321, 400, Some(500)), Room::Full(Limit::Volume));
         assert_eq!(megabytes(361, 400, None), Room::Overfull(Limit::Volume));
         assert_eq!(megabytes(81, 400, Some(100)), Room::Full(Limit::Cap));
+        assert_eq!(megabytes(25, 40, None), Room::Full(Limit::Volume));
         assert_eq!(megabytes(1_000_000, 1_010_241, None), Room::Ample);
         assert_eq!(megabytes(1_000_000, 1_010_239, None), Room::Full(Limit::Volume));
+    }
+
+    #[test]
+    fn the_largest_compaction_fits_wherever_the_data_may_grow() {
+        for volume in [32, 40, 400, 1000, 60_000, 4_000_000].map(|megabytes| megabytes << 20) {
+            let empty = Disk { volume, ..Disk::default() };
+            for data in (0..=100).map(|percent| empty.data_max() / 100 * percent) {
+                assert!(data + 64 * Disk { data, ..empty }.unit() <= volume, "{data} of {volume}");
+            }
+        }
     }
 }

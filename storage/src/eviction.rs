@@ -209,7 +209,9 @@ impl Store {
         let mut session = Session { no_touch: true, is_evictor: true, ..Session::default() };
         while !keys.is_empty() && !self.gauger.is_closed() {
             let evict_all = |txn: &mut Txn<'_>| {
-                let (mut left, mut keys) = (*owed, keys.iter().map(|(key, _)| key));
+                let is_due = |it: &State| it.options.eviction == Some(policy) && excess(it) > 0;
+                let mut left = if txn.observe(is_due) { *owed } else { 0 };
+                let mut keys = keys.iter().map(|(key, _)| key);
                 while left > 0
                     && let Some(key) = keys.next()
                 {
@@ -242,11 +244,11 @@ fn weights(state: &State, policy: Eviction) -> Vec<(RowKey, u64)> {
 /// Returns about the bytes that the key took, or 0 if it stays. It may have changed since its page
 /// was read.
 fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
-    let (db, is_in_use) = txn.observe(|state| {
+    let (db, is_recent) = txn.observe(|state| {
         let is_recent = policy.ranking != Ranking::Frequency && state.uses.contains(key);
-        (state.catalog.number_of(key.owner()), is_recent || state.options.eviction != Some(policy))
+        (state.catalog.number_of(key.owner()), is_recent)
     });
-    let Some(db) = db.filter(|_| !is_in_use && !txn.is_following()) else { return Ok(0) };
+    let Some(db) = db.filter(|_| !is_recent && !txn.is_following()) else { return Ok(0) };
     let mut entry = match txn.open_row(db, key.clone()) {
         // A long command has it.
         Err(Stop::Wait) => return Ok(0),

@@ -195,7 +195,7 @@ pub(super) struct DiskCap;
 
 impl Format<u64> for DiskCap {
     fn parse(&self, text: &[u8]) -> Result<u64, String> {
-        const MEGABYTES_MIN: u64 = 16;
+        const MEGABYTES_MIN: u64 = 32;
         match Size(0..=i64::MAX).parse(text)? {
             bytes if bytes == 0 || bytes >= MEGABYTES_MIN << 20 => Ok(bytes),
             _ => Err(format!("argument must be at least {MEGABYTES_MIN}mb, or 0 for no limit")),

@@ -1,6 +1,7 @@
 //! Long commands: how they start, commit and, for bulk removals, commit in steps.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use parking_lot::MutexGuard;
 
@@ -55,7 +56,10 @@ impl Store {
         }
 
         let mut locked = self.lock();
-        if result.is_ok() && workspace.is_outdated(&locked.state) {
+        // No key may go after the owner has been told that the cap or the policy has changed.
+        let is_overruled =
+            session.is_evictor && !Arc::ptr_eq(&workspace.options, &locked.state.options);
+        if result.is_ok() && (is_overruled || workspace.is_outdated(&locked.state)) {
             (result, session.obstacle) = (Err(Stop::Wait.into()), None);
             MutexGuard::unlocked(&mut locked.state, || workspace.abandon(self));
         }
@@ -208,5 +212,22 @@ mod tests {
             |intent| store.run_detached(&mut Session::default(), intent, |_| Ok(())).map(drop);
         assert!(matches!(run(Intent::Write), Err(Stop::Wait)));
         assert!(run(Intent::Read).is_ok());
+    }
+
+    #[test]
+    fn an_eviction_does_not_commit_after_a_change_of_the_options() {
+        let store = TestStore::with(|_| {});
+        store.write(|txn| txn.open(b"k").and_then(|it| Text::set(txn, it, b"v", None)));
+        let mut evictor = Session { is_evictor: true, ..Session::default() };
+        let outcome = store.run_detached(&mut evictor, Intent::Write, |txn| {
+            txn.open(b"k")?.delete(txn)?;
+            store.write(|txn| {
+                txn.set_options(crate::Options::default());
+                Ok(())
+            });
+            Ok(())
+        });
+        assert!(matches!(outcome.map(drop), Err(Stop::Wait)));
+        assert!(store.write(|txn| Ok(txn.open(b"k")?.exists())));
     }
 }

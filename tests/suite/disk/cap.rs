@@ -6,16 +6,18 @@ use thermocline_tests::{Client, Program, Reply, Server};
 use super::*;
 use crate::support::{NO_FSYNC, expect, fill, noise};
 
-const CAP: u64 = 16 << 20;
+const CAP: u64 = 32 << 20;
+/// The rest of the cap is its reserve.
+const DATA_MAX: u64 = 16 << 20;
 const AT_CAP: &str = "OOM command not allowed when used disk > 'maxdisk'.";
 const VALUE_BYTES: usize = 8000;
 
-/// Three times the cap.
-const KEYS: u64 = 3 * CAP / VALUE_BYTES as u64;
+/// Three times what fits.
+const KEYS: u64 = 3 * DATA_MAX / VALUE_BYTES as u64;
 const FAVOURITES: Range<u64> = 0..50;
 
 fn start(policy: &str) -> Result<(Server, Client)> {
-    let settings = [("maxdisk", "16mb"), ("maxmemory-policy", policy), NO_FSYNC[0]];
+    let settings = [("maxdisk", "32mb"), ("maxmemory-policy", policy), NO_FSYNC[0]];
     let server = Server::start(Program::Thermocline, &settings)?;
     let client = server.client()?;
     Ok((server, client))
@@ -33,7 +35,7 @@ fn overfill(
         let replies = replies.with_context(|| server.log_tail())?;
         assert_eq!(replies.iter().find(|reply| reply.is_error()), None, "{}", server.log_tail());
         let bytes = directory_bytes(server.dir())?;
-        assert!(bytes < CAP + CAP / 4, "{bytes} bytes at key {start}");
+        assert!(bytes < CAP, "{bytes} bytes at key {start}");
     }
     Ok(())
 }
@@ -51,14 +53,15 @@ fn at_the_cap_only_growth_is_refused() -> Result<()> {
     early.pipeline([&["MULTI"][..], &["DEL", "key:0"], &["SET", "new", "1"]])?;
     let (end, refusal) = fill_up(&mut client, 0, VALUE_BYTES, 2 * CAP)?;
     assert_eq!(refusal, format!("-{AT_CAP}"));
-    assert!(end * VALUE_BYTES as u64 > CAP * 3 / 4);
+    assert!(end * VALUE_BYTES as u64 > DATA_MAX * 15 / 16);
     // Far from the next level, whatever the last flushes have added.
     client.run_ok("DEBUG EVICT")?;
     let data: u64 = wait_for("the last flush", || {
         let data: u64 = client.info("tiers", "disk_data_bytes")?.parse()?;
         Ok((data > end * VALUE_BYTES as u64).then_some(data))
     })?;
-    client.run_ok(&format!("CONFIG SET maxdisk {}", (data * 6 / 5).max(CAP)))?;
+    client
+        .run_ok(&format!("CONFIG SET maxdisk {}", (data + CAP - DATA_MAX - (1 << 19)).max(CAP)))?;
 
     expect(&mut early, "EXEC", &format!("-EXECABORT Transaction discarded because of: {AT_CAP}"))?;
     for (line, reply) in [
@@ -82,7 +85,7 @@ fn at_the_cap_only_growth_is_refused() -> Result<()> {
     expect_values(&mut client, 3..end, VALUE_BYTES)?;
     client.run_ok("CONFIG SET maxdisk 0")?;
     client.run_ok("SET new 1")?;
-    client.run_ok("CONFIG SET maxdisk 16mb")?;
+    client.run_ok("CONFIG SET maxdisk 32mb")?;
     expect(&mut client, "SET new 2", &refusal)?;
     delete(&mut client, 3..end / 3)?;
     wait_for_writes(&mut client)
@@ -142,7 +145,7 @@ fn volatile_ttl_takes_early_deadlines_and_then_refuses() -> Result<()> {
 #[test]
 fn a_flush_and_a_long_write_that_waits_for_the_evictor_both_end() -> Result<()> {
     let (server, mut client) = start("allkeys-lru")?;
-    set(&mut client, 0..1400, VALUE_BYTES, &[])?;
+    set(&mut client, 0..1800, VALUE_BYTES, &[])?;
     let mut writer = server.client()?;
     writer.send(&[&b"SET"[..], b"large", &value(7 << 20, 0)]);
     writer.flush()?;
@@ -156,16 +159,16 @@ fn a_flush_and_a_long_write_that_waits_for_the_evictor_both_end() -> Result<()> 
 #[test]
 fn nothing_is_evicted_while_a_copy_pins_the_data() -> Result<()> {
     let (server, mut client) = start("allkeys-lru")?;
-    set(&mut client, 0..1400, VALUE_BYTES, &[])?;
+    set(&mut client, 0..1800, VALUE_BYTES, &[])?;
     let mut replica = server.client()?;
     replica.send(&["REPLCONF", "capa", "eof"]);
     replica.send(&["PSYNC", "?", "-1"]);
     replica.read().and_then(|_| replica.read())?;
-    assert!(!set(&mut client, 1400..2400, VALUE_BYTES, &[])?.iter().any(Reply::is_error));
-    expect(&mut client, "DBSIZE", "2400")?;
+    assert!(!set(&mut client, 1800..2800, VALUE_BYTES, &[])?.iter().any(Reply::is_error));
+    expect(&mut client, "DBSIZE", "2800")?;
     drop(replica);
-    wait_for("evictions", || Ok((client.run("DBSIZE")?.integer()? < 1700).then_some(())))?;
-    assert!(kept(&mut client, 0..2400)? > 0.5);
+    wait_for("evictions", || Ok((client.run("DBSIZE")?.integer()? < 2200).then_some(())))?;
+    assert!(kept(&mut client, 0..2800)? > 0.5);
     Ok(())
 }
 
@@ -179,11 +182,11 @@ fn collections_are_evicted_whole_and_announced() -> Result<()> {
     for number in 0..HASHES {
         let fields = (0..100).map(|it| [it.to_string(), noise(4000, 100 * number + it)]);
         fill(&mut client, &format!("HSET key:{number}"), fields)?;
-        assert!(directory_bytes(server.dir())? < CAP + CAP / 4);
+        assert!(directory_bytes(server.dir())? < CAP);
     }
     client.run_ok("CONFIG SET maxdisk 0")?;
     let evicted: u64 = client.info("stats", "evicted_keys")?.parse()?;
-    assert!((50..85).contains(&evicted), "{evicted}");
+    assert!((50..75).contains(&evicted), "{evicted}");
     let mut lengths = vec![Reply::Integer(100); HASHES as usize];
     for _ in 0..evicted {
         let number: usize = listener.read()?.items()?[2].text()?["key:".len()..].parse()?;

@@ -111,9 +111,8 @@ fn a_cache_evicts_where_its_volume_ends() -> Result<()> {
     on_volume(40, || {
         let settings = [("maxdisk", "1gb"), ("maxmemory-policy", "allkeys-random")];
         let server = Server::start(Program::Thermocline, &settings)?;
-        assert!(
-            !set(&mut server.client()?, 0..4000, VALUE_BYTES, &[])?.iter().any(Reply::is_error)
-        );
+        let replies = set(&mut server.client()?, 0..4000, VALUE_BYTES, &[])?;
+        assert_eq!(replies.iter().find(|reply| reply.is_error()), None, "{}", server.log_tail());
         Ok(())
     })
 }

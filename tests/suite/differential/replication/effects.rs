@@ -169,7 +169,7 @@ fn migrated_and_evicted_keys_leave_the_replica_too() -> Result<()> {
     group.expect_equal()?;
     expect(&mut group.0[1].client, "DBSIZE", "98")?;
     group.primary().run_ok("DEBUG EVICT")?;
-    group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 16mb")?;
+    group.primary().run_ok("CONFIG SET maxmemory-policy allkeys-random maxdisk 32mb")?;
     wait_for("an eviction", || Ok((group.0[0].info("evicted_keys")? != "0").then_some(())))?;
     group.expect_equal()
 }
