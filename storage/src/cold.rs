@@ -56,8 +56,8 @@ pub(crate) struct ColdTier {
     flushed: Watermark,
     /// The latest [`tuning`].
     tuning: Mutex<String>,
-    /// The flushes that may wait for a compaction before RocksDB slows writes down.
-    flushes_slow: AtomicU64,
+    /// The latest [`tuning::flushes_max`].
+    flushes_max: AtomicU64,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
 }
@@ -90,10 +90,6 @@ impl ColdTier {
         options.set_keep_log_file_num(2);
         options.set_max_log_file_size(MB);
         options.set_stats_dump_period_sec(0);
-        // A slowed cut sleeps all at once, so the default rate would stop writers for seconds.
-        let slowed_rate = (6 * budget.dirty).max(16 * MB);
-        let mut options =
-            options.get_options_from_string(format!("delayed_write_rate={slowed_rate}"))?;
         tune(&mut options);
         files::inspect(path, &options)?;
         let db = DB::open_cf_descriptors(&options, path, families(&options))
@@ -113,7 +109,7 @@ impl ColdTier {
             flush_turn: Mutex::new(()),
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
             tuning: Mutex::new(tuning(budget, 0)),
-            flushes_slow: Default::default(),
+            flushes_max: Default::default(),
             freed: Default::default(),
         };
         tier.tune(budget)?;
@@ -126,6 +122,10 @@ impl ColdTier {
 
     fn family(&self, table: Table) -> &ColumnFamily {
         self.family_named(FAMILY_NAMES[table as usize])
+    }
+
+    fn all_families(&self) -> impl Iterator<Item = &ColumnFamily> {
+        all_family_names().map(|name| self.family_named(name))
     }
 
     pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
@@ -288,20 +288,31 @@ impl ColdTier {
         Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(path)?)
     }
 
-    /// Tells whether it did. RocksDB would block while one more file would slow writes down.
+    /// Tells whether it did. RocksDB would block while one more file would stop writes.
     pub fn start_flush(&self) -> Result<bool, Failure> {
-        let flushes = |table| self.property(table, &properties::num_files_at_level(0));
         // A running flush may add another meanwhile.
-        let is_crowded = |table| flushes(table) + 2 >= self.flushes_slow.load(Relaxed);
-        if Table::ALL.into_iter().any(is_crowded) { Ok(false) } else { self.try_flush(false) }
+        let is_crowded = self.waiting_flushes() + 2 >= self.flushes_max.load(Relaxed);
+        if is_crowded { Ok(false) } else { self.try_flush(false) }
+    }
+
+    /// From 1 while compactions keep up, to 0 where RocksDB stops all writes until one ends.
+    pub fn leeway(&self) -> f64 {
+        let most = self.flushes_max.load(Relaxed);
+        let left = most.saturating_sub(self.waiting_flushes());
+        (left as f64 / (most - tuning::flushes_unhurried(most)) as f64).min(1.0)
+    }
+
+    /// The most files that any family has yet to compact into its first level.
+    fn waiting_flushes(&self) -> u64 {
+        let name = properties::num_files_at_level(0);
+        let files = |family| self.db.property_int_value_cf(family, &name).ok().flatten();
+        self.all_families().filter_map(files).max().unwrap_or(0)
     }
 
     fn try_flush(&self, waits: bool) -> Result<bool, Failure> {
         let mut options = FlushOptions::default();
         options.set_wait(waits);
-        let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
-        let families: Vec<_> = names.map(|name| self.family_named(name)).collect();
-        match self.db.flush_cfs_opt(&families, &options) {
+        match self.db.flush_cfs_opt(&Vec::from_iter(self.all_families()), &options) {
             Err(error) if error.kind() == ErrorKind::TryAgain => Ok(false),
             outcome => outcome.map(|()| true).map_err(|error| self.explain(error)),
         }
@@ -394,9 +405,13 @@ impl ColdTier {
     }
 }
 
+/// The default family holds the catalog.
+fn all_family_names() -> impl Iterator<Item = &'static str> {
+    FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME])
+}
+
 fn families(options: &rocksdb::Options) -> impl Iterator<Item = ColumnFamilyDescriptor> {
-    let names = FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME]);
-    names.map(|name| ColumnFamilyDescriptor::new(name, options.clone()))
+    all_family_names().map(|name| ColumnFamilyDescriptor::new(name, options.clone()))
 }
 
 fn durable_reads() -> ReadOptions {
@@ -432,9 +447,10 @@ mod tests {
             batch.put(&RowKey::keyspace(1), &Value::MARK);
             batch.commit().and_then(|()| cold.flush()).unwrap();
             flushes += 1;
-            assert!(flushes < tuning::flush_limits(budget).0);
+            assert!(flushes < tuning::flushes_max(budget));
+            assert_eq!(cold.leeway() < 1.0, flushes > 24, "{flushes}");
         }
-        assert!(flushes > 8);
+        assert_eq!(cold.leeway(), 2.0 / 24.0);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::error::Failure;
 use crate::hot::DirtyRows;
 use crate::journal::Position;
 use crate::lock::Locked;
-use crate::options::Budget;
+use crate::options::{Budget, KB};
 use crate::row::{Millis, Table};
 use crate::state::State;
 use crate::store::Store;
@@ -27,6 +27,10 @@ const IDLE_AFTER: Duration = Duration::from_secs(3);
 
 /// The same happens this often under a trickle of writes.
 const FLUSH_INTERVAL_MAX: Duration = Duration::from_secs(60);
+
+/// While compactions are behind, a cut waits for up to this long, and may shrink to this size.
+const SLOWED_PAUSE_MAX: Duration = Duration::from_millis(400);
+const SLOWED_SIZE_MIN: usize = 256 * KB;
 
 /// The dirty rows and the catalog at one moment between transactions.
 pub(crate) struct Cut {
@@ -139,6 +143,37 @@ impl Store {
         std::thread::sleep(5 * TICK);
     }
 
+    /// Follows a change to the budget, the hot tier's limit or the leeway.
+    ///
+    /// A large cut merges more writes to a row, and dirty rows answer reads as well as clean ones.
+    /// While compactions are behind, cuts shrink instead: that slows writers without longer waits.
+    pub(crate) fn size_cuts(&self, state: &mut State) {
+        let Budget { dirty, dirty_max, .. } = state.budget;
+        let was_backlogged = state.is_backlogged();
+        state.cut_size = if state.leeway < 1.0 {
+            ((dirty as f64 * state.leeway.powi(2)) as usize).max(dirty.min(SLOWED_SIZE_MIN))
+        } else {
+            (state.hot.limit / 5 * 2).clamp(dirty, dirty_max)
+        };
+        if was_backlogged && !state.is_backlogged() {
+            state.blocked.drain(..).for_each(std::task::Waker::wake);
+            self.room_made.notify_all();
+        }
+    }
+
+    /// Holds a cut back for longer the further compactions are behind, so that writes never have to
+    /// stop for a whole one.
+    fn pace(&self) {
+        let (start, mut leeway) = (Instant::now(), self.cold.leeway());
+        while start.elapsed() < SLOWED_PAUSE_MAX.mul_f64(1.0 - leeway) {
+            std::thread::sleep(TICK / 20);
+            leeway = self.cold.leeway();
+        }
+        let mut state = self.state.lock();
+        state.leeway = leeway;
+        self.size_cuts(&mut state);
+    }
+
     /// The background thread that cuts, flushes and trims the journal.
     pub(crate) fn run_cutter(&self) {
         let start = self.state.lock().position();
@@ -161,6 +196,7 @@ impl Store {
                 written.1.elapsed() >= IDLE_AFTER || flushed.1.elapsed() >= FLUSH_INTERVAL_MAX;
             let needs_flush = unflushed >= journal_max || (unflushed > 0 && is_due);
             if needs_cut || needs_flush {
+                self.pace();
                 self.cut_now();
                 // The gauger's own tick is too slow for a small disk. It reports any failure.
                 self.gauger.ring();

@@ -247,6 +247,7 @@ impl Store {
         state.disk.is_cache = state.disk.cap.is_some() && state.options.eviction.is_some();
         state.disk.is_pinned = self.cold.has_views();
         state.budget = state.options.budget().within(state.disk.unit());
+        self.size_cuts(state);
         let room = match state.disk.room(0) {
             room if room != Room::Ample && state.can_evict && state.disk.is_evictable() => {
                 Room::Evicting

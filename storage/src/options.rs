@@ -114,7 +114,9 @@ const FIXED_MEMORY: usize = 20 * MB;
 pub(crate) struct Budget {
     /// Clean, dirty and frozen rows together, until [`crate::Store::set_hot_limit`] says better.
     pub hot: usize,
+    /// Dirty rows that start a cut, and how far that may grow in a hot tier with the room.
     pub dirty: usize,
+    pub dirty_max: usize,
     pub memtables: usize,
     pub block_cache: usize,
     /// What a long command may hold before it spills or commits a step.
@@ -130,15 +132,14 @@ impl Budget {
     pub fn within(self, disk_unit: u64) -> Self {
         Self {
             dirty: self.dirty.min(disk_unit as usize),
+            dirty_max: self.dirty_max.min(disk_unit as usize),
             memtables: self.memtables.min(disk_unit as usize),
             journal: self.journal.min(disk_unit),
             disk_unit,
             ..self
         }
     }
-}
 
-impl Budget {
     /// What a staged load may sort in memory. The hot tier makes way for it.
     pub fn sorting(self) -> usize {
         (self.workspace * 2).max(self.dirty.min(64 * MB))
@@ -163,6 +164,7 @@ impl Options {
         Budget {
             hot: shared * 2 / 5,
             dirty,
+            dirty_max: self.dirty_size.unwrap_or((shared / 5).min(256 * MB)),
             memtables: (shared / 8).min(512 * MB),
             block_cache: shared / 6,
             workspace: (shared / 32).min(16 * MB).min(dirty),

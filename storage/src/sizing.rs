@@ -37,11 +37,13 @@ impl Store {
         let next_cut = budget.dirty.min(locked.options().memory / 12).max(hot.dirty_bytes());
         // A cut copies its rows, and one that is under way has done so.
         let cut = if hot.unsaved_bytes() > hot.dirty_bytes() { 0 } else { next_cut };
+        let memtables = budget.memtables.max(next_cut);
         locked.state.hot.limit = limit(HotUsage {
             bytes: hot.bytes(),
             clean_bytes: hot.bytes() - hot.unsaved_bytes(),
-            write_reserve: cut + budget.memtables.saturating_sub(self.cold.memtable_bytes()),
+            write_reserve: cut + memtables.saturating_sub(self.cold.memtable_bytes()),
         });
+        self.size_cuts(&mut locked.state);
         while !locked.state.hot.shrink(EVICTIONS_PER_HOLD) {
             locked.yield_to_clients();
         }

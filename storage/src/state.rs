@@ -71,6 +71,10 @@ pub(crate) struct State {
     /// An evictor is running, and has not run out of keys.
     pub can_evict: bool,
     pub uses: RecentUses,
+    /// The dirty bytes that start a cut. See [`crate::Store::size_cuts`].
+    pub cut_size: usize,
+    /// The latest [`ColdTier::leeway`].
+    pub leeway: f64,
     /// Effects of this hold of the lock, which start at `log_start`.
     log: Vec<u8>,
     log_start: Position,
@@ -132,6 +136,8 @@ impl State {
             is_journal_full: false,
             can_evict: false,
             uses: RecentUses::default(),
+            cut_size: budget.dirty,
+            leeway: 1.0,
             log: Vec::new(),
             log_start: position,
             undo: Vec::new(),
@@ -334,7 +340,7 @@ impl State {
     }
 
     pub fn needs_cut(&self) -> bool {
-        self.hot.dirty_bytes() >= self.budget.dirty
+        self.hot.dirty_bytes() >= self.cut_size
             || self.position() - self.cut_at >= self.budget.journal
             || self.uses.len() >= self.uses_per_cut()
     }
@@ -354,7 +360,7 @@ impl State {
     /// Whether writers must wait for the cold tier to catch up.
     #[inline]
     pub fn is_backlogged(&self) -> bool {
-        self.hot.dirty_bytes() > self.budget.dirty + self.budget.dirty / 2
+        self.hot.dirty_bytes() > self.cut_size + self.cut_size / 2
             || self.position() - self.durable_at > 3 * self.budget.journal
             || self.is_journal_full
     }

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use crate::entry::{Header, Kind, key_row};
 use crate::lock::Locked;
 use crate::row::RowKey;
+use crate::tree::{End, Tree};
 use crate::txn::Txn;
 use crate::types::names;
 
@@ -21,6 +22,8 @@ pub struct Guess<'a> {
     pub key: &'a [u8],
     pub field: &'a [u8],
     pub member: &'a [u8],
+    /// Which end of a list.
+    pub is_at_back: bool,
 }
 
 type Rows = SmallVec<[RowKey; WARMED_MAX]>;
@@ -38,20 +41,27 @@ impl Locked<'_> {
             }
             indexed.push((keys.len() - 1, guess));
         }
-        let (values, mut elements) = (self.touch(&keys), Rows::new());
+        let (values, mut elements, mut nodes) = (self.touch(&keys), Rows::new(), Rows::new());
         for (index, guess) in indexed {
-            elements.extend(match Header::parse(values[index]) {
-                Some((Header { kind: Kind::Hash, id: Some(id), .. }, _)) => {
-                    Some(names::map_row_in(seed, id, guess.field))
+            let Some((Header { kind, id: Some(id), .. }, len)) = Header::parse(values[index])
+            else {
+                continue;
+            };
+            match kind {
+                Kind::Hash => elements.push(names::map_row_in(seed, id, guess.field)),
+                Kind::SortedSet => elements.push(names::map_row_in(seed, id, guess.member)),
+                Kind::List => {
+                    let end = if guess.is_at_back { End::Back } else { End::Front };
+                    nodes.extend(Tree::guess_edge_row(id, &values[index][len..], end));
                 }
-                Some((Header { kind: Kind::SortedSet, id: Some(id), .. }, _)) => {
-                    Some(names::map_row_in(seed, id, guess.member))
-                }
-                _ => None,
-            });
+                _ => {}
+            }
         }
         if !elements.is_empty() {
             self.touch(&elements);
+        }
+        if !nodes.is_empty() {
+            self.touch(&nodes).into_iter().for_each(touch_lines);
         }
     }
 

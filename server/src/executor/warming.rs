@@ -24,8 +24,8 @@ const GATHERED_REQUEST_LEN_MAX: usize = 1024;
 
 #[derive(Default)]
 struct Gathering {
-    /// A database, and where a key, a field and a member lie in `names`.
-    guesses: Vec<(u32, [Range<usize>; 3])>,
+    /// Each without its key, field and member, and where those lie in `names`.
+    guesses: Vec<(Guess<'static>, [Range<usize>; 3])>,
     names: Vec<u8>,
     /// Counts up to [`BUSY_FROM`].
     met: usize,
@@ -37,7 +37,7 @@ thread_local! {
 
 impl Gathering {
     /// Tells whether the request was taken.
-    fn offer(&mut self, Guess { db, key, field, member }: Guess<'_>) -> bool {
+    fn offer(&mut self, Guess { db, key, field, member, is_at_back }: Guess<'_>) -> bool {
         if self.met < BUSY_FROM {
             self.met += 1;
             return false;
@@ -49,15 +49,15 @@ impl Gathering {
             self.names.extend_from_slice(name);
             self.names.len() - name.len()..self.names.len()
         });
-        self.guesses.push((db, places));
+        self.guesses.push((Guess { db, is_at_back, ..Guess::default() }, places));
         true
     }
 
     fn warm(&mut self, locked: &Locked<'_>) {
         for chunk in self.guesses.chunks(WARMED_MAX) {
-            locked.warm(chunk.iter().map(|(db, places)| {
+            locked.warm(chunk.iter().map(|(rest, places)| {
                 let [key, field, member] = places.clone().map(|place| &self.names[place]);
-                Guess { db: *db, key, field, member }
+                Guess { key, field, member, ..*rest }
             }));
         }
         self.end_round();
@@ -110,10 +110,11 @@ impl Executor<'_> {
     }
 }
 
-/// Where most commands have their key, and a hash's field or a sorted set's member.
+/// Where most commands have their key, a hash's field, a sorted set's member and a list's side.
 pub fn guess(db: u32, request: Request<'_>) -> Guess<'_> {
     let at = |index| request.get(index).unwrap_or_default();
-    Guess { db, key: at(1), field: at(2), member: at(request.len() - 1) }
+    let is_at_back = matches!(at(0), [b'R' | b'r', ..]);
+    Guess { db, key: at(1), field: at(2), member: at(request.len() - 1), is_at_back }
 }
 
 #[cfg(test)]

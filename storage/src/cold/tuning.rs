@@ -30,13 +30,13 @@ impl ColdTier {
     pub fn tune(&self, budget: Budget) -> Result<(), Failure> {
         let filter_bytes = self.filter_bytes(0);
         self.memtables.set_buffer_size(budget.memtables);
-        self.flushes_slow.store(flush_limits(budget).0, Relaxed);
+        self.flushes_max.store(flushes_max(budget), Relaxed);
         self.fit_block_cache(budget, filter_bytes);
         let (mut old, new) = (self.tuning.lock(), tuning(budget, filter_bytes));
         if *old != new {
             let pairs: Vec<_> = new.split(';').filter_map(|pair| pair.split_once('=')).collect();
-            for table in Table::ALL {
-                self.db.set_options_cf(self.family(table), &pairs)?;
+            for family in self.all_families() {
+                self.db.set_options_cf(family, &pairs)?;
             }
             *old = new;
         }
@@ -89,7 +89,9 @@ pub(super) fn family_options(
     )?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
-    options.set_compression_type(DBCompressionType::Lz4);
+    // The flushes and the first level are soon rewritten, and hold little of a large table.
+    let (none, lz4) = (DBCompressionType::None, DBCompressionType::Lz4);
+    options.set_compression_per_level(&[none, none, lz4]);
     // Every new key is first looked for, and a filter spares the walk through the memtable.
     options.set_memtable_whole_key_filtering(true);
     options.set_memtable_prefix_bloom_ratio(0.02);
@@ -113,10 +115,15 @@ pub(super) fn family_options(
     Ok(options.get_options_from_string(tuning(budget, 0))?)
 }
 
-/// The flushes that may wait for a compaction before writes are slowed, and stopped.
-pub(super) fn flush_limits(budget: Budget) -> (u64, u64) {
-    let most = (8 * budget.disk_unit / (budget.memtables as u64).max(1)).min(48);
-    (most.min(24), most)
+/// The flushes that may wait for a compaction before RocksDB stops writes. Its own slowdown is off:
+/// with two families behind, that shrinks the rate until one cut takes seconds.
+pub(super) fn flushes_max(budget: Budget) -> u64 {
+    (8 * budget.disk_unit / (budget.memtables as u64).max(1)).min(48)
+}
+
+/// How many of those may wait before cuts slow down.
+pub(super) fn flushes_unhurried(flushes_max: u64) -> u64 {
+    (flushes_max * 3 / 4).min(24)
 }
 
 /// The options that follow the budget. A compaction needs room for its output before it frees its
@@ -126,9 +133,9 @@ pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
     let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
     let file = unit.min(32 * MB as u64);
     let compaction = (25 * file).min(5 * unit);
-    let (flushes_slow, flushes_max) = flush_limits(budget);
+    let flushes_max = flushes_max(budget);
     // Each compaction of the flushes rewrites the first level, so small ones wait for more.
-    let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_slow / 2).clamp(4, 8);
+    let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
     // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
     // So new files get them only while every file's would fit easily, and can be read at start-up.
     let is_partitioned = filter_bytes > (budget.block_cache / 2).min(32 * MB) as u64;
@@ -136,7 +143,7 @@ pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
         "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
          target_file_size_base={file};max_compaction_bytes={compaction};\
          level0_file_num_compaction_trigger={flushes_due};\
-         level0_slowdown_writes_trigger={flushes_slow};level0_stop_writes_trigger={flushes_max};\
+         level0_slowdown_writes_trigger={flushes_max};level0_stop_writes_trigger={flushes_max};\
          block_based_table_factory={{partition_filters={is_partitioned}}}"
     )
 }

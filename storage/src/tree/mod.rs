@@ -19,12 +19,12 @@ pub(crate) use self::build::Builder;
 pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
 pub(crate) use self::node::{Buffer, push_sized, sized_at};
-use self::node::{Child, Inner, ROOT_HEADER_LEN, RootHeader, Target};
+use self::node::{CHILD_HEADER_LEN, Child, Inner, ROOT_HEADER_LEN, RootHeader, Target};
 pub use self::push::End;
 pub(crate) use self::push::Pusher;
 use crate::entry::{Entry, Kind};
 use crate::error::{Result, Stop};
-use crate::row::{RowKey, Slice, u48};
+use crate::row::{Id, RowKey, Slice, U48_LEN, u48};
 use crate::txn::Txn;
 use crate::types::Part;
 
@@ -244,6 +244,15 @@ impl<'n> Tree<'n> {
     pub fn packed_items(body: &[u8]) -> impl Iterator<Item = &[u8]> {
         let leaf = body.get(ROOT_HEADER_LEN..).unwrap_or_default();
         node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
+    }
+
+    /// The row of the outermost child of a positional root. `body` may hold anything.
+    #[inline]
+    pub fn guess_edge_row(id: Id, body: &[u8], end: End) -> Option<RowKey> {
+        let (header, children) = body.split_first_chunk::<ROOT_HEADER_LEN>()?;
+        let child: &[u8; CHILD_HEADER_LEN + 1] =
+            if end == End::Front { children.first_chunk()? } else { children.last_chunk()? };
+        (RootHeader::read(header).height > 0).then(|| Part::Node.row(id, &[], &child[..U48_LEN]))
     }
 
     /// The root, with its header; empty if the tree is.
