@@ -457,7 +457,7 @@ impl Entry {
     }
 
     /// The key of one of the value's own rows.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn part_row(&self, part: Part, first: &[u8], second: &[u8]) -> RowKey {
         let id = self.id().expect("only a value with an id has rows of its own");
         part.row(id, first, second)

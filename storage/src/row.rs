@@ -109,7 +109,7 @@ static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default:
 
 impl RowKey {
     /// The first byte must be a [`Table`].
-    #[inline]
+    #[inline(always)]
     pub fn from_parts(parts: &[&[u8]]) -> Self {
         Self::build(&[], parts)
     }
@@ -123,17 +123,21 @@ impl RowKey {
     #[inline(always)]
     fn build(head: &[u8], parts: &[&[u8]]) -> Self {
         let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
-        let mut bytes = if len <= 40 {
-            SmallVec::from_buf_and_len([0; 40], len)
+        let mut inline = [0; 40];
+        // A node's key is then put together and hashed in registers.
+        if len <= 16 {
+            let mut word = [0; 16];
+            concatenate(&mut word, head, parts);
+            inline[..16].copy_from_slice(&word);
+            let hash = HASHER.hash_one(u128::from_ne_bytes(word));
+            return Self { hash, bytes: SmallVec::from_buf_and_len(inline, len) };
+        }
+        let mut bytes = if len <= inline.len() {
+            SmallVec::from_buf_and_len(inline, len)
         } else {
             SmallVec::from_elem(0, len)
         };
-        let mut rest = &mut bytes[..];
-        for part in std::iter::once(&head).chain(parts) {
-            let (target, after) = rest.split_at_mut(part.len());
-            target.copy_from_slice(part);
-            rest = after;
-        }
+        concatenate(&mut bytes, head, parts);
         Self { hash: HASHER.hash_one(&bytes[..]), bytes }
     }
 
@@ -189,6 +193,16 @@ impl RowKey {
 
     pub fn heap_size(&self) -> usize {
         if self.bytes.spilled() { self.bytes.capacity() } else { 0 }
+    }
+}
+
+#[inline(always)]
+fn concatenate(target: &mut [u8], head: &[u8], parts: &[&[u8]]) {
+    target[..head.len()].copy_from_slice(head);
+    let mut start = head.len();
+    for part in parts {
+        target[start..start + part.len()].copy_from_slice(part);
+        start += part.len();
     }
 }
 

@@ -166,7 +166,7 @@ impl<'n> Tree<'n> {
             self.descend(txn, entry, &mut spot, index)?;
         }
         crate::warm::touch_lines(&spot.node.entries);
-        spot.advance_to(|leaf, item| target.compare(leaf, item).is_ge());
+        spot.advance_to(|leaf, item| !target.is_after(leaf, item));
         Ok(spot)
     }
 
@@ -186,7 +186,7 @@ impl<'n> Tree<'n> {
             first.and(self.descend(txn, entry, &mut spots[1], indexes[1]))?;
         }
         for (spot, target) in spots.iter_mut().zip(targets) {
-            spot.advance_to(|leaf, item| target.compare(leaf, item).is_ge());
+            spot.advance_to(|leaf, item| !target.is_after(leaf, item));
         }
         Ok(spots)
     }
@@ -316,7 +316,11 @@ impl<'n> Tree<'n> {
 
     #[inline]
     fn node_row(self, entry: &Entry, number: u64) -> RowKey {
-        entry.part_row(Part::Node, self.name(), &u48(number))
+        // Apart, the usual case has only parts of a fixed size.
+        match self.home {
+            Home::Key(_) => entry.part_row(Part::Node, &[], &u48(number)),
+            Home::Named(name) => entry.part_row(Part::Node, name, &u48(number)),
+        }
     }
 
     #[inline]

@@ -155,7 +155,7 @@ impl<'a> Inner<'a> {
         self.offsets[1..].partition_point(|offset| {
             let separator =
                 sized_at(self.entries, u32::from_be_bytes(*offset) as usize + CHILD_HEADER_LEN);
-            target.compare(self.entries, separator).is_le()
+            target.compare(self.entries, separator, Ordering::is_le)
         })
     }
 
@@ -241,22 +241,33 @@ impl<'a> Target<'a> {
         Self { bytes, word: leading_word(bytes, 0..bytes.len()) }
     }
 
-    /// How the bytes at `range` of `node` compare with the target.
-    #[inline]
-    pub fn compare(&self, node: &[u8], range: Range<usize>) -> Ordering {
-        // A word that runs past a short range still proves "less", which is the usual answer.
-        if node[range.start..]
-            .first_chunk()
-            .is_some_and(|word| u64::from_be_bytes(*word) < self.word)
-        {
-            return Ordering::Less;
+    /// Whether the bytes at `range` of `node` are less than the target. For a walk, which expects so.
+    #[inline(always)]
+    pub fn is_after(&self, node: &[u8], range: Range<usize>) -> bool {
+        // A word that runs past a short range still proves "less".
+        node[range.start..].first_chunk().is_some_and(|word| u64::from_be_bytes(*word) < self.word)
+            || self.compare(node, range, Ordering::is_lt)
+    }
+
+    /// Whether those bytes compare with the target as wanted. Only a tie of words takes a branch,
+    /// so the steps of two binary searches overlap.
+    #[inline(always)]
+    fn compare(&self, node: &[u8], range: Range<usize>, is_wanted: fn(Ordering) -> bool) -> bool {
+        let word = leading_word(node, range.clone());
+        if word == self.word {
+            return is_wanted(self.compare_whole(&node[range]));
         }
-        leading_word(node, range.clone()).cmp(&self.word).then_with(|| node[range].cmp(self.bytes))
+        is_wanted(if word < self.word { Ordering::Less } else { Ordering::Greater })
+    }
+
+    #[cold]
+    fn compare_whole(&self, item: &[u8]) -> Ordering {
+        item.cmp(self.bytes)
     }
 }
 
 /// The first eight bytes of `range`, padded with zeros.
-#[inline]
+#[inline(always)]
 fn leading_word(bytes: &[u8], range: Range<usize>) -> u64 {
     let len = range.len().min(8);
     let word = bytes[range.start..].first_chunk().copied().unwrap_or_else(|| {

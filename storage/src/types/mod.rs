@@ -42,7 +42,7 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    #[inline]
+    #[inline(always)]
     pub fn row(self, id: Id, first: &[u8], second: &[u8]) -> RowKey {
         RowKey::from_parts(&[&[Table::Elements as u8], &u48(id), &[self as u8], first, second])
     }
