@@ -7,6 +7,7 @@ mod batch;
 mod culprit;
 pub(crate) mod files;
 mod manifest;
+mod pacing;
 mod tables;
 mod tuning;
 mod view;
@@ -40,6 +41,9 @@ const BATCH_LEN_MAX: usize = 32;
 
 const OPEN_FILES_MAX: usize = 4096;
 
+/// RocksDB's default.
+const LAST_LEVEL: u64 = 6;
+
 const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores", "uses"];
 const CATALOG_KEY: &[u8] = b"catalog";
 const FLUSH_KEY: &[u8] = b"flush";
@@ -56,7 +60,7 @@ pub(crate) struct ColdTier {
     flushed: Watermark,
     /// The latest [`tuning`].
     tuning: Mutex<String>,
-    /// The latest [`tuning::flushes_max`].
+    /// The latest [`pacing::flushes_max`].
     flushes_max: AtomicU64,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
@@ -290,23 +294,7 @@ impl ColdTier {
 
     /// Tells whether it did. RocksDB would block while one more file would stop writes.
     pub fn start_flush(&self) -> Result<bool, Failure> {
-        // A running flush may add another meanwhile.
-        let is_crowded = self.waiting_flushes() + 2 >= self.flushes_max.load(Relaxed);
-        if is_crowded { Ok(false) } else { self.try_flush(false) }
-    }
-
-    /// From 1 while compactions keep up, to 0 where RocksDB stops all writes until one ends.
-    pub fn leeway(&self) -> f64 {
-        let most = self.flushes_max.load(Relaxed);
-        let left = most.saturating_sub(self.waiting_flushes());
-        (left as f64 / (most - tuning::flushes_unhurried(most)) as f64).min(1.0)
-    }
-
-    /// The most files that any family has yet to compact into its first level.
-    fn waiting_flushes(&self) -> u64 {
-        let name = properties::num_files_at_level(0);
-        let files = |family| self.db.property_int_value_cf(family, &name).ok().flatten();
-        self.all_families().filter_map(files).max().unwrap_or(0)
+        if self.flushes_left() == 0 { Ok(false) } else { self.try_flush(false) }
     }
 
     fn try_flush(&self, waits: bool) -> Result<bool, Failure> {
@@ -337,14 +325,20 @@ impl ColdTier {
     }
 
     /// The share of a table that compacting it might give back: the files that lie over others, the
-    /// bytes known to be deleted, or the rows that tombstones cover, whichever is most.
+    /// bytes known to be deleted, or the rows that tombstones cover, whichever is most. A file that
+    /// is not compressed counts twice.
     pub fn waste(&self, table: Table) -> f64 {
         let all = self.property(table, properties::LIVE_SST_FILES_SIZE);
-        let upper = all.saturating_sub(self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE));
+        let mut upper =
+            all.saturating_sub(self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE));
+        let last_uncompressed = self.property(table, properties::BASE_LEVEL).min(LAST_LEVEL - 1);
         let (mut rows, mut tombstones) = (0, 0);
         for file in self.db.live_files().unwrap_or_default() {
             if file.column_family_name == FAMILY_NAMES[table as usize] {
                 (rows, tombstones) = (rows + file.num_entries, tombstones + file.num_deletions);
+                if file.level as u64 <= last_uncompressed {
+                    upper += file.size as u64;
+                }
             }
         }
         let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
@@ -433,25 +427,6 @@ fn end_of(prefix: &RowKey) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn starting_a_flush_never_waits_for_a_compaction() {
-        let directory = tempfile::tempdir().unwrap();
-        let budget = crate::Options::default().budget();
-        let cold = ColdTier::open(directory.path(), budget).unwrap();
-        let no_compaction = [("disable_auto_compactions", "true")];
-        cold.db.set_options_cf(cold.family(Table::Keys), &no_compaction).unwrap();
-        let mut flushes = 0;
-        while cold.start_flush().unwrap() {
-            let mut batch = cold.batch(0);
-            batch.put(&RowKey::keyspace(1), &Value::MARK);
-            batch.commit().and_then(|()| cold.flush()).unwrap();
-            flushes += 1;
-            assert!(flushes < tuning::flushes_max(budget));
-            assert_eq!(cold.leeway() < 1.0, flushes > 24, "{flushes}");
-        }
-        assert_eq!(cold.leeway(), 2.0 / 24.0);
-    }
 
     #[test]
     fn a_flush_that_overlaps_another_waits_for_its_own_rows() {

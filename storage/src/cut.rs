@@ -28,8 +28,7 @@ const IDLE_AFTER: Duration = Duration::from_secs(3);
 /// The same happens this often under a trickle of writes.
 const FLUSH_INTERVAL_MAX: Duration = Duration::from_secs(60);
 
-/// While compactions are behind, a cut waits for up to this long, and may shrink to this size.
-const SLOWED_PAUSE_MAX: Duration = Duration::from_millis(400);
+/// While compactions are behind, a cut may shrink to this size.
 const SLOWED_SIZE_MIN: usize = 256 * KB;
 
 /// The dirty rows and the catalog at one moment between transactions.
@@ -161,14 +160,8 @@ impl Store {
         }
     }
 
-    /// Holds a cut back for longer the further compactions are behind, so that writes never have to
-    /// stop for a whole one.
     fn pace(&self) {
-        let (start, mut leeway) = (Instant::now(), self.cold.leeway());
-        while start.elapsed() < SLOWED_PAUSE_MAX.mul_f64(1.0 - leeway) {
-            std::thread::sleep(TICK / 20);
-            leeway = self.cold.leeway();
-        }
+        let leeway = self.cold.pace();
         let mut state = self.state.lock();
         state.leeway = leeway;
         self.size_cuts(&mut state);
@@ -230,5 +223,25 @@ impl Store {
             self.journal.trim(durable_at);
             self.tidier.ring();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::options::{KB, MB};
+    use crate::testing::TestStore;
+
+    #[test]
+    fn cuts_grow_with_the_hot_tier_and_shrink_behind_compactions() {
+        let store = TestStore::with(|options| options.memory = 140 * MB);
+        let mut state = store.state.lock();
+        state.budget = state.options.budget();
+        let mut size = |hot_limit: usize, leeway: f64| {
+            (state.hot.limit, state.leeway) = (hot_limit * MB, leeway);
+            store.size_cuts(&mut state);
+            state.cut_size
+        };
+        assert_eq!([0, 40, 100].map(|limit| size(limit, 1.0)), [10 * MB, 16 * MB, 24 * MB]);
+        assert_eq!([0.5, 0.0].map(|leeway| size(100, leeway)), [10 * MB / 4, 256 * KB]);
     }
 }

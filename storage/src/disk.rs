@@ -32,7 +32,6 @@ const RESERVE_DIVISOR: u64 = 5;
 /// of flushes the output can be nearly 40.
 const UNITS_PER_RESERVE: u64 = 64;
 const UNIT_MIN: u64 = 256 * KB as u64;
-const UNIT_MAX: u64 = 512 * MB as u64;
 
 /// A transaction up to this size needs no look at the volume.
 const ROUTINE_BYTES_MAX: u64 = 2 * MB as u64;
@@ -110,6 +109,11 @@ pub struct Disk {
 pub static SCRATCH_BYTES: AtomicU64 = AtomicU64::new(0);
 
 impl Disk {
+    /// Before the cold tier is open to say which of its files count.
+    pub(crate) fn estimate(directory: &Directory, options: &Options) -> Result<Self, Failure> {
+        Self::measure(directory, files(directory.cold()).map(size).sum(), options)
+    }
+
     pub(crate) fn measure(
         directory: &Directory,
         data: u64,
@@ -144,11 +148,16 @@ impl Disk {
         self.capacity() - self.reserve()
     }
 
-    /// The most that a memtable, a cut or a file should hold. It shrinks as the disk fills, and is
-    /// still near the limit, where a cache stays. As a power of two it seldom changes.
+    /// Whether the data is within one more reserve of its limit.
+    pub(crate) fn is_tight(self) -> bool {
+        self.data + self.reserve() >= self.data_max()
+    }
+
+    /// The most that a memtable, a cut or a file should hold. It shrinks with the space that is
+    /// left until that is tight. As a power of two it seldom changes.
     pub(crate) fn unit(self) -> u64 {
         let spare = (self.capacity().saturating_sub(self.data) / 2).max(self.reserve());
-        1 << (spare / UNITS_PER_RESERVE).clamp(UNIT_MIN, UNIT_MAX).ilog2()
+        1 << (spare / UNITS_PER_RESERVE).max(UNIT_MIN).ilog2()
     }
 
     /// Whether the reserve is nearly gone, as when another program has filled the volume.
@@ -246,7 +255,7 @@ impl Store {
         state.disk.cap = state.options.disk_max.filter(|_| !self.feed().is_following());
         state.disk.is_cache = state.disk.cap.is_some() && state.options.eviction.is_some();
         state.disk.is_pinned = self.cold.has_views();
-        state.budget = state.options.budget().within(state.disk.unit());
+        state.budget = state.options.budget().within(state.disk);
         self.size_cuts(state);
         let room = match state.disk.room(0) {
             room if room != Room::Ample && state.can_evict && state.disk.is_evictable() => {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::disk::Disk;
+
 /// When the journal is forced to the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fsync {
@@ -123,19 +125,22 @@ pub(crate) struct Budget {
     pub workspace: usize,
     /// Journal length that starts a cut and a flush. It bounds the time that recovery takes.
     pub journal: u64,
-    /// What the reserve on disk is measured in. See [`crate::Disk::unit`].
+    /// What the reserve on disk is measured in. See [`Disk::unit`].
     pub disk_unit: u64,
+    pub is_disk_tight: bool,
 }
 
 impl Budget {
     /// Shrinks whatever ends up on the disk to suit a small one.
-    pub fn within(self, disk_unit: u64) -> Self {
+    pub fn within(self, disk: Disk) -> Self {
+        let disk_unit = disk.unit();
         Self {
             dirty: self.dirty.min(disk_unit as usize),
             dirty_max: self.dirty_max.min(disk_unit as usize),
             memtables: self.memtables.min(disk_unit as usize),
             journal: self.journal.min(disk_unit),
             disk_unit,
+            is_disk_tight: disk.is_tight(),
             ..self
         }
     }
@@ -170,6 +175,7 @@ impl Options {
             workspace: (shared / 32).min(16 * MB).min(dirty),
             journal: (self.memory / 2).clamp(64 * MB, 512 * MB) as u64,
             disk_unit: u32::MAX.into(),
+            is_disk_tight: false,
         }
     }
 }

@@ -73,7 +73,7 @@ pub(crate) struct State {
     pub uses: RecentUses,
     /// The dirty bytes that start a cut. See [`crate::Store::size_cuts`].
     pub cut_size: usize,
-    /// The latest [`ColdTier::leeway`].
+    /// What [`ColdTier::pace`] said before the latest cut.
     pub leeway: f64,
     /// Effects of this hold of the lock, which start at `log_start`.
     log: Vec<u8>,

@@ -67,14 +67,14 @@ impl Store {
     pub fn open(path: &Path, databases: u32, options: Options) -> Result<Arc<Self>, Failure> {
         let directory = Directory::open(path)?;
         let progress = Progress::uncounted("opening the table files");
-        let disk_unit = Disk::measure(&directory, 0, &options)?.unit();
-        let cold = ColdTier::open(&directory.cold(), options.budget().within(disk_unit))?;
+        let disk = Disk::estimate(&directory, &options)?;
+        let cold = ColdTier::open(&directory.cold(), options.budget().within(disk))?;
         drop(progress);
         let fsync = options.fsync;
         let (state, feed, seed) = recover(&directory, &cold, databases, options)?;
         cold.warm_up()?;
         let store = Arc::new(Self {
-            journal: Journal::create(&directory, seed, state.position(), fsync, disk_unit)?,
+            journal: Journal::create(&directory, seed, state.position(), fsync, disk.unit())?,
             state: Mutex::new(state),
             room_made: Condvar::new(),
             feed,

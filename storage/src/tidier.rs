@@ -11,7 +11,8 @@ use crate::store::Store;
 const TICK: Duration = Duration::from_secs(60);
 
 /// More than RocksDB leaves in a large table by itself. It also bounds the extra writing: a table
-/// is rewritten at most once for each eighth of it that was written or deleted.
+/// is rewritten at most once for each eighth of it that was written or deleted, or each sixteenth
+/// while that lies uncompressed.
 const WASTE_MAX: f64 = 1.0 / 8.0;
 
 /// On a full disk, less is worth the work.

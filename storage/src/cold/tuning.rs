@@ -8,6 +8,7 @@ use rocksdb::{
 };
 
 use super::ColdTier;
+use super::pacing::{DEBT_MAX, flushes_max};
 use crate::error::Failure;
 use crate::options::{Budget, KB, MB};
 use crate::row::Table;
@@ -89,9 +90,8 @@ pub(super) fn family_options(
     )?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
-    // The flushes and the first level are soon rewritten, and hold little of a large table.
-    let (none, lz4) = (DBCompressionType::None, DBCompressionType::Lz4);
-    options.set_compression_per_level(&[none, none, lz4]);
+    options.set_soft_pending_compaction_bytes_limit(DEBT_MAX as usize);
+    options.set_hard_pending_compaction_bytes_limit(DEBT_MAX as usize);
     // Every new key is first looked for, and a filter spares the walk through the memtable.
     options.set_memtable_whole_key_filtering(true);
     options.set_memtable_prefix_bloom_ratio(0.02);
@@ -115,17 +115,6 @@ pub(super) fn family_options(
     Ok(options.get_options_from_string(tuning(budget, 0))?)
 }
 
-/// The flushes that may wait for a compaction before RocksDB stops writes. Its own slowdown is off:
-/// with two families behind, that shrinks the rate until one cut takes seconds.
-pub(super) fn flushes_max(budget: Budget) -> u64 {
-    (8 * budget.disk_unit / (budget.memtables as u64).max(1)).min(48)
-}
-
-/// How many of those may wait before cuts slow down.
-pub(super) fn flushes_unhurried(flushes_max: u64) -> u64 {
-    (flushes_max * 3 / 4).min(24)
-}
-
 /// The options that follow the budget. A compaction needs room for its output before it frees its
 /// input, so on a small disk they keep each within the reserve.
 pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
@@ -139,8 +128,12 @@ pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
     // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
     // So new files get them only while every file's would fit easily, and can be read at start-up.
     let is_partitioned = filter_bytes > (budget.block_cache / 2).min(32 * MB) as u64;
+    // The flushes and the first level are soon rewritten. But near the limit their raw size would
+    // refuse writes or evict keys for which there is room.
+    let upper = if budget.is_disk_tight { "kLZ4Compression" } else { "kNoCompression" };
     format!(
-        "write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
+        "compression_per_level={upper}:{upper}:kLZ4Compression;\
+         write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
          target_file_size_base={file};max_compaction_bytes={compaction};\
          level0_file_num_compaction_trigger={flushes_due};\
          level0_slowdown_writes_trigger={flushes_max};level0_stop_writes_trigger={flushes_max};\

@@ -270,6 +270,7 @@ impl Workspace {
 
     pub fn spill(&mut self, store: &Store) -> Result<(), Failure> {
         store.check_room(self.private.bytes as u64)?;
+        store.cold.pace();
         let mut batch = store.cold.batch(self.private.bytes);
         for (row, value) in std::mem::take(&mut self.private).rows {
             if self.new_ids.insert(row.owner(), true) == Some(false) && self.is_live() {

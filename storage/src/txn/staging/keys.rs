@@ -208,6 +208,7 @@ impl Lane<'_> {
             batch.put(&index.join(&[key]), &Value::MARK);
             if batch.size() > MB / 2 {
                 self.store.check_room(batch.size() as u64)?;
+                cold.pace();
                 std::mem::replace(&mut batch, cold.batch(0)).commit()?;
             }
         }

@@ -1,0 +1,81 @@
+//! Slows writers down while compactions are behind, so that RocksDB need not stop them.
+//!
+//! RocksDB's own slowdown is off. It sleeps for a whole batch at once, and lowers its rate for each
+//! family that is behind, until one cut takes seconds.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rocksdb::properties::{self, PropName};
+
+use super::ColdTier;
+use crate::options::Budget;
+
+const PAUSE_MAX: Duration = Duration::from_millis(400);
+const POLL: Duration = Duration::from_millis(5);
+
+/// The bytes that compactions have yet to write when pauses begin, and when RocksDB stops writes.
+const DEBT_UNHURRIED: u64 = 64 << 30;
+pub(super) const DEBT_MAX: u64 = 256 << 30;
+
+/// The flushes that may wait for a compaction before RocksDB stops writes.
+pub(super) fn flushes_max(budget: Budget) -> u64 {
+    let flush = budget.memtables.max(budget.dirty_max).max(1);
+    (8 * budget.disk_unit / flush as u64).clamp(8, 48)
+}
+
+impl ColdTier {
+    /// Comes before each large batch. Pauses for longer the further compactions are behind, and
+    /// returns the *leeway*: from 1 while they keep up, to 0 where writes are about to stop.
+    pub fn pace(&self) -> f64 {
+        let start = Instant::now();
+        loop {
+            let leeway = self.leeway();
+            if start.elapsed() >= PAUSE_MAX.mul_f64(1.0 - leeway) {
+                return leeway;
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
+    fn leeway(&self) -> f64 {
+        let by_files = self.flushes_left() as f64 / (self.flushes_max.load(Relaxed) / 2 - 2) as f64;
+        let debt = self.highest(properties::ESTIMATE_PENDING_COMPACTION_BYTES);
+        let by_debt = DEBT_MAX.saturating_sub(debt) as f64 / (DEBT_MAX - DEBT_UNHURRIED) as f64;
+        by_files.min(by_debt).min(1.0)
+    }
+
+    /// How many more may begin without a wait. One that is running may add a file meanwhile.
+    pub(super) fn flushes_left(&self) -> u64 {
+        let waiting = self.highest(&properties::num_files_at_level(0));
+        self.flushes_max.load(Relaxed).saturating_sub(waiting + 2)
+    }
+
+    fn highest(&self, property: &PropName) -> u64 {
+        let read = |family| self.db.property_int_value_cf(family, property).ok().flatten();
+        self.all_families().filter_map(read).max().unwrap_or(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::row::{RowKey, Table, Value};
+
+    #[test]
+    fn the_leeway_is_gone_before_a_flush_would_wait_for_a_compaction() {
+        let directory = tempfile::tempdir().unwrap();
+        let cold = ColdTier::open(directory.path(), crate::Options::default().budget()).unwrap();
+        let no_compaction = [("disable_auto_compactions", "true")];
+        cold.db.set_options_cf(cold.family(Table::Keys), &no_compaction).unwrap();
+        let mut flushes = 0;
+        while cold.start_flush().unwrap() {
+            let mut batch = cold.batch(0);
+            batch.put(&RowKey::keyspace(1), &Value::MARK);
+            batch.commit().and_then(|()| cold.flush()).unwrap();
+            flushes += 1;
+            assert_eq!(cold.leeway() < 1.0, flushes > 24, "{flushes}");
+        }
+        assert_eq!((flushes, cold.pace()), (46, 0.0));
+    }
+}
