@@ -10,9 +10,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use thermocline_storage::{HotUsage, Repacking};
+use thermocline_storage::{HotUsage, Repacking, Store};
 
-use crate::memory::{self, Unused};
+use crate::memory::{self, ResidentSize, Unused};
 use crate::server::Server;
 
 pub const TICK: Duration = Duration::from_millis(20);
@@ -34,6 +34,17 @@ pub async fn let_catch_up(server: &Server) {
             return;
         }
     }
+}
+
+/// A cut takes its memory between two ticks, in one piece that no free pages can serve.
+pub fn make_way_for_cuts(store: &Store) -> std::io::Result<()> {
+    let resident_size = ResidentSize::open()?;
+    store.announce_cuts(move |size_max| {
+        if resident_size.bytes() > size_max {
+            memory::return_free_pages();
+        }
+    });
+    Ok(())
 }
 
 /// The process's memory at one tick, in bytes.

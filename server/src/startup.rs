@@ -66,6 +66,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     }
 
     let is_running = Arc::new(AtomicBool::new(true));
+    governor::make_way_for_cuts(&server.store).context("cannot read /proc")?;
     let mut governor = Governor::default();
     repeat("memory", governor::TICK, &server, &is_running, move |server| governor.tick(server))?;
     runtime.block_on(import_redis_files(&server, &mut terminate, &mut interrupt))?;

@@ -108,6 +108,8 @@ impl Store {
         {
             return;
         }
+        // One copy is the batch, and one the memtable's.
+        let size_max = locked.options().memory.saturating_sub(2 * locked.state.hot.dirty_bytes());
         let mut cut = Cut::freeze(&mut locked.state, self.seed, next);
         locked.wake_blocked();
         drop(locked);
@@ -116,6 +118,7 @@ impl Store {
         self.journal.sync(cut.catalog.position);
         // Recovery can rebuild the backlog only from the cut on.
         self.feed.write();
+        self.before_copy.get().inspect(|listener| listener(size_max));
         while let Err(failure) = cut.write(&self.cold) {
             self.outlast(failure);
         }
@@ -160,11 +163,16 @@ impl Store {
         }
     }
 
+    /// Holds a cut back while the cold tier is behind with compacting or flushing.
     fn pace(&self) {
         let leeway = self.cold.pace();
         let mut state = self.state.lock();
         state.leeway = leeway;
         self.size_cuts(&mut state);
+        // The cut's own copy comes on top.
+        let memtables_max = (2 * state.budget.memtables).saturating_sub(state.hot.dirty_bytes());
+        drop(state);
+        self.cold.await_flush(memtables_max);
     }
 
     /// The background thread that cuts, flushes and trims the journal.

@@ -30,6 +30,12 @@ impl Store {
         }
     }
 
+    /// Has `listener` called, off the lock, before each cut copies its rows. It is told how large the
+    /// process may be if the copies are to fit. Only the first listener counts.
+    pub fn announce_cuts(&self, listener: impl Fn(usize) + Send + Sync + 'static) {
+        self.before_copy.get_or_init(|| Box::new(listener));
+    }
+
     pub fn set_hot_limit(&self, limit: impl FnOnce(HotUsage) -> usize) {
         let mut locked = self.lock();
         let (hot, budget) = (&locked.state.hot, locked.state.budget);

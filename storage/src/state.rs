@@ -360,7 +360,7 @@ impl State {
     /// Whether writers must wait for the cold tier to catch up.
     #[inline]
     pub fn is_backlogged(&self) -> bool {
-        self.hot.dirty_bytes() > self.cut_size + self.cut_size / 2
+        self.hot.dirty_bytes() > self.cut_size + self.cut_size.min(self.budget.dirty) / 2
             || self.position() - self.durable_at > 3 * self.budget.journal
             || self.is_journal_full
     }

@@ -1,7 +1,7 @@
 //! The store: the tiers, the journal and their background threads.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use parking_lot::{Condvar, Mutex};
@@ -31,6 +31,8 @@ pub struct Store {
     pub(crate) database_count: u32,
     /// Held for the whole of a cut.
     pub(crate) cut_turn: Mutex<()>,
+    /// See [`Store::announce_cuts`].
+    pub(crate) before_copy: OnceLock<Box<dyn Fn(usize) + Send + Sync>>,
     pub(crate) sweep_turn: Mutex<()>,
     pub(crate) gauge_turn: Mutex<()>,
     pub(crate) room: SharedRoom,
@@ -82,6 +84,7 @@ impl Store {
             seed,
             database_count: databases,
             cut_turn: Mutex::new(()),
+            before_copy: OnceLock::new(),
             sweep_turn: Mutex::new(()),
             gauge_turn: Mutex::new(()),
             room: SharedRoom::default(),

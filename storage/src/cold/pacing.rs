@@ -38,6 +38,17 @@ impl ColdTier {
         }
     }
 
+    /// Gives a running flush a moment to bring the memtables down to `bytes`.
+    pub fn await_flush(&self, bytes: usize) {
+        let start = Instant::now();
+        while self.memtable_bytes() > bytes
+            && self.highest(properties::NUM_IMMUTABLE_MEM_TABLE) > 0
+            && start.elapsed() < PAUSE_MAX / 2
+        {
+            std::thread::sleep(POLL / 5);
+        }
+    }
+
     fn leeway(&self) -> f64 {
         let by_files = self.flushes_left() as f64 / (self.flushes_max.load(Relaxed) / 2 - 2) as f64;
         let debt = self.highest(properties::ESTIMATE_PENDING_COMPACTION_BYTES);
