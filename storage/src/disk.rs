@@ -238,8 +238,12 @@ impl Store {
         let options = self.state.lock().options.clone();
         let disk = Disk::measure(&self.directory, self.cold.live_bytes(), &options)?;
         self.feed.fit_within(disk.volume);
-        let is_journal_full = disk.is_starved() && self.journal.is_nearly_full();
+        let is_journal_full =
+            self.journal.lacks_spare() || (disk.is_starved() && self.journal.is_nearly_full());
         let mut state = self.state.lock();
+        if state.is_journal_full && !is_journal_full {
+            self.room_made.notify_all();
+        }
         (state.disk, state.is_journal_full) = (disk, is_journal_full);
         self.judge_room(&mut state);
         let (budget, unit) = (state.budget, state.disk.unit());

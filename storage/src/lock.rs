@@ -49,7 +49,9 @@ impl Store {
         self.state.try_lock_for(patience).map(|state| self.hold(state))
     }
 
-    pub(crate) fn hold<'a>(&'a self, state: MutexGuard<'a, State>) -> Locked<'a> {
+    pub(crate) fn hold<'a>(&'a self, mut state: MutexGuard<'a, State>) -> Locked<'a> {
+        // Writers can use up the last segment long before the gauger looks again.
+        state.is_journal_full |= self.journal.lacks_spare();
         Locked { store: self, state, since: Instant::now(), now: clock(), work: 0 }
     }
 
@@ -92,7 +94,7 @@ impl Store {
             }
             Some(Obstacle::Reservations) => state.claims.has_reservations(),
             Some(Obstacle::LongCommands) => !state.claims.admits_long_command(),
-            Some(Obstacle::Backlog) => state.is_backlogged() && !state.disk.is_starved(),
+            Some(Obstacle::Backlog) => state.is_backlogged() && !state.is_out_of_room(),
             Some(Obstacle::Eviction) => self.room() == Room::Evicting,
             None => false,
         };

@@ -365,10 +365,14 @@ impl State {
             || self.is_journal_full
     }
 
+    pub fn is_out_of_room(&self) -> bool {
+        self.disk.is_starved() || self.is_journal_full
+    }
+
     /// Stops a writer that has met a backlog. It waits, unless there is no room to catch up in.
     #[cold]
     pub fn stop_writer(&self, session: &mut Session) -> Stop {
-        if self.disk.is_starved() {
+        if self.is_out_of_room() {
             return Failure::from(Limit::Volume).into();
         }
         session.obstacle = Some(Obstacle::Backlog);

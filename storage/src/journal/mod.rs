@@ -42,6 +42,7 @@ pub struct Journal {
     directory: PathBuf,
     seed: u64,
     segment_size_max: AtomicU64,
+    lacks_spare: AtomicBool,
     /// Room for a frame header, then the records that are not yet written.
     queue: Mutex<Vec<u8>>,
     writer: Mutex<Writer>,
@@ -63,6 +64,16 @@ struct Writer {
     /// Full segments, each with the position of its end.
     full: VecDeque<(Arc<Segment>, Position)>,
     buffer: Vec<u8>,
+}
+
+impl Writer {
+    /// If the spare is late, the current segment grows instead: no reply waits for a new file.
+    fn move_to_spare(&mut self, position: Position) {
+        if let Some(spare) = self.spare.take() {
+            self.full.push_back((std::mem::replace(&mut self.current, Arc::new(spare)), position));
+            (self.offset, self.padded_to) = (0, 0);
+        }
+    }
 }
 
 /// What the background thread has to do.
@@ -102,6 +113,7 @@ impl Journal {
             directory: directory.to_owned(),
             seed,
             segment_size_max: segment_size_max.into(),
+            lacks_spare: false.into(),
             queue: Mutex::new(vec![0; HEADER_LEN]),
             writer: Mutex::new(writer),
             written: position.into(),
@@ -128,6 +140,12 @@ impl Journal {
     pub(crate) fn is_nearly_full(&self) -> bool {
         let writer = self.writer.lock();
         writer.spare.is_none() && writer.offset >= writer.current.size / 2
+    }
+
+    /// Whether the volume had no room for that segment. It is tried again every second.
+    #[inline]
+    pub(crate) fn lacks_spare(&self) -> bool {
+        self.lacks_spare.load(Acquire)
     }
 
     /// Queues whole transactions. Callers take turns by holding the execution lock.
@@ -189,6 +207,10 @@ impl Journal {
         if end == start {
             return;
         }
+        // Space past the end of a segment is not allocated, and a full volume has none.
+        if writer.offset > 0 && writer.offset + writer.buffer.len() as u64 > writer.current.size {
+            writer.move_to_spare(start);
+        }
         let Writer { current, offset, padded_to, buffer, .. } = writer;
         let place = Place { seed: self.seed, segment: current.number, offset: *offset };
         frame::seal(buffer, place, start, self.synced.load(Acquire));
@@ -199,7 +221,7 @@ impl Journal {
             && frame_end > *padded_to
             && self.replies_wait_for_sync.load(Acquire)
         {
-            *padded_to = frame_end.next_multiple_of(PADDING);
+            *padded_to = frame_end.next_multiple_of(PADDING).min(current.size).max(frame_end);
             buffer.resize((*padded_to - *offset) as usize, 0);
         }
         if let Err(error) = current.file.write_all_at(buffer, *offset) {
@@ -211,12 +233,8 @@ impl Journal {
             self.agenda.lock().needs_spare = true;
             self.agenda_changed.notify_one();
         }
-        // If the spare is late, this segment grows instead: no reply waits for a new file.
-        if *offset >= current.size
-            && let Some(spare) = writer.spare.take()
-        {
-            writer.full.push_back((std::mem::replace(current, Arc::new(spare)), end));
-            (*offset, *padded_to) = (0, 0);
+        if *offset >= current.size {
+            writer.move_to_spare(end);
         }
     }
 
@@ -308,7 +326,9 @@ impl Journal {
         }
         let number = writer.current.number + 1;
         drop(writer);
-        match Segment::create(&self.directory, number, self.segment_size_max.load(Acquire)) {
+        let spare = Segment::create(&self.directory, number, self.segment_size_max.load(Acquire));
+        self.lacks_spare.store(spare.as_ref().is_err_and(Failure::is_out_of_space), Release);
+        match spare {
             Ok(spare) => self.writer.lock().spare = Some(spare),
             // The gauger reports that, once.
             Err(failure) if failure.is_out_of_space() => {}

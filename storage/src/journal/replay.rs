@@ -45,8 +45,8 @@ pub(crate) fn replay(
                 // A cut may lie between two transactions of one frame.
                 let unseen = record.get((reached - frame.start) as usize..).unwrap_or_default();
                 reached += unseen.len() as u64;
-                // Any other frame is followed by preallocated space.
-                let is_last = end == bytes.len();
+                // A segment ends where its next frame would not have fitted.
+                let is_last = end >= used.len();
                 next = Some(if is_last { (segment + 1, 0) } else { (*segment, end) });
                 (replayed_to, torn) = (end, None);
                 apply(unseen.to_vec(), reached)?;
@@ -93,11 +93,12 @@ fn damage(directory: &Path, segments: &[(u64, PathBuf)], at: Option<(u64, usize)
     } else {
         "missing, with writes that were saved".to_owned()
     };
-    // A segment that was cut between two frames looks whole.
+    // A segment that was cut or blanked between two frames looks whole.
     match segments.iter().find(|(listed, _)| offset == 0 && listed + 1 == number) {
-        Some((_, before)) => {
-            Failure::at(&path)(format_args!("{problem}; or else {} is cut short", before.display()))
-        }
+        Some((_, before)) => Failure::at(&path)(format_args!(
+            "{problem}; or else {} has lost its end",
+            before.display()
+        )),
         None => Failure::at(&path)(problem),
     }
 }

@@ -13,7 +13,7 @@ pub(super) const SEGMENT_SIZE: u64 = 8 << 20;
 
 pub(super) struct Segment {
     pub number: u64,
-    /// The frame that crosses this size is the segment's last.
+    /// What is preallocated. A frame goes past it only if it is too large, or the spare is late.
     pub size: u64,
     pub path: PathBuf,
     pub file: File,

@@ -108,9 +108,11 @@ fn segments_follow_each_other_and_are_trimmed() {
         journal.prepare_spare();
     }
     let first_end = journal.writer.lock().full[0].1;
+    let first_len = segment::path(&journal.directory, 1).metadata().unwrap().len();
+    assert_eq!(first_len, SEGMENT_SIZE, "a full volume would have refused more");
     journal.trim(first_end - 1);
     assert_eq!(replayed(directory.path(), 0).unwrap().len(), 40 * record.len());
     journal.trim(first_end);
     assert_eq!(segment::list(&journal.directory).unwrap().len(), 1);
-    assert_eq!(replayed(directory.path(), first_end).unwrap().len(), 8 * record.len());
+    assert_eq!(replayed(directory.path(), first_end).unwrap().len(), 9 * record.len());
 }

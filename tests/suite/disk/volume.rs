@@ -133,9 +133,11 @@ fn a_volume_that_another_program_fills_stops_writes_only_for_that_long() -> Resu
             Ok((client.run("SET probe 1")?.to_string() == FULL).then_some(()))
         })?;
         // Deletions go on until the journal's own space is used up.
-        let mut popped = 0;
-        while popped < 100_000 && !client.run("LPOP queue")?.is_error() {
-            popped += 1;
+        let (mut popped, mut is_refused) = (0, false);
+        while popped < 99_000 && !is_refused {
+            let replies = client.pipeline([["LPOP", "queue"]; 50])?;
+            popped += replies.iter().filter(|reply| !reply.is_error()).count();
+            is_refused = replies.iter().any(|reply| reply.to_string() == FULL);
             take_all();
         }
         // Long enough for the idle server to try a flush.

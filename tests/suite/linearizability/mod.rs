@@ -91,13 +91,19 @@ fn record(server: &Server, disturbance: &str, rng: &mut Rng) -> Result<History> 
 fn is_linearizable(settings: Settings) -> Result<()> {
     let (seed, mut server) = (seed()?, Server::start(Program::Thermocline, settings)?);
     let mut rng = Rng::with_seed(seed);
-    for round in 0..knob("THERMOCLINE_HISTORIES", 1)? {
+    let (histories, mut client) = (knob("THERMOCLINE_HISTORIES", 1)?, server.client()?);
+    // On a busy machine, one history may meet too few disturbances.
+    for round in 1.. {
         let history = record(&server, "DEBUG EVICT", &mut rng)?;
         verify(&history).with_context(|| format!("seed {seed}, history {round}"))?;
-    }
-    for figure in ["cuts", "hot_misses", "long_commands"] {
-        let count: u64 = server.client()?.info("all", figure)?.parse()?;
-        ensure!(count >= 20, "the history met only {count} {figure}");
+        let mut counts = Vec::new();
+        for figure in ["cuts", "hot_misses", "long_commands"] {
+            counts.push((figure, client.info("all", figure)?.parse::<u64>()?));
+        }
+        if round >= histories && counts.iter().all(|(_, count)| *count >= 20) {
+            break;
+        }
+        ensure!(round < histories + 10, "the histories met only {counts:?}");
     }
     server.kill_and_check()
 }
