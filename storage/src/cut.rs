@@ -158,8 +158,7 @@ impl Store {
             (state.hot.limit / 5 * 2).clamp(dirty, dirty_max)
         };
         if was_backlogged && !state.is_backlogged() {
-            state.blocked.drain(..).for_each(std::task::Waker::wake);
-            self.room_made.notify_all();
+            self.wake_blocked(state);
         }
     }
 

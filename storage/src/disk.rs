@@ -246,9 +246,9 @@ impl Store {
         }
         (state.disk, state.is_journal_full) = (disk, is_journal_full);
         self.judge_room(&mut state);
-        let (budget, unit) = (state.budget, state.disk.unit());
+        let budget = state.budget;
         drop(state);
-        self.journal.set_segment_size_max(unit);
+        self.journal.set_segment_size_max(budget.disk_unit);
         // RocksDB saves its options in a file.
         if disk.is_starved() { Ok(()) } else { self.cold.tune(budget) }
     }
@@ -271,8 +271,7 @@ impl Store {
         let code = Room::ALL.iter().position(|known| *known == room).unwrap_or_default();
         self.room.0.store(code as u8, Relaxed);
         if room != before || state.disk.is_starved() {
-            state.blocked.drain(..).for_each(std::task::Waker::wake);
-            self.room_made.notify_all();
+            self.wake_blocked(state);
         }
     }
 

@@ -55,6 +55,12 @@ impl Store {
         Locked { store: self, state, since: Instant::now(), now: clock(), work: 0 }
     }
 
+    /// Has every task and thread that waits for a claim or for room look again.
+    pub(crate) fn wake_blocked(&self, state: &mut State) {
+        state.blocked.drain(..).for_each(std::task::Waker::wake);
+        self.room_made.notify_all();
+    }
+
     /// Loads a writer's one miss if that needs no disk, and tells whether it did. A writer's row is
     /// often new, which the filters know; for any other, asking twice would be a waste.
     pub fn load_from_memory(&self, misses: &mut Misses) -> bool {
@@ -205,8 +211,7 @@ impl Locked<'_> {
     }
 
     pub(crate) fn wake_blocked(&mut self) {
-        self.state.blocked.drain(..).for_each(std::task::Waker::wake);
-        self.store.room_made.notify_all();
+        self.store.wake_blocked(&mut self.state);
     }
 
     /// Blocks, without the lock, until writers may go on.

@@ -166,8 +166,7 @@ impl Store {
         self.feed.set_options(&options);
         state.options = Arc::new(options);
         self.judge_room(state);
-        state.blocked.drain(..).for_each(std::task::Waker::wake);
-        self.room_made.notify_all();
+        self.wake_blocked(state);
     }
 
     fn stats(&self, state: &State) -> Stats {

@@ -19,7 +19,7 @@ pub(crate) use self::build::Builder;
 pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
 pub(crate) use self::node::{Buffer, push_sized, sized_at};
-use self::node::{CHILD_HEADER_LEN, Child, Inner, ROOT_HEADER_LEN, RootHeader, Target};
+use self::node::{Child, Inner, POSITIONAL_CHILD_LEN, ROOT_HEADER_LEN, RootHeader, Target};
 pub use self::push::End;
 pub(crate) use self::push::Pusher;
 use crate::entry::{Entry, Kind};
@@ -250,7 +250,7 @@ impl<'n> Tree<'n> {
     #[inline]
     pub fn guess_edge_row(id: Id, body: &[u8], end: End) -> Option<RowKey> {
         let (header, children) = body.split_first_chunk::<ROOT_HEADER_LEN>()?;
-        let child: &[u8; CHILD_HEADER_LEN + 1] =
+        let child: &[u8; POSITIONAL_CHILD_LEN] =
             if end == End::Front { children.first_chunk()? } else { children.last_chunk()? };
         (RootHeader::read(header).height > 0).then(|| Part::Node.row(id, &[], &child[..U48_LEN]))
     }

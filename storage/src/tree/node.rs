@@ -23,6 +23,7 @@ pub(crate) type Buffer = SmallVec<[u8; 128]>;
 
 pub(super) const ROOT_HEADER_LEN: usize = 1 + 2 * U48_LEN;
 pub(super) const CHILD_HEADER_LEN: usize = 2 * U48_LEN;
+pub(super) const POSITIONAL_CHILD_LEN: usize = CHILD_HEADER_LEN + 1;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct RootHeader {
@@ -128,14 +129,14 @@ impl<'a> Inner<'a> {
                 let (entries, offsets) = rest.split_at(rest.len() - 4 * len);
                 Self { entries, len, offsets: offsets.as_chunks().0 }
             }
-            None => Self { entries: node, len: node.len() / (CHILD_HEADER_LEN + 1), offsets: &[] },
+            None => Self { entries: node, len: node.len() / POSITIONAL_CHILD_LEN, offsets: &[] },
         }
     }
 
     #[inline]
     pub fn offset(self, index: usize) -> usize {
         let listed = self.offsets.get(index).map(|offset| u32::from_be_bytes(*offset) as usize);
-        listed.unwrap_or(index * (CHILD_HEADER_LEN + 1))
+        listed.unwrap_or(index * POSITIONAL_CHILD_LEN)
     }
 
     #[inline]
