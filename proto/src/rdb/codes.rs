@@ -36,7 +36,11 @@ pub const STREAM_4: u8 = 26;
 /// Adds the pending entries that `XNACK` has released.
 pub const STREAM_5: u8 = 27;
 pub const ARRAY: u8 = 28;
+pub const TEMPLATED_HASH_FIRST: u8 = 29;
+pub const TEMPLATED_HASH_LAST: u8 = 32;
+pub const VALKEY_PATH_HASH: u8 = 23;
 
+pub const HASH_TEMPLATE: u8 = 242;
 pub const VALKEY_SLOT_IMPORT: u8 = 243;
 pub const KEY_METADATA: u8 = 243;
 pub const SLOT_INFO: u8 = 244;

@@ -12,7 +12,7 @@ pub(super) enum Problem {
     Io(io::Error),
     #[error("not an RDB file")]
     NotRdb,
-    #[error("RDB version {0} is unknown: those of Redis up to 8.8 and Valkey up to 9.1 are read")]
+    #[error("RDB version {0} is unknown: those of Redis up to 8.10 and Valkey up to 9.2 are read")]
     Version(u16),
     #[error("the RDB is cut off")]
     CutOff,

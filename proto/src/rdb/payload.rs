@@ -9,16 +9,21 @@ use super::value_reader::Source;
 use super::version::Dialect;
 use super::{CHECKSUM, Value, ValueWriter, Version};
 
-pub struct Payload<'p>(pub(super) Source<&'p [u8]>);
+pub struct Payload<'p>(pub(super) Source<&'p [u8]>, Version);
 
 impl<'p> Payload<'p> {
     /// `None` unless the version is known and the checksum is right.
     pub fn open(payload: &'p [u8]) -> Option<Self> {
         let (checked, checksum) = payload.split_last_chunk()?;
         let (body, version) = checked.split_last_chunk()?;
-        let dialect = Dialect::of(u16::from_le_bytes(*version))?;
+        let version = u16::from_le_bytes(*version);
+        let dialect = Dialect::of(version)?;
         (CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum))
-            .then(|| Self(Source::new(Input::new(body), dialect)))
+            .then(|| Self(Source::new(Input::new(body), dialect), Version::up_to(version)))
+    }
+
+    pub fn version(&self) -> Version {
+        self.1
     }
 
     /// As in Redis, whatever follows the value is ignored.

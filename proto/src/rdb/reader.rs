@@ -99,7 +99,14 @@ impl<R: BufRead> Reader<R> {
                 }
                 codes::MODULE_AUX => {
                     let name = module_name(input.length()?);
-                    return unsupported(format!("the data of the module {name}"));
+                    // These say whether the record comes before or after the keys.
+                    input.skip_lengths(2)?;
+                    if !skip_module_values(input)? {
+                        return unsupported(format!("the data of the module {name}"));
+                    }
+                }
+                codes::HASH_TEMPLATE if *dialect == Dialect::Redis => {
+                    return unsupported("the templates of hashes");
                 }
                 codes::VALKEY_SLOT_IMPORT if *dialect == Dialect::Valkey => {
                     return unsupported("slots that Valkey was halfway through importing");
@@ -156,16 +163,27 @@ fn verify_end(input: &mut Input<impl BufRead>, version: u16) -> Result<(), Probl
 fn skip_metadata(input: &mut Input<impl BufRead>) -> Result<(), Problem> {
     for _ in 0..input.length()? {
         let _class = input.array::<4>()?;
-        loop {
-            match input.length()? {
-                0 => break,
-                1 | 2 => input.skip_lengths(1)?,
-                3 => _ = input.array::<4>()?,
-                4 => _ = input.array::<8>()?,
-                5 => input.pieces(&mut Vec::new(), |_, _| Ok::<_, Problem>(()))?,
-                _ => return Err(Problem::Damaged("a module's metadata is malformed")),
-            }
-        }
+        skip_module_values(input)?;
     }
     Ok(())
+}
+
+/// Passes what a module has saved, and tells whether that is empty: nothing but counts of zero, as
+/// Redis Stack saves while it has no search index.
+fn skip_module_values(input: &mut Input<impl BufRead>) -> Result<bool, Problem> {
+    let mut is_empty = true;
+    loop {
+        match input.length()? {
+            0 => return Ok(is_empty),
+            1 | 2 => {
+                is_empty &= input.length()? == 0;
+                continue;
+            }
+            3 => _ = input.array::<4>()?,
+            4 => _ = input.array::<8>()?,
+            5 => input.pieces(&mut Vec::new(), |_, _| Ok::<_, Problem>(()))?,
+            _ => return Err(Problem::Damaged("a module's data is malformed")),
+        }
+        is_empty = false;
+    }
 }

@@ -98,19 +98,42 @@ fn old_encodings_are_read() {
 #[test]
 fn what_cannot_be_held_is_refused_by_key_and_name() {
     let module = b"\x81\x45\xe2\x52\x38\xdf\x91\x2c\x03";
-    let cases: [(_, &[&[u8]], _); 8] = [
+    let cases: [(_, &[&[u8]], _); 13] = [
         ("REDIS0009", &[b"\x07\x03doc", module], r#"the module type ReJSON-RL, in key "doc""#),
-        ("REDIS0009", &[b"\xf7", module], "the data of the module ReJSON-RL, at byte 19"),
+        ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x02\x01\x00"], "the module ReJSON-RL"),
+        ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x05\x01x\x00"], "the module ReJSON-RL"),
         ("REDIS0014", &[b"\x1c\x02a\n"], r#"the type array, in key "a\n""#),
         ("REDIS0013", &[b"\xf3\x01name\x05\x01x\x00\x00\x01k"], r#"metadata, in key "k""#),
         ("VALKEY080", &[b"\xf3"], "halfway through importing"),
         ("VALKEY080", &[b"\x18\x01k"], r#"type 24 is unknown, in key "k""#),
-        ("REDIS0015", &[], "RDB version 15 is unknown"),
+        ("REDIS0015", &[b"\xf2"], "the templates of hashes"),
+        ("REDIS0015", &[b"\x1e\x01k"], r#"a hash with a template, in key "k""#),
+        ("VALKEY081", &[b"\x17\x01k"], r#"the type path hash, in key "k""#),
+        ("REDIS0016", &[], "RDB version 16 is unknown"),
+        ("VALKEY082", &[], "RDB version 82 is unknown"),
         ("*1\r\n$4\r\nPING", &[], "not an RDB file"),
     ];
     for (header, records, expected) in cases {
         let message = refusal(&file(header, records));
         assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn known_types_are_read_from_the_newest_versions_and_past_empty_module_records() {
+    let key = b"\x00\x01k\x01v";
+    let empty = b"\xf7\x81\xb1\xc7\x6d\xca\x97\xb4\xd0\x01\x02\x01\x02\x00\x00";
+    for bytes in [
+        file("REDIS0015", &[key]),
+        file("VALKEY081", &[key]),
+        file("REDIS0011", &[empty, key, empty]),
+    ] {
+        assert_eq!(read(&bytes[..]).unwrap(), ["0 k None", "v"]);
+    }
+    for (version, is_read) in [(15, true), (16, false), (81, true), (82, false)] {
+        let mut payload = vec![codes::STRING, 1, b'v', version, 0];
+        payload.extend(CHECKSUM.checksum(&payload).to_le_bytes());
+        assert_eq!(Payload::open(&payload).is_some_and(|mut it| it.value().is_ok()), is_read);
     }
 }
 

@@ -57,6 +57,12 @@ impl<R: BufRead> Source<R> {
             (_, codes::ARRAY, Dialect::Redis) => {
                 return Err(Problem::Unsupported("the type array".into()));
             }
+            (_, codes::TEMPLATED_HASH_FIRST..=codes::TEMPLATED_HASH_LAST, Dialect::Redis) => {
+                return Err(Problem::Unsupported("a hash with a template".into()));
+            }
+            (_, codes::VALKEY_PATH_HASH, Dialect::Valkey) => {
+                return Err(Problem::Unsupported("the type path hash".into()));
+            }
             _ => return Err(Problem::UnknownType(code)),
         };
         self.unread = Some((code, kind));

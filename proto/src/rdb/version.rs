@@ -20,6 +20,12 @@ impl Version {
     pub const OLDEST: Self = Self::Redis5;
     pub const FOR_LIBRARIES: Self = Self::Redis7;
 
+    /// The newest of these that a reader of version `number` also reads.
+    pub(super) fn up_to(number: u16) -> Self {
+        let newer = [Self::Valkey9, Self::Redis88, Self::Redis74, Self::Redis72, Self::Redis7];
+        newer.into_iter().find(|version| *version as u16 <= number).unwrap_or(Self::OLDEST)
+    }
+
     /// Whether it can hold data whose oldest version is `needed`.
     pub fn holds(self, needed: Self) -> bool {
         needed <= if self == Self::Valkey9 { Self::Redis74 } else { self }
@@ -36,10 +42,11 @@ pub(super) enum Dialect {
 impl Dialect {
     /// `None` if the version is newer than any that is known.
     pub fn of(version: u16) -> Option<Self> {
-        if version <= Version::Redis88 as u16 {
-            Some(Self::Redis)
-        } else {
-            (version == Version::Valkey9 as u16).then_some(Self::Valkey)
+        match version {
+            // Redis 8.10 and Valkey 9.2 only add types, which are refused where they occur.
+            ..=15 => Some(Self::Redis),
+            80..=81 => Some(Self::Valkey),
+            _ => None,
         }
     }
 }
