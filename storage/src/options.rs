@@ -163,6 +163,11 @@ impl Options {
         (self.budget().workspace / self.node_size / 4).max(8)
     }
 
+    /// The bytes that a long command may hold in memory.
+    pub fn workspace_len(&self) -> usize {
+        self.budget().workspace
+    }
+
     pub(crate) fn budget(&self) -> Budget {
         let shared = self.memory.saturating_sub(FIXED_MEMORY);
         let dirty = self.dirty_size.unwrap_or((shared / 12).min(128 * MB));

@@ -43,6 +43,7 @@ mod sort;
 mod sorted_set;
 mod stream;
 mod string;
+mod ties;
 mod tracking;
 mod transaction;
 

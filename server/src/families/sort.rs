@@ -8,9 +8,12 @@ use std::ops::Range;
 use thermocline_proto::number::parse_f64;
 use thermocline_proto::request::Request;
 use thermocline_storage::types::{Hash, List, Set, SortedSet, Text, sortable_score};
-use thermocline_storage::{Batch, Direction, End, Entry, KeyPattern, Kind, Slice, Sorter, Stop};
+use thermocline_storage::{
+    Batch, Direction, End, Entry, KeyPattern, Kind, Slice, Sorted, Sorter, Stop,
+};
 
 use super::prelude::*;
+use super::ties::{self, Candidate};
 
 const COST: &str = "O(n log n), and a read for each element and pattern";
 
@@ -295,13 +298,13 @@ impl<'a> Sort<'a> {
         if !self.is_sorted {
             return source.each(txn, places, self.direction, visit);
         }
-        txn.expect_work(source.len())?;
-        let (mut sorter, mut key) = (Sorter::new(txn), Vec::new());
-        source.each(txn, 0..source.len(), Direction::Forward, |txn, element| {
-            self.write_key(txn, (sorter.len(), element), &mut key)?;
-            Ok(sorter.push(txn, &[&key], element)?)
-        })?;
-        let mut sorted = sorter.finish(txn)?;
+        if txn.is_applying() && self.depends_on_ties(txn, source)? {
+            for index in self.choose_as_redis(txn, source)? {
+                source.each(txn, index..index + 1, Direction::Forward, &mut visit)?;
+            }
+            return Ok(());
+        }
+        let mut sorted = self.sorted(txn, source)?;
         for place in 0..places.end {
             if let Some((_, element)) = sorted.next_record()?.filter(|_| place >= places.start) {
                 visit(txn, element)?;
@@ -309,6 +312,78 @@ impl<'a> Sort<'a> {
         }
         Ok(())
     }
+
+    /// All the elements, each under its key.
+    fn sorted(&self, txn: &mut Txn<'_>, source: &Source) -> Outcome<Sorted> {
+        txn.expect_work(source.len())?;
+        let (mut sorter, mut key) = (Sorter::new(txn), Vec::new());
+        source.each(txn, 0..source.len(), Direction::Forward, |txn, element| {
+            self.write_key(txn, (sorter.len(), element), &mut key)?;
+            Ok(sorter.push(txn, &[&key], element)?)
+        })?;
+        Ok(sorter.finish(txn)?)
+    }
+
+    /// Whether different elements with one weight compete for a place in the result. Only `ALPHA`
+    /// with `BY` leaves that open: otherwise the elements themselves settle it.
+    fn depends_on_ties(&self, txn: &mut Txn<'_>, source: &Source) -> Outcome<bool> {
+        let places = self.places(source.len());
+        if !self.is_alphabetical || !matches!(self.by, Pattern::Key(..)) || places.is_empty() {
+            return Ok(false);
+        }
+        let mut sorted = self.sorted(txn, source)?;
+        let (mut run_weight, mut run_element) = (Vec::new(), Vec::new());
+        let (mut place, mut is_run_mixed) = (0, false);
+        while let Some((key, element)) = sorted.next_record()? {
+            let (weight, _) = weight_and_index(key);
+            if weight == run_weight {
+                is_run_mixed |= element != run_element;
+            } else if place < places.end {
+                weight.clone_into(&mut run_weight);
+                element.clone_into(&mut run_element);
+                is_run_mixed = false;
+            } else {
+                break;
+            }
+            if is_run_mixed && place >= places.start {
+                return Ok(true);
+            }
+            place += 1;
+        }
+        Ok(false)
+    }
+
+    /// The indexes in the source of the elements that Redis keeps, in its order.
+    fn choose_as_redis(&self, txn: &mut Txn<'_>, source: &Source) -> Outcome<Vec<u64>> {
+        let places = self.places(source.len());
+        if !matches!(source, Source::List(_)) {
+            return Err(ties::unrepeatable("the order of equal weights in a hash table"));
+        }
+        // Redis leaves a whole sort to `qsort`, which is stable in glibc but not in musl or BSD.
+        if places == (0..source.len()) {
+            return Err(ties::unrepeatable("the order that a C library gives equal weights"));
+        }
+        let mut candidates = ties::candidates(txn, source.len())?;
+        let (mut sorted, mut run_weight, mut run) = (self.sorted(txn, source)?, Vec::new(), 0);
+        while let Some((key, _)) = sorted.next_record()? {
+            let (weight, index) = weight_and_index(key);
+            if weight != run_weight {
+                weight.clone_into(&mut run_weight);
+                run += 1;
+            }
+            candidates.push(Candidate { weight: run, index });
+        }
+        candidates.sort_unstable_by_key(|candidate| candidate.index);
+        let places = places.start as usize..places.end as usize;
+        ties::sort_partly(&mut candidates, places.clone());
+        Ok(candidates[places].iter().map(|candidate| candidate.index).collect())
+    }
+}
+
+/// The parts of a key that [`Sort::write_key`] has written for `ALPHA`.
+fn weight_and_index(key: &[u8]) -> (&[u8], u64) {
+    let (weight, index) = key.split_last_chunk().expect("the key ends with an index");
+    (weight, u64::from_be_bytes(*index))
 }
 
 /// Appends `text` so that order is kept and no result is a prefix of another. Inverting the bytes

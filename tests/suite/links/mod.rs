@@ -6,6 +6,7 @@ mod migration;
 mod resuming;
 mod sentinel;
 mod serving;
+mod ties;
 
 use anyhow::{Context, Result};
 use thermocline_tests::peers::skip_without;

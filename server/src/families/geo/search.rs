@@ -13,6 +13,7 @@ use thermocline_storage::types::{SortedSet, SortedSetBuilder};
 
 use super::{point, position, reply_distance, reply_point, unit};
 use crate::families::prelude::*;
+use crate::families::ties::{self, Candidate};
 use crate::propagation::looks_hexadecimal;
 
 /// A syntax line, with the options that every search has.
@@ -214,11 +215,14 @@ impl<'a> Query<'a> {
         };
         let kept_max = self.count.unwrap_or(u64::MAX);
         let found_max = if self.takes_any { kept_max } else { u64::MAX };
-        Search { area: Area { center, shape }, found_max, order, kept_max }.run(
-            txn,
-            set,
-            |txn, place| visit(txn, Place { distance: place.distance / unit, ..place }),
-        )
+        let search = Search { area: Area { center, shape }, found_max, order, kept_max };
+        let visit = |txn: &mut Txn<'_>, place: Place<'_>| {
+            visit(txn, Place { distance: place.distance / unit, ..place })
+        };
+        if txn.is_applying() && self.target.is_some() && depends_on_ties(txn, set, search)? {
+            return run_as_redis(txn, set, search, visit);
+        }
+        search.run(txn, set, visit)
     }
 
     fn reply(&self, place: Place<'_>, out: &mut Output) -> Outcome {
@@ -237,6 +241,51 @@ impl<'a> Query<'a> {
         }
         out.check()
     }
+}
+
+/// Whether the last place that `search` keeps is as far away as the first that it leaves out.
+fn depends_on_ties(txn: &mut Txn<'_>, set: &SortedSet, search: Search) -> Outcome<bool> {
+    if search.order.is_none() || search.kept_max >= search.found_max.min(set.len()) {
+        return Ok(false);
+    }
+    let (mut previous, mut is_tied) = (None, false);
+    let found = Search { kept_max: search.kept_max + 1, ..search }.run(txn, set, |_, place| {
+        is_tied = previous == Some(place.distance);
+        previous = Some(place.distance);
+        Outcome::Ok(())
+    })?;
+    Ok(is_tied && found > search.kept_max)
+}
+
+/// Visits the places that Redis keeps of more that are found, in the order of finding.
+fn run_as_redis(
+    txn: &mut Txn<'_>,
+    set: &SortedSet,
+    search: Search,
+    mut visit: impl FnMut(&mut Txn<'_>, Place<'_>) -> Outcome,
+) -> Outcome<u64> {
+    let all = Search { order: None, kept_max: u64::MAX, ..search };
+    let found = all.run(txn, set, |_, _| Outcome::Ok(()))?;
+    let mut candidates = ties::candidates(txn, found)?;
+    all.run(txn, set, |_, place| {
+        // The bits of a distance, which is never negative, sort as the number does.
+        let bits = place.distance.to_bits();
+        let weight = if search.order == Some(Direction::Backward) { !bits } else { bits };
+        candidates.push(Candidate { weight, index: candidates.len() as u64 });
+        Outcome::Ok(())
+    })?;
+    ties::sort_partly(&mut candidates, 0..search.kept_max as usize);
+    candidates.truncate(search.kept_max as usize);
+    candidates.sort_unstable_by_key(|candidate| candidate.index);
+    let (mut kept, mut index) = (candidates.iter().peekable(), 0);
+    all.run(txn, set, |txn, place| {
+        if kept.next_if(|candidate| candidate.index == index).is_some() {
+            visit(txn, place)?;
+        }
+        index += 1;
+        Outcome::Ok(())
+    })?;
+    Ok(search.kept_max)
 }
 
 fn search(

@@ -8,8 +8,8 @@ use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuild
 
 use super::Listing;
 use crate::command::integer;
-use crate::families::ordered;
 use crate::families::prelude::*;
+use crate::families::{ordered, ties};
 
 const LISTING: &str = "O(log n + members returned), at any offset";
 const REMOVING: &str = "O(log n + members removed)";
@@ -70,9 +70,44 @@ impl<'a> Bounds<'a> {
         Ok(match self {
             Self::Ranks(start, stop) => ordered::ranks(start, stop, set.len()),
             Self::Scores(min, max) => set.ranks_by_score(txn, min, max)?,
-            Self::Names(min, max) => set.ranks_by_name(txn, min, max)?,
+            Self::Names(min, max) => {
+                if txn.is_applying() && depends_on_layout(txn, set, [min, max])? {
+                    return Err(ties::unrepeatable("names that their scores put out of order"));
+                }
+                set.ranks_by_name(txn, min, max)?
+            }
         })
     }
+}
+
+/// Whether a name on the low side of a bound follows one on its high side. Where a search for that
+/// bound ends then depends on which members it looks at.
+fn depends_on_layout(
+    txn: &mut Txn<'_>,
+    set: &SortedSet,
+    [min, max]: [LexBound<'_>; 2],
+) -> Outcome<bool> {
+    let Some((_, score)) = set.members(0..set.len(), Forward).next(txn)? else { return Ok(false) };
+    let score = ScoreBound::Included(score);
+    if set.ranks_by_score(txn, score, score)?.end == set.len() {
+        return Ok(false);
+    }
+    let is_past = |name: &[u8], bound, is_max: bool| match bound {
+        LexBound::Lowest => true,
+        LexBound::Highest => false,
+        LexBound::Included(limit) => name > limit || (name == limit && !is_max),
+        LexBound::Excluded(limit) => name > limit || (name == limit && is_max),
+    };
+    txn.expect_work(set.len())?;
+    let (mut members, mut passed) = (set.members(0..set.len(), Forward), 0);
+    while let Some((name, _)) = members.next(txn)? {
+        let passes = u8::from(is_past(name, min, false)) + u8::from(is_past(name, max, true));
+        if passes < passed {
+            return Ok(true);
+        }
+        passed = passes;
+    }
+    Ok(false)
 }
 
 fn score_bound(text: &[u8]) -> Outcome<ScoreBound> {

@@ -78,6 +78,10 @@ fn follow_peer(program: Program) -> Result<()> {
     group.run("follower")
 }
 
+fn has(command: &[Vec<u8>], keyword: &str) -> bool {
+    command.iter().any(|word| word.eq_ignore_ascii_case(keyword.as_bytes()))
+}
+
 struct Member {
     program: Program,
     server: Server,
@@ -225,10 +229,13 @@ impl Group {
             });
             bytes += commands.last().into_iter().flatten().map(Vec::len).sum::<usize>();
         }
+        if self.0[0].program != Thermocline {
+            // Their order of equal weights cannot always be repeated, and then costs a full copy.
+            commands.retain(|command| !["BY", "ALPHA", "STORE"].iter().all(|it| has(command, it)));
+        }
         if self.0[0].program == Valkey {
             // It takes a count that cannot be right as it is, where Redis lowers it.
-            let is_count = |word: &Vec<u8>| word.eq_ignore_ascii_case(b"ENTRIESREAD");
-            commands.retain(|command| !command.iter().any(is_count));
+            commands.retain(|command| !has(command, "ENTRIESREAD"));
         }
         if rng.u8(..6) == 0 {
             commands.insert(0, split("MULTI")?);
