@@ -111,6 +111,15 @@ impl<'a> Sketch<'a> {
         Ok(())
     }
 
+    pub fn turn_dense(&mut self) -> Result<(), Invalid> {
+        if !self.is_dense() {
+            let mut own = Union::default();
+            own.add(self)?;
+            self.make_dense(&own.registers);
+        }
+        Ok(())
+    }
+
     pub fn mark_stale(&mut self) {
         self.splice(HEADER_LEN - 1..HEADER_LEN, &[self.bytes[HEADER_LEN - 1] | 0x80]);
     }
@@ -149,9 +158,7 @@ impl<'a> Sketch<'a> {
             if let Some(is_changed) = self.raise_sparse(index, value, sparse_len_max)? {
                 return Ok(is_changed);
             }
-            let mut own = Union::default();
-            own.add(self)?;
-            self.make_dense(&own.registers);
+            self.turn_dense()?;
         }
         let (at, shift) = (HEADER_LEN + index * 6 / 8, index * 6 % 8);
         let len = if shift > 2 { 2 } else { 1 };

@@ -125,7 +125,7 @@ fn refuse_payload(error: impl Into<TransferError>) -> Error {
     }
 }
 
-fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+pub(super) fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, ttl, bytes) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let (options, mut entry) = (Restore::parse(args)?, txn.open(key)?);
     if entry.exists() && !options.replaces {

@@ -112,3 +112,15 @@ fn pfmerge(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     out.ok();
     Ok(())
 }
+
+/// For a primary's `PFDEBUG`, which it passes on only if that made a sparse HyperLogLog dense.
+pub(super) fn pfdebug(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
+    if !args.eat("GETREG") && !args.eat("TODENSE") {
+        return Err(Error::SYNTAX);
+    }
+    let text = txn.text(args.bytes()?)?;
+    if !text.exists() {
+        return Err("ERR The specified key does not exist".into());
+    }
+    update(txn, text, |_, sketch| Ok(sketch.turn_dense()?))
+}

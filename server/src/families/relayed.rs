@@ -8,7 +8,7 @@ use thermocline_storage::types::Text;
 
 use super::expiry::Unit;
 use super::prelude::*;
-use super::stream;
+use super::{dump, hyperloglog, stream};
 
 #[rustfmt::skip]
 const COMMANDS: &[Command] = &[
@@ -17,6 +17,8 @@ const COMMANDS: &[Command] = &[
     Command::write("delifeq", 3, delete),
     Command::write("hsetex", -6, hsetex),
     Command::write("hgetdel", -5, hgetdel),
+    Command::write("restore-asking", -4, restore_asking).grows(),
+    Command::write("pfdebug", 3, hyperloglog::pfdebug).keys(&[Keys::at(2, Access::ReadWrite)]),
 ];
 
 /// `name` is in upper case.
@@ -77,6 +79,12 @@ fn delete(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
     txn.act_as("del");
     txn.open(args.bytes()?)?.delete(txn)?;
     Ok(())
+}
+
+/// A node of a cluster gets the keys of a migrating slot under this name.
+fn restore_asking(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    txn.act_as("restore");
+    dump::restore(txn, args, out)
 }
 
 fn hsetex(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {

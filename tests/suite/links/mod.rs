@@ -3,6 +3,7 @@
 mod acks;
 mod following;
 mod migration;
+mod relayed;
 mod resuming;
 mod sentinel;
 mod serving;
