@@ -1,7 +1,8 @@
 # Each target first installs what it lacks, and says so (scripts/setup).
 #
 #   make run ARGS="--port 6380"    Build and serve, with the data in DIR
-#   make build                     Leave the server at target/release/thermocline
+#   make build                     Leave the server at target/release/thermocline, its libraries in lib
+#   sudo make install              Install that build as a service, under PREFIX (/usr/local)
 #   make test                      Run every test
 #   make lint                      Check the Rust, shell, Python and JavaScript sources
 #   make docs                      Regenerate docs/commands.md from the command table
@@ -11,19 +12,26 @@
 DIR = data
 ARGS =
 
+RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
+
 PYTHON_LINTERS = scripts/linters/.venv/bin
 NODE_LINTERS = scripts/linters/node_modules/.bin
 
-.PHONY: build run test lint docs dist bench
+.PHONY: build install run test lint docs dist bench
 .NOTPARALLEL:
 
 build:
 	@scripts/setup build
 	cargo build --release -p thermocline
+	scripts/bundle "$(RELEASE)/thermocline" "$(RELEASE)/thermocline" "$(RELEASE)/lib"
+
+# It builds nothing, since root has neither the builder's toolchain nor its cache.
+install:
+	scripts/install "$(RELEASE)/thermocline"
 
 run: build
 	@mkdir -p "$(DIR)"
-	cargo run --quiet --release -p thermocline -- --dir "$(DIR)" $(ARGS)
+	"$(RELEASE)/thermocline" --dir "$(DIR)" $(ARGS)
 
 test:
 	@scripts/setup test
@@ -34,7 +42,8 @@ lint:
 	@scripts/setup lint
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/setup scripts/dist scripts/lib/*.sh scripts/deb/*
+	shellcheck --external-sources .ci/run scripts/setup scripts/bundle scripts/install scripts/dist \
+		scripts/lib/*.sh scripts/deb/*
 	$(PYTHON_LINTERS)/ruff check
 	$(PYTHON_LINTERS)/ruff format --check
 	$(PYTHON_LINTERS)/mypy --strict --cache-dir target/mypy tests/apps/run tests/apps/common.py
@@ -49,7 +58,6 @@ dist:
 	@scripts/setup dist
 	scripts/dist
 
-bench:
+bench: build
 	@scripts/setup bench
-	cargo build --release -p thermocline
 	cargo run --release -p thermocline-tests --bin bench -- $(ARGS)

@@ -28,6 +28,7 @@ install_build_tools() {
     local missing=()
     has cc && has c++ && has make || missing+=(build-essential)
     has_libclang || missing+=(libclang-dev)
+    has patchelf || missing+=(patchelf)
     if ((${#missing[@]} > 0)); then
         apt_install "${missing[@]}"
     fi
