@@ -72,14 +72,20 @@ pub fn for_people(bytes: usize) -> String {
     }
 }
 
-/// Huge pages make hot lookups faster, but memory then comes and goes 2 MB at a time, which a small
-/// budget cannot afford. Redis must do without them because it forks.
+/// Huge pages make hot lookups faster, but memory then comes and goes a huge page at a time, which a
+/// small budget cannot afford. Redis must do without them because it forks.
 pub fn choose_page_size(maxmemory: u64) {
-    const HUGE_PAGES_FROM: u64 = 512 << 20;
-    if let Err(error) = rustix::thread::disable_transparent_huge_pages(maxmemory < HUGE_PAGES_FROM)
-    {
+    let size = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
+    let is_affordable = size.is_ok_and(|size| affords_huge_pages(maxmemory, &size));
+    if let Err(error) = rustix::thread::disable_transparent_huge_pages(!is_affordable) {
         tracing::debug!("cannot choose the page size: {error}");
     }
+}
+
+/// A huge page has 2 MB where a page has 4 KB, but 512 MB where it has 64 KB, as on some ARM servers.
+fn affords_huge_pages(maxmemory: u64, size: &str) -> bool {
+    const HUGE_PAGES_MIN: u64 = 256;
+    size.trim().parse().is_ok_and(|size: u64| maxmemory / HUGE_PAGES_MIN >= size)
 }
 
 pub fn return_free_pages() {
@@ -136,6 +142,14 @@ pub fn bypass_thread_cache() {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn larger_huge_pages_need_a_larger_budget() {
+        assert!(affords_huge_pages(512 << 20, "2097152\n"));
+        assert!(!affords_huge_pages(511 << 20, "2097152\n"));
+        assert!(!affords_huge_pages(64 << 30, "536870912\n"));
+        assert!(affords_huge_pages(128 << 30, "536870912\n"));
+    }
 
     #[test]
     fn only_pages_that_equal_their_file_are_released() {
