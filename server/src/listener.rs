@@ -1,10 +1,11 @@
 //! Listening sockets, and a connection's way in: `maxclients`, socket options and the TLS handshake.
 
+use std::ffi::CString;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -109,11 +110,23 @@ async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listene
     socket.bind(path)?;
     let _file = RunFile::adopt(path);
     // Before listening, so that nobody connects under the wrong permissions.
+    if !settings.unixsocketgroup.is_empty() {
+        let group = &settings.unixsocketgroup;
+        chown(path, None, Some(group_id(group)?))
+            .with_context(|| format!("cannot give it to the unixsocketgroup {group:?}"))?;
+    }
     if settings.unixsocketperm != 0 {
         fs::set_permissions(path, Permissions::from_mode(settings.unixsocketperm))?;
     }
     let socket = socket.listen(settings.tcp_backlog)?;
     Ok(Listener::Unix { socket, path: std::path::absolute(path)?.into(), _file })
+}
+
+fn group_id(name: &str) -> anyhow::Result<u32> {
+    let c_name = CString::new(name)?;
+    // SAFETY: the name is a C string. The entry lasts until the next lookup, and this is the only one.
+    let entry = unsafe { libc::getgrnam(c_name.as_ptr()).as_ref() };
+    Ok(entry.with_context(|| format!("the unixsocketgroup {name:?} does not exist"))?.gr_gid)
 }
 
 impl Listener {

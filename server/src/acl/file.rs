@@ -1,15 +1,15 @@
 //! Users in files: the ACL file, or `user` lines in the configuration file.
 //!
 //! Any word of a bad line could be a password, so a message gives its place, and repeats only what
-//! looks like a command's name.
+//! looks like a rule: a command's name, a pattern, or a keyword with at most one slip.
 
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
-use super::user::{BadRule, Mistake, check_name, has_no_break_space, is_blank};
+use super::user::{BadRule, KEYWORDS, Mistake, check_name, has_no_break_space, is_blank};
 use super::{Acl, DEFAULT, User, Users};
-use crate::settings::{Directive, Settings, text_file};
+use crate::settings::{Directive, Settings, spelling, text_file};
 
 const MISTAKES_SHOWN_MAX: usize = 10;
 
@@ -100,17 +100,35 @@ fn add(users: &mut Users, words: &[&[u8]], settings: &Settings) -> Result<(), St
     }
     let has_all_channels = settings.acl_pubsub_default_is_all;
     let user = User::new(has_all_channels).with_rules(rules, has_all_channels);
-    let user = user.map_err(|BadRule { index, shown, mistake }| match mistake {
-        Mistake::UnknownName => {
-            format!("Error in applying operation '{}': {mistake}", text_file::printable(&shown))
-        }
-        Mistake::BadHash if rules[index].starts_with(b"#") && rules[index].len() < 32 => {
-            format!("rule {} is no password hash, and a comment needs a line of its own", index + 1)
-        }
-        _ => format!("rule {}: {mistake}", index + 1),
-    })?;
-    users.insert(name.to_vec(), user);
+    users.insert(name.to_vec(), user.map_err(|bad| describe(&bad, rules[bad.index]))?);
     Ok(())
+}
+
+/// `word` is the first of the rule.
+fn describe(BadRule { index, shown, mistake }: &BadRule, word: &[u8]) -> String {
+    let number = index + 1;
+    let named = format!("Error in applying operation '{}': {mistake}", text_file::printable(shown));
+    let is_spelled = word.iter().all(|byte| byte.is_ascii_alphabetic() || b"-_".contains(byte));
+    let meant = spelling::nearest(word, KEYWORDS, 1).filter(|_| is_spelled);
+    match (mistake, meant) {
+        (Mistake::Syntax, Some(meant)) => format!("{named}, in place of '{meant}'"),
+        (Mistake::Syntax, None) if word.starts_with(b"%") && word.contains(&b'~') => named,
+        (Mistake::Syntax, None) => {
+            format!("rule {number}: {mistake} (it is not shown, since it may be a password)")
+        }
+        (Mistake::BadHash, _) if word.starts_with(b"#") && word.len() < 32 => {
+            format!("rule {number} is no password hash, and a comment needs a line of its own")
+        }
+        (
+            Mistake::UnknownName
+            | Mistake::ArgumentOfSubcommand
+            | Mistake::AfterAllKeys
+            | Mistake::AfterAllChannels
+            | Mistake::SomeDatabases,
+            _,
+        ) => named,
+        _ => format!("rule {number}: {mistake}"),
+    }
 }
 
 pub fn save(acl: &Acl, path: &Path) -> Result<()> {

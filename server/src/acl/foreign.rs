@@ -1,5 +1,5 @@
-//! Names that Redis has and this server lacks. A rule may use them, to no effect, so that Redis's
-//! ACL files load while a misspelt `-flushal` is still refused.
+//! Names that Redis or Valkey has and this server lacks. A rule may use them, to no effect, so that
+//! their ACL files load while a misspelt `-flushal` is still refused.
 
 pub const CATEGORIES: &[&str] = &["array"];
 
@@ -17,4 +17,8 @@ pub const COMMANDS: &str = "
     msetex pfdebug pfselftest restore-asking
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr
     vsim xackdel xcfgset xdelex xidmprecord xnack
+
+    client|capa client|import-source cluster|cancelslotmigrations cluster|flushslot
+    cluster|getslotmigrations cluster|migrateslots clusterscan commandlog|get commandlog|help
+    commandlog|len commandlog|reset delifeq script|show
 ";

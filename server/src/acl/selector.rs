@@ -67,6 +67,11 @@ impl Selector {
             (b"RESETCHANNELS", _) => self.channels = Some(IndexSet::new()),
             (b"ALLCOMMANDS", _) => self.commands = Commands::new(true),
             (b"NOCOMMANDS", _) => self.commands = Commands::new(false),
+            // Valkey saves this with every user. Its other two rules for databases take access away.
+            (b"ALLDBS", _) => {}
+            (b"RESETDBS", _) | (_, [b'd' | b'D', b'b' | b'B', b'=', ..]) => {
+                return Err(Mistake::SomeDatabases);
+            }
             (_, [sign @ (b'+' | b'-'), name @ ..]) => self.commands.apply(name, *sign == b'+')?,
             (_, [b'~' | b'%', ..]) if self.keys.is_none() => return Err(Mistake::AfterAllKeys),
             (_, [b'&', ..]) if self.channels.is_none() => return Err(Mistake::AfterAllChannels),

@@ -17,6 +17,23 @@ use crate::command::{Command, Keyword};
 pub const PASSWORD_BYTES_MAX: usize = 2048;
 pub const NAME_BYTES_MAX: usize = 1024;
 
+/// The rules that are a fixed word, and long enough for a misspelling to be recognised.
+pub const KEYWORDS: [&str; 13] = [
+    "allchannels",
+    "allcommands",
+    "alldbs",
+    "allkeys",
+    "clearselectors",
+    "nocommands",
+    "nopass",
+    "reset",
+    "resetchannels",
+    "resetkeys",
+    "resetpass",
+    "sanitize-payload",
+    "skip-sanitize-payload",
+];
+
 /// What is wrong with a rule, in Redis's words.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Mistake {
@@ -49,6 +66,10 @@ pub enum Mistake {
     LongPassword,
     #[error("The selector has too many command rules")]
     TooManyRules,
+    #[error(
+        "A user cannot be limited to some databases. Use 'alldbs', and limit it by key patterns"
+    )]
+    SomeDatabases,
 }
 
 pub struct BadRule {

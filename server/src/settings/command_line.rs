@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 
 use super::Settings;
-use super::file::{self, Directive, Loader, leading_name};
+use super::file::{self, Directive, Loader, SAVE, leading_name};
 use super::text_file;
 
 pub const USAGE: &str = "\
@@ -92,7 +92,9 @@ fn read_options(args: &[Vec<u8>]) -> Result<Vec<Directive>> {
         match (arg.strip_prefix(b"--"), directives.last_mut()) {
             // A first value may itself start with dashes, provided that it names no setting.
             (Some(rest), Some(last))
-                if last.values.is_empty() && !file::is_known(leading_name(rest)) =>
+                if last.values.is_empty()
+                    && !last.is(SAVE)
+                    && !file::is_known(leading_name(rest)) =>
             {
                 last.values.push(arg.clone());
             }

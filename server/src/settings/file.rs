@@ -13,7 +13,11 @@ use thermocline_proto::words;
 
 use super::table::STATEMENTS;
 use super::text_file::{BYTES_MAX, lines, printable, read_path};
-use super::{Settings, setting};
+use super::{Settings, setting, spelling};
+
+/// The one setting whose lines add up, as in Redis, until an empty one clears them. It needs no
+/// value for that, since a container's command line often loses the `""`.
+pub(super) const SAVE: &str = "save";
 
 const INCLUDE_DEPTH_MAX: usize = 16;
 const INCLUDES_MAX: usize = 1000;
@@ -64,7 +68,10 @@ impl Loader {
     pub fn apply(&mut self, directive: Directive) -> Result<()> {
         let origin = &directive.origin;
         if let Some((name, setting)) = setting::find(&directive.name) {
-            let value = directive.value(name, setting.is_list)?;
+            let mut value = directive.value(name, setting.is_list)?;
+            if name == SAVE && !value.is_empty() {
+                value = [setting.print(&self.settings).into_bytes(), value].join(&b' ');
+            }
             setting.parse(&mut self.settings, &value).map_err(|reason| {
                 let shown = match directive.values.as_slice() {
                     [only] if !setting.is_secret => format!(" '{}'", printable(only)),
@@ -135,7 +142,7 @@ impl Directive {
     fn value(&self, name: &str, is_list: bool) -> Result<Vec<u8>> {
         let Self { origin, values, .. } = self;
         match values.as_slice() {
-            [] => bail!("{origin}: {name} needs a value"),
+            [] if name != SAVE => bail!("{origin}: {name} needs a value"),
             [_, later @ ..] if later.iter().any(|word| word.starts_with(b"#")) => {
                 bail!("{origin}: bad {name}: a comment needs a line of its own")
             }
@@ -153,21 +160,28 @@ impl Directive {
         let name = leading_name(&self.name);
         let after = String::from_utf8_lossy(&self.name[name.len()..]).chars().next();
         let shown = printable(name);
+        let meant = spelling::nearest(name, known_names(), (name.len() / 4).clamp(1, 4));
+        let advice = meant.map(|meant| format!(": did you mean '{meant}'?")).unwrap_or_default();
         match after {
             Some(next) if is_known(name) => {
                 format!("{shown} must be followed by a space, not {next:?}")
             }
             Some(next) if name.is_empty() => format!("a setting cannot start with {next:?}"),
-            _ if self.values.is_empty() => "one word alone is not a setting".to_owned(),
-            Some(next) => format!("unknown setting '{shown}', followed by {next:?}"),
-            None => format!("unknown setting '{shown}'"),
+            // It may be a password that was wrapped onto a line of its own.
+            _ if self.values.is_empty() => format!("one word alone is not a setting{advice}"),
+            Some(next) => format!("unknown setting '{shown}', followed by {next:?}{advice}"),
+            None => format!("unknown setting '{shown}'{advice}"),
         }
     }
 }
 
+fn known_names() -> impl Iterator<Item = &'static str> {
+    let settings = setting::all().flat_map(|setting| setting.names);
+    settings.chain(STATEMENTS).chain(&["include", "loadmodule"]).copied()
+}
+
 pub(super) fn is_known(name: &[u8]) -> bool {
-    let is = |other: &&str| name.eq_ignore_ascii_case(other.as_bytes());
-    setting::find(name).is_some() || STATEMENTS.iter().chain(&["include", "loadmodule"]).any(is)
+    known_names().any(|known| name.eq_ignore_ascii_case(known.as_bytes()))
 }
 
 /// As much of the start of `text` as could be a setting's name.

@@ -9,7 +9,7 @@ use std::path::{self, PathBuf};
 use thermocline_proto::number::{parse_f64, parse_i64};
 
 use super::BindAddress;
-use super::machine::{MAXMEMORY_MIN, default_maxmemory};
+use super::machine::{MAXMEMORY_MIN, default_maxmemory, maxmemory_max};
 use crate::acl::PASSWORD_BYTES_MAX;
 use crate::notifications::Classes;
 
@@ -170,14 +170,15 @@ fn within<T: TryFrom<i128>>(range: &RangeInclusive<i64>, value: i128) -> Result<
         .ok_or_else(|| format!("argument must be between {min} and {max} inclusive"))
 }
 
-/// The memory of the process: a size that the server can work in, or 0 for the default.
+/// The memory of the process: a size that the server can work in, or 0 for the default. More than
+/// the container has would get the process killed, whereas less only costs disk reads.
 pub(super) struct Budget;
 
 impl Format<u64> for Budget {
     fn parse(&self, text: &[u8]) -> Result<u64, String> {
         match Size(0..=i64::MAX).parse(text)? {
             0 => Ok(default_maxmemory()),
-            bytes @ MAXMEMORY_MIN.. => Ok(bytes),
+            bytes @ MAXMEMORY_MIN.. => Ok(bytes.min(maxmemory_max())),
             _ => Err(format!(
                 "argument must be at least {}mb, or 0 for a quarter of the available memory",
                 MAXMEMORY_MIN >> 20
@@ -221,7 +222,7 @@ impl Format<Classes> for EventClasses {
     }
 }
 
-/// One of a few words, in any letter case.
+/// One of a few words, in any letter case. Of two words for one value, the first is printed.
 pub(super) struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
 
 impl<T: Copy + PartialEq> Format<T> for Choice<T> {
@@ -232,11 +233,32 @@ impl<T: Copy + PartialEq> Format<T> for Choice<T> {
     }
 
     fn print(&self, value: &T) -> String {
-        self.0.iter().filter(|(_, choice)| choice == value).map(|&(word, _)| word).collect()
+        let choice = self.0.iter().find(|(_, choice)| choice == value);
+        choice.map(|&(word, _)| word.to_owned()).unwrap_or_default()
     }
 }
 
-pub(super) fn not_one_of(words: &[&str]) -> String {
+/// Any number of a few words, in any letter case.
+pub(super) struct SeveralOf(pub &'static [&'static str]);
+
+impl Format<Vec<&'static str>> for SeveralOf {
+    const IS_LIST: bool = true;
+
+    fn parse(&self, text: &[u8]) -> Result<Vec<&'static str>, String> {
+        text.split(|byte| *byte == b' ').map(|word| pick(self.0, word)).collect()
+    }
+
+    fn print(&self, words: &Vec<&'static str>) -> String {
+        words.join(" ")
+    }
+}
+
+pub(super) fn pick(choices: &[&'static str], word: &[u8]) -> Result<&'static str, String> {
+    let choice = choices.iter().find(|choice| word.eq_ignore_ascii_case(choice.as_bytes()));
+    choice.copied().ok_or_else(|| not_one_of(choices))
+}
+
+fn not_one_of(words: &[&str]) -> String {
     format!("argument(s) must be one of the following: {}", words.join(", "))
 }
 

@@ -8,31 +8,47 @@ pub(super) const MAXMEMORY_MIN: u64 = 64 << 20;
 pub(super) fn default_maxmemory() -> u64 {
     let system = rustix::system::sysinfo();
     let installed = system.totalram * u64::from(system.mem_unit);
+    budget(installed, own_cgroup_limit())
+}
+
+/// The largest `maxmemory` that the process's cgroup has room for.
+pub(super) fn maxmemory_max() -> u64 {
+    own_cgroup_limit().map_or(u64::MAX, usable)
+}
+
+/// The kernel charges its socket buffers and the page cache to the cgroup too.
+fn usable(limit: u64) -> u64 {
+    (limit - limit / 10).max(MAXMEMORY_MIN)
+}
+
+fn own_cgroup_limit() -> Option<u64> {
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    budget(installed, cgroup_limit(&membership, Path::new("/sys/fs/cgroup")))
+    cgroup_limit(&membership, Path::new("/sys/fs/cgroup"))
 }
 
 fn budget(installed: u64, limit: Option<u64>) -> u64 {
     (installed.min(limit.unwrap_or(u64::MAX)) / 4).max(MAXMEMORY_MIN)
 }
 
-/// The tightest memory limit on the process's cgroup and its ancestors.
+/// The tightest memory limit on the process's cgroup and its ancestors. `memory.high` counts, since
+/// a process that stays above it is slowed almost to a halt.
 ///
 /// A container may be told its path on the host, yet see its own group at the root of the mount.
 /// Walking up through the missing folders ends there.
 fn cgroup_limit(membership: &str, mount: &Path) -> Option<u64> {
     let limits = membership.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-        let (root, file) = if controllers.is_empty() {
-            (mount.to_owned(), "memory.max")
+        let (root, files): (_, &[&str]) = if controllers.is_empty() {
+            (mount.to_owned(), &["memory.max", "memory.high"])
         } else if controllers.split(',').any(|controller| controller == "memory") {
-            (mount.join("memory"), "memory.limit_in_bytes")
+            (mount.join("memory"), &["memory.limit_in_bytes"])
         } else {
             return None;
         };
         // No limit reads as "max" in v2, and as a huge number in v1.
-        let read = |group| fs::read_to_string(root.join(group).join(file)).ok();
-        Path::new(group).ancestors().filter_map(|group| read(group)?.trim().parse().ok()).min()
+        let folders = Path::new(group).ancestors().map(|group| root.join(group));
+        let paths = folders.flat_map(|folder| files.iter().map(move |file| folder.join(file)));
+        paths.filter_map(|path| fs::read_to_string(path).ok()?.trim().parse().ok()).min()
     });
     limits.min()
 }
@@ -58,6 +74,21 @@ mod tests {
         assert_eq!(limit_with("0::/a/b/c\n", &files), Some(500));
         assert_eq!(limit_with("0::/\n", &[("memory.max", "700\n")]), Some(700));
         assert_eq!(limit_with("0::/\n", &[("memory.max", "max\n")]), None);
+    }
+
+    #[test]
+    fn v2_takes_the_lower_of_the_hard_and_the_soft_limit() {
+        for (max, high, expected) in [("900", "600", 600), ("max", "600", 600), ("500", "max", 500)]
+        {
+            let files = [("a/memory.max", max), ("a/memory.high", high)];
+            assert_eq!(limit_with("0::/a\n", &files), Some(expected));
+        }
+    }
+
+    #[test]
+    fn a_tenth_of_the_limit_is_left_to_the_kernel() {
+        assert_eq!(usable(1000 << 20), 900 << 20);
+        assert_eq!(usable(50 << 20), MAXMEMORY_MIN);
     }
 
     #[test]

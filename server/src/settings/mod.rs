@@ -2,7 +2,7 @@
 //! saved by `CONFIG REWRITE`.
 //!
 //! All four go through the same tables, so a setting has one spelling and one range everywhere.
-//! `table` has those that this server uses, and `redis_only` has the rest of Redis's.
+//! `table` has those that this server uses, and `redis_only` has the rest of Redis's and Valkey's.
 
 mod command_line;
 mod file;
@@ -12,7 +12,9 @@ mod output_limits;
 mod primary;
 mod redis_only;
 mod rewrite;
+mod save_points;
 mod setting;
+pub mod spelling;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -26,8 +28,10 @@ use thermocline_storage::Fsync;
 
 pub use command_line::{Invocation, USAGE, from_command_line};
 pub use file::Directive;
+use format::{Format, Size};
 pub use output_limits::{OutputLimit, OutputLimits};
 pub use primary::{Primary, host_name};
+pub use save_points::SavePoint;
 use setting::{Access, Value};
 pub use table::Settings;
 
@@ -56,6 +60,14 @@ pub enum Supervision {
     Systemd,
     /// Systemd if it is listening.
     Auto,
+}
+
+/// Which of Redis's files a first start imports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ImportFrom {
+    Newer,
+    Dump,
+    AppendOnly,
 }
 
 pub fn is_known(name: &[u8]) -> bool {
@@ -89,6 +101,10 @@ impl Settings {
         let lacks_cap = |it: &Settings| it.maxmemory_policy.is_some() && it.maxdisk == 0;
         if lacks_cap(self) && !lacks_cap(before) {
             tracing::warn!("maxmemory-policy evicts nothing until maxdisk is set");
+        }
+        if self.maxmemory != before.maxmemory && self.maxmemory == machine::maxmemory_max() {
+            let maxmemory = self.maxmemory;
+            tracing::warn!(maxmemory, "maxmemory is reduced to fit the cgroup's memory limit");
         }
         let mut names = Vec::new();
         for (&name, value) in &self.unused {
@@ -158,6 +174,13 @@ impl Settings {
         let mut changed = self.clone();
         for (name, setting, value) in changes {
             setting.parse(&mut changed, value).map_err(|reason| refusal(name, &reason))?;
+            // A file must still start the server in a smaller container, but a client can be told.
+            if name == "maxmemory"
+                && Size(0..=i64::MAX).parse(value).is_ok_and(|asked: u64| asked > changed.maxmemory)
+            {
+                let reason = format!("the cgroup's memory limit allows {}", changed.maxmemory);
+                return Err(refusal(name, &reason));
+            }
         }
         Ok(changed)
     }

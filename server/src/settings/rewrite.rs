@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 
 use super::Settings;
-use super::file::Loader;
+use super::file::{Loader, SAVE};
 use super::setting::{self, Setting};
 use super::text_file::{self, line_end, printable};
 use crate::acl::{self, User, Users};
@@ -44,6 +44,13 @@ impl Settings {
         for setting in self.differences(&saved.settings) {
             let mut mentions = saved.mentions.iter().filter(|(name, _)| *name == setting.name());
             let line = line_for(setting, &setting.print(self));
+            if setting.name() == SAVE && mentions.clone().any(|(_, line)| line.is_none()) {
+                // An included file's save points would add to ours, so they are cleared first.
+                additions.push(line_for(setting, ""));
+                additions.extend((!self.save.is_empty()).then_some(line));
+                edits.extend(mentions.filter_map(|(_, line)| Some(removal(old, line.clone()?))));
+                continue;
+            }
             match mentions.next_back() {
                 Some((_, Some(last))) => edits.push((last.clone(), line)),
                 // Only the end of the file overrides an include.

@@ -37,7 +37,7 @@ pub(super) enum Value {
 }
 
 pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
-    table::SETTINGS.iter().chain(redis_only::SETTINGS)
+    table::SETTINGS.iter().chain(redis_only::all())
 }
 
 /// The setting with this name or alias in any letter case, and the table's spelling of that name.

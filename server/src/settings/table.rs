@@ -10,9 +10,11 @@ use tracing::level_filters::LevelFilter;
 use super::format::*;
 use super::output_limits::ByClass;
 use super::primary::{HostAndPort, Primary};
+use super::save_points::{SavePoint, SavePoints};
 use super::setting::{Access, Setting, Value};
 use super::{
-    BindAddress, ClientCertificates, Directive, Fsync, OutputLimits, Supervision, machine,
+    BindAddress, ClientCertificates, Directive, Fsync, ImportFrom, OutputLimits, Supervision,
+    machine,
 };
 use crate::disk::POLICIES;
 use crate::logging::LogFormat;
@@ -108,6 +110,24 @@ const CLIENT_CERTIFICATES: Choice<ClientCertificates> = Choice(&[
     ("optional", ClientCertificates::Optional),
 ]);
 
+/// `legacy` and `logfmt` are Valkey's.
+const LOG_FORMATS: Choice<LogFormat> = Choice(&[
+    ("text", LogFormat::Text),
+    ("json", LogFormat::Json),
+    ("legacy", LogFormat::Text),
+    ("logfmt", LogFormat::Text),
+]);
+
+const IMPORT_SOURCES: Choice<ImportFrom> = Choice(&[
+    ("auto", ImportFrom::Newer),
+    ("rdb", ImportFrom::Dump),
+    ("aof", ImportFrom::AppendOnly),
+]);
+
+/// `safe` and `failover` are Valkey's, and concern only a cluster.
+const SHUTDOWN_OPTIONS: SeveralOf =
+    SeveralOf(&["default", "save", "nosave", "now", "force", "safe", "failover"]);
+
 settings! {
     /// 0 turns plain TCP off.
     "port" => port: u16 = 6379, Immutable, PORT;
@@ -121,6 +141,8 @@ settings! {
     "backup-dir" => backup_dir: PathBuf = "backups".into(), Protected, FilePath;
     "appendfsync" => appendfsync: Fsync = Fsync::Always, Changeable, FSYNC_POLICIES;
     "dbfilename" => dbfilename: PathBuf = "dump.rdb".into(), Protected, FileName;
+    "save" => save: Vec<SavePoint> = Vec::new(), Changeable, SavePoints;
+    "import-from" => import_from: ImportFrom = ImportFrom::Newer, Immutable, IMPORT_SOURCES;
     "appenddirname" => appenddirname: PathBuf = "appendonlydir".into(), Immutable, FileName;
     "appendfilename" => appendfilename: PathBuf = "appendonly.aof".into(), Immutable, FileName;
     "aof-load-truncated" => aof_load_truncated: bool = true, Changeable, YesNo;
@@ -128,12 +150,13 @@ settings! {
     "databases" => databases: u32 = 16, Immutable, Integer(1..=65536);
     "loglevel" => loglevel: LevelFilter = LevelFilter::INFO, Changeable, LOG_LEVELS;
     /// 0 means chosen from the core count.
-    "io-threads" => io_threads: usize = 0, Immutable, Integer(0..=128);
+    "io-threads" => io_threads: usize = 0, Immutable, Integer(0..=256);
 
     "tcp-backlog" => tcp_backlog: u32 = 511, Immutable, Integer(0..=i32::MAX as i64);
     "tcp-keepalive" => tcp_keepalive: u64 = 300, Changeable, SECONDS;
     "unixsocket" => unixsocket: PathBuf = PathBuf::new(), Immutable, FilePath;
     "unixsocketperm" => unixsocketperm: u32 = 0, Immutable, Permissions;
+    "unixsocketgroup" => unixsocketgroup: String = String::new(), Immutable, TEXT;
     "maxclients" => maxclients: u64 = 10_000, Changeable, Integer(1..=u32::MAX as i64);
     "timeout" => timeout: u64 = 0, Changeable, SECONDS;
     "proto-max-bulk-len" => proto_max_bulk_len: usize = 512 << 20, Changeable, Size(MB..=512 * MB);
@@ -162,14 +185,16 @@ settings! {
     "tls-prefer-server-ciphers" => tls_prefer_server_ciphers: bool = false, Changeable, YesNo;
     "tls-session-caching" => tls_session_caching: bool = true, Changeable, YesNo;
     "tls-handshake-timeout" => tls_handshake_timeout: u64 = 10, Changeable, Integer(1..=3600);
+    /// In seconds. 0 means never.
+    "tls-auto-reload-interval" => tls_auto_reload_interval: u64 = 0, Changeable, SECONDS;
     "tls-replication" => tls_replication: bool = false, Changeable, YesNo;
     "tls-client-cert-file" => tls_client_cert_file: PathBuf = PathBuf::new(), Changeable, FilePath;
     "tls-client-key-file" => tls_client_key_file: PathBuf = PathBuf::new(), Changeable, FilePath;
 
     /// `REPLICAOF` changes it, so it is always the primary that is being followed.
     "replicaof" | "slaveof" => replicaof: Option<Primary> = None, Immutable, HostAndPort;
-    "masteruser" => masteruser: String = String::new(), Changeable, TEXT;
-    "masterauth" => masterauth: String = String::new(), Changeable, PASSWORD;
+    "masteruser" | "primaryuser" => masteruser: String = String::new(), Changeable, TEXT;
+    "masterauth" | "primaryauth" => masterauth: String = String::new(), Changeable, PASSWORD;
     "replica-serve-stale-data" | "slave-serve-stale-data" =>
         replica_serve_stale_data: bool = true, Changeable, YesNo;
     "replica-priority" | "slave-priority" =>
@@ -187,13 +212,16 @@ settings! {
     "min-replicas-max-lag" | "min-slaves-max-lag" =>
         min_replicas_max_lag: u64 = 10, Changeable, SECONDS;
     "shutdown-timeout" => shutdown_timeout: u64 = 10, Changeable, SECONDS;
+    "shutdown-on-sigterm" =>
+        shutdown_on_sigterm: Vec<&'static str> = vec!["default"], Changeable, SHUTDOWN_OPTIONS;
+    "shutdown-on-sigint" =>
+        shutdown_on_sigint: Vec<&'static str> = vec!["default"], Changeable, SHUTDOWN_OPTIONS;
 
     "daemonize" => daemonize: bool = false, Immutable, YesNo;
     "supervised" => supervised: Supervision = Supervision::None, Immutable, SUPERVISORS;
     "pidfile" => pidfile: PathBuf = PathBuf::new(), Immutable, FilePath;
     "logfile" => logfile: PathBuf = PathBuf::new(), Immutable, FilePath;
-    "log-format" => log_format: LogFormat = LogFormat::Text,
-        Immutable, Choice(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
+    "log-format" => log_format: LogFormat = LogFormat::Text, Immutable, LOG_FORMATS;
     /// 0 turns it off.
     "http-port" => http_port: u16 = 0, Immutable, PORT;
     "http-bind" => http_bind: Vec<BindAddress> = LOOPBACK.into(), Immutable, Addresses;
@@ -209,9 +237,10 @@ settings! {
     "tracking-table-max-keys" => tracking_table_max_keys: usize = 1_000_000, Changeable, COUNT;
 
     /// In microseconds. Negative turns the slow log off.
-    "slowlog-log-slower-than" =>
+    "slowlog-log-slower-than" | "commandlog-execution-slower-than" =>
         slowlog_log_slower_than: i64 = 10_000, Changeable, Integer(-1..=i64::MAX);
-    "slowlog-max-len" => slowlog_max_len: usize = 128, Changeable, COUNT;
+    "slowlog-max-len" | "commandlog-slow-execution-max-len" =>
+        slowlog_max_len: usize = 128, Changeable, COUNT;
     "slowlog-entry-max-argc" =>
         slowlog_entry_max_argc: usize = 32, Changeable, Integer(2..=i32::MAX as i64);
     "slowlog-entry-max-string-len" =>

@@ -94,6 +94,30 @@ fn options_override_the_file() {
 }
 
 #[test]
+fn save_points_add_up_until_an_empty_value_clears_them() {
+    let cases: &[(&[&str], &str)] = &[
+        (&[], "900 1 300 10 60 0"),
+        (&["--save", "5", "1"], "900 1 300 10 60 0 5 1"),
+        (&["--save", "", "--save", "5 1"], "5 1"),
+        (&["--save", "--appendonly", "yes"], ""),
+        (&["--appendonly", "yes", "--save"], ""),
+    ];
+    for (options, points) in cases {
+        let settings = start("save 900 1\nSAVE 300 10 60 0", options).unwrap();
+        assert_eq!(config_get(&settings, "save"), format!("save={points};"), "{options:?}");
+    }
+}
+
+#[test]
+fn valkey_s_names_reach_the_same_settings() {
+    let valkey = "primaryuser al\nprimaryauth pw\ncommandlog-execution-slower-than 5\n\
+                  commandlog-slow-execution-max-len 6\nlog-format legacy";
+    let redis = "masteruser al\nmasterauth pw\nslowlog-log-slower-than 5\nslowlog-max-len 6";
+    assert_eq!(start(valkey, &[]).unwrap(), start(redis, &[]).unwrap());
+    assert!(is_secret(b"primaryauth"));
+}
+
+#[test]
 fn bind_takes_a_list_in_one_argument_or_several() {
     let several = start("", &["--bind", "*", "-::*", "localhost", "-10.0.0.1"]).unwrap();
     assert_eq!(start("", &["--bind", "* -::* localhost -10.0.0.1"]).as_ref(), Ok(&several));
@@ -111,7 +135,14 @@ fn help_and_version_need_no_valid_settings() {
 #[test]
 fn a_bad_file_is_named_with_the_line() {
     for (text, message) in [
-        ("# a\r\n\r\nprot 1", "FILE:3: unknown setting 'prot'"),
+        ("# a\r\n\r\nprot 1", "FILE:3: unknown setting 'prot': did you mean 'port'?"),
+        (
+            "Max_Memory_Policy x",
+            "FILE:1: unknown setting 'Max_Memory_Policy': did you mean 'maxmemory-policy'?",
+        ),
+        ("inculde a", "FILE:1: unknown setting 'inculde': did you mean 'include'?"),
+        ("daemonise", "FILE:1: one word alone is not a setting: did you mean 'daemonize'?"),
+        ("colour blue", "FILE:1: unknown setting 'colour'"),
         ("port=1", "FILE:1: port must be followed by a space, not '='"),
         ("port = 1", "FILE:1: bad port: only a space separates name and value"),
         ("port\u{a0}1", r"FILE:1: port must be followed by a space, not '\u{a0}'"),
@@ -152,7 +183,7 @@ fn a_bad_option_is_named() {
 fn config_get_lists_each_matching_name_once() {
     let settings = Settings::default();
     assert_eq!(config_get(&settings, "PORT p?rt nope"), "PORT=6379;");
-    assert_eq!(config_get(&settings, "save appendo* watchdog-*"), "appendonly=yes;save=;");
+    assert_eq!(config_get(&settings, "save appendo* watchdog-*"), "save=;appendonly=yes;");
     assert_eq!(
         config_get(&settings, "list-max-*"),
         "list-max-listpack-size=-2;list-max-ziplist-size=-2;"
@@ -201,7 +232,7 @@ fn config_set_refuses_in_the_words_of_redis() {
 
 #[test]
 fn settings_that_only_redis_uses_never_misreport_the_server() {
-    let text = "HZ 50\nslave-priority 7\nappendonly no\nsave 60 1\n\
+    let text = "HZ 50\nslave-priority 7\nappendonly no\n\
                 replicaof NO ONE\ncluster-enabled no\nrepl-backlog-size 1kb";
     let settings = start(text, &[]).unwrap();
     for (name, value) in [
@@ -209,7 +240,6 @@ fn settings_that_only_redis_uses_never_misreport_the_server() {
         ("replica-priority", "7"),
         ("repl-backlog-size", "1024"),
         ("appendonly", "yes"),
-        ("save", ""),
         ("replicaof", ""),
     ] {
         assert_eq!(config_get(&settings, name), format!("{name}={value};"));
@@ -220,6 +250,10 @@ fn settings_that_only_redis_uses_never_misreport_the_server() {
         ("loadmodule search.so", "no modules"),
         ("replica-read-only no", "never takes writes"),
         ("tls-auth-clients-user CN", "never selects a user"),
+        ("tls-auth-clients-user URI", "never selects a user"),
+        ("lua-enable-insecure-api yes", "deprecated functions"),
+        ("import-mode yes", "always expires"),
+        ("rdma-port 6379", "no RDMA"),
     ] {
         let message = start(&format!("port 1\n{line}"), &[]).unwrap_err();
         assert!(message.starts_with("FILE:2: ") && message.contains(cause), "{message}");
@@ -235,6 +269,7 @@ fn no_message_repeats_a_password() {
         "masterauth=hunter2",
         "masterauth\u{a0}hunter2",
         "masterauht hunter2",
+        "primaryauth \"hunter2\\xff\"",
         "masterauht=hunter2 x",
         "tls-key-file-pass hunter2",
         "port 1 masterauth hunter2",
@@ -338,6 +373,17 @@ fn a_rewrite_changes_only_what_differs() {
 }
 
 #[test]
+fn a_rewrite_replaces_save_points_wherever_they_were_given() {
+    for main in ["save 1 1\nsave 2 2\n", "include DIR/more\nsave 2 2\n"] {
+        let folder = Folder::with(&[("main", main), ("more", "save 1 1")]);
+        for points in ["3 3", "4 4 5 5", ""] {
+            folder.rewrite(&[("save", points)]);
+        }
+        assert_eq!(folder.read("main").matches("save").count(), 1);
+    }
+}
+
+#[test]
 fn a_rewritten_value_stays_one_value() {
     let folder = Folder::with(&[("main", "")]);
     for value in ["x\nlogfile /tmp/x", "x\rdir /", "\"", "it's", "\\", "# a", "a b", "é\0", "=", ""]
@@ -364,7 +410,7 @@ fn a_rewrite_leaves_a_broken_file_alone() {
     let settings = Settings { timeout: 5, ..Settings::default() };
     let message =
         settings.rewrite(&folder.path("main"), &Default::default()).unwrap_err().to_string();
-    assert!(message.ends_with("main:1: unknown setting 'prot'"), "{message}");
+    assert!(message.contains("main:1: unknown setting 'prot'"), "{message}");
     assert_eq!(folder.read("main"), "prot 1\n");
 }
 

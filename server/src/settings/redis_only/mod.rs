@@ -1,12 +1,19 @@
-//! What becomes of the settings that only Redis uses, so that a redis.conf can be used as it is.
+//! What becomes of the settings that only Redis or Valkey uses, so that their files work as they are.
 
 mod table;
+mod valkey;
 
 use thermocline_proto::number::parse_i64;
 
-pub(super) use self::table::SETTINGS;
-use super::format::{Format, Integer, PASSWORD, Size, TEXT, YesNo, not_one_of};
+use super::format::{Format, Integer, PASSWORD, SeveralOf, Size, TEXT, YesNo, pick};
 use super::setting::{Access, Setting, Value};
+
+const INT: i64 = i32::MAX as i64;
+const LONG: i64 = i64::MAX;
+
+pub(super) fn all() -> impl Iterator<Item = &'static Setting> {
+    table::SETTINGS.iter().chain(valkey::SETTINGS)
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct RedisOnly {
@@ -114,10 +121,7 @@ impl Kind {
             Self::Number(min, max) => Integer(min..=max).parse(text).map(|n: i64| n.to_string()),
             Self::Bytes(min, max) => Size(min..=max).parse(text).map(|n: i64| n.to_string()),
             Self::OneOf(choices) => pick(choices, text).map(str::to_owned),
-            Self::Several(choices) => {
-                let words = text.split(|byte| *byte == b' ').map(|word| pick(choices, word));
-                Ok(words.collect::<Result<Vec<_>, _>>()?.join(" "))
-            }
+            Self::Several(choices) => SeveralOf(choices).parse(text).map(|words| words.join(" ")),
             Self::Text => TEXT.parse(text),
             Self::Password => PASSWORD.parse(text),
             Self::Custom(parse) => parse(text),
@@ -125,24 +129,16 @@ impl Kind {
     }
 }
 
-fn pick(choices: Names, word: &[u8]) -> Result<&'static str, String> {
-    let choice = choices.iter().find(|choice| word.eq_ignore_ascii_case(choice.as_bytes()));
-    choice.copied().ok_or_else(|| not_one_of(choices))
-}
-
 fn numbers(text: &[u8]) -> Option<Vec<i64>> {
     text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).map(parse_i64).collect()
 }
 
-/// Pairs of seconds and changes.
-fn save_points(text: &[u8]) -> Result<String, String> {
-    let is_valid = |pair: &[i64]| matches!(pair, [(1..), (0..)]);
-    match numbers(text) {
-        Some(numbers) if numbers.chunks(2).all(is_valid) => {
-            Ok(numbers.iter().map(i64::to_string).collect::<Vec<_>>().join(" "))
-        }
-        _ => Err("Invalid save parameters".to_owned()),
-    }
+fn words(text: &[u8]) -> Result<String, String> {
+    TEXT.parse(text)
+}
+
+fn size_or_unlimited(text: &[u8]) -> Result<String, String> {
+    if text == b"-1" { Ok("-1".to_owned()) } else { Kind::Bytes(0, LONG).parse(text) }
 }
 
 fn oom_scores(text: &[u8]) -> Result<String, String> {

@@ -1,13 +1,9 @@
 //! Every setting of Redis 7.4 and 8.8 that this server does not use, with Redis's range.
 
 use super::Kind::{self, Bytes, Custom, Flag, Number, OneOf, Password, Several, Text};
-use super::{Setting, oom_scores, overruled, required, save_points, size_or_percentage, unused};
-
-const INT: i64 = i32::MAX as i64;
-const LONG: i64 = i64::MAX;
+use super::{INT, LONG, Setting, oom_scores, overruled, required, size_or_percentage, unused};
 
 const PERMISSION: Kind = OneOf(&["no", "yes", "local"]);
-const SHUTDOWN_OPTIONS: Kind = Several(&["default", "save", "nosave", "now", "force"]);
 const SYSLOG_FACILITIES: Kind = OneOf(&[
     "user", "local0", "local1", "local2", "local3", "local4", "local5", "local6", "local7",
 ]);
@@ -23,19 +19,17 @@ pub static SETTINGS: &[Setting] = &[
     required(&["socket-mark-id"], &["0"], Number(0, LONG), "sockets are not marked").immutable(),
     required(&["locale-collate"], &["", "C", "POSIX", "C.UTF-8", "C.utf8"], Text,
         "text is always compared byte by byte"),
-    required(&["lua-enable-deprecated-api"], &["no"], Flag,
+    required(&["lua-enable-deprecated-api", "lua-enable-insecure-api"], &["no"], Flag,
         "scripts cannot use the deprecated functions").immutable().hidden(),
     required(&["tls-ciphers"], &["", "DEFAULT", "DEFAULT:!MEDIUM", "HIGH", "HIGH:!aNULL:!MD5"], Text,
         "TLS 1.2 always offers ECDHE with AES-GCM or ChaCha20, and nothing else"),
     required(&["tls-key-file-pass"], &[""], Password, "the private key must not be encrypted"),
     required(&["tls-client-key-file-pass"], &[""], Password, "the private key must not be encrypted"),
-    required(&["tls-auth-clients-user"], &["off"], OneOf(&["CN", "off"]),
+    required(&["tls-auth-clients-user"], &["off"], OneOf(&["CN", "URI", "off"]),
         "a certificate never selects a user"),
 
     // This server does something safer than any other value asks for.
     overruled(&["appendonly"], "yes", Flag, "every write goes to the journal"),
-    overruled(&["save"], "", Custom(save_points),
-        "the data is always on disk, and no periodic snapshot is written"),
     overruled(&["enable-protected-configs"], "no", PERMISSION,
         "no client may choose a path that the server writes to").immutable(),
     overruled(&["enable-module-command"], "no", PERMISSION, "there are no modules").immutable(),
@@ -55,8 +49,6 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["rdb-save-incremental-fsync"], "yes", Flag),
     unused(&["rdbchecksum"], "yes", Flag).immutable(),
     unused(&["rdbcompression"], "yes", Flag),
-    unused(&["shutdown-on-sigint"], "default", SHUTDOWN_OPTIONS),
-    unused(&["shutdown-on-sigterm"], "default", SHUTDOWN_OPTIONS),
     unused(&["stop-writes-on-bgsave-error"], "yes", Flag),
 
     // Replication.
@@ -64,7 +56,8 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["propagation-error-behavior"], "ignore",
         OneOf(&["ignore", "panic", "panic-on-replicas"])),
     unused(&["repl-disable-tcp-nodelay"], "no", Flag),
-    unused(&["repl-diskless-load"], "disabled", OneOf(&["disabled", "on-empty-db", "swapdb"])),
+    unused(&["repl-diskless-load"], "disabled",
+        OneOf(&["disabled", "on-empty-db", "swapdb", "flushdb", "flush-before-load"])),
     unused(&["repl-diskless-sync"], "yes", Flag),
     unused(&["repl-diskless-sync-delay"], "5", Number(0, INT)),
     unused(&["repl-diskless-sync-max-replicas"], "0", Number(0, INT)),
