@@ -14,7 +14,7 @@ use thermocline_storage::{Intent, Session, Stop, Store};
 use super::input::{len_of, watched};
 use super::output::is_there;
 use super::redis_files::{RedisFiles, Source};
-use super::{Expired, append_only, explain, load_rdb};
+use super::{Expired, append_only, explain, load_rdb, takeover};
 use crate::server::Server;
 use crate::settings::Settings;
 
@@ -58,6 +58,9 @@ pub fn import_redis_files(server: &Server) -> Result<()> {
              the same settings as then, or remove {} to start empty",
             store.path().display()
         );
+        if let Some(dump) = &files.dump {
+            takeover::record(store, dump)?;
+        }
         let started = Instant::now();
         (files.source().and_then(|source| import(server, &settings, source)))
             .context("cannot import Redis's data, which is left as it is")?;
@@ -68,6 +71,9 @@ pub fn import_redis_files(server: &Server) -> Result<()> {
             ?paths,
             "Redis's files are left alone and not loaded: only a first start imports them"
         );
+    }
+    if let Some(dump) = files.dump.as_ref().filter(|_| settings.save.is_empty()) {
+        tracing::warn!("without save points, nothing keeps {dump:?} up to date: it is no backup");
     }
     settle(store, &files)
 }

@@ -1,8 +1,9 @@
-//! Reading a file while the log tells how far that has got.
+//! Reading a file while the log tells how far that has got, or only its start.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 
+use thermocline_proto::rdb::{Reader, Record};
 use thermocline_storage::Progress;
 
 pub const BUFFER_LEN: usize = 128 << 10;
@@ -33,4 +34,15 @@ impl Read for Watched {
         self.progress.take_if(|_| len == 0 || self.left == Some(0));
         Ok(len)
     }
+}
+
+/// The value of one of the aux fields with which `rdb` starts.
+pub fn aux_field(rdb: impl Read, wanted: &str) -> Option<Vec<u8>> {
+    let mut reader = Reader::open(BufReader::new(rdb)).ok()?;
+    while let Ok(Some(Record::Aux { name, value })) = reader.next_record() {
+        if name == wanted.as_bytes() {
+            return Some(value);
+        }
+    }
+    None
 }

@@ -1,6 +1,7 @@
 //! The whole store to and from Redis's files. Everything here blocks, and none of it may be called
 //! under the execution lock.
 
+mod age;
 mod append_only;
 mod first_start;
 pub mod input;
@@ -8,6 +9,7 @@ mod load;
 pub mod output;
 mod redis_files;
 mod saves;
+pub mod takeover;
 mod write;
 
 use anyhow::anyhow;

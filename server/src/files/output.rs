@@ -1,14 +1,14 @@
 //! Writing an RDB under a name: whole or not at all, and never over Redis's data.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use thermocline_proto::rdb::{Reader, Record};
 use thermocline_storage::{Store, scratch_room};
 
 use super::Contents;
+use super::input::aux_field;
 
 /// The aux field that tells which store wrote a file.
 const SIGNATURE: &str = "thermocline-id";
@@ -29,13 +29,7 @@ pub fn is_foreign(store: &Store, path: &Path) -> bool {
 
 /// Whether `rdb` starts as one that this store has [`signed`].
 pub fn is_signed(store: &Store, rdb: impl Read) -> bool {
-    let Ok(mut reader) = Reader::open(BufReader::new(rdb)) else { return false };
-    while let Ok(Some(Record::Aux { name, value })) = reader.next_record() {
-        if name == SIGNATURE.as_bytes() {
-            return value == store.identity().to_string().as_bytes();
-        }
-    }
-    false
+    aux_field(rdb, SIGNATURE).is_some_and(|value| value == store.identity().to_string().as_bytes())
 }
 
 /// A link that leads nowhere counts, and so does whatever cannot be looked at.
@@ -80,6 +74,13 @@ impl Draft {
     fn paths(target: &Path) -> (PathBuf, PathBuf) {
         let target = target.canonicalize().unwrap_or_else(|_| Path::new(".").join(target));
         (target.clone(), target.with_added_extension("thermocline-draft"))
+    }
+
+    /// Like [`Draft::publish`], but first renames the file that is there to `kept`.
+    pub fn publish_keeping(self, kept: &Path) -> Result<()> {
+        self.file.sync_all()?;
+        fs::rename(&self.target, kept)?;
+        self.publish()
     }
 
     /// Puts the file in its target's place, durably.

@@ -5,17 +5,20 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use thermocline_proto::aof::Manifest;
 use thermocline_storage::Store;
 
+use super::age::{self, Newer};
 use super::output::{is_foreign, is_there};
-use crate::settings::Settings;
+use crate::settings::{ImportFrom, Settings};
+
+const HOW_TO_CHOOSE: &str = "choose with --import-from aof or --import-from rdb";
 
 /// The places in `dir` that hold Redis's data. The store's own saves do not count.
 pub struct RedisFiles<'s> {
     settings: &'s Settings,
-    dump: Option<PathBuf>,
+    pub dump: Option<PathBuf>,
     /// The append-only file of Redis 6 and earlier.
     single: Option<PathBuf>,
     folder: Option<PathBuf>,
@@ -52,21 +55,45 @@ impl<'s> RedisFiles<'s> {
         own.any(|own| path.starts_with(own))
     }
 
-    /// What Redis would load. Where it would pass over the only kind there is, that kind.
+    /// What `import-from` names, or else the only kind there is, or else the newer.
     pub fn source(&self) -> Result<Source> {
         let has_append_only = self.single.is_some() || self.folder.is_some();
-        let is_wanted = self.settings.given("appendonly") == Some("yes");
-        let Some(dump) = self.dump.clone().filter(|_| !(has_append_only && is_wanted)) else {
-            return self.append_only().map(Source::AppendOnly);
-        };
-        if has_append_only {
-            tracing::warn!(
-                "as in Redis, the append-only files are passed over without 'appendonly yes'. If \
-                 they are newer than {dump:?}, remove {:?} and start again with that setting",
-                self.settings.dir.join(crate::startup::DATA_FOLDER)
-            );
+        match (self.settings.import_from, self.dump.clone()) {
+            (ImportFrom::Newer, Some(dump)) if has_append_only => self.newer(dump),
+            (ImportFrom::Newer | ImportFrom::Dump, Some(dump)) => Ok(Source::Dump(dump)),
+            (ImportFrom::Dump, None) => {
+                bail!("import-from is rdb, but Redis has left no {:?}", self.settings.dbfilename)
+            }
+            (ImportFrom::Newer | ImportFrom::AppendOnly, _) => {
+                self.append_only().map(Source::AppendOnly)
+            }
         }
-        Ok(Source::Dump(dump))
+    }
+
+    /// `appendonly` alone cannot decide: Redis may have had another value, from an option or from
+    /// `CONFIG SET`. Nor can file times alone, which a quick copy resets without a trace. So the
+    /// append-only files are taken only where the two agree.
+    fn newer(&self, dump: PathBuf) -> Result<Source> {
+        let append_only = self.append_only().with_context(|| {
+            format!("cannot compare {dump:?} with the append-only files ({HOW_TO_CHOOSE})")
+        })?;
+        match age::compare(&dump, &append_only) {
+            Newer::Dump => {
+                tracing::info!("the append-only files have not changed since {dump:?} was begun");
+                Ok(Source::Dump(dump))
+            }
+            Newer::AppendOnly if self.settings.given("appendonly") == Some("yes") => {
+                Ok(Source::AppendOnly(append_only))
+            }
+            Newer::AppendOnly => bail!(
+                "the append-only files look newer than {dump:?}, but 'appendonly yes' is not set: \
+                 {HOW_TO_CHOOSE}"
+            ),
+            Newer::Unknown => bail!(
+                "the files' times do not show whether {dump:?} or the append-only files are newer, \
+                 as happens after a copy: {HOW_TO_CHOOSE}"
+            ),
+        }
     }
 
     fn append_only(&self) -> Result<Vec<PathBuf>> {

@@ -1,4 +1,4 @@
-//! Writing `dbfilename` on request, one save at a time, and the figures about that.
+//! Writing `dbfilename` on request or at a save point, one save at a time, and the figures about that.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,8 +11,12 @@ use parking_lot::{Condvar, Mutex};
 use thermocline_storage::{Locked, Snapshot, Store, clock};
 
 use super::output::{Draft, is_foreign, signed};
-use super::write_rdb;
-use crate::settings::Settings;
+use super::{takeover, write_rdb};
+use crate::settings::{SavePoint, Settings};
+
+/// After a failed save, save points wait at least this long, and ten times as long as it ran. A save
+/// that fills the disk must not keep it busy.
+const RETRY_DELAY_MIN: Duration = Duration::from_secs(5);
 
 pub struct Saves {
     store: Arc<Store>,
@@ -32,6 +36,8 @@ pub struct SaveFigures {
     pub last_success: u64,
     pub has_failed: bool,
     pub last_duration: Option<Duration>,
+    /// Set by a failure. No save point applies until then.
+    retry_at: Option<Instant>,
     /// How many of the changes the file holds.
     saved_changes: u64,
 }
@@ -85,18 +91,50 @@ impl Saves {
         })
     }
 
-    fn expect_own_file(&self) -> Result<()> {
+    /// Starts a background save if one of `points` has been reached.
+    pub fn save_if_due(self: &Arc<Self>, points: &[SavePoint]) {
+        let figures = self.figures();
+        let seconds = (clock() / 1000).saturating_sub(figures.last_success);
+        let changes = self.unsaved_changes();
+        let is_due = points.iter().any(|point| seconds > point.seconds && changes >= point.changes);
+        let must_wait = figures.retry_at.is_some_and(|at| Instant::now() < at);
+        if is_due
+            && !must_wait
+            && let Some(save) = self.begin()
+            && let Err(error) = save.write_in_background()
+        {
+            tracing::error!("cannot save: {error:#}");
+        }
+    }
+
+    /// Fails if the file is somebody else's. If it is the dump that was taken over from Redis, returns
+    /// the name under which to keep that.
+    fn check_target(&self) -> Result<Option<PathBuf>> {
+        if !is_foreign(&self.store, &self.path) {
+            return Ok(None);
+        }
         ensure!(
-            !is_foreign(&self.store, &self.path),
+            takeover::is_recorded(&self.store, &self.path),
             "{} was not written by this server, which therefore never overwrites it: move it away, \
              or start with another dbfilename",
             self.path.display()
         );
+        takeover::name_to_keep(&self.path).map(Some)
+    }
+
+    /// Decides whether the coming shutdown saves, by the options of `SHUTDOWN` or those of a signal.
+    /// As in Redis, save points make that the default. Fails if the file may not be written.
+    pub fn plan_exit(&self, settings: &Settings, has_option: impl Fn(&str) -> bool) -> Result<()> {
+        self.is_wanted_at_exit.store(false, Relaxed);
+        if has_option("save") || (!has_option("nosave") && !settings.save.is_empty()) {
+            self.check_target()?;
+            self.is_wanted_at_exit.store(true, Relaxed);
+        }
         Ok(())
     }
 
     pub fn want_at_exit(&self) -> Result<()> {
-        self.expect_own_file().map(|()| self.is_wanted_at_exit.store(true, Relaxed))
+        self.check_target().map(|_| self.is_wanted_at_exit.store(true, Relaxed))
     }
 
     /// Comes once no client is served any more. A running save is given up, unless one is wanted.
@@ -122,7 +160,7 @@ impl Save {
     }
 
     fn take_snapshot(&self) -> Result<(Snapshot, u64)> {
-        self.saves.expect_own_file()?;
+        self.saves.check_target()?;
         Ok(self.saves.store.snapshot(|_| self.saves.changes.load(Relaxed))?)
     }
 
@@ -132,8 +170,10 @@ impl Save {
         let write = || {
             let mut draft = Draft::new(path)?;
             write_rdb(&snapshot, &signed(store), &mut draft)?;
-            self.saves.expect_own_file()?;
-            draft.publish()
+            let Some(kept) = self.saves.check_target()? else { return draft.publish() };
+            draft.publish_keeping(&kept)?;
+            tracing::info!(path = ?kept, "Redis's dump is kept under another name");
+            Ok(())
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
         tracing::info!(?path, "the data is saved as an RDB");
@@ -153,6 +193,8 @@ impl Drop for Save {
         let figures = &mut *self.saves.figures.lock();
         figures.last_duration = figures.running_since.take().map(|since| since.elapsed());
         figures.has_failed = self.saved_changes.is_none();
+        let delay = RETRY_DELAY_MIN.max(10 * figures.last_duration.unwrap_or_default());
+        figures.retry_at = figures.has_failed.then(|| Instant::now() + delay);
         if let Some(changes) = self.saved_changes {
             (figures.saved_changes, figures.last_success) = (changes, clock() / 1000);
         }

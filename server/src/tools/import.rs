@@ -12,7 +12,7 @@ use thermocline_storage::Store;
 
 use super::{Job, Tool, with_store};
 use crate::files::input::{BUFFER_LEN, len_of, watched};
-use crate::files::{Expired, Holding, Loaded, RedisFiles, load_rdb, settle};
+use crate::files::{Expired, Holding, Loaded, RedisFiles, load_rdb, settle, takeover};
 use crate::links::role::forget_primary;
 use crate::settings::Settings;
 
@@ -50,6 +50,9 @@ fn run(Job { operand, flags, settings }: Job) -> Result<()> {
             let counts = (loaded.key_count(), loaded.expired_keys);
             forget_primary(store, &settings)?;
             loaded.adopt(store)?;
+            if let Some(dump) = files.dump.as_ref().filter(|_| files.include(&operand)) {
+                takeover::record(store, dump)?;
+            }
             settle(store, &files).map(|()| counts)
         });
         if let Err(failure) = store.sweep_now() {

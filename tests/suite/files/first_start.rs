@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use thermocline_tests::client::{encode, split};
@@ -12,12 +13,16 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Program, Server};
 
 use super::tools::fixture;
-use super::{expect_failure, fill_with_every_type, succeed, summary, unstarted, write_step};
+use super::{
+    expect_failure, fill_with_every_type, succeed, summary, unstarted, wait_for_save, write_step,
+};
 use crate::dumps::run_all;
 use crate::support::{NO_FSYNC, expect, files_under, wait_for_info};
 
 const APPEND_ONLY: Settings = &[("appendonly", "yes")];
 const MANIFEST: &str = "appendonlydir/appendonly.aof.manifest";
+/// A Unix time in the past.
+const NOON: u64 = 1_700_049_600;
 
 /// Contents by path within `dir`.
 type Files = BTreeMap<PathBuf, Vec<u8>>;
@@ -57,6 +62,12 @@ fn commands(lines: &str) -> Vec<u8> {
     bytes
 }
 
+/// An RDB without a checksum, begun at a Unix time of ten digits, in which the key `a` has `value`.
+fn dump_of(value: &str, begun: u64) -> Vec<u8> {
+    let key = [b"\x00\x01a", &[value.len() as u8][..], value.as_bytes()].concat();
+    [b"REDIS0009\xfa\x05ctime\x0a", begun.to_string().as_bytes(), &key, b"\xff", &[0; 8]].concat()
+}
+
 #[track_caller]
 fn expect_refusal(server: &mut Server, cause: &str) -> Result<()> {
     let seen = server.log()?.len();
@@ -74,13 +85,6 @@ fn a_dump_is_imported_once_and_never_overwritten() -> Result<()> {
     let mut client = server.client()?;
     expect(&mut client, "LLEN long-list", "600")?;
     expect(&mut client, "FCALL f 0", "nil")?;
-    for line in ["SAVE", "BGSAVE", "SHUTDOWN SAVE"] {
-        assert!(client.run(line)?.is_error(), "{line}");
-    }
-    assert!(client.run("SAVE")?.to_string().contains("dump.rdb was not written by this server"));
-    run_all(&mut client, "MULTI\nBGSAVE\nEXEC")?;
-    wait_for_info(&mut client, "rdb_bgsave_in_progress", 0)?;
-    assert_eq!(client.info("persistence", "rdb_last_bgsave_status")?, "err");
     run_all(&mut client, "FLUSHALL\nFUNCTION FLUSH")?;
     server.kill()?;
     expect_failure(
@@ -92,8 +96,91 @@ fn a_dump_is_imported_once_and_never_overwritten() -> Result<()> {
     expect(&mut server.client()?, "DBSIZE", "0")?;
     assert!(server.log()?.contains("only a first start imports them"), "{}", server.log_tail());
     assert_eq!(files_of(&server)?, theirs);
-    fs::remove_file(server.dir().join("dump.rdb"))?;
-    server.client()?.run_ok("SAVE")
+
+    let mut client = server.client()?;
+    run_all(&mut client, "SET mine 1\nBGSAVE")?;
+    wait_for_save(&mut client)?;
+    client.run_ok("SAVE")?;
+    let now = files_of(&server)?;
+    assert_eq!(now[Path::new("dump.rdb.from-redis")], theirs[Path::new("dump.rdb")]);
+    let copy = super::started_on(Program::Thermocline, &[], &server.dir().join("dump.rdb"))?;
+    expect(&mut copy.client()?, "KEYS *", r#"["mine"]"#)
+}
+
+#[test]
+fn a_dump_that_has_changed_since_the_import_keeps_its_name() -> Result<()> {
+    let first = files([("dump.rdb", dump_of("first", NOON))]);
+    let mut server = beside(&first, Program::Thermocline, &[])?;
+    server.start_again()?;
+    let later = files([("dump.rdb", dump_of("later", NOON))]);
+    place(&later, server.dir())?;
+    server.restart()?;
+    let mut client = server.client()?;
+    for line in ["SAVE", "BGSAVE", "SHUTDOWN SAVE"] {
+        assert!(client.run(line)?.is_error(), "{line}");
+    }
+    assert!(client.run("SAVE")?.to_string().contains("dump.rdb was not written by this server"));
+    run_all(&mut client, "MULTI\nBGSAVE\nEXEC")?;
+    wait_for_info(&mut client, "rdb_bgsave_in_progress", 0)?;
+    assert_eq!(client.info("persistence", "rdb_last_bgsave_status")?, "err");
+    assert_eq!(files_of(&server)?, later);
+    Ok(())
+}
+
+#[test]
+fn of_a_dump_and_append_only_files_the_older_is_never_imported_unasked() -> Result<()> {
+    const HOUR: u64 = 3600;
+    const DOUBT: Result<&str, &str> = Err("times do not show");
+    const STALE: Result<&str, &str> = Err("append-only files look newer");
+    let (before, after, copied) = (NOON - HOUR, NOON + HOUR, NOON + 9 * HOUR);
+    let yes = ("appendonly", "yes");
+    // The dump was begun at noon. Each case gives when the base was begun, and then when the dump, the
+    // base and the increment were last changed.
+    for (base_begun, changed, setting, outcome) in [
+        (before, [NOON, before, after], yes, Ok("aof")),
+        (before, [NOON, before, after], ("hz", "10"), STALE),
+        (before, [NOON, before, after], ("appendonly", "no"), STALE),
+        (before, [NOON, before, after], ("import-from", "rdb"), Ok("rdb")),
+        // Writes went on while a slow BGSAVE ran.
+        (before, [NOON + 5, before, NOON + 2], ("appendonly", "no"), STALE),
+        // The dump was written at shutdown, or after the append-only files were turned off.
+        (before, [NOON, before, NOON], yes, Ok("aof")),
+        (before, [NOON, before, before], yes, Ok("rdb")),
+        (before, [NOON, before, before], ("import-from", "aof"), Ok("aof")),
+        // A copy has reset the times, hours after the dump or at once.
+        (before, [copied; 3], yes, DOUBT),
+        (before, [copied + 1, copied, copied], ("appendonly", "no"), DOUBT),
+        (before, [NOON + 1; 3], yes, DOUBT),
+        (after, [copied; 3], yes, Ok("aof")),
+    ] {
+        let names = ["dump.rdb", "appendonlydir/base", "appendonlydir/increment"];
+        let layout = files([
+            (names[0], dump_of("rdb", NOON)),
+            (names[1], dump_of("base", base_begun)),
+            (names[2], commands("SET a aof")),
+            (MANIFEST, b"file base seq 1 type b\nfile increment seq 1 type i\n".into()),
+        ]);
+        let mut server = beside(&layout, Program::Thermocline, &[setting])?;
+        for (name, seconds) in names.iter().zip(changed) {
+            let time = UNIX_EPOCH + Duration::from_secs(seconds);
+            fs::File::open(server.dir().join(name))?.set_modified(time)?;
+        }
+        match outcome {
+            Ok(source) => {
+                server.start_again()?;
+                let mut client = server.client()?;
+                assert_eq!(client.run("GET a")?.text()?, source, "{changed:?}, {setting:?}");
+                client.run_ok("SAVE")?;
+                let kept = fs::read(server.dir().join("dump.rdb.from-redis"))?;
+                assert_eq!(kept, dump_of("rdb", NOON));
+            }
+            Err(cause) => {
+                expect_refusal(&mut server, cause)?;
+                assert_eq!(files_of(&server)?, layout);
+            }
+        }
+    }
+    Ok(())
 }
 
 #[test]
@@ -137,8 +224,9 @@ fn what_redis_has_written_loads_as_it_does_in_redis() -> Result<()> {
         redis.stop()?;
 
         let theirs = files_of(&redis)?;
-        for (choice, expected) in [(APPEND_ONLY, &logged), (&[], &saved)] {
-            let mut ours = beside(&theirs, Program::Thermocline, &[choice, &names].concat())?;
+        for (choice, expected) in [("aof", &logged), ("rdb", &saved)] {
+            let settings = [&[("import-from", choice)][..], &names].concat();
+            let mut ours = beside(&theirs, Program::Thermocline, &settings)?;
             ours.start_again()?;
             assert_eq!(summary(&ours)?, *expected, "preamble {preamble}, {choice:?}");
             ours.kill_and_check()?;
