@@ -79,3 +79,17 @@ fn a_backup_stays_in_its_folder_and_replaces_nothing() -> Result<()> {
     assert_eq!(fs::read_dir(server.dir().join("kept"))?.count(), 1);
     Ok(())
 }
+
+#[test]
+fn the_subcommands_of_redis_s_backup_make_no_backup() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[])?;
+    let mut client = server.client()?;
+    for words in ["START", "seal", "Status", "list", "ABORT", "cleanup", "HELP me", "list FORCE"] {
+        let refusal = client.run(&format!("BACKUP {words}"))?.to_string();
+        assert!(refusal.ends_with("Try BACKUP HELP."), "{words}: {refusal}");
+    }
+    assert_eq!(client.run("BACKUP help")?.items()?[0], Reply::simple("BACKUP [<name>] [FORCE]"));
+    expect(&mut client, "BACKUP one two", "-ERR syntax error")?;
+    assert!(!server.dir().join("backups").exists());
+    Ok(())
+}

@@ -157,3 +157,28 @@ fn a_volume_that_another_program_fills_stops_writes_only_for_that_long() -> Resu
         expect_values(&mut client, 0..1500, VALUE_BYTES)
     })
 }
+
+#[test]
+fn nightly_backups_are_refused_before_they_fill_the_volume() -> Result<()> {
+    on_volume(150, || {
+        let mut server = Server::start(Program::Thermocline, &[])?;
+        let mut refusal = None;
+        for night in 0..8 {
+            // Each day replaces all the data, so that the last backup shares nothing any more.
+            server.client()?.run_ok("FLUSHALL")?;
+            let replies = set(&mut server.client()?, 0..1500, VALUE_BYTES, &[])?;
+            assert_eq!(replies.iter().find(|reply| reply.is_error()), None, "night {night}");
+            server.restart()?;
+            let reply = server.client()?.run(&format!("BACKUP night-{night}"))?;
+            if reply.is_error() {
+                refusal = Some((night, reply.to_string()));
+                break;
+            }
+        }
+        let (night, refusal) = refusal.context("no backup was refused")?;
+        assert!(night > 0 && refusal.contains("could fill the data's volume"), "{refusal}");
+        assert_eq!(fs::read_dir(server.dir().join("backups"))?.count(), night);
+        assert!(server.client()?.run("BACKUP urgent FORCE")?.text()?.ends_with("urgent"));
+        Ok(())
+    })
+}
