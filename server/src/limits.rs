@@ -13,6 +13,7 @@ use thermocline_proto::request::RequestQueue;
 
 use crate::client_memory;
 use crate::command::Outcome;
+use crate::introspection::sample_buffers;
 use crate::server::Server;
 use crate::settings::Settings;
 
@@ -46,6 +47,7 @@ pub async fn keep_time(server: Arc<Server>) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         server.clock.0.fetch_add(1, Relaxed);
+        sample_buffers(&server);
         // Those that waited before memory became tight have yet to free theirs.
         if server.settings().timeout > 0 || client_memory::is_tight() {
             server.clients.lock().values().for_each(|mailbox| mailbox.wake());

@@ -13,7 +13,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::acl::{self, Acl};
 use crate::governor::{self, Governor};
-use crate::introspection::{SAMPLING_TICK, take_reading};
+use crate::introspection::{SAMPLING_TICK, TTL_SAMPLING_TICK, sample_ttls, take_reading};
 use crate::logging::Logging;
 use crate::memory;
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
@@ -57,8 +57,13 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         Arc::new(Server::new(store, settings, logging, acl, port).context("cannot read /proc")?);
     server.tls.replace(tls);
     scripting::load_libraries(&server);
-    let opened_ms = opening.elapsed().as_millis();
-    tracing::info!(?path, maxmemory, opened_ms, "Thermocline {VERSION} has opened its data");
+    let opened_ms = opening.elapsed().as_millis() as u64;
+    tracing::info!(
+        path = &*path.to_string_lossy(),
+        maxmemory,
+        opened_ms,
+        "Thermocline {VERSION} has opened its data"
+    );
 
     // SAFETY: only resolving a name maps or unmaps a file, and no link or client exists yet.
     if let Err(error) = unsafe { memory::release_code_pages() } {
@@ -76,6 +81,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         disk::evict(server, &mut hand)
     })?;
     repeat("sampler", SAMPLING_TICK, &server, &is_running, take_reading)?;
+    repeat("ttl-sampler", TTL_SAMPLING_TICK, &server, &is_running, sample_ttls)?;
     repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
         if server.pause.remaining().is_some() {
             return;

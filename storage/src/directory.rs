@@ -5,13 +5,14 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use crate::error::Failure;
+use crate::store::Store;
 
 const FORMAT_VERSION: &str = "1";
 
 pub(crate) struct Directory {
     path: PathBuf,
     /// The system releases the lock when the process ends, however it ends.
-    _lock: File,
+    lock: File,
 }
 
 impl Directory {
@@ -50,7 +51,7 @@ impl Directory {
             ),
             TryLockError::Error(error) => Failure::at(path)(error),
         })?;
-        Ok(Self { path: path.to_owned(), _lock: lock })
+        Ok(Self { path: path.to_owned(), lock })
     }
 
     fn format(&self) -> PathBuf {
@@ -86,6 +87,13 @@ impl Directory {
 
     pub fn cold(&self) -> PathBuf {
         self.path.join("cold")
+    }
+}
+
+impl Store {
+    /// Lets another process take the directory. This one must exit next.
+    pub fn release_directory(&self) -> Result<(), Failure> {
+        self.directory.lock.unlock().map_err(Failure::at(self.path()))
     }
 }
 

@@ -9,6 +9,7 @@
 //! write since. This crate knows nothing of RESP, clients or `tokio`.
 
 mod alarm;
+mod average_ttl;
 mod backup;
 mod catalog;
 mod changes;
@@ -52,6 +53,7 @@ mod uses;
 mod warm;
 mod watermark;
 
+pub use average_ttl::AverageTtls;
 pub use changes::{Cause, Change, Changes, Write};
 pub use check::{Findings, check};
 pub use digest::Digest;

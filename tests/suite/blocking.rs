@@ -202,3 +202,49 @@ fn relay_jobs(settings: Settings) -> Result<()> {
         relayed
     })
 }
+
+/// The end of a connection arrives behind its input, which here is more than any socket buffers.
+#[test]
+fn a_blocked_client_that_sent_much_and_left_pops_nothing() -> Result<()> {
+    on_both(|server| {
+        let (mut gone, mut pusher) = (server.client()?, server.client()?);
+        gone.send(&["BLPOP", "q", "0"]);
+        gone.flush()?;
+        wait_for_info(&mut pusher, "blocked_clients", 1)?;
+        gone.send(&["SET", "large", &"x".repeat(40 << 20)]);
+        gone.flush()?;
+        drop(gone);
+        wait_for_info(&mut pusher, "blocked_clients", 0)?;
+        expect(&mut pusher, "RPUSH q job", "1")?;
+        expect(&mut pusher, "EXISTS q large", "1")
+    })
+}
+
+#[test]
+fn much_input_behind_blocked_commands_runs_in_order_up_to_a_limit() -> Result<()> {
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let (mut client, mut pusher) = (server.client()?, server.client()?);
+    let values: Vec<_> = (0..60).map(|number| noise(100_000, number)).collect();
+    for batch in values.chunks(20) {
+        client.send(&["BLPOP", "q", "0"]);
+        batch.iter().for_each(|value| client.send(&["RPUSH", "list", value]));
+    }
+    client.flush()?;
+    for batch in 0..3 {
+        wait_for_info(&mut pusher, "blocked_clients", 1)?;
+        expect(&mut pusher, "RPUSH q job", "1")?;
+        assert_eq!(client.read()?.to_string(), r#"["q", "job"]"#);
+        for length in 20 * batch + 1..=20 * batch + 20 {
+            assert_eq!(client.read()?, Reply::Integer(length));
+        }
+    }
+    let list = Reply::Array(values.iter().map(Reply::bulk).collect());
+    assert!(client.run("LRANGE list 0 -1")? == list);
+
+    pusher.run_ok("CONFIG SET client-query-buffer-limit 2mb")?;
+    client.send(&["BLPOP", "q", "0"]);
+    values.iter().for_each(|value| client.send(&["RPUSH", "list", value]));
+    assert!(client.read().is_err());
+    expect(&mut pusher, "RPUSH q job", "1")?;
+    expect(&mut pusher, "LLEN q", "1")
+}

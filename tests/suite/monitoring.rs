@@ -132,6 +132,34 @@ fn a_json_log_has_one_object_on_each_line() -> Result<()> {
     for line in log.lines() {
         assert_eq!(client.call(&["EVAL", fields, "0", line])?.items()?.len(), 3, "{line}");
     }
+    let path = format!(r#""path":"{}/thermocline""#, server.dir().display());
+    assert!(log.contains(&path) && !log.contains(r#""opened_ms":""#), "{log}");
     assert!(log.contains("Ready to accept") && log.contains("{c"), "{log}");
     server.stop()
+}
+
+#[test]
+fn a_flush_is_logged_once_with_who_asked_for_it() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("log-format", "json")])?;
+    let mut client = server.client()?;
+    for line in ["ACL SETUSER ann on nopass +@all ~*", "AUTH ann any", "SELECT 2", "MSET a 1 b 2"] {
+        client.run_ok(line)?;
+    }
+    // The cold row makes the script start again after its flush.
+    for line in ["FLUSHDB", "SELECT 3", "SET cold 1", "DEBUG EVICT", "SELECT 2"] {
+        client.run_ok(line)?;
+    }
+    let script = "redis.call('FLUSHDB') redis.call('SELECT', 3) return redis.call('GET', 'cold')";
+    client.call(&["EVAL", script, "0"])?;
+    client.run_ok("FLUSHALL")?;
+    assert!(client.run("FLUSHALL NOW")?.is_error());
+    let log = server.log()?;
+    let lines: Vec<_> = log.lines().filter(|line| line.contains("FLUSH")).collect();
+    let expected = [r#""db":2,"keys":2,"#, r#""db":2,"keys":0,"#, r#"client","keys":1,"#];
+    assert_eq!(lines.len(), expected.len(), "{log}");
+    for (line, figures) in lines.iter().zip(expected) {
+        assert!(line.contains(figures) && line.contains(r#""user":"ann""#), "{line}");
+        assert!(line.contains(r#""peer":"127.0.0.1:"#), "{line}");
+    }
+    Ok(())
 }

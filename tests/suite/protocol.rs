@@ -1,10 +1,13 @@
 //! The wire: framing, malformed input, and the handshake.
 
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use thermocline_tests::client::encode;
+use thermocline_tests::process::wait_for;
 use thermocline_tests::{Client, Program, Reply, Server};
 
 use crate::support::{abridged, expect, noise, on_both};
@@ -196,4 +199,47 @@ fn hello_switches_the_protocol_of_one_connection() -> Result<()> {
         assert!(matches!(client.run("HELLO 3 SETNAME worker")?, Reply::Map(_)));
         Ok(())
     })
+}
+
+/// A web page can make a browser send HTTP to loopback, with commands as the lines of its body.
+#[test]
+fn an_http_request_runs_nothing() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[("requirepass", "secret")])?;
+    let body = "RESET\r\nAUTH secret\r\nSET stray 1\r\n";
+    for before in ["", "AUTH secret", "AUTH secret\r\nMULTI", "AUTH secret\r\nSUBSCRIBE news"] {
+        for head in [
+            "POST / HTTP/1.1\r\nHost: localhost",
+            "post /",
+            "PUT / HTTP/1.0",
+            "GET / HTTP/1.1",
+            "hOST: localhost",
+            "Host:localhost",
+        ] {
+            let mut client = server.client()?;
+            client.send_raw(format!("{before}\r\n{head}\r\n\r\n{body}").as_bytes());
+            client.flush()?;
+            read_all(&mut client, before.lines().count())?;
+            assert!(client.is_closed()?, "{head:?} after {before:?}");
+        }
+    }
+    let mut client = server.client()?;
+    client.run_ok("AUTH secret")?;
+    expect(&mut client, "EXISTS stray", "0")?;
+    client.run_ok("SET post HTTP/1.1")?;
+    assert_eq!(server.log()?.matches("sent HTTP").count(), 1);
+    Ok(())
+}
+
+#[test]
+fn an_http_request_runs_nothing_on_a_unix_socket_or_beside_a_busy_script() -> Result<()> {
+    let settings = [("unixsocket", "socket"), ("busy-reply-threshold", "10")];
+    let server = Server::start(Program::Thermocline, &settings)?;
+    let (mut runaway, mut client) = (server.client()?, server.client()?);
+    runaway.send(&["EVAL", "while true do end", "0"]);
+    runaway.flush()?;
+    wait_for("the script", || Ok(client.run("PING")?.is_error().then_some(())))?;
+    let mut socket = UnixStream::connect(server.dir().join("socket"))?;
+    socket.write_all(b"POST / HTTP/1.1\r\n\r\nSCRIPT KILL\r\n")?;
+    assert_eq!(socket.read(&mut [0])?, 0);
+    client.run_ok("SCRIPT KILL")
 }

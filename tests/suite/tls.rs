@@ -212,3 +212,13 @@ fn redis_cli_connects() -> Result<()> {
     assert_eq!(output.stdout, b"42\n", "{}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }
+
+#[test]
+fn an_https_request_runs_nothing() -> Result<()> {
+    let secured = Secured::start(&[("tls-auth-clients", "no")])?;
+    let mut session = secured.connect(None)?;
+    session.0.get_mut().write_all(b"POST / HTTP/1.1\r\n\r\nSET stray 1\r\n")?;
+    assert!(!session.is_served());
+    assert_eq!(secured.server.client()?.run("EXISTS stray")?, Reply::Integer(0));
+    Ok(())
+}

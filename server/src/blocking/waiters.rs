@@ -74,6 +74,10 @@ impl Waiters {
         self.count.load(Relaxed)
     }
 
+    pub fn count_with_timeout(&self) -> usize {
+        self.lines.lock().all.values().filter(|waiter| waiter.deadline.is_some()).count()
+    }
+
     pub fn holds(&self, client: u64) -> bool {
         self.lines.lock().all.contains_key(&client)
     }

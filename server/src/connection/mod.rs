@@ -1,5 +1,6 @@
 //! One connection: read, parse, run, reply.
 
+mod held_input;
 mod input;
 
 use std::future::poll_fn;
@@ -15,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use self::held_input::HeldInput;
 use crate::client::Client;
 use crate::client_memory;
 use crate::endpoints::Endpoints;
@@ -25,7 +27,7 @@ use crate::server::Server;
 use crate::spool::Spool;
 use crate::{acl, links};
 
-/// A blocked client is read, to notice that it has gone, until it has sent this much more.
+/// A blocked client's further input waits in memory up to this size, and then on the disk.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
 
 /// An unauthenticated client with more unsent replies is not served until it reads them, and is
@@ -51,7 +53,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
     let client =
         Client::new(Arc::new(Mailbox::new(id, endpoints, server.acl.first_account(), waker)));
     let (executor, limits) = (Executor::new(server, client), Limits::new(server));
-    let mut connection = Connection { executor, limits, arriving: None, stream };
+    let mut connection = Connection { executor, limits, arriving: None, held_input: None, stream };
     if !is_admitted {
         server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
         connection.executor.output.error(acl::PROTECTED_MODE_REFUSAL);
@@ -72,6 +74,7 @@ struct Connection<'s, S> {
     limits: Limits<'s>,
     /// The start of a request that is too large to wait for its end in memory.
     arriving: Option<Spool>,
+    held_input: Option<Box<HeldInput>>,
     stream: S,
 }
 
@@ -217,12 +220,19 @@ impl<S: Stream> Connection<'_, S> {
     /// they read any of it, so a blocked send must not stop the reading.
     fn poll_event(&mut self, cx: &mut Context<'_>, input_max: usize) -> Poll<io::Result<()>> {
         let _ = self.poll_send(cx)?;
-        let Executor { server, requests, client, .. } = &mut self.executor;
-        if requests.buffered_bytes() < input_max
-            && let Poll::Ready(len) = pin!(self.stream.read_buf(requests.input())).poll(cx)?
-        {
+        let is_holding = self.held_input.is_some();
+        if is_holding && !self.executor.is_blocked() {
+            return Poll::Ready(self.take_held_input());
+        }
+        let read = if is_holding || self.executor.requests.buffered_bytes() >= input_max {
+            self.poll_hold_input(cx)?
+        } else {
+            pin!(self.stream.read_buf(self.executor.requests.input())).poll(cx)?
+        };
+        let Executor { server, client, .. } = &mut self.executor;
+        if let Poll::Ready(len) = read {
             client.is_closing |= len == 0;
-            server.introspection.traffic.bytes_received.fetch_add(len as u64, Relaxed);
+            server.introspection.traffic.count_read(len);
             self.limits.note_activity();
             return Poll::Ready(Ok(()));
         }
@@ -265,7 +275,7 @@ impl<S: Stream> Connection<'_, S> {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
             output.advance(sent);
-            server.introspection.traffic.bytes_sent.fetch_add(sent as u64, Relaxed);
+            server.introspection.traffic.count_write(sent);
             self.limits.note_activity();
         }
         Pin::new(&mut self.stream).poll_flush(cx)

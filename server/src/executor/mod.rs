@@ -8,6 +8,7 @@ mod mail;
 mod memory;
 mod modes;
 mod stalled;
+mod stray_http;
 mod waiting;
 mod warming;
 

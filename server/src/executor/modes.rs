@@ -4,7 +4,7 @@
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::Room;
 
-use super::Executor;
+use super::{Executor, stray_http};
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Error, Flags, Outcome, Queue};
 use crate::{disk, links, propagation};
@@ -23,6 +23,11 @@ impl Executor<'_> {
                     && !(command.is_write() && self.server.store.feed().is_following()) =>
             {
                 return Some(command);
+            }
+            Err(_) if stray_http::is_http(self.requests.get(self.next)) => {
+                stray_http::warn(&self.client.mailbox.endpoints);
+                self.client.is_closing = true;
+                return None;
             }
             resolved => resolved.and_then(|command| self.admit_in_mode(command)),
         };

@@ -14,6 +14,10 @@ pub const COMMANDS: &[Command] = &[
         .doc("[VERSION version]", "Draws a thermocline, and tells the version.", ""),
     Command::unlocked("shutdown", -1, shutdown)
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data, and SAVE also writes an RDB.", "O(dirty rows)"),
+    Command::control("module|list", 2, module_list).flags(Flags::ADMIN)
+        .doc("", "Returns an empty list, since the server loads no modules.", ""),
+    Command::control("module|help", 2, super::help::help)
+        .doc("", "Lists the subcommands.", ""),
     Command::unlocked("debug|evict", 2, debug_evict)
         .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
     Command::control("debug|help", 2, super::help::help).flags(Flags::ADMIN)
@@ -66,6 +70,11 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, out: &mut Outp
     // As in Redis, the only answer is that the connection closes.
     client.is_closing = true;
     server.shutdown.notify_one();
+    Ok(())
+}
+
+fn module_list(_: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.array(0);
     Ok(())
 }
 

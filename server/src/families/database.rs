@@ -33,30 +33,44 @@ fn dbsize(txn: &mut Txn<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
 
 /// Both modes are the same: the keys vanish at once, and their space returns in the background.
 fn flush(
-    txn: &mut Txn<'_>,
+    Context { client, txn, .. }: &mut Context<'_, '_>,
     mut args: Args<'_>,
-    mut dbs: std::ops::Range<u32>,
+    only: Option<u32>,
     out: &mut Output,
 ) -> Outcome {
     let _ = args.eat("ASYNC") || args.eat("SYNC");
     args.end()?;
-    dbs.try_for_each(|db| txn.flush(db))?;
+    let mut keys = 0;
+    for db in only.map_or(0..txn.database_count(), |db| db..db + 1) {
+        keys += txn.key_counts(db).keys;
+        txn.flush(db)?;
+    }
+    let command = args.command.to_uppercase();
+    if txn.is_applying() {
+        tracing::info!(db = only, keys, "{command} from the primary or an append-only file");
+    } else {
+        client.on_commit(move |_, client| {
+            tracing::info!(
+                db = only,
+                keys,
+                client = client.id(),
+                peer = client.mailbox.endpoints.peer(),
+                user = &*String::from_utf8_lossy(&client.account.name),
+                "{command} by a client"
+            );
+        });
+    }
     out.ok();
     Ok(())
 }
 
-fn flushdb(Context { txn, .. }: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let db = txn.db();
-    flush(txn, args, db..db + 1, out)
+fn flushdb(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let db = context.txn.db();
+    flush(context, args, Some(db), out)
 }
 
-fn flushall(
-    Context { txn, .. }: &mut Context<'_, '_>,
-    args: Args<'_>,
-    out: &mut Output,
-) -> Outcome {
-    let count = txn.database_count();
-    flush(txn, args, 0..count, out)
+fn flushall(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    flush(context, args, None, out)
 }
 
 fn swapdb(

@@ -16,8 +16,10 @@ mod traffic;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use thermocline_storage::AverageTtls;
 
 pub use self::errors::ErrorCounts;
 pub use self::events::{Events, History};
@@ -27,8 +29,15 @@ pub use self::monitors::{Monitors, Trace};
 pub use self::profile::{Census, Label, Profile, Standing};
 pub use self::slowlog::SlowLog;
 pub use self::stalls::WriteStalls;
-pub use self::traffic::{SAMPLING_TICK, Traffic, take_reading};
+pub use self::traffic::{SAMPLING_TICK, Traffic, sample_buffers, take_reading};
+use crate::server::Server;
 use crate::settings::Settings;
+
+pub const TTL_SAMPLING_TICK: Duration = Duration::from_secs(1);
+
+/// Sampling sorts the new rows of the hot tier, so it rests for this many times as long as it took.
+const TTL_SAMPLING_REST: u32 = 100;
+const TTL_SAMPLING_REST_MAX: Duration = Duration::from_secs(30);
 
 pub struct Introspection {
     /// Differs at every start, which is how Sentinel notices a restart.
@@ -40,6 +49,11 @@ pub struct Introspection {
     pub events: Events,
     pub monitors: Monitors,
     pub write_stalls: WriteStalls,
+    pub average_ttls: AverageTtls,
+    /// The store's count of cuts at the last `CONFIG RESETSTAT`.
+    pub cuts_at_reset: AtomicU64,
+    /// The bytes that were allocated before any client had connected.
+    pub allocated_at_start: usize,
     /// No command that is faster concerns the slow log or the latency events.
     notable_nanos: AtomicU64,
 }
@@ -55,6 +69,9 @@ impl Introspection {
             events: Events::default(),
             monitors: Monitors::default(),
             write_stalls: WriteStalls::default(),
+            average_ttls: AverageTtls::default(),
+            cuts_at_reset: AtomicU64::default(),
+            allocated_at_start: crate::memory::allocated_bytes(),
             notable_nanos: AtomicU64::default(),
         };
         introspection.configure(settings);
@@ -71,4 +88,12 @@ impl Introspection {
     fn is_notable(&self, nanos: u64) -> bool {
         nanos >= self.notable_nanos.load(Relaxed)
     }
+}
+
+pub fn sample_ttls(server: &Server) {
+    let started = Instant::now();
+    if let Err(failure) = server.introspection.average_ttls.refresh(&server.store) {
+        tracing::debug!("cannot sample times to live: {failure}");
+    }
+    std::thread::sleep((started.elapsed() * TTL_SAMPLING_REST).min(TTL_SAMPLING_REST_MAX));
 }

@@ -164,6 +164,11 @@ impl Profile {
         buffers.spooled.store(usage.spooled, Relaxed);
     }
 
+    /// The memory for the client's input, and for its output.
+    pub fn buffer_sizes(&self) -> (usize, usize) {
+        (self.buffers.input_capacity.load(Relaxed), self.buffers.output_capacity.load(Relaxed))
+    }
+
     /// The memory of the client's buffers and queued commands.
     pub fn memory(&self) -> usize {
         let Buffers { input_capacity, argument_table, output_capacity, .. } = &self.buffers;

@@ -28,7 +28,15 @@ impl WriteStalls {
         Stalled(self)
     }
 
-    /// The number of stalls since the start, and their length, with the current one.
+    /// A stall that is going on counts from now.
+    pub fn reset(&self) {
+        let mut tally = self.0.lock();
+        tally.since = tally.since.map(|_| Instant::now());
+        tally.count = u64::from(tally.since.is_some());
+        tally.ended = Duration::ZERO;
+    }
+
+    /// The number of stalls since the start or the reset, and their length, with the current one.
     pub fn totals(&self) -> (u64, Duration) {
         let tally = self.0.lock();
         (tally.count, tally.ended + tally.since.map_or(Duration::ZERO, |since| since.elapsed()))

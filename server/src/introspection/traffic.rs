@@ -15,6 +15,9 @@ pub const SAMPLING_TICK: Duration = Duration::from_millis(100);
 /// Rates are averaged over this many ticks, as in Redis.
 const TICKS_AVERAGED: usize = 16;
 
+/// The largest buffers count as recent for this many seconds, as in Redis.
+const PEAK_SECONDS: usize = 8;
+
 #[derive(Default)]
 pub struct Traffic {
     pub connections_received: AtomicU64,
@@ -25,7 +28,11 @@ pub struct Traffic {
     pub connections_evicted: AtomicU64,
     pub bytes_received: AtomicU64,
     pub bytes_sent: AtomicU64,
+    pub reads: AtomicU64,
+    pub writes: AtomicU64,
     allocated_peak: AtomicUsize,
+    /// The largest input and output buffer of any client in each of the last seconds, oldest first.
+    buffer_peaks: Mutex<VecDeque<[usize; 2]>>,
     /// The totals of commands, bytes received and bytes sent, oldest first.
     readings: Mutex<VecDeque<(Instant, [u64; 3])>>,
 }
@@ -42,7 +49,39 @@ pub fn take_reading(server: &Server) {
     }
 }
 
+/// Comes once a second.
+pub fn sample_buffers(server: &Server) {
+    let mut peak = [0; 2];
+    for mailbox in server.clients.lock().values() {
+        let (input, output) = mailbox.profile.buffer_sizes();
+        peak = [peak[0].max(input), peak[1].max(output)];
+    }
+    let mut peaks = server.introspection.traffic.buffer_peaks.lock();
+    peaks.push_back(peak);
+    if peaks.len() > PEAK_SECONDS {
+        peaks.pop_front();
+    }
+}
+
 impl Traffic {
+    #[inline]
+    pub fn count_read(&self, bytes: usize) {
+        self.reads.fetch_add(1, Relaxed);
+        self.bytes_received.fetch_add(bytes as u64, Relaxed);
+    }
+
+    #[inline]
+    pub fn count_write(&self, bytes: usize) {
+        self.writes.fetch_add(1, Relaxed);
+        self.bytes_sent.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// The largest input and output buffer that a client had in the last seconds.
+    pub fn recent_buffer_peaks(&self) -> [usize; 2] {
+        let peaks = self.buffer_peaks.lock();
+        std::array::from_fn(|index| peaks.iter().map(|peak| peak[index]).max().unwrap_or(0))
+    }
+
     /// The bytes that are allocated now, and the most that were ever seen to be.
     pub fn allocated(&self) -> (usize, usize) {
         let now = memory::allocated_bytes();
@@ -70,6 +109,8 @@ impl Traffic {
             &self.connections_evicted,
             &self.bytes_received,
             &self.bytes_sent,
+            &self.reads,
+            &self.writes,
         ];
         totals.iter().for_each(|total| total.store(0, Relaxed));
         self.allocated_peak.store(0, Relaxed);

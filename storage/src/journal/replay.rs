@@ -66,7 +66,10 @@ pub(crate) fn replay(
         return Err(damage(directory, &segments, next));
     }
     if let Some(path) = torn {
-        tracing::warn!(?path, "the journal ends in torn writes, not known to have been synced");
+        tracing::warn!(
+            path = &*path.to_string_lossy(),
+            "the journal ends in torn writes, not known to have been synced"
+        );
     }
     Ok(())
 }

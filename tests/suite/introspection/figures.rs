@@ -1,9 +1,9 @@
-use anyhow::Result;
+use anyhow::{Context, Result};
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Client, Program, Server};
 
 use super::{field, send, start};
-use crate::support::{expect, on_both, wait_for_info};
+use crate::support::{CONSTANT_CUTS, NO_FSYNC, expect, fill, noise, on_both, wait_for_info};
 
 /// Each command's calls, rejections and failures, and then the totals.
 fn counts(client: &mut Client) -> Result<Vec<String>> {
@@ -98,6 +98,8 @@ fn traffic_is_counted_to_the_byte_and_reset() -> Result<()> {
         for line in [
             &format!("total_net_input_bytes:{request}"),
             "total_net_output_bytes:5",
+            "total_reads_processed:1",
+            "total_writes_processed:1",
             "total_connections_received:0",
             "expired_keys:0",
             "expired_subkeys:0",
@@ -162,4 +164,73 @@ fn memory_reports_follow_the_data() -> Result<()> {
     assert!(client.run("MEMORY DOCTOR")?.text()?.ends_with("Nothing is wrong.\n"));
     assert!(client.run("MEMORY MALLOC-STATS")?.text()?.contains("Allocated:"));
     expect(&mut client, "MEMORY PURGE", "+OK")
+}
+
+#[test]
+fn a_reset_zeroes_the_totals_of_the_tiers_and_of_saves() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[CONSTANT_CUTS, NO_FSYNC].concat())?;
+    let mut client = server.client()?;
+    client.pipeline((0..200).map(|key| ["SET".into(), key.to_string(), noise(5000, key)]))?;
+    for line in ["SAVE", "DEBUG EVICT", "KEYS *"] {
+        client.run(line)?;
+    }
+    client.pipeline([["INCR", "n"]; 1000])?;
+    let before = client.run("INFO")?;
+    let after =
+        client.pipeline([&["MULTI"][..], &["CONFIG", "RESETSTAT"], &["INFO"], &["EXEC"]])?;
+    let totals = "write_stalls write_stall_us cuts hot_hits hot_misses long_commands";
+    for line in totals.split(' ').map(|name| format!("\n{name}:0\r")) {
+        assert!(!before.text()?.contains(&line), "{line}");
+        assert!(after[3].items()?[1].text()?.contains(&line), "{line}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_average_time_to_live_follows_the_keys() -> Result<()> {
+    let server = start()?;
+    let mut client = server.client()?;
+    let expiring = |key: u32| [format!("SET {key} 1 EX {}", 10_000 + key % 2 * 20_000)];
+    let lines = (0..3000).flat_map(expiring);
+    client.pipeline(lines.map(|line| line.split(' ').map(str::to_owned).collect::<Vec<_>>()))?;
+    // One key among many has a deadline, and so has a field, which does not count.
+    client.run_ok("SELECT 1")?;
+    fill(&mut client, "MSET", (0..20_000).map(|key| [key.to_string(), "1".into()]))?;
+    for line in ["EXPIRE 7 50000", "HSET h f 1", "HEXPIRE h 900000 FIELDS 1 f", "DEBUG EVICT"] {
+        client.run(line)?;
+    }
+    for (db, start, seconds) in [
+        ("db0", "keys=3000,expires=3000,avg_ttl=", 18_000..22_000),
+        ("db1", "keys=20001,expires=1,avg_ttl=", 49_000..50_001),
+    ] {
+        wait_for("an estimate", || {
+            let line = client.info("keyspace", db)?;
+            let ttl: u64 = line.strip_prefix(start).context(line.clone())?.parse()?;
+            Ok(seconds.contains(&(ttl / 1000)).then_some(()))
+        })?;
+    }
+    client.run("PERSIST 7")?;
+    assert_eq!(client.info("keyspace", "db1")?, "keys=20001,expires=0,avg_ttl=0");
+    Ok(())
+}
+
+#[test]
+fn waits_and_buffers_of_clients_are_counted() -> Result<()> {
+    on_both(|server| {
+        let (mut client, mut timed, mut patient) =
+            (server.client()?, server.client()?, server.client()?);
+        send(&mut timed, &["BLPOP q 1000"])?;
+        send(&mut patient, &["BLPOP q 0", &format!("ECHO {}", noise(200_000, 0))])?;
+        wait_for_info(&mut client, "blocked_clients", 2)?;
+        assert_eq!(client.info("clients", "clients_in_timeout_table")?, "1");
+        wait_for("the buffer", || {
+            let peak: u64 = client.info("clients", "client_recent_max_input_buffer")?.parse()?;
+            Ok((peak >= 200_000).then_some(()))
+        })
+    })
+}
+
+#[test]
+fn the_list_of_modules_is_empty() -> Result<()> {
+    expect(&mut start()?.client()?, "MODULE LIST", "[]")
 }

@@ -12,7 +12,11 @@ pub fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report
     let replicas = server.links.replicas.list().len();
     report.field("connected_clients", server.clients.lock().len().saturating_sub(replicas));
     report.field("maxclients", server.settings().maxclients);
+    let [input_peak, output_peak] = server.introspection.traffic.recent_buffer_peaks();
+    report.field("client_recent_max_input_buffer", input_peak);
+    report.field("client_recent_max_output_buffer", output_peak);
     report.field("blocked_clients", server.waiters.count());
+    report.field("clients_in_timeout_table", server.waiters.count_with_timeout());
     report.field("tracking_clients", server.tracking.totals().clients);
     report.field("pubsub_clients", census.subscribers.load(Relaxed));
     report.field("watching_clients", census.watchers.load(Relaxed));
@@ -47,12 +51,15 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.field("pubsub_channels", server.channels.count(Topic::Channel));
     report.field("pubsub_patterns", server.channels.count(Topic::Pattern));
     report.field("pubsubshard_channels", server.channels.count(Topic::Shard));
+    report.field("latest_fork_usec", 0);
     report.field("total_forks", 0);
     let tracked = server.tracking.totals();
     report.field("tracking_total_keys", tracked.keys);
     report.field("tracking_total_items", tracked.items);
     report.field("tracking_total_prefixes", tracked.prefixes);
     report.field("total_error_replies", ledger.errors.iter().map(|(_, count)| count).sum::<u64>());
+    report.field("total_reads_processed", traffic.reads.load(Relaxed));
+    report.field("total_writes_processed", traffic.writes.load(Relaxed));
     let lagging = traffic.connections_lagging.load(Relaxed);
     report.field("client_output_buffer_limit_disconnections", lagging);
     for (name, total) in server.acl.log.lock().totals() {
@@ -99,6 +106,8 @@ pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Ou
     context.server.acl.log.lock().reset_totals();
     context.server.scripting.reset_totals();
     context.server.links.totals.reset();
+    context.server.introspection.write_stalls.reset();
+    context.server.introspection.cuts_at_reset.store(context.txn.stats().cuts, Relaxed);
     context.txn.reset_counters();
     out.ok();
     Ok(())

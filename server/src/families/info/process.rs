@@ -33,7 +33,7 @@ pub fn server(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("config_file", one_line(server.settings().file.as_deref()));
 }
 
-pub fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
+pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     let (allocated, peak) = server.introspection.traffic.allocated();
     let (allocator, resident) = (AllocatorFigures::read(), server.resident_size.bytes());
     let machine = rustix::system::sysinfo();
@@ -42,6 +42,10 @@ pub fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.size("used_memory_peak", peak);
     let share = 100.0 * allocated as f64 / peak as f64;
     report.field("used_memory_peak_perc", format_args!("{share:.2}%"));
+    let dataset = txn.stats().hot_bytes;
+    report.field("used_memory_overhead", allocated.saturating_sub(dataset));
+    report.field("used_memory_startup", server.introspection.allocated_at_start);
+    report.field("used_memory_dataset", dataset);
     report.field("allocator_allocated", allocated);
     report.field("allocator_active", allocator.active);
     report.field("allocator_resident", allocator.resident);
@@ -56,8 +60,15 @@ pub fn memory(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report)
     report.field("mem_clients_normal", crate::client_memory::held());
     report.size("maxmemory", server.settings().maxmemory as usize);
     report.field("maxmemory_policy", crate::disk::policy_name(server.settings().maxmemory_policy));
-    report.decimal("mem_fragmentation_ratio", resident as f64 / allocated as f64);
-    report.field("mem_fragmentation_bytes", resident as i64 - allocated as i64);
+    for (name, outer, inner) in [
+        ("allocator_frag", allocator.active, allocated),
+        ("allocator_rss", allocator.resident, allocator.active),
+        ("rss_overhead", resident, allocator.resident),
+        ("mem_fragmentation", resident, allocated),
+    ] {
+        report.decimal(&format!("{name}_ratio"), outer as f64 / inner as f64);
+        report.field(format_args!("{name}_bytes"), outer as i64 - inner as i64);
+    }
     let version = tikv_jemalloc_ctl::version::read().unwrap_or_default();
     let version = version.split(['-', '\0']).next().unwrap_or_default();
     report.field("mem_allocator", format_args!("jemalloc-{version}"));

@@ -1,5 +1,6 @@
 //! The sections about the data.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::Report;
@@ -44,7 +45,7 @@ pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Rep
     report.field("maxdisk", server.settings().maxdisk);
     report.field("journal_bytes", stats.journal_bytes);
     report.field("journal_position", stats.journal_position);
-    report.field("cuts", stats.cuts);
+    report.field("cuts", stats.cuts - server.introspection.cuts_at_reset.load(Relaxed));
     let (stalls, stalled) = server.introspection.write_stalls.totals();
     report.field("write_stalls", stalls);
     report.field("write_stall_us", stalled.as_micros());
@@ -52,12 +53,14 @@ pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Rep
     report.field("lock_held_us", stats.counters.lock_held.as_micros());
 }
 
-pub fn keyspace(Context { txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
+pub fn keyspace(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     for db in 0..txn.database_count() {
         let counts = txn.key_counts(db);
         if counts.keys > 0 {
             let (keys, expiring) = (counts.keys, counts.expiring_keys);
-            report.field(format_args!("db{db}"), format_args!("keys={keys},expires={expiring}"));
+            let ttl = server.introspection.average_ttls.of(txn, db);
+            let figures = format_args!("keys={keys},expires={expiring},avg_ttl={ttl}");
+            report.field(format_args!("db{db}"), figures);
         }
     }
 }
