@@ -1,10 +1,14 @@
-//! `CLIENT PAUSE`. A paused client waits like a blocked one, and then tries its command again.
+//! `CLIENT PAUSE`, and the pause of a `FAILOVER`. A paused client waits like a blocked one, and then
+//! tries its command again.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+
+/// A failover's pause has no set length. Its end releases the clients, so they seldom need to look.
+const FAILOVER_RECHECK: Duration = Duration::from_secs(60);
 
 /// Which commands wait.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,6 +23,8 @@ pub struct ClientPause {
     may_be_on: AtomicBool,
     /// The scope, the start and the length.
     current: Mutex<Option<(Scope, Instant, Duration)>>,
+    /// Kept apart, so that `CLIENT UNPAUSE` cannot end a failover's pause, nor a failover a client's.
+    is_failing_over: AtomicBool,
 }
 
 impl ClientPause {
@@ -31,16 +37,23 @@ impl ClientPause {
     #[cold]
     fn look(&self) -> Option<(Scope, Duration)> {
         let current = self.current.lock();
-        let remaining = current
-            .and_then(|(scope, start, length)| Some((scope, length.checked_sub(start.elapsed())?)));
+        let of_failover = self.is_failing_over.load(Relaxed);
+        let remaining =
+            left_of(*current).or(of_failover.then_some((Scope::Writes, FAILOVER_RECHECK)));
         self.may_be_on.store(remaining.is_some(), Relaxed);
         remaining
     }
 
+    pub fn set_failing_over(&self, is_on: bool) {
+        let _current = self.current.lock();
+        self.is_failing_over.store(is_on, Relaxed);
+        self.may_be_on.store(true, Relaxed);
+    }
+
     /// A pause that is on never becomes shorter or narrower.
     pub fn extend(&self, scope: Scope, length: Duration) {
-        let (old_scope, left) = self.remaining().unwrap_or((scope, length));
         let mut current = self.current.lock();
+        let (old_scope, left) = left_of(*current).unwrap_or((scope, length));
         *current = Some((scope.max(old_scope), Instant::now(), length.max(left)));
         self.may_be_on.store(true, Relaxed);
     }
@@ -48,4 +61,9 @@ impl ClientPause {
     pub fn end(&self) {
         *self.current.lock() = None;
     }
+}
+
+fn left_of(pause: Option<(Scope, Instant, Duration)>) -> Option<(Scope, Duration)> {
+    let (scope, start, length) = pause?;
+    Some((scope, length.checked_sub(start.elapsed())?))
 }

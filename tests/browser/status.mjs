@@ -40,6 +40,11 @@ try {
   await page.getByText('The server gives no figures: loading').waitFor();
   await page.route('**/metrics', (route) => route.fulfill({ body: full }));
   await page.locator('#disk-verdict.bad', { hasText: 'It is full' }).waitFor();
+
+  assert.ok(await page.locator('#link-verdict').isHidden());
+  const link = 'thermocline_primary_link_up 0\nthermocline_primary_link_error_info{error="a \\"<b>\\" c"} 1\n';
+  await page.route('**/metrics', (route) => route.fulfill({ body: full + link }));
+  await page.locator('#link-verdict.bad', { hasText: 'Last error: a "<b>" c' }).waitFor();
 } finally {
   await browser.close();
 }

@@ -12,7 +12,7 @@ pub const COMMANDS: &str = "
     cluster|migration cluster|myid cluster|myshardid cluster|nodes cluster|replicas
     cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch cluster|setslot
     cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots delex digest
-    failover hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
+    hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
     hsetex increx module|help module|list module|load module|loadex module|unload
     msetex pfdebug pfselftest restore-asking
     trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr

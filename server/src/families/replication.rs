@@ -1,10 +1,11 @@
 //! Following a primary, serving replicas, and waiting for them.
 
+use std::time::Duration;
+
 use super::prelude::*;
 use crate::blocking::{Block, Timeout};
 use crate::client::Client;
-use crate::command::integer;
-use crate::links::{AckWait, Confirmation, Order, Phase, Wishes, role};
+use crate::links::{AckWait, Confirmation, Order, Phase, Wishes, failover, role};
 use crate::server::Server;
 use crate::settings::{Primary, host_name};
 
@@ -15,6 +16,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("<host port | NO ONE>", "Copies and then follows a primary, or stops following and takes writes.", ""),
     Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN)
         .doc("<host port | NO ONE>", "The old name of REPLICAOF.", ""),
+    Command::control("failover", -1, failover).flags(Flags::ADMIN)
+        .doc("[TO host port [FORCE]] [ABORT] [TIMEOUT milliseconds]", "Pauses writes until a replica has them all, and then changes places with it.", ""),
     Command::control("role", 1, role).fast().no_script()
         .doc("", "Tells whether the server is a primary or a replica, and how far its links are.", ""),
     Command::local("replconf", -1, replconf).flags(Flags::ADMIN)
@@ -34,6 +37,9 @@ pub const WAIT_COMMANDS: &[Command] = &[
 ];
 
 fn replicaof(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if context.server.links.failover.is_on() {
+        return Err("ERR REPLICAOF not allowed while failing over.".into());
+    }
     let wanted =
         Primary::parse(args.bytes()?, args.bytes()?).map_err(|why| format!("ERR {why}"))?;
     match (&context.server.settings().replicaof, &wanted) {
@@ -49,6 +55,35 @@ fn replicaof(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output
         }
     }
     Ok(())
+}
+
+fn failover(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if args.len() == 1 && args.eat("ABORT") {
+        failover::abort(context)?;
+    } else {
+        failover::begin(context, failover_options(args)?)?;
+    }
+    out.ok();
+    Ok(())
+}
+
+fn failover_options(mut args: Args<'_>) -> Outcome<failover::Options<'_>> {
+    let mut options = failover::Options::default();
+    while let Some(option) = args.keyword() {
+        match &*option {
+            b"TIMEOUT" if options.timeout.is_none() && !args.is_empty() => {
+                let millis = u64::try_from(args.integer()?).ok().filter(|millis| *millis > 0);
+                let millis = millis.ok_or("ERR FAILOVER timeout must be greater than 0")?;
+                options.timeout = Some(Duration::from_millis(millis));
+            }
+            b"TO" if options.target.is_none() && args.len() >= 2 => {
+                options.target = Some((args.bytes()?, args.integer()?));
+            }
+            b"FORCE" if !options.is_forced => options.is_forced = true,
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    Ok(options)
 }
 
 fn role(
@@ -124,28 +159,42 @@ fn filter(wishes: &mut Wishes, parts: &[u8]) -> Outcome {
 }
 
 fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, _: &mut Output) -> Outcome {
-    let (id, next) = (args.bytes()?, args.bytes()?);
-    // Redis's FAILOVER command hands over like this.
+    let (id, next) = (args.bytes()?, args.integer()?);
     if args.eat("FAILOVER") {
-        if server.links.upstream().is_none() {
-            return Err("ERR PSYNC FAILOVER can't be sent to a master.".into());
-        }
-        let own = server.store.feed().history().map(|history| history.id.to_string());
-        if own.is_none_or(|own| !id.eq_ignore_ascii_case(own.as_bytes())) {
-            return Err("ERR PSYNC FAILOVER replid must match my replid.".into());
-        }
-        role::take_over(server)?;
+        take_over(server, id)?;
     }
     expect_current_data(server)?;
-    hand_over(server, client, Some((id, integer(next)?)));
+    hand_over(server, client, Some((id, next)));
     Ok(())
+}
+
+/// The last step of the primary's `FAILOVER`. It blocks on the execution lock.
+fn take_over(server: &Server, id: &[u8]) -> Outcome {
+    let mut locked = server.store.lock();
+    if server.links.upstream().is_none() {
+        return Err("ERR PSYNC FAILOVER can't be sent to a master.".into());
+    }
+    let own = locked.history().map(|history| history.id.to_string());
+    if own.is_none_or(|own| !id.eq_ignore_ascii_case(own.as_bytes())) {
+        return Err("ERR PSYNC FAILOVER replid must match my replid.".into());
+    }
+    expect_no_failover(server)?;
+    Ok(role::switch(server, &mut locked, None)?)
 }
 
 fn sync(server: &Server, client: &mut Client, _: Args<'_>, _: &mut Output) -> Outcome {
     expect_current_data(server).map(|()| hand_over(server, client, None))
 }
 
+fn expect_no_failover(server: &Server) -> Outcome {
+    if server.links.failover.is_on() {
+        return Err("NOMASTERLINK Can't SYNC while failing over".into());
+    }
+    Ok(())
+}
+
 fn expect_current_data(server: &Server) -> Outcome {
+    expect_no_failover(server)?;
     if server.links.upstream().is_some_and(|it| it.status().phase != Phase::Connected) {
         return Err("NOMASTERLINK Can't SYNC while not connected with my master".into());
     }

@@ -51,9 +51,12 @@ const FROM_INFO: &[(&str, &str, &str)] = &[
     ("replicas", "connected_slaves", "Connected replicas."),
     ("replication_offset_bytes", "master_repl_offset", "The position in the replication stream."),
     ("primary_link_up", "master_link_status", "On a replica, 1 while it follows its primary."),
+    ("primary_link_down_seconds_total", "total_disconnect_time_sec", "On a replica, time without a link to its present primary."),
+    ("primary_copy_in_progress", "master_sync_in_progress", "On a replica, 1 while it receives a full copy."),
+    ("primary_first_copy_pending", "master_first_sync_pending", "On a replica, 1 while it has no data, and answers LOADING."),
 ];
 
-/// Every label's value is one of the server's own words, so none needs escaping.
+/// A label's value must be one of the server's own words, or else escaped.
 #[derive(Default)]
 struct Exposition(String);
 
@@ -92,6 +95,11 @@ fn from_info(out: &mut Exposition, fields: &HashMap<&str, &str>) {
         let value = text.parse().unwrap_or(f64::from(*text == "up"));
         out.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
         out.sample(name, if field.ends_with("_us") { value / 1e6 } else { value });
+    }
+    if let Some(error) = fields.get("master_link_last_error") {
+        let error = error.replace('\\', r"\\").replace('"', r#"\""#);
+        out.family("primary_link_error_info", "gauge", "Always 1. Why a replica's link is down.");
+        out.sample(format_args!("primary_link_error_info{{error=\"{error}\"}}"), 1);
     }
 }
 

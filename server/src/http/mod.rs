@@ -20,6 +20,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use crate::links::{Phase, Refusals};
 use crate::server::Server;
 use crate::settings::Settings;
 
@@ -84,6 +85,30 @@ async fn accept_forever(listener: TcpListener, seats: Arc<Semaphore>, subject: S
     }
 }
 
+/// An error if the server does not answer reads.
+fn health(server: &Server) -> Result<String, String> {
+    let _locked = server.store.try_lock_for(LOCK_PATIENCE).ok_or("busy")?;
+    let refusals = server.links.refusals();
+    let mut troubles = Vec::new();
+    if refusals.contains(Refusals::LOADING) {
+        troubles.push("loading".to_owned());
+    }
+    if server.store.room().limit_reached().is_some() {
+        troubles.push("disk full".to_owned());
+    }
+    if let Some(link) = server.links.upstream().map(|upstream| upstream.status())
+        && link.phase != Phase::Connected
+    {
+        troubles.push(match (link.phase, link.last_error) {
+            (Phase::Copying, _) => "link down: receiving a full copy".to_owned(),
+            (_, Some(error)) => format!("link down: {error}"),
+            (_, None) => "link down: connecting".to_owned(),
+        });
+    }
+    let state = if troubles.is_empty() { "ok".to_owned() } else { troubles.join("; ") };
+    if refusals.intersects(Refusals::LOADING | Refusals::DATA) { Err(state) } else { Ok(state) }
+}
+
 fn respond<B>(request: &Request<B>, server: Option<&Arc<Server>>) -> Response<String> {
     let unavailable = |why: &str| (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{why}\n"));
     let (status, kind, body) = match (request.uri().path(), server) {
@@ -92,12 +117,9 @@ fn respond<B>(request: &Request<B>, server: Option<&Arc<Server>>) -> Response<St
         }
         ("/", _) => (StatusCode::OK, "text/html; charset=utf-8", PAGE.into()),
         ("/health" | "/metrics", None) => unavailable("loading"),
-        ("/health", Some(server)) => match server.store.try_lock_for(LOCK_PATIENCE) {
-            None => unavailable("busy"),
-            Some(_) if server.store.room().limit_reached().is_some() => {
-                (StatusCode::OK, TEXT, "disk full\n".into())
-            }
-            Some(_) => (StatusCode::OK, TEXT, "ok\n".into()),
+        ("/health", Some(server)) => match health(server) {
+            Ok(state) => (StatusCode::OK, TEXT, format!("{state}\n")),
+            Err(why) => unavailable(&why),
         },
         ("/metrics", Some(server)) => match metrics::render(server, LOCK_PATIENCE) {
             Some(text) => (StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text),

@@ -238,6 +238,17 @@ function judgeDisk(now, before) {
   return ['good', 'Yes', `Writers waited for it ${percent(stalled)} of the time.${rest}`];
 }
 
+/** @type {(now: Reading) => Verdict} */
+function judgeLink(now) {
+  if (get(now, 'primary_link_up')) return ['good', 'Yes', 'The link is up.'];
+  const prefix = 'primary_link_error_info{error="';
+  const label = [...now.values.keys()].find((it) => it.startsWith(prefix));
+  const error = label ? ` Last error: ${label.slice(prefix.length, -2).replace(/\\(.)/g, '$1')}` : '';
+  const data = get(now, 'primary_first_copy_pending') ? 'It has no data yet.' : 'Its data may be out of date.';
+  if (get(now, 'primary_copy_in_progress')) return ['', 'It is receiving a copy', `${data}${error}`];
+  return ['bad', 'No', `The link is down. ${data}${error}`];
+}
+
 /** @type {(id: string) => HTMLElement} */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
@@ -249,7 +260,9 @@ function render() {
   byId('summary').textContent = `${count(keys)} keys · ${get(now, 'clients')} clients · up ${uptime}`;
   if (readings.length < 2) return;
   const before = readings.find((it) => it !== now && now.at - it.at <= VERDICT_MS) ?? readings[readings.length - 2];
-  for (const [id, judge] of Object.entries({ 'hot-verdict': judgeHotTier, 'disk-verdict': judgeDisk })) {
+  byId('link-verdict').hidden = !now.values.has('primary_link_up');
+  const judges = { 'hot-verdict': judgeHotTier, 'disk-verdict': judgeDisk, 'link-verdict': judgeLink };
+  for (const [id, judge] of Object.entries(judges)) {
     const [mood, answer, reason] = judge(now, before);
     byId(id).className = `verdict ${mood}`;
     [byId(id).children[1].textContent, byId(id).children[2].textContent] = [answer, reason];
@@ -262,7 +275,7 @@ async function read() {
   const response = await fetch('metrics', { signal: AbortSignal.timeout(5000) });
   const text = await response.text();
   if (!response.ok) throw new Error(text.trim());
-  const samples = [...text.matchAll(/^thermocline_(\S+) (\S+)$/gm)];
+  const samples = [...text.matchAll(/^thermocline_(.+) (\S+)$/gm)];
   return { at: Date.now(), values: new Map(samples.map(([, name, value]) => [name, Number(value)])) };
 }
 

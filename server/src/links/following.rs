@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::handshake::{self, Offer, encode};
 use super::receiving::{Applied, Chunk, Receiver};
-use super::{HEARTBEAT, Peer, Phase, TICK, Upstream};
+use super::{HEARTBEAT, Peer, Phase, TICK, Upstream, failover};
 use crate::applier::Halt;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
@@ -33,6 +33,8 @@ const RETRY_MAX: Duration = Duration::from_secs(60);
 
 /// Runs for the life of the server, and idles while that is a primary.
 pub async fn follow(server: Arc<Server>) {
+    // A failover leads to an order to follow its target.
+    tokio::spawn(failover::conduct(server.clone()));
     let (mut orders, turn) = (server.links.upstream.subscribe(), Arc::default());
     loop {
         let Some(upstream) = orders.borrow_and_update().clone() else {
@@ -67,6 +69,15 @@ async fn time_out(server: &Server, since: impl Fn() -> Option<Instant>) -> anyho
     anyhow!("the primary was silent for repl-timeout")
 }
 
+/// What anybody may be told of a link's end. Why a command or a copy was refused may name a key.
+fn summary(error: &anyhow::Error) -> String {
+    if error.is::<Halt>() {
+        return "cannot apply the primary's commands; the log says why".into();
+    }
+    let text = error.to_string().replace(char::is_control, " ");
+    if error.source().is_some() { text + "; the log says why" } else { text }
+}
+
 struct Follower<'a> {
     server: &'a Arc<Server>,
     upstream: Arc<Upstream>,
@@ -82,7 +93,9 @@ impl Follower<'_> {
             let started = Instant::now();
             let Err(error) = self.link().await;
             let (why, phase) = (format!("{error:#}"), self.upstream.status().phase);
+            self.upstream.status.lock().last_error = Some(summary(&error).into());
             self.upstream.enter(self.server, Phase::Idle);
+            failover::conclude(self.server, &self.upstream, Some(&error)).await;
             if matches!(phase, Phase::Copying | Phase::Connected) || why != logged {
                 tracing::warn!(primary, "the link to the primary is down: {why}");
                 logged = why;
@@ -116,6 +129,7 @@ impl Follower<'_> {
         let (mut socket, endpoints) = within_timeout(server, connecting).await?;
         upstream.enter(server, Phase::Handshake);
         let offer = handshake::negotiate(server, &mut socket).await?;
+        failover::conclude(server, upstream, None).await;
         if let Offer::Copy { .. } = offer {
             self.copies_in_a_row += 1;
             upstream.enter(server, Phase::Copying);

@@ -83,6 +83,11 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
         .await?;
     ask(server, socket, &["REPLCONF", "version", VALKEY_VERSION]).await?;
 
+    if server.links.failover.is_in_progress()
+        && let Some(offer) = ask_to_take_over(server, socket).await?
+    {
+        return Ok(offer);
+    }
     let known = server.store.feed().resumable();
     let (id, next) = match known {
         Some((id, offset)) => (id.to_string(), (offset + 1).to_string()),
@@ -91,6 +96,22 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
     let reply = ask(server, socket, &["PSYNC", &id, &next]).await?;
     read_offer(&reply, known.map(|(id, _)| id))
         .with_context(|| format!("PSYNC was answered with {reply}"))
+}
+
+/// Returns no offer if the target has taken over at an earlier request, whose answer was lost.
+async fn ask_to_take_over(server: &Server, socket: &mut Socket) -> Result<Option<Offer>> {
+    let history = server.store.feed().history().context("the replication stream has ended")?;
+    let (id, next) = (history.id.to_string(), (history.offset + 1).to_string());
+    let was_in_doubt = server.links.failover.note_doubt(true);
+    let reply = ask(server, socket, &["PSYNC", &id, &next, "FAILOVER"]).await?;
+    if was_in_doubt && reply.starts_with(&printable(b"-ERR PSYNC FAILOVER can't be sent to a")) {
+        return Ok(None);
+    }
+    if reply.starts_with('-') {
+        server.links.failover.note_doubt(was_in_doubt);
+    }
+    let offer = read_offer(&reply, Some(history.id));
+    offer.map(Some).with_context(|| format!("PSYNC FAILOVER was answered with {reply}"))
 }
 
 fn read_offer(reply: &str, known: Option<ReplicationId>) -> Option<Offer> {

@@ -5,6 +5,7 @@
 
 mod acks;
 mod copy;
+pub mod failover;
 mod farewell;
 mod feeding;
 mod following;
@@ -15,12 +16,13 @@ mod replicas;
 pub mod role;
 mod upstream;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use thermocline_storage::ReplicationId;
 use tokio::sync::watch;
 
 pub use self::acks::{AckWait, Confirmation};
@@ -55,6 +57,9 @@ pub struct Links {
     upstream: watch::Sender<Option<Arc<Upstream>>>,
     configured: Mutex<role::Configured>,
     refusals: refusals::Current,
+    /// Names the data while it has no stream.
+    first_id: OnceLock<ReplicationId>,
+    pub failover: failover::Failover,
     pub farewell: Farewell,
     pub totals: Totals,
 }
@@ -62,6 +67,11 @@ pub struct Links {
 impl Links {
     pub fn upstream(&self) -> Option<Arc<Upstream>> {
         self.upstream.borrow().clone()
+    }
+
+    /// As in Redis, a stream begins under another id, so nobody can resume from this one.
+    pub fn id_without_stream(&self) -> ReplicationId {
+        *self.first_id.get_or_init(ReplicationId::random)
     }
 
     /// Within a transaction the setting may be ahead of the link, which changes at the commit.

@@ -85,6 +85,7 @@ impl Receiver {
             txn.turn(Turn::Adopt { id, offset, db });
             Ok(())
         })?;
+        self.upstream.status.lock().awaits_first_copy = false;
         role::drop_replicas(server);
         server.after_commit(&mut locked, Author::default());
         tracing::info!(seconds = started.elapsed().as_secs(), "the copy has replaced the data");
@@ -132,6 +133,7 @@ impl Receiver {
         scripting::load_libraries(&self.server);
         // The first acknowledgement tells the primary that its copy is loaded.
         let mut is_asked = true;
+        let mut read_offset = applier.offset();
         loop {
             self.applied.send_if_modified(|applied| {
                 *applied = Some(Applied {
@@ -142,6 +144,8 @@ impl Receiver {
             });
             let bytes = input.fill_buf()?;
             applier.input().extend_from_slice(bytes);
+            read_offset += bytes.len() as u64;
+            self.upstream.status.lock().read_offset = read_offset;
             input.consumed = input.chunk.len();
             is_asked = applier.apply()?;
         }

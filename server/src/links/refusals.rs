@@ -12,6 +12,7 @@ use crate::scripting::ScriptFlags;
 use crate::server::Server;
 
 const NO_REPLICAS: &str = "NOREPLICAS Not enough good replicas to write.";
+const LOADING: &str = "LOADING The replica has yet to get its first copy of the dataset";
 const LINK_DOWN: &str =
     "MASTERDOWN Link with MASTER is down and replica-serve-stale-data is set to 'no'.";
 
@@ -22,6 +23,8 @@ bitflags::bitflags! {
         const WRITES = 1;
         /// The link is down, and `replica-serve-stale-data` is off.
         const DATA = 1 << 1;
+        /// The replica has had no copy, so it would say of every key that it does not exist.
+        const LOADING = 1 << 2;
     }
 }
 
@@ -42,7 +45,9 @@ impl Links {
         let _turn = self.refusals.review_turn.lock();
         let (settings, mut refusals) = (server.settings(), Refusals::empty());
         if let Some(upstream) = self.upstream() {
-            let is_down = upstream.status().phase != Phase::Connected;
+            let status = upstream.status();
+            let is_down = status.phase != Phase::Connected;
+            refusals.set(Refusals::LOADING, status.awaits_first_copy);
             refusals.set(Refusals::DATA, is_down && !settings.replica_serve_stale_data);
         } else if let Some(good) = self.replicas.good_count(&settings) {
             refusals.set(Refusals::WRITES, good < settings.min_replicas_to_write);
@@ -55,6 +60,9 @@ impl Refusals {
     fn check(self, command: &Command) -> Outcome {
         if self.contains(Self::WRITES) && command.is_write() {
             return Err(NO_REPLICAS.into());
+        }
+        if self.contains(Self::LOADING) && !command.is_served_when_stale() {
+            return Err(LOADING.into());
         }
         if self.withholds(command) {
             return Err(LINK_DOWN.into());
@@ -75,6 +83,9 @@ impl Refusals {
 
     /// `flags` are those of its header, if it has one.
     pub fn check_script(self, flags: Option<ScriptFlags>) -> Outcome {
+        if self.contains(Self::LOADING) {
+            return Err(LOADING.into());
+        }
         if self.contains(Self::DATA) && !flags.is_some_and(ScriptFlags::allows_stale) {
             return Err(LINK_DOWN.into());
         }
@@ -100,7 +111,7 @@ impl Command {
     /// Redis's `stale` flag. Scripts are checked by their headers.
     pub fn is_served_when_stale(&self) -> bool {
         const CONTAINERS: &str = "acl auth client command config debug discard echo eval eval_ro \
-            evalsha evalsha_ro exec fcall fcall_ro hello info lastsave latency monitor multi \
+            evalsha evalsha_ro exec failover fcall fcall_ro hello info lastsave latency monitor multi \
             psubscribe publish pubsub punsubscribe quit readonly readwrite replconf replicaof \
             reset role select shutdown slaveof slowlog spublish ssubscribe subscribe sunsubscribe \
             time unsubscribe unwatch watch";

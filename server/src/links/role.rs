@@ -11,10 +11,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
-use thermocline_storage::{Intent, Session, Stop, Store, Turn, Txn};
+use thermocline_storage::{Intent, Locked, Session, Stop, Store, Turn, Txn};
 
 use super::Upstream;
-use crate::command::{Context, Outcome};
+use crate::command::Context;
 use crate::server::Server;
 use crate::settings::{Primary, Settings, text_file};
 
@@ -104,7 +104,8 @@ pub fn assume(server: &Server) -> Result<()> {
         }
         _ => write_note(server, &configured).map(|()| configured)?,
     };
-    switch_at_once(server, primary).map_err(|stop| anyhow!("cannot take the role: {stop:?}"))
+    switch_unsaved(server, &mut server.store.lock(), primary)
+        .map_err(|stop| anyhow!("cannot take the role: {stop:?}"))
 }
 
 /// Follows a `CONFIG REWRITE`, which has put the role into the configuration.
@@ -118,18 +119,22 @@ pub fn note_rewrite(server: &Server) {
 pub fn change(context: &mut Context<'_, '_>, primary: Option<Primary>) {
     let (server, old) = (context.server, context.server.settings());
     save(server, &primary);
-    begin(server, context.txn, &primary);
+    let has_no_data = begin(server, context.txn, &primary);
     context.on_rollback(move |Context { server, txn, .. }| {
         save(server, &old.replicaof);
         server.change_settings(txn, (*old).clone());
     });
-    context.client.on_commit(move |server, _| complete(server, primary));
+    context.client.on_commit(move |server, _| complete(server, primary, has_no_data));
 }
 
-/// Makes this server a primary. It blocks on the execution lock.
-pub fn take_over(server: &Server) -> Outcome {
-    save(server, &None);
-    Ok(switch_at_once(server, None)?)
+/// Changes the role between transactions.
+pub fn switch(
+    server: &Server,
+    locked: &mut Locked<'_>,
+    primary: Option<Primary>,
+) -> Result<(), Stop> {
+    save(server, &primary);
+    switch_unsaved(server, locked, primary)
 }
 
 /// A full disk must not stop a failover.
@@ -139,25 +144,30 @@ fn save(server: &Server, primary: &Option<Primary>) {
     }
 }
 
-fn switch_at_once(server: &Server, primary: Option<Primary>) -> Result<(), Stop> {
-    let mut locked = server.store.lock();
-    locked.run(&mut Session::default(), Intent::Read, |txn| {
-        begin(server, txn, &primary);
-        Ok::<_, Stop>(())
+fn switch_unsaved(
+    server: &Server,
+    locked: &mut Locked<'_>,
+    primary: Option<Primary>,
+) -> Result<(), Stop> {
+    let has_no_data = locked.run(&mut Session::default(), Intent::Read, |txn| {
+        Ok::<_, Stop>(begin(server, txn, &primary))
     })?;
-    complete(server, primary);
+    complete(server, primary, has_no_data);
     Ok(())
 }
 
-fn begin(server: &Server, txn: &mut Txn<'_>, primary: &Option<Primary>) {
+/// Tells whether the server has neither keys nor a place in a stream. The copy of an empty primary
+/// gives it such a place, which is saved with the data.
+fn begin(server: &Server, txn: &mut Txn<'_>, primary: &Option<Primary>) -> bool {
     txn.turn(if primary.is_some() { Turn::Follow } else { Turn::Lead });
     let mut settings = Settings::clone(&server.settings());
     settings.replicaof.clone_from(primary);
     server.change_settings(txn, settings);
+    txn.history().is_none() && (0..txn.database_count()).all(|db| txn.key_counts(db).keys == 0)
 }
 
 /// Within the same hold of the lock as the commit.
-fn complete(server: &Server, primary: Option<Primary>) {
+fn complete(server: &Server, primary: Option<Primary>, has_no_data: bool) {
     let (links, old) = (&server.links, server.links.upstream());
     let down_since = old.as_ref().and_then(|old| {
         old.revoke(server);
@@ -176,7 +186,8 @@ fn complete(server: &Server, primary: Option<Primary>) {
         }
         (None, None) => {}
     }
-    links.upstream.send_replace(primary.map(|it| Arc::new(Upstream::new(it, down_since))));
+    let upstream = primary.map(|primary| Upstream::new(primary, down_since, has_no_data));
+    links.upstream.send_replace(upstream.map(Arc::new));
     links.review_refusals(server);
 }
 

@@ -19,18 +19,27 @@ const ID: &str = "0123456789abcdef0123456789abcdef01234567";
 const RDB: &[u8] = b"REDIS0009\xfe\x00\x00\x03new\x011\xff\0\0\0\0\0\0\0\0";
 
 /// A primary that says what the test tells it to.
-struct Puppet(TcpListener);
+pub struct Puppet(TcpListener);
 
 impl Puppet {
-    fn with_replica(replica: &mut Node) -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
-        replica.point_at(listener.local_addr()?.port())?;
         Ok(Self(listener))
     }
 
+    pub fn port(&self) -> Result<u16> {
+        Ok(self.0.local_addr()?.port())
+    }
+
+    fn with_replica(replica: &mut Node) -> Result<Self> {
+        let puppet = Self::new()?;
+        replica.point_at(puppet.port()?)?;
+        Ok(puppet)
+    }
+
     /// Agrees to everything up to `PSYNC`, answers that, and returns it too.
-    fn answer(&self, answer: &[&[u8]]) -> Result<(BufReader<TcpStream>, String)> {
+    pub fn answer(&self, answer: &[&[u8]]) -> Result<(BufReader<TcpStream>, String)> {
         let (socket, _) = wait_for("the replica to connect", || Ok(self.0.accept().ok()))?;
         socket.set_read_timeout(Some(Duration::from_secs(60)))?;
         let mut socket = BufReader::new(socket);

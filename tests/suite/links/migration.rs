@@ -149,24 +149,6 @@ fn valkey_to_thermocline_to_valkey() -> Result<()> {
 }
 
 #[test]
-fn redis_hands_over_with_its_failover_command() -> Result<()> {
-    if skip_without(Program::Redis)? {
-        return Ok(());
-    }
-    let (mut redis, mut ours) = (Node::start(Program::Redis, &[])?, Node::ours()?);
-    ours.follow(&mut redis)?;
-    redis.expect("INCR n", "1")?;
-    redis.expect("WAIT 1 0", "1")?;
-    redis.client.run_ok(&format!("FAILOVER TO 127.0.0.1 {}", ours.server.port()))?;
-    ours.wait_for_info("role", "master")?;
-    ours.expect("INCR n", "2")?;
-    redis.catch_up(&mut ours)?;
-    redis.expect("GET n", "\"2\"")?;
-    assert_eq!(ours.syncs()?, (0, 1));
-    Ok(())
-}
-
-#[test]
 fn the_newer_bit_operations_of_redis_are_applied() -> Result<()> {
     if skip_without(Program::Redis)? {
         return Ok(());

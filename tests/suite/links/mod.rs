@@ -1,13 +1,17 @@
 //! Replication's connections: between Thermocline, Redis and Valkey, in every direction.
 
 mod acks;
+mod failover;
 mod following;
 mod migration;
+mod readiness;
+mod recipes;
 mod relayed;
 mod resuming;
 mod sentinel;
 mod serving;
 mod ties;
+mod writers;
 
 use anyhow::{Context, Result};
 use thermocline_tests::peers::skip_without;
