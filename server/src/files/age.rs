@@ -5,7 +5,7 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use thermocline_proto::number::parse_u64;
 
@@ -13,6 +13,9 @@ use super::input::aux_field;
 
 /// Writing an RDB takes no longer than this, and a further second for each megabyte.
 const SAVE_SECONDS_MAX: u64 = 10;
+
+/// `BGSAVE` reads the clock a moment after it forks, and lacks what is written in between.
+const FORK_DELAY_MAX: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Newer {
@@ -31,7 +34,7 @@ pub fn compare(dump: &Path, append_only: &[PathBuf]) -> Newer {
     else {
         return Newer::Unknown;
     };
-    if last_append < dump_begun {
+    if last_append + FORK_DELAY_MAX < dump_begun {
         Newer::Dump
     } else if begun_at(base).is_some_and(|base_begun| base_begun > dump_begun) {
         Newer::AppendOnly
@@ -54,16 +57,16 @@ fn has_lost_its_time(rdb: &Path) -> bool {
     else {
         return false;
     };
-    changed.saturating_sub(begun) > SAVE_SECONDS_MAX + (metadata.len() >> 20)
+    changed.duration_since(begun).unwrap_or_default().as_secs()
+        > SAVE_SECONDS_MAX + (metadata.len() >> 20)
 }
 
-/// In Unix seconds.
-fn begun_at(rdb: &Path) -> Option<u64> {
-    parse_u64(&aux_field(File::open(rdb).ok()?, "ctime")?)
+/// Rounded down to a second.
+fn begun_at(rdb: &Path) -> Option<SystemTime> {
+    let seconds = parse_u64(&aux_field(File::open(rdb).ok()?, "ctime")?)?;
+    UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
 }
 
-/// In Unix seconds.
-fn changed_at(path: &Path) -> Option<u64> {
-    let modified = fs::metadata(path).and_then(|metadata| metadata.modified()).ok()?;
-    Some(modified.duration_since(UNIX_EPOCH).ok()?.as_secs())
+fn changed_at(path: &Path) -> Option<SystemTime> {
+    fs::metadata(path).and_then(|metadata| metadata.modified()).ok()
 }
