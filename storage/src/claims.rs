@@ -37,6 +37,11 @@ impl Claims {
         !self.is_draining
     }
 
+    /// Whether no long command is running and no key is reserved.
+    pub fn is_empty(&self) -> bool {
+        self.long_commands == 0 && !self.has_reservations()
+    }
+
     pub fn begin_long_command(&mut self) {
         self.long_commands += 1;
     }

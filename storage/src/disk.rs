@@ -311,7 +311,7 @@ impl Txn<'_> {
     #[inline]
     pub fn await_eviction(&mut self) -> Result<()> {
         match self.store.room() {
-            Room::Evicting => Err(self.wait_for(Obstacle::Eviction)),
+            Room::Evicting if !self.never_waits() => Err(self.wait_for(Obstacle::Eviction)),
             _ => Ok(()),
         }
     }

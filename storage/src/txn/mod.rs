@@ -22,6 +22,7 @@ pub use self::staging::{Staged, Staging};
 pub(crate) use self::staging::{condemn_block, remove_drafts};
 use self::workspace::Workspace;
 use crate::changes::{Cause, Changes};
+use crate::disk::Room;
 use crate::error::{Result, Stop};
 use crate::feed::{Outgoing, Role};
 use crate::hot::{OnDisk, Ticket};
@@ -63,6 +64,8 @@ struct Hold<'a> {
     /// Collections and keyspaces from this id up are this transaction's, so they have no cold rows.
     first_new_id: Id,
     is_alone: bool,
+    /// Set by [`Txn::rule_out_waits`].
+    never_waits: bool,
 }
 
 impl Hold<'_> {
@@ -82,7 +85,8 @@ impl<'a> Txn<'a> {
         session.lookups = Lookups::default();
         let (start, first_new_id) = (state.savepoint(), state.catalog.next_id);
         let (rng, work_max) = (fastrand::Rng::with_seed(session.seed), state.options.inline_work);
-        let access = Access::Locked(Hold { state, start, first_new_id, is_alone: false });
+        let hold = Hold { state, start, first_new_id, is_alone: false, never_waits: false };
+        let access = Access::Locked(hold);
         Self { store, access, session, now, rng, work_done: 0, work_max, notes: Notes::default() }
     }
 
@@ -197,9 +201,35 @@ impl<'a> Txn<'a> {
         self.work_max = usize::MAX;
     }
 
+    /// Whether [`Txn::rule_out_waits`] would have to wait now. Only under the lock.
+    pub fn may_have_to_wait(&mut self) -> bool {
+        let is_evicting = self.store.room() == Room::Evicting;
+        let Hold { state, never_waits, .. } = self.hold();
+        let is_stalled = state.is_backlogged() && !state.is_out_of_room();
+        !*never_waits && (is_evicting || is_stalled || !state.claims.is_empty())
+    }
+
+    /// Waits for all that could stop the transaction later, so that no [`Stop::Wait`] follows. This
+    /// is for work that a rollback cannot undo. Only under the lock.
+    pub fn rule_out_waits(&mut self) -> Result<()> {
+        // Nobody can claim a key while this transaction holds the lock.
+        self.exclusive()?;
+        self.await_eviction()?;
+        if !self.state().is_out_of_room() {
+            self.expect_room()?;
+        }
+        self.hold().never_waits = true;
+        Ok(())
+    }
+
+    pub(crate) fn never_waits(&self) -> bool {
+        matches!(&self.access, Access::Locked(hold) if hold.never_waits)
+    }
+
     /// Stops if writers must wait, for a command that only finds out as it runs that it is one.
     pub fn expect_room(&mut self) -> Result<()> {
         match &self.access {
+            Access::Locked(hold) if hold.never_waits && !hold.state.is_out_of_room() => Ok(()),
             Access::Locked(Hold { state, .. }) if state.is_backlogged() => {
                 Err(state.stop_writer(self.session))
             }
