@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 use thermocline_tests::Program::{Redis, Thermocline, Valkey};
 use thermocline_tests::peers::skip_without;
@@ -17,7 +17,7 @@ use crate::support::fill;
 const STATE: &str = "master_failover_state";
 
 fn signal(node: &Node, signal: Signal) -> Result<()> {
-    Ok(kill_process(Pid::from_raw(node.server.pid() as i32).unwrap(), signal)?)
+    Ok(kill_process(Pid::from_raw(node.server.pid() as i32).context("no process")?, signal)?)
 }
 
 fn send(node: &Node, words: &[&str]) -> Result<Client> {

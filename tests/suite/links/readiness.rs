@@ -13,7 +13,7 @@ fn ask(port: &Port, method_and_path: &str) -> Result<(u16, String)> {
     socket
         .write_all(format!("{method_and_path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())?;
     socket.read_to_string(&mut text)?;
-    let (head, body) = text.split_once("\r\n\r\n").unwrap();
+    let (head, body) = text.split_once("\r\n\r\n").expect("no response");
     Ok((head["HTTP/1.1 ".len()..][..3].parse()?, body.into()))
 }
 

@@ -60,7 +60,9 @@ impl Writers {
     pub fn stop(mut self) -> Result<Written> {
         self.wait_for_more()?;
         self.shared.is_done.store(true, Relaxed);
-        Ok(Written(self.threads.drain(..).flat_map(|it| it.join().unwrap()).collect()))
+        Ok(Written(
+            self.threads.drain(..).flat_map(|it| it.join().expect("a writer panicked")).collect(),
+        ))
     }
 }
 
