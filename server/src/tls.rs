@@ -1,6 +1,7 @@
 //! TLS for clients, through rustls.
 
 mod outgoing;
+mod trust;
 
 use std::fs;
 use std::io;
@@ -22,7 +23,8 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsAcceptor;
 
-pub use self::outgoing::connector;
+pub use self::outgoing::{connector, explain};
+use self::trust::{Authorities, Clients};
 use crate::connection::Stream;
 use crate::settings::{ClientCertificates, Settings};
 
@@ -31,6 +33,9 @@ const HANDSHAKE_BYTES_MAX: u64 = 16 << 10;
 
 /// Several times a bundle of all public authorities.
 const FILE_BYTES_MAX: u64 = 4 << 20;
+
+/// What ring can sign and verify with.
+const KEY_KINDS: &str = "RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519";
 
 /// `None` if there is no `tls-port`.
 pub type Config = Option<Arc<ServerConfig>>;
@@ -91,20 +96,22 @@ pub fn load(settings: &Settings) -> Result<Config> {
     }
     let needed = |name, path| settings.locate(path).ok_or(anyhow!("tls-port needs {name}"));
     let chain = certificates(&needed("tls-cert-file", &settings.tls_cert_file)?)?;
-    let key = private_key(&needed("tls-key-file", &settings.tls_key_file)?)?;
-
     let provider = Arc::new(provider(&settings.tls_ciphersuites)?);
+    let key = private_key(&needed("tls-key-file", &settings.tls_key_file)?, &provider)?;
+
     let builder = ServerConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions(&settings.tls_protocols)?)?;
-    let verifier = || {
+    let builder = if settings.tls_auth_clients == ClientCertificates::Ignored {
+        builder.with_no_client_auth()
+    } else {
         let authorities = authorities(settings, "tls-auth-clients")?;
-        anyhow::Ok(WebPkiClientVerifier::builder_with_provider(authorities, provider))
+        let mut usual =
+            WebPkiClientVerifier::builder_with_provider(authorities.roots.clone(), provider);
+        if settings.tls_auth_clients == ClientCertificates::Optional {
+            usual = usual.allow_unauthenticated();
+        }
+        builder.with_client_cert_verifier(Arc::new(Clients { usual: usual.build()?, authorities }))
     };
-    let builder = builder.with_client_cert_verifier(match settings.tls_auth_clients {
-        ClientCertificates::Ignored => WebPkiClientVerifier::no_client_auth(),
-        ClientCertificates::Required => verifier()?.build()?,
-        ClientCertificates::Optional => verifier()?.allow_unauthenticated().build()?,
-    });
     let mut config = builder
         .with_single_cert(chain, key)
         .context("tls-cert-file must hold an X.509 v3 certificate for the key in tls-key-file")?;
@@ -151,7 +158,7 @@ fn provider(names: &str) -> Result<CryptoProvider> {
     Ok(provider)
 }
 
-fn authorities(settings: &Settings, purpose: &str) -> Result<Arc<RootCertStore>> {
+fn authorities(settings: &Settings, purpose: &str) -> Result<Authorities> {
     let mut files: Vec<_> = settings.locate(&settings.tls_ca_cert_file).into_iter().collect();
     if let Some(dir) = settings.locate(&settings.tls_ca_cert_dir) {
         files.extend(hashed_files(&dir).with_context(|| format!("cannot read {dir:?}"))?);
@@ -160,13 +167,14 @@ fn authorities(settings: &Settings, purpose: &str) -> Result<Arc<RootCertStore>>
         !files.is_empty(),
         "{purpose} needs tls-ca-cert-file, or a tls-ca-cert-dir prepared with `openssl rehash`"
     );
-    let mut authorities = RootCertStore::empty();
+    let (mut roots, mut all) = (RootCertStore::empty(), Vec::new());
     for file in files {
         for certificate in certificates(&file)? {
-            authorities.add(certificate).with_context(|| format!("bad authority in {file:?}"))?;
+            roots.add(certificate.clone()).with_context(|| format!("bad authority in {file:?}"))?;
+            all.push(certificate);
         }
     }
-    Ok(Arc::new(authorities))
+    Ok(Authorities { roots: roots.into(), certificates: all })
 }
 
 /// OpenSSL trusts only the files with names like `9d66eef0.0`, and so must a server that is given
@@ -195,10 +203,13 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     found.with_context(|| format!("{path:?} holds no certificate in PEM format"))
 }
 
-fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+fn private_key(path: &Path, provider: &CryptoProvider) -> Result<PrivateKeyDer<'static>> {
     // The parser's own error may quote the key.
-    PrivateKeyDer::from_pem_slice(&read(path)?)
-        .map_err(|_| anyhow!("{path:?} holds no unencrypted private key in PEM format"))
+    let key = PrivateKeyDer::from_pem_slice(&read(path)?)
+        .map_err(|_| anyhow!("{path:?} holds no unencrypted private key in PEM format"))?;
+    let is_usable = provider.key_provider.load_private_key(key.clone_key()).is_ok();
+    ensure!(is_usable, "{path:?} holds an unsupported kind of key: it must be {KEY_KINDS}");
+    Ok(key)
 }
 
 /// `CONFIG SET` reads under the execution lock, so a pipe or a device must not be opened.

@@ -19,7 +19,7 @@ use crate::tls;
 
 pub const LINE_BYTES_MAX: u64 = 4 << 10;
 
-/// The latest Valkey whose files are read. To a replica that names none, Valkey sends only what
+/// The latest Valkey whose types are all held. To a replica that names none, Valkey sends only what
 /// Redis 7.2 could hold, and fails if it has more.
 const VALKEY_VERSION: &str = "9.1.0";
 
@@ -46,7 +46,7 @@ pub async fn connect(settings: &Settings, primary: &Primary) -> Result<(Socket, 
     let endpoints = Endpoints::Tcp { peer, local, is_tls, descriptor: socket.as_raw_fd() };
     let socket: Box<dyn Stream + Send> = if is_tls {
         let name = ServerName::try_from(primary.host.clone()).unwrap_or(peer.ip().into());
-        Box::new(tls::connector(settings)?.connect(name, socket).await?)
+        Box::new(tls::connector(settings)?.connect(name, socket).await.map_err(tls::explain)?)
     } else {
         Box::new(socket)
     };

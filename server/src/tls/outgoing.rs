@@ -1,17 +1,18 @@
 //! TLS for the connections that this server opens.
 
+use std::io;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::verify_server_cert_signed_by_trust_anchor;
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use rustls::{AlertDescription, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
 use tokio_rustls::TlsConnector;
 
-use super::{authorities, certificates, private_key, provider, versions};
+use super::{Authorities, KEY_KINDS, authorities, certificates, private_key, provider, versions};
 use crate::settings::Settings;
 
 /// Reads the certificates and the key afresh.
@@ -21,7 +22,7 @@ pub fn connector(settings: &Settings) -> Result<TlsConnector> {
         authorities: authorities(settings, "tls-replication")?,
         algorithms: provider.signature_verification_algorithms,
     };
-    let builder = ClientConfig::builder_with_provider(provider)
+    let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&versions(&settings.tls_protocols)?)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier));
@@ -33,7 +34,7 @@ pub fn connector(settings: &Settings) -> Result<TlsConnector> {
         Some((chain, key)) => {
             let key = settings.locate(key).with_context(|| format!("{chain:?} needs its key"))?;
             builder
-                .with_client_auth_cert(certificates(&chain)?, private_key(&key)?)
+                .with_client_auth_cert(certificates(&chain)?, private_key(&key, &provider)?)
                 .with_context(|| format!("{chain:?} must hold a certificate for {key:?}"))?
         }
         None => builder.with_no_client_auth(),
@@ -41,11 +42,21 @@ pub fn connector(settings: &Settings) -> Result<TlsConnector> {
     Ok(Arc::new(config).into())
 }
 
+/// A server whose key this one cannot verify says no more than that the handshake has failed.
+pub fn explain(error: io::Error) -> anyhow::Error {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        Some(Error::AlertReceived(AlertDescription::HandshakeFailure)) => anyhow!(
+            "{error}: the other server must share a cipher suite, and its key must be {KEY_KINDS}"
+        ),
+        _ => error.into(),
+    }
+}
+
 /// As in Redis, a certificate's names are not compared with the host: Sentinel gives a replica a
 /// bare address, which certificates seldom list.
 #[derive(Debug)]
 struct SignedByAuthority {
-    authorities: Arc<RootCertStore>,
+    authorities: Authorities,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
@@ -58,14 +69,17 @@ impl ServerCertVerifier for SignedByAuthority {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        verify_server_cert_signed_by_trust_anchor(
+        let outcome = verify_server_cert_signed_by_trust_anchor(
             &ParsedCertificate::try_from(certificate)?,
-            &self.authorities,
+            &self.authorities.roots,
             intermediates,
             now,
             self.algorithms.all,
-        )?;
-        Ok(ServerCertVerified::assertion())
+        );
+        match outcome {
+            Err(error) if !self.authorities.excuse(certificate, &error) => Err(error),
+            _ => Ok(ServerCertVerified::assertion()),
+        }
     }
 
     fn verify_tls12_signature(

@@ -1,6 +1,7 @@
 //! Replication's connections: between Thermocline, Redis and Valkey, in every direction.
 
 mod acks;
+mod certificates;
 mod failover;
 mod following;
 mod migration;
