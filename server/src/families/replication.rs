@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use thermocline_proto::number::parse_u64;
+
 use super::prelude::*;
 use crate::blocking::{Block, Timeout};
 use crate::client::Client;
@@ -131,10 +133,14 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             b"CAPA" => match &*Keyword::of(args.bytes()?) {
                 b"EOF" => wishes.takes_mark = true,
                 b"PSYNC2" => wishes.takes_new_id = true,
+                b"RDB-CHANNEL-REPL" => wishes.is_redis_8 = true,
                 b"THERMOCLINE" => wishes.is_thermocline = true,
                 _ => {}
             },
-            b"VERSION" => wishes.names_version = !args.bytes()?.is_empty(),
+            b"VERSION" => {
+                let release = args.bytes()?.split(|byte| *byte == b'.').next();
+                wishes.valkey_release = release.and_then(parse_u64);
+            }
             b"RDB-ONLY" => wishes.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(wishes, args.bytes()?)?,
             // Leave to do without, which is not taken.

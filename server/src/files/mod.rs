@@ -19,10 +19,10 @@ pub use self::first_start::{Holding, import_redis_files, settle};
 pub use self::load::{Expired, Loaded, load_rdb};
 pub use self::redis_files::RedisFiles;
 pub use self::saves::{Save, Saves};
-pub use self::write::{Contents, write_rdb};
+pub use self::write::{Contents, choose_version, write_rdb};
 
 /// Words an error for an operator. No transaction here is one that could be run again.
-fn explain(error: impl Into<TransferError>) -> anyhow::Error {
+pub fn explain(error: impl Into<TransferError>) -> anyhow::Error {
     match error.into() {
         TransferError::Rdb(error) => error.into(),
         TransferError::Stop(Stop::Failed(failure)) if failure.is_refusal() => {

@@ -7,12 +7,15 @@ use std::io::{self, BufReader, Seek, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use thermocline_proto::rdb::Version;
 use thermocline_storage::{FeedReader, History, ReplicationId, Store, Turn, scratch_room};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::Wishes;
-use crate::files::{Contents, write_rdb};
+use super::{Wishes, vetting};
+use crate::files::{Contents, choose_version, explain, write_rdb};
+use crate::server::Server;
+use crate::settings::Settings;
 
 const PIECE_LEN_MAX: usize = 64 << 10;
 const PIECES_AHEAD: usize = 8;
@@ -21,25 +24,36 @@ pub enum Piece {
     /// Comes first: where in the stream the copy stands.
     Point(ReplicationId, u64),
     Bytes(Vec<u8>),
-    /// Comes last, with the stream from that point on if it is wanted.
-    End(Result<Option<FeedReader>>),
+    /// Comes last.
+    End(Result<Sent>),
 }
 
+/// A copy's version, and the stream from its point on if that is wanted.
+pub type Sent = (Version, Option<FeedReader>);
+
 pub fn start(
-    store: Arc<Store>,
+    server: &Server,
     wishes: Wishes,
+    version_min: Version,
     slot: OwnedSemaphorePermit,
 ) -> io::Result<Receiver<Piece>> {
+    let (store, settings) = (server.store.clone(), server.settings());
     let (sender, pieces) = mpsc::channel(PIECES_AHEAD);
     std::thread::Builder::new().name("copy".into()).spawn(move || {
-        let end = make(&store, &wishes, &sender);
+        let end = make(&store, &settings, &wishes, version_min, &sender);
         drop(slot);
         let _ = sender.blocking_send(Piece::End(end));
     })?;
     Ok(pieces)
 }
 
-fn make(store: &Arc<Store>, wishes: &Wishes, pieces: &Sender<Piece>) -> Result<Option<FeedReader>> {
+fn make(
+    store: &Arc<Store>,
+    settings: &Settings,
+    wishes: &Wishes,
+    version_min: Version,
+    pieces: &Sender<Piece>,
+) -> Result<Sent> {
     const CHANGED: &str = "the data was replaced or the role changed";
     let mut stream = None;
     if !wishes.wants_no_stream {
@@ -55,8 +69,11 @@ fn make(store: &Arc<Store>, wishes: &Wishes, pieces: &Sender<Piece>) -> Result<O
         ensure!(stream.id() == id, CHANGED);
         stream.skip_to(offset);
     }
-    let (contents, mut out) = (contents(history, wishes), ToReplica { pieces, heading: None });
+    let (mut contents, mut out) = (contents(history, wishes), ToReplica { pieces, heading: None });
     out.send(Piece::Point(id, offset))?;
+    let version = choose_version(&snapshot, &contents)?.max(version_min);
+    vetting::check_copy(wishes, version, &snapshot.libraries().map_err(explain)?, settings)?;
+    contents.version = Some(version);
     if wishes.takes_mark {
         let mark = ReplicationId::random().to_string();
         out.heading = Some(format!("$EOF:{mark}\r\n"));
@@ -70,7 +87,7 @@ fn make(store: &Arc<Store>, wishes: &Wishes, pieces: &Sender<Piece>) -> Result<O
         file.rewind()?;
         io::copy(&mut BufReader::with_capacity(PIECE_LEN_MAX, file), &mut out)?;
     }
-    Ok(stream)
+    Ok((version, stream))
 }
 
 fn contents(history: Option<History>, wishes: &Wishes) -> Contents {
@@ -86,6 +103,7 @@ fn contents(history: Option<History>, wishes: &Wishes) -> Contents {
         omits_keys: wishes.wants_no_keys,
         omits_libraries: wishes.wants_no_functions,
         is_for_valkey: wishes.is_valkey(),
+        version: None,
     }
 }
 

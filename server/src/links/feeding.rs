@@ -9,14 +9,16 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use thermocline_proto::number::parse_i64;
+use thermocline_proto::rdb::Version;
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::{FeedReader, ReplicationId, Turn};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::copy::{self, Piece};
+use super::copy::{self, Piece, Sent};
 use super::replicas::{Replica, Stage};
+use super::vetting::{Record, Vetter};
 use super::{HEARTBEAT, Peer, TICK};
 use crate::client::Client;
 use crate::connection::Stream;
@@ -25,12 +27,17 @@ use crate::server::Server;
 /// A replica sends nothing but acknowledgements.
 const REQUEST_BYTES_MAX: usize = 4 << 10;
 
+/// Redis asks again at once after refusing a copy, and each costs a snapshot and a pass over the keys.
+const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(5);
+
 /// A granted `PSYNC` or `SYNC`. The replica is listed for as long as this lives.
 pub struct Order {
     replica: Arc<Replica>,
     replicas: Arc<super::Replicas>,
     /// Without it the replica gets a full copy.
     resumed: Option<FeedReader>,
+    /// The oldest version that such a copy may have.
+    version_min: Version,
 }
 
 impl Order {
@@ -38,7 +45,10 @@ impl Order {
     pub fn new(server: &Server, client: &Client, asked: Option<(&[u8], i64)>) -> Self {
         let (links, wishes) =
             (&server.links, client.wishes.as_deref().cloned().unwrap_or_default());
-        let resumed = asked.filter(|_| !wishes.wants_no_stream).and_then(|(id, next)| {
+        let replica = Arc::new(Replica::new(client.mailbox.clone(), wishes, asked.is_some()));
+        let stop = links.replicas.records.take_stop(&replica);
+        let may_resume = !replica.wishes.wants_no_stream && stop.is_none();
+        let resumed = asked.filter(|_| may_resume).and_then(|(id, next)| {
             let (id, offset) = (ReplicationId::parse(id)?, u64::try_from(next).ok()?);
             server.store.lock().turn(Turn::Serve);
             server.store.feed_reader(id, offset.checked_sub(1)?, u64::MAX)
@@ -51,11 +61,11 @@ impl Order {
             links.totals.resumptions_refused.fetch_add(was_refused.into(), Relaxed);
         }
         client.mailbox.profile.set_peer(Peer::Replica);
-        let replica = Arc::new(Replica::new(client.mailbox.clone(), wishes, asked.is_some()));
         // The stream may have begun anew since anyone was last asked.
         links.replicas.asked_at.store(0, Relaxed);
         links.replicas.all.lock().insert(client.id(), replica.clone());
-        Self { replica, replicas: links.replicas.clone(), resumed }
+        let version_min = stop.unwrap_or(Version::OLDEST);
+        Self { replica, replicas: links.replicas.clone(), resumed, version_min }
     }
 }
 
@@ -68,14 +78,14 @@ impl Drop for Order {
 /// Serves the replica until it leaves or is dropped.
 pub async fn feed(server: &Server, mut order: Order, socket: impl Stream) {
     let (resumed, replica) = (order.resumed.take(), &*order.replica);
-    let name = format!("{}:{}", replica.host(), replica.wishes.port);
+    let name = replica.name();
     match &resumed {
         Some(stream) => {
             tracing::info!(replica = name, offset = stream.offset(), "a replica resumes")
         }
         None => tracing::info!(replica = name, "a replica asks for a full copy"),
     }
-    let link = Link { server, replica, has_acked: Notify::new() };
+    let link = Link { server, replica, version_min: order.version_min, has_acked: Notify::new() };
     let (input, mut output) = tokio::io::split(socket);
     let end = tokio::select! {
         end = link.supply(&mut output, resumed) => end,
@@ -94,6 +104,7 @@ pub async fn feed(server: &Server, mut order: Order, socket: impl Stream) {
 struct Link<'a> {
     server: &'a Server,
     replica: &'a Replica,
+    version_min: Version,
     has_acked: Notify,
 }
 
@@ -103,14 +114,14 @@ impl Link<'_> {
         socket: &mut (impl AsyncWrite + Unpin),
         resumed: Option<FeedReader>,
     ) -> Result<()> {
-        let wishes = &self.replica.wishes;
+        let (wishes, records) = (&self.replica.wishes, &self.server.links.replicas.records);
         let mut stream = if let Some(stream) = resumed {
             self.go_online(&stream);
             let id = if wishes.takes_new_id { format!(" {}", stream.id()) } else { String::new() };
             self.send(socket, format!("+CONTINUE{id}\r\n").as_bytes()).await?;
             stream
         } else {
-            let Some(stream) = self.send_copy(socket).await? else { return Ok(()) };
+            let (version, Some(stream)) = self.send_copy(socket).await? else { return Ok(()) };
             self.go_online(&stream);
             // Redis finds the mark only at the end of what it has read.
             if wishes.takes_mark {
@@ -118,11 +129,15 @@ impl Link<'_> {
                 self.has_acked.notified().await;
                 self.replica.progress.lock().sending_since = None;
             }
+            records.put(self.replica, Record::Loaded(version));
             stream
         };
-        let mut bytes = Vec::new();
+        let (mut bytes, mut vetter) = (Vec::new(), Vetter::new(self.replica, records));
         loop {
             poll_fn(|cx| stream.poll_read(cx, &mut bytes)).await?;
+            if let Some(vetter) = &mut vetter {
+                vetter.check(&bytes, &self.server.settings())?;
+            }
             self.send(socket, &bytes).await?;
             self.replica.progress.lock().needs = Some(stream.offset());
             bytes.clear();
@@ -141,14 +156,14 @@ impl Link<'_> {
         self.server.links.review_refusals(self.server);
     }
 
-    async fn send_copy(
-        &self,
-        socket: &mut (impl AsyncWrite + Unpin),
-    ) -> Result<Option<FeedReader>> {
+    async fn send_copy(&self, socket: &mut (impl AsyncWrite + Unpin)) -> Result<Sent> {
         let Self { server, replica, .. } = self;
+        if server.links.replicas.records.begin_copy(replica) {
+            self.with_heartbeats(socket, sleep(PAUSE_AFTER_FAILED_COPY)).await?;
+        }
         let slots = server.links.replicas.copy_slots.clone();
         let slot = self.with_heartbeats(socket, slots.acquire_owned()).await??;
-        let mut pieces = copy::start(server.store.clone(), replica.wishes.clone(), slot)?;
+        let mut pieces = copy::start(server, replica.wishes.clone(), self.version_min, slot)?;
         loop {
             let piece = match replica.progress().stage {
                 Stage::Waiting => self.with_heartbeats(socket, pieces.recv()).await?,

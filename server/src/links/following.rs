@@ -11,18 +11,18 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::handshake::{self, Offer, encode};
+use super::intake;
 use super::receiving::{Applied, Chunk, Receiver};
 use super::{HEARTBEAT, Peer, Phase, TICK, Upstream, failover};
 use crate::applier::Halt;
 use crate::mailbox::Mailbox;
 use crate::server::Server;
 
-const CHUNK_LEN: usize = 64 << 10;
 const CHUNKS_AHEAD: usize = 8;
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -161,21 +161,15 @@ impl Follower<'_> {
     /// A broken socket is left for the link's thread to find, once that has applied the rest.
     async fn pump(
         &self,
-        mut socket: impl AsyncRead + Unpin,
+        socket: impl AsyncRead + Unpin,
         chunks: mpsc::Sender<Chunk>,
     ) -> Infallible {
-        let mut buffer = vec![0; CHUNK_LEN];
-        while let Ok(place) = chunks.reserve().await {
-            let read = socket.read(&mut buffer).await;
-            let len = *read.as_ref().unwrap_or(&0);
-            place.send(read.map(|len| buffer[..len].to_vec()));
-            if len == 0 {
-                break;
-            }
+        let is_copying = || self.upstream.status().phase == Phase::Copying;
+        let note_read = |len: usize| {
             self.upstream.status.lock().heard_at = Some(Instant::now());
             self.server.links.totals.bytes_received.fetch_add(len as u64, Relaxed);
-        }
-        drop(chunks);
+        };
+        intake::pump(socket, chunks, self.server.store.path(), is_copying, note_read).await;
         pending().await
     }
 

@@ -10,11 +10,13 @@ mod farewell;
 mod feeding;
 mod following;
 mod handshake;
+mod intake;
 mod receiving;
 mod refusals;
 mod replicas;
 pub mod role;
 mod upstream;
+mod vetting;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

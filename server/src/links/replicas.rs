@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::vetting::Records;
 use crate::endpoints::Endpoints;
 use crate::mailbox::Mailbox;
 use crate::settings::Settings;
@@ -24,7 +25,10 @@ pub struct Wishes {
     /// It can read a copy that ends with a mark, rather than beginning with its length.
     pub takes_mark: bool,
     pub takes_new_id: bool,
-    pub names_version: bool,
+    /// The first number of the version that it names, which only Valkey does, from 8 on.
+    pub valkey_release: Option<u64>,
+    /// It offers a capability that came with Redis 8.0.
+    pub is_redis_8: bool,
     pub is_thermocline: bool,
     pub wants_no_stream: bool,
     pub wants_no_keys: bool,
@@ -35,7 +39,7 @@ impl Wishes {
     /// Valkey has a file format of its own for what Redis added after 7.2. Thermocline names a
     /// version too, in case its primary is Valkey.
     pub fn is_valkey(&self) -> bool {
-        self.names_version && !self.is_thermocline
+        self.valkey_release.is_some() && !self.is_thermocline
     }
 }
 
@@ -114,13 +118,17 @@ impl Replica {
         }
     }
 
+    pub(super) fn name(&self) -> String {
+        format!("{}:{}", self.host(), self.wishes.port)
+    }
+
     pub(super) fn check_liveness(&self, timeout: Duration) -> Result<()> {
         let progress = self.progress();
         let is_heard = progress.heard_at.elapsed() <= timeout;
         if self.is_modern && progress.stage == Stage::Online {
             ensure!(is_heard, "it was silent for repl-timeout");
         } else if let Some(since) = progress.sending_since {
-            // A replica stops reading while it sorts a huge collection, but not its heartbeats.
+            // A replica may stop reading while it sorts a huge collection, but not its heartbeats.
             let is_busy = progress.stage == Stage::Copying && is_heard;
             ensure!(is_busy || since.elapsed() <= timeout, "it read nothing for repl-timeout");
         }
@@ -155,6 +163,7 @@ pub struct Replicas {
     pub(super) pinged_at: Mutex<Instant>,
     /// The stream's offset before its latest request for acknowledgements.
     pub(super) asked_at: AtomicU64,
+    pub(super) records: Records,
 }
 
 impl Default for Replicas {
@@ -164,6 +173,7 @@ impl Default for Replicas {
             copy_slots: Semaphore::new(COPIES_MAX).into(),
             pinged_at: Instant::now().into(),
             asked_at: AtomicU64::new(0),
+            records: Records::default(),
         }
     }
 }

@@ -5,6 +5,7 @@ mod certificates;
 mod failover;
 mod following;
 mod migration;
+mod older;
 mod readiness;
 mod recipes;
 mod relayed;
