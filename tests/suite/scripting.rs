@@ -186,6 +186,82 @@ fn memory_is_limited_however_it_is_asked_for() -> Result<()> {
     Ok(())
 }
 
+/// When coroutines nest too deeply, stock Lua makes the error's message on one that has no error
+/// handler. With no memory left for that message, it called `exit`.
+#[test]
+fn an_error_in_a_coroutine_at_the_memory_limit_does_not_end_the_process() -> Result<()> {
+    let fill_memory = "local hoard, count = {}, 0 for i = 1, 200 do hoard[i] = false end \
+        local function take(size) hoard[count + 1] = ('x'):rep(size) .. count count = count + 1 end \
+        local function link() while true do local last = hoard[200] \
+            hoard[200] = function() return last end end end \
+        local function number() hoard[count + 1] = count .. '' count = count + 1 end \
+        local function fill() \
+            for power = 20, 10, -1 do while pcall(take, 2^power) do end end \
+            pcall(link) while count < 199 and pcall(number) do end end";
+    let nest = "local function nest(depth) coroutine.yield() \
+            if chain[depth + 1] then coroutine.resume(chain[depth + 1]) end end \
+        for depth = 1, 250 do \
+            chain[depth] = coroutine.create(nest) coroutine.resume(chain[depth], depth) end \
+        fill() coroutine.resume(chain[1])";
+    let (_server, mut client) = start(SMALL)?;
+    let reply = eval(&mut client, &format!("local chain = {{}} {fill_memory} {nest} return 1"))?;
+    assert!(reply == "1" || reply.contains("lua-memory-limit"), "{reply}");
+    assert_eq!(eval(&mut client, "return 2")?, "2");
+    Ok(())
+}
+
+/// Stock Lua grows a table's array part and then allocates its hash part. If only the second step
+/// failed, the integer keys that were to move between them read as nil from then on.
+#[test]
+fn a_table_keeps_its_keys_when_it_cannot_grow() -> Result<()> {
+    // The hash part is full, so adding key 1 resizes the table, which moves all the integer keys to
+    // an array part of 32 KB. The new hash part takes 160 KB.
+    let source = "#!lua name=kept\nlocal kept \
+        redis.register_function('build', function() \
+            kept = {} for i = 1, 2049 do kept['k' .. i] = true end \
+            for i = 2048, 2, -1 do kept[i] = true end collectgarbage() end) \
+        redis.register_function('assign', function() kept[1] = true return 1 end) \
+        redis.register_function('insert', function() table.insert(kept, true) return 1 end) \
+        redis.register_function('count', function() local count = 0 \
+            for i = 2, 2048 do if kept[i] then count = count + 1 end end return count end)";
+    let (_server, mut client) = start(&[])?;
+    ensure!(!client.call(&["FUNCTION", "LOAD", source])?.is_error());
+    for function in ["assign", "insert"] {
+        for room in [16_000, 100_000, 400_000] {
+            client.run("FCALL build 0")?;
+            let mut limit = room;
+            for heap in ["used_memory_vm_eval", "used_memory_vm_functions"] {
+                limit += client.info("memory", heap)?.parse::<usize>()?;
+            }
+            client.run_ok(&format!("CONFIG SET lua-memory-limit {limit}"))?;
+            let reply = client.run(&format!("FCALL {function} 0"))?;
+            client.run_ok("CONFIG SET lua-memory-limit 0")?;
+            expect(&mut client, "FCALL count 0", "2047")?;
+            assert_eq!(reply.is_error(), room < 32_000, "{function} with {room} bytes: {reply}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_error_in_a_callback_names_the_callbacks_line() -> Result<()> {
+    on_both(|server| {
+        let client = &mut server.client()?;
+        let callback = "local function fail()\nerror('no')\nend\n";
+        for (rest, line) in [
+            ("string.gsub('a', 'a', fail)", 2),
+            ("string.gsub('a', 'a', setmetatable({}, {__index = fail}))", 2),
+            ("string.gsub('a', 'a', function() string.gsub('a', 'a', fail) end)", 2),
+            ("pcall(string.gsub, 'a', 'a', fail) error('later')", 4),
+            ("coroutine.wrap(function() string.gsub('a', 'a', fail) end)()", 4),
+        ] {
+            let reply = eval(client, &format!("{callback}{rest}"))?;
+            ensure!(reply.ends_with(&format!("on @user_script:{line}.")), "{rest}: {reply}");
+        }
+        Ok(())
+    })
+}
+
 #[test]
 fn deep_nesting_is_an_error_and_no_crash() -> Result<()> {
     const DEEP: &[(&str, &str)] = &[
@@ -251,6 +327,55 @@ fn a_script_that_meets_a_long_command_starts_again_unnoticed() -> Result<()> {
     }
     expect(&mut listener, "PING", r#"["pong", ""]"#)?;
     expect(&mut client, "GET runs", &format!(r#""{runs}""#))
+}
+
+/// A function that had to wait for a key used to run again with its library's local variables as
+/// the first attempt had left them.
+#[test]
+fn a_function_that_meets_a_long_command_changes_its_library_once() -> Result<()> {
+    // The first state is saved and restored. The others cannot be, so the function waits first.
+    const COUNTERS: &[&str] = &[
+        "local runs, seen = 0, {list = {}} local function count() runs = runs + 1 \
+            seen.list[#seen.list + 1] = runs seen[runs] = not seen[runs] \
+            return seen[runs] and #seen.list == runs and runs end",
+        "local runs, large = 0, {} for i = 1, 10000 do large[i] = i end \
+            local function count() runs = runs + large[1] return runs end",
+        "local step local function count() step = step or coroutine.wrap(function() \
+            for runs = 1, 1e9 do coroutine.yield(runs) end end) return step() end",
+    ];
+    let (server, mut client) = start(&[("inline-work-limit", "100")])?;
+    fill(&mut client, "SADD source", (0..30_000).map(|number| [format!("member{number}")]))?;
+    let mut long = server.client()?;
+    for counter in COUNTERS {
+        let source = format!(
+            "#!lua name=counter\n{counter} redis.register_function('count', function(keys) \
+                redis.log(3, 'attempt') local runs = count() \
+                redis.call('SADD', keys[1], 'x') return runs end)"
+        );
+        client.call(&["FUNCTION", "LOAD", "REPLACE", &source])?;
+        expect(&mut client, "FCALL count 1 other", "1")?;
+        for runs in [2, 4] {
+            let mut begin_long_command = || -> Result<()> {
+                long.send(&["SUNIONSTORE", "target", "source", "target"]);
+                long.flush()?;
+                sleep(Duration::from_millis(10));
+                Ok(())
+            };
+            begin_long_command()?;
+            expect(&mut client, "FCALL count 1 target", &runs.to_string())?;
+            // Here the function finishes, and a later command makes the whole transaction wait.
+            begin_long_command()?;
+            client.run_ok("MULTI")?;
+            client.run("FCALL count 1 other")?;
+            client.run("SREM target absent")?;
+            expect(&mut client, "EXEC", &format!("[{}, 0]", runs + 1))?;
+            long.read()?;
+            long.read()?;
+        }
+    }
+    let attempts = server.log()?.matches("script: attempt").count();
+    ensure!(attempts > 5 * COUNTERS.len(), "no function had to start again");
+    Ok(())
 }
 
 #[test]

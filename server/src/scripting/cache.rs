@@ -12,7 +12,8 @@ use super::stall::Kind;
 use crate::command::{Context, Error, Outcome};
 use crate::output::Output;
 
-/// As in Redis. Together they may also take no more than an eighth of the memory limit.
+/// The most scripts that `EVAL` keeps, as in Redis. Their sources may also take no more than an
+/// eighth of the memory limit.
 const EVALUATED_MAX: usize = 500;
 
 /// A SHA-1 in lower-case hexadecimal.
@@ -42,8 +43,9 @@ struct Script {
 
 pub struct Cache {
     pub(super) sandbox: Sandbox,
-    /// From `SCRIPT LOAD`, and never evicted.
+    /// The scripts from `SCRIPT LOAD`, which are never evicted.
     loaded: HashMap<Digest, Script>,
+    /// The scripts from `EVAL`.
     evaluated: LruCache<Digest, Script>,
     evaluated_size: usize,
     pub(super) evicted: u64,
@@ -70,7 +72,7 @@ impl Cache {
         self.loaded.contains_key(digest) || self.evaluated.contains(digest)
     }
 
-    /// Starts afresh, and returns what there was.
+    /// Empties the cache, and returns the old one.
     pub fn flush(&mut self) -> Self {
         std::mem::replace(self, Self { evicted: self.evicted, ..Self::default() })
     }
@@ -80,15 +82,19 @@ impl Cache {
         let digest = Digest::of(source);
         if !self.loaded.contains_key(&digest) {
             self.sandbox.expect_room_to_keep(source.len())?;
-            let evaluated =
-                self.evaluated.pop(&digest).inspect(|it| self.evaluated_size -= it.size);
-            let script = evaluated.map_or_else(|| self.compile(source), Ok)?;
+            let script = match self.evaluated.pop(&digest) {
+                Some(script) => {
+                    self.evaluated_size -= script.size;
+                    script
+                }
+                None => self.compile(source)?,
+            };
             self.loaded.insert(digest, script);
         }
         Ok(digest)
     }
 
-    /// Keeps a script for as long as it is among those used last.
+    /// Keeps a script for as long as it is among the most recently used.
     pub fn remember(&mut self, source: &[u8]) -> Outcome<Digest> {
         let digest = Digest::of(source);
         if self.contains(&digest) {
@@ -100,7 +106,7 @@ impl Cache {
             || self.evaluated_size > self.sandbox.limit / 8)
             && let Some((_, oldest)) = self.evaluated.pop_lru()
         {
-            self.sandbox.vm.unprotected().release(oldest.function);
+            self.sandbox.vm.maintain(|lua| lua.release(oldest.function));
             self.evaluated_size -= oldest.size;
             self.evicted += 1;
         }
@@ -110,9 +116,9 @@ impl Cache {
 
     fn compile(&mut self, source: &[u8]) -> Outcome<Script> {
         let (flags, code) = header::of_script(source)?;
-        let compiled = self.sandbox.vm.protected(self.sandbox.limit, |lua| {
-            lua.try_compile(code, c"@user_script")?;
-            Ok(lua.retain())
+        let compiled = self.sandbox.vm.run(self.sandbox.limit, None, &mut || true, |lua| {
+            lua.compile(code, c"@user_script")?;
+            lua.retain()
         });
         match compiled {
             Ok(function) => Ok(Script { function, flags, size: source.len() }),

@@ -14,13 +14,14 @@ pub struct Calls<'c, 't> {
     is_read_only: bool,
     /// The script has a header or has begun to write, so a full disk does not stop it halfway.
     pub is_past_limit_check: bool,
-    /// As of the script's start, so that they never stop it halfway through its writes.
+    /// Replication's refusals as of the script's start, so that none stops it halfway.
     refusals: Refusals,
     /// The command to run next.
     pub request: OwnedRequest,
     reply: Output,
     /// Why the script was aborted, if a command was the cause.
     pub stop: Option<Error>,
+    /// The script has called `collectgarbage`, whose settings must be reset afterwards.
     pub has_tuned_collector: bool,
 }
 
@@ -46,7 +47,7 @@ impl<'c, 't> Calls<'c, 't> {
         &mut self.reply.protocol
     }
 
-    /// Runs the request, and returns its reply of at most `len_max` bytes, or `None` to abort.
+    /// Runs the request, and returns its reply of at most `len_max` bytes. `None` aborts the script.
     pub fn execute(&mut self, len_max: usize) -> Option<&[u8]> {
         self.reply.restart(len_max);
         let (name, outcome) = match self.admit() {
@@ -101,14 +102,20 @@ impl<'c, 't> Calls<'c, 't> {
         command.map(|command| acl::permits(server, client, command, self.request.as_request()))
     }
 
+    /// The command that the request names, or else one of the two given errors.
     fn resolve(
         &self,
         unknown: &'static str,
         arity: &'static str,
     ) -> Result<&'static Command, &'static str> {
-        command::resolve(self.request.as_request()).map_err(|error| match error {
-            Error::Reply(text) if text.starts_with(b"ERR unknown") => unknown,
-            _ => arity,
-        })
+        let request = self.request.as_request();
+        let lacks_subcommand =
+            || request.len() == 1 && request.get(0).and_then(command::entry).is_some();
+        match command::find(request) {
+            Ok(command) if command.takes(request.len()) => Ok(command),
+            Ok(_) => Err(arity),
+            Err(_) if lacks_subcommand() => Err(arity),
+            Err(_) => Err(unknown),
+        }
     }
 }

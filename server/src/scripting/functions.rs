@@ -1,22 +1,22 @@
 //! Function libraries.
 //!
-//! The store holds their sources, and is the truth. What is compiled here carries the version of
-//! the store's libraries that it stands for, so after a start or a rollback it catches up.
+//! The store holds their sources, and the compiled libraries here are a cache of those. The cache
+//! records the version that it was compiled from, so that it can catch up after a start or a rollback.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 use thermocline_storage::Txn;
 
-use super::Host;
 use super::header::{self, ScriptFlags};
 use super::lua::{Failure, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::{Sandbox, show_globals};
 use super::stall::Kind;
+use super::{Engines, Host, locals};
 use crate::command::{Context, Error, Outcome};
 use crate::output::Output;
 
@@ -32,7 +32,7 @@ pub struct Function {
 /// What a library's code has registered.
 #[derive(Default)]
 pub struct Registrations {
-    /// By name in lower case.
+    /// The functions, by name in lower case.
     pub functions: BTreeMap<Vec<u8>, Arc<Function>>,
     /// The bytes of their names and descriptions, which lie outside Lua's heap.
     pub size: usize,
@@ -50,12 +50,12 @@ impl Library {
     }
 }
 
-/// What becomes of the libraries that are there when others are added.
+/// What happens to existing libraries when others are added.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Collision {
     Refuse,
     Replace,
-    /// All go, whatever their names.
+    /// All existing libraries are deleted, whatever their names.
     Flush,
 }
 
@@ -63,11 +63,13 @@ pub enum Collision {
 pub struct Functions {
     pub(super) sandbox: Sandbox,
     libraries: BTreeMap<Vec<u8>, Library>,
-    /// Of all libraries, by name in lower case.
+    /// The functions of all libraries, by name in lower case.
     functions: HashMap<Vec<u8>, Arc<Function>>,
     size: usize,
-    /// `None` while they match no version.
+    /// The version of the stored libraries that these match, if any.
     version: Option<u64>,
+    /// Copies of local variables, each kept while a rollback step holds its token.
+    saved_locals: Vec<(Weak<()>, Ref)>,
 }
 
 impl Functions {
@@ -79,7 +81,7 @@ impl Functions {
         self.libraries.values()
     }
 
-    /// Comes before any other use but [`Functions::flush`].
+    /// Recompiles what differs from the store. Every use except [`Functions::flush`] needs this first.
     pub fn catch_up(&mut self, txn: &mut Txn<'_>) -> Outcome {
         if !txn.may_load() {
             txn.run_alone();
@@ -90,13 +92,18 @@ impl Functions {
         }
         self.version = None;
         let stored: BTreeMap<_, _> = txn.libraries()?.into_iter().collect();
-        let is_current =
-            |it: &Library| stored.get(&it.name).is_some_and(|source| **source == it.source);
-        let stale = self.libraries().filter(|it| !is_current(it)).map(|it| it.name.clone());
-        stale.collect::<Vec<_>>().iter().for_each(|name| self.unlink(name));
+        let mut stale = Vec::new();
+        for library in self.libraries() {
+            if stored.get(&library.name).is_none_or(|source| **source != library.source) {
+                stale.push(library.name.clone());
+            }
+        }
+        for name in &stale {
+            self.unlink(name);
+        }
         for (name, source) in &stored {
             if !self.libraries.contains_key(name) {
-                // It finished once, and sees nothing that could make it run differently.
+                // It needs no time limit: it finished once, and it always runs the same way.
                 let library = self.compile(source, Duration::MAX)?;
                 self.link(library);
             }
@@ -119,10 +126,60 @@ impl Functions {
     ) -> Outcome {
         let callee =
             Callee { kind: Kind::Function, name, function: *callback, flags: Some(*flags) };
-        self.sandbox.run(context, callee, invocation, out)
+        let token = self.prepare_for_restart(context.txn, *callback)?;
+        let outcome = self.sandbox.run(context, callee, invocation, out);
+        if let Some(token) = token {
+            if outcome.as_ref().is_err_and(Error::is_retry) {
+                self.restore_locals(token);
+            } else {
+                // An `EXEC` around the function may still have to start again.
+                context.on_rollback(|Context { server, .. }| {
+                    let restore = |engines: &mut Engines| engines.functions.restore_locals(token);
+                    server.scripting.with_engines(&server.settings(), restore);
+                });
+            }
+        }
+        self.release_saved_locals();
+        outcome
     }
 
-    /// Returns the library's name.
+    /// Makes sure that a restart cannot see what this run does to the library's local variables.
+    /// If a restart is possible they are saved, and a token for them is returned. If they cannot be
+    /// saved, the transaction waits now rather than later.
+    fn prepare_for_restart(
+        &mut self,
+        txn: &mut Txn<'_>,
+        callback: Ref,
+    ) -> Outcome<Option<Arc<()>>> {
+        if txn.may_have_to_wait() {
+            let Sandbox { vm, limit, .. } = &mut self.sandbox;
+            let saved = vm.run(*limit, None, &mut || true, |lua| locals::save(lua, callback));
+            if let Ok(Some(saved)) = saved {
+                let token = Arc::new(());
+                self.saved_locals.push((Arc::downgrade(&token), saved));
+                return Ok(Some(token));
+            }
+        }
+        txn.rule_out_waits()?;
+        Ok(None)
+    }
+
+    /// Does nothing if the interpreter has been replaced since the token was made.
+    fn restore_locals(&mut self, token: Arc<()>) {
+        let token = Arc::downgrade(&token);
+        if let Some((_, saved)) = self.saved_locals.iter().find(|(owner, _)| owner.ptr_eq(&token)) {
+            self.sandbox.vm.maintain(|lua| locals::restore(lua, *saved));
+        }
+    }
+
+    /// Frees the copies that no rollback can need any more.
+    fn release_saved_locals(&mut self) {
+        for (_, saved) in self.saved_locals.extract_if(.., |(token, _)| token.strong_count() == 0) {
+            self.sandbox.vm.maintain(|lua| lua.release(saved));
+        }
+    }
+
+    /// Compiles and stores a library, and returns its name.
     pub fn load(
         &mut self,
         txn: &mut Txn<'_>,
@@ -136,16 +193,18 @@ impl Functions {
         self.restore(txn, [Ok(source)].into_iter(), collision).map(|()| name)
     }
 
-    /// Adds a library to functions that stand for no store, to see whether a store could have it
-    /// beside the others. Returns its name.
+    /// Checks that a library could be stored beside those checked before, and returns its name. This
+    /// is for a scratch `Functions`, since it adds the library without storing it.
     pub fn vet(&mut self, source: &[u8]) -> Outcome<Vec<u8>> {
-        // Nobody waits for this, and a busy machine must not fail a whole load.
+        // No client waits for this, and a busy machine must not fail a whole import.
         let library = self.compile(source, 20 * LOAD_TIME_MAX)?;
         self.sandbox.expect_room_to_keep(self.size + library.size())?;
         let name = library.name.clone();
         let added = BTreeMap::from([(name.clone(), library)]);
-        self.make_way(&added, Collision::Refuse)?;
-        added.into_values().for_each(|library| self.link(library));
+        self.displaced_by(&added, Collision::Refuse)?;
+        for library in added.into_values() {
+            self.link(library);
+        }
         Ok(name)
     }
 
@@ -159,14 +218,18 @@ impl Functions {
         txn.run_alone();
         let mut added = BTreeMap::new();
         let checked = self.compile_all(sources, &mut added);
-        let outgoing = match checked.and_then(|()| self.make_way(&added, collision)) {
+        let outgoing = match checked.and_then(|()| self.displaced_by(&added, collision)) {
             Ok(outgoing) => outgoing,
             Err(error) => {
-                added.values().for_each(|library| self.release(&library.registered));
+                for library in added.values() {
+                    self.release(&library.registered);
+                }
                 return Err(error);
             }
         };
-        outgoing.iter().try_for_each(|name| self.delete(txn, name))?;
+        for name in &outgoing {
+            self.delete(txn, name)?;
+        }
         for library in added.into_values() {
             self.version = Some(txn.set_library(&library.name, Some(&library.source))?);
             self.link(library);
@@ -184,7 +247,7 @@ impl Functions {
         Ok(())
     }
 
-    /// Works even if what is stored no longer fits the memory limit.
+    /// Deletes all libraries. This works even if what is stored no longer fits the memory limit.
     pub fn flush(&mut self, txn: &mut Txn<'_>) -> Outcome {
         for (name, _) in txn.libraries()? {
             txn.set_library(&name, None)?;
@@ -202,17 +265,17 @@ impl Functions {
         for source in sources {
             let library = self.compile(source?.as_ref(), LOAD_TIME_MAX)?;
             size += library.size();
-            if let Some(twin) = added.insert(library.name.clone(), library) {
-                self.release(&twin.registered);
-                return Err(Error::quoting("ERR Library '", &twin.name, "' already exists"));
+            if let Some(duplicate) = added.insert(library.name.clone(), library) {
+                self.release(&duplicate.registered);
+                return Err(Error::quoting("ERR Library '", &duplicate.name, "' already exists"));
             }
             self.sandbox.expect_room_to_keep(size)?;
         }
         Ok(())
     }
 
-    /// The names of the libraries that have to go for `added` to come.
-    fn make_way(
+    /// The names of the libraries that `added` replaces. Fails if a name clashes.
+    fn displaced_by(
         &self,
         added: &BTreeMap<Vec<u8>, Library>,
         collision: Collision,
@@ -236,16 +299,16 @@ impl Functions {
 
     fn compile(&mut self, source: &[u8], time_max: Duration) -> Outcome<Library> {
         let (name, code) = header::of_library(source)?;
-        let (mut registered, started) = (Registrations::default(), Instant::now());
-        let Sandbox { vm, parts, limit } = &mut self.sandbox;
-        show_globals(vm.unprotected(), parts.library_globals);
-        let pulse = &mut || started.elapsed() < time_max;
-        let result = vm.run(*limit, Host::Library(&mut registered), pulse, |lua| {
-            lua.try_compile(code, c"@user_function")?;
-            lua.call(0, 0);
-            Ok(())
+        let mut registered = Registrations::default();
+        let started = Instant::now();
+        let Sandbox { vm, globals, limit } = &mut self.sandbox;
+        vm.maintain(|lua| show_globals(lua, globals.loading));
+        let has_time_left = &mut || started.elapsed() < time_max;
+        let result = vm.run(*limit, Some(Host::Library(&mut registered)), has_time_left, |lua| {
+            lua.compile(code, c"@user_function")?;
+            lua.call(0, 0, None)
         });
-        show_globals(vm.unprotected(), parts.globals);
+        vm.maintain(|lua| show_globals(lua, globals.running));
         let failed = |text: &[u8]| Error::quoting("ERR Error registering functions: ", text, "");
         let error = match result {
             Ok(()) if registered.functions.is_empty() => "ERR No functions registered".into(),
@@ -269,13 +332,16 @@ impl Functions {
 
     fn unlink(&mut self, name: &[u8]) {
         let Some(library) = self.libraries.remove(name) else { return };
-        library.registered.functions.keys().for_each(|key| drop(self.functions.remove(key)));
+        for key in library.registered.functions.keys() {
+            self.functions.remove(key);
+        }
         self.size -= library.size();
         self.release(&library.registered);
     }
 
     fn release(&mut self, registered: &Registrations) {
-        let lua = self.sandbox.vm.unprotected();
-        registered.functions.values().for_each(|function| lua.release(function.callback));
+        for function in registered.functions.values() {
+            self.sandbox.vm.maintain(|lua| lua.release(function.callback));
+        }
     }
 }

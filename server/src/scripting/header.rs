@@ -4,7 +4,7 @@ use thermocline_proto::words;
 
 use crate::command::{Error, Outcome};
 
-/// Those about a cluster have no effect.
+/// The flags that a script can declare. The two about a cluster have no effect.
 const FLAG_NAMES: [&str; 5] =
     ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
 
@@ -13,22 +13,26 @@ const FLAG_NAMES: [&str; 5] =
 pub struct ScriptFlags(u8);
 
 impl ScriptFlags {
-    /// Adds the flag whose name is wanted, if there is one.
+    const NO_WRITES: u8 = 1 << 0;
+    const ALLOW_OOM: u8 = 1 << 1;
+    const ALLOW_STALE: u8 = 1 << 2;
+
+    /// Adds the flag whose name satisfies `is_wanted`. Returns `None` if there is no such flag.
     pub fn with(self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<Self> {
         let bit = FLAG_NAMES.iter().position(|name| is_wanted(name.as_bytes()))?;
         Some(Self(self.0 | 1 << bit))
     }
 
     pub fn forbids_writes(self) -> bool {
-        self.0 & 1 != 0
+        self.0 & Self::NO_WRITES != 0
     }
 
     pub fn allows_full_disk(self) -> bool {
-        self.0 & 0b11 != 0
+        self.0 & (Self::NO_WRITES | Self::ALLOW_OOM) != 0
     }
 
     pub fn allows_stale(self) -> bool {
-        self.0 & 1 << 2 != 0
+        self.0 & Self::ALLOW_STALE != 0
     }
 
     pub fn names(self) -> impl Iterator<Item = &'static str> + Clone {
@@ -36,7 +40,8 @@ impl ScriptFlags {
     }
 }
 
-/// The code keeps the header's line break, so that line numbers stay right.
+/// Splits a source into its header and its code. The code keeps the header's line break, so that
+/// line numbers stay right.
 fn split(source: &[u8]) -> Option<(&[u8], &[u8])> {
     let end = memchr::memchr2(b'\n', 0, source).filter(|end| source[*end] == b'\n')?;
     Some(source.split_at(end))

@@ -7,12 +7,13 @@ mod cache;
 mod calls;
 mod functions;
 mod header;
-mod libraries;
+mod locals;
 mod lua;
 mod replies;
 mod run;
 mod sandbox;
 mod stall;
+mod stdlib;
 
 use parking_lot::Mutex;
 use thermocline_storage::{Intent, Session};
@@ -28,11 +29,12 @@ use crate::command::Error;
 use crate::server::Server;
 use crate::settings::Settings;
 
-/// Beyond this, Lua's own counters could overflow.
+/// The largest `lua-memory-limit`. Beyond it, Lua's own counters could overflow.
 pub const MEMORY_LIMIT_MAX: usize = 1 << 30;
 
-/// What native functions work on.
+/// The part of the server that native functions can reach during a run.
 pub enum Host<'h, 'c, 't> {
+    /// A script or a function that is running.
     Script(&'h mut Calls<'c, 't>),
     /// A library that is being loaded.
     Library(&'h mut Registrations),
@@ -40,9 +42,9 @@ pub enum Host<'h, 'c, 't> {
 
 #[derive(Default)]
 pub struct Scripting {
-    /// Taken only under the execution lock, so never waited for.
+    /// This is locked only under the execution lock, so nobody ever waits for it.
     engines: Mutex<Engines>,
-    /// A copy that a running script does not hold up.
+    /// A copy of the engines' figures, which `INFO` can read while a script runs.
     figures: Mutex<Figures>,
     pub stall: Stall,
 }
@@ -63,11 +65,11 @@ pub struct Figures {
     pub function_heap_bytes: usize,
 }
 
-/// Compiles the stored libraries at start-up. Should that fail, each use of them tries again.
+/// Compiles the stored libraries at start-up. If that fails, each use of them tries again.
 pub fn load_libraries(server: &Server) {
     let loaded = server.store.lock().run(&mut Session::default(), Intent::Read, |txn| {
         txn.run_alone();
-        server.scripting.with_engines(&server.settings(), |it| it.functions.catch_up(txn))
+        server.scripting.with_engines(&server.settings(), |engines| engines.functions.catch_up(txn))
     });
     match loaded {
         Ok(()) => {}
@@ -77,7 +79,8 @@ pub fn load_libraries(server: &Server) {
 }
 
 impl Scripting {
-    /// Only under the execution lock, and never from within a script.
+    /// Lends `work` both interpreters, with their memory limits up to date. The caller must hold the
+    /// execution lock, and must not be a script.
     pub fn with_engines<T>(&self, settings: &Settings, work: impl FnOnce(&mut Engines) -> T) -> T {
         let engines = &mut *self.engines.lock();
         let limit = match settings.lua_memory_limit {
@@ -99,7 +102,7 @@ impl Scripting {
         result
     }
 
-    /// Only under the execution lock, and never from within a script.
+    /// Resets the counters. The caller must hold the execution lock, and must not be a script.
     pub fn reset_totals(&self) {
         self.engines.lock().cache.evicted = 0;
         self.figures.lock().evicted_scripts = 0;

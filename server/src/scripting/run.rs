@@ -5,15 +5,15 @@ use thermocline_storage::{Stop, Txn};
 
 use super::calls::Calls;
 use super::header::ScriptFlags;
-use super::lua::{Failure, Lua, Position, Ref};
-use super::sandbox::{Parts, Sandbox};
+use super::lua::{Failure, Lua, Position, Ref, Result};
+use super::sandbox::{Globals, Sandbox};
 use super::stall::{Kind, Watchdog};
 use super::{Host, replies};
 use crate::command::{Args, Context, Error, Outcome};
 use crate::output::Output;
 use crate::{disk, propagation};
 
-/// What a client asks a script to work on.
+/// The keys and arguments that a client passes to a script.
 pub struct Invocation<'a> {
     /// All that follows the command's name.
     whole: Args<'a>,
@@ -34,7 +34,7 @@ impl<'a> Invocation<'a> {
         Ok(Self { is_read_only: whole.command.ends_with("_ro"), whole, keys, arguments })
     }
 
-    /// Has the declared keys loaded off the lock, while the command can still stop for that.
+    /// Loads the declared keys off the lock, which is no longer possible once the script has begun.
     pub fn preload(&self, txn: &mut Txn<'_>) -> Outcome {
         let loaded = txn.nested(|txn| match self.keys.peek() {
             Some(key) if self.keys.len() == 1 => txn.open(key).map(drop),
@@ -47,6 +47,7 @@ impl<'a> Invocation<'a> {
     }
 }
 
+/// The script or function to run.
 #[derive(Clone, Copy)]
 pub struct Callee<'a> {
     pub kind: Kind,
@@ -57,8 +58,8 @@ pub struct Callee<'a> {
 }
 
 impl Sandbox {
-    /// A script's own error is a reply like any other, so what it wrote before commits. An error
-    /// from here takes back the whole script.
+    /// Runs a script and writes its reply. A script's own error is a reply like any other, so its
+    /// earlier writes commit. If this returns an error, the whole script is rolled back.
     pub fn run(
         &mut self,
         context: &mut Context<'_, '_>,
@@ -80,19 +81,20 @@ impl Sandbox {
         }
         context.txn.run_alone();
         context.atomically(out, |context, out| {
-            let Self { vm, parts, limit } = self;
-            let (db, mark) = (context.txn.db(), out.mark());
+            let Self { vm, globals, limit } = self;
+            let db = context.txn.db();
+            let mark = out.mark();
             let mut watchdog =
                 Watchdog::new(context.server, callee.kind, callee.name, &invocation.whole);
             let mut calls = Calls::new(context, is_read_only);
             calls.is_past_limit_check = callee.flags.is_some();
-            let result =
-                vm.run(*limit, Host::Script(&mut calls), &mut || watchdog.allows_more(), |lua| {
-                    call(lua, *parts, callee, &invocation)?;
-                    replies::write(lua, *limit, out);
-                    Ok(())
-                });
-            tidy(vm.unprotected(), *parts, callee.kind, calls.has_tuned_collector);
+            let host = Some(Host::Script(&mut calls));
+            let result = vm.run(*limit, host, &mut || watchdog.allows_more(), |lua| {
+                let result = call(lua, *globals, callee, &invocation)
+                    .and_then(|()| replies::write(lua, *limit, out));
+                clean_up(lua, *globals, callee.kind)?;
+                result
+            });
             let stop = calls.stop;
             context.txn.select(db);
             let Err(failure) = result else { return Ok(()) };
@@ -104,61 +106,69 @@ impl Sandbox {
                 Failure::Aborted(position) => {
                     return Err(stop.or_else(|| watchdog.stop()).unwrap_or_else(|| {
                         let text = b"ERR Script killed by user with SCRIPT KILL...".into();
-                        Error::Reply(locate(text, callee.name, position).into())
+                        Error::Reply(add_position(text, callee.name, position).into())
                     }));
                 }
             };
-            out.error(locate(text, callee.name, position));
+            out.error(add_position(text, callee.name, position));
             Ok(())
         })
     }
 }
 
-/// Leaves the result on top.
+/// Calls the script, and leaves its result on top.
 fn call(
-    lua: Lua<'_>,
-    parts: Parts,
+    lua: &mut Lua<'_>,
+    globals: Globals,
     callee: Callee<'_>,
     invocation: &Invocation<'_>,
-) -> Result<(), Failure> {
-    lua.push_ref(parts.error_handler);
+) -> Result<()> {
+    lua.push_error_locator();
+    let locator = Some(lua.top());
     lua.push_ref(callee.function);
     for words in [&invocation.keys, &invocation.arguments] {
-        lua.push_table(words.len());
+        lua.push_table(words.len())?;
         for (position, word) in (1..).zip(words.clone()) {
-            lua.push_bytes(word);
-            lua.set_element(-2, position);
+            lua.push_bytes(word)?;
+            lua.set_element(-2, position)?;
         }
     }
     if callee.kind == Kind::Function {
-        return lua.try_call(2, 1);
+        return lua.call(2, 1, locator);
     }
-    set_keys_and_arguments(lua, parts);
-    lua.try_call(0, 1)
+    set_keys_and_arguments(lua, globals)?;
+    lua.call(0, 1, locator)
 }
 
-/// Pops both.
-fn set_keys_and_arguments(lua: Lua<'_>, parts: Parts) {
-    lua.push_ref(parts.globals);
+/// Pops the top two values into `KEYS` and `ARGV`.
+fn set_keys_and_arguments(lua: &mut Lua<'_>, globals: Globals) -> Result<()> {
+    lua.push_ref(globals.running);
     lua.insert(-3);
-    lua.set_field(-3, "ARGV");
-    lua.set_field(-2, "KEYS");
+    lua.set_field(-3, "ARGV")?;
+    lua.set_field(-2, "KEYS")?;
     lua.pop(1);
+    Ok(())
 }
 
-fn tidy(lua: Lua<'_>, parts: Parts, kind: Kind, has_tuned_collector: bool) {
+/// Undoes what a run has changed in the interpreter. It leaves the stack as it is.
+fn clean_up(lua: &mut Lua<'_>, globals: Globals, kind: Kind) -> Result<()> {
+    lua.lift_memory_limit();
     if kind == Kind::Script {
-        // Not nil, which would let the table forget their names, and rehash at every run.
+        // With nil the table would drop their names, and then rehash at every run.
         lua.push_boolean(false);
         lua.push_boolean(false);
-        set_keys_and_arguments(lua, parts);
+        set_keys_and_arguments(lua, globals)?;
     }
-    if has_tuned_collector {
-        lua.reset_collector();
-    }
+    lua.with_host(|lua, host| {
+        if matches!(host, Host::Script(calls) if calls.has_tuned_collector) {
+            lua.reset_collector();
+        }
+        Ok(())
+    })
 }
 
-fn locate(mut text: Vec<u8>, name: &[u8], position: Option<Position>) -> Vec<u8> {
+/// Adds the script's name and the error's position to an error's text, as Redis does.
+fn add_position(mut text: Vec<u8>, name: &[u8], position: Option<Position>) -> Vec<u8> {
     if let Some(Position(position)) = position {
         text.extend([b" script: ", name, b", on ", &position, b"."].concat());
     }

@@ -17,7 +17,8 @@ use tokio::task::block_in_place;
 use crate::command::{Args, Error, Outcome};
 use crate::server::Server;
 
-/// Signals too are handled by a worker, so a script stalls the server well before it is busy.
+/// How long a script runs before it stalls the server. This is far below the usual
+/// `busy-reply-threshold`, because signals are handled by a worker too.
 const STALL_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,7 +46,7 @@ pub struct Busy {
 #[derive(Default)]
 pub struct Stall {
     is_on: AtomicBool,
-    /// Notified whenever a stall ends, too.
+    /// The busy script, if there is one. Receivers are also notified when a stall ends.
     busy: watch::Sender<Option<Busy>>,
     is_killed: AtomicBool,
     is_shutting_down: AtomicBool,
@@ -97,7 +98,7 @@ impl Stall {
         is_on
     }
 
-    /// Ends the busy script. Whoever comes next waits for that, rather than being told `BUSY`.
+    /// Tells the busy script to end. Later requests wait until it has, rather than being told `BUSY`.
     pub fn kill(&self, kind: Kind) -> Outcome {
         let mut outcome = Err("NOTBUSY No scripts in execution right now.".into());
         self.busy.send_modify(|busy| match busy {
@@ -106,26 +107,27 @@ impl Stall {
             }
             Some(_) => {
                 self.is_killed.store(true, Relaxed);
-                (*busy, outcome) = (None, Ok(()));
+                *busy = None;
+                outcome = Ok(());
             }
             None => {}
         });
         outcome
     }
 
-    /// From now on a slow script is taken back unanswered, and its stall never ends.
+    /// Makes any slow script roll back without a reply. Its stall then lasts until the process ends.
     pub fn shut_down(&self) {
         self.is_shutting_down.store(true, Relaxed);
     }
 }
 
-/// Watches the time of one run.
+/// Times one run of a script, and declares it stalled and then busy.
 pub(super) struct Watchdog<'a> {
     server: &'a Server,
     kind: Kind,
     name: &'a [u8],
     args: &'a Args<'a>,
-    /// The time of the first poll, which most scripts never reach, and the threshold then.
+    /// The time of the first poll, and `busy-reply-threshold` as it was then. Most scripts end sooner.
     clock: Option<(Instant, Duration)>,
     has_stalled: bool,
     is_busy: bool,
@@ -137,7 +139,8 @@ impl<'a> Watchdog<'a> {
     }
 
     pub fn allows_more(&mut self) -> bool {
-        let (stall, now) = (&self.server.scripting.stall, Instant::now());
+        let stall = &self.server.scripting.stall;
+        let now = Instant::now();
         let (started, threshold) =
             *self.clock.get_or_insert_with(|| match self.server.settings().busy_reply_threshold {
                 0 => (now, Duration::MAX),
@@ -158,14 +161,15 @@ impl<'a> Watchdog<'a> {
     }
 
     fn become_busy(&mut self, started: Instant) {
-        let (kind, name) = (self.kind, self.name.to_vec());
+        let kind = self.kind;
+        let name = self.name.to_vec();
         tracing::warn!(script = %name.escape_ascii(), "a script has passed busy-reply-threshold");
         let request = [self.args.command.as_bytes()].into_iter().chain(self.args.clone()).collect();
         self.server.scripting.stall.busy.send_replace(Some(Busy { kind, name, request, started }));
         self.is_busy = true;
     }
 
-    /// What ends the whole transaction around the script, if the server is shutting down.
+    /// If the server is shutting down, the error that rolls back the transaction around the script.
     pub fn stop(&self) -> Option<Error> {
         self.server.scripting.stall.is_shutting_down.load(Relaxed).then_some(Stop::Wait.into())
     }
@@ -181,10 +185,12 @@ impl Drop for Watchdog<'_> {
     }
 }
 
+/// Moves this worker's other tasks to a new thread.
+///
 /// `block_in_place` offers the worker's tasks to another thread, and takes them back on return only
 /// if none has come for them. So it is made to wait until one of them has run.
 fn hand_over_tasks() {
-    // A primary's script runs on a thread that has no tasks.
+    // A script that a replica got from its primary runs on a thread that has no tasks.
     if tokio::runtime::Handle::try_current().is_err() {
         return;
     }
@@ -193,8 +199,8 @@ fn hand_over_tasks() {
     let _ = block_in_place(|| receiver.recv_timeout(10 * STALL_AFTER));
 }
 
-/// Follows `block_in_place`, which may leave a task on a thread that is no longer a worker. A script
-/// there would have no tasks to hand over, should the real worker block on the lock.
+/// Moves the task back to a worker. `block_in_place` may leave it on a thread that is no longer one.
+/// A script on that thread could not hand over the real worker's tasks if it blocked on the lock.
 pub async fn rejoin_workers() {
     tokio::task::yield_now().await;
 }

@@ -1,18 +1,23 @@
-//! Lua 5.1 behind Rust types, with a memory limit and a way to end a script. All of scripting's
-//! `unsafe` is in this folder.
+//! A safe interface to Lua 5.1, with a memory limit and a way to end a script. All of scripting's
+//! `unsafe` is in this folder, and rests on four invariants:
 //!
-//! Lua reports errors by `longjmp`, which runs no destructor and is unaffected by
-//! `panic = "abort"`. Code that holds a [`Lua`] therefore keeps the rules of Lua's C API, which
-//! debug builds assert, and two more:
-//!
-//! - While it calls a method of [`Lua`], its frames own nothing that needs dropping. Growing text
-//!   goes into a [`Buffer`], and anything else belongs to the caller of [`Vm::protected`].
-//! - It uses a string's bytes only while that string is on the stack.
+//! 1. **No error jumps over safe code.** Lua raises errors with `longjmp`, which runs no
+//!    destructor. So a native function returns an [`Error`], and only its trampoline raises it.
+//!    Each call that [`Lua`] makes into C either cannot raise or runs under `lua_pcall`.
+//! 2. **While safe code runs, no allocation fails,** and there are no finalizers. This is why most
+//!    calls cannot raise. [`Lua`] checks the limit itself before it allocates: see [`heap`].
+//! 3. **A borrowed string stays on the stack,** where the collector leaves it. Whatever removes or
+//!    overwrites a value takes `&mut Lua`, and refuses an argument that is lent for the whole call.
+//! 4. **Indexes, types and stack space are checked.** Misuse panics, as with a slice.
 
 mod buffer;
+mod calls;
 mod errors;
+mod heap;
+mod natives;
 pub mod numbers;
 mod stack;
+mod tables;
 
 use std::alloc::{self, Layout};
 use std::cell::Cell;
@@ -22,11 +27,14 @@ use std::ptr::{NonNull, null_mut};
 use mlua_sys as ffi;
 
 pub use self::buffer::Buffer;
-pub use self::errors::{Failure, Position};
-pub use self::stack::{Lua, Native, Ref, Type};
+pub use self::errors::{Error, Failure, Position, Result};
+use self::heap::Heap;
+pub use self::natives::{Guard, Native};
+pub use self::stack::{Lua, Type};
+pub use self::tables::Ref;
 use super::Host;
 
-/// Instructions, or like steps of a native function, between two polls.
+/// Instructions, or comparable steps of a native function, between two polls.
 const STEPS_PER_POLL: c_int = 500;
 
 /// A run that grows the heap by less than this leaves its garbage to the incremental collector.
@@ -35,29 +43,34 @@ const GARBAGE_KEPT_MAX: usize = 1 << 20;
 /// The collector only works while scripts allocate, so it is given an extra step this often.
 const RUNS_PER_STEP: c_int = 50;
 
-/// Asked now and then whether the script may go on.
-pub type Pulse<'a> = dyn FnMut() -> bool + 'a;
+/// A callback that is polled while a script runs, and returns whether it may continue.
+pub type KeepRunning<'a> = dyn FnMut() -> bool + 'a;
 
-/// What the allocator, the hook and native functions share.
+/// The state that the allocator, the hook and native functions share.
+#[derive(Default)]
 struct Shared {
-    main_thread: Cell<*mut ffi::lua_State>,
-    used: Cell<usize>,
-    /// Only protected code is limited: elsewhere a failed allocation would end the process.
-    limit: Cell<usize>,
-    /// The heap's size after the last full collection.
-    live: Cell<usize>,
+    heap: Heap,
     steps_left: Cell<isize>,
     is_aborted: Cell<bool>,
-    /// Both are set for the length of [`Vm::run`].
+    /// The `Host` of the current run. It is null while a native function has borrowed it.
     host: Cell<*mut c_void>,
-    pulse: Cell<Option<NonNull<Pulse<'static>>>>,
+    keep_running: Cell<Option<NonNull<KeepRunning<'static>>>>,
+    /// Where the latest error was raised.
+    error_position: Cell<Option<Position>>,
+    /// The thread on which a native function is passing on an error, whose position is known.
+    propagating_thread: Cell<*mut ffi::lua_State>,
 }
 
 impl Shared {
-    /// Lua 5.1 does not collect when an allocation fails, so garbage must go well before that.
-    fn needs_collection(&self) -> bool {
-        let (limit, live) = (self.limit.get(), self.live.get());
-        self.used.get().saturating_sub(live) > (limit.saturating_sub(live) / 2).max(limit / 32)
+    /// # Safety
+    /// `state` is a thread of a [`Vm`] that outlives `'l`.
+    unsafe fn of<'l>(state: *mut ffi::lua_State) -> &'l Self {
+        let mut shared = null_mut();
+        // SAFETY: the allocator's data is the `Shared` of `Vm::new`.
+        unsafe {
+            ffi::lua_getallocf(state, &mut shared);
+            &*shared.cast()
+        }
     }
 }
 
@@ -68,31 +81,27 @@ pub struct Vm {
     runs: c_int,
 }
 
-// SAFETY: a Lua state has no tie to a thread, and every use of this one takes `&mut self`.
+// SAFETY: a Lua state has no tie to a thread, the Rust values in it are `Send`, and every use of it
+// takes `&mut self`.
 unsafe impl Send for Vm {}
 
 impl Vm {
     /// An interpreter without any globals.
     pub fn new() -> Self {
-        let shared = NonNull::from(Box::leak(Box::new(Shared {
-            main_thread: Cell::new(null_mut()),
-            used: Cell::new(0),
-            limit: Cell::new(usize::MAX),
-            live: Cell::new(0),
-            steps_left: Cell::new(0),
-            is_aborted: Cell::new(false),
-            host: Cell::new(null_mut()),
-            pulse: Cell::new(None),
-        })));
+        let shared = NonNull::from(Box::leak(Box::<Shared>::default()));
         // SAFETY: `shared` is what `allocate` expects, and outlives the state.
-        let state = unsafe { ffi::lua_newstate(allocate, shared.as_ptr().cast()) };
+        let state = unsafe { ffi::lua_newstate(heap::allocate, shared.as_ptr().cast()) };
         let Some(state) = NonNull::new(state) else {
             alloc::handle_alloc_error(Layout::new::<Self>())
         };
-        let vm = Self { state, shared, runs: 0 };
-        vm.shared().main_thread.set(state.as_ptr());
+        let mut vm = Self { state, shared, runs: 0 };
+        vm.shared().heap.main_thread.set(state.as_ptr());
         // SAFETY: the state is open. Coroutines inherit the hook.
         unsafe { set_hook(state.as_ptr(), STEPS_PER_POLL) };
+        vm.maintain(|lua| {
+            lua.register_internals();
+            Ok(())
+        });
         vm
     }
 
@@ -101,79 +110,99 @@ impl Vm {
         unsafe { self.shared.as_ref() }
     }
 
+    fn budget(&mut self) -> Budget<'_> {
+        Budget { state: self.state.as_ptr(), shared: self.shared() }
+    }
+
     /// The bytes of the heap, garbage included.
     pub fn used(&self) -> usize {
-        self.shared().used.get()
+        self.shared().heap.used()
     }
 
-    /// For the server's own work, which neither raises an error nor runs a script.
-    pub fn unprotected(&mut self) -> Lua<'_> {
-        // SAFETY: the state is open for as long as it is borrowed.
-        unsafe { Lua::new(self.state.as_ptr()) }
+    /// Frees all garbage.
+    pub fn collect(&mut self) {
+        self.budget().collect();
     }
 
-    /// Runs `body` with the heap held to `limit` bytes, and catches its errors.
-    pub fn protected<T: Copy>(
+    /// Does the server's own work, which runs no script. It has no memory limit, so it cannot fail.
+    pub fn maintain<T>(&mut self, body: impl FnOnce(&mut Lua<'_>) -> Result<T>) -> T {
+        let result = self.enter(usize::MAX, None, &mut || true, body);
+        result.unwrap_or_else(|failure| unreachable!("maintaining Lua failed: {failure:?}"))
+    }
+
+    /// Runs `body` with the heap held to `limit` bytes, and then collects garbage as needed.
+    pub fn run<T>(
         &mut self,
         limit: usize,
-        mut body: impl FnMut(Lua<'_>) -> Result<T, Failure>,
+        host: Option<Host<'_, '_, '_>>,
+        keep_running: &mut KeepRunning<'_>,
+        body: impl FnOnce(&mut Lua<'_>) -> Result<T>,
     ) -> Result<T, Failure> {
-        unsafe extern "C-unwind" fn enter(state: *mut ffi::lua_State) -> c_int {
-            // SAFETY: the one argument is the pointer that `lua_cpcall` is given below.
-            unsafe {
-                let body = ffi::lua_touserdata(state, 1).cast::<&mut dyn FnMut(Lua<'_>)>();
-                ffi::lua_settop(state, 0);
-                (*body)(Lua::new(state));
-            }
-            0
+        self.shared().heap.limit.set(limit);
+        if self.shared().heap.needs_collection() {
+            self.collect();
         }
-
-        self.shared().limit.set(limit);
-        if self.shared().needs_collection() {
-            self.unprotected().collect();
-        }
-        let (before, mut result) = (self.used(), None);
-        let mut body: &mut dyn FnMut(Lua<'_>) = &mut |lua| result = Some(body(lua));
-        // SAFETY: `body` outlives the call.
-        let status = unsafe { ffi::lua_cpcall(self.state.as_ptr(), enter, (&raw mut body).cast()) };
-        self.shared().limit.set(usize::MAX);
-        let result = result.unwrap_or_else(|| Err(self.unprotected().take_failure(status, None)));
+        let before = self.used();
+        let result = self.enter(limit, host, keep_running, body);
         if self.used() > before + before.max(GARBAGE_KEPT_MAX) {
-            self.unprotected().collect();
+            self.collect();
         }
         self.runs = (self.runs + 1) % RUNS_PER_STEP;
         if self.runs == 0 {
-            // SAFETY: as in `Lua::collect`. The step is worth a kilobyte of allocation for each run.
+            // SAFETY: as in `Budget::collect`. The step is worth a kilobyte of allocation per run.
             unsafe { ffi::lua_gc(self.state.as_ptr(), ffi::LUA_GCSTEP, RUNS_PER_STEP) };
         }
         result
     }
 
-    /// Like [`Vm::protected`], for a `body` that runs a script.
-    pub fn run<T: Copy>(
+    /// Gives `body` an empty stack frame.
+    fn enter<T>(
         &mut self,
         limit: usize,
-        mut host: Host<'_, '_, '_>,
-        pulse: &mut Pulse<'_>,
-        body: impl FnMut(Lua<'_>) -> Result<T, Failure>,
+        mut host: Option<Host<'_, '_, '_>>,
+        keep_running: &mut KeepRunning<'_>,
+        body: impl FnOnce(&mut Lua<'_>) -> Result<T>,
     ) -> Result<T, Failure> {
-        // SAFETY: only the lifetime changes, and the pointer is withdrawn before that ends.
-        let pulse = unsafe {
-            std::mem::transmute::<NonNull<Pulse<'_>>, NonNull<Pulse<'static>>>(pulse.into())
+        unsafe extern "C-unwind" fn trampoline(state: *mut ffi::lua_State) -> c_int {
+            // SAFETY: the one argument is the pointer that `lua_cpcall` is given below.
+            unsafe {
+                let body = ffi::lua_touserdata(state, 1).cast::<&mut dyn FnMut(&mut Lua<'_>)>();
+                ffi::lua_settop(state, 0);
+                (*body)(&mut Lua::new(state));
+            }
+            0
+        }
+
+        // SAFETY: only the lifetime changes. The pointer is read only during the call below.
+        let keep_running = unsafe {
+            std::mem::transmute::<NonNull<KeepRunning<'_>>, NonNull<KeepRunning<'static>>>(
+                keep_running.into(),
+            )
         };
-        self.shared().pulse.set(Some(pulse));
-        self.shared().host.set((&raw mut host).cast());
-        let result = self.protected(limit, body);
-        self.shared().pulse.set(None);
-        self.shared().host.set(null_mut());
-        self.shared().is_aborted.set(false);
-        result
+        let shared = self.shared();
+        shared.keep_running.set(Some(keep_running));
+        shared.host.set(host.as_mut().map_or(null_mut(), |host| std::ptr::from_mut(host).cast()));
+        shared.heap.limit.set(limit);
+
+        let mut body = Some(body);
+        let mut result = None;
+        let mut run_once: &mut dyn FnMut(&mut Lua<'_>) = &mut |lua| {
+            result = body.take().map(|body| body(lua).map_err(|error| lua.describe(error)));
+        };
+        // SAFETY: the state is open, and `run_once` outlives the call.
+        unsafe { ffi::lua_cpcall(self.state.as_ptr(), trampoline, (&raw mut run_once).cast()) };
+
+        shared.heap.limit.set(usize::MAX);
+        shared.host.set(null_mut());
+        shared.keep_running.set(None);
+        shared.is_aborted.set(false);
+        result.unwrap_or_else(|| unreachable!("no error jumps over safe code"))
     }
 }
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        // SAFETY: neither is used again. No script runs here, since none can set a finalizer.
+        // SAFETY: neither is used again. There are no finalizers, so no script runs here.
         unsafe {
             ffi::lua_close(self.state.as_ptr());
             drop(Box::from_raw(self.shared.as_ptr()));
@@ -181,125 +210,121 @@ impl Drop for Vm {
     }
 }
 
-impl<'l> Lua<'l> {
-    fn shared(self) -> &'l Shared {
-        let mut shared = null_mut();
-        // SAFETY: the allocator's data is the `Shared` of `Vm::new`.
-        unsafe {
-            ffi::lua_getallocf(self.state(), &mut shared);
-            &*shared.cast()
-        }
-    }
+/// The running script's allowance of time and memory, for code that does not touch the stack.
+#[derive(Clone, Copy)]
+pub struct Budget<'l> {
+    /// The running thread.
+    state: *mut ffi::lua_State,
+    shared: &'l Shared,
+}
 
-    /// What the running script works for. It must not be kept across a call of script code.
-    pub fn host(self) -> &'l mut Host<'l, 'l, 'l> {
-        // SAFETY: `Vm::run` lends it for longer than any native function runs.
-        let host = unsafe { self.shared().host.get().cast::<Host<'l, 'l, 'l>>().as_mut() };
-        host.unwrap_or_else(|| self.fail("no script is running"))
-    }
-
-    /// The bytes that the heap may still grow by.
-    pub fn memory_left(self) -> usize {
-        let shared = self.shared();
-        shared.limit.get().saturating_sub(shared.used.get())
-    }
-
-    /// Accounts for work in a native function, where the hook cannot fire.
+impl Budget<'_> {
+    /// Accounts for work in a native function, where the hook cannot fire. Fails if the script has
+    /// been told to end.
     #[inline]
-    pub fn spend(self, steps: usize) {
-        let steps_left = &self.shared().steps_left;
+    pub fn spend(self, steps: usize) -> Result<()> {
+        let steps_left = &self.shared.steps_left;
         steps_left.set(steps_left.get().saturating_sub_unsigned(steps));
         if steps_left.get() < 0 {
             steps_left.set(STEPS_PER_POLL as isize);
-            self.poll();
+            if !self.poll() {
+                return Err(Error::aborted());
+            }
         }
+        Ok(())
     }
 
-    fn poll(self) {
-        let shared = self.shared();
-        if shared.needs_collection() {
+    /// Collects garbage if that is due, and returns whether the script may continue.
+    fn poll(self) -> bool {
+        if self.shared.heap.needs_collection() {
             self.collect();
         }
-        // SAFETY: `Vm::run` lends it, and it does not call back into Lua.
-        if shared.pulse.get().is_some_and(|mut pulse| !unsafe { pulse.as_mut() }()) {
-            self.abort();
+        let Some(mut keep_running) = self.shared.keep_running.get() else { return true };
+        // SAFETY: `Vm::enter` lends it for the whole run. It cannot reach the `Vm`, which is
+        // borrowed, so it is never called from within itself.
+        let may_continue = unsafe { keep_running.as_mut() }();
+        if !may_continue {
+            self.shared.is_aborted.set(true);
         }
+        may_continue
     }
 
-    /// Raises an error that ends the script: whatever catches errors calls [`Lua::pass_on_abort`].
-    pub fn abort(self) -> ! {
-        self.shared().is_aborted.set(true);
-        self.push_nil();
-        self.raise()
-    }
-
-    pub fn is_aborted(self) -> bool {
-        self.shared().is_aborted.get()
-    }
-
-    pub fn pass_on_abort(self) {
-        if self.is_aborted() {
-            self.set_top(0);
-            self.abort();
-        }
-    }
-
-    /// Frees all garbage.
-    pub fn collect(self) {
-        let shared = self.shared();
-        // Shrinking the table of strings allocates.
-        let limit = shared.limit.replace(usize::MAX);
-        // SAFETY: there are no finalizers, so this runs no script and raises no error.
-        unsafe { ffi::lua_gc(self.state(), ffi::LUA_GCCOLLECT, 0) };
-        shared.limit.set(limit);
-        shared.live.set(shared.used.get());
+    fn collect(self) {
+        // SAFETY: no allocation fails and there are no finalizers, so this cannot raise.
+        unsafe { ffi::lua_gc(self.state, ffi::LUA_GCCOLLECT, 0) };
+        self.shared.heap.note_collection();
     }
 }
 
+impl Lua<'_> {
+    /// Lends `work` what the running script works for. It cannot be borrowed again meanwhile.
+    #[inline]
+    pub fn with_host<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self, &mut Host<'_, '_, '_>) -> Result<T>,
+    ) -> Result<T> {
+        let shared = self.shared();
+        let pointer = shared.host.replace(null_mut());
+        // SAFETY: `Vm::enter` lends the host for the whole run, and the only pointer to it was just
+        // taken. `work` must accept any lifetimes, so it can neither keep the host nor put a
+        // shorter borrow into it.
+        let host = unsafe { pointer.cast::<Host<'_, '_, '_>>().as_mut() };
+        let result = work(self, host.ok_or_else(|| Error::message("no script is running"))?);
+        shared.host.set(pointer);
+        result
+    }
+
+    /// See [`Budget::spend`].
+    #[inline]
+    pub fn spend(&self, steps: usize) -> Result<()> {
+        self.budget().spend(steps)
+    }
+
+    /// The bytes that the heap may still grow by.
+    pub fn memory_left(&self) -> usize {
+        self.shared().heap.left()
+    }
+
+    /// Removes the memory limit for the rest of the run, so that cleaning up cannot fail.
+    pub fn lift_memory_limit(&self) {
+        self.shared().heap.limit.set(usize::MAX);
+    }
+
+    /// Returns an error that ends the script: neither `pcall` nor a coroutine can catch it.
+    pub fn abort(&self) -> Error {
+        self.shared().is_aborted.set(true);
+        Error::aborted()
+    }
+
+    /// Undoes whatever `collectgarbage` can change.
+    pub fn reset_collector(&self) {
+        for (setting, default) in
+            [(ffi::LUA_GCSETPAUSE, 200), (ffi::LUA_GCSETSTEPMUL, 200), (ffi::LUA_GCRESTART, 0)]
+        {
+            // SAFETY: these only set fields of an open state.
+            unsafe { ffi::lua_gc(self.state(), setting, default) };
+        }
+    }
+}
+
+/// # Safety
+/// `state` is a thread of a [`Vm`].
 unsafe fn set_hook(state: *mut ffi::lua_State, instructions: c_int) {
     unsafe extern "C-unwind" fn hook(state: *mut ffi::lua_State, _: *mut ffi::lua_Debug) {
-        // SAFETY: Lua passes the running thread.
+        // SAFETY: Lua passes the running thread, with room on its stack. This frame owns nothing
+        // when it raises.
         unsafe {
             set_hook(state, STEPS_PER_POLL);
-            Lua::new(state).poll();
+            let shared = Shared::of(state);
+            shared.heap.may_refuse.set(false);
+            let may_continue = Budget { state, shared }.poll();
+            shared.heap.may_refuse.set(true);
+            if !may_continue {
+                ffi::lua_pushnil(state);
+                ffi::lua_error(state);
+            }
         }
     }
     // SAFETY: this only sets fields of an open state, which Lua allows at any moment.
     unsafe { ffi::lua_sethook(state, Some(hook), ffi::LUA_MASKCOUNT, instructions) };
-}
-
-unsafe extern "C" fn allocate(
-    shared: *mut c_void,
-    block: *mut c_void,
-    old_size: usize,
-    new_size: usize,
-) -> *mut c_void {
-    // SAFETY: Lua passes the `Shared` of `Vm::new`, and a block of ours with its exact size.
-    unsafe {
-        let shared = &*shared.cast::<Shared>();
-        let layout = |size| Layout::from_size_align_unchecked(size, align_of::<f64>());
-        let used = (shared.used.get() - old_size).saturating_add(new_size);
-        if new_size > old_size {
-            if shared.needs_collection() {
-                // Collecting is not allowed here, but it is at the next instruction.
-                set_hook(shared.main_thread.get(), 1);
-            }
-            if used > shared.limit.get().min(isize::MAX as usize / 2) {
-                return null_mut();
-            }
-        }
-        let resized = match (old_size, new_size) {
-            (0, 0) => null_mut(),
-            (0, _) => alloc::alloc(layout(new_size)),
-            (_, 0) => {
-                alloc::dealloc(block.cast(), layout(old_size));
-                null_mut()
-            }
-            _ => alloc::realloc(block.cast(), layout(old_size), new_size),
-        };
-        if new_size == 0 || !resized.is_null() {
-            shared.used.set(used);
-        }
-        resized.cast()
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-/// A cast as on x86-64, where whatever does not fit becomes the least integer.
+/// A cast as on x86-64, where whatever does not fit becomes `i64::MIN`.
 pub fn truncate(number: f64) -> i64 {
     if number < -(i64::MIN as f64) { number as i64 } else { i64::MIN }
 }
@@ -16,8 +16,8 @@ pub fn parse_prefix(text: &CStr) -> (f64, usize) {
 
 /// `%.14g`, or as many significant `digits` as are asked for, up to 17.
 pub fn format_general(number: f64, digits: i32, space: &mut [u8; 32]) -> &[u8] {
-    let (start, format) = (space.as_mut_ptr().cast(), c"%.*g".as_ptr());
+    let start = space.as_mut_ptr().cast();
     // SAFETY: the arguments match the format, and the length is that of `space`.
-    let len = unsafe { libc::snprintf(start, space.len(), format, digits, number) };
+    let len = unsafe { libc::snprintf(start, space.len(), c"%.*g".as_ptr(), digits, number) };
     &space[..len as usize]
 }

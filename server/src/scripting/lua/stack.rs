@@ -1,25 +1,31 @@
 //! Values on Lua's stack. Indexes are Lua's: 1 is the first argument, and -1 the top.
-//!
-//! Every `unsafe` block here is one call of the C API, on an open state, under the rules that the
-//! parent module gives.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use mlua_sys as ffi;
 
-/// A function that scripts can call. It returns how many results it left on top of the stack.
-pub type Native = fn(Lua<'_>) -> i32;
+use super::{Budget, Result, Shared};
 
-/// The stack of the running function.
-#[derive(Clone, Copy)]
-pub struct Lua<'l>(*mut ffi::lua_State, PhantomData<&'l ()>);
-
-/// Keeps a value alive until [`Lua::release`].
-#[derive(Clone, Copy, Debug)]
-pub struct Ref(i32);
+/// The stack frame of the running native function, which lasts for `'l`.
+///
+/// Pushing takes `&self`. Removing or overwriting takes `&mut self`, so it cannot happen while a
+/// string is borrowed.
+pub struct Lua<'l> {
+    budget: Budget<'l>,
+    /// The number of values in the frame, always equal to `lua_gettop`.
+    top: Cell<i32>,
+    /// The number of values that the frame has room for.
+    capacity: Cell<i32>,
+    /// The values up to this index stay until the frame ends, since some are lent for `'l`.
+    pinned: Cell<i32>,
+    /// The indexes of the table and the key of the last [`Lua::next`], while neither has changed.
+    pub(super) traversal: Cell<Option<(i32, i32)>>,
+    /// Makes `'l` invariant, so that two frames cannot be swapped.
+    frame: PhantomData<Cell<&'l ()>>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Type {
@@ -33,63 +39,179 @@ pub enum Type {
     String,
     Table,
     Function,
+    /// A coroutine, or the state of a native function.
     Other,
 }
 
 impl<'l> Lua<'l> {
-    pub const GLOBALS: i32 = ffi::LUA_GLOBALSINDEX;
-    pub const REGISTRY: i32 = ffi::LUA_REGISTRYINDEX;
-
     /// # Safety
-    /// `state` is the running thread of a [`super::Vm`].
+    /// `state` is a thread of a [`super::Vm`] that has just called a C function, which lasts for
+    /// `'l`. No allocation may be refused while the result is in use.
+    #[inline]
     pub(super) unsafe fn new(state: *mut ffi::lua_State) -> Self {
-        Self(state, PhantomData)
-    }
-
-    pub(super) fn state(self) -> *mut ffi::lua_State {
-        self.0
-    }
-
-    /// Opens the base, coroutine, table, string and math libraries. None other is linked in.
-    pub fn open_stock_libraries(self) {
-        for open in [ffi::luaopen_base, ffi::luaopen_table, ffi::luaopen_string, ffi::luaopen_math]
-        {
-            unsafe { ffi::lua_pushcfunction(self.0, open) };
-            self.call(0, 0);
+        // SAFETY: the caller vouches for the thread.
+        let shared = unsafe { Shared::of(state) };
+        // SAFETY: as above.
+        let top = unsafe { ffi::lua_gettop(state) };
+        Self {
+            budget: Budget { state, shared },
+            top: Cell::new(top),
+            capacity: Cell::new(top + ffi::LUA_MINSTACK),
+            pinned: Cell::new(0),
+            traversal: Cell::new(None),
+            frame: PhantomData,
         }
     }
 
-    pub fn top(self) -> i32 {
-        unsafe { ffi::lua_gettop(self.0) }
+    #[inline]
+    pub fn budget(&self) -> Budget<'l> {
+        self.budget
     }
 
-    pub fn set_top(self, top: i32) {
-        unsafe { ffi::lua_settop(self.0, top) }
+    #[inline]
+    pub(super) fn state(&self) -> *mut ffi::lua_State {
+        self.budget.state
     }
 
-    pub fn pop(self, count: i32) {
-        self.set_top(-count - 1);
+    #[inline]
+    pub(super) fn shared(&self) -> &'l Shared {
+        self.budget.shared
     }
 
-    /// Moves the top value to `index`, shifting what is there up.
-    pub fn insert(self, index: i32) {
-        unsafe { ffi::lua_insert(self.0, index) }
+    #[inline]
+    pub fn top(&self) -> i32 {
+        self.top.get()
     }
 
-    /// Pops the top value into `index`.
-    pub fn replace(self, index: i32) {
-        unsafe { ffi::lua_replace(self.0, index) }
+    /// The positive form of `index`, if there is a value at it.
+    #[inline]
+    fn find(&self, index: i32) -> Option<i32> {
+        let slot = if index < 0 { self.top() + 1 + index } else { index };
+        (1..=self.top()).contains(&slot).then_some(slot)
+    }
+
+    /// The positive form of `index`, at which there must be a value.
+    #[inline]
+    pub(super) fn slot(&self, index: i32) -> i32 {
+        self.find(index).unwrap_or_else(|| panic!("no value at index {index} of Lua's stack"))
+    }
+
+    /// Like [`Lua::slot`], for a value that must have the `expected` type.
+    #[inline]
+    pub(super) fn slot_of(&self, index: i32, expected: Type) -> i32 {
+        assert_eq!(self.type_of(index), expected);
+        self.slot(index)
+    }
+
+    /// Makes sure that `count` values can be pushed, without counting them as pushed.
+    #[inline]
+    pub(super) fn expect_slots(&self, count: i32) {
+        assert!(self.has_slots(count), "Lua's stack is full");
+    }
+
+    #[inline]
+    pub(super) fn has_slots(&self, count: i32) -> bool {
+        count <= self.capacity.get() - self.top() || self.grow(count)
+    }
+
+    /// Makes room for one value and counts it. The caller must push it.
+    #[inline]
+    pub(super) fn count_push(&self) {
+        self.expect_slots(1);
+        self.top.set(self.top() + 1);
+    }
+
+    /// Checks that the values from `slot` up may be overwritten or removed.
+    #[inline]
+    pub(super) fn expect_unpinned(&mut self, slot: i32) {
+        assert!(slot > self.pinned.get(), "a value that is lent cannot leave Lua's stack");
+        if self.traversal.get().is_some_and(|(_, key)| slot <= key) {
+            self.traversal.set(None);
+        }
+    }
+
+    /// Counts the top `count` values as removed. The caller must remove them.
+    #[inline]
+    pub(super) fn count_pops(&mut self, count: i32) {
+        assert!(count >= 0);
+        self.expect_unpinned(self.top() - count + 1);
+        self.top.set(self.top() - count);
+    }
+
+    /// # Safety
+    /// Nothing that was lent for `'l` is used again.
+    pub(super) unsafe fn unpin(&mut self) {
+        self.pinned.set(0);
+    }
+
+    /// Reads the top again, after a call that may have run any code.
+    pub(super) fn refresh(&self) {
+        // SAFETY: the thread is running.
+        self.top.set(unsafe { ffi::lua_gettop(self.state()) });
+        self.capacity.set(self.capacity.get().max(self.top()));
+        self.traversal.set(None);
     }
 
     /// Makes room for more values than the 20 that a function starts with, up to 8,000.
     #[must_use]
-    pub fn reserve(self, count: i32) -> bool {
-        unsafe { ffi::lua_checkstack(self.0, count) != 0 }
+    pub fn reserve(&self, count: i32) -> bool {
+        let may_refuse = &self.shared().heap.may_refuse;
+        may_refuse.set(true);
+        let has_grown = self.grow(count);
+        may_refuse.set(false);
+        has_grown
     }
 
-    pub fn type_of(self, index: i32) -> Type {
-        match unsafe { ffi::lua_type(self.0, index) } {
-            ffi::LUA_TNONE => Type::Absent,
+    fn grow(&self, count: i32) -> bool {
+        // SAFETY: in the `lua-src` crate this protects its own allocation, so it cannot raise.
+        let has_grown = unsafe { ffi::lua_checkstack(self.state(), count) != 0 };
+        if has_grown {
+            self.capacity.set(self.capacity.get().max(self.top() + count));
+        }
+        has_grown
+    }
+
+    /// Removes values, or adds nils, until there are `top`.
+    #[inline]
+    pub fn set_top(&mut self, top: i32) {
+        assert!(top >= 0);
+        if top > self.top() {
+            self.expect_slots(top - self.top());
+            self.top.set(top);
+        } else {
+            self.count_pops(self.top() - top);
+        }
+        // SAFETY: there is room for the new values, and none that goes is lent.
+        unsafe { ffi::lua_settop(self.state(), top) }
+    }
+
+    #[inline]
+    pub fn pop(&mut self, count: i32) {
+        self.set_top(self.top() - count);
+    }
+
+    /// Moves the top value to `index`, shifting what is there up.
+    pub fn insert(&mut self, index: i32) {
+        let slot = self.slot(index);
+        self.expect_unpinned(slot);
+        // SAFETY: the index is valid, and no value that moves is lent.
+        unsafe { ffi::lua_insert(self.state(), slot) }
+    }
+
+    /// Pops the top value into `index`.
+    pub fn replace(&mut self, index: i32) {
+        let slot = self.slot(index);
+        self.expect_unpinned(slot);
+        self.count_pops(1);
+        // SAFETY: the index is valid, and neither value is lent.
+        unsafe { ffi::lua_replace(self.state(), slot) }
+    }
+
+    #[inline]
+    pub fn type_of(&self, index: i32) -> Type {
+        let Some(slot) = self.find(index) else { return Type::Absent };
+        // SAFETY: the index is valid.
+        match unsafe { ffi::lua_type(self.state(), slot) } {
             ffi::LUA_TNIL => Type::Nil,
             ffi::LUA_TBOOLEAN => Type::Boolean,
             ffi::LUA_TLIGHTUSERDATA => Type::Null,
@@ -101,202 +223,138 @@ impl<'l> Lua<'l> {
         }
     }
 
-    pub fn type_name(self, index: i32) -> &'static str {
-        unsafe { CStr::from_ptr(ffi::luaL_typename(self.0, index)) }.to_str().unwrap_or_default()
+    pub fn type_name(&self, index: i32) -> &'static str {
+        let Some(slot) = self.find(index) else { return "no value" };
+        // SAFETY: the index is valid, and the names of types are static.
+        let name = unsafe { CStr::from_ptr(ffi::luaL_typename(self.state(), slot)) };
+        name.to_str().unwrap_or_default()
     }
 
-    pub fn is_nil(self, index: i32) -> bool {
+    #[inline]
+    pub fn is_nil(&self, index: i32) -> bool {
         matches!(self.type_of(index), Type::Absent | Type::Nil)
     }
 
     /// Whether the value is a number, or a string that spells one.
-    pub fn is_numeric(self, index: i32) -> bool {
-        unsafe { ffi::lua_isnumber(self.0, index) != 0 }
+    pub fn is_numeric(&self, index: i32) -> bool {
+        // SAFETY: the index is valid.
+        self.find(index).is_some_and(|slot| unsafe { ffi::lua_isnumber(self.state(), slot) != 0 })
     }
 
-    pub fn is_true(self, index: i32) -> bool {
-        unsafe { ffi::lua_toboolean(self.0, index) != 0 }
+    pub fn is_true(&self, index: i32) -> bool {
+        // SAFETY: the index is valid.
+        self.find(index).is_some_and(|slot| unsafe { ffi::lua_toboolean(self.state(), slot) != 0 })
     }
 
-    /// 0 unless the value is numeric.
-    pub fn number(self, index: i32) -> f64 {
-        unsafe { ffi::lua_tonumber(self.0, index) }
+    /// The value as a number, or 0 if it is not numeric.
+    #[inline]
+    pub fn number(&self, index: i32) -> f64 {
+        // SAFETY: the index is valid.
+        self.find(index).map_or(0.0, |slot| unsafe { ffi::lua_tonumber(self.state(), slot) })
     }
 
-    /// A string's bytes. A number is turned into a string where it is.
-    pub fn bytes(self, index: i32) -> Option<&'l [u8]> {
-        let mut len = 0;
-        let start = unsafe { ffi::lua_tolstring(self.0, index, &mut len) };
-        (!start.is_null()).then(|| unsafe { std::slice::from_raw_parts(start.cast(), len) })
+    /// A string's bytes. A number is first turned into a string where it is.
+    #[inline]
+    pub fn bytes(&self, index: i32) -> Option<&[u8]> {
+        let slot = self.find(index)?;
+        if self.traversal.get().is_some_and(|(_, key)| slot == key)
+            && self.type_of(slot) == Type::Number
+        {
+            self.traversal.set(None);
+        }
+        // SAFETY: the index is valid, and the value stays there while `self` is borrowed.
+        unsafe { self.bytes_unchecked(slot) }
     }
 
     /// Like [`Lua::bytes`], up to the first zero byte.
-    pub fn text(self, index: i32) -> Option<&'l CStr> {
-        // Lua ends every string with a zero.
-        self.bytes(index).map(|bytes| unsafe { CStr::from_ptr(bytes.as_ptr().cast()) })
+    pub fn text(&self, index: i32) -> Option<&[u8]> {
+        self.bytes(index)?.split(|byte| *byte == 0).next()
     }
 
-    /// What `#` gives for a table.
-    pub fn length(self, table: i32) -> i32 {
-        unsafe { ffi::lua_objlen(self.0, table) as i32 }
+    /// Like [`Lua::bytes`], but lends the string until the frame ends. From now on it is a bug to
+    /// remove or overwrite it, or any value below it.
+    #[inline]
+    pub fn pinned_bytes(&self, index: i32) -> Option<&'l [u8]> {
+        let slot = self.find(index)?;
+        self.traversal.set(None);
+        // SAFETY: the index is valid, and the value is pinned there before it is returned.
+        let bytes = unsafe { self.bytes_unchecked(slot) }?;
+        self.pinned.set(self.pinned.get().max(slot));
+        Some(bytes)
     }
 
-    pub fn push_nil(self) {
-        unsafe { ffi::lua_pushnil(self.0) }
-    }
-
-    pub fn push_null(self) {
-        unsafe { ffi::lua_pushlightuserdata(self.0, null_mut()) }
-    }
-
-    pub fn push_boolean(self, value: bool) {
-        unsafe { ffi::lua_pushboolean(self.0, value.into()) }
-    }
-
-    pub fn push_number(self, number: impl Into<f64>) {
-        unsafe { ffi::lua_pushnumber(self.0, number.into()) }
-    }
-
-    pub fn push_bytes(self, bytes: &(impl AsRef<[u8]> + ?Sized)) {
-        let bytes = bytes.as_ref();
-        unsafe { ffi::lua_pushlstring(self.0, bytes.as_ptr().cast(), bytes.len()) };
-    }
-
-    pub fn push_copy(self, index: i32) {
-        unsafe { ffi::lua_pushvalue(self.0, index) }
-    }
-
-    /// A new table, with room for `elements` in its array.
-    pub fn push_table(self, elements: usize) {
-        unsafe { ffi::lua_createtable(self.0, elements.min(1 << 20) as i32, 0) }
-    }
-
-    /// Replaces the top `count` strings with their concatenation.
-    pub fn concat(self, count: i32) {
-        unsafe { ffi::lua_concat(self.0, count) }
-    }
-
-    /// Pops `upvalues` values into a new function, which finds them at [`Lua::upvalue`].
-    pub fn push_native(self, native: Native, upvalues: i32) {
-        unsafe extern "C-unwind" fn enter(state: *mut ffi::lua_State) -> i32 {
-            // The first upvalue is the pointer that is pushed below.
-            let pointer = unsafe { ffi::lua_touserdata(state, ffi::lua_upvalueindex(1)) };
-            let native = unsafe { std::mem::transmute::<*mut c_void, Native>(pointer) };
-            native(Lua(state, PhantomData))
-        }
-        unsafe { ffi::lua_pushlightuserdata(self.0, native as *mut c_void) };
-        self.insert(-upvalues - 1);
-        unsafe { ffi::lua_pushcclosure(self.0, enter, upvalues + 1) }
-    }
-
-    /// The index of the running function's upvalue, counted from 1.
-    pub const fn upvalue(number: i32) -> i32 {
-        ffi::lua_upvalueindex(number + 1)
-    }
-
-    /// Runs the stock function in the first upvalue as if it had been called in place of this one,
-    /// so that its errors name the right function and line. It must have no upvalues of its own.
-    pub fn delegate(self) -> i32 {
-        match unsafe { ffi::lua_tocfunction(self.0, Self::upvalue(1)) } {
-            Some(stock) => unsafe { stock(self.0) },
-            None => unreachable!("a guard holds the function that it guards"),
+    /// # Safety
+    /// `index` is valid, and keeps its value for `'v`.
+    #[inline]
+    pub(super) unsafe fn bytes_unchecked<'v>(&self, index: i32) -> Option<&'v [u8]> {
+        let mut len = 0;
+        // SAFETY: converting a number only allocates. Lua never moves or changes a live string.
+        unsafe {
+            let start = ffi::lua_tolstring(self.state(), index, &mut len);
+            if start.is_null() { None } else { Some(std::slice::from_raw_parts(start.cast(), len)) }
         }
     }
 
-    /// Rust data for native functions to keep as an upvalue.
-    pub fn push_cell<T: Copy>(self, value: T) {
-        const { assert!(align_of::<T>() <= align_of::<f64>()) };
-        unsafe { ffi::lua_newuserdata(self.0, size_of::<T>()).cast::<T>().write(value) }
+    #[inline]
+    pub fn push_nil(&self) {
+        self.count_push();
+        // SAFETY: there is room.
+        unsafe { ffi::lua_pushnil(self.state()) }
     }
 
-    /// The first upvalue, which [`Lua::push_cell`] made from a `T`.
-    pub fn cell<T: Copy>(self) -> &'l Cell<T> {
-        assert_eq!(self.length(Self::upvalue(1)) as usize, size_of::<T>());
-        unsafe { &*ffi::lua_touserdata(self.0, Self::upvalue(1)).cast() }
+    pub fn push_null(&self) {
+        self.count_push();
+        // SAFETY: there is room.
+        unsafe { ffi::lua_pushlightuserdata(self.state(), null_mut()) }
     }
 
-    /// Replaces the key on top with its value. This and the following ignore metatables.
-    pub fn get(self, table: i32) -> Type {
-        unsafe { ffi::lua_rawget_(self.0, table) };
-        self.type_of(-1)
+    #[inline]
+    pub fn push_boolean(&self, value: bool) {
+        self.count_push();
+        // SAFETY: there is room.
+        unsafe { ffi::lua_pushboolean(self.state(), value.into()) }
     }
 
-    pub fn get_field(self, table: i32, name: &str) -> Type {
-        self.push_bytes(name);
-        self.get(below_push(table))
+    #[inline]
+    pub fn push_number(&self, number: impl Into<f64>) {
+        let number = number.into();
+        self.count_push();
+        // SAFETY: there is room.
+        unsafe { ffi::lua_pushnumber(self.state(), number) }
     }
 
-    pub fn get_element(self, table: i32, position: i32) -> Type {
-        unsafe { ffi::lua_rawgeti_(self.0, table, position) };
-        self.type_of(-1)
+    #[inline]
+    pub fn push_copy(&self, index: i32) {
+        let slot = self.slot(index);
+        self.count_push();
+        // SAFETY: the index is valid, and there is room.
+        unsafe { ffi::lua_pushvalue(self.state(), slot) }
     }
 
-    /// Pops a key and the value above it into the table.
-    pub fn set(self, table: i32) {
-        unsafe { ffi::lua_rawset(self.0, table) }
+    /// Pushes a string of the server's own. There are few, so they are not held to the limit.
+    #[inline]
+    pub fn push_literal(&self, text: &'static str) {
+        self.push_bytes_unlimited(text.as_bytes());
     }
 
-    /// Pops the value.
-    pub fn set_field(self, table: i32, name: &str) {
-        self.push_bytes(name);
-        self.insert(-2);
-        self.set(below_push(table));
-    }
-
-    /// Pops the value.
-    pub fn set_element(self, table: i32, position: i32) {
-        unsafe { ffi::lua_rawseti_(self.0, table, position) }
-    }
-
-    /// Pops a key, nil at first, and pushes the next key and its value, if there is one.
-    pub fn next(self, table: i32) -> bool {
-        unsafe { ffi::lua_next(self.0, table) != 0 }
-    }
-
-    /// Like [`Lua::get`], but as a script would: a metatable may run script code.
-    pub fn index(self, table: i32) {
-        unsafe { ffi::lua_gettable_(self.0, table) }
-    }
-
-    /// Pushes the value's metatable, if it has one.
-    pub fn push_metatable(self, index: i32) -> bool {
-        unsafe { ffi::lua_getmetatable(self.0, index) != 0 }
-    }
-
-    /// Pops the metatable.
-    pub fn set_metatable(self, index: i32) {
-        unsafe { ffi::lua_setmetatable(self.0, index) };
-    }
-
-    /// Calls the function below its `arguments`.
-    pub fn call(self, arguments: i32, results: i32) {
-        unsafe { ffi::lua_call(self.0, arguments, results) }
-    }
-
-    /// Pops the value.
-    pub fn retain(self) -> Ref {
-        Ref(unsafe { ffi::luaL_ref(self.0, Self::REGISTRY) })
-    }
-
-    pub fn push_ref(self, Ref(slot): Ref) {
-        unsafe { ffi::lua_rawgeti_(self.0, Self::REGISTRY, slot) }
-    }
-
-    pub fn release(self, Ref(slot): Ref) {
-        unsafe { ffi::luaL_unref(self.0, Self::REGISTRY, slot) }
-    }
-
-    /// Undoes whatever `collectgarbage` can change.
-    pub fn reset_collector(self) {
-        for (setting, default) in
-            [(ffi::LUA_GCSETPAUSE, 200), (ffi::LUA_GCSETSTEPMUL, 200), (ffi::LUA_GCRESTART, 0)]
-        {
-            unsafe { ffi::lua_gc(self.0, setting, default) };
+    #[inline]
+    pub fn push_bytes(&self, bytes: &[u8]) -> Result<()> {
+        if self.shared().heap.surely_fits_string(bytes.len()) {
+            self.push_bytes_unlimited(bytes);
+            return Ok(());
+        }
+        // SAFETY: the operation owns nothing, and pushes one value.
+        unsafe {
+            self.protected(&[], 1, None, &|state| {
+                ffi::lua_pushlstring_(state, bytes.as_ptr().cast(), bytes.len());
+            })
         }
     }
-}
 
-/// What `index` becomes once one more value is pushed.
-fn below_push(index: i32) -> i32 {
-    if (Lua::REGISTRY + 1..0).contains(&index) { index - 1 } else { index }
+    #[inline]
+    pub(super) fn push_bytes_unlimited(&self, bytes: &[u8]) {
+        self.count_push();
+        // SAFETY: there is room, and this only allocates.
+        unsafe { ffi::lua_pushlstring_(self.state(), bytes.as_ptr().cast(), bytes.len()) }
+    }
 }

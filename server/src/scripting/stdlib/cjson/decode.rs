@@ -3,20 +3,21 @@
 use std::ffi::CStr;
 
 use super::{Options, Switch, options_for_conversion};
-use crate::scripting::libraries::NESTING_MAX;
-use crate::scripting::lua::{Buffer, Lua, numbers};
+use crate::scripting::lua::{Buffer, Error, Lua, Result, numbers};
+use crate::scripting::stdlib::NESTING_MAX;
 
-pub fn decode(lua: Lua<'_>) -> i32 {
-    let options = options_for_conversion(lua);
-    if let [0, _, ..] | [_, 0, ..] = lua.check_bytes(1) {
-        lua.fail("JSON parser does not support UTF-16 or UTF-32");
+pub fn decode(lua: &mut Lua<'_>) -> Result<i32> {
+    let options = options_for_conversion(lua)?;
+    if let [0, _, ..] | [_, 0, ..] = lua.check_bytes(1)? {
+        return Err(Error::message("JSON parser does not support UTF-16 or UTF-32"));
     }
-    let mut decoder = Decoder { lua, options, text: lua.check_text(1), at: 0, token_start: 0 };
-    let first = decoder.token();
-    decoder.value(first, 0);
-    match decoder.token() {
-        Token::End => 1,
-        token => decoder.refuse("the end", token),
+    let text = lua.check_text(1)?;
+    let mut decoder = Decoder { lua, options, text, at: 0, token_start: 0 };
+    let first = decoder.token()?;
+    decoder.value(first, 0)?;
+    match decoder.token()? {
+        Token::End => Ok(1),
+        token => Err(decoder.unexpected("the end", token)),
     }
 }
 
@@ -37,8 +38,8 @@ enum Token {
     Invalid(&'static str),
 }
 
-struct Decoder<'l> {
-    lua: Lua<'l>,
+struct Decoder<'d, 'l> {
+    lua: &'d mut Lua<'l>,
     options: Options,
     text: &'l CStr,
     at: usize,
@@ -46,12 +47,12 @@ struct Decoder<'l> {
     token_start: usize,
 }
 
-impl<'l> Decoder<'l> {
+impl<'l> Decoder<'_, 'l> {
     fn rest(&self) -> &'l [u8] {
         &self.text.to_bytes()[self.at..]
     }
 
-    fn refuse(&self, expected: &str, token: Token) -> ! {
+    fn unexpected(&self, expected: &str, token: Token) -> Error {
         let found = match token {
             Token::ObjectStart => "T_OBJ_BEGIN",
             Token::ObjectEnd => "T_OBJ_END",
@@ -67,71 +68,84 @@ impl<'l> Decoder<'l> {
             Token::Invalid(reason) => reason,
         };
         let position = self.token_start + 1;
-        self.lua.fail(format_args!("Expected {expected} but found {found} at character {position}"))
+        Error::message(format!("Expected {expected} but found {found} at character {position}"))
     }
 
-    fn value(&mut self, token: Token, depth: i32) {
+    fn value(&mut self, token: Token, depth: i32) -> Result<()> {
         match token {
-            Token::String | Token::Number | Token::Boolean | Token::Null => {}
+            Token::String | Token::Number | Token::Boolean | Token::Null => Ok(()),
             Token::ObjectStart => self.object(depth + 1),
             Token::ArrayStart => self.array(depth + 1),
-            _ => self.refuse("value", token),
+            _ => Err(self.unexpected("value", token)),
         }
     }
 
-    fn push_table(&self, depth: i32) {
+    fn push_table(&self, depth: i32) -> Result<()> {
         if depth > self.options.decode_depth_max.min(NESTING_MAX) || !self.lua.reserve(7) {
             let at = self.at;
-            self.lua.fail(format_args!(
+            return Err(Error::message(format!(
                 "Found too many nested data structures ({depth}) at character {at}"
-            ));
+            )));
         }
-        self.lua.push_table(0);
+        self.lua.push_table(0)
     }
 
-    fn object(&mut self, depth: i32) {
-        self.push_table(depth);
-        let mut next = Some(self.token()).filter(|token| *token != Token::ObjectEnd);
+    fn object(&mut self, depth: i32) -> Result<()> {
+        self.push_table(depth)?;
+        let mut next = self.first_element(Token::ObjectEnd)?;
         while let Some(key) = next {
-            if key != Token::String {
-                self.refuse("object key string", key);
-            }
-            let colon = self.token();
-            if colon != Token::Colon {
-                self.refuse("colon", colon);
-            }
-            let token = self.token();
-            self.value(token, depth);
-            self.lua.set(-3);
-            next = self.after_comma(Token::ObjectEnd, "comma or object end");
+            let token = self.after_key(key)?;
+            self.value(token, depth)?;
+            self.lua.set(-3)?;
+            next = self.after_comma(Token::ObjectEnd, "comma or object end")?;
         }
+        Ok(())
     }
 
-    fn array(&mut self, depth: i32) {
-        self.push_table(depth);
-        let (mut next, mut len) = (Some(self.token()).filter(|token| *token != Token::ArrayEnd), 0);
+    fn array(&mut self, depth: i32) -> Result<()> {
+        self.push_table(depth)?;
+        let mut next = self.first_element(Token::ArrayEnd)?;
+        let mut len = 0;
         while let Some(token) = next {
-            self.value(token, depth);
+            self.value(token, depth)?;
             len += 1;
-            self.lua.set_element(-2, len);
-            next = self.after_comma(Token::ArrayEnd, "comma or array end");
+            self.lua.set_element(-2, len)?;
+            next = self.after_comma(Token::ArrayEnd, "comma or array end")?;
+        }
+        Ok(())
+    }
+
+    /// The token that begins the first element, unless `end` comes first.
+    fn first_element(&mut self, end: Token) -> Result<Option<Token>> {
+        let token = self.token()?;
+        Ok(if token == end { None } else { Some(token) })
+    }
+
+    /// The token that begins the value for `key`.
+    fn after_key(&mut self, key: Token) -> Result<Token> {
+        if key != Token::String {
+            return Err(self.unexpected("object key string", key));
+        }
+        match self.token()? {
+            Token::Colon => self.token(),
+            token => Err(self.unexpected("colon", token)),
         }
     }
 
     /// The token that begins the next element, unless `end` comes first.
-    fn after_comma(&mut self, end: Token, expected: &str) -> Option<Token> {
-        self.lua.spend(1);
-        match self.token() {
-            Token::Comma => Some(self.token()),
-            token if token == end => None,
-            token => self.refuse(expected, token),
+    fn after_comma(&mut self, end: Token, expected: &str) -> Result<Option<Token>> {
+        self.lua.spend(1)?;
+        match self.token()? {
+            Token::Comma => self.token().map(Some),
+            token if token == end => Ok(None),
+            token => Err(self.unexpected(expected, token)),
         }
     }
 
-    fn token(&mut self) -> Token {
+    fn token(&mut self) -> Result<Token> {
         self.at += self.rest().iter().take_while(|byte| b" \t\n\r".contains(byte)).count();
         self.token_start = self.at;
-        let (lua, rest) = (self.lua, self.rest());
+        let rest = self.rest();
         let is_lenient = self.options.decode_invalid_numbers == Switch::On;
         let (token, len) = match rest {
             [] => (Token::End, 0),
@@ -145,22 +159,22 @@ impl<'l> Decoder<'l> {
             [b'-' | b'0'..=b'9', ..] if is_lenient || !is_beyond_json(rest) => self.number(),
             [b'-' | b'0'..=b'9', ..] => (Token::Invalid("invalid number"), 0),
             [b't', b'r', b'u', b'e', ..] => {
-                lua.push_boolean(true);
+                self.lua.push_boolean(true);
                 (Token::Boolean, 4)
             }
             [b'f', b'a', b'l', b's', b'e', ..] => {
-                lua.push_boolean(false);
+                self.lua.push_boolean(false);
                 (Token::Boolean, 5)
             }
             [b'n', b'u', b'l', b'l', ..] => {
-                lua.push_null();
+                self.lua.push_null();
                 (Token::Null, 4)
             }
             _ if is_lenient && is_beyond_json(rest) => self.number(),
             _ => (Token::Invalid("invalid token"), 0),
         };
         self.at += len;
-        token
+        Ok(token)
     }
 
     fn number(&self) -> (Token, usize) {
@@ -171,7 +185,7 @@ impl<'l> Decoder<'l> {
 
     /// Not inlined, which keeps its buffer out of the recursion's frames.
     #[inline(never)]
-    fn string(&mut self) -> Token {
+    fn string(&mut self) -> Result<Token> {
         let mut unescaped = Buffer::new(self.lua);
         self.at += 1;
         let reason = loop {
@@ -180,14 +194,13 @@ impl<'l> Decoder<'l> {
             self.at += len;
             if rest.get(len) == Some(&b'"') {
                 if unescaped.bytes().is_empty() {
-                    self.lua.push_bytes(&rest[..len]);
+                    self.lua.push_bytes(&rest[..len])?;
                 } else {
-                    unescaped.extend(&rest[..len]);
-                    unescaped.finish();
+                    unescaped.extend(&rest[..len])?;
+                    self.lua.push_bytes(unescaped.bytes())?;
                 }
-                self.lua.replace(-2);
                 self.at += 1;
-                return Token::String;
+                return Ok(Token::String);
             }
             let (character, escape_len) = match rest[len..] {
                 [] => break "unexpected end of string",
@@ -203,12 +216,12 @@ impl<'l> Decoder<'l> {
                 },
                 _ => break "invalid escape code",
             };
-            unescaped.extend(&rest[..len]);
-            unescaped.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
+            unescaped.extend(&rest[..len])?;
+            unescaped.extend(character.encode_utf8(&mut [0; 4]).as_bytes())?;
             self.at += escape_len;
         };
         self.token_start = self.at;
-        Token::Invalid(reason)
+        Ok(Token::Invalid(reason))
     }
 }
 
