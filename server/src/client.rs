@@ -16,6 +16,7 @@ use crate::links::{Order, Wishes};
 use crate::mailbox::{Letter, Mailbox, Push};
 use crate::notifications;
 use crate::server::Server;
+use crate::shutdown::Ticket;
 use crate::tracking::Caching;
 use crate::watches::Watched;
 
@@ -56,6 +57,8 @@ pub struct Client {
     pub wishes: Option<Box<Wishes>>,
     /// Present once the client has asked to be a replica, which is all that it is from then on.
     pub order: Option<Box<Order>>,
+    /// Present from `SHUTDOWN` until its outcome is known.
+    pub shutdown: Option<Ticket>,
     pub replies: Replies,
     pub no_evict: bool,
     pub no_touch: bool,
@@ -83,6 +86,7 @@ impl Client {
             written_offset: 0,
             wishes: None,
             order: None,
+            shutdown: None,
             replies: Replies::On,
             no_evict: false,
             no_touch: false,

@@ -139,7 +139,7 @@ fn disconnect_largest(server: &Server) {
     let mut clients: Vec<_> = server.clients.lock().values().map(weigh).collect();
     // Not `held`, which has the messages too.
     let mut total: usize = clients.iter().map(|(bytes, _)| bytes).sum();
-    if total <= limit() {
+    if total <= limit() || !server.loading.has_store() {
         return;
     }
     // A script may keep the lock for long, but no client grows meanwhile.

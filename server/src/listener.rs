@@ -19,7 +19,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 use tokio::time::timeout;
 
-use crate::connection;
+use crate::connection::{self, Closing};
 use crate::endpoints::Endpoints;
 use crate::governor;
 use crate::server::Server;
@@ -238,7 +238,9 @@ impl Seat {
     }
 
     async fn serve(self, mut stream: impl connection::Stream, endpoints: Endpoints) {
-        connection::serve(&mut stream, &self.server, endpoints).await;
+        if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit {
+            std::mem::forget(stream);
+        }
         // Before the socket closes, so that whoever sees that finds the seat free.
         drop(self);
     }
@@ -248,7 +250,10 @@ impl Seat {
         let handshake = timeout(patience, self.server.tls.handshake(stream)).await;
         match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
             Ok(mut stream) => {
-                connection::serve(&mut stream, &self.server, endpoints).await;
+                if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit
+                {
+                    return std::mem::forget(stream);
+                }
                 // Without this notice, a client cannot tell the end from a cut wire.
                 let _ = timeout(Duration::from_secs(1), stream.shutdown()).await;
             }

@@ -27,6 +27,11 @@ fn main() -> ExitCode {
 
 fn run() -> anyhow::Result<()> {
     let mut args = std::env::args_os().skip(1).peekable();
+    if args.next_if(|arg| arg == "help").is_some() {
+        let tool = args.next().and_then(|name| thermocline::tools::find(&name));
+        print!("{}", tool.map_or(USAGE, |tool| tool.usage));
+        return Ok(());
+    }
     if let Some(tool) = args.peek().and_then(|name| thermocline::tools::find(name)) {
         return tool.run(args.skip(1));
     }

@@ -1,6 +1,7 @@
 //! What all connections share.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -8,16 +9,18 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Semaphore;
 
 use crate::acl::Acl;
 use crate::blocking::Waiters;
 use crate::channels::Channels;
 use crate::files::Saves;
 use crate::introspection::Introspection;
+use crate::late::Late;
 use crate::limits::Clock;
 use crate::links::Links;
 use crate::loader::Loader;
+use crate::loading::Loading;
 use crate::logging::Logging;
 use crate::mailbox::Mailbox;
 use crate::memory::ResidentSize;
@@ -25,6 +28,8 @@ use crate::notifications::{self, Classes};
 use crate::pause::ClientPause;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
+use crate::shutdown::Shutdown;
+use crate::startup::DATA_FOLDER;
 use crate::tls::Tls;
 use crate::tracking::Tracking;
 use crate::watches::Watches;
@@ -33,8 +38,12 @@ use crate::watches::Watches;
 pub const LONG_COMMANDS_MAX: usize = 8;
 
 pub struct Server {
-    pub store: Arc<Store>,
-    pub loader: Arc<Loader>,
+    pub loading: Loading,
+    /// The data directory, which is also the place for temporary files.
+    pub data_path: PathBuf,
+    /// This, `loader` and `saves` are there once [`Loading::has_store`].
+    pub store: Late<Arc<Store>>,
+    pub loader: Late<Arc<Loader>>,
     settings: RwLock<Arc<Settings>>,
     settings_version: AtomicU64,
     logging: Logging,
@@ -49,7 +58,7 @@ pub struct Server {
     pub watches: Watches,
     pub channels: Channels,
     pub scripting: Scripting,
-    pub saves: Arc<Saves>,
+    pub saves: Late<Arc<Saves>>,
     pub tracking: Tracking,
     pub links: Links,
     pub resident_size: ResidentSize,
@@ -62,7 +71,7 @@ pub struct Server {
     pub long_command_slots: Semaphore,
     /// Half as many, so that targets which hang leave room for other long commands.
     pub migration_slots: Semaphore,
-    pub shutdown: Notify,
+    pub shutdown: Shutdown,
 }
 
 /// Who ran a transaction. The default is the server itself.
@@ -74,25 +83,22 @@ pub struct Author {
 }
 
 impl Server {
-    pub fn new(
-        store: Arc<Store>,
-        settings: Settings,
-        logging: Logging,
-        acl: Acl,
-        port: u16,
-    ) -> std::io::Result<Self> {
+    pub fn new(settings: Settings, logging: Logging, acl: Acl, port: u16) -> std::io::Result<Self> {
+        let data_path = settings.dir.join(DATA_FOLDER);
         Ok(Self {
+            loading: Loading::default(),
             clients: Mutex::default(),
-            waiters: Waiters::new(store.path()),
+            waiters: Waiters::new(&data_path),
             watches: Watches::default(),
             channels: Channels::default(),
             scripting: Scripting::default(),
-            saves: Saves::new(store.clone(), &settings),
+            saves: Late::new(),
             tracking: Tracking::default(),
             links: Links::default(),
             introspection: Introspection::new(&settings),
-            loader: Loader::new(store.clone(), cores()),
-            store,
+            loader: Late::new(),
+            store: Late::new(),
+            data_path,
             settings: RwLock::new(Arc::new(settings)),
             settings_version: AtomicU64::new(0),
             logging,
@@ -107,8 +113,14 @@ impl Server {
             port,
             migration_slots: Semaphore::new(LONG_COMMANDS_MAX / 2),
             long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
-            shutdown: Notify::new(),
+            shutdown: Shutdown::default(),
         })
+    }
+
+    pub fn attach(&self, store: Arc<Store>) {
+        self.saves.set(Saves::new(store.clone(), &self.settings()));
+        self.loader.set(Loader::new(store.clone(), cores()));
+        self.store.set(store);
     }
 
     pub fn settings(&self) -> Arc<Settings> {

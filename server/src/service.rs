@@ -55,7 +55,7 @@ impl Service {
     }
 
     /// Comes once the data is locked, so that a second server cannot take the first one's pid file.
-    pub fn announce_ready(&mut self, settings: &Settings) -> Result<()> {
+    pub fn write_pid_file(&mut self, settings: &Settings) {
         if let Some(path) = settings.locate(&settings.pidfile) {
             // Not fatal, as in Redis, whose stock file names a path that only root can write.
             match write_pid(&path) {
@@ -63,6 +63,9 @@ impl Service {
                 Err(error) => tracing::warn!("cannot write the pid file {path:?}: {error}"),
             }
         }
+    }
+
+    pub fn announce_ready(&mut self, settings: &Settings) -> Result<()> {
         if settings.supervised == Supervision::Systemd && self.systemd.is_none() {
             tracing::warn!("'supervised systemd' has no effect without NOTIFY_SOCKET");
         }

@@ -10,6 +10,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use thermocline_storage::{Misses, Store};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio::time::timeout;
 
 use crate::acl::{self, Acl};
 use crate::governor::{self, Governor};
@@ -19,7 +21,9 @@ use crate::memory;
 use crate::server::{self, Author, LONG_COMMANDS_MAX, Server, store_options};
 use crate::service::Service;
 use crate::settings::Settings;
-use crate::{VERSION, command, disk, executor, files, limits, links, listener, scripting, tls};
+use crate::{
+    VERSION, command, disk, executor, files, limits, links, listener, scripting, shutdown, tls,
+};
 
 /// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -39,33 +43,25 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     acl::file::warn_if_open(&acl, &settings);
     fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
-    let (mut terminate, mut interrupt, listeners) = runtime.block_on(async {
-        // As in Redis, a closed terminal does not stop the server. The handler outlives this.
-        drop(signal(SignalKind::hangup())?);
-        let signals = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        anyhow::Ok((signals.0, signals.1, listener::bind(&settings).await?))
-    })?;
+    let (mut signals, listeners) = runtime
+        .block_on(async { anyhow::Ok((Signals::install()?, listener::bind(&settings).await?)) })?;
     let port = if settings.port == 0 { settings.tls_port } else { settings.port };
-
-    let http = crate::http::start(&settings)?;
-
-    let opening = Instant::now();
-    let path = settings.dir.join(DATA_FOLDER);
-    let store = Store::open(&path, settings.databases, store_options(&settings))?;
-    let maxmemory = settings.maxmemory;
-    let server =
-        Arc::new(Server::new(store, settings, logging, acl, port).context("cannot read /proc")?);
+    let mut listening = JoinSet::new();
+    let http = crate::http::start(&settings, &mut listening)?;
+    let server = Arc::new(Server::new(settings, logging, acl, port).context("cannot read /proc")?);
     server.tls.replace(tls);
-    scripting::load_libraries(&server);
-    let opened_ms = opening.elapsed().as_millis() as u64;
-    tracing::info!(
-        path = &*path.to_string_lossy(),
-        maxmemory,
-        opened_ms,
-        "Thermocline {VERSION} has opened its data"
-    );
+    runtime.spawn(limits::keep_time(server.clone()));
+    for listener in listeners {
+        listening.spawn_on(listener.accept_forever(server.clone()), runtime.handle());
+    }
 
-    // SAFETY: only resolving a name maps or unmaps a file, and no link or client exists yet.
+    match runtime.block_on(unless_stopped(&server, &mut signals, open_store)) {
+        Some(opened) => opened?,
+        None => exit_while_loading(runtime, listening, service),
+    }
+    service.write_pid_file(&server.settings());
+
+    // SAFETY: only resolving a name maps or unmaps a file, and nothing that does so runs yet.
     if let Err(error) = unsafe { memory::release_code_pages() } {
         tracing::debug!("cannot release the code of start-up: {error}");
     }
@@ -74,7 +70,10 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     governor::make_way_for_cuts(&server.store).context("cannot read /proc")?;
     let mut governor = Governor::default();
     repeat("memory", governor::TICK, &server, &is_running, move |server| governor.tick(server))?;
-    runtime.block_on(import_redis_files(&server, &mut terminate, &mut interrupt))?;
+    match runtime.block_on(unless_stopped(&server, &mut signals, files::import_redis_files)) {
+        Some(imported) => imported.inspect_err(|_| drop(server.store.close()))?,
+        None => exit_while_loading(runtime, listening, service),
+    }
     links::role::assume(&server)?;
     let mut hand = server.store.start_evicting();
     repeat("evictor", disk::EVICTION_TICK, &server, &is_running, move |server| {
@@ -93,32 +92,29 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
             std::thread::sleep(Duration::from_secs(5));
         }
     })?;
-    tracing::info!(port, "Ready to accept connections");
     http.get_or_init(|| server.clone());
+    server.loading.end();
+    tracing::info!(port, "Ready to accept connections");
     service.announce_ready(&server.settings())?;
     runtime.block_on(async {
         // The first cold read need not wait for a thread to be created.
         server.loader.load(Misses::default()).await;
-        tokio::spawn(limits::keep_time(server.clone()));
         tokio::spawn(links::follow(server.clone()));
-        for listener in listeners {
-            tokio::spawn(listener.accept_forever(server.clone()));
-        }
-        let mut signal = async || {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
-        };
         loop {
             tokio::select! {
-                () = signal() => {}
-                () = server.shutdown.notified() => {}
+                options = signals.next(&server) => {
+                    // The data is safe without a dump, and a service manager cannot be told no.
+                    shutdown::ask(&server, |name| name == "force" || options.contains(&name));
+                }
+                () = server.shutdown.requested() => {}
             }
-            // A second signal does not wait for replicas.
             tokio::select! {
-                () = signal() => break,
-                is_wanted = server.links.farewell.wait(&server) => if is_wanted { break },
+                // A second signal does not wait for replicas.
+                _ = signals.next(&server) => {
+                    server.saves.want_at_exit(shutdown::wants_save(&server));
+                    break;
+                }
+                may_stop = shutdown::prepare(&server) => if may_stop { break },
             }
         }
     });
@@ -127,6 +123,8 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     service.announce_stopping();
     is_running.store(false, Relaxed);
     server.scripting.stall.shut_down();
+    stop_listening(&runtime, listening);
+    runtime.block_on(server.shutdown.make_final());
     // A long command is not waited for: it was not answered, and is on disk whole or not at all.
     runtime.shutdown_timeout(Duration::from_secs(1));
     let saved = server.saves.at_exit().inspect_err(|error| tracing::error!("{error:#}"));
@@ -136,6 +134,10 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         Err(failure) => tracing::error!("the next start has to replay the journal: {failure}"),
     }
     drop(service);
+    // The system may close the socket of a client that waits for the exit before it frees the lock.
+    if let Err(failure) = server.store.release_directory() {
+        tracing::debug!("cannot release the data directory: {failure}");
+    }
     exit((saved.is_err() || closed.is_err()).into())
 }
 
@@ -145,23 +147,71 @@ fn exit(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
-/// A signal ends the process as a crash would, which an import is built to survive.
-async fn import_redis_files(
-    server: &Arc<Server>,
-    terminate: &mut Signal,
-    interrupt: &mut Signal,
-) -> anyhow::Result<()> {
-    let importer = server.clone();
-    let import = tokio::task::spawn_blocking(move || files::import_redis_files(&importer));
-    tokio::select! {
-        imported = import => return imported?.inspect_err(|_| drop(server.store.close())),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+/// The signals that stop the server.
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn install() -> std::io::Result<Self> {
+        // As in Redis, a closed terminal does not stop the server. The handler outlives this.
+        drop(signal(SignalKind::hangup())?);
+        let terminate = signal(SignalKind::terminate())?;
+        Ok(Self { terminate, interrupt: signal(SignalKind::interrupt())? })
     }
+
+    /// Waits for one, and returns the options of `SHUTDOWN` that it stands for.
+    async fn next(&mut self, server: &Server) -> Vec<&'static str> {
+        tokio::select! {
+            _ = self.terminate.recv() => server.settings().shutdown_on_sigterm.clone(),
+            _ = self.interrupt.recv() => server.settings().shutdown_on_sigint.clone(),
+        }
+    }
+}
+
+fn open_store(server: &Server) -> anyhow::Result<()> {
+    let (settings, opening) = (server.settings(), Instant::now());
+    server.attach(Store::open(&server.data_path, settings.databases, store_options(&settings))?);
+    scripting::load_libraries(server);
     tracing::info!(
-        "shutting down: an unfinished import of Redis's data begins again at the next start"
+        path = &*server.data_path.to_string_lossy(),
+        maxmemory = settings.maxmemory,
+        opened_ms = opening.elapsed().as_millis() as u64,
+        "Thermocline {VERSION} has opened its data"
     );
+    server.loading.note_store();
+    Ok(())
+}
+
+/// Runs a step of loading on a thread of its own. `None` if a signal or `SHUTDOWN` comes first.
+async fn unless_stopped(
+    server: &Arc<Server>,
+    signals: &mut Signals,
+    step: fn(&Server) -> anyhow::Result<()>,
+) -> Option<anyhow::Result<()>> {
+    let subject = server.clone();
+    tokio::select! {
+        outcome = tokio::task::spawn_blocking(move || step(&subject)) => {
+            Some(outcome.unwrap_or_else(|failure| Err(failure.into())))
+        }
+        _ = signals.next(server) => None,
+        () = server.shutdown.requested() => None,
+    }
+}
+
+/// Ends the process as a crash would, which recovery and an import are built to survive.
+fn exit_while_loading(runtime: Runtime, listening: JoinSet<()>, service: Service) -> ! {
+    tracing::info!("shutting down without saving: loading begins again at the next start");
+    stop_listening(&runtime, listening);
+    drop(service);
     exit(0)
+}
+
+/// Frees the ports, and removes the Unix socket.
+fn stop_listening(runtime: &Runtime, mut listening: JoinSet<()>) {
+    // Should every worker be stuck, the ports are freed with the process.
+    let _ = runtime.block_on(async { timeout(Duration::from_secs(2), listening.shutdown()).await });
 }
 
 fn runtime(settings: &Settings) -> std::io::Result<Runtime> {

@@ -56,6 +56,8 @@ fn help_and_version() -> Result<()> {
     for setting in ["port", "dir", "maxmemory", "appendfsync"] {
         assert!(help.stdout.contains(setting), "--help omits {setting}:\n{}", help.stdout);
     }
+    assert_eq!(run(&["help"])?.stdout, help.stdout);
+    assert_eq!(run(&["help", "check"])?.stdout, run(&["check", "--help"])?.stdout);
     let version = run(&["--version"])?;
     assert!(version.status.success(), "{}", version.stderr);
     assert!(version.stdout.contains(env!("CARGO_PKG_VERSION")), "{}", version.stdout);
@@ -85,6 +87,57 @@ fn every_clean_shutdown_exits_0_and_keeps_the_data() -> Result<()> {
     let mut client = server.client()?;
     expect(&mut client, "SHUTDOWN SOON", "-ERR syntax error")?;
     expect(&mut client, "GET shutdowns", "\"4\"")
+}
+
+#[test]
+fn shutdown_returns_once_the_dump_is_written_and_the_next_server_can_start() -> Result<()> {
+    let http = Port::reserve()?;
+    let settings = [("http-port", &*http.number.to_string()), ("appendfsync", "no")];
+    let mut server = Server::start(Program::Thermocline, &settings)?;
+    let mut client = server.client()?;
+    client.pipeline((0..500).map(|key| ["SET".into(), key.to_string(), noise(10_000, key)]))?;
+    client.send_raw(b"INCR last\r\nSHUTDOWN SAVE\r\n");
+    assert_eq!(client.read()?.to_string(), "1");
+    assert!(client.is_closed()?);
+    File::open(server.dir().join("thermocline"))?.try_lock()?;
+    assert!(fs::metadata(server.dir().join("dump.rdb"))?.len() > 4_000_000);
+    for port in [server.port(), http.number] {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+    }
+    assert!(server.wait()?.success());
+    Ok(())
+}
+
+#[test]
+fn a_shutdown_whose_save_fails_leaves_the_server_running_unless_forced() -> Result<()> {
+    for program in [Program::Redis, Program::Thermocline] {
+        if program == Program::Redis && peers::skip_without(program)? {
+            continue;
+        }
+        let mut server = Server::start(program, &[])?;
+        let mut client = server.client()?;
+        fs::create_dir_all(server.dir().join("dump.rdb/in-the-way"))?;
+        client.send_raw(b"INCR n\r\nSHUTDOWN SAVE NOW\r\nINCR n\r\n");
+        for reply in ["1", "-ERR Errors trying to SHUTDOWN. Check logs.", "2"] {
+            assert_eq!(client.read()?.to_string(), reply, "{program:?}");
+        }
+        expect(&mut server.client()?, "INCR n", "3")?;
+        assert!(client.run("SHUTDOWN SAVE FORCE").is_err());
+        assert!(server.wait()?.success(), "{}", server.log_tail());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_signal_saves_as_configured_and_stops_the_server_even_if_that_fails() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, &[("shutdown-on-sigterm", "save")])?;
+    let dump = server.dir().join("dump.rdb");
+    server.restart()?;
+    fs::remove_file(&dump)?;
+    fs::create_dir(&dump)?;
+    server.stop()?;
+    assert!(server.log()?.contains("cannot save"), "{}", server.log_tail());
+    Ok(())
 }
 
 #[test]
@@ -173,6 +226,7 @@ fn options_override_the_file() -> Result<()> {
     command.current_dir(&dir);
     let _process = Process::spawn(command)?;
     let mut client = wait_for("the server to listen", || Ok(Client::connect(port.number).ok()))?;
+    wait_for_info(&mut client, "loading", 0)?;
     expect(&mut client, "CONFIG GET maxmemory", r#"["maxmemory", "104857600"]"#)?;
     expect(&mut client, "CONFIG GET appendfsync", r#"["appendfsync", "everysec"]"#)?;
     assert!(dir.path().join("thermocline/FORMAT").is_file(), "dir is not the working directory");

@@ -20,6 +20,7 @@ mod lifecycle;
 mod limits;
 mod linearizability;
 mod links;
+mod loading;
 mod long_strings;
 mod monitoring;
 mod protocol;

@@ -22,7 +22,7 @@ fn start(settings: Settings) -> Result<(Server, Port)> {
 }
 
 /// Returns the status and the body.
-fn ask(port: &Port, method_and_path: &str) -> Result<(u16, String)> {
+pub fn ask(port: &Port, method_and_path: &str) -> Result<(u16, String)> {
     let (mut socket, mut text) =
         (TcpStream::connect((Ipv4Addr::LOCALHOST, port.number))?, String::new());
     socket

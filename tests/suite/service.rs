@@ -47,8 +47,14 @@ impl Home {
     }
 
     fn run(&self, line: &str) -> Result<String> {
-        let connect = || Ok(UnixStream::connect(self.path("socket")).ok());
-        let mut stream = wait_for("the socket", connect).with_context(|| self.output())?;
+        let is_ready = |reply: String| (!reply.starts_with("-LOADING")).then_some(());
+        let ping = || Ok(self.run_at_once("PING").ok().and_then(is_ready));
+        wait_for("the server to serve", ping).with_context(|| self.output())?;
+        self.run_at_once(line)
+    }
+
+    fn run_at_once(&self, line: &str) -> Result<String> {
+        let mut stream = UnixStream::connect(self.path("socket"))?;
         stream.write_all(format!("{line}\r\n").as_bytes())?;
         Ok(Reply::read(&mut BufReader::new(stream))?.to_string())
     }

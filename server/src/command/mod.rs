@@ -55,8 +55,8 @@ pub enum Run {
     /// Runs under the lock, and must do nothing that cannot be repeated before it last could stop.
     /// What it changes outside its transaction, it takes back with [`Context::on_rollback`].
     Control(ControlHandler),
-    /// Like [`Run::Control`] but without a transaction, so it is also served while a busy script
-    /// holds the lock.
+    /// Like [`Run::Control`] but without a transaction, so it can also be served during recovery,
+    /// and while a busy script holds the lock.
     Local(UnlockedHandler),
     /// Blocks, without the lock, so it cannot be part of a transaction.
     Unlocked(UnlockedHandler),
@@ -86,6 +86,8 @@ bitflags::bitflags! {
         const PUBLISHES = 1 << 26;
         /// Allowed to every client, even before it authenticates.
         const NO_AUTH = 1 << 27;
+        /// Needs no lock, but as in Redis is refused while a script is busy.
+        const NOT_WHILE_BUSY = 1 << 28;
     }
 }
 
@@ -144,6 +146,11 @@ impl Command {
 
     pub const fn local(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {
         Self::new(name, arity, Run::Local(handler), Flags::NO_SCRIPT)
+    }
+
+    /// Like [`Command::control`] to its clients, but also served during recovery.
+    pub const fn storeless(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {
+        Self::new(name, arity, Run::Local(handler), Flags::NOT_WHILE_BUSY)
     }
 
     pub const fn unlocked(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {

@@ -50,7 +50,7 @@ impl<S: Stream> Connection<'_, S> {
         let held = match &mut self.held_input {
             Some(held) => held,
             none => {
-                let spool = Spool::create(server.store.path())?;
+                let spool = Spool::create(&server.data_path)?;
                 none.insert(Box::new(HeldInput { spool, taken: 0 }))
             }
         };

@@ -56,7 +56,7 @@ impl<S: Stream> Connection<'_, S> {
         requests.set_aside(|bytes| match &mut self.arriving {
             Some(spool) => spool.append(&[bytes], Share::Half),
             none => {
-                let mut spool = Spool::create(server.store.path())?;
+                let mut spool = Spool::create(&server.data_path)?;
                 spool.append(&[bytes], Share::Half).map(|()| *none = Some(spool))
             }
         })

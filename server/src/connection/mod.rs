@@ -2,6 +2,7 @@
 
 mod held_input;
 mod input;
+mod lifecycle;
 
 use std::future::poll_fn;
 use std::io;
@@ -39,7 +40,15 @@ pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
-pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
+/// When a socket that has been served is to close.
+#[derive(PartialEq, Eq)]
+pub enum Closing {
+    Now,
+    /// Its client sent `SHUTDOWN`, and takes the closing to mean that the server has gone.
+    AtExit,
+}
+
+pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -> Closing {
     let id = server.last_client_id.fetch_add(1, Relaxed) + 1;
     server.introspection.traffic.connections_received.fetch_add(1, Relaxed);
     tracing::debug!(
@@ -60,6 +69,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
         connection.executor.client.is_closing = true;
     }
     if let Err(error) = connection.run().await {
+        connection.executor.client.shutdown = None;
         tracing::debug!(client = id, "connection lost: {error}");
     } else if let Some(order) = connection.executor.client.order.take() {
         connection.executor.requests = Default::default();
@@ -67,6 +77,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) {
         Box::pin(links::feed(server, *order, &mut connection.stream)).await;
     }
     connection.executor.let_stall_pass().await;
+    if connection.executor.client.shutdown.is_some() { Closing::AtExit } else { Closing::Now }
 }
 
 struct Connection<'s, S> {
@@ -92,8 +103,15 @@ impl<S: Stream> Connection<'_, S> {
             let parsed_bytes = self.executor.requests.buffered_bytes();
             self.executor.gather().await;
             while self.executor.has_work() {
-                self.executor.run().await;
-                self.release_output().await?;
+                if self.executor.server.loading.has_store() {
+                    self.executor.run().await;
+                    self.release_output().await?;
+                } else {
+                    self.run_during_recovery().await?;
+                }
+                if self.executor.client.shutdown.is_some() && self.is_shutdown_final().await {
+                    return Ok(());
+                }
                 if self.executor.is_blocked() {
                     self.wait_until_served(parsed_bytes).await?;
                 }

@@ -7,6 +7,7 @@ mod accounts;
 mod mail;
 mod memory;
 mod modes;
+mod recovering;
 mod stalled;
 mod stray_http;
 mod waiting;
@@ -93,7 +94,7 @@ impl<'s> Executor<'s> {
             client,
             session: Session::default(),
             requests: RequestQueue::default(),
-            output: Output::new(server.store.path()),
+            output: Output::new(&server.data_path),
             is_lagging: false,
             waiter: None,
             turn: None,

@@ -17,6 +17,7 @@ impl Executor<'_> {
             Ok(command)
                 if self.client.account.is_unrestricted()
                     && self.client.queue.is_none()
+                    && !self.server.loading.is_on()
                     && self.server.links.refusals().is_empty()
                     && self.client.subscriptions.is_empty()
                     && self.server.store.room() == Room::Ample
@@ -41,12 +42,14 @@ impl Executor<'_> {
     }
 
     fn admit_in_mode(&mut self, command: &'static Command) -> Outcome<Option<&'static Command>> {
+        // This comes first, since many probes have no password and take NOAUTH for readiness.
+        self.server.loading.admit(command)?;
         self.check_access(command)?;
         let ends_writing_queue = || {
             command.name == "exec"
                 && self.client.queue.as_ref().is_some_and(Queue::has_write_command)
         };
-        if self.server.store.feed().is_following() && (command.is_write() || ends_writing_queue()) {
+        if (command.is_write() || ends_writing_queue()) && self.server.store.feed().is_following() {
             return Err(propagation::READ_ONLY);
         }
         let ends_growing_queue =

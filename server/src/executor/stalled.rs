@@ -12,6 +12,7 @@ impl Executor<'_> {
         let (request, mark) = (self.requests.get(self.next), self.output.begin_reply(true));
         let is_nosave = request.iter().skip(1).any(|word| word.eq_ignore_ascii_case(b"NOSAVE"));
         let is_served = |command: &Command| match command.run {
+            _ if command.flags.contains(Flags::NOT_WHILE_BUSY) => false,
             Run::Local(_) => self.client.queue.is_none() || command.flags.contains(Flags::UNQUEUED),
             _ => command.name == "shutdown" && is_nosave,
         };

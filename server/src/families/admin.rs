@@ -8,7 +8,7 @@ use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("time", 1, time).fast()
+    Command::storeless("time", 1, time).fast()
         .doc("", "Returns the Unix time, in seconds and microseconds.", ""),
     Command::control("lolwut", -1, lolwut).fast().flags(Flags::READONLY)
         .doc("[VERSION version]", "Draws a thermocline, and tells the version.", ""),
@@ -24,7 +24,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Lists the subcommands.", ""),
 ];
 
-fn time(_: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+fn time(_: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     out.array(2);
     out.bulk_integer(now.as_secs());
@@ -56,20 +56,9 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, out: &mut Outp
     if !options.iter().all(is_known) || (has(b"SAVE") && has(b"NOSAVE")) {
         return Err(Error::SYNTAX);
     }
-    if has(b"SAVE")
-        && let Err(error) = server.saves.want_at_exit()
-    {
-        tracing::error!("cannot save: {error:#}");
-        if !has(b"FORCE") {
-            return Err("ERR Errors trying to SHUTDOWN. Check logs.".into());
-        }
-    }
-    if has(b"NOW") {
-        server.links.farewell.skip();
-    }
-    // As in Redis, the only answer is that the connection closes.
+    let has_option = |name: &str| has(name.to_uppercase().as_bytes());
+    client.shutdown = Some(crate::shutdown::ask(server, has_option));
     client.is_closing = true;
-    server.shutdown.notify_one();
     Ok(())
 }
 

@@ -16,7 +16,7 @@ use crate::server::Server;
 pub const COMMANDS: &[Command] = &[
     Command::control("ping", -1, ping).fast().flags(Flags::WHILE_SUBSCRIBED)
         .doc("[message]", "Replies PONG, or with the message.", ""),
-    Command::control("echo", 2, echo).fast()
+    Command::storeless("echo", 2, echo).fast()
         .doc("message", "Replies with the message.", ""),
     Command::control("select", 2, select).fast()
         .doc("index", "Chooses the database.", ""),
@@ -44,7 +44,7 @@ fn ping(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
     Ok(())
 }
 
-fn echo(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn echo(_: &Server, _: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
     out.bulk(args.bytes()?);
     Ok(())
 }

@@ -102,7 +102,11 @@ impl Run {
                 "{fault} after byte {at}. '{setting}' would leave out the {lost_bytes} bytes that follow"
             );
         }
-        tracing::warn!(path = ?self.path, lost_bytes, "{fault} after byte {at}: the rest is left out");
+        tracing::warn!(
+            path = &*self.path.to_string_lossy(),
+            lost_bytes,
+            "{fault} after byte {at}: the rest is left out"
+        );
         self.len = whole;
         Ok(())
     }

@@ -68,7 +68,7 @@ pub fn import_redis_files(server: &Server) -> Result<()> {
         tracing::info!(seconds = started.elapsed().as_secs(), "Redis's data is imported");
     } else if !paths.is_empty() {
         tracing::warn!(
-            ?paths,
+            paths = listed(&paths),
             "Redis's files are left alone and not loaded: only a first start imports them"
         );
     }
@@ -82,7 +82,7 @@ fn import(server: &Server, settings: &Settings, source: Source) -> Result<()> {
     let store = &server.store;
     match source {
         Source::Dump(path) => {
-            tracing::info!(?path, "importing Redis's RDB");
+            tracing::info!(path = &*path.to_string_lossy(), "importing Redis's RDB");
             let load = || {
                 let file = File::open(&path)?;
                 let len = len_of(&file);
@@ -91,7 +91,7 @@ fn import(server: &Server, settings: &Settings, source: Source) -> Result<()> {
             load().with_context(|| path.display().to_string())?.adopt(store)
         }
         Source::AppendOnly(paths) => {
-            tracing::info!(?paths, "importing Redis's append-only files");
+            tracing::info!(paths = listed(&paths), "importing Redis's append-only files");
             let (base, runs) = append_only::prepare(store, settings, &paths)?;
             mark(store.path(), BEGUN)?;
             base.adopt(store)?;
@@ -112,6 +112,10 @@ pub fn settle(store: &Store, files: &RedisFiles<'_>) -> Result<()> {
         remove.with_context(|| begun.display().to_string())?;
     }
     Ok(())
+}
+
+fn listed(paths: &[impl AsRef<Path>]) -> String {
+    paths.iter().map(|path| path.as_ref().to_string_lossy()).collect::<Vec<_>>().join(", ")
 }
 
 fn mark(folder: &Path, name: &str) -> Result<()> {

@@ -68,6 +68,10 @@ impl Saves {
         *self.figures.lock()
     }
 
+    pub fn reset_totals(&self) {
+        self.figures.lock().attempts = 0;
+    }
+
     pub fn unsaved_changes(&self) -> u64 {
         let saved = self.figures().saved_changes;
         self.changes.load(Relaxed) - saved
@@ -122,19 +126,8 @@ impl Saves {
         takeover::name_to_keep(&self.path).map(Some)
     }
 
-    /// Decides whether the coming shutdown saves, by the options of `SHUTDOWN` or those of a signal.
-    /// As in Redis, save points make that the default. Fails if the file may not be written.
-    pub fn plan_exit(&self, settings: &Settings, has_option: impl Fn(&str) -> bool) -> Result<()> {
-        self.is_wanted_at_exit.store(false, Relaxed);
-        if has_option("save") || (!has_option("nosave") && !settings.save.is_empty()) {
-            self.check_target()?;
-            self.is_wanted_at_exit.store(true, Relaxed);
-        }
-        Ok(())
-    }
-
-    pub fn want_at_exit(&self) -> Result<()> {
-        self.check_target().map(|_| self.is_wanted_at_exit.store(true, Relaxed))
+    pub fn want_at_exit(&self, is_wanted: bool) {
+        self.is_wanted_at_exit.store(is_wanted, Relaxed);
     }
 
     /// Comes once no client is served any more. A running save is given up, unless one is wanted.
@@ -143,6 +136,18 @@ impl Saves {
             Draft::discard(&self.path);
             return Ok(());
         }
+        // The shutdown's own save may still be running. A long command or a primary can also have
+        // written after that took its snapshot.
+        self.ended.wait_while(&mut self.figures.lock(), |it| it.running_since.is_some());
+        let figures = self.figures();
+        if figures.has_failed || figures.last_duration.is_none() || self.unsaved_changes() > 0 {
+            return self.save_in_turn();
+        }
+        Ok(())
+    }
+
+    /// Saves, once any other save has ended.
+    pub fn save_in_turn(self: &Arc<Self>) -> Result<()> {
         loop {
             self.ended.wait_while(&mut self.figures.lock(), |it| it.running_since.is_some());
             if let Some(save) = self.begin() {
@@ -172,11 +177,14 @@ impl Save {
             write_rdb(&snapshot, &signed(store), &mut draft)?;
             let Some(kept) = self.saves.check_target()? else { return draft.publish() };
             draft.publish_keeping(&kept)?;
-            tracing::info!(path = ?kept, "Redis's dump is kept under another name");
+            tracing::info!(
+                path = &*kept.to_string_lossy(),
+                "Redis's dump is kept under another name"
+            );
             Ok(())
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
-        tracing::info!(?path, "the data is saved as an RDB");
+        tracing::info!(path = &*path.to_string_lossy(), "the data is saved as an RDB");
         self.saved_changes = Some(changes);
         Ok(())
     }

@@ -18,6 +18,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::links::{Phase, Refusals};
@@ -46,8 +47,8 @@ const TEXT: &str = "text/plain; charset=utf-8";
 /// Empty until the server is ready.
 pub type Subject = Arc<OnceLock<Arc<Server>>>;
 
-/// Starts to listen, if the settings ask for that.
-pub fn start(settings: &Settings) -> Result<Subject> {
+/// Starts to listen, if the settings ask for that. The port closes when `listening` is shut down.
+pub fn start(settings: &Settings, listening: &mut JoinSet<()>) -> Result<Subject> {
     let subject = Subject::default();
     if settings.http_port == 0 {
         return Ok(subject);
@@ -60,7 +61,7 @@ pub fn start(settings: &Settings) -> Result<Subject> {
             crate::listener::listen_unless_absent(address, wanted.optional, 128)?
         {
             tracing::info!("the status page is at http://{address}/");
-            runtime.spawn(accept_forever(listener, seats.clone(), subject.clone()));
+            listening.spawn(accept_forever(listener, seats.clone(), subject.clone()));
         }
     }
     let run = move || runtime.block_on(std::future::pending::<()>());

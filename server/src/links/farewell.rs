@@ -27,11 +27,12 @@ impl Farewell {
     }
 
     /// Holds back writes until the replicas have caught up or `shutdown-timeout` has passed, and
-    /// tells whether the shutdown is still wanted.
+    /// tells whether the shutdown is still wanted. The pause is left on.
     pub async fn wait(&self, server: &Server) -> bool {
         let (patience, started) = (server.settings().shutdown_timeout, Instant::now());
         let (patience, replicas) = (Duration::from_secs(patience), &server.links.replicas);
-        if patience.is_zero() || self.is_skipped.load(Relaxed) || replicas.online().count() == 0 {
+        let is_skipped = self.is_skipped.swap(false, Relaxed);
+        if patience.is_zero() || is_skipped || replicas.online().count() == 0 {
             return true;
         }
         let end = {
@@ -45,7 +46,7 @@ impl Farewell {
         self.is_waiting.store(true, Relaxed);
         tracing::info!("waiting for replicas to catch up before shutting down");
         let lags = || replicas.online().any(|it| it.is_modern && it.progress().applied < Some(end));
-        while lags() && self.is_waiting.load(Relaxed) && !self.is_skipped.load(Relaxed) {
+        while lags() && self.is_waiting.load(Relaxed) && !self.is_skipped.swap(false, Relaxed) {
             if started.elapsed() > patience {
                 tracing::warn!("a replica is still behind after shutdown-timeout");
                 break;
@@ -56,12 +57,6 @@ impl Farewell {
             return true;
         }
         tracing::info!("the shutdown was aborted");
-        // A `SHUTDOWN` that came during the wait is aborted too.
-        let _ = tokio::time::timeout(Duration::ZERO, server.shutdown.notified()).await;
-        server.scripting.stall.passed().await;
-        let _locked = server.store.lock();
-        server.pause.end();
-        server.waiters.release_paused();
         false
     }
 }

@@ -24,7 +24,7 @@ const TOOLS: &[Tool] = &[check::TOOL, export::TOOL, import::TOOL];
 
 pub struct Tool {
     name: &'static str,
-    usage: &'static str,
+    pub usage: &'static str,
     /// Its own options, none of which takes a value. The rest are the server's settings.
     flags: &'static [&'static str],
     run: fn(Job) -> Result<()>,

@@ -178,7 +178,7 @@ fn a_reset_zeroes_the_totals_of_the_tiers_and_of_saves() -> Result<()> {
     let before = client.run("INFO")?;
     let after =
         client.pipeline([&["MULTI"][..], &["CONFIG", "RESETSTAT"], &["INFO"], &["EXEC"]])?;
-    let totals = "write_stalls write_stall_us cuts hot_hits hot_misses long_commands";
+    let totals = "write_stalls write_stall_us cuts hot_hits hot_misses long_commands rdb_saves";
     for line in totals.split(' ').map(|name| format!("\n{name}:0\r")) {
         assert!(!before.text()?.contains(&line), "{line}");
         assert!(after[3].items()?[1].text()?.contains(&line), "{line}");

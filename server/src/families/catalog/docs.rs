@@ -2,9 +2,11 @@
 
 use super::syntax::{self, Argument, Shape};
 use super::{Subject, subjects};
+use crate::client::Client;
 use crate::families::prelude::*;
+use crate::server::Server;
 
-pub fn docs(_: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+pub fn docs(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
     out.deferred(Aggregate::Map, |out| {
         subjects(args).flatten().try_fold(0, |count, subject| {
             describe(&subject, out);

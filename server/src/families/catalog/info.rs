@@ -1,10 +1,12 @@
 //! `COMMAND INFO`.
 
 use super::{Subject, subjects, write_set};
+use crate::client::Client;
 use crate::command::{Categories, Place, Run};
 use crate::families::prelude::*;
+use crate::server::Server;
 
-pub fn info(_: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+pub fn info(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
     out.deferred(Aggregate::Array, |out| {
         subjects(args).try_fold(0, |count, subject| {
             match subject {

@@ -9,17 +9,19 @@ use thermocline_proto::request::OwnedRequest;
 
 use super::help::help;
 use super::prelude::*;
+use crate::client::Client;
 use crate::command::{self, Categories, Entry};
+use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("command", -1, info::info)
+    Command::storeless("command", -1, info::info)
         .doc("", "Returns the arity, flags and key positions of every command.", ""),
-    Command::control("command|count", 2, count)
+    Command::storeless("command|count", 2, count)
         .doc("", "Counts the commands.", ""),
-    Command::control("command|info", -2, info::info)
+    Command::storeless("command|info", -2, info::info)
         .doc("[command-name [command-name ...]]", "Returns the arity, flags and key positions of commands.", ""),
-    Command::control("command|docs", -2, docs::docs)
+    Command::storeless("command|docs", -2, docs::docs)
         .doc("[command-name [command-name ...]]", "Returns the summaries and arguments of commands.", ""),
     Command::control("command|list", -2, list)
         .doc("[FILTERBY <MODULE module-name | ACLCAT category | PATTERN pattern>]", "Returns the names of commands and subcommands.", ""),
@@ -82,7 +84,7 @@ fn write_set(words: &[impl AsRef<[u8]>], out: &mut Output) {
     words.iter().for_each(|word| out.status(word));
 }
 
-fn count(_: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+fn count(_: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
     out.integer(command::entries().count());
     Ok(())
 }

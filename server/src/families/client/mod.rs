@@ -6,16 +6,17 @@ use super::help::help;
 use super::prelude::*;
 use crate::client::{Client, Replies};
 use crate::introspection::Label;
+use crate::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("client|id", 2, id).no_script()
+    Command::storeless("client|id", 2, id).no_script()
         .doc("", "Returns the connection's id.", ""),
-    Command::control("client|setname", 3, setname).no_script()
+    Command::storeless("client|setname", 3, setname).no_script()
         .doc("connection-name", "Names the connection.", ""),
-    Command::control("client|getname", 2, getname).no_script()
+    Command::storeless("client|getname", 2, getname).no_script()
         .doc("", "Returns the connection's name.", ""),
-    Command::control("client|setinfo", 4, setinfo).no_script()
+    Command::storeless("client|setinfo", 4, setinfo).no_script()
         .doc("<LIB-NAME libname | LIB-VER libver>", "Names the client library, for CLIENT LIST.", ""),
     Command::control("client|reply", 3, reply).no_script()
         .doc("<ON | OFF | SKIP>", "Turns replies on or off, or drops the next one.", ""),
@@ -27,8 +28,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Lists the subcommands.", ""),
 ];
 
-fn id(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(context.client.id());
+fn id(_: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(client.id());
     Ok(())
 }
 
@@ -55,19 +56,19 @@ pub fn client_name(name: &[u8]) -> Outcome<&str> {
         .ok_or("ERR Client names cannot contain spaces, newlines or special characters.".into())
 }
 
-fn setname(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    context.client.set_label(Label::Name, client_name(args.bytes()?)?);
+fn setname(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    client.set_label(Label::Name, client_name(args.bytes()?)?);
     out.ok();
     Ok(())
 }
 
-fn getname(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    let name = context.client.mailbox.profile.label(Label::Name);
+fn getname(_: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    let name = client.mailbox.profile.label(Label::Name);
     out.bulk_or_null(Some(name).filter(|name| !name.is_empty()));
     Ok(())
 }
 
-fn setinfo(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn setinfo(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let option = args.bytes()?;
     let label = match &*Keyword::of(option) {
         b"LIB-NAME" => Label::LibraryName,
@@ -77,7 +78,7 @@ fn setinfo(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
     let text = label_text(short_label(args.bytes()?)?).ok_or_else(|| {
         Error::quoting("ERR ", option, " cannot contain spaces, newlines or special characters.")
     })?;
-    context.client.set_label(label, text);
+    client.set_label(label, text);
     out.ok();
     Ok(())
 }

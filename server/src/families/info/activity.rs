@@ -6,8 +6,9 @@ use super::Report;
 use crate::channels::Topic;
 use crate::families::prelude::*;
 use crate::introspection::Ledger;
+use crate::server::Server;
 
-pub fn clients(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
+pub fn clients(server: &Server, report: &mut Report) {
     let census = &server.introspection.census;
     let replicas = server.links.replicas.list().len();
     report.field("connected_clients", server.clients.lock().len().saturating_sub(replicas));
@@ -106,6 +107,7 @@ pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Ou
     context.server.acl.log.lock().reset_totals();
     context.server.scripting.reset_totals();
     context.server.links.totals.reset();
+    context.server.saves.reset_totals();
     context.server.introspection.write_stalls.reset();
     context.server.introspection.cuts_at_reset.store(context.txn.stats().cuts, Relaxed);
     context.txn.reset_counters();

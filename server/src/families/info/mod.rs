@@ -27,13 +27,13 @@ type Section = fn(&mut Context<'_, '_>, &mut Report);
 
 /// With whether a bare `INFO` has it.
 const SECTIONS: &[(&str, Section, bool)] = &[
-    ("Server", process::server, true),
-    ("Clients", activity::clients, true),
+    ("Server", |context, report| process::server(context.server, report), true),
+    ("Clients", |context, report| activity::clients(context.server, report), true),
     ("Memory", process::memory, true),
     ("Persistence", storage::persistence, true),
     ("Stats", activity::stats, true),
     ("Replication", replication::section, true),
-    ("CPU", process::cpu, true),
+    ("CPU", |_, report| process::cpu(report), true),
     ("Modules", |_, _| {}, true),
     ("Commandstats", activity::commands, false),
     ("Errorstats", activity::errors, true),
@@ -43,10 +43,25 @@ const SECTIONS: &[(&str, Section, bool)] = &[
     ("Keyspace", storage::keyspace, true),
 ];
 
+type StorelessSection = fn(&Server, &mut Report);
+
+/// All that can be told during recovery.
+const STORELESS_SECTIONS: &[(&str, StorelessSection)] = &[
+    ("Server", process::server),
+    ("Clients", activity::clients),
+    ("Persistence", storage::loading),
+    ("CPU", |_, report| process::cpu(report)),
+];
+
 #[derive(Default)]
 struct Report(String);
 
 impl Report {
+    fn begin_section(&mut self, title: &str) {
+        let gap = if self.0.is_empty() { "" } else { "\r\n" };
+        self.0.extend([gap, "# ", title, "\r\n"]);
+    }
+
     fn field(&mut self, name: impl Display, value: impl Display) {
         // Writing to a string cannot fail.
         let _ = write!(self.0, "{name}:{value}\r\n");
@@ -63,13 +78,26 @@ impl Report {
     }
 }
 
-fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+fn is_asked_for(args: &Args<'_>, title: &str, is_default: bool) -> bool {
     let is_named = |name: &str| args.clone().any(|arg| arg.eq_ignore_ascii_case(name.as_bytes()));
-    let wants_all = is_named("all") || is_named("everything");
     let wants_default = args.is_empty() || is_named("default");
-    let is_wanted =
-        |title: &str, is_default| wants_all || (wants_default && is_default) || is_named(title);
-    out.verbatim(sections(context, is_wanted));
+    is_named("all") || is_named("everything") || (wants_default && is_default) || is_named(title)
+}
+
+fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    out.verbatim(sections(context, |title, is_default| is_asked_for(&args, title, is_default)));
+    Ok(())
+}
+
+pub fn without_store(server: &Server, args: Args<'_>, out: &mut Output) -> Outcome {
+    let mut report = Report::default();
+    for (title, section) in STORELESS_SECTIONS {
+        if is_asked_for(&args, title, true) {
+            report.begin_section(title);
+            section(server, &mut report);
+        }
+    }
+    out.verbatim(report.0);
     Ok(())
 }
 
@@ -86,8 +114,7 @@ fn sections(context: &mut Context<'_, '_>, is_wanted: impl Fn(&str, bool) -> boo
     let mut report = Report::default();
     for (title, section, is_default) in SECTIONS {
         if is_wanted(title, *is_default) {
-            let gap = if report.0.is_empty() { "" } else { "\r\n" };
-            report.0.extend([gap, "# ", title, "\r\n"]);
+            report.begin_section(title);
             section(context, &mut report);
         }
     }

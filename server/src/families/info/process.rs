@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use super::Report;
 use crate::command::Context;
 use crate::memory::AllocatorFigures;
+use crate::server::Server;
 use crate::{REDIS_VERSION, VERSION};
 
 /// A path may hold a line break, which would start a field of its own.
@@ -13,7 +14,7 @@ fn one_line(path: Option<&Path>) -> String {
     path.map(Path::to_string_lossy).unwrap_or_default().replace(char::is_control, "?")
 }
 
-pub fn server(Context { server, .. }: &mut Context<'_, '_>, report: &mut Report) {
+pub fn server(server: &Server, report: &mut Report) {
     let (uptime, system) = (server.started_at.elapsed().as_secs(), rustix::system::uname());
     let system = [system.sysname(), system.release(), system.machine()];
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
@@ -74,7 +75,7 @@ pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Re
     report.field("mem_allocator", format_args!("jemalloc-{version}"));
 }
 
-pub fn cpu(_: &mut Context<'_, '_>, report: &mut Report) {
+pub fn cpu(report: &mut Report) {
     // SAFETY: `rusage` is plain numbers, and the call writes nothing else.
     let usage = unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();

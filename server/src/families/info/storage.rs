@@ -5,11 +5,15 @@ use std::time::Duration;
 
 use super::Report;
 use crate::command::Context;
+use crate::server::Server;
+
+pub fn loading(server: &Server, report: &mut Report) {
+    report.field("loading", u8::from(server.loading.is_on()));
+    report.field("async_loading", 0);
+}
 
 pub fn persistence(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
-    // Recovery ends before the first client is served.
-    report.field("loading", 0);
-    report.field("async_loading", 0);
+    loading(server, report);
     let saves = server.saves.figures();
     let seconds = |time: Option<Duration>| time.map_or(-1, |time| time.as_secs() as i64);
     report.field("rdb_changes_since_last_save", server.saves.unsaved_changes());

@@ -1,0 +1,26 @@
+//! A value that arrives after its owner was shared.
+
+use std::ops::Deref;
+use std::sync::OnceLock;
+
+/// Using it before it is set blocks the thread until then.
+pub struct Late<T>(OnceLock<T>);
+
+impl<T> Late<T> {
+    pub fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn set(&self, value: T) {
+        assert!(self.0.set(value).is_ok(), "a late value is set once");
+    }
+}
+
+impl<T> Deref for Late<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        self.0.wait()
+    }
+}
