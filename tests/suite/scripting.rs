@@ -262,6 +262,27 @@ fn an_error_in_a_callback_names_the_callbacks_line() -> Result<()> {
     })
 }
 
+/// The wrapper around Lua panics if a native function misuses the stack, so none may do that.
+#[test]
+fn every_function_survives_arguments_of_every_type() -> Result<()> {
+    let source = "local function values() \
+            return {nil, 1, 'a', '(.)', {1, x = 'y'}, function() end, true, os, cjson.null} end \
+        local functions = {} \
+        for _, global in pairs(_G) do \
+            local module = type(global) == 'table' and global or {global} \
+            for _, field in pairs(module) do \
+                if type(field) == 'function' then functions[field] = true end end end \
+        local count = 0 \
+        for f in pairs(functions) do count = count + 1 pcall(f) \
+            for a = 1, 9 do pcall(f, values()[a]) \
+                for b = 1, 9 do pcall(f, values()[a], values()[b]) \
+                    for c = 1, 9 do pcall(f, values()[a], values()[b], values()[c]) end end end end \
+        return count";
+    let (_server, mut client) = start(&[("loglevel", "warning")])?;
+    assert!(eval(&mut client, source)?.parse::<u32>()? > 100);
+    Ok(())
+}
+
 #[test]
 fn deep_nesting_is_an_error_and_no_crash() -> Result<()> {
     const DEEP: &[(&str, &str)] = &[

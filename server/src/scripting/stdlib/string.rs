@@ -113,10 +113,11 @@ fn gmatch(lua: &mut Lua<'_>) -> Result<i32> {
         matcher.push_captures(lua, Some(found))
     }
 
-    for argument in [1, 2] {
-        lua.check_bytes(argument)?;
-        lua.push_copy(argument);
-    }
+    lua.check_bytes(1)?;
+    lua.check_bytes(2)?;
+    // The arguments are lent now, so the upvalues must be copies.
+    lua.push_copy(1);
+    lua.push_copy(2);
     lua.push_number(0);
     lua.push_native(next_match, 3)?;
     Ok(1)
