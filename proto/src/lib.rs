@@ -1,5 +1,7 @@
 //! Bytes on the wire and on disk. This crate knows nothing of storage or sockets.
 
+#![forbid(unsafe_code)]
+
 pub mod aof;
 pub mod geohash;
 pub mod glob;

@@ -1,5 +1,7 @@
 //! The `thermocline` binary.
 
+#![deny(unsafe_code)]
+
 use std::process::ExitCode;
 
 use thermocline::settings::{Invocation, USAGE, from_command_line};
@@ -10,6 +12,7 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// With one arena, any thread can fill any hole, which repacking relies on. Free pages stay for the
 /// next cut, unless the governor needs them. Each thread caches only a few large allocations.
+#[expect(unsafe_code, reason = "jemalloc reads its options from this symbol")]
 #[unsafe(export_name = "malloc_conf")]
 static ALLOCATOR_OPTIONS: &u8 = &b"narenas:1,background_thread:true,dirty_decay_ms:10000,\
     muzzy_decay_ms:0,tcache_max:8192,tcache_ncached_max:1-512:64|513-3072:20|3073-8192:4,\

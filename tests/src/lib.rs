@@ -1,8 +1,11 @@
 //! A harness that drives Thermocline and its peers from outside, as processes on loopback ports.
 
+#![deny(unsafe_code)]
+
 pub mod client;
 pub mod greedy;
 pub mod peers;
+#[expect(unsafe_code, reason = "ties a child to this process with `pre_exec`")]
 pub mod process;
 pub mod reply;
 pub mod server;

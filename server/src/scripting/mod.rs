@@ -8,6 +8,7 @@ mod calls;
 mod functions;
 mod header;
 mod locals;
+#[expect(unsafe_code, reason = "wraps Lua's C API")]
 mod lua;
 mod replies;
 mod run;

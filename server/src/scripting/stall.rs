@@ -171,7 +171,8 @@ impl<'a> Watchdog<'a> {
 
     /// If the server is shutting down, the error that rolls back the transaction around the script.
     pub fn stop(&self) -> Option<Error> {
-        self.server.scripting.stall.is_shutting_down.load(Relaxed).then_some(Stop::Wait.into())
+        let is_shutting_down = self.server.scripting.stall.is_shutting_down.load(Relaxed);
+        if is_shutting_down { Some(Stop::Wait.into()) } else { None }
     }
 }
 

@@ -2,6 +2,7 @@
 //! have is left out.
 
 mod activity;
+#[expect(unsafe_code, reason = "reads the processor time with `getrusage`")]
 mod process;
 mod replication;
 mod storage;

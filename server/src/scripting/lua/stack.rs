@@ -87,7 +87,7 @@ impl<'l> Lua<'l> {
     #[inline]
     fn find(&self, index: i32) -> Option<i32> {
         let slot = if index < 0 { self.top() + 1 + index } else { index };
-        (1..=self.top()).contains(&slot).then_some(slot)
+        if (1..=self.top()).contains(&slot) { Some(slot) } else { None }
     }
 
     /// The positive form of `index`, at which there must be a value.
