@@ -5,17 +5,7 @@ use thermocline_tests::Program;
 use thermocline_tests::process::{Port, wait_for};
 
 use super::Node;
-
-fn ask(port: &Port, method_and_path: &str) -> Result<(u16, String)> {
-    use std::io::{Read, Write};
-    let (mut socket, mut text) =
-        (std::net::TcpStream::connect(("127.0.0.1", port.number))?, String::new());
-    socket
-        .write_all(format!("{method_and_path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())?;
-    socket.read_to_string(&mut text)?;
-    let (head, body) = text.split_once("\r\n\r\n").expect("no response");
-    Ok((head["HTTP/1.1 ".len()..][..3].parse()?, body.into()))
-}
+use crate::monitoring::ask;
 
 fn with_http() -> Result<(Node, Port)> {
     let port = Port::reserve()?;
@@ -44,7 +34,7 @@ fn a_replica_is_loading_until_its_first_copy() -> Result<()> {
         // Sentinel must reach it, and must not promote it.
         replica.expect("PUBLISH __sentinel__:hello hi", "0")?;
         replica.client.run_ok("CLIENT SETNAME sentinel")?;
-        assert_eq!(replica.info("slave_priority")?, "0");
+        assert_eq!([replica.info("slave_priority")?, replica.info("loading")?], ["0", "1"]);
         let (status, text) = ask(&http, "GET /health")?;
         assert!(status == 503 && text.starts_with("loading; link down: "), "{status} {text}");
         replica.server.kill()?;

@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use super::Report;
 use crate::command::Context;
+use crate::links::Refusals;
 use crate::server::Server;
 
 pub fn loading(server: &Server, report: &mut Report) {
-    report.field("loading", u8::from(server.loading.is_on()));
+    let awaits_first_copy = server.links.refusals().contains(Refusals::LOADING);
+    report.field("loading", u8::from(server.loading.is_on() || awaits_first_copy));
     report.field("async_loading", 0);
 }
 
