@@ -49,6 +49,7 @@ mod transaction;
 
 pub use self::migrate::is_migration_secret;
 pub use self::sort::refuse_sort_patterns;
+pub use self::ties::{has_unordered_reply, unrepeatable};
 use crate::command::Family;
 
 /// What nearly every family needs.

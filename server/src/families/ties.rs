@@ -19,6 +19,13 @@ pub fn unrepeatable(cause: &str) -> Error {
     format!("ERR its result cannot be repeated here, since it depends on {cause}").into()
 }
 
+/// Old versions of Redis pass on a script rather than its writes, and those may follow such an order.
+/// They allow no write after a command that is random outright.
+pub fn has_unordered_reply(command: &Command) -> bool {
+    ["hgetall", "hkeys", "hvals", "keys", "sdiff", "sinter", "smembers", "sunion"]
+        .contains(&command.name)
+}
+
 /// One of the things being sorted.
 #[derive(Clone, Copy, Default)]
 pub struct Candidate {

@@ -5,6 +5,7 @@ use thermocline_proto::request::OwnedRequest;
 
 use crate::acl::{self, Occasion};
 use crate::command::{self, Command, Context, Error, Flags, Outcome};
+use crate::families::{has_unordered_reply, unrepeatable};
 use crate::links::Refusals;
 use crate::output::Output;
 use crate::{disk, propagation};
@@ -51,6 +52,10 @@ impl<'c, 't> Calls<'c, 't> {
     pub fn execute(&mut self, len_max: usize) -> Option<&[u8]> {
         self.reply.restart(len_max);
         let (name, outcome) = match self.admit() {
+            Ok(command) if self.context.txn.is_applying() && has_unordered_reply(command) => {
+                self.stop = Some(unrepeatable("the order of a reply that a script has read"));
+                return None;
+            }
             Ok(command) => (
                 command.name,
                 self.context.call(command, self.request.as_request(), &mut self.reply),

@@ -120,16 +120,22 @@ fn a_choice_that_cannot_be_repeated_brings_a_full_copy() -> Result<()> {
 
 #[test]
 fn an_append_only_file_with_such_a_choice_is_refused_with_the_way_out() -> Result<()> {
-    let mut log = Vec::new();
-    for line in ["SADD set a b c", "SORT set BY w:* ALPHA LIMIT 0 1 STORE result"] {
-        encode(&split(line)?, &mut log);
+    let script = r#"EVAL "redis.call('SET', 'result', redis.pcall('SMEMBERS', 'set')[1])" 0"#;
+    for (write, cause) in [
+        ("SORT set BY w:* ALPHA LIMIT 0 1 STORE result", "equal weights in a hash table"),
+        (script, "a reply that a script has read"),
+    ] {
+        let mut log = Vec::new();
+        for line in ["SADD set c b a", write] {
+            encode(&split(line)?, &mut log);
+        }
+        let Node { mut server, .. } = Node::ours()?;
+        server.stop()?;
+        std::fs::write(server.dir().join("appendonly.aof"), log)?;
+        server.spawn_again()?;
+        assert_eq!(server.wait()?.code(), Some(1));
+        let message = format!("{cause}. Have Redis load the file and SAVE");
+        assert!(server.log()?.contains(&message), "{}", server.log_tail());
     }
-    let Node { mut server, .. } = Node::ours()?;
-    server.stop()?;
-    std::fs::write(server.dir().join("appendonly.aof"), log)?;
-    server.spawn_again()?;
-    assert_eq!(server.wait()?.code(), Some(1));
-    let message = "equal weights in a hash table. Have Redis load the file and SAVE";
-    assert!(server.log()?.contains(message), "{}", server.log_tail());
     Ok(())
 }
