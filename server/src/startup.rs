@@ -29,6 +29,8 @@ use crate::{
 pub const DATA_FOLDER: &str = "thermocline";
 
 const EXPIRY_TICK: Duration = Duration::from_millis(25);
+/// Save points and the interval for reloading certificates are given in seconds.
+const SCHEDULE_TICK: Duration = Duration::from_millis(250);
 
 /// Serves until a signal or `SHUTDOWN`.
 pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
@@ -81,6 +83,11 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     })?;
     repeat("sampler", SAMPLING_TICK, &server, &is_running, take_reading)?;
     repeat("ttl-sampler", TTL_SAMPLING_TICK, &server, &is_running, sample_ttls)?;
+    let mut last_reload = Instant::now();
+    repeat("scheduler", SCHEDULE_TICK, &server, &is_running, move |server| {
+        server.saves.save_if_due(&server.settings().save);
+        tls::reload_if_due(server, &mut last_reload);
+    })?;
     repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
         if server.pause.remaining().is_some() {
             return;

@@ -1,6 +1,7 @@
 //! TLS for clients, through rustls.
 
 mod outgoing;
+mod reload;
 mod trust;
 
 use std::fs;
@@ -24,6 +25,7 @@ use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsAcceptor;
 
 pub use self::outgoing::{connector, explain};
+pub use self::reload::reload_if_due;
 use self::trust::{Authorities, Clients};
 use crate::connection::Stream;
 use crate::settings::{ClientCertificates, Settings};

@@ -17,7 +17,7 @@ use rustls::{
 use tempfile::TempDir;
 use thermocline_tests::client::encode;
 use thermocline_tests::peers::{redis_tool, skip_without};
-use thermocline_tests::process::Port;
+use thermocline_tests::process::{Port, wait_for};
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Reply, Server};
 
@@ -167,6 +167,16 @@ fn a_certificate_is_renewed_whole_or_not_at_all() -> Result<()> {
     assert_eq!(reload()?, Reply::ok());
     assert!(secured.connect(None)?.is_served() && old_session.is_served());
     Ok(())
+}
+
+#[test]
+fn a_renewed_certificate_is_picked_up_after_the_interval() -> Result<()> {
+    let secured = Secured::start(&[("tls-auth-clients", "no"), ("tls-auto-reload-interval", "1")])?;
+    let renewed = Identity::new()?;
+    for name in ["leaf.crt", "leaf.key", "ca.crt"] {
+        fs::copy(renewed.path(name), secured.identity.path(name))?;
+    }
+    wait_for("the new certificate", || Ok(secured.connect(None)?.is_served().then_some(())))
 }
 
 #[test]

@@ -133,7 +133,7 @@ fn a_save_that_fails_or_is_killed_keeps_the_last_file() -> Result<()> {
 }
 
 #[test]
-fn only_shutdown_save_writes_a_file_and_the_server_never_loads_its_own() -> Result<()> {
+fn by_default_only_shutdown_save_writes_a_file_and_the_server_never_loads_its_own() -> Result<()> {
     let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
     let dump = server.dir().join("dump.rdb");
     server.client()?.run_ok("SET a 1")?;
@@ -147,4 +147,49 @@ fn only_shutdown_save_writes_a_file_and_the_server_never_loads_its_own() -> Resu
     server.client()?.run_ok("FLUSHALL")?;
     server.restart()?;
     expect(&mut server.client()?, "DBSIZE", "0")
+}
+
+#[test]
+fn a_save_point_needs_both_its_time_and_its_changes() -> Result<()> {
+    on_both(|server| {
+        let (mut client, dump) = (server.client()?, server.dir().join("dump.rdb"));
+        client.run_ok(r#"CONFIG SET save "3600 1 1 3""#)?;
+        expect(&mut client, "CONFIG GET save", r#"["save", "3600 1 1 3"]"#)?;
+        client.run_ok("MSET a 1 b 2")?;
+        let started = client.run("LASTSAVE")?.integer()?;
+        wait_for("the time to pass", || {
+            let now: i64 = client.run("TIME")?.items()?[0].text()?.parse()?;
+            Ok((now > started + 2).then_some(()))
+        })?;
+        assert!(!dump.exists());
+        client.run_ok("SET c 3")?;
+        wait_for("the file", || Ok(dump.exists().then_some(())))?;
+        wait_for_save(&mut client)?;
+        expect(&mut started_on(Program::Thermocline, &[], &dump)?.client()?, "DBSIZE", "3")
+    })
+}
+
+#[test]
+fn save_points_make_a_shutdown_save_unless_it_is_told_not_to() -> Result<()> {
+    // Without a command, the server gets SIGTERM.
+    for (points, on_sigterm, command, is_saved) in [
+        ("3600 1", "default", Some("SHUTDOWN"), true),
+        ("3600 1", "default", Some("SHUTDOWN NOSAVE"), false),
+        ("3600 1", "default", None, true),
+        ("3600 1", "nosave now", None, false),
+        ("", "save", None, true),
+        ("", "save", Some("SHUTDOWN"), false),
+    ] {
+        let settings = [("save", points), ("shutdown-on-sigterm", on_sigterm)];
+        let mut server = Server::start(Program::Thermocline, &settings)?;
+        server.client()?.run_ok("SET a 1")?;
+        if let Some(command) = command {
+            assert!(server.client()?.run(command).is_err());
+            assert!(server.wait()?.success(), "{}", server.log_tail());
+        } else {
+            server.stop()?;
+        }
+        assert_eq!(server.dir().join("dump.rdb").exists(), is_saved, "{settings:?} {command:?}");
+    }
+    Ok(())
 }
