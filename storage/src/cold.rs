@@ -29,17 +29,23 @@ use thermocline_proto::schema;
 
 pub(crate) use self::batch::Batch;
 pub(crate) use self::tables::Tables;
-use self::tuning::{family_options, tuning};
+use self::tuning::{Size, family_options, tuning};
 pub(crate) use self::view::View;
+use crate::descriptors::open_tables_max;
 use crate::error::Failure;
-use crate::options::{Budget, KB, MB};
+use crate::options::{Budget, MB};
 use crate::row::{RowKey, Table, Value};
 use crate::watermark::Watermark;
 
 /// The rows of one read from RocksDB.
 const BATCH_LEN_MAX: usize = 32;
 
-const OPEN_FILES_MAX: usize = 4096;
+/// The `MANIFEST` is written anew at this size, or at a few times that of its live records.
+const MANIFEST_BYTES_MAX: usize = MB;
+
+/// The block cache cannot grow past about ten times the capacity that it was created with. From
+/// 64 MB up it is split into shards, which are too small for a filter while the data is small.
+const BLOCK_CACHE_CREATED_MIN: usize = 63 * MB;
 
 /// RocksDB's default.
 const LAST_LEVEL: u64 = 6;
@@ -53,6 +59,8 @@ pub(crate) struct ColdTier {
     block_cache: Mutex<Cache>,
     memtables: WriteBufferManager,
     is_cache_full: AtomicBool,
+    /// The latest write or flush was refused for lack of space.
+    is_out_of_space: AtomicBool,
     caching_reads: ReadOptions,
     passing_reads: ReadOptions,
     memory_reads: ReadOptions,
@@ -76,7 +84,9 @@ impl ColdTier {
         budget: Budget,
         tune: impl FnOnce(&mut rocksdb::Options),
     ) -> Result<Self, Failure> {
-        let block_cache = Cache::new_hyper_clock_cache(budget.block_cache, 0);
+        let mut block_cache =
+            Cache::new_hyper_clock_cache(budget.block_cache.max(BLOCK_CACHE_CREATED_MIN), 0);
+        block_cache.set_capacity(budget.block_cache);
         let memtables = WriteBufferManager::new_write_buffer_manager(budget.memtables, false);
         let mut options = family_options(&block_cache, budget)?;
         options.create_if_missing(true);
@@ -87,9 +97,9 @@ impl ColdTier {
         options.set_allow_concurrent_memtable_write(false);
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
         options.set_max_background_jobs(cores.clamp(2, 8) as i32);
-        options.set_max_open_files(OPEN_FILES_MAX as i32);
+        options.set_max_open_files(open_tables_max() as i32);
         options.set_bytes_per_sync(MB as u64);
-        options.set_manifest_preallocation_size(64 * KB);
+        options.set_max_manifest_file_size(MANIFEST_BYTES_MAX);
         options.set_log_level(rocksdb::LogLevel::Warn);
         options.set_keep_log_file_num(2);
         options.set_max_log_file_size(MB);
@@ -107,12 +117,13 @@ impl ColdTier {
             block_cache: Mutex::new(block_cache),
             memtables,
             is_cache_full: false.into(),
+            is_out_of_space: false.into(),
             caching_reads: ReadOptions::default(),
             passing_reads,
             memory_reads,
             flush_turn: Mutex::new(()),
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
-            tuning: Mutex::new(tuning(budget, 0)),
+            tuning: Mutex::new(tuning(budget, Size::default())),
             flushes_max: Default::default(),
             freed: Default::default(),
         };
@@ -246,7 +257,7 @@ impl ColdTier {
     /// first use, which would otherwise fall to the first clients.
     pub fn warm_up(&self) -> Result<(), Failure> {
         let start = Instant::now();
-        let files = self.db.live_files()?.into_iter().take(OPEN_FILES_MAX);
+        let files = self.db.live_files()?.into_iter().take(open_tables_max());
         for file in files.take_while(|_| start.elapsed() < Duration::from_secs(1)) {
             let family = self.family_named(&file.column_family_name);
             // A damaged file is reported to whoever needs its rows.
@@ -302,8 +313,31 @@ impl ColdTier {
         options.set_wait(waits);
         match self.db.flush_cfs_opt(&Vec::from_iter(self.all_families()), &options) {
             Err(error) if error.kind() == ErrorKind::TryAgain => Ok(false),
-            outcome => outcome.map(|()| true).map_err(|error| self.explain(error)),
+            outcome => self.note_write(outcome).map(|()| true),
         }
+    }
+
+    /// Once a flush has run out of space, RocksDB refuses every write until one has succeeded.
+    fn note_write(&self, outcome: Result<(), rocksdb::Error>) -> Result<(), Failure> {
+        let outcome = outcome.map_err(|error| self.explain(error));
+        self.is_out_of_space.store(outcome.as_ref().is_err_and(Failure::is_out_of_space), Relaxed);
+        outcome
+    }
+
+    pub fn is_out_of_space(&self) -> bool {
+        self.is_out_of_space.load(Relaxed)
+    }
+
+    /// About the bytes that table files hold under `prefix`, deleted rows included.
+    pub fn bytes_under(&self, prefix: &RowKey) -> u64 {
+        let end = end_of(prefix);
+        let range = rocksdb::Range::new(prefix.disk_key(), &end);
+        self.db.get_approximate_sizes_cf(self.family(prefix.table()), &[range]).iter().sum()
+    }
+
+    /// About the rows of a table.
+    pub fn estimate_rows(&self, table: Table) -> u64 {
+        self.property(table, properties::ESTIMATE_NUM_KEYS)
     }
 
     /// Gives back the space of rows under `prefix` whose deletion is flushed.

@@ -1,7 +1,8 @@
 //! The data directory: one owner at a time, and one known format.
 
-use std::fs::{self, File, TryLockError};
-use std::io::Write;
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::error::Failure;
@@ -9,8 +10,43 @@ use crate::store::Store;
 
 const FORMAT_VERSION: &str = "1";
 
+/// The data has a folder of its own, since the server's `dir` may hold Redis's files or any others.
+pub const DATA_FOLDER: &str = "thermocline";
+
+const FORMAT_FILE: &str = "FORMAT";
+
+/// The permission bits of users other than the owner and the group.
+const OTHERS: u32 = 0o007;
+
+/// The data directory for the setting `dir`, whether or not it exists yet.
+///
+/// A backup is easily restored one folder too high or too deep. Starting empty beside it would
+/// look like a loss of all data, so it is either used or named in an error.
+pub fn locate_data(dir: &Path) -> Result<PathBuf, Failure> {
+    let holds_data = |path: &Path| path.join(FORMAT_FILE).is_file() && path.join("cold").is_dir();
+    let usual = dir.join(DATA_FOLDER);
+    let too_deep = usual.join(DATA_FOLDER);
+    if holds_data(&too_deep) {
+        return Err(Failure::at(&too_deep)(format_args!(
+            "this data lies one folder too deep: move it to {0}, or set dir to {0}",
+            usual.display()
+        )));
+    }
+    match (holds_data(dir), holds_data(&usual)) {
+        (true, true) => Err(Failure::new(format_args!(
+            "both {} and {} hold data: move away the one that is not wanted",
+            dir.display(),
+            usual.display()
+        ))),
+        (true, false) => Ok(dir.to_owned()),
+        (false, _) => Ok(usual),
+    }
+}
+
 pub(crate) struct Directory {
     path: PathBuf,
+    /// It held no data until this process opened it.
+    pub is_new: bool,
     /// The system releases the lock when the process ends, however it ends.
     lock: File,
 }
@@ -19,14 +55,18 @@ impl Directory {
     /// Opens or creates `path`. A directory that is refused is left untouched.
     pub fn open(path: &Path) -> Result<Self, Failure> {
         if !path.is_dir() {
-            fs::create_dir(path).map_err(Failure::at(path))?;
+            DirBuilder::new().mode(0o777 & !OTHERS).create(path).map_err(Failure::at(path))?;
             sync_directory(&path.join(".."))?;
         }
-        let directory = Self::lock(path)?;
-        if !directory.format().exists() && !directory.cold().exists() {
+        let mut directory = Self::lock(path)?;
+        directory.is_new = !directory.format().exists() && !directory.cold().exists();
+        if directory.is_new {
             write_format(&directory.format()).map_err(Failure::at(&directory.format()))?;
         }
         directory.verify_format()?;
+        if let Err(error) = close_to_others(path) {
+            tracing::warn!(path = %path.display(), "every user can read the data: {error}");
+        }
         for folder in [directory.journal(), directory.cold()] {
             fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
         }
@@ -51,11 +91,11 @@ impl Directory {
             ),
             TryLockError::Error(error) => Failure::at(path)(error),
         })?;
-        Ok(Self { path: path.to_owned(), lock })
+        Ok(Self { path: path.to_owned(), is_new: false, lock })
     }
 
     fn format(&self) -> PathBuf {
-        self.path.join("FORMAT")
+        self.path.join(FORMAT_FILE)
     }
 
     fn verify_format(&self) -> Result<(), Failure> {
@@ -105,7 +145,20 @@ fn write_format(path: &Path) -> std::io::Result<()> {
     fs::rename(draft, path)
 }
 
-/// Makes the creation and removal of files in `path` durable.
-pub(crate) fn sync_directory(path: &Path) -> Result<(), Failure> {
-    File::open(path).and_then(|directory| directory.sync_all()).map_err(Failure::at(path))
+/// Also for a directory that was copied or unpacked, which has whatever mode the umask gave it.
+fn close_to_others(path: &Path) -> std::io::Result<()> {
+    let mode = path.metadata()?.permissions().mode();
+    if mode & OTHERS != 0 {
+        fs::set_permissions(path, Permissions::from_mode(mode & !OTHERS))?;
+    }
+    Ok(())
+}
+
+/// Makes the creation, renaming and removal of files in `path` durable.
+pub fn sync_directory(path: &Path) -> Result<(), Failure> {
+    match File::open(path).and_then(|directory| directory.sync_all()) {
+        // Some network and virtual file systems cannot sync a folder, and have no need to.
+        Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+        outcome => outcome.map_err(Failure::at(path)),
+    }
 }

@@ -5,7 +5,7 @@
 //! the journal, flushes and the output of compactions, each of which is scaled to fit it. So a
 //! store that is full can still delete, give the space back, and recover from a crash.
 
-use std::fs::Metadata;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use crate::directory::Directory;
 use crate::error::{Failure, Result};
 use crate::options::{KB, MB, Options};
+use crate::quota;
 use crate::session::Obstacle;
 use crate::state::State;
 use crate::store::Store;
@@ -103,6 +104,8 @@ pub struct Disk {
     is_cache: bool,
     /// A snapshot keeps whatever is deleted, so neither evicting nor compacting frees anything.
     pub(crate) is_pinned: bool,
+    /// The cold tier has failed to write for lack of space, whatever the volume says is free.
+    is_exhausted: bool,
 }
 
 /// The bytes of the owner's own temporary files on the volume. They come out of the reserve.
@@ -131,7 +134,7 @@ impl Disk {
         Ok(Self { data, free, volume: own + free, cap: options.disk_max, ..Self::default() })
     }
 
-    fn limit(self) -> Limit {
+    pub fn limit(self) -> Limit {
         if self.cap.is_some_and(|cap| cap <= self.volume) { Limit::Cap } else { Limit::Volume }
     }
 
@@ -148,6 +151,12 @@ impl Disk {
         self.capacity() - self.reserve()
     }
 
+    /// The size of the table files at which a cache begins to evict keys. That is early enough for
+    /// writers not to wait.
+    pub fn eviction_start(self) -> u64 {
+        self.data_max() - self.data_max() / 16
+    }
+
     /// Whether the data is within one more reserve of its limit.
     pub(crate) fn is_tight(self) -> bool {
         self.data + self.reserve() >= self.data_max()
@@ -162,7 +171,7 @@ impl Disk {
 
     /// Whether the reserve is nearly gone, as when another program has filled the volume.
     pub(crate) fn is_starved(self) -> bool {
-        self.free < (self.reserve() / 8).max(4 * UNIT_MIN)
+        self.is_exhausted || self.free < (self.reserve() / 8).max(4 * UNIT_MIN)
     }
 
     pub(crate) fn is_evictable(self) -> bool {
@@ -186,8 +195,7 @@ impl Disk {
 }
 
 fn free_bytes(path: &Path) -> Result<u64, Failure> {
-    let volume = rustix::fs::statvfs(path).map_err(Failure::at(path))?;
-    Ok(volume.f_bavail * volume.f_frsize)
+    File::open(path).and_then(|folder| quota::free_bytes(&folder)).map_err(Failure::at(path))
 }
 
 fn files(folder: impl AsRef<Path>) -> impl Iterator<Item = Metadata> {
@@ -236,7 +244,8 @@ impl Store {
     pub(crate) fn gauge(&self) -> Result<(), Failure> {
         let _turn = self.gauge_turn.lock();
         let options = self.state.lock().options.clone();
-        let disk = Disk::measure(&self.directory, self.cold.live_bytes(), &options)?;
+        let mut disk = Disk::measure(&self.directory, self.cold.live_bytes(), &options)?;
+        disk.is_exhausted = self.cold.is_out_of_space();
         self.feed.fit_within(disk.volume);
         let is_journal_full =
             self.journal.lacks_spare() || (disk.is_starved() && self.journal.is_nearly_full());
@@ -256,8 +265,9 @@ impl Store {
     /// Follows a change to the measurement, the options or the evictor's prospects.
     pub(crate) fn judge_room(&self, state: &mut State) {
         // A replica must hold whatever its primary does.
-        state.disk.cap = state.options.disk_max.filter(|_| !self.feed().is_following());
-        state.disk.is_cache = state.disk.cap.is_some() && state.options.eviction.is_some();
+        let is_primary = !self.feed().is_following();
+        state.disk.cap = state.options.disk_max.filter(|_| is_primary);
+        state.disk.is_cache = is_primary && state.options.eviction.is_some();
         state.disk.is_pinned = self.cold.has_views();
         state.budget = state.options.budget().within(state.disk);
         self.size_cuts(state);
@@ -301,7 +311,7 @@ fn report(limit: Option<Limit>, data_bytes: u64, free_bytes: u64) {
     let cause = match limit {
         None => return tracing::info!(data_bytes, free_bytes, "the disk has room again"),
         Some(Limit::Cap) => "the data has reached maxdisk",
-        Some(Limit::Volume) => "the disk is full",
+        Some(Limit::Volume) => "the disk is full, or a quota on it is used up",
     };
     tracing::warn!(data_bytes, free_bytes, "{cause}: growing writes are refused");
 }

@@ -41,9 +41,23 @@ impl Failure {
         self.is_refusal
     }
 
-    /// Whether the volume ran out of space. RocksDB tells that only in words.
+    /// Whether the volume or a quota ran out of space. RocksDB tells that only in words.
     pub(crate) fn is_out_of_space(&self) -> bool {
-        self.message.contains("No space left on device")
+        self.mentions(&["No space left on device", "Disk quota exceeded"])
+    }
+
+    /// Whether the process lacked a resource or a permission, which says nothing about the data.
+    pub(crate) fn is_environmental(&self) -> bool {
+        self.is_out_of_space()
+            || self.mentions(&[
+                "Too many open files",
+                "Permission denied",
+                "Cannot allocate memory",
+            ])
+    }
+
+    fn mentions(&self, causes: &[&str]) -> bool {
+        causes.iter().any(|cause| self.message.contains(cause))
     }
 
     /// For `map_err` on an operation on `path`.

@@ -1,4 +1,4 @@
-//! The evictor: deletes keys to keep the data under the owner's cap.
+//! The evictor: deletes keys to keep the data within the disk, or the owner's cap on it.
 //!
 //! A deletion frees nothing until it is compacted. So a *hand* goes round the keys in their order on
 //! disk. In each stretch it deletes those that are among the coldest quarter of all keys, compacts
@@ -49,11 +49,10 @@ struct Page {
     resume: Option<RowKey>,
 }
 
-/// The bytes to free. Eviction starts early enough that writers need not wait for it.
+/// The bytes to free.
 fn excess(state: &State) -> u64 {
-    let data_max = state.disk.data_max();
-    match state.disk.data.saturating_sub(data_max - data_max / 16) {
-        excess if excess > 0 && state.disk.is_evictable() => excess.max(data_max / 32),
+    match state.disk.data.saturating_sub(state.disk.eviction_start()) {
+        excess if excess > 0 && state.disk.is_evictable() => excess.max(state.disk.data_max() / 32),
         _ => 0,
     }
 }

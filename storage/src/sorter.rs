@@ -32,7 +32,7 @@ const FREE_DISK_MIN: u64 = 128 * MB as u64;
 pub fn scratch_room(file: &File) -> io::Result<u64> {
     let disk = rustix::fs::fstatvfs(file)?;
     let free_min = FREE_DISK_MIN.min(disk.f_blocks * disk.f_frsize / 16);
-    Ok((disk.f_bavail * disk.f_frsize).saturating_sub(free_min))
+    Ok(crate::quota::free_bytes(file)?.saturating_sub(free_min))
 }
 
 fn failed(error: io::Error) -> Stop {

@@ -146,6 +146,16 @@ impl Store {
         self.directory.path()
     }
 
+    /// Whether the data directory was created by [`Store::open`].
+    pub fn is_new(&self) -> bool {
+        self.directory.is_new
+    }
+
+    /// The latest measurement of the disk.
+    pub fn disk(&self) -> Disk {
+        self.state.lock().disk
+    }
+
     pub fn journal(&self) -> &Journal {
         &self.journal
     }

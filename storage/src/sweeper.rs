@@ -20,6 +20,9 @@ use crate::uses::usage_row;
 const SMALL_ROWS_MAX: usize = 16_384;
 const SMALL_BYTES_MAX: usize = 4 * MB;
 
+/// An empty range may seem this large, since its size is judged by the blocks around it.
+const REMNANT_BYTES_MAX: u64 = MB as u64;
+
 const CHORES_PER_SCAN: usize = 256;
 const TICK: Duration = Duration::from_secs(5);
 
@@ -115,9 +118,13 @@ impl Store {
 
     /// RocksDB does not compact a deleted range by itself, so `chore` stays until that is done.
     fn compact(&self, chore: &RowKey, dead: &RowKey) -> Result<(), Failure> {
+        // A snapshot keeps the rows, and a compaction needs room for its output.
+        if self.cold.has_views() || self.disk().is_starved() {
+            return Ok(());
+        }
         self.cold.compact(dead);
-        // Closing cuts a compaction short.
-        if self.sweeper.is_closed() {
+        // RocksDB does not say whether a compaction has failed, or was cut short by closing.
+        if self.sweeper.is_closed() || self.cold.bytes_under(dead) > REMNANT_BYTES_MAX {
             return Ok(());
         }
         let mut batch = self.cold.batch(0);

@@ -63,8 +63,10 @@ fn split_header(value: &[u8]) -> Result<(Header, &[u8]), Failure> {
 
 fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
     let databases = &data.catalog.databases;
-    let total = databases.iter().map(|database| database.keys).sum();
-    let progress = Progress::start("checking keys", "keys", Some(total));
+    // One key may have nearly all the rows.
+    let key_count: u64 = databases.iter().map(|database| database.keys).sum();
+    let total = key_count + data.cold.estimate_rows(Table::Elements);
+    let progress = Progress::start("checking keys", "rows", Some(total));
     let mut counts = vec![(0, 0); databases.len()];
     // The keyspace of the last row, with its database.
     let mut last = None;
@@ -86,10 +88,10 @@ fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
             // The sweeper may have got halfway through a dead keyspace.
             let Some((_, Some(database))) = last else { return Ok(()) };
             counts[database as usize].1 += u64::from(header.deadline.is_some());
-            live_key(data, row, header, body)
+            live_key(data, &progress, row, header, body)
         });
         if let Err(failure) = outcome {
-            report.problem(format_args!("{}: {failure}", data.describe(keyspace, row.key_name())));
+            report.failure(&format!("{}: ", data.describe(keyspace, row.key_name())), failure);
         }
         if let Some((_, Some(database))) = last {
             counts[database as usize].0 += 1;
@@ -120,7 +122,13 @@ fn note_owner(data: Data<'_>, id: Id, key: &RowKey) -> Result<(), Failure> {
     batch.commit()
 }
 
-fn live_key(data: Data<'_>, row: &RowKey, header: Header, body: &[u8]) -> Result<(), Failure> {
+fn live_key(
+    data: Data<'_>,
+    progress: &Progress,
+    row: &RowKey,
+    header: Header,
+    body: &[u8],
+) -> Result<(), Failure> {
     require!(
         *row == key_row(data.seed, row.owner(), row.key_name()),
         "it is at the wrong position"
@@ -136,7 +144,7 @@ fn live_key(data: Data<'_>, row: &RowKey, header: Header, body: &[u8]) -> Result
         require!(!data.has(&Chore::DeadCollection.row(id))?, "its rows are on the garbage list");
         removal = data.cold.get(&Chore::Removal.prefix().join(&[row]))?;
     }
-    values::verify(data, header, body, removal.get(16..))
+    values::verify(data, progress, header, body, removal.get(16..))
 }
 
 fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {

@@ -44,9 +44,15 @@ pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failur
         .map_err(Failure::at(&std::env::temp_dir()))?;
     let original = std::path::absolute(directory.cold()).map_err(Failure::at(path))?;
     cast_shadow(&original, shadow.path())?;
+    let findings = Findings::default();
     let mut report =
-        Report { tell, findings: Findings::default(), shadow: shadow.path().into(), original };
-    match recover_and_verify(&directory, shadow.path(), &mut report) {
+        Report { tell, findings, shadow: shadow.path().into(), original, obstacle: None };
+    let outcome = recover_and_verify(&directory, shadow.path(), &mut report);
+    match report.obstacle.take().map_or(outcome, Err) {
+        Err(failure) if failure.is_environmental() => Err(Failure::new(format_args!(
+            "cannot check the data: {}",
+            report.in_original(failure)
+        ))),
         Ok(()) => Ok(report.findings),
         Err(failure) => Err(Failure::new(report.in_original(failure))),
     }
@@ -107,17 +113,30 @@ struct Report<'a> {
     findings: Findings,
     shadow: PathBuf,
     original: PathBuf,
+    /// The first failure that is this machine's fault and not the data's. It voids what follows.
+    obstacle: Option<Failure>,
 }
 
 impl Report<'_> {
     fn problem(&mut self, text: impl Display) {
-        let text = self.in_original(text);
-        (self.tell)(&text);
+        if self.obstacle.is_none() {
+            let text = self.in_original(text);
+            (self.tell)(&text);
+        }
+    }
+
+    /// Reports a failure that came up while checking what `subject` names.
+    fn failure(&mut self, subject: &str, failure: Failure) {
+        if failure.is_environmental() {
+            self.obstacle.get_or_insert(failure);
+        } else {
+            self.problem(format_args!("{subject}{failure}"));
+        }
     }
 
     /// Reports a failure, and tells whether there was none.
     fn note(&mut self, outcome: Result<(), Failure>) -> bool {
-        outcome.map_err(|failure| self.problem(failure)).is_ok()
+        outcome.map_err(|failure| self.failure("", failure)).is_ok()
     }
 
     /// Has a text name the real files, rather than their shadows.

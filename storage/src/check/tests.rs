@@ -91,7 +91,7 @@ impl Patient {
         batch.commit().unwrap();
         let (findings, shadow, original) = (Findings::default(), "none".into(), "none".into());
         let tell = &mut |problem: &str| problems.push(problem.to_owned());
-        let report = &mut Report { tell, findings, shadow, original };
+        let report = &mut Report { tell, findings, shadow, original, obstacle: None };
         keys::verify(Data { cold, seed: self.store.seed, catalog: &self.catalog }, report);
 
         let mut batch = cold.batch(0);

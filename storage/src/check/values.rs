@@ -13,6 +13,7 @@ use super::tree::{walk, walk_named};
 use super::{Data, count_rows, each_row, quoted, require, stream};
 use crate::entry::{Header, Kind};
 use crate::error::Failure;
+use crate::progress::Progress;
 use crate::row::{Id, Millis, RowKey, U48_LEN, Value};
 use crate::tree::Order;
 use crate::types::{Part, names, sortable_score};
@@ -20,6 +21,7 @@ use crate::types::{Part, names, sortable_score};
 /// The rows under a key's id.
 pub(super) struct Parts<'a> {
     data: Data<'a>,
+    progress: &'a Progress,
     id: Option<Id>,
     unclaimed: Cell<u64>,
 }
@@ -42,6 +44,7 @@ impl Parts<'_> {
     fn count_claim(&self) -> Result<(), Failure> {
         require!(self.unclaimed.get() > 0, "a row is referred to twice");
         self.unclaimed.update(|count| count - 1);
+        self.progress.advance(1);
         Ok(())
     }
 
@@ -63,12 +66,13 @@ impl Parts<'_> {
 /// `removal` is the tree from which a bulk removal is partly done, if there is one.
 pub(super) fn verify(
     data: Data<'_>,
+    progress: &Progress,
     header: Header,
     body: &[u8],
     removal: Option<&[u8]>,
 ) -> Result<(), Failure> {
     let stored = header.id.map_or(Ok(0), |id| count_rows(data.cold, &RowKey::collection(id)))?;
-    let parts = &Parts { data, id: header.id, unclaimed: stored.into() };
+    let parts = &Parts { data, progress, id: header.id, unclaimed: stored.into() };
     let may_have_one = header.kind == Kind::Hash;
     require!(may_have_one || header.element_deadline.is_none(), "only hash fields can expire");
     match (header.kind, header.id) {

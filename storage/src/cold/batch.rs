@@ -74,6 +74,6 @@ impl Batch<'_> {
         for (total, freed) in self.tier.freed.iter().zip(self.freed) {
             total.fetch_add(freed, Relaxed);
         }
-        self.tier.db.write_opt(self.rows, &options).map_err(|error| self.tier.explain(error))
+        self.tier.note_write(self.tier.db.write_opt(self.rows, &options))
     }
 }

@@ -6,6 +6,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fs;
+use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -46,15 +47,21 @@ pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), F
         }
         Ok(())
     };
-    let bytes = fs::read(manifest).map_err(Failure::at(manifest))?;
     // The first start may have ended before it had created every family.
     let verify = || if is_new { Ok(()) } else { verify() };
-    let Some(tear) = find_tear(&bytes) else { return verify() };
-    let file = fs::File::options().write(true).open(manifest).map_err(Failure::at(manifest))?;
-    file.set_len(tear as u64).map_err(Failure::at(manifest))?;
+    let file = fs::File::options().read(true).write(true).open(manifest);
+    let mut file = file.map_err(Failure::at(manifest))?;
+    let Some(tear) = find_tear(&file).map_err(Failure::at(manifest))? else { return verify() };
+    let mut tail = Vec::new();
+    let mut cut_off = || {
+        file.seek(SeekFrom::Start(tear))?;
+        file.read_to_end(&mut tail)?;
+        file.set_len(tear)
+    };
+    cut_off().map_err(Failure::at(manifest))?;
     if let Err(failure) = verify() {
         // No tear, but damage. What follows it may yet be of use to somebody.
-        file.write_all_at(&bytes[tear..], tear as u64).map_err(Failure::at(manifest))?;
+        file.write_all_at(&tail, tear).map_err(Failure::at(manifest))?;
         return Err(failure);
     }
     tracing::warn!(file = ?manifest.file_name().unwrap_or_default(), "dropped the torn end of the list of tables");

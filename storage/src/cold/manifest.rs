@@ -7,6 +7,9 @@
 //! masked CRC-32C of the last two fields (4) | length (2) | type (1) | payload      little-endian
 //! ```
 
+use std::io::{self, Read};
+use std::ops::Range;
+
 use crc::{CRC_32_ISCSI, Crc};
 
 const BLOCK: usize = 32 << 10;
@@ -20,22 +23,38 @@ fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
 }
 
 /// The offset of the first bad record, if some of it was never written. Any other fault is damage.
-pub(super) fn find_tear(file: &[u8]) -> Option<usize> {
-    let mut start = 0;
-    loop {
-        if BLOCK - start % BLOCK < HEADER_LEN {
-            start = start.next_multiple_of(BLOCK);
+pub(super) fn find_tear(mut file: impl Read) -> io::Result<Option<u64>> {
+    let mut block = Vec::with_capacity(BLOCK);
+    let mut block_start = 0;
+    while file.by_ref().take(BLOCK as u64).read_to_end(&mut block)? > 0 {
+        if let Some(record) = first_bad_record(&block) {
+            let is_torn = record.end <= block.len() && has_blank_sector(&block, record.clone());
+            return Ok(is_torn.then_some(block_start + record.start as u64));
         }
-        let header: &[u8; HEADER_LEN] = file.get(start..)?.first_chunk()?;
+        block_start += BLOCK as u64;
+        block.clear();
+    }
+    Ok(None)
+}
+
+/// The extent that its header claims, which may reach beyond the block.
+fn first_bad_record(block: &[u8]) -> Option<Range<usize>> {
+    let mut start = 0;
+    while let Some(header) = block[start..].first_chunk::<HEADER_LEN>() {
         let end = start + HEADER_LEN + usize::from(u16::from_le_bytes([header[4], header[5]]));
-        if masked_checksum(file.get(start + 6..end)?) != header[..4] {
-            let is_blank = |at: usize| {
-                let sector_end = (at + 1).next_multiple_of(SECTOR).min(file.len());
-                file[at..sector_end].iter().all(|byte| *byte == 0)
-            };
-            let sectors = (start.next_multiple_of(SECTOR)..end).step_by(SECTOR);
-            return sectors.chain([start]).any(is_blank).then_some(start);
+        if block.get(start + 6..end).is_none_or(|covered| masked_checksum(covered) != header[..4]) {
+            return Some(start..end);
         }
         start = end;
     }
+    None
+}
+
+fn has_blank_sector(block: &[u8], record: Range<usize>) -> bool {
+    let is_blank = |at: usize| {
+        let sector_end = (at + 1).next_multiple_of(SECTOR).min(block.len());
+        block[at..sector_end].iter().all(|byte| *byte == 0)
+    };
+    let sectors = (record.start.next_multiple_of(SECTOR)..record.end).step_by(SECTOR);
+    sectors.chain([record.start]).any(is_blank)
 }

@@ -7,16 +7,14 @@ use std::path::Path;
 
 use rocksdb::{IngestExternalFileOptions, SstFileWriter};
 
+use super::tuning::{FILE_BYTES_MIN, file_bytes};
 use crate::error::Failure;
-use crate::options::MB;
 use crate::row::Table;
 use crate::store::Store;
 
-/// Counted before compression.
-const FILE_BYTES_MAX: u64 = 64 * MB as u64;
-
-/// A file's filter is built in memory, at about ten bytes for each row.
-const FILE_ROWS_MAX: usize = 1 << 18;
+/// A file's filter is built in memory, at about ten bytes for each row. This bounds the rows in a
+/// file of the smallest size, and in proportion in a larger one.
+const FILE_ROWS_MAX: u64 = 1 << 18;
 
 pub(crate) struct Tables<'a> {
     store: &'a Store,
@@ -24,6 +22,8 @@ pub(crate) struct Tables<'a> {
     options: &'a rocksdb::Options,
     /// Where a file lies until it is added.
     draft: &'a Path,
+    /// Where the file ends. Its bytes are counted before compression.
+    rows_max: usize,
     bytes_max: usize,
     file: Option<SstFileWriter<'a>>,
     /// What that file holds so far.
@@ -38,20 +38,33 @@ impl<'a> Tables<'a> {
         options: &'a rocksdb::Options,
         draft: &'a Path,
     ) -> Self {
-        let bytes_max = store.state.lock().budget.disk_unit.min(FILE_BYTES_MAX) as usize;
-        Self { store, table, options, draft, bytes_max, file: None, rows: 0, bytes: 0 }
+        Self {
+            store,
+            table,
+            options,
+            draft,
+            rows_max: 0,
+            bytes_max: 0,
+            file: None,
+            rows: 0,
+            bytes: 0,
+        }
     }
 
     /// Keys must ascend.
     pub fn put(&mut self, disk_key: &[u8], value: &[u8]) -> Result<(), Failure> {
         let file = self.file.get_or_insert_with(|| SstFileWriter::create(self.options));
         if self.rows == 0 {
+            let budget = self.store.state.lock().budget;
+            let size = file_bytes(budget, self.store.cold.live_bytes());
+            self.rows_max = (FILE_ROWS_MAX * size.div_ceil(FILE_BYTES_MIN)) as usize;
+            self.bytes_max = (2 * size).min(budget.disk_unit) as usize;
             file.open(self.draft)?;
         }
         file.put(disk_key, value)?;
         self.rows += 1;
         self.bytes += disk_key.len() + value.len();
-        if self.rows >= FILE_ROWS_MAX || self.bytes >= self.bytes_max {
+        if self.rows >= self.rows_max || self.bytes >= self.bytes_max {
             self.end_file()?;
         }
         Ok(())

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, Cache, DBCompressionType, MergeOperands, ReadOptions,
-    properties,
 };
 
 use super::ColdTier;
@@ -26,14 +25,36 @@ const DATA_CACHE_BYTES: usize = 2 * MB;
 /// there, while the others decompress into memory that the processor has just used.
 const CACHING_ONE_IN: u8 = 32;
 
+/// The size of a table file while the data is small.
+pub(super) const FILE_BYTES_MIN: u64 = 32 * MB as u64;
+
+/// Beyond this many table files, new ones get larger, so that all can stay open.
+const FILES_WANTED: u64 = 1024;
+
+/// How large the data is, in bytes.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Size {
+    tables: u64,
+    filters: u64,
+}
+
+/// The size of a new table file, for `table_bytes` of data.
+///
+/// Its filter and index are built in memory and take up to a tenth of it, so `maxmemory` bounds it
+/// too. As a power of two it seldom changes.
+pub(super) fn file_bytes(budget: Budget, table_bytes: u64) -> u64 {
+    let wanted = (table_bytes / FILES_WANTED).min(2 * budget.block_cache as u64);
+    (1 << wanted.max(FILE_BYTES_MIN).ilog2()).min(budget.disk_unit)
+}
+
 impl ColdTier {
     /// Follows the budget and the data. This may write to the disk.
     pub fn tune(&self, budget: Budget) -> Result<(), Failure> {
-        let filter_bytes = self.filter_bytes(0);
+        let size = self.size(0);
         self.memtables.set_buffer_size(budget.memtables);
         self.flushes_max.store(flushes_max(budget), Relaxed);
-        self.fit_block_cache(budget, filter_bytes);
-        let (mut old, new) = (self.tuning.lock(), tuning(budget, filter_bytes));
+        self.fit_block_cache(budget, size);
+        let (mut old, new) = (self.tuning.lock(), tuning(budget, size));
         if *old != new {
             let pairs: Vec<_> = new.split(';').filter_map(|pair| pair.split_once('=')).collect();
             for family in self.all_families() {
@@ -47,18 +68,18 @@ impl ColdTier {
     /// How to write table files that add `rows` rows in all.
     pub fn table_options(&self, rows: u64, budget: Budget) -> Result<rocksdb::Options, Failure> {
         let mut options = family_options(&self.block_cache.lock(), budget)?;
-        Ok(options.get_options_from_string(tuning(budget, self.filter_bytes(rows)))?)
+        Ok(options.get_options_from_string(tuning(budget, self.size(rows)))?)
     }
 
-    fn filter_bytes(&self, more_rows: u64) -> u64 {
-        let rows = |table| self.property(table, properties::ESTIMATE_NUM_KEYS);
-        (Table::ALL.map(rows).iter().sum::<u64>() + more_rows) * FILTER_BITS_PER_ROW / 8
+    fn size(&self, more_rows: u64) -> Size {
+        let rows: u64 = Table::ALL.map(|table| self.estimate_rows(table)).iter().sum();
+        Size { tables: self.live_bytes(), filters: (rows + more_rows) * FILTER_BITS_PER_ROW / 8 }
     }
 
     /// The hot tier keeps the rows that matter, so the cache needs little more than indexes and
     /// filters: of the files that there are, and of those that a compaction is making.
-    fn fit_block_cache(&self, budget: Budget, filter_bytes: u64) {
-        let needed = (filter_bytes + self.live_bytes() / BYTES_PER_INDEX_BYTE) as usize;
+    fn fit_block_cache(&self, budget: Budget, size: Size) {
+        let needed = (size.filters + size.tables / BYTES_PER_INDEX_BYTE) as usize;
         let capacity = (needed + needed / 4 + DATA_CACHE_BYTES).min(budget.block_cache);
         let mut cache = self.block_cache.lock();
         cache.set_capacity(capacity);
@@ -85,8 +106,10 @@ pub(super) fn family_options(
     table.set_pin_top_level_index_and_filter(true);
     // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
     // has no setter for the buffer's limit, without which a whole file is held in memory.
+    // Preallocation is off, since btrfs never gives back the part that a file did not use.
     let mut options = rocksdb::Options::default().get_options_from_string(
-        "db_host_id=;bottommost_compression_opts={enabled=true;max_dict_bytes=8192;max_dict_buffer_bytes=1048576}",
+        "db_host_id=;allow_fallocate=false;\
+         bottommost_compression_opts={enabled=true;max_dict_bytes=8192;max_dict_buffer_bytes=1048576}",
     )?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
@@ -112,22 +135,22 @@ pub(super) fn family_options(
     let mut options = options.get_options_from_string(
         "block_based_table_factory={index_block_search_type=kAuto;uniform_cv_threshold=1.0}",
     )?;
-    Ok(options.get_options_from_string(tuning(budget, 0))?)
+    Ok(options.get_options_from_string(tuning(budget, Size::default()))?)
 }
 
 /// The options that follow the budget. A compaction needs room for its output before it frees its
 /// input, so on a small disk they keep each within the reserve.
-pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
+pub(super) fn tuning(budget: Budget, size: Size) -> String {
     let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
     let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
-    let file = unit.min(32 * MB as u64);
+    let file = file_bytes(budget, size.tables);
     let compaction = (25 * file).min(5 * unit);
     let flushes_max = flushes_max(budget);
     // Each compaction of the flushes rewrites the first level, so small ones wait for more.
     let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
     // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
     // So new files get them only while every file's would fit easily, and can be read at start-up.
-    let is_partitioned = filter_bytes > (budget.block_cache / 2).min(32 * MB) as u64;
+    let is_partitioned = size.filters > (budget.block_cache / 2).min(32 * MB) as u64;
     // The flushes and the first level are soon rewritten. But near the limit their raw size would
     // refuse writes or evict keys for which there is room.
     let upper = if budget.is_disk_tight { "kLZ4Compression" } else { "kNoCompression" };
@@ -139,4 +162,20 @@ pub(super) fn tuning(budget: Budget, filter_bytes: u64) -> String {
          level0_slowdown_writes_trigger={flushes_max};level0_stop_writes_trigger={flushes_max};\
          block_based_table_factory={{partition_filters={is_partitioned}}}"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Options;
+
+    #[test]
+    fn table_files_grow_with_the_data_as_far_as_memory_allows() {
+        let megabytes = |memory: usize, gigabytes: u64| {
+            let budget = Options { memory: memory * MB, ..Options::default() }.budget();
+            file_bytes(budget, gigabytes << 30) >> 20
+        };
+        assert_eq!([0, 32, 128, 1024].map(|data| megabytes(4096, data)), [32, 32, 128, 1024]);
+        assert_eq!([128, 1024].map(|memory| megabytes(memory, 1024)), [32, 256]);
+    }
 }

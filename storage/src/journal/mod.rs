@@ -61,16 +61,25 @@ struct Writer {
     offset: u64,
     padded_to: u64,
     spare: Option<Segment>,
-    /// Full segments, each with the position of its end.
-    full: VecDeque<(Arc<Segment>, Position)>,
+    full: VecDeque<FullSegment>,
     buffer: Vec<u8>,
+}
+
+struct FullSegment {
+    path: PathBuf,
+    size: u64,
+    end: Position,
+    /// The file stays open only until it is synced, since there may be hundreds.
+    unsynced: Option<Arc<Segment>>,
 }
 
 impl Writer {
     /// If the spare is late, the current segment grows instead: no reply waits for a new file.
     fn move_to_spare(&mut self, position: Position) {
         if let Some(spare) = self.spare.take() {
-            self.full.push_back((std::mem::replace(&mut self.current, Arc::new(spare)), position));
+            let old = std::mem::replace(&mut self.current, Arc::new(spare));
+            let (path, size) = (old.path.clone(), old.size);
+            self.full.push_back(FullSegment { path, size, end: position, unsynced: Some(old) });
             (self.offset, self.padded_to) = (0, 0);
         }
     }
@@ -99,6 +108,7 @@ impl Journal {
             std::fs::remove_file(&path).map_err(Failure::at(&path))?;
             number = old_number + 1;
         }
+        segment::forbid_copy_on_write(directory);
         let current = Arc::new(Segment::create(directory, number, segment_size_max)?);
         let writer = Writer {
             current,
@@ -246,10 +256,11 @@ impl Journal {
             return;
         }
         self.write(Position::MAX);
-        let writer = self.writer.lock();
+        let mut writer = self.writer.lock();
         let written = self.written.load(Acquire);
-        let full = writer.full.iter().filter(|(_, end)| *end > synced).map(|(segment, _)| segment);
-        let segments: Vec<_> = full.chain([&writer.current]).cloned().collect();
+        let mut segments: Vec<_> =
+            writer.full.iter_mut().filter_map(|full| full.unsynced.take()).collect();
+        segments.push(writer.current.clone());
         drop(writer);
         if written == synced {
             return;
@@ -265,8 +276,8 @@ impl Journal {
 
     /// Deletes the segments that hold nothing after `position`.
     pub(crate) fn trim(&self, position: Position) {
-        let next = || self.writer.lock().full.pop_front_if(|(_, end)| *end <= position);
-        while let Some((segment, _)) = next() {
+        let next = || self.writer.lock().full.pop_front_if(|full| full.end <= position);
+        while let Some(segment) = next() {
             if let Err(error) = std::fs::remove_file(&segment.path) {
                 tracing::warn!("cannot remove {}: {error}", segment.path.display());
             }
@@ -275,7 +286,7 @@ impl Journal {
 
     pub(crate) fn disk_bytes(&self) -> u64 {
         let writer = self.writer.lock();
-        let full: u64 = writer.full.iter().map(|(segment, _)| segment.size).sum();
+        let full: u64 = writer.full.iter().map(|segment| segment.size).sum();
         full + writer.current.size + writer.spare.as_ref().map_or(0, |spare| spare.size)
     }
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::FallocateFlags;
+use rustix::fs::{FallocateFlags, IFlags, ioctl_getflags, ioctl_setflags};
 
 use crate::directory::sync_directory;
 use crate::error::Failure;
@@ -35,6 +35,16 @@ impl Segment {
         }
         sync_directory(directory)?;
         Ok(Self { number, size, path, file })
+    }
+}
+
+/// Has btrfs overwrite new files in `directory` in place. Otherwise a write to preallocated space
+/// may need more, which a full volume lacks. Other file systems refuse the flag.
+pub(super) fn forbid_copy_on_write(directory: &Path) {
+    if let Ok(folder) = File::open(directory)
+        && let Ok(flags) = ioctl_getflags(&folder)
+    {
+        let _ = ioctl_setflags(&folder, flags | IFlags::NOCOW);
     }
 }
 
