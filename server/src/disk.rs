@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use thermocline_storage::{Eviction, Failure, Hand, Limit, Ranking, Room};
+use thermocline_storage::{Eviction, Failure, Fsync, Hand, Limit, Ranking, Room};
 
 use crate::command::{Error, Outcome};
+use crate::memory;
 use crate::server::{Author, Server};
 
 pub const EVICTION_TICK: Duration = Duration::from_millis(25);
@@ -48,6 +49,30 @@ pub fn expect_reserve(server: &Server) -> Outcome {
         Room::Overfull(limit) => Err(Error::Stop(Failure::from(limit).into())),
         _ => Ok(()),
     }
+}
+
+/// Logs what happens as the disk fills, and what a power cut may take.
+pub fn log_limits(server: &Server) {
+    let settings = server.settings();
+    let disk = server.store.disk();
+    let limit = match disk.limit() {
+        Limit::Cap => "maxdisk",
+        Limit::Volume => "the volume",
+    };
+    let (action, bytes) = match settings.maxmemory_policy {
+        Some(_) => ("eviction begins", disk.eviction_start()),
+        None => ("nothing is evicted, and growing writes are refused", disk.data_max()),
+    };
+    let size = memory::for_people(bytes as usize);
+    let policy = policy_name(settings.maxmemory_policy);
+    let fsync = match settings.appendfsync {
+        Fsync::Always => "always: every reply waits for the disk",
+        Fsync::EverySecond => "everysec: a power cut can take a second of writes",
+        Fsync::Never => "no: a power cut can take a minute of writes",
+    };
+    tracing::info!(
+        "{action} at {size} of data, a limit set by {limit} ({policy}); appendfsync {fsync}"
+    );
 }
 
 /// One tick of the evictor's thread.

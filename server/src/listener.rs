@@ -14,7 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rustix::net::{SendFlags, sockopt};
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use thermocline_storage::reserved_descriptors;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 use tokio::time::timeout;
@@ -26,8 +27,7 @@ use crate::server::Server;
 use crate::service::RunFile;
 use crate::settings::Settings;
 
-/// What the cold tier may keep open, and a margin for the journal, logs and some spools.
-const STORAGE_DESCRIPTORS: u64 = 4096 + 256;
+/// These come out of the descriptors that are reserved for the store.
 const SPARE_SPOOLS: u64 = 128;
 
 /// What a connection takes before it has any buffers, and what TLS adds to that.
@@ -185,7 +185,18 @@ fn keep_alive(stream: &TcpStream, seconds: u64) -> io::Result<()> {
 /// The highest `maxclients` at which clients cannot starve the storage of file descriptors.
 pub fn clients_max() -> u64 {
     let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    descriptors - STORAGE_DESCRIPTORS.min(descriptors / 2)
+    descriptors.saturating_sub(reserved_descriptors())
+}
+
+/// Takes all the file descriptors that the system allows, since the usual soft limit is 1024.
+pub fn raise_open_files_limit() -> anyhow::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+    let least = reserved_descriptors();
+    ensure!(clients_max() > 0, "the limit on open files (ulimit -n) must be above {least}");
+    Ok(())
 }
 
 /// A file descriptor that is taken on behalf of a client.

@@ -7,8 +7,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use parking_lot::{Mutex, RwLock};
-use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn};
+use thermocline_storage::{Locked, Options, PackedLimit, Store, Txn, locate_data};
 use tokio::sync::Semaphore;
 
 use crate::acl::Acl;
@@ -29,7 +30,6 @@ use crate::pause::ClientPause;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::shutdown::Shutdown;
-use crate::startup::DATA_FOLDER;
 use crate::tls::Tls;
 use crate::tracking::Tracking;
 use crate::watches::Watches;
@@ -83,8 +83,8 @@ pub struct Author {
 }
 
 impl Server {
-    pub fn new(settings: Settings, logging: Logging, acl: Acl, port: u16) -> std::io::Result<Self> {
-        let data_path = settings.dir.join(DATA_FOLDER);
+    pub fn new(settings: Settings, logging: Logging, acl: Acl, port: u16) -> anyhow::Result<Self> {
+        let data_path = locate_data(&settings.dir)?;
         Ok(Self {
             loading: Loading::default(),
             clients: Mutex::default(),
@@ -106,7 +106,7 @@ impl Server {
             acl,
             seats_taken: AtomicU64::new(0),
             clock: Clock::default(),
-            resident_size: ResidentSize::open()?,
+            resident_size: ResidentSize::open().context("cannot read /proc")?,
             last_client_id: AtomicU64::new(0),
             pause: ClientPause::default(),
             started_at: Instant::now(),

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use thermocline_storage::{Misses, Store};
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -25,9 +24,6 @@ use crate::{
     VERSION, command, disk, executor, files, limits, links, listener, scripting, shutdown, tls,
 };
 
-/// The data has a folder of its own, since `dir` may hold Redis's files or anything else.
-pub const DATA_FOLDER: &str = "thermocline";
-
 const EXPIRY_TICK: Duration = Duration::from_millis(25);
 /// Save points and the interval for reloading certificates are given in seconds.
 const SCHEDULE_TICK: Duration = Duration::from_millis(250);
@@ -43,6 +39,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let mut service = Service::start(&settings)?;
     settings.warn_of_unused(&Settings::default());
     acl::file::warn_if_open(&acl, &settings);
+    listener::raise_open_files_limit()?;
     fit_clients_to_open_files(&mut settings);
     let runtime = runtime(&settings)?;
     let (mut signals, listeners) = runtime
@@ -50,7 +47,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     let port = if settings.port == 0 { settings.tls_port } else { settings.port };
     let mut listening = JoinSet::new();
     let http = crate::http::start(&settings, &mut listening)?;
-    let server = Arc::new(Server::new(settings, logging, acl, port).context("cannot read /proc")?);
+    let server = Arc::new(Server::new(settings, logging, acl, port)?);
     server.tls.replace(tls);
     runtime.spawn(limits::keep_time(server.clone()));
     for listener in listeners {
@@ -100,6 +97,7 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         }
     })?;
     http.get_or_init(|| server.clone());
+    disk::log_limits(&server);
     server.loading.end();
     tracing::info!(port, "Ready to accept connections");
     service.announce_ready(&server.settings())?;
@@ -181,12 +179,25 @@ fn open_store(server: &Server) -> anyhow::Result<()> {
     let (settings, opening) = (server.settings(), Instant::now());
     server.attach(Store::open(&server.data_path, settings.databases, store_options(&settings))?);
     scripting::load_libraries(server);
-    tracing::info!(
-        path = &*server.data_path.to_string_lossy(),
-        maxmemory = settings.maxmemory,
-        opened_ms = opening.elapsed().as_millis() as u64,
-        "Thermocline {VERSION} has opened its data"
-    );
+    let path = &*server.data_path.to_string_lossy();
+    let maxmemory = settings.maxmemory;
+    if server.store.is_new() {
+        tracing::info!(
+            path,
+            maxmemory,
+            "Thermocline {VERSION} has created a new, empty data directory"
+        );
+    } else {
+        let keys = server.store.key_count();
+        let opened_ms = opening.elapsed().as_millis() as u64;
+        tracing::info!(
+            path,
+            keys,
+            maxmemory,
+            opened_ms,
+            "Thermocline {VERSION} has opened its data"
+        );
+    }
     server.loading.note_store();
     Ok(())
 }
@@ -238,12 +249,7 @@ fn runtime(settings: &Settings) -> std::io::Result<Runtime> {
         .build()
 }
 
-/// Clients and table files both need descriptors, and the usual soft limit is 1024.
 fn fit_clients_to_open_files(settings: &mut Settings) {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
     let maxclients = listener::clients_max();
     if settings.maxclients > maxclients {
         tracing::warn!(maxclients, "maxclients is reduced to fit the limit on open files");

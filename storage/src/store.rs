@@ -151,6 +151,11 @@ impl Store {
         self.directory.is_new
     }
 
+    /// The keys in all databases.
+    pub fn key_count(&self) -> u64 {
+        self.state.lock().catalog.databases.iter().map(|database| database.keys).sum()
+    }
+
     /// The latest measurement of the disk.
     pub fn disk(&self) -> Disk {
         self.state.lock().disk

@@ -47,6 +47,7 @@ struct Launch {
     file: Option<PathBuf>,
     settings: Vec<(String, String)>,
     variables: Vec<(String, OsString)>,
+    open_files_max: Option<u64>,
     port: Port,
     dir: PathBuf,
     root: TempDir,
@@ -57,9 +58,21 @@ impl Launch {
         self.root.path().join("log")
     }
 
+    fn tool(&self) -> Result<Command> {
+        self.command(Program::Thermocline)
+    }
+
+    fn command(&self, program: Program) -> Result<Command> {
+        let binary = peers::binary(program)?;
+        let Some(limit) = self.open_files_max else { return Ok(Command::new(binary)) };
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!(r#"ulimit -n {limit} && exec "$@""#), "sh"]).arg(binary);
+        Ok(shell)
+    }
+
     fn spawn(&self) -> Result<Process> {
         let log = File::options().create(true).append(true).open(self.log_path())?;
-        let mut command = Command::new(peers::binary(self.program)?);
+        let mut command = self.command(self.program)?;
         command.args(&self.file);
         command.arg("--port").arg(self.port.number.to_string()).arg("--dir").arg(&self.dir);
         for (name, value) in &self.settings {
@@ -94,6 +107,7 @@ impl Server {
             file,
             settings,
             variables: Vec::new(),
+            open_files_max: None,
             port: Port::reserve()?,
             dir,
             root,
@@ -115,6 +129,11 @@ impl Server {
     /// Sets an environment variable for later starts.
     pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) {
         self.launch.variables.push((name.into(), value.into()));
+    }
+
+    /// Sets the hard limit for later starts and tools.
+    pub fn limit_open_files(&mut self, most: u64) {
+        self.launch.open_files_max = Some(most);
     }
 
     pub fn is_running(&mut self) -> Result<bool> {
@@ -177,7 +196,7 @@ impl Server {
 
     /// A subcommand of Thermocline, with this server's directory and settings.
     pub fn tool(&self, name: &str, operand: impl AsRef<Path>) -> Result<Command> {
-        let mut command = Command::new(peers::binary(Program::Thermocline)?);
+        let mut command = self.launch.tool()?;
         command.arg(name).arg(operand.as_ref()).arg("--dir").arg(self.dir());
         for (name, value) in &self.launch.settings {
             command.arg(format!("--{name}")).arg(value);
@@ -197,8 +216,7 @@ impl Server {
 
     /// Runs `thermocline check` on the directory of a server that has exited. Returns its report.
     pub fn check(&self) -> Result<String> {
-        let mut command = Command::new(peers::binary(Program::Thermocline)?);
-        let output = command.arg("check").arg(self.dir()).output()?;
+        let output = self.launch.tool()?.arg("check").arg(self.dir()).output()?;
         let report = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         ensure!(output.status.success(), "the check ended with {}:\n{report}", output.status);
         Ok(report)

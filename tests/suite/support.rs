@@ -1,6 +1,7 @@
 //! Settings and small tools that several tests share.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::str::FromStr;
 use std::{env, fs};
 
@@ -124,6 +125,16 @@ pub fn abridged(text: impl ToString, length_max: usize) -> String {
 pub fn noise(length: usize, seed: u64) -> String {
     let mut rng = fastrand::Rng::with_seed(seed);
     (0..length).map(|_| rng.alphanumeric()).collect()
+}
+
+/// Compiles C `source` into a library for `LD_PRELOAD`, in `folder`.
+pub fn build_preload(folder: &Path, source: &str) -> Result<PathBuf> {
+    fs::write(folder.join("preload.c"), source)?;
+    let mut cc = Command::new("cc");
+    cc.args("-shared -fPIC -U_FORTIFY_SOURCE -o preload.so preload.c".split(' '));
+    let status = cc.current_dir(folder).status().context("cannot run cc")?;
+    ensure!(status.success(), "cannot build a library to preload");
+    Ok(folder.join("preload.so"))
 }
 
 pub fn files_under(dir: &Path) -> Result<Vec<PathBuf>> {

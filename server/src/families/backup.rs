@@ -1,16 +1,16 @@
 //! `BACKUP`.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::path::Path;
 
 use anyhow::{Context as _, bail};
 use parking_lot::Mutex;
+use thermocline_storage::{DATA_FOLDER, sync_directory};
 
 use super::prelude::*;
 use crate::client::Client;
 use crate::memory;
 use crate::server::Server;
-use crate::startup::DATA_FOLDER;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -110,7 +110,7 @@ fn write(
     server.store.back_up(&draft.join(DATA_FOLDER))?;
     fs::rename(draft, path).with_context(|| path.display().to_string())?;
     for parent in [folder, &folder.join("..")] {
-        File::open(parent)?.sync_all()?;
+        sync_directory(parent)?;
     }
     Ok(())
 }

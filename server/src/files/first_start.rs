@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use thermocline_storage::{Intent, Session, Stop, Store};
+use thermocline_storage::{Intent, Session, Stop, Store, sync_directory};
 
 use super::input::{len_of, watched};
 use super::output::is_there;
@@ -108,8 +108,8 @@ pub fn settle(store: &Store, files: &RedisFiles<'_>) -> Result<()> {
         mark(folder, SETTLED)?;
     }
     if is_there(&begun) {
-        let remove = fs::remove_file(&begun).and_then(|()| File::open(folder)?.sync_all());
-        remove.with_context(|| begun.display().to_string())?;
+        fs::remove_file(&begun).with_context(|| begun.display().to_string())?;
+        sync_directory(folder)?;
     }
     Ok(())
 }
@@ -121,5 +121,6 @@ fn listed(paths: &[impl AsRef<Path>]) -> String {
 fn mark(folder: &Path, name: &str) -> Result<()> {
     let path = folder.join(name);
     let create = File::create(&path).and_then(|file| file.sync_all());
-    create.and_then(|()| File::open(folder)?.sync_all()).with_context(|| path.display().to_string())
+    create.with_context(|| path.display().to_string())?;
+    Ok(sync_directory(folder)?)
 }

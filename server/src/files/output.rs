@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use thermocline_storage::{Store, scratch_room};
+use thermocline_storage::{Store, scratch_room, sync_directory};
 
 use super::Contents;
 use super::input::aux_field;
@@ -50,7 +51,9 @@ impl Draft {
     pub fn new(target: &Path) -> Result<Self> {
         let (target, path) = Self::paths(target);
         let _ = fs::remove_file(&path);
-        let file = File::create_new(&path).with_context(|| path.display().to_string())?;
+        // As in the data directory, other users get no access.
+        let file = File::options().read(true).write(true).create_new(true).mode(0o660).open(&path);
+        let file = file.with_context(|| path.display().to_string())?;
         let draft = Self { file, path, target, unsynced: 0 };
         if let Ok(old) = draft.target.metadata() {
             draft.file.set_permissions(old.permissions())?;
@@ -87,7 +90,7 @@ impl Draft {
     pub fn publish(self) -> Result<()> {
         self.file.sync_all()?;
         fs::rename(&self.path, &self.target)?;
-        Ok(File::open(self.target.with_file_name("."))?.sync_all()?)
+        Ok(sync_directory(&self.target.with_file_name("."))?)
     }
 }
 

@@ -5,13 +5,13 @@
 //! change is noted in the data directory, together with the setting that it overrides. The note
 //! holds for as long as that setting stays the same.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
-use thermocline_storage::{Intent, Locked, Session, Stop, Store, Turn, Txn};
+use thermocline_storage::{Intent, Locked, Session, Stop, Store, Turn, Txn, sync_directory};
 
 use super::Upstream;
 use crate::command::Context;
@@ -39,7 +39,9 @@ fn remove_note(store: &Store) -> Result<()> {
     let path = note_path(store);
     match fs::remove_file(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.and_then(|()| File::open(store.path())?.sync_all()),
+        removed => {
+            removed.and_then(|()| sync_directory(store.path()).map_err(std::io::Error::other))
+        }
     }
     .with_context(|| format!("cannot remove {path:?}"))
 }

@@ -98,10 +98,6 @@ impl Settings {
 
     /// Logs what was asked for since `before`, but has no effect.
     pub fn warn_of_unused(&self, before: &Settings) {
-        let lacks_cap = |it: &Settings| it.maxmemory_policy.is_some() && it.maxdisk == 0;
-        if lacks_cap(self) && !lacks_cap(before) {
-            tracing::warn!("maxmemory-policy evicts nothing until maxdisk is set");
-        }
         if self.maxmemory != before.maxmemory && self.maxmemory == machine::maxmemory_max() {
             let maxmemory = self.maxmemory;
             tracing::warn!(maxmemory, "maxmemory is reduced to fit the cgroup's memory limit");

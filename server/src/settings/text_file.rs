@@ -72,5 +72,5 @@ pub fn replace(path: &Path, text: &[u8], mode_max: u32) -> Result<()> {
     new.write_all(text)?;
     new.as_file().sync_all()?;
     new.persist(&path)?;
-    Ok(File::open(folder)?.sync_all()?)
+    Ok(thermocline_storage::sync_directory(folder)?)
 }

@@ -1,10 +1,9 @@
 //! `thermocline check`: verifies a data directory.
 
 use anyhow::{Result, ensure};
-use thermocline_storage::check;
+use thermocline_storage::{check, locate_data};
 
 use super::{Job, Tool};
-use crate::startup::DATA_FOLDER;
 
 pub(super) const TOOL: Tool = Tool { name: "check", usage: USAGE, flags: &[], run };
 
@@ -22,8 +21,8 @@ in $TMPDIR for what the journal holds, and for a note on each large collection.
 const SHOWN_MAX: u64 = 100;
 
 fn run(job: Job) -> Result<()> {
-    let inner = job.operand.join(DATA_FOLDER);
-    let path = if inner.is_dir() { inner } else { job.operand };
+    let path = locate_data(&job.operand)?;
+    ensure!(path.is_dir(), "{}: holds no Thermocline data", job.operand.display());
     let mut seen = 0;
     let findings = check(&path, &mut |problem| {
         seen += 1;

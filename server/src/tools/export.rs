@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use thermocline_storage::Store;
+use thermocline_storage::{Store, locate_data};
 
 use super::{Job, Tool, with_store};
 use crate::files::output::{Draft, is_signed, signed};
 use crate::files::{Contents, Holding, RedisFiles, write_rdb};
-use crate::startup::DATA_FOLDER;
 
 pub(super) const TOOL: Tool = Tool { name: "export", usage: USAGE, flags: &["--valkey"], run };
 
@@ -33,7 +32,7 @@ CONFIG and the other options are the server's.
 ";
 
 fn run(Job { operand, flags, settings }: Job) -> Result<()> {
-    let (folder, started) = (settings.dir.join(DATA_FOLDER), Instant::now());
+    let (folder, started) = (locate_data(&settings.dir)?, Instant::now());
     ensure!(folder.is_dir(), "there is no {}: is --dir the server's?", folder.display());
     let keys = with_store(&settings, |store| {
         let files = RedisFiles::find(store, &settings);

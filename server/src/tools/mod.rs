@@ -13,12 +13,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use thermocline_storage::Store;
+use thermocline_storage::{Store, locate_data};
 
 use crate::memory;
 use crate::server::store_options;
 use crate::settings::{Invocation, Settings, from_command_line};
-use crate::startup::DATA_FOLDER;
 
 const TOOLS: &[Tool] = &[check::TOOL, export::TOOL, import::TOOL];
 
@@ -60,13 +59,14 @@ impl Tool {
         // Standard output may be carrying data, and `logfile` is the server's.
         let logs = tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr);
         logs.with_max_level(settings.loglevel).init();
+        crate::listener::raise_open_files_limit()?;
         (self.run)(Job { operand: operand.into(), flags, settings: *settings })
     }
 }
 
 /// Runs `work` on the data in `dir`, which is created if there is none.
 fn with_store<T>(settings: &Settings, work: impl FnOnce(&Arc<Store>) -> Result<T>) -> Result<T> {
-    let path = settings.dir.join(DATA_FOLDER);
+    let path = locate_data(&settings.dir)?;
     let store = Store::open(&path, settings.databases, store_options(settings))?;
     let result = work(&store);
     let closed = store.close();

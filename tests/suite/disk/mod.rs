@@ -2,6 +2,8 @@
 
 mod backup;
 mod cap;
+mod directory;
+mod quota;
 mod volume;
 
 use std::ops::Range;

@@ -109,10 +109,16 @@ fn a_stalled_request_takes_no_room_from_other_writers() -> Result<()> {
 #[test]
 fn a_cache_evicts_where_its_volume_ends() -> Result<()> {
     on_volume(40, || {
-        let settings = [("maxdisk", "1gb"), ("maxmemory-policy", "allkeys-random")];
-        let server = Server::start(Program::Thermocline, &settings)?;
-        let replies = set(&mut server.client()?, 0..4000, VALUE_BYTES, &[])?;
-        assert_eq!(replies.iter().find(|reply| reply.is_error()), None, "{}", server.log_tail());
+        for cap in ["1gb", "0"] {
+            let settings = [("maxdisk", cap), ("maxmemory-policy", "allkeys-random")];
+            let server = Server::start(Program::Thermocline, &settings)?;
+            let replies = set(&mut server.client()?, 0..4000, VALUE_BYTES, &[])?;
+            assert_eq!(replies.iter().find(|it| it.is_error()), None, "{}", server.log_tail());
+            let limits = "set by the volume (allkeys-random); appendfsync always";
+            assert!(
+                server.log()?.contains("eviction begins at 22.") && server.log()?.contains(limits)
+            );
+        }
         Ok(())
     })
 }

@@ -3,9 +3,8 @@
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use fastrand::Rng;
 use rustix::process::Signal;
 use tempfile::TempDir;
@@ -13,6 +12,7 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Program, Server};
 
 use super::disk::{Disk, Fate};
+use crate::support::build_preload;
 
 /// Kills the server `more` changes after one that matches, as `recorder.c` describes.
 #[derive(Debug)]
@@ -32,16 +32,6 @@ pub struct Machine {
 pub struct Recorder(TempDir);
 
 impl Recorder {
-    fn build() -> Result<Self> {
-        let it = Self(TempDir::with_prefix("thermocline-power-")?);
-        fs::write(it.file("recorder.c"), include_str!("recorder.c"))?;
-        let mut cc = Command::new("cc");
-        cc.args("-shared -fPIC -U_FORTIFY_SOURCE -o recorder.so recorder.c".split(' '));
-        let status = cc.current_dir(&it.0).status().context("cannot run cc")?;
-        ensure!(status.success(), "cannot build the recorder");
-        Ok(it)
-    }
-
     fn file(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
@@ -55,11 +45,12 @@ impl Recorder {
 impl Machine {
     /// The server is yet to be started, on an empty disk that ignores syncs of the paths `ignored`.
     pub fn new(settings: Settings, ignored: &str) -> Result<Self> {
-        let recorder = Recorder::build()?;
+        let recorder = Recorder(TempDir::with_prefix("thermocline-power-")?);
+        let library = build_preload(recorder.0.path(), include_str!("recorder.c"))?;
         let mut server = Server::start(Program::Thermocline, settings)?;
         server.kill()?;
         fs::remove_dir_all(server.dir().join("thermocline"))?;
-        server.set_variable("LD_PRELOAD", recorder.file("recorder.so"));
+        server.set_variable("LD_PRELOAD", library);
         server.set_variable("RECORDER_ROOT", server.dir().canonicalize()?);
         server.set_variable("RECORDER_TRACE", recorder.file("trace"));
         server.set_variable("RECORDER_TRAP", recorder.file("trap"));
