@@ -174,6 +174,7 @@ fn a_pause_holds_back_whatever_may_write() -> Result<()> {
 fn replies_can_be_turned_off_but_pushes_cannot() -> Result<()> {
     on_both(|server| {
         let (mut admin, mut client) = (server.client()?, server.client()?);
+        admin.run_ok("CONFIG RESETSTAT")?;
         send(&mut client, &["CLIENT REPLY SKIP", "INCR n", "INCR n"])?;
         assert_eq!(next(&mut client)?, "2");
         send(&mut client, &["CLIENT REPLY OFF", "INCR n", "NOTHING", "CLIENT REPLY SKIP"])?;

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Client, Program, Server};
@@ -64,6 +66,7 @@ fn sections_and_fields_have_redis_s_names() -> Result<()> {
     }
     let names = |program, sections: &str| -> Result<Vec<String>> {
         let server = Server::start(program, &[("appendonly", "yes")])?;
+        server.client()?.run_ok("CONFIG RESETSTAT")?;
         let info = server.client()?.run(&format!("INFO {sections}"))?;
         let lines = info.text()?.split("# Tiers").next().unwrap_or_default().lines();
         Ok(lines.map(|line| line.split(':').next().unwrap_or_default().to_owned()).collect())
@@ -190,27 +193,28 @@ fn a_reset_zeroes_the_totals_of_the_tiers_and_of_saves() -> Result<()> {
 fn the_average_time_to_live_follows_the_keys() -> Result<()> {
     let server = start()?;
     let mut client = server.client()?;
-    let expiring = |key: u32| [format!("SET {key} 1 EX {}", 10_000 + key % 2 * 20_000)];
-    let lines = (0..3000).flat_map(expiring);
-    client.pipeline(lines.map(|line| line.split(' ').map(str::to_owned).collect::<Vec<_>>()))?;
-    // One key among many has a deadline, and so has a field, which does not count.
-    client.run_ok("SELECT 1")?;
-    fill(&mut client, "MSET", (0..20_000).map(|key| [key.to_string(), "1".into()]))?;
-    for line in ["EXPIRE 7 50000", "HSET h f 1", "HEXPIRE h 900000 FIELDS 1 f", "DEBUG EVICT"] {
-        client.run(line)?;
-    }
-    for (db, start, seconds) in [
-        ("db0", "keys=3000,expires=3000,avg_ttl=", 18_000..22_000),
-        ("db1", "keys=20001,expires=1,avg_ttl=", 49_000..50_001),
-    ] {
+    let wait_for_estimate = |client: &mut Client, db, start: &str, seconds: Range<u64>| {
         wait_for("an estimate", || {
             let line = client.info("keyspace", db)?;
             let ttl: u64 = line.strip_prefix(start).context(line.clone())?.parse()?;
             Ok(seconds.contains(&(ttl / 1000)).then_some(()))
-        })?;
+        })
+    };
+    // One key among many has a deadline, and so has a field, which does not count.
+    client.run_ok("SELECT 1")?;
+    fill(&mut client, "MSET", (0..5000).map(|key| [key.to_string(), "1".into()]))?;
+    for line in ["EXPIRE 7 50000", "HSET h f 1", "HEXPIRE h 900000 FIELDS 1 f", "DEBUG EVICT"] {
+        client.run(line)?;
     }
+    wait_for_estimate(&mut client, "db1", "keys=5001,expires=1,avg_ttl=", 49_000..50_001)?;
+
+    server.client()?.pipeline((0..1500).map(|key| {
+        let seconds = 10_000 + key % 2 * 20_000;
+        ["SETEX".into(), key.to_string(), seconds.to_string(), "1".into()]
+    }))?;
+    wait_for_estimate(&mut client, "db0", "keys=1500,expires=1500,avg_ttl=", 18_000..22_000)?;
     client.run("PERSIST 7")?;
-    assert_eq!(client.info("keyspace", "db1")?, "keys=20001,expires=0,avg_ttl=0");
+    assert_eq!(client.info("keyspace", "db1")?, "keys=5001,expires=0,avg_ttl=0");
     Ok(())
 }
 

@@ -12,8 +12,11 @@ use thermocline_tests::{Client, Program, Server};
 
 use crate::support::NO_FSYNC;
 
+/// The totals are reset, since the wait for the server may have been answered with `LOADING`.
 fn start() -> Result<Server> {
-    Server::start(Program::Thermocline, NO_FSYNC)
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    server.client()?.run_ok("CONFIG RESETSTAT")?;
+    Ok(server)
 }
 
 /// Sends commands as one pipeline, and leaves their replies unread.
