@@ -48,7 +48,7 @@ lint:
 	$(PYTHON_LINTERS)/ruff format --check
 	$(PYTHON_LINTERS)/mypy --strict --cache-dir target/mypy tests/apps/run tests/apps/common.py
 	$(NODE_LINTERS)/node $(NODE_LINTERS)/eslint --config scripts/linters/eslint.config.mjs tests scripts server
-	$(NODE_LINTERS)/node $(NODE_LINTERS)/tsc --noEmit --strict --checkJs --target es2022 --module es2022 server/src/http/status.mjs
+	$(NODE_LINTERS)/node $(NODE_LINTERS)/tsc --noEmit --strict --checkJs --target es2022 --module es2022 server/src/app/http/status.mjs
 
 docs:
 	@scripts/setup build

@@ -1,55 +1,36 @@
 //! Thermocline's server: connections, commands and settings. It knows no byte layout on disk.
+//!
+//! The modules are layers: each imports only those that are declared after it.
 
-#![deny(unsafe_code)]
-
-mod acl;
-mod applier;
-mod blocking;
-mod channels;
-mod client;
-mod client_memory;
-pub mod command;
-mod connection;
-mod disk;
-mod endpoints;
+// Start-up, background tasks, the HTTP port and the command-line tools.
+mod app;
+// Listening, and each connection's reads and writes.
+mod net;
+// Admitting a client's requests and running them.
 mod executor;
-mod families;
-mod files;
-mod governor;
-mod http;
-mod introspection;
-mod key_map;
-mod late;
-mod limits;
-mod links;
-#[expect(unsafe_code, reason = "looks up the socket's group with `getgrnam`")]
-mod listener;
-#[expect(unsafe_code, reason = "reads a thread's disk reads with `getrusage`")]
-mod loader;
-mod loading;
-mod logging;
-mod mailbox;
-#[expect(unsafe_code, reason = "controls jemalloc, and releases pages with `madvise`")]
-mod memory;
-mod notifications;
-mod output;
-mod pause;
-mod propagation;
+// The commands: a declaration and a handler each.
+mod commands;
+// Feeding replicas, and following a primary.
+mod replication;
+// Reading and writing Redis's RDB and append-only files.
+mod dump_files;
+// Running a stream of commands from a primary or a file.
+mod applier;
+// Lua.
 mod scripting;
-mod server;
-#[expect(unsafe_code, reason = "daemonizes with `fork`")]
-mod service;
+// The shared `Server`, each `Client`, and what a command's declaration says.
+mod state;
+// Reply buffers and TLS.
+mod io;
+// The configuration.
 pub mod settings;
-mod shutdown;
-mod spool;
-#[expect(unsafe_code, reason = "releases code pages, and leaves with `_exit`")]
-mod startup;
-mod tls;
-pub mod tools;
-mod tracking;
-mod watches;
+// The allocator and the operating system.
+mod sys;
 
-pub use startup::serve;
+pub use app::startup::serve;
+pub use app::tools;
+pub use commands::FAMILIES;
+pub use state::command;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -1,7 +1,5 @@
 //! The `thermocline` binary.
 
-#![deny(unsafe_code)]
-
 use std::process::ExitCode;
 
 use thermocline::settings::{Invocation, USAGE, from_command_line};

@@ -1,86 +1,78 @@
 //! Thermocline's data: the types, the hot tier, the journal and the cold tier.
 //!
-//! ```text
-//! types ─▶ entry, tree ─▶ txn ─▶ state ─▶ hot (dirty) ─▶ journal
-//!                                            └─ at the next cut ─▶ cold
-//! ```
-//!
 //! The cold tier is the whole database as of one journal position, and the journal holds every
-//! write since. This crate knows nothing of RESP, clients or `tokio`.
+//! write since. This crate knows nothing of clients or `tokio`. It knows RESP only as the encoding
+//! of the replication stream, which is saved with the data.
+//!
+//! The modules are layers: each imports only those that are declared after it.
 
-mod alarm;
-mod average_ttl;
-mod backup;
-mod catalog;
-mod changes;
+// Verifying a directory that no server is using.
 mod check;
-mod claims;
+// Opening, recovering, backing up and closing.
+mod lifecycle;
+// The background threads.
+mod jobs;
+// Drawing a pipeline's rows into the processor's cache.
+mod cpu_cache;
+// The data types, a folder each.
+pub mod types;
+// The counted B+tree from which collections are built.
+mod btree;
+// Transactions, keys and the execution lock.
+mod engine;
+// The stream of commands for replicas.
+mod replication;
+// RocksDB.
 mod cold;
-mod cut;
-mod descriptors;
-mod digest;
-mod directory;
-mod disk;
-mod entry;
-mod error;
-mod eviction;
-mod expiry;
-mod feed;
+// The rows in memory.
 mod hot;
+// The log of effects.
 mod journal;
-mod keyspace;
-mod libraries;
-mod lock;
-mod options;
-mod pattern;
-mod progress;
-mod quota;
-mod recovery;
-mod row;
-mod sample;
-mod session;
-mod sizing;
-mod sorter;
-mod state;
-mod store;
-mod sweeper;
+// Rows, errors, options and the data directory.
+mod base;
+
 #[cfg(test)]
 mod testing;
-mod tidier;
-mod transfer;
-mod tree;
-mod txn;
-pub mod types;
-mod uses;
-mod warm;
-mod watermark;
 
-pub use average_ttl::AverageTtls;
-pub use changes::{Cause, Change, Changes, Write};
+pub use base::descriptors::reserved_descriptors;
+pub use base::directory::{DATA_FOLDER, locate_data, sync_directory};
+pub use base::disk::{Disk, Limit, SCRATCH_BYTES, Space};
+pub use base::error::{Failure, Result, Stop};
+pub use base::kind::Kind;
+pub use base::options::{Eviction, Fsync, Options, PackedLimit, Ranking};
+pub use base::progress::Progress;
+pub use base::row::Slice;
+pub use base::sample::sample;
+pub use base::units::{Millis, Position, clock};
+pub use btree::{Direction, End};
 pub use check::{Findings, check};
-pub use descriptors::reserved_descriptors;
-pub use digest::Digest;
-pub use directory::{DATA_FOLDER, locate_data, sync_directory};
-pub use disk::{Disk, Limit, Room, SCRATCH_BYTES};
-pub use entry::{Entry, Kind};
-pub use error::{Failure, Result, Stop};
-pub use eviction::Hand;
-pub use feed::{Batch, Feed, FeedReader, History, ReplicationId, Turn};
+pub use cpu_cache::{WARMED_MAX, warm};
+pub use engine::average_ttl::AverageTtls;
+pub use engine::changes::{Cause, Change, Changes, Event, Write};
+pub use engine::entry::Entry;
+pub use engine::keyspace::KeyCounts;
+pub use engine::loading::Misses;
+pub use engine::lock::Locked;
+pub use engine::memory::HotUsage;
+pub use engine::pattern::KeyPattern;
+pub use engine::session::{Intent, Lookups, QueuePosition, Session};
+pub use engine::sorter::{Sorted, Sorter, scratch_space};
+pub use engine::state::Counters;
+pub use engine::store::{Stats, Store};
+pub use engine::txn::Txn;
+pub use engine::txn::events::Events;
+pub use engine::txn::locked::LockedTxn;
+pub use engine::txn::propagation::{CommandBatch, Propagation};
+pub use engine::txn::snapshot::Snapshot;
+pub use engine::txn::staging::{Staged, Staging};
+pub use engine::txn::view::{Reads, View};
+pub use engine::{driver, keyspace, libraries};
 pub use hot::Repacking;
-pub use journal::{Journal, Position};
-pub use keyspace::KeyCounts;
-pub use lock::{Locked, clock};
-pub use options::{Eviction, Fsync, Options, PackedLimit, Ranking};
-pub use pattern::KeyPattern;
-pub use progress::Progress;
-pub use row::{Millis, Slice};
-pub use sample::sample;
-pub use session::{Intent, Lookups, Misses, Rank, Session};
-pub use sizing::HotUsage;
-pub use sorter::{Sorted, Sorter, scratch_room};
-pub use state::Counters;
-pub use store::{Stats, Store};
-pub use transfer::TransferError;
-pub use tree::{Direction, End};
-pub use txn::{Snapshot, Staged, Staging, Txn};
-pub use warm::{Guess, WARMED_MAX};
+pub use jobs::evictor::Evictor;
+pub use jobs::expirer::expire_due;
+pub use journal::Journal;
+pub use lifecycle::Storage;
+pub use replication::{History, LogReader, ReplicationId, ReplicationLog, RoleChange};
+pub use types::data_type::Guess;
+pub use types::digest::Digest;
+pub use types::rdb::TransferError;

@@ -1,13 +1,19 @@
-//! Drives a store as the server does, for unit tests.
+//! A store in a temporary directory, for unit tests.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::row::Chore;
-use crate::{Fsync, Intent, Options, Result, Session, Stop, Store, Txn};
+use crate::base::error::Result;
+use crate::base::options::{Fsync, Options};
+use crate::base::row::PendingWork;
+use crate::engine::driver;
+use crate::engine::session::Session;
+use crate::engine::txn::Txn;
+use crate::engine::txn::locked::LockedTxn;
+use crate::lifecycle::Storage;
 
 pub(crate) struct TestStore {
-    store: Arc<Store>,
+    storage: Storage,
     directory: Arc<tempfile::TempDir>,
 }
 
@@ -19,24 +25,21 @@ impl TestStore {
     }
 
     fn open(directory: Arc<tempfile::TempDir>, options: Options) -> Self {
-        Self { store: Store::open(directory.path(), 16, options).unwrap(), directory }
+        Self { storage: Storage::open(directory.path(), 16, options).unwrap(), directory }
     }
 
     pub fn reopen(self) -> Self {
-        let (directory, options) = (self.directory.clone(), self.lock().state.options.clone());
+        let directory = self.directory.clone();
+        let options = Options::clone(self.state().options());
         drop(self);
-        Self::open(directory, Options::clone(&options))
-    }
-
-    pub fn shared(&self) -> &Arc<Store> {
-        &self.store
+        Self::open(directory, options)
     }
 
     /// Returns once the cold tier holds no dead keyspace or collection.
     pub fn wait_for_sweeper(&self) {
         let start = Instant::now();
-        for prefix in [Chore::DeadKeyspace, Chore::DeadCollection].map(Chore::prefix) {
-            while !self.cold.rows(&prefix, &prefix, 1).unwrap().is_empty() {
+        for work in [PendingWork::DeadKeyspace, PendingWork::DeadCollection] {
+            while !self.cold.rows(&work.prefix(), &work.prefix(), 1).unwrap().is_empty() {
                 assert!(start.elapsed().as_secs() < 60, "the sweeper is stuck");
                 std::thread::sleep(Duration::from_millis(10));
             }
@@ -44,32 +47,21 @@ impl TestStore {
     }
 
     /// Runs `body` until it gets through.
-    pub fn write<T>(&self, mut body: impl FnMut(&mut Txn<'_>) -> Result<T>) -> T {
-        let mut session = Session::default();
-        loop {
-            let mut misses = session.take_misses();
-            self.load(&mut misses);
-            let mut locked = self.lock();
-            locked.fill(misses);
-            let mut result = locked.run(&mut session, Intent::Write, &mut body);
-            drop(locked);
-            if let Err(Stop::Detach) = result {
-                result = self.run_detached(&mut session, Intent::Write, &mut body).map(|it| it.0);
-            }
-            match result {
-                Err(Stop::Miss) => {}
-                Err(Stop::Wait) => self.cut_now(),
-                result => return result.unwrap(),
-            }
-        }
+    pub fn write<T>(&self, body: impl FnMut(&mut Txn<'_>) -> Result<T>) -> T {
+        driver::run_to_end(self, Session::default(), body, |_| {}).unwrap()
+    }
+
+    /// The same for a `body` that is never detached.
+    pub fn write_locked<T>(&self, mut body: impl FnMut(&mut LockedTxn<'_>) -> Result<T>) -> T {
+        self.write(|txn| body(txn.locked().unwrap()))
     }
 }
 
 impl std::ops::Deref for TestStore {
-    type Target = Store;
+    type Target = Storage;
 
-    fn deref(&self) -> &Store {
-        &self.store
+    fn deref(&self) -> &Storage {
+        &self.storage
     }
 }
 

@@ -1,7 +1,5 @@
 //! A harness that drives Thermocline and its peers from outside, as processes on loopback ports.
 
-#![deny(unsafe_code)]
-
 pub mod client;
 pub mod greedy;
 pub mod peers;

@@ -1,9 +1,8 @@
 //! Where the binaries are: the one under test, and the peers that it is compared with.
 
-use std::env;
 use std::io::{Write, stderr};
 use std::path::PathBuf;
-use std::thread;
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
 

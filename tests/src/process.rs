@@ -1,16 +1,17 @@
 //! Child processes that cannot outlive the test, and ports that no other test can take.
 
-use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{LazyLock, mpsc};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::{
+    AddressFamily, SocketFlags, SocketType, {self},
+};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 /// How long a test waits for something that should happen. It only turns a hang into a failure.

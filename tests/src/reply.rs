@@ -1,7 +1,9 @@
 //! Replies as they were on the wire: two are equal only if a client could not tell them apart.
 
 use std::fmt;
-use std::io::{self, BufRead, ErrorKind};
+use std::io::{
+    BufRead, ErrorKind, {self},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 

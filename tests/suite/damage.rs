@@ -2,7 +2,9 @@
 //! from `thermocline check` and from the server, and never a wrong value.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +13,9 @@ use fastrand::Rng;
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Program, Reply, Server};
 
-use crate::sample::{self, Files, read_files, write_files};
+use crate::sample::{
+    Files, read_files, write_files, {self},
+};
 use crate::support::{expect, files_under, fill, knob, noise, seed};
 
 struct Patient {

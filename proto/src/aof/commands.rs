@@ -1,7 +1,9 @@
 //! Reading the commands of one file. Unlike a client's requests they must be exact, so that damage
 //! cannot pass for a command.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{
+    BufRead, Read, Write, {self},
+};
 
 use crate::number::parse_u64;
 

@@ -2,7 +2,9 @@
 
 use std::ops::Deref;
 
-use super::grisu::{self, Decimal};
+use super::grisu::{
+    Decimal, {self},
+};
 
 /// Whole numbers up to this magnitude print as integers, with every digit.
 const INTEGER_MAX: f64 = (1_u64 << 62) as f64;

@@ -1,6 +1,8 @@
 //! Why an RDB cannot be read or written.
 
-use std::fmt::{self, Display};
+use std::fmt::{
+    Display, {self},
+};
 use std::io;
 
 /// Bytes of a key's name that a message shows.

@@ -1,6 +1,8 @@
 //! Reading lengths and strings. A buffer grows only by bytes that have arrived.
 
-use std::io::{self, BufRead};
+use std::io::{
+    BufRead, {self},
+};
 
 use super::error::Problem;
 use super::lzf::Inflater;

@@ -1,6 +1,8 @@
 //! Writing lengths and strings. Nothing is compressed.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use super::input::PIECE_LEN_MAX;
 use super::{CHECKSUM, Checksum, Version};

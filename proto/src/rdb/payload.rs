@@ -1,6 +1,8 @@
 //! The payloads of `DUMP` and `FUNCTION DUMP`.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use super::error::Error;
 use super::input::Input;

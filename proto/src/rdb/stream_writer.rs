@@ -1,6 +1,8 @@
 //! Writing a stream, in the order that `stream_reader` draws.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use super::listpack::Listpack;
 use super::output::Output;

@@ -1,7 +1,9 @@
 //! Writing one value, in the plain encodings that need no look ahead. Redis packs small values as
 //! it loads them.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use super::output::Output;
 use super::{StreamWriter, Version, codes};

@@ -1,6 +1,8 @@
 //! Writing a file.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use super::output::Output;
 use super::{ValueWriter, Version, codes};

@@ -3,9 +3,11 @@
 
 use thermocline_storage::{Locked, Misses, Session, Store};
 
-use super::names::{self, Meaning};
+use super::names::{
+    Meaning, {self},
+};
 use super::unit::Run;
-use crate::command::{Context, integer};
+use crate::state::command::{Context, integer};
 
 const COMMANDS_MAX: usize = 512;
 
@@ -45,7 +47,7 @@ impl Lookahead {
                 };
                 session.db = db;
             } else if index > *current {
-                locked.rehearse(&mut session, |txn| {
+                locked.dry_run(&mut session, |txn| {
                     Context { server, client, txn }.rehearse(command, request, output);
                 });
             }
@@ -69,12 +71,12 @@ impl Lookahead {
             let last = loads.next_back();
             for misses in loads {
                 // Without a thread the rows stay cold, until their commands miss them.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, || store.load(misses));
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || misses.load(store));
             }
-            if !store.load_from_memory(&mut own) {
-                store.load(&mut own);
+            if !own.load_from_memory(store) {
+                own.load(store);
             }
-            last.into_iter().for_each(|misses| store.load(misses));
+            last.into_iter().for_each(|misses| misses.load(store));
         });
         loads.push(own);
         loads

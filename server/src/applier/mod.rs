@@ -13,17 +13,17 @@ use std::task::{Context as TaskContext, Poll, Wake, Waker};
 use std::time::Instant;
 
 use thermocline_proto::request::{ProtocolError, RequestQueue};
-use thermocline_storage::{Intent, Locked, Misses, Position, Session, Stop, WARMED_MAX};
+use thermocline_storage::{Intent, Locked, Misses, Position, Session, Stop, WARMED_MAX, warm};
 
 use self::lookahead::Lookahead;
 use self::names::Meaning;
 use self::unit::Run;
-use crate::client::Client;
-use crate::command::Error;
 use crate::executor::{COMMANDS_PER_HOLD, JOURNAL_LEAD_MAX, guess};
-use crate::introspection::Standing;
-use crate::output::Output;
-use crate::server::{Author, Server};
+use crate::io::output::Output;
+use crate::state::client::Client;
+use crate::state::command::Error;
+use crate::state::introspection::Standing;
+use crate::state::server::{Author, Server};
 
 /// How much of an error reply is quoted.
 const QUOTED_MAX: usize = 256;
@@ -119,7 +119,7 @@ impl<'s> Applier<'s> {
         if let (Err(Halt::Unreadable(_) | Halt::Refused { .. }), Some(_)) =
             (&outcome, self.run.term)
         {
-            self.server.store.feed().insist_on_full_copy();
+            self.server.store.replication().insist_on_full_copy();
         }
         outcome.map(|()| std::mem::take(&mut self.run.is_asked_for_ack))
     }
@@ -169,7 +169,7 @@ impl<'s> Applier<'s> {
             }
             if index % WARMED_MAX == 0 && session.db < self.server.settings().databases {
                 let coming = (unit.start..run.requests.len()).map(|index| run.requests.get(index));
-                locked.warm(coming.map(|request| guess(session.db, request)));
+                warm(locked, coming.map(|request| guess(session.db, request)));
             }
             let db = session.db;
             run.current = unit.start;

@@ -2,8 +2,10 @@
 
 use thermocline_proto::request::Request;
 
-use crate::command::{self, Command, Error, Flags, Keyword, Outcome};
-use crate::families::relayed;
+use crate::commands::relayed;
+use crate::state::command::{
+    Command, Error, Flags, Keyword, Outcome, {self},
+};
 
 pub enum Meaning {
     Run(&'static Command),

@@ -4,14 +4,16 @@ use std::ops::Range;
 use std::time::Instant;
 
 use thermocline_proto::request::RequestQueue;
-use thermocline_storage::{Failure, Room, Stop, Txn};
+use thermocline_storage::{Failure, Space, Stop, Txn};
 
-use super::names::{self, Meaning};
-use crate::client::Client;
-use crate::command::{Command, Context, Error, Outcome};
-use crate::introspection::Sample;
-use crate::output::Output;
-use crate::server::Server;
+use super::names::{
+    Meaning, {self},
+};
+use crate::io::output::Output;
+use crate::state::client::Client;
+use crate::state::command::{Command, Error, Outcome};
+use crate::state::introspection::Sample;
+use crate::state::server::Server;
 
 /// What a unit's transaction works with.
 pub(super) struct Run<'s> {
@@ -35,18 +37,18 @@ pub(super) struct Run<'s> {
 impl Run<'_> {
     pub fn unit(&mut self, txn: &mut Txn<'_>, unit: Range<usize>) -> Outcome {
         self.is_superseded =
-            self.term.is_some_and(|term| term != txn.term() || !txn.is_following());
+            self.term.is_some_and(|term| term != txn.replication().term() || !txn.is_replica());
         if self.is_superseded {
             return Err("ERR the role has changed".into());
         }
         if txn.db() >= txn.database_count() {
             return Err("ERR DB index is out of range".into());
         }
-        if self.is_alone {
+        if let Some(txn) = txn.locked().filter(|_| self.is_alone) {
             txn.run_alone();
         }
         // A detached command may commit in steps, and selects no other database.
-        let is_detached = !txn.is_inline() && !txn.is_alone();
+        let is_detached = txn.locked().is_none();
         if is_detached {
             self.relay(txn, unit.clone());
         }
@@ -62,16 +64,16 @@ impl Run<'_> {
                 Meaning::Nothing => {}
             }
         }
-        if !is_detached {
+        if let Some(txn) = txn.locked() {
             self.relay(txn, unit);
-            txn.check_journal_room()?;
+            txn.check_journal_space()?;
         }
         Ok(())
     }
 
     fn relay(&self, txn: &mut Txn<'_>, unit: Range<usize>) {
         if self.term.is_some() {
-            txn.relay(self.requests.bytes_of(unit), txn.db());
+            txn.replication().relay(self.requests.bytes_of(unit));
         }
     }
 
@@ -79,11 +81,11 @@ impl Run<'_> {
         let Self { server, client, requests, output, .. } = self;
         let (started, mark) = (Instant::now(), output.begin_reply(!txn.is_inline()));
         // Whatever the primary has room for, the end of the volume is kept for deleting and recovering.
-        if let (true, Room::Overfull(limit)) = (command.grows_data(), server.store.room()) {
+        if let (true, Space::Overfull(limit)) = (command.grows_data(), server.store.space()) {
             return Err(Stop::from(Failure::from(limit)).into());
         }
         let request = requests.get(index);
-        let outcome = command.execute(&mut Context { server, client, txn }, request, output);
+        let outcome = command.execute(server, client, txn, request, output);
         // A script's error is its reply.
         let failure =
             output.is_error_at(mark).then(|| output.unsent().unwrap_or(b"-")[1..].to_vec());

@@ -5,10 +5,12 @@ use std::time::Instant;
 use thermocline_storage::Position;
 
 use super::Executor;
-use crate::client::Replies;
-use crate::command::{self, Command};
-use crate::introspection::{Sample, Standing, Tier};
-use crate::output::Mark;
+use crate::io::output::Mark;
+use crate::state::client::Replies;
+use crate::state::command::{
+    Command, {self},
+};
+use crate::state::introspection::{Sample, Standing, Tier};
 
 impl Executor<'_> {
     /// Counts a command that has run to its end. That moment is also the start of the next.

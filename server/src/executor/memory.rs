@@ -1,7 +1,7 @@
 //! What a client holds while it waits. See [`client_memory`].
 
 use super::Executor;
-use crate::client_memory;
+use crate::state::limits::client_memory;
 
 impl Executor<'_> {
     /// Comes before every wait that can be long, or hold much.

@@ -24,13 +24,15 @@ use tokio::sync::SemaphorePermit;
 use tokio::task::block_in_place;
 
 pub use self::warming::{guess, note_rest};
-use crate::blocking::Waiter;
-use crate::client::{Client, Replies};
-use crate::client_memory::Holding;
-use crate::command::{self, Args, Command, Context, Error, Outcome, Run};
-use crate::output::{Mark, Output};
+use crate::io::output::{Mark, Output};
 use crate::scripting::rejoin_workers;
-use crate::server::{Author, Server};
+use crate::state::client::{Client, Replies};
+use crate::state::command::{
+    Args, Command, Context, Error, Outcome, Run, {self},
+};
+use crate::state::events::blocking::Waiter;
+use crate::state::limits::client_memory::Holding;
+use crate::state::server::{Author, Server};
 
 pub const COMMANDS_PER_HOLD: usize = 256;
 
@@ -228,7 +230,7 @@ impl<'s> Executor<'s> {
         // A data command with a huge reply leaves the lock; any other has to spool under it.
         output.begin_reply(!command.is_data());
         let outcome = locked.run(session, command.intent(), |txn| {
-            command.execute(&mut Context { server, client, txn }, request, output)
+            command.execute(server, client, txn, request, output)
         });
         if outcome.is_ok() {
             self.committed(locked, command, mark);
@@ -312,7 +314,7 @@ impl<'s> Executor<'s> {
         for request in (self.next + 1..self.rehearsed.0).map(|index| requests.get(index)) {
             let Ok(command) = command::resolve(request) else { continue };
             let mut may_go_on = false;
-            locked.rehearse(session, |txn| {
+            locked.dry_run(session, |txn| {
                 may_go_on = Context { server, client, txn }.rehearse(command, request, output);
             });
             if !may_go_on || locked.is_overdue() {
@@ -323,7 +325,7 @@ impl<'s> Executor<'s> {
 
     async fn load(&mut self) {
         let mut misses = self.session.take_misses();
-        self.loaded = if self.server.store.load_from_memory(&mut misses) {
+        self.loaded = if misses.load_from_memory(&self.server.store) {
             Some(misses)
         } else {
             self.server.loader.load(misses).await
@@ -359,7 +361,7 @@ impl<'s> Executor<'s> {
                 return handler(server, client, Args::new(command, request), output);
             }
             let ((), mut locked) = server.store.run_detached(session, command.intent(), |txn| {
-                command.execute(&mut Context { server, client, txn }, request, output)
+                command.execute(server, client, txn, request, output)
             })?;
             self.committed(&mut locked, command, mark);
             Ok(())

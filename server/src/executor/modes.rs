@@ -2,12 +2,17 @@
 //! client has subscriptions.
 
 use thermocline_proto::reply::ReplyWriter;
-use thermocline_storage::Room;
+use thermocline_storage::Space;
 
 use super::{Executor, stray_http};
-use crate::acl::{self, Occasion};
-use crate::command::{self, Command, Error, Flags, Outcome, Queue};
-use crate::{disk, links, propagation};
+use crate::replication;
+use crate::state::acl::{
+    Occasion, {self},
+};
+use crate::state::command::{
+    Command, Error, Flags, Outcome, Queue, propagation, {self},
+};
+use crate::state::limits::disk;
 
 impl Executor<'_> {
     /// The next request's command, if that is to run now. Otherwise the request has been answered.
@@ -20,8 +25,8 @@ impl Executor<'_> {
                     && !self.server.loading.is_on()
                     && self.server.links.refusals().is_empty()
                     && self.client.subscriptions.is_empty()
-                    && self.server.store.room() == Room::Ample
-                    && !(command.is_write() && self.server.store.feed().is_following()) =>
+                    && self.server.store.space() == Space::Ample
+                    && !(command.is_write() && self.server.store.replication().is_replica()) =>
             {
                 return Some(command);
             }
@@ -49,7 +54,9 @@ impl Executor<'_> {
             command.name == "exec"
                 && self.client.queue.as_ref().is_some_and(Queue::has_write_command)
         };
-        if (command.is_write() || ends_writing_queue()) && self.server.store.feed().is_following() {
+        if (command.is_write() || ends_writing_queue())
+            && self.server.store.replication().is_replica()
+        {
             return Err(propagation::READ_ONLY);
         }
         let ends_growing_queue =
@@ -57,7 +64,7 @@ impl Executor<'_> {
         if command.grows_data() || ends_growing_queue() {
             disk::expect_room(self.server)?;
         }
-        links::admit(self.server, &self.client, command)?;
+        replication::admit(self.server, &self.client, command)?;
         let is_listening = !self.client.subscriptions.is_empty() && !self.output.is_resp3();
         if is_listening && !command.flags.contains(Flags::WHILE_SUBSCRIBED) {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

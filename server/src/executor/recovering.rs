@@ -6,8 +6,8 @@ use thermocline_proto::number::parse_i64;
 use thermocline_proto::reply::ReplyWriter;
 
 use super::Executor;
-use crate::command::{Args, Run};
-use crate::families::info;
+use crate::commands::admin::info;
+use crate::state::command::{Args, Run};
 
 impl Executor<'_> {
     /// Answers the next request, and tells whether it could. If not, that has to wait for the store.

@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use super::Executor;
-use crate::command::{self, Args, Command, Flags, Run};
+use crate::state::command::{
+    Args, Command, Flags, Run, {self},
+};
 
 impl Executor<'_> {
     /// Waits for the script to end, or else for it to be busy, and then answers one request.

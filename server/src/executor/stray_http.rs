@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use thermocline_proto::request::Request;
 
-use crate::endpoints::Endpoints;
+use crate::sys::endpoints::Endpoints;
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 

@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
-use thermocline_storage::{Intent, Locked, Rank, Stop};
+use thermocline_storage::{Intent, Locked, QueuePosition, Stop};
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 
 use super::Executor;
-use crate::acl;
-use crate::blocking::{Block, Waiter};
-use crate::command::{self, Command, Flags};
-use crate::output::Mark;
-use crate::pause::Scope;
+use crate::io::output::Mark;
 use crate::scripting::rejoin_workers;
+use crate::state::acl;
+use crate::state::command::{
+    Command, Flags, {self},
+};
+use crate::state::events::blocking::{Block, Waiter};
+use crate::state::pause::Scope;
 
 impl Executor<'_> {
     #[inline]
@@ -105,7 +107,7 @@ impl Executor<'_> {
     /// the caller can look at the socket before the next try.
     pub async fn take_turn(&mut self) {
         let (Some(waiter), Some(key)) = (self.waiter.clone(), self.turn.clone()) else { return };
-        self.session.rank = waiter.rank;
+        self.session.queue_position = waiter.rank;
         let mut stop = self.attempt(&waiter, &key, false);
         if let Some(Stop::Detach) = stop {
             let _slot = self.server.long_command_slots.acquire().await;
@@ -117,7 +119,7 @@ impl Executor<'_> {
             Some(_) => self.wait().await,
             None => self.session.end_command(),
         }
-        self.session.rank = Rank::MAX;
+        self.session.queue_position = QueuePosition::MAX;
     }
 
     /// Ends the turn, unless the attempt stops.

@@ -7,10 +7,10 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use thermocline_proto::request::Request;
-use thermocline_storage::{Guess, Locked, WARMED_MAX};
+use thermocline_storage::{Guess, Locked, WARMED_MAX, warm};
 
 use super::Executor;
-use crate::client_memory;
+use crate::state::limits::client_memory;
 
 /// Fewer requests than this gain nothing from being warmed together.
 const WARMED_MIN: usize = 3;
@@ -55,10 +55,13 @@ impl Gathering {
 
     fn warm(&mut self, locked: &Locked<'_>) {
         for chunk in self.guesses.chunks(WARMED_MAX) {
-            locked.warm(chunk.iter().map(|(rest, places)| {
-                let [key, field, member] = places.clone().map(|place| &self.names[place]);
-                Guess { key, field, member, ..*rest }
-            }));
+            warm(
+                locked,
+                chunk.iter().map(|(rest, places)| {
+                    let [key, field, member] = places.clone().map(|place| &self.names[place]);
+                    Guess { key, field, member, ..*rest }
+                }),
+            );
         }
         self.end_round();
     }
@@ -99,7 +102,7 @@ impl Executor<'_> {
     pub(super) fn warm(&self, locked: &Locked<'_>) {
         let coming = self.next..self.requests.len();
         if coming.len() >= WARMED_MIN {
-            locked.warm(coming.map(|index| self.guess(index)));
+            warm(locked, coming.map(|index| self.guess(index)));
         } else {
             GATHERING.with_borrow_mut(|it| it.warm(locked));
         }

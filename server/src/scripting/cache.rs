@@ -4,13 +4,15 @@ use foldhash::HashMap;
 use lru::LruCache;
 use sha1::{Digest as _, Sha1};
 
-use super::header::{self, ScriptFlags};
+use super::header::{
+    ScriptFlags, {self},
+};
 use super::lua::{Failure, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::Sandbox;
 use super::stall::Kind;
-use crate::command::{Context, Error, Outcome};
-use crate::output::Output;
+use crate::io::output::Output;
+use crate::state::command::{Context, Error, Outcome};
 
 /// The most scripts that `EVAL` keeps, as in Redis. Their sources may also take no more than an
 /// eighth of the memory limit.

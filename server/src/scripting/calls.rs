@@ -3,12 +3,16 @@
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
-use crate::acl::{self, Occasion};
-use crate::command::{self, Command, Context, Error, Flags, Outcome};
-use crate::families::{has_unordered_reply, unrepeatable};
-use crate::links::Refusals;
-use crate::output::Output;
-use crate::{disk, propagation};
+use crate::commands::{has_unordered_reply, unrepeatable};
+use crate::io::output::Output;
+use crate::replication::Refusals;
+use crate::state::acl::{
+    Occasion, {self},
+};
+use crate::state::command::{
+    Command, Context, Error, Flags, Outcome, propagation, {self},
+};
+use crate::state::limits::disk;
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,

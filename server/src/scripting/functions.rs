@@ -9,16 +9,18 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
-use thermocline_storage::Txn;
+use thermocline_storage::{LockedTxn, libraries};
 
-use super::header::{self, ScriptFlags};
+use super::header::{
+    ScriptFlags, {self},
+};
 use super::lua::{Failure, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::{Sandbox, show_globals};
 use super::stall::Kind;
 use super::{Engines, Host, locals};
-use crate::command::{Context, Error, Outcome};
-use crate::output::Output;
+use crate::io::output::Output;
+use crate::state::command::{Context, Error, Outcome};
 
 const LOAD_TIME_MAX: Duration = Duration::from_millis(500);
 
@@ -82,16 +84,16 @@ impl Functions {
     }
 
     /// Recompiles what differs from the store. Every use except [`Functions::flush`] needs this first.
-    pub fn catch_up(&mut self, txn: &mut Txn<'_>) -> Outcome {
+    pub fn catch_up(&mut self, txn: &mut LockedTxn<'_>) -> Outcome {
         if !txn.may_load() {
             txn.run_alone();
         }
-        let version = Some(txn.libraries_version()?);
+        let version = Some(libraries::version(txn)?);
         if self.version == version {
             return Ok(());
         }
         self.version = None;
-        let stored: BTreeMap<_, _> = txn.libraries()?.into_iter().collect();
+        let stored: BTreeMap<_, _> = libraries::all(txn)?.into_iter().collect();
         let mut stale = Vec::new();
         for library in self.libraries() {
             if stored.get(&library.name).is_none_or(|source| **source != library.source) {
@@ -148,7 +150,7 @@ impl Functions {
     /// saved, the transaction waits now rather than later.
     fn prepare_for_restart(
         &mut self,
-        txn: &mut Txn<'_>,
+        txn: &mut LockedTxn<'_>,
         callback: Ref,
     ) -> Outcome<Option<Arc<()>>> {
         if txn.may_have_to_wait() {
@@ -182,7 +184,7 @@ impl Functions {
     /// Compiles and stores a library, and returns its name.
     pub fn load(
         &mut self,
-        txn: &mut Txn<'_>,
+        txn: &mut LockedTxn<'_>,
         source: &[u8],
         collision: Collision,
     ) -> Outcome<Vec<u8>> {
@@ -211,7 +213,7 @@ impl Functions {
     /// Adds all the libraries or none.
     pub fn restore(
         &mut self,
-        txn: &mut Txn<'_>,
+        txn: &mut LockedTxn<'_>,
         sources: impl Iterator<Item = Outcome<impl AsRef<[u8]>>>,
         collision: Collision,
     ) -> Outcome {
@@ -231,26 +233,26 @@ impl Functions {
             self.delete(txn, name)?;
         }
         for library in added.into_values() {
-            self.version = Some(txn.set_library(&library.name, Some(&library.source))?);
+            self.version = Some(libraries::set(txn, &library.name, Some(&library.source))?);
             self.link(library);
         }
         Ok(())
     }
 
-    pub fn delete(&mut self, txn: &mut Txn<'_>, name: &[u8]) -> Outcome {
+    pub fn delete(&mut self, txn: &mut LockedTxn<'_>, name: &[u8]) -> Outcome {
         if !self.libraries.contains_key(name) {
             return Err("ERR Library not found".into());
         }
         txn.run_alone();
-        self.version = Some(txn.set_library(name, None)?);
+        self.version = Some(libraries::set(txn, name, None)?);
         self.unlink(name);
         Ok(())
     }
 
     /// Deletes all libraries. This works even if what is stored no longer fits the memory limit.
-    pub fn flush(&mut self, txn: &mut Txn<'_>) -> Outcome {
-        for (name, _) in txn.libraries()? {
-            txn.set_library(&name, None)?;
+    pub fn flush(&mut self, txn: &mut LockedTxn<'_>) -> Outcome {
+        for (name, _) in libraries::all(txn)? {
+            libraries::set(txn, &name, None)?;
         }
         *self = Self::default();
         Ok(())

@@ -2,7 +2,7 @@
 
 use thermocline_proto::words;
 
-use crate::command::{Error, Outcome};
+use crate::state::command::{Error, Outcome};
 
 /// The flags that a script can declare. The two about a cluster have no effect.
 const FLAG_NAMES: [&str; 5] =

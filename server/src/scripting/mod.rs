@@ -26,9 +26,9 @@ pub use self::functions::{Collision, Functions};
 pub use self::header::ScriptFlags;
 pub use self::run::Invocation;
 pub use self::stall::{Kind, Stall, rejoin_workers};
-use crate::command::Error;
-use crate::server::Server;
 use crate::settings::Settings;
+use crate::state::command::Error;
+use crate::state::server::Server;
 
 /// The largest `lua-memory-limit`. Beyond it, Lua's own counters could overflow.
 pub const MEMORY_LIMIT_MAX: usize = 1 << 30;

@@ -1,7 +1,7 @@
 //! One run of a script or a function.
 
 use thermocline_proto::reply::ReplyWriter;
-use thermocline_storage::{Stop, Txn};
+use thermocline_storage::{LockedTxn, Stop};
 
 use super::calls::Calls;
 use super::header::ScriptFlags;
@@ -9,9 +9,9 @@ use super::lua::{Failure, Lua, Position, Ref, Result};
 use super::sandbox::{Globals, Sandbox};
 use super::stall::{Kind, Watchdog};
 use super::{Host, replies};
-use crate::command::{Args, Context, Error, Outcome};
-use crate::output::Output;
-use crate::{disk, propagation};
+use crate::io::output::Output;
+use crate::state::command::{Args, Context, Error, Outcome, propagation};
+use crate::state::limits::disk;
 
 /// The keys and arguments that a client passes to a script.
 pub struct Invocation<'a> {
@@ -35,7 +35,7 @@ impl<'a> Invocation<'a> {
     }
 
     /// Loads the declared keys off the lock, which is no longer possible once the script has begun.
-    pub fn preload(&self, txn: &mut Txn<'_>) -> Outcome {
+    pub fn preload(&self, txn: &mut LockedTxn<'_>) -> Outcome {
         let loaded = txn.nested(|txn| match self.keys.peek() {
             Some(key) if self.keys.len() == 1 => txn.open(key).map(drop),
             _ => txn.prefetch_keys(self.keys.clone()),

@@ -5,8 +5,10 @@
 //! the few functions that bypass metatables. No script ever holds a real table.
 
 use super::lua::{Error, Lua, Ref, Result, Type, Vm};
-use super::stdlib::{self, registration, set_natives};
-use crate::command::Outcome;
+use super::stdlib::{
+    registration, set_natives, {self},
+};
+use crate::state::command::Outcome;
 
 pub const READ_ONLY: &str = "Attempt to modify a readonly table";
 

@@ -14,8 +14,8 @@ use thermocline_storage::{Locked, Stop, Store};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
-use crate::command::{Args, Error, Outcome};
-use crate::server::Server;
+use crate::state::command::{Args, Error, Outcome};
+use crate::state::server::Server;
 
 /// How long a script runs before it stalls the server. This is far below the usual
 /// `busy-reply-threshold`, because signals are handled by a worker too.

@@ -7,9 +7,10 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::Settings;
-use super::file::{self, Directive, Loader, SAVE, leading_name};
-use super::text_file;
+use super::file::{
+    Directive, Loader, SAVE, leading_name, {self},
+};
+use super::{Settings, text_file};
 
 pub const USAGE: &str = "\
 Usage: thermocline [FILE] [--name value ...]

@@ -7,6 +7,7 @@
 mod command_line;
 mod file;
 mod format;
+pub mod logging;
 mod machine;
 mod output_limits;
 mod primary;
@@ -23,9 +24,6 @@ pub mod text_file;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use thermocline_proto::glob;
-use thermocline_storage::Fsync;
-
 pub use command_line::{Invocation, USAGE, from_command_line};
 pub use file::Directive;
 use format::{Format, Size};
@@ -34,6 +32,8 @@ pub use primary::{Primary, host_name};
 pub use save_points::SavePoint;
 use setting::{Access, Value};
 pub use table::Settings;
+use thermocline_proto::glob;
+use thermocline_storage::Fsync;
 
 /// Keeps what clients can store here small, and a rewritten file readable.
 const VALUE_BYTES_MAX: usize = 64 << 10;

@@ -16,10 +16,10 @@ use super::{
     BindAddress, ClientCertificates, Directive, Fsync, ImportFrom, OutputLimits, Supervision,
     machine,
 };
-use crate::disk::POLICIES;
-use crate::logging::LogFormat;
-use crate::notifications::Classes;
 use crate::scripting::MEMORY_LIMIT_MAX;
+use crate::settings::logging::LogFormat;
+use crate::state::events::notifications::Classes;
+use crate::state::limits::disk::POLICIES;
 
 /// Directives that add up rather than override, and that only a file or an option may give. Their
 /// users read them through [`Settings::statements`].

@@ -321,7 +321,7 @@ impl Folder {
     fn rewrite(&self, changes: &[(&str, &str)]) {
         let pairs: Vec<_> = changes.iter().map(|(a, b)| (a.as_bytes(), b.as_bytes())).collect();
         let settings = self.load().unwrap().with_changes(&pairs).unwrap();
-        let users = crate::acl::file::configured_users(&settings).unwrap();
+        let users = crate::state::acl::file::configured_users(&settings).unwrap();
         settings.rewrite(&self.path("main"), &users).unwrap();
         assert_eq!(self.load().unwrap().matching(&[b"*"]), settings.matching(&[b"*"]));
     }

@@ -1,7 +1,11 @@
 //! Reading and replacing the files that people edit: the configuration and the ACL file.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind, Read, Write};
+use std::fs::{
+    File, Permissions, {self},
+};
+use std::io::{
+    ErrorKind, Read, Write, {self},
+};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};

@@ -1,17 +1,19 @@
 //! Verifies the tables against each other: keys against the catalog, the expiry index and the
 //! chores, and every other row against the key or the chore that accounts for it.
 
-use super::bytes::Fields;
-use super::{Data, Report, each_row, quoted, require, values};
-use crate::entry::{Header, key_row};
-use crate::error::Failure;
-use crate::libraries::LIBRARIES;
-use crate::progress::Progress;
-use crate::row::{Chore, Id, RowKey, Table, U48_LEN, Value, read_u64, u48};
+use super::{Data, Report};
+use crate::base::error::Failure;
+use crate::base::header::Header;
+use crate::base::progress::Progress;
+use crate::base::row::{Id, PendingWork, RowKey, Table, U48_LEN, Value, key_row, read_u64, u48};
+use crate::engine::libraries::LIBRARIES;
+use crate::types::value;
+use crate::types::verify::fields::Fields;
+use crate::types::verify::{Parts, Stored, each_row, quoted, require};
 
 pub(super) fn verify(data: Data<'_>, report: &mut Report<'_>) {
     let progress = Progress::start("checking deadlines", "keys", None);
-    let chores = each_row(data.cold, &Table::Chores.prefix(), |row, value| {
+    let chores = each_row(data.cold, &Table::PendingWork.prefix(), |row, value| {
         report.note(chore(data, row, value));
         Ok(())
     });
@@ -51,7 +53,7 @@ impl Data<'_> {
 
 /// A row of the shadow alone, which holds the row key of the key that has a collection.
 fn owner_row(id: Id) -> RowKey {
-    Table::Chores.prefix().join(&[&[0xfe], &u48(id)])
+    Table::PendingWork.prefix().join(&[&[0xfe], &u48(id)])
 }
 
 /// The header of a key's row, and its body.
@@ -78,7 +80,9 @@ fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
         let keyspace = row.owner();
         if last.is_none_or(|(last, _)| last != keyspace) {
             last = Some((keyspace, data.database(keyspace)));
-            if data.database(keyspace).is_none() && !data.has(&Chore::DeadKeyspace.row(keyspace))? {
+            if data.database(keyspace).is_none()
+                && !data.has(&PendingWork::DeadKeyspace.row(keyspace))?
+            {
                 let key = data.describe(keyspace, row.key_name());
                 report.problem(format_args!("{key}: the keyspace is no database's, nor garbage"));
             }
@@ -141,10 +145,14 @@ fn live_key(
     let mut removal = Value::ABSENT;
     if let Some(id) = header.id {
         require!(id != LIBRARIES && id < data.catalog.next_id, "its id {id} was never given out");
-        require!(!data.has(&Chore::DeadCollection.row(id))?, "its rows are on the garbage list");
-        removal = data.cold.get(&Chore::Removal.prefix().join(&[row]))?;
+        require!(
+            !data.has(&PendingWork::DeadCollection.row(id))?,
+            "its rows are on the garbage list"
+        );
+        removal = data.cold.get(&PendingWork::Removal.prefix().join(&[row]))?;
     }
-    values::verify(data, progress, header, body, removal.get(16..))
+    let parts = Parts::new(data.cold, data.seed, header.id, progress)?;
+    value::verify(&parts, Stored { header, body, removal: removal.get(16..) })
 }
 
 fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
@@ -154,7 +162,7 @@ fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
         let key = data.cold.get(&key_row(data.seed, keyspace, name))?;
         Header::parse(&key).is_some_and(|(header, _)| header.due() == Some(due))
     } else {
-        data.has(&Chore::DeadKeyspace.row(keyspace))?
+        data.has(&PendingWork::DeadKeyspace.row(keyspace))?
     };
     require!(
         is_right,
@@ -166,17 +174,20 @@ fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
 
 fn chore(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
     let subject = row.get(2..).unwrap_or_default();
-    let is = |chore: Chore| row.starts_with(&chore.prefix());
-    let is_sound = if is(Chore::DeadCollection) || is(Chore::Construction) || is(Chore::Staging) {
+    let is = |chore: PendingWork| row.starts_with(&chore.prefix());
+    let is_sound = if is(PendingWork::DeadCollection)
+        || is(PendingWork::Construction)
+        || is(PendingWork::Staging)
+    {
         subject.len() == U48_LEN && subject != u48(LIBRARIES)
-    } else if is(Chore::DeadKeyspace) {
+    } else if is(PendingWork::DeadKeyspace) {
         subject.len() == U48_LEN && data.database(Fields(subject).u48()?).is_none()
-    } else if is(Chore::Removal) {
+    } else if is(PendingWork::Removal) {
         subject.len() > 2 * U48_LEN
             && subject[0] == Table::Keys as u8
             && value.len() >= 16
             && read_u64(value) <= read_u64(&value[8..])
-    } else if is(Chore::Compaction) {
+    } else if is(PendingWork::Compaction) {
         subject.first().is_some_and(|table| usize::from(*table) < Table::ALL.len())
     } else {
         false
@@ -193,7 +204,7 @@ fn stray_collections(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Fail
         let id = Fields(row.disk_key()).u48()?;
         if std::mem::replace(&mut last, id) != id
             && !data.has(&owner_row(id))?
-            && !data.has(&Chore::DeadCollection.row(id))?
+            && !data.has(&PendingWork::DeadCollection.row(id))?
         {
             report.problem(format_args!("collection {id} belongs to no key, and is not garbage"));
         }

@@ -4,27 +4,24 @@
 //! and copies of the rest. So it sees what the next start would, and has a place on disk for what
 //! it must remember. It decodes rows by itself, from the documented format, and trusts no byte.
 
-mod bytes;
 mod keys;
-mod stream;
 #[cfg(test)]
 mod tests;
-mod tree;
-mod values;
 
 use std::fmt::Display;
 use std::fs;
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use crate::catalog::Catalog;
+use crate::base::directory::Directory;
+use crate::base::error::Failure;
+use crate::base::options::Options;
+use crate::base::progress::Progress;
+use crate::base::row::PendingWork;
+use crate::base::units::MB;
 use crate::cold::{ColdTier, files};
-use crate::directory::Directory;
-use crate::error::Failure;
-use crate::options::{MB, Options};
-use crate::progress::Progress;
-use crate::recovery;
-use crate::row::{Chore, RowKey};
+use crate::engine::catalog::Catalog;
+use crate::lifecycle::recovery;
+use crate::types::verify::count_rows;
 
 /// What a check found in a directory.
 #[derive(Clone, Copy, Debug, Default)]
@@ -90,8 +87,8 @@ fn recover_and_verify(
     drop(progress);
     // If the journal is damaged, the cold tier is still the whole database as of some position.
     let replayed = recovery::replay(directory, cold, 0, options, None);
-    report.findings.unfinished_results = count_rows(cold, &Chore::Construction.prefix())?;
-    report.findings.unfinished_removals = count_rows(cold, &Chore::Removal.prefix())?;
+    report.findings.unfinished_results = count_rows(cold, &PendingWork::Construction.prefix())?;
+    report.findings.unfinished_removals = count_rows(cold, &PendingWork::Removal.prefix())?;
     report.note(
         replayed.and_then(|(mut state, seed)| recovery::discard_unfinished(&mut state, cold, seed)),
     );
@@ -143,43 +140,4 @@ impl Report<'_> {
     fn in_original(&self, text: impl Display) -> String {
         text.to_string().replace(&*self.shadow.to_string_lossy(), &self.original.to_string_lossy())
     }
-}
-
-/// Returns a failure with the message unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {{
-        let holds: bool = $condition;
-        if !holds {
-            return Err($crate::error::Failure::new(format_args!($($message)+)));
-        }
-    }};
-}
-use require;
-
-/// Visits the rows under `prefix` until `visit` fails.
-fn each_row(
-    cold: &ColdTier,
-    prefix: &RowKey,
-    mut visit: impl FnMut(&RowKey, &[u8]) -> Result<(), Failure>,
-) -> Result<(), Failure> {
-    let scan = cold.scan(prefix, prefix, |row, value| {
-        visit(&row, value).map_or_else(ControlFlow::Break, ControlFlow::Continue)
-    })?;
-    scan.break_value().map_or(Ok(()), Err)
-}
-
-fn count_rows(cold: &ColdTier, prefix: &RowKey) -> Result<u64, Failure> {
-    let mut count = 0;
-    each_row(cold, prefix, |_, _| {
-        count += 1;
-        Ok(())
-    })?;
-    Ok(count)
-}
-
-/// A user's name, safe to print.
-fn quoted(name: &[u8]) -> String {
-    const SHOWN_MAX: usize = 200;
-    let rest = if name.len() > SHOWN_MAX { "..." } else { "" };
-    format!("\"{}\"{rest}", name[..name.len().min(SHOWN_MAX)].escape_ascii())
 }

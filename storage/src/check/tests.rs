@@ -1,33 +1,36 @@
 use std::collections::BTreeMap;
 
 use super::*;
-use crate::entry::{Header, key_row};
-use crate::row::{Id, Table, Value, u48};
+use crate::base::error::Result;
+use crate::base::header::Header;
+use crate::base::options::PackedLimit;
+use crate::base::row::{Id, Part, RowKey, Table, Value, key_row, u48};
+use crate::btree::End;
+use crate::engine::txn::locked::LockedTxn;
 use crate::testing::TestStore;
-use crate::types::stream::{Pending, Progress, StreamId};
-use crate::types::{Part, Text};
-use crate::{End, PackedLimit, Result, Txn};
+use crate::types::stream::{Pending, Progress, Stream, StreamId};
+use crate::types::{Hash, List, Set, SortedSet, StringValue};
 
 const DEADLINE: u64 = 1 << 47;
 
 /// Each type packed, and with rows of its own.
-fn fill(txn: &mut Txn<'_>) -> Result<()> {
+fn fill(txn: &mut LockedTxn<'_>) -> Result<()> {
     txn.run_alone();
     for (size, len) in [("small", 3), ("large", 60)] {
         let key = |kind: &str| format!("{size} {kind}").into_bytes();
         let entry = txn.open(&key("string\n"))?;
-        Text::set(txn, entry, &b"abc".repeat(len), Some(DEADLINE))?;
+        StringValue::set(txn, entry, &b"abc".repeat(len), Some(DEADLINE))?;
         for number in 0..len {
             let name = number.to_string().into_bytes();
-            let mut hash = txn.hash(&key("hash"))?;
+            let mut hash = Hash::open(txn, &key("hash"))?;
             hash.set(txn, &name, b"value")?;
             hash.set_deadline(txn, &name, (number % 2 == 0).then_some(DEADLINE))?;
-            txn.sorted_set(&key("zset"))?.set(txn, &name, None, number as f64)?;
-            txn.set(&key("set"))?.add(txn, &name)?;
-            txn.list(&key("list"))?.push(txn, End::Back, &name)?;
+            SortedSet::open(txn, &key("zset"))?.set(txn, &name, None, number as f64)?;
+            Set::open(txn, &key("set"))?.add(txn, &name)?;
+            List::open(txn, &key("list"))?.push(txn, End::Back, &name)?;
         }
     }
-    let mut stream = txn.stream(b"stream")?;
+    let mut stream = Stream::open(txn, b"stream")?;
     let group = stream.create_group(txn, b"group", Progress::default())?;
     let owner = stream.create_consumer(txn, &group, b"consumer")?.number();
     for id in (1..20).map(|ms| StreamId::new(ms, 0)) {
@@ -56,9 +59,9 @@ impl Patient {
             (options.node_size, options.string_inline_size, options.string_chunk_size) =
                 (64, 16, 32);
         });
-        store.sweeper.close();
-        store.write(fill);
-        store.cut_now();
+        store.alarms.sweeper.close();
+        store.write_locked(fill);
+        store.checkpoint_now();
         let catalog = Catalog::new(&store.cold.catalog().unwrap().unwrap(), 0);
         let rows = all_rows(&store.cold);
         Self { store, catalog, rows }
@@ -95,8 +98,9 @@ impl Patient {
         keys::verify(Data { cold, seed: self.store.seed, catalog: &self.catalog }, report);
 
         let mut batch = cold.batch(0);
-        let notes =
-            cold.rows(&Table::Chores.prefix(), &Table::Chores.prefix(), usize::MAX).unwrap();
+        let notes = cold
+            .rows(&Table::PendingWork.prefix(), &Table::PendingWork.prefix(), usize::MAX)
+            .unwrap();
         for row in changes.iter().map(|it| &it.0).chain(notes.iter().map(|it| &it.0)) {
             batch.put(row, self.rows.get(row).map_or(&[], |value| value));
         }
@@ -140,15 +144,15 @@ fn each_kind_of_inconsistency_is_named() {
     let cases = [
         ("database 0 counts 11 keys, 2 with a deadline, but holds 10", delete(it.key("small set"))),
         ("belongs to no key", delete(it.key("large set"))),
-        ("collection 7 belongs to no key", put(Part::Map.row(7, b"x", &[]), b"x")),
+        ("collection 7 belongs to no key", put(Part::SubKey.row(7, b"x", &[]), b"x")),
         ("no database's, nor garbage", copy("small set", key_row(it.store.seed, 99, b"x"))),
         ("it is at the wrong position", copy("small set", it.key("x").successor())),
         ("shares its collection", copy("large set", it.key("twin"))),
         ("its header is invalid", put(it.key("small set"), &[0x0e])),
         ("its header is invalid", put(it.key("small set"), &[0x10, 1])),
         ("was never given out", flip(it.key("large set"), 1)),
-        ("on the garbage list", put(Chore::DeadCollection.row(it.id("large set")), &[0])),
-        ("would delete live data", put(Chore::DeadKeyspace.row(0), &[0])),
+        ("on the garbage list", put(PendingWork::DeadCollection.row(it.id("large set")), &[0])),
+        ("would delete live data", put(PendingWork::DeadKeyspace.row(0), &[0])),
         (
             r#"key "small string\n" in database 0: the expiry index lacks it"#,
             delete(RowKey::expiry(DEADLINE, &it.key("small string\n"))),
@@ -168,11 +172,11 @@ fn each_kind_of_inconsistency_is_named() {
             }),
         ),
         ("is at the wrong position", flip_last(leaf("large set"))),
-        ("has no sub-key", delete(it.part("large hash", Part::Map, &[]))),
-        ("has no sub-key", delete(it.part("large zset", Part::Map, &[]))),
-        ("are in no index", put(Part::Map.row(it.id("large hash"), b"123456", b"x"), &[0])),
-        ("are in no index", put(Part::Map.row(it.id("large zset"), b"123456", b"x"), &[0; 8])),
-        ("another score", flip_last(it.part("large zset", Part::Map, &[]))),
+        ("has no sub-key", delete(it.part("large hash", Part::SubKey, &[]))),
+        ("has no sub-key", delete(it.part("large zset", Part::SubKey, &[]))),
+        ("are in no index", put(Part::SubKey.row(it.id("large hash"), b"123456", b"x"), &[0])),
+        ("are in no index", put(Part::SubKey.row(it.id("large zset"), b"123456", b"x"), &[0; 8])),
+        ("another score", flip_last(it.part("large zset", Part::SubKey, &[]))),
         ("30 fields have a deadline, but 0", deadlines.map(|row| (row.clone(), vec![])).collect()),
         ("expires before the key says", replace("small hash", b"\x010\x01\x80", b"\x010\x01\x7f")),
         ("\"0\" occurs twice", replace("small hash", b"\x011\0value", b"\x010")),
@@ -182,10 +186,10 @@ fn each_kind_of_inconsistency_is_named() {
         ("its length is 18, but it holds 19", flip(it.key("stream"), 7 + 13 * 8 - 1)),
         ("its first id", flip(it.key("stream"), 7 + 15)),
         ("after the last id", flip(it.key("stream"), 7 + 15 * 8 - 1)),
-        ("\"group\" is listed, but has no row", delete(it.part("stream", Part::Map, b"g"))),
-        ("\"consumer\" is listed, but has no row", delete(it.part("stream", Part::Map, b"c"))),
-        ("another consumer's", flip_last(it.part("stream", Part::Map, b"n"))),
-        ("unknown owner", [stream_tree(4), delete(it.part("stream", Part::Map, b"n"))].concat()),
+        ("\"group\" is listed, but has no row", delete(it.part("stream", Part::SubKey, b"g"))),
+        ("\"consumer\" is listed, but has no row", delete(it.part("stream", Part::SubKey, b"c"))),
+        ("another consumer's", flip_last(it.part("stream", Part::SubKey, b"n"))),
+        ("unknown owner", [stream_tree(4), delete(it.part("stream", Part::SubKey, b"n"))].concat()),
         ("pending entries differ", stream_tree(3)),
         ("pending entries differ", stream_tree(5)),
         ("is in no block", delete(stream_root(1, 0))),

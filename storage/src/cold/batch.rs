@@ -7,8 +7,8 @@ use rocksdb::{ColumnFamily, WriteBatch, WriteOptions};
 use thermocline_proto::schema;
 
 use super::{CATALOG_KEY, ColdTier, end_of};
-use crate::error::Failure;
-use crate::row::{RowKey, Table};
+use crate::base::error::Failure;
+use crate::base::row::{Id, PendingWork, RowKey, Table, Value};
 
 impl ColdTier {
     pub fn batch(&self, capacity: usize) -> Batch<'_> {
@@ -76,4 +76,15 @@ impl Batch<'_> {
         }
         self.tier.note_write(self.tier.db.write_opt(self.rows, &options))
     }
+}
+
+/// Turns collections under construction into garbage.
+pub(crate) fn mark_dead(cold: &ColdTier, ids: impl Iterator<Item = Id>) -> Result<(), Failure> {
+    for id in ids {
+        let mut batch = cold.batch(0);
+        batch.delete(&PendingWork::Construction.row(id));
+        batch.put(&PendingWork::DeadCollection.row(id), &Value::MARK);
+        batch.commit()?;
+    }
+    Ok(())
 }

@@ -12,7 +12,7 @@ use rocksdb::DB;
 
 use super::ColdTier;
 use super::files::is_table;
-use crate::error::Failure;
+use crate::base::error::Failure;
 
 /// The latest error that was searched for, and the result. Each command may meet it again.
 static LATEST: Mutex<Option<(String, Option<PathBuf>)>> = Mutex::new(None);

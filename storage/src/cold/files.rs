@@ -16,10 +16,10 @@ use thermocline_proto::schema::Catalog;
 
 use super::manifest::find_tear;
 use super::{CATALOG_KEY, ColdTier, FLUSH_KEY, culprit, durable_reads, families};
-use crate::error::Failure;
-use crate::options::Budget;
-use crate::row::Table;
-use crate::watermark::Watermark;
+use crate::base::budget::Budget;
+use crate::base::error::Failure;
+use crate::base::row::Table;
+use crate::base::watermark::Watermark;
 
 /// Holds a [`durable_level`] that was reached.
 pub(super) const WATERMARK: &str = "FLUSHED";
@@ -64,7 +64,10 @@ pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), F
         file.write_all_at(&tail, tear).map_err(Failure::at(manifest))?;
         return Err(failure);
     }
-    tracing::warn!(file = ?manifest.file_name().unwrap_or_default(), "dropped the torn end of the list of tables");
+    tracing::warn!(
+        file = &*manifest.file_name().unwrap_or_default().to_string_lossy(),
+        "dropped the torn end of the list of tables"
+    );
     Ok(())
 }
 
@@ -78,7 +81,7 @@ fn blame(manifest: &Path, error: &rocksdb::Error) -> Failure {
     Failure::at(table.as_deref().unwrap_or(manifest))(text)
 }
 
-/// A number that rises with each cut and each [`ColdTier::flush`] that reaches the disk.
+/// A number that rises with each checkpoint and each [`ColdTier::flush`] that reaches the disk.
 fn durable_level(db: &DB) -> Result<u64, Failure> {
     let read = |key| db.get_opt(key, &durable_reads()).map(Option::unwrap_or_default);
     let catalog = Catalog::decode(&*read(CATALOG_KEY)?).map_err(Failure::at(db.path()))?;
@@ -108,7 +111,7 @@ impl ColdTier {
     pub fn open_shadow(path: &Path, budget: Budget) -> Result<Self, Failure> {
         let tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
         let compacts = [("disable_auto_compactions", "false")];
-        tier.db.set_options_cf(tier.family(Table::Chores), &compacts)?;
+        tier.db.set_options_cf(tier.family(Table::PendingWork), &compacts)?;
         Ok(tier)
     }
 

@@ -1,15 +1,17 @@
 //! Slows writers down while compactions are behind, so that RocksDB need not stop them.
 //!
 //! RocksDB's own slowdown is off. It sleeps for a whole batch at once, and lowers its rate for each
-//! family that is behind, until one cut takes seconds.
+//! family that is behind, until one checkpoint takes seconds.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rocksdb::properties::{self, PropName};
+use rocksdb::properties::{
+    PropName, {self},
+};
 
 use super::ColdTier;
-use crate::options::Budget;
+use crate::base::budget::Budget;
 
 const PAUSE_MAX: Duration = Duration::from_millis(400);
 const POLL: Duration = Duration::from_millis(5);
@@ -26,13 +28,13 @@ pub(super) fn flushes_max(budget: Budget) -> u64 {
 
 impl ColdTier {
     /// Comes before each large batch. Pauses for longer the further compactions are behind, and
-    /// returns the *leeway*: from 1 while they keep up, to 0 where writes are about to stop.
+    /// returns the *headroom*: from 1 while they keep up, to 0 where writes are about to stop.
     pub fn pace(&self) -> f64 {
         let start = Instant::now();
         loop {
-            let leeway = self.leeway();
-            if start.elapsed() >= PAUSE_MAX.mul_f64(1.0 - leeway) {
-                return leeway;
+            let headroom = self.headroom();
+            if start.elapsed() >= PAUSE_MAX.mul_f64(1.0 - headroom) {
+                return headroom;
             }
             std::thread::sleep(POLL);
         }
@@ -49,7 +51,7 @@ impl ColdTier {
         }
     }
 
-    fn leeway(&self) -> f64 {
+    fn headroom(&self) -> f64 {
         let by_files = self.flushes_left() as f64 / (self.flushes_max.load(Relaxed) / 2 - 2) as f64;
         let debt = self.highest(properties::ESTIMATE_PENDING_COMPACTION_BYTES);
         let by_debt = DEBT_MAX.saturating_sub(debt) as f64 / (DEBT_MAX - DEBT_UNHURRIED) as f64;
@@ -71,10 +73,10 @@ impl ColdTier {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::row::{RowKey, Table, Value};
+    use crate::base::row::{RowKey, Table, Value};
 
     #[test]
-    fn the_leeway_is_gone_before_a_flush_would_wait_for_a_compaction() {
+    fn the_headroom_is_gone_before_a_flush_would_wait_for_a_compaction() {
         let directory = tempfile::tempdir().unwrap();
         let cold = ColdTier::open(directory.path(), crate::Options::default().budget()).unwrap();
         let no_compaction = [("disable_auto_compactions", "true")];
@@ -85,7 +87,7 @@ mod tests {
             batch.put(&RowKey::keyspace(1), &Value::MARK);
             batch.commit().and_then(|()| cold.flush()).unwrap();
             flushes += 1;
-            assert_eq!(cold.leeway() < 1.0, flushes > 24, "{flushes}");
+            assert_eq!(cold.headroom() < 1.0, flushes > 24, "{flushes}");
         }
         assert_eq!((flushes, cold.pace()), (46, 0.0));
     }

@@ -7,17 +7,21 @@ use std::path::Path;
 
 use rocksdb::{IngestExternalFileOptions, SstFileWriter};
 
+use super::ColdTier;
 use super::tuning::{FILE_BYTES_MIN, file_bytes};
-use crate::error::Failure;
-use crate::row::Table;
-use crate::store::Store;
+use crate::base::budget::Budget;
+use crate::base::error::Failure;
+use crate::base::row::Table;
 
 /// A file's filter is built in memory, at about ten bytes for each row. This bounds the rows in a
 /// file of the smallest size, and in proportion in a larger one.
 const FILE_ROWS_MAX: u64 = 1 << 18;
 
 pub(crate) struct Tables<'a> {
-    store: &'a Store,
+    tier: &'a ColdTier,
+    budget: Budget,
+    /// Fails unless the disk can take a file of that size.
+    check_space: &'a dyn Fn(u64) -> Result<(), Failure>,
     table: Table,
     options: &'a rocksdb::Options,
     /// Where a file lies until it is added.
@@ -33,13 +37,17 @@ pub(crate) struct Tables<'a> {
 
 impl<'a> Tables<'a> {
     pub fn new(
-        store: &'a Store,
+        tier: &'a ColdTier,
+        budget: Budget,
+        check_space: &'a dyn Fn(u64) -> Result<(), Failure>,
         table: Table,
         options: &'a rocksdb::Options,
         draft: &'a Path,
     ) -> Self {
         Self {
-            store,
+            tier,
+            budget,
+            check_space,
             table,
             options,
             draft,
@@ -55,8 +63,8 @@ impl<'a> Tables<'a> {
     pub fn put(&mut self, disk_key: &[u8], value: &[u8]) -> Result<(), Failure> {
         let file = self.file.get_or_insert_with(|| SstFileWriter::create(self.options));
         if self.rows == 0 {
-            let budget = self.store.state.lock().budget;
-            let size = file_bytes(budget, self.store.cold.live_bytes());
+            let budget = self.budget;
+            let size = file_bytes(budget, self.tier.live_bytes());
             self.rows_max = (FILE_ROWS_MAX * size.div_ceil(FILE_BYTES_MIN)) as usize;
             self.bytes_max = (2 * size).min(budget.disk_unit) as usize;
             file.open(self.draft)?;
@@ -75,10 +83,10 @@ impl<'a> Tables<'a> {
         let Some(mut file) = self.file.take() else { return Ok(()) };
         (self.rows, self.bytes) = (0, 0);
         file.finish()?;
-        self.store.check_room(file.file_size())?;
+        (self.check_space)(file.file_size())?;
         let mut options = IngestExternalFileOptions::default();
         options.set_move_files(true);
-        let family = self.store.cold.family(self.table);
-        Ok(self.store.cold.db.ingest_external_file_cf_opts(family, &options, vec![self.draft])?)
+        let family = self.tier.family(self.table);
+        Ok(self.tier.db.ingest_external_file_cf_opts(family, &options, vec![self.draft])?)
     }
 }

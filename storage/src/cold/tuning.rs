@@ -8,10 +8,11 @@ use rocksdb::{
 
 use super::ColdTier;
 use super::pacing::{DEBT_MAX, flushes_max};
-use crate::error::Failure;
-use crate::options::{Budget, KB, MB};
-use crate::row::Table;
-use crate::uses::Usage;
+use crate::base::budget::Budget;
+use crate::base::error::Failure;
+use crate::base::row::Table;
+use crate::base::units::{KB, MB};
+use crate::cold::usage::Usage;
 
 const FILTER_BITS_PER_ROW: u64 = 10;
 
@@ -167,7 +168,7 @@ pub(super) fn tuning(budget: Budget, size: Size) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Options;
+    use crate::base::options::Options;
 
     #[test]
     fn table_files_grow_with_the_data_as_far_as_memory_allows() {

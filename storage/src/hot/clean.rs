@@ -8,9 +8,9 @@
 
 use lru::LruCache;
 
-use super::Ticket;
+use super::CommandId;
 use super::doorkeeper::Doorkeeper;
-use crate::row::{RowHasher, RowKey, Value};
+use crate::base::row::{RowHasher, RowKey, Value};
 
 /// A table rehashes all at once when it grows; this many keep that pause short.
 const SHARDS: usize = 256;
@@ -36,12 +36,12 @@ pub(super) enum Standing {
 
 struct Row {
     value: Value,
-    first_user: Ticket,
+    first_user: CommandId,
     /// The segment's `arrivals` when the row last moved to the front.
     promoted_at: u32,
 }
 
-/// One LRU order, approximated by evicting from its shards in turn.
+/// One LRU order, approximated by dropping rows from its shards in turn.
 struct Segment {
     shards: Box<[LruCache<RowKey, Row, RowHasher>]>,
     next_victim: usize,
@@ -78,7 +78,7 @@ impl Segment {
     }
 
     /// Moving a row to the front touches three others, so it is skipped while too few rows have
-    /// arrived since the last time to bring this one near eviction.
+    /// arrived since the last time to bring this one near the end.
     #[inline]
     fn get(&mut self, key: &RowKey) -> Option<Value> {
         let (arrivals, grace) = (self.arrivals, self.len / 16);
@@ -92,7 +92,7 @@ impl Segment {
         Some(value)
     }
 
-    fn insert(&mut self, key: RowKey, value: Value, first_user: Ticket) {
+    fn insert(&mut self, key: RowKey, value: Value, first_user: CommandId) {
         self.bytes += weight(&key, &value);
         (self.len, self.arrivals) = (self.len + 1, self.arrivals.wrapping_add(1));
         let row = Row { value, first_user, promoted_at: self.arrivals };
@@ -120,7 +120,7 @@ impl Segment {
     }
 
     /// The segment must not be empty.
-    fn evict(&mut self) {
+    fn drop_oldest(&mut self) {
         loop {
             self.next_victim = self.wrap(self.next_victim + 1);
             if let Some((key, row)) = self.shards[self.next_victim].pop_lru() {
@@ -164,7 +164,7 @@ impl CleanRows {
     }
 
     #[inline]
-    pub fn get(&mut self, key: &RowKey, user: Ticket) -> Option<Value> {
+    pub fn get(&mut self, key: &RowKey, user: CommandId) -> Option<Value> {
         if let Some(value) = self.protected.get(key) {
             return Some(value);
         }
@@ -197,11 +197,11 @@ impl CleanRows {
         } else {
             &mut self.passing
         };
-        segment.insert(key, value, Ticket::NONE);
+        segment.insert(key, value, CommandId::NONE);
     }
 
     /// The row must not be held already.
-    pub fn insert(&mut self, key: RowKey, value: Value, standing: Standing, first_user: Ticket) {
+    pub fn insert(&mut self, key: RowKey, value: Value, standing: Standing, first_user: CommandId) {
         let segment = match standing {
             Standing::Probation => &mut self.probation,
             Standing::Protected => &mut self.protected,
@@ -209,7 +209,7 @@ impl CleanRows {
         segment.insert(key, value, first_user);
     }
 
-    pub fn remove(&mut self, key: &RowKey) -> Option<(Value, Standing, Ticket)> {
+    pub fn remove(&mut self, key: &RowKey) -> Option<(Value, Standing, CommandId)> {
         let (row, standing) = match self.protected.remove(key) {
             Some((_, row)) => (row, Standing::Protected),
             None => {
@@ -234,20 +234,20 @@ impl CleanRows {
         progress.shard == 2 * SHARDS
     }
 
-    /// Evicts up to `most` rows on the way to `limit` bytes, and tells whether it got there.
+    /// Drops up to `most` rows on the way to `limit` bytes, and tells whether it got there.
     #[inline]
     pub fn shrink(&mut self, limit: usize, most: usize) -> bool {
         let passing_max = passing_bytes_max(limit).min(limit);
         for _ in 0..most {
             if self.passing.bytes > passing_max {
-                self.passing.evict();
+                self.passing.drop_oldest();
             } else if self.bytes() <= limit {
                 return true;
             // Probation keeps a share, for rows that were written.
             } else if self.probation.bytes > limit / 16 || self.protected.bytes == 0 {
-                self.probation.evict();
+                self.probation.drop_oldest();
             } else {
-                self.protected.evict();
+                self.protected.drop_oldest();
             }
         }
         false
@@ -264,7 +264,7 @@ mod tests {
         for number in 0..3000_u64 {
             let standing = [Standing::Probation, Standing::Protected][number as usize % 2];
             let value = Value::from(&number.to_be_bytes().repeat(9)[..]);
-            rows.insert(RowKey::keyspace(number), value, standing, Ticket::NONE);
+            rows.insert(RowKey::keyspace(number), value, standing, CommandId::NONE);
         }
         let listed = |rows: &CleanRows| -> Vec<_> {
             let shards = rows.probation.shards.iter().chain(&rows.protected.shards);
@@ -283,7 +283,7 @@ mod tests {
     fn a_sweep_leaves_the_working_set() {
         const LIMIT: usize = 40_000 * ROW_OVERHEAD;
         let key = |number: u64| RowKey::keyspace(number);
-        let (mut rows, mut ticket) = (CleanRows::default(), Ticket::NONE);
+        let (mut rows, mut ticket) = (CleanRows::default(), CommandId::NONE);
         let mut read = |rows: &mut CleanRows, number| {
             if rows.peek(&key(number)).is_none() {
                 rows.admit(key(number), Value::MARK, LIMIT);

@@ -1,17 +1,17 @@
-//! The rows written between two cuts.
+//! The rows written between two checkpoints.
 
 use std::collections::BTreeSet;
 
-use super::Ticket;
+use super::CommandId;
 use super::clean::Standing;
 use super::row_map::RowMap;
-use crate::journal::Position;
-use crate::row::{RowKey, Table, Value};
+use crate::base::row::{RowKey, Table, Value};
+use crate::base::units::Position;
 
 /// The entry and its slots, in tables that are not always full.
 const ROW_OVERHEAD: usize = 136;
 
-/// Whether the cold tier has a row, once earlier cuts have reached it.
+/// Whether the cold tier has a row, once earlier checkpoints have reached it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OnDisk {
     No,
@@ -27,17 +27,17 @@ pub(crate) struct DirtyRow {
     /// The length of the row on disk, where that is known.
     pub disk_len: u32,
     pub(super) standing: Standing,
-    pub(super) first_user: Ticket,
+    pub(super) first_user: CommandId,
 }
 
 impl DirtyRow {
-    /// A row that was born and died between two cuts never reaches the cold tier.
+    /// A row that was born and died between two checkpoints never reaches the cold tier.
     pub fn needs_writing(&self) -> bool {
         !self.value.is_empty() || self.on_disk != OnDisk::No
     }
 }
 
-/// In order of first write, so that an index names a row until the next cut.
+/// In order of first write, so that an index names a row until the next checkpoint.
 pub(crate) type DirtyRows = RowMap<DirtyRow>;
 
 pub(super) fn weight(key: &RowKey, value: &Value) -> usize {
@@ -47,12 +47,12 @@ pub(super) fn weight(key: &RowKey, value: &Value) -> usize {
 /// The rows of one [`DirtyRows`] that a scan of the cold tier might not meet, sorted. Most
 /// workloads never scan, so a table's rows are only added once a scan asks for them.
 #[derive(Default)]
-pub(crate) struct Newcomers {
+pub(crate) struct NewKeys {
     pub(super) sorted: BTreeSet<RowKey>,
     rows_seen: [usize; Table::ALL.len()],
 }
 
-impl Newcomers {
+impl NewKeys {
     /// Looks at up to `most` more rows, and tells whether that was all.
     pub(super) fn catch_up(&mut self, rows: &DirtyRows, table: Table, most: usize) -> bool {
         let seen = &mut self.rows_seen[table as usize];

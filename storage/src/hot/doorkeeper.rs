@@ -3,7 +3,7 @@
 //! Most rows of a large archive are not read again before they would be evicted. Keeping each would
 //! cost several cache misses, and displace a row that is worth more.
 
-use crate::row::RowKey;
+use crate::base::row::RowKey;
 
 #[derive(Default)]
 pub(super) struct Doorkeeper {

@@ -1,8 +1,8 @@
 //! The hot tier: rows held in memory in front of the cold tier.
 //!
-//! A row is *dirty* (written since the last cut), *frozen* (on its way to the cold tier) or *clean*
-//! (equal to the cold tier's), and is looked for in that order. Only clean rows are evicted, so
-//! eviction never writes, and a row that is not here is current on disk.
+//! A row is *dirty* (written since the last checkpoint), *frozen* (on its way to the cold tier) or *clean*
+//! (equal to the cold tier's), and is looked for in that order. Only clean rows are dropped, so
+//! dropping a row never writes, and a row that is not here is current on disk.
 //!
 //! A disk read may be overtaken by a write. That write stays pinned here at least until the
 //! [`Epoch`] advances, so a read is safe to use if its row is still unknown and its epoch current.
@@ -17,20 +17,20 @@ use std::sync::Arc;
 
 pub use clean::Repacking;
 use clean::{CleanRows, PASSING_BYTES_MIN, Standing};
-use dirty::{DirtyRow, Newcomers};
+use dirty::{DirtyRow, NewKeys};
 pub(crate) use dirty::{DirtyRows, OnDisk};
 
-use crate::journal::Position;
-use crate::row::{RowKey, Table, Value};
+use crate::base::row::{RowKey, Table, Value};
+use crate::base::units::Position;
 
-/// The number of cuts that have reached the cold tier.
+/// The number of checkpoints that have reached the cold tier.
 pub(crate) type Epoch = u64;
 
 /// Tells one command from the next, however often it runs or looks at a row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Ticket(u32);
+pub(crate) struct CommandId(u32);
 
-impl Ticket {
+impl CommandId {
     /// For looks that are not uses.
     pub const NONE: Self = Self(0);
 
@@ -59,10 +59,10 @@ pub(crate) enum Origin {
 #[derive(Default)]
 pub(crate) struct HotTier {
     dirty: DirtyRows,
-    dirty_newcomers: Newcomers,
+    dirty_new_keys: NewKeys,
     dirty_bytes: usize,
     frozen: Option<Arc<DirtyRows>>,
-    frozen_newcomers: Newcomers,
+    frozen_new_keys: NewKeys,
     frozen_bytes: usize,
     clean: CleanRows,
     epoch: Epoch,
@@ -94,7 +94,7 @@ impl HotTier {
 
     /// The row's value and the journal position that it depends on; `None` if only the disk knows.
     #[inline]
-    pub fn get(&mut self, key: &RowKey, user: Ticket) -> Option<(Value, Position)> {
+    pub fn get(&mut self, key: &RowKey, user: CommandId) -> Option<(Value, Position)> {
         if let Some(index) = self.dirty.index_of(key) {
             let row = self.dirty.value_mut(index);
             if row.first_user.is_reused_by(user) {
@@ -108,7 +108,7 @@ impl HotTier {
         self.clean.get(key, user).map(|value| (value, 0))
     }
 
-    /// Like [`HotTier::get`], but leaves the eviction order alone.
+    /// Like [`HotTier::get`], but leaves the LRU order alone.
     #[inline]
     pub fn peek(&self, key: &RowKey) -> Option<(&Value, Position)> {
         self.unsaved(key).or_else(|| self.clean.peek(key).map(|value| (value, 0)))
@@ -157,7 +157,7 @@ impl HotTier {
         if let Some(index) = self.dirty.index_of(key) {
             return (index, Origin::Dirty);
         }
-        // A frozen row may be clean as well, while its cut is being released.
+        // A frozen row may be clean as well, while its checkpoint is being released.
         let clean = if key.table().is_cached() { self.clean.remove(key) } else { None };
         let origin = if clean.is_some() { Origin::Clean } else { Origin::Elsewhere };
         let frozen = self.frozen_row(key);
@@ -169,7 +169,7 @@ impl HotTier {
             None => on_disk,
         };
         let (value, standing, first_user) =
-            held.unwrap_or((Value::ABSENT, Standing::Probation, Ticket::NONE));
+            held.unwrap_or((Value::ABSENT, Standing::Probation, CommandId::NONE));
         self.dirty_bytes += dirty::weight(key, &value);
         let row = DirtyRow {
             disk_len: value.len() as u32,
@@ -186,7 +186,7 @@ impl HotTier {
     pub fn unmake_dirty(&mut self, origin: Origin) {
         let Some((key, row)) = self.dirty.pop() else { return };
         self.dirty_bytes -= dirty::weight(&key, &row.value);
-        self.dirty_newcomers.forget_from(self.dirty.len());
+        self.dirty_new_keys.forget_from(self.dirty.len());
         if origin == Origin::Clean {
             self.clean.insert(key, row.value, row.standing, row.first_user);
         }
@@ -215,11 +215,11 @@ impl HotTier {
         (std::mem::replace(&mut row.position, position), result)
     }
 
-    /// Starts a cut. `next` is the empty map for later writes, allocated off the lock.
+    /// Starts a checkpoint. `next` is the empty map for later writes, allocated off the lock.
     pub fn freeze(&mut self, next: DirtyRows) -> Arc<DirtyRows> {
-        debug_assert!(self.frozen.is_none());
+        assert!(self.frozen.is_none(), "one checkpoint runs at a time");
         self.frozen_bytes = std::mem::take(&mut self.dirty_bytes);
-        self.frozen_newcomers = std::mem::take(&mut self.dirty_newcomers);
+        self.frozen_new_keys = std::mem::take(&mut self.dirty_new_keys);
         self.frozen.insert(Arc::new(std::mem::replace(&mut self.dirty, next))).clone()
     }
 
@@ -240,12 +240,13 @@ impl HotTier {
         }
     }
 
-    /// Ends a cut whose rows are all thawed. The caller frees the result, off the lock.
-    pub fn end_cut(&mut self) -> impl Sized + use<> {
-        (self.frozen.take(), std::mem::take(&mut self.frozen_newcomers))
+    /// Ends a checkpoint whose rows are all thawed. The caller frees the result, off the lock.
+    pub fn end_checkpoint(&mut self) -> impl Sized + use<> {
+        assert_eq!(self.frozen_bytes, 0, "every frozen row has been thawed");
+        (self.frozen.take(), std::mem::take(&mut self.frozen_new_keys))
     }
 
-    /// Evicts up to `most` rows, and tells whether the tier is now as small as it should be.
+    /// Drops up to `most` rows, and tells whether the tier is now as small as it should be.
     #[inline]
     pub fn shrink(&mut self, most: usize) -> bool {
         self.clean.shrink(self.clean_limit(), most)
@@ -256,8 +257,8 @@ impl HotTier {
         self.limit.saturating_sub(self.unsaved_bytes()).max(PASSING_BYTES_MIN)
     }
 
-    /// Evicts up to `most` rows, and tells whether no clean row is left.
-    pub fn evict_clean(&mut self, most: usize) -> bool {
+    /// Drops up to `most` rows, and tells whether no clean row is left.
+    pub fn drop_clean(&mut self, most: usize) -> bool {
         self.clean.shrink(0, most)
     }
 
@@ -266,14 +267,14 @@ impl HotTier {
         self.clean.repack(progress, bytes)
     }
 
-    /// Does up to `most` rows' work to get [`HotTier::newcomers`] ready, and tells whether it is.
-    pub fn sort_newcomers(&mut self, table: Table, most: usize) -> bool {
-        self.frozen.as_ref().is_none_or(|rows| self.frozen_newcomers.catch_up(rows, table, most))
-            && self.dirty_newcomers.catch_up(&self.dirty, table, most)
+    /// Does up to `most` rows' work to get [`HotTier::new_keys`] ready, and tells whether it is.
+    pub fn sort_new_keys(&mut self, table: Table, most: usize) -> bool {
+        self.frozen.as_ref().is_none_or(|rows| self.frozen_new_keys.catch_up(rows, table, most))
+            && self.dirty_new_keys.catch_up(&self.dirty, table, most)
     }
 
     /// Two sorted runs, starting at `from`, with every row that exists here but not on disk.
-    pub fn newcomers(&self, from: &RowKey) -> [impl Iterator<Item = &RowKey>; 2] {
-        [&self.dirty_newcomers, &self.frozen_newcomers].map(|rows| rows.sorted.range(from..))
+    pub fn new_keys(&self, from: &RowKey) -> [impl Iterator<Item = &RowKey>; 2] {
+        [&self.dirty_new_keys, &self.frozen_new_keys].map(|rows| rows.sorted.range(from..))
     }
 }

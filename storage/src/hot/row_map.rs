@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use crate::row::RowKey;
+use crate::base::row::RowKey;
 
 /// A slot is zero, or the upper half of a key's hash, then its entry's index plus one.
 const INDEX_MASK: u64 = u32::MAX as u64;

@@ -24,13 +24,11 @@ use parking_lot::{Condvar, Mutex};
 use self::frame::{HEADER_LEN, Place};
 pub(crate) use self::replay::{exists, replay};
 use self::segment::Segment;
-use crate::directory::Directory;
-use crate::error::Failure;
-use crate::options::Fsync;
-use crate::watermark::Watermark;
-
-/// The number of record bytes journaled since the directory was created.
-pub type Position = u64;
+use crate::base::directory::Directory;
+use crate::base::error::Failure;
+use crate::base::options::Fsync;
+use crate::base::units::Position;
+use crate::base::watermark::Watermark;
 
 /// A buffer that one huge transaction grew past this is not kept. A hold of the lock ends here too.
 pub(crate) const BUFFER_KEPT_MAX: usize = 512 << 10;
@@ -43,12 +41,12 @@ pub struct Journal {
     seed: u64,
     segment_size_max: AtomicU64,
     lacks_spare: AtomicBool,
-    /// Room for a frame header, then the records that are not yet written.
+    /// Space for a frame header, then the records that are not yet written.
     queue: Mutex<Vec<u8>>,
     writer: Mutex<Writer>,
     written: AtomicU64,
     /// Held across an fsync, which must not stop writes.
-    sync_turn: Mutex<()>,
+    syncing: Mutex<()>,
     synced: AtomicU64,
     watermark: Watermark,
     replies_wait_for_sync: AtomicBool,
@@ -127,7 +125,7 @@ impl Journal {
             queue: Mutex::new(vec![0; HEADER_LEN]),
             writer: Mutex::new(writer),
             written: position.into(),
-            sync_turn: Mutex::new(()),
+            syncing: Mutex::new(()),
             synced: position.into(),
             watermark,
             replies_wait_for_sync: (fsync == Fsync::Always).into(),
@@ -250,7 +248,7 @@ impl Journal {
 
     /// Returns once `position` would survive a power cut.
     pub(crate) fn sync(&self, position: Position) {
-        let _turn = self.sync_turn.lock();
+        let _guard = self.syncing.lock();
         let synced = self.synced.load(Acquire);
         if position <= synced {
             return;
@@ -270,12 +268,14 @@ impl Journal {
                 Failure::at(&segment.path)(error).fatal();
             }
         }
+        assert!(written > synced, "the journal never goes back");
         self.watermark.raise(written);
         self.synced.store(written, Release);
     }
 
     /// Deletes the segments that hold nothing after `position`.
     pub(crate) fn trim(&self, position: Position) {
+        assert!(self.is_synced(position), "a checkpoint follows the journal's sync");
         let next = || self.writer.lock().full.pop_front_if(|full| full.end <= position);
         while let Some(segment) = next() {
             if let Err(error) = std::fs::remove_file(&segment.path) {
@@ -341,7 +341,7 @@ impl Journal {
         self.lacks_spare.store(spare.as_ref().is_err_and(Failure::is_out_of_space), Release);
         match spare {
             Ok(spare) => self.writer.lock().spare = Some(spare),
-            // The gauger reports that, once.
+            // The disk monitor reports that, once.
             Err(failure) if failure.is_out_of_space() => {}
             Err(failure) => tracing::warn!("cannot prepare a journal segment: {failure}"),
         }

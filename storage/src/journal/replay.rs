@@ -9,10 +9,10 @@ use memchr::memmem;
 
 use super::frame::{Frame, HEADER_LEN, MAGIC, Place};
 use super::{Position, segment};
-use crate::directory::Directory;
-use crate::error::Failure;
-use crate::progress::Progress;
-use crate::watermark::Watermark;
+use crate::base::directory::Directory;
+use crate::base::error::Failure;
+use crate::base::progress::Progress;
+use crate::base::watermark::Watermark;
 
 /// Passes each record after `from`, with the position of its end, to `apply`.
 pub(crate) fn replay(
@@ -42,7 +42,7 @@ pub(crate) fn replay(
             let end = offset + HEADER_LEN + frame.payload.len();
             if frame.start <= reached {
                 let record = frame.record().map_err(Failure::at(path))?;
-                // A cut may lie between two transactions of one frame.
+                // A checkpoint may lie between two transactions of one frame.
                 let unseen = record.get((reached - frame.start) as usize..).unwrap_or_default();
                 reached += unseen.len() as u64;
                 // A segment ends where its next frame would not have fitted.

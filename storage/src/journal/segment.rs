@@ -1,12 +1,14 @@
 //! The journal's files.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, IFlags, ioctl_getflags, ioctl_setflags};
 
-use crate::directory::sync_directory;
-use crate::error::Failure;
+use crate::base::directory::sync_directory;
+use crate::base::error::Failure;
 
 /// Less on a small disk.
 pub(super) const SEGMENT_SIZE: u64 = 8 << 20;

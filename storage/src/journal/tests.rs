@@ -107,6 +107,7 @@ fn segments_follow_each_other_and_are_trimmed() {
         journal.write(Position::MAX);
         journal.prepare_spare();
     }
+    journal.sync(Position::MAX);
     let first_end = journal.writer.lock().full[0].end;
     let first_len = segment::path(&journal.directory, 1).metadata().unwrap().len();
     assert_eq!(first_len, SEGMENT_SIZE, "a full volume would have refused more");

@@ -1,18 +1,17 @@
 //! Element names in hash order, which gives the `SCAN` family a cursor that survives any change.
 //!
-//! A name's *position* is six bytes of seeded hash. Map rows are keyed by position and name, and
+//! A name's *position* is six bytes of seeded hash. Sub-keys are keyed by position and name, and
 //! the ranked index of a large hash or set holds those same bytes as its items.
 
 use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Part;
-use crate::entry::Entry;
-use crate::error::Result;
-use crate::row::{Id, RowKey, U48_LEN, U48_MAX, read_u48, u48};
-use crate::tree::{Buffer, Direction, Tree};
-use crate::txn::Txn;
+use crate::base::error::Result;
+use crate::base::row::{Id, Part, RowKey, U48_LEN, U48_MAX, read_u48, u48};
+use crate::btree::{Buffer, Direction, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::txn::view::View;
 
 #[inline]
 pub(crate) fn position(seed: u64, name: &[u8]) -> [u8; U48_LEN] {
@@ -21,7 +20,7 @@ pub(crate) fn position(seed: u64, name: &[u8]) -> [u8; U48_LEN] {
 
 /// The index item for `name`.
 #[inline]
-pub(super) fn item(txn: &Txn<'_>, name: &[u8]) -> Buffer {
+pub(super) fn item(txn: &View<'_>, name: &[u8]) -> Buffer {
     let mut item = Buffer::from_slice(&position(txn.store.seed, name));
     item.extend_from_slice(name);
     item
@@ -32,18 +31,18 @@ pub(super) fn name_of(item: &[u8]) -> &[u8] {
 }
 
 #[inline]
-pub(super) fn map_row(txn: &Txn<'_>, entry: &Entry, name: &[u8]) -> RowKey {
-    entry.part_row(Part::Map, &position(txn.store.seed, name), name)
+pub(super) fn sub_key(txn: &View<'_>, entry: &Entry, name: &[u8]) -> RowKey {
+    entry.part_row(Part::SubKey, &position(txn.store.seed, name), name)
 }
 
 #[inline]
-pub(crate) fn map_row_in(seed: u64, id: Id, name: &[u8]) -> RowKey {
-    Part::Map.row(id, &position(seed, name), name)
+pub(crate) fn sub_key_in(seed: u64, id: Id, name: &[u8]) -> RowKey {
+    Part::SubKey.row(id, &position(seed, name), name)
 }
 
-/// Has the map rows of `names` loaded together, rather than one miss at a time.
+/// Has the sub-keys of `names` loaded together, rather than one miss at a time.
 pub(super) fn prefetch<'n>(
-    txn: &mut Txn<'_>,
+    txn: &mut View<'_>,
     entry: &Entry,
     names: impl ExactSizeIterator<Item = &'n [u8]>,
 ) -> Result<()> {
@@ -52,13 +51,13 @@ pub(super) fn prefetch<'n>(
         return Ok(());
     }
     let seed = txn.store.seed;
-    txn.prefetch(names.map(|name| entry.part_row(Part::Map, &position(seed, name), name)))
+    txn.prefetch(names.map(|name| entry.part_row(Part::SubKey, &position(seed, name), name)))
 }
 
 /// One step of the `SCAN` family through a key's own tree: about `count` ranks, and the next cursor
 /// or 0. A packed collection comes whole, as in Redis.
 pub(super) fn scan_ranks(
-    txn: &mut Txn<'_>,
+    txn: &mut View<'_>,
     tree: Tree<'_>,
     entry: &Entry,
     cursor: u64,

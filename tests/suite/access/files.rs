@@ -1,6 +1,8 @@
 //! Users in an ACL file, and in the configuration file.
 
-use std::fs::{self, Permissions};
+use std::fs::{
+    Permissions, {self},
+};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 

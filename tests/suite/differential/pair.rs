@@ -1,7 +1,9 @@
 //! Two servers kept in step: Redis, and the one under test.
 
 use std::collections::VecDeque;
-use std::fmt::{self, Write};
+use std::fmt::{
+    Write, {self},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use thermocline_tests::reply::Quoted;

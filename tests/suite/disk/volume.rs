@@ -1,6 +1,8 @@
 //! Volumes that really fill up.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::Write;
 use std::process::Command;
 use std::{env, thread};

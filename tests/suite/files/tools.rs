@@ -1,6 +1,8 @@
 //! `thermocline import` and `thermocline export`.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

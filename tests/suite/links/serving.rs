@@ -1,6 +1,8 @@
 //! Thermocline as a primary: for tools, old replicas and stalled ones.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;

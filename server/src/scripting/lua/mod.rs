@@ -19,7 +19,9 @@ pub mod numbers;
 mod stack;
 mod tables;
 
-use std::alloc::{self, Layout};
+use std::alloc::{
+    Layout, {self},
+};
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ptr::{NonNull, null_mut};

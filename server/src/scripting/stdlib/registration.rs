@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::redis::open_common;
 use super::set_natives;
-use crate::command::Keyword;
 use crate::scripting::Host;
 use crate::scripting::functions::{Function, Registrations};
 use crate::scripting::header::{BAD_NAME, ScriptFlags, is_valid_name};
 use crate::scripting::lua::{Lua, Result, Type};
 use crate::scripting::replies::error_table;
 use crate::scripting::sandbox::Sandbox;
+use crate::state::command::Keyword;
 
 pub fn open(lua: &mut Lua<'_>) -> Result<()> {
     open_common(lua)?;

@@ -2,10 +2,11 @@
 
 use foldhash::HashMap;
 
-use crate::entry::{Entry, Kind};
-use crate::error::Result;
-use crate::tree::{Direction, Tree};
-use crate::txn::Txn;
+use crate::base::error::Result;
+use crate::base::kind::Kind;
+use crate::btree::{Direction, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::txn::view::View;
 use crate::types::{Set, SortedSet};
 
 /// For more members than this, a packed collection is hashed rather than searched for each.
@@ -38,7 +39,7 @@ pub(super) struct Input<'k> {
 impl<'k> Input<'k> {
     /// `room` is the bytes that inputs may still hold on to, since there can be very many.
     pub fn open(
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         key: &'k [u8],
         may_be_sorted: bool,
         room: &mut usize,
@@ -58,8 +59,8 @@ impl<'k> Input<'k> {
 
     fn with<T>(
         &self,
-        txn: &mut Txn<'_>,
-        read: impl FnOnce(&mut Txn<'_>, &Collection) -> Result<T>,
+        txn: &mut View<'_>,
+        read: impl FnOnce(&mut View<'_>, &Collection) -> Result<T>,
     ) -> Result<T> {
         match &self.held {
             Some(collection) => read(txn, collection),
@@ -73,8 +74,8 @@ impl<'k> Input<'k> {
     /// Visits members with their scores, for as long as `visit` returns true.
     pub fn each(
         &self,
-        txn: &mut Txn<'_>,
-        mut visit: impl FnMut(&mut Txn<'_>, &[u8], f64) -> Result<bool>,
+        txn: &mut View<'_>,
+        mut visit: impl FnMut(&mut View<'_>, &[u8], f64) -> Result<bool>,
     ) -> Result<()> {
         self.with(txn, |txn, collection| {
             match collection {
@@ -98,7 +99,7 @@ impl<'k> Input<'k> {
     /// The score of each of the distinct `members`, if it is there.
     pub fn scores<'m>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         members: impl ExactSizeIterator<Item = &'m [u8]> + Clone,
     ) -> Result<Vec<Option<f64>>> {
         if self.is_packed && members.len() > SEARCHES_MAX {

@@ -16,11 +16,11 @@ use thermocline_proto::number::parse_i64;
 
 use self::input::Input;
 use super::names;
-use crate::error::Result;
-use crate::options::KB;
-use crate::row::read_u64;
-use crate::sorter::Sorter;
-use crate::txn::{PREFETCH_MAX, Txn};
+use crate::base::error::Result;
+use crate::base::row::read_u64;
+use crate::base::units::KB;
+use crate::engine::sorter::Sorter;
+use crate::engine::txn::view::{PREFETCH_MAX, View};
 
 /// About this many members can be merged for the price of one probe.
 const MERGED_PER_PROBE: u64 = 8;
@@ -62,12 +62,12 @@ pub struct Algebra<'k> {
     inputs: Vec<Input<'k>>,
 }
 
-type Visit<'v> = dyn FnMut(&mut Txn<'_>, &[u8], f64) -> Result<()> + 'v;
+type Visit<'v> = dyn FnMut(&mut View<'_>, &[u8], f64) -> Result<()> + 'v;
 
 impl<'k> Algebra<'k> {
     /// Opens `keys`, which must hold sets, or if `is_scored`, sets or sorted sets.
     pub fn open(
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         operation: Operation,
         keys: impl ExactSizeIterator<Item = &'k [u8]> + Clone,
         is_scored: bool,
@@ -88,8 +88,8 @@ impl<'k> Algebra<'k> {
     /// any input.
     pub fn run(
         mut self,
-        txn: &mut Txn<'_>,
-        mut visit: impl FnMut(&mut Txn<'_>, &[u8], f64) -> Result<()>,
+        txn: &mut View<'_>,
+        mut visit: impl FnMut(&mut View<'_>, &[u8], f64) -> Result<()>,
     ) -> Result<u64> {
         match self.operation {
             Operation::Difference => {}
@@ -152,7 +152,7 @@ impl<'k> Algebra<'k> {
     }
 
     /// Gives members in the order of a small set: of insertion, or for integers, of value.
-    fn unite_in_memory(&self, txn: &mut Txn<'_>, candidates: &mut Candidates<'_>) -> Result<()> {
+    fn unite_in_memory(&self, txn: &mut View<'_>, candidates: &mut Candidates<'_>) -> Result<()> {
         let mut union = IndexMap::<Box<[u8]>, Option<f64>, foldhash::fast::RandomState>::default();
         for input in &self.inputs {
             input.each(txn, |_, member, score| {
@@ -172,7 +172,7 @@ impl<'k> Algebra<'k> {
     /// Candidates come in hash order, which is that of a large input's rows.
     fn merge(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         inputs: &[Input<'_>],
         candidates: &mut Candidates<'_>,
     ) -> Result<()> {
@@ -249,7 +249,7 @@ struct Candidates<'a> {
 impl Candidates<'_> {
     /// Tells whether more are wanted.
     #[inline]
-    fn offer(&mut self, txn: &mut Txn<'_>, member: &[u8], score: f64) -> Result<bool> {
+    fn offer(&mut self, txn: &mut View<'_>, member: &[u8], score: f64) -> Result<bool> {
         self.batch.push((self.bytes.len()..self.bytes.len() + member.len(), score));
         self.bytes.extend_from_slice(member);
         self.offered += 1;
@@ -263,7 +263,7 @@ impl Candidates<'_> {
         Ok(self.found < self.algebra.limit)
     }
 
-    fn settle(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+    fn settle(&mut self, txn: &mut View<'_>) -> Result<()> {
         let Self { algebra, bytes, batch, .. } = self;
         for input in self.probed {
             if batch.is_empty() {

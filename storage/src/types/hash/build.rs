@@ -1,14 +1,19 @@
 //! Building a whole hash from fields that come in any order.
 
-use super::{DEADLINES, deadline_of, split_packed, stamp};
-use crate::entry::{Entry, Header, Kind};
-use crate::error::Result;
+use super::expiry::DEADLINES;
+use super::{deadline_of, split_packed, stamp};
+use crate::base::error::Result;
+use crate::base::header::Header;
+use crate::base::kind::Kind;
+use crate::base::row::{Part, U48_MAX, u48};
+use crate::base::units::Millis;
+use crate::btree::{Buffer, Builder, push_sized, sized_at};
+use crate::engine::entry::Entry;
+use crate::engine::sorter::Sorter;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
-use crate::row::{Millis, U48_MAX, u48};
-use crate::sorter::Sorter;
-use crate::tree::{Buffer, Builder, push_sized, sized_at};
-use crate::txn::Txn;
-use crate::types::{Part, names};
+use crate::types::names;
 
 #[derive(Default)]
 pub(crate) struct HashBuilder {
@@ -33,7 +38,7 @@ impl HashBuilder {
     #[inline]
     pub fn add(
         &mut self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         field: &[u8],
         value: &[u8],
         deadline: Option<Millis>,
@@ -97,7 +102,7 @@ fn build_sub_keyed(txn: &mut Txn<'_>, fields: Sorter) -> Result<Option<Builder<'
             return Ok(None);
         }
         index.push(txn, &[item])?;
-        txn.put(&Part::Map.row(id, item, &[]), content.into(), OnDisk::No)?;
+        txn.put(&Part::SubKey.row(id, item, &[]), content.into(), OnDisk::No)?;
         if let Some(deadline) = deadline_of(content) {
             deadlines.push(txn, &[&u48(deadline), item], &[])?;
         }

@@ -7,11 +7,13 @@
 //! A packed hash has no such tree. It loses all its expired fields at once, before any other write.
 
 use super::{Hash, INDEX, PACKED, deadline_of, has_passed, remove_sub_keyed, split_packed};
-use crate::entry::Entry;
-use crate::error::{Result, Stop};
-use crate::row::{Millis, U48_LEN, read_u48, u48};
-use crate::tree::{Buffer, Direction, Order, Tree};
-use crate::txn::Txn;
+use crate::base::error::{Result, Stop};
+use crate::base::row::{U48_LEN, read_u48, u48};
+use crate::base::units::Millis;
+use crate::btree::{Buffer, Direction, Order, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 use crate::types::names;
 
 pub(in crate::types) const DEADLINES: Tree<'_> = Tree::named(b"d", Order::Sorted);
@@ -53,7 +55,7 @@ impl Hash {
     }
 
     /// The first deadline of a field that has not expired.
-    pub(crate) fn earliest_deadline(&self, txn: &mut Txn<'_>) -> Result<Option<Millis>> {
+    pub(crate) fn earliest_deadline(&self, txn: &mut View<'_>) -> Result<Option<Millis>> {
         let (entry, now) = (&self.entry, txn.expiry_time());
         if entry.element_deadline().is_none() {
             return Ok(None);
@@ -65,7 +67,7 @@ impl Hash {
         Ok(deadlines.filter(|deadline| !has_passed(Some(*deadline), now)).min())
     }
 
-    pub(crate) fn count_expired(txn: &mut Txn<'_>, entry: &Entry) -> Result<u64> {
+    pub(crate) fn count_expired(txn: &mut View<'_>, entry: &Entry) -> Result<u64> {
         let now = txn.expiry_time();
         if entry.is_sub_keyed() {
             return Ok(DEADLINES.find(txn, entry, &u48(now))?.rank);
@@ -108,7 +110,7 @@ impl Hash {
     /// Visits the rank that each expired field has among all that are stored.
     pub(super) fn each_expired_rank(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         mut visit: impl FnMut(u64),
     ) -> Result<()> {
         let entry = &self.entry;

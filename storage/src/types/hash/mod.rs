@@ -3,18 +3,19 @@
 //! ```text
 //! content    0 | value,  or  1 | deadline (6) | value
 //! packed     items, in order of insertion:  field length (varint) | field | content
-//! sub-keyed  a map row for each field:      content
+//! sub-keyed  a sub-key for each field:      content
 //!            items, in hash order:          position (6) | field
 //!            a tree of deadlines:           deadline (6) | position (6) | field
 //! ```
 //!
-//! Reading or overwriting a field touches its map row alone. The index serves whatever walks or
+//! Reading or overwriting a field touches its sub-key alone. The index serves whatever walks or
 //! picks fields.
 //!
 //! A field is absent from the moment that its deadline has passed, though it may stay stored for a
 //! while: see [`expiry`].
 
 mod build;
+mod data_type;
 mod expiry;
 #[cfg(test)]
 mod tests;
@@ -22,28 +23,22 @@ mod walk;
 
 use smallvec::SmallVec;
 
-pub(crate) use self::build::HashBuilder;
-pub(super) use self::expiry::DEADLINES;
 pub use self::walk::{Picker, Span};
 use super::names;
-use crate::entry::{Entry, Kind};
-use crate::error::Result;
-use crate::row::{Millis, Slice, U48_LEN, Value, read_u48, u48};
-use crate::tree::{Buffer, Order, Spot, Tree, push_sized, sized_at};
-use crate::txn::Txn;
+use crate::base::error::Result;
+use crate::base::kind::Kind;
+use crate::base::row::{Part, Slice, U48_LEN, Value, read_u48, u48};
+use crate::base::units::Millis;
+use crate::btree::{Buffer, Order, Spot, Tree, push_sized, sized_at};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 const PACKED: Tree<'_> = Tree::of_key(Kind::Hash, Order::Positional);
 const INDEX: Tree<'_> = Tree::of_key(Kind::Hash, Order::Sorted);
 
 pub struct Hash {
     entry: Entry,
-}
-
-impl Txn<'_> {
-    #[inline]
-    pub fn hash(&mut self, key: &[u8]) -> Result<Hash> {
-        Hash::of(self.open(key)?)
-    }
 }
 
 /// The field and the content of a packed item.
@@ -79,6 +74,11 @@ fn has_passed(deadline: Option<Millis>, now: Millis) -> bool {
 
 impl Hash {
     #[inline]
+    pub fn open(view: &mut View<'_>, key: &[u8]) -> Result<Self> {
+        Self::of(view.open(key)?)
+    }
+
+    #[inline]
     pub fn of(entry: Entry) -> Result<Self> {
         Ok(Self { entry: entry.expect(Kind::Hash)? })
     }
@@ -94,13 +94,13 @@ impl Hash {
     /// Call this before using many fields.
     pub fn prefetch<'f>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         fields: impl ExactSizeIterator<Item = &'f [u8]>,
     ) -> Result<()> {
         names::prefetch(txn, &self.entry, fields)
     }
 
-    pub fn get(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Option<Slice>> {
+    pub fn get(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
         Ok(self.content(txn, field)?.map(|content| {
             let len = stamp_len(&content);
             content.skip(len)
@@ -108,7 +108,7 @@ impl Hash {
     }
 
     /// `None` if there is no such field.
-    pub fn deadline(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Option<Option<Millis>>> {
+    pub fn deadline(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Option<Option<Millis>>> {
         Ok(self.content(txn, field)?.map(|content| deadline_of(&content)))
     }
 
@@ -137,7 +137,7 @@ impl Hash {
             return self.store(txn, field, &content[old_stamp_len..], deadline).map(drop);
         }
         drop(content);
-        let row = names::map_row(txn, &self.entry, field);
+        let row = names::sub_key(txn, &self.entry, field);
         self.entry.splice_part(txn, &row, 0..old_stamp_len, &stamp(deadline))?;
         self.reschedule(txn, field, old, deadline)
     }
@@ -170,9 +170,9 @@ impl Hash {
 
     /// The content of a field that has not expired.
     #[inline]
-    fn content(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Option<Slice>> {
+    fn content(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
         let content = if self.entry.is_sub_keyed() {
-            txn.get(&names::map_row(txn, &self.entry, field))?.map(Slice::from)
+            txn.get(&names::sub_key(txn, &self.entry, field))?.map(Slice::from)
         } else {
             let spot = self.search_packed(txn, field)?;
             let start = spot.item().map(|item| sized_at(item, 0).end);
@@ -206,7 +206,7 @@ impl Hash {
                 self.store(txn, field, &content[stamp_len(content)..], deadline_of(content))?;
             }
         }
-        let row = names::map_row(txn, &self.entry, field);
+        let row = names::sub_key(txn, &self.entry, field);
         let old = txn.get(&row)?.map(|content| deadline_of(&content));
         if old.is_none() {
             let item = names::item(txn, field);
@@ -224,14 +224,14 @@ impl Hash {
     }
 
     #[inline]
-    fn search_packed(&self, txn: &mut Txn<'_>, field: &[u8]) -> Result<Spot> {
+    fn search_packed(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Spot> {
         PACKED.search_packed(txn, &self.entry, |item| names::is_same(split_packed(item).0, field))
     }
 }
 
-/// Removes a field's map row and its `item` in the index.
+/// Removes a field's sub-key and its `item` in the index.
 fn remove_sub_keyed(txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
-    entry.put_part(txn, &entry.part_row(super::Part::Map, item, &[]), Value::ABSENT)?;
+    entry.put_part(txn, &entry.part_row(Part::SubKey, item, &[]), Value::ABSENT)?;
     let spot = INDEX.find_known(txn, entry, item)?;
     INDEX.remove(txn, entry, spot)
 }

@@ -4,8 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::*;
+use crate::engine::changes::Change;
+use crate::engine::keyspace;
+use crate::engine::session::{Intent, Session};
+use crate::jobs::expirer::expire_due;
 use crate::testing::TestStore;
-use crate::{Change, Intent, Session};
+use crate::types::List;
 
 const KEY: &[u8] = b"h";
 
@@ -17,7 +21,7 @@ fn name(number: u32) -> Vec<u8> {
 fn mostly_expired(len: u32) -> (TestStore, BTreeSet<Vec<u8>>) {
     let store = TestStore::with(|options| options.node_size = 64);
     store.write(|txn| {
-        let (mut hash, now) = (txn.hash(KEY)?, txn.now());
+        let (mut hash, now) = (Hash::open(txn, KEY)?, txn.now());
         for number in 0..len {
             let lifetime = [None, Some(0), Some(0), Some(1 << 30), Some(0), Some(0)];
             hash.set(txn, &name(number), b"v")?;
@@ -31,7 +35,7 @@ fn mostly_expired(len: u32) -> (TestStore, BTreeSet<Vec<u8>>) {
 }
 
 fn assert_holds(txn: &mut Txn<'_>, live: &BTreeSet<Vec<u8>>) -> Result<()> {
-    let (hash, mut walked, mut picked) = (txn.hash(KEY)?, Vec::new(), Vec::new());
+    let (hash, mut walked, mut picked) = (Hash::open(txn, KEY)?, Vec::new(), Vec::new());
     assert_eq!(hash.len(), live.len() as u64);
     hash.each_field(txn, hash.all(), |field| walked.push(field.to_vec()))?;
     assert_eq!(&BTreeSet::from_iter(walked.clone()), live);
@@ -63,7 +67,7 @@ fn expired_fields_are_hidden_whether_or_not_the_reader_may_write() {
 fn writes_take_expired_fields_for_absent() {
     let (store, mut live) = mostly_expired(900);
     store.write(|txn| {
-        let mut hash = txn.hash(KEY)?;
+        let mut hash = Hash::open(txn, KEY)?;
         assert!(hash.set(txn, &name(1), b"w")? && hash.update(txn, &name(2), b"w")?);
         assert_eq!(hash.deadline(txn, &name(2))?, Some(None));
         assert!(!hash.remove(txn, &name(4))?);
@@ -72,10 +76,10 @@ fn writes_take_expired_fields_for_absent() {
     live.extend([name(1), name(2)]);
     store.write(|txn| assert_holds(txn, &live));
     store.write(|txn| {
-        let mut hash = txn.hash(KEY)?;
+        let mut hash = Hash::open(txn, KEY)?;
         live.iter().try_for_each(|field| hash.remove(txn, field).map(drop))
     });
-    assert_eq!(store.write(|txn| Ok(txn.key_counts(0).keys)), 0);
+    assert_eq!(store.write(|txn| Ok(keyspace::key_counts(txn, 0).keys)), 0);
 }
 
 #[test]
@@ -87,10 +91,10 @@ fn the_expirer_removes_fields_in_steps_and_says_so() {
         assert!(locked.changes().iter().all(|change| change == expected));
         steps += usize::from(!locked.changes().is_empty());
     };
-    store.expire_due(count_step).unwrap();
+    expire_due(&store, count_step).unwrap();
     assert_eq!(steps, 4);
-    store.write(|txn| {
-        let hash = txn.hash(KEY)?;
+    store.write_locked(|txn| {
+        let hash = Hash::open(txn, KEY)?;
         assert!(txn.changes().is_empty());
         assert_eq!(hash.stored_len(), live.len() as u64);
         assert!(hash.entry.element_deadline() > Some(txn.now()));
@@ -102,14 +106,14 @@ fn the_expirer_removes_fields_in_steps_and_says_so() {
 fn a_deadline_that_was_lifted_changes_nothing_when_it_passes() {
     let store = TestStore::with(|_| {});
     store.write(|txn| {
-        let mut hash = txn.hash(KEY)?;
+        let mut hash = Hash::open(txn, KEY)?;
         hash.set(txn, b"f", b"v")?;
         hash.set_deadline(txn, b"f", Some(txn.now()))?;
         hash.set(txn, b"f", b"w")
     });
     std::thread::sleep(Duration::from_millis(3));
-    store.expire_due(|locked| assert!(locked.changes().is_empty())).unwrap();
-    assert_eq!(store.write(|txn| txn.hash(KEY)?.get(txn, b"f")).as_deref(), Some(&b"w"[..]));
+    expire_due(&store, |locked| assert!(locked.changes().is_empty())).unwrap();
+    assert_eq!(store.write(|txn| Hash::open(txn, KEY)?.get(txn, b"f")).as_deref(), Some(&b"w"[..]));
 }
 
 /// Removing expired fields comes in the middle of a command, where a step would commit half of it.
@@ -120,7 +124,7 @@ fn a_long_command_that_meets_expired_fields_stays_whole() {
         options.dirty_size = Some(64 << 10);
     });
     store.write(|txn| {
-        let mut hash = txn.hash(KEY)?;
+        let mut hash = Hash::open(txn, KEY)?;
         for number in 0..10 {
             hash.set(txn, &name(number), b"v")?;
             hash.set_deadline(txn, &name(number), (number > 0).then(|| txn.now()))?;
@@ -130,10 +134,10 @@ fn a_long_command_that_meets_expired_fields_stays_whole() {
     std::thread::sleep(Duration::from_millis(3));
     let fails_at_the_end = |txn: &mut Txn<'_>| {
         for number in 0..1000 {
-            txn.list(&name(number))?.push(txn, crate::End::Back, b"v")?;
+            List::open(txn, &name(number))?.push(txn, crate::End::Back, b"v")?;
         }
-        txn.list(KEY).map(drop)
+        List::open(txn, KEY).map(drop)
     };
     assert!(store.run_detached(&mut Session::default(), Intent::Write, fails_at_the_end).is_err());
-    assert_eq!(store.write(|txn| Ok(txn.key_counts(0).keys)), 1);
+    assert_eq!(store.write(|txn| Ok(keyspace::key_counts(txn, 0).keys)), 1);
 }

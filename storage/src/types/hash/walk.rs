@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use super::{Hash, INDEX, deadline_of, has_passed, split_packed, stamp_len};
-use crate::error::{Result, Stop};
-use crate::row::{Millis, RowKey};
-use crate::tree::Direction;
-use crate::txn::{PREFETCH_MAX, Txn};
-use crate::types::{Part, names};
+use crate::base::error::{Result, Stop};
+use crate::base::row::{Part, RowKey};
+use crate::base::units::Millis;
+use crate::btree::Direction;
+use crate::engine::txn::view::{PREFETCH_MAX, View};
+use crate::types::names;
 
 /// Bounds the memory of a [`Picker`].
 const BLOCKS_MAX: u64 = 1 << 16;
@@ -21,14 +22,14 @@ impl Hash {
     }
 
     /// One step of `HSCAN`, and the next cursor.
-    pub fn scan_span(&self, txn: &mut Txn<'_>, cursor: u64, count: u64) -> Result<(Span, u64)> {
+    pub fn scan_span(&self, txn: &mut View<'_>, cursor: u64, count: u64) -> Result<(Span, u64)> {
         let (ranks, next) = names::scan_ranks(txn, INDEX, &self.entry, cursor, count)?;
         Ok((Span(ranks), next))
     }
 
     pub fn each_field(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         span: Span,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<()> {
@@ -45,7 +46,7 @@ impl Hash {
     /// Visits each field with its value.
     pub fn each(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         span: Span,
         mut visit: impl FnMut(&[u8], &[u8]),
     ) -> Result<()> {
@@ -59,7 +60,7 @@ impl Hash {
     #[inline]
     pub fn each_with_deadline<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         span: Span,
         mut visit: impl FnMut(&[u8], &[u8], Option<Millis>) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -73,7 +74,7 @@ impl Hash {
     /// Visits each field with its content, whether or not it has expired.
     fn each_stored<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         ranks: Range<u64>,
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
@@ -85,7 +86,8 @@ impl Hash {
             return Ok(());
         }
         txn.expect_work(ranks.end - ranks.start)?;
-        let (prefix, mut rows) = (self.entry.part_row(Part::Map, &[], &[]), Vec::<RowKey>::new());
+        let (prefix, mut rows) =
+            (self.entry.part_row(Part::SubKey, &[], &[]), Vec::<RowKey>::new());
         loop {
             while rows.len() < PREFETCH_MAX
                 && let Some(item) = items.next(txn, &self.entry)?
@@ -106,7 +108,7 @@ impl Hash {
     }
 
     /// Costs nothing unless expired fields are stored, and then a descent for each of those.
-    pub fn picker(&self, txn: &mut Txn<'_>) -> Result<Picker<'_>> {
+    pub fn picker(&self, txn: &mut View<'_>) -> Result<Picker<'_>> {
         let (len, mut live_before) = (self.stored_len(), Vec::new());
         let block_len = len.div_ceil(BLOCKS_MAX).max(16);
         if self.entry.expired_elements > 0 {
@@ -132,14 +134,14 @@ pub struct Picker<'a> {
 }
 
 impl Picker<'_> {
-    pub fn span(&self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<Span> {
+    pub fn span(&self, txn: &mut View<'_>, ranks: Range<u64>) -> Result<Span> {
         if self.live_before.is_empty() || ranks.is_empty() {
             return Ok(Span(ranks));
         }
         Ok(Span(self.stored_rank(txn, ranks.start)?..self.stored_rank(txn, ranks.end - 1)? + 1))
     }
 
-    fn stored_rank(&self, txn: &mut Txn<'_>, rank: u64) -> Result<u64> {
+    fn stored_rank(&self, txn: &mut View<'_>, rank: u64) -> Result<u64> {
         let block = self.live_before.partition_point(|before| *before <= rank) - 1;
         let (start, now) = (block as u64 * self.block_len, txn.expiry_time());
         let end = self.hash.stored_len().min(start + self.block_len);

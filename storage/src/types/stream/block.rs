@@ -12,9 +12,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::id::{Words, read_words};
 use super::{BLOCKS, Stream, StreamId};
-use crate::error::Result;
-use crate::options::Options;
-use crate::txn::Txn;
+use crate::base::error::Result;
+use crate::base::options::Options;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 pub(super) const BLOCK_WORDS: usize = 7;
 
@@ -125,16 +126,16 @@ fn text_size(text: &[u8]) -> u64 {
 }
 
 impl Stream {
-    pub fn block_count(&self, txn: &mut Txn<'_>) -> Result<u64> {
+    pub fn block_count(&self, txn: &mut View<'_>) -> Result<u64> {
         if self.open_block.is_none() { Ok(0) } else { Ok(BLOCKS.len(txn, &self.entry)? + 1) }
     }
 
     /// The ranks of a block's entries. Only the first block can have none.
-    pub fn block_ranks(&self, txn: &mut Txn<'_>, index: u64) -> Result<Range<u64>> {
+    pub fn block_ranks(&self, txn: &mut View<'_>, index: u64) -> Result<Range<u64>> {
         Ok(self.block_start(txn, index)?..self.block_start(txn, index + 1)?)
     }
 
-    pub(super) fn block_start(&self, txn: &mut Txn<'_>, index: u64) -> Result<u64> {
+    pub(super) fn block_start(&self, txn: &mut View<'_>, index: u64) -> Result<u64> {
         if index == 0 {
             return Ok(0);
         }
@@ -144,7 +145,7 @@ impl Stream {
         }
     }
 
-    pub(super) fn block(&self, txn: &mut Txn<'_>, index: u64) -> Result<Option<Block>> {
+    pub(super) fn block(&self, txn: &mut View<'_>, index: u64) -> Result<Option<Block>> {
         let sealed = BLOCKS.len(txn, &self.entry)?;
         if index >= sealed {
             return Ok(self.open_block.filter(|_| index == sealed));
@@ -153,7 +154,7 @@ impl Stream {
     }
 
     /// The index of the block that reaches over `id`, or 0 if all are later.
-    pub(super) fn block_index(&self, txn: &mut Txn<'_>, id: StreamId) -> Result<u64> {
+    pub(super) fn block_index(&self, txn: &mut View<'_>, id: StreamId) -> Result<u64> {
         match id.next() {
             Some(next) if self.open_block.is_some_and(|open| id < open.first_id) => {
                 Ok(BLOCKS.find(txn, &self.entry, &next.bytes())?.rank.saturating_sub(1))

@@ -1,16 +1,17 @@
-//! Consumer groups and their consumers. Each is a map row, and its name is in a tree for listing.
+//! Consumer groups and their consumers. Each is a sub-key, and its name is in a tree for listing.
 //!
 //! As in Redis, a change to them does not count as a change of the key for `WATCH`, nor does it
 //! wake anyone. Only destroying a group does, since the clients that wait on it must be told.
 
 use super::id::{Words, optional_word, read_optional, read_words};
 use super::{GROUPS, Index, Progress, Stream, StreamId};
-use crate::entry::Entry;
-use crate::error::{Result, Stop};
-use crate::row::{Millis, RowKey, Slice, Value};
-use crate::tree::{Direction, Tree};
-use crate::txn::Txn;
-use crate::types::Part;
+use crate::base::error::{Result, Stop};
+use crate::base::row::{Part, RowKey, Slice, Value};
+use crate::base::units::Millis;
+use crate::btree::{Direction, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 /// Changes take effect with [`Stream::save_group`].
 pub struct Group {
@@ -46,14 +47,14 @@ impl Consumer {
 fn consumer_row(entry: &Entry, group: u64, name: &[u8]) -> RowKey {
     let mut prefix = [b'c'; 9];
     prefix[1..].copy_from_slice(&group.to_be_bytes());
-    entry.part_row(Part::Map, &prefix, name)
+    entry.part_row(Part::SubKey, &prefix, name)
 }
 
 fn name_row(entry: &Entry, consumer: ConsumerNumber) -> RowKey {
-    entry.part_row(Part::Map, b"n", &consumer.0.to_be_bytes())
+    entry.part_row(Part::SubKey, b"n", &consumer.0.to_be_bytes())
 }
 
-fn read_consumer(txn: &mut Txn<'_>, row: RowKey) -> Result<Option<Consumer>> {
+fn read_consumer(txn: &mut View<'_>, row: RowKey) -> Result<Option<Consumer>> {
     Ok(txn.get(&row)?.map(|value| {
         let [number, seen_at, active_at] = read_words(&value);
         let (number, active_at) = (ConsumerNumber(number), read_optional(active_at));
@@ -61,7 +62,7 @@ fn read_consumer(txn: &mut Txn<'_>, row: RowKey) -> Result<Option<Consumer>> {
     }))
 }
 
-/// Removes a consumer's map rows.
+/// Removes a consumer's sub-keys.
 pub(super) fn forget_consumer(
     txn: &mut Txn<'_>,
     entry: &mut Entry,
@@ -78,7 +79,7 @@ fn listed<T>(found: Option<T>) -> Result<T> {
 }
 
 impl Stream {
-    pub fn group(&self, txn: &mut Txn<'_>, name: &[u8]) -> Result<Option<Group>> {
+    pub fn group(&self, txn: &mut View<'_>, name: &[u8]) -> Result<Option<Group>> {
         if !self.exists() {
             return Ok(None);
         }
@@ -119,15 +120,15 @@ impl Stream {
     }
 
     /// Only for a stream that exists.
-    pub fn group_count(&self, txn: &mut Txn<'_>) -> Result<u64> {
+    pub fn group_count(&self, txn: &mut View<'_>) -> Result<u64> {
         GROUPS.len(txn, &self.entry)
     }
 
     /// In order of name. Only for a stream that exists.
     pub fn each_group<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
-        mut visit: impl FnMut(&mut Txn<'_>, &[u8], Group) -> Result<(), E>,
+        txn: &mut View<'_>,
+        mut visit: impl FnMut(&mut View<'_>, &[u8], Group) -> Result<(), E>,
     ) -> Result<(), E> {
         self.each_name(txn, GROUPS, |txn, name| {
             let group = listed(self.group(txn, name)?)?;
@@ -137,14 +138,14 @@ impl Stream {
 
     pub fn consumer(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         group: &Group,
         name: &[u8],
     ) -> Result<Option<Consumer>> {
         read_consumer(txn, consumer_row(&self.entry, group.number, name))
     }
 
-    pub fn consumer_name(&self, txn: &mut Txn<'_>, consumer: ConsumerNumber) -> Result<Slice> {
+    pub fn consumer_name(&self, txn: &mut View<'_>, consumer: ConsumerNumber) -> Result<Slice> {
         let name = txn.get(&name_row(&self.entry, consumer))?;
         Ok(name.map(|name| Slice::from(name).skip(1)).unwrap_or_default())
     }
@@ -187,16 +188,16 @@ impl Stream {
         Ok(Some(ranks.end - ranks.start))
     }
 
-    pub fn consumer_count(&self, txn: &mut Txn<'_>, group: &Group) -> Result<u64> {
+    pub fn consumer_count(&self, txn: &mut View<'_>, group: &Group) -> Result<u64> {
         Index::Consumers.of(group.number).tree().len(txn, &self.entry)
     }
 
     /// In order of name.
     pub fn each_consumer<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         group: &Group,
-        mut visit: impl FnMut(&mut Txn<'_>, &[u8], Consumer) -> Result<(), E>,
+        mut visit: impl FnMut(&mut View<'_>, &[u8], Consumer) -> Result<(), E>,
     ) -> Result<(), E> {
         self.each_name(txn, Index::Consumers.of(group.number).tree(), |txn, name| {
             let consumer = listed(self.consumer(txn, group, name)?)?;
@@ -205,7 +206,7 @@ impl Stream {
     }
 
     fn group_row(&self, name: &[u8]) -> RowKey {
-        self.entry.part_row(Part::Map, b"g", name)
+        self.entry.part_row(Part::SubKey, b"g", name)
     }
 
     fn put_quietly(&mut self, txn: &mut Txn<'_>, row: &RowKey, value: Value) -> Result<()> {
@@ -230,9 +231,9 @@ impl Stream {
 
     fn each_name<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         names: Tree<'_>,
-        mut visit: impl FnMut(&mut Txn<'_>, &[u8]) -> Result<(), E>,
+        mut visit: impl FnMut(&mut View<'_>, &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut cursor = names.cursor(0..names.len(txn, &self.entry)?, Direction::Forward);
         while let Some(name) = cursor.next(txn, &self.entry)? {

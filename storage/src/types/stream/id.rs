@@ -1,6 +1,6 @@
 //! Entry ids, and the fixed-size records that hold them.
 
-use crate::row::read_u64;
+use crate::base::row::read_u64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct StreamId {

@@ -7,11 +7,11 @@
 use std::ops::Range;
 
 use super::Stream;
-use crate::entry::Entry;
-use crate::error::{Result, Stop};
-use crate::row::{U48_LEN, read_u48, u48};
-use crate::tree::{Order, Tree};
-use crate::txn::Txn;
+use crate::base::error::{Result, Stop};
+use crate::base::row::{U48_LEN, read_u48, u48};
+use crate::btree::{Order, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
 
 #[derive(Clone, Copy)]
 pub(super) enum Index {

@@ -4,19 +4,21 @@
 
 use std::io::BufRead;
 
-use thermocline_proto::rdb::{self, Piece};
+use thermocline_proto::rdb::{
+    Piece, {self},
+};
 
 use super::id::{Words, read_words};
 use super::pending::owned_item;
 use super::{
     ConsumerNumber, ENTRIES, Group, Index, Pending, Progress, Stream, StreamId, StreamSummary,
 };
-use crate::entry::Entry;
-use crate::row::Id;
-use crate::sorter::Sorter;
-use crate::transfer::{Transfer, TransferError};
-use crate::tree::{Buffer, push_sized};
-use crate::txn::Txn;
+use crate::base::row::Id;
+use crate::btree::{Buffer, push_sized};
+use crate::engine::entry::Entry;
+use crate::engine::sorter::Sorter;
+use crate::engine::txn::Txn;
+use crate::types::rdb::{Transfer, TransferError};
 
 /// The first word of a record about a pending entry. Its delivery sorts before its owner.
 const DELIVERY: u64 = 0;

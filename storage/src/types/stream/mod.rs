@@ -13,12 +13,13 @@
 //!             Consumers  name
 //!             Owned      consumer number | id
 //!
-//! map rows    'g' | name                    number | last delivered id | entries read
+//! sub-keys    'g' | name                    number | last delivered id | entries read
 //!             'c' | group number | name     number | time last seen | time last active
 //!             'n' | consumer number         0 (1) | name
 //! ```
 
 mod block;
+mod data_type;
 mod group;
 mod id;
 mod index;
@@ -29,6 +30,7 @@ mod summary;
 #[cfg(test)]
 mod tests;
 mod trim;
+mod verify;
 
 use std::ops::{Range, RangeInclusive};
 
@@ -40,11 +42,14 @@ use self::index::{BLOCKS, ENTRIES, GROUPS, Index};
 pub use self::pending::{Pending, PendingWalk};
 pub use self::summary::{Progress, StreamSummary};
 pub use self::trim::{Precision, Threshold};
-use crate::entry::{Entry, Header, Kind};
-use crate::error::{Result, Stop};
-use crate::row::Slice;
-use crate::tree::{Buffer, Direction, Spot, Tree, push_sized, sized_at};
-use crate::txn::Txn;
+use crate::base::error::{Result, Stop};
+use crate::base::header::Header;
+use crate::base::kind::Kind;
+use crate::base::row::Slice;
+use crate::btree::{Buffer, Direction, Spot, Tree, push_sized, sized_at};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 /// Where the open block lies in the body, in words.
 const OPEN_BLOCK: Range<usize> = 5..5 + BLOCK_WORDS;
@@ -76,14 +81,12 @@ impl<B: AsRef<[u8]>> StreamEntry<B> {
     }
 }
 
-impl Txn<'_> {
-    #[inline]
-    pub fn stream(&mut self, key: &[u8]) -> Result<Stream> {
-        Stream::of(self.open(key)?)
-    }
-}
-
 impl Stream {
+    #[inline]
+    pub fn open(view: &mut View<'_>, key: &[u8]) -> Result<Self> {
+        Self::of(view.open(key)?)
+    }
+
     #[inline]
     pub fn of(entry: Entry) -> Result<Self> {
         let entry = entry.expect(Kind::Stream)?;
@@ -171,23 +174,23 @@ impl Stream {
         self.save(txn)
     }
 
-    pub fn get(&self, txn: &mut Txn<'_>, id: StreamId) -> Result<Option<StreamEntry<Slice>>> {
+    pub fn get(&self, txn: &mut View<'_>, id: StreamId) -> Result<Option<StreamEntry<Slice>>> {
         Ok(self.locate(txn, id)?.map(|spot| StreamEntry(spot.into_item())))
     }
 
-    pub fn id_at(&self, txn: &mut Txn<'_>, rank: u64) -> Result<Option<StreamId>> {
+    pub fn id_at(&self, txn: &mut View<'_>, rank: u64) -> Result<Option<StreamId>> {
         if rank >= self.summary.len {
             return Ok(None);
         }
         Ok(ENTRIES.at(txn, &self.entry, rank)?.item().map(StreamId::read))
     }
 
-    pub fn ranks(&self, txn: &mut Txn<'_>, ids: RangeInclusive<StreamId>) -> Result<Range<u64>> {
+    pub fn ranks(&self, txn: &mut View<'_>, ids: RangeInclusive<StreamId>) -> Result<Range<u64>> {
         let start = self.rank_of(txn, *ids.start())?;
         Ok(start..self.ranks_after(txn, *ids.end())?.start.max(start))
     }
 
-    pub fn ranks_after(&self, txn: &mut Txn<'_>, id: StreamId) -> Result<Range<u64>> {
+    pub fn ranks_after(&self, txn: &mut View<'_>, id: StreamId) -> Result<Range<u64>> {
         let len = self.summary.len;
         Ok(id.next().map_or(Ok(len), |next| self.rank_of(txn, next))?..len)
     }
@@ -195,7 +198,7 @@ impl Stream {
     /// `ranks` count from the oldest entry in either direction, and must lie within the stream.
     pub fn each_entry<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         ranks: Range<u64>,
         direction: Direction,
         mut visit: impl FnMut(StreamEntry<&[u8]>) -> Result<(), E>,
@@ -208,7 +211,7 @@ impl Stream {
     }
 
     /// The number of entries before `id`.
-    fn rank_of(&self, txn: &mut Txn<'_>, id: StreamId) -> Result<u64> {
+    fn rank_of(&self, txn: &mut View<'_>, id: StreamId) -> Result<u64> {
         let StreamSummary { len, first_id, last_id, .. } = self.summary;
         if len == 0 || id <= first_id {
             Ok(0)
@@ -219,7 +222,7 @@ impl Stream {
         }
     }
 
-    fn locate(&self, txn: &mut Txn<'_>, id: StreamId) -> Result<Option<Spot>> {
+    fn locate(&self, txn: &mut View<'_>, id: StreamId) -> Result<Option<Spot>> {
         if !self.exists() || !(self.summary.first_id..=self.summary.last_id).contains(&id) {
             return Ok(None);
         }
@@ -251,7 +254,7 @@ impl Stream {
 /// In a tree whose items start with an id: the spot of the item with `id`, or where it would go.
 fn find_id(
     tree: Tree<'_>,
-    txn: &mut Txn<'_>,
+    txn: &mut View<'_>,
     entry: &Entry,
     id: StreamId,
 ) -> Result<Result<Spot, Spot>> {

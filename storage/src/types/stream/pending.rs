@@ -8,11 +8,12 @@ use smallvec::SmallVec;
 
 use super::id::{Words, read_words};
 use super::{ConsumerNumber, ENTRIES, Group, Index, Stream, StreamEntry, StreamId, find_id};
-use crate::entry::Entry;
-use crate::error::{Result, Stop};
-use crate::row::Millis;
-use crate::tree::Direction;
-use crate::txn::Txn;
+use crate::base::error::{Result, Stop};
+use crate::base::units::Millis;
+use crate::btree::Direction;
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 /// Deliveries are recorded this many at a time.
 const BATCH_LEN: usize = 32;
@@ -70,7 +71,7 @@ impl Stream {
     /// Of the whole group, or of one consumer.
     pub fn pending_count(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         group: &Group,
         owner: Option<ConsumerNumber>,
     ) -> Result<u64> {
@@ -81,7 +82,7 @@ impl Stream {
     }
 
     /// The least and the greatest pending id.
-    pub fn pending_span(&self, txn: &mut Txn<'_>, group: &Group) -> Result<Option<[StreamId; 2]>> {
+    pub fn pending_span(&self, txn: &mut View<'_>, group: &Group) -> Result<Option<[StreamId; 2]>> {
         let (name, count) =
             (Index::Pending.of(group.number), self.pending_count(txn, group, None)?);
         let mut id_at =
@@ -91,7 +92,7 @@ impl Stream {
 
     pub fn pending(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         group: &Group,
         id: StreamId,
     ) -> Result<Option<Pending>> {
@@ -183,7 +184,7 @@ impl Stream {
 
     pub(super) fn owned_ranks(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         group: &Group,
         owner: ConsumerNumber,
     ) -> Result<Range<u64>> {
@@ -197,7 +198,7 @@ impl Stream {
     /// Visits the ids that are pending for `owner`, in order.
     pub(super) fn each_owned<E: From<Stop>>(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         group: &Group,
         owner: ConsumerNumber,
         mut visit: impl FnMut(StreamId) -> Result<(), E>,
@@ -244,7 +245,7 @@ impl Group {
 }
 
 impl PendingWalk<'_> {
-    pub fn next(&mut self, txn: &mut Txn<'_>, stream: &Stream) -> Result<Option<Pending>> {
+    pub fn next(&mut self, txn: &mut View<'_>, stream: &Stream) -> Result<Option<Pending>> {
         if let Some(from) = self.from.filter(|_| self.page.len() == 0) {
             let page = self.read_page(txn, stream, from)?;
             let last = page.last().filter(|_| page.len() as u64 == self.page_len);
@@ -256,7 +257,7 @@ impl PendingWalk<'_> {
 
     fn read_page(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         stream: &Stream,
         from: StreamId,
     ) -> Result<Vec<Pending>> {

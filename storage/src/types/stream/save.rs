@@ -2,17 +2,19 @@
 
 use std::io::Write;
 
-use thermocline_proto::rdb::{self, StreamWriter, ValueWriter, Version};
+use thermocline_proto::rdb::{
+    StreamWriter, ValueWriter, Version, {self},
+};
 
 use super::{ConsumerNumber, Group, Stream, StreamId};
-use crate::error::{Result, Stop};
-use crate::transfer::Transfer;
-use crate::tree::Direction;
-use crate::txn::Txn;
+use crate::base::error::{Result, Stop};
+use crate::btree::Direction;
+use crate::engine::txn::view::View;
+use crate::types::rdb::Transfer;
 
 impl Stream {
     /// The oldest version from which Redis would load all that the stream knows.
-    pub(crate) fn rdb_version(&self, txn: &mut Txn<'_>) -> Result<Version> {
+    pub(crate) fn rdb_version(&self, txn: &mut View<'_>) -> Result<Version> {
         let (summary, mut version) = (self.summary, Version::OLDEST);
         let mut require = |is_needed: bool, needed: Version| {
             version = if is_needed { version.max(needed) } else { version };
@@ -34,7 +36,7 @@ impl Stream {
 
     pub(crate) fn write_rdb(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         out: ValueWriter<'_, impl Write>,
     ) -> Transfer {
         txn.expect_work(self.summary.len / 4)?;
@@ -69,7 +71,7 @@ impl Stream {
 
     fn write_group(
         &self,
-        txn: &mut Txn<'_>,
+        txn: &mut View<'_>,
         name: &[u8],
         group: &Group,
         out: &mut StreamWriter<'_, impl Write>,

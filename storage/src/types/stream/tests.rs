@@ -1,6 +1,7 @@
 use super::*;
-use crate::row::RowKey;
+use crate::base::row::{RowKey, u48};
 use crate::testing::TestStore;
+use crate::types::value;
 
 const ALL_IDS: RangeInclusive<StreamId> = StreamId::ZERO..=StreamId::MAX;
 
@@ -13,7 +14,7 @@ fn store() -> TestStore {
 
 /// Gives `s` 600 entries, and a group `g` whose three consumers hold 500 of them.
 fn fill(txn: &mut Txn) -> Result<()> {
-    let mut stream = txn.stream(b"s")?;
+    let mut stream = Stream::open(txn, b"s")?;
     for ms in 1..=600u64 {
         let field = (&b"n"[..], &ms.to_be_bytes()[..]);
         stream.append(txn, StreamId::new(ms, 0), [field].into_iter())?;
@@ -40,7 +41,7 @@ fn row_count(txn: &mut Txn) -> Result<usize> {
 }
 
 fn describe(txn: &mut Txn, key: &[u8]) -> Result<Vec<String>> {
-    let stream = txn.stream(key)?;
+    let stream = Stream::open(txn, key)?;
     let mut lines = vec![format!("{:?}", stream.summary())];
     stream.each_entry(txn, 0..stream.summary().len, Direction::Forward, |entry| {
         lines.push(format!("{:?} {:?}", entry.id(), Vec::from_iter(entry.texts())));
@@ -67,7 +68,7 @@ fn a_stream_can_be_rebuilt_in_the_order_of_an_rdb_file() {
     let store = store();
     store.write(fill);
     store.write(|txn| {
-        let (source, mut copy) = (txn.stream(b"s")?, txn.stream(b"copy")?);
+        let (source, mut copy) = (Stream::open(txn, b"s")?, Stream::open(txn, b"copy")?);
         for block in 0..source.block_count(txn)? {
             let (ranks, mut entries) = (source.block_ranks(txn, block)?, Vec::new());
             source.each_entry(txn, ranks, Direction::Forward, |entry| {
@@ -80,8 +81,13 @@ fn a_stream_can_be_rebuilt_in_the_order_of_an_rdb_file() {
         }
         let StreamSummary { last_id, max_deleted_id, entries_added, .. } = *source.summary();
         copy.set_history(txn, last_id, max_deleted_id, entries_added)?;
-        source.each_group(txn, |txn, name, group| {
-            let new_group = copy.create_group(txn, name, group.progress)?;
+        let mut groups = Vec::new();
+        source.each_group(txn, |_, name, group| {
+            groups.push((name.to_vec(), group));
+            Ok::<_, Stop>(())
+        })?;
+        for (name, group) in groups {
+            let new_group = copy.create_group(txn, &name, group.progress)?;
             let mut walk = group.pending(None, ALL_IDS, u64::MAX);
             while let Some(pending) = walk.next(txn, &source)? {
                 copy.set_pending(
@@ -90,17 +96,23 @@ fn a_stream_can_be_rebuilt_in_the_order_of_an_rdb_file() {
                     Pending { owner: ConsumerNumber::NOBODY, ..pending },
                 )?;
             }
-            source.each_consumer(txn, &group, |txn, name, consumer| {
-                let mut new = copy.create_consumer(txn, &new_group, name)?;
+            let mut consumers = Vec::new();
+            source.each_consumer(txn, &group, |_, name, consumer| {
+                consumers.push((name.to_vec(), consumer));
+                Ok::<_, Stop>(())
+            })?;
+            for (name, consumer) in consumers {
+                let mut new = copy.create_consumer(txn, &new_group, &name)?;
                 (new.seen_at, new.active_at) = (consumer.seen_at, consumer.active_at);
                 let mut walk = group.pending(Some(consumer.number()), ALL_IDS, u64::MAX);
                 while let Some(Pending { id, .. }) = walk.next(txn, &source)? {
                     let unowned = copy.pending(txn, &new_group, id)?.unwrap();
                     copy.set_pending(txn, &new_group, Pending { owner: new.number(), ..unowned })?;
                 }
-                copy.save_consumer(txn, &new)
-            })
-        })
+                copy.save_consumer(txn, &new)?;
+            }
+        }
+        Ok(())
     });
     let original = store.write(|txn| describe(txn, b"s"));
     assert_eq!(original.len(), 1 + 599 + 1 + 3 + 500);
@@ -112,13 +124,14 @@ fn removals_leave_no_rows_behind() {
     let store = store();
     store.write(fill);
     let deleted = store.write(|txn| {
-        let mut stream = txn.stream(b"s")?;
+        let mut stream = Stream::open(txn, b"s")?;
         let group = stream.group(txn, b"g")?.unwrap();
         stream.delete_consumer(txn, &group, b"al")
     });
     assert_eq!(deleted, Some(150));
-    assert!(store.write(|txn| txn.stream(b"s")?.destroy_group(txn, b"g")));
-    let trim = |txn: &mut Txn| txn.stream(b"s")?.trim(txn, Threshold::MaxLen(0), Precision::Exact);
+    assert!(store.write(|txn| Stream::open(txn, b"s")?.destroy_group(txn, b"g")));
+    let trim =
+        |txn: &mut Txn| Stream::open(txn, b"s")?.trim(txn, Threshold::MaxLen(0), Precision::Exact);
     assert_eq!(store.write(trim), 599);
     assert_eq!(store.write(row_count), 0);
 }
@@ -129,16 +142,16 @@ fn a_resumed_purge_goes_on_through_the_later_trees() {
     let store = store();
     store.write(fill);
     let number = store.write(|txn| {
-        let mut stream = txn.stream(b"s")?;
+        let mut stream = Stream::open(txn, b"s")?;
         let group = stream.group(txn, b"g")?.unwrap();
         (stream.summary.len, stream.open_block) = (0, None);
         stream.save(txn).map(|()| group.number)
     });
     for (index, group, left) in [(Index::Blocks, 0, 199), (Index::Pending, number, 500)] {
-        let name = [&[index as u8][..], &crate::row::u48(group)].concat();
+        let name = [&[index as u8][..], &u48(group)].concat();
         store.write(|txn| {
             let entry = txn.open(b"s")?;
-            crate::types::remove_range(txn, entry, &name, 0..left)
+            value::resume_removal(txn, entry, &name, 0..left)
         });
     }
     assert_eq!(store.write(row_count), 2, "only the group's row and its name are left");

@@ -1,8 +1,9 @@
 //! Removing a stream's oldest entries.
 
 use super::{BLOCKS, Index, Stream, StreamId};
-use crate::error::Result;
-use crate::txn::Txn;
+use crate::base::error::Result;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Threshold {
@@ -70,7 +71,7 @@ impl Stream {
     }
 
     /// How many blocks lie wholly before `rank`.
-    fn blocks_before(&self, txn: &mut Txn<'_>, rank: u64) -> Result<u64> {
+    fn blocks_before(&self, txn: &mut View<'_>, rank: u64) -> Result<u64> {
         match self.id_at(txn, rank)? {
             Some(id) => self.block_index(txn, id),
             None => self.block_count(txn),

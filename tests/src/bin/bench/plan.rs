@@ -105,8 +105,9 @@ impl Plan {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use Program::{Kvrocks, Redis, Thermocline};
+
+    use super::*;
 
     #[test]
     fn a_filter_selects_its_scenario_and_rows_but_not_shorter_rows() {

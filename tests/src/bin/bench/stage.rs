@@ -3,7 +3,9 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use thermocline_tests::Program::{self, Thermocline};
+use thermocline_tests::Program::{
+    Thermocline, {self},
+};
 
 use crate::plan::Plan;
 use crate::report::{Outcome, Row, Section};

@@ -1,6 +1,8 @@
 //! What Thermocline should reach, and whether it did.
 
-use thermocline_tests::Program::{self, Thermocline};
+use thermocline_tests::Program::{
+    Thermocline, {self},
+};
 
 use crate::report::Row;
 use crate::sample::Metric;

@@ -1,6 +1,8 @@
 use super::Family;
 use super::hashes::HASHES;
-use crate::differential::draft::Unit::{self, Milliseconds, Seconds};
+use crate::differential::draft::Unit::{
+    Milliseconds, Seconds, {self},
+};
 use crate::differential::draft::{Draft, YEAR_2100};
 use crate::differential::rules::Rule::{Deadline, Duration, Exact};
 

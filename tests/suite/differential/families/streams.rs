@@ -5,7 +5,9 @@ use thermocline_tests::Reply;
 
 use super::Family;
 use crate::differential::draft::{Command, Draft, Pool};
-use crate::differential::rules::Rule::{self, Custom, Exact};
+use crate::differential::rules::Rule::{
+    Custom, Exact, {self},
+};
 
 const STREAMS: Pool = Pool::Shared("stream");
 

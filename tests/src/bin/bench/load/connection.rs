@@ -1,7 +1,9 @@
 //! One non-blocking client with one batch of requests in flight.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{self, Ipv4Addr};
+use std::net::{
+    Ipv4Addr, {self},
+};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};

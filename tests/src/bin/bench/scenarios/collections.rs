@@ -5,7 +5,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{self, user};
+use crate::data::{
+    user, {self},
+};
 use crate::load::Load;
 use crate::random::spread;
 use crate::sample::{Metric, Sample};

@@ -1,7 +1,9 @@
 //! Real input: Debian's package index, through `redis-cli --pipe` and a `kill -9`.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;

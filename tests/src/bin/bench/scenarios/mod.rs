@@ -14,7 +14,9 @@ mod replication;
 mod zipf;
 
 use anyhow::Result;
-use thermocline_tests::Program::{self, Kvrocks, Redis};
+use thermocline_tests::Program::{
+    Kvrocks, Redis, {self},
+};
 
 use crate::stage::Stage;
 

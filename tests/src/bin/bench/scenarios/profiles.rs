@@ -8,9 +8,13 @@ use thermocline_tests::Program::{Kvrocks, Redis};
 use thermocline_tests::Reply;
 
 use super::Scenario;
-use crate::data::{self, Profile, user};
+use crate::data::{
+    Profile, user, {self},
+};
 use crate::load::{Argument, Load, PATIENCE, Request, Turn};
-use crate::machine::{self, PageCache};
+use crate::machine::{
+    PageCache, {self},
+};
 use crate::random::spread;
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;

@@ -4,7 +4,9 @@ use anyhow::Result;
 use thermocline_tests::Program::{Kvrocks, Redis};
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{self, Profile, user};
+use crate::data::{
+    Profile, user, {self},
+};
 use crate::load::{Load, Request, Turn};
 use crate::random::{Shuffle, Zipf};
 use crate::stage::Stage;

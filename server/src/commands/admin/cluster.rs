@@ -1,0 +1,15 @@
+//! What clients of a cluster ask, answered by a server that is in none.
+
+use crate::commands::prelude::*;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::control("readonly", 1, no_cluster).fast()
+        .doc("", "Fails, as in Redis outside a cluster.", ""),
+    Command::control("readwrite", 1, no_cluster).fast()
+        .doc("", "Fails, as in Redis outside a cluster.", ""),
+];
+
+fn no_cluster(_: &mut Context<'_, '_>, _: Args<'_>, _: &mut Output) -> Outcome {
+    Err("ERR This instance has cluster support disabled".into())
+}

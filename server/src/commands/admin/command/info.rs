@@ -1,0 +1,129 @@
+//! `COMMAND INFO`.
+
+use super::{Subject, subjects, write_set};
+use crate::commands::prelude::*;
+use crate::state::client::Client;
+use crate::state::command::{Categories, Place, Run};
+use crate::state::server::Server;
+
+pub fn info(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
+    out.deferred(Aggregate::Array, |out| {
+        subjects(args).try_fold(0, |count, subject| {
+            match subject {
+                Some(subject) => describe(&subject, out),
+                None => out.null(),
+            }
+            out.check().map(|()| count + 1)
+        })
+    })
+}
+
+fn describe(subject: &Subject, out: &mut Output) {
+    let Subject { name, command, subcommands } = subject;
+    let (keys, categories) =
+        (command.map_or(&[][..], |command| command.keys), subject.categories());
+    let (positions, are_all) = match *name {
+        // A cluster's client sends these to the node of the channel, as if that were a key.
+        "spublish" => ([1, 1, 1], true),
+        "ssubscribe" | "sunsubscribe" => ([1, -1, 1], true),
+        // `BY` and `GET` read keys that the request does not name.
+        "sort_ro" => (fixed_positions(keys).0, false),
+        "migrate" => ([3, 3, 1], false),
+        _ => fixed_positions(keys),
+    };
+    out.array(10);
+    out.bulk(name);
+    out.integer(command.map_or(-2, |command| command.arity));
+    write_set(&command.map_or(Vec::new(), |command| flags(command, categories, are_all)), out);
+    positions.into_iter().for_each(|number| out.integer(number));
+    write_set(&categories.names().map(|name| format!("@{name}")).collect::<Vec<_>>(), out);
+    // Tips, which are for proxies of a cluster.
+    out.aggregate(Aggregate::Set, 0);
+    out.aggregate(Aggregate::Set, keys.len() as u64);
+    keys.iter().for_each(|keys| write_key_spec(keys, out));
+    let kind = if subcommands.is_empty() { Aggregate::Set } else { Aggregate::Array };
+    out.aggregate(kind, subcommands.len() as u64);
+    subcommands.iter().for_each(|command| describe(&Subject::of(command), out));
+}
+
+fn flags(command: &Command, categories: Categories, has_fixed_keys: bool) -> Vec<&'static str> {
+    let has = |flag| command.flags.contains(flag);
+    let flags = [
+        ("write", has(Flags::WRITE)),
+        ("readonly", has(Flags::READONLY)),
+        ("denyoom", has(Flags::GROWS)),
+        ("admin", has(Flags::ADMIN)),
+        ("pubsub", categories.contains(Categories::PUBSUB)),
+        ("noscript", !command.is_scriptable()),
+        ("blocking", categories.contains(Categories::BLOCKING)),
+        ("stale", command.is_served_when_stale()),
+        ("skip_slowlog", !command.is_in_slowlog()),
+        ("fast", has(Flags::FAST)),
+        ("no_auth", has(Flags::NO_AUTH)),
+        ("no_multi", matches!(command.run, Run::Unlocked(_))),
+        ("movablekeys", !has_fixed_keys),
+    ];
+    flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name).collect()
+}
+
+/// The first, last and step of the keys that old clients can find, and whether those are all.
+fn fixed_positions(keys: &[Keys]) -> ([isize; 3], bool) {
+    let mut found = [0; 3];
+    for keys in keys {
+        found = match (found, keys.place) {
+            ([0, ..], Place::Span { first, last, step }) => [first as isize, last, step as isize],
+            ([start, end, 1], Place::Span { first, last, step: 1 })
+                if first as isize == end + 1 =>
+            {
+                [start, last, 1]
+            }
+            _ => return (found, false),
+        };
+    }
+    (found, true)
+}
+
+pub fn key_flags(access: Access) -> &'static [&'static str] {
+    match access {
+        Access::Metadata => &["RO"],
+        Access::Read => &["RO", "access"],
+        Access::Write => &["RW", "update"],
+        Access::ReadWrite => &["RW", "access", "update"],
+    }
+}
+
+fn write_key_spec(keys: &Keys, out: &mut Output) {
+    out.map(3);
+    out.bulk("flags");
+    write_set(key_flags(keys.access), out);
+    let mut step = |name: &str, kind: &str, fields: &[(&str, isize)]| {
+        out.bulk(name);
+        out.map(2);
+        ["type", kind, "spec"].iter().for_each(|text| out.bulk(text));
+        out.map(fields.len() as u64);
+        for (field, number) in fields {
+            out.bulk(field);
+            out.integer(*number);
+        }
+    };
+    match keys.place {
+        Place::Span { first, last, step: stride } => {
+            let last = if last < 0 { last } else { last - first as isize };
+            step("begin_search", "index", &[("index", first as isize)]);
+            step(
+                "find_keys",
+                "range",
+                &[("lastkey", last), ("keystep", stride as isize), ("limit", 0)],
+            );
+        }
+        Place::Counted(index) => {
+            step("begin_search", "index", &[("index", index as isize)]);
+            step("find_keys", "keynum", &[("keynumidx", 0), ("firstkey", 1), ("keystep", 1)]);
+        }
+        // The client has to ask `COMMAND GETKEYS`.
+        Place::Found(_) => {
+            step("begin_search", "unknown", &[]);
+            step("find_keys", "unknown", &[]);
+        }
+    }
+}

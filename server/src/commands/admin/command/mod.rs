@@ -1,0 +1,145 @@
+//! `COMMAND`: the command table, for clients to read.
+
+mod docs;
+mod info;
+mod syntax;
+
+use thermocline_proto::glob;
+use thermocline_proto::request::OwnedRequest;
+
+use crate::commands::help::help;
+use crate::commands::prelude::*;
+use crate::state::client::Client;
+use crate::state::command::{
+    Categories, Entry, {self},
+};
+use crate::state::server::Server;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::storeless("command", -1, info::info)
+        .doc("", "Returns the arity, flags and key positions of every command.", ""),
+    Command::storeless("command|count", 2, count)
+        .doc("", "Counts the commands.", ""),
+    Command::storeless("command|info", -2, info::info)
+        .doc("[command-name [command-name ...]]", "Returns the arity, flags and key positions of commands.", ""),
+    Command::storeless("command|docs", -2, docs::docs)
+        .doc("[command-name [command-name ...]]", "Returns the summaries and arguments of commands.", ""),
+    Command::control("command|list", -2, list)
+        .doc("[FILTERBY <MODULE module-name | ACLCAT category | PATTERN pattern>]", "Returns the names of commands and subcommands.", ""),
+    Command::control("command|getkeys", -3, |_, args, out| keys(args, false, out))
+        .doc("command [arg [arg ...]]", "Picks the keys out of a command.", ""),
+    Command::control("command|getkeysandflags", -3, |_, args, out| keys(args, true, out))
+        .doc("command [arg [arg ...]]", "Picks the keys out of a command, with what it does to each.", ""),
+    Command::control("command|help", 2, help)
+        .doc("", "Lists the subcommands.", ""),
+];
+
+/// A command, a container of subcommands, or both.
+struct Subject {
+    name: &'static str,
+    command: Option<&'static Command>,
+    subcommands: Vec<&'static Command>,
+}
+
+impl Subject {
+    fn of(command: &'static Command) -> Self {
+        Self { name: command.name, command: Some(command), subcommands: Vec::new() }
+    }
+
+    fn of_entry(entry: &Entry) -> Self {
+        let mut subcommands: Vec<_> = entry.subcommands.values().copied().collect();
+        subcommands.sort_by_key(|command| command.name);
+        let any = entry.command.or(subcommands.first().copied());
+        Self { name: any.map_or("", Command::container), command: entry.command, subcommands }
+    }
+
+    /// Takes `get`, `config` or `config|get`.
+    fn named(name: &[u8]) -> Option<Self> {
+        let mut words = name.splitn(2, |byte| *byte == b'|');
+        let entry = command::entry(words.next()?)?;
+        match words.next() {
+            Some(sub) => entry.subcommands.get(&*Keyword::of(sub)).copied().map(Self::of),
+            None => Some(Self::of_entry(entry)),
+        }
+    }
+
+    fn all() -> Vec<Self> {
+        let mut all: Vec<_> = command::entries().map(Self::of_entry).collect();
+        all.sort_by_key(|subject| subject.name);
+        all
+    }
+
+    fn categories(&self) -> Categories {
+        self.command.map_or(Categories::SLOW, Command::categories)
+    }
+}
+
+/// Those that are named, or all if none is.
+fn subjects(names: Args<'_>) -> impl Iterator<Item = Option<Subject>> {
+    let all = if names.is_empty() { Subject::all() } else { Vec::new() };
+    all.into_iter().map(Some).chain(names.map(Subject::named))
+}
+
+fn write_set(words: &[impl AsRef<[u8]>], out: &mut Output) {
+    out.aggregate(Aggregate::Set, words.len() as u64);
+    words.iter().for_each(|word| out.status(word));
+}
+
+fn count(_: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(command::entries().count());
+    Ok(())
+}
+
+fn list(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let mut found = Subject::all();
+    let subcommands: Vec<_> =
+        found.iter().flat_map(|subject| subject.subcommands.clone()).collect();
+    found.extend(subcommands.into_iter().map(Subject::of));
+    if args.eat("FILTERBY") {
+        let (kind, value) = (Keyword::of(args.bytes()?), args.bytes()?.to_ascii_lowercase());
+        let category = Categories::named(&value).unwrap_or(Categories::empty());
+        match &*kind {
+            b"MODULE" => found.clear(),
+            b"ACLCAT" => found.retain(|subject| subject.categories().intersects(category)),
+            b"PATTERN" => found.retain(|subject| glob::matches(&value, subject.name.as_bytes())),
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    args.end()?;
+    out.array(found.len() as u64);
+    found.iter().for_each(|subject| out.bulk(subject.name));
+    Ok(())
+}
+
+fn keys(args: Args<'_>, with_flags: bool, out: &mut Output) -> Outcome {
+    let request: OwnedRequest = args.collect();
+    let request = request.as_request();
+    let command = command::find(request).map_err(|_| "ERR Invalid command specified")?;
+    if command.keys.is_empty() {
+        return Err("ERR The command has no key arguments".into());
+    }
+    if !command.takes(request.len()) {
+        return Err("ERR Invalid number of arguments specified for command".into());
+    }
+    let is_sound = command.keys.iter().all(|keys| keys.fits(request));
+    let specs = if is_sound { command.keys } else { &[] };
+    let count: usize = specs.iter().map(|keys| keys.of(request).len()).sum();
+    // Only a script may have no key.
+    if count == 0 && command.is_data() {
+        return Err("ERR Invalid arguments specified for command".into());
+    }
+    out.array(count as u64);
+    for (key, access) in
+        specs.iter().flat_map(|keys| keys.of(request).map(|key| (key, keys.access)))
+    {
+        if with_flags {
+            out.array(2);
+        }
+        out.bulk(key);
+        if with_flags {
+            write_set(info::key_flags(access), out);
+        }
+    }
+    Ok(())
+}

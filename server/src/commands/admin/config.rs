@@ -1,0 +1,78 @@
+//! `CONFIG`.
+
+use crate::commands::help::help;
+use crate::commands::prelude::*;
+use crate::io::tls;
+use crate::net::listener;
+use crate::replication;
+use crate::settings::refusal;
+use crate::state::acl;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::control("config|get", -3, get).flags(Flags::ADMIN)
+        .doc("parameter [parameter ...]", "Returns the settings that match patterns.", ""),
+    Command::control("config|set", -4, set).flags(Flags::ADMIN)
+        .doc("parameter value [parameter value ...]", "Changes settings, all or none.", ""),
+    // Under the lock, since Sentinel sends it within a transaction.
+    Command::control("config|rewrite", 2, rewrite).flags(Flags::ADMIN)
+        .doc("", "Saves the current settings to the file that the server started with.", ""),
+    Command::control("config|help", 2, help)
+        .doc("", "Lists the subcommands.", ""),
+];
+
+fn get(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let found = context.server.settings().matching(&args.collect::<Vec<_>>());
+    out.map(found.len() as u64);
+    for (name, value) in found {
+        out.bulk(name);
+        out.bulk(value);
+    }
+    Ok(())
+}
+
+fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let pairs: Vec<_> = args.pairs().ok_or(Error::SYNTAX)?.collect();
+    let old = context.server.settings();
+    let new = old.with_changes(&pairs)?;
+
+    if new.maxclients > old.maxclients && new.maxclients > listener::clients_max() {
+        let reason = format!(
+            "The operating system is not able to handle the specified number of clients, try with {}",
+            listener::clients_max()
+        );
+        return Err(refusal("maxclients", &reason).into());
+    }
+    // Even an unchanged value reads the files again: that is how a certificate is renewed.
+    let mut names = pairs.iter().map(|(name, _)| String::from_utf8_lossy(name).to_lowercase());
+    if let Some(name) = names.find(|name| name.starts_with("tls-")) {
+        let config = tls::load(&new).map_err(|error| {
+            // Only the log may tell what is on the server's disk.
+            tracing::warn!("cannot update TLS: {error:#}");
+            refusal(&name, "Unable to update TLS configuration. Check server logs.")
+        })?;
+        let old_config = context.server.tls.replace(config);
+        context.on_rollback(move |context| drop(context.server.tls.replace(old_config)));
+    }
+
+    if new.requirepass != old.requirepass {
+        acl::set_default_password(context, &new.requirepass);
+    }
+    new.warn_of_unused(&old);
+    context.server.change_settings(context.txn, new);
+    context.on_rollback(move |context| context.server.change_settings(context.txn, (*old).clone()));
+    out.ok();
+    Ok(())
+}
+
+fn rewrite(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    let settings = context.server.settings();
+    let file = settings.file.as_ref().ok_or("ERR The server is running without a config file")?;
+    settings.rewrite(file, &context.server.acl.users()).map_err(|error| {
+        tracing::warn!("CONFIG REWRITE failed: {error:#}");
+        format!("ERR Rewriting config file: {error:#}")
+    })?;
+    replication::role::note_rewrite(context.server);
+    out.ok();
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! `INFO`. Field names are Redis's wherever the meaning is, and a figure that this server does not
+//! have is left out.
+
+mod activity;
+#[expect(unsafe_code, reason = "reads the processor time with `getrusage`")]
+mod process;
+mod replication;
+mod storage;
+
+use std::fmt::{Display, Write};
+
+use thermocline_storage::{Intent, Locked, Session, Stop};
+
+use crate::commands::prelude::*;
+use crate::state::client::Client;
+use crate::state::server::Server;
+use crate::sys::memory;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::control("info", -1, info)
+        .doc("[section [section ...]]", "Returns the server's figures.", ""),
+    Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN)
+        .doc("", "Sets the totals of INFO to zero.", ""),
+];
+
+type Section = fn(&mut Context<'_, '_>, &mut Report);
+
+/// With whether a bare `INFO` has it.
+const SECTIONS: &[(&str, Section, bool)] = &[
+    ("Server", |context, report| process::server(context.server, report), true),
+    ("Clients", |context, report| activity::clients(context.server, report), true),
+    ("Memory", process::memory, true),
+    ("Persistence", storage::persistence, true),
+    ("Stats", activity::stats, true),
+    ("Replication", replication::section, true),
+    ("CPU", |_, report| process::cpu(report), true),
+    ("Modules", |_, _| {}, true),
+    ("Commandstats", activity::commands, false),
+    ("Errorstats", activity::errors, true),
+    ("Latencystats", activity::latencies, false),
+    ("Cluster", |_, report| report.field("cluster_enabled", 0), true),
+    ("Tiers", storage::tiers, true),
+    ("Keyspace", storage::keyspace, true),
+];
+
+type StorelessSection = fn(&Server, &mut Report);
+
+/// All that can be told during recovery.
+const STORELESS_SECTIONS: &[(&str, StorelessSection)] = &[
+    ("Server", process::server),
+    ("Clients", activity::clients),
+    ("Persistence", storage::loading),
+    ("CPU", |_, report| process::cpu(report)),
+];
+
+#[derive(Default)]
+struct Report(String);
+
+impl Report {
+    fn begin_section(&mut self, title: &str) {
+        let gap = if self.0.is_empty() { "" } else { "\r\n" };
+        self.0.extend([gap, "# ", title, "\r\n"]);
+    }
+
+    fn field(&mut self, name: impl Display, value: impl Display) {
+        // Writing to a string cannot fail.
+        let _ = write!(self.0, "{name}:{value}\r\n");
+    }
+
+    /// A number of bytes, and the same for people.
+    fn size(&mut self, name: &str, bytes: usize) {
+        self.field(name, bytes);
+        self.field(format_args!("{name}_human"), memory::for_people(bytes));
+    }
+
+    fn decimal(&mut self, name: &str, value: f64) {
+        self.field(name, format_args!("{value:.2}"));
+    }
+}
+
+fn is_asked_for(args: &Args<'_>, title: &str, is_default: bool) -> bool {
+    let is_named = |name: &str| args.clone().any(|arg| arg.eq_ignore_ascii_case(name.as_bytes()));
+    let wants_default = args.is_empty() || is_named("default");
+    is_named("all") || is_named("everything") || (wants_default && is_default) || is_named(title)
+}
+
+fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    out.verbatim(sections(context, |title, is_default| is_asked_for(&args, title, is_default)));
+    Ok(())
+}
+
+pub fn without_store(server: &Server, args: Args<'_>, out: &mut Output) -> Outcome {
+    let mut report = Report::default();
+    for (title, section) in STORELESS_SECTIONS {
+        if is_asked_for(&args, title, true) {
+            report.begin_section(title);
+            section(server, &mut report);
+        }
+    }
+    out.verbatim(report.0);
+    Ok(())
+}
+
+/// What a bare `INFO` gives, for a reader that is no client.
+pub fn default_sections(server: &Server, locked: &mut Locked<'_>) -> String {
+    let client = &mut Client::internal(server);
+    let report = locked.run(&mut Session::default(), Intent::Read, |txn| {
+        Ok::<_, Stop>(sections(&mut Context { server, client, txn }, |_, is_default| is_default))
+    });
+    report.unwrap_or_default()
+}
+
+fn sections(context: &mut Context<'_, '_>, is_wanted: impl Fn(&str, bool) -> bool) -> String {
+    let mut report = Report::default();
+    for (title, section, is_default) in SECTIONS {
+        if is_wanted(title, *is_default) {
+            report.begin_section(title);
+            section(context, &mut report);
+        }
+    }
+    report.0
+}

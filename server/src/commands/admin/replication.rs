@@ -1,0 +1,258 @@
+//! Following a primary, serving replicas, and waiting for them.
+
+use std::time::Duration;
+
+use thermocline_proto::number::parse_u64;
+
+use crate::commands::prelude::*;
+use crate::replication::{AckWait, Confirmation, Order, Phase, Wishes, failover, role};
+use crate::settings::{Primary, host_name};
+use crate::state::client::Client;
+use crate::state::events::blocking::{Block, Timeout};
+use crate::state::server::Server;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    // Under the lock, since Sentinel sends it within a transaction.
+    Command::control("replicaof", 3, replicaof).flags(Flags::ADMIN)
+        .doc("<host port | NO ONE>", "Copies and then follows a primary, or stops following and takes writes.", ""),
+    Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN)
+        .doc("<host port | NO ONE>", "The old name of REPLICAOF.", ""),
+    Command::control("failover", -1, failover).flags(Flags::ADMIN)
+        .doc("[TO host port [FORCE]] [ABORT] [TIMEOUT milliseconds]", "Pauses writes until a replica has them all, and then changes places with it.", ""),
+    Command::control("role", 1, role).fast().no_script()
+        .doc("", "Tells whether the server is a primary or a replica, and how far its links are.", ""),
+    Command::local("replconf", -1, replconf).flags(Flags::ADMIN)
+        .doc("[option value [option value ...]]", "Describes a replica before its PSYNC.", ""),
+    Command::unlocked("psync", -3, psync)
+        .doc("replicationid offset [FAILOVER]", "Sends the replication stream from an offset, or else after a full copy.", "O(data) for a copy"),
+    Command::unlocked("sync", 1, sync)
+        .doc("", "Sends a full copy, and then the replication stream.", "O(data)"),
+];
+
+#[rustfmt::skip]
+pub const WAIT_COMMANDS: &[Command] = &[
+    Command::control("wait", 3, wait)
+        .doc("numreplicas timeout", "Waits until so many replicas have the connection's writes, and counts those that do.", ""),
+    Command::control("waitaof", 4, waitaof)
+        .doc("numlocal numreplicas timeout", "Syncs the connection's writes to disk, whatever appendfsync is, and waits until so many replicas have too.", "One fsync"),
+];
+
+fn replicaof(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if context.server.links.failover.is_on() {
+        return Err("ERR REPLICAOF not allowed while failing over.".into());
+    }
+    let wanted =
+        Primary::parse(args.bytes()?, args.bytes()?).map_err(|why| format!("ERR {why}"))?;
+    match (&context.server.settings().replicaof, &wanted) {
+        (None, None) => out.ok(),
+        (Some(old), Some(new))
+            if old.host.eq_ignore_ascii_case(&new.host) && old.port == new.port =>
+        {
+            out.status("OK Already connected to specified master");
+        }
+        _ => {
+            role::change(context, wanted);
+            out.ok();
+        }
+    }
+    Ok(())
+}
+
+fn failover(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if args.len() == 1 && args.eat("ABORT") {
+        failover::abort(context)?;
+    } else {
+        failover::begin(context, failover_options(args)?)?;
+    }
+    out.ok();
+    Ok(())
+}
+
+fn failover_options(mut args: Args<'_>) -> Outcome<failover::Options<'_>> {
+    let mut options = failover::Options::default();
+    while let Some(option) = args.keyword() {
+        match &*option {
+            b"TIMEOUT" if options.timeout.is_none() && !args.is_empty() => {
+                let millis = u64::try_from(args.integer()?).ok().filter(|millis| *millis > 0);
+                let millis = millis.ok_or("ERR FAILOVER timeout must be greater than 0")?;
+                options.timeout = Some(Duration::from_millis(millis));
+            }
+            b"TO" if options.target.is_none() && args.len() >= 2 => {
+                options.target = Some((args.bytes()?, args.integer()?));
+            }
+            b"FORCE" if !options.is_forced => options.is_forced = true,
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    Ok(options)
+}
+
+fn role(
+    Context { server, txn, .. }: &mut Context<'_, '_>,
+    _: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let offset = txn.history().map_or(0, |history| history.offset);
+    if let Some(primary) = &server.settings().replicaof {
+        let phase = server.links.status_of(primary).phase;
+        out.array(5);
+        out.bulk("slave");
+        out.bulk(&primary.host);
+        out.integer(primary.port);
+        out.bulk(phase.name());
+        out.integer(if phase == Phase::Connected { offset as i64 } else { -1 });
+        return Ok(());
+    }
+    let replicas: Vec<_> = server.links.replicas.online().collect();
+    out.array(3);
+    out.bulk("master");
+    out.integer(offset);
+    out.array(replicas.len() as u64);
+    for replica in replicas {
+        out.array(3);
+        out.bulk(replica.host());
+        out.bulk_integer(replica.wishes.port);
+        out.bulk_integer(replica.progress().applied.unwrap_or(0));
+    }
+    Ok(())
+}
+
+fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if args.len() % 2 == 1 {
+        return Err(Error::SYNTAX);
+    }
+    let wishes = client.wishes.get_or_insert_default();
+    while let Some(option) = args.next() {
+        match &*Keyword::of(option) {
+            b"LISTENING-PORT" => wishes.port = args.integer()?,
+            b"IP-ADDRESS" => {
+                let host = host_name(args.bytes()?);
+                wishes.host = Some(host.ok_or("ERR REPLCONF ip-address is not a host")?.into());
+            }
+            b"CAPA" => match &*Keyword::of(args.bytes()?) {
+                b"EOF" => wishes.takes_mark = true,
+                b"PSYNC2" => wishes.takes_new_id = true,
+                b"RDB-CHANNEL-REPL" => wishes.is_redis_8 = true,
+                b"THERMOCLINE" => wishes.is_thermocline = true,
+                _ => {}
+            },
+            b"VERSION" => {
+                let release = args.bytes()?.split(|byte| *byte == b'.').next();
+                wishes.valkey_release = release.and_then(parse_u64);
+            }
+            b"RDB-ONLY" => wishes.wants_no_stream = args.within(0, 1)? == 1,
+            b"RDB-FILTER-ONLY" => filter(wishes, args.bytes()?)?,
+            // Leave to do without, which is not taken.
+            b"RDB-NO-COMPRESS" | b"RDB-NO-CHECKSUM" => drop(args.within(0, 1)?),
+            // These belong on a link, and have no reply anywhere.
+            b"ACK" | b"GETACK" => return Ok(()),
+            _ => return Err(Error::quoting("ERR Unrecognized REPLCONF option: ", option, "")),
+        }
+    }
+    out.ok();
+    Ok(())
+}
+
+fn filter(wishes: &mut Wishes, parts: &[u8]) -> Outcome {
+    let parts =
+        thermocline_proto::words::split(parts).or(Err("ERR Missing rdb-filter-only values"))?;
+    if let Some(other) = parts.iter().find(|part| !part.eq_ignore_ascii_case(b"functions")) {
+        return Err(Error::quoting("ERR Unsupported rdb-filter-only option: ", other, ""));
+    }
+    (wishes.wants_no_keys, wishes.wants_no_functions) = (true, parts.is_empty());
+    Ok(())
+}
+
+fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, _: &mut Output) -> Outcome {
+    let (id, next) = (args.bytes()?, args.integer()?);
+    if args.eat("FAILOVER") {
+        take_over(server, id)?;
+    }
+    expect_current_data(server)?;
+    hand_over(server, client, Some((id, next)));
+    Ok(())
+}
+
+/// The last step of the primary's `FAILOVER`. It blocks on the execution lock.
+fn take_over(server: &Server, id: &[u8]) -> Outcome {
+    let mut locked = server.store.lock();
+    if server.links.upstream().is_none() {
+        return Err("ERR PSYNC FAILOVER can't be sent to a master.".into());
+    }
+    let own = locked.history().map(|history| history.id.to_string());
+    if own.is_none_or(|own| !id.eq_ignore_ascii_case(own.as_bytes())) {
+        return Err("ERR PSYNC FAILOVER replid must match my replid.".into());
+    }
+    expect_no_failover(server)?;
+    Ok(role::switch(server, &mut locked, None)?)
+}
+
+fn sync(server: &Server, client: &mut Client, _: Args<'_>, _: &mut Output) -> Outcome {
+    expect_current_data(server).map(|()| hand_over(server, client, None))
+}
+
+fn expect_no_failover(server: &Server) -> Outcome {
+    if server.links.failover.is_on() {
+        return Err("NOMASTERLINK Can't SYNC while failing over".into());
+    }
+    Ok(())
+}
+
+fn expect_current_data(server: &Server) -> Outcome {
+    expect_no_failover(server)?;
+    if server.links.upstream().is_some_and(|it| it.status().phase != Phase::Connected) {
+        return Err("NOMASTERLINK Can't SYNC while not connected with my master".into());
+    }
+    Ok(())
+}
+
+/// The connection runs no further command.
+fn hand_over(server: &Server, client: &mut Client, asked: Option<(&[u8], i64)>) {
+    (client.order, client.is_closing) = (Some(Order::new(server, client, asked).into()), true);
+}
+
+fn wait(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if context.server.settings().replicaof.is_some() {
+        return Err("ERR WAIT cannot be used with replica instances. Please also note that since \
+            Redis 4.0 if a replica is configured to be writable (which is not the default) writes \
+            to replicas are just local and are not propagated."
+            .into());
+    }
+    let (wanted, timeout) = (args.integer()?.max(0) as u64, Timeout::millis(args.bytes()?)?);
+    wait_for_acks(context, (wanted, Confirmation::Applied), timeout, out)
+}
+
+fn waitaof(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let wants_local = args.within(0, 1)? == 1;
+    let wanted = args.at_least(0, "ERR value is out of range, must be positive")?;
+    let timeout = Timeout::millis(args.bytes()?)?;
+    if context.server.settings().replicaof.is_some() {
+        return Err("ERR WAITAOF cannot be used with replica instances. Please also note that \
+            writes to replicas are just local and are not propagated."
+            .into());
+    }
+    // A script would see the answer before the sync.
+    let waits = (wants_local || wanted > 0) && !context.client.is_nested();
+    context.client.awaits_sync |= waits;
+    let locally = waits || context.server.store.journal().is_synced(context.txn.observed());
+    wait_for_acks(context, (wanted, Confirmation::Synced { locally }), timeout, out)
+}
+
+fn wait_for_acks(
+    Context { server, client, txn }: &mut Context<'_, '_>,
+    (wanted, confirmation): (u64, Confirmation),
+    timeout: Timeout,
+    out: &mut Output,
+) -> Outcome {
+    let offset = client.written_offset.min(txn.history().map_or(0, |history| history.offset));
+    let wait = AckWait { replicas: server.links.replicas.clone(), offset, wanted, confirmation };
+    if !client.is_nested() {
+        client.written_offset = offset;
+    }
+    if !wait.is_met() {
+        return Block::for_acks(wait, timeout).wait(out);
+    }
+    wait.write_reply(out);
+    Ok(())
+}

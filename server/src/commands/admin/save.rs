@@ -1,0 +1,65 @@
+//! `SAVE` and its kin. The data is durable without them: they make an RDB, for use elsewhere.
+
+use thermocline_storage::Stop;
+
+use crate::commands::prelude::*;
+use crate::dump_files::Save;
+use crate::state::client::Client;
+use crate::state::server::Server;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::unlocked("save", 1, save)
+        .doc("", "Writes the data as it is now to `dbfilename`, as an RDB. Only the caller waits.", "O(data)"),
+    Command::detachable("bgsave", -1, bgsave).flags(Flags::ADMIN)
+        .doc("[SCHEDULE]", "Does the same in the background.", "O(dirty rows)"),
+    Command::control("lastsave", 1, lastsave).fast()
+        .doc("", "Returns the Unix time of the last successful SAVE or BGSAVE, or of the start.", ""),
+];
+
+const IN_PROGRESS: Error = Error::fixed("ERR Background save already in progress");
+
+fn failed(error: anyhow::Error) -> Error {
+    tracing::error!("cannot save: {error:#}");
+    format!("ERR {error:#}").into()
+}
+
+fn save(server: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    server.saves.begin().ok_or(IN_PROGRESS)?.write().map_err(failed)?;
+    out.ok();
+    Ok(())
+}
+
+fn bgsave(
+    server: &Server,
+    client: &mut Client,
+    txn: &mut View<'_>,
+    mut args: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    // There is no rewrite that it could have to wait for.
+    args.eat("SCHEDULE");
+    args.end()?;
+    if server.saves.figures().running_since.is_some() {
+        return Err(IN_PROGRESS);
+    }
+    if client.is_nested() {
+        client.on_commit(|server, _| {
+            let _ = server.saves.begin().map(Save::write_in_background).transpose().map_err(failed);
+        });
+        out.status("Background saving scheduled");
+    } else if txn.is_inline() {
+        // The snapshot comes before the reply, so that it lacks what the client writes next.
+        return Err(Stop::Detach.into());
+    } else {
+        let mut save = server.saves.begin().ok_or(IN_PROGRESS)?;
+        save.fix_moment().and_then(|()| save.write_in_background()).map_err(failed)?;
+        out.status("Background saving started");
+    }
+    Ok(())
+}
+
+fn lastsave(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(context.server.saves.figures().last_success);
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! What the `SCAN` family shares: its options and the shape of its reply.
+
+use thermocline_proto::glob;
+use thermocline_proto::number::parse_u64;
+
+use crate::commands::prelude::*;
+
+pub fn cursor(args: &mut Args<'_>) -> Outcome<u64> {
+    parse_u64(args.bytes()?).ok_or("ERR invalid cursor".into())
+}
+
+pub struct Scan<'a> {
+    pub cursor: u64,
+    pub count: u64,
+    pub type_name: Option<&'a [u8]>,
+    pub omits_values: bool,
+    pattern: Option<&'a [u8]>,
+}
+
+impl<'a> Scan<'a> {
+    pub fn parse(cursor: u64, mut args: Args<'a>) -> Outcome<Self> {
+        let mut scan =
+            Self { cursor, count: 10, type_name: None, omits_values: false, pattern: None };
+        while let Some(keyword) = args.keyword() {
+            match (&*keyword, args.command) {
+                (b"COUNT", _) => match args.integer()? {
+                    count @ 1.. => scan.count = count as u64,
+                    _ => return Err(Error::SYNTAX),
+                },
+                (b"MATCH", _) => {
+                    scan.pattern = Some(crate::state::command::pattern(args.bytes()?)?)
+                }
+                (b"TYPE", "scan") => scan.type_name = Some(args.bytes()?),
+                (b"NOVALUES", "hscan") => scan.omits_values = true,
+                (b"NOVALUES", _) => {
+                    return Err("ERR NOVALUES option can only be used in HSCAN".into());
+                }
+                _ => return Err(Error::SYNTAX),
+            }
+        }
+        Ok(scan)
+    }
+
+    /// For a collection. As in Redis, a missing key's options are not even looked at.
+    pub fn parse_unless(is_missing: bool, cursor: u64, mut args: Args<'a>) -> Outcome<Self> {
+        if is_missing {
+            args.by_ref().for_each(drop);
+        }
+        Self::parse(cursor, args)
+    }
+
+    /// `step` offers what it finds, and returns the next cursor.
+    pub fn reply(
+        &self,
+        out: &mut Output,
+        step: impl FnOnce(&mut Found<'_>) -> Outcome<u64>,
+    ) -> Outcome {
+        out.array(2);
+        let mark = out.mark();
+        let mut found = Found { pattern: self.pattern, out, len: 0 };
+        let (cursor, len) = (step(&mut found)?.to_string(), found.len);
+        out.insert(mark, format!("${}\r\n{cursor}\r\n*{len}\r\n", cursor.len()).as_bytes());
+        Ok(())
+    }
+}
+
+/// Adds to the reply those names that match the pattern.
+pub struct Found<'a> {
+    pattern: Option<&'a [u8]>,
+    out: &'a mut Output,
+    len: u64,
+}
+
+impl Found<'_> {
+    pub fn name(&mut self, name: &[u8]) {
+        self.offer(&[name]);
+    }
+
+    pub fn pair(&mut self, name: &[u8], value: &[u8]) {
+        self.offer(&[name, value]);
+    }
+
+    fn offer(&mut self, strings: &[&[u8]]) {
+        if self.pattern.is_none_or(|pattern| glob::matches(pattern, strings[0])) {
+            strings.iter().for_each(|string| self.out.bulk(string));
+            self.len += strings.len() as u64;
+        }
+    }
+}

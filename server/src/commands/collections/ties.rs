@@ -1,0 +1,126 @@
+//! Writes whose result depends on how Redis or Valkey settles ties.
+//!
+//! Those servers pass such a write on as it came. A replica either makes the primary's choice, or
+//! refuses the write, which brings a full copy and stops the import of an append-only file.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use crate::commands::prelude::*;
+
+/// Shorter stretches are sorted by insertion.
+const PARTITIONED_LEN_MIN: usize = 7;
+
+/// The pivot of a longer stretch is the median of three medians.
+const ONE_MEDIAN_LEN_MAX: usize = 40;
+
+/// The refusal of a write whose result depends on `cause`.
+pub fn unrepeatable(cause: &str) -> Error {
+    format!("ERR its result cannot be repeated here, since it depends on {cause}").into()
+}
+
+/// Old versions of Redis pass on a script rather than its writes, and those may follow such an order.
+/// They allow no write after a command that is random outright.
+pub fn has_unordered_reply(command: &Command) -> bool {
+    ["hgetall", "hkeys", "hvals", "keys", "sdiff", "sinter", "smembers", "sunion"]
+        .contains(&command.name)
+}
+
+/// One of the things being sorted.
+#[derive(Clone, Copy, Default)]
+pub struct Candidate {
+    /// Lower weights come first.
+    pub weight: u64,
+    /// Its place in the input.
+    pub index: u64,
+}
+
+/// Space for `len` candidates, if a command may take that much memory.
+pub fn candidates(txn: &View<'_>, len: u64) -> Outcome<Vec<Candidate>> {
+    if len > (txn.options().workspace_len() / size_of::<Candidate>()) as u64 {
+        return Err(unrepeatable("ties among more elements than can be sorted in memory"));
+    }
+    Ok(Vec::with_capacity(len as usize))
+}
+
+/// Puts into `wanted` the candidates that Redis has there when it needs only a part of the order.
+///
+/// This is the quicksort of Bentley and McIlroy's "Engineering a Sort Function", which here skips the
+/// stretches outside `wanted`. It is not stable, so every exchange matters to the result.
+pub fn sort_partly(all: &mut [Candidate], wanted: Range<usize>) {
+    let mut stretches = Vec::new();
+    stretches.push(0..all.len());
+    while let Some(Range { start, end }) = stretches.pop() {
+        if end <= wanted.start || start >= wanted.end {
+            continue;
+        }
+        let stretch = &mut all[start..end];
+        if stretch.len() < PARTITIONED_LEN_MIN {
+            // Any stable sort gives what insertion does.
+            stretch.sort_by_key(|candidate| candidate.weight);
+            continue;
+        }
+        let equal = partition(stretch);
+        stretches.push(start..start + equal.start);
+        stretches.push(start + equal.end..end);
+    }
+}
+
+fn choose_pivot(stretch: &[Candidate]) -> usize {
+    let median = |first: usize, second: usize, third: usize| {
+        let [a, b, c] = [first, second, third].map(|index| stretch[index].weight);
+        match (a < b, b.cmp(&c), a < c) {
+            (true, Ordering::Less, _) | (false, Ordering::Greater, _) => second,
+            (true, _, true) | (false, _, false) => third,
+            _ => first,
+        }
+    };
+    let (middle, last, step) = (stretch.len() / 2, stretch.len() - 1, stretch.len() / 8);
+    match stretch.len() {
+        PARTITIONED_LEN_MIN => middle,
+        ..=ONE_MEDIAN_LEN_MAX => median(0, middle, last),
+        _ => median(
+            median(0, step, 2 * step),
+            median(middle - step, middle, middle + step),
+            median(last - 2 * step, last - step, last),
+        ),
+    }
+}
+
+/// Returns where the equals of the pivot have come to lie, between the lower and the higher.
+fn partition(stretch: &mut [Candidate]) -> Range<usize> {
+    stretch.swap(0, choose_pivot(stretch));
+    let (pivot, len) = (stretch[0].weight, stretch.len());
+    // Equals gather at both ends:  equal | lower | unseen | higher | equal
+    let mut unequal = 1..len;
+    let mut unseen = 1..len;
+    loop {
+        while !unseen.is_empty() && stretch[unseen.start].weight <= pivot {
+            if stretch[unseen.start].weight == pivot {
+                stretch.swap(unequal.start, unseen.start);
+                unequal.start += 1;
+            }
+            unseen.start += 1;
+        }
+        while !unseen.is_empty() && stretch[unseen.end - 1].weight >= pivot {
+            unseen.end -= 1;
+            if stretch[unseen.end].weight == pivot {
+                unequal.end -= 1;
+                stretch.swap(unseen.end, unequal.end);
+            }
+        }
+        let (Some(higher), Some(lower)) = (unseen.next(), unseen.next_back()) else { break };
+        stretch.swap(higher, lower);
+    }
+    let (front, back) = stretch.split_at_mut(unseen.start);
+    let (lower_len, higher_len) = (front.len() - unequal.start, unequal.end - front.len());
+    exchange_ends(front, lower_len.min(unequal.start));
+    exchange_ends(back, higher_len.min(len - unequal.end));
+    lower_len..len - higher_len
+}
+
+/// Exchanges the first `count` candidates with the last.
+fn exchange_ends(stretch: &mut [Candidate], count: usize) {
+    let (front, back) = stretch.split_at_mut(stretch.len() - count);
+    front[..count].swap_with_slice(back);
+}

@@ -1,0 +1,93 @@
+//! Commands on whole databases.
+
+use thermocline_proto::number::parse_i64;
+use thermocline_storage::keyspace;
+
+use crate::commands::prelude::*;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::read("dbsize", 1, dbsize).fast().keys(&[])
+        .doc("", "Counts the keys, exactly.", "O(1)"),
+    Command::control("flushdb", -1, flushdb).flags(Flags::WRITE)
+        .doc("[ASYNC | SYNC]", "Deletes every key of the selected database.", "O(1)"),
+    Command::control("flushall", -1, flushall).flags(Flags::WRITE)
+        .doc("[ASYNC | SYNC]", "Deletes every key of every database.", "O(databases)"),
+    Command::control("swapdb", 3, swapdb).fast().flags(Flags::WRITE)
+        .doc("index1 index2", "Exchanges two databases.", "O(1)"),
+];
+
+fn existing(txn: &View<'_>, number: i64) -> Outcome<u32> {
+    let number = u32::try_from(number).ok().filter(|number| *number < txn.database_count());
+    number.ok_or("ERR DB index is out of range".into())
+}
+
+/// Reads the number of a database.
+pub fn number(txn: &View<'_>, args: &mut Args<'_>) -> Outcome<u32> {
+    existing(txn, args.within(i32::MIN.into(), i32::MAX.into())?)
+}
+
+fn dbsize(txn: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(keyspace::key_counts(txn, txn.db()).keys);
+    Ok(())
+}
+
+/// Both modes are the same: the keys vanish at once, and their space returns in the background.
+fn flush(
+    Context { client, txn, .. }: &mut Context<'_, '_>,
+    mut args: Args<'_>,
+    only: Option<u32>,
+    out: &mut Output,
+) -> Outcome {
+    let _ = args.eat("ASYNC") || args.eat("SYNC");
+    args.end()?;
+    let mut keys = 0;
+    for db in only.map_or(0..txn.database_count(), |db| db..db + 1) {
+        keys += keyspace::key_counts(txn, db).keys;
+        keyspace::flush(txn, db)?;
+    }
+    let command = args.command.to_uppercase();
+    if txn.is_applying() {
+        tracing::info!(db = only, keys, "{command} from the primary or an append-only file");
+    } else {
+        client.on_commit(move |_, client| {
+            tracing::info!(
+                db = only,
+                keys,
+                client = client.id(),
+                peer = client.mailbox.endpoints.peer(),
+                user = &*String::from_utf8_lossy(&client.account.name),
+                "{command} by a client"
+            );
+        });
+    }
+    out.ok();
+    Ok(())
+}
+
+fn flushdb(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let db = context.txn.db();
+    flush(context, args, Some(db), out)
+}
+
+fn flushall(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    flush(context, args, None, out)
+}
+
+fn swapdb(
+    Context { txn, .. }: &mut Context<'_, '_>,
+    mut args: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let mut index = |message: &'static str| -> Outcome<i64> {
+        Ok(parse_i64(args.bytes()?).filter(|index| i32::try_from(*index).is_ok()).ok_or(message)?)
+    };
+    let (first, second) =
+        (index("ERR invalid first DB index")?, index("ERR invalid second DB index")?);
+    let (first, second) = (existing(txn, first)?, existing(txn, second)?);
+    if first != second {
+        keyspace::swap(txn, first, second)?;
+    }
+    out.ok();
+    Ok(())
+}

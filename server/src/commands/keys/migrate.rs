@@ -1,0 +1,256 @@
+//! `MIGRATE`. It talks to the target as a long command: off the lock, with its keys claimed. So others
+//! go on reading those keys, and no write to them can be lost between the copy and the deletion.
+
+use std::io::{
+    BufRead, BufReader, BufWriter, Read, Write, {self},
+};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::ops::Range;
+use std::time::Duration;
+
+use thermocline_proto::request::Request;
+use thermocline_storage::{Entry, Stop, TransferError};
+
+use super::dump::write_payload;
+use crate::commands::prelude::*;
+use crate::state::command::integer;
+
+const SYNTAX: &str = "host port key destination-db timeout [COPY] [REPLACE] \
+    [AUTH password | AUTH2 username password] [KEYS key [key ...]]";
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::write("migrate", -6, migrate).keys(&[Keys::found_by(find_keys, Access::ReadWrite)])
+        .doc(SYNTAX, "Moves or copies keys to another server.", "O(n)"),
+];
+
+const KEY_INDEX: usize = 3;
+const FIRST_OPTION_INDEX: usize = 6;
+
+/// A longer payload is not held but produced twice, since its length is sent first.
+const HELD_LEN_MAX: usize = 1 << 20;
+
+const REPLY_LEN_MAX: u64 = 1024;
+
+const CANNOT_CONNECT: &str = "IOERR error or timeout connecting to the client";
+const CANNOT_WRITE: &str = "IOERR error or timeout writing to target instance";
+const CANNOT_READ: &str = "IOERR error or timeout reading to target instance";
+
+/// The index of each word that stands where an option belongs, up to `KEYS`.
+fn options(request: Request<'_>) -> impl Iterator<Item = (usize, Keyword)> {
+    let at = move |index| Some((index, Keyword::of(request.get(index)?)));
+    std::iter::successors(at(FIRST_OPTION_INDEX), move |(index, option)| match &**option {
+        b"KEYS" => None,
+        b"AUTH" => at(index + 2),
+        b"AUTH2" => at(index + 3),
+        _ => at(index + 1),
+    })
+}
+
+fn find_keys(request: Request<'_>) -> Range<usize> {
+    match options(request).find(|(_, option)| **option == *b"KEYS") {
+        Some((index, _)) if request.get(KEY_INDEX) == Some(b"") => index + 1..request.len(),
+        Some(_) => 0..0,
+        None => KEY_INDEX..KEY_INDEX + 1,
+    }
+}
+
+/// Whatever comes among the options and is none of them may be a password.
+pub fn is_migration_secret(request: Request<'_>, index: usize) -> bool {
+    options(request).take_while(|(at, _)| *at <= index).last().is_some_and(|(at, option)| {
+        let is_known = matches!(&*option, b"COPY" | b"REPLACE" | b"AUTH" | b"AUTH2");
+        *option != *b"KEYS" && !(is_known && at == index)
+    })
+}
+
+struct Migration<'a> {
+    host: &'a [u8],
+    port: &'a [u8],
+    db: &'a [u8],
+    timeout: Duration,
+    is_copy: bool,
+    replaces: bool,
+    credentials: Vec<&'a [u8]>,
+    keys: Vec<&'a [u8]>,
+}
+
+impl<'a> Migration<'a> {
+    fn parse(mut args: Args<'a>) -> Outcome<Self> {
+        let (host, port, key) = (args.bytes()?, args.bytes()?, args.bytes()?);
+        let (db, timeout) = (args.bytes()?, args.bytes()?);
+        let (mut is_copy, mut replaces, mut credentials, mut keys) =
+            (false, false, vec![], vec![key]);
+        while let Some(keyword) = args.keyword() {
+            match &*keyword {
+                b"COPY" => is_copy = true,
+                b"REPLACE" => replaces = true,
+                b"AUTH" => credentials = vec![args.bytes()?],
+                b"AUTH2" => credentials = vec![args.bytes()?, args.bytes()?],
+                b"KEYS" if key.is_empty() => keys = args.by_ref().collect(),
+                b"KEYS" => {
+                    let rule = "the key argument must be set to the empty string";
+                    return Err(format!("ERR When using MIGRATE KEYS option, {rule}").into());
+                }
+                _ => return Err(Error::SYNTAX),
+            }
+        }
+        let timeout = match (integer(timeout)?, integer(db)?).0 {
+            ..=0 => Duration::from_secs(1),
+            millis => Duration::from_millis(millis as u64),
+        };
+        Ok(Self { host, port, db, timeout, is_copy, replaces, credentials, keys })
+    }
+
+    fn connect(&self) -> Option<TcpStream> {
+        let port: u16 = str::from_utf8(self.port).ok()?.parse().ok()?;
+        let mut addresses = (str::from_utf8(self.host).ok()?, port).to_socket_addrs().ok()?;
+        let socket = addresses.find_map(|it| TcpStream::connect_timeout(&it, self.timeout).ok())?;
+        socket.set_read_timeout(Some(self.timeout)).ok()?;
+        socket.set_write_timeout(Some(self.timeout)).ok()?;
+        socket.set_nodelay(true).ok()?;
+        // An orderly close would hold the local port for a minute, and a loop would use up all.
+        rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).ok()?;
+        Some(socket)
+    }
+}
+
+fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    txn.replication().drop_draft();
+    let mut migration = Migration::parse(args)?;
+    if txn.is_alone() {
+        return Err("ERR MIGRATE is not allowed inside a transaction or a script".into());
+    } else if txn.is_inline() {
+        return Err(Stop::Detach.into());
+    }
+    txn.replication().make_unrepeatable();
+    // Once every key is claimed, nothing can make the command start again.
+    for key in std::mem::take(&mut migration.keys) {
+        migration.keys.extend(txn.open(key)?.exists().then_some(key));
+    }
+    if migration.keys.is_empty() {
+        out.status("NOKEY");
+        return Ok(());
+    }
+    let socket = migration.connect().ok_or(CANNOT_CONNECT)?;
+    let mut target = Target { requests: BufWriter::new(&socket), replies: BufReader::new(&socket) };
+    let outcome = transfer(txn, &migration, &mut target);
+    // Dropping the writer would try the socket once more.
+    let _ = target.requests.into_parts();
+    match outcome {
+        Ok(()) => out.ok(),
+        // The deletion of the keys that did arrive must commit.
+        Err(Error::Reply(text)) => out.error(text),
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
+
+fn transfer(txn: &mut Txn<'_>, migration: &Migration<'_>, target: &mut Target<'_>) -> Outcome {
+    // Each is awaited, or a refusal would leave the keys in the wrong database.
+    if !migration.credentials.is_empty() {
+        target.call(&[&[&b"AUTH"[..]], &migration.credentials[..]].concat())?;
+    }
+    target.call(&[b"SELECT", migration.db])?;
+    for key in &migration.keys {
+        let entry = txn.open_target(key)?;
+        target.restore(txn, &entry, migration.replaces).map_err(|error| match error {
+            TransferError::Stop(stop) => Error::from(stop),
+            TransferError::Rdb(_) => CANNOT_WRITE.into(),
+        })?;
+    }
+    target.requests.flush().map_err(|_| CANNOT_WRITE)?;
+    txn.events().set("del");
+    let mut outcome = Ok(());
+    for key in &migration.keys {
+        match target.reply() {
+            Some(Ok(())) if migration.is_copy => {}
+            Some(Ok(())) => {
+                txn.open_target(key)?.delete(txn)?;
+                txn.replication().send(&[b"DEL", key]);
+            }
+            Some(refusal) => outcome = outcome.and(refusal),
+            None => return outcome.and(Err(CANNOT_READ.into())),
+        }
+    }
+    outcome
+}
+
+struct Target<'s> {
+    requests: BufWriter<&'s TcpStream>,
+    replies: BufReader<&'s TcpStream>,
+}
+
+impl Target<'_> {
+    fn call(&mut self, words: &[&[u8]]) -> Outcome {
+        let sent = self.begin(words.len(), words).and_then(|()| self.requests.flush());
+        sent.map_err(|_| CANNOT_WRITE)?;
+        self.reply().ok_or(CANNOT_READ)?
+    }
+
+    /// Sends the first `words` of a request that has `len`.
+    fn begin(&mut self, len: usize, words: &[&[u8]]) -> io::Result<()> {
+        write!(self.requests, "*{len}\r\n")?;
+        words.iter().try_for_each(|word| self.word(word))
+    }
+
+    fn word(&mut self, word: &[u8]) -> io::Result<()> {
+        write!(self.requests, "${}\r\n", word.len())?;
+        self.requests.write_all(word)?;
+        self.requests.write_all(b"\r\n")
+    }
+
+    fn restore(
+        &mut self,
+        txn: &mut View<'_>,
+        entry: &Entry,
+        replaces: bool,
+    ) -> Result<(), TransferError> {
+        let ttl = entry.deadline().map_or(0, |deadline| deadline.saturating_sub(txn.now()).max(1));
+        let Measured { held, len } = write_payload(txn, entry, Measured::default())?;
+        self.begin(
+            4 + usize::from(replaces),
+            &[b"RESTORE", entry.name(), ttl.to_string().as_bytes()],
+        )?;
+        if held.len() == len {
+            self.word(&held)?;
+        } else {
+            write!(self.requests, "${len}\r\n")?;
+            write_payload(txn, entry, &mut self.requests)?.write_all(b"\r\n")?;
+        }
+        Ok(if replaces { self.word(b"REPLACE") } else { Ok(()) }?)
+    }
+
+    /// `None` unless it is `OK` or an error. A key is deleted for nothing less.
+    fn reply(&mut self) -> Option<Outcome> {
+        let mut line = Vec::new();
+        (&mut self.replies).take(REPLY_LEN_MAX).read_until(b'\n', &mut line).ok()?;
+        match line.strip_suffix(b"\r\n")? {
+            b"+OK" => Some(Ok(())),
+            [b'-', text @ ..] => {
+                Some(Err(Error::quoting("ERR Target instance replied with error: ", text, "")))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Counts bytes, and holds them while they are few.
+#[derive(Default)]
+struct Measured {
+    held: Vec<u8>,
+    len: usize,
+}
+
+impl Write for Measured {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.len += bytes.len();
+        if self.len <= HELD_LEN_MAX {
+            self.held.extend_from_slice(bytes);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! `EVAL` and the script cache.
+
+use crate::commands::help::help;
+use crate::commands::prelude::*;
+use crate::scripting::{Cache, Digest, Invocation, Kind};
+use crate::state::command::integer;
+
+pub const KEYS: &[Keys] = &[Keys::counted(2, Access::ReadWrite)];
+pub const KEYS_READ: &[Keys] = &[Keys::counted(2, Access::Read)];
+pub const COST: &str = "That of its commands";
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::control("eval", -3, eval).no_script().flags(Flags::MAY_WRITE).keys(KEYS)
+        .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script alone, as one transaction.", COST),
+    Command::control("eval_ro", -3, eval).no_script().flags(Flags::READONLY).keys(KEYS_READ)
+        .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script that may not write.", COST),
+    Command::control("evalsha", -3, evalsha).no_script().flags(Flags::MAY_WRITE).keys(KEYS)
+        .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script.", COST),
+    Command::control("evalsha_ro", -3, evalsha).no_script().flags(Flags::READONLY).keys(KEYS_READ)
+        .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script that may not write.", COST),
+    Command::control("script|load", 3, load).no_script()
+        .doc("script", "Caches a script until the next flush or restart, and returns its SHA-1.", ""),
+    Command::control("script|exists", -3, exists).no_script()
+        .doc("sha1 [sha1 ...]", "Tells which scripts are cached.", ""),
+    Command::control("script|flush", -2, flush).no_script()
+        .doc("[ASYNC | SYNC]", "Empties the script cache.", ""),
+    Command::local("script|kill", 2, |server, _, _, out| server.scripting.stall.kill(Kind::Script).map(|()| out.ok()))
+        .doc("", "Ends the busy script, and takes back its writes.", ""),
+    Command::control("script|debug", 3, debug).no_script()
+        .doc("NO", "Confirms that scripts are not being debugged. There is no debugger.", ""),
+    Command::control("script|help", 2, help)
+        .doc("", "Lists the subcommands.", ""),
+];
+
+fn with_cache<T>(
+    context: &mut Context<'_, '_>,
+    work: impl FnOnce(&mut Context<'_, '_>, &mut Cache) -> T,
+) -> T {
+    let server = context.server;
+    server.scripting.with_engines(&server.settings(), |engines| work(context, &mut engines.cache))
+}
+
+/// The script or its digest, and the rest of the request.
+fn prepare<'a>(txn: &mut LockedTxn<'_>, args: Args<'a>) -> Outcome<(&'a [u8], Invocation<'a>)> {
+    let mut first = args.clone();
+    let (script, invocation) = (first.bytes()?, Invocation::new(args, integer(first.bytes()?)?)?);
+    invocation.preload(txn)?;
+    Ok((script, invocation))
+}
+
+fn eval(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let (source, invocation) = prepare(context.txn, args)?;
+    with_cache(context, |context, cache| {
+        let digest = cache.remember(source)?;
+        cache.run(context, digest, invocation, out)
+    })
+}
+
+fn evalsha(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let digest = args.peek().and_then(Digest::parse).ok_or(Cache::NO_SCRIPT)?;
+    let (_, invocation) = prepare(context.txn, args)?;
+    with_cache(context, |context, cache| cache.run(context, digest, invocation, out))
+}
+
+fn load(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let source = args.bytes()?;
+    out.bulk(with_cache(context, |_, cache| cache.load(source))?.0);
+    Ok(())
+}
+
+fn exists(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    out.array(args.len() as u64);
+    with_cache(context, |_, cache| {
+        // Unlike EVALSHA, this minds letter case.
+        args.for_each(|text| out.flag(text.try_into().is_ok_and(|it| cache.contains(&Digest(it)))));
+    });
+    Ok(())
+}
+
+fn flush(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let _ = args.eat("SYNC") || args.eat("ASYNC");
+    args.end().map_err(|_| "ERR SCRIPT FLUSH only support SYNC|ASYNC option")?;
+    let old = with_cache(context, |_, cache| cache.flush());
+    context.on_rollback(|context| with_cache(context, |_, cache| *cache = old));
+    out.ok();
+    Ok(())
+}
+
+fn debug(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    match &*Keyword::of(args.bytes()?) {
+        b"NO" => out.ok(),
+        b"YES" | b"SYNC" => return Err("ERR this server has no Lua debugger".into()),
+        _ => return Err("ERR Use SCRIPT DEBUG YES/SYNC/NO".into()),
+    }
+    Ok(())
+}

@@ -1,0 +1,124 @@
+//! `MULTI` and `WATCH`. The executor does the queueing.
+
+use thermocline_storage::{Entry, Stop};
+
+use crate::commands::prelude::*;
+use crate::state::acl::{
+    Occasion, {self},
+};
+use crate::state::client::Client;
+use crate::state::command::Queue;
+use crate::state::limits::{expect_room_for_names, name_weight};
+use crate::state::server::Server;
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::local("multi", 1, multi).fast().flags(Flags::UNQUEUED)
+        .doc("", "Starts queueing commands for EXEC.", ""),
+    Command::control("exec", 1, exec).flags(Flags::UNQUEUED)
+        .doc("", "Runs the queued commands alone, and saves all their writes or none.", "That of its commands"),
+    Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED)
+        .doc("", "Drops the queued commands, and all watches.", ""),
+    Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)])
+        .doc("key [key ...]", "Makes the next EXEC run nothing if one of the keys changes or expires.", "O(keys)"),
+    Command::local("unwatch", 1, unwatch).fast()
+        .doc("", "Drops all watches.", ""),
+];
+
+fn multi(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    if client.queue.is_some() {
+        return Err("ERR MULTI calls can not be nested".into());
+    }
+    client.queue = Some(Queue::new(server.settings().multi_max_size));
+    out.ok();
+    Ok(())
+}
+
+fn exec(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    let queue = context.client.queue.take().ok_or("ERR EXEC without MULTI")?;
+    let outcome = context.atomically(out, |context, out| run_queue(context, &queue, out));
+    if outcome.as_ref().is_err_and(Error::is_retry) {
+        context.client.queue = Some(queue);
+    } else {
+        context.client.end_transaction(context.server);
+    }
+    outcome
+}
+
+fn run_queue(context: &mut Context<'_, '_>, queue: &Queue, out: &mut Output) -> Outcome {
+    if queue.is_doomed {
+        return Err("EXECABORT Transaction discarded because of previous errors.".into());
+    }
+    let now = context.txn.now();
+    if context.client.watched.as_ref().is_some_and(|watched| watched.has_changed(now)) {
+        context.txn.observe_all();
+        out.null_array();
+        return Ok(());
+    }
+    if queue.writes() {
+        context.txn.admit_writer()?;
+    }
+    let mut commands = queue.iter();
+    out.array(commands.len() as u64);
+    while let Some((command, request)) = commands.next() {
+        let access = acl::check(context.server, context.client, (command, request), Occasion::Exec);
+        match access.and_then(|()| context.call(command, request, out)) {
+            Ok(()) => {}
+            Err(Error::Stop(Stop::Miss)) => {
+                // One load then serves the rest too.
+                commands.all(|(command, request)| context.rehearse(command, request, out));
+                return Err(Stop::Miss.into());
+            }
+            Err(error) if error.stops_transaction() => return Err(error),
+            Err(error) => error.reply(command.name, out),
+        }
+        out.check()?;
+    }
+    Ok(())
+}
+
+fn discard(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    if client.queue.is_none() {
+        return Err("ERR DISCARD without MULTI".into());
+    }
+    client.end_transaction(server);
+    out.ok();
+    Ok(())
+}
+
+fn watch(
+    Context { server, client, txn }: &mut Context<'_, '_>,
+    args: Args<'_>,
+    out: &mut Output,
+) -> Outcome {
+    if client.queue.is_some() {
+        return Err("ERR WATCH inside MULTI is not allowed".into());
+    }
+    let watched = client.watched.get_or_insert_default();
+    let weight = watched.weight() + args.clone().map(name_weight).sum::<usize>();
+    // A pipeline goes on to its `EXEC` without having seen the error.
+    expect_room_for_names(server, "watched keys", weight).inspect_err(|_| watched.spoil())?;
+    let open = |txn: &mut LockedTxn<'_>| -> Result<Vec<Entry>, Stop> {
+        txn.prefetch_keys(args.clone())?;
+        args.clone().map(|key| txn.open(key)).collect()
+    };
+    let entries = match txn.nested(open) {
+        Err(Stop::Detach) => {
+            txn.run_alone();
+            open(txn)
+        }
+        entries => entries,
+    };
+    entries?.iter().for_each(|entry| server.watches.watch(client, txn.db(), entry));
+    out.ok();
+    Ok(())
+}
+
+fn unwatch(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
+    // An `EXEC` needs its watches if it starts again, and drops them itself.
+    if !client.is_nested() {
+        server.watches.unwatch(client);
+    }
+    out.ok();
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! Streams. This file holds what their commands share.
+
+mod claim;
+mod entries;
+mod group;
+mod id;
+mod info;
+mod pending;
+mod propagation;
+mod read;
+pub mod relayed;
+
+use std::ops::Range;
+
+use thermocline_storage::Direction;
+use thermocline_storage::types::stream::{Consumer, Group, Stream, StreamEntry};
+
+use self::propagation::Names;
+use super::prelude::*;
+
+pub const COMMANDS: &[&[Command]] = &[
+    entries::COMMANDS,
+    read::COMMANDS,
+    group::COMMANDS,
+    pending::COMMANDS,
+    claim::COMMANDS,
+    info::COMMANDS,
+];
+
+/// The `COUNT` of commands for which 0 means all.
+fn limit_of(count: i64) -> u64 {
+    if count > 0 { count as u64 } else { u64::MAX }
+}
+
+/// The first `count` of `ranks` that a walk in `direction` meets.
+fn first_of(ranks: Range<u64>, count: u64, direction: Direction) -> Range<u64> {
+    let count = count.min(ranks.end - ranks.start);
+    match direction {
+        Direction::Forward => ranks.start..ranks.start + count,
+        Direction::Backward => ranks.end - count..ranks.end,
+    }
+}
+
+fn reply_entry(out: &mut Output, entry: StreamEntry<impl AsRef<[u8]>>) -> Outcome {
+    out.array(2);
+    id::reply(out, entry.id());
+    out.array(entry.texts().count() as u64);
+    entry.texts().for_each(|text| out.bulk(text));
+    out.check()
+}
+
+fn reply_entries(
+    txn: &mut View<'_>,
+    stream: &Stream,
+    ranks: Range<u64>,
+    direction: Direction,
+    out: &mut Output,
+) -> Outcome {
+    out.array(ranks.end - ranks.start);
+    stream.each_entry(txn, ranks, direction, |entry| reply_entry(out, entry))
+}
+
+/// Fails in the same way if the key or the group is missing. `context` ends that error.
+fn open_group(
+    txn: &mut View<'_>,
+    key: &[u8],
+    name: &[u8],
+    context: &str,
+) -> Outcome<(Stream, Group)> {
+    let stream = Stream::open(txn, key)?;
+    let group = stream.group(txn, name)?.ok_or_else(|| {
+        let texts = ["NOGROUP No such key '", "' or consumer group '", &format!("'{context}")];
+        Error::quoting_both(texts, key, name)
+    })?;
+    Ok((stream, group))
+}
+
+/// For the subcommands, which have their own error for a missing key.
+fn existing_group(txn: &mut View<'_>, stream: &Stream, key: &[u8], name: &[u8]) -> Outcome<Group> {
+    let texts = ["NOGROUP No such consumer group '", "' for key name '", "'"];
+    stream.group(txn, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))
+}
+
+/// Lets a consumer ask for entries, creating it if need be. `serve` tells whether it was given any,
+/// and propagates what becomes of pending ones.
+fn as_consumer(
+    txn: &mut Txn<'_>,
+    (stream, group): &mut (Stream, Group),
+    names: Names<'_>,
+    serve: impl FnOnce(&mut Txn<'_>, &mut Stream, &mut Group, &Consumer) -> Outcome<bool>,
+) -> Outcome {
+    txn.replication().drop_draft();
+    let progress = group.progress;
+    let mut consumer = match stream.consumer(txn, group, names.consumer)? {
+        Some(consumer) => consumer,
+        None => {
+            let consumer = stream.create_consumer(txn, group, names.consumer)?;
+            names.propagate_creation(txn);
+            txn.events().add("xgroup|createconsumer");
+            consumer
+        }
+    };
+    let before = (consumer.seen_at, consumer.active_at);
+    consumer.seen_at = txn.now();
+    if serve(txn, stream, group, &consumer)? {
+        consumer.active_at = Some(txn.now());
+    }
+    if group.progress != progress {
+        names.propagate_progress(txn, stream, group.progress);
+    }
+    if (consumer.seen_at, consumer.active_at) != before {
+        stream.save_consumer(txn, &consumer)?;
+    }
+    Ok(())
+}

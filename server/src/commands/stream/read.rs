@@ -1,0 +1,233 @@
+//! Reading what is new in several streams, alone or as one of a group.
+
+use std::ops::Range;
+
+use thermocline_proto::request::Request;
+use thermocline_storage::types::stream::{Consumer, Group, Stream, StreamId};
+use thermocline_storage::{Direction, Kind};
+
+use super::{Names, as_consumer, first_of, id, limit_of, open_group, reply_entries, reply_entry};
+use crate::commands::prelude::*;
+use crate::state::events::blocking::{Block, Timeout};
+
+#[rustfmt::skip]
+pub const COMMANDS: &[Command] = &[
+    Command::read("xread", -4, xread).keys(&[Keys::found_by(key_indexes, Access::Read)])
+        .doc("[COUNT count] [BLOCK milliseconds] STREAMS key [key ...] id [id ...]", "Returns the entries after given ids, or waits for some.", "O(log n + entries returned) for each key"),
+    Command::write("xreadgroup", -7, xreadgroup).keys(&[Keys::found_by(key_indexes, Access::Read)])
+        .doc("GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer new entries or its pending ones, or waits for some.", "O(log n) for each key and entry"),
+];
+
+/// A group or a consumer may itself be called `STREAMS`, so the options have to be skipped.
+fn key_indexes(request: Request<'_>) -> Range<usize> {
+    let mut index = 1;
+    while let Some(word) = request.get(index) {
+        index += match &*Keyword::of(word) {
+            b"STREAMS" => return index + 1..index + 1 + (request.len() - index - 1) / 2,
+            b"GROUP" => 3,
+            b"COUNT" | b"BLOCK" => 2,
+            _ => 1,
+        };
+    }
+    0..0
+}
+
+struct Read<'a> {
+    count: u64,
+    timeout: Option<Timeout>,
+    /// The group and the consumer.
+    reader: Option<(&'a [u8], &'a [u8])>,
+    needs_ack: bool,
+    keys: Args<'a>,
+    ids: Args<'a>,
+}
+
+impl<'a> Read<'a> {
+    fn parse(mut args: Args<'a>, has_group: bool) -> Outcome<Self> {
+        let (mut count, mut timeout, mut reader, mut needs_ack) = (u64::MAX, None, None, true);
+        let needs_group = |option: &str| {
+            let text = "option is only supported by XREADGROUP. You called XREAD instead.";
+            if has_group { Ok(()) } else { Err(format!("ERR The {option} {text}")) }
+        };
+        loop {
+            match &*args.keyword().ok_or(Error::SYNTAX)? {
+                b"COUNT" => count = limit_of(args.integer()?),
+                b"BLOCK" => timeout = Some(Timeout::millis(args.bytes()?)?),
+                b"GROUP" => {
+                    reader = Some((args.bytes()?, args.bytes()?));
+                    needs_group("GROUP")?;
+                }
+                b"NOACK" => needs_ack = needs_group("NOACK").map(|()| false)?,
+                b"STREAMS" if !args.is_empty() => break,
+                _ => return Err(Error::SYNTAX),
+            }
+        }
+        let keys = args.split(args.len() / 2).filter(|keys| keys.len() == args.len());
+        let keys = keys.ok_or_else(|| {
+            let (command, ids) =
+                (args.command, if has_group { "ID or '>'" } else { "ID, '+', or '$'" });
+            format!(
+                "ERR Unbalanced '{command}' list of streams: for each stream key an {ids} must be \
+                 specified."
+            )
+        })?;
+        Ok(Self { count, timeout, reader, needs_ack, keys, ids: args })
+    }
+
+    /// Has `serve` reply for each key and id, and tell whether it did. If none had anything, there
+    /// is no reply yet and this returns false.
+    fn serve_each<'s, T: Reads<'s>>(
+        &self,
+        txn: &mut T,
+        out: &mut Output,
+        mut serve: impl FnMut(&mut T, &[u8], &[u8], &mut Output) -> Outcome<bool>,
+    ) -> Outcome<bool> {
+        txn.view().prefetch_keys(self.keys.clone())?;
+        let (start, mut served) = (out.mark(), 0);
+        for (key, id) in self.keys.clone().zip(self.ids.clone()) {
+            served += u64::from(serve(txn, key, id, out)?);
+        }
+        if served > 0 {
+            let kind = if out.is_resp3() { Aggregate::Map } else { Aggregate::Array };
+            out.insert(start, &kind.header(out.protocol, served));
+        }
+        Ok(served > 0)
+    }
+
+    /// What to wait for after finding nothing. Without `BLOCK`, this replies instead.
+    fn block(&self, out: &mut Output) -> Option<Block> {
+        if self.timeout.is_none() {
+            out.null_array();
+        }
+        Some(Block::on(self.keys.clone(), Kind::Stream, self.timeout?))
+    }
+}
+
+fn begin_stream(out: &mut Output, key: &[u8]) {
+    if !out.is_resp3() {
+        out.array(2);
+    }
+    out.bulk(key);
+}
+
+fn xread(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let read = Read::parse(args.clone(), false)?;
+    let is_served = read.serve_each(txn, out, |txn, key, after, out| {
+        let stream = Stream::open(txn, key)?;
+        let ranks = match after {
+            b"$" => 0..0,
+            b"+" => first_of(0..stream.summary().len, 1, Direction::Backward),
+            b">" => {
+                return Err(
+                    "ERR The > ID can be specified only when calling XREADGROUP using the \
+                            GROUP <group> <consumer> option."
+                        .into(),
+                );
+            }
+            _ => stream.ranks_after(txn, id::parse(after)?)?,
+        };
+        if ranks.is_empty() {
+            return Ok(false);
+        }
+        begin_stream(out, key);
+        let ranks = first_of(ranks, read.count, Direction::Forward);
+        reply_entries(txn, &stream, ranks, Direction::Forward, out).map(|()| true)
+    })?;
+    let Some(block) = (!is_served).then(|| read.block(out)).flatten() else { return Ok(()) };
+    // `$` means what is last now, not when the client wakes.
+    let mut ids = Vec::new();
+    for (key, after) in read.keys.zip(read.ids) {
+        ids.push(match after {
+            b"$" => id::text(Stream::open(txn, key)?.summary().last_id).as_ref().to_vec(),
+            _ => after.to_vec(),
+        });
+    }
+    let options =
+        [args.command.as_bytes()].into_iter().chain(args.clone().take(args.len() - ids.len()));
+    block.rerun_as(options.chain(ids.iter().map(Vec::as_slice)).collect()).wait(out)
+}
+
+fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let read = Read::parse(args, true)?;
+    let (group, consumer) = read.reader.ok_or("ERR Missing GROUP option for XREADGROUP")?;
+    let is_served = read.serve_each(txn, out, |txn, key, after, out| {
+        let mut opened = open_group(txn, key, group, " in XREADGROUP with GROUP option")?;
+        let (history_start, start) = (history_start(after)?, out.mark());
+        let names = Names { key, group, consumer };
+        as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
+            if let Some(from) = history_start {
+                begin_stream(out, key);
+                return reply_history(txn, stream, group, (consumer, names), from, read.count, out)
+                    .map(|()| false);
+            }
+            let unread = stream.ranks_after(txn, group.progress.last_id)?;
+            let ranks = first_of(unread, read.count, Direction::Forward);
+            if ranks.is_empty() {
+                return Ok(false);
+            }
+            begin_stream(out, key);
+            out.array(ranks.end - ranks.start);
+            let owner = read.needs_ack.then(|| consumer.number());
+            let (is_listed, mut ids) = (read.needs_ack && txn.is_propagating(), Vec::new());
+            stream.deliver(txn, group, owner, ranks, |entry| {
+                ids.extend(is_listed.then(|| entry.id()));
+                reply_entry(out, entry)
+            })?;
+            names.propagate_claims(txn, (txn.now(), 1), &ids);
+            Ok(read.needs_ack)
+        })?;
+        Ok(out.mark() > start)
+    })?;
+    match (!is_served).then(|| read.block(out)).flatten() {
+        Some(block) => block.needs_keys().wait(out),
+        None => Ok(()),
+    }
+}
+
+/// The first pending id that an argument asks for; none if it asks for new entries, which in Redis
+/// the greatest id does too.
+fn history_start(after: &[u8]) -> Outcome<Option<StreamId>> {
+    match after {
+        b">" => Ok(None),
+        [symbol @ (b'$' | b'+')] => Err(format!(
+            "ERR The {0} ID is meaningless in the context of XREADGROUP: you want to read the \
+             history of this consumer by specifying a proper ID, or use the > ID to get new \
+             messages. The {0} ID would just return an empty result set.",
+            char::from(*symbol)
+        )
+        .into()),
+        _ => Ok(id::parse(after)?.next()),
+    }
+}
+
+/// Delivers a consumer's pending entries again. One that is gone has an id and no fields.
+fn reply_history(
+    txn: &mut Txn<'_>,
+    stream: &mut Stream,
+    group: &Group,
+    (consumer, names): (&Consumer, Names<'_>),
+    from: StreamId,
+    count: u64,
+    out: &mut Output,
+) -> Outcome {
+    let mut walk = group.pending(Some(consumer.number()), from..=StreamId::MAX, count);
+    out.deferred(Aggregate::Array, |out| {
+        let mut len = 0;
+        while len < count
+            && let Some(pending) = walk.next(txn, stream)?
+        {
+            len += 1;
+            if let Some(entry) = stream.get(txn, pending.id)? {
+                reply_entry(out, entry)?;
+                let new = pending.redelivered(txn.now());
+                stream.set_pending(txn, group, new)?;
+                names.propagate_claims(txn, (new.delivered_at, new.deliveries), &[new.id]);
+            } else {
+                out.array(2);
+                id::reply(out, pending.id);
+                out.null_array();
+            }
+        }
+        Ok(len)
+    })
+}

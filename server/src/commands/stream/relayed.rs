@@ -1,0 +1,176 @@
+//! Redis 8's commands and options for streams, which only a primary may send.
+
+use thermocline_storage::Stop;
+use thermocline_storage::types::stream::{
+    ConsumerNumber, Group, Pending, Stream, StreamId, Threshold,
+};
+
+use super::{id, open_group};
+use crate::commands::prelude::*;
+use crate::commands::relayed::counted;
+
+pub const COMMANDS: &[Command] = &[
+    Command::write("xdelex", -5, xdelex),
+    Command::write("xackdel", -6, xackdel),
+    Command::write("xnack", -7, xnack),
+    // What idempotent producers have sent is not kept here, since no client can be one.
+    Command::write("xcfgset", -2, |_, _, _| Ok(())),
+    Command::write("xidmprecord", 5, |_, _, _| Ok(())),
+];
+
+/// How groups bear on the removal of an entry.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum References {
+    /// It goes, and stays pending.
+    #[default]
+    Kept,
+    /// It goes, and is pending no more.
+    Deleted,
+    /// It goes only once every group has read and acknowledged it.
+    Awaited,
+}
+
+impl References {
+    pub fn of(keyword: &[u8]) -> Option<Self> {
+        match keyword {
+            b"KEEPREF" => Some(Self::Kept),
+            b"DELREF" => Some(Self::Deleted),
+            b"ACKED" => Some(Self::Awaited),
+            _ => None,
+        }
+    }
+
+    fn groups(self, txn: &mut View<'_>, stream: &Stream) -> Outcome<Vec<Group>> {
+        let mut groups = Vec::new();
+        if self != Self::Kept && stream.exists() {
+            stream.each_group(txn, |_, _, group| {
+                groups.push(group);
+                Ok::<_, Stop>(())
+            })?;
+        }
+        Ok(groups)
+    }
+
+    /// Deals with the groups' references to an entry, and tells whether that may go.
+    fn release(
+        self,
+        txn: &mut Txn<'_>,
+        (stream, groups): (&mut Stream, &[Group]),
+        id: StreamId,
+    ) -> Outcome<bool> {
+        for group in groups {
+            if self == Self::Deleted {
+                stream.acknowledge(txn, group, id)?;
+            } else if group.progress.last_id < id || stream.pending(txn, group, id)?.is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Does what a trim to `threshold` owes to groups, and tells whether that trim is still to do.
+    pub fn prepare_trim(
+        self,
+        txn: &mut Txn<'_>,
+        stream: &mut Stream,
+        threshold: Threshold,
+    ) -> Outcome<bool> {
+        let (groups, old, mut rank) = (self.groups(txn, stream)?, *stream.summary(), 0);
+        if groups.is_empty() {
+            return Ok(true);
+        }
+        let read_by_all = groups.iter().map(|group| group.progress.last_id).min();
+        while let Some(id) = stream.id_at(txn, rank)? {
+            let passed = if self == Self::Awaited { 0 } else { rank };
+            let is_reached = match threshold {
+                Threshold::MaxLen(most) => stream.summary().len - passed <= most,
+                Threshold::MinId(least) => id >= least,
+            };
+            if is_reached || (self == Self::Awaited && Some(id) > read_by_all) {
+                break;
+            }
+            if self.release(txn, (stream, &groups), id)? && self == Self::Awaited {
+                stream.delete(txn, id)?;
+            } else {
+                rank += 1;
+            }
+        }
+        // Trimmed entries do not count as deleted.
+        stream.set_history(txn, old.last_id, old.max_deleted_id, old.entries_added)?;
+        Ok(self == Self::Deleted)
+    }
+}
+
+fn references_and_ids(mut args: Args<'_>) -> Outcome<(References, Args<'_>)> {
+    let (mut references, mut ids) = (References::Kept, None);
+    while let Some(keyword) = args.keyword() {
+        match &*keyword {
+            b"IDS" => ids = Some(counted(&mut args, 1)?),
+            other => references = References::of(other).ok_or(Error::SYNTAX)?,
+        }
+    }
+    Ok((references, ids.ok_or(Error::SYNTAX)?))
+}
+
+/// With `acknowledging`, only the entries that are pending in that group are concerned.
+fn delete(
+    txn: &mut Txn<'_>,
+    (mut stream, acknowledging): (Stream, Option<Group>),
+    args: Args<'_>,
+) -> Outcome {
+    let (references, ids) = references_and_ids(args)?;
+    let groups = references.groups(txn, &stream)?;
+    txn.events().set("xdel");
+    for id in ids {
+        let id = id::parse(id)?;
+        txn.spend(1)?;
+        if acknowledging.as_ref().map_or(Ok(true), |group| stream.acknowledge(txn, group, id))?
+            && references.release(txn, (&mut stream, &groups), id)?
+        {
+            stream.delete(txn, id)?;
+        }
+    }
+    Ok(())
+}
+
+fn xdelex(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
+    let stream = Stream::open(txn, args.bytes()?)?;
+    delete(txn, (stream, None), args)
+}
+
+fn xackdel(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
+    let (stream, group) = open_group(txn, args.bytes()?, args.bytes()?, "")?;
+    delete(txn, (stream, Some(group)), args)
+}
+
+/// Takes pending entries from their consumers, so that any other may claim them at once.
+fn xnack(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
+    let (mut stream, group) = open_group(txn, args.bytes()?, args.bytes()?, "")?;
+    let recount: fn(u64) -> u64 = match args.keyword().as_deref() {
+        Some(b"SILENT") => |count| count.saturating_sub(1),
+        Some(b"FAIL") => |count| count,
+        Some(b"FATAL") => |_| i64::MAX as u64,
+        _ => return Err(Error::SYNTAX),
+    };
+    let (mut ids, mut given, mut is_forced) = (None, None, false);
+    while let Some(keyword) = args.keyword() {
+        match &*keyword {
+            b"IDS" => ids = Some(counted(&mut args, 1)?),
+            b"RETRYCOUNT" => given = Some(args.within(0, i64::MAX)? as u64),
+            b"FORCE" => is_forced = true,
+            _ => return Err(Error::SYNTAX),
+        }
+    }
+    txn.events().set("");
+    for id in ids.ok_or(Error::SYNTAX)? {
+        let id = id::parse(id)?;
+        let count = match stream.pending(txn, &group, id)? {
+            Some(pending) => pending.deliveries,
+            None if is_forced && stream.get(txn, id)?.is_some() => 0,
+            None => continue,
+        };
+        let (owner, deliveries) = (ConsumerNumber::NOBODY, given.unwrap_or(recount(count)));
+        stream.set_pending(txn, &group, Pending { id, owner, delivered_at: 0, deliveries })?;
+    }
+    Ok(())
+}

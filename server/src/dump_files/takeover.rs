@@ -1,0 +1,64 @@
+//! The dump that Redis had left when its data was imported. It makes way for the first save.
+//!
+//! Any other file that this store did not write may be a backup that waits to be restored, or belong
+//! to a Redis that still runs, and so keeps its name.
+
+use std::fs::{
+    File, {self},
+};
+use std::io::{
+    Write, {self},
+};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ring::digest::{Context as Hasher, SHA256};
+use thermocline_storage::Store;
+
+use super::output::is_there;
+
+/// The file in the data folder that holds the dump's fingerprint.
+const RECORD: &str = "REDIS_DUMP";
+
+/// An RDB starts with the time of its writing, and ends with its checksum.
+const SAMPLE_BYTES: u64 = 4096;
+
+/// Notes that the store's data takes the place of what `dump` holds now.
+pub fn record(store: &Store, dump: &Path) -> Result<()> {
+    // What cannot be read cannot be recognised later, and so is never moved.
+    let Ok(fingerprint) = fingerprint(dump) else { return Ok(()) };
+    let path = store.path().join(RECORD);
+    let write = || {
+        let mut file = File::create(&path)?;
+        file.write_all(&fingerprint)?;
+        file.sync_all()
+    };
+    write().with_context(|| path.display().to_string())
+}
+
+pub fn is_recorded(store: &Store, dump: &Path) -> bool {
+    let Ok(recorded) = fs::read(store.path().join(RECORD)) else { return false };
+    fingerprint(dump).is_ok_and(|fingerprint| fingerprint == recorded)
+}
+
+/// The name under which Redis's dump is kept, which must be free.
+pub fn name_to_keep(dump: &Path) -> Result<PathBuf> {
+    let kept = dump.canonicalize()?.with_added_extension("from-redis");
+    ensure!(!is_there(&kept), "Redis's dump cannot be kept as {}, which exists", kept.display());
+    Ok(kept)
+}
+
+/// Unlike a file's times, this stays the same when the directory is copied.
+fn fingerprint(path: &Path) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let len = file.metadata()?.len();
+    let mut sample = vec![0; len.min(SAMPLE_BYTES) as usize];
+    let mut hasher = Hasher::new(&SHA256);
+    hasher.update(&len.to_le_bytes());
+    for offset in [0, len - sample.len() as u64] {
+        file.read_exact_at(&mut sample, offset)?;
+        hasher.update(&sample);
+    }
+    Ok(hasher.finish().as_ref().to_vec())
+}

@@ -1,0 +1,92 @@
+//! A snapshot as an RDB.
+
+use std::io::Write;
+
+use anyhow::Result;
+use thermocline_proto::rdb::{Version, Writer};
+use thermocline_storage::types::value;
+use thermocline_storage::{Progress, Slice, Snapshot, Stop, TransferError, clock};
+
+use super::explain;
+
+/// What goes into an RDB. The default is all the data.
+#[derive(Default)]
+pub struct Contents {
+    /// These come before any data.
+    pub aux: Vec<(&'static str, String)>,
+    pub omits_keys: bool,
+    pub omits_libraries: bool,
+    /// Valkey has a format of its own for the deadlines of hash fields.
+    pub is_for_valkey: bool,
+    /// Without it, [`choose_version`] decides.
+    pub version: Option<Version>,
+}
+
+impl Contents {
+    fn libraries(&self, snapshot: &Snapshot) -> Result<Vec<(Vec<u8>, Slice)>, Stop> {
+        if self.omits_libraries { Ok(Vec::new()) } else { snapshot.libraries() }
+    }
+
+    /// The databases' numbers, and the number of keys in them all.
+    fn databases(&self, snapshot: &Snapshot) -> (Vec<u32>, u64) {
+        let databases: Vec<_> = snapshot.databases().filter(|_| !self.omits_keys).collect();
+        let key_count = databases.iter().map(|(_, counts)| counts.keys).sum();
+        (databases.into_iter().map(|(db, _)| db).collect(), key_count)
+    }
+}
+
+/// The oldest version that holds the data. It takes a pass over the keys.
+pub fn choose_version(snapshot: &Snapshot, contents: &Contents) -> Result<Version> {
+    let libraries = contents.libraries(snapshot).map_err(explain)?;
+    let (databases, key_count) = contents.databases(snapshot);
+    let progress = Progress::start("choosing the RDB's version", "keys", Some(key_count));
+    let mut version = if libraries.is_empty() { Version::OLDEST } else { Version::FOR_LIBRARIES };
+    for db in databases {
+        let outcome = snapshot.each_key(db, |txn, entry| -> Result<(), Stop> {
+            progress.advance(1);
+            value::rdb_version(txn, &entry).map(|needed| version = version.max(needed))
+        });
+        outcome.map_err(explain)?;
+    }
+    if contents.is_for_valkey && version >= Version::Redis74 {
+        version = Version::Valkey9;
+    }
+    Ok(version)
+}
+
+/// Writes the data, and flushes.
+pub fn write_rdb(snapshot: &Snapshot, contents: &Contents, out: impl Write) -> Result<()> {
+    let version = match contents.version {
+        Some(version) => version,
+        None => choose_version(snapshot, contents)?,
+    };
+    write(snapshot, contents, version, out).map_err(explain)
+}
+
+fn write(
+    snapshot: &Snapshot,
+    contents: &Contents,
+    version: Version,
+    out: impl Write,
+) -> Result<(), TransferError> {
+    let libraries = contents.libraries(snapshot)?;
+    let (databases, key_count) = contents.databases(snapshot);
+    let progress = Progress::start("writing the RDB", "keys", Some(key_count));
+    let mut writer = Writer::new(out, version)?;
+    let usual = [
+        ("redis-ver", crate::REDIS_VERSION.to_owned()),
+        ("redis-bits", usize::BITS.to_string()),
+        ("ctime", (clock() / 1000).to_string()),
+    ];
+    for (name, value) in usual.iter().chain(&contents.aux) {
+        writer.aux(name.as_bytes(), value.as_bytes())?;
+    }
+    libraries.iter().try_for_each(|(_, source)| writer.library(source))?;
+    for db in databases {
+        snapshot.each_key(db, |txn, entry| {
+            progress.advance(1);
+            value::save(txn, &entry, writer.key(db, entry.name(), entry.deadline()))
+        })?;
+    }
+    Ok(writer.finish().map(drop)?)
+}

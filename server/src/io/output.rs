@@ -1,0 +1,404 @@
+//! A client's unsent replies. What outgrows a small buffer goes to an unnamed file, the *spool*, so
+//! neither a huge reply nor a client that does not read can take the server's memory.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
+use thermocline_storage::Stop;
+
+use crate::io::spool::{Share, Spool};
+use crate::state::command::{Error, Outcome};
+use crate::state::events::blocking::Block;
+use crate::state::introspection::ErrorCounts;
+
+/// Between commands, this much is sent or spooled before more is produced.
+const LONG_LEN: usize = 128 << 10;
+
+/// Within a command, the buffer never grows past this.
+const BUFFER_LEN_MAX: usize = 1 << 20;
+
+/// A client with this much spooled is not served until it reads.
+const BACKLOG_MAX: u64 = 1 << 30;
+
+/// A place in everything that was ever written to an [`Output`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark(u64);
+
+enum Piece {
+    Spooled(Range<u64>),
+    Held(Vec<u8>),
+    /// Spooled from this offset, and read back to be sent. Only ever the first piece.
+    Loaded(Vec<u8>, u64),
+}
+
+impl Piece {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Spooled(range) => range.end - range.start,
+            Self::Held(bytes) | Self::Loaded(bytes, _) => bytes.len() as u64,
+        }
+    }
+
+    /// Keeps the first `len` bytes, and returns the rest.
+    fn split_off(&mut self, len: u64) -> Self {
+        match self {
+            Self::Spooled(range) => Self::Spooled(
+                range.start + len..std::mem::replace(&mut range.end, range.start + len),
+            ),
+            Self::Held(bytes) | Self::Loaded(bytes, _) => Self::Held(bytes.split_off(len as usize)),
+        }
+    }
+}
+
+/// Why the current reply is incomplete.
+enum Fault {
+    NeedsSpool,
+    Spool(io::Error),
+}
+
+/// What an [`Output`] holds, in bytes.
+pub struct Usage {
+    pub buffered: usize,
+    pub capacity: usize,
+    pub spooled: usize,
+    pub spooled_pieces: usize,
+}
+
+pub struct Output {
+    pub protocol: Protocol,
+    /// What the current command would rather wait for than give the reply that it wrote.
+    pub block: Option<Box<Block>>,
+    /// The errors that were written since these were last taken.
+    pub errors: ErrorCounts,
+    last_error: Option<Mark>,
+    /// The unsent bytes are `earlier`, then `buffer`, less the first `sent` of whichever is first.
+    earlier: VecDeque<Piece>,
+    buffer: Vec<u8>,
+    buffer_start: u64,
+    sent: usize,
+    directory: PathBuf,
+    spool: Option<Spool>,
+    may_spool: bool,
+    /// For replies that are read in place: how much may be held, since none of it is spooled.
+    held_max: Option<usize>,
+    fault: Option<Fault>,
+}
+
+impl ReplyWriter for Output {
+    #[inline]
+    fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
+    #[inline]
+    fn raw(&mut self, bytes: &[u8]) {
+        if self.buffer.len() + bytes.len() <= BUFFER_LEN_MAX {
+            self.buffer.extend_from_slice(bytes);
+        } else {
+            self.overflow(bytes);
+        }
+    }
+
+    fn note_error(&mut self, text: &[u8]) {
+        self.errors.count(text);
+        self.last_error = Some(self.mark());
+    }
+}
+
+impl Output {
+    /// The spool, if one is ever needed, is created in `directory`.
+    pub fn new(directory: &Path) -> Self {
+        Self {
+            protocol: Protocol::default(),
+            block: None,
+            errors: ErrorCounts::default(),
+            last_error: None,
+            earlier: VecDeque::new(),
+            buffer: Vec::new(),
+            buffer_start: 0,
+            sent: 0,
+            directory: directory.to_owned(),
+            spool: None,
+            may_spool: true,
+            held_max: None,
+            fault: None,
+        }
+    }
+
+    /// For the replies that a script gets. Each begins with [`Output::restart`].
+    pub fn in_memory() -> Self {
+        Self::new(Path::new(""))
+    }
+
+    /// Drops the last reply. The next, of `len_max` bytes at most, is then all in [`Output::unsent`].
+    pub fn restart(&mut self, len_max: usize) {
+        self.truncate(Mark(0));
+        self.held_max = Some(len_max);
+    }
+
+    #[inline]
+    pub fn mark(&self) -> Mark {
+        Mark(self.buffer_start + self.buffer.len() as u64)
+    }
+
+    #[inline]
+    pub fn begin_reply(&mut self, may_spool: bool) -> Mark {
+        self.may_spool = may_spool;
+        self.mark()
+    }
+
+    pub fn len_since(&self, mark: Mark) -> u64 {
+        self.mark().0 - mark.0
+    }
+
+    /// Whether the latest reply, which began at `mark`, is an error.
+    #[inline]
+    pub fn is_error_at(&self, mark: Mark) -> bool {
+        self.last_error == Some(mark)
+    }
+
+    pub fn is_for_script(&self) -> bool {
+        self.held_max.is_some()
+    }
+
+    /// Fails if the reply has lost bytes. This follows every command; one that could otherwise go
+    /// on producing for a long time should ask as it goes.
+    #[inline]
+    pub fn check(&self) -> Outcome {
+        match &self.fault {
+            None => Ok(()),
+            Some(Fault::NeedsSpool) => Err(Stop::Detach.into()),
+            Some(Fault::Spool(error)) => Err(format!("ERR the reply is too large: {error}").into()),
+        }
+    }
+
+    /// Takes back everything since `mark`, none of which may have been sent.
+    pub fn truncate(&mut self, mark: Mark) {
+        (self.fault, self.block, self.last_error) = (None, None, None);
+        if mark.0 < self.buffer_start {
+            self.split_earlier(mark);
+            self.buffer_start = mark.0;
+        }
+        self.buffer.truncate((mark.0 - self.buffer_start) as usize);
+    }
+
+    /// Writes an aggregate whose length is only known once `elements` has written them.
+    pub fn deferred(
+        &mut self,
+        kind: Aggregate,
+        elements: impl FnOnce(&mut Self) -> Result<u64, Error>,
+    ) -> Outcome {
+        let mark = self.mark();
+        let len = elements(self)?;
+        self.insert(mark, &kind.header(self.protocol, len));
+        Ok(())
+    }
+
+    /// Puts `bytes` before everything since `mark`.
+    pub fn insert(&mut self, mark: Mark, bytes: &[u8]) {
+        self.last_error = None;
+        if let Some(offset) = mark.0.checked_sub(self.buffer_start) {
+            self.buffer.splice(offset as usize..offset as usize, bytes.iter().copied());
+            return;
+        }
+        let later = self.split_earlier(mark);
+        self.earlier.push_back(Piece::Held(bytes.to_vec()));
+        self.earlier.extend(later);
+        self.buffer_start += bytes.len() as u64;
+    }
+
+    /// Removes and returns the pieces from `mark` on.
+    fn split_earlier(&mut self, mark: Mark) -> VecDeque<Piece> {
+        let (mut later, mut excess) = (VecDeque::new(), self.buffer_start - mark.0);
+        while let Some(piece) = self.earlier.pop_back_if(|piece| piece.len() <= excess) {
+            excess -= piece.len();
+            later.push_front(piece);
+        }
+        if let Some(piece) = self.earlier.back_mut().filter(|_| excess > 0) {
+            later.push_front(piece.split_off(piece.len() - excess));
+        }
+        later
+    }
+
+    #[cold]
+    fn overflow(&mut self, bytes: &[u8]) {
+        if self.fault.is_some() {
+            return;
+        }
+        if let Some(held_max) = self.held_max {
+            if self.buffer.len() + bytes.len() <= held_max {
+                self.buffer.extend_from_slice(bytes);
+            } else {
+                self.fault = Some(Fault::Spool(io::Error::other("it exceeds lua-memory-limit")));
+            }
+        } else if !self.may_spool {
+            self.fault = Some(Fault::NeedsSpool);
+        } else if let Err(error) = self.spool_buffer(bytes, Share::Half) {
+            self.fault = Some(Fault::Spool(error));
+        }
+    }
+
+    /// Moves the buffer, followed by `more`, to the spool.
+    fn spool_buffer(&mut self, more: &[u8], share: Share) -> io::Result<()> {
+        let sent = if self.earlier.is_empty() { self.sent } else { 0 };
+        let unsent = &self.buffer[sent..];
+        let spool = match &mut self.spool {
+            Some(spool) => spool,
+            none => none.insert(Spool::create(&self.directory)?),
+        };
+        let (start, len) = (spool.len(), (unsent.len() + more.len()) as u64);
+        spool.append(&[unsent, more], share)?;
+        match self.earlier.back_mut() {
+            Some(Piece::Spooled(last)) if last.end == start => last.end += len,
+            _ => self.earlier.push_back(Piece::Spooled(start..start + len)),
+        }
+        self.buffer_start += (self.buffer.len() + more.len()) as u64;
+        self.sent -= sent;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    /// Whether replies should be sent or spooled before the next command runs.
+    #[inline]
+    pub fn is_long(&self) -> bool {
+        self.buffer.len() > LONG_LEN || self.is_backlog_full()
+    }
+
+    #[inline]
+    fn is_backlog_full(&self) -> bool {
+        self.spool.as_ref().is_some_and(|spool| spool.size() > BACKLOG_MAX)
+    }
+
+    /// Spools replies that the client is not reading, and tells whether that was possible.
+    pub fn spool_backlog(&mut self) -> bool {
+        !self.is_backlog_full() && self.spool_buffer(&[], Share::Eighth).is_ok()
+    }
+
+    /// Frees all memory but about `kept_max` bytes of replies, if the disk has room for the rest.
+    pub fn shed(&mut self, kept_max: usize) {
+        if let Some(Piece::Loaded(bytes, start)) = self.earlier.front() {
+            let sent = std::mem::take(&mut self.sent) as u64;
+            self.earlier[0] = Piece::Spooled(start + sent..start + bytes.len() as u64);
+        }
+        if self.buffer.len() > kept_max && !self.is_backlog_full() {
+            let _ = self.spool_buffer(&[], Share::Eighth);
+        }
+        self.buffer.shrink_to_fit();
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        let loaded = match self.earlier.front() {
+            Some(Piece::Loaded(bytes, _)) => bytes.len(),
+            _ => 0,
+        };
+        self.buffer.capacity() + loaded
+    }
+
+    pub fn unsent_len(&self) -> u64 {
+        let earlier: u64 = self.earlier.iter().map(Piece::len).sum();
+        earlier + self.buffer.len() as u64 - self.sent as u64
+    }
+
+    #[inline]
+    pub fn usage(&self) -> Usage {
+        let (unsent, spooled_pieces) = (self.unsent_len() as usize, self.earlier.len());
+        let buffered = unsent.min(self.buffer.len());
+        let capacity = self.buffer.capacity();
+        Usage { buffered, capacity, spooled: unsent - buffered, spooled_pieces }
+    }
+
+    /// Takes all that was written to an output which neither spools nor sends.
+    pub fn take_buffer(&mut self) -> Vec<u8> {
+        debug_assert!(self.earlier.is_empty() && self.sent == 0);
+        std::mem::take(&mut self.buffer)
+    }
+
+    /// The next bytes to send; empty once all are sent.
+    pub fn unsent(&mut self) -> io::Result<&[u8]> {
+        while self.earlier.pop_front_if(|piece| piece.len() == 0).is_some() {}
+        if let (Some(Piece::Spooled(range)), Some(spool)) =
+            (self.earlier.front_mut(), &mut self.spool)
+        {
+            let mut bytes = vec![0; (range.end - range.start).min(LONG_LEN as u64) as usize];
+            let start = range.start;
+            spool.release(start);
+            spool.read(&mut bytes, start)?;
+            range.start += bytes.len() as u64;
+            self.earlier.push_front(Piece::Loaded(bytes, start));
+        }
+        Ok(match self.earlier.front() {
+            Some(Piece::Held(bytes) | Piece::Loaded(bytes, _)) => &bytes[self.sent..],
+            _ => {
+                self.spool = None;
+                &self.buffer[self.sent..]
+            }
+        })
+    }
+
+    /// Notes that `len` bytes of [`Output::unsent`] were sent.
+    pub fn advance(&mut self, len: usize) {
+        self.sent += len;
+        if self.earlier.pop_front_if(|piece| piece.len() == self.sent as u64).is_some() {
+            self.sent = 0;
+        } else if self.earlier.is_empty() && self.sent == self.buffer.len() {
+            self.buffer_start += std::mem::take(&mut self.sent) as u64;
+            self.buffer.clear();
+            self.buffer.shrink_to(LONG_LEN / 2);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spooling_never_changes_what_is_sent() {
+        let directory = tempfile::tempdir().unwrap();
+        let (mut output, mut rng) = (Output::new(directory.path()), fastrand::Rng::with_seed(3));
+        let (mut expected, mut received) = (Vec::new(), Vec::new());
+        let mut send = |output: &mut Output, most: usize| {
+            let bytes = output.unsent().unwrap();
+            let len = bytes.len().min(most);
+            received.extend_from_slice(&bytes[..len]);
+            output.advance(len);
+            len
+        };
+        for _ in 0..120 {
+            let (mark, start) = (output.begin_reply(true), expected.len());
+            for _ in 0..rng.usize(..4) {
+                let bytes = vec![rng.u8(..); *rng.choice(&[1, 900, 70_000, 1_100_000]).unwrap()];
+                output.raw(&bytes);
+                expected.extend_from_slice(&bytes);
+            }
+            match rng.u8(..5) {
+                0 => (output.truncate(mark), expected.truncate(start)).0,
+                1 => {
+                    (output.insert(mark, b"head"), drop(expected.splice(start..start, *b"head"))).0
+                }
+                2 => assert!(output.spool_backlog()),
+                3 => output.shed(1000),
+                _ => {}
+            }
+            for _ in 0..rng.usize(..25) {
+                send(&mut output, rng.usize(1..200_000));
+            }
+        }
+        while send(&mut output, usize::MAX) > 0 {}
+        assert!(received == expected);
+    }
+
+    #[test]
+    fn a_huge_reply_under_the_lock_asks_to_leave_it() {
+        let mut output = Output::new(Path::new("unused"));
+        let mark = output.begin_reply(false);
+        output.bulk(vec![0; BUFFER_LEN_MAX]);
+        assert!(matches!(output.check(), Err(Error::Stop(Stop::Detach))));
+        output.truncate(mark);
+        assert!(output.check().is_ok() && output.unsent().unwrap().is_empty());
+    }
+}

@@ -1,0 +1,287 @@
+//! Listening sockets, and a connection's way in: `maxclients`, socket options and the TLS handshake.
+
+use std::ffi::CString;
+use std::fs::{
+    Permissions, {self},
+};
+use std::io::{
+    ErrorKind, {self},
+};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use rustix::net::{SendFlags, sockopt};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use thermocline_storage::reserved_descriptors;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
+use tokio::time::timeout;
+
+use crate::app::governor;
+use crate::app::service::RunFile;
+use crate::net::connection::{
+    Closing, {self},
+};
+use crate::settings::Settings;
+use crate::state::server::Server;
+use crate::sys::endpoints::Endpoints;
+
+/// These come out of the descriptors that are reserved for the store.
+const SPARE_SPOOLS: u64 = 128;
+
+/// What a connection takes before it has any buffers, and what TLS adds to that.
+const CONNECTION_BYTES: u64 = 4 << 10;
+const TLS_BYTES: u64 = 24 << 10;
+
+/// Connections as such may take this fraction of `maxmemory`.
+const CONNECTIONS_MEMORY_SHARE: u64 = 4;
+
+/// Up to this many, a new connection never waits for memory.
+const FEW_CLIENTS: u64 = 256;
+
+static DESCRIPTORS_TAKEN: AtomicU64 = AtomicU64::new(0);
+static CONNECTION_BYTES_TAKEN: AtomicU64 = AtomicU64::new(0);
+
+pub enum Listener {
+    Tcp { socket: TcpListener, is_tls: bool },
+    Unix { socket: UnixListener, path: Arc<Path>, _file: RunFile },
+}
+
+/// Returns at least one listener.
+pub async fn bind(settings: &Settings) -> anyhow::Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    for (port, is_tls) in [(settings.port, false), (settings.tls_port, true)] {
+        for wanted in settings.bind.iter().filter(|_| port != 0) {
+            let address = SocketAddr::new(wanted.ip, port);
+            let socket = listen_unless_absent(address, wanted.optional, settings.tcp_backlog)?;
+            listeners.extend(socket.map(|socket| Listener::Tcp { socket, is_tls }));
+        }
+    }
+    if let Some(path) = settings.locate(&settings.unixsocket) {
+        let listener = listen_unix(&path, settings).await;
+        listeners.push(listener.with_context(|| format!("cannot listen on {path:?}"))?);
+    }
+    ensure!(
+        !listeners.is_empty(),
+        "nothing to listen on: set unixsocket, or port or tls-port with an address in bind that \
+         this machine has"
+    );
+    Ok(listeners)
+}
+
+/// `None` if the address is optional, and the machine lacks it.
+pub fn listen_unless_absent(
+    address: SocketAddr,
+    is_optional: bool,
+    backlog: u32,
+) -> anyhow::Result<Option<TcpListener>> {
+    match listen_tcp(address, backlog) {
+        Ok(socket) => Ok(Some(socket)),
+        Err(error) if is_optional && error.kind() != ErrorKind::AddrInUse => {
+            tracing::debug!("not listening on {address}: {error}");
+            Ok(None)
+        }
+        Err(error) => bail!("cannot listen on {address}: {error}"),
+    }
+}
+
+fn listen_tcp(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    socket.set_reuseaddr(true)?;
+    // Accepted sockets inherit this.
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    socket.listen(backlog)
+}
+
+async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listener> {
+    // A killed server leaves its socket behind. Anything else at that path is somebody's.
+    if let Ok(metadata) = fs::symlink_metadata(path) {
+        ensure!(metadata.file_type().is_socket(), "a file that is not a socket is in the way");
+        let refusal = UnixStream::connect(path).await.err().map(|error| error.kind());
+        ensure!(refusal == Some(ErrorKind::ConnectionRefused), "the socket is in use");
+        fs::remove_file(path)?;
+    }
+    let socket = UnixSocket::new_stream()?;
+    socket.bind(path)?;
+    let _file = RunFile::adopt(path);
+    // Before listening, so that nobody connects under the wrong permissions.
+    if !settings.unixsocketgroup.is_empty() {
+        let group = &settings.unixsocketgroup;
+        chown(path, None, Some(group_id(group)?))
+            .with_context(|| format!("cannot give it to the unixsocketgroup {group:?}"))?;
+    }
+    if settings.unixsocketperm != 0 {
+        fs::set_permissions(path, Permissions::from_mode(settings.unixsocketperm))?;
+    }
+    let socket = socket.listen(settings.tcp_backlog)?;
+    Ok(Listener::Unix { socket, path: std::path::absolute(path)?.into(), _file })
+}
+
+fn group_id(name: &str) -> anyhow::Result<u32> {
+    let c_name = CString::new(name)?;
+    // SAFETY: the name is a C string. The entry lasts until the next lookup, and this is the only one.
+    let entry = unsafe { libc::getgrnam(c_name.as_ptr()).as_ref() };
+    Ok(entry.with_context(|| format!("the unixsocketgroup {name:?} does not exist"))?.gr_gid)
+}
+
+impl Listener {
+    pub async fn accept_forever(self, server: Arc<Server>) {
+        loop {
+            if server.seats_taken.load(Relaxed) > FEW_CLIENTS {
+                governor::let_catch_up(&server).await;
+            }
+            if let Err(error) = self.accept(&server).await {
+                // Usually the limit on open files, which only time relieves.
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+
+    async fn accept(&self, server: &Arc<Server>) -> io::Result<()> {
+        match self {
+            &Self::Tcp { ref socket, is_tls } => {
+                let (stream, peer) = socket.accept().await?;
+                let Some(seat) = Seat::take(server, &stream, is_tls) else { return Ok(()) };
+                keep_alive(&stream, server.settings().tcp_keepalive)?;
+                let (local, descriptor) = (stream.local_addr()?, stream.as_raw_fd());
+                let endpoints = Endpoints::Tcp { peer, local, is_tls, descriptor };
+                if is_tls {
+                    tokio::spawn(seat.serve_tls(stream, endpoints));
+                } else {
+                    tokio::spawn(seat.serve(stream, endpoints));
+                }
+            }
+            Self::Unix { socket, path, .. } => {
+                let (stream, _) = socket.accept().await?;
+                let Some(seat) = Seat::take(server, &stream, false) else { return Ok(()) };
+                let endpoints =
+                    Endpoints::Unix { path: path.clone(), descriptor: stream.as_raw_fd() };
+                tokio::spawn(seat.serve(stream, endpoints));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// As in Redis, a dead peer is noticed after about twice the interval.
+fn keep_alive(stream: &TcpStream, seconds: u64) -> io::Result<()> {
+    if seconds > 0 {
+        // Linux refuses more.
+        let seconds = seconds.min(i16::MAX as u64);
+        sockopt::set_socket_keepalive(stream, true)?;
+        sockopt::set_tcp_keepidle(stream, Duration::from_secs(seconds))?;
+        sockopt::set_tcp_keepintvl(stream, Duration::from_secs(seconds.div_ceil(3)))?;
+        sockopt::set_tcp_keepcnt(stream, 3)?;
+    }
+    Ok(())
+}
+
+/// The highest `maxclients` at which clients cannot starve the storage of file descriptors.
+pub fn clients_max() -> u64 {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    descriptors.saturating_sub(reserved_descriptors())
+}
+
+/// Takes all the file descriptors that the system allows, since the usual soft limit is 1024.
+pub fn raise_open_files_limit() -> anyhow::Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+    let least = reserved_descriptors();
+    ensure!(clients_max() > 0, "the limit on open files (ulimit -n) must be above {least}");
+    Ok(())
+}
+
+/// A file descriptor that is taken on behalf of a client.
+pub struct Descriptor(());
+
+impl Descriptor {
+    fn take(most: u64) -> Option<Self> {
+        let descriptor = Self(());
+        (DESCRIPTORS_TAKEN.fetch_add(1, Relaxed) < most).then_some(descriptor)
+    }
+
+    pub fn for_spool() -> Option<Self> {
+        Self::take(clients_max() + SPARE_SPOOLS)
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        DESCRIPTORS_TAKEN.fetch_sub(1, Relaxed);
+    }
+}
+
+/// One of `maxclients`, held from before the handshake.
+struct Seat {
+    server: Arc<Server>,
+    bytes: u64,
+    descriptor: Option<Descriptor>,
+}
+
+impl Seat {
+    fn take(server: &Arc<Server>, stream: impl AsFd, is_tls: bool) -> Option<Self> {
+        let (settings, bytes) =
+            (server.settings(), CONNECTION_BYTES + TLS_BYTES * u64::from(is_tls));
+        let seat =
+            Self { server: server.clone(), bytes, descriptor: Descriptor::take(clients_max()) };
+        let bytes_taken = CONNECTION_BYTES_TAKEN.fetch_add(bytes, Relaxed);
+        if server.seats_taken.fetch_add(1, Relaxed) < settings.maxclients
+            && bytes_taken < settings.maxmemory / CONNECTIONS_MEMORY_SHARE
+            && seat.descriptor.is_some()
+        {
+            return Some(seat);
+        }
+        server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
+        if !is_tls {
+            // A courtesy, which a new socket always has room for.
+            let reply = b"-ERR max number of clients reached\r\n";
+            let _ = rustix::net::send(stream, reply, SendFlags::NOSIGNAL);
+        }
+        None
+    }
+
+    async fn serve(self, mut stream: impl connection::Stream, endpoints: Endpoints) {
+        if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit {
+            std::mem::forget(stream);
+        }
+        // Before the socket closes, so that whoever sees that finds the seat free.
+        drop(self);
+    }
+
+    async fn serve_tls(self, stream: TcpStream, endpoints: Endpoints) {
+        let patience = Duration::from_secs(self.server.settings().tls_handshake_timeout);
+        let handshake = timeout(patience, self.server.tls.handshake(stream)).await;
+        match handshake.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(mut stream) => {
+                if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit
+                {
+                    return std::mem::forget(stream);
+                }
+                // Without this notice, a client cannot tell the end from a cut wire.
+                let _ = timeout(Duration::from_secs(1), stream.shutdown()).await;
+            }
+            Err(error) => tracing::debug!(peer = endpoints.peer(), "TLS handshake failed: {error}"),
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.server.seats_taken.fetch_sub(1, Relaxed);
+        CONNECTION_BYTES_TAKEN.fetch_sub(self.bytes, Relaxed);
+    }
+}

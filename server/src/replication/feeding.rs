@@ -1,0 +1,279 @@
+//! A primary's side of a link: a full copy if one is needed, and then the stream.
+//!
+//! A replica reads the backlog at its own pace, so a slow one costs disk rather than memory or time.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use thermocline_proto::number::parse_i64;
+use thermocline_proto::rdb::Version;
+use thermocline_proto::request::{Request, RequestQueue};
+use thermocline_storage::{LogReader, ReplicationId, RoleChange};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::copy::{
+    Piece, Sent, {self},
+};
+use super::replicas::{Replica, Stage};
+use super::vetting::{Record, Vetter};
+use super::{HEARTBEAT, Peer, TICK};
+use crate::net::connection::Stream;
+use crate::state::client::Client;
+use crate::state::server::Server;
+
+/// A replica sends nothing but acknowledgements.
+const REQUEST_BYTES_MAX: usize = 4 << 10;
+
+/// Redis asks again at once after refusing a copy, and each costs a snapshot and a pass over the keys.
+const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(5);
+
+/// A granted `PSYNC` or `SYNC`. The replica is listed for as long as this lives.
+pub struct Order {
+    replica: Arc<Replica>,
+    replicas: Arc<super::Replicas>,
+    /// Without it the replica gets a full copy.
+    resumed: Option<LogReader>,
+    /// The oldest version that such a copy may have.
+    version_min: Version,
+}
+
+impl Order {
+    /// `asked` is the id and the next offset of a `PSYNC`. It blocks on the execution lock.
+    pub fn new(server: &Server, client: &Client, asked: Option<(&[u8], i64)>) -> Self {
+        let (links, wishes) =
+            (&server.links, client.wishes.as_deref().cloned().unwrap_or_default());
+        let replica = Arc::new(Replica::new(client.mailbox.clone(), wishes, asked.is_some()));
+        let stop = links.replicas.records.take_stop(&replica);
+        let may_resume = !replica.wishes.wants_no_stream && stop.is_none();
+        let resumed = asked.filter(|_| may_resume).and_then(|(id, next)| {
+            let (id, offset) = (ReplicationId::parse(id)?, u64::try_from(next).ok()?);
+            server.store.lock().change_role(RoleChange::Serve);
+            server.store.log_reader(id, offset.checked_sub(1)?, u64::MAX)
+        });
+        if resumed.is_some() {
+            links.totals.resumptions.fetch_add(1, Relaxed);
+        } else {
+            links.totals.copies.fetch_add(1, Relaxed);
+            let was_refused = asked.is_some_and(|(id, _)| !id.starts_with(b"?"));
+            links.totals.resumptions_refused.fetch_add(was_refused.into(), Relaxed);
+        }
+        client.mailbox.profile.set_peer(Peer::Replica);
+        // The stream may have begun anew since anyone was last asked.
+        links.replicas.asked_at.store(0, Relaxed);
+        links.replicas.all.lock().insert(client.id(), replica.clone());
+        let version_min = stop.unwrap_or(Version::OLDEST);
+        Self { replica, replicas: links.replicas.clone(), resumed, version_min }
+    }
+}
+
+impl Drop for Order {
+    fn drop(&mut self) {
+        self.replicas.all.lock().remove(&self.replica.mailbox.id);
+    }
+}
+
+/// Serves the replica until it leaves or is dropped.
+pub async fn feed(server: &Server, mut order: Order, socket: impl Stream) {
+    let (resumed, replica) = (order.resumed.take(), &*order.replica);
+    let name = replica.name();
+    match &resumed {
+        Some(stream) => {
+            tracing::info!(replica = name, offset = stream.offset(), "a replica resumes")
+        }
+        None => tracing::info!(replica = name, "a replica asks for a full copy"),
+    }
+    let link = Link { server, replica, version_min: order.version_min, has_acked: Notify::new() };
+    let (input, mut output) = tokio::io::split(socket);
+    let end = tokio::select! {
+        end = link.supply(&mut output, resumed) => end,
+        end = link.listen(input) => end,
+        end = link.watch() => end,
+        () = replica.mailbox.killed() => Ok(()),
+    };
+    match end {
+        Ok(()) => tracing::info!(replica = name, "the link to a replica is closed"),
+        Err(why) => tracing::warn!(replica = name, "a replica is dropped: {why:#}"),
+    }
+    drop(order);
+    server.links.review_refusals(server);
+}
+
+struct Link<'a> {
+    server: &'a Server,
+    replica: &'a Replica,
+    version_min: Version,
+    has_acked: Notify,
+}
+
+impl Link<'_> {
+    async fn supply(
+        &self,
+        socket: &mut (impl AsyncWrite + Unpin),
+        resumed: Option<LogReader>,
+    ) -> Result<()> {
+        let (wishes, records) = (&self.replica.wishes, &self.server.links.replicas.records);
+        let mut stream = if let Some(stream) = resumed {
+            self.go_online(&stream);
+            let id = if wishes.takes_new_id { format!(" {}", stream.id()) } else { String::new() };
+            self.send(socket, format!("+CONTINUE{id}\r\n").as_bytes()).await?;
+            stream
+        } else {
+            let (version, Some(stream)) = self.send_copy(socket).await? else { return Ok(()) };
+            self.go_online(&stream);
+            // Redis finds the mark only at the end of what it has read.
+            if wishes.takes_mark {
+                self.replica.progress.lock().sending_since = Some(Instant::now());
+                self.has_acked.notified().await;
+                self.replica.progress.lock().sending_since = None;
+            }
+            records.put(self.replica, Record::Loaded(version));
+            stream
+        };
+        let (mut bytes, mut vetter) = (Vec::new(), Vetter::new(self.replica, records));
+        loop {
+            poll_fn(|cx| stream.poll_read(cx, &mut bytes)).await?;
+            if let Some(vetter) = &mut vetter {
+                vetter.check(&bytes, &self.server.settings())?;
+            }
+            self.send(socket, &bytes).await?;
+            self.replica.progress.lock().needs = Some(stream.offset());
+            bytes.clear();
+            // Connections that are ready run first, so that one write serves them all.
+            if stream.offset() >= self.server.store.replication().offset() {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+
+    fn go_online(&self, stream: &LogReader) {
+        let mut progress = self.replica.progress.lock();
+        (progress.stage, progress.heard_at) = (Stage::Online, Instant::now());
+        (progress.needs, progress.kept_up_at) = (Some(stream.offset()), progress.heard_at);
+        drop(progress);
+        self.server.links.review_refusals(self.server);
+    }
+
+    async fn send_copy(&self, socket: &mut (impl AsyncWrite + Unpin)) -> Result<Sent> {
+        let Self { server, replica, .. } = self;
+        if server.links.replicas.records.begin_copy(replica) {
+            self.with_heartbeats(socket, sleep(PAUSE_AFTER_FAILED_COPY)).await?;
+        }
+        let slots = server.links.replicas.copy_slots.clone();
+        let slot = self.with_heartbeats(socket, slots.acquire_owned()).await??;
+        let mut pieces = copy::start(server, replica.wishes.clone(), self.version_min, slot)?;
+        loop {
+            let piece = match replica.progress().stage {
+                Stage::Waiting => self.with_heartbeats(socket, pieces.recv()).await?,
+                _ => pieces.recv().await,
+            };
+            match piece.context("its copy has stopped")? {
+                Piece::Point(id, offset) => {
+                    replica.progress.lock().needs =
+                        (!replica.wishes.wants_no_stream).then_some(offset);
+                    if replica.is_modern {
+                        self.send(socket, format!("+FULLRESYNC {id} {offset}\r\n").as_bytes())
+                            .await?;
+                    }
+                }
+                Piece::Bytes(bytes) => {
+                    replica.progress.lock().stage = Stage::Copying;
+                    self.send(socket, &bytes).await?;
+                    replica.progress.lock().copied_bytes += bytes.len() as u64;
+                }
+                Piece::End(end) => return end.context("its copy has failed"),
+            }
+        }
+    }
+
+    async fn with_heartbeats<T>(
+        &self,
+        socket: &mut (impl AsyncWrite + Unpin),
+        work: impl Future<Output = T>,
+    ) -> Result<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match timeout(HEARTBEAT / 2, &mut work).await {
+                Ok(result) => return Ok(result),
+                Err(_) => self.send(socket, b"\n").await?,
+            }
+        }
+    }
+
+    async fn send(&self, socket: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> Result<()> {
+        self.replica.progress.lock().sending_since = Some(Instant::now());
+        socket.write_all(bytes).await?;
+        socket.flush().await?;
+        self.replica.progress.lock().sending_since = None;
+        self.server.links.totals.bytes_sent.fetch_add(bytes.len() as u64, Relaxed);
+        Ok(())
+    }
+
+    async fn listen(&self, mut socket: impl AsyncRead + Unpin) -> Result<()> {
+        let mut requests = RequestQueue::default();
+        requests.set_limits(REQUEST_BYTES_MAX, REQUEST_BYTES_MAX);
+        while socket.read_buf(requests.input()).await? > 0 {
+            // A replica that is loading its copy sends only line ends.
+            self.replica.progress.lock().heard_at = Instant::now();
+            self.replica.mailbox.profile.note_activity("replconf");
+            if let Err(error) = requests.parse() {
+                bail!("{}", error.to_string().escape_debug());
+            }
+            (0..requests.len()).for_each(|index| self.note_ack(requests.get(index)));
+            requests.clear();
+        }
+        Ok(())
+    }
+
+    /// Reads `REPLCONF ACK offset [FACK offset]`. Nothing else has a meaning, or gets a reply.
+    fn note_ack(&self, request: Request<'_>) {
+        let is = |at, word: &[u8]| request.get(at).is_some_and(|it| it.eq_ignore_ascii_case(word));
+        let offset_after = |at, word| {
+            let number = request.get(at + 1).filter(|_| is(0, b"REPLCONF") && is(at, word));
+            u64::try_from(parse_i64(number?)?).ok()
+        };
+        let Some(applied) = offset_after(1, b"ACK") else { return };
+        let is_caught_up = applied >= self.server.store.replication().offset();
+        let mut progress = self.replica.progress.lock();
+        if is_caught_up || Some(applied) > progress.applied {
+            progress.kept_up_at = Instant::now();
+        }
+        progress.applied = progress.applied.max(Some(applied));
+        progress.synced = progress.synced.max(offset_after(3, b"FACK"));
+        drop(progress);
+        self.has_acked.notify_one();
+        self.server.waiters.release_acknowledged();
+    }
+
+    async fn watch(&self) -> Result<()> {
+        let Self { server, replica, .. } = self;
+        loop {
+            sleep(TICK).await;
+            let settings = server.settings();
+            replica.check_liveness(Duration::from_secs(settings.repl_timeout))?;
+            if let Err(why) = replica.check_lag(server.store.replication().offset(), &settings) {
+                server.introspection.traffic.connections_lagging.fetch_add(1, Relaxed);
+                return Err(why);
+            }
+            server.links.review_refusals(server);
+            self.ping_if_due(Duration::from_secs(settings.repl_ping_period));
+        }
+    }
+
+    /// One `PING` in the stream serves all replicas. A replica passes on those of its primary.
+    fn ping_if_due(&self, period: Duration) {
+        let Server { links, scripting, store, .. } = self.server;
+        let Some(mut pinged_at) = links.replicas.pinged_at.try_lock() else { return };
+        if pinged_at.elapsed() >= period
+            && self.replica.progress().needs.is_some()
+            && let Some(mut locked) = scripting.stall.lock(store)
+        {
+            locked.send_to_replicas(&[b"PING"]);
+            *pinged_at = Instant::now();
+        }
+    }
+}

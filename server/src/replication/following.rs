@@ -1,0 +1,220 @@
+//! A replica's side of a link: connecting, and connecting again for as long as the order stands.
+//!
+//! This task has the socket, so that heartbeats go out however long the link's thread takes over
+//! what has come in.
+
+use std::convert::Infallible;
+use std::future::{pending, poll_fn};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+
+use super::handshake::{
+    Offer, encode, {self},
+};
+use super::receiving::{Applied, Chunk, Receiver};
+use super::{HEARTBEAT, Peer, Phase, TICK, Upstream, failover, intake};
+use crate::applier::Halt;
+use crate::state::mailbox::Mailbox;
+use crate::state::server::Server;
+
+const CHUNKS_AHEAD: usize = 8;
+
+const RETRY: Duration = Duration::from_millis(500);
+const RETRY_ON_FULL_DISK: Duration = Duration::from_secs(3);
+
+/// A full copy is costly to the primary, so the pause doubles with each in a row, up to this.
+const RETRY_MAX: Duration = Duration::from_secs(60);
+
+/// Runs for the life of the server, and idles while that is a primary.
+pub async fn follow(server: Arc<Server>) {
+    // A failover leads to an order to follow its target.
+    tokio::spawn(failover::conduct(server.clone()));
+    let (mut orders, turn) = (server.links.upstream.subscribe(), Arc::default());
+    loop {
+        let Some(upstream) = orders.borrow_and_update().clone() else {
+            let _ = orders.changed().await;
+            continue;
+        };
+        let follower = Follower { server: &server, upstream, turn: &turn, copies_in_a_row: 0 };
+        tokio::select! {
+            biased;
+            _ = orders.changed() => {}
+            () = follower.run() => {}
+        }
+    }
+}
+
+pub async fn within_timeout<T, E: Into<anyhow::Error>>(
+    server: &Server,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T> {
+    let started = Instant::now();
+    tokio::select! {
+        result = work => result.map_err(E::into),
+        silence = time_out(server, || Some(started)) => Err(silence),
+    }
+}
+
+async fn time_out(server: &Server, since: impl Fn() -> Option<Instant>) -> anyhow::Error {
+    let patience = || Duration::from_secs(server.settings().repl_timeout);
+    while since().is_none_or(|since| since.elapsed() <= patience()) {
+        sleep(TICK).await;
+    }
+    anyhow!("the primary was silent for repl-timeout")
+}
+
+/// What anybody may be told of a link's end. Why a command or a copy was refused may name a key.
+fn summary(error: &anyhow::Error) -> String {
+    if error.is::<Halt>() {
+        return "cannot apply the primary's commands; the log says why".into();
+    }
+    let text = error.to_string().replace(char::is_control, " ");
+    if error.source().is_some() { text + "; the log says why" } else { text }
+}
+
+struct Follower<'a> {
+    server: &'a Arc<Server>,
+    upstream: Arc<Upstream>,
+    /// Held by a link's thread. Until that has ended, the offset to resume from is not known.
+    turn: &'a Arc<Mutex<()>>,
+    copies_in_a_row: u32,
+}
+
+impl Follower<'_> {
+    async fn run(mut self) {
+        let (primary, mut logged) = (self.upstream.primary.to_string(), String::new());
+        loop {
+            let started = Instant::now();
+            let Err(error) = self.link().await;
+            let (why, phase) = (format!("{error:#}"), self.upstream.status().phase);
+            self.upstream.status.lock().last_error = Some(summary(&error).into());
+            self.upstream.enter(self.server, Phase::Idle);
+            failover::conclude(self.server, &self.upstream, Some(&error)).await;
+            if matches!(phase, Phase::Copying | Phase::Connected) || why != logged {
+                tracing::warn!(primary, "the link to the primary is down: {why}");
+                logged = why;
+            }
+            sleep(self.pause_after(&error, phase, started.elapsed())).await;
+        }
+    }
+
+    fn pause_after(&mut self, error: &anyhow::Error, phase: Phase, lasted: Duration) -> Duration {
+        let can_resume = self.server.store.replication().resumable().is_some();
+        match phase {
+            _ if matches!(error.downcast_ref(), Some(Halt::Deferred { .. })) => RETRY_ON_FULL_DISK,
+            Phase::Connected if can_resume || lasted > RETRY_MAX => {
+                self.copies_in_a_row = 0;
+                RETRY.saturating_sub(lasted)
+            }
+            Phase::Connected | Phase::Copying => {
+                RETRY_MAX.min(RETRY * (1 << self.copies_in_a_row.min(16)))
+            }
+            _ => RETRY,
+        }
+    }
+
+    /// One connection, to its end.
+    async fn link(&mut self) -> Result<Infallible> {
+        let (server, upstream) = (self.server, &self.upstream);
+        let turn = self.turn.clone().lock_owned().await;
+        upstream.enter(server, Phase::Connecting);
+        let settings = server.settings();
+        let connecting = handshake::connect(&settings, &upstream.primary);
+        let (mut socket, endpoints) = within_timeout(server, connecting).await?;
+        upstream.enter(server, Phase::Handshake);
+        let offer = handshake::negotiate(server, &mut socket).await?;
+        failover::conclude(server, upstream, None).await;
+        if let Offer::Copy { .. } = offer {
+            self.copies_in_a_row += 1;
+            upstream.enter(server, Phase::Copying);
+        }
+
+        let id = server.last_client_id.fetch_add(1, Relaxed) + 1;
+        let waker: Waker = poll_fn(|cx| cx.waker().clone().into()).await;
+        let mailbox = Arc::new(Mailbox::new(id, endpoints, server.acl.first_account(), waker));
+        mailbox.profile.set_peer(Peer::Primary);
+        let _closing = Closing(server, &mailbox);
+        let (chunks, input) = mpsc::channel(CHUNKS_AHEAD);
+        let ((applied, reports), (ended, end)) = (watch::channel(None), oneshot::channel());
+        let receiver = Receiver::new(server.clone(), upstream.clone(), mailbox.clone(), applied);
+        std::thread::Builder::new().name("link".into()).spawn(move || {
+            let _ = ended.send(receiver.run(offer, input));
+            drop(turn);
+        })?;
+
+        let (reading, writing) = tokio::io::split(socket);
+        tokio::select! {
+            end = end => end?,
+            never = self.pump(reading, chunks) => Ok(never),
+            never = self.report(writing, reports) => Ok(never),
+            silence = time_out(server, || upstream.status().starved_since) => Err(silence),
+            () = mailbox.killed() => Err(anyhow!("it was killed")),
+        }
+    }
+
+    /// A broken socket is left for the link's thread to find, once that has applied the rest.
+    async fn pump(
+        &self,
+        socket: impl AsyncRead + Unpin,
+        chunks: mpsc::Sender<Chunk>,
+    ) -> Infallible {
+        let is_copying = || self.upstream.status().phase == Phase::Copying;
+        let note_read = |len: usize| {
+            self.upstream.status.lock().heard_at = Some(Instant::now());
+            self.server.links.totals.bytes_received.fetch_add(len as u64, Relaxed);
+        };
+        intake::pump(socket, chunks, self.server.store.path(), is_copying, note_read).await;
+        pending().await
+    }
+
+    /// Sends acknowledgements, or bare line ends while the copy is loading.
+    async fn report(
+        &self,
+        mut socket: impl AsyncWrite + Unpin,
+        mut reports: watch::Receiver<Option<Applied>>,
+    ) -> Infallible {
+        let journal = self.server.store.journal();
+        // The oldest report that is not known to be synced, and the latest offset that is.
+        let (mut unsynced, mut synced) = (None, None);
+        while !matches!(timeout(HEARTBEAT / 2, reports.changed()).await, Ok(Err(_))) {
+            let latest = *reports.borrow_and_update();
+            let mut message = b"\n".to_vec();
+            if let Some(applied) = latest {
+                // An acknowledgement promises what a reply does.
+                poll_fn(|cx| journal.poll_safe(applied.position, cx)).await;
+                for report in [unsynced.take(), Some(applied)].into_iter().flatten() {
+                    match journal.is_synced(report.position) {
+                        true => synced = Some(report.offset.to_string()),
+                        false => unsynced = unsynced.or(Some(report)),
+                    }
+                }
+                message = match (applied.offset.to_string(), &synced) {
+                    (offset, Some(synced)) => encode(&["REPLCONF", "ACK", &offset, "FACK", synced]),
+                    (offset, None) => encode(&["REPLCONF", "ACK", &offset]),
+                };
+            }
+            if socket.write_all(&message).await.is_err() || socket.flush().await.is_err() {
+                break;
+            }
+        }
+        pending().await
+    }
+}
+
+/// However the link ends, its thread stops and its client is no longer listed.
+struct Closing<'a>(&'a Server, &'a Mailbox);
+
+impl Drop for Closing<'_> {
+    fn drop(&mut self) {
+        let Self(server, mailbox) = self;
+        mailbox.kill();
+        server.clients.lock().remove(&mailbox.id);
+    }
+}

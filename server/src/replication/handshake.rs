@@ -1,0 +1,146 @@
+//! A replica's first words to its primary.
+
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result, bail, ensure};
+use rustls::pki_types::ServerName;
+use thermocline_proto::request;
+use thermocline_storage::ReplicationId;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+
+use super::following::within_timeout;
+use crate::io::tls;
+use crate::net::connection::Stream;
+use crate::settings::text_file::printable;
+use crate::settings::{Primary, Settings};
+use crate::state::server::Server;
+use crate::sys::endpoints::Endpoints;
+
+pub const LINE_BYTES_MAX: u64 = 4 << 10;
+
+/// The latest Valkey whose types are all held. To a replica that names none, Valkey sends only what
+/// Redis 7.2 could hold, and fails if it has more.
+const VALKEY_VERSION: &str = "9.1.0";
+
+pub type Socket = BufReader<Box<dyn Stream + Send>>;
+
+/// The primary's answer to `PSYNC`.
+#[derive(Clone, Copy)]
+pub enum Offer {
+    Copy {
+        id: ReplicationId,
+        offset: u64,
+    },
+    /// The stream goes on, perhaps under a new id.
+    Resume {
+        id: ReplicationId,
+    },
+}
+
+pub async fn connect(settings: &Settings, primary: &Primary) -> Result<(Socket, Endpoints)> {
+    let socket = TcpStream::connect((&*primary.host, primary.port)).await?;
+    socket.set_nodelay(true)?;
+    let (peer, local, is_tls) =
+        (socket.peer_addr()?, socket.local_addr()?, settings.tls_replication);
+    let endpoints = Endpoints::Tcp { peer, local, is_tls, descriptor: socket.as_raw_fd() };
+    let socket: Box<dyn Stream + Send> = if is_tls {
+        let name = ServerName::try_from(primary.host.clone()).unwrap_or(peer.ip().into());
+        Box::new(tls::connector(settings)?.connect(name, socket).await.map_err(tls::explain)?)
+    } else {
+        Box::new(socket)
+    };
+    Ok((BufReader::new(socket), endpoints))
+}
+
+pub fn encode(words: &[&str]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    request::encode(words.iter().map(|word| word.as_bytes()), &mut bytes);
+    bytes
+}
+
+pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
+    let settings = server.settings();
+    let Settings { masteruser: user, masterauth: password, .. } = &*settings;
+    if !password.is_empty() {
+        let words = ["AUTH", user, password].into_iter().filter(|word| !word.is_empty());
+        let reply = ask(server, socket, &words.collect::<Vec<_>>()).await?;
+        // A server that has no such command quotes its arguments.
+        let reason = reply.split("with args").next().unwrap_or_default();
+        ensure!(reply.starts_with('+'), "AUTH was answered with {reason}");
+    }
+    // The answers to these do not matter: a primary that lacks an option does without it.
+    let port = match settings.replica_announce_port {
+        0 if settings.tls_replication && settings.tls_port != 0 => settings.tls_port,
+        0 => server.port,
+        announced => announced,
+    };
+    ask(server, socket, &["REPLCONF", "listening-port", &port.to_string()]).await?;
+    if !settings.replica_announce_ip.is_empty() {
+        ask(server, socket, &["REPLCONF", "ip-address", &settings.replica_announce_ip]).await?;
+    }
+    ask(server, socket, &["REPLCONF", "capa", "eof", "capa", "psync2", "capa", "thermocline"])
+        .await?;
+    ask(server, socket, &["REPLCONF", "version", VALKEY_VERSION]).await?;
+
+    if server.links.failover.is_in_progress()
+        && let Some(offer) = ask_to_take_over(server, socket).await?
+    {
+        return Ok(offer);
+    }
+    let known = server.store.replication().resumable();
+    let (id, next) = match known {
+        Some((id, offset)) => (id.to_string(), (offset + 1).to_string()),
+        None => ("?".into(), "-1".into()),
+    };
+    let reply = ask(server, socket, &["PSYNC", &id, &next]).await?;
+    read_offer(&reply, known.map(|(id, _)| id))
+        .with_context(|| format!("PSYNC was answered with {reply}"))
+}
+
+/// Returns no offer if the target has taken over at an earlier request, whose answer was lost.
+async fn ask_to_take_over(server: &Server, socket: &mut Socket) -> Result<Option<Offer>> {
+    let history =
+        server.store.replication().history().context("the replication stream has ended")?;
+    let (id, next) = (history.id.to_string(), (history.offset + 1).to_string());
+    let was_in_doubt = server.links.failover.note_doubt(true);
+    let reply = ask(server, socket, &["PSYNC", &id, &next, "FAILOVER"]).await?;
+    if was_in_doubt && reply.starts_with(&printable(b"-ERR PSYNC FAILOVER can't be sent to a")) {
+        return Ok(None);
+    }
+    if reply.starts_with('-') {
+        server.links.failover.note_doubt(was_in_doubt);
+    }
+    let offer = read_offer(&reply, Some(history.id));
+    offer.map(Some).with_context(|| format!("PSYNC FAILOVER was answered with {reply}"))
+}
+
+fn read_offer(reply: &str, known: Option<ReplicationId>) -> Option<Offer> {
+    let parse_id = |text: &str| ReplicationId::parse(text.as_bytes());
+    Some(match reply.split(' ').collect::<Vec<_>>()[..] {
+        ["+FULLRESYNC", id, offset] => {
+            Offer::Copy { id: parse_id(id)?, offset: offset.parse::<i64>().ok()?.try_into().ok()? }
+        }
+        ["+CONTINUE", id] => Offer::Resume { id: known.and(parse_id(id))? },
+        ["+CONTINUE"] => Offer::Resume { id: known? },
+        _ => return None,
+    })
+}
+
+/// Returns the reply's line, fit for the log. Until it has one, a primary sends empty lines.
+async fn ask(server: &Server, socket: &mut Socket, words: &[&str]) -> Result<String> {
+    socket.write_all(&encode(words)).await?;
+    socket.flush().await?;
+    loop {
+        let (mut line, mut limited) = (Vec::new(), (&mut *socket).take(LINE_BYTES_MAX));
+        within_timeout(server, limited.read_until(b'\n', &mut line)).await?;
+        match (line.trim_ascii(), line.ends_with(b"\n")) {
+            ([], true) => {}
+            ([], false) => bail!("the primary has closed the connection"),
+            (reply @ [b'+' | b'-', ..], true) if !reply.starts_with(b"-DENIED") => {
+                return Ok(printable(reply));
+            }
+            (other, _) => bail!("{} was answered with {}", words[0], printable(other)),
+        }
+    }
+}

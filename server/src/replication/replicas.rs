@@ -1,0 +1,202 @@
+//! What a primary knows of its replicas.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::vetting::Records;
+use crate::settings::Settings;
+use crate::state::mailbox::Mailbox;
+use crate::sys::endpoints::Endpoints;
+
+/// Each copy holds a snapshot and a thread, so further replicas wait their turn.
+const COPIES_MAX: usize = 2;
+
+/// What a client has said with `REPLCONF`.
+#[derive(Clone, Default)]
+pub struct Wishes {
+    pub host: Option<String>,
+    pub port: i64,
+    /// It can read a copy that ends with a mark, rather than beginning with its length.
+    pub takes_mark: bool,
+    pub takes_new_id: bool,
+    /// The first number of the version that it names, which only Valkey does, from 8 on.
+    pub valkey_release: Option<u64>,
+    /// It offers a capability that came with Redis 8.0.
+    pub is_redis_8: bool,
+    pub is_thermocline: bool,
+    pub wants_no_stream: bool,
+    pub wants_no_keys: bool,
+    pub wants_no_functions: bool,
+}
+
+impl Wishes {
+    /// Valkey has a file format of its own for what Redis added after 7.2. Thermocline names a
+    /// version too, in case its primary is Valkey.
+    pub fn is_valkey(&self) -> bool {
+        self.valkey_release.is_some() && !self.is_thermocline
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Waiting,
+    Copying,
+    Online,
+}
+
+impl Stage {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Waiting => "wait_bgsave",
+            Self::Copying => "send_bulk",
+            Self::Online => "online",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub stage: Stage,
+    /// The offset that it has applied. Until it says so, it may not even have loaded its copy.
+    pub applied: Option<u64>,
+    pub synced: Option<u64>,
+    pub heard_at: Instant,
+    /// When it was last known to have advanced, or to lack nothing. A stuck one still reports.
+    pub(super) kept_up_at: Instant,
+    /// The offset from which the backlog is kept for it.
+    pub(super) needs: Option<u64>,
+    pub(super) copied_bytes: u64,
+    pub(super) sending_since: Option<Instant>,
+    over_soft_limit_since: Option<Instant>,
+}
+
+impl Progress {
+    pub fn lag_seconds(&self) -> u64 {
+        if self.stage == Stage::Online { self.heard_at.elapsed().as_secs() } else { 0 }
+    }
+}
+
+pub struct Replica {
+    pub mailbox: Arc<Mailbox>,
+    pub wishes: Wishes,
+    /// It asked with `PSYNC`. One that asked with `SYNC` sends no acknowledgements.
+    pub(super) is_modern: bool,
+    pub(super) progress: Mutex<Progress>,
+}
+
+impl Replica {
+    pub(super) fn new(mailbox: Arc<Mailbox>, wishes: Wishes, is_modern: bool) -> Self {
+        let progress = Progress {
+            stage: Stage::Waiting,
+            applied: None,
+            synced: None,
+            heard_at: Instant::now(),
+            kept_up_at: Instant::now(),
+            needs: None,
+            copied_bytes: 0,
+            sending_since: None,
+            over_soft_limit_since: None,
+        };
+        Self { mailbox, wishes, is_modern, progress: progress.into() }
+    }
+
+    pub fn progress(&self) -> Progress {
+        *self.progress.lock()
+    }
+
+    pub fn host(&self) -> String {
+        match (&self.wishes.host, &self.mailbox.endpoints) {
+            (Some(host), _) => host.clone(),
+            (None, Endpoints::Tcp { peer, .. }) => peer.ip().to_string(),
+            (None, Endpoints::Unix { .. }) => "/unixsocket".into(),
+        }
+    }
+
+    pub(super) fn name(&self) -> String {
+        format!("{}:{}", self.host(), self.wishes.port)
+    }
+
+    pub(super) fn check_liveness(&self, timeout: Duration) -> Result<()> {
+        let progress = self.progress();
+        let is_heard = progress.heard_at.elapsed() <= timeout;
+        if self.is_modern && progress.stage == Stage::Online {
+            ensure!(is_heard, "it was silent for repl-timeout");
+        } else if let Some(since) = progress.sending_since {
+            // A replica may stop reading while it sorts a huge collection, but not its heartbeats.
+            let is_busy = progress.stage == Stage::Copying && is_heard;
+            ensure!(is_busy || since.elapsed() <= timeout, "it read nothing for repl-timeout");
+        }
+        Ok(())
+    }
+
+    /// A replica may fall behind by the size of its copy as well as by the limit. Otherwise a copy
+    /// that takes hours could never end on a busy primary.
+    pub(super) fn check_lag(&self, offset: u64, settings: &Settings) -> Result<()> {
+        let (progress, limit) = (&mut *self.progress.lock(), settings.output_limits.replica);
+        let lag = progress.needs.map_or(0, |needs| offset.saturating_sub(needs));
+        let exceeds = |bytes: u64| {
+            let allowed = bytes.max(settings.repl_backlog_size);
+            bytes > 0 && lag.saturating_sub(progress.copied_bytes) > allowed
+        };
+        let (is_over_hard, is_over_soft) = (exceeds(limit.hard), exceeds(limit.soft));
+        let since = &mut progress.over_soft_limit_since;
+        *since = is_over_soft.then(|| since.unwrap_or_else(Instant::now));
+        let has_lasted = since.is_some_and(|since| since.elapsed().as_secs() > limit.soft_seconds);
+        ensure!(
+            !is_over_hard && !has_lasted,
+            "it is {lag} bytes behind, past client-output-buffer-limit"
+        );
+        Ok(())
+    }
+}
+
+pub struct Replicas {
+    /// By their clients' ids.
+    pub(super) all: Mutex<BTreeMap<u64, Arc<Replica>>>,
+    pub(super) copy_slots: Arc<Semaphore>,
+    pub(super) pinged_at: Mutex<Instant>,
+    /// The stream's offset before its latest request for acknowledgements.
+    pub(super) asked_at: AtomicU64,
+    pub(super) records: Records,
+}
+
+impl Default for Replicas {
+    fn default() -> Self {
+        Self {
+            all: Mutex::default(),
+            copy_slots: Semaphore::new(COPIES_MAX).into(),
+            pinged_at: Instant::now().into(),
+            asked_at: AtomicU64::new(0),
+            records: Records::default(),
+        }
+    }
+}
+
+impl Replicas {
+    pub fn list(&self) -> Vec<Arc<Replica>> {
+        self.all.lock().values().cloned().collect()
+    }
+
+    pub fn online(&self) -> impl Iterator<Item = Arc<Replica>> + use<> {
+        self.list().into_iter().filter(|replica| replica.progress().stage == Stage::Online)
+    }
+
+    pub(super) fn count(&self, counts: impl Fn(&Progress) -> bool) -> usize {
+        self.all.lock().values().filter(|replica| counts(&replica.progress())).count()
+    }
+
+    /// Those that count towards `min-replicas-to-write`, if that is on.
+    pub fn good_count(&self, settings: &Settings) -> Option<usize> {
+        let lag_max = settings.min_replicas_max_lag;
+        let is_good = |it: &Progress| {
+            it.stage == Stage::Online && it.kept_up_at.elapsed().as_secs() <= lag_max
+        };
+        (settings.min_replicas_to_write > 0 && lag_max > 0).then(|| self.count(is_good))
+    }
+}

@@ -1,0 +1,208 @@
+//! Keeps from a Redis or Valkey replica the writes that it would skip.
+//!
+//! Such a replica logs a command that it lacks, and goes on without it. So its link ends before a
+//! command that it is not known to have, and it gets a full copy instead. Redis does not tell its
+//! version, but to load that copy it must be new enough, and then the question does not come up again.
+
+use std::num::NonZero;
+
+use anyhow::{Result, bail, ensure};
+use lru::LruCache;
+use parking_lot::Mutex;
+use thermocline_proto::rdb::{
+    Kind, Payload, Version, {self},
+};
+use thermocline_proto::request::{Request, RequestQueue};
+use thermocline_storage::Slice;
+use tokio::task::block_in_place;
+
+use super::Wishes;
+use super::replicas::Replica;
+use crate::scripting::Scripting;
+use crate::settings::Settings;
+use crate::state::command::Keyword;
+
+const RECORDS_MAX: NonZero<usize> = NonZero::new(256).unwrap();
+
+/// The first Valkey with deadlines of hash fields.
+const VALKEY_WITH_FIELD_DEADLINES: u64 = 9;
+
+const NEEDS_VALKEY: &str = "a function library uses the name `server`, which only Valkey has";
+
+/// What a replica's last link has shown.
+#[derive(Clone, Copy)]
+pub enum Record {
+    /// It was offered a copy, and has not loaded it.
+    Copying,
+    /// It has loaded a copy of this version.
+    Loaded(Version),
+    /// It may not resume, and is to show that it can load this version.
+    Stopped(Version),
+}
+
+/// By the address that each replica announces.
+pub struct Records(Mutex<LruCache<String, Record>>);
+
+impl Default for Records {
+    fn default() -> Self {
+        Self(LruCache::new(RECORDS_MAX).into())
+    }
+}
+
+impl Records {
+    pub fn put(&self, replica: &Replica, record: Record) {
+        self.0.lock().put(replica.name(), record);
+    }
+
+    /// The oldest version that a stopped replica's copy may have. That holds for one attempt, so a
+    /// replica that is too old comes back once the data allows it.
+    pub fn take_stop(&self, replica: &Replica) -> Option<Version> {
+        let (mut records, name) = (self.0.lock(), replica.name());
+        let Some(Record::Stopped(version)) = records.peek(&name).copied() else { return None };
+        records.pop(&name);
+        Some(version)
+    }
+
+    /// Tells whether the replica's last copy has come to nothing.
+    pub fn begin_copy(&self, replica: &Replica) -> bool {
+        is_vetted(&replica.wishes)
+            && matches!(self.0.lock().put(replica.name(), Record::Copying), Some(Record::Copying))
+    }
+
+    fn loaded(&self, replica: &Replica) -> Version {
+        match self.0.lock().get(&replica.name()) {
+            Some(Record::Loaded(version)) => *version,
+            _ => Version::OLDEST,
+        }
+    }
+}
+
+/// Thermocline skips nothing, and tools do not offer `psync2`.
+fn is_vetted(wishes: &Wishes) -> bool {
+    wishes.takes_new_id && !wishes.is_thermocline
+}
+
+/// A version that the replica's handshake shows it to hold.
+fn announced(wishes: &Wishes) -> Version {
+    match wishes.valkey_release {
+        Some(VALKEY_WITH_FIELD_DEADLINES..) => Version::Valkey9,
+        Some(_) => Version::Redis72,
+        None if wishes.is_redis_8 => Version::Redis74,
+        None => Version::OLDEST,
+    }
+}
+
+/// Fails if the replica is sure to refuse a copy, since it would first discard the data that it has.
+pub fn check_copy(
+    wishes: &Wishes,
+    version: Version,
+    libraries: &[(Vec<u8>, Slice)],
+    settings: &Settings,
+) -> Result<()> {
+    if wishes.is_valkey() {
+        let is_held = version == announced(wishes) || announced(wishes).holds(version);
+        ensure!(is_held, "the deadlines of hash fields need Valkey 9");
+    } else if wishes.is_redis_8 {
+        ensure!(!libraries.iter().any(|(_, source)| needs_valkey(source, settings)), NEEDS_VALKEY);
+    }
+    Ok(())
+}
+
+/// Whether a library uses the global `server` while it loads. Respelling that word throughout breaks
+/// only such a use.
+fn needs_valkey(source: &[u8], settings: &Settings) -> bool {
+    let mut respelled = source.to_vec();
+    for at in memchr::memmem::find_iter(source, b"server") {
+        respelled[at] = b'z';
+    }
+    respelled != source
+        && Scripting::default().with_engines(settings, |it| it.functions.vet(&respelled)).is_err()
+}
+
+/// Reads the stream on its way to one replica.
+pub struct Vetter<'a> {
+    replica: &'a Replica,
+    records: &'a Records,
+    known: [Version; 2],
+    requests: RequestQueue,
+}
+
+impl<'a> Vetter<'a> {
+    /// `None` for a replica that needs none.
+    pub fn new(replica: &'a Replica, records: &'a Records) -> Option<Self> {
+        let wishes = &replica.wishes;
+        if !is_vetted(wishes) {
+            return None;
+        }
+        let mut requests = RequestQueue::default();
+        requests.set_limits(usize::MAX / 4, usize::MAX / 4);
+        let known = [announced(wishes), records.loaded(replica)];
+        Some(Self { replica, records, known, requests })
+    }
+
+    /// Fails if the stream's next `bytes` complete a command that the replica might skip.
+    pub fn check(&mut self, bytes: &[u8], settings: &Settings) -> Result<()> {
+        self.requests.input().extend_from_slice(bytes);
+        if let Err(error) = self.requests.parse() {
+            self.records.put(self.replica, Record::Stopped(Version::OLDEST));
+            bail!("its offset is within a command: {}", error.to_string().escape_debug());
+        }
+        for index in 0..self.requests.len() {
+            self.check_request(self.requests.get(index), settings)?;
+        }
+        self.requests.clear();
+        Ok(())
+    }
+
+    fn check_request(&self, request: Request<'_>, settings: &Settings) -> Result<()> {
+        let name = Keyword::of(request.get(0).unwrap_or_default());
+        let is_valkey = self.replica.wishes.is_valkey();
+        let needed = needed_version(&name, request);
+        if !self.known.iter().any(|known| known.holds(needed)) {
+            // Valkey has told its version, so there is nothing to find out.
+            let to_show = if is_valkey { Version::OLDEST } else { needed };
+            self.records.put(self.replica, Record::Stopped(to_show));
+            bail!("it may be too old for this {}, so it needs a full copy", name.escape_ascii());
+        }
+        if *name == *b"FUNCTION"
+            && !is_valkey
+            && block_in_place(|| libraries(request).iter().any(|it| needs_valkey(it, settings)))
+        {
+            self.records.put(self.replica, Record::Stopped(Version::OLDEST));
+            bail!("{NEEDS_VALKEY}, so it needs a full copy");
+        }
+        Ok(())
+    }
+}
+
+/// The RDB version of the first Redis that can run `request`, whose name is `name`.
+fn needed_version(name: &[u8], request: Request<'_>) -> Version {
+    let has = |option: &[u8]| request.iter().any(|word| word.eq_ignore_ascii_case(option));
+    match name {
+        b"HPEXPIREAT" | b"HPERSIST" => Version::Redis74,
+        b"FUNCTION" if has(b"LOAD") || has(b"RESTORE") => Version::FOR_LIBRARIES,
+        b"XGROUP" if has(b"ENTRIESREAD") => Version::Redis7,
+        b"XSETID" if has(b"ENTRIESADDED") || has(b"MAXDELETEDID") => Version::Redis7,
+        b"RESTORE" => request.get(3).and_then(version_of_stream).unwrap_or(Version::OLDEST),
+        _ => Version::OLDEST,
+    }
+}
+
+/// Other types are sent in the oldest version, or as commands.
+fn version_of_stream(payload: &[u8]) -> Option<Version> {
+    let mut payload = Payload::open(payload)?;
+    let is_stream = payload.value().ok()?.kind() == Kind::Stream;
+    is_stream.then(|| payload.version())
+}
+
+/// The sources that a `FUNCTION` command adds.
+fn libraries(request: Request<'_>) -> Vec<Vec<u8>> {
+    match &*Keyword::of(request.get(1).unwrap_or_default()) {
+        b"LOAD" => request.iter().last().map(<[u8]>::to_vec).into_iter().collect(),
+        b"RESTORE" => match rdb::read_libraries(request.get(2).unwrap_or_default()) {
+            Ok(sources) => sources.map_while(Result::ok).collect(),
+            Err(_) => Vec::new(),
+        },
+        _ => Vec::new(),
+    }
+}

@@ -1,0 +1,207 @@
+//! What the server remembers about one connection.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use thermocline_storage::{Locked, Position};
+
+use crate::replication::{Order, Wishes};
+use crate::state::acl::Account;
+use crate::state::command::{Context, Queue, Undo};
+use crate::state::events::channels::Subscriptions;
+use crate::state::events::notifications;
+use crate::state::events::tracking::Caching;
+use crate::state::events::watches::Watched;
+use crate::state::introspection::{Label, Meter, Trace};
+use crate::state::mailbox::{Letter, Mailbox, Push};
+use crate::state::server::Server;
+use crate::state::shutdown::Ticket;
+use crate::sys::endpoints::Endpoints;
+
+/// Which replies a client is sent. Pushes always are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Replies {
+    On,
+    Off,
+    /// All but those to this request and the next.
+    SkipTwo,
+    SkipOne,
+}
+
+pub type Effect = Box<dyn FnOnce(&Server, &mut Client) + Send>;
+
+pub struct Client {
+    pub mailbox: Arc<Mailbox>,
+    /// The same as the mailbox's, but read without a lock.
+    pub account: Arc<Account>,
+    /// No further request is run, and the connection closes once its replies are sent.
+    pub is_closing: bool,
+    /// Present from `MULTI` to `EXEC`.
+    pub queue: Option<Queue>,
+    pub watched: Option<Watched>,
+    pub subscriptions: Subscriptions,
+    pub caching: Caching,
+    /// What the current command has published. It is posted when that commits. Each message has
+    /// the length that the list of changes had, to keep its place among the notifications.
+    pub outbox: Vec<(Arc<Mailbox>, Push, usize)>,
+    /// Present while commands run inside another.
+    pub undo: Option<Vec<Undo>>,
+    /// What the current command does to other clients once it commits.
+    pub effects: Vec<Effect>,
+    /// The next replies wait for an fsync, whatever the policy.
+    pub awaits_sync: bool,
+    /// Where the replication stream ended after the client's last write, or anywhere beyond that.
+    pub written_offset: u64,
+    pub wishes: Option<Box<Wishes>>,
+    /// Present once the client has asked to be a replica, which is all that it is from then on.
+    pub order: Option<Box<Order>>,
+    /// Present from `SHUTDOWN` until its outcome is known.
+    pub shutdown: Option<Ticket>,
+    pub replies: Replies,
+    pub no_evict: bool,
+    pub no_touch: bool,
+    pub is_monitor: bool,
+    pub last_command: Option<&'static str>,
+    pub active_at: Option<Instant>,
+    pub meter: Meter,
+    pub trace: Trace,
+}
+
+impl Client {
+    pub fn new(mailbox: Arc<Mailbox>) -> Self {
+        Self {
+            account: mailbox.account(),
+            mailbox,
+            is_closing: false,
+            queue: None,
+            watched: None,
+            subscriptions: Subscriptions::default(),
+            caching: Caching::default(),
+            outbox: Vec::new(),
+            undo: None,
+            effects: Vec::new(),
+            awaits_sync: false,
+            written_offset: 0,
+            wishes: None,
+            order: None,
+            shutdown: None,
+            replies: Replies::On,
+            no_evict: false,
+            no_touch: false,
+            is_monitor: false,
+            last_command: None,
+            active_at: None,
+            meter: Meter::default(),
+            trace: Trace::default(),
+        }
+    }
+
+    /// One without a connection, for commands that the server runs on its own behalf.
+    pub fn internal(server: &Server) -> Self {
+        let endpoints = Endpoints::Unix { path: Path::new("").into(), descriptor: -1 };
+        let (account, waker) = (server.acl.first_account(), Waker::noop().clone());
+        Self::new(Arc::new(Mailbox::new(0, endpoints, account, waker)))
+    }
+
+    pub fn id(&self) -> u64 {
+        self.mailbox.id
+    }
+
+    /// Returns the account that the client had.
+    pub fn log_in(&mut self, account: Arc<Account>) -> Arc<Account> {
+        self.mailbox.set_account(account.clone());
+        std::mem::replace(&mut self.account, account)
+    }
+
+    /// Whether the current command runs inside another, such as `EXEC`.
+    pub fn is_nested(&self) -> bool {
+        self.undo.is_some()
+    }
+
+    /// See [`Context::on_rollback`].
+    pub fn on_rollback(&mut self, undo: impl FnOnce(&mut Context<'_, '_>) + Send + 'static) {
+        if let Some(steps) = &mut self.undo {
+            steps.push(Box::new(undo));
+        }
+    }
+
+    /// Follows each request. `CLIENT CACHING` holds for the next one, other than `CLIENT`, or until
+    /// the end of a transaction.
+    #[inline]
+    pub fn end_request(&mut self, command: &str) {
+        if self.caching.is_excepted && self.queue.is_none() && !command.starts_with("client|") {
+            self.caching.is_excepted = false;
+        }
+    }
+
+    /// Defers what cannot be taken back. It must be the command's last act that could fail.
+    pub fn on_commit(&mut self, effect: impl FnOnce(&Server, &mut Client) + Send + 'static) {
+        self.effects.push(Box::new(effect));
+        self.on_rollback(|context| drop(context.client.effects.pop()));
+    }
+
+    /// Receivers wait for the journal to hold `observed`. Returns how much of the list of changes came
+    /// before the last message, and so has been notified.
+    pub fn post_outbox(
+        &mut self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        observed: Position,
+    ) -> usize {
+        let mut notified = 0;
+        for (mailbox, push, place) in std::mem::take(&mut self.outbox) {
+            locked.queue_log();
+            notifications::publish(server, locked, notified..place);
+            notified = place;
+            mailbox.post(Letter::Push(push), observed);
+        }
+        notified
+    }
+
+    /// This client, if it is among them, still gets its reply.
+    pub fn disconnect_on_commit(&mut self, victims: Vec<Arc<Mailbox>>) {
+        self.on_commit(move |server, caller| {
+            for victim in victims {
+                match victim.id == caller.id() {
+                    true => caller.is_closing = true,
+                    false => server.disconnect(&victim),
+                }
+            }
+        });
+    }
+
+    pub fn set_label(&mut self, label: Label, text: &str) {
+        let old = self.mailbox.profile.replace_label(label, text.into());
+        self.on_rollback(move |context| {
+            drop(context.client.mailbox.profile.replace_label(label, old))
+        });
+    }
+
+    #[inline]
+    pub fn note_activity(&mut self, command: &'static str, now: Instant) {
+        (self.last_command, self.active_at) = (Some(command), Some(now));
+    }
+
+    /// Whether the client is waiting for what others do, however long it stays silent.
+    #[inline]
+    pub fn is_listening(&self) -> bool {
+        self.is_monitor || !self.subscriptions.is_empty()
+    }
+
+    pub fn end_transaction(&mut self, server: &Server) {
+        self.queue = None;
+        server.watches.unwatch(self);
+    }
+
+    /// Ends all that the server keeps on the client's behalf.
+    pub fn reset(&mut self, server: &Server) {
+        self.set_label(Label::Name, "");
+        (self.replies, self.no_evict, self.no_touch) = (Replies::On, false, false);
+        server.introspection.monitors.set(self, false);
+        self.end_transaction(server);
+        server.channels.unsubscribe_all(self);
+        server.tracking.set(self, None);
+    }
+}

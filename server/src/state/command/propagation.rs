@@ -1,0 +1,115 @@
+//! What replicas are told of each command, and what a replica refuses.
+//!
+//! A command that writes is repeated as it came, under its declared name. One that depends on the
+//! clock, on chance or on how data is laid out says what to send instead: see [`propagate_as`].
+
+use thermocline_proto::number::{format_f64, parse_f64, parse_i64};
+use thermocline_proto::request::{OwnedRequest, Request};
+use thermocline_storage::Txn;
+
+use crate::state::command::{Command, Error, Flags, Outcome};
+
+pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a read only replica.");
+
+/// Scripts and `EXEC` are not among these: the commands inside them are.
+const PROPAGATED: Flags = Flags::WRITE.union(Flags::CACHES).union(Flags::PUBLISHES);
+
+/// Comes before every handler.
+#[inline]
+pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outcome {
+    if command.is_write() && txn.is_read_only() {
+        return Err(READ_ONLY);
+    }
+    if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
+        if command.flags.contains(Flags::PUBLISHES) {
+            // The stream is journaled, so a message now needs room as a write does.
+            txn.admit_writer()?;
+        }
+        draft(command, request, txn);
+    }
+    Ok(())
+}
+
+/// Follows a handler that has succeeded. Only a data command can tell that it changed nothing.
+#[inline]
+pub fn end(command: &Command, txn: &mut Txn<'_>) {
+    if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
+        txn.replication().end_command(!command.is_data());
+    }
+}
+
+/// A blocking move has found its element, so it goes as the form that does not wait.
+fn draft(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
+    let (name, arguments) = match command.name {
+        "blmove" | "brpoplpush" => (&command.name[1..], request.slice(1..request.len() - 1)),
+        "zadd" | "zincrby" | "geoadd" | "zunionstore" | "zinterstore"
+            if request.iter().any(looks_hexadecimal) =>
+        {
+            return txn
+                .replication()
+                .begin_command(in_decimal(command, request).as_request().iter());
+        }
+        _ => (command.container(), request.slice(1..)),
+    };
+    txn.replication().begin_command([name.as_bytes()].into_iter().chain(arguments.iter()));
+}
+
+/// Redis takes a float in hexadecimal, and Valkey does not.
+pub fn looks_hexadecimal(word: &[u8]) -> bool {
+    matches!(word, [b'0', b'x' | b'X', ..] | [b'+' | b'-', b'0', b'x' | b'X', ..])
+}
+
+/// Rewrites the scores, coordinates or weights of a request, but no name that looks like one.
+fn in_decimal(command: &Command, request: Request<'_>) -> OwnedRequest {
+    let first_number = request.iter().skip(2).position(|word| parse_f64(word).is_some());
+    let first_number = 2 + first_number.unwrap_or(0);
+    let key_count = request.get(2).and_then(parse_i64).unwrap_or(0).max(0) as usize;
+    let is_float = |index: usize| match (command.name, index.checked_sub(first_number)) {
+        (_, None) => false,
+        ("zadd" | "zincrby", Some(place)) => place % 2 == 0,
+        ("geoadd", Some(place)) => place % 3 < 2,
+        (_, Some(place)) => place > key_count,
+    };
+    let mut rewritten = OwnedRequest::from_iter([command.name]);
+    for (index, word) in request.iter().enumerate().skip(1) {
+        match parse_f64(word).filter(|_| is_float(index)) {
+            Some(number) => rewritten.push(&format_f64(number)),
+            None => rewritten.push(word),
+        }
+    }
+    rewritten
+}
+
+/// A number as a word of a command.
+pub struct Digits {
+    bytes: [u8; 20],
+    len: usize,
+}
+
+#[inline]
+pub fn digits(number: u64) -> Digits {
+    let (mut buffer, mut bytes) = (itoa::Buffer::new(), [0; 20]);
+    let text = buffer.format(number);
+    bytes[..text.len()].copy_from_slice(text.as_bytes());
+    Digits { bytes, len: text.len() }
+}
+
+impl std::ops::Deref for Digits {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// Has replicas run `words` in place of the running command, if that writes. The words are worked
+/// out only for a server that has a stream.
+macro_rules! propagate_as {
+    ($txn:expr, $($word:expr),+ $(; $rest:expr)?) => {
+        if $txn.is_propagating() {
+            $txn.replication().draft([$(&$word[..]),+].into_iter()$(.chain($rest.map(|word| &word[..])))?);
+        }
+    };
+}
+pub(crate) use propagate_as;

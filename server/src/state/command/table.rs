@@ -1,0 +1,136 @@
+//! Finds a request's command.
+
+use std::sync::{LazyLock, OnceLock};
+
+use foldhash::HashMap;
+use thermocline_proto::request::Request;
+
+use super::{Command, Error, Keyword, Outcome, renames};
+pub use crate::commands::FAMILIES;
+use crate::settings::Settings;
+use crate::state::acl;
+use crate::state::events::notifications::has_misses;
+
+pub struct Family {
+    /// Redis's name for the group, such as `sorted-set`.
+    pub name: &'static str,
+    pub title: &'static str,
+    /// One list for each file of the family.
+    pub commands: &'static [&'static [Command]],
+}
+
+impl Family {
+    pub fn commands(&self) -> impl Iterator<Item = &'static Command> + use<> {
+        self.commands.iter().copied().flatten()
+    }
+}
+
+/// What a first word names. `COMMAND` is both a command and a container of subcommands.
+#[derive(Default)]
+pub struct Entry {
+    pub command: Option<&'static Command>,
+    pub subcommands: HashMap<Box<[u8]>, &'static Command>,
+}
+
+type Table = HashMap<Box<[u8]>, Entry>;
+
+static TABLE: OnceLock<Table> = OnceLock::new();
+
+/// Every declaration, whatever it was renamed to.
+pub fn all() -> &'static [Command] {
+    static ALL: LazyLock<Vec<Command>> = LazyLock::new(|| {
+        let numbered = FAMILIES.iter().flat_map(Family::commands).zip(0..);
+        numbered
+            .map(|(command, index)| Command { index, has_misses: has_misses(command), ..*command })
+            .collect()
+    });
+    &ALL
+}
+
+fn declared() -> Table {
+    let key = |name: &str| Box::from(&*Keyword::whole(name.as_bytes()));
+    let mut table = HashMap::<_, Entry>::default();
+    for command in all() {
+        let replaced = match command.name.split_once('|') {
+            Some((name, sub)) => {
+                table.entry(key(name)).or_default().subcommands.insert(key(sub), command)
+            }
+            None => table.entry(key(command.name)).or_default().command.replace(command),
+        };
+        assert!(replaced.is_none(), "{} is declared twice", command.name);
+    }
+    table
+}
+
+/// Applies `rename-command`, which must happen before the first request is resolved.
+pub fn install_names(settings: &Settings) -> anyhow::Result<()> {
+    let mut table = declared();
+    settings.statements("rename-command").try_for_each(|line| renames::apply(&mut table, line))?;
+    TABLE.set(table).map_err(|_| anyhow::anyhow!("the commands are already in use"))
+}
+
+/// What clients can name.
+pub fn entries() -> impl Iterator<Item = &'static Entry> {
+    TABLE.get_or_init(declared).values()
+}
+
+#[inline]
+pub fn entry(name: &[u8]) -> Option<&'static Entry> {
+    let table = TABLE.get_or_init(declared);
+    // A renamed command may be too long for a keyword.
+    let long = || table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|it| it.1);
+    table.get(&*Keyword::whole(name)).or_else(long)
+}
+
+/// The command that `request` names.
+#[inline]
+pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
+    let name = request.get(0).unwrap_or_default();
+    let entry = entry(name).ok_or_else(|| unknown_command(request))?;
+    match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
+        Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied().ok_or_else(|| {
+            let after = format!("'. Try {} HELP.", String::from_utf8_lossy(name).to_uppercase());
+            Error::quoting("ERR unknown subcommand '", &sub[..sub.len().min(QUOTED_MAX)], &after)
+        }),
+        None => entry
+            .command
+            .ok_or_else(|| Error::arity_of(&String::from_utf8_lossy(name).to_lowercase())),
+    }
+}
+
+/// The command that `request` would name without `rename-command`.
+pub fn find_declared(request: Request<'_>) -> Option<&'static Command> {
+    static DECLARED: LazyLock<Table> = LazyLock::new(declared);
+    let entry = DECLARED.get(&*Keyword::whole(request.get(0)?))?;
+    match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
+        Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied(),
+        None => entry.command,
+    }
+}
+
+/// The command that `request` names, if its number of arguments is one that the command declares.
+#[inline]
+pub fn resolve(request: Request<'_>) -> Outcome<&'static Command> {
+    let command = find(request)?;
+    if command.takes(request.len()) { Ok(command) } else { Err(Error::arity_of(command.name)) }
+}
+
+const QUOTED_MAX: usize = 128;
+
+#[cold]
+fn unknown_command(request: Request<'_>) -> Error {
+    let quoted = |word: &[u8], room: usize| -> Vec<u8> {
+        word.iter().copied().take_while(|byte| *byte != 0).take(room).collect()
+    };
+    // Applications log the errors that they get.
+    let is_secret = request.get(0).is_some_and(acl::may_hold_secrets);
+    let mut arguments = Vec::new();
+    for argument in request.iter().skip(1) {
+        let argument = if is_secret { b"(redacted)" } else { argument };
+        let Some(room @ 1..) = QUOTED_MAX.checked_sub(arguments.len()) else { break };
+        arguments.extend([&b"'"[..], &quoted(argument, room), b"' "].concat());
+    }
+    let name = quoted(request.get(0).unwrap_or_default(), QUOTED_MAX);
+    let joint: &[u8] = if request.len() > 1 { b"', with args beginning with: " } else { b"'" };
+    Error::Reply([b"ERR unknown command '", &name[..], joint, &arguments].concat().into())
+}

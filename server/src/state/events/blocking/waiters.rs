@@ -1,0 +1,336 @@
+//! The lines of blocked clients, one for each awaited key.
+//!
+//! A change to a key starts a *pass* down its line, within the same hold of the lock, so no other
+//! command can take an element first. If a waiter's command needs the disk, is long or has to wait,
+//! the pass pauses: the key is reserved, and the waiter gets a *turn* on its own task. Clients of
+//! other keys go on meanwhile.
+//!
+//! Invariant: whenever the lock is free, every pass has ended or is paused at a waiter with a turn.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use thermocline_proto::reply::ReplyWriter;
+use thermocline_storage::{Change, Intent, Locked, QueuePosition, Session};
+
+use super::{Attempt, Waiter};
+use crate::io::output::Output;
+use crate::replication::AckWait;
+use crate::state::mailbox::Letter;
+use crate::state::server::{Author, Server};
+use crate::sys::key_map::KeyMap;
+
+/// The lines of keys are changed only under the execution lock.
+pub struct Waiters {
+    lines: Mutex<Lines>,
+    count: AtomicUsize,
+}
+
+struct Lines {
+    lines: KeyMap<Line>,
+    /// The keys whose passes can go on.
+    ready: VecDeque<(u32, Box<[u8]>)>,
+    /// For each waiter with a turn, the keys whose passes are paused at it.
+    turns: HashMap<QueuePosition, Vec<Box<[u8]>>>,
+    last_rank: QueuePosition,
+    /// Every waiter, by its client's id.
+    all: HashMap<u64, Arc<Waiter>>,
+    /// Those that wait for replicas.
+    for_acks: HashMap<u64, Arc<Waiter>>,
+    /// Where replies are made.
+    reply: Output,
+}
+
+#[derive(Default)]
+struct Line {
+    waiters: BTreeMap<QueuePosition, Arc<Waiter>>,
+    /// How many of them care that the key is gone.
+    needing_key: usize,
+    /// During a pass, the first rank that has not seen the latest change.
+    next: Option<QueuePosition>,
+}
+
+impl Waiters {
+    pub fn new(directory: &Path) -> Self {
+        let lines = Lines {
+            lines: KeyMap::default(),
+            ready: VecDeque::new(),
+            turns: HashMap::default(),
+            last_rank: 0,
+            all: HashMap::default(),
+            for_acks: HashMap::default(),
+            reply: Output::new(directory),
+        };
+        Self { lines: Mutex::new(lines), count: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count.load(Relaxed)
+    }
+
+    pub fn count_with_timeout(&self) -> usize {
+        self.lines.lock().all.values().filter(|waiter| waiter.deadline.is_some()).count()
+    }
+
+    pub fn holds(&self, client: u64) -> bool {
+        self.lines.lock().all.contains_key(&client)
+    }
+
+    /// The awaited keys, and those among them whose deletion would end a wait.
+    pub fn key_counts(&self) -> (usize, usize) {
+        let lines = &self.lines.lock().lines;
+        (lines.len(), lines.values().filter(|line| line.needing_key > 0).count())
+    }
+
+    /// Whether `CLIENT UNBLOCK` applies to a client.
+    pub fn can_release(&self, client: u64) -> bool {
+        let waiter = self.lines.lock().idle_waiter(client);
+        waiter.is_some_and(|waiter| !waiter.block.is_pause())
+    }
+
+    /// Ends a client's wait with `error`, or as its timeout would. Only under the execution lock.
+    pub fn release(&self, client: u64, error: Option<&str>) {
+        let lines = &mut *self.lines.lock();
+        if let Some(waiter) = lines.idle_waiter(client) {
+            self.end_wait(lines, &waiter, error);
+        }
+    }
+
+    fn end_wait(&self, lines: &mut Lines, waiter: &Waiter, error: Option<&str>) {
+        lines.remove(waiter);
+        self.count.store(lines.all.len(), Relaxed);
+        let mut reply = (waiter.protocol, Vec::new());
+        match error {
+            Some(error) => reply.error(error),
+            None => waiter.write_lapse(&mut reply),
+        }
+        waiter.mailbox.post(Letter::Served(reply.1), 0);
+    }
+
+    /// Ends the waits that replicas have now acknowledged.
+    pub fn release_acknowledged(&self) {
+        let lines = &mut *self.lines.lock();
+        let is_met =
+            |_: &u64, waiter: &mut Arc<Waiter>| waiter.block.acks().is_some_and(AckWait::is_met);
+        let met: Vec<_> = lines.for_acks.extract_if(is_met).collect();
+        met.iter().for_each(|(_, waiter)| self.end_wait(lines, waiter, None));
+    }
+
+    /// Ends every wait but a pause with `error`, and then its connection. Only under the execution
+    /// lock.
+    pub fn dismiss_all(&self, error: &str) {
+        let all: Vec<_> = self.lines.lock().all.values().cloned().collect();
+        for waiter in all.iter().filter(|waiter| !waiter.block.is_pause()) {
+            self.release(waiter.mailbox.id, Some(error));
+            waiter.mailbox.post(Letter::Dismissal, 0);
+        }
+    }
+
+    /// In their order of arrival. Only under the execution lock.
+    pub fn release_paused(&self) {
+        let paused: BTreeMap<_, _> = (self.lines.lock().all.iter())
+            .filter(|(_, waiter)| waiter.block.is_pause())
+            .map(|(client, waiter)| (waiter.rank, *client))
+            .collect();
+        paused.into_values().for_each(|client| self.release(client, None));
+    }
+
+    /// Puts `waiter` last in its lines, within the hold of the lock in which it found nothing.
+    pub fn join(&self, locked: &mut Locked<'_>, waiter: Waiter) -> Arc<Waiter> {
+        let lines = &mut *self.lines.lock();
+        lines.last_rank += 1;
+        let waiter = Arc::new(Waiter { rank: lines.last_rank, ..waiter });
+        for key in waiter.block.keys.as_request().iter() {
+            let line = lines.lines.get_or_default(waiter.db, key);
+            let is_new = line.waiters.insert(waiter.rank, waiter.clone()).is_none();
+            line.needing_key += usize::from(is_new && waiter.block.needs_keys);
+        }
+        lines.all.insert(waiter.mailbox.id, waiter.clone());
+        self.count.store(lines.all.len(), Relaxed);
+        match waiter.block.acks() {
+            // Acknowledgements do not wait for the execution lock, so one may just have come.
+            Some(wait) if wait.is_met() => self.end_wait(lines, &waiter, None),
+            Some(wait) => {
+                wait.replicas.ask_for_acks(locked, wait.offset);
+                lines.for_acks.insert(waiter.mailbox.id, waiter.clone());
+            }
+            None => {}
+        }
+        waiter
+    }
+
+    /// Serves those who wait for what the latest transaction changed.
+    pub fn wake(&self, server: &Server, locked: &mut Locked<'_>) {
+        self.change(server, locked, |lines, locked| lines.note(locked, |_, _| true));
+    }
+
+    /// Ends a wait that is still on, and tells whether it was. If not, the reply is in the mail.
+    pub fn leave(&self, server: &Server, waiter: &Waiter) -> bool {
+        self.change(server, &mut server.store.lock(), |lines, locked| {
+            lines.resume_passes(locked, waiter);
+            lines.remove(waiter)
+        })
+    }
+
+    /// Ends the turn at `key`, within the hold of the lock in which `attempt` ended.
+    pub fn end_turn(
+        &self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        (waiter, key): (&Waiter, &[u8]),
+        attempt: Attempt,
+    ) {
+        self.change(server, locked, |lines, locked| {
+            lines.resume_passes(locked, waiter);
+            lines.settle(server, locked, waiter, key, attempt);
+        });
+    }
+
+    fn change<T>(
+        &self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        change: impl FnOnce(&mut Lines, &mut Locked<'_>) -> T,
+    ) -> T {
+        let lines = &mut *self.lines.lock();
+        let result = change(lines, locked);
+        while let Some((db, key)) = lines.ready.pop_front() {
+            lines.pass(server, locked, db, &key);
+        }
+        self.count.store(lines.all.len(), Relaxed);
+        result
+    }
+}
+
+impl Lines {
+    /// Starts or restarts the passes of changed keys. A write does so only if it `counts`.
+    fn note(&mut self, locked: &Locked<'_>, counts: impl Fn(u32, &[u8]) -> bool) {
+        for change in locked.changes().iter() {
+            match change {
+                Change::Written { db, key } if !counts(db, key) => {}
+                Change::Written { db, key }
+                | Change::Expired { db, key }
+                | Change::FieldsExpired { db, key, .. } => self.start(db, key),
+                Change::Replaced { db } => {
+                    self.lines.names(db).iter().for_each(|key| self.start(db, key));
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, db: u32, key: &[u8]) {
+        if self.lines.get_mut(db, key).is_some_and(|line| line.next.replace(0).is_none()) {
+            self.ready.push_back((db, key.into()));
+        }
+    }
+
+    fn pass(&mut self, server: &Server, locked: &mut Locked<'_>, db: u32, key: &[u8]) {
+        while let Some(waiter) = self.next_in_line(db, key) {
+            let has_turn = self.turns.contains_key(&waiter.rank);
+            if !has_turn {
+                // One that is busy with another key has yet to see this one.
+                self.lines.get_or_default(db, key).next = Some(waiter.rank + 1);
+                if self.serve(server, locked, &waiter, key) {
+                    continue;
+                }
+                waiter.mailbox.post(Letter::Turn(key.into()), 0);
+            }
+            locked.reserve(db, key, waiter.rank);
+            self.turns.entry(waiter.rank).or_default().push(key.into());
+            return;
+        }
+    }
+
+    /// Ends the pass if there is nobody.
+    fn next_in_line(&mut self, db: u32, key: &[u8]) -> Option<Arc<Waiter>> {
+        let line = self.lines.get_mut(db, key)?;
+        if let Some((_, waiter)) = line.waiters.range(line.next?..).next() {
+            return Some(waiter.clone());
+        }
+        line.next = None;
+        if line.waiters.is_empty() {
+            self.lines.remove(db, key);
+        }
+        None
+    }
+
+    /// Tells whether the attempt could be made here.
+    fn serve(
+        &mut self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        waiter: &Waiter,
+        key: &[u8],
+    ) -> bool {
+        let (mut session, out) = (Session::default(), &mut self.reply);
+        (session.db, session.queue_position, out.protocol) =
+            (waiter.db, waiter.rank, waiter.protocol);
+        let mark = out.begin_reply(false);
+        // Not held back as a writer: it only moves what another was allowed to write.
+        let outcome =
+            locked.run(&mut session, Intent::Read, |txn| waiter.attempt(server, txn, key, out));
+        let Ok(attempt) = waiter.conclude(outcome, out, mark) else { return false };
+        if attempt.ends_wait() {
+            waiter.mailbox.post(Letter::Served(out.take_buffer()), locked.queue_log());
+        }
+        self.settle(server, locked, waiter, key, attempt);
+        true
+    }
+
+    fn settle(
+        &mut self,
+        server: &Server,
+        locked: &mut Locked<'_>,
+        waiter: &Waiter,
+        key: &[u8],
+        attempt: Attempt,
+    ) {
+        if attempt.ends_wait() {
+            self.remove(waiter);
+        }
+        if attempt == Attempt::Failed {
+            return;
+        }
+        server.announce(locked, Author { client: Some(waiter.mailbox.id), notified: 0 });
+        // What a waiter takes, or writes as it blocks again, is of no use to those before it.
+        let is_served = attempt == Attempt::Served;
+        self.note(locked, |db, written| is_served && (db, written) != (waiter.db, key));
+        let line = self.lines.get_or_default(waiter.db, key);
+        if attempt == Attempt::Absent && line.needing_key == 0 {
+            line.next = Some(QueuePosition::MAX);
+        }
+    }
+
+    fn resume_passes(&mut self, locked: &mut Locked<'_>, waiter: &Waiter) {
+        for key in self.turns.remove(&waiter.rank).unwrap_or_default() {
+            locked.release(waiter.db, &key);
+            self.ready.push_back((waiter.db, key));
+        }
+    }
+
+    /// Tells whether `waiter` was in line. A line outlives its last waiter until its pass ends.
+    fn remove(&mut self, waiter: &Waiter) -> bool {
+        for key in waiter.block.keys.as_request().iter() {
+            let Some(line) = self.lines.get_mut(waiter.db, key) else { continue };
+            if line.waiters.remove(&waiter.rank).is_some() {
+                line.needing_key -= usize::from(waiter.block.needs_keys);
+            }
+            if line.waiters.is_empty() && line.next.is_none() {
+                self.lines.remove(waiter.db, key);
+            }
+        }
+        self.for_acks.remove(&waiter.mailbox.id);
+        self.all.remove(&waiter.mailbox.id).is_some()
+    }
+
+    /// One that has a turn is running its command again, and only its own task can stop that.
+    fn idle_waiter(&self, client: u64) -> Option<Arc<Waiter>> {
+        self.all.get(&client).filter(|waiter| !self.turns.contains_key(&waiter.rank)).cloned()
+    }
+}

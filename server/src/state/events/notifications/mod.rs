@@ -1,0 +1,57 @@
+//! Keyspace notifications. They derive from a transaction's list of changes once it has committed,
+//! so no handler publishes any, and what is rolled back is never told.
+
+mod classes;
+mod events;
+
+use std::ops::Range;
+
+use thermocline_storage::{Locked, Txn};
+
+pub use self::classes::Classes;
+use self::events::Event;
+pub use self::events::has_misses;
+use crate::state::command::Command;
+use crate::state::events::channels::Topic;
+use crate::state::mailbox::Letter;
+use crate::state::server::Server;
+
+/// Comes before every handler.
+#[inline]
+pub fn begin(command: &Command, txn: &mut Txn<'_>) {
+    if txn.options().notes_writes {
+        txn.events().begin(command.name);
+    }
+    txn.count_lookups(command.has_misses);
+}
+
+/// Publishes the events of a stretch of the latest transaction's list of changes.
+#[inline]
+pub fn publish(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) {
+    if !stretch.is_empty() && locked.options().notes_writes {
+        publish_events(server, locked, stretch);
+    }
+}
+
+fn publish_events(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) {
+    if server.channels.count(Topic::Channel) + server.channels.count(Topic::Pattern) == 0 {
+        return;
+    }
+    let (classes, position) = (server.settings().notify_keyspace_events, locked.queue_log());
+    let (mut channel, mut digits) = (Vec::new(), itoa::Buffer::new());
+    events::each(locked.changes().causes(stretch), |Event { class, name, db, key }| {
+        for (wanted, prefix, subject, message) in [
+            (Classes::KEYSPACE, "__keyspace@", key, name.as_bytes()),
+            (Classes::KEYEVENT, "__keyevent@", name.as_bytes(), key),
+        ] {
+            if classes.contains(wanted | class) {
+                channel.clear();
+                let parts = [prefix.as_bytes(), digits.format(db).as_bytes(), b"__:", subject];
+                parts.iter().for_each(|part| channel.extend_from_slice(part));
+                server.channels.publish(Topic::Channel, &channel, message, |mailbox, push| {
+                    mailbox.post(Letter::Push(push), position);
+                });
+            }
+        }
+    });
+}

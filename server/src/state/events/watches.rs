@@ -1,0 +1,142 @@
+//! Which keys clients `WATCH`.
+//!
+//! A watch notes whether its key existed, and until when. Any write ends it, so that stays true
+//! while it lasts, and neither a flush nor `EXEC` has to read a key.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use thermocline_storage::{Change, Entry, Locked, Millis, Session, keyspace};
+
+use crate::state::client::Client;
+use crate::state::limits::name_weight;
+use crate::sys::key_map::KeyMap;
+
+/// One client's watches.
+#[derive(Default)]
+pub struct Watched {
+    keys: Vec<(u32, Box<[u8]>)>,
+    weight: usize,
+    first_deadline: Option<Millis>,
+    is_touched: Arc<AtomicBool>,
+}
+
+impl Watched {
+    pub fn key_count(&self) -> usize {
+        self.keys.len()
+    }
+
+    pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    /// Makes the next `EXEC` run nothing.
+    pub fn spoil(&self) {
+        self.is_touched.store(true, Relaxed);
+    }
+
+    pub fn has_changed(&self, now: Millis) -> bool {
+        self.is_touched.load(Relaxed) || self.first_deadline.is_some_and(|deadline| deadline < now)
+    }
+}
+
+struct Watch {
+    key_existed: bool,
+    is_touched: Arc<AtomicBool>,
+}
+
+#[derive(Default)]
+pub struct Watches {
+    /// For each key, its watches by client id.
+    keys: Mutex<KeyMap<HashMap<u64, Watch>>>,
+    /// Only ever set under the execution lock.
+    has_any: AtomicBool,
+}
+
+impl Watches {
+    pub fn key_count(&self) -> usize {
+        self.keys.lock().len()
+    }
+
+    pub fn watch(&self, client: &mut Client, db: u32, entry: &Entry) {
+        let (id, watched) = (client.id(), client.watched.get_or_insert_default());
+        let mut keys = self.keys.lock();
+        keys.get_or_default(db, entry.name()).entry(id).or_insert_with(|| {
+            watched.keys.push((db, entry.name().into()));
+            watched.weight += name_weight(entry.name());
+            watched.first_deadline =
+                watched.first_deadline.into_iter().chain(entry.deadline()).min();
+            Watch { key_existed: entry.exists(), is_touched: watched.is_touched.clone() }
+        });
+        self.has_any.store(true, Relaxed);
+    }
+
+    pub fn unwatch(&self, client: &mut Client) {
+        let Some(watched) = client.watched.take() else { return };
+        let mut keys = self.keys.lock();
+        for (db, key) in watched.keys {
+            if let Some(watches) = keys.get_mut(db, &key) {
+                watches.remove(&client.id());
+                if watches.is_empty() {
+                    keys.remove(db, &key);
+                }
+            }
+        }
+        self.has_any.store(!keys.is_empty(), Relaxed);
+    }
+
+    /// Ends the watches on what the latest transaction changed.
+    #[inline]
+    pub fn touch(&self, locked: &mut Locked<'_>) {
+        if self.has_any.load(Relaxed) && !locked.changes().is_empty() {
+            self.touch_changed(locked);
+        }
+    }
+
+    fn touch_changed(&self, locked: &mut Locked<'_>) {
+        let (keys, mut replaced) = (&mut *self.keys.lock(), Vec::new());
+        for change in locked.changes().iter() {
+            match change {
+                Change::Written { db, key } => end_watches(keys, db, key, true),
+                Change::Expired { db, key } | Change::FieldsExpired { db, key, .. } => {
+                    end_watches(keys, db, key, false)
+                }
+                Change::Replaced { db } => replaced.push(db),
+            }
+        }
+        for db in replaced {
+            for key in keys.names(db) {
+                end_watches(keys, db, &key, false);
+                if keys.get_mut(db, &key).is_some() && may_exist(locked, db, &key) {
+                    end_watches(keys, db, &key, true);
+                }
+            }
+        }
+        self.has_any.store(!keys.is_empty(), Relaxed);
+    }
+}
+
+/// Unless the key `is_written` it has only lost data, which is no change to those who found none.
+fn end_watches(keys: &mut KeyMap<HashMap<u64, Watch>>, db: u32, key: &[u8], is_written: bool) {
+    let Some(watches) = keys.get_mut(db, key) else { return };
+    let ended = watches.extract_if(|_, watch| is_written || watch.key_existed);
+    ended.for_each(|(_, watch)| watch.is_touched.store(true, Relaxed));
+    if watches.is_empty() {
+        keys.remove(db, key);
+    }
+}
+
+/// After `SWAPDB` this may read the disk under the lock; after a flush it need not.
+fn may_exist(locked: &mut Locked<'_>, db: u32, key: &[u8]) -> bool {
+    let mut exists = false;
+    // A rehearsal, so that a key found expired is left for a transaction that announces it.
+    locked.dry_run(&mut Session::default(), |txn| {
+        txn.run_alone();
+        exists = keyspace::key_counts(txn, db).keys > 0
+            && txn.open_in(db, key).as_ref().map_or(true, Entry::exists);
+    });
+    exists
+}

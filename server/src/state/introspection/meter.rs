@@ -1,0 +1,113 @@
+//! What one client has run, on its way to the server's totals.
+//!
+//! Commands inside another are only *tentative* until that has ended, since it may start again.
+
+use std::collections::VecDeque;
+
+use thermocline_proto::request::Request;
+use thermocline_storage::Lookups;
+
+use super::slowlog::{
+    SlowCommand, {self},
+};
+use super::{Introspection, Ledger, Tier};
+use crate::state::command::{Command, Flags};
+use crate::state::mailbox::Mailbox;
+use crate::state::server::Server;
+
+/// More tentative samples than this are summed up, since a script may call commands without end.
+const SAMPLES_MAX: usize = 512;
+
+/// One run of a command, to its end.
+pub struct Sample {
+    pub command: &'static Command,
+    pub nanos: u64,
+    pub lookups: Lookups,
+    pub has_failed: bool,
+    /// For a request that was about data.
+    pub tier: Option<Tier>,
+}
+
+#[derive(Default)]
+pub struct Meter {
+    samples: Vec<Sample>,
+    /// The samples from here on are tentative.
+    certain: usize,
+    /// All of it tentative.
+    rare: Option<Box<Rare>>,
+}
+
+#[derive(Default)]
+struct Rare {
+    sums: Ledger,
+    slow: VecDeque<SlowCommand>,
+}
+
+impl Meter {
+    pub fn shrink(&mut self) {
+        self.samples.shrink_to_fit();
+    }
+
+    /// Notes a command that ran inside another.
+    #[inline]
+    pub fn note_inner(&mut self, server: &Server, client: &Mailbox, run: (Sample, Request<'_>)) {
+        let (sample, request) = run;
+        if server.introspection.is_notable(sample.nanos) {
+            self.note_slow(server, client, &sample, request);
+        }
+        self.samples.push(sample);
+        if self.samples.len() - self.certain >= SAMPLES_MAX {
+            let sums = &mut self.rare.get_or_insert_default().sums;
+            self.samples.drain(self.certain..).for_each(|sample| sums.enter(sample));
+        }
+    }
+
+    /// Notes a request's own command, which makes those inside it certain.
+    #[inline]
+    pub fn note(&mut self, server: &Server, client: &Mailbox, run: (Sample, Request<'_>)) {
+        let (sample, request) = run;
+        if server.introspection.is_notable(sample.nanos) || self.rare.is_some() {
+            self.note_rare(server, client, &sample, request);
+        }
+        self.samples.push(sample);
+        self.certain = self.samples.len();
+    }
+
+    /// Forgets what is tentative.
+    pub fn take_back(&mut self) {
+        self.samples.truncate(self.certain);
+        self.rare = None;
+    }
+
+    /// Moves what is certain to the ledger.
+    #[inline]
+    pub fn flush(&mut self, introspection: &Introspection) {
+        if self.certain > 0 {
+            let mut ledger = introspection.ledger.lock();
+            let certain = std::mem::take(&mut self.certain);
+            self.samples.drain(..certain).for_each(|sample| ledger.enter(sample));
+        }
+    }
+
+    #[cold]
+    fn note_slow(&mut self, server: &Server, client: &Mailbox, run: &Sample, request: Request<'_>) {
+        let settings = server.settings();
+        if run.nanos >= slowlog::threshold_nanos(&settings) && run.command.is_in_slowlog() {
+            let slow = &mut self.rare.get_or_insert_default().slow;
+            slow.push_back(SlowCommand::new(run, request, client, &settings));
+            slow.drain(..slow.len().saturating_sub(settings.slowlog_max_len));
+        }
+    }
+
+    #[cold]
+    fn note_rare(&mut self, server: &Server, client: &Mailbox, run: &Sample, request: Request<'_>) {
+        let Introspection { ledger, slowlog, events, .. } = &server.introspection;
+        let is_fast = run.command.flags.contains(Flags::FAST);
+        events.note(if is_fast { "fast-command" } else { "command" }, run.nanos);
+        self.note_slow(server, client, run, request);
+        if let Some(rare) = self.rare.take() {
+            ledger.lock().merge(&rare.sums);
+            slowlog.lock().extend(rare.slow, server.settings().slowlog_max_len);
+        }
+    }
+}

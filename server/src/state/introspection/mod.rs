@@ -1,0 +1,99 @@
+//! What the server knows about its own work and its clients.
+//!
+//! A command costs one reading of the clock and one [`Sample`] in its client's own [`Meter`]. What
+//! others can see, the [`Ledger`] and the client's [`Profile`], is brought up to date once for each
+//! hold of the execution lock, and so before any reply leaves.
+
+mod errors;
+mod events;
+mod ledger;
+mod meter;
+mod monitors;
+mod profile;
+mod slowlog;
+mod stalls;
+mod traffic;
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use thermocline_storage::AverageTtls;
+
+pub use self::errors::ErrorCounts;
+pub use self::events::{Events, History};
+pub use self::ledger::{Calls, Ledger, Tier, TierLatency};
+pub use self::meter::{Meter, Sample};
+pub use self::monitors::{Monitors, Trace};
+pub use self::profile::{Census, Label, Profile, Standing};
+pub use self::slowlog::SlowLog;
+pub use self::stalls::WriteStalls;
+pub use self::traffic::{SAMPLING_TICK, Traffic, sample_buffers, take_reading};
+use crate::settings::Settings;
+use crate::state::server::Server;
+
+pub const TTL_SAMPLING_TICK: Duration = Duration::from_secs(1);
+
+/// Sampling sorts the new rows of the hot tier, so it rests for this many times as long as it took.
+const TTL_SAMPLING_REST: u32 = 100;
+const TTL_SAMPLING_REST_MAX: Duration = Duration::from_secs(30);
+
+pub struct Introspection {
+    /// Differs at every start, which is how Sentinel notices a restart.
+    pub run_id: String,
+    pub ledger: Mutex<Ledger>,
+    pub traffic: Traffic,
+    pub census: Census,
+    pub slowlog: Mutex<SlowLog>,
+    pub events: Events,
+    pub monitors: Monitors,
+    pub write_stalls: WriteStalls,
+    pub average_ttls: AverageTtls,
+    /// The store's count of cuts at the last `CONFIG RESETSTAT`.
+    pub checkpoints_at_reset: AtomicU64,
+    /// The bytes that were allocated before any client had connected.
+    pub allocated_at_start: usize,
+    /// No command that is faster concerns the slow log or the latency events.
+    notable_nanos: AtomicU64,
+}
+
+impl Introspection {
+    pub fn new(settings: &Settings) -> Self {
+        let introspection = Self {
+            run_id: (0..40).map(|_| fastrand::digit(16)).collect(),
+            ledger: Mutex::default(),
+            traffic: Traffic::default(),
+            census: Census::default(),
+            slowlog: Mutex::default(),
+            events: Events::default(),
+            monitors: Monitors::default(),
+            write_stalls: WriteStalls::default(),
+            average_ttls: AverageTtls::default(),
+            checkpoints_at_reset: AtomicU64::default(),
+            allocated_at_start: crate::sys::memory::allocated_bytes(),
+            notable_nanos: AtomicU64::default(),
+        };
+        introspection.configure(settings);
+        introspection
+    }
+
+    pub fn configure(&self, settings: &Settings) {
+        self.events.set_threshold(settings.latency_monitor_threshold);
+        let notable = slowlog::threshold_nanos(settings).min(self.events.threshold_nanos());
+        self.notable_nanos.store(notable, Relaxed);
+    }
+
+    #[inline]
+    fn is_notable(&self, nanos: u64) -> bool {
+        nanos >= self.notable_nanos.load(Relaxed)
+    }
+}
+
+pub fn sample_ttls(server: &Server) {
+    let started = Instant::now();
+    if let Err(failure) = server.introspection.average_ttls.refresh(&server.store) {
+        tracing::debug!("cannot sample times to live: {failure}");
+    }
+    std::thread::sleep((started.elapsed() * TTL_SAMPLING_REST).min(TTL_SAMPLING_REST_MAX));
+}

@@ -1,0 +1,160 @@
+//! Keeps all clients together within a sixth of `maxmemory`.
+//!
+//! Each connection says what it holds whenever it is about to wait. From a sixteenth of `maxmemory` on,
+//! memory is *tight*: connections read less at a time, free their buffers before they wait, and move
+//! what is in them to the disk. What cannot be moved, such as subscriptions, may reach the limit.
+//! Then the clients that hold most are disconnected.
+//!
+//! The figures are statics, like the memory that they describe: a message has no server at hand.
+
+use std::cmp::Reverse;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::state::mailbox::Mailbox;
+use crate::state::server::Server;
+
+static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
+static HELD: AtomicUsize = AtomicUsize::new(0);
+
+/// The one client whose transaction or request may be larger than the limit allows.
+static EXCEPTION: Semaphore = Semaphore::const_new(1);
+
+/// Shared, by size, among the requests that come back from the disk to run.
+static RESTORED: Semaphore = Semaphore::const_new(RESTORED_SHARES);
+const RESTORED_SHARES: usize = 1024;
+
+pub fn set_maxmemory(maxmemory: u64) {
+    LIMIT.store(maxmemory as usize / 6, Relaxed);
+}
+
+#[inline]
+pub fn limit() -> usize {
+    LIMIT.load(Relaxed)
+}
+
+#[inline]
+pub fn held() -> usize {
+    HELD.load(Relaxed)
+}
+
+/// More than this is too much for buffers.
+#[inline]
+pub fn comfortable() -> usize {
+    limit() / 8 * 3
+}
+
+#[inline]
+pub fn is_tight() -> bool {
+    held() > comfortable()
+}
+
+pub fn is_exceeded() -> bool {
+    held() > limit()
+}
+
+/// What each connection's buffers may hold while memory is tight.
+pub fn fair_share(server: &Server) -> usize {
+    (comfortable() / server.seats_taken.load(Relaxed).max(1) as usize).max(1 << 10)
+}
+
+/// Waits for room to run a request of `bytes`. One that is larger than all the room runs alone.
+pub async fn room_to_restore(bytes: usize) -> Option<SemaphorePermit<'static>> {
+    let shares = bytes.div_ceil(comfortable() / RESTORED_SHARES).min(RESTORED_SHARES);
+    RESTORED.acquire_many(shares as u32).await.ok()
+}
+
+/// Bytes that several clients share. They count once, for as long as any has them.
+#[derive(Clone)]
+pub struct SharedBytes(Arc<Counted>);
+
+struct Counted(Vec<u8>);
+
+impl From<Vec<u8>> for SharedBytes {
+    fn from(mut bytes: Vec<u8>) -> Self {
+        bytes.shrink_to_fit();
+        HELD.fetch_add(bytes.capacity(), Relaxed);
+        Self(Arc::new(Counted(bytes)))
+    }
+}
+
+impl Deref for SharedBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.0
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        HELD.fetch_sub(self.0.capacity(), Relaxed);
+    }
+}
+
+/// One connection's part of the total.
+pub struct Holding {
+    mailbox: Arc<Mailbox>,
+    exception: Option<SemaphorePermit<'static>>,
+}
+
+impl Holding {
+    pub fn new(mailbox: Arc<Mailbox>) -> Self {
+        Self { mailbox, exception: None }
+    }
+
+    /// `requests` is the memory of the client's input and transaction, and `rest` all its other.
+    #[inline]
+    pub fn set(&mut self, server: &Server, requests: usize, rest: usize) {
+        if requests <= comfortable() {
+            self.exception = None;
+        } else if self.exception.is_none() {
+            self.exception = EXCEPTION.try_acquire().ok();
+        }
+        let new = rest + if self.exception.is_some() { 0 } else { requests };
+        if new != self.mailbox.held.load(Relaxed) && !self.mailbox.is_killed() {
+            let old = self.mailbox.held.swap(new, Relaxed);
+            HELD.fetch_add(new.wrapping_sub(old), Relaxed);
+            if new > old && is_exceeded() {
+                disconnect_largest(server);
+            }
+        }
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        HELD.fetch_sub(self.mailbox.held.swap(0, Relaxed), Relaxed);
+    }
+}
+
+#[cold]
+fn disconnect_largest(server: &Server) {
+    let weigh = |client: &Arc<Mailbox>| (client.held.load(Relaxed), client.clone());
+    let mut clients: Vec<_> = server.clients.lock().values().map(weigh).collect();
+    // Not `held`, which has the messages too.
+    let mut total: usize = clients.iter().map(|(bytes, _)| bytes).sum();
+    if total <= limit() || !server.loading.has_store() {
+        return;
+    }
+    // A script may keep the lock for long, but no client grows meanwhile.
+    let Some(_locked) = server.store.try_lock_for(Duration::from_millis(100)) else { return };
+    clients.retain(|(_, client)| !client.profile.standing().no_evict);
+    clients.sort_unstable_by_key(|(bytes, _)| Reverse(*bytes));
+    for (bytes, client) in clients {
+        // Some way below the limit, so that this search is not repeated for each client.
+        if total <= limit() / 8 * 7 || bytes <= fair_share(server) {
+            break;
+        }
+        tracing::warn!(client = client.id, bytes, "disconnecting a client to free memory");
+        server.introspection.traffic.connections_evicted.fetch_add(1, Relaxed);
+        server.disconnect(&client);
+        HELD.fetch_sub(client.held.swap(0, Relaxed), Relaxed);
+        total -= bytes;
+    }
+}

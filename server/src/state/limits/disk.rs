@@ -1,0 +1,91 @@
+//! What a full disk and `maxdisk` mean to commands. The rules are Redis's for `maxmemory`.
+
+use std::time::Duration;
+
+use thermocline_storage::{Eviction, Evictor, Failure, Fsync, Limit, Ranking, Space};
+
+use crate::state::command::{Error, Outcome};
+use crate::state::server::{Author, Server};
+use crate::sys::memory;
+
+pub const EVICTION_TICK: Duration = Duration::from_millis(25);
+
+const fn evicting(ranking: Ranking, needs_deadline: bool) -> Option<Eviction> {
+    Some(Eviction { ranking, needs_deadline })
+}
+
+pub const POLICIES: &[(&str, Option<Eviction>)] = &[
+    ("volatile-lru", evicting(Ranking::LastUse, true)),
+    ("volatile-lfu", evicting(Ranking::Frequency, true)),
+    ("volatile-random", evicting(Ranking::Chance, true)),
+    ("volatile-ttl", evicting(Ranking::Deadline, true)),
+    ("volatile-lrm", evicting(Ranking::LastWrite, true)),
+    ("allkeys-lru", evicting(Ranking::LastUse, false)),
+    ("allkeys-lfu", evicting(Ranking::Frequency, false)),
+    ("allkeys-random", evicting(Ranking::Chance, false)),
+    ("allkeys-lrm", evicting(Ranking::LastWrite, false)),
+    ("noeviction", None),
+];
+
+pub fn policy_name(policy: Option<Eviction>) -> &'static str {
+    POLICIES.iter().find(|(_, known)| *known == policy).map_or("", |(name, _)| name)
+}
+
+#[cold]
+fn refusal(limit: Limit) -> Error {
+    format!("OOM {}", Failure::from(limit)).into()
+}
+
+/// Comes before a command, transaction or script that may make the data larger.
+#[inline]
+pub fn expect_room(server: &Server) -> Outcome {
+    server.store.space().limit_reached().map_or(Ok(()), |limit| Err(refusal(limit)))
+}
+
+/// Comes before such a command in a script that is excused from the limit. As an error there
+/// would leave its work half done, this one takes the whole script back.
+pub fn expect_reserve(server: &Server) -> Outcome {
+    match server.store.space() {
+        Space::Overfull(limit) => Err(Error::Stop(Failure::from(limit).into())),
+        _ => Ok(()),
+    }
+}
+
+/// Logs what happens as the disk fills, and what a power cut may take.
+pub fn log_limits(server: &Server) {
+    let settings = server.settings();
+    let disk = server.store.disk();
+    let limit = match disk.limit() {
+        Limit::Cap => "maxdisk",
+        Limit::Volume => "the volume",
+    };
+    let (action, bytes) = match settings.maxmemory_policy {
+        Some(_) => ("eviction begins", disk.eviction_start()),
+        None => ("nothing is evicted, and growing writes are refused", disk.data_max()),
+    };
+    let size = memory::for_people(bytes as usize);
+    let policy = policy_name(settings.maxmemory_policy);
+    let fsync = match settings.appendfsync {
+        Fsync::Always => "always: every reply waits for the disk",
+        Fsync::EverySecond => "everysec: a power cut can take a second of writes",
+        Fsync::Never => "no: a power cut can take a minute of writes",
+    };
+    tracing::info!(
+        "{action} at {size} of data, a limit set by {limit} ({policy}); appendfsync {fsync}"
+    );
+}
+
+/// One tick of the evictor's thread.
+pub fn evict(server: &Server, evictor: &mut Evictor) {
+    if server.pause.remaining().is_some() {
+        return;
+    }
+    let outcome = evictor.evict(|locked| {
+        server.after_commit(locked, Author::default());
+        server.pause.remaining().is_none()
+    });
+    if let Err(failure) = outcome {
+        tracing::error!("cannot evict keys: {failure}");
+        std::thread::sleep(Duration::from_secs(5));
+    }
+}

@@ -1,0 +1,213 @@
+//! What all connections share.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use parking_lot::{Mutex, RwLock};
+use thermocline_storage::{Locked, LockedTxn, Options, PackedLimit, Storage, locate_data};
+use tokio::sync::Semaphore;
+
+use crate::dump_files::Saves;
+use crate::io::tls::Tls;
+use crate::replication::Links;
+use crate::scripting::Scripting;
+use crate::settings::Settings;
+use crate::settings::logging::Logging;
+use crate::state::acl::Acl;
+use crate::state::events::blocking::Waiters;
+use crate::state::events::channels::Channels;
+use crate::state::events::notifications::{
+    Classes, {self},
+};
+use crate::state::events::tracking::Tracking;
+use crate::state::events::watches::Watches;
+use crate::state::introspection::Introspection;
+use crate::state::late::Late;
+use crate::state::limits::Clock;
+use crate::state::loader::Loader;
+use crate::state::loading::Loading;
+use crate::state::mailbox::Mailbox;
+use crate::state::pause::ClientPause;
+use crate::state::shutdown::Shutdown;
+use crate::sys::memory::ResidentSize;
+
+/// Each long command may hold a workspace, so their number is part of the memory bound.
+pub const LONG_COMMANDS_MAX: usize = 8;
+
+pub struct Server {
+    pub loading: Loading,
+    /// The data directory, which is also the place for temporary files.
+    pub data_path: PathBuf,
+    /// This, `loader` and `saves` are there once [`Loading::has_store`].
+    pub store: Late<Storage>,
+    pub loader: Late<Arc<Loader>>,
+    settings: RwLock<Arc<Settings>>,
+    settings_version: AtomicU64,
+    logging: Logging,
+    pub tls: Tls,
+    pub acl: Acl,
+    /// The open connections, those in a TLS handshake included.
+    pub seats_taken: AtomicU64,
+    pub clock: Clock,
+    /// Every connected client, by id.
+    pub clients: Mutex<BTreeMap<u64, Arc<Mailbox>>>,
+    pub waiters: Waiters,
+    pub watches: Watches,
+    pub channels: Channels,
+    pub scripting: Scripting,
+    pub saves: Late<Arc<Saves>>,
+    pub tracking: Tracking,
+    pub links: Links,
+    pub resident_size: ResidentSize,
+    pub last_client_id: AtomicU64,
+    pub pause: ClientPause,
+    pub introspection: Introspection,
+    pub started_at: Instant,
+    /// The port that is being listened on.
+    pub port: u16,
+    pub long_command_slots: Semaphore,
+    /// Half as many, so that targets which hang leave room for other long commands.
+    pub migration_slots: Semaphore,
+    pub shutdown: Shutdown,
+}
+
+/// Who ran a transaction. The default is the server itself.
+#[derive(Clone, Copy, Default)]
+pub struct Author {
+    pub client: Option<u64>,
+    /// How much of its list of changes was notified already, between messages that it published.
+    pub notified: usize,
+}
+
+impl Server {
+    pub fn new(settings: Settings, logging: Logging, acl: Acl, port: u16) -> anyhow::Result<Self> {
+        let data_path = locate_data(&settings.dir)?;
+        Ok(Self {
+            loading: Loading::default(),
+            clients: Mutex::default(),
+            waiters: Waiters::new(&data_path),
+            watches: Watches::default(),
+            channels: Channels::default(),
+            scripting: Scripting::default(),
+            saves: Late::new(),
+            tracking: Tracking::default(),
+            links: Links::default(),
+            introspection: Introspection::new(&settings),
+            loader: Late::new(),
+            store: Late::new(),
+            data_path,
+            settings: RwLock::new(Arc::new(settings)),
+            settings_version: AtomicU64::new(0),
+            logging,
+            tls: Tls::default(),
+            acl,
+            seats_taken: AtomicU64::new(0),
+            clock: Clock::default(),
+            resident_size: ResidentSize::open().context("cannot read /proc")?,
+            last_client_id: AtomicU64::new(0),
+            pause: ClientPause::default(),
+            started_at: Instant::now(),
+            port,
+            migration_slots: Semaphore::new(LONG_COMMANDS_MAX / 2),
+            long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
+            shutdown: Shutdown::default(),
+        })
+    }
+
+    pub fn attach(&self, store: Storage) {
+        self.saves.set(Saves::new(store.clone(), &self.settings()));
+        self.loader.set(Loader::new(store.clone(), cores()));
+        self.store.set(store);
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    /// Changes when the settings have, for those who keep a copy.
+    #[inline]
+    pub fn settings_version(&self) -> u64 {
+        self.settings_version.load(Acquire)
+    }
+
+    pub fn change_settings(&self, txn: &mut LockedTxn<'_>, settings: Settings) {
+        txn.set_options(store_options(&settings));
+        crate::sys::memory::choose_page_size(settings.maxmemory);
+        crate::state::limits::client_memory::set_maxmemory(settings.maxmemory);
+        self.logging.set_level(settings.loglevel);
+        self.introspection.configure(&settings);
+        *self.settings.write() = Arc::new(settings);
+        self.settings_version.fetch_add(1, Release);
+        self.links.review_refusals(self);
+    }
+
+    pub fn mailbox(&self, client: u64) -> Option<Arc<Mailbox>> {
+        self.clients.lock().get(&client).cloned()
+    }
+
+    /// Closes another client's connection, with its replies unsent. From now on it is not listed, and
+    /// neither starts a command nor is served. Only under the execution lock.
+    pub fn disconnect(&self, client: &Mailbox) {
+        client.kill();
+        self.clients.lock().remove(&client.id);
+        self.waiters.release(client.id, None);
+    }
+
+    /// Follows every transaction, whoever ran it, within the same hold of the lock.
+    #[inline]
+    pub fn after_commit(&self, locked: &mut Locked<'_>, author: Author) {
+        self.announce(locked, author);
+        if self.waiters.count() > 0 && !locked.changes().is_empty() {
+            self.waiters.wake(self, locked);
+        }
+    }
+
+    /// The part of [`Server::after_commit`] that also follows the transaction of each waiter served.
+    #[inline]
+    pub fn announce(&self, locked: &mut Locked<'_>, author: Author) {
+        self.saves.count_changes(locked);
+        self.watches.touch(locked);
+        self.tracking.follow(self, locked, author.client);
+        notifications::publish(self, locked, author.notified..locked.changes().len());
+    }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+pub fn store_options(settings: &Settings) -> Options {
+    let limit = |entries, element_size| PackedLimit { entries, element_size };
+    Options {
+        memory: settings.maxmemory as usize,
+        disk_max: Some(settings.maxdisk).filter(|size| *size > 0),
+        eviction: settings.maxmemory_policy,
+        fsync: settings.appendfsync,
+        packed_hash: limit(settings.hash_max_listpack_entries, settings.hash_max_listpack_value),
+        packed_sorted_set: limit(
+            settings.zset_max_listpack_entries,
+            settings.zset_max_listpack_value,
+        ),
+        packed_set: limit(settings.set_max_listpack_entries, settings.set_max_listpack_value),
+        packed_integer_set_entries: settings.set_max_intset_entries,
+        packed_list_size: settings.list_max_listpack_size,
+        stream_block_entries: settings.stream_node_max_entries,
+        stream_block_size: settings.stream_node_max_bytes,
+        sparse_hyperloglog_size: settings.hll_sparse_max_bytes,
+        node_size: settings.index_node_size,
+        string_inline_size: settings.string_max_inline_size,
+        string_chunk_size: settings.string_chunk_size,
+        dirty_size: Some(settings.max_dirty_size).filter(|size| *size > 0),
+        inline_work: settings.inline_work_limit,
+        backlog_size: settings.repl_backlog_size,
+        backlog_lifetime: Some(Duration::from_secs(settings.repl_backlog_ttl))
+            .filter(|it| !it.is_zero()),
+        notes_writes: settings.notify_keyspace_events.are_on(),
+        notes_misses: settings.notify_keyspace_events.contains(Classes::MISS),
+    }
+}

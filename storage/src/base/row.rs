@@ -1,0 +1,437 @@
+//! Rows: the unit that is cached, journaled and stored. Every data type is built from them.
+//!
+//! A row key is a table byte, then its key in that table's column family. Numbers are big-endian,
+//! and ids and positions take six bytes.
+//!
+//! ```text
+//! Keys      keyspace | slot and hash of name | name
+//! Elements  collection id | part | ...
+//! Expiry    deadline (8) | keyspace | name
+//! PendingWork    chore | id, or a row key, or a prefix of some
+//! Uses      keyspace | slot and hash of name
+//! ```
+
+use std::cmp::Ordering;
+use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
+use std::ops::{Deref, Range};
+use std::sync::LazyLock;
+
+use ecow::EcoBytes;
+use smallvec::SmallVec;
+use thermocline_proto::slot::key_slot;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::base::units::Millis;
+
+/// Names a keyspace or a large collection. Never used twice.
+pub(crate) type Id = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Table {
+    Keys,
+    Elements,
+    Expiry,
+    PendingWork,
+    /// Written by checkpoints alone, never by a transaction.
+    Uses,
+}
+
+impl Table {
+    pub const ALL: [Self; 5] =
+        [Self::Keys, Self::Elements, Self::Expiry, Self::PendingWork, Self::Uses];
+
+    /// The other tables are only ever scanned, so caching their rows would gain nothing.
+    pub fn is_cached(self) -> bool {
+        matches!(self, Self::Keys | Self::Elements)
+    }
+
+    pub fn prefix(self) -> RowKey {
+        RowKey::from_parts(&[&[self as u8]])
+    }
+}
+
+/// Background work that must survive a crash.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PendingWork {
+    DeadCollection,
+    DeadKeyspace,
+    /// A collection that a long command is writing to the cold tier; dead if found at start-up.
+    Construction,
+    /// A bulk removal that is partly done.
+    Removal,
+    /// A range that is deleted, but still takes space. It is named by its prefix.
+    Compaction,
+    /// A block of ids that a staged load is filling; dead if found at start-up.
+    Staging,
+}
+
+impl PendingWork {
+    pub fn prefix(self) -> RowKey {
+        RowKey::from_parts(&[&[Table::PendingWork as u8, self as u8]])
+    }
+
+    pub fn row(self, id: Id) -> RowKey {
+        self.prefix().join(&[&u48(id)])
+    }
+}
+
+/// The byte after a collection's id, which keeps the rows of its structures apart.
+#[derive(Clone, Copy)]
+pub(crate) enum Part {
+    /// One row for each hash field or sorted-set member.
+    SubKey,
+    /// A node of a ranked index.
+    Node,
+    /// A stretch of a long string.
+    Chunk,
+}
+
+impl Part {
+    #[inline(always)]
+    pub fn row(self, id: Id, first: &[u8], second: &[u8]) -> RowKey {
+        RowKey::from_parts(&[&[Table::Elements as u8], &u48(id), &[self as u8], first, second])
+    }
+}
+
+/// Keys sort by cluster slot (14 bits) and then by hash (34 bits): their `SCAN` position.
+#[inline]
+pub(crate) fn key_row(seed: u64, keyspace: Id, name: &[u8]) -> RowKey {
+    let position = u64::from(key_slot(name)) << 34 | xxh3_64_with_seed(name, seed) >> 30;
+    RowKey::from_parts(&[&[Table::Keys as u8], &u48(keyspace), &u48(position), name])
+}
+
+/// The row of the key that a row of the expiry index lists.
+pub(crate) fn expiring_key(seed: u64, index_row: &RowKey) -> RowKey {
+    debug_assert_eq!(index_row.table(), Table::Expiry);
+    let (keyspace, name) = index_row.disk_key()[size_of::<Millis>()..].split_at(U48_LEN);
+    key_row(seed, read_u48(keyspace), name)
+}
+
+pub(crate) const U48_LEN: usize = 6;
+pub(crate) const U48_MAX: u64 = (1 << 48) - 1;
+
+#[inline]
+pub(crate) const fn u48(number: u64) -> [u8; U48_LEN] {
+    let [_, _, rest @ ..] = number.to_be_bytes();
+    rest
+}
+
+#[inline]
+pub(crate) fn read_u48(bytes: &[u8]) -> u64 {
+    let mut padded = [0; 8];
+    padded[2..].copy_from_slice(&bytes[..U48_LEN]);
+    u64::from_be_bytes(padded)
+}
+
+#[inline]
+pub(crate) fn read_u64(bytes: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    word.copy_from_slice(&bytes[..8]);
+    u64::from_be_bytes(word)
+}
+
+/// Carries its hash, which up to four in-memory tables need for one lookup.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct RowKey {
+    hash: u64,
+    bytes: SmallVec<[u8; 40]>,
+}
+
+pub(crate) type RowHasher = BuildHasherDefault<CarriedHash>;
+
+static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
+
+impl RowKey {
+    /// The first byte must be a [`Table`].
+    #[inline(always)]
+    pub fn from_parts(parts: &[&[u8]]) -> Self {
+        Self::build(&[], parts)
+    }
+
+    #[inline]
+    pub fn join(&self, parts: &[&[u8]]) -> Self {
+        Self::build(&self.bytes, parts)
+    }
+
+    /// Inlined, so that parts of a fixed size are copied without a call.
+    #[inline(always)]
+    fn build(head: &[u8], parts: &[&[u8]]) -> Self {
+        let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
+        let mut inline = [0; 40];
+        // A node's key is then put together and hashed in registers.
+        if len <= 16 {
+            let mut word = [0; 16];
+            concatenate(&mut word, head, parts);
+            inline[..16].copy_from_slice(&word);
+            let hash = HASHER.hash_one(u128::from_ne_bytes(word));
+            return Self { hash, bytes: SmallVec::from_buf_and_len(inline, len) };
+        }
+        let mut bytes = if len <= inline.len() {
+            SmallVec::from_buf_and_len(inline, len)
+        } else {
+            SmallVec::from_elem(0, len)
+        };
+        concatenate(&mut bytes, head, parts);
+        Self { hash: HASHER.hash_one(&bytes[..]), bytes }
+    }
+
+    /// The prefix of every key in a keyspace.
+    pub fn keyspace(keyspace: Id) -> Self {
+        Self::from_parts(&[&[Table::Keys as u8], &u48(keyspace)])
+    }
+
+    /// The prefix of every row of a collection.
+    pub fn collection(id: Id) -> Self {
+        Self::from_parts(&[&[Table::Elements as u8], &u48(id)])
+    }
+
+    /// The row that makes the expirer look at `key` at `due`.
+    pub fn expiry(due: Millis, key: &Self) -> Self {
+        let table = [Table::Expiry as u8];
+        Self::from_parts(&[&table, &due.to_be_bytes(), &u48(key.owner()), key.key_name()])
+    }
+
+    #[inline]
+    pub fn table(&self) -> Table {
+        Table::ALL[usize::from(self.bytes[0])]
+    }
+
+    /// The key within its column family.
+    pub fn disk_key(&self) -> &[u8] {
+        &self.bytes[1..]
+    }
+
+    /// The keyspace of a key, or the collection of an element.
+    pub fn owner(&self) -> Id {
+        read_u48(self.disk_key())
+    }
+
+    /// The name in a row of [`Table::Keys`].
+    pub fn key_name(&self) -> &[u8] {
+        debug_assert_eq!(self.table(), Table::Keys);
+        &self.bytes[1 + 2 * U48_LEN..]
+    }
+
+    /// The deadline in a row of [`Table::Expiry`].
+    pub fn due(&self) -> Millis {
+        debug_assert_eq!(self.table(), Table::Expiry);
+        read_u64(self.disk_key())
+    }
+
+    /// The first row key after this one.
+    pub fn successor(&self) -> Self {
+        self.join(&[&[0]])
+    }
+
+    pub fn hash_word(&self) -> u64 {
+        self.hash
+    }
+
+    /// Bits of the hash that no hash table uses, for choosing among tables.
+    pub fn shard(&self) -> usize {
+        (self.hash >> 40) as usize
+    }
+
+    pub fn heap_size(&self) -> usize {
+        if self.bytes.spilled() { self.bytes.capacity() } else { 0 }
+    }
+}
+
+#[inline(always)]
+fn concatenate(target: &mut [u8], head: &[u8], parts: &[&[u8]]) {
+    target[..head.len()].copy_from_slice(head);
+    let mut start = head.len();
+    for part in parts {
+        target[start..start + part.len()].copy_from_slice(part);
+        start += part.len();
+    }
+}
+
+impl Clone for RowKey {
+    // The derived one would copy byte by byte.
+    fn clone(&self) -> Self {
+        Self { hash: self.hash, bytes: SmallVec::from_slice(&self.bytes) }
+    }
+}
+
+impl Deref for RowKey {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Hash for RowKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+impl Ord for RowKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.bytes[..].cmp(&other.bytes[..])
+    }
+}
+
+impl PartialOrd for RowKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct CarriedHash(u64);
+
+impl Hasher for CarriedHash {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a row key hashes as one word");
+    }
+
+    fn write_u64(&mut self, hash: u64) {
+        self.0 = hash;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// A row's bytes, shared copy-on-write. No row is empty: an empty value stands for an absent row.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Value(EcoBytes);
+
+impl Value {
+    pub const ABSENT: Self = Self(EcoBytes::new());
+
+    /// For rows whose key says everything.
+    pub const MARK: Self = Self(EcoBytes::inline(&[0]));
+
+    #[inline]
+    pub fn from_parts(parts: &[&[u8]]) -> Self {
+        Self::with_slack(parts, 0)
+    }
+
+    #[inline]
+    fn with_slack(parts: &[&[u8]], slack: usize) -> Self {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        let mut bytes = EcoBytes::with_capacity(len + slack);
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        Self(bytes)
+    }
+
+    #[inline]
+    pub fn present(self) -> Option<Self> {
+        (!self.is_empty()).then_some(self)
+    }
+
+    /// Replaces `range`, in place unless the bytes are shared or the buffer no longer fits them.
+    #[inline]
+    pub fn splice(&mut self, range: Range<usize>, inserted: &[u8]) {
+        if range.len() == inserted.len() {
+            return self.0.make_mut()[range].copy_from_slice(inserted);
+        }
+        let (old_len, capacity) = (self.len(), self.0.capacity());
+        let new_len = old_len - range.len() + inserted.len();
+        if new_len > capacity || new_len + 256 < capacity / 2 {
+            let parts = [&self[..range.start], inserted, &self[range.end..]];
+            *self = Self::with_slack(&parts, (new_len / 4).min(4096));
+            return;
+        }
+        // Any bytes will do to make room: they are overwritten below.
+        self.0.extend_from_slice(&inserted[..new_len.saturating_sub(old_len)]);
+        let (bytes, end) = (self.0.make_mut(), range.start + inserted.len());
+        bytes.copy_within(range.end..old_len, end);
+        bytes[range.start..end].copy_from_slice(inserted);
+        self.0.truncate(new_len);
+    }
+
+    /// Includes the shared header and the allocator's usual rounding.
+    #[inline]
+    pub fn heap_size(&self) -> usize {
+        if self.0.is_inline() { 0 } else { (self.0.capacity() + 16) * 9 / 8 }
+    }
+}
+
+impl From<&[u8]> for Value {
+    fn from(bytes: &[u8]) -> Self {
+        Self::from_parts(&[bytes])
+    }
+}
+
+impl Deref for Value {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.0.as_slice()
+    }
+}
+
+/// Stored bytes, lent without a copy. Drop them before changing their key, or the change has to
+/// copy the row.
+#[derive(Clone, Debug, Default)]
+pub struct Slice {
+    value: Value,
+    range: Range<usize>,
+}
+
+impl Slice {
+    pub(crate) fn new(value: Value, range: Range<usize>) -> Self {
+        Self { value, range }
+    }
+
+    pub(crate) fn narrow(self, range: Range<usize>) -> Self {
+        Self { range: self.range.start + range.start..self.range.start + range.end, ..self }
+    }
+
+    /// The same bytes without the first `len`.
+    pub(crate) fn skip(mut self, len: usize) -> Self {
+        self.range.start += len;
+        self
+    }
+}
+
+impl From<Value> for Slice {
+    fn from(value: Value) -> Self {
+        Self { range: 0..value.len(), value }
+    }
+}
+
+impl Deref for Slice {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.value[self.range.clone()]
+    }
+}
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn splices_match_a_vector_and_spare_other_holders() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut value, mut model) = (Value::ABSENT, Vec::new());
+        for _ in 0..5000 {
+            let start = rng.usize(..=model.len());
+            let range = start..rng.usize(start..=model.len());
+            let longest = *rng.choice(&[3, 40, 2000]).unwrap();
+            let inserted: Vec<u8> = (0..rng.usize(..longest)).map(|_| rng.u8(..)).collect();
+            let held = rng.bool().then(|| (value.clone(), model.clone()));
+            value.splice(range.clone(), &inserted);
+            model.splice(range, inserted);
+            assert_eq!(*value, *model);
+            assert!(held.is_none_or(|(value, model)| *value == *model));
+        }
+    }
+}

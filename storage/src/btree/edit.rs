@@ -1,0 +1,237 @@
+//! Changing a tree's items. An edit splices one leaf, and one count on each level above it.
+
+use std::ops::Range;
+
+use super::node::{Buffer, RootHeader, push_sized, sized_at};
+use super::reshape::Editor;
+use super::{Home, ROOT, Spot, Tree};
+use crate::base::error::Result;
+use crate::base::header::Header;
+use crate::base::row::{Slice, Value};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+
+impl Tree<'_> {
+    /// Inserts the concatenation of `item` at `spot`.
+    pub fn insert(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        item: &[&[u8]],
+    ) -> Result<()> {
+        let mut encoded = Buffer::new();
+        push_sized(&mut encoded, item);
+        self.insert_run(txn, entry, spot, &encoded, 1)
+    }
+
+    /// Inserts a few ascending items that a sorted tree lacks: in one edit, if they are neighbours.
+    pub fn insert_sorted(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        items: &[impl AsRef<[u8]>],
+    ) -> Result<()> {
+        let Some(first) = items.first() else { return Ok(()) };
+        let spot = self.find(txn, entry, first.as_ref())?;
+        if let [_, .., last] = items {
+            let place = |spot: &Spot| (spot.node.number, spot.offset);
+            if place(&self.find(txn, entry, last.as_ref())?) != place(&spot) {
+                drop(spot);
+                let (front, back) = items.split_at(items.len() / 2);
+                self.insert_sorted(txn, entry, front)?;
+                return self.insert_sorted(txn, entry, back);
+            }
+        }
+        let mut encoded = Buffer::new();
+        items.iter().for_each(|item| push_sized(&mut encoded, &[item.as_ref()]));
+        self.insert_run(txn, entry, spot, &encoded, items.len() as u64)
+    }
+
+    /// Inserts `count` items, encoded as in a leaf, at `spot`.
+    pub(super) fn insert_run(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        encoded: &[u8],
+        count: u64,
+    ) -> Result<()> {
+        if spot.header.len == 0 && !(matches!(self.home, Home::Key(_)) && entry.exists()) {
+            return self.plant(txn, entry, encoded, count);
+        }
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        let (size, limit) = (leaf.entries.len(), editor.limit(0));
+        let is_large = encoded.len() > limit / 2;
+        let goes_beside = (offset == 0 && (leaf.is_first || is_large))
+            || (offset == size && (leaf.is_last || is_large));
+        if goes_beside && size + encoded.len() > limit && leaf.number != ROOT {
+            editor.add_leaf(&leaf.entries, offset, encoded, count)?;
+        } else {
+            drop(leaf.entries);
+            editor.edit_leaf(leaf.number, offset..offset, encoded, count as i64, true)?;
+        }
+        editor.finish()
+    }
+
+    /// Replaces the item at `spot` with one that belongs in the same place.
+    pub fn replace(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        item: &[&[u8]],
+    ) -> Result<()> {
+        let mut encoded = Buffer::new();
+        push_sized(&mut encoded, item);
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        let end = sized_at(&leaf.entries, offset).end;
+        drop(leaf.entries);
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        editor.edit_leaf(leaf.number, offset..end, &encoded, 0, true)?;
+        if editor.header == header { Ok(()) } else { editor.finish() }
+    }
+
+    /// Exchanges the item `old` of a sorted tree for `new`, wherever that belongs.
+    pub fn relocate(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        old: &[u8],
+        new: &[u8],
+    ) -> Result<()> {
+        let [from, to] = self.find_two(txn, entry, [old, new])?;
+        let from = from.expect(old)?;
+        let mut encoded = Buffer::new();
+        push_sized(&mut encoded, &[new]);
+        let removed = from.offset..sized_at(&from.node.entries, from.offset).end;
+        let limit = txn.options().node_size;
+        let keeps_shape = if from.node.number == to.node.number {
+            removed.len() == encoded.len()
+        } else {
+            from.node.entries.len() - removed.len() >= limit / 4
+                && to.node.entries.len() + encoded.len() <= limit
+        };
+        if !keeps_shape {
+            drop(from);
+            // Inserting comes first, or moving the only item would delete the key on the way.
+            self.insert_run(txn, entry, to, &encoded, 1)?;
+            let from = self.find_known(txn, entry, old)?;
+            return self.remove(txn, entry, from);
+        }
+        drop((from.node.entries, to.node.entries));
+        let mut editor = Editor { tree: self, txn, entry, header: to.header, path: to.path };
+        editor.shift_count(&from.path)?;
+        let mut edits = [
+            (from.node.number, removed, &[][..]),
+            (to.node.number, to.offset..to.offset, &encoded[..]),
+        ];
+        // Within one leaf, the later edit goes first so that it does not move the other.
+        if to.offset > from.offset {
+            edits.reverse();
+        }
+        edits
+            .into_iter()
+            .try_for_each(|(leaf, range, bytes)| editor.splice(leaf, range, bytes).map(drop))
+    }
+
+    /// Removes the item at `spot`.
+    pub fn remove(self, txn: &mut Txn<'_>, entry: &mut Entry, spot: Spot) -> Result<()> {
+        let end = sized_at(&spot.node.entries, spot.offset).end;
+        self.remove_from_leaf(txn, entry, spot, end, 1)
+    }
+
+    /// Removes the items with `ranks`. `removed` sees each first, and may change other structures
+    /// of the key. If that leaves nothing of a key, it is deleted in constant time instead.
+    ///
+    /// A large removal commits in steps (see [`Txn::removal_step`]), so `types::remove_range` must
+    /// know how to resume it. In a key's own tree, ranks past the end go on from the start, so that
+    /// trimming both ends is one removal.
+    pub fn remove_range(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        mut ranks: Range<u64>,
+        mut removed: impl FnMut(&mut Txn<'_>, &mut Entry, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let is_key = matches!(self.home, Home::Key(_));
+        if is_key && ranks == (0..Self::len_of_key(entry)) {
+            return entry.delete(txn).map(drop);
+        }
+        let mut prefetched = None;
+        while !ranks.is_empty() {
+            if is_key && ranks.start == Self::len_of_key(entry) {
+                (ranks, prefetched) = (0..ranks.end - ranks.start, None);
+            }
+            let start = self.leaf_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
+            let spot = start.skip_to(ranks.start);
+            let (leaf, mut end, mut count) = (&*spot.node.entries, spot.offset, 0);
+            while end < leaf.len() && count < ranks.end - ranks.start {
+                let item = sized_at(leaf, end);
+                removed(txn, entry, &leaf[item.clone()])?;
+                (end, count) = (item.end, count + 1);
+            }
+            self.remove_from_leaf(txn, entry, spot, end, count)?;
+            ranks.end -= count;
+            txn.removal_step(entry.row(), self.name(), ranks.clone())?;
+        }
+        Ok(())
+    }
+
+    /// Gives a packed tree's key an id, and divides its one leaf into nodes.
+    pub fn unpack(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<()> {
+        entry.ensure_id(txn)?;
+        let Spot { header, path, node: root, .. } = self.start(txn, entry)?;
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        editor.settle_root(root.entries)?;
+        editor.finish()
+    }
+
+    /// Empties a packed tree, or creates its key, and gives the key an id: for a type whose large
+    /// form has other items. Returns the old body, for [`Tree::packed_items`]. The caller must
+    /// insert an item, since no key may stay empty.
+    pub fn restart_unpacked(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<Slice> {
+        let (Home::Key(kind), body) = (self.home, entry.body_slice()) else {
+            unreachable!("only a key's own tree is ever packed");
+        };
+        let header = entry.header().unwrap_or(Header::new(kind, None));
+        let id = Some(txn.allocate_id());
+        entry.replace(txn, Header { id, ..header }, &RootHeader::default().bytes())?;
+        Ok(body)
+    }
+
+    /// Creates the root, with `len` items.
+    fn plant(self, txn: &mut Txn<'_>, entry: &mut Entry, encoded: &[u8], len: u64) -> Result<()> {
+        let header = RootHeader { len, ..RootHeader::default() }.bytes();
+        let root = Value::from_parts(&[&header, encoded]);
+        match self.home {
+            Home::Key(kind) => entry.replace(txn, Header::new(kind, None), &root),
+            Home::Named(_) => entry.put_part(txn, &self.node_row(entry, ROOT), root),
+        }
+    }
+
+    /// Removes `count` items, which reach from `spot` to the offset `end` of its leaf.
+    fn remove_from_leaf(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        end: usize,
+        count: u64,
+    ) -> Result<()> {
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        drop(leaf.entries);
+        // A root with one child is replaced by it, so the last items are always in the root.
+        if count == header.len {
+            return match self.home {
+                Home::Key(_) => entry.delete(txn).map(drop),
+                Home::Named(_) => entry.put_part(txn, &self.node_row(entry, ROOT), Value::ABSENT),
+            };
+        }
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        let is_edge = leaf.is_first || leaf.is_last;
+        editor.edit_leaf(leaf.number, offset..end, &[], -(count as i64), is_edge)?;
+        editor.finish()
+    }
+}

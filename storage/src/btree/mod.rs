@@ -1,0 +1,337 @@
+//! The ranked index: a B+tree of byte strings whose inner nodes count the items below them.
+//!
+//! Each node is one row, so finding an item, its rank or the nth item takes O(log n) point reads
+//! and never meets a tombstone. A key that *is* a tree holds the root in its own row. While such a
+//! key has no id, that root is one leaf that never splits: the packed form of a small collection.
+
+mod build;
+mod cursor;
+mod edit;
+mod node;
+mod push;
+mod reshape;
+#[cfg(test)]
+mod tests;
+
+use smallvec::SmallVec;
+
+pub(crate) use self::build::Builder;
+pub(crate) use self::cursor::Cursor;
+pub use self::cursor::Direction;
+pub(crate) use self::node::{Buffer, push_sized, sized_at, touch_lines};
+use self::node::{Child, Inner, POSITIONAL_CHILD_LEN, ROOT_HEADER_LEN, RootHeader, Target};
+pub use self::push::End;
+pub(crate) use self::push::Pusher;
+use crate::base::error::{Result, Stop};
+use crate::base::kind::Kind;
+use crate::base::row::{Id, Part, RowKey, Slice, U48_LEN, u48};
+use crate::engine::entry::Entry;
+use crate::engine::txn::view::View;
+
+const ROOT: u64 = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Order {
+    /// By bytes. Items are distinct, and are inserted where [`Tree::find`] says.
+    Sorted,
+    /// Wherever they are inserted.
+    Positional,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tree<'n> {
+    home: Home<'n>,
+    order: Order,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Home<'n> {
+    Key(Kind),
+    Named(&'n [u8]),
+}
+
+/// A place in a leaf, before an item or at the end. Any change to the tree makes it stale.
+pub(crate) struct Spot {
+    header: RootHeader,
+    /// The inner nodes above, from the root down.
+    path: SmallVec<[Step; 4]>,
+    node: Visit,
+    offset: usize,
+    /// The number of items before the spot.
+    pub rank: u64,
+}
+
+/// A node as a descent finds it.
+struct Visit {
+    number: u64,
+    /// For an inner node, with its directory.
+    entries: Slice,
+    count: u64,
+    is_first: bool,
+    is_last: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Step {
+    number: u64,
+    /// The offset and the count of the child that was taken.
+    offset: usize,
+    count: u64,
+    is_edge: bool,
+}
+
+impl Spot {
+    /// The item here. At the end of a leaf there is none, even if the tree has more.
+    #[inline]
+    pub fn item(&self) -> Option<&[u8]> {
+        let leaf = &*self.node.entries;
+        (self.offset < leaf.len()).then(|| &leaf[sized_at(leaf, self.offset)])
+    }
+
+    /// The item here, which must exist, without a copy.
+    pub fn into_item(self) -> Slice {
+        let item = sized_at(&self.node.entries, self.offset);
+        self.node.entries.narrow(item)
+    }
+
+    #[inline]
+    fn expect(self, item: &[u8]) -> Result<Self> {
+        if self.item() == Some(item) {
+            Ok(self)
+        } else {
+            Err(Stop::inconsistent("an index lacks an element"))
+        }
+    }
+
+    /// Moves from the start of a leaf to `rank`, which lies in it or at its end.
+    #[inline]
+    fn skip_to(mut self, rank: u64) -> Self {
+        let (leaf, skipped) = (&*self.node.entries, rank - self.rank);
+        self.offset = if skipped == self.node.count {
+            leaf.len()
+        } else {
+            (0..skipped).fold(0, |offset, _| sized_at(leaf, offset).end)
+        };
+        self.rank = rank;
+        self
+    }
+
+    /// Moves along the leaf to the first item that `is_wanted`, given the leaf and its range.
+    #[inline]
+    fn advance_to(&mut self, mut is_wanted: impl FnMut(&[u8], std::ops::Range<usize>) -> bool) {
+        let (leaf, mut offset, mut rank) = (&*self.node.entries, self.offset, self.rank);
+        while offset < leaf.len() {
+            let item = sized_at(leaf, offset);
+            if is_wanted(leaf, item.clone()) {
+                break;
+            }
+            (offset, rank) = (item.end, rank + 1);
+        }
+        (self.offset, self.rank) = (offset, rank);
+    }
+}
+
+impl<'n> Tree<'n> {
+    /// The tree that is a key's whole value. Its first item creates the key, and the key goes with
+    /// its last.
+    pub const fn of_key(kind: Kind, order: Order) -> Self {
+        Self { home: Home::Key(kind), order }
+    }
+
+    /// A further tree of a key that has an id. `name` must not be empty.
+    pub const fn named(name: &'n [u8], order: Order) -> Self {
+        Self { home: Home::Named(name), order }
+    }
+
+    /// The length of a tree made by [`Tree::of_key`], which takes no read.
+    #[inline]
+    pub fn len_of_key(entry: &Entry) -> u64 {
+        RootHeader::read(entry.body()).len
+    }
+
+    pub fn len(self, txn: &mut View<'_>, entry: &Entry) -> Result<u64> {
+        Ok(self.start(txn, entry)?.header.len)
+    }
+
+    /// The spot of the first item that is not less than `target`, or where that would go.
+    ///
+    /// If an item starts with `target`, and no two items ever shared a prefix of that length, then
+    /// it is this spot's [`Spot::item`].
+    pub fn find(self, txn: &mut View<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
+        let (mut spot, target) = (self.start(txn, entry)?, Target::new(target));
+        for _ in 0..spot.header.height {
+            let inner = Inner::of(&spot.node.entries, self.order);
+            let index = inner.child_for(&target);
+            spot.rank += inner.items_before(index, spot.node.count);
+            self.descend(txn, entry, &mut spot, index)?;
+        }
+        touch_lines(&spot.node.entries);
+        spot.advance_to(|leaf, item| !target.is_after(leaf, item));
+        Ok(spot)
+    }
+
+    /// Like two calls of [`Tree::find`], but the waits for memory overlap, and ranks are not counted.
+    fn find_two(self, txn: &mut View<'_>, entry: &Entry, targets: [&[u8]; 2]) -> Result<[Spot; 2]> {
+        let targets = targets.map(Target::new);
+        let mut spots = [self.start(txn, entry)?, self.start(txn, entry)?];
+        for height in (1..=spots[0].header.height).rev() {
+            let parents = spots.each_ref().map(|spot| Inner::of(&spot.node.entries, self.order));
+            let indexes = [0, 1].map(|side| parents[side].child_for(&targets[side]));
+            if let (1, Some(hot)) = (height, txn.hot()) {
+                let leaf = |side: usize| parents[side].child(indexes[side]).number;
+                for leaf in hot.guess_all::<2>(&[0, 1].map(|side| self.node_row(entry, leaf(side))))
+                {
+                    touch_lines(leaf);
+                }
+            }
+            // Both are tried before either stops the command, so that one load serves the two.
+            let first = self.descend(txn, entry, &mut spots[0], indexes[0]);
+            first.and(self.descend(txn, entry, &mut spots[1], indexes[1]))?;
+        }
+        for (spot, target) in spots.iter_mut().zip(targets) {
+            spot.advance_to(|leaf, item| !target.is_after(leaf, item));
+        }
+        Ok(spots)
+    }
+
+    /// Like [`Tree::find`], for an item that another structure says is there.
+    pub fn find_known(self, txn: &mut View<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
+        self.find(txn, entry, item)?.expect(item)
+    }
+
+    /// The spot of the item with `rank`, or the end of the tree if that is its length.
+    pub fn at(self, txn: &mut View<'_>, entry: &Entry, rank: u64) -> Result<Spot> {
+        Ok(self.leaf_at(txn, entry, rank, |_, _, _| Ok(()))?.skip_to(rank))
+    }
+
+    /// The start of the leaf that holds `rank`. `before_leaf` sees the descent at the leaf's parent,
+    /// with the index of the leaf in it.
+    #[inline]
+    fn leaf_at(
+        self,
+        txn: &mut View<'_>,
+        entry: &Entry,
+        rank: u64,
+        mut before_leaf: impl FnMut(&mut View<'_>, &Spot, usize) -> Result<()>,
+    ) -> Result<Spot> {
+        let mut spot = self.start(txn, entry)?;
+        assert!(rank <= spot.header.len);
+        for height in (1..=spot.header.height).rev() {
+            let inner = Inner::of(&spot.node.entries, self.order);
+            let (index, skipped) = inner.child_holding(rank - spot.rank, spot.node.count);
+            spot.rank += skipped;
+            if height == 1 {
+                before_leaf(txn, &spot, index)?;
+            }
+            self.descend(txn, entry, &mut spot, index)?;
+        }
+        Ok(spot)
+    }
+
+    /// In a packed tree, the spot of the first item that `matches`, or else the end.
+    #[inline]
+    pub fn search_packed(
+        self,
+        txn: &mut View<'_>,
+        entry: &Entry,
+        mut matches: impl FnMut(&[u8]) -> bool,
+    ) -> Result<Spot> {
+        let mut spot = self.start(txn, entry)?;
+        debug_assert_eq!(spot.header.height, 0);
+        spot.advance_to(|leaf, item| matches(&leaf[item]));
+        txn.spend(1 + spot.rank / 64)?;
+        Ok(spot)
+    }
+
+    /// The items of a packed tree, given its key's body.
+    pub fn packed_items(body: &[u8]) -> impl Iterator<Item = &[u8]> {
+        let leaf = body.get(ROOT_HEADER_LEN..).unwrap_or_default();
+        node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
+    }
+
+    /// The row of the outermost child of a positional root. `body` may hold anything.
+    #[inline]
+    pub fn guess_edge_row(id: Id, body: &[u8], end: End) -> Option<RowKey> {
+        let (header, children) = body.split_first_chunk::<ROOT_HEADER_LEN>()?;
+        let child: &[u8; POSITIONAL_CHILD_LEN] =
+            if end == End::Front { children.first_chunk()? } else { children.last_chunk()? };
+        (RootHeader::read(header).height > 0).then(|| Part::Node.row(id, &[], &child[..U48_LEN]))
+    }
+
+    /// The root, with its header; empty if the tree is.
+    #[inline]
+    fn root(self, txn: &mut View<'_>, entry: &Entry) -> Result<Slice> {
+        Ok(match self.home {
+            Home::Key(_) => entry.body_slice(),
+            Home::Named(_) => txn.get(&self.node_row(entry, ROOT))?.unwrap_or_default().into(),
+        })
+    }
+
+    #[inline]
+    fn start(self, txn: &mut View<'_>, entry: &Entry) -> Result<Spot> {
+        let root = self.root(txn, entry)?;
+        let header = RootHeader::read(&root);
+        let header_len = ROOT_HEADER_LEN.min(root.len());
+        let entries = root.skip(header_len);
+        let node =
+            Visit { number: ROOT, entries, count: header.len, is_first: true, is_last: true };
+        Ok(Spot { header, path: SmallVec::new(), node, offset: 0, rank: 0 })
+    }
+
+    #[inline]
+    fn descend(
+        self,
+        txn: &mut View<'_>,
+        entry: &Entry,
+        spot: &mut Spot,
+        index: usize,
+    ) -> Result<()> {
+        let parent = &spot.node;
+        let inner = Inner::of(&parent.entries, self.order);
+        let offset = inner.offset(index);
+        let Child { number, count, .. } = Child::at(inner.entries, offset).0;
+        let is_edge = parent.is_first || parent.is_last;
+        spot.path.push(Step { number: parent.number, offset, count, is_edge });
+        debug_assert!(count > 0 && number != ROOT, "a child holds items, and is not the root");
+        spot.node = Visit {
+            number,
+            entries: self.node(txn, entry, number)?,
+            count,
+            is_first: parent.is_first && index == 0,
+            is_last: parent.is_last && index + 1 == inner.len,
+        };
+        Ok(())
+    }
+
+    /// A node at `height`, without its directory.
+    fn entries_of(self, node: Slice, height: u8) -> Slice {
+        let len = if height == 0 { node.len() } else { Inner::of(&node, self.order).entries.len() };
+        node.narrow(0..len)
+    }
+
+    #[inline]
+    fn node(self, txn: &mut View<'_>, entry: &Entry, number: u64) -> Result<Slice> {
+        if number == ROOT {
+            return Ok(self.root(txn, entry)?.skip(ROOT_HEADER_LEN));
+        }
+        let node = txn.get(&self.node_row(entry, number))?;
+        node.map(Slice::from).ok_or_else(|| Stop::inconsistent("an index lacks a node"))
+    }
+
+    #[inline]
+    fn node_row(self, entry: &Entry, number: u64) -> RowKey {
+        // Apart, the usual case has only parts of a fixed size.
+        match self.home {
+            Home::Key(_) => entry.part_row(Part::Node, &[], &u48(number)),
+            Home::Named(name) => entry.part_row(Part::Node, name, &u48(number)),
+        }
+    }
+
+    #[inline]
+    fn name(self) -> &'n [u8] {
+        match self.home {
+            Home::Key(_) => &[],
+            Home::Named(name) => name,
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! Adding many items at one end of a tree, with one descent and one edit for each leaf.
+
+use super::node::{Buffer, push_sized};
+use super::{Direction, Spot, Tree};
+use crate::base::error::Result;
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Front,
+    Back,
+}
+
+impl End {
+    /// The direction that leads away from this end.
+    pub fn inward(self) -> Direction {
+        match self {
+            Self::Front => Direction::Forward,
+            Self::Back => Direction::Backward,
+        }
+    }
+}
+
+/// Gathers items until they fill a leaf. Nothing else may change the tree before the last
+/// [`Pusher::flush`].
+pub(crate) struct Pusher<'n> {
+    tree: Tree<'n>,
+    end: End,
+    run: Buffer,
+    count: u64,
+    /// Where the run goes, and the bytes that fit there.
+    place: Option<(Spot, usize)>,
+}
+
+impl<'n> Tree<'n> {
+    pub fn pusher(self, end: End) -> Pusher<'n> {
+        Pusher { tree: self, end, run: Buffer::new(), count: 0, place: None }
+    }
+}
+
+impl Pusher<'_> {
+    #[inline]
+    pub fn push(&mut self, txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
+        let size = item.len() + (item.len() | 1).ilog2() as usize / 7 + 1;
+        if self.place.as_ref().is_some_and(|(_, room)| self.run.len() + size > *room) {
+            self.flush(txn, entry)?;
+        }
+        if self.place.is_none() {
+            let rank = if self.end == End::Front { 0 } else { self.tree.len(txn, entry)? };
+            let (spot, limit) = (self.tree.at(txn, entry, rank)?, txn.options().node_size);
+            let free = limit.saturating_sub(spot.node.entries.len());
+            // Beside a full leaf, the run becomes a leaf of its own.
+            self.place = Some((spot, if size <= free { free } else { limit }));
+        }
+        push_sized(&mut self.run, &[item]);
+        if self.end == End::Front {
+            self.run.rotate_right(size);
+        }
+        self.count += 1;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn flush(&mut self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<()> {
+        let Some((spot, _)) = self.place.take() else { return Ok(()) };
+        txn.spend(self.count / 4)?;
+        self.tree.insert_run(txn, entry, spot, &self.run, std::mem::take(&mut self.count))?;
+        self.run.clear();
+        Ok(())
+    }
+}

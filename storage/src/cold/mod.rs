@@ -1,0 +1,487 @@
+//! The cold tier: RocksDB, with a column family for each table.
+//!
+//! Nothing uses RocksDB's own log. The families flush atomically, so after a crash the tier is as
+//! some batch left it, and the catalog in that state says where the journal takes over.
+
+mod batch;
+mod culprit;
+#[expect(unsafe_code, reason = "the binding has no call that verifies checksums")]
+pub(crate) mod files;
+mod manifest;
+mod pacing;
+mod snapshot;
+mod tables;
+mod tuning;
+pub(crate) mod usage;
+
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use prost::Message;
+use rocksdb::{
+    BottommostLevelCompaction, Cache, ColumnFamily, ColumnFamilyDescriptor, CompactOptions, DB,
+    ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBufferManager, properties,
+};
+use thermocline_proto::schema;
+
+pub(crate) use self::batch::{Batch, mark_dead};
+pub(crate) use self::snapshot::ColdSnapshot;
+pub(crate) use self::tables::Tables;
+use self::tuning::{Size, family_options, tuning};
+use crate::base::budget::Budget;
+use crate::base::descriptors::open_tables_max;
+use crate::base::error::Failure;
+use crate::base::row::{RowKey, Table, Value};
+use crate::base::units::MB;
+use crate::base::watermark::Watermark;
+
+/// The rows of one read from RocksDB.
+const BATCH_LEN_MAX: usize = 32;
+
+/// The `MANIFEST` is written anew at this size, or at a few times that of its live records.
+const MANIFEST_BYTES_MAX: usize = MB;
+
+/// The block cache cannot grow past about ten times the capacity that it was created with. From
+/// 64 MB up it is split into shards, which are too small for a filter while the data is small.
+const BLOCK_CACHE_CREATED_MIN: usize = 63 * MB;
+
+/// RocksDB's default.
+const LAST_LEVEL: u64 = 6;
+
+const FAMILY_NAMES: [&str; Table::ALL.len()] = ["keys", "elements", "expiry", "chores", "uses"];
+const CATALOG_KEY: &[u8] = b"catalog";
+const FLUSH_KEY: &[u8] = b"flush";
+
+pub(crate) struct ColdTier {
+    db: DB,
+    block_cache: Mutex<Cache>,
+    memtables: WriteBufferManager,
+    is_cache_full: AtomicBool,
+    /// The latest write or flush was refused for lack of space.
+    is_out_of_space: AtomicBool,
+    caching_reads: ReadOptions,
+    passing_reads: ReadOptions,
+    memory_reads: ReadOptions,
+    flushing: Mutex<()>,
+    flushed: Watermark,
+    /// The latest [`tuning`].
+    tuning: Mutex<String>,
+    /// The latest [`pacing::flushes_max`].
+    flushes_max: AtomicU64,
+    /// Bytes deleted from each table since it was last compacted whole.
+    freed: [AtomicU64; Table::ALL.len()],
+}
+
+impl ColdTier {
+    pub fn open(path: &Path, budget: Budget) -> Result<Self, Failure> {
+        Self::open_with(path, budget, |_| {})
+    }
+
+    fn open_with(
+        path: &Path,
+        budget: Budget,
+        tune: impl FnOnce(&mut rocksdb::Options),
+    ) -> Result<Self, Failure> {
+        let mut block_cache =
+            Cache::new_hyper_clock_cache(budget.block_cache.max(BLOCK_CACHE_CREATED_MIN), 0);
+        block_cache.set_capacity(budget.block_cache);
+        let memtables = WriteBufferManager::new_write_buffer_manager(budget.memtables, false);
+        let mut options = family_options(&block_cache, budget)?;
+        options.create_if_missing(true);
+        options.create_missing_column_families(true);
+        options.set_atomic_flush(true);
+        options.set_write_buffer_manager(&memtables);
+        // One thread writes at a time, and sorted batches insert faster when it is alone.
+        options.set_allow_concurrent_memtable_write(false);
+        let cores = std::thread::available_parallelism().map_or(2, usize::from);
+        options.set_max_background_jobs(cores.clamp(2, 8) as i32);
+        options.set_max_open_files(open_tables_max() as i32);
+        options.set_bytes_per_sync(MB as u64);
+        options.set_max_manifest_file_size(MANIFEST_BYTES_MAX);
+        options.set_log_level(rocksdb::LogLevel::Warn);
+        options.set_keep_log_file_num(2);
+        options.set_max_log_file_size(MB);
+        options.set_stats_dump_period_sec(0);
+        tune(&mut options);
+        files::inspect(path, &options)?;
+        let db = DB::open_cf_descriptors(&options, path, families(&options))
+            .map_err(Failure::at(path))?;
+        let mut memory_reads = ReadOptions::default();
+        memory_reads.set_read_tier(ReadTier::BlockCache);
+        let mut passing_reads = ReadOptions::default();
+        passing_reads.fill_cache(false);
+        let tier = Self {
+            db,
+            block_cache: Mutex::new(block_cache),
+            memtables,
+            is_cache_full: false.into(),
+            is_out_of_space: false.into(),
+            caching_reads: ReadOptions::default(),
+            passing_reads,
+            memory_reads,
+            flushing: Mutex::new(()),
+            flushed: Watermark::open(&path.join(files::WATERMARK))?,
+            tuning: Mutex::new(tuning(budget, Size::default())),
+            flushes_max: Default::default(),
+            freed: Default::default(),
+        };
+        tier.tune(budget)?;
+        Ok(tier)
+    }
+
+    fn family_named(&self, name: &str) -> &ColumnFamily {
+        self.db.cf_handle(name).expect("every family is opened with the tier")
+    }
+
+    fn family(&self, table: Table) -> &ColumnFamily {
+        self.family_named(FAMILY_NAMES[table as usize])
+    }
+
+    fn all_families(&self) -> impl Iterator<Item = &ColumnFamily> {
+        all_family_names().map(|name| self.family_named(name))
+    }
+
+    pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
+        self.get_with(key, self.point_reads())
+    }
+
+    /// `None` if the answer would take a read from the disk.
+    pub fn get_from_memory(&self, key: &RowKey) -> Option<Value> {
+        self.get_with(key, &self.memory_reads).ok()
+    }
+
+    pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
+        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
+        let found = found.map_err(|error| self.explain(error))?;
+        Ok(found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes)))
+    }
+
+    /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
+    pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
+        self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())
+    }
+
+    /// The same for rows that may never be needed, and so start with a batch of one.
+    pub fn read_ahead(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        options: Option<&ReadOptions>,
+    ) -> Result<Vec<Value>, Failure> {
+        self.get_in_batches(keys, bytes_max, 1, options.unwrap_or_else(|| self.point_reads()))
+    }
+
+    /// A batch is in memory whole, so it grows only as far as the rows so far suggest that it fits.
+    fn get_in_batches(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        mut batch_len: usize,
+        options: &ReadOptions,
+    ) -> Result<Vec<Value>, Failure> {
+        debug_assert!(keys.is_sorted_by(|a, b| a < b), "RocksDB is told that the keys are sorted");
+        if let [key] = keys {
+            return Ok(vec![self.get_with(key, options)?]);
+        }
+        let (mut values, mut bytes, mut longest) = (Vec::with_capacity(keys.len()), 0, 1);
+        for mut rest in keys.chunk_by(|a, b| a.table() == b.table()) {
+            while let Some(batch @ [first, ..]) = rest.split_off(..batch_len.min(rest.len())) {
+                let (family, keys) =
+                    (self.family(first.table()), batch.iter().map(RowKey::disk_key));
+                for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
+                    let found = found.map_err(|error| self.explain(error))?;
+                    let value = found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
+                    (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
+                    values.push(value);
+                    if bytes > bytes_max {
+                        return Ok(values);
+                    }
+                }
+                batch_len =
+                    ((bytes_max - bytes) / longest).min(2 * batch_len).clamp(1, BATCH_LEN_MAX);
+            }
+        }
+        Ok(values)
+    }
+
+    /// Visits the rows under `prefix` from `from` on, as they are when the scan starts.
+    pub fn scan<B>(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        self.scan_with(ReadOptions::default(), prefix, from, visit)
+    }
+
+    pub fn scan_with<B>(
+        &self,
+        mut options: ReadOptions,
+        prefix: &RowKey,
+        from: &RowKey,
+        mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        options.fill_cache(false);
+        options.set_iterate_upper_bound(end_of(prefix));
+        let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);
+        rows.seek(from.disk_key());
+        while let Some((key, value)) = rows.item() {
+            if let stop @ ControlFlow::Break(_) =
+                visit(RowKey::from_parts(&[&prefix[..1], key]), value)
+            {
+                return Ok(stop);
+            }
+            rows.next();
+        }
+        rows.status().map_err(|error| self.explain(error))?;
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Up to `most` rows under `prefix`, from `from` on.
+    pub fn rows(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<Vec<(RowKey, Value)>, Failure> {
+        let mut rows = Vec::new();
+        let _ = self.scan(prefix, from, |key, value| {
+            rows.push((key, value.into()));
+            if rows.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        Ok(rows)
+    }
+
+    /// Reads a row of as many files as a second allows. RocksDB loads a file's filter and index on
+    /// first use, which would otherwise fall to the first clients.
+    pub fn warm_up(&self) -> Result<(), Failure> {
+        let start = Instant::now();
+        let files = self.db.live_files()?.into_iter().take(open_tables_max());
+        for file in files.take_while(|_| start.elapsed() < Duration::from_secs(1)) {
+            let family = self.family_named(&file.column_family_name);
+            // A damaged file is reported to whoever needs its rows.
+            let _ = self.db.batched_multi_get_cf(family, &file.start_key, true);
+        }
+        Ok(())
+    }
+
+    pub fn catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
+        self.catalog_with(self.point_reads())
+    }
+
+    /// The catalog that a crash would leave.
+    pub fn durable_catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
+        self.catalog_with(&durable_reads())
+    }
+
+    fn catalog_with(&self, options: &ReadOptions) -> Result<Option<schema::Catalog>, Failure> {
+        let bytes = self.db.get_pinned_opt(CATALOG_KEY, options)?;
+        let catalog = bytes.map(|bytes| schema::Catalog::decode(&*bytes)).transpose();
+        catalog.map_err(Failure::at(self.db.path()))
+    }
+
+    /// Makes every batch so far durable.
+    ///
+    /// RocksDB's own wait may end early while an earlier flush is running: it pairs the families
+    /// with each other's memtable numbers. So a token is written last, and must be seen on disk.
+    pub fn flush(&self) -> Result<(), Failure> {
+        let _guard = self.flushing.lock();
+        let (token, mut batch) = (self.db.latest_sequence_number().to_be_bytes(), self.batch(0));
+        batch.rows.put(FLUSH_KEY, token);
+        batch.commit()?;
+        while self.db.get_opt(FLUSH_KEY, &durable_reads())?.is_none_or(|seen| seen != token) {
+            if !self.try_flush(true)? {
+                sleep(Duration::from_millis(5));
+            }
+        }
+        self.note_flushed()
+    }
+
+    /// Creates `path`, with the tier as its latest flush left it. Table files are linked if they can be.
+    pub fn copy_to(&self, path: &Path) -> Result<(), Failure> {
+        Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(path)?)
+    }
+
+    /// Tells whether it did. RocksDB would block while one more file would stop writes.
+    pub fn start_flush(&self) -> Result<bool, Failure> {
+        if self.flushes_left() == 0 { Ok(false) } else { self.try_flush(false) }
+    }
+
+    fn try_flush(&self, waits: bool) -> Result<bool, Failure> {
+        let mut options = FlushOptions::default();
+        options.set_wait(waits);
+        match self.db.flush_cfs_opt(&Vec::from_iter(self.all_families()), &options) {
+            Err(error) if error.kind() == ErrorKind::TryAgain => Ok(false),
+            outcome => self.note_write(outcome).map(|()| true),
+        }
+    }
+
+    /// Once a flush has run out of space, RocksDB refuses every write until one has succeeded.
+    fn note_write(&self, outcome: Result<(), rocksdb::Error>) -> Result<(), Failure> {
+        let outcome = outcome.map_err(|error| self.explain(error));
+        self.is_out_of_space.store(outcome.as_ref().is_err_and(Failure::is_out_of_space), Relaxed);
+        outcome
+    }
+
+    pub fn is_out_of_space(&self) -> bool {
+        self.is_out_of_space.load(Relaxed)
+    }
+
+    /// About the bytes that table files hold under `prefix`, deleted rows included.
+    pub fn bytes_under(&self, prefix: &RowKey) -> u64 {
+        let end = end_of(prefix);
+        let range = rocksdb::Range::new(prefix.disk_key(), &end);
+        self.db.get_approximate_sizes_cf(self.family(prefix.table()), &[range]).iter().sum()
+    }
+
+    /// About the rows of a table.
+    pub fn estimate_rows(&self, table: Table) -> u64 {
+        self.property(table, properties::ESTIMATE_NUM_KEYS)
+    }
+
+    /// Gives back the space of rows under `prefix` whose deletion is flushed.
+    pub fn compact(&self, prefix: &RowKey) {
+        self.compact_between(prefix, &end_of(prefix));
+    }
+
+    /// The same for the rows from `start` up to `end`, or to the end of their table.
+    pub fn compact_stretch(&self, start: &RowKey, end: Option<&RowKey>) {
+        self.compact_between(start, end.map_or(&end_of(&start.table().prefix()), RowKey::disk_key));
+    }
+
+    fn compact_between(&self, start: &RowKey, end: &[u8]) {
+        let mut options = CompactOptions::default();
+        options.set_exclusive_manual_compaction(false);
+        options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
+        let family = self.family(start.table());
+        self.db.compact_range_cf_opt(family, Some(start.disk_key()), Some(end), &options);
+    }
+
+    /// The share of a table that compacting it might give back: the files that lie over others, the
+    /// bytes known to be deleted, or the rows that tombstones cover, whichever is most. A file that
+    /// is not compressed counts twice.
+    pub fn waste(&self, table: Table) -> f64 {
+        let all = self.property(table, properties::LIVE_SST_FILES_SIZE);
+        let mut upper =
+            all.saturating_sub(self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE));
+        let last_uncompressed = self.property(table, properties::BASE_LEVEL).min(LAST_LEVEL - 1);
+        let (mut rows, mut tombstones) = (0, 0);
+        for file in self.db.live_files().unwrap_or_default() {
+            if file.column_family_name == FAMILY_NAMES[table as usize] {
+                (rows, tombstones) = (rows + file.num_entries, tombstones + file.num_deletions);
+                if file.level as u64 <= last_uncompressed {
+                    upper += file.size as u64;
+                }
+            }
+        }
+        let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
+        share(upper.max(self.freed_bytes(table)), all).max(share(tombstones, rows))
+    }
+
+    pub fn freed_bytes(&self, table: Table) -> u64 {
+        self.freed[table as usize].load(Relaxed)
+    }
+
+    /// Deletes a table, if it has any files.
+    pub fn clear(&self, table: Table) -> Result<(), Failure> {
+        if self.property(table, properties::LIVE_SST_FILES_SIZE) > 0 {
+            let mut batch = self.batch(0);
+            batch.delete_under(&table.prefix());
+            batch.commit()?;
+            self.flush()?;
+            self.compact_table(table);
+        }
+        Ok(())
+    }
+
+    pub fn compact_table(&self, table: Table) {
+        self.freed[table as usize].store(0, Relaxed);
+        self.compact(&table.prefix());
+    }
+
+    fn property(&self, table: Table, name: &properties::PropName) -> u64 {
+        self.db.property_int_value_cf(self.family(table), name).ok().flatten().unwrap_or(0)
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        Table::ALL.map(|table| self.property(table, properties::TOTAL_SST_FILES_SIZE)).iter().sum()
+    }
+
+    /// Without the files that only a running read still needs.
+    pub fn live_bytes(&self) -> u64 {
+        Table::ALL.map(|table| self.property(table, properties::LIVE_SST_FILES_SIZE)).iter().sum()
+    }
+
+    pub fn memtable_bytes(&self) -> usize {
+        self.memtables.get_usage()
+    }
+
+    /// The memtables that no flush has taken yet.
+    pub fn unflushed_bytes(&self) -> usize {
+        let bytes = |table| self.property(table, properties::CUR_SIZE_ACTIVE_MEM_TABLE) as usize;
+        Table::ALL.map(bytes).iter().sum()
+    }
+
+    pub fn block_cache_bytes(&self) -> usize {
+        self.block_cache.lock().get_usage()
+    }
+
+    /// Abandons compactions. Nothing can be written afterwards.
+    pub fn stop(&self) {
+        self.db.cancel_all_background_work(true);
+    }
+}
+
+/// The default family holds the catalog.
+fn all_family_names() -> impl Iterator<Item = &'static str> {
+    FAMILY_NAMES.into_iter().chain([rocksdb::DEFAULT_COLUMN_FAMILY_NAME])
+}
+
+fn families(options: &rocksdb::Options) -> impl Iterator<Item = ColumnFamilyDescriptor> {
+    all_family_names().map(|name| ColumnFamilyDescriptor::new(name, options.clone()))
+}
+
+fn durable_reads() -> ReadOptions {
+    let mut options = ReadOptions::default();
+    options.set_read_tier(ReadTier::Persisted);
+    options
+}
+
+/// The first disk key after every one under `prefix`.
+fn end_of(prefix: &RowKey) -> Vec<u8> {
+    let key = prefix.disk_key();
+    match key.iter().rposition(|byte| *byte != u8::MAX) {
+        Some(last) => [&key[..last], &[key[last] + 1]].concat(),
+        // A whole table: no key starts with this byte, as ids and deadlines never grow so large.
+        None => vec![u8::MAX],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flush_that_overlaps_another_waits_for_its_own_rows() {
+        let (directory, mut rng) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+        let cold = ColdTier::open(directory.path(), crate::Options::default().budget()).unwrap();
+        let mut write = |name: u8| {
+            let row = Table::ALL[rng.usize(..3)].prefix().join(&[&[name]]);
+            let mut batch = cold.batch(0);
+            batch.put(&row, &Value::MARK);
+            batch.commit().map(|()| row).unwrap()
+        };
+        for round in 0..30 {
+            write(2 * round);
+            cold.start_flush().unwrap();
+            let row = write(2 * round + 1);
+            cold.flush().unwrap();
+            assert!(!cold.get_with(&row, &durable_reads()).unwrap().is_empty(), "round {round}");
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The cold tier as one batch left it, whatever is written later.
+
+use std::sync::Arc;
+
+use rocksdb::{ReadOptions, properties};
+use thermocline_proto::schema;
+
+use super::ColdTier;
+use crate::base::error::Failure;
+use crate::base::row::Table;
+
+struct Pinned<'a> {
+    // This refers to the snapshot, so it is declared, and dropped, first.
+    reads: ReadOptions,
+    snapshot: rocksdb::Snapshot<'a>,
+}
+
+self_cell::self_cell!(
+    /// It pins no memory, but the disk keeps every row that is replaced or deleted while it lives.
+    pub(crate) struct ColdSnapshot {
+        owner: Arc<ColdTier>,
+        #[covariant]
+        dependent: Pinned,
+    }
+);
+
+fn reads_of(snapshot: &rocksdb::Snapshot<'_>) -> ReadOptions {
+    let mut reads = ReadOptions::default();
+    reads.set_snapshot(snapshot);
+    reads.fill_cache(false);
+    reads
+}
+
+impl ColdTier {
+    pub fn has_snapshots(&self) -> bool {
+        self.property(Table::Keys, properties::NUM_SNAPSHOTS) > 0
+    }
+}
+
+impl ColdSnapshot {
+    pub fn take(tier: Arc<ColdTier>) -> Self {
+        Self::new(tier, |tier| {
+            let snapshot = tier.db.snapshot();
+            Pinned { reads: reads_of(&snapshot), snapshot }
+        })
+    }
+
+    /// The options for point reads, which add nothing to the block cache.
+    pub fn reads(&self) -> &ReadOptions {
+        &self.borrow_dependent().reads
+    }
+
+    /// The same for a scan, which consumes them. It must end before the snapshot does.
+    pub fn new_reads(&self) -> ReadOptions {
+        reads_of(&self.borrow_dependent().snapshot)
+    }
+
+    pub fn catalog(&self) -> Result<schema::Catalog, Failure> {
+        let catalog = self.borrow_owner().catalog_with(self.reads())?;
+        catalog.ok_or_else(|| Failure::new("the cold tier has no catalog"))
+    }
+}

@@ -1,0 +1,92 @@
+//! Estimates the mean time to live in each database, from samples of its keys.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+
+use crate::base::error::Failure;
+use crate::base::header::Header;
+use crate::base::row::{Id, RowKey, Table, U48_MAX, expiring_key, u48};
+use crate::base::units::{Millis, clock};
+use crate::engine::keyspace;
+use crate::engine::store::Store;
+use crate::engine::txn::view::View;
+
+const KEYS_PER_SAMPLE: usize = 512;
+
+/// A sample with this many deadlines replaces the estimate. A smaller one only moves it.
+const TRUSTED_DEADLINES: u64 = 32;
+
+/// An expiry index up to this length is read whole, to find keys that are too rare to meet by chance.
+const SHORT_INDEX_MAX: usize = 1024;
+
+/// The latest estimates, in milliseconds, by keyspace.
+#[derive(Default)]
+pub struct AverageTtls(Mutex<HashMap<Id, u64>>);
+
+impl AverageTtls {
+    /// As in Redis, this is 0 until a key with a deadline has been sampled.
+    pub fn of(&self, txn: &mut View<'_>, db: u32) -> u64 {
+        if keyspace::key_counts(txn, db).expiring_keys == 0 {
+            return 0;
+        }
+        let keyspace = txn.keyspace(db);
+        self.0.lock().get(&keyspace).copied().unwrap_or(0)
+    }
+
+    /// Samples each database that has deadlines. Blocks on the disk, but not under the lock.
+    pub fn refresh(&self, store: &Store) -> Result<(), Failure> {
+        let mut databases = store.state().catalog().databases.to_vec();
+        databases.retain(|database| database.expiring_keys > 0);
+        let (previous, mut estimates) = (self.0.lock().clone(), HashMap::new());
+        for database in databases {
+            let mut deadlines = sample_keys(store, database.keyspace, database.keys)?;
+            if deadlines.is_empty() {
+                deadlines = sample_index(store, database.keyspace)?;
+            }
+            let now = clock();
+            deadlines.retain(|deadline| *deadline > now);
+            let mut estimate = previous.get(&database.keyspace).copied();
+            if !deadlines.is_empty() {
+                let count = deadlines.len() as f64;
+                let mean = deadlines.iter().map(|it| (it - now) as f64).sum::<f64>() / count;
+                let trust = (count / database.expiring_keys.min(TRUSTED_DEADLINES) as f64).min(1.0);
+                let old = estimate.map_or(mean, |old| old as f64);
+                estimate = Some((old + (mean - old) * trust) as u64);
+            }
+            estimates.extend(estimate.map(|estimate| (database.keyspace, estimate)));
+        }
+        *self.0.lock() = estimates;
+        Ok(())
+    }
+}
+
+/// The deadlines of some neighbouring keys. Keys lie in the order of their hashes, so those are a
+/// random sample.
+fn sample_keys(store: &Store, keyspace: Id, keys: u64) -> Result<Vec<Millis>, Failure> {
+    let prefix = RowKey::keyspace(keyspace);
+    let position = if keys <= KEYS_PER_SAMPLE as u64 { 0 } else { fastrand::u64(..=U48_MAX) };
+    let (mut page, _) = store.scan(&prefix, &prefix.join(&[&u48(position)]), KEYS_PER_SAMPLE)?;
+    if page.rows.is_empty() {
+        (page, _) = store.scan(&prefix, &prefix, KEYS_PER_SAMPLE)?;
+    }
+    Ok(page.rows.values().filter_map(|value| Header::read(value).0.deadline).collect())
+}
+
+/// The deadlines of some keys in a short index. The start of a longer one would be a biased sample.
+fn sample_index(store: &Store, keyspace: Id) -> Result<Vec<Millis>, Failure> {
+    let index = Table::Expiry.prefix();
+    let (page, _) = store.scan(&index, &index, SHORT_INDEX_MAX)?;
+    let mut deadlines = Vec::new();
+    if page.resume.is_some() {
+        return Ok(deadlines);
+    }
+    let keys = page.rows.keys().map(|row| expiring_key(store.seed, row));
+    let keys = keys.filter(|key| key.owner() == keyspace);
+    for key in fastrand::choose_multiple(keys, TRUSTED_DEADLINES as usize) {
+        // The index also lists a hash for the deadlines of its fields, so the key's own row decides.
+        let (found, _) = store.scan(&key, &key, 1)?;
+        deadlines.extend(found.rows.get(&key).and_then(|value| Header::read(value).0.deadline));
+    }
+    Ok(deadlines)
+}

@@ -1,0 +1,148 @@
+//! What a transaction did, as clients see it. Watching, waking, notifying and tracking start here.
+//!
+//! The list is part of the transaction, so a rollback takes it back. Changes are always listed;
+//! the other [`Cause`]s only for a command that asks.
+
+use std::ops::Range;
+
+use crate::base::kind::Kind;
+
+/// Reads and misses are listed until the list takes this many bytes, since nothing else bounds them.
+const READS_SIZE_MAX: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change<'a> {
+    /// The key was created, changed or deleted.
+    Written { db: u32, key: &'a [u8] },
+    /// The key's deadline had passed, and it was deleted.
+    Expired { db: u32, key: &'a [u8] },
+    /// Fields of a hash had expired, and were removed. If they were its last, so was the key.
+    FieldsExpired { db: u32, key: &'a [u8], were_last: bool },
+    /// The database was flushed or swapped.
+    Replaced { db: u32 },
+}
+
+/// The name of a keyspace event, or empty for none.
+pub type Event = &'static str;
+
+/// All that was written through one [`crate::Entry`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Write {
+    /// See [`crate::Events`].
+    pub event: Event,
+    /// What the key held, if it existed.
+    pub before: Option<Kind>,
+    pub after: Option<Kind>,
+}
+
+/// Why a key is listed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Written(Write),
+    Expired,
+    Evicted,
+    FieldsExpired {
+        were_last: bool,
+    },
+    Replaced,
+    /// A write that is no change to watchers, such as one to a consumer group, or a further event.
+    Noted(Write),
+    /// The key was looked up, and absent.
+    Missed,
+    /// The client may cache what it was told of the key.
+    Read,
+    /// The same goes for keys that there was no room to list.
+    ReadOthers,
+}
+
+/// In order; a key may appear more than once.
+#[derive(Default)]
+pub struct Changes {
+    entries: Vec<Listed>,
+    names: Vec<u8>,
+}
+
+type Listed = (Cause, u32, Range<usize>);
+
+impl Changes {
+    pub fn iter(&self) -> impl Iterator<Item = Change<'_>> {
+        self.causes(0..self.len()).filter_map(|(cause, db, key)| match cause {
+            Cause::Written(_) | Cause::Evicted => Some(Change::Written { db, key }),
+            Cause::Expired => Some(Change::Expired { db, key }),
+            Cause::FieldsExpired { were_last } => {
+                Some(Change::FieldsExpired { db, key, were_last })
+            }
+            Cause::Replaced => Some(Change::Replaced { db }),
+            Cause::Noted(_) | Cause::Missed | Cause::Read | Cause::ReadOthers => None,
+        })
+    }
+
+    /// Everything in a stretch of the list, with its database and key.
+    pub fn causes(&self, stretch: Range<usize>) -> impl Iterator<Item = (Cause, u32, &[u8])> {
+        let entries = self.entries[stretch].iter();
+        entries.map(|(cause, db, name)| (*cause, *db, &self.names[name.clone()]))
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Returns the place in the list.
+    #[inline]
+    pub(crate) fn push(&mut self, cause: Cause, db: u32, key: &[u8]) -> usize {
+        let start = self.names.len();
+        self.names.extend_from_slice(key);
+        self.entries.push((cause, db, start..self.names.len()));
+        self.entries.len() - 1
+    }
+
+    /// Like [`Changes::push`] for a read or a miss. Tells whether there was room.
+    pub(crate) fn push_read(&mut self, cause: Cause, db: u32, key: &[u8]) -> bool {
+        let size = self.entries.len() * size_of::<Listed>() + self.names.len() + key.len();
+        let has_room = size <= READS_SIZE_MAX;
+        if has_room {
+            self.push(cause, db, key);
+        }
+        has_room
+    }
+
+    pub(crate) fn push_other_reads(&mut self) {
+        if !matches!(self.entries.last(), Some((Cause::ReadOthers, ..))) {
+            self.push(Cause::ReadOthers, 0, &[]);
+        }
+    }
+
+    /// Lists a further event on the key of the write at `place`.
+    pub(crate) fn push_further_event(&mut self, place: usize, event: Event) {
+        if let Some((Cause::Written(write) | Cause::Noted(write), db, name)) =
+            self.entries.get(place).cloned()
+        {
+            let (start, sequel) = (self.names.len(), Write { event, before: write.after, ..write });
+            self.names.extend_from_within(name);
+            self.entries.push((Cause::Noted(sequel), db, start..self.names.len()));
+        }
+    }
+
+    /// Updates what the write at `place` leaves in its key.
+    #[inline]
+    pub(crate) fn set_outcome(&mut self, place: usize, kind: Option<Kind>) {
+        if let Some((Cause::Written(write) | Cause::Noted(write), ..)) = self.entries.get_mut(place)
+        {
+            write.after = kind;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn truncate(&mut self, len: usize) {
+        if let Some((.., name)) = self.entries.get(len) {
+            self.names.truncate(name.start);
+            self.entries.truncate(len);
+            self.names.shrink_to(1 << 16);
+            self.entries.shrink_to(1 << 12);
+        }
+    }
+}

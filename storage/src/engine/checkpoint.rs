@@ -1,0 +1,174 @@
+//! Checkpoints move the dirty rows to the cold tier, which is then the whole database as of one
+//! journal position.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use thermocline_proto::schema;
+
+use crate::base::error::Failure;
+use crate::base::row::Table;
+use crate::base::units::clock;
+use crate::cold::ColdTier;
+use crate::cold::usage::{RecentUses, usage_row};
+use crate::engine::lock::Locked;
+use crate::engine::state::State;
+use crate::engine::store::Store;
+use crate::hot::DirtyRows;
+
+/// The frozen rows that become clean in one hold of the lock.
+const THAWED_PER_HOLD: usize = 512;
+
+const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
+
+/// The dirty rows and the catalog at one moment between two transactions.
+pub(crate) struct Checkpoint {
+    rows: Arc<DirtyRows>,
+    catalog: schema::Catalog,
+    /// Present under an eviction policy that needs them.
+    uses: Option<RecentUses>,
+}
+
+impl Checkpoint {
+    pub(super) fn new(
+        rows: Arc<DirtyRows>,
+        catalog: schema::Catalog,
+        uses: Option<RecentUses>,
+    ) -> Self {
+        Self { rows, catalog, uses }
+    }
+
+    /// Takes a checkpoint during recovery, when no other thread uses `state`.
+    pub fn take_in_recovery(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {
+        let mut checkpoint = state.freeze(seed, DirtyRows::default());
+        // The crash has lost the record of recent uses, so every key that was written counts as used.
+        if let Some(uses) = &mut checkpoint.uses {
+            let now = clock();
+            for (key, _) in checkpoint.rows.iter().filter(|(key, _)| key.table() == Table::Keys) {
+                uses.note(key, now);
+            }
+        }
+        checkpoint.write(cold)?;
+        state.advance_epoch();
+        state.thaw(0..checkpoint.rows.len());
+        state.end_checkpoint();
+        state.shrink_hot(usize::MAX);
+        Ok(())
+    }
+
+    fn write(&mut self, cold: &ColdTier) -> Result<(), Failure> {
+        let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
+        // The leading bytes decide nearly every comparison without a visit to the row.
+        let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
+        rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
+        let size: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len() + 8).sum();
+        let mut batch = cold.batch(size + 4096);
+        for (_, key, row) in rows {
+            batch.put(key, &row.value);
+            batch.note_freed(key, (row.disk_len as usize).saturating_sub(row.value.len()));
+        }
+        if let Some(uses) = &mut self.uses {
+            let keys = self.rows.iter().filter(|(key, _)| key.table() == Table::Keys);
+            for (key, row) in keys.filter(|(_, row)| row.value.is_empty()) {
+                uses.forget(key);
+                if row.needs_writing() {
+                    batch.delete(&usage_row(key));
+                }
+            }
+            uses.write(&mut batch);
+        }
+        batch.put_catalog(&self.catalog);
+        batch.commit()
+    }
+}
+
+fn leading(key: &[u8]) -> u128 {
+    let mut bytes = [0; 16];
+    let len = key.len().min(bytes.len());
+    bytes[..len].copy_from_slice(&key[..len]);
+    u128::from_be_bytes(bytes)
+}
+
+/// Lets one checkpoint run at a time.
+#[derive(Default)]
+pub(super) struct Checkpoints {
+    running: Mutex<()>,
+    /// See [`Store::announce_checkpoints`].
+    listener: OnceLock<Box<dyn Fn(usize) + Send + Sync>>,
+}
+
+/// The sole right to take checkpoints. While it is held, no other changes the cold tier's rows.
+pub(crate) struct CheckpointGuard<'a> {
+    store: &'a Store,
+    _running: MutexGuard<'a, ()>,
+}
+
+impl Store {
+    /// Blocks until the cold tier holds every write that came before the call.
+    pub(crate) fn checkpoint_now(&self) {
+        self.hold_checkpoints().take_if(|_| true);
+    }
+
+    pub(crate) fn hold_checkpoints(&self) -> CheckpointGuard<'_> {
+        CheckpointGuard { store: self, _running: self.checkpoints.running.lock() }
+    }
+
+    /// Has `listener` called, off the lock, before each checkpoint copies its rows. It is told how
+    /// large the process may be if the copies are to fit. Only the first listener counts.
+    pub fn announce_checkpoints(&self, listener: impl Fn(usize) + Send + Sync + 'static) {
+        self.checkpoints.listener.get_or_init(|| Box::new(listener));
+    }
+
+    /// Pauses if the cold tier has failed for lack of space. RocksDB resumes by itself once there is
+    /// some, and the journal holds everything meanwhile. Any other failure ends the process.
+    pub(crate) fn wait_out_full_disk(&self, failure: Failure) {
+        if !failure.is_out_of_space() || self.is_closing() {
+            failure.fatal();
+        }
+        std::thread::sleep(FULL_DISK_PAUSE);
+    }
+}
+
+impl CheckpointGuard<'_> {
+    /// Takes a checkpoint if `is_wanted`, which is asked under the lock at the checkpoint's position.
+    pub fn take_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) {
+        let store = self.store;
+        let expected_len = store.state().hot().dirty_len();
+        let next = DirtyRows::with_capacity(expected_len);
+        let mut locked = store.lock();
+        if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
+            return;
+        }
+        // The rows are copied twice: into the batch, and from there into the memtables.
+        let size_max = locked.options().memory.saturating_sub(2 * locked.state.hot().dirty_bytes());
+        let mut checkpoint = locked.state.freeze(store.seed, next);
+        locked.wake_blocked();
+        drop(locked);
+
+        // A clean row carries no position, so no row may become clean before the journal has it.
+        store.journal.sync(checkpoint.catalog.position);
+        assert!(store.journal.is_synced(checkpoint.catalog.position));
+        // Recovery can rebuild the backlog only from the checkpoint on.
+        store.replication.write();
+        if let Some(listener) = store.checkpoints.listener.get() {
+            listener(size_max);
+        }
+        while let Err(failure) = checkpoint.write(&store.cold) {
+            store.wait_out_full_disk(failure);
+        }
+
+        let len = checkpoint.rows.len();
+        let mut locked = store.lock();
+        locked.state.advance_epoch();
+        for start in (0..len).step_by(THAWED_PER_HOLD) {
+            locked.state.thaw(start..len.min(start + THAWED_PER_HOLD));
+            locked.yield_to_clients();
+        }
+        let _freed_off_the_lock = locked.state.end_checkpoint();
+        drop(locked);
+        if checkpoint.rows.iter().any(|(row, _)| row.table() == Table::PendingWork) {
+            store.alarms.sweeper.ring();
+        }
+    }
+}

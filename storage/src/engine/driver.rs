@@ -1,0 +1,310 @@
+//! Runs transactions until they get through. Clients, replication and background jobs all use it.
+//!
+//! A transaction never waits under the execution lock. It stops with a [`Retry`] and is rolled back,
+//! and once the cause has been dealt with it runs again from its start:
+//!
+//! ```text
+//!      ┌──────────────────────────────────────────────────────────┐
+//!      ▼                                                          │
+//! run_hold ── Load ───▶ dry-run what follows, then read the rows ─┤
+//!      │      Wait ───▶ wait for a key lock or for the disk ──────┤
+//!      │      Detach ─▶ run off the lock, or keep the lock ───────┘
+//!      ▼
+//!   commit
+//! ```
+//!
+//! A [`Task`] says what to run. A [`Host`] says how its thread waits.
+
+use std::future::poll_fn;
+use std::ops::Range;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use crate::base::error::{Result, Stop};
+use crate::engine::loading::Misses;
+use crate::engine::lock::Locked;
+use crate::engine::session::{Intent, Session};
+use crate::engine::store::Store;
+use crate::engine::txn::Txn;
+
+/// The transactions that one hold of the lock may run.
+const TRANSACTIONS_PER_HOLD: usize = 256;
+
+/// Why a transaction has to run again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retry {
+    Load,
+    Wait,
+    Detach,
+}
+
+/// An error of a task, some values of which are no failures but ask for a retry.
+pub trait TaskError: From<Stop> {
+    fn retry(&self) -> Option<Retry>;
+}
+
+impl TaskError for Stop {
+    #[inline]
+    fn retry(&self) -> Option<Retry> {
+        match self {
+            Self::Miss => Some(Retry::Load),
+            Self::Wait => Some(Retry::Wait),
+            Self::Detach => Some(Retry::Detach),
+            Self::WrongType | Self::Failed(_) => None,
+        }
+    }
+}
+
+/// A run of transactions, of which one is current until it has committed or failed.
+pub trait Task {
+    type Output;
+    type Error: TaskError;
+
+    fn session(&mut self) -> &mut Session;
+
+    /// Gets the current transaction ready, or ends the hold of the lock with `false`. `index` is the
+    /// number of transactions that have run in this hold.
+    fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> bool;
+
+    /// The current transaction: its session, whether it may write, and its body.
+    fn transaction(
+        &mut self,
+    ) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Result<Self::Output, Self::Error>);
+
+    /// Whether the current transaction can run off the lock if it is long. If not, it runs alone.
+    fn can_detach(&self) -> bool {
+        true
+    }
+
+    /// Moves on from a transaction that has committed in this hold of the lock.
+    fn committed(&mut self, locked: &mut Locked<'_>, output: Self::Output);
+
+    /// Moves on from a transaction that was rolled back and will not run again.
+    fn failed(&mut self, error: Self::Error);
+
+    /// Takes back what a try has done outside the store, since the transaction will run again.
+    fn rolled_back(&mut self) {}
+
+    /// Dry-runs the coming transactions after a miss, so that one load serves them too.
+    fn look_ahead(&mut self, _: &mut Locked<'_>) {}
+}
+
+/// The ways in which a task's thread waits.
+pub trait Host {
+    /// Has [`Misses::load`] called, on any thread.
+    fn load(&self, store: &Store, misses: Misses) -> impl Future<Output = Misses>;
+
+    /// Returns at the latest once [`Store::poll_unblocked`] is ready.
+    fn wait(&self, store: &Store, session: &Session) -> impl Future<Output = ()> {
+        poll_fn(|context| store.poll_unblocked(session, context))
+    }
+
+    /// Calls `work`, which may block for long.
+    fn run_long<T>(&self, work: impl FnOnce() -> T) -> impl Future<Output = T>;
+}
+
+/// Runs transactions until the task has no more, others need the lock, or one has to be retried. In
+/// that case [`resolve`] must follow, once the lock has been let go.
+#[inline]
+pub fn run_hold(locked: &mut Locked<'_>, task: &mut impl Task) -> Option<Retry> {
+    if let Some(loaded) = task.session().loaded.take() {
+        locked.fill(loaded);
+    }
+    for index in 0..TRANSACTIONS_PER_HOLD {
+        if locked.is_overdue() || !task.prepare(locked, index) {
+            break;
+        }
+        let (session, intent, body) = task.transaction();
+        let is_alone = session.runs_alone;
+        let outcome = locked.run(session, intent, |txn| {
+            if is_alone {
+                txn.run_alone();
+            }
+            body(txn)
+        });
+        let retry = match outcome {
+            Ok(output) => commit(locked, task, output),
+            Err(error) => fail_or_retry(task, error),
+        };
+        if retry == Some(Retry::Load) {
+            task.look_ahead(locked);
+        }
+        if retry.is_some() {
+            return retry;
+        }
+    }
+    None
+}
+
+/// Deals with what has stopped the current transaction.
+pub async fn resolve(store: &Store, task: &mut impl Task, host: &impl Host, mut retry: Retry) {
+    if retry == Retry::Detach && task.can_detach() {
+        let Some(next) = host.run_long(|| run_detached(store, task)).await else { return };
+        assert_eq!(next, Retry::Wait, "a detached transaction reads its own rows");
+        retry = next;
+    }
+    let session = task.session();
+    match retry {
+        Retry::Load => {
+            let mut misses = session.take_misses();
+            if !misses.load_from_memory(store) {
+                misses = host.load(store, misses).await;
+            }
+            session.loaded = Some(misses);
+        }
+        Retry::Wait => host.wait(store, session).await,
+        Retry::Detach => session.runs_alone = true,
+    }
+}
+
+fn run_detached(store: &Store, task: &mut impl Task) -> Option<Retry> {
+    let (session, intent, body) = task.transaction();
+    match store.run_detached(session, intent, body) {
+        Ok((output, mut locked)) => commit(&mut locked, task, output),
+        Err(error) => fail_or_retry(task, error),
+    }
+}
+
+#[inline]
+fn commit<T: Task>(locked: &mut Locked<'_>, task: &mut T, output: T::Output) -> Option<Retry> {
+    task.committed(locked, output);
+    task.session().end_command();
+    None
+}
+
+fn fail_or_retry<T: Task>(task: &mut T, error: T::Error) -> Option<Retry> {
+    let retry = error.retry();
+    if retry.is_some() {
+        task.rolled_back();
+    } else {
+        task.failed(error);
+        task.session().end_command();
+    }
+    retry
+}
+
+/// Bounds the dry runs of a pipeline. A command finds its rows one level of a tree at a time, and
+/// beyond a few levels dry runs stop paying.
+#[derive(Default)]
+pub struct LookAhead {
+    end: usize,
+    rounds: u32,
+}
+
+impl LookAhead {
+    const ROUNDS_MAX: u32 = 4;
+
+    /// Which of `len` transactions to dry-run after a miss in `current`, at most `most` of them.
+    pub fn range(&mut self, current: usize, len: usize, most: usize) -> Range<usize> {
+        if current >= self.end {
+            *self = Self { end: len.min(current + most), rounds: 0 };
+        }
+        self.rounds += 1;
+        if self.rounds > Self::ROUNDS_MAX { 0..0 } else { current + 1..self.end }
+    }
+}
+
+/// The host for a thread that has nothing else to do, and so simply blocks.
+pub struct OwnThread {
+    /// A load of more rows than this is shared among further threads.
+    pub rows_per_thread: usize,
+}
+
+impl OwnThread {
+    /// Reads all rows by itself.
+    pub const ALONE: Self = Self { rows_per_thread: usize::MAX };
+
+    /// One hold of the lock, and then whatever lets the task go on.
+    pub fn step(&self, store: &Store, task: &mut impl Task) {
+        let retry = run_hold(&mut store.lock(), task);
+        if let Some(retry) = retry {
+            block_on(resolve(store, task, self, retry));
+        }
+    }
+}
+
+impl Host for OwnThread {
+    async fn load(&self, store: &Store, mut misses: Misses) -> Misses {
+        misses.load_in_parallel(store, self.rows_per_thread);
+        misses
+    }
+
+    async fn run_long<T>(&self, work: impl FnOnce() -> T) -> T {
+        work()
+    }
+}
+
+/// Parks this thread until `future` is ready.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Unpark(std::thread::Thread);
+
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return output;
+        }
+        std::thread::park();
+    }
+}
+
+/// Runs one writing transaction on this thread until it commits or fails. `committed` is called in
+/// the same hold of the lock as the commit.
+pub(crate) fn run_to_end<T>(
+    store: &Store,
+    session: Session,
+    body: impl FnMut(&mut Txn<'_>) -> Result<T>,
+    committed: impl FnMut(&mut Locked<'_>),
+) -> Result<T> {
+    let mut task = Single { session, body, committed, outcome: None };
+    loop {
+        OwnThread::ALONE.step(store, &mut task);
+        if let Some(outcome) = task.outcome.take() {
+            return outcome;
+        }
+    }
+}
+
+struct Single<T, Body, Committed> {
+    session: Session,
+    body: Body,
+    committed: Committed,
+    outcome: Option<Result<T>>,
+}
+
+impl<T, Body, Committed> Task for Single<T, Body, Committed>
+where
+    Body: FnMut(&mut Txn<'_>) -> Result<T>,
+    Committed: FnMut(&mut Locked<'_>),
+{
+    type Output = T;
+    type Error = Stop;
+
+    fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+
+    fn prepare(&mut self, _: &mut Locked<'_>, _: usize) -> bool {
+        self.outcome.is_none()
+    }
+
+    fn transaction(&mut self) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Result<T>) {
+        (&mut self.session, Intent::Write, &mut self.body)
+    }
+
+    fn committed(&mut self, locked: &mut Locked<'_>, output: T) {
+        (self.committed)(locked);
+        self.outcome = Some(Ok(output));
+    }
+
+    fn failed(&mut self, error: Stop) {
+        self.outcome = Some(Err(error));
+    }
+}

@@ -1,0 +1,50 @@
+//! The sources of function libraries. They belong to no database, so a flush leaves them alone.
+//!
+//! ```text
+//! Elements  collection 0 | name   source
+//! Elements  collection 0          version (8)
+//! ```
+
+use crate::base::error::{Result, Stop};
+use crate::base::row::{Id, RowKey, Slice, Value, read_u64};
+use crate::engine::txn::Txn;
+use crate::engine::txn::locked::LockedTxn;
+use crate::engine::txn::view::View;
+use crate::hot::OnDisk;
+
+/// Below the first id that is ever allocated.
+pub(crate) const LIBRARIES: Id = 0;
+
+/// A number that differs whenever the libraries do, even across a rollback.
+pub fn version(view: &mut View<'_>) -> Result<u64> {
+    Ok(view.get(&RowKey::collection(LIBRARIES))?.map_or(0, |version| read_u64(&version)))
+}
+
+/// Every name with its source. The transaction runs alone from here on.
+pub fn all(txn: &mut LockedTxn<'_>) -> Result<Vec<(Vec<u8>, Slice)>> {
+    txn.run_alone();
+    scan(txn)
+}
+
+pub(super) fn scan(view: &mut View<'_>) -> Result<Vec<(Vec<u8>, Slice)>> {
+    let prefix = RowKey::collection(LIBRARIES);
+    let mut libraries = Vec::new();
+    view.scan_all(&prefix, |_, row, source| {
+        if row != prefix {
+            libraries.push((row[prefix.len()..].to_vec(), source.into()));
+        }
+        Ok::<_, Stop>(())
+    })?;
+    Ok(libraries)
+}
+
+/// Saves or deletes a library, and returns the new version.
+pub fn set(txn: &mut Txn<'_>, name: &[u8], source: Option<&[u8]>) -> Result<u64> {
+    assert!(!name.is_empty(), "the empty name is the version's");
+    let prefix = RowKey::collection(LIBRARIES);
+    // This is not the transaction's own randomness, which a retry would repeat.
+    let version = fastrand::u64(1..);
+    txn.put(&prefix.join(&[name]), source.map_or(Value::ABSENT, Value::from), OnDisk::Unknown)?;
+    txn.put(&prefix, Value::from_parts(&[&version.to_be_bytes()]), OnDisk::Unknown)?;
+    Ok(version)
+}

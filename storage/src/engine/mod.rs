@@ -1,0 +1,30 @@
+//! The engine joins the tiers under one lock, and runs transactions on them. It knows keys and
+//! rows, but no data type.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`store`], [`state`], [`lock`] | What all threads share, the part that the execution lock guards, and a hold of that lock |
+//! | [`txn`], [`entry`] | Transactions in their three modes, and the open key through which all writes go |
+//! | [`driver`], [`session`], [`loading`] | Running a transaction again until its rows are loaded and its way is clear |
+//! | [`key_locks`], [`pattern`] | Keeping a long command's keys still while it runs off the lock |
+//! | [`checkpoint`], [`space`], [`memory`] | Moving dirty rows to the cold tier, and staying within the disk and `maxmemory` |
+
+pub mod average_ttl;
+pub mod catalog;
+pub mod changes;
+pub mod checkpoint;
+pub mod driver;
+pub mod entry;
+pub mod key_locks;
+pub mod keyspace;
+pub mod libraries;
+pub mod loading;
+pub mod lock;
+pub mod memory;
+pub mod pattern;
+pub mod session;
+pub mod sorter;
+pub mod space;
+pub mod state;
+pub mod store;
+pub mod txn;

@@ -1,0 +1,153 @@
+//! What the store knows of one client, and of its current command across retries.
+
+use crate::base::error::Stop;
+use crate::base::row::RowKey;
+use crate::base::units::Position;
+use crate::engine::loading::Misses;
+use crate::hot::CommandId;
+
+/// Whether a command may write. Readers are never held back by a write stall.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intent {
+    Read,
+    Write,
+}
+
+/// A blocked client's place in the order of arrival. Any other session comes last.
+pub type QueuePosition = u64;
+
+/// What stopped a command with [`Stop::Wait`].
+#[derive(Debug)]
+pub(crate) enum Obstacle {
+    KeyLock(RowKey),
+    LongCommands,
+    Reservations,
+    WriteStall,
+    Eviction,
+}
+
+/// The keys that were looked up, by whether they existed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lookups {
+    pub hits: u64,
+    pub misses: u64,
+}
+
+impl std::ops::AddAssign for Lookups {
+    #[inline]
+    fn add_assign(&mut self, more: Self) {
+        self.hits += more.hits;
+        self.misses += more.misses;
+    }
+}
+
+#[derive(Debug)]
+pub struct Session {
+    /// The selected database.
+    pub db: u32,
+    pub queue_position: QueuePosition,
+    /// The lookups of the latest transaction.
+    pub lookups: Lookups,
+    /// Reads do not count as uses, for the hot tier or for the evictor.
+    pub no_touch: bool,
+    /// The session repeats commands that ran elsewhere. Nothing has expired for it, it may write on
+    /// a replica, and it propagates nothing.
+    pub is_applying: bool,
+    /// Expired keys are hidden from the session, but not deleted. It must not write.
+    pub spares_expired: bool,
+    /// Long commands may be waiting for the evictor, so it must never wait for them.
+    pub(crate) is_evictor: bool,
+    /// The end of the writes that the session has made or seen.
+    pub(super) observed: Position,
+    // The rest belongs to the current command.
+    pub(super) command: CommandId,
+    /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
+    pub(super) seed: u64,
+    pub(super) loads: u32,
+    pub(super) misses: Misses,
+    /// Rows that go into the hot tier when the command next has the lock.
+    pub(super) loaded: Option<Misses>,
+    pub(super) obstacle: Option<Obstacle>,
+    /// The command was too long to run inline, and cannot be detached.
+    pub(super) runs_alone: bool,
+}
+
+impl Default for Session {
+    fn default() -> Self {
+        Self {
+            db: 0,
+            queue_position: QueuePosition::MAX,
+            lookups: Lookups::default(),
+            no_touch: false,
+            is_applying: false,
+            spares_expired: false,
+            is_evictor: false,
+            observed: 0,
+            command: CommandId::NONE,
+            seed: fastrand::u64(..),
+            loads: 0,
+            misses: Misses::default(),
+            loaded: None,
+            obstacle: None,
+            runs_alone: false,
+        }
+    }
+}
+
+impl Session {
+    pub(crate) fn for_evictor() -> Self {
+        Self { no_touch: true, is_evictor: true, ..Self::default() }
+    }
+
+    /// A session for commands that ran elsewhere. See [`Session::is_applying`].
+    pub fn applying() -> Self {
+        Self { is_applying: true, ..Self::default() }
+    }
+
+    /// No reply may be sent until the journal is safe up to here.
+    pub fn observed(&self) -> Position {
+        self.observed
+    }
+
+    /// Makes later replies wait for the journal to hold `position`.
+    #[inline]
+    pub fn observe(&mut self, position: Position) {
+        self.observed = self.observed.max(position);
+    }
+
+    /// Ends a command: the next transaction is not a retry.
+    #[inline]
+    pub fn end_command(&mut self) {
+        self.command = CommandId::NONE;
+        self.seed = fastrand::u64(..);
+        self.loads = 0;
+        self.runs_alone = false;
+    }
+
+    /// Whether the current command has had rows loaded, or has been detached.
+    #[inline]
+    pub fn has_met_cold_tier(&self) -> bool {
+        self.loads > 0
+    }
+
+    /// Whether the session was last stopped because writes have outrun the disk.
+    pub fn waits_for_disk(&self) -> bool {
+        matches!(self.obstacle, Some(Obstacle::WriteStall | Obstacle::Eviction))
+    }
+
+    #[cold]
+    pub(super) fn wait_for(&mut self, obstacle: Obstacle) -> Stop {
+        self.obstacle = Some(obstacle);
+        Stop::Wait
+    }
+
+    /// Takes the rows that transactions have missed, for [`Misses::load`].
+    pub fn take_misses(&mut self) -> Misses {
+        self.loads += 1;
+        std::mem::take(&mut self.misses)
+    }
+
+    pub fn miss_count(&self) -> usize {
+        self.misses.row_count()
+    }
+}

@@ -1,0 +1,112 @@
+//! Measures the disk, and tells writers whether the data may grow. [`Disk`] has the arithmetic.
+
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::base::disk::{Disk, Limit, Space, free_bytes_at, shared_bytes};
+use crate::base::error::Failure;
+use crate::base::units::MB;
+use crate::engine::state::State;
+use crate::engine::store::Store;
+
+/// A transaction up to this size needs no look at the volume.
+const ROUTINE_BYTES_MAX: u64 = 2 * MB as u64;
+
+const EVICTION_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct SpaceGauge {
+    /// The index of the latest verdict in [`Space::ALL`], for those who do not hold the lock.
+    verdict: AtomicU8,
+    /// Keeps an older measurement from replacing a newer one.
+    measuring: Mutex<()>,
+}
+
+impl Store {
+    #[inline]
+    pub fn space(&self) -> Space {
+        Space::ALL[usize::from(self.space.verdict.load(Relaxed))]
+    }
+
+    /// The latest measurement of the disk. It takes the lock itself.
+    pub fn disk(&self) -> Disk {
+        self.state().disk()
+    }
+
+    /// Fails unless the cold tier can take `more` bytes for a job that has begun. It takes the lock
+    /// itself, and may wait for the evictor.
+    pub fn check_space(&self, more: u64) -> Result<(), Failure> {
+        self.measure_disk()?;
+        let mut state = self.state();
+        while self.space() == Space::Evicting && !self.is_closing() {
+            self.unblocked.wait_for(&mut state, EVICTION_POLL);
+        }
+        match state.disk().space(more) {
+            Space::Overfull(limit) => Err(limit.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails unless the volume can take a transaction of `bytes`, in the journal and then in tables.
+    pub(super) fn check_journal_space(&self, bytes: u64) -> Result<(), Failure> {
+        if bytes > ROUTINE_BYTES_MAX && free_bytes_at(self.path())? < 3 * bytes {
+            return Err(Limit::Volume.into());
+        }
+        Ok(())
+    }
+
+    /// The bytes that the volume would lack if the table files that backups share were all replaced.
+    pub fn backup_shortfall(&self) -> Option<u64> {
+        self.disk().shortfall(shared_bytes(&self.directory))
+    }
+
+    /// Measures the disk, and fits the journal, the backlog and the cold tier to it.
+    pub(crate) fn measure_disk(&self) -> Result<(), Failure> {
+        let _measuring = self.space.measuring.lock();
+        let mut disk = Disk::measure(&self.directory, self.cold.live_bytes())?;
+        disk.is_exhausted = self.cold.is_out_of_space();
+        self.replication.fit_within(disk.volume);
+
+        let is_nearly_full = self.journal.is_nearly_full();
+        let mut state = self.state();
+        self.ease_stall(&mut state, |state| {
+            state.set_journal_full(
+                self.journal.lacks_spare() || (disk.is_starved() && is_nearly_full),
+            );
+        });
+        self.judge(&mut state, disk);
+        let budget = state.budget();
+        drop(state);
+
+        self.journal.set_segment_size_max(budget.disk_unit);
+        // RocksDB saves its options in a file, which takes space.
+        if disk.is_starved() { Ok(()) } else { self.cold.tune(budget) }
+    }
+
+    /// Renews the verdict after a change to the options or to the evictor's prospects.
+    pub(crate) fn review_space(&self, state: &mut State) {
+        self.judge(state, state.disk());
+    }
+
+    fn judge(&self, state: &mut State, mut disk: Disk) {
+        // A replica must hold whatever its primary does.
+        let is_primary = !self.replication.is_replica();
+        disk.cap = state.options().disk_max.filter(|_| is_primary);
+        disk.is_cache = is_primary && state.options().eviction.is_some();
+        disk.is_pinned = self.cold.has_snapshots();
+        self.ease_stall(state, |state| state.set_disk(disk));
+
+        let mut space = disk.space(0);
+        if space != Space::Ample && state.can_evict() && disk.is_evictable() {
+            space = Space::Evicting;
+        }
+        let index = Space::ALL.iter().position(|known| *known == space).unwrap_or_default() as u8;
+        let has_changed = self.space.verdict.swap(index, Relaxed) != index;
+        if has_changed || disk.is_starved() {
+            self.wake_blocked(state);
+        }
+    }
+}

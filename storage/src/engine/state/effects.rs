@@ -1,0 +1,279 @@
+//! The one door through which data changes.
+//!
+//! Each effect is applied, encoded for the journal and given an undo step here, for live commands
+//! and for recovery alike. Applying one reads no clock, setting or random source.
+
+use std::ops::Range;
+
+use thermocline_proto::schema::{Database, EffectRef};
+
+use crate::base::error::Failure;
+use crate::base::header::Header;
+use crate::base::row::{Id, RowKey, Table, U48_MAX, Value, read_u64};
+use crate::base::units::Position;
+use crate::cold::ColdTier;
+use crate::engine::state::{Expired, State};
+use crate::hot::{OnDisk, Origin};
+use crate::journal::{BUFFER_KEPT_MAX, Journal};
+use crate::replication::{ReplicationLog, RoleChange};
+
+pub(super) enum Undo {
+    Dirtied(Origin),
+    Put {
+        index: usize,
+        position: Position,
+        value: Value,
+    },
+    /// The bytes that were removed are the last `removed` of `undo_bytes`.
+    Splice {
+        index: usize,
+        position: Position,
+        inserted: Range<usize>,
+        removed: usize,
+    },
+    Database {
+        database: Database,
+        rebound_at: Position,
+    },
+}
+
+/// A point in a transaction to which it can roll back.
+#[derive(Clone, Copy)]
+pub(crate) struct Savepoint {
+    undo: usize,
+    unqueued: usize,
+    changes: usize,
+    outgoing: usize,
+    expired: Expired,
+}
+
+impl State {
+    /// The end of the journal, with the effects of this hold of the lock.
+    #[inline]
+    pub fn position(&self) -> Position {
+        self.unqueued_start + self.unqueued.len() as u64
+    }
+
+    /// The bytes of effects that the journal has yet to be handed.
+    #[inline]
+    pub fn unqueued_len(&self) -> usize {
+        self.unqueued.len()
+    }
+
+    /// Whether no effect can still be rolled back.
+    pub(super) fn is_between_transactions(&self) -> bool {
+        self.undo.is_empty() && self.outgoing.is_empty()
+    }
+
+    /// An empty `value` deletes the row.
+    #[inline]
+    pub fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {
+        debug_assert!(row.table() != Table::Uses, "only checkpoints write the record of uses");
+        debug_assert!(
+            row.table() != Table::Keys || value.is_empty() || Header::parse(&value).is_some(),
+            "a key's row starts with a header"
+        );
+        if row.table() == Table::Expiry && !value.is_empty() {
+            self.note_due(read_u64(row.disk_key()));
+        }
+        let index = self.make_dirty(row, on_disk);
+        EffectRef::Put { row, value: &value }.append_to(&mut self.unqueued);
+        let position = self.position();
+        let (position, value) = self.hot.edit(index, position, |old| std::mem::replace(old, value));
+        self.undo.push(Undo::Put { index, position, value });
+    }
+
+    /// Returns the new value, or does nothing and returns `None` if the row is cold.
+    #[inline]
+    pub fn splice(&mut self, row: &RowKey, range: Range<usize>, inserted: &[u8]) -> Option<&Value> {
+        let index = match self.hot.dirty_index(row) {
+            Some(index) => index,
+            None => {
+                self.hot.peek(row)?;
+                self.make_dirty(row, OnDisk::Unknown)
+            }
+        };
+        // Replay checks the same of what it reads.
+        debug_assert!(range.end <= self.hot.dirty_value(index).len());
+        let offset = range.start;
+        let removed = range.len();
+        EffectRef::Splice { row, inserted, offset, removed }.append_to(&mut self.unqueued);
+        let (position, ()) = self.hot.edit(index, self.position(), |value| {
+            self.undo_bytes.extend_from_slice(&value[range.clone()]);
+            value.splice(range, inserted);
+        });
+        let inserted = offset..offset + inserted.len();
+        self.undo.push(Undo::Splice { index, position, inserted, removed });
+        Some(self.hot.dirty_value(index))
+    }
+
+    #[inline]
+    fn make_dirty(&mut self, row: &RowKey, on_disk: OnDisk) -> usize {
+        let (index, origin) = self.hot.make_dirty(row, on_disk);
+        if origin != Origin::Dirty {
+            self.undo.push(Undo::Dirtied(origin));
+        }
+        index
+    }
+
+    pub fn set_database(&mut self, new: Database) {
+        debug_assert!(new.expiring_keys <= new.keys, "only a key can have a deadline");
+        EffectRef::Database(new).append_to(&mut self.unqueued);
+        let rebound_at = self.catalog.rebound_at;
+        let database = self.catalog.set(new);
+        if database.keyspace != new.keyspace {
+            self.catalog.rebound_at = self.position();
+        }
+        self.undo.push(Undo::Database { database, rebound_at });
+    }
+
+    /// Adds to a database's counts.
+    pub fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+        let mut database = self.catalog.databases[db as usize];
+        debug_assert!(
+            database.keys.checked_add_signed(keys).is_some(),
+            "an absent key was deleted"
+        );
+        database.keys = database.keys.saturating_add_signed(keys);
+        database.expiring_keys = database.expiring_keys.saturating_add_signed(expiring_keys);
+        self.set_database(database);
+    }
+
+    /// Returns the first of `count` new ids. A rollback leaves a gap in the ids, which is harmless.
+    pub fn allocate_ids(&mut self, count: u64) -> Id {
+        let first = self.catalog.next_id;
+        self.catalog.next_id += count;
+        assert!(self.catalog.next_id <= U48_MAX, "ids are stored in six bytes");
+        EffectRef::NextId(self.catalog.next_id).append_to(&mut self.unqueued);
+        first
+    }
+
+    #[inline]
+    pub fn savepoint(&self) -> Savepoint {
+        Savepoint {
+            undo: self.undo.len(),
+            unqueued: self.unqueued.len(),
+            changes: self.changes.len(),
+            outgoing: self.outgoing.len(),
+            expired: self.counters.expired,
+        }
+    }
+
+    /// The bytes of the effects since `savepoint`.
+    #[inline]
+    pub fn logged_since(&self, savepoint: Savepoint) -> usize {
+        self.unqueued.len() - savepoint.unqueued
+    }
+
+    pub fn roll_back(&mut self, to: Savepoint) {
+        assert!(to.unqueued <= self.unqueued.len(), "the journal already has these effects");
+        for undo in self.undo.drain(to.undo..).rev() {
+            match undo {
+                Undo::Dirtied(origin) => self.hot.unmake_dirty(origin),
+                Undo::Put { index, position, value } => {
+                    self.hot.edit(index, position, |new| *new = value);
+                }
+                Undo::Splice { index, position, inserted, removed } => {
+                    let kept = self.undo_bytes.len() - removed;
+                    let removed = &self.undo_bytes[kept..];
+                    self.hot.edit(index, position, |value| value.splice(inserted, removed));
+                    self.undo_bytes.truncate(kept);
+                }
+                Undo::Database { database, rebound_at } => {
+                    self.catalog.set(database);
+                    self.catalog.rebound_at = rebound_at;
+                }
+            }
+        }
+        self.unqueued.truncate(to.unqueued);
+        self.changes.truncate(to.changes);
+        self.outgoing.truncate(to.outgoing);
+        self.counters.expired = to.expired;
+    }
+
+    /// Ends a transaction: nothing before this can be rolled back.
+    #[inline]
+    pub fn commit(&mut self) {
+        if !self.outgoing.is_empty() {
+            self.log_writer.send(&mut self.outgoing, &mut self.unqueued);
+        }
+        self.undo.clear();
+        self.undo_bytes.clear();
+    }
+
+    /// Changes the server's role between two transactions.
+    pub fn change_role(&mut self, change: RoleChange) {
+        self.log_writer.change_role(change, &mut self.unqueued);
+    }
+
+    /// Adds a command that concerns no data to the replication stream, if this is its primary.
+    pub fn send_to_replicas(&mut self, words: &[&[u8]]) {
+        if !self.is_journal_full() {
+            self.log_writer.send_alone(words, &mut self.unqueued);
+        }
+    }
+
+    /// Hands the committed effects to the journal, and the stream's new bytes to its log.
+    #[inline]
+    pub fn queue_effects(&mut self, journal: &Journal, replication: &ReplicationLog) {
+        debug_assert!(self.is_between_transactions(), "a frame holds only whole transactions");
+        if !self.unqueued.is_empty() {
+            journal.append(&self.unqueued);
+            self.unqueued_start = self.position();
+            self.unqueued.clear();
+            self.unqueued.shrink_to(BUFFER_KEPT_MAX);
+            self.undo_bytes.shrink_to(BUFFER_KEPT_MAX);
+            self.undo.shrink_to(BUFFER_KEPT_MAX / size_of::<Undo>());
+        }
+        replication.publish(&mut self.log_writer, self.unqueued_start);
+    }
+
+    /// Applies the effects of one journal record, which ends at `end`. The bytes of the replication
+    /// stream among them go to `replication`, if there is one.
+    pub fn replay<'a>(
+        &mut self,
+        cold: &ColdTier,
+        replication: Option<&ReplicationLog>,
+        effects: impl Iterator<Item = EffectRef<'a>>,
+        end: Position,
+    ) -> Result<(), Failure> {
+        assert!(end >= self.unqueued_start, "records are replayed in order");
+        for effect in effects {
+            match effect {
+                EffectRef::Put { row, value } => {
+                    self.put(&RowKey::from_parts(&[row]), value.into(), OnDisk::Unknown);
+                }
+                EffectRef::Splice { row, inserted, offset, removed } => {
+                    let row = RowKey::from_parts(&[row]);
+                    let len = match self.hot.peek(&row) {
+                        Some((value, _)) => value.len(),
+                        None => self.load(cold, &row)?.len(),
+                    };
+                    if offset + removed > len {
+                        return Err(Failure::new("the journal does not continue the cold tier"));
+                    }
+                    self.splice(&row, offset..offset + removed, inserted);
+                }
+                EffectRef::Database(database) => self.set_database(database),
+                EffectRef::NextId(id) => self.skip_ids_below(id),
+                EffectRef::Stream { bytes, db } => self.log_writer.replay(bytes, db),
+                EffectRef::Replication(stored) => self.log_writer.restore(stored),
+            }
+            self.commit();
+            self.unqueued.clear();
+        }
+        self.unqueued_start = end;
+        // A replayed effect is safe already, so no reply needs to wait for it.
+        self.catalog.rebound_at = 0;
+        match replication {
+            Some(replication) => replication.rebuild(&mut self.log_writer, end),
+            None => self.log_writer.discard_bytes(),
+        }
+        Ok(())
+    }
+
+    /// For recovery, which finds ids that were given out before the crash.
+    pub fn skip_ids_below(&mut self, id: Id) {
+        self.catalog.next_id = self.catalog.next_id.max(id);
+    }
+}

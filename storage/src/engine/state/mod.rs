@@ -1,0 +1,218 @@
+//! Everything that the execution lock guards. Only this module writes its fields.
+//!
+//! [`effects`] changes the data, [`caching`] moves rows between the tiers without changing them, and
+//! [`pressure`] decides when writers must wait.
+
+mod caching;
+mod effects;
+mod pressure;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use thermocline_proto::schema;
+
+pub(crate) use self::effects::Savepoint;
+use self::effects::Undo;
+use self::pressure::Pressure;
+use crate::base::options::Options;
+use crate::base::row::RowKey;
+use crate::base::units::{Millis, Position};
+use crate::cold::usage::RecentUses;
+use crate::engine::catalog::Catalog;
+use crate::engine::changes::Changes;
+use crate::engine::key_locks::KeyLocks;
+use crate::hot::{CommandId, HotTier};
+use crate::replication::{LogWriter, Outgoing};
+
+/// Totals since the store was opened, or since they were reset.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    /// Row lookups that the hot tier answered.
+    pub hot_hits: u64,
+    /// Rows read from the cold tier.
+    pub hot_misses: u64,
+    pub long_commands: u64,
+    pub expired: Expired,
+    pub lock_held: Duration,
+}
+
+/// What was removed because its deadline had passed, or to free disk space.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Expired {
+    pub keys: u64,
+    pub fields: u64,
+    pub evicted_keys: u64,
+}
+
+pub(crate) struct State {
+    hot: HotTier,
+    catalog: Catalog,
+    key_locks: KeyLocks,
+    options: Arc<Options>,
+    pressure: Pressure,
+    counters: Counters,
+    /// Loaded rows that have not been looked up yet. Finding one of them is no hit.
+    unused_loads: u64,
+    last_command: CommandId,
+    /// Tasks to wake when a key lock is released or a write stall ends.
+    blocked: Vec<Waker>,
+    /// No row of the expiry index is due before this time.
+    next_due: Millis,
+    uses: RecentUses,
+    log_writer: LogWriter,
+    /// The effects of this hold of the lock, which the journal has yet to be handed.
+    unqueued: Vec<u8>,
+    unqueued_start: Position,
+    // The rest belongs to the running transaction.
+    changes: Changes,
+    outgoing: Outgoing,
+    undo: Vec<Undo>,
+    undo_bytes: Vec<u8>,
+}
+
+impl State {
+    /// The state as of a catalog in the cold tier.
+    pub fn new(stored: &schema::Catalog, databases: u32, options: Options) -> Self {
+        let budget = options.budget();
+        let mut hot = HotTier::default();
+        hot.limit = budget.hot;
+        let mut log_writer = LogWriter::default();
+        log_writer.restore(&stored.replication.clone().unwrap_or_default());
+        Self {
+            hot,
+            catalog: Catalog::new(stored, databases),
+            key_locks: KeyLocks::default(),
+            options: Arc::new(options),
+            pressure: Pressure::new(budget, stored.position),
+            counters: Counters::default(),
+            unused_loads: 0,
+            last_command: CommandId::NONE,
+            blocked: Vec::new(),
+            next_due: 0,
+            uses: RecentUses::default(),
+            log_writer,
+            unqueued: Vec::new(),
+            unqueued_start: stored.position,
+            changes: Changes::default(),
+            outgoing: Outgoing::default(),
+            undo: Vec::new(),
+            undo_bytes: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn hot(&self) -> &HotTier {
+        &self.hot
+    }
+
+    #[inline]
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    #[inline]
+    pub fn options(&self) -> &Arc<Options> {
+        &self.options
+    }
+
+    pub fn set_options(&mut self, options: Options) {
+        self.options = Arc::new(options);
+    }
+
+    #[inline]
+    pub fn key_locks(&self) -> &KeyLocks {
+        &self.key_locks
+    }
+
+    #[inline]
+    pub fn key_locks_mut(&mut self) -> &mut KeyLocks {
+        &mut self.key_locks
+    }
+
+    #[inline]
+    pub fn changes(&self) -> &Changes {
+        &self.changes
+    }
+
+    #[inline]
+    pub fn changes_mut(&mut self) -> &mut Changes {
+        &mut self.changes
+    }
+
+    #[inline]
+    pub fn outgoing_mut(&mut self) -> &mut Outgoing {
+        &mut self.outgoing
+    }
+
+    #[inline]
+    pub fn log_writer(&self) -> &LogWriter {
+        &self.log_writer
+    }
+
+    #[inline]
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    pub fn reset_counters(&mut self) {
+        self.counters = Counters::default();
+    }
+
+    /// The running transaction counts its removals here, so a rollback takes them back.
+    pub fn expired_mut(&mut self) -> &mut Expired {
+        &mut self.counters.expired
+    }
+
+    pub fn count_hold(&mut self, duration: Duration) {
+        self.counters.lock_held += duration;
+    }
+
+    pub fn begin_long_command(&mut self) {
+        self.key_locks.begin_long_command();
+        self.counters.long_commands += 1;
+    }
+
+    #[inline]
+    pub fn next_command_id(&mut self) -> CommandId {
+        self.last_command = self.last_command.next();
+        self.last_command
+    }
+
+    pub fn add_blocked(&mut self, task: Waker) {
+        self.blocked.push(task);
+    }
+
+    pub fn wake_blocked(&mut self) {
+        for task in self.blocked.drain(..) {
+            task.wake();
+        }
+    }
+
+    /// Returns where a walk of the expiry index must start, if anything is due before `now`. The
+    /// walker then owes a call of [`State::note_due`] with the earliest deadline that it leaves.
+    pub fn take_due(&mut self, now: Millis) -> Option<Millis> {
+        if self.next_due >= now {
+            return None;
+        }
+        Some(std::mem::replace(&mut self.next_due, Millis::MAX))
+    }
+
+    #[inline]
+    pub fn note_due(&mut self, due: Millis) {
+        self.next_due = self.next_due.min(due);
+    }
+
+    /// Notes a use for the evictor. Reads never wait for a checkpoint, so they go unnoted while one
+    /// is overdue.
+    pub fn note_use(&mut self, key: &RowKey, now: Millis, is_write: bool) {
+        if is_write || self.uses.len() < 2 * self.uses_per_checkpoint() {
+            self.uses.note(key, now);
+        }
+    }
+
+    pub fn is_used_since_checkpoint(&self, key: &RowKey) -> bool {
+        self.uses.contains(key)
+    }
+}

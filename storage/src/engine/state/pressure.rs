@@ -1,0 +1,178 @@
+//! Decides when a checkpoint is due, and when writers must wait for the disk: a *write stall*.
+
+use crate::base::budget::Budget;
+use crate::base::disk::{Disk, Limit};
+use crate::base::error::{Failure, Result};
+use crate::base::units::{KB, Position};
+use crate::engine::session::{Obstacle, Session};
+use crate::engine::state::State;
+
+/// While compactions are behind, a checkpoint may shrink to this size.
+const SLOWED_SIZE_MIN: usize = 256 * KB;
+
+pub(super) struct Pressure {
+    budget: Budget,
+    /// The latest measurement.
+    disk: Disk,
+    /// The journal is at the end of its files, and the volume has no space for more.
+    is_journal_full: bool,
+    /// An evictor is running, and has not run out of keys.
+    can_evict: bool,
+    /// The position of the latest checkpoint.
+    checkpoint_at: Position,
+    /// The position of the latest checkpoint that would survive a crash.
+    durable_at: Position,
+    /// The dirty bytes at which a checkpoint is due.
+    checkpoint_size: usize,
+    /// What [`ColdTier::pace`] returned before the latest checkpoint.
+    headroom: f64,
+}
+
+impl Pressure {
+    pub fn new(budget: Budget, position: Position) -> Self {
+        Self {
+            budget,
+            disk: Disk::default(),
+            is_journal_full: false,
+            can_evict: false,
+            checkpoint_at: position,
+            durable_at: position,
+            checkpoint_size: budget.dirty,
+            headroom: 1.0,
+        }
+    }
+}
+
+/// A large checkpoint merges more writes to a row, and dirty rows answer reads as well as clean
+/// ones. While compactions are behind, checkpoints shrink instead, which slows writers down without
+/// making any one of them wait for long.
+fn checkpoint_size(
+    Budget { dirty, dirty_max, .. }: Budget,
+    hot_limit: usize,
+    headroom: f64,
+) -> usize {
+    if headroom < 1.0 {
+        ((dirty as f64 * headroom.powi(2)) as usize).max(dirty.min(SLOWED_SIZE_MIN))
+    } else {
+        (hot_limit / 5 * 2).clamp(dirty, dirty_max)
+    }
+}
+
+impl State {
+    #[inline]
+    pub fn budget(&self) -> Budget {
+        self.pressure.budget
+    }
+
+    pub fn disk(&self) -> Disk {
+        self.pressure.disk
+    }
+
+    /// Takes a new measurement, and fits the budget to it.
+    pub fn set_disk(&mut self, disk: Disk) {
+        self.pressure.disk = disk;
+        self.pressure.budget = self.options.budget().within(disk);
+        self.size_checkpoints();
+    }
+
+    #[inline]
+    pub fn is_journal_full(&self) -> bool {
+        self.pressure.is_journal_full
+    }
+
+    #[inline]
+    pub fn set_journal_full(&mut self, is_full: bool) {
+        self.pressure.is_journal_full = is_full;
+    }
+
+    pub fn can_evict(&self) -> bool {
+        self.pressure.can_evict
+    }
+
+    pub fn set_can_evict(&mut self, can_evict: bool) {
+        self.pressure.can_evict = can_evict;
+    }
+
+    pub fn set_headroom(&mut self, headroom: f64) {
+        self.pressure.headroom = headroom;
+        self.size_checkpoints();
+    }
+
+    pub fn checkpoint_at(&self) -> Position {
+        self.pressure.checkpoint_at
+    }
+
+    pub(super) fn note_checkpoint(&mut self) {
+        assert!(self.position() >= self.pressure.checkpoint_at);
+        self.pressure.checkpoint_at = self.position();
+    }
+
+    pub fn durable_at(&self) -> Position {
+        self.pressure.durable_at
+    }
+
+    pub fn note_durable(&mut self, position: Position) {
+        let Pressure { durable_at, checkpoint_at, .. } = &mut self.pressure;
+        assert!((*durable_at..=*checkpoint_at).contains(&position), "only a checkpoint is flushed");
+        *durable_at = position;
+    }
+
+    pub(super) fn size_checkpoints(&mut self) {
+        let Pressure { budget, headroom, .. } = self.pressure;
+        self.pressure.checkpoint_size = checkpoint_size(budget, self.hot.limit, headroom);
+    }
+
+    #[inline]
+    pub fn needs_checkpoint(&self) -> bool {
+        self.hot.dirty_bytes() >= self.pressure.checkpoint_size
+            || self.position() - self.pressure.checkpoint_at >= self.pressure.budget.journal
+            || self.uses.len() >= self.uses_per_checkpoint()
+    }
+
+    /// About as many as a checkpoint has rows, if those are of the smallest size.
+    #[inline]
+    pub(super) fn uses_per_checkpoint(&self) -> usize {
+        (self.pressure.budget.dirty / 128).max(1024)
+    }
+
+    /// Whether writers must wait for the cold tier to catch up.
+    #[inline]
+    pub fn is_write_stalled(&self) -> bool {
+        let Pressure { budget, checkpoint_size, durable_at, is_journal_full, .. } = &self.pressure;
+        self.hot.dirty_bytes() > checkpoint_size + budget.dirty.min(*checkpoint_size) / 2
+            || self.position() - durable_at > 3 * budget.journal
+            || *is_journal_full
+    }
+
+    /// Whether a write stall cannot end, since the cold tier has no space to catch up in.
+    pub fn is_out_of_space(&self) -> bool {
+        self.pressure.disk.is_starved() || self.pressure.is_journal_full
+    }
+
+    /// Stops a writer during a write stall. It is told to wait, unless that would be for ever.
+    #[inline]
+    pub fn admit_writer(&self, session: &mut Session) -> Result<()> {
+        if !self.is_write_stalled() {
+            return Ok(());
+        }
+        if self.is_out_of_space() {
+            return Err(Failure::from(Limit::Volume).into());
+        }
+        Err(session.wait_for(Obstacle::WriteStall))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::options::Options;
+    use crate::base::units::MB;
+
+    #[test]
+    fn checkpoints_grow_with_the_hot_tier_and_shrink_behind_compactions() {
+        let budget = Options { memory: 140 * MB, ..Options::default() }.budget();
+        let size = |hot_limit: usize, headroom| checkpoint_size(budget, hot_limit * MB, headroom);
+        assert_eq!([0, 40, 100].map(|limit| size(limit, 1.0)), [10 * MB, 16 * MB, 24 * MB]);
+        assert_eq!([0.5, 0.0].map(|headroom| size(100, headroom)), [10 * MB / 4, 256 * KB]);
+    }
+}

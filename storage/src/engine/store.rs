@@ -1,0 +1,183 @@
+//! The store: the tiers and the journal, as all threads share them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::base::alarm::Alarm;
+use crate::base::directory::Directory;
+use crate::base::disk::Disk;
+use crate::base::options::Options;
+use crate::base::units::Position;
+use crate::cold::ColdTier;
+use crate::engine::checkpoint::Checkpoints;
+use crate::engine::entry::FindExpiringElements;
+use crate::engine::space::SpaceGauge;
+use crate::engine::state::{Counters, State};
+use crate::journal::Journal;
+use crate::replication::{LogReader, ReplicationId, ReplicationLog};
+
+pub struct Store {
+    /// The execution lock.
+    state: Mutex<State>,
+    /// Notified, with `state`, when a key lock is released or a write stall ends.
+    pub(super) unblocked: Condvar,
+    pub(crate) journal: Arc<Journal>,
+    pub(crate) replication: Arc<ReplicationLog>,
+    pub(crate) cold: Arc<ColdTier>,
+    pub(crate) directory: Directory,
+    /// Seeds the hashes that order keys and elements on disk.
+    pub(crate) seed: u64,
+    pub(crate) database_count: u32,
+    pub(crate) alarms: Alarms,
+    pub(super) checkpoints: Checkpoints,
+    pub(super) space: SpaceGauge,
+    /// Held by a snapshot that waits for bulk removals to end, so that no new one begins.
+    pub(super) removal_gate: Mutex<()>,
+    pub(super) expiring_elements: FindExpiringElements,
+}
+
+/// Wakes the background jobs before their next tick.
+#[derive(Default)]
+pub(crate) struct Alarms {
+    pub checkpointer: Alarm,
+    pub sweeper: Alarm,
+    pub compactor: Alarm,
+    pub disk_monitor: Alarm,
+}
+
+/// What recovery has made of a data directory.
+pub(crate) struct Recovered {
+    pub directory: Directory,
+    pub cold: ColdTier,
+    pub journal: Journal,
+    pub replication: ReplicationLog,
+    pub state: State,
+    pub seed: u64,
+}
+
+/// The store's figures at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Stats {
+    pub counters: Counters,
+    pub checkpoints: u64,
+    /// All rows in memory, dirty ones included.
+    pub hot_bytes: usize,
+    pub hot_bytes_max: usize,
+    pub dirty_bytes: usize,
+    pub memtable_bytes: usize,
+    pub block_cache_bytes: usize,
+    pub journal_position: Position,
+    pub journal_bytes: u64,
+    /// The journal, the backlog and the cold tier together.
+    pub disk_bytes: u64,
+    pub disk: Disk,
+}
+
+impl Store {
+    pub(crate) fn new(
+        recovered: Recovered,
+        database_count: u32,
+        expiring_elements: FindExpiringElements,
+    ) -> Self {
+        let Recovered { directory, cold, journal, replication, state, seed } = recovered;
+        assert!(state.catalog().databases.len() >= database_count as usize);
+        Self {
+            state: Mutex::new(state),
+            unblocked: Condvar::new(),
+            journal: Arc::new(journal),
+            replication: Arc::new(replication),
+            cold: Arc::new(cold),
+            directory,
+            seed,
+            database_count,
+            alarms: Alarms::default(),
+            checkpoints: Checkpoints::default(),
+            space: SpaceGauge::default(),
+            removal_gate: Mutex::new(()),
+            expiring_elements,
+        }
+    }
+
+    /// Takes the execution lock for a look or for bookkeeping. Whatever writes rows needs
+    /// [`Store::lock`] instead, which hands the effects to the journal when it ends.
+    #[inline]
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    pub(super) fn try_state_for(&self, patience: Duration) -> Option<MutexGuard<'_, State>> {
+        self.state.try_lock_for(patience)
+    }
+
+    /// The data directory, which is also the place for temporary files.
+    pub fn path(&self) -> &Path {
+        self.directory.path()
+    }
+
+    /// Whether this process has created the data directory.
+    pub fn is_new(&self) -> bool {
+        self.directory.is_new
+    }
+
+    /// The keys in all databases. It takes the lock itself.
+    pub fn key_count(&self) -> u64 {
+        self.state().catalog().databases.iter().map(|database| database.keys).sum()
+    }
+
+    pub fn journal(&self) -> &Journal {
+        &self.journal
+    }
+
+    pub fn replication(&self) -> &ReplicationLog {
+        &self.replication
+    }
+
+    /// A reader for a replica that has the first `offset` bytes of the stream called `id`, unless it
+    /// needs a full copy. It may fall behind by the backlog's size or by `lag_max`, if that is more.
+    pub fn log_reader(&self, id: ReplicationId, offset: u64, lag_max: u64) -> Option<LogReader> {
+        LogReader::new(self.replication.clone(), self.journal.clone(), id, offset, lag_max)
+    }
+
+    /// Blocks until every transaction so far would survive a power cut. It takes the lock itself.
+    pub fn sync(&self) {
+        let position = self.lock().queue_log();
+        self.journal.sync(position);
+    }
+
+    /// Tells this data directory from others, across restarts.
+    pub fn identity(&self) -> u64 {
+        xxhash_rust::xxh3::xxh3_64(&self.seed.to_be_bytes()) >> 32
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.alarms.disk_monitor.is_closed()
+    }
+
+    pub(super) fn set_options(&self, state: &mut State, options: Options) {
+        self.journal.set_fsync(options.fsync);
+        self.replication.set_options(&options);
+        state.set_options(options);
+        self.review_space(state);
+        self.wake_blocked(state);
+    }
+
+    pub(super) fn stats(&self, state: &State) -> Stats {
+        let journal_bytes = self.journal.disk_bytes();
+        Stats {
+            counters: state.counters(),
+            checkpoints: state.hot().epoch(),
+            hot_bytes: state.hot().bytes(),
+            hot_bytes_max: state.hot().limit,
+            dirty_bytes: state.hot().unsaved_bytes(),
+            memtable_bytes: self.cold.memtable_bytes(),
+            block_cache_bytes: self.cold.block_cache_bytes(),
+            journal_position: state.position(),
+            journal_bytes,
+            disk_bytes: journal_bytes + self.replication.disk_bytes() + self.cold.disk_bytes(),
+            disk: state.disk(),
+        }
+    }
+}

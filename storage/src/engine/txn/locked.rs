@@ -1,0 +1,196 @@
+//! What a transaction can do only while it holds the execution lock.
+
+use std::ops::{Deref, DerefMut};
+
+use ref_cast::{RefCastCustom, ref_cast_custom};
+
+use super::view::{Access, Hold};
+use crate::base::disk::Space;
+use crate::base::error::Result;
+use crate::base::options::Options;
+use crate::base::units::{Millis, Position};
+use crate::engine::changes::Changes;
+use crate::engine::session::{Obstacle, Session};
+use crate::engine::state::State;
+use crate::engine::store::{Stats, Store};
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
+use crate::hot::CommandId;
+use crate::replication::History;
+
+/// A transaction under the execution lock.
+#[derive(RefCastCustom)]
+#[repr(transparent)]
+pub struct LockedTxn<'a>(Txn<'a>);
+
+impl<'a> Deref for LockedTxn<'a> {
+    type Target = Txn<'a>;
+
+    #[inline]
+    fn deref(&self) -> &Txn<'a> {
+        &self.0
+    }
+}
+
+impl<'a> DerefMut for LockedTxn<'a> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Txn<'a> {
+        &mut self.0
+    }
+}
+
+impl<'a> LockedTxn<'a> {
+    #[inline]
+    pub(in crate::engine) fn begin(
+        store: &'a Store,
+        state: &'a mut State,
+        session: &'a mut Session,
+        now: Millis,
+    ) -> Self {
+        let work_max = state.options().inline_work;
+        let start = state.savepoint();
+        let first_new_id = state.catalog().next_id;
+        let access = Access::Locked(Hold {
+            state,
+            start,
+            first_new_id,
+            is_alone: false,
+            never_waits: false,
+        });
+        Self(Txn(View::new(store, access, session, now, work_max)))
+    }
+
+    /// Only for [`Txn::locked`], which has checked the mode.
+    #[ref_cast_custom]
+    pub(super) fn of(txn: &mut <Self as Deref>::Target) -> &mut Self;
+
+    #[inline]
+    fn hold(&mut self) -> &mut Hold<'a> {
+        match &mut self.access {
+            Access::Locked(hold) => hold,
+            Access::Detached(_) => unreachable!("both constructors make sure of the lock"),
+        }
+    }
+
+    pub(crate) fn state(&mut self) -> &mut State {
+        self.hold().state
+    }
+
+    pub(in crate::engine) fn work_done(&self) -> usize {
+        self.work_done
+    }
+
+    /// Keeps the lock from here to the end: no [`Stop::Miss`] or [`Stop::Detach`] follows.
+    pub fn run_alone(&mut self) {
+        self.hold().is_alone = true;
+        self.work_max = usize::MAX;
+    }
+
+    /// Whether [`LockedTxn::rule_out_waits`] would have to wait now.
+    pub fn may_have_to_wait(&mut self) -> bool {
+        let is_evicting = self.store.space() == Space::Evicting;
+        let Hold { state, never_waits, .. } = self.hold();
+        let is_stalled = state.is_write_stalled() && !state.is_out_of_space();
+        !*never_waits && (is_evicting || is_stalled || !state.key_locks().is_empty())
+    }
+
+    /// Waits for all that could stop the transaction later, so that no [`Stop::Wait`] follows. This
+    /// is for work that a rollback cannot undo.
+    pub fn rule_out_waits(&mut self) -> Result<()> {
+        // Nobody can lock a key while this transaction holds the execution lock.
+        self.exclusive()?;
+        self.await_eviction()?;
+        if !self.state().is_out_of_space() {
+            self.admit_writer()?;
+        }
+        self.hold().never_waits = true;
+        Ok(())
+    }
+
+    /// Runs `body`, and undoes its changes if it fails.
+    pub fn nested<T, E>(&mut self, body: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+        let savepoint = self.state().savepoint();
+        let outcome = body(self);
+        if outcome.is_err() {
+            self.state().roll_back(savepoint);
+        }
+        outcome
+    }
+
+    /// Runs `body` and undoes it, only to learn which rows it misses. One load can then fetch the
+    /// rows of many commands.
+    pub fn dry_run(&mut self, body: impl FnOnce(&mut Self)) {
+        let savepoint = self.state().savepoint();
+        let hits = self.state().counters().hot_hits;
+        let Session { db, observed, .. } = *self.session;
+        let rng = self.rng.clone();
+        let command = std::mem::replace(&mut self.session.command, CommandId::NONE);
+
+        body(self);
+
+        self.session.command = command;
+        self.session.db = db;
+        self.session.observed = observed;
+        self.rng = rng;
+        self.state().roll_back(savepoint);
+        self.state().settle_hits(hits, false);
+    }
+
+    /// Selects a database for the session. A rollback does not undo this.
+    pub fn select(&mut self, db: u32) {
+        assert!(db < self.database_count());
+        self.session.db = db;
+    }
+
+    /// Fails unless the volume can take what the transaction has written.
+    pub fn check_journal_space(&mut self) -> Result<()> {
+        let Hold { state, start, .. } = self.hold();
+        let bytes = state.logged_since(*start) as u64;
+        Ok(self.store.check_journal_space(bytes)?)
+    }
+
+    /// What the transaction has changed so far.
+    pub fn changes(&mut self) -> &Changes {
+        self.state().changes()
+    }
+
+    /// Makes the reply wait for every write so far.
+    pub fn observe_all(&mut self) {
+        self.observe(|_| ());
+    }
+
+    /// See [`Session::observed`].
+    pub fn observed(&self) -> Position {
+        self.session.observed
+    }
+
+    /// Where the replication stream stood at the last commit, if there is one.
+    pub fn history(&mut self) -> Option<&History> {
+        self.state().log_writer().history.as_ref()
+    }
+
+    pub fn stats(&mut self) -> Stats {
+        self.store.stats(self.state())
+    }
+
+    /// A rollback does not undo this.
+    pub fn set_options(&mut self, options: Options) {
+        self.store.set_options(self.state(), options);
+    }
+
+    /// A rollback does not undo this.
+    pub fn reset_counters(&mut self) {
+        self.state().reset_counters();
+    }
+
+    /// The state, for changing whole databases. Stops until no other transaction is using any.
+    pub(in crate::engine) fn exclusive(&mut self) -> Result<&mut State> {
+        if self.state().key_locks().has_reservations() {
+            return Err(self.session.wait_for(Obstacle::Reservations));
+        }
+        if !self.state().key_locks_mut().drain() {
+            return Err(self.session.wait_for(Obstacle::LongCommands));
+        }
+        Ok(self.state())
+    }
+}

@@ -1,0 +1,195 @@
+//! Transactions: the only way to read or write rows.
+//!
+//! Three types say what a piece of code may do. Each dereferences to the one before it.
+//!
+//! | Type | May |
+//! |---|---|
+//! | [`View`] | Read |
+//! | [`Txn`] | Also write keys, on or off the execution lock |
+//! | [`LockedTxn`] | Also do what needs the lock: nest transactions, change whole databases, read statistics |
+//!
+//! The same code then runs in three ways:
+//!
+//! - *Inline*, under the execution lock. A cold row or too much work stops it, it is rolled back,
+//!   and the driver runs it again. So a handler is straight-line code that passes errors up.
+//! - *Alone*, under the lock, reading cold rows in place. This is for scripts and a long `EXEC`.
+//! - *Detached*, off the lock, with its keys locked and its writes private until it commits.
+
+pub mod detached;
+pub mod events;
+pub mod locked;
+pub mod propagation;
+pub mod scan;
+pub mod snapshot;
+pub mod staging;
+pub mod view;
+mod workspace;
+
+use std::ops::{Deref, DerefMut, Range};
+
+use ref_cast::{RefCastCustom, ref_cast_custom};
+
+use self::view::{Access, Hold};
+use crate::base::disk::Space;
+use crate::base::error::{Result, Stop};
+use crate::base::row::{Id, RowKey, Value};
+use crate::base::units::MB;
+use crate::engine::session::Obstacle;
+use crate::engine::state::Expired;
+use crate::engine::txn::events::Events;
+use crate::engine::txn::locked::LockedTxn;
+use crate::engine::txn::propagation::Propagation;
+use crate::engine::txn::view::{Reads, View};
+use crate::hot::OnDisk;
+
+/// The bytes of effects that an inline command may produce.
+const INLINE_EFFECTS_MAX: usize = MB;
+
+/// A transaction that may write.
+#[derive(RefCastCustom)]
+#[repr(transparent)]
+pub struct Txn<'a>(View<'a>);
+
+impl<'a> Deref for Txn<'a> {
+    type Target = View<'a>;
+
+    #[inline]
+    fn deref(&self) -> &View<'a> {
+        &self.0
+    }
+}
+
+impl<'a> DerefMut for Txn<'a> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut View<'a> {
+        &mut self.0
+    }
+}
+
+impl<'a> Reads<'a> for Txn<'a> {
+    #[inline]
+    fn view(&mut self) -> &mut View<'a> {
+        self
+    }
+}
+
+impl<'a> Txn<'a> {
+    /// Lets the engine delete what a reader has found expired. No other code can write through a
+    /// view.
+    #[ref_cast_custom]
+    pub(in crate::engine) fn for_expiry(view: &mut <Self as Deref>::Target) -> &mut Self;
+
+    /// This transaction, if it holds the execution lock.
+    #[inline]
+    pub fn locked(&mut self) -> Option<&mut LockedTxn<'a>> {
+        if self.is_detached() { None } else { Some(LockedTxn::of(self)) }
+    }
+
+    /// What the transaction tells watchers of keys.
+    #[inline]
+    pub fn events(&mut self) -> Events<'_, 'a> {
+        Events::of(self)
+    }
+
+    /// What the transaction tells replicas.
+    #[inline]
+    pub fn replication(&mut self) -> Propagation<'_, 'a> {
+        Propagation::of(self)
+    }
+
+    /// Stops during a write stall, for a command that only finds out as it runs that it writes.
+    pub fn admit_writer(&mut self) -> Result<()> {
+        let View { access, session, .. } = &mut self.0;
+        match access {
+            Access::Locked(hold) if hold.never_waits && !hold.state.is_out_of_space() => Ok(()),
+            Access::Locked(hold) => hold.state.admit_writer(session),
+            Access::Detached(_) => Ok(()),
+        }
+    }
+
+    /// Stops while the evictor is freeing space, for a command that may make the data larger.
+    #[inline]
+    pub fn await_eviction(&mut self) -> Result<()> {
+        let never_waits = || matches!(&self.access, Access::Locked(hold) if hold.never_waits);
+        if self.store.space() == Space::Evicting && !never_waits() {
+            return Err(self.session.wait_for(Obstacle::Eviction));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn expired(&mut self) -> &mut Expired {
+        match &mut self.access {
+            Access::Locked(hold) => hold.state.expired_mut(),
+            Access::Detached(workspace) => &mut workspace.expired,
+        }
+    }
+
+    /// Adds to a database's counts of keys.
+    pub(in crate::engine) fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+        match &mut self.access {
+            Access::Locked(hold) => hold.state.count(db, keys, expiring_keys),
+            Access::Detached(workspace) => workspace.count(db, keys, expiring_keys),
+        }
+    }
+
+    pub(crate) fn allocate_id(&mut self) -> Id {
+        let View { store, access, .. } = &mut self.0;
+        match access {
+            Access::Locked(hold) => hold.state.allocate_ids(1),
+            Access::Detached(workspace) => workspace.allocate_id(store),
+        }
+    }
+
+    /// Writes a row without reading it. `on_disk` is what the caller knows of the old one.
+    #[inline]
+    pub(crate) fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) -> Result<()> {
+        self.spend_on_write(value.len())?;
+        let View { store, access, .. } = &mut self.0;
+        match access {
+            Access::Locked(hold) => {
+                let on_disk = if hold.is_new(row) { OnDisk::No } else { on_disk };
+                hold.state.put(row, value, on_disk);
+                Ok(())
+            }
+            Access::Detached(workspace) => Ok(workspace.put(store, row, value)?),
+        }
+    }
+
+    pub(crate) fn delete(&mut self, row: &RowKey) -> Result<()> {
+        self.put(row, Value::ABSENT, OnDisk::Unknown)
+    }
+
+    /// Replaces part of a row, and returns the new value. The journal gets only that part.
+    #[inline]
+    pub(crate) fn splice(
+        &mut self,
+        row: &RowKey,
+        range: Range<usize>,
+        inserted: &[u8],
+    ) -> Result<Value> {
+        self.spend_on_write(inserted.len())?;
+        let spliced = match &mut self.access {
+            Access::Locked(hold) => hold.state.splice(row, range.clone(), inserted).cloned(),
+            Access::Detached(workspace) => workspace.splice(row, range.clone(), inserted),
+        };
+        if let Some(value) = spliced {
+            return Ok(value);
+        }
+        let mut value = self.get(row)?.unwrap_or_default();
+        value.splice(range, inserted);
+        self.put(row, value.clone(), OnDisk::Unknown)?;
+        Ok(value)
+    }
+
+    #[inline]
+    fn spend_on_write(&mut self, len: usize) -> Result<()> {
+        match &self.access {
+            Access::Locked(Hold { state, start, is_alone: false, .. })
+                if state.logged_since(*start) + len > INLINE_EFFECTS_MAX =>
+            {
+                Err(Stop::Detach)
+            }
+            _ => self.spend(1),
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Rows in key order: the cold tier's, overlaid with everything newer.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+
+use rocksdb::ReadOptions;
+
+use super::view::Access;
+use super::workspace::{Base, Workspace};
+use crate::base::error::{Failure, Result, Stop};
+use crate::base::row::{RowKey, U48_MAX, Value, read_u48, u48};
+use crate::base::units::{MB, Position};
+use crate::cold::ColdTier;
+use crate::engine::store::Store;
+use crate::engine::txn::view::View;
+use crate::hot::HotTier;
+
+pub(crate) const PAGE_ROWS_MAX: usize = 1024;
+const PAGE_BYTES_MAX: usize = MB / 2;
+
+/// Dirty rows sorted in one hold of the lock.
+const SORTED_PER_HOLD: usize = 4096;
+
+/// Every row of some stretch of keys. It may be empty although more follow.
+pub(crate) struct Page {
+    pub rows: BTreeMap<RowKey, Value>,
+    /// Where the next page starts, unless this is the last.
+    pub resume: Option<RowKey>,
+}
+
+impl Page {
+    fn read(cold: &ColdTier, prefix: &RowKey, from: &RowKey, most: usize) -> Result<Self, Failure> {
+        Self::read_with(ReadOptions::default(), cold, prefix, from, most)
+    }
+
+    fn read_with(
+        options: ReadOptions,
+        cold: &ColdTier,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<Self, Failure> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        let end = cold.scan_with(options, prefix, from, |key, value| {
+            if rows.len() >= most || bytes >= PAGE_BYTES_MAX {
+                return ControlFlow::Break(key);
+            }
+            bytes += key.len() + value.len();
+            rows.push((key, value.into()));
+            ControlFlow::Continue(())
+        })?;
+        Ok(Self { rows: rows.into_iter().collect(), resume: end.break_value() })
+    }
+
+    /// Lays `newer` rows over the page, which ends early if there are more than `most`.
+    fn overlay<'a>(
+        &mut self,
+        prefix: &RowKey,
+        newer: impl Iterator<Item = (&'a RowKey, &'a Value)>,
+        most: usize,
+    ) {
+        for (index, (key, value)) in newer.enumerate() {
+            if !key.starts_with(prefix) || self.resume.as_ref().is_some_and(|end| key >= end) {
+                return;
+            }
+            if index >= most {
+                self.rows.split_off(key);
+                self.resume = Some(key.clone());
+                return;
+            }
+            if value.is_empty() {
+                self.rows.remove(key);
+            } else {
+                self.rows.insert(key.clone(), value.clone());
+            }
+        }
+    }
+
+    /// The hot tier's new_keys must be sorted, and its epoch must be that of the disk read.
+    fn overlay_hot(&mut self, hot: &HotTier, prefix: &RowKey, from: &RowKey, most: usize) {
+        self.rows.retain(|key, value| {
+            if let Some((newer, _)) = hot.unsaved(key) {
+                *value = newer.clone();
+            }
+            !value.is_empty()
+        });
+        for keys in hot.new_keys(from) {
+            self.overlay(prefix, keys.filter_map(|key| Some((key, hot.unsaved(key)?.0))), most);
+        }
+    }
+}
+
+impl Store {
+    /// A page as it stood at the returned position. Blocks on the disk, but not under the lock.
+    pub(crate) fn scan(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<(Page, Position), Failure> {
+        let mut _checkpoints_held_off = None;
+        loop {
+            let epoch = self.state().hot().epoch();
+            let mut page = Page::read(&self.cold, prefix, from, most)?;
+            let mut locked = self.lock();
+            while !locked.state.sort_new_keys(prefix.table(), SORTED_PER_HOLD) {
+                locked.yield_to_clients();
+            }
+            if locked.state.hot().epoch() == epoch {
+                page.overlay_hot(locked.state.hot(), prefix, from, most);
+                return Ok((page, locked.state.position()));
+            }
+            drop(locked);
+            // A read that is slower than the checkpoints would be overtaken every time.
+            _checkpoints_held_off = Some(self.hold_checkpoints());
+        }
+    }
+}
+
+/// Walks every row under a prefix. The transaction may write between two pages.
+pub(crate) struct Pages<'p> {
+    prefix: &'p RowKey,
+    from: Option<RowKey>,
+}
+
+impl<'p> Pages<'p> {
+    pub fn under(prefix: &'p RowKey) -> Self {
+        Self { prefix, from: Some(prefix.clone()) }
+    }
+
+    pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<BTreeMap<RowKey, Value>>> {
+        let Some(start) = &self.from else { return Ok(None) };
+        let page = view.scan(self.prefix, start, PAGE_ROWS_MAX)?;
+        self.from = page.resume;
+        Ok(Some(page.rows))
+    }
+}
+
+impl View<'_> {
+    /// About `most` rows under `prefix`, from `from` on. This always reads the disk, so an inline
+    /// transaction is detached first.
+    pub(crate) fn scan(&mut self, prefix: &RowKey, from: &RowKey, most: usize) -> Result<Page> {
+        let most = most.clamp(1, PAGE_ROWS_MAX);
+        let (page, position) = match &mut self.access {
+            Access::Locked(hold) if !hold.is_alone => return Err(Stop::Detach),
+            Access::Locked(hold) => {
+                let mut page = Page::read(&self.store.cold, prefix, from, most)?;
+                hold.state.sort_new_keys(prefix.table(), usize::MAX);
+                page.overlay_hot(hold.state.hot(), prefix, from, most);
+                (page, hold.state.position())
+            }
+            Access::Detached(Workspace { base: Base::Snapshot(view), .. }) => {
+                (Page::read_with(view.new_reads(), &self.store.cold, prefix, from, most)?, 0)
+            }
+            Access::Detached(workspace) => {
+                let (mut page, position) = self.store.scan(prefix, from, most)?;
+                for writes in [&workspace.shared, &workspace.private] {
+                    page.overlay(prefix, writes.rows.range(from..), most);
+                }
+                (page, position)
+            }
+        };
+        self.session.observed = self.session.observed.max(position);
+        Ok(page)
+    }
+
+    /// Visits every row under `prefix`.
+    pub(crate) fn scan_all<E: From<Stop>>(
+        &mut self,
+        prefix: &RowKey,
+        mut visit: impl FnMut(&mut Self, RowKey, Value) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut pages = Pages::under(prefix);
+        while let Some(rows) = pages.next(self)? {
+            for (row, value) in rows {
+                visit(self, row, value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One step of the `SCAN` family over rows whose keys continue `prefix` with a position. Visits
+    /// about `count` rows and returns the next cursor, or 0 at the end.
+    pub(crate) fn scan_step(
+        &mut self,
+        prefix: &RowKey,
+        cursor: u64,
+        count: u64,
+        mut visit: impl FnMut(&RowKey, &Value),
+    ) -> Result<u64> {
+        let mut from = (cursor <= U48_MAX).then(|| prefix.join(&[&u48(cursor)]));
+        let (mut left, mut last_position) = (count.max(1), 0);
+        while let Some(start) = from {
+            // Deleted rows take room in a page too, so small pages would crawl through them.
+            let page = self.scan(prefix, &start, (left as usize).saturating_add(1).max(16))?;
+            for (row, value) in &page.rows {
+                let position = read_u48(&row[prefix.len()..]);
+                // A cursor cannot point between two rows that share a position.
+                if left == 0 && position != last_position {
+                    return Ok(position);
+                }
+                visit(row, value);
+                (left, last_position) = (left.saturating_sub(1), position);
+            }
+            from = page.resume;
+        }
+        Ok(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::testing::TestStore;
+
+    #[test]
+    fn a_scan_that_is_slower_than_the_cuts_still_ends() {
+        let (store, prefix) = (TestStore::with(|_| {}), RowKey::keyspace(0));
+        // A flush would end the test by dropping the tombstones.
+        store.alarms.checkpointer.close();
+        let mut tombstones = store.cold.batch(0);
+        (0..200_000u32)
+            .for_each(|number| tombstones.delete(&prefix.join(&[&number.to_be_bytes()])));
+        tombstones.commit().unwrap();
+        std::thread::scope(|threads| {
+            let scan = threads.spawn(|| store.scan(&prefix, &prefix, 1).unwrap());
+            let start = Instant::now();
+            while !scan.is_finished() {
+                assert!(start.elapsed().as_secs() < 20, "the scan is starved");
+                store.write(|txn| Ok(txn.allocate_id()));
+                store.checkpoint_now();
+            }
+        });
+    }
+}

@@ -1,0 +1,245 @@
+//! The rows of a staged load's keys, from the order of the file to whole table files.
+//!
+//! One thread sorts while the load goes on reading. Compressing costs the most, so the positions are
+//! divided among *lanes*, each of which has a sorter and then writes its files on a thread of its own.
+//!
+//! ```text
+//! a record's key:  place (2) | position | name
+//! ```
+//!
+//! The *place* is the index of the key's database in the load. It sorts as the keyspace does, and
+//! leaves room for the position in the sorter's leading word.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{
+    SyncSender, {self},
+};
+use std::thread::{
+    JoinHandle, {self},
+};
+
+use thermocline_proto::schema::Database;
+
+use crate::base::error::{Failure, Result};
+use crate::base::header::Header;
+use crate::base::progress::Progress;
+use crate::base::row::{RowKey, Table, U48_LEN, Value, u48};
+use crate::base::units::{KB, MB};
+use crate::cold::Tables;
+use crate::engine::sorter::{Sorted, Sorter};
+use crate::engine::store::Store;
+
+/// Within the data directory, for table files that are being written.
+const DRAFTS_FOLDER: &str = "staging";
+
+const LANES_MAX: usize = 4;
+
+/// About what writing a table file takes.
+const LANE_MEMORY: usize = 4 * MB;
+
+const PARCEL_BYTES: usize = 128 * KB;
+
+/// Records on their way to the sorting thread.
+#[derive(Default)]
+struct Parcel {
+    bytes: Vec<u8>,
+    /// Of each record's key and value.
+    lengths: Vec<(usize, usize)>,
+}
+
+pub(super) struct Keys {
+    parcel: Parcel,
+    /// Absent until the first key.
+    sorting: Option<Sorting>,
+    directory: PathBuf,
+    budget: usize,
+}
+
+struct Sorting {
+    parcels: SyncSender<Parcel>,
+    lanes: JoinHandle<Result<Vec<Sorter>>>,
+}
+
+impl Sorting {
+    fn start(directory: PathBuf, budget: usize) -> Result<Self> {
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let count = cores.min(budget / LANE_MEMORY).clamp(1, LANES_MAX);
+        // Enough to go on reading while a sorter spills.
+        let (parcels, received) = mpsc::sync_channel::<Parcel>(budget / 4 / PARCEL_BYTES);
+        let sort = move || {
+            let mut lanes: Vec<_> =
+                (0..count).map(|_| Sorter::with_budget(budget / count)).collect();
+            for Parcel { bytes, lengths } in received {
+                let mut rest = &bytes[..];
+                for (key_len, value_len) in lengths {
+                    let (key, value) = rest[..key_len + value_len].split_at(key_len);
+                    let lane = (usize::from(key[2]) * count) >> u8::BITS;
+                    lanes[lane].push_off_the_lock(&directory, &[key], value)?;
+                    rest = &rest[key_len + value_len..];
+                }
+            }
+            Ok(lanes)
+        };
+        let lanes = thread::Builder::new().name("staging".into()).spawn(sort);
+        Ok(Self { parcels, lanes: lanes.map_err(Failure::new)? })
+    }
+
+    fn end(self) -> Result<Vec<Sorter>> {
+        drop(self.parcels);
+        self.lanes.join().expect("a panic ends the process")
+    }
+}
+
+impl Keys {
+    pub fn new(directory: &Path, budget: usize) -> Self {
+        Self { parcel: Parcel::default(), sorting: None, directory: directory.to_owned(), budget }
+    }
+
+    #[inline]
+    pub fn push(&mut self, place: u16, row: &RowKey, value: &[u8]) -> Result<()> {
+        let (Parcel { bytes, lengths }, rest) = (&mut self.parcel, &row.disk_key()[U48_LEN..]);
+        [&place.to_be_bytes(), rest, value].iter().for_each(|part| bytes.extend_from_slice(part));
+        lengths.push((size_of_val(&place) + rest.len(), value.len()));
+        if bytes.len() + size_of_val(&lengths[..]) >= PARCEL_BYTES { self.send() } else { Ok(()) }
+    }
+
+    fn send(&mut self) -> Result<()> {
+        let start = || Sorting::start(self.directory.clone(), self.budget);
+        let sorting = self.sorting.take().map_or_else(start, Ok)?;
+        let next = Parcel {
+            bytes: Vec::with_capacity(PARCEL_BYTES),
+            lengths: Vec::with_capacity(self.parcel.lengths.len()),
+        };
+        // The thread hangs up only when it fails.
+        if sorting.parcels.send(std::mem::replace(&mut self.parcel, next)).is_err() {
+            return sorting.end().map(drop);
+        }
+        self.sorting = Some(sorting);
+        Ok(())
+    }
+
+    /// Adds the keys and their deadlines to the cold tier, and counts them in `databases`.
+    pub fn write(mut self, store: &Store, databases: &mut [Database]) -> Result<()> {
+        self.send()?;
+        let sorters = self.sorting.map_or(Ok(Vec::new()), Sorting::end)?;
+        let (len, budget) = (sorters.iter().map(Sorter::len).sum(), store.state().budget());
+        let folder = self.directory.join(DRAFTS_FOLDER);
+        fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
+        let lane = &Lane {
+            store,
+            databases,
+            options: store.cold.table_options(len, budget)?,
+            progress: Progress::start("writing the loaded keys", "keys", Some(len)),
+            sorting_budget: self.budget / 2 / sorters.len().max(1),
+        };
+        let counts = thread::scope(|scope| {
+            let start = |(index, keys)| {
+                let draft =
+                    Draft(folder.join(format!("{}-{index}.sst", lane.databases[0].keyspace)));
+                let thread = thread::Builder::new().name("staging".into());
+                thread.spawn_scoped(scope, move || lane.write(keys, draft)).map_err(Failure::new)
+            };
+            let threads: Vec<_> = sorters.into_iter().enumerate().map(start).collect();
+            let ends = threads.into_iter().map(|it| it?.join().expect("a panic ends the process"));
+            ends.collect::<Result<Vec<_>>>()
+        })?;
+        for counts in counts {
+            for (database, (keys, expiring_keys)) in databases.iter_mut().zip(counts) {
+                database.keys += keys;
+                database.expiring_keys += expiring_keys;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// What every lane works with.
+struct Lane<'a> {
+    store: &'a Store,
+    databases: &'a [Database],
+    options: rocksdb::Options,
+    progress: Progress,
+    sorting_budget: usize,
+}
+
+impl Lane<'_> {
+    /// Returns the numbers of keys and of expiring keys, by place.
+    fn write(&self, keys: Sorter, draft: Draft) -> Result<Vec<(u64, u64)>> {
+        const KEYS_PER_ADVANCE: u64 = 1024;
+        let (directory, mut counts) = (self.store.path(), vec![(0, 0); self.databases.len()]);
+        let check_space = |bytes| self.store.check_space(bytes);
+        let budget = self.store.state().budget();
+        let mut tables = Tables::new(
+            &self.store.cold,
+            budget,
+            &check_space,
+            Table::Keys,
+            &self.options,
+            &draft.0,
+        );
+        let (mut keys, mut dues) =
+            (keys.finish_in(directory)?, Sorter::with_budget(self.sorting_budget));
+        let (mut row, mut previous) = (Vec::new(), Vec::new());
+        while let Some((key, value)) = keys.next_record()? {
+            let (place, rest) = (usize::from(u16::from_be_bytes([key[0], key[1]])), &key[2..]);
+            let (keyspace, name) = (u48(self.databases[place].keyspace), &rest[U48_LEN..]);
+            std::mem::swap(&mut row, &mut previous);
+            row.clear();
+            [&keyspace, rest].iter().for_each(|part| row.extend_from_slice(part));
+            if row == previous {
+                let name = name[..name.len().min(100)].escape_ascii();
+                return Err(Failure::new(format_args!("key \"{name}\" comes twice")).into());
+            }
+            let (count, expiring_count) = &mut counts[place];
+            if *count == 0 {
+                // A file that went on into this keyspace would overlap those of other lanes.
+                tables.end_file()?;
+            }
+            tables.put(&row, value)?;
+            let (header, _) = Header::read(value);
+            *count += 1;
+            *expiring_count += u64::from(header.deadline.is_some());
+            if let Some(due) = header.due() {
+                dues.push_off_the_lock(directory, &[&due.to_be_bytes(), &keyspace, name], &[])?;
+            }
+            if *count % KEYS_PER_ADVANCE == 0 {
+                self.progress.advance(KEYS_PER_ADVANCE);
+            }
+        }
+        tables.end_file()?;
+        drop(keys);
+        // These come last, since the sweeper finds them through their keys.
+        self.write_expiry_index(dues.finish_in(directory)?).map(|()| counts)
+    }
+
+    /// Not as table files: their range overlaps the live rows.
+    fn write_expiry_index(&self, mut dues: Sorted) -> Result<()> {
+        let cold = &self.store.cold;
+        let (index, mut batch) = (Table::Expiry.prefix(), cold.batch(0));
+        while let Some((key, _)) = dues.next_record()? {
+            batch.put(&index.join(&[key]), &Value::MARK);
+            if batch.size() > MB / 2 {
+                self.store.check_space(batch.size() as u64)?;
+                cold.pace();
+                std::mem::replace(&mut batch, cold.batch(0)).commit()?;
+            }
+        }
+        Ok(batch.commit()?)
+    }
+}
+
+/// The path of a table file that is being written. Whatever is left there goes with it.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
+    }
+}
+
+/// At start-up, removes the table files that a crash left unfinished.
+pub(crate) fn remove_drafts(directory: &Path) -> Result<(), Failure> {
+    let drafts = directory.join(DRAFTS_FOLDER);
+    if drafts.exists() { fs::remove_dir_all(&drafts).map_err(Failure::at(&drafts)) } else { Ok(()) }
+}

@@ -1,0 +1,304 @@
+//! The reading side of a transaction.
+
+use super::events::Notes;
+use super::workspace::Workspace;
+use crate::base::error::{Result, Stop};
+use crate::base::options::Options;
+use crate::base::row::{Id, RowKey, Table, Value};
+use crate::base::units::Millis;
+use crate::engine::session::{Intent, Lookups, Obstacle, Session};
+use crate::engine::state::{Savepoint, State};
+use crate::engine::store::Store;
+use crate::hot::HotTier;
+use crate::replication::Role;
+
+/// A command that is still missing rows after this many loads is detached.
+const LOADS_MAX: u32 = 12;
+
+/// The rows that one load may fetch ahead of need.
+pub(crate) const PREFETCH_MAX: usize = 1024;
+
+/// A transaction that cannot write. Opening a key may still delete it, if it has expired.
+pub struct View<'a> {
+    pub(crate) store: &'a Store,
+    pub(super) access: Access<'a>,
+    pub(super) session: &'a mut Session,
+    pub(super) now: Millis,
+    pub(super) rng: fastrand::Rng,
+    pub(super) work_done: usize,
+    pub(super) work_max: usize,
+    pub(super) notes: Notes,
+}
+
+/// Where a transaction's rows come from and go to.
+pub(super) enum Access<'a> {
+    Locked(Hold<'a>),
+    Detached(&'a mut Workspace),
+}
+
+pub(super) struct Hold<'a> {
+    pub state: &'a mut State,
+    pub start: Savepoint,
+    /// Collections and keyspaces from this id up are this transaction's, so they have no cold rows.
+    pub first_new_id: Id,
+    pub is_alone: bool,
+    /// Set by [`LockedTxn::rule_out_waits`].
+    pub never_waits: bool,
+}
+
+impl Hold<'_> {
+    pub fn is_new(&self, row: &RowKey) -> bool {
+        matches!(row.table(), Table::Keys | Table::Elements) && row.owner() >= self.first_new_id
+    }
+}
+
+impl<'a> View<'a> {
+    #[inline]
+    pub(super) fn new(
+        store: &'a Store,
+        access: Access<'a>,
+        session: &'a mut Session,
+        now: Millis,
+        work_max: usize,
+    ) -> Self {
+        session.lookups = Lookups::default();
+        let rng = fastrand::Rng::with_seed(session.seed);
+        Self { store, access, session, now, rng, work_done: 0, work_max, notes: Notes::default() }
+    }
+
+    /// The time at which the transaction began. It stands still, so no key expires midway.
+    pub fn now(&self) -> Millis {
+        self.now
+    }
+
+    /// What deadlines are compared with. Nothing has expired for a primary's commands, since the
+    /// primary ran them at another time and says itself what to remove.
+    #[inline]
+    pub fn expiry_time(&self) -> Millis {
+        if self.is_applying() { 0 } else { self.now }
+    }
+
+    /// Gives the same numbers in every try of a command.
+    pub fn rng(&mut self) -> &mut fastrand::Rng {
+        &mut self.rng
+    }
+
+    pub fn db(&self) -> u32 {
+        self.session.db
+    }
+
+    pub fn database_count(&self) -> u32 {
+        self.store.database_count
+    }
+
+    #[inline]
+    pub fn options(&self) -> &Options {
+        match &self.access {
+            Access::Locked(hold) => hold.state.options(),
+            Access::Detached(workspace) => &workspace.options,
+        }
+    }
+
+    /// See [`Session::is_applying`].
+    #[inline]
+    pub fn is_applying(&self) -> bool {
+        self.session.is_applying
+    }
+
+    /// Whether the server is a replica.
+    #[inline]
+    pub fn is_replica(&self) -> bool {
+        self.role() == Role::Replica
+    }
+
+    /// Whether only a primary may change the data, even where it has expired.
+    #[inline]
+    pub fn is_read_only(&self) -> bool {
+        self.is_replica() && !self.is_applying()
+    }
+
+    /// Whether replicas must be told what the transaction writes.
+    #[inline]
+    pub fn is_propagating(&self) -> bool {
+        self.role() == Role::Primary && !self.is_applying()
+    }
+
+    #[inline]
+    fn role(&self) -> Role {
+        match &self.access {
+            Access::Locked(hold) => hold.state.log_writer().role,
+            Access::Detached(workspace) => workspace.role,
+        }
+    }
+
+    pub(in crate::engine) fn spares_expired(&self) -> bool {
+        self.session.spares_expired || self.is_read_only()
+    }
+
+    /// Whether the transaction holds the lock and can still be stopped with [`Stop::Detach`].
+    pub fn is_inline(&self) -> bool {
+        matches!(&self.access, Access::Locked(hold) if !hold.is_alone)
+    }
+
+    /// Whether the transaction keeps the lock to its end.
+    pub fn is_alone(&self) -> bool {
+        matches!(&self.access, Access::Locked(hold) if hold.is_alone)
+    }
+
+    #[inline]
+    pub(crate) fn is_detached(&self) -> bool {
+        matches!(self.access, Access::Detached(_))
+    }
+
+    /// Whether the command may still stop to have rows loaded.
+    pub fn may_load(&self) -> bool {
+        self.is_inline() && self.session.loads < LOADS_MAX
+    }
+
+    /// Whether rows have been loaded for the command, and more can be.
+    pub(crate) fn has_missed(&self) -> bool {
+        self.may_load() && self.session.loads > 0
+    }
+
+    /// Accounts for work, in rows or the like. Touching a row does this by itself.
+    #[inline]
+    pub fn spend(&mut self, work: u64) -> Result<()> {
+        self.expect_work(work)?;
+        self.work_done += work as usize;
+        Ok(())
+    }
+
+    /// Leaves the lock at once, rather than midway, if `work` would not fit under it.
+    #[inline]
+    pub fn expect_work(&self, work: u64) -> Result<()> {
+        if work as usize > self.work_max - self.work_done { Err(Stop::Detach) } else { Ok(()) }
+    }
+
+    /// The hot tier, if the transaction holds the lock.
+    #[inline]
+    pub(crate) fn hot(&self) -> Option<&HotTier> {
+        match &self.access {
+            Access::Locked(hold) => Some(hold.state.hot()),
+            Access::Detached(_) => None,
+        }
+    }
+
+    /// Calls `read` under the lock. The reply then waits for every write so far.
+    pub(crate) fn observe<T>(&mut self, read: impl FnOnce(&State) -> T) -> T {
+        let observe = |state: &State| (read(state), state.position());
+        let (result, position) = match &self.access {
+            Access::Locked(hold) => observe(hold.state),
+            Access::Detached(_) => observe(&self.store.lock().state),
+        };
+        self.session.observed = position;
+        result
+    }
+
+    /// The keyspace that a database stands for.
+    #[inline]
+    pub(crate) fn keyspace(&mut self, db: u32) -> Id {
+        match &mut self.access {
+            Access::Locked(Hold { state, .. }) => {
+                self.session.observe(state.catalog().rebound_at);
+                state.catalog().databases[db as usize].keyspace
+            }
+            Access::Detached(workspace) => workspace.keyspace(self.store, self.session, db),
+        }
+    }
+
+    /// Stops if another transaction is in the way of using `key`. A detached transaction locks it.
+    #[inline]
+    pub(crate) fn admit(&mut self, key: &RowKey, intent: Intent) -> Result<()> {
+        let position = self.session.queue_position;
+        let is_admitted = match &mut self.access {
+            Access::Locked(Hold { state, .. }) => {
+                let locks = state.key_locks_mut();
+                !locks.is_reserved_before(key, position) && locks.allows(key, intent)
+            }
+            Access::Detached(workspace) => {
+                assert!(intent == Intent::Read || workspace.intent == Intent::Write);
+                workspace.lock_key(self.store, key, position)
+            }
+        };
+        if is_admitted {
+            Ok(())
+        } else {
+            Err(self.session.wait_for(Obstacle::KeyLock(key.clone())))
+        }
+    }
+
+    /// Whether an admitted key can be written without waiting.
+    pub(crate) fn can_write(&self, key: &RowKey) -> bool {
+        match &self.access {
+            _ if self.is_read_only() => false,
+            Access::Locked(Hold { state, .. }) => {
+                !state.key_locks().is_locked(key) && !state.is_journal_full()
+            }
+            Access::Detached(workspace) => workspace.intent == Intent::Write,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, row: &RowKey) -> Result<Option<Value>> {
+        self.spend(1)?;
+        let hold = match &mut self.access {
+            Access::Locked(hold) => hold,
+            Access::Detached(workspace) => {
+                return Ok(workspace.get(self.store, self.session, row)?.present());
+            }
+        };
+        let user = (!self.session.no_touch).then_some(self.session.command);
+        if let Some((value, position)) = hold.state.get(row, user) {
+            self.session.observe(position);
+            Ok(value.present())
+        } else if hold.is_new(row) {
+            Ok(None)
+        } else if hold.is_alone {
+            self.session.loads = self.session.loads.max(1);
+            Ok(hold.state.load(&self.store.cold, row)?.present())
+        } else {
+            self.session.misses.push(row.clone(), hold.state.hot().epoch());
+            Err(self.stop_for_misses())
+        }
+    }
+
+    /// Has `rows` loaded together, rather than one miss at a time.
+    pub(crate) fn prefetch(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
+        let hold = match &mut self.access {
+            Access::Locked(hold) if hold.is_alone => return Ok(()),
+            Access::Locked(hold) => hold,
+            Access::Detached(workspace) => {
+                return Ok(workspace.prefetch(self.store, rows.take(PREFETCH_MAX).collect())?);
+            }
+        };
+        let hot = hold.state.hot();
+        let before = self.session.miss_count();
+        let cold = rows.take(self.work_max - self.work_done).filter(|row| hot.peek(row).is_none());
+        for row in cold.filter(|row| !hold.is_new(row)).take(PREFETCH_MAX) {
+            self.session.misses.push(row, hot.epoch());
+        }
+        if self.session.miss_count() > before { Err(self.stop_for_misses()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn stop_for_misses(&mut self) -> Stop {
+        if self.may_load() {
+            return Stop::Miss;
+        }
+        self.session.misses.clear();
+        Stop::Detach
+    }
+}
+
+/// Any transaction, for code that only reads but hands the transaction on to a visitor that may
+/// write.
+pub trait Reads<'a> {
+    fn view(&mut self) -> &mut View<'a>;
+}
+
+impl<'a> Reads<'a> for View<'a> {
+    #[inline]
+    fn view(&mut self) -> &mut Self {
+        self
+    }
+}

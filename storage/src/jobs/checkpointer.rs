@@ -1,0 +1,127 @@
+//! Takes checkpoints, has RocksDB flush them, and deletes the journal that they make needless.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::base::budget::Budget;
+use crate::base::units::Position;
+use crate::engine::store::Store;
+
+const TICK: Duration = Duration::from_millis(100);
+
+/// After this long without a write, everything is checkpointed and flushed. That lets the journal
+/// go, and brings deletions to the sweeper and to compaction.
+const IDLE_AFTER: Duration = Duration::from_secs(3);
+
+/// The same happens this often under a trickle of writes.
+const FLUSH_INTERVAL_MAX: Duration = Duration::from_secs(60);
+
+pub(crate) struct Checkpointer {
+    store: Arc<Store>,
+    /// The end of the journal, and when it was first seen there.
+    written: Sighting,
+    /// The position up to which a flush was last begun, and when nothing was last left to flush.
+    flushed: Sighting,
+}
+
+#[derive(Clone, Copy)]
+struct Sighting {
+    position: Position,
+    time: Instant,
+}
+
+impl Sighting {
+    fn now(position: Position) -> Self {
+        Self { position, time: Instant::now() }
+    }
+}
+
+impl Checkpointer {
+    pub fn new(store: Arc<Store>) -> Self {
+        let start = Sighting::now(store.state().position());
+        Self { store, written: start, flushed: start }
+    }
+
+    pub fn run(mut self) {
+        while self.store.alarms.checkpointer.wait(TICK) {
+            self.tick();
+        }
+    }
+
+    fn tick(&mut self) {
+        let state = self.store.state();
+        let position = state.position();
+        let durable_at = state.durable_at();
+        let needs_checkpoint = state.needs_checkpoint();
+        let budget = state.budget();
+        drop(state);
+
+        let needs_flush = self.needs_flush(position, durable_at, budget);
+        if needs_checkpoint || needs_flush {
+            self.pace();
+            self.store.checkpoint_now();
+            // The monitor's own tick is too slow for a small disk.
+            self.store.alarms.disk_monitor.ring();
+        }
+        // RocksDB would only notice full memtables during the next checkpoint, and then hold that too.
+        let are_memtables_full = || self.store.cold.unflushed_bytes() > budget.memtables / 8 * 7;
+        if needs_flush || (needs_checkpoint && are_memtables_full()) {
+            self.start_flush();
+        }
+        if durable_at < position {
+            self.trim_journal(durable_at);
+        }
+    }
+
+    fn needs_flush(&mut self, position: Position, durable_at: Position, budget: Budget) -> bool {
+        if position != self.written.position {
+            self.written = Sighting::now(position);
+        }
+        let unflushed = position - self.flushed.position.max(durable_at);
+        if unflushed == 0 {
+            self.flushed.time = Instant::now();
+            return false;
+        }
+        unflushed >= budget.journal
+            || self.written.time.elapsed() >= IDLE_AFTER
+            || self.flushed.time.elapsed() >= FLUSH_INTERVAL_MAX
+    }
+
+    /// Holds a checkpoint back while the cold tier is behind with compacting or flushing.
+    fn pace(&self) {
+        let headroom = self.store.cold.pace();
+        let mut state = self.store.state();
+        self.store.ease_stall(&mut state, |state| state.set_headroom(headroom));
+        // The checkpoint's own copy comes on top of the memtables.
+        let memtables_max =
+            (2 * state.budget().memtables).saturating_sub(state.hot().dirty_bytes());
+        drop(state);
+        self.store.cold.await_flush(memtables_max);
+    }
+
+    fn start_flush(&mut self) {
+        let checkpoint_at = self.store.state().checkpoint_at();
+        match self.store.cold.start_flush() {
+            Ok(true) => self.flushed = Sighting::now(checkpoint_at),
+            // Waiting for a refused flush would stop all writers until a compaction ends.
+            Ok(false) => {}
+            Err(failure) => self.store.wait_out_full_disk(failure),
+        }
+    }
+
+    /// Deletes the journal as far as RocksDB has flushed, whoever made it do so.
+    fn trim_journal(&self, known: Position) {
+        let store = &self.store;
+        let catalog = store.cold.durable_catalog().unwrap_or_else(|failure| failure.fatal());
+        let durable_at = catalog.map_or(0, |catalog| catalog.position);
+        if durable_at > known {
+            let mut locked = store.lock();
+            locked.state.note_durable(durable_at);
+            locked.wake_blocked();
+            drop(locked);
+            store.cold.note_flushed().unwrap_or_else(|failure| failure.fatal());
+            store.journal.trim(durable_at);
+            store.alarms.compactor.ring();
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! The evictor: deletes keys to keep the data within the disk, or the owner's cap on it.
+//!
+//! A deletion frees nothing until it is compacted. So a *hand* goes round the keys in their order on
+//! disk. In each stretch it deletes those that are among the coldest quarter of all keys, compacts
+//! just that stretch, and measures the disk again. Keys lie in the order of their hashes, so a few
+//! samples tell where that quarter ends.
+
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use crate::base::error::{Failure, Result, Stop};
+use crate::base::header::Header;
+use crate::base::options::{Eviction, Ranking};
+use crate::base::row::{RowKey, Table, U48_MAX, u48};
+use crate::base::units::MB;
+use crate::cold::usage::{Usage, usage_row};
+use crate::engine::changes::Cause;
+use crate::engine::driver::run_to_end;
+use crate::engine::lock::Locked;
+use crate::engine::session::Session;
+use crate::engine::state::State;
+use crate::engine::store::Store;
+use crate::engine::txn::Txn;
+use crate::jobs::compactor::compact_table;
+use crate::jobs::sweeper::Sweeper;
+use crate::types::value;
+
+/// One key in this many is evicted as the hand passes, so the data is rewritten about as many times.
+const EVICTED_ONE_IN: usize = 4;
+
+const SAMPLE_SPOTS: usize = 64;
+const KEYS_PER_SPOT: usize = 32;
+const KEYS_PER_PAGE: usize = 1024;
+
+/// Bounds the time between two measurements.
+const STRETCH_BYTES_MAX: u64 = 128 * MB as u64;
+
+pub struct Evictor {
+    store: Arc<Store>,
+    sweeper: Arc<Sweeper>,
+    /// The key at which the next stretch starts.
+    hand: RowKey,
+    /// How often the hand has reached the last key since it last evicted one.
+    idle_rounds: u32,
+}
+
+/// Keys that follow each other on disk.
+struct Page {
+    /// Those that the policy may evict, each with a number that is lower for an earlier victim.
+    ranked: Vec<(RowKey, f64)>,
+    bytes: u64,
+    /// The key after them, unless they are the last.
+    resume: Option<RowKey>,
+}
+
+/// The bytes to free.
+fn excess(state: &State) -> u64 {
+    match state.disk().data.saturating_sub(state.disk().eviction_start()) {
+        excess if excess > 0 && state.disk().is_evictable() => {
+            excess.max(state.disk().data_max() / 32)
+        }
+        _ => 0,
+    }
+}
+
+impl Evictor {
+    pub(crate) fn new(store: Arc<Store>, sweeper: Arc<Sweeper>) -> Self {
+        let evictor = Self { store, sweeper, hand: Table::Keys.prefix(), idle_rounds: 0 };
+        evictor.set_can_evict(true);
+        evictor
+    }
+
+    /// Works through one stretch if the data is near its limit, blocking. `committed` is called after
+    /// each transaction, in the same hold of the lock, and tells whether another may follow.
+    pub fn evict(
+        &mut self,
+        mut committed: impl FnMut(&mut Locked<'_>) -> bool,
+    ) -> Result<(), Failure> {
+        let state = self.store.state();
+        let policy = state.options().eviction;
+        let is_due = excess(&state) > 0;
+        let has_victims = policy.is_some_and(|policy| !weights(&state, policy).is_empty());
+        drop(state);
+        let outcome = match policy {
+            Some(policy) if is_due && has_victims => self.evict_stretch(policy, &mut committed),
+            _ => {
+                self.idle_rounds = 0;
+                Ok(())
+            }
+        };
+        self.set_can_evict(outcome.is_ok() && (has_victims || !is_due) && self.idle_rounds < 2);
+        outcome
+    }
+
+    /// Says whether writers at the limit should wait for the evictor, or be refused.
+    fn set_can_evict(&self, can_evict: bool) {
+        let mut state = self.store.state();
+        state.set_can_evict(can_evict);
+        self.store.review_space(&mut state);
+    }
+
+    fn evict_stretch(
+        &mut self,
+        policy: Eviction,
+        committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
+    ) -> Result<(), Failure> {
+        self.collect_garbage()?;
+        let mut owed = excess(&self.store.state());
+        if owed == 0 {
+            return Ok(());
+        }
+        let threshold = self.sample_threshold(policy)?;
+        let (keys, start) = (Table::Keys.prefix(), self.hand.clone());
+        let (mut from, mut passed, mut has_evicted) = (Some(start.clone()), 0, false);
+        while let Some(next) = from.as_ref().filter(|_| owed > 0 && passed < STRETCH_BYTES_MAX) {
+            let mut page = self.rank_page(policy, &keys, next, KEYS_PER_PAGE)?;
+            page.ranked.retain(|(_, rank)| *rank <= threshold);
+            let owed_before = owed;
+            let spared = self.evict_keys(policy, &page.ranked, &mut owed, committed)?;
+            has_evicted |= owed < owed_before;
+            (from, passed) = (spared.or(page.resume), passed + page.bytes);
+        }
+        self.idle_rounds =
+            if has_evicted { 0 } else { self.idle_rounds + u32::from(from.is_none()) };
+        if has_evicted {
+            self.store.checkpoint_now();
+            self.store.cold.flush()?;
+            self.store.cold.compact_stretch(&start, from.as_ref());
+        }
+        self.hand = from.unwrap_or(keys);
+        self.store.measure_disk()
+    }
+
+    /// No key is evicted for the sake of much data that is deleted already.
+    fn collect_garbage(&self) -> Result<(), Failure> {
+        self.store.checkpoint_now();
+        self.sweeper.sweep()?;
+        let worth_compacting = self.store.state().disk().data_max() / 8;
+        for table in Table::ALL {
+            if self.store.cold.freed_bytes(table) > worth_compacting {
+                self.store.cold.flush()?;
+                compact_table(&self.store, table);
+            }
+        }
+        self.store.measure_disk()
+    }
+
+    /// The highest rank that is to be evicted.
+    fn sample_threshold(&self, policy: Eviction) -> Result<f64, Failure> {
+        let weights = weights(&self.store.state(), policy);
+        let total: u64 = weights.iter().map(|(_, keys)| keys).sum();
+        let mut ranks = Vec::new();
+        for (keyspace, keys) in weights {
+            for _ in 0..(keys * SAMPLE_SPOTS as u64).div_ceil(total) {
+                let spot = keyspace.join(&[&u48(fastrand::u64(..=U48_MAX))]);
+                let mut page = self.rank_page(policy, &keyspace, &spot, KEYS_PER_SPOT)?;
+                if page.bytes == 0 {
+                    page = self.rank_page(policy, &keyspace, &keyspace, KEYS_PER_SPOT)?;
+                }
+                ranks.extend(page.ranked.into_iter().map(|(_, rank)| rank));
+            }
+        }
+        ranks.sort_unstable_by(f64::total_cmp);
+        Ok(ranks.get(ranks.len() / EVICTED_ONE_IN).copied().unwrap_or(f64::INFINITY))
+    }
+
+    /// Up to `most` keys of the cold tier under `prefix`, from `from` on.
+    fn rank_page(
+        &self,
+        policy: Eviction,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<Page, Failure> {
+        let (mut keys, mut bytes) = (Vec::new(), 0);
+        let end = self.store.cold.scan(prefix, from, |key, value| {
+            if keys.len() == most {
+                return ControlFlow::Break(key);
+            }
+            bytes += (key.len() + value.len()) as u64;
+            keys.push((key, Header::read(value).0.deadline));
+            ControlFlow::Continue(())
+        })?;
+        keys.retain(|(_, deadline)| deadline.is_some() || !policy.needs_deadline);
+        let mut uses = HashMap::new();
+        if let (Some((first, _)), Some((last, _))) = (keys.first(), keys.last()) {
+            let last = usage_row(last);
+            let _ =
+                self.store.cold.scan(&Table::Uses.prefix(), &usage_row(first), |row, value| {
+                    let is_last = row >= last;
+                    uses.insert(row, Usage::read(value));
+                    if is_last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                })?;
+        }
+        let ranked = keys.into_iter().map(|(key, deadline)| {
+            let usage = uses.get(&usage_row(&key)).copied().unwrap_or_default();
+            let rank = match policy.ranking {
+                Ranking::LastUse | Ranking::LastWrite => usage.last as f64,
+                Ranking::Frequency => usage.heat,
+                Ranking::Deadline => deadline.unwrap_or_default() as f64,
+                Ranking::Chance => fastrand::f64(),
+            };
+            (key, rank)
+        });
+        Ok(Page { ranked: ranked.collect(), bytes, resume: end.break_value() })
+    }
+
+    /// Evicts `keys` in one transaction until nothing is `owed`. Returns the first that it spared.
+    fn evict_keys(
+        &self,
+        policy: Eviction,
+        keys: &[(RowKey, f64)],
+        owed: &mut u64,
+        committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
+    ) -> Result<Option<RowKey>, Failure> {
+        if keys.is_empty() || self.store.is_closing() {
+            return Ok(None);
+        }
+        let evict_all = |txn: &mut Txn<'_>| {
+            // Nearly all of these keys are cold.
+            if txn.is_inline() {
+                return Err(Stop::Detach);
+            }
+            let is_due =
+                |state: &State| state.options().eviction == Some(policy) && excess(state) > 0;
+            let mut left = if txn.observe(is_due) { *owed } else { 0 };
+            let mut keys = keys.iter().map(|(key, _)| key);
+            while left > 0
+                && let Some(key) = keys.next()
+            {
+                left = left.saturating_sub(evict_key(txn, policy, key)?);
+            }
+            Ok((left, keys.next().cloned()))
+        };
+        let mut may_go_on = false;
+        let committed = |locked: &mut Locked<'_>| may_go_on = committed(locked);
+        match run_to_end(&self.store, Session::for_evictor(), evict_all, committed) {
+            Ok((left, spared)) => {
+                *owed = if may_go_on { left } else { 0 };
+                Ok(spared)
+            }
+            Err(Stop::Failed(failure)) => Err(failure),
+            Err(stop) => unreachable!("an eviction cannot end with {stop:?}"),
+        }
+    }
+}
+
+/// The keyspaces that have keys which the policy may evict, and how many.
+fn weights(state: &State, policy: Eviction) -> Vec<(RowKey, u64)> {
+    let counts = state.catalog().databases.iter().map(|database| {
+        let keys = if policy.needs_deadline { database.expiring_keys } else { database.keys };
+        (database.keyspace, keys)
+    });
+    counts.filter(|(_, keys)| *keys > 0).map(|(id, keys)| (RowKey::keyspace(id), keys)).collect()
+}
+
+/// Returns about the bytes that the key took, or 0 if it stays. It may have changed since its page
+/// was read.
+fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
+    let (db, is_recent) = txn.observe(|state| {
+        let is_recent = policy.ranking != Ranking::Frequency && state.is_used_since_checkpoint(key);
+        (state.catalog().number_of(key.owner()), is_recent)
+    });
+    let Some(db) = db.filter(|_| !is_recent && !txn.is_replica()) else { return Ok(0) };
+    let mut entry = match txn.open_row(db, key.clone()) {
+        // A long command has it.
+        Err(Stop::Wait) => return Ok(0),
+        entry => entry?,
+    };
+    if !entry.exists() || (policy.needs_deadline && entry.deadline().is_none()) {
+        return Ok(0);
+    }
+    let bytes = value::estimate_size(txn, &entry, 4)?;
+    txn.events().record(Cause::Evicted, db, key.key_name());
+    txn.replication().send_in(db, &[b"DEL", key.key_name()]);
+    txn.expired().evicted_keys += 1;
+    entry.unrecorded(|entry| entry.delete(txn).map(drop))?;
+    Ok(bytes)
+}

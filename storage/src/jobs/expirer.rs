@@ -1,0 +1,207 @@
+//! Expires keys and hash fields that nobody reads, by walking the index of deadlines.
+//!
+//! The index only says where to look. Opening the key under the lock decides, and deletes it with
+//! ordinary effects, so counts, watchers and recovery all agree.
+
+use std::time::Duration;
+
+use crate::base::error::{Failure, Result, Stop};
+use crate::base::row::{RowKey, Table, expiring_key};
+use crate::base::units::{Millis, clock};
+use crate::engine::driver::{LookAhead, OwnThread, Retry, Task, TaskError};
+use crate::engine::lock::Locked;
+use crate::engine::session::{Intent, Session};
+use crate::engine::store::Store;
+use crate::engine::txn::Txn;
+use crate::replication::Role;
+
+/// The rows of the index that are read at a time.
+const PAGE_LEN: usize = 256;
+
+/// A hash with more expired fields than this loses them in steps, off the lock.
+const INLINE_FIELDS_MAX: u64 = 16;
+const STEP_FIELDS_MAX: usize = 512;
+
+/// After this many steps on one hash, the other keys come first.
+const STEPS_MAX: usize = 64;
+
+/// Lets the clients that waited for a step's key lock write before the next step.
+const STEP_PAUSE: Duration = Duration::from_millis(1);
+
+/// Expires all that is due, blocking. `committed` is called after each transaction, in the same hold
+/// of the lock. Only one thread may call this.
+pub fn expire_due(store: &Store, committed: impl FnMut(&mut Locked<'_>)) -> Result<(), Failure> {
+    let now = clock();
+    let mut state = store.state();
+    if state.log_writer().role == Role::Replica {
+        return Ok(());
+    }
+    let Some(start) = state.take_due(now) else { return Ok(()) };
+    drop(state);
+    let mut expirer = Expirer {
+        session: Session::default(),
+        committed,
+        due: Vec::new(),
+        current: 0,
+        steps: 0,
+        look_ahead: LookAhead::default(),
+        earliest_left: Millis::MAX,
+        failure: None,
+    };
+    let outcome = expirer.walk(store, start, now);
+    store.state().note_due(if outcome.is_ok() { expirer.earliest_left } else { start });
+    outcome
+}
+
+/// A key, and the deadline under which the index lists it.
+struct Due {
+    key: RowKey,
+    deadline: Millis,
+}
+
+struct Expirer<Committed> {
+    session: Session,
+    committed: Committed,
+    /// The due keys of one page of the index.
+    due: Vec<Due>,
+    current: usize,
+    /// The steps in which the current key has lost fields.
+    steps: usize,
+    look_ahead: LookAhead,
+    /// The earliest deadline that stays in the index.
+    earliest_left: Millis,
+    /// A key that cannot be read holds up no other, so its failure is kept for the end.
+    failure: Option<Failure>,
+}
+
+enum Step {
+    Done,
+    /// More of the key's fields have expired.
+    Partial,
+    Postponed,
+}
+
+impl<Committed: FnMut(&mut Locked<'_>)> Expirer<Committed> {
+    fn walk(&mut self, store: &Store, start: Millis, now: Millis) -> Result<(), Failure> {
+        let index = Table::Expiry.prefix();
+        let mut from = Some(index.join(&[&start.to_be_bytes()]));
+        while let Some(start) = from {
+            let (page, _) = store.scan(&index, &start, PAGE_LEN)?;
+            let due = page.rows.keys().take_while(|row| row.due() < now);
+            let due =
+                due.map(|row| Due { key: expiring_key(store.seed, row), deadline: row.due() });
+            self.expire_page(store, due.collect());
+            let next = page.rows.keys().nth(self.due.len()).or(page.resume.as_ref());
+            if let Some(later) = next.map(RowKey::due).filter(|deadline| *deadline >= now) {
+                self.earliest_left = self.earliest_left.min(later);
+                break;
+            }
+            from = page.resume;
+        }
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    fn expire_page(&mut self, store: &Store, due: Vec<Due>) {
+        self.due = due;
+        self.current = 0;
+        self.look_ahead = LookAhead::default();
+        while self.current < self.due.len() {
+            OwnThread::ALONE.step(store, self);
+            if self.steps > 0 {
+                std::thread::sleep(STEP_PAUSE);
+            }
+        }
+    }
+
+    fn move_on(&mut self, is_done: bool) {
+        if !is_done {
+            self.earliest_left = self.earliest_left.min(self.due[self.current].deadline);
+        }
+        self.current += 1;
+        self.steps = 0;
+    }
+}
+
+/// A stop that is never waited for. A key that is in use is left for the next walk.
+struct Impatient(Stop);
+
+impl From<Stop> for Impatient {
+    fn from(stop: Stop) -> Self {
+        Self(stop)
+    }
+}
+
+impl TaskError for Impatient {
+    fn retry(&self) -> Option<Retry> {
+        self.0.retry().filter(|retry| *retry != Retry::Wait)
+    }
+}
+
+impl<Committed: FnMut(&mut Locked<'_>)> Task for Expirer<Committed> {
+    type Output = Step;
+    type Error = Impatient;
+
+    fn session(&mut self) -> &mut Session {
+        &mut self.session
+    }
+
+    fn prepare(&mut self, locked: &mut Locked<'_>, _: usize) -> bool {
+        let has_next = self.current < self.due.len();
+        if has_next {
+            locked.wait_out_write_stall();
+        }
+        has_next
+    }
+
+    fn transaction(
+        &mut self,
+    ) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Result<Step, Impatient>) {
+        let due = &self.due[self.current];
+        (&mut self.session, Intent::Write, |txn| Ok(expire(txn, due)?))
+    }
+
+    fn committed(&mut self, locked: &mut Locked<'_>, step: Step) {
+        (self.committed)(locked);
+        match step {
+            Step::Done => self.move_on(true),
+            Step::Partial if self.steps + 1 < STEPS_MAX => self.steps += 1,
+            Step::Partial | Step::Postponed => self.move_on(false),
+        }
+    }
+
+    fn failed(&mut self, Impatient(stop): Impatient) {
+        if let Stop::Failed(failure) = stop {
+            self.failure = Some(failure);
+        }
+        self.move_on(false);
+    }
+
+    fn look_ahead(&mut self, locked: &mut Locked<'_>) {
+        for due in &self.due[self.look_ahead.range(self.current, self.due.len(), PAGE_LEN)] {
+            locked.dry_run(&mut self.session, |txn| drop(expire(txn, due)));
+            if locked.is_overdue() {
+                break;
+            }
+        }
+    }
+}
+
+fn expire(txn: &mut Txn<'_>, Due { key, deadline }: &Due) -> Result<Step> {
+    let Some(db) = txn.observe(|state| state.catalog().number_of(key.owner())) else {
+        // The keyspace is staged, or was flushed and the sweeper has yet to get here.
+        return Ok(Step::Done);
+    };
+    // The clock may have gone back, or a long command may be using the key.
+    if *deadline >= txn.now() || !txn.can_write(key) {
+        return Ok(Step::Postponed);
+    }
+    let mut entry = txn.open_row(db, key.clone())?;
+    if entry.expired_elements > INLINE_FIELDS_MAX && txn.is_inline() {
+        return Err(Stop::Detach);
+    }
+    if entry.expired_elements > 0 {
+        let most = txn.options().scattered_edits_max().min(STEP_FIELDS_MAX);
+        entry.remove_expired(txn, INLINE_FIELDS_MAX.max(most as u64))?;
+    }
+    Ok(if entry.expired_elements > 0 { Step::Partial } else { Step::Done })
+}

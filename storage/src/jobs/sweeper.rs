@@ -1,0 +1,211 @@
+//! The sweeper: gives back the space of deleted collections and flushed keyspaces.
+//!
+//! It reads its chores from the cold tier alone, so it meets one only after the checkpoint that holds the
+//! deletion, and RocksDB makes its work durable only along with that checkpoint. Ids are never reused, so
+//! whatever the hot tier still holds of the dead rows is never asked for, and ages out.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::base::error::Failure;
+use crate::base::header::Header;
+use crate::base::row::{Id, PendingWork, RowKey, Value, read_u48};
+use crate::base::units::MB;
+use crate::cold::Batch;
+use crate::cold::usage::usage_row;
+use crate::engine::store::Store;
+
+/// Range deletes slow every read until they are compacted away, so small garbage gets point deletes.
+const SMALL_ROWS_MAX: usize = 16_384;
+const SMALL_BYTES_MAX: usize = 4 * MB;
+
+/// An empty range may seem this large, since its size is judged by the blocks around it.
+const REMNANT_BYTES_MAX: u64 = MB as u64;
+
+const CHORES_PER_SCAN: usize = 256;
+const TICK: Duration = Duration::from_secs(5);
+
+pub(crate) struct Sweeper {
+    store: Arc<Store>,
+    /// The evictor and imports sweep too, on their own threads.
+    sweeping: Mutex<()>,
+}
+
+impl Sweeper {
+    pub fn new(store: Arc<Store>) -> Self {
+        Self { store, sweeping: Mutex::new(()) }
+    }
+
+    fn is_closed(&self) -> bool {
+        self.store.alarms.sweeper.is_closed()
+    }
+
+    pub fn run(&self) {
+        let mut needs_flush = false;
+        loop {
+            match self.sweep() {
+                Ok(true) => needs_flush = true,
+                // Deletions free nothing while they sit in a memtable.
+                Ok(false) if needs_flush => {
+                    needs_flush = matches!(self.store.cold.start_flush(), Ok(false))
+                }
+                Ok(false) => {}
+                Err(_) if self.is_closed() => {}
+                Err(failure) => tracing::error!("cannot sweep deleted data: {failure}"),
+            }
+            if !self.store.alarms.sweeper.wait(TICK) {
+                return;
+            }
+        }
+    }
+
+    /// Tells whether there was anything to do.
+    pub(crate) fn sweep(&self) -> Result<bool, Failure> {
+        let _sweeping = self.sweeping.lock();
+        let mut has_swept = false;
+        // Each kind leaves later kinds behind.
+        for work in
+            [PendingWork::DeadKeyspace, PendingWork::DeadCollection, PendingWork::Compaction]
+        {
+            let (prefix, mut from) = (work.prefix(), work.prefix());
+            while let rows @ [.., (last, _)] =
+                &self.store.cold.rows(&prefix, &from, CHORES_PER_SCAN)?[..]
+            {
+                if work == PendingWork::Compaction {
+                    self.store.cold.flush()?;
+                }
+                for (row, _) in rows {
+                    if self.is_closed() {
+                        return Ok(has_swept);
+                    }
+                    let subject = &row[prefix.len()..];
+                    match work {
+                        PendingWork::Compaction => {
+                            self.compact(row, &RowKey::from_parts(&[subject]))?
+                        }
+                        _ => self.sweep_one(work, read_u48(subject))?,
+                    }
+                }
+                (from, has_swept) = (last.successor(), true);
+            }
+        }
+        Ok(has_swept)
+    }
+
+    fn sweep_one(&self, work: PendingWork, id: Id) -> Result<(), Failure> {
+        let dead = if work == PendingWork::DeadKeyspace {
+            self.release_keys(id)?;
+            RowKey::keyspace(id)
+        } else {
+            RowKey::collection(id)
+        };
+        let (mut batch, mut rows, mut bytes) = (self.store.cold.batch(0), 0, 0);
+        let scan = self.store.cold.scan(&dead, &dead, |row, value| {
+            batch.delete(&row);
+            batch.note_freed(&row, value.len());
+            (rows, bytes) = (rows + 1, bytes + row.len() + value.len());
+            let is_small = rows <= SMALL_ROWS_MAX && bytes <= SMALL_BYTES_MAX;
+            if is_small { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        if scan.is_break() {
+            batch = self.store.cold.batch(0);
+            batch.delete_under(&dead);
+            batch.put(&PendingWork::Compaction.prefix().join(&[&dead]), &Value::MARK);
+        }
+        batch.delete(&work.row(id));
+        batch.commit()
+    }
+
+    /// RocksDB does not compact a deleted range by itself, so `work` stays until that is done.
+    fn compact(&self, work: &RowKey, dead: &RowKey) -> Result<(), Failure> {
+        // A snapshot keeps the rows, and a compaction needs room for its output.
+        if self.store.cold.has_snapshots() || self.store.disk().is_starved() {
+            return Ok(());
+        }
+        self.store.cold.compact(dead);
+        // RocksDB does not say whether a compaction has failed, or was cut short by closing.
+        if self.is_closed() || self.store.cold.bytes_under(dead) > REMNANT_BYTES_MAX {
+            return Ok(());
+        }
+        let mut batch = self.store.cold.batch(0);
+        batch.delete(work);
+        batch.commit()
+    }
+
+    /// Lets go of what a dead keyspace's keys own in other tables.
+    fn release_keys(&self, keyspace: Id) -> Result<(), Failure> {
+        let prefix = RowKey::keyspace(keyspace);
+        let mut batch = self.store.cold.batch(0);
+        let has_uses = self.store.state().options().tracks_uses();
+        let scan = self.store.cold.scan(&prefix, &prefix, |key, value| {
+            release_key(&mut batch, &key, Header::read(value).0);
+            if has_uses {
+                batch.delete(&usage_row(&key));
+            }
+            if batch.size() > MB
+                && let Err(failure) =
+                    std::mem::replace(&mut batch, self.store.cold.batch(0)).commit()
+            {
+                return ControlFlow::Break(failure);
+            }
+            if self.is_closed() {
+                return ControlFlow::Break(Failure::new("the store is closing"));
+            }
+            ControlFlow::Continue(())
+        })?;
+        scan.break_value().map_or_else(|| batch.commit(), Err)
+    }
+}
+
+fn release_key(batch: &mut Batch<'_>, key: &RowKey, header: Header) {
+    if let Some(id) = header.id {
+        batch.put(&PendingWork::DeadCollection.row(id), &Value::MARK);
+    }
+    if let Some(due) = header.due() {
+        batch.delete(&RowKey::expiry(due, key));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+    use crate::cold::mark_dead;
+    use crate::testing::TestStore;
+    use crate::types::StringValue;
+
+    #[test]
+    fn space_comes_back_although_the_store_closed_before_the_compaction() {
+        let (store, mut noise) = (TestStore::with(|_| {}), vec![0; 2 * SMALL_BYTES_MAX]);
+        store.alarms.sweeper.close();
+        fastrand::Rng::with_seed(1).fill(&mut noise);
+        let id = store.write(|txn| {
+            let entry = txn.open(b"large")?;
+            Ok(StringValue::set(txn, entry, &noise, None)?.entry().id().unwrap())
+        });
+        store.write(|txn| txn.open(b"large")?.delete(txn));
+        store.checkpoint_now();
+        store.sweeper.sweep_one(PendingWork::DeadCollection, id).unwrap();
+        assert!(store.cold.disk_bytes() > SMALL_BYTES_MAX as u64);
+
+        let (store, start) = (store.reopen(), Instant::now());
+        while store.cold.disk_bytes() > MB as u64 {
+            assert!(start.elapsed().as_secs() < 30, "the space never came back");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
+    /// A crash can leave an abandoned result on disk, and take the allocation of its id along.
+    #[test]
+    fn an_id_that_awaits_the_sweeper_is_not_given_out_again() {
+        let store = TestStore::with(|_| {});
+        store.alarms.sweeper.close();
+        let id = store.lock().state.catalog().next_id;
+        mark_dead(&store.cold, [id].into_iter()).unwrap();
+        assert!(store.reopen().write(|txn| Ok(txn.allocate_id())) > id);
+    }
+}

@@ -1,0 +1,35 @@
+//! Backups: a data directory of its own that shares the table files, which never change.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use super::Storage;
+use crate::base::directory::{Directory, sync_directory};
+use crate::base::error::Failure;
+
+impl Storage {
+    /// The bytes that the data's volume would come to lack for a new backup in `folder`. One on that
+    /// volume grows to the size of the data, as the files that it shares are replaced.
+    pub fn new_backup_shortfall(&self, folder: &Path) -> Result<Option<u64>, Failure> {
+        let volume = |path| fs::metadata(path).map(|it| it.dev()).map_err(Failure::at(path));
+        if volume(folder)? != volume(self.path())? {
+            return Ok(None);
+        }
+        self.measure_disk()?;
+        Ok(self.disk().shortfall(self.cold.live_bytes()))
+    }
+
+    /// Makes `path` a data directory with every transaction that came before the call, blocking. On
+    /// the same volume it takes hard links, and elsewhere copies.
+    pub fn back_up(&self, path: &Path) -> Result<(), Failure> {
+        // The tier stands between two transactions at every flush, so any later one will do too.
+        self.checkpoint_now();
+        self.cold.flush()?;
+        let copy = Directory::open(path)?;
+        // RocksDB insists on creating the folder.
+        fs::remove_dir(copy.cold()).map_err(Failure::at(&copy.cold()))?;
+        self.cold.copy_to(&copy.cold())?;
+        sync_directory(path)
+    }
+}

@@ -1,0 +1,292 @@
+//! The replication stream: the commands with which a replica repeats each transaction.
+//!
+//! ```text
+//! transaction ─▶ outgoing ─▶ writer ─▶ journal, beside the transaction's effects
+//!                               └────▶ log ─▶ backlog ─▶ readers, as far as the journal is safe
+//! ```
+//!
+//! So the data and its place in the stream are saved together. There is no stream until a replica
+//! asks for one.
+
+mod backlog;
+mod history;
+mod outgoing;
+mod reader;
+mod writer;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Weak;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::Waker;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use thermocline_proto::schema;
+
+use self::backlog::{Backlog, Segment};
+pub use self::history::{History, ReplicationId};
+pub(crate) use self::outgoing::Outgoing;
+use self::reader::Bookmark;
+pub use self::reader::LogReader;
+pub(crate) use self::writer::LogWriter;
+use crate::base::alarm::Alarm;
+use crate::base::error::Failure;
+use crate::base::options::Options;
+use crate::base::units::Position;
+use crate::journal::BUFFER_KEPT_MAX;
+
+/// With this much waiting, the background thread writes it even if no reader wants it.
+const QUEUED_MAX: usize = 256 << 10;
+
+/// The backlog takes no more than this part of its volume, so that no replica can fill that.
+const VOLUME_DIVISOR: u64 = 10;
+
+/// A change in where the server stands among others.
+#[derive(Clone, Debug)]
+pub enum RoleChange {
+    /// It becomes a replica, or that of another primary.
+    Follow,
+    /// It becomes a primary, under a new id if it was a replica.
+    Lead,
+    /// A replica has come, so a primary needs a stream with an id of its own.
+    Serve,
+    /// Its primary goes on under a new id.
+    Rename(ReplicationId),
+    /// Its data is now a full copy, as of this place in a primary's stream.
+    Adopt { id: ReplicationId, offset: u64, db: u32 },
+    /// The stream no longer leads to its data, or nobody wants it.
+    End,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A primary without a stream.
+    #[default]
+    Standalone,
+    Primary,
+    Replica,
+}
+
+/// The stream as of the last hold of the execution lock.
+pub struct ReplicationLog {
+    directory: PathBuf,
+    shared: Mutex<Shared>,
+    /// Taken before `shared`. The buffer takes turns with the queue.
+    backlog: Mutex<(Backlog, Vec<u8>)>,
+    is_replica: AtomicBool,
+    disk_bytes: AtomicU64,
+    pub(crate) writer: Alarm,
+}
+
+#[derive(Default)]
+struct Shared {
+    history: Option<History>,
+    /// The journal holds the whole stream from here on.
+    position: Position,
+    /// The first offset that can be read.
+    start: u64,
+    /// The end of the stream, which the backlog has yet to be given.
+    queue: Vec<u8>,
+    bookmarks: Vec<Weak<Bookmark>>,
+    /// Readers that have reached the end.
+    wakers: Vec<Waker>,
+    /// The lineage in which a primary's command could not be applied.
+    stuck_in: Option<u64>,
+    backlog_size: u64,
+    /// What the volume can spare, whatever is wanted. It is unknown during recovery.
+    room: Option<u64>,
+    backlog_lifetime: Option<Duration>,
+}
+
+impl Shared {
+    fn end(&self) -> u64 {
+        self.history.as_ref().map_or(0, |history| history.offset)
+    }
+
+    fn lineage(&self) -> u64 {
+        self.history.as_ref().map_or(0, |history| history.lineage)
+    }
+
+    /// The first offset that the backlog's size or a reader calls for.
+    fn first_wanted(&mut self) -> u64 {
+        let end = self.end();
+        self.bookmarks.retain(|bookmark| bookmark.strong_count() > 0);
+        let bookmarks = self.bookmarks.iter().filter_map(Weak::upgrade);
+        let kept = bookmarks.filter_map(|bookmark| {
+            let offset = bookmark.offset.load(Relaxed);
+            (end.saturating_sub(offset) <= bookmark.lag_max).then_some(offset)
+        });
+        let wanted = kept.fold(end.saturating_sub(self.backlog_size), u64::min);
+        wanted.max(end.saturating_sub(self.room.unwrap_or(u64::MAX)))
+    }
+}
+
+impl ReplicationLog {
+    /// Opens it as of the cold tier. The journal's part follows by [`ReplicationLog::rebuild`].
+    pub(crate) fn open(
+        directory: PathBuf,
+        stored: &schema::Replication,
+        options: &Options,
+    ) -> Result<Self, Failure> {
+        let history = History::from_stored(stored);
+        let backlog = Backlog::open(directory.clone(), history.as_ref())?;
+        let log = Self {
+            directory,
+            is_replica: false.into(),
+            disk_bytes: backlog.disk_bytes().into(),
+            shared: Shared { history, start: backlog.start(), ..Shared::default() }.into(),
+            backlog: Mutex::new((backlog, Vec::new())),
+            writer: Alarm::default(),
+        };
+        log.set_options(options);
+        Ok(log)
+    }
+
+    pub(crate) fn set_options(&self, options: &Options) {
+        let mut shared = self.shared.lock();
+        shared.backlog_size = options.backlog_size;
+        shared.backlog_lifetime = options.backlog_lifetime;
+    }
+
+    /// `volume` is the room that the data has, beside the backlog as it is.
+    pub(crate) fn fit_within(&self, volume: u64) {
+        self.shared.lock().room = Some((volume + self.disk_bytes()) / VOLUME_DIVISOR);
+    }
+
+    pub fn history(&self) -> Option<History> {
+        self.shared.lock().history.clone()
+    }
+
+    pub fn offset(&self) -> u64 {
+        self.shared.lock().end()
+    }
+
+    /// The offsets from which a replica can resume.
+    pub fn backlog(&self) -> Range<u64> {
+        let shared = self.shared.lock();
+        shared.start..shared.end()
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.disk_bytes.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn is_replica(&self) -> bool {
+        self.is_replica.load(Relaxed)
+    }
+
+    /// Where to ask a primary to go on from, unless only a full copy will do.
+    pub fn resumable(&self) -> Option<(ReplicationId, u64)> {
+        let shared = self.shared.lock();
+        let history = shared.history.as_ref().filter(|it| shared.stuck_in != Some(it.lineage))?;
+        Some((history.id, history.offset))
+    }
+
+    /// Notes that what comes next in the stream cannot be applied, so resuming is of no use.
+    pub fn insist_on_full_copy(&self) {
+        let mut shared = self.shared.lock();
+        shared.stuck_in = Some(shared.lineage());
+    }
+
+    /// Takes over what `writer` has gathered. The journal has been handed it, and ends at `position`.
+    #[inline]
+    pub(crate) fn publish(&self, writer: &mut LogWriter, position: Position) {
+        if std::mem::take(&mut writer.has_news) {
+            self.catch_up(writer, position);
+        }
+    }
+
+    /// Takes over what `writer` has replayed.
+    pub(crate) fn rebuild(&self, writer: &mut LogWriter, position: Position) {
+        self.publish(writer, position);
+        if self.shared.lock().queue.len() >= QUEUED_MAX {
+            self.write();
+        }
+    }
+
+    fn catch_up(&self, writer: &mut LogWriter, position: Position) {
+        let mut shared = self.shared.lock();
+        let lineage = shared.lineage();
+        match (&mut shared.history, &writer.history) {
+            (Some(old), Some(new)) if (old.id, old.lineage) == (new.id, new.lineage) => {
+                (old.offset, old.db) = (new.offset, new.db);
+            }
+            (old, new) => old.clone_from(new),
+        }
+        if shared.lineage() != lineage {
+            shared.queue.clear();
+            shared.start = shared.end() - writer.bytes.len() as u64;
+        }
+        if shared.queue.is_empty() {
+            std::mem::swap(&mut shared.queue, &mut writer.bytes);
+        }
+        shared.queue.append(&mut writer.bytes);
+        writer.bytes.shrink_to(BUFFER_KEPT_MAX);
+        shared.position = position;
+        self.is_replica.store(writer.is_replica, Relaxed);
+        if shared.queue.len() >= QUEUED_MAX {
+            self.writer.ring();
+        }
+        shared.wakers.drain(..).for_each(Waker::wake);
+    }
+
+    /// Moves the queue to the backlog, and lets go of what is no longer wanted there.
+    pub(crate) fn write(&self) {
+        let (backlog, buffer) = &mut *self.backlog.lock();
+        let mut shared = self.shared.lock();
+        std::mem::swap(buffer, &mut shared.queue);
+        let (lineage, end) = (shared.lineage(), shared.end());
+        let size = shared.backlog_size.min(shared.room.unwrap_or(u64::MAX));
+        drop(shared);
+        if lineage != backlog.lineage {
+            backlog.restart(lineage, end - buffer.len() as u64);
+        }
+        if let Err(error) = backlog.append(buffer, size) {
+            tracing::warn!("dropping the backlog: {}: {error}", self.directory.display());
+            backlog.restart(lineage, end);
+        }
+        buffer.clear();
+        buffer.shrink_to(BUFFER_KEPT_MAX);
+        self.trim(backlog, Shared::first_wanted);
+    }
+
+    fn trim(&self, backlog: &mut Backlog, first_wanted: impl FnOnce(&mut Shared) -> u64) {
+        let mut shared = self.shared.lock();
+        if shared.lineage() == backlog.lineage {
+            let offset = first_wanted(&mut shared);
+            shared.start = backlog.start_after_trim(offset);
+            drop(shared);
+            backlog.trim(offset);
+        }
+        self.disk_bytes.store(backlog.disk_bytes(), Relaxed);
+    }
+
+    /// The segment that holds `offset`, once the backlog reaches `end`.
+    fn segment_with(&self, offset: u64, end: u64) -> Option<Segment> {
+        let lineage = self.shared.lock().lineage();
+        let is_written = |backlog: &Backlog| backlog.lineage == lineage && backlog.end >= end;
+        if !is_written(&self.backlog.lock().0) {
+            self.write();
+        }
+        self.backlog.lock().0.segment_with(offset)
+    }
+
+    /// Keeps replicas from resuming in a segment that cannot be read, or before it.
+    fn discard_through(&self, segment: Segment) {
+        let (backlog, _) = &mut *self.backlog.lock();
+        if backlog.lineage == segment.lineage {
+            let end = backlog.end_of(segment);
+            self.trim(backlog, |_| end);
+        }
+    }
+
+    /// How long the stream is kept for replicas that may come back, if it has none now.
+    pub(crate) fn lifetime_without_replicas(&self) -> Option<Duration> {
+        let shared = self.shared.lock();
+        let is_alone = shared.history.is_some() && !self.is_replica();
+        shared.backlog_lifetime.filter(|_| is_alone && shared.bookmarks.is_empty())
+    }
+}

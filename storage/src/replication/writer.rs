@@ -1,0 +1,175 @@
+//! The stream's source, behind the execution lock: it turns commits into bytes and journals them.
+
+use thermocline_proto::request::encode;
+use thermocline_proto::schema::{
+    EffectRef, {self},
+};
+
+use super::outgoing::{Outgoing, Step};
+use super::{History, ReplicationId, Role, RoleChange};
+
+#[derive(Default)]
+pub(crate) struct LogWriter {
+    pub history: Option<History>,
+    pub(super) is_replica: bool,
+    pub role: Role,
+    /// Changes when what a running transaction was going to add to the stream no longer fits it.
+    pub term: u64,
+    /// Whether this process made up the id. After a power cut, replicas may hold more of an older
+    /// id's stream than the journal kept, and a copy of the directory may be adding to it too.
+    pub(super) owns_id: bool,
+    /// A replica that has just come may not know which database is selected.
+    has_selected: bool,
+    /// The bytes of this hold of the lock, which end at the history's offset.
+    pub(super) bytes: Vec<u8>,
+    /// Whether [`super::ReplicationLog`] has anything to catch up with.
+    pub(super) has_news: bool,
+}
+
+impl LogWriter {
+    /// Takes up what a catalog or the journal holds.
+    pub fn restore(&mut self, stored: &schema::Replication) {
+        let history = History::from_stored(stored);
+        if history.as_ref().map(|it| it.lineage) != self.history.as_ref().map(|it| it.lineage) {
+            self.bytes.clear();
+        }
+        self.history = history;
+        self.settle();
+    }
+
+    /// Takes up bytes that the journal holds.
+    pub fn replay(&mut self, bytes: &[u8], db: u32) {
+        if let Some(history) = &mut self.history {
+            self.bytes.extend_from_slice(bytes);
+            (history.offset, history.db) = (history.offset + bytes.len() as u64, db);
+            self.has_news = true;
+        }
+    }
+
+    pub fn discard_bytes(&mut self) {
+        self.bytes.clear();
+    }
+
+    pub fn stored(&self) -> schema::Replication {
+        let history = self.history.as_ref().map(History::stored);
+        schema::Replication { history }
+    }
+
+    /// Adds a committing transaction to the stream, and that to the transaction's effects in `log`.
+    pub fn send(&mut self, outgoing: &mut Outgoing, log: &mut Vec<u8>) {
+        let is_command = |(step, _): &&(Step, _)| matches!(step, Step::Command { .. });
+        let commands = outgoing.steps.iter().filter(is_command).count();
+        if commands > 0 {
+            self.own_id(log);
+        }
+        if let Some(history) = &self.history {
+            let (start, mut selected, mut from) = (self.bytes.len(), history.db, 0);
+            if commands > 1 {
+                encode([&b"MULTI"[..]].into_iter(), &mut self.bytes);
+            }
+            for (step, end) in &outgoing.steps {
+                match *step {
+                    Step::Command { db } if db != selected || !self.has_selected => {
+                        let number = db.to_string();
+                        encode([b"SELECT", number.as_bytes()].into_iter(), &mut self.bytes);
+                        (selected, self.has_selected) = (db, true);
+                    }
+                    Step::Relay { db } => selected = db,
+                    Step::Command { .. } | Step::RoleChange(_) => {}
+                }
+                self.bytes.extend_from_slice(&outgoing.bytes[from..*end]);
+                from = *end;
+            }
+            if commands > 1 {
+                encode([&b"EXEC"[..]].into_iter(), &mut self.bytes);
+            }
+            self.journal(start, selected, log);
+        }
+        for (step, _) in outgoing.steps.drain(..) {
+            if let Step::RoleChange(change) = step {
+                self.change_role(*change, log);
+            }
+        }
+        outgoing.truncate(0);
+    }
+
+    /// Adds a command between two transactions, if this server is the stream's primary.
+    pub fn send_alone(&mut self, words: &[&[u8]], log: &mut Vec<u8>) {
+        if self.role == Role::Primary {
+            self.own_id(log);
+            let start = self.bytes.len();
+            let db = self.history.as_ref().map_or(0, |history| history.db);
+            encode(words.iter().copied(), &mut self.bytes);
+            self.journal(start, db, log);
+        }
+    }
+
+    /// Accounts for the bytes from `start` on.
+    fn journal(&mut self, start: usize, db: u32, log: &mut Vec<u8>) {
+        if let (Some(history), bytes @ [_, ..]) = (&mut self.history, &self.bytes[start..]) {
+            EffectRef::Stream { bytes, db }.append_to(log);
+            (history.offset, history.db) = (history.offset + bytes.len() as u64, db);
+            self.has_news = true;
+        }
+    }
+
+    /// Comes before a primary adds to the stream or names it to a replica. Until then it keeps the
+    /// id that it started with, under which it can resume should it be told to follow another.
+    fn own_id(&mut self, log: &mut Vec<u8>) {
+        if !self.owns_id {
+            self.change_role(RoleChange::Serve, log);
+        }
+    }
+
+    pub fn change_role(&mut self, change: RoleChange, log: &mut Vec<u8>) {
+        let before = self.stored();
+        match change {
+            RoleChange::Follow => {
+                (self.is_replica, self.owns_id) = (true, false);
+                self.term += 1;
+            }
+            RoleChange::Lead if std::mem::take(&mut self.is_replica) && self.history.is_some() => {
+                self.fork()
+            }
+            RoleChange::Serve if !self.is_replica && !self.owns_id => self.fork(),
+            RoleChange::Lead | RoleChange::Serve => {}
+            RoleChange::Rename(id) => {
+                if let Some(history) = self.history.as_mut().filter(|_| self.is_replica) {
+                    history.rename(id);
+                }
+            }
+            RoleChange::Adopt { id, offset, db } => {
+                self.restart(Some(History::new(id, offset, db)))
+            }
+            RoleChange::End => self.restart(None),
+        }
+        self.has_selected = false;
+        let after = self.stored();
+        if after != before {
+            EffectRef::Replication(&after).append_to(log);
+        }
+        self.settle();
+    }
+
+    fn fork(&mut self) {
+        let id = ReplicationId::random();
+        self.history.get_or_insert_with(|| History::new(id, 0, 0)).rename(id);
+        self.owns_id = true;
+    }
+
+    fn restart(&mut self, history: Option<History>) {
+        (self.history, self.owns_id) = (history, false);
+        self.bytes.clear();
+        self.term += 1;
+    }
+
+    fn settle(&mut self) {
+        let role = match (self.is_replica, &self.history) {
+            (true, _) => Role::Replica,
+            (false, Some(_)) => Role::Primary,
+            (false, None) => Role::Standalone,
+        };
+        self.term += u64::from(role != self.role);
+        (self.role, self.has_news) = (role, true);
+    }
+}

@@ -1,0 +1,153 @@
+//! What every type provides, for hashes: size, digest, RDB and checking.
+
+use std::io::{BufRead, Write};
+use std::ops::Range;
+
+use thermocline_proto::rdb::{
+    Piece, ValueWriter, Version, {self},
+};
+
+use super::Hash;
+use super::build::HashBuilder;
+use super::expiry::DEADLINES;
+use crate::base::error::{Failure, Result};
+use crate::base::header::Header;
+use crate::base::kind::Kind;
+use crate::base::row::{Id, Part, U48_LEN};
+use crate::base::units::Millis;
+use crate::btree::{Order, Tree};
+use crate::engine::entry::{Entry, ExpiringElements};
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
+use crate::types::data_type::{DataType, Guess, LikelyRow, no_such_removal};
+use crate::types::digest::Digest;
+use crate::types::names;
+use crate::types::rdb::{Transfer, finish_load, misplaced};
+use crate::types::size::estimate_tree;
+use crate::types::verify::fields::Fields;
+use crate::types::verify::tree::{walk, walk_named};
+use crate::types::verify::{Distinct, Parts, Stored, quoted, require};
+
+impl DataType for Hash {
+    const REDIS_NUMBER: u32 = 4;
+    const EXPIRING_ELEMENTS: Option<ExpiringElements> = Some(ExpiringElements {
+        count_expired: Self::count_expired,
+        len: Tree::len_of_key,
+        remove_expired: Self::remove_expired,
+    });
+
+    fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
+        let fields = Tree::of_key(Kind::Hash, Order::Sorted);
+        Ok(estimate_tree(view, entry, fields, samples, Some(U48_LEN))?
+            + estimate_tree(view, entry, DEADLINES, samples, None)?)
+    }
+
+    fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {
+        let hash = Self::of(entry)?;
+        view.spend(hash.len())?;
+        hash.each_with_deadline(view, hash.all(), |field, value, deadline| {
+            let mut pair = Digest::of_pair(field, value);
+            if deadline.is_some() {
+                pair.include(b"!!hexpire!!");
+            }
+            digest.include_digest(pair);
+            Ok(())
+        })
+    }
+
+    fn oldest_rdb_version(view: &mut View<'_>, entry: &Entry) -> Result<Version> {
+        let has_deadlines = entry.element_deadline().is_some()
+            && Self::of(entry.clone())?.earliest_deadline(view)?.is_some();
+        Ok(if has_deadlines { Version::Redis74 } else { Version::OLDEST })
+    }
+
+    fn save_rdb(view: &mut View<'_>, entry: Entry, out: ValueWriter<'_, impl Write>) -> Transfer {
+        let hash = Self::of(entry)?;
+        let mut out = out.hash(hash.len(), hash.earliest_deadline(view)?)?;
+        hash.each_with_deadline(view, hash.all(), |field, value, deadline| {
+            Ok(out.push(field, value, deadline)?)
+        })
+    }
+
+    fn load_rdb(
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        value: rdb::Value<'_, impl BufRead>,
+        deadline: Option<Millis>,
+    ) -> Transfer {
+        let mut hash = HashBuilder::default();
+        value.read(|piece| -> Transfer {
+            let Piece::Field { name, value, deadline } = piece else { misplaced(piece) };
+            Ok(hash.add(txn, name, value, deadline)?)
+        })?;
+        let len = hash.try_store(txn, entry)?;
+        finish_load(txn, entry, len, deadline)
+    }
+
+    fn verify(parts: &Parts<'_>, stored: Stored<'_>) -> Result<(), Failure> {
+        match stored.header.id {
+            None => verify_packed(parts, stored),
+            Some(_) => verify_sub_keyed(parts, stored),
+        }
+    }
+
+    fn resume_removal(_: &mut Txn<'_>, _: Entry, _: &[u8], _: Range<u64>) -> Result<()> {
+        no_such_removal()
+    }
+
+    #[inline]
+    fn likely_row(seed: u64, id: Id, _: &[u8], guess: Guess<'_>) -> LikelyRow {
+        LikelyRow::SubKey(names::sub_key_in(seed, id, guess.field))
+    }
+}
+
+fn verify_packed(
+    parts: &Parts<'_>,
+    Stored { header, body, .. }: Stored<'_>,
+) -> Result<(), Failure> {
+    let mut fields = Distinct::default();
+    walk(parts, &[], body, Order::Positional, &mut |item| {
+        let mut item = Fields(item);
+        let field = item.sized()?;
+        field_deadline(header, field, item.0)?;
+        fields.add(field)
+    })
+    .map(drop)
+}
+
+fn verify_sub_keyed(
+    parts: &Parts<'_>,
+    Stored { header, body, .. }: Stored<'_>,
+) -> Result<(), Failure> {
+    let mut expiring = 0;
+    walk(parts, &[], body, Order::Sorted, &mut |item| {
+        let field = parts.name_in(item)?;
+        let deadline = field_deadline(header, field, &parts.visit_sub_key(field)?)?;
+        expiring += u64::from(deadline.is_some());
+        Ok(())
+    })?;
+    let listed = walk_named(parts, b"d", &mut |item| {
+        let mut item = Fields(item);
+        let deadline = item.u48()?;
+        let field = parts.name_in(item.0)?;
+        let content = parts.peek(Part::SubKey, item.0, &[])?;
+        let stored = content.map_or(Ok(None), |content| field_deadline(header, field, &content))?;
+        require!(stored == Some(deadline), "{} is listed with a wrong deadline", quoted(field));
+        Ok(())
+    })?;
+    require!(listed == expiring, "{expiring} fields have a deadline, but {listed} are listed");
+    Ok(())
+}
+
+/// The deadline in a field's content, which must be no earlier than the header says.
+fn field_deadline(header: Header, field: &[u8], content: &[u8]) -> Result<Option<Millis>, Failure> {
+    let mut content = Fields(content);
+    let deadline = match content.byte()? {
+        0 => return Ok(None),
+        1 => content.u48()?,
+        tag => return Err(Failure::new(format_args!("{} has the tag {tag}", quoted(field)))),
+    };
+    let is_announced = header.element_deadline.is_some_and(|first| first <= deadline);
+    require!(is_announced, "{} expires before the key says that any field does", quoted(field));
+    Ok(Some(deadline))
+}

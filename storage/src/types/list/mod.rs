@@ -1,0 +1,264 @@
+//! Lists.
+//!
+//! ```text
+//! items, by position:   element
+//! ```
+//!
+//! A list is its key's own tree and nothing else, so a leaf is a chunk of elements.
+
+mod data_type;
+
+use std::ops::{ControlFlow, Range};
+
+use crate::base::error::Result;
+use crate::base::kind::Kind;
+use crate::base::row::Slice;
+use crate::btree::{Cursor, Direction, End, Order, Pusher, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
+
+const ITEMS: Tree<'_> = Tree::of_key(Kind::List, Order::Positional);
+
+/// A trim that keeps less than one element in this many copies those instead.
+const REBUILDING_RATIO: u64 = 8;
+
+pub struct List {
+    entry: Entry,
+}
+
+impl List {
+    #[inline]
+    pub fn open(view: &mut View<'_>, key: &[u8]) -> Result<Self> {
+        Self::of(view.open(key)?)
+    }
+
+    #[inline]
+    pub fn of(entry: Entry) -> Result<Self> {
+        Ok(Self { entry: entry.expect(Kind::List)? })
+    }
+
+    pub(crate) fn into_entry(self) -> Entry {
+        self.entry
+    }
+
+    pub fn len(&self) -> u64 {
+        Tree::len_of_key(&self.entry)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.entry.exists()
+    }
+
+    /// The ranks of the `count` elements nearest to `end`, or of all if there are fewer.
+    pub fn ranks_at(&self, end: End, count: u64) -> Range<u64> {
+        match end {
+            End::Front => 0..count.min(self.len()),
+            End::Back => self.len().saturating_sub(count)..self.len(),
+        }
+    }
+
+    /// `rank` must lie within the list, here and below.
+    pub fn get(&self, txn: &mut View<'_>, rank: u64) -> Result<Slice> {
+        Ok(ITEMS.at(txn, &self.entry, rank)?.into_item())
+    }
+
+    pub fn set(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
+        let spot = ITEMS.at(txn, &self.entry, rank)?;
+        ITEMS.replace(txn, &mut self.entry, spot, &[element])?;
+        self.unpack_if_large(txn)
+    }
+
+    /// `rank` may also be the list's length.
+    pub fn insert(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
+        let spot = ITEMS.at(txn, &self.entry, rank)?;
+        ITEMS.insert(txn, &mut self.entry, spot, &[element])?;
+        self.unpack_if_large(txn)
+    }
+
+    #[inline]
+    pub fn push(&mut self, txn: &mut Txn<'_>, end: End, element: &[u8]) -> Result<()> {
+        self.insert(txn, if end == End::Front { 0 } else { self.len() }, element)
+    }
+
+    /// Lists the key as written now, ahead of another key that has to be written first.
+    #[inline]
+    pub fn begin_writing(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.entry.record(txn)
+    }
+
+    /// For pushing many elements.
+    pub fn writer(&mut self, end: End) -> ListWriter<'_> {
+        ListWriter { list: self, items: ITEMS.pusher(end) }
+    }
+
+    /// Removes the element at `end`, if there is one, and returns what `read` makes of it.
+    #[inline]
+    pub fn pop<T>(
+        &mut self,
+        txn: &mut Txn<'_>,
+        end: End,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<Option<T>> {
+        let spot = ITEMS.at(txn, &self.entry, self.ranks_at(end, 1).start)?;
+        let Some(result) = spot.item().map(read) else { return Ok(None) };
+        ITEMS.remove(txn, &mut self.entry, spot).map(|()| Some(result))
+    }
+
+    pub fn elements(&self, ranks: Range<u64>, direction: Direction) -> Elements<'_> {
+        Elements { entry: &self.entry, items: ITEMS.cursor(ranks, direction) }
+    }
+
+    /// Visits the rank of each copy of `wanted` among the `reach` elements nearest to `from`.
+    pub fn find(
+        &self,
+        txn: &mut View<'_>,
+        wanted: &[u8],
+        from: End,
+        reach: u64,
+        mut visit: impl FnMut(u64) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let (len, reach, mut passed) = (self.len(), reach.min(self.len()), 0);
+        while passed < reach {
+            // A cursor loads ahead, so stretches start short: a match near the end reads little.
+            let stop = if self.entry.is_sub_keyed() { reach.min(passed * 4 + 16) } else { reach };
+            let ranks = if from == End::Front { passed..stop } else { len - stop..len - passed };
+            let mut elements = self.elements(ranks, from.inward());
+            while let Some(element) = elements.next(txn)? {
+                let rank = if from == End::Front { passed } else { len - 1 - passed };
+                if element == wanted && visit(rank).is_break() {
+                    return Ok(());
+                }
+                passed += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the `most` copies of `unwanted` that are nearest to `from`, and counts them.
+    pub fn remove(
+        &mut self,
+        txn: &mut Txn<'_>,
+        unwanted: &[u8],
+        from: End,
+        most: u64,
+    ) -> Result<u64> {
+        let in_place_max = txn.options().scattered_edits_max();
+        let (mut ranks, mut count, mut farthest) = (Vec::new(), 0, 0);
+        self.find(txn, unwanted, from, u64::MAX, |rank| {
+            (count, farthest) = (count + 1, rank);
+            if ranks.len() < in_place_max {
+                ranks.push(rank);
+            }
+            if count < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        if count > ranks.len() as u64 {
+            let span = ranks[0].min(farthest)..=ranks[0].max(farthest);
+            let survives = |rank, element: &[u8]| !span.contains(&rank) || element != unwanted;
+            return self.rebuild(txn, 0..self.len(), survives).map(|()| count);
+        }
+        ranks.sort_unstable();
+        for rank in ranks.into_iter().rev() {
+            let spot = ITEMS.at(txn, &self.entry, rank)?;
+            ITEMS.remove(txn, &mut self.entry, spot)?;
+        }
+        Ok(count)
+    }
+
+    /// Keeps only the elements with `kept` ranks. Like [`List::remove_range`], it must come last.
+    pub fn trim(&mut self, txn: &mut Txn<'_>, kept: Range<u64>) -> Result<()> {
+        if self.is_empty() || kept.is_empty() {
+            return self.entry.delete(txn).map(drop);
+        }
+        if self.entry.is_sub_keyed() && (kept.end - kept.start) * REBUILDING_RATIO < self.len() {
+            return self.rebuild(txn, kept, |_, _| true);
+        }
+        // As in Redis, a trim that removes nothing still aborts a `WATCH`.
+        self.entry.record(txn)?;
+        self.remove_range(txn, kept.end..self.len() + kept.start)
+    }
+
+    /// This may commit in steps, so a command must read or write nothing afterwards.
+    pub fn remove_range(&mut self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<()> {
+        ITEMS.remove_range(txn, &mut self.entry, ranks, |_, _, _| Ok(()))
+    }
+
+    /// Replaces the list with a new collection, which can outgrow memory before it commits.
+    fn rebuild(
+        &mut self,
+        txn: &mut Txn<'_>,
+        ranks: Range<u64>,
+        survives: impl Fn(u64, &[u8]) -> bool,
+    ) -> Result<()> {
+        // The old rows are not swept before the commit.
+        let old = Self { entry: self.entry.clone() };
+        self.entry.delete(txn)?;
+        let (mut rank, mut elements) = (ranks.start, old.elements(ranks, Direction::Forward));
+        let mut writer = self.writer(End::Back);
+        while let Some(element) = elements.next(txn)? {
+            if survives(rank, element) {
+                writer.push(txn, element)?;
+            }
+            rank += 1;
+        }
+        writer.finish(txn)?;
+        self.entry.set_deadline(txn, old.entry.deadline())
+    }
+
+    #[inline]
+    fn is_overpacked(&self, txn: &View<'_>) -> bool {
+        // A checkpoint rewrites a changed row whole, so a list that is packed beyond one node's size
+        // would make each push cost more than it does in a large list.
+        let size_max = txn.options().node_size;
+        let len_max =
+            u64::try_from(txn.options().packed_list_size).map_or(u64::MAX, |len| len.max(1));
+        !self.entry.is_sub_keyed() && (self.len() > len_max || self.entry.body().len() > size_max)
+    }
+
+    #[inline]
+    fn unpack_if_large(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        if self.is_overpacked(txn) { ITEMS.unpack(txn, &mut self.entry) } else { Ok(()) }
+    }
+}
+
+/// Pushes elements a leaf at a time.
+#[must_use = "the last elements are only stored by `finish`"]
+pub struct ListWriter<'a> {
+    list: &'a mut List,
+    items: Pusher<'static>,
+}
+
+impl ListWriter<'_> {
+    #[inline]
+    pub fn push(&mut self, txn: &mut Txn<'_>, element: &[u8]) -> Result<()> {
+        self.items.push(txn, &mut self.list.entry, element)?;
+        if self.list.is_overpacked(txn) {
+            self.flush(txn)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn finish(mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.flush(txn)
+    }
+
+    #[inline]
+    fn flush(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.items.flush(txn, &mut self.list.entry)?;
+        self.list.unpack_if_large(txn)
+    }
+}
+
+/// A walk through part of a list.
+pub struct Elements<'a> {
+    entry: &'a Entry,
+    items: Cursor<'static>,
+}
+
+impl Elements<'_> {
+    #[inline]
+    pub fn next(&mut self, txn: &mut View<'_>) -> Result<Option<&[u8]>> {
+        self.items.next(txn, self.entry)
+    }
+}

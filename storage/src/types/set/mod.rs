@@ -1,0 +1,312 @@
+//! Sets.
+//!
+//! ```text
+//! packed     items, in Redis's order:  tag (1) | member
+//! sub-keyed  items, in hash order:     position (6) | member
+//! ```
+//!
+//! A packed set whose tags are all [`IN_NUMERIC_ORDER`] holds integers, and keeps them sorted. Any
+//! other keeps the order of insertion. There is no map: the index alone answers everything.
+
+mod data_type;
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use thermocline_proto::number::parse_i64;
+
+use super::names;
+use crate::base::error::{Result, Stop};
+use crate::base::kind::Kind;
+use crate::base::options::Options;
+use crate::base::row::{U48_LEN, read_u64};
+use crate::base::sample::{SHUFFLED_MAX, sample};
+use crate::btree::{Builder, Cursor, Direction, Order, Spot, Tree};
+use crate::engine::entry::Entry;
+use crate::engine::sorter::Sorter;
+use crate::engine::txn::Txn;
+use crate::engine::txn::propagation::CommandBatch;
+use crate::engine::txn::view::View;
+
+const PACKED: Tree<'_> = Tree::of_key(Kind::Set, Order::Positional);
+const INDEX: Tree<'_> = Tree::of_key(Kind::Set, Order::Sorted);
+
+const IN_NUMERIC_ORDER: u8 = 0;
+const APPENDED: u8 = 1;
+
+/// The seed of a pop, the size of its set and its count.
+type Draw = [u64; 3];
+
+fn picks([seed, len, count]: Draw) -> impl Iterator<Item = u64> {
+    sample(fastrand::Rng::with_seed(seed), len, count)
+}
+
+pub struct Set {
+    entry: Entry,
+}
+
+/// Compares integers in their one decimal form, without parsing them.
+#[inline]
+fn compare_integers(a: &[u8], b: &[u8]) -> Ordering {
+    let by_digits = || a.len().cmp(&b.len()).then_with(|| a.iter().cmp(b));
+    match (a[0] == b'-', b[0] == b'-') {
+        (false, false) => by_digits(),
+        (true, true) => by_digits().reverse(),
+        (is_a_negative, is_b_negative) => is_b_negative.cmp(&is_a_negative),
+    }
+}
+
+/// The tag for a member of a set of `len`, unless that is too large to be packed.
+fn packed_tag(options: &Options, len: u64, are_integers: bool, member_len: usize) -> Option<u8> {
+    if are_integers && len <= options.packed_integer_set_entries as u64 {
+        return Some(IN_NUMERIC_ORDER);
+    }
+    let limit = options.packed_set;
+    (len <= limit.entries as u64 && member_len <= limit.element_size).then_some(APPENDED)
+}
+
+impl Set {
+    #[inline]
+    pub fn open(view: &mut View<'_>, key: &[u8]) -> Result<Self> {
+        Self::of(view.open(key)?)
+    }
+
+    #[inline]
+    pub fn of(entry: Entry) -> Result<Self> {
+        Ok(Self { entry: entry.expect(Kind::Set)? })
+    }
+
+    pub fn len(&self) -> u64 {
+        Tree::len_of_key(&self.entry)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.entry.exists()
+    }
+
+    /// Call this before using many members. It takes a search for each, so it waits for the
+    /// command's first miss, and from then on has each level of the index loaded at once.
+    pub fn prefetch<'m>(
+        &self,
+        txn: &mut View<'_>,
+        members: impl ExactSizeIterator<Item = &'m [u8]>,
+    ) -> Result<()> {
+        txn.expect_work(members.len() as u64)?;
+        if members.len() < 2 || !self.entry.is_sub_keyed() || !txn.has_missed() {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for member in members {
+            match self.contains(txn, member) {
+                Ok(_) => {}
+                Err(Stop::Miss) => outcome = Err(Stop::Miss),
+                Err(stop) => return outcome.and(Err(stop)),
+            }
+        }
+        outcome
+    }
+
+    /// Whether the set is packed as integers.
+    pub fn is_in_numeric_order(&self) -> bool {
+        !self.entry.is_sub_keyed()
+            && Tree::packed_items(self.entry.body()).all(|item| item[0] == IN_NUMERIC_ORDER)
+    }
+
+    pub fn contains(&self, txn: &mut View<'_>, member: &[u8]) -> Result<bool> {
+        Ok(self.locate(txn, member)?.is_some())
+    }
+
+    /// Tells whether the member is new.
+    pub fn add(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
+        if !self.entry.is_sub_keyed() {
+            let mut is_numeric = true;
+            let mut spot = PACKED.search_packed(txn, &self.entry, |item| {
+                is_numeric &= item[0] == IN_NUMERIC_ORDER;
+                names::is_same(&item[1..], member)
+            })?;
+            if spot.item().is_some() {
+                return Ok(false);
+            }
+            let are_integers = is_numeric && parse_i64(member).is_some();
+            if let Some(tag) = packed_tag(txn.options(), self.len() + 1, are_integers, member.len())
+            {
+                if tag == IN_NUMERIC_ORDER {
+                    let is_later = |item: &[u8]| compare_integers(&item[1..], member).is_gt();
+                    spot = PACKED.search_packed(txn, &self.entry, is_later)?;
+                }
+                return PACKED.insert(txn, &mut self.entry, spot, &[&[tag], member]).map(|()| true);
+            }
+            drop(spot);
+            let body = INDEX.restart_unpacked(txn, &mut self.entry)?;
+            for item in Tree::packed_items(&body) {
+                self.add(txn, &item[1..])?;
+            }
+        }
+        let item = names::item(txn, member);
+        let spot = INDEX.find(txn, &self.entry, &item)?;
+        if spot.item() == Some(&item) {
+            return Ok(false);
+        }
+        INDEX.insert(txn, &mut self.entry, spot, &[&item]).map(|()| true)
+    }
+
+    /// Tells whether the member existed.
+    pub fn remove(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
+        let Some(spot) = self.locate(txn, member)? else { return Ok(false) };
+        INDEX.remove(txn, &mut self.entry, spot).map(|()| true)
+    }
+
+    /// Removes `count` random members, at most all, after `visit` has seen each. This may commit in
+    /// steps, so a command must read or write nothing afterwards.
+    pub fn pop<E: From<Stop>>(
+        &mut self,
+        txn: &mut Txn<'_>,
+        count: u64,
+        mut visit: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let len = self.len();
+        if count >= len {
+            let mut members = self.members(0..len);
+            while let Some(member) = members.next(txn)? {
+                visit(member)?;
+            }
+            txn.replication().draft([&b"DEL"[..], self.entry.name()]);
+            return Ok(self.entry.delete(txn).map(drop)?);
+        }
+        txn.expect_work(4 * count)?;
+        txn.replication().drop_draft();
+        let (draw, head) = ([txn.rng().u64(..), len, count], [b"SREM", self.entry.name()]);
+        let mut removals = CommandBatch::new(txn.db(), &head, &[]);
+        for rank in picks(draw) {
+            let item = INDEX.at(txn, &self.entry, rank)?.into_item();
+            removals.push(txn, &[&item[self.member_start()..]]);
+            visit(&item[self.member_start()..])?;
+        }
+        removals.flush(txn);
+        Ok(self.remove_picks(txn, draw, 0)?)
+    }
+
+    /// Finishes a pop that was interrupted after `done` removals. Replicas have been told its
+    /// members, so the same ones are drawn again.
+    pub(super) fn resume_pop(&mut self, txn: &mut Txn<'_>, draw: &[u8], done: u64) -> Result<()> {
+        let draw = <[[u8; 8]; 3]>::try_from(draw.as_chunks().0);
+        let draw = draw.map_err(|_| Stop::inconsistent("a removal lacks its draw"))?;
+        self.remove_picks(txn, draw.map(u64::from_be_bytes), done)
+    }
+
+    /// Removes the picks after the first `done`. It goes from low to high, so each leaf is written
+    /// once.
+    fn remove_picks(&mut self, txn: &mut Txn<'_>, draw: Draw, done: u64) -> Result<()> {
+        let (mut picks, [.., count], stored) = (picks(draw), draw, draw.map(u64::to_be_bytes));
+        let mut shuffled: SmallVec<[u64; 16]> = SmallVec::new();
+        if count <= SHUFFLED_MAX {
+            shuffled.extend(&mut picks);
+            shuffled.sort_unstable();
+        }
+        for (removed, pick) in (0..).zip(shuffled.into_iter().chain(picks)).skip(done as usize) {
+            let spot = INDEX.at(txn, &self.entry, pick - removed)?;
+            INDEX.remove(txn, &mut self.entry, spot)?;
+            txn.removal_step(self.entry.row(), stored.as_flattened(), removed + 1..count)?;
+        }
+        Ok(())
+    }
+
+    /// The members with `ranks`, in an order that only a write changes.
+    pub fn members(&self, ranks: Range<u64>) -> Members<'_> {
+        Members { set: self, items: INDEX.cursor(ranks, Direction::Forward) }
+    }
+
+    /// The ranks of one step of `SSCAN`, and the next cursor.
+    pub fn scan_ranks(
+        &self,
+        txn: &mut View<'_>,
+        cursor: u64,
+        count: u64,
+    ) -> Result<(Range<u64>, u64)> {
+        names::scan_ranks(txn, INDEX, &self.entry, cursor, count)
+    }
+
+    /// Where the member starts in an item.
+    #[inline]
+    fn member_start(&self) -> usize {
+        if self.entry.is_sub_keyed() { U48_LEN } else { 1 }
+    }
+
+    #[inline]
+    fn locate(&self, txn: &mut View<'_>, member: &[u8]) -> Result<Option<Spot>> {
+        if !self.entry.is_sub_keyed() {
+            let is_member = |item: &[u8]| names::is_same(&item[1..], member);
+            let spot = PACKED.search_packed(txn, &self.entry, is_member)?;
+            return Ok(spot.item().is_some().then_some(spot));
+        }
+        let item = names::item(txn, member);
+        let spot = INDEX.find(txn, &self.entry, &item)?;
+        Ok((spot.item() == Some(&item)).then_some(spot))
+    }
+}
+
+/// A walk through part of a set.
+pub struct Members<'a> {
+    set: &'a Set,
+    items: Cursor<'static>,
+}
+
+impl Members<'_> {
+    #[inline]
+    pub fn next(&mut self, txn: &mut View<'_>) -> Result<Option<&[u8]>> {
+        Ok(self.items.next(txn, &self.set.entry)?.map(|item| &item[self.set.member_start()..]))
+    }
+}
+
+/// Gathers distinct members in any order and any number, to store them as a set.
+pub struct SetBuilder {
+    /// Keys are index items. Values are the order of arrival, which a packed set keeps.
+    items: Sorter,
+    are_integers: bool,
+    member_len_max: usize,
+}
+
+impl SetBuilder {
+    pub fn new(txn: &View<'_>) -> Self {
+        Self { items: Sorter::new(txn), are_integers: true, member_len_max: 0 }
+    }
+
+    #[inline]
+    pub fn add(&mut self, txn: &mut View<'_>, member: &[u8]) -> Result<()> {
+        self.are_integers = self.are_integers && parse_i64(member).is_some();
+        self.member_len_max = self.member_len_max.max(member.len());
+        self.items.push(txn, &[&names::item(txn, member)], &self.items.len().to_be_bytes())
+    }
+
+    /// Replaces whatever `target` holds, and returns the number of members. `target` may be a key
+    /// that the members were read from.
+    pub fn store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<u64> {
+        self.try_store(txn, target)?.ok_or_else(|| Stop::inconsistent("a member repeats"))
+    }
+
+    /// Like [`SetBuilder::store`], but `None` if a member was added twice. The transaction must
+    /// then fail.
+    pub(crate) fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
+        let (len, mut repeats) = (self.items.len(), names::Repeats::default());
+        let tag = packed_tag(txn.options(), len, self.are_integers, self.member_len_max);
+        let mut tree = Builder::new(tag.is_none().then(|| txn.allocate_id()));
+        let (mut items, mut packed) = (self.items.finish(txn)?, Vec::new());
+        while let Some((item, arrival)) = items.next_record()? {
+            if repeats.is_repeat(item) {
+                return Ok(None);
+            }
+            match tag {
+                Some(tag) => packed.push((tag, read_u64(arrival), names::name_of(item).to_vec())),
+                None => tree.push(txn, &[item])?,
+            }
+        }
+        if tag == Some(IN_NUMERIC_ORDER) {
+            packed.sort_unstable_by(|a, b| compare_integers(&a.2, &b.2));
+        } else {
+            packed.sort_unstable();
+        }
+        packed.iter().try_for_each(|(tag, _, member)| tree.push(txn, &[&[*tag], member]))?;
+        tree.store(txn, target, Kind::Set).map(|()| Some(len))
+    }
+}

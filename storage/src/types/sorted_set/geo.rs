@@ -1,0 +1,213 @@
+//! Searches among places, which are the members of a sorted set scored by geohash.
+//!
+//! A search reads the cell around its center and those of the eight neighbours that it reaches into.
+//! The cells and their order are the ones that Redis takes, since an unsorted reply shows them.
+
+use std::collections::BinaryHeap;
+
+use smallvec::SmallVec;
+use thermocline_proto::geohash::{Cell, LEVEL_MAX, Point};
+
+use super::{ScoreBound, SortedSet};
+use crate::base::error::Stop;
+use crate::base::row::read_u64;
+use crate::btree::Direction;
+use crate::engine::sorter::Sorter;
+use crate::engine::txn::view::Reads;
+
+/// In meters, as are all lengths here.
+const EARTH_RADIUS: f64 = 6_372_797.560_856;
+const HALF_EQUATOR: f64 = 20_037_726.37;
+
+const RADIANS_PER_DEGREE: f64 = std::f64::consts::PI / 180.0;
+
+/// Steps east and north from the middle cell.
+const NEIGHBOURS: [(i32, i32); 9] =
+    [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)];
+
+/// A search for up to this many places remembers their distances, to sort only what may be among them.
+const SHORTLIST_MAX: u64 = 4096;
+
+/// Along a great circle, by the haversine formula.
+#[inline]
+pub fn distance(from: Point, to: Point) -> f64 {
+    let east = (radians_between(from.longitude, to.longitude) / 2.0).sin();
+    let north = radians_between(from.latitude, to.latitude);
+    if east == 0.0 {
+        return EARTH_RADIUS * north.abs();
+    }
+    let north = (north / 2.0).sin();
+    let haversine = north * north + cosine(from.latitude) * cosine(to.latitude) * east * east;
+    // Rounding may carry it past one between antipodes.
+    2.0 * EARTH_RADIUS * haversine.sqrt().min(1.0).asin()
+}
+
+#[inline]
+fn radians_between(from: f64, to: f64) -> f64 {
+    to * RADIANS_PER_DEGREE - from * RADIANS_PER_DEGREE
+}
+
+#[inline]
+fn cosine(degrees: f64) -> f64 {
+    (degrees * RADIANS_PER_DEGREE).cos()
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Shape {
+    Circle { radius: f64 },
+    Box { width: f64, height: f64 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Area {
+    pub center: Point,
+    pub shape: Shape,
+}
+
+impl Area {
+    /// How far `point` is from the center, if it is inside.
+    #[inline]
+    fn distance_to(self, point: Point) -> Option<f64> {
+        let center = self.center;
+        match self.shape {
+            Shape::Circle { radius } => Some(distance(center, point)).filter(|far| *far <= radius),
+            Shape::Box { width, height } => {
+                let abreast = Point { longitude: center.longitude, ..point };
+                let is_inside = distance(center, abreast) <= height / 2.0
+                    && distance(point, abreast) <= width / 2.0;
+                is_inside.then(|| distance(center, point))
+            }
+        }
+    }
+
+    fn cells(self) -> SmallVec<[Cell; 9]> {
+        let Point { longitude, latitude } = self.center;
+        let (across, up, reach) = match self.shape {
+            Shape::Circle { radius } => (radius, radius, radius),
+            Shape::Box { width, height } => (width / 2.0, height / 2.0, width.hypot(height) / 2.0),
+        };
+        let rise = up / EARTH_RADIUS / RADIANS_PER_DEGREE;
+        // The area spans the most degrees on its side that is nearer a pole.
+        let run = across / EARTH_RADIUS / cosine(latitude.abs() + rise) / RADIANS_PER_DEGREE;
+        let (west, east) = (longitude - run, longitude + run);
+        let (south, north) = (latitude - rise, latitude + rise);
+
+        let mut level = level_for(reach, latitude);
+        let middle = Cell::around(self.center, level);
+        let falls_short = middle.shifted(0, 1).latitudes().end < north
+            || middle.shifted(0, -1).latitudes().start > south
+            || middle.shifted(1, 0).longitudes().end < east
+            || middle.shifted(-1, 0).longitudes().start > west;
+        level -= u32::from(falls_short && level > 1);
+
+        let middle = Cell::around(self.center, level);
+        let (longitudes, latitudes) = (middle.longitudes(), middle.latitudes());
+        let mut cells = SmallVec::new();
+        for (eastward, northward) in NEIGHBOURS {
+            let is_out_of_reach = (eastward < 0 && longitudes.start < west)
+                || (eastward > 0 && longitudes.end > east)
+                || (northward < 0 && latitudes.start < south)
+                || (northward > 0 && latitudes.end > north);
+            let cell = middle.shifted(eastward, northward);
+            if (level == 1 || !is_out_of_reach) && !cells.contains(&cell) {
+                cells.push(cell);
+            }
+        }
+        cells
+    }
+}
+
+/// A level whose cells are about twice as wide as `reach`. They get narrow towards the poles.
+fn level_for(reach: f64, latitude: f64) -> u32 {
+    if reach == 0.0 {
+        return LEVEL_MAX;
+    }
+    let doublings =
+        (0..31).take_while(|times| reach * f64::from(1 << times) < HALF_EQUATOR).count();
+    let coarser = 1 + u32::from(latitude.abs() > 66.0) + u32::from(latitude.abs() > 80.0);
+    (doublings as u32).saturating_sub(coarser).clamp(1, LEVEL_MAX)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Search {
+    pub area: Area,
+    /// The search ends once it has found this many.
+    pub found_max: u64,
+    /// By distance, with equals in the order of finding.
+    pub order: Option<Direction>,
+    /// How many to keep, after sorting.
+    pub kept_max: u64,
+}
+
+pub struct Place<'a> {
+    pub member: &'a [u8],
+    pub score: f64,
+    pub distance: f64,
+}
+
+impl Search {
+    /// Visits the places that the search keeps, and returns their number.
+    pub fn run<'v, T: Reads<'v>, E: From<Stop>>(
+        self,
+        txn: &mut T,
+        set: &SortedSet,
+        mut visit: impl FnMut(&mut T, Place<'_>) -> Result<(), E>,
+    ) -> Result<u64, E> {
+        let Some(order) = self.order else {
+            return self.find(txn, set, self.found_max.min(self.kept_max), visit);
+        };
+        // The bits of a distance, which is never negative, sort as the number does.
+        let flip = if order == Direction::Forward { 0 } else { u64::MAX };
+        let (mut sorter, mut shortlist) = (Sorter::new(txn.view()), BinaryHeap::new());
+        self.find(txn, set, self.found_max, |txn, place| {
+            let rank = place.distance.to_bits() ^ flip;
+            if self.kept_max <= SHORTLIST_MAX {
+                shortlist.push(rank);
+                let is_over = shortlist.len() as u64 > self.kept_max;
+                if is_over && shortlist.pop() == Some(rank) {
+                    return Ok(());
+                }
+            }
+            let key = [rank, sorter.len(), place.score.to_bits()].map(u64::to_be_bytes);
+            sorter.push(txn.view(), &[key.as_flattened()], place.member)
+        })?;
+        let (mut sorted, mut kept) = (sorter.finish(txn.view())?, 0);
+        while kept < self.kept_max
+            && let Some((key, member)) = sorted.next_record()?
+        {
+            let [distance, score] =
+                [read_u64(key) ^ flip, read_u64(&key[16..])].map(f64::from_bits);
+            visit(txn, Place { member, score, distance })?;
+            kept += 1;
+        }
+        Ok(kept)
+    }
+
+    /// Visits up to `most` places in the area, and returns their number.
+    fn find<'v, T: Reads<'v>, E: From<Stop>>(
+        self,
+        txn: &mut T,
+        set: &SortedSet,
+        most: u64,
+        mut visit: impl FnMut(&mut T, Place<'_>) -> Result<(), E>,
+    ) -> Result<u64, E> {
+        let mut found = 0;
+        for scores in self.area.cells().into_iter().map(Cell::scores) {
+            let (min, max) = (ScoreBound::Included(scores.start), ScoreBound::Excluded(scores.end));
+            let mut members =
+                set.members(set.ranks_by_score(txn.view(), min, max)?, Direction::Forward);
+            while let Some((member, score)) = members.next(txn.view())? {
+                txn.view().spend(1)?;
+                let Some(distance) = self.area.distance_to(Point::of_score(score)) else {
+                    continue;
+                };
+                visit(txn, Place { member, score, distance })?;
+                found += 1;
+                if found == most {
+                    return Ok(found);
+                }
+            }
+        }
+        Ok(found)
+    }
+}
