@@ -1,6 +1,7 @@
 //! Writes `docs/commands.md` from the command table. `make docs` runs it.
 
-use thermocline::command::{Command, FAMILIES, Family};
+use thermocline::GROUPS;
+use thermocline::command::{Command, Group};
 
 const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/commands.md");
 
@@ -28,25 +29,25 @@ fn main() -> std::io::Result<()> {
 }
 
 fn page() -> String {
-    let link = |family: &Family| {
+    let link = |group: &Group| {
         format!(
             "[{}](#{})",
-            family.title,
-            family.title.to_lowercase().replace(' ', "-").replace('/', "")
+            group.title,
+            group.title.to_lowercase().replace(' ', "-").replace('/', "")
         )
     };
-    let links: Vec<_> = FAMILIES.iter().map(link).collect();
-    let sections: String = FAMILIES.iter().map(section).collect();
+    let links: Vec<_> = GROUPS.iter().map(link).collect();
+    let sections: String = GROUPS.iter().map(section).collect();
     format!("{INTRODUCTION}\n{}\n{sections}", links.join(" · "))
 }
 
-fn section(family: &Family) -> String {
-    let mut commands: Vec<_> = family.commands().collect();
+fn section(group: &Group) -> String {
+    let mut commands: Vec<_> = group.commands().collect();
     commands.sort_by_key(|command| command.name);
     let rows: String = commands.into_iter().map(row).collect();
     format!(
         "\n## {}\n\n| Command | Summary | Cost on cold data |\n|---|---|---|\n{rows}",
-        family.title
+        group.title
     )
 }
 
@@ -66,7 +67,7 @@ fn the_page_is_up_to_date() -> std::io::Result<()> {
 
 #[test]
 fn every_command_is_described() {
-    for command in FAMILIES.iter().flat_map(Family::commands) {
+    for command in GROUPS.iter().flat_map(Group::commands) {
         assert!(!command.summary.is_empty(), "{} has no summary", command.name);
         assert!(
             command.keys.is_empty() || !command.cost.is_empty(),

@@ -29,7 +29,7 @@ mod sys;
 
 pub use app::startup::serve;
 pub use app::tools;
-pub use commands::FAMILIES;
+pub use commands::GROUPS;
 pub use state::command;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -1,12 +1,11 @@
 //! The `HELP` subcommand of any container, derived from the command table.
 
-use super::FAMILIES;
 use super::prelude::*;
-use crate::state::command::Family;
+use crate::state::command;
 
 pub fn help(_: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let container = args.command.split('|').next().unwrap_or_default();
-    let subcommands = FAMILIES.iter().flat_map(Family::commands).filter_map(|command| {
+    let subcommands = command::all().iter().filter_map(|command| {
         Some((command.name.strip_prefix(container)?.strip_prefix('|')?, command))
     });
     out.deferred(Aggregate::Array, |out| {

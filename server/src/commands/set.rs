@@ -14,13 +14,13 @@ const EACH: &str = "O(log n) for each member";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("sadd", -3, |txn, args, out| change(txn, args, out, Set::add)).fast().grows()
+    Command::write("sadd", -3, |txn, args, out| change(txn, args, out, Set::add)).emits("sadd").fast().grows()
         .doc("key member [member ...]", "Adds members.", EACH),
-    Command::write("srem", -3, |txn, args, out| change(txn, args, out, Set::remove)).fast()
+    Command::write("srem", -3, |txn, args, out| change(txn, args, out, Set::remove)).emits("srem").fast()
         .doc("key member [member ...]", "Removes members.", EACH),
-    Command::write("smove", 4, smove).fast().keys(&[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)])
+    Command::write("smove", 4, smove).emits_only_by_handler().fast().keys(&[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)])
         .doc("source destination member", "Moves a member to another set.", "O(log n)"),
-    Command::write("spop", -2, spop).fast().flags(Flags::RANDOM).also_reads()
+    Command::write("spop", -2, spop).emits("spop").fast().flags(Flags::RANDOM).also_reads()
         .doc("key [count]", "Removes and returns random members.", EACH),
     Command::read("srandmember", -2, srandmember).flags(Flags::RANDOM)
         .doc("key [count]", "Returns random members.", "O(log n) for each pick"),
@@ -30,7 +30,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key member", "Tells whether a member is in the set.", "O(log n)"),
     Command::read("smismember", -3, smismember).fast()
         .doc("key member [member ...]", "Tells which members are in the set.", EACH),
-    Command::read("smembers", 2, smembers)
+    Command::read("smembers", 2, smembers).flags(Flags::UNORDERED_REPLY)
         .doc("key", "Returns every member.", "O(n)"),
     Command::read("sscan", -3, sscan)
         .doc("key cursor [MATCH pattern] [COUNT count]", "Walks the members, a few at a time.", "O(log n + count)"),

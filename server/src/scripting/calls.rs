@@ -3,7 +3,6 @@
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
-use crate::commands::{has_unordered_reply, unrepeatable};
 use crate::io::output::Output;
 use crate::replication::Refusals;
 use crate::state::acl::{
@@ -56,8 +55,13 @@ impl<'c, 't> Calls<'c, 't> {
     pub fn execute(&mut self, len_max: usize) -> Option<&[u8]> {
         self.reply.restart(len_max);
         let (name, outcome) = match self.admit() {
-            Ok(command) if self.context.txn.is_applying() && has_unordered_reply(command) => {
-                self.stop = Some(unrepeatable("the order of a reply that a script has read"));
+            Ok(command)
+                if self.context.txn.is_applying()
+                    && command.flags.contains(Flags::UNORDERED_REPLY) =>
+            {
+                // Old versions of Redis propagate a script rather than its writes, and those may follow this order.
+                self.stop =
+                    Some(Error::unrepeatable("the order of a reply that a script has read"));
                 return None;
             }
             Ok(command) => (

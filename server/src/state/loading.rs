@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use tokio::sync::Notify;
 
-use crate::state::command::{Command, Error, Outcome};
+use crate::state::command::{Command, Error, Flags, Outcome};
 
 const LOADING: Error = Error::fixed("LOADING Redis is loading the dataset in memory");
 
@@ -46,18 +46,10 @@ impl Loading {
     }
 
     pub fn admit(&self, command: &Command) -> Outcome {
-        if self.is_on() && !is_served(command) { Err(LOADING) } else { Ok(()) }
-    }
-}
-
-fn is_served(command: &Command) -> bool {
-    match command.name {
-        // Redis serves a stale replica's clients these too, but not while it loads.
-        "eval" | "eval_ro" | "evalsha" | "evalsha_ro" | "fcall" | "fcall_ro" | "script|load"
-        | "failover" | "replicaof" | "slaveof" => false,
-        // These depend on whether the server is a replica, which is known only once it has loaded.
-        "config|rewrite" | "publish" | "spublish" | "watch" => false,
-        name if command.container() == "debug" => name == "debug|help",
-        _ => command.is_served_when_stale(),
+        if self.is_on() && !command.flags.contains(Flags::WHILE_LOADING) {
+            Err(LOADING)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use thermocline_proto::request::Request;
 
 use ring::rand::{SecureRandom, SystemRandom};
 use thermocline_proto::request::OwnedRequest;
@@ -17,33 +18,38 @@ use crate::state::command::{
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("acl|setuser", -3, setuser).flags(Flags::ADMIN)
+    Command::control("acl|setuser", -3, setuser).flags(Flags::ADMIN).secrets(all_arguments).always_served()
         .doc("username [rule [rule ...]]", "Creates or changes a user, by all the rules or none.", ""),
-    Command::control("acl|getuser", 3, getuser).flags(Flags::ADMIN)
+    Command::control("acl|getuser", 3, getuser).flags(Flags::ADMIN).secrets(all_arguments).always_served()
         .doc("username", "Describes a user.", ""),
-    Command::control("acl|deluser", -3, deluser).flags(Flags::ADMIN)
+    Command::control("acl|deluser", -3, deluser).flags(Flags::ADMIN).secrets(all_arguments).always_served()
         .doc("username [username ...]", "Deletes users, and disconnects their clients.", ""),
-    Command::control("acl|list", 2, list).flags(Flags::ADMIN)
+    Command::control("acl|list", 2, list).flags(Flags::ADMIN).always_served()
         .doc("", "Lists the users, with their rules.", ""),
-    Command::control("acl|users", 2, users).flags(Flags::ADMIN)
+    Command::control("acl|users", 2, users).flags(Flags::ADMIN).always_served()
         .doc("", "Lists the users' names.", ""),
-    Command::control("acl|whoami", 2, whoami).no_script()
+    Command::control("acl|whoami", 2, whoami).no_script().uncategorized().always_served()
         .doc("", "Returns the name of the connection's user.", ""),
-    Command::control("acl|cat", -2, cat).no_script()
+    Command::control("acl|cat", -2, cat).no_script().uncategorized().always_served()
         .doc("[category]", "Lists the categories, or the commands in one.", ""),
-    Command::control("acl|dryrun", -4, dryrun).flags(Flags::ADMIN)
+    Command::control("acl|dryrun", -4, dryrun).flags(Flags::ADMIN).secrets(all_arguments).always_served()
         .doc("username command [arg [arg ...]]", "Tells whether a user may run a command.", ""),
-    Command::control("acl|genpass", -2, genpass).no_script()
+    Command::control("acl|genpass", -2, genpass).no_script().uncategorized().always_served()
         .doc("[bits]", "Makes up a secure password.", ""),
-    Command::control("acl|log", -2, log).flags(Flags::ADMIN)
+    Command::control("acl|log", -2, log).flags(Flags::ADMIN).always_served()
         .doc("[count | RESET]", "Lists the latest denials and failed logins, or forgets them.", ""),
-    Command::control("acl|load", 2, load).flags(Flags::ADMIN)
+    Command::control("acl|load", 2, load).flags(Flags::ADMIN).always_served()
         .doc("", "Replaces the users with those in the ACL file, if all of that is valid.", ""),
-    Command::control("acl|save", 2, save).flags(Flags::ADMIN)
+    Command::control("acl|save", 2, save).flags(Flags::ADMIN).always_served()
         .doc("", "Writes the users to the ACL file.", ""),
-    Command::control("acl|help", 2, help)
+    Command::control("acl|help", 2, help).uncategorized().always_served()
         .doc("", "Describes the subcommands.", ""),
 ];
+
+/// Marks every word after the subcommand as a secret, since each may be a user's name or password.
+fn all_arguments(_: Request<'_>, index: usize) -> bool {
+    index >= 2
+}
 
 const GENPASS_BITS_MAX: i64 = 4096;
 

@@ -4,9 +4,9 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("readonly", 1, no_cluster).fast()
+    Command::control("readonly", 1, no_cluster).fast().in_categories(Categories::CONNECTION).always_served()
         .doc("", "Fails, as in Redis outside a cluster.", ""),
-    Command::control("readwrite", 1, no_cluster).fast()
+    Command::control("readwrite", 1, no_cluster).fast().in_categories(Categories::CONNECTION).always_served()
         .doc("", "Fails, as in Redis outside a cluster.", ""),
 ];
 

@@ -5,21 +5,32 @@ use crate::commands::prelude::*;
 use crate::io::tls;
 use crate::net::listener;
 use crate::replication;
-use crate::settings::refusal;
+use crate::settings::{self, refusal};
 use crate::state::acl;
+use thermocline_proto::request::Request;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("config|get", -3, get).flags(Flags::ADMIN)
+    Command::control("config|get", -3, get).flags(Flags::ADMIN).always_served()
         .doc("parameter [parameter ...]", "Returns the settings that match patterns.", ""),
-    Command::control("config|set", -4, set).flags(Flags::ADMIN)
+    Command::control("config|set", -4, set).flags(Flags::ADMIN).secrets(is_secret).always_served()
         .doc("parameter value [parameter value ...]", "Changes settings, all or none.", ""),
     // Under the lock, since Sentinel sends it within a transaction.
-    Command::control("config|rewrite", 2, rewrite).flags(Flags::ADMIN)
+    Command::control("config|rewrite", 2, rewrite).flags(Flags::ADMIN).served_when_stale()
         .doc("", "Saves the current settings to the file that the server started with.", ""),
-    Command::control("config|help", 2, help)
+    Command::control("config|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
+
+/// Hides the value of a secret setting. Where a setting's name belongs, an unknown word is hidden
+/// too, since it may be part of a password.
+fn is_secret(request: Request<'_>, index: usize) -> bool {
+    if index < 3 {
+        return false;
+    }
+    let name = request.get(index - index % 2).unwrap_or_default();
+    !settings::is_known(name) || request.get(index - 1).is_some_and(settings::is_secret)
+}
 
 fn get(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let found = context.server.settings().matching(&args.collect::<Vec<_>>());

@@ -9,13 +9,13 @@ use crate::sys::memory::{
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("memory|stats", 2, stats)
+    Command::control("memory|stats", 2, stats).uncategorized()
         .doc("", "Tells what the memory is used for.", ""),
-    Command::control("memory|doctor", 2, doctor)
+    Command::control("memory|doctor", 2, doctor).uncategorized()
         .doc("", "Reports what is wrong with the use of memory.", ""),
-    Command::control("memory|purge", 2, purge)
+    Command::control("memory|purge", 2, purge).uncategorized()
         .doc("", "Returns free pages to the operating system.", ""),
-    Command::control("memory|malloc-stats", 2, malloc_stats)
+    Command::control("memory|malloc-stats", 2, malloc_stats).uncategorized()
         .doc("", "Returns jemalloc's own report.", ""),
 ];
 

@@ -14,15 +14,15 @@ use crate::state::server::Server;
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     // Under the lock, since Sentinel sends it within a transaction.
-    Command::control("replicaof", 3, replicaof).flags(Flags::ADMIN)
+    Command::control("replicaof", 3, replicaof).flags(Flags::ADMIN).served_when_stale()
         .doc("<host port | NO ONE>", "Copies and then follows a primary, or stops following and takes writes.", ""),
-    Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN)
+    Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN).served_when_stale()
         .doc("<host port | NO ONE>", "The old name of REPLICAOF.", ""),
-    Command::control("failover", -1, failover).flags(Flags::ADMIN)
+    Command::control("failover", -1, failover).flags(Flags::ADMIN).served_when_stale()
         .doc("[TO host port [FORCE]] [ABORT] [TIMEOUT milliseconds]", "Pauses writes until a replica has them all, and then changes places with it.", ""),
-    Command::control("role", 1, role).fast().no_script()
+    Command::control("role", 1, role).fast().no_script().always_served()
         .doc("", "Tells whether the server is a primary or a replica, and how far its links are.", ""),
-    Command::local("replconf", -1, replconf).flags(Flags::ADMIN)
+    Command::local("replconf", -1, replconf).flags(Flags::ADMIN).always_served()
         .doc("[option value [option value ...]]", "Describes a replica before its PSYNC.", ""),
     Command::unlocked("psync", -3, psync)
         .doc("replicationid offset [FAILOVER]", "Sends the replication stream from an offset, or else after a full copy.", "O(data) for a copy"),
@@ -32,9 +32,9 @@ pub const COMMANDS: &[Command] = &[
 
 #[rustfmt::skip]
 pub const WAIT_COMMANDS: &[Command] = &[
-    Command::control("wait", 3, wait)
+    Command::control("wait", 3, wait).blocking()
         .doc("numreplicas timeout", "Waits until so many replicas have the connection's writes, and counts those that do.", ""),
-    Command::control("waitaof", 4, waitaof)
+    Command::control("waitaof", 4, waitaof).blocking()
         .doc("numlocal numreplicas timeout", "Syncs the connection's writes to disk, whatever appendfsync is, and waits until so many replicas have too.", "One fsync"),
 ];
 

@@ -1,6 +1,7 @@
 //! Commands for operators.
 
 use std::time::SystemTime;
+use thermocline_proto::request::Request;
 
 use crate::commands::prelude::*;
 use crate::state::client::Client;
@@ -8,21 +9,26 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::storeless("time", 1, time).fast()
+    Command::storeless("time", 1, time).fast().uncategorized().always_served()
         .doc("", "Returns the Unix time, in seconds and microseconds.", ""),
-    Command::control("lolwut", -1, lolwut).fast().flags(Flags::READONLY)
+    Command::control("lolwut", -1, lolwut).fast().flags(Flags::READONLY).uncategorized()
         .doc("[VERSION version]", "Draws a thermocline, and tells the version.", ""),
-    Command::unlocked("shutdown", -1, shutdown)
+    Command::unlocked("shutdown", -1, shutdown).served_when_busy_if(has_nosave).always_served()
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data, and SAVE also writes an RDB.", "O(dirty rows)"),
     Command::control("module|list", 2, module_list).flags(Flags::ADMIN)
         .doc("", "Returns an empty list, since the server loads no modules.", ""),
-    Command::control("module|help", 2, crate::commands::help::help)
+    Command::control("module|help", 2, crate::commands::help::help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
-    Command::unlocked("debug|evict", 2, debug_evict)
+    Command::unlocked("debug|evict", 2, debug_evict).served_when_stale()
         .doc("", "Moves everything to the cold tier, and empties the hot one.", "O(hot rows)"),
-    Command::control("debug|help", 2, crate::commands::help::help).flags(Flags::ADMIN)
+    Command::control("debug|help", 2, crate::commands::help::help).flags(Flags::ADMIN).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
+
+/// Only `SHUTDOWN NOSAVE` stops a server whose script is busy, since the script may have written.
+fn has_nosave(request: Request<'_>) -> bool {
+    request.iter().skip(1).any(|word| word.eq_ignore_ascii_case(b"NOSAVE"))
+}
 
 fn time(_: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();

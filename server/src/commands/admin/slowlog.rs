@@ -7,15 +7,15 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("slowlog|get", -2, get).flags(Flags::ADMIN)
+    Command::control("slowlog|get", -2, get).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
         .doc("[count]", "Returns the latest slow commands: 10 by default, and all for -1.", ""),
-    Command::control("slowlog|len", 2, len).flags(Flags::ADMIN)
+    Command::control("slowlog|len", 2, len).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
         .doc("", "Counts the slow commands that are kept.", ""),
-    Command::control("slowlog|reset", 2, reset).flags(Flags::ADMIN)
+    Command::control("slowlog|reset", 2, reset).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
         .doc("", "Forgets the slow commands.", ""),
-    Command::control("slowlog|help", 2, help)
+    Command::control("slowlog|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
-    Command::control("monitor", 1, monitor).flags(Flags::ADMIN)
+    Command::control("monitor", 1, monitor).flags(Flags::ADMIN).always_served()
         .doc("", "Shows every command from now on, once the journal holds what it wrote.", ""),
 ];
 

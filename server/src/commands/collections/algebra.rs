@@ -1,6 +1,7 @@
 //! Union, intersection and difference, of sets and of sorted sets.
 
 use thermocline_proto::number::parse_f64;
+use thermocline_proto::number::parse_i64;
 use thermocline_storage::types::Operation::{
     Difference, Intersection, Union, {self},
 };
@@ -25,19 +26,25 @@ const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGG
 const WEIGHTED_STORE: &str =
     "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]";
 
+/// The first number is the count of keys, and the weights come after those keys.
+const DECIMAL_WEIGHTS: Rewrite = Rewrite::InDecimal(|request, place| {
+    let key_count = request.get(2).and_then(parse_i64).unwrap_or(0).max(0);
+    place > key_count as usize
+});
+
 #[rustfmt::skip]
 pub const SET_COMMANDS: &[Command] = &[
-    Command::read("sunion", -2, |txn, args, out| list(txn, args, out, Union)).keys(ALL)
+    Command::read("sunion", -2, |txn, args, out| list(txn, args, out, Union)).keys(ALL).flags(Flags::UNORDERED_REPLY)
         .doc(KEYS, "Returns the members that are in any of the sets.", UNITING),
-    Command::read("sinter", -2, |txn, args, out| list(txn, args, out, Intersection)).keys(ALL)
+    Command::read("sinter", -2, |txn, args, out| list(txn, args, out, Intersection)).keys(ALL).flags(Flags::UNORDERED_REPLY)
         .doc(KEYS, "Returns the members that are in all the sets.", INTERSECTING),
-    Command::read("sdiff", -2, |txn, args, out| list(txn, args, out, Difference)).keys(ALL)
+    Command::read("sdiff", -2, |txn, args, out| list(txn, args, out, Difference)).keys(ALL).flags(Flags::UNORDERED_REPLY)
         .doc(KEYS, "Returns the members that only the first set has.", SUBTRACTING),
-    Command::write("sunionstore", -3, |txn, args, out| store(txn, args, out, Union)).grows().keys(TARGET_AND_ALL)
+    Command::write("sunionstore", -3, |txn, args, out| store(txn, args, out, Union)).emits("sunionstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the union of sets.", UNITING),
-    Command::write("sinterstore", -3, |txn, args, out| store(txn, args, out, Intersection)).grows().keys(TARGET_AND_ALL)
+    Command::write("sinterstore", -3, |txn, args, out| store(txn, args, out, Intersection)).emits("sinterstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the intersection of sets.", INTERSECTING),
-    Command::write("sdiffstore", -3, |txn, args, out| store(txn, args, out, Difference)).grows().keys(TARGET_AND_ALL)
+    Command::write("sdiffstore", -3, |txn, args, out| store(txn, args, out, Difference)).emits("sdiffstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the difference of sets.", SUBTRACTING),
     Command::read("sintercard", -3, sintercard).keys(COUNTED)
         .doc(CARD, "Counts the members that are in all the sets.", INTERSECTING),
@@ -51,11 +58,11 @@ pub const SORTED_SET_COMMANDS: &[Command] = &[
         .doc(WEIGHTED, "Returns the members that are in all the keys.", INTERSECTING),
     Command::read("zdiff", -3, |txn, args, out| list_scored(txn, args, out, Difference)).keys(COUNTED)
         .doc("numkeys key [key ...] [WITHSCORES]", "Returns the members that only the first key has.", SUBTRACTING),
-    Command::write("zunionstore", -4, |txn, args, out| store_scored(txn, args, out, Union)).grows().keys(TARGET_AND_COUNTED)
+    Command::write("zunionstore", -4, |txn, args, out| store_scored(txn, args, out, Union)).emits("zunionstore").grows().keys(TARGET_AND_COUNTED).counts_lookups().propagated(DECIMAL_WEIGHTS)
         .doc(WEIGHTED_STORE, "Stores the union of sorted sets.", UNITING),
-    Command::write("zinterstore", -4, |txn, args, out| store_scored(txn, args, out, Intersection)).grows().keys(TARGET_AND_COUNTED)
+    Command::write("zinterstore", -4, |txn, args, out| store_scored(txn, args, out, Intersection)).emits("zinterstore").grows().keys(TARGET_AND_COUNTED).counts_lookups().propagated(DECIMAL_WEIGHTS)
         .doc(WEIGHTED_STORE, "Stores the intersection of sorted sets.", INTERSECTING),
-    Command::write("zdiffstore", -4, |txn, args, out| store_scored(txn, args, out, Difference)).grows().keys(TARGET_AND_COUNTED)
+    Command::write("zdiffstore", -4, |txn, args, out| store_scored(txn, args, out, Difference)).emits("zdiffstore").grows().keys(TARGET_AND_COUNTED).counts_lookups()
         .doc("destination numkeys key [key ...]", "Stores the difference of sorted sets.", SUBTRACTING),
     Command::read("zintercard", -3, zintercard).keys(COUNTED)
         .doc(CARD, "Counts the members that are in all the keys.", INTERSECTING),

@@ -14,18 +14,6 @@ const PARTITIONED_LEN_MIN: usize = 7;
 /// The pivot of a longer stretch is the median of three medians.
 const ONE_MEDIAN_LEN_MAX: usize = 40;
 
-/// The refusal of a write whose result depends on `cause`.
-pub fn unrepeatable(cause: &str) -> Error {
-    format!("ERR its result cannot be repeated here, since it depends on {cause}").into()
-}
-
-/// Old versions of Redis pass on a script rather than its writes, and those may follow such an order.
-/// They allow no write after a command that is random outright.
-pub fn has_unordered_reply(command: &Command) -> bool {
-    ["hgetall", "hkeys", "hvals", "keys", "sdiff", "sinter", "smembers", "sunion"]
-        .contains(&command.name)
-}
-
 /// One of the things being sorted.
 #[derive(Clone, Copy, Default)]
 pub struct Candidate {
@@ -38,7 +26,7 @@ pub struct Candidate {
 /// Space for `len` candidates, if a command may take that much memory.
 pub fn candidates(txn: &View<'_>, len: u64) -> Outcome<Vec<Candidate>> {
     if len > (txn.options().workspace_len() / size_of::<Candidate>()) as u64 {
-        return Err(unrepeatable("ties among more elements than can be sorted in memory"));
+        return Err(Error::unrepeatable("ties among more elements than can be sorted in memory"));
     }
     Ok(Vec::with_capacity(len as usize))
 }

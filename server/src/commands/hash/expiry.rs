@@ -13,13 +13,13 @@ const FIELDS: &str = "key FIELDS numfields field [field ...]";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("hexpire", -6, |txn, args, out| expire(txn, args, out, Unit::Seconds)).fast()
+    Command::write("hexpire", -6, |txn, args, out| expire(txn, args, out, Unit::Seconds)).emits("hexpire").fast()
         .doc("key seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' lifetime in seconds.", CHANGING),
-    Command::write("hpexpire", -6, |txn, args, out| expire(txn, args, out, Unit::Millis)).fast()
+    Command::write("hpexpire", -6, |txn, args, out| expire(txn, args, out, Unit::Millis)).emits("hexpire").fast()
         .doc("key milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' lifetime in milliseconds.", CHANGING),
-    Command::write("hexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixSeconds)).fast()
+    Command::write("hexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixSeconds)).emits("hexpire").fast()
         .doc("key unix-time-seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in seconds.", CHANGING),
-    Command::write("hpexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).fast()
+    Command::write("hpexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("hexpire").fast()
         .doc("key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in milliseconds.", CHANGING),
     Command::read("httl", -5, |txn, args, out| ttl(txn, args, out, Unit::Seconds)).fast()
         .doc(FIELDS, "Returns fields' remaining seconds.", READING),
@@ -29,7 +29,7 @@ pub const COMMANDS: &[Command] = &[
         .doc(FIELDS, "Returns fields' deadlines in seconds.", READING),
     Command::read("hpexpiretime", -5, |txn, args, out| ttl(txn, args, out, Unit::UnixMillis)).fast()
         .doc(FIELDS, "Returns fields' deadlines in milliseconds.", READING),
-    Command::write("hpersist", -5, persist).fast()
+    Command::write("hpersist", -5, persist).emits("hpersist").fast()
         .doc(FIELDS, "Removes fields' deadlines.", CHANGING),
 ];
 

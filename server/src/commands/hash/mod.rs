@@ -1,6 +1,7 @@
 //! Hashes.
 
 pub mod expiry;
+pub mod primary_only;
 
 use thermocline_proto::number::{LongDouble, parse_i64};
 use thermocline_storage::types::Hash;
@@ -17,17 +18,17 @@ const SETTING: &str = "O(1) for each old field, O(log n) for each new one";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("hset", -4, |txn, args, out| set_all(txn, args).map(|added| out.integer(added))).fast().grows()
+    Command::write("hset", -4, |txn, args, out| set_all(txn, args).map(|added| out.integer(added))).emits("hset").fast().grows()
         .doc("key field value [field value ...]", "Sets fields.", SETTING),
-    Command::write("hmset", -4, |txn, args, out| set_all(txn, args).map(|_| out.ok())).fast().grows()
+    Command::write("hmset", -4, |txn, args, out| set_all(txn, args).map(|_| out.ok())).emits("hset").fast().grows()
         .doc("key field value [field value ...]", "Sets fields, and replies OK.", SETTING),
-    Command::write("hsetnx", 4, hsetnx).fast().grows()
+    Command::write("hsetnx", 4, hsetnx).emits("hset").fast().grows()
         .doc("key field value", "Sets a field only if it does not exist.", "O(log n)"),
     Command::read("hget", 3, hget).fast()
         .doc("key field", "Returns a field's value.", "O(1)"),
     Command::read("hmget", -3, hmget).fast()
         .doc("key field [field ...]", "Returns several fields' values.", "O(fields), read together"),
-    Command::write("hdel", -3, hdel).fast()
+    Command::write("hdel", -3, hdel).emits("hdel").fast()
         .doc("key field [field ...]", "Deletes fields.", "O(log n) for each field"),
     Command::read("hlen", 2, hlen).fast().metadata()
         .doc("key", "Counts the fields.", "O(1)"),
@@ -35,15 +36,15 @@ pub const COMMANDS: &[Command] = &[
         .doc("key field", "Tells whether a field exists.", "O(1)"),
     Command::read("hstrlen", 3, hstrlen).fast().metadata()
         .doc("key field", "Returns the length of a field's value.", "O(1)"),
-    Command::write("hincrby", 4, hincrby).fast().grows().also_reads()
+    Command::write("hincrby", 4, hincrby).emits("hincrby").fast().grows().also_reads()
         .doc("key field increment", "Adds to a field's integer.", SETTING),
-    Command::write("hincrbyfloat", 4, hincrbyfloat).fast().grows().also_reads()
+    Command::write("hincrbyfloat", 4, hincrbyfloat).emits("hincrbyfloat").fast().grows().also_reads()
         .doc("key field increment", "Adds to a field's number.", SETTING),
-    Command::read("hgetall", 2, hgetall)
+    Command::read("hgetall", 2, hgetall).flags(Flags::UNORDERED_REPLY)
         .doc("key", "Returns every field with its value.", "O(n)"),
-    Command::read("hkeys", 2, hkeys)
+    Command::read("hkeys", 2, hkeys).flags(Flags::UNORDERED_REPLY)
         .doc("key", "Returns every field.", "O(n)"),
-    Command::read("hvals", 2, hvals)
+    Command::read("hvals", 2, hvals).flags(Flags::UNORDERED_REPLY)
         .doc("key", "Returns every value.", "O(n)"),
     Command::read("hrandfield", -2, hrandfield).flags(Flags::RANDOM)
         .doc("key [count [WITHVALUES]]", "Returns random fields.", "O(log n) for each pick"),

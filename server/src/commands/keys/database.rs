@@ -1,5 +1,6 @@
 //! Commands on whole databases.
 
+use super::DANGEROUS_KEYSPACE;
 use thermocline_proto::number::parse_i64;
 use thermocline_storage::keyspace;
 
@@ -7,13 +8,13 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("dbsize", 1, dbsize).fast().keys(&[])
+    Command::read("dbsize", 1, dbsize).fast().keys(&[]).in_categories(Categories::KEYSPACE)
         .doc("", "Counts the keys, exactly.", "O(1)"),
-    Command::control("flushdb", -1, flushdb).flags(Flags::WRITE)
+    Command::control("flushdb", -1, flushdb).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("[ASYNC | SYNC]", "Deletes every key of the selected database.", "O(1)"),
-    Command::control("flushall", -1, flushall).flags(Flags::WRITE)
+    Command::control("flushall", -1, flushall).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("[ASYNC | SYNC]", "Deletes every key of every database.", "O(databases)"),
-    Command::control("swapdb", 3, swapdb).fast().flags(Flags::WRITE)
+    Command::control("swapdb", 3, swapdb).fast().flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("index1 index2", "Exchanges two databases.", "O(1)"),
 ];
 

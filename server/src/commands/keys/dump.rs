@@ -1,5 +1,6 @@
 //! One key as a payload in Redis's RDB format, and digests of data.
 
+use super::DANGEROUS_KEYSPACE;
 use std::io::{
     Write, {self},
 };
@@ -19,15 +20,19 @@ const RESTORE_SYNTAX: &str =
 pub const COMMANDS: &[Command] = &[
     Command::read("dump", 2, dump)
         .doc("key", "Returns a value in the oldest version of Redis's format that holds it.", "O(n)"),
-    Command::write("restore", -4, restore).grows()
+    Command::write("restore", -4, restore).emits("restore").grows().in_categories(DANGEROUS_KEYSPACE)
         .doc(RESTORE_SYNTAX, "Creates a key from what DUMP returned, here or in Redis.", "O(n log n)"),
 ];
 
+/// A node of a cluster gets the keys of a migrating slot under this name.
+pub const PRIMARY_ONLY: &[Command] =
+    &[Command::write("restore-asking", -4, restore).emits("restore").grows()];
+
 #[rustfmt::skip]
 pub const DEBUG_COMMANDS: &[Command] = &[
-    Command::control("debug|digest", 2, digest).flags(Flags::ADMIN)
+    Command::control("debug|digest", 2, digest).flags(Flags::ADMIN).served_when_stale()
         .doc("", "Returns a digest of all data, the same as Redis's.", "O(all data)"),
-    Command { flags: Flags::ADMIN, ..Command::read("debug|digest-value", -2, digest_value) }.keys(&[])
+    Command { flags: Flags::ADMIN, ..Command::read("debug|digest-value", -2, digest_value) }.keys(&[]).served_when_stale()
         .doc("[key [key ...]]", "Returns a digest of each key's value, the same as Redis's.", "O(n)"),
 ];
 
@@ -125,7 +130,7 @@ fn refuse_payload(error: impl Into<TransferError>) -> Error {
     }
 }
 
-pub fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, ttl, bytes) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let (options, mut entry) = (Restore::parse(args)?, txn.open(key)?);
     if entry.exists() && !options.replaces {

@@ -6,13 +6,13 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("expire", -3, |txn, args, out| expire(txn, args, out, Unit::Seconds)).fast()
+    Command::write("expire", -3, |txn, args, out| expire(txn, args, out, Unit::Seconds)).emits("expire").fast()
         .doc("key seconds [NX | XX | GT | LT]", "Sets a key's lifetime in seconds.", "O(1)"),
-    Command::write("pexpire", -3, |txn, args, out| expire(txn, args, out, Unit::Millis)).fast()
+    Command::write("pexpire", -3, |txn, args, out| expire(txn, args, out, Unit::Millis)).emits("expire").fast()
         .doc("key milliseconds [NX | XX | GT | LT]", "Sets a key's lifetime in milliseconds.", "O(1)"),
-    Command::write("expireat", -3, |txn, args, out| expire(txn, args, out, Unit::UnixSeconds)).fast()
+    Command::write("expireat", -3, |txn, args, out| expire(txn, args, out, Unit::UnixSeconds)).emits("expire").fast()
         .doc("key unix-time-seconds [NX | XX | GT | LT]", "Sets a key's deadline in seconds.", "O(1)"),
-    Command::write("pexpireat", -3, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).fast()
+    Command::write("pexpireat", -3, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("expire").fast()
         .doc("key unix-time-milliseconds [NX | XX | GT | LT]", "Sets a key's deadline in milliseconds.", "O(1)"),
     Command::read("ttl", 2, |txn, args, out| ttl(txn, args, out, Unit::Seconds)).fast()
         .doc("key", "Returns a key's remaining seconds.", "O(1)"),
@@ -22,7 +22,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key", "Returns a key's deadline in seconds.", "O(1)"),
     Command::read("pexpiretime", 2, |txn, args, out| ttl(txn, args, out, Unit::UnixMillis)).fast()
         .doc("key", "Returns a key's deadline in milliseconds.", "O(1)"),
-    Command::write("persist", 2, persist).fast()
+    Command::write("persist", 2, persist).emits("persist").fast()
         .doc("key", "Removes a key's deadline.", "O(1)"),
 ];
 

@@ -1,6 +1,7 @@
 //! `MIGRATE`. It talks to the target as a long command: off the lock, with its keys claimed. So others
 //! go on reading those keys, and no write to them can be lost between the copy and the deletion.
 
+use super::DANGEROUS_KEYSPACE;
 use std::io::{
     BufRead, BufReader, BufWriter, Read, Write, {self},
 };
@@ -20,7 +21,8 @@ const SYNTAX: &str = "host port key destination-db timeout [COPY] [REPLACE] \
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("migrate", -6, migrate).keys(&[Keys::found_by(find_keys, Access::ReadWrite)])
+    Command::write("migrate", -6, migrate).emits("del").keys(&[Keys::found_by(find_keys, Access::ReadWrite)]).counts_lookups().flags(Flags::CONNECTS_OUT)
+        .routed_by(3, 3).secrets(is_secret).in_categories(DANGEROUS_KEYSPACE)
         .doc(SYNTAX, "Moves or copies keys to another server.", "O(n)"),
 ];
 
@@ -56,7 +58,7 @@ fn find_keys(request: Request<'_>) -> Range<usize> {
 }
 
 /// Whatever comes among the options and is none of them may be a password.
-pub fn is_migration_secret(request: Request<'_>, index: usize) -> bool {
+fn is_secret(request: Request<'_>, index: usize) -> bool {
     options(request).take_while(|(at, _)| *at <= index).last().is_some_and(|(at, option)| {
         let is_known = matches!(&*option, b"COPY" | b"REPLACE" | b"AUTH" | b"AUTH2");
         *option != *b"KEYS" && !(is_known && at == index)
@@ -159,7 +161,6 @@ fn transfer(txn: &mut Txn<'_>, migration: &Migration<'_>, target: &mut Target<'_
         })?;
     }
     target.requests.flush().map_err(|_| CANNOT_WRITE)?;
-    txn.events().set("del");
     let mut outcome = Ok(());
     for key in &migration.keys {
         match target.reply() {

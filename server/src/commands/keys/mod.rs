@@ -20,27 +20,30 @@ const WRITE_ALL: &[Keys] = &[Keys::from(1, Access::Write)];
 const MOVED: &[Keys] = &[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)];
 const EACH: &str = "O(keys), whatever their size";
 
+/// The ACL categories of a command that can stall the server or wipe out many keys.
+const DANGEROUS_KEYSPACE: Categories = Categories::KEYSPACE.union(Categories::DANGEROUS);
+
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("del", -2, del).keys(WRITE_ALL)
+    Command::write("del", -2, del).emits("del").keys(WRITE_ALL)
         .doc("key [key ...]", "Deletes keys.", EACH),
-    Command::write("unlink", -2, del).fast().keys(WRITE_ALL)
+    Command::write("unlink", -2, del).emits("del").fast().keys(WRITE_ALL)
         .doc("key [key ...]", "The same as DEL.", EACH),
     Command::read("exists", -2, exists).fast().keys(CHECK_ALL)
         .doc("key [key ...]", "Counts the keys that exist.", EACH),
-    Command::read("touch", -2, exists).fast().keys(CHECK_ALL)
+    Command::read("touch", -2, exists).fast().keys(CHECK_ALL).flags(Flags::ALWAYS_TOUCHES)
         .doc("key [key ...]", "Counts the keys that exist, and marks them as used.", EACH),
     Command::read("type", 2, type_).fast().metadata()
         .doc("key", "Returns a key's type.", "O(1)"),
-    Command::write("rename", 3, rename).keys(MOVED)
+    Command::write("rename", 3, rename).emits("rename_to").keys(MOVED)
         .doc("key newkey", "Renames a key, replacing the target.", "O(1)"),
-    Command::write("renamenx", 3, renamenx).fast().keys(MOVED)
+    Command::write("renamenx", 3, renamenx).emits("rename_to").fast().keys(MOVED)
         .doc("key newkey", "Renames a key if the new name is free.", "O(1)"),
-    Command::write("move", 3, move_).fast().also_reads()
+    Command::write("move", 3, move_).emits("move_to").fast().also_reads()
         .doc("key db", "Moves a key to another database.", "O(1)"),
-    Command::write("copy", -3, copy).grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)])
+    Command::write("copy", -3, copy).emits("copy_to").grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)]).counts_lookups()
         .doc("source destination [DB destination-db] [REPLACE]", "Copies a key.", "O(n), read in order"),
-    Command::read("keys", 2, keys).keys(&[])
+    Command::read("keys", 2, keys).keys(&[]).flags(Flags::UNORDERED_REPLY).in_categories(DANGEROUS_KEYSPACE)
         .doc("pattern", "Returns the names that match a pattern.", "O(keys in the database), read in order"),
     Command::read("scan", -2, scan).keys(&[])
         .doc("cursor [MATCH pattern] [COUNT count] [TYPE type]", "Walks the keys, a few at a time.", "O(count), read in order"),

@@ -11,23 +11,23 @@ const KEY: &[Keys] = &[Keys::at(2, Access::Metadata)];
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("object|encoding", 3, |txn, args, out| describe(txn, args, out, encoding)).keys(KEY)
+    Command::read("object|encoding", 3, |txn, args, out| describe(txn, args, out, encoding)).keys(KEY).counts_no_lookups()
         .doc("key", "Tells whether a value is packed in its key's row, by Redis's names for encodings.", "O(1)"),
-    Command::read("object|refcount", 3, |txn, args, out| describe(txn, args, out, refcount)).keys(KEY)
+    Command::read("object|refcount", 3, |txn, args, out| describe(txn, args, out, refcount)).keys(KEY).counts_no_lookups()
         .doc("key", "Returns 1, since keys never share a value.", "O(1)"),
-    Command::read("object|freq", 3, frequency).keys(KEY)
+    Command::read("object|freq", 3, frequency).keys(KEY).counts_no_lookups()
         .doc("key", "Fails, since uses are counted only for eviction.", "O(1)"),
-    Command::read("object|idletime", 3, |txn, args, out| describe(txn, args, out, |_, _| Err(NO_IDLE_TIME))).keys(KEY)
+    Command::read("object|idletime", 3, |txn, args, out| describe(txn, args, out, |_, _| Err(NO_IDLE_TIME))).keys(KEY).counts_no_lookups()
         .doc("key", "Fails, since the time of a key's last use is kept only for eviction.", "O(1)"),
-    Command::control("object|help", 2, help)
+    Command::control("object|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 
 #[rustfmt::skip]
 pub const MEMORY_COMMANDS: &[Command] = &[
-    Command::read("memory|usage", -3, usage).keys(KEY)
+    Command::read("memory|usage", -3, usage).keys(KEY).counts_no_lookups().uncategorized()
         .doc("key [SAMPLES count]", "Estimates a key's bytes before compression, on whichever tier it is.", "O(log n) for each sample"),
-    Command::control("memory|help", 2, help)
+    Command::control("memory|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 

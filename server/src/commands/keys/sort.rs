@@ -19,11 +19,18 @@ use crate::commands::prelude::*;
 
 const COST: &str = "O(n log n), and a read for each element and pattern";
 
+const CATEGORIES: Categories = Categories::SET
+    .union(Categories::SORTEDSET)
+    .union(Categories::LIST)
+    .union(Categories::DANGEROUS);
+
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("sort", -2, sort).grows().keys(&[Keys::at(1, Access::Read), Keys::found_by(target_index, Access::Write)])
+    Command::write("sort", -2, sort).emits("sortstore").grows().keys(&[Keys::at(1, Access::Read), Keys::found_by(target_index, Access::Write)]).counts_lookups()
+        .in_categories(CATEGORIES).key_patterns(refuse_patterns)
         .doc("key [BY pattern] [LIMIT offset count] [GET pattern ...] [ASC | DESC] [ALPHA] [STORE destination]", "Sorts a list, set or sorted set.", COST),
     Command::read("sort_ro", -2, sort_ro)
+        .in_categories(CATEGORIES).key_patterns(refuse_patterns)
         .doc("key [BY pattern] [LIMIT offset count] [GET pattern ...] [ASC | DESC] [ALPHA]", "SORT without STORE.", COST),
 ];
 
@@ -359,11 +366,11 @@ impl<'a> Sort<'a> {
     fn choose_as_redis(&self, txn: &mut View<'_>, source: &Source) -> Outcome<Vec<u64>> {
         let places = self.places(source.len());
         if !matches!(source, Source::List(_)) {
-            return Err(ties::unrepeatable("the order of equal weights in a hash table"));
+            return Err(Error::unrepeatable("the order of equal weights in a hash table"));
         }
         // Redis leaves a whole sort to `qsort`, which is stable in glibc but not in musl or BSD.
         if places == (0..source.len()) {
-            return Err(ties::unrepeatable("the order that a C library gives equal weights"));
+            return Err(Error::unrepeatable("the order that a C library gives equal weights"));
         }
         let mut candidates = ties::candidates(txn, source.len())?;
         let (mut sorted, mut run_weight, mut run) = (self.sorted(txn, source)?, Vec::new(), 0);
@@ -400,8 +407,7 @@ fn push_terminated(key: &mut Vec<u8>, text: &[u8]) {
 }
 
 /// For a user with limits on keys: `BY` and `GET` reach keys that the request does not name.
-pub fn refuse_sort_patterns(command: &Command, request: Request<'_>) -> Outcome {
-    let mut args = Args::new(command, request);
+fn refuse_patterns(mut args: Args<'_>) -> Outcome {
     args.bytes()?;
     Sort::parse(args, false).map(drop)
 }

@@ -13,15 +13,15 @@ const POPPED_KEYS: &[Keys] = &[Keys::span(1, -2, 1, Access::ReadWrite)];
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("blpop", -3, |txn, args, out| pop(txn, args, out, Front)).keys(POPPED_KEYS)
+    Command::write("blpop", -3, |txn, args, out| pop(txn, args, out, Front)).emits("lpop").keys(POPPED_KEYS).blocking()
         .doc("key [key ...] timeout", "Takes the head of the first list that has one, or waits for it.", "O(keys + log n)"),
-    Command::write("brpop", -3, |txn, args, out| pop(txn, args, out, Back)).keys(POPPED_KEYS)
+    Command::write("brpop", -3, |txn, args, out| pop(txn, args, out, Back)).emits("rpop").keys(POPPED_KEYS).blocking()
         .doc("key [key ...] timeout", "Takes the tail of the first list that has one, or waits for it.", "O(keys + log n)"),
-    Command::write("blmpop", -5, blmpop).keys(&[Keys::counted(2, Access::ReadWrite)])
+    Command::write("blmpop", -5, blmpop).emits_only_by_handler().keys(&[Keys::counted(2, Access::ReadWrite)]).blocking()
         .doc("timeout numkeys key [key ...] <LEFT | RIGHT> [COUNT count]", "Like LMPOP, but waits for an element.", "O(keys + log n + count)"),
-    Command::write("blmove", 6, blmove).grows().keys(MOVED_KEYS)
+    Command::write("blmove", 6, blmove).emits_only_by_handler().grows().keys(MOVED_KEYS).blocking().propagated(Rewrite::WithoutTimeout("lmove"))
         .doc("source destination <LEFT | RIGHT> <LEFT | RIGHT> timeout", "Like LMOVE, but waits for an element.", "O(log n)"),
-    Command::write("brpoplpush", 4, brpoplpush).grows().keys(MOVED_KEYS)
+    Command::write("brpoplpush", 4, brpoplpush).emits_only_by_handler().grows().keys(MOVED_KEYS).blocking().propagated(Rewrite::WithoutTimeout("rpoplpush"))
         .doc("source destination timeout", "Like RPOPLPUSH, but waits for an element.", "O(log n)"),
 ];
 

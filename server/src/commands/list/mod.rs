@@ -24,23 +24,23 @@ pub(super) const MOVED_KEYS: &[Keys] =
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("lpush", -3, |txn, args, out| push(txn, args, out, Front, true)).fast().grows()
+    Command::write("lpush", -3, |txn, args, out| push(txn, args, out, Front, true)).emits("lpush").fast().grows()
         .doc("key element [element ...]", "Adds elements at the head.", PUSHING),
-    Command::write("rpush", -3, |txn, args, out| push(txn, args, out, Back, true)).fast().grows()
+    Command::write("rpush", -3, |txn, args, out| push(txn, args, out, Back, true)).emits("rpush").fast().grows()
         .doc("key element [element ...]", "Adds elements at the tail.", PUSHING),
-    Command::write("lpushx", -3, |txn, args, out| push(txn, args, out, Front, false)).fast().grows()
+    Command::write("lpushx", -3, |txn, args, out| push(txn, args, out, Front, false)).emits("lpush").fast().grows()
         .doc("key element [element ...]", "Adds elements at the head of a list that exists.", PUSHING),
-    Command::write("rpushx", -3, |txn, args, out| push(txn, args, out, Back, false)).fast().grows()
+    Command::write("rpushx", -3, |txn, args, out| push(txn, args, out, Back, false)).emits("rpush").fast().grows()
         .doc("key element [element ...]", "Adds elements at the tail of a list that exists.", PUSHING),
-    Command::write("lpop", -2, |txn, args, out| pop(txn, args, out, Front)).fast().also_reads()
+    Command::write("lpop", -2, |txn, args, out| pop(txn, args, out, Front)).emits("lpop").fast().also_reads()
         .doc("key [count]", "Takes elements from the head.", POPPING),
-    Command::write("rpop", -2, |txn, args, out| pop(txn, args, out, Back)).fast().also_reads()
+    Command::write("rpop", -2, |txn, args, out| pop(txn, args, out, Back)).emits("rpop").fast().also_reads()
         .doc("key [count]", "Takes elements from the tail.", POPPING),
-    Command::write("lmpop", -4, lmpop).keys(&[Keys::counted(1, Access::ReadWrite)])
+    Command::write("lmpop", -4, lmpop).emits_only_by_handler().keys(&[Keys::counted(1, Access::ReadWrite)])
         .doc("numkeys key [key ...] <LEFT | RIGHT> [COUNT count]", "Takes elements from the first list that has any.", "O(keys + log n + count)"),
-    Command::write("lmove", 5, lmove).grows().keys(MOVED_KEYS)
+    Command::write("lmove", 5, lmove).emits_only_by_handler().grows().keys(MOVED_KEYS)
         .doc("source destination <LEFT | RIGHT> <LEFT | RIGHT>", "Moves an element from an end of one list to an end of another.", "O(log n)"),
-    Command::write("rpoplpush", 3, rpoplpush).grows().keys(MOVED_KEYS)
+    Command::write("rpoplpush", 3, rpoplpush).emits_only_by_handler().grows().keys(MOVED_KEYS)
         .doc("source destination", "Moves one list's tail to another's head.", "O(log n)"),
     Command::read("llen", 2, llen).fast().metadata()
         .doc("key", "Counts the elements.", "O(1)"),
@@ -50,13 +50,13 @@ pub const COMMANDS: &[Command] = &[
         .doc("key start stop", "Returns the elements between two indexes.", "O(log n + elements)"),
     Command::read("lpos", -3, lpos)
         .doc("key element [RANK rank] [COUNT count] [MAXLEN len]", "Returns the indexes at which an element occurs.", SEARCHING),
-    Command::write("lset", 4, lset).grows()
+    Command::write("lset", 4, lset).emits("lset").grows()
         .doc("key index element", "Replaces the element at an index.", "O(log n)"),
-    Command::write("linsert", 5, linsert).grows()
+    Command::write("linsert", 5, linsert).emits("linsert").grows()
         .doc("key <BEFORE | AFTER> pivot element", "Inserts an element beside another.", SEARCHING),
-    Command::write("lrem", 4, lrem)
+    Command::write("lrem", 4, lrem).emits("lrem")
         .doc("key count element", "Removes copies of an element.", "O(elements passed); O(n) to remove thousands"),
-    Command::write("ltrim", 4, ltrim)
+    Command::write("ltrim", 4, ltrim).emits("ltrim")
         .doc("key start stop", "Keeps only the elements between two indexes.", "O(log n + the fewer of removed and kept)"),
 ];
 

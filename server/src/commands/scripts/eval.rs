@@ -11,25 +11,25 @@ pub const COST: &str = "That of its commands";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("eval", -3, eval).no_script().flags(Flags::MAY_WRITE).keys(KEYS)
+    Command::control("eval", -3, eval).no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script alone, as one transaction.", COST),
-    Command::control("eval_ro", -3, eval).no_script().flags(Flags::READONLY).keys(KEYS_READ)
+    Command::control("eval_ro", -3, eval).no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script that may not write.", COST),
-    Command::control("evalsha", -3, evalsha).no_script().flags(Flags::MAY_WRITE).keys(KEYS)
+    Command::control("evalsha", -3, evalsha).no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script.", COST),
-    Command::control("evalsha_ro", -3, evalsha).no_script().flags(Flags::READONLY).keys(KEYS_READ)
+    Command::control("evalsha_ro", -3, evalsha).no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script that may not write.", COST),
-    Command::control("script|load", 3, load).no_script()
+    Command::control("script|load", 3, load).no_script().flags(Flags::IN_STREAM).served_when_stale()
         .doc("script", "Caches a script until the next flush or restart, and returns its SHA-1.", ""),
     Command::control("script|exists", -3, exists).no_script()
         .doc("sha1 [sha1 ...]", "Tells which scripts are cached.", ""),
-    Command::control("script|flush", -2, flush).no_script()
+    Command::control("script|flush", -2, flush).no_script().flags(Flags::IN_STREAM)
         .doc("[ASYNC | SYNC]", "Empties the script cache.", ""),
     Command::local("script|kill", 2, |server, _, _, out| server.scripting.stall.kill(Kind::Script).map(|()| out.ok()))
         .doc("", "Ends the busy script, and takes back its writes.", ""),
     Command::control("script|debug", 3, debug).no_script()
         .doc("NO", "Confirms that scripts are not being debugged. There is no debugger.", ""),
-    Command::control("script|help", 2, help)
+    Command::control("script|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 

@@ -2,6 +2,7 @@
 
 use thermocline_proto::number::parse_i64;
 use thermocline_proto::reply::Protocol;
+use thermocline_proto::request::Request;
 
 use super::client::client_name;
 use crate::REDIS_VERSION;
@@ -16,19 +17,29 @@ use crate::state::server::Server;
 pub const COMMANDS: &[Command] = &[
     Command::control("ping", -1, ping).fast().flags(Flags::WHILE_SUBSCRIBED)
         .doc("[message]", "Replies PONG, or with the message.", ""),
-    Command::storeless("echo", 2, echo).fast()
+    Command::storeless("echo", 2, echo).fast().always_served()
         .doc("message", "Replies with the message.", ""),
-    Command::control("select", 2, select).fast()
+    Command::control("select", 2, select).fast().flags(Flags::SELECTS_DB).flags(Flags::IN_STREAM).always_served()
         .doc("index", "Chooses the database.", ""),
-    Command::local("auth", -2, auth).fast().flags(Flags::NO_AUTH)
+    Command::local("auth", -2, auth).fast().flags(Flags::NO_AUTH).secrets(|_, index| index >= 1).always_served()
         .doc("[username] password", "Logs in, as the default user if none is named.", ""),
-    Command::local("hello", -1, hello).fast().flags(Flags::NO_AUTH)
+    Command::local("hello", -1, hello).fast().flags(Flags::NO_AUTH).secrets(is_hello_secret).always_served()
         .doc("[protover [AUTH username password] [SETNAME clientname]]", "Chooses the protocol, and describes the server.", ""),
-    Command::control("reset", 1, reset).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("reset", 1, reset).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED).always_served()
         .doc("", "Makes the connection like a new one.", ""),
-    Command::local("quit", -1, quit).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED)
+    Command::local("quit", -1, quit).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED).always_served()
         .doc("", "Closes the connection.", ""),
 ];
+
+/// In `HELLO`, any option other than the two keywords and the client's name may be a password.
+fn is_hello_secret(request: Request<'_>, index: usize) -> bool {
+    if index < 2 {
+        return false;
+    }
+    let is = |at, word: &[u8]| request.get(at).is_some_and(|it| it.eq_ignore_ascii_case(word));
+    let is_harmless = is(index, b"AUTH") || is(index, b"SETNAME") || is(index - 1, b"SETNAME");
+    is(index - 2, b"AUTH") || is(index - 1, b"AUTH") || !is_harmless
+}
 
 fn ping(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     match (args.next(), args.next()) {

@@ -10,33 +10,33 @@ use crate::state::limits::{client_memory, expect_room_for_names};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("subscribe", -2, |c, args, out| subscribe(c, Channel, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("subscribe", -2, |c, args, out| subscribe(c, Channel, args, out)).subscribes(Channel).always_served()
         .doc("channel [channel ...]", "Listens to channels.", ""),
-    Command::control("psubscribe", -2, |c, args, out| subscribe(c, Pattern, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("psubscribe", -2, |c, args, out| subscribe(c, Pattern, args, out)).subscribes(Pattern).always_served()
         .doc("pattern [pattern ...]", "Listens to the channels that match patterns.", ""),
-    Command::control("ssubscribe", -2, |c, args, out| subscribe(c, Shard, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("ssubscribe", -2, |c, args, out| subscribe(c, Shard, args, out)).subscribes(Shard).routed_by(1, -1).always_served()
         .doc("shardchannel [shardchannel ...]", "Listens to shard channels.", ""),
-    Command::control("unsubscribe", -1, |c, args, out| unsubscribe(c, Channel, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("unsubscribe", -1, |c, args, out| unsubscribe(c, Channel, args, out)).changes_subscriptions().always_served()
         .doc("[channel [channel ...]]", "Stops listening to some channels, or to all.", ""),
-    Command::control("punsubscribe", -1, |c, args, out| unsubscribe(c, Pattern, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("punsubscribe", -1, |c, args, out| unsubscribe(c, Pattern, args, out)).changes_subscriptions().always_served()
         .doc("[pattern [pattern ...]]", "Stops listening to some patterns, or to all.", ""),
-    Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out)).no_script().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out)).changes_subscriptions().routed_by(1, -1).always_served()
         .doc("[shardchannel [shardchannel ...]]", "Stops listening to some shard channels, or to all.", ""),
-    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out)).fast().flags(Flags::PUBLISHES)
+    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out)).fast().publishes(Channel).served_when_stale()
         .doc("channel message", "Sends a message to a channel's subscribers.", ""),
-    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out)).fast().flags(Flags::PUBLISHES)
+    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out)).fast().publishes(Shard).routed_by(1, 1).served_when_stale()
         .doc("shardchannel message", "Sends a message to a shard channel's subscribers.", ""),
-    Command::control("pubsub|channels", -2, |c, args, out| list(c, Channel, args, out))
+    Command::control("pubsub|channels", -2, |c, args, out| list(c, Channel, args, out)).always_served()
         .doc("[pattern]", "Lists the channels that have subscribers.", ""),
-    Command::control("pubsub|shardchannels", -2, |c, args, out| list(c, Shard, args, out))
+    Command::control("pubsub|shardchannels", -2, |c, args, out| list(c, Shard, args, out)).always_served()
         .doc("[pattern]", "Lists the shard channels that have subscribers.", ""),
-    Command::control("pubsub|numsub", -2, |c, args, out| count(c, Channel, args, out))
+    Command::control("pubsub|numsub", -2, |c, args, out| count(c, Channel, args, out)).always_served()
         .doc("[channel [channel ...]]", "Counts the subscribers of channels.", ""),
-    Command::control("pubsub|shardnumsub", -2, |c, args, out| count(c, Shard, args, out))
+    Command::control("pubsub|shardnumsub", -2, |c, args, out| count(c, Shard, args, out)).always_served()
         .doc("[shardchannel [shardchannel ...]]", "Counts the subscribers of shard channels.", ""),
-    Command::control("pubsub|numpat", 2, numpat)
+    Command::control("pubsub|numpat", 2, numpat).always_served()
         .doc("", "Counts the patterns that have subscribers.", ""),
-    Command::control("pubsub|help", 2, help)
+    Command::control("pubsub|help", 2, help).uncategorized().always_served()
         .doc("", "Describes the subcommands.", ""),
 ];
 

@@ -5,13 +5,13 @@ use crate::state::events::tracking::{Mode, Tracker};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("client|tracking", -3, tracking).no_script()
+    Command::control("client|tracking", -3, tracking).no_script().always_served()
         .doc("<ON | OFF> [REDIRECT client-id] [PREFIX prefix [PREFIX prefix ...]] [BCAST] [OPTIN] [OPTOUT] [NOLOOP]", "Asks to be told when cached keys change.", ""),
-    Command::control("client|caching", 3, caching).no_script()
+    Command::control("client|caching", 3, caching).no_script().always_served()
         .doc("<YES | NO>", "Has the next command's keys tracked under OPTIN, or not under OPTOUT.", ""),
-    Command::control("client|getredir", 2, getredir).no_script()
+    Command::control("client|getredir", 2, getredir).no_script().always_served()
         .doc("", "Returns the id of the client that gets the invalidations.", ""),
-    Command::control("client|trackinginfo", 2, trackinginfo).no_script()
+    Command::control("client|trackinginfo", 2, trackinginfo).no_script().always_served()
         .doc("", "Describes the connection's tracking.", ""),
 ];
 

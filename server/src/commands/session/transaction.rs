@@ -13,15 +13,15 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::local("multi", 1, multi).fast().flags(Flags::UNQUEUED)
+    Command::local("multi", 1, multi).fast().flags(Flags::UNQUEUED).always_served()
         .doc("", "Starts queueing commands for EXEC.", ""),
-    Command::control("exec", 1, exec).flags(Flags::UNQUEUED)
+    Command::control("exec", 1, exec).flags(Flags::UNQUEUED).flags(Flags::RUNS_QUEUE).always_served()
         .doc("", "Runs the queued commands alone, and saves all their writes or none.", "That of its commands"),
-    Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED)
+    Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED).always_served()
         .doc("", "Drops the queued commands, and all watches.", ""),
-    Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)])
+    Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)]).served_when_stale()
         .doc("key [key ...]", "Makes the next EXEC run nothing if one of the keys changes or expires.", "O(keys)"),
-    Command::local("unwatch", 1, unwatch).fast()
+    Command::local("unwatch", 1, unwatch).fast().always_served()
         .doc("", "Drops all watches.", ""),
 ];
 

@@ -20,13 +20,16 @@ use crate::state::command::float;
 
 const EACH: &str = "O(log n) for each member";
 
+/// Scores alternate with members.
+const DECIMAL_SCORES: Rewrite = Rewrite::InDecimal(|_, place| place % 2 == 0);
+
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("zadd", -4, zadd).fast().grows()
+    Command::write("zadd", -4, zadd).emits("zadd").fast().grows().propagated(DECIMAL_SCORES)
         .doc("key [NX | XX] [GT | LT] [CH] [INCR] score member [score member ...]", "Adds members or changes their scores.", EACH),
-    Command::write("zincrby", 4, zadd).fast().grows().also_reads()
+    Command::write("zincrby", 4, zadd).emits("zincr").fast().grows().also_reads().propagated(DECIMAL_SCORES)
         .doc("key increment member", "Adds to a member's score.", "O(log n)"),
-    Command::write("zrem", -3, zrem).fast()
+    Command::write("zrem", -3, zrem).emits("zrem").fast()
         .doc("key member [member ...]", "Removes members.", EACH),
     Command::read("zcard", 2, zcard).fast().metadata()
         .doc("key", "Counts the members.", "O(1)"),
@@ -155,7 +158,7 @@ fn zadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let pairs = args.pairs().filter(|pairs| pairs.len() > 0).ok_or(Error::SYNTAX)?;
     options.check(pairs.len())?;
     if options.increments {
-        txn.events().set("zincrby");
+        txn.events().set("zincr");
     }
     // A bad score outranks a wrong type. Otherwise the loop finds it, and is rolled back.
     let mut set = SortedSet::open(txn, key).or_else(|stop| {

@@ -9,7 +9,7 @@ use thermocline_storage::Direction::{
 use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuilder};
 
 use super::Listing;
-use crate::commands::collections::{ordered, ties};
+use crate::commands::collections::ordered;
 use crate::commands::prelude::*;
 use crate::state::command::integer;
 
@@ -30,17 +30,17 @@ pub const COMMANDS: &[Command] = &[
         .doc("key min max [LIMIT offset count]", "Returns the members between two names.", LISTING),
     Command::read("zrevrangebylex", -4, |txn, args, out| list(txn, args, out, Some((By::Name, Backward))))
         .doc("key max min [LIMIT offset count]", "Returns the members between two names, last first.", LISTING),
-    Command::write("zrangestore", -5, zrangestore).grows().keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)])
+    Command::write("zrangestore", -5, zrangestore).emits("zrangestore").grows().keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)]).counts_lookups()
         .doc("destination key start stop [BYSCORE | BYLEX] [REV] [LIMIT offset count]", "Stores a range of members.", "O(log n + m log m) for m members stored"),
     Command::read("zcount", 4, |txn, args, out| count(txn, args, out, By::Score)).fast()
         .doc("key min max", "Counts the members between two scores.", "O(log n)"),
     Command::read("zlexcount", 4, |txn, args, out| count(txn, args, out, By::Name)).fast()
         .doc("key min max", "Counts the members between two names.", "O(log n)"),
-    Command::write("zremrangebyrank", 4, |txn, args, out| remove(txn, args, out, By::Rank))
+    Command::write("zremrangebyrank", 4, |txn, args, out| remove(txn, args, out, By::Rank)).emits("zremrangebyrank")
         .doc("key start stop", "Removes members by position.", REMOVING),
-    Command::write("zremrangebyscore", 4, |txn, args, out| remove(txn, args, out, By::Score))
+    Command::write("zremrangebyscore", 4, |txn, args, out| remove(txn, args, out, By::Score)).emits("zremrangebyscore")
         .doc("key min max", "Removes the members between two scores.", REMOVING),
-    Command::write("zremrangebylex", 4, |txn, args, out| remove(txn, args, out, By::Name))
+    Command::write("zremrangebylex", 4, |txn, args, out| remove(txn, args, out, By::Name)).emits("zremrangebylex")
         .doc("key min max", "Removes the members between two names.", REMOVING),
 ];
 
@@ -74,7 +74,7 @@ impl<'a> Bounds<'a> {
             Self::Scores(min, max) => set.ranks_by_score(txn, min, max)?,
             Self::Names(min, max) => {
                 if txn.is_applying() && depends_on_layout(txn, set, [min, max])? {
-                    return Err(ties::unrepeatable("names that their scores put out of order"));
+                    return Err(Error::unrepeatable("names that their scores put out of order"));
                 }
                 set.ranks_by_name(txn, min, max)?
             }

@@ -6,13 +6,13 @@ use thermocline_storage::types::stream::{Precision, Stream, StreamId, Threshold}
 use super::id::{
     Sequence, {self},
 };
-use super::relayed::References;
+use super::primary_only::References;
 use super::{first_of, reply_entries};
 use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xadd", -5, xadd).fast().grows()
+    Command::write("xadd", -5, xadd).emits("xadd").fast().grows()
         .doc("key [NOMKSTREAM] [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id> field value [field value ...]", "Appends an entry, and optionally trims the stream.", "O(log n + entries trimmed)"),
     Command::read("xlen", 2, xlen).fast().metadata()
         .doc("key", "Counts the entries.", "O(1)"),
@@ -20,11 +20,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("key start end [COUNT count]", "Returns the entries in a range of ids.", "O(log n + entries returned)"),
     Command::read("xrevrange", -4, xrevrange)
         .doc("key end start [COUNT count]", "Returns the entries in a range of ids, newest first.", "O(log n + entries returned)"),
-    Command::write("xdel", -3, xdel).fast()
+    Command::write("xdel", -3, xdel).emits("xdel").fast()
         .doc("key id [id ...]", "Deletes entries.", "O(log n) for each id"),
-    Command::write("xtrim", -4, xtrim)
+    Command::write("xtrim", -4, xtrim).emits("xtrim")
         .doc("key <MAXLEN | MINID> [= | ~] threshold [LIMIT count]", "Removes the oldest entries.", "O(log n + entries trimmed)"),
-    Command::write("xsetid", -3, xsetid).fast().grows()
+    Command::write("xsetid", -3, xsetid).emits("xsetid").fast().grows()
         .doc("key last-id [ENTRIESADDED entries-added] [MAXDELETEDID max-deleted-id]", "Sets what a stream knows of its history.", "O(log n)"),
 ];
 

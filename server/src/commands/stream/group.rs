@@ -11,17 +11,17 @@ const KEY: &[Keys] = &[Keys::at(2, Access::Write)];
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xgroup|create", -5, create).grows().keys(KEY)
+    Command::write("xgroup|create", -5, create).emits("xgroup-create").grows().keys(KEY)
         .doc("key group <id | $> [MKSTREAM] [ENTRIESREAD entries-read]", "Creates a consumer group that reads on from an id.", "O(log groups)"),
-    Command::write("xgroup|setid", -5, setid).keys(KEY)
+    Command::write("xgroup|setid", -5, setid).emits("xgroup-setid").keys(KEY)
         .doc("key group <id | $> [ENTRIESREAD entries-read]", "Makes a group read on from another id.", "O(1)"),
-    Command::write("xgroup|destroy", 4, destroy).keys(KEY)
+    Command::write("xgroup|destroy", 4, destroy).emits("xgroup-destroy").keys(KEY)
         .doc("key group", "Deletes a group, with its consumers and pending entries.", "O(consumers + pending entries)"),
-    Command::write("xgroup|createconsumer", 5, createconsumer).grows().keys(KEY)
+    Command::write("xgroup|createconsumer", 5, createconsumer).emits("xgroup-createconsumer").grows().keys(KEY)
         .doc("key group consumer", "Adds a consumer to a group.", "O(log consumers)"),
-    Command::write("xgroup|delconsumer", 5, delconsumer).keys(KEY)
+    Command::write("xgroup|delconsumer", 5, delconsumer).emits("xgroup-delconsumer").keys(KEY)
         .doc("key group consumer", "Deletes a consumer, with its pending entries.", "O(log n) for each of its pending entries"),
-    Command::control("xgroup|help", 2, help)
+    Command::control("xgroup|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 

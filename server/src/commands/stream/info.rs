@@ -18,7 +18,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key", "Describes a stream's consumer groups.", "O(groups)"),
     Command::read("xinfo|consumers", 4, consumers).keys(KEY)
         .doc("key group", "Describes a group's consumers.", "O(log n) for each consumer"),
-    Command::control("xinfo|help", 2, help)
+    Command::control("xinfo|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 

@@ -6,9 +6,9 @@ mod group;
 mod id;
 mod info;
 mod pending;
+pub mod primary_only;
 mod propagation;
 mod read;
-pub mod relayed;
 
 use std::ops::Range;
 
@@ -96,7 +96,7 @@ fn as_consumer(
         None => {
             let consumer = stream.create_consumer(txn, group, names.consumer)?;
             names.propagate_creation(txn);
-            txn.events().add("xgroup|createconsumer");
+            txn.events().add("xgroup-createconsumer");
             consumer
         }
     };

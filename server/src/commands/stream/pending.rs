@@ -8,7 +8,7 @@ use crate::state::command::integer;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xack", -4, xack).fast()
+    Command::write("xack", -4, xack).emits_only_by_handler().fast().counts_lookups()
         .doc("key group id [id ...]", "Acknowledges entries, which are then no longer pending.", "O(log n) for each id"),
     Command::read("xpending", -3, xpending)
         .doc("key group [[IDLE min-idle-time] start end count [consumer]]", "Sums up or lists a group's pending entries.", "O(log n) for each consumer, or for each entry looked at"),

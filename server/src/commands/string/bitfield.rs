@@ -15,7 +15,7 @@ const COST: &str = "O(fields), read together";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("bitfield", -2, bitfield).grows().keys(&[Keys::varying(access_of_bitfield)])
+    Command::write("bitfield", -2, bitfield).emits_only_by_handler().grows().keys(&[Keys::varying(access_of_bitfield)])
         .doc(SYNTAX, "Reads, sets and adds to integers within a string.", COST),
     Command::read("bitfield_ro", -2, bitfield_ro).fast()
         .doc("key [GET encoding offset ...]", "Reads integers within a string.", COST),

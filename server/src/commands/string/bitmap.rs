@@ -13,7 +13,7 @@ const IN_RANGE: &str = "O(1), plus the stored chunks in the range";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("setbit", 4, setbit).grows().also_reads()
+    Command::write("setbit", 4, setbit).emits("setbit").grows().also_reads()
         .doc("key offset value", "Sets or clears a bit, and returns the old one.", "O(1): one chunk"),
     Command::read("getbit", 3, getbit).fast()
         .doc("key offset", "Returns a bit.", "O(1): one chunk"),
@@ -21,7 +21,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [start end [BYTE | BIT]]", "Counts the bits that are set.", IN_RANGE),
     Command::read("bitpos", -3, bitpos)
         .doc("key bit [start [end [BYTE | BIT]]]", "Finds the first bit that is set, or clear.", IN_RANGE),
-    Command::write("bitop", -4, bitop).grows().keys(&[Keys::at(2, Access::Write), Keys::from(3, Access::Read)])
+    Command::write("bitop", -4, bitop).emits("set").grows().keys(&[Keys::at(2, Access::Write), Keys::from(3, Access::Read)]).counts_lookups()
         .doc("<AND | OR | XOR | NOT> destination key [key ...]", "Combines strings bit by bit, and stores the result.", "O(keys), plus their stored chunks; NOT writes every chunk"),
 ];
 

@@ -7,13 +7,17 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("pfadd", -2, pfadd).fast().grows()
+    Command::write("pfadd", -2, pfadd).emits("pfadd").fast().grows()
         .doc("key [element ...]", "Adds elements, and tells whether the estimate may have changed.", "O(elements)"),
     Command::caching_read("pfcount", -2, pfcount).keys(&[Keys::from(1, Access::Read)])
         .doc("key [key ...]", "Estimates the number of distinct elements.", "O(keys), read together"),
-    Command::write("pfmerge", -2, pfmerge).grows().keys(&[Keys::at(1, Access::ReadWrite), Keys::from(2, Access::Read)])
+    Command::write("pfmerge", -2, pfmerge).emits("pfadd").grows().keys(&[Keys::at(1, Access::ReadWrite), Keys::from(2, Access::Read)]).counts_lookups()
         .doc("destination [key ...]", "Adds the elements of other HyperLogLogs.", "O(keys), read together"),
 ];
+
+pub const PRIMARY_ONLY: &[Command] = &[Command::write("pfdebug", 3, pfdebug)
+    .emits("pfdebug")
+    .keys(&[Keys::at(2, Access::ReadWrite)])];
 
 /// Bytes of registers that take about as long to go through as a row takes to find.
 const BYTES_PER_WORK: usize = 128;
@@ -114,7 +118,7 @@ fn pfmerge(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 /// For a primary's `PFDEBUG`, which it passes on only if that made a sparse HyperLogLog dense.
-pub fn pfdebug(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
+fn pfdebug(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
     if !args.eat("GETREG") && !args.eat("TODENSE") {
         return Err(Error::SYNTAX);
     }

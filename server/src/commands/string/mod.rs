@@ -4,6 +4,7 @@ pub mod bitfield;
 pub mod bitmap;
 pub mod hyperloglog;
 pub mod lcs;
+pub mod primary_only;
 
 use std::ops::Range;
 
@@ -30,45 +31,45 @@ const PART: &str = "O(1), plus the chunks touched";
 pub const COMMANDS: &[Command] = &[
     Command::read("get", 2, get).fast()
         .doc("key", "Returns a string.", WHOLE),
-    Command::write("set", -3, set).grows().keys(&[Keys::varying(access_of_set)])
+    Command::write("set", -3, set).emits("set").grows().keys(&[Keys::varying(access_of_set)])
         .doc(SET_SYNTAX, "Sets a key to a string, whatever it held.", WHOLE),
-    Command::write("setnx", 3, setnx).fast().grows()
+    Command::write("setnx", 3, setnx).emits("set").fast().grows()
         .doc("key value", "Sets a key only if it does not exist.", WHOLE),
-    Command::write("setex", 4, |txn, args, out| setex(txn, args, out, Unit::Seconds)).grows()
+    Command::write("setex", 4, |txn, args, out| setex(txn, args, out, Unit::Seconds)).emits("set").grows()
         .doc("key seconds value", "Sets a key with a lifetime in seconds.", WHOLE),
-    Command::write("psetex", 4, |txn, args, out| setex(txn, args, out, Unit::Millis)).grows()
+    Command::write("psetex", 4, |txn, args, out| setex(txn, args, out, Unit::Millis)).emits("set").grows()
         .doc("key milliseconds value", "Sets a key with a lifetime in milliseconds.", WHOLE),
-    Command::write("getset", 3, getset).fast().grows().also_reads()
+    Command::write("getset", 3, getset).emits("set").fast().grows().also_reads().counts_lookups()
         .doc("key value", "Sets a string and returns the old one.", WHOLE),
-    Command::write("getdel", 2, getdel).fast().also_reads()
+    Command::write("getdel", 2, getdel).emits("del").fast().also_reads().counts_lookups()
         .doc("key", "Deletes a string and returns it.", WHOLE),
-    Command::write("getex", -2, getex).fast().also_reads()
+    Command::write("getex", -2, getex).emits_only_by_handler().fast().also_reads().counts_lookups()
         .doc(GETEX_SYNTAX, "Returns a string and changes its deadline.", WHOLE),
     Command::read("mget", -2, mget).fast().keys(&[Keys::from(1, Access::Read)])
         .doc("key [key ...]", "Returns several strings.", "O(keys), read together"),
-    Command::write("mset", -3, mset).grows().keys(PAIRED_KEYS)
+    Command::write("mset", -3, mset).emits("set").grows().keys(PAIRED_KEYS)
         .doc("key value [key value ...]", "Sets several keys at once.", "O(keys), read together"),
-    Command::write("msetnx", -3, msetnx).grows().keys(PAIRED_KEYS)
+    Command::write("msetnx", -3, msetnx).emits("set").grows().keys(PAIRED_KEYS)
         .doc("key value [key value ...]", "Sets several keys if none exists.", "O(keys), read together"),
     Command::read("strlen", 2, strlen).fast().metadata()
         .doc("key", "Returns a string's length.", "O(1)"),
-    Command::write("append", 3, append).fast().grows()
+    Command::write("append", 3, append).emits("append").fast().grows()
         .doc("key value", "Adds to the end of a string.", PART),
-    Command::write("setrange", 4, setrange).grows()
+    Command::write("setrange", 4, setrange).emits("setrange").grows()
         .doc("key offset value", "Overwrites part of a string.", PART),
     Command::read("getrange", 4, getrange)
         .doc("key start end", "Returns part of a string.", PART),
     Command::read("substr", 4, getrange)
         .doc("key start end", "The old name of GETRANGE.", PART),
-    Command::write("incr", 2, |txn, mut args, out| add(txn, args.bytes()?, 1, out)).fast().grows().also_reads()
+    Command::write("incr", 2, |txn, mut args, out| add(txn, args.bytes()?, 1, out)).emits("incrby").fast().grows().also_reads()
         .doc("key", "Adds one to an integer.", "O(1)"),
-    Command::write("decr", 2, |txn, mut args, out| add(txn, args.bytes()?, -1, out)).fast().grows().also_reads()
+    Command::write("decr", 2, |txn, mut args, out| add(txn, args.bytes()?, -1, out)).emits("incrby").fast().grows().also_reads()
         .doc("key", "Subtracts one from an integer.", "O(1)"),
-    Command::write("incrby", 3, incrby).fast().grows().also_reads()
+    Command::write("incrby", 3, incrby).emits("incrby").fast().grows().also_reads()
         .doc("key increment", "Adds to an integer.", "O(1)"),
-    Command::write("decrby", 3, decrby).fast().grows().also_reads()
+    Command::write("decrby", 3, decrby).emits("incrby").fast().grows().also_reads()
         .doc("key decrement", "Subtracts from an integer.", "O(1)"),
-    Command::write("incrbyfloat", 3, incrbyfloat).fast().grows().also_reads()
+    Command::write("incrbyfloat", 3, incrbyfloat).emits("incrbyfloat").fast().grows().also_reads()
         .doc("key increment", "Adds to a number.", "O(1)"),
 ];
 

@@ -6,11 +6,9 @@ use thermocline_proto::request::Request;
 
 use super::denial::{Denial, Occasion, Reason};
 use super::log::Event;
-use super::secrets::public_name;
 use super::user::Digest;
-use crate::commands::refuse_sort_patterns;
 use crate::state::client::Client;
-use crate::state::command::{Args, Command, Error, Flags, Outcome};
+use crate::state::command::{Args, Command, Error, Flags, Outcome, public_name};
 use crate::state::mailbox::Mailbox;
 use crate::state::server::Server;
 
@@ -74,11 +72,11 @@ fn check_restricted(
         }
         return Err(denial.error(&client.account.name, occasion));
     }
-    if matches!(command.name, "sort" | "sort_ro")
+    if let Some(refuse_key_patterns) = command.refuse_key_patterns
         && occasion != Occasion::Queueing
         && !user.may_read_any_key_in(command, request)
     {
-        return refuse_sort_patterns(command, request);
+        return refuse_key_patterns(Args::new(command, request));
     }
     Ok(())
 }

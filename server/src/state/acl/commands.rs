@@ -7,11 +7,11 @@ use thermocline_proto::request::Request;
 
 use super::foreign;
 use super::user::Mistake;
-use crate::state::command::{Categories, Command, FAMILIES, Family};
+use crate::state::command::{self, Categories, Command};
 
 /// Each command's number and categories, by its declared name, which `rename-command` leaves alone.
 static CATALOG: LazyLock<HashMap<&'static str, (usize, Categories)>> = LazyLock::new(|| {
-    let commands = FAMILIES.iter().flat_map(Family::commands).enumerate();
+    let commands = command::all().iter().enumerate();
     commands.map(|(number, command)| (command.name, (number, command.categories()))).collect()
 });
 

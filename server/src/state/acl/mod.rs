@@ -10,7 +10,6 @@ mod denial;
 pub mod file;
 mod foreign;
 mod log;
-mod secrets;
 mod selector;
 mod user;
 
@@ -25,7 +24,6 @@ pub use self::check::{authenticate, check, check_blocked, permits};
 pub use self::commands::commands_in;
 pub use self::denial::Occasion;
 use self::log::Log;
-pub use self::secrets::{is_secret, may_hold_secrets, public_name};
 pub use self::selector::Selector;
 pub use self::user::{Mistake, PASSWORD_BYTES_MAX, User, check_name, hex};
 use crate::settings::Settings;

@@ -7,7 +7,7 @@ use thermocline_proto::request::Request;
 use super::commands::Commands;
 use super::denial::{Denial, Reason};
 use super::user::{Mistake, is_one_word};
-use crate::state::command::{Access, Command, Flags, Keyword};
+use crate::state::command::{Access, Channels, Command, Flags, Keyword};
 use crate::state::events::channels::{
     Topic, {self},
 };
@@ -39,11 +39,10 @@ fn key_pattern(rule: &[u8]) -> Result<(&[u8], Access), Mistake> {
 
 /// The channels that a request publishes or subscribes to. Anyone may unsubscribe.
 fn channels_in<'a>(command: &Command, request: Request<'a>) -> (Topic, Request<'a>) {
-    match command.name {
-        "publish" | "spublish" => (Topic::Channel, request.slice(1..2)),
-        "subscribe" | "ssubscribe" => (Topic::Channel, request.slice(1..)),
-        "psubscribe" => (Topic::Pattern, request.slice(1..)),
-        _ => (Topic::Channel, request.slice(..0)),
+    match command.channels {
+        Some(Channels::First(topic)) => (topic, request.slice(1..2)),
+        Some(Channels::All(topic)) => (topic, request.slice(1..)),
+        None => (Topic::Channel, request.slice(..0)),
     }
 }
 

@@ -1,4 +1,4 @@
-//! A command's ACL categories, which follow from its family, its flags and its name.
+//! A command's ACL categories, which follow from its group and its declaration.
 
 use super::{Command, Flags};
 
@@ -46,43 +46,17 @@ impl Categories {
 }
 
 impl Command {
-    /// Searches the table, so it is not for the path of every request.
     pub fn categories(&self) -> Categories {
         let has = |flag| self.flags.contains(flag);
-        let mut categories = self.categories_by_subject();
-        let is_script = self.name.starts_with("eval") || self.name.starts_with("fcall");
-        categories.set(Categories::READ, has(Flags::READONLY) && !is_script);
-        categories.set(Categories::WRITE, has(Flags::WRITE) && !is_script);
+        let mut categories = self.subjects.unwrap_or(Categories::empty());
+        // What a script reads is checked command by command.
+        categories.set(Categories::READ, has(Flags::READONLY) && !has(Flags::RUNS_SCRIPT));
+        categories.set(Categories::WRITE, has(Flags::WRITE));
+        categories.set(Categories::BLOCKING, has(Flags::BLOCKING));
         categories |= if has(Flags::FAST) { Categories::FAST } else { Categories::SLOW };
         if has(Flags::ADMIN) {
             categories |= Categories::ADMIN | Categories::DANGEROUS;
         }
         categories
-    }
-
-    fn categories_by_subject(&self) -> Categories {
-        use Categories as C;
-        let of_family = match self.family() {
-            "generic" => C::KEYSPACE,
-            "sorted-set" => C::SORTEDSET,
-            "transactions" => C::TRANSACTION,
-            name => C::named(name.as_bytes()).unwrap_or(C::empty()),
-        };
-        match self.name {
-            "blmove" | "blmpop" | "blpop" | "brpop" | "brpoplpush" | "bzmpop" | "bzpopmax"
-            | "bzpopmin" | "xread" | "xreadgroup" => of_family | C::BLOCKING,
-            "wait" | "waitaof" => C::CONNECTION | C::BLOCKING,
-            "sort" | "sort_ro" => C::SET | C::SORTEDSET | C::LIST | C::DANGEROUS,
-            "flushall" | "flushdb" | "keys" | "migrate" | "restore" | "swapdb" => {
-                C::KEYSPACE | C::DANGEROUS
-            }
-            "dbsize" => C::KEYSPACE,
-            "lastsave" | "role" => C::ADMIN | C::DANGEROUS,
-            "info" => C::DANGEROUS,
-            "pubsub|help" => C::empty(),
-            "asking" | "readonly" | "readwrite" => C::CONNECTION,
-            name if name.starts_with("command") => C::CONNECTION,
-            _ => of_family,
-        }
     }
 }

@@ -20,6 +20,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Refuses a write from a primary whose result depends on `cause`, which differs here.
+    pub fn unrepeatable(cause: &str) -> Self {
+        format!("ERR its result cannot be repeated here, since it depends on {cause}").into()
+    }
+
     pub const SYNTAX: Self = Self::fixed("ERR syntax error");
     pub const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");

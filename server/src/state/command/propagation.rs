@@ -3,13 +3,24 @@
 //! A command that writes is repeated as it came, under its declared name. One that depends on the
 //! clock, on chance or on how data is laid out says what to send instead: see [`propagate_as`].
 
-use thermocline_proto::number::{format_f64, parse_f64, parse_i64};
+use thermocline_proto::number::{format_f64, parse_f64};
 use thermocline_proto::request::{OwnedRequest, Request};
 use thermocline_storage::Txn;
 
 use crate::state::command::{Command, Error, Flags, Outcome};
 
 pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a read only replica.");
+
+/// How a request is changed on its way to replicas.
+#[derive(Clone, Copy)]
+pub enum Rewrite {
+    None,
+    /// It has found what it waited for, so it goes as this command, without its last argument.
+    WithoutTimeout(&'static str),
+    /// Its floats go in decimal, since Redis takes hexadecimal and Valkey does not. The function
+    /// tells which arguments are floats, counting from the first number after the key.
+    InDecimal(fn(Request<'_>, usize) -> bool),
+}
 
 /// Scripts and `EXEC` are not among these: the commands inside them are.
 const PROPAGATED: Flags = Flags::WRITE.union(Flags::CACHES).union(Flags::PUBLISHES);
@@ -38,38 +49,33 @@ pub fn end(command: &Command, txn: &mut Txn<'_>) {
     }
 }
 
-/// A blocking move has found its element, so it goes as the form that does not wait.
+/// Notes the words that replicas get if the command turns out to write.
 fn draft(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
-    let (name, arguments) = match command.name {
-        "blmove" | "brpoplpush" => (&command.name[1..], request.slice(1..request.len() - 1)),
-        "zadd" | "zincrby" | "geoadd" | "zunionstore" | "zinterstore"
-            if request.iter().any(looks_hexadecimal) =>
-        {
-            return txn
-                .replication()
-                .begin_command(in_decimal(command, request).as_request().iter());
+    let (name, arguments) = match command.rewrite {
+        Rewrite::WithoutTimeout(name) => (name, request.slice(1..request.len() - 1)),
+        Rewrite::InDecimal(is_float) if request.iter().any(looks_hexadecimal) => {
+            let rewritten = in_decimal(command, request, is_float);
+            txn.replication().begin_command(rewritten.as_request().iter());
+            return;
         }
-        _ => (command.container(), request.slice(1..)),
+        Rewrite::None | Rewrite::InDecimal(_) => (command.container(), request.slice(1..)),
     };
     txn.replication().begin_command([name.as_bytes()].into_iter().chain(arguments.iter()));
 }
 
-/// Redis takes a float in hexadecimal, and Valkey does not.
 pub fn looks_hexadecimal(word: &[u8]) -> bool {
     matches!(word, [b'0', b'x' | b'X', ..] | [b'+' | b'-', b'0', b'x' | b'X', ..])
 }
 
 /// Rewrites the scores, coordinates or weights of a request, but no name that looks like one.
-fn in_decimal(command: &Command, request: Request<'_>) -> OwnedRequest {
+fn in_decimal(
+    command: &Command,
+    request: Request<'_>,
+    is_float: fn(Request<'_>, usize) -> bool,
+) -> OwnedRequest {
     let first_number = request.iter().skip(2).position(|word| parse_f64(word).is_some());
     let first_number = 2 + first_number.unwrap_or(0);
-    let key_count = request.get(2).and_then(parse_i64).unwrap_or(0).max(0) as usize;
-    let is_float = |index: usize| match (command.name, index.checked_sub(first_number)) {
-        (_, None) => false,
-        ("zadd" | "zincrby", Some(place)) => place % 2 == 0,
-        ("geoadd", Some(place)) => place % 3 < 2,
-        (_, Some(place)) => place > key_count,
-    };
+    let is_float = |index: usize| index >= first_number && is_float(request, index - first_number);
     let mut rewritten = OwnedRequest::from_iter([command.name]);
     for (index, word) in request.iter().enumerate().skip(1) {
         match parse_f64(word).filter(|_| is_float(index)) {

@@ -5,25 +5,10 @@ use std::sync::{LazyLock, OnceLock};
 use foldhash::HashMap;
 use thermocline_proto::request::Request;
 
-use super::{Command, Error, Keyword, Outcome, renames};
-pub use crate::commands::FAMILIES;
+use super::secrets::may_hold_secrets;
+use super::{Command, Error, Flags, Keyword, Outcome, renames};
+use crate::commands::GROUPS;
 use crate::settings::Settings;
-use crate::state::acl;
-use crate::state::events::notifications::has_misses;
-
-pub struct Family {
-    /// Redis's name for the group, such as `sorted-set`.
-    pub name: &'static str,
-    pub title: &'static str,
-    /// One list for each file of the family.
-    pub commands: &'static [&'static [Command]],
-}
-
-impl Family {
-    pub fn commands(&self) -> impl Iterator<Item = &'static Command> + use<> {
-        self.commands.iter().copied().flatten()
-    }
-}
 
 /// What a first word names. `COMMAND` is both a command and a container of subcommands.
 #[derive(Default)]
@@ -39,10 +24,15 @@ static TABLE: OnceLock<Table> = OnceLock::new();
 /// Every declaration, whatever it was renamed to.
 pub fn all() -> &'static [Command] {
     static ALL: LazyLock<Vec<Command>> = LazyLock::new(|| {
-        let numbered = FAMILIES.iter().flat_map(Family::commands).zip(0..);
-        numbered
-            .map(|(command, index)| Command { index, has_misses: has_misses(command), ..*command })
-            .collect()
+        let mut all = Vec::new();
+        for group in GROUPS {
+            for command in group.commands() {
+                let index = u16::try_from(all.len()).expect("there are a few hundred commands");
+                let subjects = command.subjects.or(Some(group.categories));
+                all.push(Command { index, subjects, group: group.name, ..*command });
+            }
+        }
+        all
     });
     &ALL
 }
@@ -108,6 +98,19 @@ pub fn find_declared(request: Request<'_>) -> Option<&'static Command> {
     }
 }
 
+/// The command that `request` names in a primary's stream or an append-only file, if it is allowed
+/// there. `rename-command` concerns only clients.
+pub fn find_in_stream(request: Request<'_>) -> Option<&'static Command> {
+    static PRIMARY_ONLY: LazyLock<Vec<Command>> = LazyLock::new(|| {
+        let commands = GROUPS.iter().flat_map(|group| group.primary_only);
+        commands.map(|command| command.flags(Flags::PRIMARY_ONLY)).collect()
+    });
+    let name = request.get(0)?;
+    find_declared(request)
+        .or_else(|| PRIMARY_ONLY.iter().find(|it| name.eq_ignore_ascii_case(it.name.as_bytes())))
+        .filter(|command| command.is_allowed_in_stream())
+}
+
 /// The command that `request` names, if its number of arguments is one that the command declares.
 #[inline]
 pub fn resolve(request: Request<'_>) -> Outcome<&'static Command> {
@@ -123,7 +126,7 @@ fn unknown_command(request: Request<'_>) -> Error {
         word.iter().copied().take_while(|byte| *byte != 0).take(room).collect()
     };
     // Applications log the errors that they get.
-    let is_secret = request.get(0).is_some_and(acl::may_hold_secrets);
+    let is_secret = request.get(0).is_some_and(may_hold_secrets);
     let mut arguments = Vec::new();
     for argument in request.iter().skip(1) {
         let argument = if is_secret { b"(redacted)" } else { argument };

@@ -22,7 +22,7 @@ fn describe(subject: &Subject, out: &mut Output) {
     let any = command.or(subcommands.first().copied());
     let texts = [
         ("summary", command.map_or("A container of subcommands.", |command| command.summary)),
-        ("group", any.map_or("", Command::family)),
+        ("group", any.map_or("", |command| command.group)),
         ("complexity", command.map_or("", |command| command.cost)),
     ];
     let texts: Vec<_> = texts.into_iter().filter(|(_, text)| !text.is_empty()).collect();

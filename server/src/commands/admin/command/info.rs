@@ -3,7 +3,7 @@
 use super::{Subject, subjects, write_set};
 use crate::commands::prelude::*;
 use crate::state::client::Client;
-use crate::state::command::{Categories, Place, Run};
+use crate::state::command::{Place, Run};
 use crate::state::server::Server;
 
 pub fn info(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
@@ -20,17 +20,15 @@ pub fn info(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Out
 
 fn describe(subject: &Subject, out: &mut Output) {
     let Subject { name, command, subcommands } = subject;
-    let (keys, categories) =
-        (command.map_or(&[][..], |command| command.keys), subject.categories());
-    let (positions, are_all) = match *name {
-        // A cluster's client sends these to the node of the channel, as if that were a key.
-        "spublish" => ([1, 1, 1], true),
-        "ssubscribe" | "sunsubscribe" => ([1, -1, 1], true),
-        // `BY` and `GET` read keys that the request does not name.
-        "sort_ro" => (fixed_positions(keys).0, false),
-        "migrate" => ([3, 3, 1], false),
-        _ => fixed_positions(keys),
-    };
+    let keys = command.map_or(&[][..], |command| command.keys);
+    let categories = subject.categories();
+    let (mut positions, mut are_all) = fixed_positions(keys);
+    if let Some(command) = command {
+        if let Some((first, last)) = command.routing {
+            positions = [first, last, 1];
+        }
+        are_all &= command.refuse_key_patterns.is_none();
+    }
     out.array(10);
     out.bulk(name);
     out.integer(command.map_or(-2, |command| command.arity));
@@ -55,8 +53,8 @@ fn flags(command: &Command, categories: Categories, has_fixed_keys: bool) -> Vec
         ("admin", has(Flags::ADMIN)),
         ("pubsub", categories.contains(Categories::PUBSUB)),
         ("noscript", !command.is_scriptable()),
-        ("blocking", categories.contains(Categories::BLOCKING)),
-        ("stale", command.is_served_when_stale()),
+        ("blocking", has(Flags::BLOCKING)),
+        ("stale", has(Flags::WHILE_STALE)),
         ("skip_slowlog", !command.is_in_slowlog()),
         ("fast", has(Flags::FAST)),
         ("no_auth", has(Flags::NO_AUTH)),

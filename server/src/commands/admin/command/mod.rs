@@ -11,27 +11,27 @@ use crate::commands::help::help;
 use crate::commands::prelude::*;
 use crate::state::client::Client;
 use crate::state::command::{
-    Categories, Entry, {self},
+    Entry, {self},
 };
 use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::storeless("command", -1, info::info)
+    Command::storeless("command", -1, info::info).in_categories(Categories::CONNECTION).always_served()
         .doc("", "Returns the arity, flags and key positions of every command.", ""),
-    Command::storeless("command|count", 2, count)
+    Command::storeless("command|count", 2, count).in_categories(Categories::CONNECTION).always_served()
         .doc("", "Counts the commands.", ""),
-    Command::storeless("command|info", -2, info::info)
+    Command::storeless("command|info", -2, info::info).in_categories(Categories::CONNECTION).always_served()
         .doc("[command-name [command-name ...]]", "Returns the arity, flags and key positions of commands.", ""),
-    Command::storeless("command|docs", -2, docs::docs)
+    Command::storeless("command|docs", -2, docs::docs).in_categories(Categories::CONNECTION).always_served()
         .doc("[command-name [command-name ...]]", "Returns the summaries and arguments of commands.", ""),
-    Command::control("command|list", -2, list)
+    Command::control("command|list", -2, list).in_categories(Categories::CONNECTION).always_served()
         .doc("[FILTERBY <MODULE module-name | ACLCAT category | PATTERN pattern>]", "Returns the names of commands and subcommands.", ""),
-    Command::control("command|getkeys", -3, |_, args, out| keys(args, false, out))
+    Command::control("command|getkeys", -3, |_, args, out| keys(args, false, out)).flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()
         .doc("command [arg [arg ...]]", "Picks the keys out of a command.", ""),
-    Command::control("command|getkeysandflags", -3, |_, args, out| keys(args, true, out))
+    Command::control("command|getkeysandflags", -3, |_, args, out| keys(args, true, out)).flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()
         .doc("command [arg [arg ...]]", "Picks the keys out of a command, with what it does to each.", ""),
-    Command::control("command|help", 2, help)
+    Command::control("command|help", 2, help).in_categories(Categories::CONNECTION).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 

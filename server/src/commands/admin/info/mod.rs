@@ -18,9 +18,10 @@ use crate::sys::memory;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("info", -1, info)
+    Command::control("info", -1, info).in_categories(Categories::DANGEROUS).always_served()
+        .recovery_handler(|server, _, args, out| without_store(server, args, out))
         .doc("[section [section ...]]", "Returns the server's figures.", ""),
-    Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN)
+    Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN).always_served()
         .doc("", "Sets the totals of INFO to zero.", ""),
 ];
 

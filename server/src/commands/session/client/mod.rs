@@ -10,21 +10,21 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::storeless("client|id", 2, id).no_script()
+    Command::storeless("client|id", 2, id).no_script().always_served()
         .doc("", "Returns the connection's id.", ""),
-    Command::storeless("client|setname", 3, setname).no_script()
+    Command::storeless("client|setname", 3, setname).no_script().always_served()
         .doc("connection-name", "Names the connection.", ""),
-    Command::storeless("client|getname", 2, getname).no_script()
+    Command::storeless("client|getname", 2, getname).no_script().always_served()
         .doc("", "Returns the connection's name.", ""),
-    Command::storeless("client|setinfo", 4, setinfo).no_script()
+    Command::storeless("client|setinfo", 4, setinfo).no_script().always_served()
         .doc("<LIB-NAME libname | LIB-VER libver>", "Names the client library, for CLIENT LIST.", ""),
-    Command::control("client|reply", 3, reply).no_script()
+    Command::control("client|reply", 3, reply).no_script().always_served()
         .doc("<ON | OFF | SKIP>", "Turns replies on or off, or drops the next one.", ""),
-    Command::control("client|no-evict", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_evict)).flags(Flags::ADMIN)
+    Command::control("client|no-evict", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_evict)).flags(Flags::ADMIN).always_served()
         .doc("<ON | OFF>", "Spares the connection when clients are disconnected to free memory.", ""),
-    Command::control("client|no-touch", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_touch)).no_script()
+    Command::control("client|no-touch", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_touch)).no_script().always_served()
         .doc("<ON | OFF>", "Keeps the connection's reads, except TOUCH, from making rows stay in memory longer.", ""),
-    Command::control("client|help", 2, help)
+    Command::control("client|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),
 ];
 

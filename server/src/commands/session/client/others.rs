@@ -15,17 +15,17 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("client|info", 2, info).no_script()
+    Command::control("client|info", 2, info).no_script().always_served()
         .doc("", "Describes this connection.", ""),
-    Command::control("client|list", -2, list).flags(Flags::ADMIN)
+    Command::control("client|list", -2, list).flags(Flags::ADMIN).always_served()
         .doc("[TYPE <NORMAL | MASTER | REPLICA | PUBSUB> | ID client-id [client-id ...]]", "Describes connections.", ""),
-    Command::control("client|kill", -3, kill).flags(Flags::ADMIN)
+    Command::control("client|kill", -3, kill).flags(Flags::ADMIN).always_served()
         .doc("<ip:port | [ID client-id] [TYPE <NORMAL | MASTER | REPLICA | PUBSUB>] [USER username] [ADDR ip:port] [LADDR ip:port] [SKIPME <YES | NO>] [MAXAGE seconds]>", "Closes the connections that pass every filter.", ""),
-    Command::control("client|unblock", -3, unblock).flags(Flags::ADMIN)
+    Command::control("client|unblock", -3, unblock).flags(Flags::ADMIN).always_served()
         .doc("client-id [TIMEOUT | ERROR]", "Ends the wait of a blocked connection.", ""),
-    Command::control("client|pause", -3, pause).flags(Flags::ADMIN)
+    Command::control("client|pause", -3, pause).flags(Flags::ADMIN).always_served()
         .doc("timeout [WRITE | ALL]", "Holds back commands, or only those that may write, for some milliseconds.", ""),
-    Command::control("client|unpause", 2, unpause).flags(Flags::ADMIN)
+    Command::control("client|unpause", 2, unpause).flags(Flags::ADMIN).always_served()
         .doc("", "Ends a pause.", ""),
 ];
 

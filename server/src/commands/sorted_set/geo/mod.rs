@@ -9,9 +9,12 @@ use crate::commands::prelude::*;
 
 const EACH: &str = "O(members), read together";
 
+/// Each member follows its two coordinates.
+const DECIMAL_COORDINATES: Rewrite = Rewrite::InDecimal(|_, place| place % 3 < 2);
+
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("geoadd", -5, geoadd).grows()
+    Command::write("geoadd", -5, geoadd).emits("zadd").grows().propagated(DECIMAL_COORDINATES)
         .doc("key [NX | XX] [CH] longitude latitude member [longitude latitude member ...]", "Adds places, or moves them.", "O(log n) for each member"),
     Command::read("geopos", -2, geopos)
         .doc("key [member ...]", "Returns the longitude and latitude of places.", EACH),

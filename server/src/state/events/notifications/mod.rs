@@ -10,8 +10,7 @@ use thermocline_storage::{Locked, Txn};
 
 pub use self::classes::Classes;
 use self::events::Event;
-pub use self::events::has_misses;
-use crate::state::command::Command;
+use crate::state::command::{Command, Flags};
 use crate::state::events::channels::Topic;
 use crate::state::mailbox::Letter;
 use crate::state::server::Server;
@@ -20,9 +19,9 @@ use crate::state::server::Server;
 #[inline]
 pub fn begin(command: &Command, txn: &mut Txn<'_>) {
     if txn.options().notes_writes {
-        txn.events().begin(command.name);
+        txn.events().begin(command.event);
     }
-    txn.count_lookups(command.has_misses);
+    txn.count_lookups(command.flags.contains(Flags::COUNTS_LOOKUPS));
 }
 
 /// Publishes the events of a stretch of the latest transaction's list of changes.

@@ -7,15 +7,15 @@ use thermocline_storage::types::stream::{
 
 use super::{id, open_group};
 use crate::commands::prelude::*;
-use crate::commands::relayed::counted;
+use crate::commands::primary_only::counted;
 
 pub const COMMANDS: &[Command] = &[
-    Command::write("xdelex", -5, xdelex),
-    Command::write("xackdel", -6, xackdel),
-    Command::write("xnack", -7, xnack),
+    Command::write("xdelex", -5, xdelex).emits("xdel"),
+    Command::write("xackdel", -6, xackdel).emits("xdel"),
+    Command::write("xnack", -7, xnack).emits_only_by_handler(),
     // What idempotent producers have sent is not kept here, since no client can be one.
-    Command::write("xcfgset", -2, |_, _, _| Ok(())),
-    Command::write("xidmprecord", 5, |_, _, _| Ok(())),
+    Command::write("xcfgset", -2, |_, _, _| Ok(())).emits_only_by_handler(),
+    Command::write("xidmprecord", 5, |_, _, _| Ok(())).emits_only_by_handler(),
 ];
 
 /// How groups bear on the removal of an entry.
@@ -120,7 +120,6 @@ fn delete(
 ) -> Outcome {
     let (references, ids) = references_and_ids(args)?;
     let groups = references.groups(txn, &stream)?;
-    txn.events().set("xdel");
     for id in ids {
         let id = id::parse(id)?;
         txn.spend(1)?;
@@ -161,7 +160,6 @@ fn xnack(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
             _ => return Err(Error::SYNTAX),
         }
     }
-    txn.events().set("");
     for id in ids.ok_or(Error::SYNTAX)? {
         let id = id::parse(id)?;
         let count = match stream.pending(txn, &group, id)? {
