@@ -3,13 +3,11 @@
 #![forbid(unsafe_code)]
 
 pub mod aof;
-pub mod geohash;
-pub mod glob;
-pub mod hyperloglog;
-pub mod number;
+mod compat;
 pub mod rdb;
 pub mod reply;
 pub mod request;
 pub mod schema;
-pub mod slot;
 pub mod words;
+
+pub use compat::{geohash, glob, hyperloglog, number, slot};

@@ -85,7 +85,7 @@ pub trait ReplyWriter {
         text_line(self, b"-", text.as_ref());
     }
 
-    /// Comes before each error, for a writer that counts them.
+    /// Lets a writer count errors. It is called before each one is written.
     fn note_error(&mut self, _text: &[u8]) {}
 
     fn integer(&mut self, number: impl itoa::Integer) {
@@ -112,7 +112,8 @@ pub trait ReplyWriter {
         if len >= 100 {
             return self.raw(&Line::new(b'$', len));
         }
-        let (tens, ones) = (b'0' + len as u8 / 10, b'0' + len as u8 % 10);
+        let tens = b'0' + len as u8 / 10;
+        let ones = b'0' + len as u8 % 10;
         if len < 10 {
             self.raw(&[b'$', ones, b'\r', b'\n']);
         } else {

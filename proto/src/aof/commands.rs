@@ -7,7 +7,7 @@ use std::io::{
 
 use crate::number::parse_u64;
 
-/// A sigil, a number of 64 bits and a line end fit.
+/// The longest header line: a type marker, a 64-bit number and a line end.
 const HEADER_BYTES_MAX: u64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,8 @@ impl<R: BufRead> Reader<R> {
             }
             Some(_) => {}
         }
-        let (count, mut item) = (self.header(b'*', copy)?, Item::Command);
+        let count = self.header(b'*', copy)?;
+        let mut item = Item::Command;
         if count == 0 {
             return Err(Fault::Malformed);
         }
@@ -109,7 +110,8 @@ impl<R: BufRead> Reader<R> {
             }
             copy.write_all(&held[..step])?;
             self.input.consume(step);
-            (self.offset, len) = (self.offset + step as u64, len - step as u64);
+            self.offset += step as u64;
+            len -= step as u64;
         }
         Ok(())
     }

@@ -24,7 +24,8 @@ pub struct ManifestError {
 
 impl Manifest {
     pub fn parse(text: &[u8]) -> Result<Self, ManifestError> {
-        let (mut manifest, mut sequence) = (Self::default(), 0);
+        let mut manifest = Self::default();
+        let mut sequence = 0;
         let lines =
             text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).split(|it| *it == b'\n');
         let mut lines = (lines.map(<[u8]>::trim_ascii).zip(1..))
@@ -47,7 +48,8 @@ impl Manifest {
             let pair = words.chunks(2).rfind(|pair| pair[0].eq_ignore_ascii_case(name));
             pair.map(|pair| &pair[1]).ok_or(MALFORMED)
         };
-        let (name, sequence) = (field(b"file")?, parse_u64(field(b"seq")?).ok_or(MALFORMED)?);
+        let name = field(b"file")?;
+        let sequence = parse_u64(field(b"seq")?).ok_or(MALFORMED)?;
         if name.is_empty() || name.contains(&b'/') {
             return Err("a file must be given by its name, not by a path");
         }

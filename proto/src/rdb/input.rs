@@ -50,7 +50,9 @@ impl<R: BufRead> Input<R> {
             checksum.update(&self.source.fill_buf()?[..self.used]);
         }
         self.source.consume(self.used);
-        (self.consumed, self.used, self.buffered) = (self.offset(), 0, 0);
+        self.consumed = self.offset();
+        self.used = 0;
+        self.buffered = 0;
         Ok(())
     }
 
@@ -90,7 +92,8 @@ impl<R: BufRead> Input<R> {
 
     #[inline]
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], Problem> {
-        let (mut bytes, mut filled) = ([0; N], 0);
+        let mut bytes = [0; N];
+        let mut filled = 0;
         while filled < N {
             let piece = self.some((N - filled) as u64)?;
             bytes[filled..][..piece.len()].copy_from_slice(piece);

@@ -40,7 +40,8 @@ pub(super) fn take_item<'a>(rest: &mut &'a [u8]) -> Option<Item<'a>> {
         _ => return None,
     };
     // Redis 7.4 and earlier put a zero before a size of 2^14 - 1, 2^21 - 1 or 2^28 - 1.
-    let (size, mut stated) = (len_before - rest.len(), usize::from(take::<1>(rest)?[0]));
+    let size = len_before - rest.len();
+    let mut stated = usize::from(take::<1>(rest)?[0]);
     while stated < size {
         stated = stated << 7 | usize::from(take::<1>(rest)?[0].checked_sub(128)?);
     }
@@ -80,7 +81,9 @@ impl Listpack {
 
     fn push(&mut self, parts: &[&[u8]]) {
         let start = self.items.len();
-        parts.iter().for_each(|part| self.items.extend_from_slice(part));
+        for part in parts {
+            self.items.extend_from_slice(part);
+        }
         self.items.extend(size_bytes(self.items.len() - start));
         self.count += 1;
     }

@@ -7,7 +7,8 @@ use std::io::{
 use super::input::PIECE_LEN_MAX;
 use super::{CHECKSUM, Checksum, Version};
 
-/// Only [`Output::bytes`] and those that call it reach the sink, so the rest cannot fail.
+/// A buffered writer. Only [`Output::bytes`] and its callers write to the sink, so the other
+/// methods cannot fail.
 pub(super) struct Output<W> {
     pub version: Version,
     pub buffer: Vec<u8>,

@@ -51,7 +51,8 @@ impl<'a> Item<'a> {
         match self {
             Self::Bytes(bytes) => bytes.into(),
             Self::Integer(number) => {
-                let (mut buffer, mut digits) = (itoa::Buffer::new(), [0; 20]);
+                let mut buffer = itoa::Buffer::new();
+                let mut digits = [0; 20];
                 let text = buffer.format(number).as_bytes();
                 digits[..text.len()].copy_from_slice(text);
                 Text(Form::Digits(digits, text.len() as u8))
@@ -130,7 +131,8 @@ impl<'a> Items<'a> {
     }
 
     fn take_header(&mut self) -> Option<()> {
-        let (len, rest) = (self.rest.len(), &mut self.rest);
+        let len = self.rest.len();
+        let rest = &mut self.rest;
         if self.container == Container::Intset {
             self.size = u32::from_le_bytes(take(rest)?) as usize;
             self.declared = Some(u32::from_le_bytes(take(rest)?).into());
@@ -187,7 +189,8 @@ impl<'a> Items<'a> {
     }
 
     fn take_from_ziplist(&mut self) -> Option<Item<'a>> {
-        let (len_before, rest) = (self.rest.len(), &mut self.rest);
+        let len_before = self.rest.len();
+        let rest = &mut self.rest;
         take_size(rest).filter(|previous| *previous == self.size)?;
         let [marker] = take(rest)?;
         let item = match marker {
@@ -213,7 +216,8 @@ impl<'a> Items<'a> {
     }
 
     fn take_from_zipmap(&mut self) -> Option<Item<'a>> {
-        let (is_value, rest) = (self.read % 2 == 1, &mut self.rest);
+        let is_value = self.read % 2 == 1;
+        let rest = &mut self.rest;
         let len = take_size(rest)?;
         let [padding] = if is_value { take(rest)? } else { [0] };
         Some(Item::Bytes(&rest.split_off(..len + usize::from(padding))?[..len]))

@@ -14,7 +14,7 @@ use super::{CHECKSUM, Value, ValueWriter, Version};
 pub struct Payload<'p>(pub(super) Source<&'p [u8]>, Version);
 
 impl<'p> Payload<'p> {
-    /// `None` unless the version is known and the checksum is right.
+    /// Opens a payload, or returns `None` if its version is unknown or its checksum is wrong.
     pub fn open(payload: &'p [u8]) -> Option<Self> {
         let (checked, checksum) = payload.split_last_chunk()?;
         let (body, version) = checked.split_last_chunk()?;

@@ -76,7 +76,8 @@ impl<R: BufRead> Reader<R> {
 
     fn read_head(&mut self) -> Result<Head, Problem> {
         let Source { input, key, dialect, .. } = &mut self.source;
-        let (mut name_buffer, mut deadline) = (key.take().unwrap_or_default(), None);
+        let mut name_buffer = key.take().unwrap_or_default();
+        let mut deadline = None;
         let mut has_metadata = false;
         while !self.has_ended {
             match input.byte()? {

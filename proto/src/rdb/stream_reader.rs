@@ -57,11 +57,13 @@ pub(super) fn read<E: From<Problem>>(
         let base = input.string(buffer)?.try_into().map_err(|_| MALFORMED)?;
         read_node(StreamId::from_be_bytes(base), input.string(buffer)?, &mut history, visit)?;
     }
-    let (len, last_id) = (input.length()?, input.id()?);
+    let len = input.length()?;
+    let last_id = input.id()?;
     if len != history.len || last_id < history.last_id {
         return Err(Problem::Damaged("a stream's length or last id contradicts its entries").into());
     }
-    (history.last_id, history.entries_added) = (last_id, len);
+    history.last_id = last_id;
+    history.entries_added = len;
     if code >= codes::STREAM_2 {
         let _first_id = input.id()?;
         history.max_deleted_id = input.id()?;
@@ -87,14 +89,16 @@ fn read_node<E: From<Problem>>(
 ) -> Result<(), E> {
     let mut items = Items::of(Container::Listpack, listpack)?;
     let count = |items: &mut Items<'_>| u32::try_from(items.integer()?).map_err(|_| MALFORMED);
-    let (live, deleted) = (u64::from(count(&mut items)?), u64::from(count(&mut items)?));
+    let live = u64::from(count(&mut items)?);
+    let deleted = u64::from(count(&mut items)?);
     let name_count = count(&mut items)? as usize;
     let names = items.run(name_count)?;
     if items.integer()? != 0 {
         return Err(MALFORMED.into());
     }
     let (len_before, [base_ms, base_seq]) = (seen.len, halves(base));
-    let (floor, mut last_id) = (seen.last_id, base);
+    let floor = seen.last_id;
+    let mut last_id = base;
     for _ in 0..live + deleted {
         let flags = items.integer()?;
         let ms = base_ms.wrapping_add_signed(items.integer()?);
@@ -114,14 +118,16 @@ fn read_node<E: From<Problem>>(
                 return Err(Problem::Damaged("a stream's entries are out of order").into());
             }
             seen.first_id = if seen.len == 0 { id } else { seen.first_id };
-            (seen.len, seen.last_id) = (seen.len + 1, id);
+            seen.len += 1;
+            seen.last_id = id;
             visit(Piece::Entry { id, fields })?;
         }
     }
     if seen.len - len_before != live || items.next()?.is_some() {
         return Err(MALFORMED.into());
     }
-    let (entries, size) = (live + deleted, listpack.len() as u64);
+    let entries = live + deleted;
+    let size = listpack.len() as u64;
     let node = Node { base_id: base, names, last_id, entries, size };
     if live > 0 { visit(Piece::Node(node)) } else { Ok(()) }
 }
@@ -132,18 +138,21 @@ fn read_group<E: From<Problem>>(
     buffer: &mut Vec<u8>,
     visit: &mut impl FnMut(Piece<'_>) -> Result<(), E>,
 ) -> Result<(), E> {
-    let (name, last_id, is_estimated) =
-        (input.string(buffer)?, input.id()?, code < codes::STREAM_2);
+    let name = input.string(buffer)?;
+    let last_id = input.id()?;
+    let is_estimated = code < codes::STREAM_2;
     let entries_read = if is_estimated { None } else { Some(input.length()?) };
     let entries_read = entries_read.filter(|count| *count <= COUNT_MAX);
     visit(Piece::Group { group: Group { name, last_id, entries_read }, is_estimated })?;
     for _ in 0..input.length()? {
-        let (id, delivered_at) = (input.raw_id()?, input.time()?.unwrap_or(0));
+        let id = input.raw_id()?;
+        let delivered_at = input.time()?.unwrap_or(0);
         let deliveries = input.length()?.min(COUNT_MAX);
         visit(Piece::Pending(Pending { id, delivered_at, deliveries }))?;
     }
     for _ in 0..input.length()? {
-        let (name, seen_at) = (input.string(buffer)?, input.time()?.unwrap_or(0));
+        let name = input.string(buffer)?;
+        let seen_at = input.time()?.unwrap_or(0);
         let active_at = if code >= codes::STREAM_3 { input.time()? } else { Some(seen_at) };
         visit(Piece::Consumer(Consumer { name, seen_at, active_at }))?;
         (0..input.length()?).try_for_each(|_| visit(Piece::Owned(input.raw_id()?)))?;

@@ -34,33 +34,45 @@ impl<'w, W: Write> StreamWriter<'w, W> {
 
     /// Adds an entry to the current node. `texts` are each field's name, then its value.
     pub fn entry<'t>(&mut self, id: StreamId, texts: impl Iterator<Item = &'t [u8]> + Clone) {
-        let (node, names) = (&mut self.node, texts.clone().step_by(2));
+        let node = &mut self.node;
+        let names = texts.clone().step_by(2);
         if node.len == 0 {
-            (node.base, node.names) = (id, names.clone().map(<[u8]>::to_vec).collect());
+            node.base = id;
+            node.names = names.clone().map(<[u8]>::to_vec).collect();
         }
-        let (entries, count) = (&mut node.entries, names.clone().count() as i64);
+        let entries = &mut node.entries;
+        let count = names.clone().count() as i64;
         let has_same_names = names.eq(&node.names);
         entries.push_integer(if has_same_names { HAS_SAME_NAMES } else { 0 });
         for (half, base) in halves(id).into_iter().zip(halves(node.base)) {
             entries.push_integer(half.wrapping_sub(base) as i64);
         }
         if has_same_names {
-            texts.skip(1).step_by(2).for_each(|value| entries.push_text(value));
+            for value in texts.skip(1).step_by(2) {
+                entries.push_text(value);
+            }
             entries.push_integer(count + 3);
         } else {
             entries.push_integer(count);
-            texts.for_each(|text| entries.push_text(text));
+            for text in texts {
+                entries.push_text(text);
+            }
             entries.push_integer(2 * count + 4);
         }
         node.len += 1;
     }
 
-    /// The node must have an entry.
+    /// Writes the current node, which must have an entry.
     pub fn end_node(&mut self) -> io::Result<()> {
-        let (node, mut head) = (std::mem::take(&mut self.node), Listpack::default());
+        let node = std::mem::take(&mut self.node);
+        let mut head = Listpack::default();
         assert!(node.len > 0);
-        [node.len, 0, node.names.len() as i64].into_iter().for_each(|it| head.push_integer(it));
-        node.names.iter().for_each(|name| head.push_text(name));
+        for number in [node.len, 0, node.names.len() as i64] {
+            head.push_integer(number);
+        }
+        for name in &node.names {
+            head.push_text(name);
+        }
         head.push_integer(0);
         self.out.string(&node.base.to_be_bytes())?;
         let written = head.joined(&node.entries, |parts| {
@@ -70,7 +82,7 @@ impl<'w, W: Write> StreamWriter<'w, W> {
         written.unwrap_or_else(|| Err(io::Error::other("a stream's node is over 4 GB long")))
     }
 
-    /// Follows the last node.
+    /// Writes the stream's history and its number of groups, after the last node.
     pub fn history(&mut self, history: History, groups: u64) {
         self.out.length(history.len);
         self.id(history.last_id);
@@ -99,7 +111,7 @@ impl<'w, W: Write> StreamWriter<'w, W> {
         Ok(())
     }
 
-    /// Follows a group's last pending entry.
+    /// Writes the number of a group's consumers, after its last pending entry.
     pub fn consumers(&mut self, count: u64) {
         self.out.length(count);
     }
@@ -114,7 +126,7 @@ impl<'w, W: Write> StreamWriter<'w, W> {
         Ok(())
     }
 
-    /// Follows a group's last consumer, with the number of pending entries that have none.
+    /// Writes the number of a group's pending entries that have no owner, after its last consumer.
     pub fn released(&mut self, count: u64) {
         assert!(count == 0 || self.code >= codes::STREAM_5);
         if self.code >= codes::STREAM_5 {
@@ -122,19 +134,23 @@ impl<'w, W: Write> StreamWriter<'w, W> {
         }
     }
 
-    /// One of the ids that [`Self::consumer`] or [`Self::released`] has announced.
+    /// Writes one of the ids that [`Self::consumer`] or [`Self::released`] has announced.
     pub fn listed(&mut self, id: StreamId) -> io::Result<()> {
         self.out.bytes(&id.to_be_bytes())
     }
 
-    /// Follows the last group.
+    /// Ends the stream, after its last group.
     pub fn finish(self) {
         if self.code >= codes::STREAM_4 {
-            NO_PRODUCERS.into_iter().for_each(|number| self.out.length(number));
+            for number in NO_PRODUCERS {
+                self.out.length(number);
+            }
         }
     }
 
     fn id(&mut self, id: StreamId) {
-        halves(id).into_iter().for_each(|half| self.out.length(half));
+        for half in halves(id) {
+            self.out.length(half);
+        }
     }
 }

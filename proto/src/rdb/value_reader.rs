@@ -109,7 +109,8 @@ impl<R: BufRead> Value<'_, R> {
     ) -> Result<(), E> {
         let Self { source, code, kind } = self;
         let mut visit = |piece: Piece<'_>| visit(piece).map_err(Halt::Visitor);
-        let (input, buffers) = (&mut source.input, &mut source.buffers);
+        let input = &mut source.input;
+        let buffers = &mut source.buffers;
         let result = match kind {
             Kind::String => input
                 .pieces(&mut buffers[0], |bytes, is_last| visit(Piece::Text { bytes, is_last })),
@@ -232,7 +233,8 @@ fn read_fields<E: From<Problem>>(
                 let leads = is_expiring && dialect == Dialect::Redis;
                 let deadline =
                     if leads { field_deadline(earliest, input.length()?)? } else { None };
-                let (name, value) = (input.string(first)?, input.string(second)?);
+                let name = input.string(first)?;
+                let value = input.string(second)?;
                 let deadline = if is_expiring && !leads { input.time()? } else { deadline };
                 visit(Piece::Field { name, value, deadline })
             });

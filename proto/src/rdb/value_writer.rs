@@ -11,7 +11,7 @@ use super::{StreamWriter, Version, codes};
 /// Each method declares a length, and exactly that much must follow.
 pub struct ValueWriter<'w, W> {
     pub(super) out: &'w mut Output<W>,
-    /// A payload has neither.
+    /// The key and its deadline, which a `DUMP` payload does not have.
     pub(super) name: Option<&'w [u8]>,
     pub(super) deadline: Option<u64>,
 }

@@ -32,7 +32,7 @@ impl Version {
     }
 }
 
-/// Whose meaning the codes that Redis and Valkey do not share have.
+/// Which server wrote an RDB. Redis and Valkey give some codes different meanings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Dialect {
     Redis,

@@ -7,8 +7,8 @@ use std::io::{
 use super::output::Output;
 use super::{ValueWriter, Version, codes};
 
-/// Has a buffer of its own. The version comes first in a file, so it must be known in advance to
-/// hold all that follows; what it does not hold is an error.
+/// Writes an RDB file, through a buffer of its own. The version comes first in a file, so it must
+/// be known in advance to hold all that follows; what it does not hold is an error.
 pub struct Writer<W> {
     out: Output<W>,
     db: Option<u32>,
@@ -36,7 +36,7 @@ impl<W: Write> Writer<W> {
         self.out.string(source)
     }
 
-    /// Nothing is written unless the value is.
+    /// Starts a key. Nothing is written until its value is.
     pub fn key<'w>(
         &'w mut self,
         db: u32,

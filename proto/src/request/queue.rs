@@ -110,8 +110,8 @@ impl RequestQueue {
 
     /// Parses every complete request in the buffer. Those before an error stay available.
     ///
-    /// An unauthenticated client's are parsed one at a time, since each may be the `AUTH` that lifts
-    /// the limits for the next.
+    /// An unauthenticated client's requests are parsed one at a time, since each may be the `AUTH`
+    /// that lifts the limits for the next.
     pub fn parse(&mut self) -> Result<(), ProtocolError> {
         if !self.authenticated {
             return self.parse_unauthenticated();
@@ -126,7 +126,8 @@ impl RequestQueue {
     /// Sets the longest argument and the longest request.
     #[inline]
     pub fn set_limits(&mut self, bulk_bytes: usize, request_bytes: usize) {
-        (self.bulk_bytes_max, self.request_bytes_max) = (bulk_bytes, request_bytes);
+        self.bulk_bytes_max = bulk_bytes;
+        self.request_bytes_max = request_bytes;
     }
 
     /// Sets how much [`RequestQueue::input`] makes room for at once.
@@ -139,15 +140,19 @@ impl RequestQueue {
     /// no parsed requests. Parsing goes on, but only to find the request's end.
     pub fn set_aside<E>(&mut self, keep: impl FnOnce(&[u8]) -> Result<(), E>) -> Result<(), E> {
         debug_assert!(self.is_empty() && self.partial_start == 0);
-        let (mut len, mut state) = (self.cursor, self.state);
+        let mut len = self.cursor;
+        let mut state = self.state;
         if let State::Bulk { length, .. } = &mut state {
             let arrived = (self.buffer.len() - len).min(*length);
-            (len, *length) = (len + arrived, *length - arrived);
+            len += arrived;
+            *length -= arrived;
         }
         if len > 0 && self.authenticated {
             keep(&self.buffer[..len])?;
             self.buffer.drain(..len);
-            (self.state, self.cursor, self.aside) = (state, 0, self.aside + len);
+            self.state = state;
+            self.cursor = 0;
+            self.aside += len;
             self.spans = Vec::new();
             shrink(&mut self.buffer);
         }
@@ -166,8 +171,11 @@ impl RequestQueue {
         let (start, rest) = whole.split_at_mut(self.aside);
         read(start)?;
         rest.copy_from_slice(&self.buffer);
-        (self.buffer, self.aside, self.is_aside_whole) = (whole, 0, false);
-        (self.state, self.spans) = (State::Request, Vec::new());
+        self.buffer = whole;
+        self.aside = 0;
+        self.is_aside_whole = false;
+        self.state = State::Request;
+        self.spans = Vec::new();
         self.advance_to(0);
         Ok(())
     }
@@ -214,9 +222,12 @@ impl RequestQueue {
     /// Forgets the first `count` requests, whose bytes are those of [`RequestQueue::bytes_of`].
     pub fn forget(&mut self, count: usize) {
         let Some(last) = count.checked_sub(1) else { return };
-        let (consumed, spans) = (self.end_of(count), self.request_ends[last]);
+        let consumed = self.end_of(count);
+        let spans = self.request_ends[last];
         self.request_ends.drain(..count);
-        self.request_ends.iter_mut().for_each(|end| *end -= spans);
+        for end in &mut self.request_ends {
+            *end -= spans;
+        }
         self.partial_start -= consumed;
         self.drop_front(consumed, spans);
     }

@@ -15,9 +15,9 @@ use crate::engine::txn::Txn;
 use crate::hot::OnDisk;
 
 pub(crate) struct Builder<'n> {
-    /// Empty for a key's own tree.
+    /// The tree's name, which is empty for a key's own tree.
     name: &'n [u8],
-    /// Without an id the tree is packed.
+    /// The collection's id, or `None` if the tree is packed.
     id: Option<Id>,
     last_number: u64,
     /// The last node of each level, from the leaf up.
@@ -33,14 +33,14 @@ struct OpenNode {
 }
 
 impl<'n> Tree<'n> {
-    /// For a sorted tree of the collection `id` that has no items yet.
+    /// Returns a builder for this sorted tree, which must be empty, in the collection `id`.
     pub fn builder(self, id: Id) -> Builder<'n> {
         Builder { name: self.name(), ..Builder::new(Some(id)) }
     }
 }
 
 impl Builder<'_> {
-    /// For a key's own tree. The items of one with an `id` must be distinct and sorted.
+    /// Returns a builder for a key's own tree. With an `id`, the items must be distinct and sorted.
     pub fn new(id: Option<Id>) -> Self {
         Self { name: &[], id, last_number: 0, open: vec![OpenNode::default()] }
     }
@@ -73,6 +73,7 @@ impl Builder<'_> {
         let node = std::mem::replace(&mut self.open[height], next);
         self.last_number += 1;
         let number = self.last_number;
+        debug_assert_eq!(node::count(&node.entries, height as u8), node.item_count);
         let directory = node::directory(&node.entries, height as u8, Order::Sorted);
         let value = Value::from_parts(&[&node.entries, &directory]);
         txn.put(&Part::Node.row(id, self.name, &u48(number)), value, OnDisk::No)?;
@@ -111,14 +112,14 @@ impl Builder<'_> {
         }
     }
 
-    /// Ends a tree that is not its key's own.
+    /// Writes the rest of a named tree.
     pub fn finish(self, txn: &mut Txn<'_>) -> Result<()> {
         let id = self.id.expect("only a key's own tree is ever packed");
         let row = Part::Node.row(id, self.name, &u48(ROOT));
         self.root(txn)?.map_or(Ok(()), |root| txn.put(&row, root, OnDisk::No))
     }
 
-    /// Makes the keys of `items` the whole of a tree that is not its key's own.
+    /// Builds a whole named tree from the keys of `items`.
     pub fn fill(mut self, txn: &mut Txn<'_>, items: Sorter) -> Result<()> {
         let mut items = items.finish(txn)?;
         while let Some((item, _)) = items.next_record()? {
@@ -127,7 +128,7 @@ impl Builder<'_> {
         self.finish(txn)
     }
 
-    /// Writes the nodes that are still open below the root, and returns that unless it is empty.
+    /// Writes the open nodes below the root, and returns the root, or `None` if the tree is empty.
     fn root(mut self, txn: &mut Txn<'_>) -> Result<Option<Value>> {
         let mut height = 0;
         while let Some(id) = self.id.filter(|_| height + 1 < self.open.len()) {

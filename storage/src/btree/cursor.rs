@@ -17,7 +17,7 @@ pub enum Direction {
     Backward,
 }
 
-/// The tree must not change while a cursor walks it.
+/// A walk through a range of ranks. The tree must not change meanwhile.
 pub(crate) struct Cursor<'n> {
     tree: Tree<'n>,
     /// The ranks that are yet to come.
@@ -32,9 +32,10 @@ pub(crate) struct Cursor<'n> {
 }
 
 impl<'n> Tree<'n> {
-    /// `ranks` must lie within the tree.
+    /// Returns a cursor over `ranks`, which must lie within the tree.
     pub fn cursor(self, ranks: Range<u64>, direction: Direction) -> Cursor<'n> {
-        let (leaf, earlier) = (Slice::default(), SmallVec::new());
+        let leaf = Slice::default();
+        let earlier = SmallVec::new();
         Cursor { tree: self, ranks, direction, leaf, offset: 0, earlier, prefetched: None }
     }
 
@@ -42,50 +43,55 @@ impl<'n> Tree<'n> {
     /// `ranks`. `prefetched` remembers the parent for which that was last done.
     pub(super) fn leaf_within(
         self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         entry: &Entry,
         rank: u64,
         ranks: &Range<u64>,
         prefetched: &mut Option<u64>,
     ) -> Result<Spot> {
-        self.leaf_at(txn, entry, rank, |txn, spot, leaf| {
+        self.leaf_at(view, entry, rank, |view, spot, leaf| {
             let parent = Inner::of(&spot.node.entries, self.order);
             if (spot.rank <= ranks.start && ranks.end <= spot.rank + parent.count(leaf))
                 || prefetched.replace(spot.node.number) == Some(spot.node.number)
             {
                 return Ok(());
             }
-            let (mut first, mut start, mut last, mut end) =
-                (leaf, spot.rank, leaf, spot.rank + parent.count(leaf));
+            let mut first = leaf;
+            let mut start = spot.rank;
+            let mut last = leaf;
+            let mut end = spot.rank + parent.count(leaf);
             while first > 0 && start > ranks.start {
-                (first, start) = (first - 1, start - parent.count(first - 1));
+                start -= parent.count(first - 1);
+                first -= 1;
             }
             while last + 1 < parent.len && end < ranks.end {
-                (last, end) = (last + 1, end + parent.count(last + 1));
+                end += parent.count(last + 1);
+                last += 1;
             }
-            txn.prefetch((first..=last).map(|at| self.node_row(entry, parent.child(at).number)))
+            view.prefetch((first..=last).map(|at| self.node_row(entry, parent.child(at).number)))
         })
     }
 }
 
 impl Cursor<'_> {
     #[inline]
-    pub fn next(&mut self, txn: &mut View<'_>, entry: &Entry) -> Result<Option<&[u8]>> {
+    pub fn next(&mut self, view: &mut View<'_>, entry: &Entry) -> Result<Option<&[u8]>> {
         if self.ranks.is_empty() {
             return Ok(None);
         }
         let item = match self.direction {
             Direction::Forward => {
                 if self.offset == self.leaf.len() {
-                    self.enter_leaf(txn, entry, self.ranks.start)?;
+                    self.enter_leaf(view, entry, self.ranks.start)?;
                 }
                 let item = sized_at(&self.leaf, self.offset);
-                (self.offset, self.ranks.start) = (item.end, self.ranks.start + 1);
+                self.offset = item.end;
+                self.ranks.start += 1;
                 item
             }
             Direction::Backward => {
                 if self.earlier.is_empty() {
-                    self.enter_leaf(txn, entry, self.ranks.end - 1)?;
+                    self.enter_leaf(view, entry, self.ranks.end - 1)?;
                 }
                 self.ranks.end -= 1;
                 sized_at(&self.leaf, self.earlier.pop().unwrap_or_default())
@@ -94,13 +100,14 @@ impl Cursor<'_> {
         Ok(Some(&self.leaf[item]))
     }
 
-    fn enter_leaf(&mut self, txn: &mut View<'_>, entry: &Entry, rank: u64) -> Result<()> {
-        let start = self.tree.leaf_within(txn, entry, rank, &self.ranks, &mut self.prefetched)?;
+    fn enter_leaf(&mut self, view: &mut View<'_>, entry: &Entry, rank: u64) -> Result<()> {
+        let start = self.tree.leaf_within(view, entry, rank, &self.ranks, &mut self.prefetched)?;
         let first = start.rank.max(self.ranks.start);
         let spot = start.skip_to(first);
-        // Handling an item takes a good part of the time of touching a row.
-        txn.spend(spot.node.count.min(self.ranks.end - self.ranks.start) / 4)?;
-        (self.leaf, self.offset) = (spot.node.entries, spot.offset);
+        // Four items count as one unit of work, which is the cost of touching a row.
+        view.spend(spot.node.count.min(self.ranks.end - self.ranks.start) / 4)?;
+        self.leaf = spot.node.entries;
+        self.offset = spot.offset;
         if self.direction == Direction::Backward {
             let wanted = offsets(&self.leaf[spot.offset..], 0).take((rank + 1 - first) as usize);
             self.earlier.extend(wanted.map(|offset| spot.offset + offset));

@@ -25,13 +25,14 @@ impl Tree<'_> {
         self.insert_run(txn, entry, spot, &encoded, 1)
     }
 
-    /// Inserts a few ascending items that a sorted tree lacks: in one edit, if they are neighbours.
+    /// Inserts a few ascending items that a sorted tree lacks. Neighbours go in with one edit.
     pub fn insert_sorted(
         self,
         txn: &mut Txn<'_>,
         entry: &mut Entry,
         items: &[impl AsRef<[u8]>],
     ) -> Result<()> {
+        debug_assert!(items.is_sorted_by(|a, b| a.as_ref() < b.as_ref()));
         let Some(first) = items.first() else { return Ok(()) };
         let spot = self.find(txn, entry, first.as_ref())?;
         if let [_, .., last] = items {
@@ -44,7 +45,9 @@ impl Tree<'_> {
             }
         }
         let mut encoded = Buffer::new();
-        items.iter().for_each(|item| push_sized(&mut encoded, &[item.as_ref()]));
+        for item in items {
+            push_sized(&mut encoded, &[item.as_ref()]);
+        }
         self.insert_run(txn, entry, spot, &encoded, items.len() as u64)
     }
 
@@ -57,12 +60,14 @@ impl Tree<'_> {
         encoded: &[u8],
         count: u64,
     ) -> Result<()> {
+        debug_assert_eq!(super::node::count(encoded, 0), count);
         if spot.header.len == 0 && !(matches!(self.home, Home::Key(_)) && entry.exists()) {
-            return self.plant(txn, entry, encoded, count);
+            return self.create_root(txn, entry, encoded, count);
         }
         let Spot { header, path, node: leaf, offset, .. } = spot;
         let mut editor = Editor { tree: self, txn, entry, header, path };
-        let (size, limit) = (leaf.entries.len(), editor.limit(0));
+        let size = leaf.entries.len();
+        let limit = editor.limit(0);
         let is_large = encoded.len() > limit / 2;
         let goes_beside = (offset == 0 && (leaf.is_first || is_large))
             || (offset == size && (leaf.is_last || is_large));
@@ -145,9 +150,9 @@ impl Tree<'_> {
     /// Removes the items with `ranks`. `removed` sees each first, and may change other structures
     /// of the key. If that leaves nothing of a key, it is deleted in constant time instead.
     ///
-    /// A large removal commits in steps (see [`Txn::removal_step`]), so `types::remove_range` must
-    /// know how to resume it. In a key's own tree, ranks past the end go on from the start, so that
-    /// trimming both ends is one removal.
+    /// A large removal commits in steps (see [`Txn::removal_step`]), so its type's
+    /// `DataType::resume_removal` must know how to resume it. In a key's own tree, ranks past the
+    /// end go on from the start, so that trimming both ends is one removal.
     pub fn remove_range(
         self,
         txn: &mut Txn<'_>,
@@ -162,15 +167,19 @@ impl Tree<'_> {
         let mut prefetched = None;
         while !ranks.is_empty() {
             if is_key && ranks.start == Self::len_of_key(entry) {
-                (ranks, prefetched) = (0..ranks.end - ranks.start, None);
+                ranks = 0..ranks.end - ranks.start;
+                prefetched = None;
             }
             let start = self.leaf_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
             let spot = start.skip_to(ranks.start);
-            let (leaf, mut end, mut count) = (&*spot.node.entries, spot.offset, 0);
+            let leaf = &*spot.node.entries;
+            let mut end = spot.offset;
+            let mut count = 0;
             while end < leaf.len() && count < ranks.end - ranks.start {
                 let item = sized_at(leaf, end);
                 removed(txn, entry, &leaf[item.clone()])?;
-                (end, count) = (item.end, count + 1);
+                end = item.end;
+                count += 1;
             }
             self.remove_from_leaf(txn, entry, spot, end, count)?;
             ranks.end -= count;
@@ -184,7 +193,7 @@ impl Tree<'_> {
         entry.ensure_id(txn)?;
         let Spot { header, path, node: root, .. } = self.start(txn, entry)?;
         let mut editor = Editor { tree: self, txn, entry, header, path };
-        editor.settle_root(root.entries)?;
+        editor.rebalance_root(root.entries)?;
         editor.finish()
     }
 
@@ -202,7 +211,13 @@ impl Tree<'_> {
     }
 
     /// Creates the root, with `len` items.
-    fn plant(self, txn: &mut Txn<'_>, entry: &mut Entry, encoded: &[u8], len: u64) -> Result<()> {
+    fn create_root(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        encoded: &[u8],
+        len: u64,
+    ) -> Result<()> {
         let header = RootHeader { len, ..RootHeader::default() }.bytes();
         let root = Value::from_parts(&[&header, encoded]);
         match self.home {

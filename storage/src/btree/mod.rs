@@ -1,4 +1,5 @@
-//! The ranked index: a B+tree of byte strings whose inner nodes count the items below them.
+//! The counted B+tree, which is every collection's index: a tree of byte strings whose inner nodes
+//! count the items below them.
 //!
 //! Each node is one row, so finding an item, its rank or the nth item takes O(log n) point reads
 //! and never meets a tombstone. A key that *is* a tree holds the root in its own row. While such a
@@ -44,6 +45,7 @@ pub(crate) struct Tree<'n> {
     order: Order,
 }
 
+/// Where a tree's root is stored: in its key's own row, or in a row of its own under a name.
 #[derive(Clone, Copy, Debug)]
 enum Home<'n> {
     Key(Kind),
@@ -71,6 +73,7 @@ struct Visit {
     is_last: bool,
 }
 
+/// One inner node on the path from the root to a leaf.
 #[derive(Clone, Copy)]
 struct Step {
     number: u64,
@@ -106,7 +109,8 @@ impl Spot {
     /// Moves from the start of a leaf to `rank`, which lies in it or at its end.
     #[inline]
     fn skip_to(mut self, rank: u64) -> Self {
-        let (leaf, skipped) = (&*self.node.entries, rank - self.rank);
+        let leaf = &*self.node.entries;
+        let skipped = rank - self.rank;
         self.offset = if skipped == self.node.count {
             leaf.len()
         } else {
@@ -116,18 +120,23 @@ impl Spot {
         self
     }
 
-    /// Moves along the leaf to the first item that `is_wanted`, given the leaf and its range.
+    /// Moves along the leaf to the first item for which `is_wanted` holds. That is given the leaf
+    /// and the item's range in it.
     #[inline]
     fn advance_to(&mut self, mut is_wanted: impl FnMut(&[u8], std::ops::Range<usize>) -> bool) {
-        let (leaf, mut offset, mut rank) = (&*self.node.entries, self.offset, self.rank);
+        let leaf = &*self.node.entries;
+        let mut offset = self.offset;
+        let mut rank = self.rank;
         while offset < leaf.len() {
             let item = sized_at(leaf, offset);
             if is_wanted(leaf, item.clone()) {
                 break;
             }
-            (offset, rank) = (item.end, rank + 1);
+            offset = item.end;
+            rank += 1;
         }
-        (self.offset, self.rank) = (offset, rank);
+        self.offset = offset;
+        self.rank = rank;
     }
 }
 
@@ -149,44 +158,51 @@ impl<'n> Tree<'n> {
         RootHeader::read(entry.body()).len
     }
 
-    pub fn len(self, txn: &mut View<'_>, entry: &Entry) -> Result<u64> {
-        Ok(self.start(txn, entry)?.header.len)
+    pub fn len(self, view: &mut View<'_>, entry: &Entry) -> Result<u64> {
+        Ok(self.start(view, entry)?.header.len)
     }
 
     /// The spot of the first item that is not less than `target`, or where that would go.
     ///
     /// If an item starts with `target`, and no two items ever shared a prefix of that length, then
     /// it is this spot's [`Spot::item`].
-    pub fn find(self, txn: &mut View<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
-        let (mut spot, target) = (self.start(txn, entry)?, Target::new(target));
+    pub fn find(self, view: &mut View<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
+        let mut spot = self.start(view, entry)?;
+        let target = Target::new(target);
         for _ in 0..spot.header.height {
             let inner = Inner::of(&spot.node.entries, self.order);
             let index = inner.child_for(&target);
             spot.rank += inner.items_before(index, spot.node.count);
-            self.descend(txn, entry, &mut spot, index)?;
+            self.descend(view, entry, &mut spot, index)?;
         }
         touch_lines(&spot.node.entries);
         spot.advance_to(|leaf, item| !target.is_after(leaf, item));
         Ok(spot)
     }
 
-    /// Like two calls of [`Tree::find`], but the waits for memory overlap, and ranks are not counted.
-    fn find_two(self, txn: &mut View<'_>, entry: &Entry, targets: [&[u8]; 2]) -> Result<[Spot; 2]> {
+    /// Like two calls of [`Tree::find`], run in step so that their processor cache misses overlap.
+    /// Ranks are not counted.
+    fn find_two(
+        self,
+        view: &mut View<'_>,
+        entry: &Entry,
+        targets: [&[u8]; 2],
+    ) -> Result<[Spot; 2]> {
         let targets = targets.map(Target::new);
-        let mut spots = [self.start(txn, entry)?, self.start(txn, entry)?];
+        let mut spots = [self.start(view, entry)?, self.start(view, entry)?];
         for height in (1..=spots[0].header.height).rev() {
             let parents = spots.each_ref().map(|spot| Inner::of(&spot.node.entries, self.order));
             let indexes = [0, 1].map(|side| parents[side].child_for(&targets[side]));
-            if let (1, Some(hot)) = (height, txn.hot()) {
+            if let (1, Some(hot)) = (height, view.hot()) {
                 let leaf = |side: usize| parents[side].child(indexes[side]).number;
                 for leaf in hot.guess_all::<2>(&[0, 1].map(|side| self.node_row(entry, leaf(side))))
                 {
                     touch_lines(leaf);
                 }
             }
-            // Both are tried before either stops the command, so that one load serves the two.
-            let first = self.descend(txn, entry, &mut spots[0], indexes[0]);
-            first.and(self.descend(txn, entry, &mut spots[1], indexes[1]))?;
+            // Try both descents before returning a miss, so that one load serves both.
+            let first = self.descend(view, entry, &mut spots[0], indexes[0]);
+            first.and(self.descend(view, entry, &mut spots[1], indexes[1]))?;
         }
         for (spot, target) in spots.iter_mut().zip(targets) {
             spot.advance_to(|leaf, item| !target.is_after(leaf, item));
@@ -195,13 +211,13 @@ impl<'n> Tree<'n> {
     }
 
     /// Like [`Tree::find`], for an item that another structure says is there.
-    pub fn find_known(self, txn: &mut View<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
-        self.find(txn, entry, item)?.expect(item)
+    pub fn find_known(self, view: &mut View<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
+        self.find(view, entry, item)?.expect(item)
     }
 
     /// The spot of the item with `rank`, or the end of the tree if that is its length.
-    pub fn at(self, txn: &mut View<'_>, entry: &Entry, rank: u64) -> Result<Spot> {
-        Ok(self.leaf_at(txn, entry, rank, |_, _, _| Ok(()))?.skip_to(rank))
+    pub fn at(self, view: &mut View<'_>, entry: &Entry, rank: u64) -> Result<Spot> {
+        Ok(self.leaf_at(view, entry, rank, |_, _, _| Ok(()))?.skip_to(rank))
     }
 
     /// The start of the leaf that holds `rank`. `before_leaf` sees the descent at the leaf's parent,
@@ -209,21 +225,21 @@ impl<'n> Tree<'n> {
     #[inline]
     fn leaf_at(
         self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         entry: &Entry,
         rank: u64,
         mut before_leaf: impl FnMut(&mut View<'_>, &Spot, usize) -> Result<()>,
     ) -> Result<Spot> {
-        let mut spot = self.start(txn, entry)?;
+        let mut spot = self.start(view, entry)?;
         assert!(rank <= spot.header.len);
         for height in (1..=spot.header.height).rev() {
             let inner = Inner::of(&spot.node.entries, self.order);
             let (index, skipped) = inner.child_holding(rank - spot.rank, spot.node.count);
             spot.rank += skipped;
             if height == 1 {
-                before_leaf(txn, &spot, index)?;
+                before_leaf(view, &spot, index)?;
             }
-            self.descend(txn, entry, &mut spot, index)?;
+            self.descend(view, entry, &mut spot, index)?;
         }
         Ok(spot)
     }
@@ -232,14 +248,14 @@ impl<'n> Tree<'n> {
     #[inline]
     pub fn search_packed(
         self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         entry: &Entry,
         mut matches: impl FnMut(&[u8]) -> bool,
     ) -> Result<Spot> {
-        let mut spot = self.start(txn, entry)?;
+        let mut spot = self.start(view, entry)?;
         debug_assert_eq!(spot.header.height, 0);
         spot.advance_to(|leaf, item| matches(&leaf[item]));
-        txn.spend(1 + spot.rank / 64)?;
+        view.spend(1 + spot.rank / 64)?;
         Ok(spot)
     }
 
@@ -249,7 +265,8 @@ impl<'n> Tree<'n> {
         node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
     }
 
-    /// The row of the outermost child of a positional root. `body` may hold anything.
+    /// The row of the outermost child of a positional root. `body` comes from a guess, so it may be
+    /// another key's and must not be trusted.
     #[inline]
     pub fn guess_edge_row(id: Id, body: &[u8], end: End) -> Option<RowKey> {
         let (header, children) = body.split_first_chunk::<ROOT_HEADER_LEN>()?;
@@ -260,16 +277,16 @@ impl<'n> Tree<'n> {
 
     /// The root, with its header; empty if the tree is.
     #[inline]
-    fn root(self, txn: &mut View<'_>, entry: &Entry) -> Result<Slice> {
+    fn root(self, view: &mut View<'_>, entry: &Entry) -> Result<Slice> {
         Ok(match self.home {
             Home::Key(_) => entry.body_slice(),
-            Home::Named(_) => txn.get(&self.node_row(entry, ROOT))?.unwrap_or_default().into(),
+            Home::Named(_) => view.get(&self.node_row(entry, ROOT))?.unwrap_or_default().into(),
         })
     }
 
     #[inline]
-    fn start(self, txn: &mut View<'_>, entry: &Entry) -> Result<Spot> {
-        let root = self.root(txn, entry)?;
+    fn start(self, view: &mut View<'_>, entry: &Entry) -> Result<Spot> {
+        let root = self.root(view, entry)?;
         let header = RootHeader::read(&root);
         let header_len = ROOT_HEADER_LEN.min(root.len());
         let entries = root.skip(header_len);
@@ -281,7 +298,7 @@ impl<'n> Tree<'n> {
     #[inline]
     fn descend(
         self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         entry: &Entry,
         spot: &mut Spot,
         index: usize,
@@ -295,7 +312,7 @@ impl<'n> Tree<'n> {
         debug_assert!(count > 0 && number != ROOT, "a child holds items, and is not the root");
         spot.node = Visit {
             number,
-            entries: self.node(txn, entry, number)?,
+            entries: self.node(view, entry, number)?,
             count,
             is_first: parent.is_first && index == 0,
             is_last: parent.is_last && index + 1 == inner.len,
@@ -310,17 +327,17 @@ impl<'n> Tree<'n> {
     }
 
     #[inline]
-    fn node(self, txn: &mut View<'_>, entry: &Entry, number: u64) -> Result<Slice> {
+    fn node(self, view: &mut View<'_>, entry: &Entry, number: u64) -> Result<Slice> {
         if number == ROOT {
-            return Ok(self.root(txn, entry)?.skip(ROOT_HEADER_LEN));
+            return Ok(self.root(view, entry)?.skip(ROOT_HEADER_LEN));
         }
-        let node = txn.get(&self.node_row(entry, number))?;
+        let node = view.get(&self.node_row(entry, number))?;
         node.map(Slice::from).ok_or_else(|| Stop::inconsistent("an index lacks a node"))
     }
 
     #[inline]
     fn node_row(self, entry: &Entry, number: u64) -> RowKey {
-        // Apart, the usual case has only parts of a fixed size.
+        // The arms are separate so that the usual one is compiled for parts of a fixed size.
         match self.home {
             Home::Key(_) => entry.part_row(Part::Node, &[], &u48(number)),
             Home::Named(name) => entry.part_row(Part::Node, name, &u48(number)),

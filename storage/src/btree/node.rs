@@ -34,7 +34,7 @@ pub(super) struct RootHeader {
 }
 
 impl RootHeader {
-    /// An absent root reads as an empty tree.
+    /// Decodes the header at the start of a root. An absent root reads as an empty tree.
     #[inline]
     pub fn read(root: &[u8]) -> Self {
         let Some((&height, rest)) = root.split_first() else { return Self::default() };
@@ -45,6 +45,7 @@ impl RootHeader {
     pub fn bytes(self) -> [u8; ROOT_HEADER_LEN] {
         let mut bytes = [self.height; ROOT_HEADER_LEN];
         bytes[1..].copy_from_slice([u48(self.len), u48(self.last_number)].as_flattened());
+        debug_assert!(Self::read(&bytes) == self, "a root's numbers fit in six bytes");
         bytes
     }
 }
@@ -58,7 +59,9 @@ pub(crate) fn push_sized(buffer: &mut Buffer, parts: &[&[u8]]) {
         len >>= 7;
     }
     buffer.push(len as u8);
-    parts.iter().for_each(|part| buffer.extend_from_slice(part));
+    for part in parts {
+        buffer.extend_from_slice(part);
+    }
 }
 
 /// Where the bytes lie that [`push_sized`] wrote at `offset`.
@@ -67,7 +70,8 @@ pub(crate) fn sized_at(bytes: &[u8], mut offset: usize) -> Range<usize> {
     if let len @ ..0x80 = bytes[offset] {
         return offset + 1..offset + 1 + usize::from(len);
     }
-    let (mut len, mut shift) = (0, 0);
+    let mut len = 0;
+    let mut shift = 0;
     loop {
         let byte = bytes[offset];
         offset += 1;
@@ -91,17 +95,20 @@ impl<'a> Child<'a> {
     #[inline]
     pub fn at(node: &'a [u8], offset: usize) -> (Self, usize) {
         let separator = sized_at(node, offset + CHILD_HEADER_LEN);
-        let (number, count) = (read_u48(&node[offset..]), read_u48(&node[offset + U48_LEN..]));
+        let number = read_u48(&node[offset..]);
+        let count = read_u48(&node[offset + U48_LEN..]);
         (Self { number, count, separator: &node[separator.clone()] }, separator.end)
     }
 
     pub fn push_to(self, buffer: &mut Buffer) {
+        // `Tree::descend` asserts the same when it reads a child.
+        debug_assert!(self.count > 0 && self.number != super::ROOT);
         buffer.extend_from_slice([u48(self.number), u48(self.count)].as_flattened());
         push_sized(buffer, &[self.separator]);
     }
 }
 
-/// What follows a node's `entries`.
+/// The directory that follows a node's `entries`. Only the inner nodes of sorted trees have one.
 pub(super) fn directory(entries: &[u8], height: u8, order: Order) -> Buffer {
     if height == 0 || order == Order::Positional || entries.is_empty() {
         return Buffer::new();
@@ -170,15 +177,19 @@ impl<'a> Inner<'a> {
     /// The child with the node's `nth` item, and the items before that child.
     #[inline]
     pub fn child_holding(self, nth: u64, total: u64) -> (usize, u64) {
-        let (mut index, mut before) = (0, 0);
+        let mut index = 0;
+        let mut before = 0;
         if nth > total / 2 {
-            (index, before) = (self.len - 1, total - self.count(self.len - 1));
+            index = self.len - 1;
+            before = total - self.count(self.len - 1);
         }
         while before > nth {
-            (index, before) = (index - 1, before - self.count(index - 1));
+            before -= self.count(index - 1);
+            index -= 1;
         }
         while index + 1 < self.len && before + self.count(index) <= nth {
-            (index, before) = (index + 1, before + self.count(index));
+            before += self.count(index);
+            index += 1;
         }
         (index, before)
     }
@@ -242,16 +253,18 @@ impl<'a> Target<'a> {
         Self { bytes, word: leading_word(bytes, 0..bytes.len()) }
     }
 
-    /// Whether the bytes at `range` of `node` are less than the target. For a walk, which expects so.
+    /// Whether the bytes at `range` of `node` are less than the target. This is tuned for a walk
+    /// along a leaf, where they usually are.
     #[inline(always)]
     pub fn is_after(&self, node: &[u8], range: Range<usize>) -> bool {
-        // A word that runs past a short range still proves "less".
+        // The word may run past a short item. Extra bytes only make it greater, so if it is still
+        // less, the item is.
         node[range.start..].first_chunk().is_some_and(|word| u64::from_be_bytes(*word) < self.word)
             || self.compare(node, range, Ordering::is_lt)
     }
 
-    /// Whether those bytes compare with the target as wanted. Only a tie of words takes a branch,
-    /// so the steps of two binary searches overlap.
+    /// Compares those bytes with the target, and applies `is_wanted` to the result. It branches
+    /// only if the first eight bytes tie, so the processor can overlap two binary searches.
     #[inline(always)]
     fn compare(&self, node: &[u8], range: Range<usize>, is_wanted: fn(Ordering) -> bool) -> bool {
         let word = leading_word(node, range.clone());

@@ -43,12 +43,13 @@ impl Pusher<'_> {
     #[inline]
     pub fn push(&mut self, txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
         let size = item.len() + (item.len() | 1).ilog2() as usize / 7 + 1;
-        if self.place.as_ref().is_some_and(|(_, room)| self.run.len() + size > *room) {
+        if self.place.as_ref().is_some_and(|(_, free)| self.run.len() + size > *free) {
             self.flush(txn, entry)?;
         }
         if self.place.is_none() {
             let rank = if self.end == End::Front { 0 } else { self.tree.len(txn, entry)? };
-            let (spot, limit) = (self.tree.at(txn, entry, rank)?, txn.options().node_size);
+            let spot = self.tree.at(txn, entry, rank)?;
+            let limit = txn.options().node_size;
             let free = limit.saturating_sub(spot.node.entries.len());
             // Beside a full leaf, the run becomes a leaf of its own.
             self.place = Some((spot, if size <= free { free } else { limit }));

@@ -1,5 +1,5 @@
-//! Keeps a tree in shape. A node that an edit leaves too large, too small or empty is *regrouped*,
-//! which is an edit of its parent.
+//! Keeps a tree in shape. A node that an edit leaves too large, too small or empty is split, merged
+//! or removed, which in turn edits its parent.
 //!
 //! Nodes on the tree's two edges may be as small as they like, so a queue fills and drains whole
 //! leaves without ever moving an item.
@@ -22,7 +22,7 @@ pub(super) struct Editor<'a, 't> {
     pub txn: &'a mut Txn<'t>,
     pub entry: &'a mut Entry,
     pub header: RootHeader,
-    /// The ancestors of the node that is being settled.
+    /// The ancestors of the node that is being rebalanced.
     pub path: SmallVec<[Step; 4]>,
 }
 
@@ -67,9 +67,11 @@ impl Editor<'_, '_> {
         if self.tree.order == Order::Positional {
             return Ok(node);
         }
-        // The old directory is still good for telling where it starts.
-        let (len, entries) = (node.len(), self.tree.entries_of(node, 1));
-        let (start, directory) = (entries.len(), node::directory(&entries, 1, Order::Sorted));
+        // The directory is stale now, but its length still tells where it starts.
+        let len = node.len();
+        let entries = self.tree.entries_of(node, 1);
+        let start = entries.len();
+        let directory = node::directory(&entries, 1, Order::Sorted);
         drop(entries);
         Ok(self.splice(number, start..len, &directory)?.narrow(0..start))
     }
@@ -139,10 +141,11 @@ impl Editor<'_, '_> {
     ) -> Result<()> {
         self.recount(added)?;
         let entries = self.splice(number, range, inserted)?;
-        self.settle(number, entries, 0, may_be_small)
+        self.rebalance(number, entries, 0, may_be_small)
     }
 
-    /// Puts `len` items in a leaf of their own, before or after the full `leaf`, which stays as it is.
+    /// Puts `len` items in a leaf of their own, before or after the full `leaf`, which stays as it
+    /// is.
     pub fn add_leaf(&mut self, leaf: &[u8], offset: usize, encoded: &[u8], len: u64) -> Result<()> {
         self.recount(len as i64)?;
         let step = self.path.pop().expect("the leaf is not the root");
@@ -160,7 +163,7 @@ impl Editor<'_, '_> {
         }
         drop(parent);
         let entries = self.splice_children(step.number, step.offset..end, &children)?;
-        self.settle(step.number, entries, 1, true)
+        self.rebalance(step.number, entries, 1, true)
     }
 
     fn separator<'e>(&self, left: &[u8], right: &'e [u8], height: u8) -> &'e [u8] {
@@ -172,14 +175,14 @@ impl Editor<'_, '_> {
     }
 
     /// Brings a node that has just changed back into shape, and then its ancestors.
-    fn settle(
+    fn rebalance(
         &mut self,
         number: u64,
         entries: Slice,
         height: u8,
         may_be_small: bool,
     ) -> Result<()> {
-        let Some(step) = self.path.pop() else { return self.settle_root(entries) };
+        let Some(step) = self.path.pop() else { return self.rebalance_root(entries) };
         let limit = self.limit(height);
         let is_small = !may_be_small
             && (entries.len() < limit / 4 || (height > 0 && is_single_child(&entries)));
@@ -188,7 +191,8 @@ impl Editor<'_, '_> {
         }
         let parent = self.entries(step.number, 1)?;
         let (child, end) = Child::at(&parent, step.offset);
-        let (mut span, mut children) = (step.offset..end, Buffer::new());
+        let mut span = step.offset..end;
+        let mut children = Buffer::new();
         if entries.is_empty() {
             self.write(number, Value::ABSENT)?;
         } else if is_small {
@@ -202,11 +206,11 @@ impl Editor<'_, '_> {
         drop(parent);
         let may_be_small = step.is_edge || !(is_small || entries.is_empty());
         let entries = self.splice_children(step.number, span, &children)?;
-        self.settle(step.number, entries, height + 1, may_be_small)
+        self.rebalance(step.number, entries, height + 1, may_be_small)
     }
 
-    /// Regroups the child at `offset` with a sibling. Returns their span in `parent`, and what is
-    /// to replace it.
+    /// Merges the child at `offset` with a sibling, and splits the result if it is too large.
+    /// Returns their span in `parent`, and what is to replace it.
     fn merge(
         &mut self,
         parent: &[u8],
@@ -218,9 +222,9 @@ impl Editor<'_, '_> {
         let Some(start) = start else { return Ok(None) };
         let (left, middle) = Child::at(parent, start);
         let (right, end) = Child::at(parent, middle);
-        let (left_entries, right_entries) =
-            (self.entries(left.number, height)?, self.entries(right.number, height)?);
-        // A leaf with a huge item is best left alone.
+        let left_entries = self.entries(left.number, height)?;
+        let right_entries = self.entries(right.number, height)?;
+        // Merging would rewrite a neighbour's huge item, only to split it off again.
         if height == 0 && left_entries.len() + right_entries.len() > 2 * self.limit(0) {
             return Ok(None);
         }
@@ -233,7 +237,8 @@ impl Editor<'_, '_> {
             rest = after_first;
         }
         content.extend_from_slice(&right_entries[rest..]);
-        let (pieces, numbers) = (self.divide(&content, height), [left.number, right.number]);
+        let pieces = self.divide(&content, height);
+        let numbers = [left.number, right.number];
         Ok(Some((start..end, self.regroup(&content, &pieces, height, &numbers, left.separator)?)))
     }
 
@@ -252,7 +257,9 @@ impl Editor<'_, '_> {
         numbers: &[u64],
         first_separator: &[u8],
     ) -> Result<Buffer> {
-        let (mut numbers, mut children, mut left) = (numbers.iter().copied(), Buffer::new(), None);
+        let mut numbers = numbers.iter().copied();
+        let mut children = Buffer::new();
+        let mut left = None;
         for piece in pieces.iter().map(|piece| &content[piece.clone()]) {
             let number = match numbers.next() {
                 Some(number) => self.write(number, self.node_of(piece, height)).map(|()| number)?,
@@ -269,7 +276,7 @@ impl Editor<'_, '_> {
     }
 
     /// Adds levels while the root is too large, and removes them while it has one child.
-    pub fn settle_root(&mut self, mut entries: Slice) -> Result<()> {
+    pub fn rebalance_root(&mut self, mut entries: Slice) -> Result<()> {
         while self.entry.is_sub_keyed() && entries.len() > self.limit(self.header.height) {
             let pieces = self.divide(&entries, self.header.height);
             if pieces.len() == 1 {

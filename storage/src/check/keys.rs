@@ -1,5 +1,5 @@
 //! Verifies the tables against each other: keys against the catalog, the expiry index and the
-//! chores, and every other row against the key or the chore that accounts for it.
+//! pending work, and every other row against the key or the pending work that accounts for it.
 
 use super::{Data, Report};
 use crate::base::error::Failure;
@@ -13,11 +13,11 @@ use crate::types::verify::{Parts, Stored, each_row, quoted, require};
 
 pub(super) fn verify(data: Data<'_>, report: &mut Report<'_>) {
     let progress = Progress::start("checking deadlines", "keys", None);
-    let chores = each_row(data.cold, &Table::PendingWork.prefix(), |row, value| {
-        report.note(chore(data, row, value));
+    let pending = each_row(data.cold, &Table::PendingWork.prefix(), |row, value| {
+        report.note(pending_work(data, row, value));
         Ok(())
     });
-    report.note(chores);
+    report.note(pending);
     let index = each_row(data.cold, &Table::Expiry.prefix(), |row, _| {
         report.note(expiry_row(data, row));
         progress.advance(1);
@@ -51,7 +51,7 @@ impl Data<'_> {
     }
 }
 
-/// A row of the shadow alone, which holds the row key of the key that has a collection.
+/// The row in which the check notes which key owns a collection. It exists only in the shadow.
 fn owner_row(id: Id) -> RowKey {
     Table::PendingWork.prefix().join(&[&[0xfe], &u48(id)])
 }
@@ -157,7 +157,9 @@ fn live_key(
 
 fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
     let mut fields = Fields(row.disk_key());
-    let (due, keyspace, name) = (fields.word()?, fields.u48()?, fields.0);
+    let due = fields.word()?;
+    let keyspace = fields.u48()?;
+    let name = fields.0;
     let is_right = if data.database(keyspace).is_some() {
         let key = data.cold.get(&key_row(data.seed, keyspace, name))?;
         Header::parse(&key).is_some_and(|(header, _)| header.due() == Some(due))
@@ -172,9 +174,9 @@ fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
     Ok(())
 }
 
-fn chore(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
+fn pending_work(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
     let subject = row.get(2..).unwrap_or_default();
-    let is = |chore: PendingWork| row.starts_with(&chore.prefix());
+    let is = |work: PendingWork| row.starts_with(&work.prefix());
     let is_sound = if is(PendingWork::DeadCollection)
         || is(PendingWork::Construction)
         || is(PendingWork::Staging)
@@ -192,13 +194,18 @@ fn chore(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
     } else {
         false
     };
-    require!(is_sound, "the chore {} is invalid, or would delete live data", quoted(&row[1..]));
+    require!(
+        is_sound,
+        "the pending work {} is invalid, or would delete live data",
+        quoted(&row[1..])
+    );
     Ok(())
 }
 
 fn stray_collections(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
     let progress = Progress::start("looking for stray rows", "rows", None);
-    let (prefix, mut last) = (Table::Elements.prefix(), LIBRARIES);
+    let prefix = Table::Elements.prefix();
+    let mut last = LIBRARIES;
     each_row(data.cold, &prefix, |row, _| {
         progress.advance(1);
         let id = Fields(row.disk_key()).u48()?;

@@ -40,7 +40,7 @@ pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failur
     let shadow = tempfile::TempDir::with_prefix("thermocline-check-")
         .map_err(Failure::at(&std::env::temp_dir()))?;
     let original = std::path::absolute(directory.cold()).map_err(Failure::at(path))?;
-    cast_shadow(&original, shadow.path())?;
+    create_shadow(&original, shadow.path())?;
     let findings = Findings::default();
     let mut report =
         Report { tell, findings, shadow: shadow.path().into(), original, obstacle: None };
@@ -55,14 +55,15 @@ pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failur
     }
 }
 
-fn cast_shadow(cold: &Path, shadow: &Path) -> Result<(), Failure> {
-    // A crash in the first start may leave none.
+fn create_shadow(cold: &Path, shadow: &Path) -> Result<(), Failure> {
+    // A crash during the first start may leave no cold tier.
     if !cold.exists() {
         return Ok(());
     }
     for entry in fs::read_dir(cold).map_err(Failure::at(cold))? {
         let entry = entry.map_err(Failure::at(cold))?;
-        let (file, twin) = (entry.path(), shadow.join(entry.file_name()));
+        let file = entry.path();
+        let twin = shadow.join(entry.file_name());
         // RocksDB never changes a table file.
         if files::is_table(&file) {
             std::os::unix::fs::symlink(&file, twin).map_err(Failure::at(&file))?;
@@ -110,7 +111,8 @@ struct Report<'a> {
     findings: Findings,
     shadow: PathBuf,
     original: PathBuf,
-    /// The first failure that is this machine's fault and not the data's. It voids what follows.
+    /// The first failure that is the machine's fault rather than the data's. Later problems may be
+    /// mere results of it, so they are not reported.
     obstacle: Option<Failure>,
 }
 
@@ -131,12 +133,12 @@ impl Report<'_> {
         }
     }
 
-    /// Reports a failure, and tells whether there was none.
+    /// Reports the failure in `outcome`, if any, and returns whether it was a success.
     fn note(&mut self, outcome: Result<(), Failure>) -> bool {
         outcome.map_err(|failure| self.failure("", failure)).is_ok()
     }
 
-    /// Has a text name the real files, rather than their shadows.
+    /// Rewrites a message to name the real files rather than their shadows.
     fn in_original(&self, text: impl Display) -> String {
         text.to_string().replace(&*self.shadow.to_string_lossy(), &self.original.to_string_lossy())
     }

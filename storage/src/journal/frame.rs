@@ -23,6 +23,7 @@ const ZSTD: u8 = 1;
 const COMPRESSED_LEN_MIN: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = -1;
 
+/// Where a frame lies: in which data directory (by its seed), which segment, and at which offset.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
     pub seed: u64,
@@ -50,7 +51,9 @@ pub(super) struct Frame<'a> {
 
 /// Turns [`HEADER_LEN`] spare bytes followed by a record into a frame.
 pub(super) fn seal(buffer: &mut Vec<u8>, place: Place, start: Position, synced: Position) {
-    let (record, mut codec) = (&buffer[HEADER_LEN..], PLAIN);
+    assert!(buffer.len() > HEADER_LEN, "a frame holds at least one effect");
+    let record = &buffer[HEADER_LEN..];
+    let mut codec = PLAIN;
     if record.len() >= COMPRESSED_LEN_MIN
         && let Ok(compressed) = zstd::bulk::compress(record, ZSTD_LEVEL)
         && compressed.len() < record.len()
@@ -67,6 +70,7 @@ pub(super) fn seal(buffer: &mut Vec<u8>, place: Place, start: Position, synced: 
     header[28..32].copy_from_slice(&crc32fast::hash(payload).to_le_bytes());
     let checksum = place.checksum(&header[..32]);
     header[32..].copy_from_slice(&checksum);
+    debug_assert!(Frame::read(buffer, place).is_some_and(|frame| frame.start == start));
 }
 
 impl<'a> Frame<'a> {

@@ -30,7 +30,8 @@ use crate::base::options::Fsync;
 use crate::base::units::Position;
 use crate::base::watermark::Watermark;
 
-/// A buffer that one huge transaction grew past this is not kept. A hold of the lock ends here too.
+/// A buffer that a huge transaction grew past this size is shrunk again. A hold of the execution
+/// lock also ends once it has this much to journal.
 pub(crate) const BUFFER_KEPT_MAX: usize = 512 << 10;
 
 const PADDING: u64 = 256 << 10;
@@ -50,14 +51,15 @@ pub struct Journal {
     synced: AtomicU64,
     watermark: Watermark,
     replies_wait_for_sync: AtomicBool,
-    agenda: Mutex<Agenda>,
-    agenda_changed: Condvar,
+    tasks: Mutex<Tasks>,
+    tasks_changed: Condvar,
 }
 
 struct Writer {
     current: Arc<Segment>,
     offset: u64,
     padded_to: u64,
+    /// The next segment, which the background thread preallocates once this one is half full.
     spare: Option<Segment>,
     full: VecDeque<FullSegment>,
     buffer: Vec<u8>,
@@ -72,19 +74,22 @@ struct FullSegment {
 }
 
 impl Writer {
-    /// If the spare is late, the current segment grows instead: no reply waits for a new file.
+    /// Switches to the spare segment. If that is not ready, the current one grows instead, so that
+    /// no reply waits for a new file.
     fn move_to_spare(&mut self, position: Position) {
         if let Some(spare) = self.spare.take() {
             let old = std::mem::replace(&mut self.current, Arc::new(spare));
-            let (path, size) = (old.path.clone(), old.size);
+            let path = old.path.clone();
+            let size = old.size;
             self.full.push_back(FullSegment { path, size, end: position, unsynced: Some(old) });
-            (self.offset, self.padded_to) = (0, 0);
+            self.offset = 0;
+            self.padded_to = 0;
         }
     }
 }
 
 /// What the background thread has to do.
-struct Agenda {
+struct Tasks {
     fsync: Fsync,
     waiters: Vec<(Position, Waker)>,
     needs_spare: bool,
@@ -101,7 +106,8 @@ impl Journal {
         segment_size_max: u64,
     ) -> Result<Self, Failure> {
         let watermark = Watermark::open(&directory.journal_watermark())?;
-        let (directory, mut number) = (&directory.journal(), 1);
+        let directory = &directory.journal();
+        let mut number = 1;
         for (old_number, path) in segment::list(directory)? {
             std::fs::remove_file(&path).map_err(Failure::at(&path))?;
             number = old_number + 1;
@@ -116,7 +122,7 @@ impl Journal {
             full: VecDeque::new(),
             buffer: Vec::new(),
         };
-        let agenda = Agenda { fsync, waiters: Vec::new(), needs_spare: false, is_closed: false };
+        let tasks = Tasks { fsync, waiters: Vec::new(), needs_spare: false, is_closed: false };
         Ok(Self {
             directory: directory.to_owned(),
             seed,
@@ -129,34 +135,34 @@ impl Journal {
             synced: position.into(),
             watermark,
             replies_wait_for_sync: (fsync == Fsync::Always).into(),
-            agenda: Mutex::new(agenda),
-            agenda_changed: Condvar::new(),
+            tasks: Mutex::new(tasks),
+            tasks_changed: Condvar::new(),
         })
     }
 
     pub(crate) fn set_fsync(&self, fsync: Fsync) {
         self.replies_wait_for_sync.store(fsync == Fsync::Always, Release);
-        self.agenda.lock().fsync = fsync;
+        self.tasks.lock().fsync = fsync;
     }
 
-    /// For the segments that are yet to be made.
+    /// Limits the size of the segments that are created from now on.
     pub(crate) fn set_segment_size_max(&self, size: u64) {
         self.segment_size_max.store(size, Release);
     }
 
-    /// Whether a new segment is overdue.
+    /// Whether the current segment is half full and has no spare yet.
     pub(crate) fn is_nearly_full(&self) -> bool {
         let writer = self.writer.lock();
         writer.spare.is_none() && writer.offset >= writer.current.size / 2
     }
 
-    /// Whether the volume had no room for that segment. It is tried again every second.
+    /// Whether the volume had no space for the spare segment. Creating it is retried every second.
     #[inline]
     pub(crate) fn lacks_spare(&self) -> bool {
         self.lacks_spare.load(Acquire)
     }
 
-    /// Queues whole transactions. Callers take turns by holding the execution lock.
+    /// Queues whole transactions. Callers hold the execution lock, which keeps them in order.
     pub(crate) fn append(&self, records: &[u8]) {
         self.queue.lock().extend_from_slice(records);
     }
@@ -168,14 +174,15 @@ impl Journal {
         position <= if waits_for_sync { &self.synced } else { &self.written }.load(Acquire)
     }
 
-    /// Makes `position` safe. A write, which only reaches the page cache, happens on this thread.
+    /// Is ready once a reply that depends on `position` may be sent. If that takes no fsync, this
+    /// thread does the write, which only reaches the page cache.
     pub fn poll_safe(&self, position: Position, context: &Context<'_>) -> Poll<()> {
         if !self.replies_wait_for_sync.load(Acquire) {
             self.write(position);
             if position <= self.written.load(Acquire) {
                 return Poll::Ready(());
             }
-            // The position comes from a hold of the lock that has yet to end.
+            // The position is not queued yet, since the hold of the lock that wrote it has not ended.
             context.waker().wake_by_ref();
             return Poll::Pending;
         }
@@ -187,14 +194,14 @@ impl Journal {
         position <= self.synced.load(Acquire)
     }
 
-    /// Has `position` synced, whatever the policy.
+    /// Asks for `position` to be synced, whatever the policy, and is ready once it is.
     pub fn poll_synced(&self, position: Position, context: &Context<'_>) -> Poll<()> {
-        let mut agenda = self.agenda.lock();
+        let mut tasks = self.tasks.lock();
         if self.is_synced(position) {
             return Poll::Ready(());
         }
-        agenda.waiters.push((position, context.waker().clone()));
-        self.agenda_changed.notify_one();
+        tasks.waiters.push((position, context.waker().clone()));
+        self.tasks_changed.notify_one();
         Poll::Pending
     }
 
@@ -223,8 +230,8 @@ impl Journal {
         let place = Place { seed: self.seed, segment: current.number, offset: *offset };
         frame::seal(buffer, place, start, self.synced.load(Acquire));
         let frame_end = *offset + buffer.len() as u64;
-        // An fsync of blocks that were written before needs no change to the file's metadata, so a
-        // small frame brings zeros for those that will follow it.
+        // An fsync is cheaper if its blocks were written before, since the file's metadata does not
+        // change. So a small frame is padded with zeros, which later frames overwrite.
         if buffer.len() < PADDED_FRAME_MAX
             && frame_end > *padded_to
             && self.replies_wait_for_sync.load(Acquire)
@@ -238,8 +245,8 @@ impl Journal {
         *offset = frame_end;
         self.written.store(end, Release);
         if place.offset < current.size / 2 && *offset >= current.size / 2 {
-            self.agenda.lock().needs_spare = true;
-            self.agenda_changed.notify_one();
+            self.tasks.lock().needs_spare = true;
+            self.tasks_changed.notify_one();
         }
         if *offset >= current.size {
             writer.move_to_spare(end);
@@ -295,14 +302,15 @@ impl Journal {
         const TICK: Duration = Duration::from_secs(1);
         let mut next_tick = Instant::now() + TICK;
         loop {
-            let mut agenda = self.agenda.lock();
-            if agenda.waiters.is_empty() && !agenda.needs_spare && !agenda.is_closed {
-                self.agenda_changed.wait_until(&mut agenda, next_tick);
+            let mut tasks = self.tasks.lock();
+            if tasks.waiters.is_empty() && !tasks.needs_spare && !tasks.is_closed {
+                self.tasks_changed.wait_until(&mut tasks, next_tick);
             }
-            let (fsync, is_closed) = (agenda.fsync, agenda.is_closed);
-            let has_waiters = !agenda.waiters.is_empty();
-            let needs_spare = std::mem::take(&mut agenda.needs_spare);
-            drop(agenda);
+            let fsync = tasks.fsync;
+            let is_closed = tasks.is_closed;
+            let has_waiters = !tasks.waiters.is_empty();
+            let needs_spare = std::mem::take(&mut tasks.needs_spare);
+            drop(tasks);
 
             let is_tick = Instant::now() >= next_tick;
             if is_tick {
@@ -324,10 +332,12 @@ impl Journal {
 
     fn wake_waiters(&self) {
         let synced = self.synced.load(Acquire);
-        let mut agenda = self.agenda.lock();
-        let served: Vec<_> = agenda.waiters.extract_if(.., |(at, _)| *at <= synced).collect();
-        drop(agenda);
-        served.into_iter().for_each(|(_, waker)| waker.wake());
+        let mut tasks = self.tasks.lock();
+        let served: Vec<_> = tasks.waiters.extract_if(.., |(at, _)| *at <= synced).collect();
+        drop(tasks);
+        for (_, waker) in served {
+            waker.wake();
+        }
     }
 
     fn prepare_spare(&self) {
@@ -349,7 +359,7 @@ impl Journal {
 
     /// Makes [`Journal::run`] return, after a last sync.
     pub(crate) fn close(&self) {
-        self.agenda.lock().is_closed = true;
-        self.agenda_changed.notify_one();
+        self.tasks.lock().is_closed = true;
+        self.tasks_changed.notify_one();
     }
 }

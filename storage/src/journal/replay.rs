@@ -26,12 +26,15 @@ pub(crate) fn replay(
     let segments = segment::list(directory)?;
     let progress = Progress::start("replaying the journal", "files", Some(segments.len() as u64));
     // The first segment with a frame, or part of one, that is not replayed.
-    let (mut reached, mut torn) = (from, None);
+    let mut reached = from;
+    let mut torn = None;
     // Where the frame that starts at `reached` should be.
     let mut next = segments.first().map(|(segment, _)| (*segment, 0));
     for (segment, path) in &segments {
         let bytes = std::fs::read(path).map_err(Failure::at(path))?;
-        let (used, mut offset, mut replayed_to) = (without_padding(&bytes), 0, 0);
+        let used = without_padding(&bytes);
+        let mut offset = 0;
+        let mut replayed_to = 0;
         while let Some(skipped) = used.get(offset..).and_then(|rest| memmem::find(rest, MAGIC)) {
             offset += skipped;
             let place = Place { seed, segment: *segment, offset: offset as u64 };
@@ -48,10 +51,12 @@ pub(crate) fn replay(
                 // A segment ends where its next frame would not have fitted.
                 let is_last = end >= used.len();
                 next = Some(if is_last { (segment + 1, 0) } else { (*segment, end) });
-                (replayed_to, torn) = (end, None);
+                replayed_to = end;
+                torn = None;
                 apply(unseen.to_vec(), reached)?;
             } else if frame.synced > reached {
-                // If the first segment starts well, the fault lies before it.
+                // If this frame is the very first on the disk, the segment before it is what is
+                // missing.
                 let before = (offset == 0 && next == Some((*segment, 0))).then(|| (segment - 1, 0));
                 return Err(damage(directory, &segments, before.or(next)));
             }
@@ -82,7 +87,8 @@ fn without_padding(mut bytes: &[u8]) -> &[u8] {
     bytes
 }
 
-/// For a journal that breaks off at a segment and an offset, although it was synced further.
+/// The error for a journal that breaks off `at` a segment and an offset, although it was synced
+/// further.
 fn damage(directory: &Path, segments: &[(u64, PathBuf)], at: Option<(u64, usize)>) -> Failure {
     let Some((number, offset)) = at else {
         return Failure::at(directory)("its segments are missing, with writes that were saved");
@@ -96,7 +102,7 @@ fn damage(directory: &Path, segments: &[(u64, PathBuf)], at: Option<(u64, usize)
     } else {
         "missing, with writes that were saved".to_owned()
     };
-    // A segment that was cut or blanked between two frames looks whole.
+    // A segment that was truncated or zeroed between two frames looks whole.
     match segments.iter().find(|(listed, _)| offset == 0 && listed + 1 == number) {
         Some((_, before)) => Failure::at(&path)(format_args!(
             "{problem}; or else {} has lost its end",

@@ -10,7 +10,7 @@ use rustix::fs::{FallocateFlags, IFlags, ioctl_getflags, ioctl_setflags};
 use crate::base::directory::sync_directory;
 use crate::base::error::Failure;
 
-/// Less on a small disk.
+/// The size of a segment, unless the disk is too small for that.
 pub(super) const SEGMENT_SIZE: u64 = 8 << 20;
 
 pub(super) struct Segment {

@@ -71,7 +71,7 @@ pub(super) struct Backlog {
     segments: VecDeque<Segment>,
     /// The offset up to which the stream is written.
     pub end: u64,
-    /// The last segment's, once this process has written to it.
+    /// The last segment's file, while this process is appending to it.
     file: Option<File>,
     frame: Vec<u8>,
 }
@@ -81,7 +81,8 @@ impl Backlog {
     /// other bytes may come to have those offsets.
     pub fn open(directory: PathBuf, history: Option<&History>) -> Result<Self, Failure> {
         let (lineage, end) = history.map_or((0, 0), |it| (it.lineage, it.offset));
-        let (segments, frame) = (VecDeque::new(), Vec::new());
+        let segments = VecDeque::new();
+        let frame = Vec::new();
         let mut backlog = Self { directory, lineage, segments, end, file: None, frame };
         if backlog.directory.exists() {
             backlog.recover().map_err(Failure::at(&backlog.directory))?;
@@ -104,17 +105,22 @@ impl Backlog {
         self.segments.make_contiguous().sort_unstable_by_key(|segment| segment.start);
         let Some(last) = self.segments.back_mut() else { return Ok(()) };
         let path = last.path(&self.directory);
-        let (bytes, mut offset, mut size) = (fs::read(&path)?, last.start, 0);
+        let bytes = fs::read(&path)?;
+        let mut offset = last.start;
+        let mut size = 0;
         while let Some(payload) = last.payload(&bytes[size..], offset) {
             let wanted = (self.end - offset) as usize;
             if payload.len() >= wanted {
                 let file = File::options().write(true).open(path)?;
                 file.set_len(size as u64)?;
                 file.sync_all()?;
-                (last.size, self.end, self.file) = (size as u64, offset, Some(file));
+                last.size = size as u64;
+                self.end = offset;
+                self.file = Some(file);
                 return self.append(&payload[..wanted], u64::MAX);
             }
-            (offset, size) = (offset + payload.len() as u64, size + HEADER_LEN + payload.len());
+            offset += payload.len() as u64;
+            size += HEADER_LEN + payload.len();
         }
         self.segments.drain(..).try_for_each(|it| fs::remove_file(it.path(&self.directory)))
     }
@@ -136,13 +142,15 @@ impl Backlog {
         self.segments.iter().map(|it| it.start).find(|it| *it > segment.start).unwrap_or(self.end)
     }
 
-    /// Drops everything, and goes on from `offset`.
+    /// Deletes all segments, and continues the stream from `offset`.
     pub fn restart(&mut self, lineage: u64, offset: u64) {
         self.trim(u64::MAX);
-        (self.lineage, self.end) = (lineage, offset);
+        self.lineage = lineage;
+        self.end = offset;
     }
 
-    /// `kept` is about how many bytes the backlog is to hold, which sets the size of segments.
+    /// Appends bytes of the stream. `kept` is about how many the backlog is to hold, which sets the
+    /// size of its segments.
     pub fn append(&mut self, bytes: &[u8], kept: u64) -> io::Result<()> {
         let size_max = (kept / 8).clamp(SEGMENT_SIZE_MIN, SEGMENT_SIZE_MAX);
         for payload in bytes.chunks(PAYLOAD_LEN_MAX) {
@@ -155,10 +163,13 @@ impl Backlog {
             self.frame.extend((payload.len() as u32).to_le_bytes());
             self.frame.extend(last.checksum(self.end, payload));
             self.frame.extend_from_slice(payload);
+            debug_assert_eq!(last.payload(&self.frame, self.end), Some(payload));
             file.write_all_at(&self.frame, last.size)?;
             last.size += self.frame.len() as u64;
             self.end += payload.len() as u64;
-            self.file.take_if(|_| last.size >= size_max);
+            if last.size >= size_max {
+                self.file = None;
+            }
         }
         Ok(())
     }
@@ -191,6 +202,8 @@ impl Backlog {
                 _ => {}
             }
         }
-        self.file.take_if(|_| self.segments.is_empty());
+        if self.segments.is_empty() {
+            self.file = None;
+        }
     }
 }

@@ -50,7 +50,8 @@ pub struct History {
     pub db: u32,
     /// Former ids, newest first, each with the offset up to which it is this stream too.
     pub earlier: Vec<(ReplicationId, u64)>,
-    /// Marks the backlog's files. Unlike the id, it changes only with a break in the stream.
+    /// A random number that marks the backlog's files. Unlike the id, it changes only when the
+    /// stream starts afresh, as after a full copy.
     pub(super) lineage: u64,
 }
 

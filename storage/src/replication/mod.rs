@@ -40,10 +40,11 @@ use crate::journal::BUFFER_KEPT_MAX;
 /// With this much waiting, the background thread writes it even if no reader wants it.
 const QUEUED_MAX: usize = 256 << 10;
 
-/// The backlog takes no more than this part of its volume, so that no replica can fill that.
+/// The backlog takes at most its volume's size divided by this, so that no replica can fill the
+/// disk.
 const VOLUME_DIVISOR: u64 = 10;
 
-/// A change in where the server stands among others.
+/// A change of the server's role in replication, or of the stream that it is on.
 #[derive(Clone, Debug)]
 pub enum RoleChange {
     /// It becomes a replica, or that of another primary.
@@ -69,11 +70,13 @@ pub(crate) enum Role {
     Replica,
 }
 
-/// The stream as of the last hold of the execution lock.
+/// The replication stream as replicas can read it, up to the end of the last hold of the execution
+/// lock.
 pub struct ReplicationLog {
     directory: PathBuf,
     shared: Mutex<Shared>,
-    /// Taken before `shared`. The buffer takes turns with the queue.
+    /// The files, and a buffer that is swapped with the queue for each write. Lock this before
+    /// `shared`.
     backlog: Mutex<(Backlog, Vec<u8>)>,
     is_replica: AtomicBool,
     disk_bytes: AtomicU64,
@@ -83,11 +86,11 @@ pub struct ReplicationLog {
 #[derive(Default)]
 struct Shared {
     history: Option<History>,
-    /// The journal holds the whole stream from here on.
+    /// Once the journal has reached this position, it holds all of the stream so far.
     position: Position,
     /// The first offset that can be read.
     start: u64,
-    /// The end of the stream, which the backlog has yet to be given.
+    /// The latest bytes of the stream, which are not yet written to the backlog.
     queue: Vec<u8>,
     bookmarks: Vec<Weak<Bookmark>>,
     /// Readers that have reached the end.
@@ -95,8 +98,8 @@ struct Shared {
     /// The lineage in which a primary's command could not be applied.
     stuck_in: Option<u64>,
     backlog_size: u64,
-    /// What the volume can spare, whatever is wanted. It is unknown during recovery.
-    room: Option<u64>,
+    /// The most bytes that the volume can spare for the backlog. It is unknown during recovery.
+    disk_limit: Option<u64>,
     backlog_lifetime: Option<Duration>,
 }
 
@@ -119,12 +122,13 @@ impl Shared {
             (end.saturating_sub(offset) <= bookmark.lag_max).then_some(offset)
         });
         let wanted = kept.fold(end.saturating_sub(self.backlog_size), u64::min);
-        wanted.max(end.saturating_sub(self.room.unwrap_or(u64::MAX)))
+        wanted.max(end.saturating_sub(self.disk_limit.unwrap_or(u64::MAX)))
     }
 }
 
 impl ReplicationLog {
-    /// Opens it as of the cold tier. The journal's part follows by [`ReplicationLog::rebuild`].
+    /// Opens the log as of the cold tier's position. [`ReplicationLog::rebuild`] then adds what the
+    /// journal holds.
     pub(crate) fn open(
         directory: PathBuf,
         stored: &schema::Replication,
@@ -150,9 +154,10 @@ impl ReplicationLog {
         shared.backlog_lifetime = options.backlog_lifetime;
     }
 
-    /// `volume` is the room that the data has, beside the backlog as it is.
+    /// Limits the backlog to its share of `volume`, which is the disk space that the data can use,
+    /// not counting the backlog's own files.
     pub(crate) fn fit_within(&self, volume: u64) {
-        self.shared.lock().room = Some((volume + self.disk_bytes()) / VOLUME_DIVISOR);
+        self.shared.lock().disk_limit = Some((volume + self.disk_bytes()) / VOLUME_DIVISOR);
     }
 
     pub fn history(&self) -> Option<History> {
@@ -178,7 +183,7 @@ impl ReplicationLog {
         self.is_replica.load(Relaxed)
     }
 
-    /// Where to ask a primary to go on from, unless only a full copy will do.
+    /// The id and offset from which to ask a primary to resume, or `None` if a full copy is needed.
     pub fn resumable(&self) -> Option<(ReplicationId, u64)> {
         let shared = self.shared.lock();
         let history = shared.history.as_ref().filter(|it| shared.stuck_in != Some(it.lineage))?;
@@ -191,7 +196,8 @@ impl ReplicationLog {
         shared.stuck_in = Some(shared.lineage());
     }
 
-    /// Takes over what `writer` has gathered. The journal has been handed it, and ends at `position`.
+    /// Makes what `writer` has gathered visible to readers. It must already be queued in the
+    /// journal, which ends at `position`.
     #[inline]
     pub(crate) fn publish(&self, writer: &mut LogWriter, position: Position) {
         if std::mem::take(&mut writer.has_news) {
@@ -199,7 +205,7 @@ impl ReplicationLog {
         }
     }
 
-    /// Takes over what `writer` has replayed.
+    /// Adds what `writer` has replayed from the journal during recovery.
     pub(crate) fn rebuild(&self, writer: &mut LogWriter, position: Position) {
         self.publish(writer, position);
         if self.shared.lock().queue.len() >= QUEUED_MAX {
@@ -212,7 +218,8 @@ impl ReplicationLog {
         let lineage = shared.lineage();
         match (&mut shared.history, &writer.history) {
             (Some(old), Some(new)) if (old.id, old.lineage) == (new.id, new.lineage) => {
-                (old.offset, old.db) = (new.offset, new.db);
+                old.offset = new.offset;
+                old.db = new.db;
             }
             (old, new) => old.clone_from(new),
         }
@@ -230,16 +237,19 @@ impl ReplicationLog {
         if shared.queue.len() >= QUEUED_MAX {
             self.writer.ring();
         }
-        shared.wakers.drain(..).for_each(Waker::wake);
+        for waker in shared.wakers.drain(..) {
+            waker.wake();
+        }
     }
 
-    /// Moves the queue to the backlog, and lets go of what is no longer wanted there.
+    /// Writes the queue to the backlog, and deletes the segments that are no longer needed.
     pub(crate) fn write(&self) {
         let (backlog, buffer) = &mut *self.backlog.lock();
         let mut shared = self.shared.lock();
         std::mem::swap(buffer, &mut shared.queue);
-        let (lineage, end) = (shared.lineage(), shared.end());
-        let size = shared.backlog_size.min(shared.room.unwrap_or(u64::MAX));
+        let lineage = shared.lineage();
+        let end = shared.end();
+        let size = shared.backlog_size.min(shared.disk_limit.unwrap_or(u64::MAX));
         drop(shared);
         if lineage != backlog.lineage {
             backlog.restart(lineage, end - buffer.len() as u64);

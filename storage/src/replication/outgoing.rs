@@ -19,11 +19,11 @@ pub(super) enum Step {
 
 #[derive(Default)]
 pub(crate) struct Outgoing {
-    /// Each with where its bytes end.
+    /// The steps in order, each with the offset in `bytes` at which its bytes end.
     pub(super) steps: Vec<(Step, usize)>,
     pub(super) bytes: Vec<u8>,
-    /// The running command, which joins the others if it writes. It is kept from its start, since a
-    /// bulk removal commits before its command ends.
+    /// The running command, encoded, which becomes a step if it writes. It is encoded before it
+    /// runs, since a bulk removal commits before its command ends.
     draft: Vec<u8>,
 }
 

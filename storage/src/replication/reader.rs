@@ -35,14 +35,16 @@ pub struct LogReader {
     id: ReplicationId,
     lineage: u64,
     bookmark: Arc<Bookmark>,
-    /// An offset of the stream, and the position from which the journal holds that much of it.
+    /// The offset to read up to next, and the journal position that must be safe before that is
+    /// sent.
     goal: (u64, Position),
     cursor: Option<Cursor>,
     buffer: Vec<u8>,
 }
 
 impl LogReader {
-    /// `None` unless the log can go on from `offset` of the stream called `id`.
+    /// Returns a reader from `offset` of the stream called `id`, or `None` if the log cannot resume
+    /// there.
     pub(crate) fn new(
         log: Arc<ReplicationLog>,
         journal: Arc<Journal>,
@@ -113,7 +115,8 @@ impl LogReader {
             }
             return Poll::Pending;
         }
-        // The goal stays until it is reached, or a busy journal would never be safe up to it.
+        // Keep the goal until it is reached. If it followed the end of a busy stream, the journal
+        // would never be safe up to it.
         if self.offset() >= self.goal.0 {
             self.goal = (end, shared.position);
         }
@@ -133,7 +136,7 @@ impl LogReader {
         if out.len() > before {
             return Poll::Ready(Ok(()));
         }
-        // It is still on its way from the start of the segment.
+        // The cursor is still skipping from the start of the segment to the reader's offset.
         context.waker().wake_by_ref();
         Poll::Pending
     }
@@ -151,7 +154,8 @@ impl LogReader {
         if segment.payload(&self.buffer, cursor.in_stream).is_none() {
             return Err(std::io::Error::other("the backlog is damaged"));
         }
-        let (mut frames, mut offset) = (&self.buffer[..], self.offset());
+        let mut frames = &self.buffer[..];
+        let mut offset = self.offset();
         while let Some(payload) = segment.payload(frames, cursor.in_stream) {
             let frame_end = cursor.in_stream + payload.len() as u64;
             let end = frame_end.min(self.goal.0);

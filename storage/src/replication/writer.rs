@@ -1,4 +1,5 @@
-//! The stream's source, behind the execution lock: it turns commits into bytes and journals them.
+//! The log writer turns each commit into bytes of the replication stream, and journals them. It
+//! runs under the execution lock.
 
 use thermocline_proto::request::encode;
 use thermocline_proto::schema::{
@@ -13,12 +14,14 @@ pub(crate) struct LogWriter {
     pub history: Option<History>,
     pub(super) is_replica: bool,
     pub role: Role,
-    /// Changes when what a running transaction was going to add to the stream no longer fits it.
+    /// Grows with each change of role or stream. A long command that began under another term
+    /// starts again, since the commands that it gathered no longer fit the stream.
     pub term: u64,
     /// Whether this process made up the id. After a power cut, replicas may hold more of an older
     /// id's stream than the journal kept, and a copy of the directory may be adding to it too.
     pub(super) owns_id: bool,
-    /// A replica that has just come may not know which database is selected.
+    /// Whether a `SELECT` was sent since the last role change. Until then, a new replica may not
+    /// know the database.
     has_selected: bool,
     /// The bytes of this hold of the lock, which end at the history's offset.
     pub(super) bytes: Vec<u8>,
@@ -27,21 +30,22 @@ pub(crate) struct LogWriter {
 }
 
 impl LogWriter {
-    /// Takes up what a catalog or the journal holds.
+    /// Restores the history from a catalog or the journal.
     pub fn restore(&mut self, stored: &schema::Replication) {
         let history = History::from_stored(stored);
         if history.as_ref().map(|it| it.lineage) != self.history.as_ref().map(|it| it.lineage) {
             self.bytes.clear();
         }
         self.history = history;
-        self.settle();
+        self.update_role();
     }
 
-    /// Takes up bytes that the journal holds.
+    /// Appends bytes of the stream that were read back from the journal.
     pub fn replay(&mut self, bytes: &[u8], db: u32) {
         if let Some(history) = &mut self.history {
             self.bytes.extend_from_slice(bytes);
-            (history.offset, history.db) = (history.offset + bytes.len() as u64, db);
+            history.offset += bytes.len() as u64;
+            history.db = db;
             self.has_news = true;
         }
     }
@@ -63,7 +67,9 @@ impl LogWriter {
             self.own_id(log);
         }
         if let Some(history) = &self.history {
-            let (start, mut selected, mut from) = (self.bytes.len(), history.db, 0);
+            let start = self.bytes.len();
+            let mut selected = history.db;
+            let mut from = 0;
             if commands > 1 {
                 encode([&b"MULTI"[..]].into_iter(), &mut self.bytes);
             }
@@ -72,7 +78,8 @@ impl LogWriter {
                     Step::Command { db } if db != selected || !self.has_selected => {
                         let number = db.to_string();
                         encode([b"SELECT", number.as_bytes()].into_iter(), &mut self.bytes);
-                        (selected, self.has_selected) = (db, true);
+                        selected = db;
+                        self.has_selected = true;
                     }
                     Step::Relay { db } => selected = db,
                     Step::Command { .. } | Step::RoleChange(_) => {}
@@ -104,17 +111,18 @@ impl LogWriter {
         }
     }
 
-    /// Accounts for the bytes from `start` on.
+    /// Journals the stream's bytes from `start` on, and advances the offset past them.
     fn journal(&mut self, start: usize, db: u32, log: &mut Vec<u8>) {
         if let (Some(history), bytes @ [_, ..]) = (&mut self.history, &self.bytes[start..]) {
             EffectRef::Stream { bytes, db }.append_to(log);
-            (history.offset, history.db) = (history.offset + bytes.len() as u64, db);
+            history.offset += bytes.len() as u64;
+            history.db = db;
             self.has_news = true;
         }
     }
 
-    /// Comes before a primary adds to the stream or names it to a replica. Until then it keeps the
-    /// id that it started with, under which it can resume should it be told to follow another.
+    /// Takes a new id, unless this process made up the current one. A primary does so only when it
+    /// first uses its stream, so until then it can still resume as a replica under the old id.
     fn own_id(&mut self, log: &mut Vec<u8>) {
         if !self.owns_id {
             self.change_role(RoleChange::Serve, log);
@@ -125,7 +133,8 @@ impl LogWriter {
         let before = self.stored();
         match change {
             RoleChange::Follow => {
-                (self.is_replica, self.owns_id) = (true, false);
+                self.is_replica = true;
+                self.owns_id = false;
                 self.term += 1;
             }
             RoleChange::Lead if std::mem::take(&mut self.is_replica) && self.history.is_some() => {
@@ -148,9 +157,10 @@ impl LogWriter {
         if after != before {
             EffectRef::Replication(&after).append_to(log);
         }
-        self.settle();
+        self.update_role();
     }
 
+    /// Continues the stream under a new random id, or starts one.
     fn fork(&mut self) {
         let id = ReplicationId::random();
         self.history.get_or_insert_with(|| History::new(id, 0, 0)).rename(id);
@@ -158,18 +168,20 @@ impl LogWriter {
     }
 
     fn restart(&mut self, history: Option<History>) {
-        (self.history, self.owns_id) = (history, false);
+        self.history = history;
+        self.owns_id = false;
         self.bytes.clear();
         self.term += 1;
     }
 
-    fn settle(&mut self) {
+    fn update_role(&mut self) {
         let role = match (self.is_replica, &self.history) {
             (true, _) => Role::Replica,
             (false, Some(_)) => Role::Primary,
             (false, None) => Role::Standalone,
         };
         self.term += u64::from(role != self.role);
-        (self.role, self.has_news) = (role, true);
+        self.role = role;
+        self.has_news = true;
     }
 }

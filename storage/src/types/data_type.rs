@@ -29,7 +29,7 @@ pub(crate) trait DataType {
     /// The bytes of the rows under the value's id, judging by `samples` of each structure.
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64>;
 
-    /// Takes the value into `digest`, as Redis's `DEBUG DIGEST` does.
+    /// Mixes the value into `digest`, as Redis's `DEBUG DIGEST` does.
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()>;
 
     /// The oldest version of RDB that can hold all of the value.
@@ -58,18 +58,20 @@ pub(crate) trait DataType {
         ranks: Range<u64>,
     ) -> Result<()>;
 
-    /// The row that a command will probably read after the key's. `body` may hold anything.
+    /// The row that a command will probably read after the key's. `body` comes from a guess, so it
+    /// may be another key's and must not be trusted.
     fn likely_row(seed: u64, id: Id, body: &[u8], guess: Guess<'_>) -> LikelyRow;
 }
 
-/// What a command might use. A wrong guess does no harm.
+/// The key and the element that a command will probably use, for warming the processor's cache. A
+/// wrong guess does no harm.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Guess<'a> {
     pub db: u32,
     pub key: &'a [u8],
     pub field: &'a [u8],
     pub member: &'a [u8],
-    /// Which end of a list.
+    /// Whether a list command works at the tail rather than the head.
     pub is_at_back: bool,
 }
 
@@ -79,7 +81,7 @@ pub(crate) enum LikelyRow {
     Unknown,
 }
 
-/// The answer to [`DataType::resume_removal`] of a type that removes nothing in steps.
+/// What [`DataType::resume_removal`] returns for a type that never removes in steps.
 pub(super) fn no_such_removal() -> Result<()> {
     Err(Stop::inconsistent("a removal names a key of another type"))
 }

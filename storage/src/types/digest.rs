@@ -9,7 +9,7 @@ use std::fmt::{
 
 use sha1::{Digest as _, Sha1};
 
-/// Displays in hexadecimal. That of nothing is zero.
+/// A digest, which displays in hexadecimal. The digest of no data is zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Digest([u8; 20]);
 
@@ -21,7 +21,7 @@ impl Digest {
         pair
     }
 
-    /// Takes in bytes whose order among others does not matter.
+    /// Mixes in bytes, such that the order of the calls does not matter.
     pub(super) fn include(&mut self, bytes: &[u8]) {
         self.include_hashed(Sha1::new_with_prefix(bytes));
     }
@@ -31,10 +31,12 @@ impl Digest {
     }
 
     fn include_hashed(&mut self, hasher: Sha1) {
-        self.0.iter_mut().zip(hasher.finalize()).for_each(|(own, other)| *own ^= other);
+        for (own, other) in self.0.iter_mut().zip(hasher.finalize()) {
+            *own ^= other;
+        }
     }
 
-    /// Takes in bytes whose order matters.
+    /// Mixes in bytes, such that the order of the calls matters.
     pub(super) fn append(&mut self, bytes: &[u8]) {
         self.append_hashed(Sha1::new_with_prefix(bytes));
     }

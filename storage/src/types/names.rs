@@ -20,8 +20,8 @@ pub(crate) fn position(seed: u64, name: &[u8]) -> [u8; U48_LEN] {
 
 /// The index item for `name`.
 #[inline]
-pub(super) fn item(txn: &View<'_>, name: &[u8]) -> Buffer {
-    let mut item = Buffer::from_slice(&position(txn.store.seed, name));
+pub(super) fn item(view: &View<'_>, name: &[u8]) -> Buffer {
+    let mut item = Buffer::from_slice(&position(view.store.seed, name));
     item.extend_from_slice(name);
     item
 }
@@ -31,8 +31,8 @@ pub(super) fn name_of(item: &[u8]) -> &[u8] {
 }
 
 #[inline]
-pub(super) fn sub_key(txn: &View<'_>, entry: &Entry, name: &[u8]) -> RowKey {
-    entry.part_row(Part::SubKey, &position(txn.store.seed, name), name)
+pub(super) fn sub_key(view: &View<'_>, entry: &Entry, name: &[u8]) -> RowKey {
+    entry.part_row(Part::SubKey, &position(view.store.seed, name), name)
 }
 
 #[inline]
@@ -40,24 +40,24 @@ pub(crate) fn sub_key_in(seed: u64, id: Id, name: &[u8]) -> RowKey {
     Part::SubKey.row(id, &position(seed, name), name)
 }
 
-/// Has the sub-keys of `names` loaded together, rather than one miss at a time.
+/// Loads the sub-keys of `names` in one batch, where using them in turn would miss once each.
 pub(super) fn prefetch<'n>(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     entry: &Entry,
     names: impl ExactSizeIterator<Item = &'n [u8]>,
 ) -> Result<()> {
-    txn.expect_work(names.len() as u64)?;
+    view.expect_work(names.len() as u64)?;
     if names.len() < 2 || !entry.is_sub_keyed() {
         return Ok(());
     }
-    let seed = txn.store.seed;
-    txn.prefetch(names.map(|name| entry.part_row(Part::SubKey, &position(seed, name), name)))
+    let seed = view.store.seed;
+    view.prefetch(names.map(|name| entry.part_row(Part::SubKey, &position(seed, name), name)))
 }
 
 /// One step of the `SCAN` family through a key's own tree: about `count` ranks, and the next cursor
 /// or 0. A packed collection comes whole, as in Redis.
 pub(super) fn scan_ranks(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     tree: Tree<'_>,
     entry: &Entry,
     cursor: u64,
@@ -67,12 +67,12 @@ pub(super) fn scan_ranks(
     if !entry.is_sub_keyed() {
         return Ok((0..len, 0));
     }
-    let start = if cursor > U48_MAX { len } else { tree.find(txn, entry, &u48(cursor))?.rank };
+    let start = if cursor > U48_MAX { len } else { tree.find(view, entry, &u48(cursor))?.rank };
     let mut end = start.saturating_add(count.max(1)).min(len);
     // A cursor cannot point between two names that share a position.
     let mut position_at = |rank: u64| -> Result<u64> {
         let mut item = tree.cursor(rank..rank + 1, Direction::Forward);
-        Ok(item.next(txn, entry)?.map_or(0, read_u48))
+        Ok(item.next(view, entry)?.map_or(0, read_u48))
     };
     while end < len {
         let position = position_at(end)?;
@@ -84,10 +84,10 @@ pub(super) fn scan_ranks(
     Ok((start..end, 0))
 }
 
-/// Spots a name that comes twice among sorted items.
+/// Detects a name that occurs twice in a run of sorted items.
 #[derive(Default)]
 pub(super) struct Repeats {
-    /// An item is never empty.
+    /// The last item seen. It starts empty, which no item is.
     previous: Buffer,
 }
 

@@ -39,7 +39,8 @@ impl From<io::Error> for TransferError {
     }
 }
 
-/// Ends the load of a collection. `len` is `None` if its builder has met a name twice.
+/// Ends the load of a collection by setting its deadline. Fails if `len` is `None`, which is how a
+/// builder reports a repeated name.
 pub(super) fn finish_load(
     txn: &mut Txn<'_>,
     entry: &mut Entry,
@@ -57,6 +58,7 @@ pub(super) fn finish_load(
     Ok(())
 }
 
+/// Panics: the RDB reader passes a type only the kinds of piece that belong to it.
 pub(super) fn misplaced(piece: Piece<'_>) -> ! {
     unreachable!("{piece:?} is no part of a value of this kind")
 }

@@ -57,8 +57,8 @@ macro_rules! with_type {
     };
 }
 
-/// About the bytes of a key's rows before compression, which is the same on every tier. Reads up to
-/// `samples` evenly spaced elements of each structure that the value has.
+/// Estimates the bytes of a key's rows before compression, with the same result on every tier.
+/// Reads up to `samples` evenly spaced elements of each structure that the value has.
 pub fn estimate_size(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
     let parts = match entry.kind().filter(|_| entry.is_sub_keyed()) {
         Some(kind) => with_type!(kind, T => T::estimate_parts(view, entry, samples)?),

@@ -12,7 +12,7 @@ use crate::types::{Set, SortedSet};
 /// For more members than this, a packed collection is hashed rather than searched for each.
 const SEARCHES_MAX: usize = 16;
 
-/// A set's members all have the score 1.
+/// An input's value. The members of a plain set all count as having the score 1.
 enum Collection {
     Set(Set),
     Sorted(SortedSet),
@@ -32,41 +32,43 @@ pub(super) struct Input<'k> {
     pub weight: f64,
     pub is_packed: bool,
     key: &'k [u8],
-    /// Absent if the key is to be opened again for each use.
+    /// The open collection, or `None` if it must be opened again for each use.
     held: Option<Collection>,
 }
 
 impl<'k> Input<'k> {
-    /// `room` is the bytes that inputs may still hold on to, since there can be very many.
+    /// Opens an input, and keeps it open if it fits in `memory_left`, which is then reduced. A
+    /// command can name too many inputs to keep them all.
     pub fn open(
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         key: &'k [u8],
         may_be_sorted: bool,
-        room: &mut usize,
+        memory_left: &mut usize,
     ) -> Result<Self> {
-        let entry = txn.open(key)?;
+        let entry = view.open(key)?;
         let entry = if may_be_sorted && entry.kind() == Some(Kind::SortedSet) {
             entry
         } else {
             entry.expect(Kind::Set)?
         };
-        let (len, is_packed) = (Tree::len_of_key(&entry), !entry.is_sub_keyed());
+        let len = Tree::len_of_key(&entry);
+        let is_packed = !entry.is_sub_keyed();
         let size = entry.body().len();
-        let held = (size <= *room).then(|| Collection::of(entry)).transpose()?;
-        *room = room.saturating_sub(size);
+        let held = (size <= *memory_left).then(|| Collection::of(entry)).transpose()?;
+        *memory_left = memory_left.saturating_sub(size);
         Ok(Self { len, weight: 1.0, is_packed, key, held })
     }
 
     fn with<T>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         read: impl FnOnce(&mut View<'_>, &Collection) -> Result<T>,
     ) -> Result<T> {
         match &self.held {
-            Some(collection) => read(txn, collection),
+            Some(collection) => read(view, collection),
             None => {
-                let collection = Collection::of(txn.open(self.key)?)?;
-                read(txn, &collection)
+                let collection = Collection::of(view.open(self.key)?)?;
+                read(view, &collection)
             }
         }
     }
@@ -74,21 +76,21 @@ impl<'k> Input<'k> {
     /// Visits members with their scores, for as long as `visit` returns true.
     pub fn each(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         mut visit: impl FnMut(&mut View<'_>, &[u8], f64) -> Result<bool>,
     ) -> Result<()> {
-        self.with(txn, |txn, collection| {
+        self.with(view, |view, collection| {
             match collection {
                 Collection::Set(set) => {
                     let mut members = set.members(0..self.len);
-                    while let Some(member) = members.next(txn)?
-                        && visit(txn, member, 1.0)?
+                    while let Some(member) = members.next(view)?
+                        && visit(view, member, 1.0)?
                     {}
                 }
                 Collection::Sorted(set) => {
                     let mut members = set.members(0..self.len, Direction::Forward);
-                    while let Some((member, score)) = members.next(txn)?
-                        && visit(txn, member, score)?
+                    while let Some((member, score)) = members.next(view)?
+                        && visit(view, member, score)?
                     {}
                 }
             }
@@ -99,27 +101,29 @@ impl<'k> Input<'k> {
     /// The score of each of the distinct `members`, if it is there.
     pub fn scores<'m>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         members: impl ExactSizeIterator<Item = &'m [u8]> + Clone,
     ) -> Result<Vec<Option<f64>>> {
         if self.is_packed && members.len() > SEARCHES_MAX {
-            txn.spend(members.len() as u64 / 4)?;
+            view.spend(members.len() as u64 / 4)?;
             let mut scores = vec![None; members.len()];
             let places: HashMap<_, usize> = members.zip(0..).collect();
-            self.each(txn, |_, member, score| {
-                places.get(member).inspect(|place| scores[**place] = Some(score));
+            self.each(view, |_, member, score| {
+                if let Some(place) = places.get(member) {
+                    scores[*place] = Some(score);
+                }
                 Ok(true)
             })?;
             return Ok(scores);
         }
-        self.with(txn, |txn, collection| match collection {
+        self.with(view, |view, collection| match collection {
             Collection::Set(set) => {
-                set.prefetch(txn, members.clone())?;
-                members.map(|member| Ok(set.contains(txn, member)?.then_some(1.0))).collect()
+                set.prefetch(view, members.clone())?;
+                members.map(|member| Ok(set.contains(view, member)?.then_some(1.0))).collect()
             }
             Collection::Sorted(set) => {
-                set.prefetch(txn, members.clone())?;
-                members.map(|member| set.score(txn, member)).collect()
+                set.prefetch(view, members.clone())?;
+                members.map(|member| set.score(view, member)).collect()
             }
         })
     }

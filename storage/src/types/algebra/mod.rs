@@ -67,15 +67,16 @@ type Visit<'v> = dyn FnMut(&mut View<'_>, &[u8], f64) -> Result<()> + 'v;
 impl<'k> Algebra<'k> {
     /// Opens `keys`, which must hold sets, or if `is_scored`, sets or sorted sets.
     pub fn open(
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         operation: Operation,
         keys: impl ExactSizeIterator<Item = &'k [u8]> + Clone,
         is_scored: bool,
     ) -> Result<Self> {
-        txn.prefetch_keys(keys.clone())?;
-        let mut room = txn.options().budget().workspace / 4;
-        let inputs =
-            keys.map(|key| Input::open(txn, key, is_scored, &mut room)).collect::<Result<_>>()?;
+        view.prefetch_keys(keys.clone())?;
+        let mut memory_left = view.options().budget().workspace / 4;
+        let inputs = keys
+            .map(|key| Input::open(view, key, is_scored, &mut memory_left))
+            .collect::<Result<_>>()?;
         Ok(Self { combine: Combine::Sum, limit: u64::MAX, operation, is_scored, inputs })
     }
 
@@ -88,7 +89,7 @@ impl<'k> Algebra<'k> {
     /// any input.
     pub fn run(
         mut self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         mut visit: impl FnMut(&mut View<'_>, &[u8], f64) -> Result<()>,
     ) -> Result<u64> {
         match self.operation {
@@ -115,26 +116,26 @@ impl<'k> Algebra<'k> {
         match merged {
             [] => {}
             [only] if probed.is_empty() || !is_worth_sorting(only, self.limit) => {
-                only.each(txn, |txn, member, score| {
-                    candidates.offer(txn, member, self.fold(None, only, score))
+                only.each(view, |view, member, score| {
+                    candidates.offer(view, member, self.fold(None, only, score))
                 })?;
             }
             _ if self.operation == Operation::Union
                 && total <= SMALL_UNION_MAX
                 && merged.iter().all(|input| input.is_packed) =>
             {
-                self.unite_in_memory(txn, &mut candidates)?;
+                self.unite_in_memory(view, &mut candidates)?;
             }
             _ => {
-                txn.expect_work(total)?;
-                self.merge(txn, merged, &mut candidates)?;
+                view.expect_work(total)?;
+                self.merge(view, merged, &mut candidates)?;
             }
         }
-        candidates.settle(txn)?;
+        candidates.flush(view)?;
         Ok(candidates.found)
     }
 
-    /// A member's score `so_far`, joined by its `score` in `input`. Infinity times zero, and the
+    /// Combines a member's score `so_far` with its `score` in `input`. Infinity times zero, and the
     /// sum of both infinities, count as zero exactly where they do in Redis.
     #[inline]
     fn fold(&self, so_far: Option<f64>, input: &Input<'_>, score: f64) -> f64 {
@@ -151,11 +152,12 @@ impl<'k> Algebra<'k> {
         }
     }
 
-    /// Gives members in the order of a small set: of insertion, or for integers, of value.
-    fn unite_in_memory(&self, txn: &mut View<'_>, candidates: &mut Candidates<'_>) -> Result<()> {
+    /// Unites small inputs in a hash table. Members come out as from a packed set: in order of
+    /// insertion, or of value if all are integers.
+    fn unite_in_memory(&self, view: &mut View<'_>, candidates: &mut Candidates<'_>) -> Result<()> {
         let mut union = IndexMap::<Box<[u8]>, Option<f64>, foldhash::fast::RandomState>::default();
         for input in &self.inputs {
-            input.each(txn, |_, member, score| {
+            input.each(view, |_, member, score| {
                 let so_far = union.entry(member.into()).or_default();
                 *so_far = Some(self.fold(*so_far, input, score));
                 Ok(true)
@@ -165,29 +167,35 @@ impl<'k> Algebra<'k> {
             union.sort_by_cached_key(|member, _| parse_i64(member));
         }
         union.iter().try_for_each(|(member, score)| {
-            candidates.offer(txn, member, score.unwrap_or_default()).map(drop)
+            candidates.offer(view, member, score.unwrap_or_default()).map(drop)
         })
     }
 
-    /// Candidates come in hash order, which is that of a large input's rows.
+    /// Sorts the members of `inputs` together, and offers each that qualifies as a candidate. They
+    /// come in hash order, which is also the order of a large input's rows.
     fn merge(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         inputs: &[Input<'_>],
         candidates: &mut Candidates<'_>,
     ) -> Result<()> {
-        let mut sorter = Sorter::new(txn);
+        let mut sorter = Sorter::new(view);
         for (index, input) in (0u64..).zip(inputs) {
-            input.each(txn, |txn, member, score| {
+            input.each(view, |view, member, score| {
                 let value = [index.to_be_bytes(), score.to_be_bytes()];
-                sorter.push(txn, &[&names::item(txn, member)], value.as_flattened()).map(|()| true)
+                sorter
+                    .push(view, &[&names::item(view, member)], value.as_flattened())
+                    .map(|()| true)
             })?;
         }
-        let mut records = sorter.finish(txn)?;
-        let (mut record, mut item) = (records.next_record()?, Vec::new());
+        let mut records = sorter.finish(view)?;
+        let mut record = records.next_record()?;
+        let mut item = Vec::new();
         while let Some((key, _)) = record {
             key.clone_into(&mut item);
-            let (mut score, mut occurrences, mut last_index) = (None, 0, 0);
+            let mut score = None;
+            let mut occurrences = 0;
+            let mut last_index = 0;
             while let Some((_, value)) = record.filter(|(key, _)| *key == item) {
                 last_index = read_u64(value) as usize;
                 let own = f64::from_bits(read_u64(&value[8..]));
@@ -201,7 +209,7 @@ impl<'k> Algebra<'k> {
                 Operation::Difference => last_index == 0,
             };
             if let Some(score) = score.filter(|_| is_candidate)
-                && !candidates.offer(txn, names::name_of(&item), score)?
+                && !candidates.offer(view, names::name_of(&item), score)?
             {
                 break;
             }
@@ -222,7 +230,8 @@ fn arrange(inputs: &mut [Input<'_>], operation: Operation, limit: u64) -> usize 
     1 + match operation {
         Operation::Union => others.len(),
         _ if !is_worth_sorting(first, limit) => 0,
-        // Few members survive many inputs, so the allowance is for all of them together.
+        // Each input thins out the candidates, which makes probing the next one cheaper. So all
+        // merged inputs share one budget.
         Operation::Intersection => others
             .iter()
             .map_while(|other| affordable.checked_sub(other.len).map(|left| affordable = left))
@@ -234,7 +243,7 @@ fn arrange(inputs: &mut [Input<'_>], operation: Operation, limit: u64) -> usize 
     }
 }
 
-/// Members on their way to the result, if the probed inputs let them.
+/// A batch of members that join the result if they pass the lookups in the probed inputs.
 struct Candidates<'a> {
     algebra: &'a Algebra<'a>,
     probed: &'a [Input<'a>],
@@ -247,9 +256,9 @@ struct Candidates<'a> {
 }
 
 impl Candidates<'_> {
-    /// Tells whether more are wanted.
+    /// Adds a candidate to the batch, and returns whether the result still needs more members.
     #[inline]
-    fn offer(&mut self, txn: &mut View<'_>, member: &[u8], score: f64) -> Result<bool> {
+    fn offer(&mut self, view: &mut View<'_>, member: &[u8], score: f64) -> Result<bool> {
         self.batch.push((self.bytes.len()..self.bytes.len() + member.len(), score));
         self.bytes.extend_from_slice(member);
         self.offered += 1;
@@ -258,28 +267,31 @@ impl Candidates<'_> {
         if self.batch.len() as u64 >= worthwhile.min(BATCH_LEN_MAX as u64)
             || self.bytes.len() >= BATCH_BYTES_MAX
         {
-            self.settle(txn)?;
+            self.flush(view)?;
         }
         Ok(self.found < self.algebra.limit)
     }
 
-    fn settle(&mut self, txn: &mut View<'_>) -> Result<()> {
+    /// Looks the batch up in the probed inputs, and visits the members that pass.
+    fn flush(&mut self, view: &mut View<'_>) -> Result<()> {
         let Self { algebra, bytes, batch, .. } = self;
         for input in self.probed {
             if batch.is_empty() {
                 break;
             }
             let members = batch.iter().map(|(span, _)| &bytes[span.clone()]);
-            let mut scores = input.scores(txn, members)?.into_iter();
+            let mut scores = input.scores(view, members)?.into_iter();
             batch.retain_mut(|(_, so_far)| {
                 let score = scores.next().flatten();
-                score.inspect(|score| *so_far = algebra.fold(Some(*so_far), input, *score));
+                if let Some(score) = score {
+                    *so_far = algebra.fold(Some(*so_far), input, score);
+                }
                 score.is_some() == (algebra.operation == Operation::Intersection)
             });
         }
         batch.truncate((algebra.limit - self.found) as usize);
         self.found += batch.len() as u64;
-        batch.drain(..).try_for_each(|(span, score)| (self.visit)(txn, &bytes[span], score))?;
+        batch.drain(..).try_for_each(|(span, score)| (self.visit)(view, &bytes[span], score))?;
         bytes.clear();
         Ok(())
     }

@@ -17,10 +17,10 @@ use crate::types::names;
 
 #[derive(Default)]
 pub(crate) struct HashBuilder {
-    /// Items as in a leaf, for as long as the hash can be packed.
+    /// The fields so far, encoded as a leaf, for as long as the hash is small enough to be packed.
     packed: Buffer,
     len: usize,
-    /// From then on: keys are index items, and values are contents.
+    /// The fields once it is too large for that. Keys are index items, and values are contents.
     fields: Option<Sorter>,
     earliest: Option<Millis>,
 }
@@ -38,13 +38,14 @@ impl HashBuilder {
     #[inline]
     pub fn add(
         &mut self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         field: &[u8],
         value: &[u8],
         deadline: Option<Millis>,
     ) -> Result<()> {
         // Valkey allows deadlines beyond the year 10889.
-        let (deadline, limit) = (deadline.map(|at| at.min(U48_MAX)), txn.options().packed_hash);
+        let deadline = deadline.map(|at| at.min(U48_MAX));
+        let limit = view.options().packed_hash;
         self.earliest = self.earliest.into_iter().chain(deadline).min();
         self.len += 1;
         let fields = match &mut self.fields {
@@ -55,19 +56,19 @@ impl HashBuilder {
                 let mut name = Buffer::new();
                 push_sized(&mut name, &[field]);
                 push_sized(&mut self.packed, &[&name, &stamp(deadline), value]);
-                return txn.spend(self.len as u64 % 2);
+                return view.spend(self.len as u64 % 2);
             }
             none => {
-                let fields = none.insert(Sorter::new(txn));
+                let fields = none.insert(Sorter::new(view));
                 for (field, content) in items(&std::mem::take(&mut self.packed)).map(split_packed) {
-                    fields.push(txn, &[&names::item(txn, field)], content)?;
+                    fields.push(view, &[&names::item(view, field)], content)?;
                 }
                 fields
             }
         };
         let mut content = Buffer::from_slice(&stamp(deadline));
         content.extend_from_slice(value);
-        fields.push(txn, &[&names::item(txn, field)], &content)
+        fields.push(view, &[&names::item(view, field)], &content)
     }
 
     /// Replaces whatever `target` holds, and returns the number of fields. `None` if one was added
@@ -95,8 +96,10 @@ fn build_packed(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Option<Builder<'static
 
 fn build_sub_keyed(txn: &mut Txn<'_>, fields: Sorter) -> Result<Option<Builder<'static>>> {
     let id = txn.allocate_id();
-    let (mut index, mut deadlines) = (Builder::new(Some(id)), Sorter::new(txn));
-    let (mut fields, mut repeats) = (fields.finish(txn)?, names::Repeats::default());
+    let mut index = Builder::new(Some(id));
+    let mut deadlines = Sorter::new(txn);
+    let mut fields = fields.finish(txn)?;
+    let mut repeats = names::Repeats::default();
     while let Some((item, content)) = fields.next_record()? {
         if repeats.is_repeat(item) {
             return Ok(None);

@@ -23,7 +23,7 @@ fn packed_deadline(item: &[u8]) -> Option<Millis> {
 }
 
 impl Hash {
-    /// Notes that a field's deadline has changed.
+    /// Updates the tree of deadlines and the key's header after a field's deadline has changed.
     #[inline]
     pub(super) fn reschedule(
         &mut self,
@@ -55,29 +55,31 @@ impl Hash {
     }
 
     /// The first deadline of a field that has not expired.
-    pub(crate) fn earliest_deadline(&self, txn: &mut View<'_>) -> Result<Option<Millis>> {
-        let (entry, now) = (&self.entry, txn.expiry_time());
+    pub(crate) fn earliest_deadline(&self, view: &mut View<'_>) -> Result<Option<Millis>> {
+        let entry = &self.entry;
+        let now = view.expiry_time();
         if entry.element_deadline().is_none() {
             return Ok(None);
         }
         if entry.is_sub_keyed() {
-            return Ok(DEADLINES.at(txn, entry, entry.expired_elements)?.item().map(read_u48));
+            return Ok(DEADLINES.at(view, entry, entry.expired_elements)?.item().map(read_u48));
         }
         let deadlines = Tree::packed_items(entry.body()).filter_map(packed_deadline);
         Ok(deadlines.filter(|deadline| !has_passed(Some(*deadline), now)).min())
     }
 
-    pub(crate) fn count_expired(txn: &mut View<'_>, entry: &Entry) -> Result<u64> {
-        let now = txn.expiry_time();
+    pub(crate) fn count_expired(view: &mut View<'_>, entry: &Entry) -> Result<u64> {
+        let now = view.expiry_time();
         if entry.is_sub_keyed() {
-            return Ok(DEADLINES.find(txn, entry, &u48(now))?.rank);
+            return Ok(DEADLINES.find(view, entry, &u48(now))?.rank);
         }
-        txn.spend(Tree::len_of_key(entry) / 64)?;
+        view.spend(Tree::len_of_key(entry) / 64)?;
         let deadlines = Tree::packed_items(entry.body()).map(packed_deadline);
         Ok(deadlines.filter(|deadline| has_passed(*deadline, now)).count() as u64)
     }
 
-    /// Removes up to `most` expired fields, or all if the hash is packed. It must have others.
+    /// Removes up to `most` expired fields, or all if the hash is packed. At least one field must
+    /// be alive.
     pub(crate) fn remove_expired(txn: &mut Txn<'_>, entry: &mut Entry, most: u64) -> Result<()> {
         let first = if entry.is_sub_keyed() {
             let count = entry.expired_elements.min(most);
@@ -110,21 +112,23 @@ impl Hash {
     /// Visits the rank that each expired field has among all that are stored.
     pub(super) fn each_expired_rank(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         mut visit: impl FnMut(u64),
     ) -> Result<()> {
         let entry = &self.entry;
         if !entry.is_sub_keyed() {
             let ranked = (0..).zip(Tree::packed_items(entry.body()));
             let expired =
-                ranked.filter(|(_, item)| has_passed(packed_deadline(item), txn.expiry_time()));
-            expired.for_each(|(rank, _)| visit(rank));
+                ranked.filter(|(_, item)| has_passed(packed_deadline(item), view.expiry_time()));
+            for (rank, _) in expired {
+                visit(rank);
+            }
             return Ok(());
         }
-        txn.expect_work(entry.expired_elements)?;
+        view.expect_work(entry.expired_elements)?;
         let mut items = DEADLINES.cursor(0..entry.expired_elements, Direction::Forward);
-        while let Some(item) = items.next(txn, entry)? {
-            visit(INDEX.find_known(txn, entry, &item[U48_LEN..])?.rank);
+        while let Some(item) = items.next(view, entry)? {
+            visit(INDEX.find_known(view, entry, &item[U48_LEN..])?.rank);
         }
         Ok(())
     }

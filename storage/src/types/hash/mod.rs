@@ -41,18 +41,21 @@ pub struct Hash {
     entry: Entry,
 }
 
-/// The field and the content of a packed item.
+/// Splits an item of a packed hash into its field and its content.
 #[inline]
 fn split_packed(item: &[u8]) -> (&[u8], &[u8]) {
     let field = sized_at(item, 0);
     (&item[field.clone()], &item[field.end..])
 }
 
-/// What comes before the value in a content.
+/// The bytes before the value in a field's content: a tag, and the deadline if there is one.
 #[inline]
 fn stamp(deadline: Option<Millis>) -> SmallVec<[u8; 8]> {
+    debug_assert!(deadline.is_none_or(|deadline| deadline >> 48 == 0), "a deadline has 6 bytes");
     let mut stamp = SmallVec::from_slice(&[u8::from(deadline.is_some())]);
-    deadline.inspect(|deadline| stamp.extend_from_slice(&u48(*deadline)));
+    if let Some(deadline) = deadline {
+        stamp.extend_from_slice(&u48(deadline));
+    }
     stamp
 }
 
@@ -91,28 +94,28 @@ impl Hash {
         !self.entry.exists()
     }
 
-    /// Call this before using many fields.
+    /// Loads the sub-keys of `fields` in one batch, where using them in turn would miss once each.
     pub fn prefetch<'f>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         fields: impl ExactSizeIterator<Item = &'f [u8]>,
     ) -> Result<()> {
-        names::prefetch(txn, &self.entry, fields)
+        names::prefetch(view, &self.entry, fields)
     }
 
-    pub fn get(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
-        Ok(self.content(txn, field)?.map(|content| {
+    pub fn get(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
+        Ok(self.content(view, field)?.map(|content| {
             let len = stamp_len(&content);
             content.skip(len)
         }))
     }
 
-    /// `None` if there is no such field.
-    pub fn deadline(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Option<Option<Millis>>> {
-        Ok(self.content(txn, field)?.map(|content| deadline_of(&content)))
+    /// A field's deadline, if it has one. The outer `None` means that there is no such field.
+    pub fn deadline(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Option<Millis>>> {
+        Ok(self.content(view, field)?.map(|content| deadline_of(&content)))
     }
 
-    /// Leaves the field without a deadline. Tells whether it is new.
+    /// Sets a field's value and clears its deadline. Returns whether the field is new.
     pub fn set(&mut self, txn: &mut Txn<'_>, field: &[u8], value: &[u8]) -> Result<bool> {
         self.store(txn, field, value, None)
     }
@@ -132,7 +135,8 @@ impl Hash {
         deadline: Option<Millis>,
     ) -> Result<()> {
         let Some(content) = self.content(txn, field)? else { return Ok(()) };
-        let (old, old_stamp_len) = (deadline_of(&content), stamp_len(&content));
+        let old = deadline_of(&content);
+        let old_stamp_len = stamp_len(&content);
         if !self.entry.is_sub_keyed() {
             return self.store(txn, field, &content[old_stamp_len..], deadline).map(drop);
         }
@@ -142,7 +146,7 @@ impl Hash {
         self.reschedule(txn, field, old, deadline)
     }
 
-    /// Tells whether the field existed.
+    /// Removes a field, and returns whether it existed.
     pub fn remove(&mut self, txn: &mut Txn<'_>, field: &[u8]) -> Result<bool> {
         if !self.entry.is_sub_keyed() {
             let spot = self.search_packed(txn, field)?;
@@ -163,25 +167,26 @@ impl Hash {
         remove_sub_keyed(txn, &mut self.entry, &item).map(|()| true)
     }
 
-    /// Counts expired fields too.
+    /// The number of stored fields, including those that have expired.
     fn stored_len(&self) -> u64 {
         Tree::len_of_key(&self.entry)
     }
 
     /// The content of a field that has not expired.
     #[inline]
-    fn content(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
+    fn content(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
         let content = if self.entry.is_sub_keyed() {
-            txn.get(&names::sub_key(txn, &self.entry, field))?.map(Slice::from)
+            view.get(&names::sub_key(view, &self.entry, field))?.map(Slice::from)
         } else {
-            let spot = self.search_packed(txn, field)?;
+            let spot = self.search_packed(view, field)?;
             let start = spot.item().map(|item| sized_at(item, 0).end);
             start.map(|start| spot.into_item().skip(start))
         };
-        Ok(content.filter(|content| !has_passed(deadline_of(content), txn.expiry_time())))
+        Ok(content.filter(|content| !has_passed(deadline_of(content), view.expiry_time())))
     }
 
-    /// Tells whether the field is new. A deadline must lie ahead, and below 2^48.
+    /// Sets a field's value and deadline, and returns whether the field is new. The deadline must
+    /// lie ahead, and below 2^48.
     pub fn store(
         &mut self,
         txn: &mut Txn<'_>,
@@ -190,7 +195,8 @@ impl Hash {
         deadline: Option<Millis>,
     ) -> Result<bool> {
         if !self.entry.is_sub_keyed() {
-            let (spot, limit) = (self.search_packed(txn, field)?, txn.options().packed_hash);
+            let spot = self.search_packed(txn, field)?;
+            let limit = txn.options().packed_hash;
             let is_new = spot.item().is_none();
             if field.len().max(value.len()) <= limit.element_size
                 && self.len() + u64::from(is_new) <= limit.entries as u64
@@ -224,8 +230,8 @@ impl Hash {
     }
 
     #[inline]
-    fn search_packed(&self, txn: &mut View<'_>, field: &[u8]) -> Result<Spot> {
-        PACKED.search_packed(txn, &self.entry, |item| names::is_same(split_packed(item).0, field))
+    fn search_packed(&self, view: &mut View<'_>, field: &[u8]) -> Result<Spot> {
+        PACKED.search_packed(view, &self.entry, |item| names::is_same(split_packed(item).0, field))
     }
 }
 

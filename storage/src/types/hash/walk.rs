@@ -13,7 +13,7 @@ use crate::types::names;
 /// Bounds the memory of a [`Picker`].
 const BLOCKS_MAX: u64 = 1 << 16;
 
-/// A stretch of a hash, in an order that only a write changes.
+/// A range of a hash's stored fields, in an order that only a write changes.
 pub struct Span(Range<u64>);
 
 impl Hash {
@@ -22,22 +22,22 @@ impl Hash {
     }
 
     /// One step of `HSCAN`, and the next cursor.
-    pub fn scan_span(&self, txn: &mut View<'_>, cursor: u64, count: u64) -> Result<(Span, u64)> {
-        let (ranks, next) = names::scan_ranks(txn, INDEX, &self.entry, cursor, count)?;
+    pub fn scan_span(&self, view: &mut View<'_>, cursor: u64, count: u64) -> Result<(Span, u64)> {
+        let (ranks, next) = names::scan_ranks(view, INDEX, &self.entry, cursor, count)?;
         Ok((Span(ranks), next))
     }
 
     pub fn each_field(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         span: Span,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<()> {
         if !self.entry.is_sub_keyed() || self.entry.expired_elements > 0 {
-            return self.each(txn, span, |field, _| visit(field));
+            return self.each(view, span, |field, _| visit(field));
         }
         let mut items = INDEX.cursor(span.0, Direction::Forward);
-        while let Some(item) = items.next(txn, &self.entry)? {
+        while let Some(item) = items.next(view, &self.entry)? {
             visit(names::name_of(item));
         }
         Ok(())
@@ -46,11 +46,11 @@ impl Hash {
     /// Visits each field with its value.
     pub fn each(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         span: Span,
         mut visit: impl FnMut(&[u8], &[u8]),
     ) -> Result<()> {
-        self.each_with_deadline(txn, span, |field, value, _| {
+        self.each_with_deadline(view, span, |field, value, _| {
             visit(field, value);
             Ok(())
         })
@@ -60,12 +60,12 @@ impl Hash {
     #[inline]
     pub fn each_with_deadline<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         span: Span,
         mut visit: impl FnMut(&[u8], &[u8], Option<Millis>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let now = txn.expiry_time();
-        self.each_stored(txn, span.0, |field, content| match deadline_of(content) {
+        let now = view.expiry_time();
+        self.each_stored(view, span.0, |field, content| match deadline_of(content) {
             deadline if has_passed(deadline, now) => Ok(()),
             deadline => visit(field, &content[stamp_len(content)..], deadline),
         })
@@ -74,47 +74,49 @@ impl Hash {
     /// Visits each field with its content, whether or not it has expired.
     fn each_stored<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         ranks: Range<u64>,
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut items = INDEX.cursor(ranks.clone(), Direction::Forward);
         if !self.entry.is_sub_keyed() {
-            while let Some((field, content)) = items.next(txn, &self.entry)?.map(split_packed) {
+            while let Some((field, content)) = items.next(view, &self.entry)?.map(split_packed) {
                 visit(field, content)?;
             }
             return Ok(());
         }
-        txn.expect_work(ranks.end - ranks.start)?;
-        let (prefix, mut rows) =
-            (self.entry.part_row(Part::SubKey, &[], &[]), Vec::<RowKey>::new());
+        view.expect_work(ranks.end - ranks.start)?;
+        let prefix = self.entry.part_row(Part::SubKey, &[], &[]);
+        let mut rows = Vec::<RowKey>::new();
         loop {
             while rows.len() < PREFETCH_MAX
-                && let Some(item) = items.next(txn, &self.entry)?
+                && let Some(item) = items.next(view, &self.entry)?
             {
                 rows.push(prefix.join(&[item]));
             }
             if rows.is_empty() {
                 return Ok(());
             }
-            txn.prefetch(rows.iter().cloned())?;
+            view.prefetch(rows.iter().cloned())?;
             for row in rows.drain(..) {
                 let content =
-                    txn.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;
-                txn.spend(content.len() as u64 / 1024)?;
+                    view.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;
+                view.spend(content.len() as u64 / 1024)?;
                 visit(names::name_of(&row[prefix.len()..]), &content)?;
             }
         }
     }
 
-    /// Costs nothing unless expired fields are stored, and then a descent for each of those.
-    pub fn picker(&self, txn: &mut View<'_>) -> Result<Picker<'_>> {
-        let (len, mut live_before) = (self.stored_len(), Vec::new());
+    /// Prepares to pick live fields by rank. That takes one descent of the index for each expired
+    /// field that is still stored, and so is usually free.
+    pub fn picker(&self, view: &mut View<'_>) -> Result<Picker<'_>> {
+        let len = self.stored_len();
+        let mut live_before = Vec::new();
         let block_len = len.div_ceil(BLOCKS_MAX).max(16);
         if self.entry.expired_elements > 0 {
-            txn.spend(len / block_len / 256)?;
+            view.spend(len / block_len / 256)?;
             let mut expired = vec![0; len.div_ceil(block_len) as usize];
-            self.each_expired_rank(txn, |rank| expired[(rank / block_len) as usize] += 1)?;
+            self.each_expired_rank(view, |rank| expired[(rank / block_len) as usize] += 1)?;
             let mut live = 0;
             for expired in expired {
                 live_before.push(live);
@@ -134,19 +136,21 @@ pub struct Picker<'a> {
 }
 
 impl Picker<'_> {
-    pub fn span(&self, txn: &mut View<'_>, ranks: Range<u64>) -> Result<Span> {
+    pub fn span(&self, view: &mut View<'_>, ranks: Range<u64>) -> Result<Span> {
         if self.live_before.is_empty() || ranks.is_empty() {
             return Ok(Span(ranks));
         }
-        Ok(Span(self.stored_rank(txn, ranks.start)?..self.stored_rank(txn, ranks.end - 1)? + 1))
+        Ok(Span(self.stored_rank(view, ranks.start)?..self.stored_rank(view, ranks.end - 1)? + 1))
     }
 
-    fn stored_rank(&self, txn: &mut View<'_>, rank: u64) -> Result<u64> {
+    fn stored_rank(&self, view: &mut View<'_>, rank: u64) -> Result<u64> {
         let block = self.live_before.partition_point(|before| *before <= rank) - 1;
-        let (start, now) = (block as u64 * self.block_len, txn.expiry_time());
+        let start = block as u64 * self.block_len;
+        let now = view.expiry_time();
         let end = self.hash.stored_len().min(start + self.block_len);
-        let (mut live, mut stored_rank) = (self.live_before[block], start);
-        self.hash.each_stored(txn, start..end, |_, content| {
+        let mut live = self.live_before[block];
+        let mut stored_rank = start;
+        self.hash.each_stored(view, start..end, |_, content| {
             live += u64::from(!has_passed(deadline_of(content), now));
             stored_rank += u64::from(live <= rank);
             Ok::<_, Stop>(())

@@ -58,18 +58,19 @@ impl List {
         }
     }
 
-    /// `rank` must lie within the list, here and below.
-    pub fn get(&self, txn: &mut View<'_>, rank: u64) -> Result<Slice> {
-        Ok(ITEMS.at(txn, &self.entry, rank)?.into_item())
+    /// The element at `rank`, which must lie within the list.
+    pub fn get(&self, view: &mut View<'_>, rank: u64) -> Result<Slice> {
+        Ok(ITEMS.at(view, &self.entry, rank)?.into_item())
     }
 
+    /// Replaces the element at `rank`, which must lie within the list.
     pub fn set(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
         let spot = ITEMS.at(txn, &self.entry, rank)?;
         ITEMS.replace(txn, &mut self.entry, spot, &[element])?;
         self.unpack_if_large(txn)
     }
 
-    /// `rank` may also be the list's length.
+    /// Inserts an element before `rank`, or at the end if that is the list's length.
     pub fn insert(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
         let spot = ITEMS.at(txn, &self.entry, rank)?;
         ITEMS.insert(txn, &mut self.entry, spot, &[element])?;
@@ -81,13 +82,14 @@ impl List {
         self.insert(txn, if end == End::Front { 0 } else { self.len() }, element)
     }
 
-    /// Lists the key as written now, ahead of another key that has to be written first.
+    /// Records the key as changed now, so that its change is listed before that of another key
+    /// which the command has to write first.
     #[inline]
     pub fn begin_writing(&mut self, txn: &mut Txn<'_>) -> Result<()> {
         self.entry.record(txn)
     }
 
-    /// For pushing many elements.
+    /// Returns a writer that pushes many elements faster than [`List::push`] does.
     pub fn writer(&mut self, end: End) -> ListWriter<'_> {
         ListWriter { list: self, items: ITEMS.pusher(end) }
     }
@@ -112,19 +114,21 @@ impl List {
     /// Visits the rank of each copy of `wanted` among the `reach` elements nearest to `from`.
     pub fn find(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         wanted: &[u8],
         from: End,
         reach: u64,
         mut visit: impl FnMut(u64) -> ControlFlow<()>,
     ) -> Result<()> {
-        let (len, reach, mut passed) = (self.len(), reach.min(self.len()), 0);
+        let len = self.len();
+        let reach = reach.min(self.len());
+        let mut passed = 0;
         while passed < reach {
             // A cursor loads ahead, so stretches start short: a match near the end reads little.
             let stop = if self.entry.is_sub_keyed() { reach.min(passed * 4 + 16) } else { reach };
             let ranks = if from == End::Front { passed..stop } else { len - stop..len - passed };
             let mut elements = self.elements(ranks, from.inward());
-            while let Some(element) = elements.next(txn)? {
+            while let Some(element) = elements.next(view)? {
                 let rank = if from == End::Front { passed } else { len - 1 - passed };
                 if element == wanted && visit(rank).is_break() {
                     return Ok(());
@@ -144,9 +148,12 @@ impl List {
         most: u64,
     ) -> Result<u64> {
         let in_place_max = txn.options().scattered_edits_max();
-        let (mut ranks, mut count, mut farthest) = (Vec::new(), 0, 0);
+        let mut ranks = Vec::new();
+        let mut count = 0;
+        let mut farthest = 0;
         self.find(txn, unwanted, from, u64::MAX, |rank| {
-            (count, farthest) = (count + 1, rank);
+            count += 1;
+            farthest = rank;
             if ranks.len() < in_place_max {
                 ranks.push(rank);
             }
@@ -178,7 +185,8 @@ impl List {
         self.remove_range(txn, kept.end..self.len() + kept.start)
     }
 
-    /// This may commit in steps, so a command must read or write nothing afterwards.
+    /// Removes the elements with `ranks`. This may commit in steps, so a command must read or write
+    /// nothing afterwards.
     pub fn remove_range(&mut self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<()> {
         ITEMS.remove_range(txn, &mut self.entry, ranks, |_, _, _| Ok(()))
     }
@@ -193,7 +201,8 @@ impl List {
         // The old rows are not swept before the commit.
         let old = Self { entry: self.entry.clone() };
         self.entry.delete(txn)?;
-        let (mut rank, mut elements) = (ranks.start, old.elements(ranks, Direction::Forward));
+        let mut rank = ranks.start;
+        let mut elements = old.elements(ranks, Direction::Forward);
         let mut writer = self.writer(End::Back);
         while let Some(element) = elements.next(txn)? {
             if survives(rank, element) {
@@ -205,13 +214,14 @@ impl List {
         self.entry.set_deadline(txn, old.entry.deadline())
     }
 
+    /// Whether the list is packed, but has grown too large to stay so.
     #[inline]
-    fn is_overpacked(&self, txn: &View<'_>) -> bool {
+    fn is_overpacked(&self, view: &View<'_>) -> bool {
         // A checkpoint rewrites a changed row whole, so a list that is packed beyond one node's size
         // would make each push cost more than it does in a large list.
-        let size_max = txn.options().node_size;
+        let size_max = view.options().node_size;
         let len_max =
-            u64::try_from(txn.options().packed_list_size).map_or(u64::MAX, |len| len.max(1));
+            u64::try_from(view.options().packed_list_size).map_or(u64::MAX, |len| len.max(1));
         !self.entry.is_sub_keyed() && (self.len() > len_max || self.entry.body().len() > size_max)
     }
 
@@ -258,7 +268,7 @@ pub struct Elements<'a> {
 
 impl Elements<'_> {
     #[inline]
-    pub fn next(&mut self, txn: &mut View<'_>) -> Result<Option<&[u8]>> {
-        self.items.next(txn, self.entry)
+    pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<&[u8]>> {
+        self.items.next(view, self.entry)
     }
 }

@@ -6,7 +6,7 @@
 //! ```
 //!
 //! A packed set whose tags are all [`IN_NUMERIC_ORDER`] holds integers, and keeps them sorted. Any
-//! other keeps the order of insertion. There is no map: the index alone answers everything.
+//! other keeps the order of insertion. A set has no sub-keys, since its index answers everything.
 
 mod data_type;
 
@@ -35,7 +35,7 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::Set, Order::Sorted);
 const IN_NUMERIC_ORDER: u8 = 0;
 const APPENDED: u8 = 1;
 
-/// The seed of a pop, the size of its set and its count.
+/// What determines the members that a pop picks: its seed, the size of the set and the count.
 type Draw = [u64; 3];
 
 fn picks([seed, len, count]: Draw) -> impl Iterator<Item = u64> {
@@ -57,7 +57,8 @@ fn compare_integers(a: &[u8], b: &[u8]) -> Ordering {
     }
 }
 
-/// The tag for a member of a set of `len`, unless that is too large to be packed.
+/// The tag for a new member of a packed set of `len`, or `None` if the set is too large to be
+/// packed.
 fn packed_tag(options: &Options, len: u64, are_integers: bool, member_len: usize) -> Option<u8> {
     if are_integers && len <= options.packed_integer_set_entries as u64 {
         return Some(IN_NUMERIC_ORDER);
@@ -85,20 +86,20 @@ impl Set {
         !self.entry.exists()
     }
 
-    /// Call this before using many members. It takes a search for each, so it waits for the
-    /// command's first miss, and from then on has each level of the index loaded at once.
+    /// Loads the index nodes for `members` in batches, a level at a time. That costs a search for
+    /// each member, so it does nothing until the command has missed once.
     pub fn prefetch<'m>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         members: impl ExactSizeIterator<Item = &'m [u8]>,
     ) -> Result<()> {
-        txn.expect_work(members.len() as u64)?;
-        if members.len() < 2 || !self.entry.is_sub_keyed() || !txn.has_missed() {
+        view.expect_work(members.len() as u64)?;
+        if members.len() < 2 || !self.entry.is_sub_keyed() || !view.has_missed() {
             return Ok(());
         }
         let mut outcome = Ok(());
         for member in members {
-            match self.contains(txn, member) {
+            match self.contains(view, member) {
                 Ok(_) => {}
                 Err(Stop::Miss) => outcome = Err(Stop::Miss),
                 Err(stop) => return outcome.and(Err(stop)),
@@ -113,11 +114,11 @@ impl Set {
             && Tree::packed_items(self.entry.body()).all(|item| item[0] == IN_NUMERIC_ORDER)
     }
 
-    pub fn contains(&self, txn: &mut View<'_>, member: &[u8]) -> Result<bool> {
-        Ok(self.locate(txn, member)?.is_some())
+    pub fn contains(&self, view: &mut View<'_>, member: &[u8]) -> Result<bool> {
+        Ok(self.locate(view, member)?.is_some())
     }
 
-    /// Tells whether the member is new.
+    /// Adds a member, and returns whether it is new.
     pub fn add(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
         if !self.entry.is_sub_keyed() {
             let mut is_numeric = true;
@@ -151,7 +152,7 @@ impl Set {
         INDEX.insert(txn, &mut self.entry, spot, &[&item]).map(|()| true)
     }
 
-    /// Tells whether the member existed.
+    /// Removes a member, and returns whether it existed.
     pub fn remove(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
         let Some(spot) = self.locate(txn, member)? else { return Ok(false) };
         INDEX.remove(txn, &mut self.entry, spot).map(|()| true)
@@ -176,7 +177,8 @@ impl Set {
         }
         txn.expect_work(4 * count)?;
         txn.replication().drop_draft();
-        let (draw, head) = ([txn.rng().u64(..), len, count], [b"SREM", self.entry.name()]);
+        let draw = [txn.rng().u64(..), len, count];
+        let head = [b"SREM", self.entry.name()];
         let mut removals = CommandBatch::new(txn.db(), &head, &[]);
         for rank in picks(draw) {
             let item = INDEX.at(txn, &self.entry, rank)?.into_item();
@@ -220,11 +222,11 @@ impl Set {
     /// The ranks of one step of `SSCAN`, and the next cursor.
     pub fn scan_ranks(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         cursor: u64,
         count: u64,
     ) -> Result<(Range<u64>, u64)> {
-        names::scan_ranks(txn, INDEX, &self.entry, cursor, count)
+        names::scan_ranks(view, INDEX, &self.entry, cursor, count)
     }
 
     /// Where the member starts in an item.
@@ -234,14 +236,14 @@ impl Set {
     }
 
     #[inline]
-    fn locate(&self, txn: &mut View<'_>, member: &[u8]) -> Result<Option<Spot>> {
+    fn locate(&self, view: &mut View<'_>, member: &[u8]) -> Result<Option<Spot>> {
         if !self.entry.is_sub_keyed() {
             let is_member = |item: &[u8]| names::is_same(&item[1..], member);
-            let spot = PACKED.search_packed(txn, &self.entry, is_member)?;
+            let spot = PACKED.search_packed(view, &self.entry, is_member)?;
             return Ok(spot.item().is_some().then_some(spot));
         }
-        let item = names::item(txn, member);
-        let spot = INDEX.find(txn, &self.entry, &item)?;
+        let item = names::item(view, member);
+        let spot = INDEX.find(view, &self.entry, &item)?;
         Ok((spot.item() == Some(&item)).then_some(spot))
     }
 }
@@ -254,8 +256,8 @@ pub struct Members<'a> {
 
 impl Members<'_> {
     #[inline]
-    pub fn next(&mut self, txn: &mut View<'_>) -> Result<Option<&[u8]>> {
-        Ok(self.items.next(txn, &self.set.entry)?.map(|item| &item[self.set.member_start()..]))
+    pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<&[u8]>> {
+        Ok(self.items.next(view, &self.set.entry)?.map(|item| &item[self.set.member_start()..]))
     }
 }
 
@@ -268,15 +270,15 @@ pub struct SetBuilder {
 }
 
 impl SetBuilder {
-    pub fn new(txn: &View<'_>) -> Self {
-        Self { items: Sorter::new(txn), are_integers: true, member_len_max: 0 }
+    pub fn new(view: &View<'_>) -> Self {
+        Self { items: Sorter::new(view), are_integers: true, member_len_max: 0 }
     }
 
     #[inline]
-    pub fn add(&mut self, txn: &mut View<'_>, member: &[u8]) -> Result<()> {
+    pub fn add(&mut self, view: &mut View<'_>, member: &[u8]) -> Result<()> {
         self.are_integers = self.are_integers && parse_i64(member).is_some();
         self.member_len_max = self.member_len_max.max(member.len());
-        self.items.push(txn, &[&names::item(txn, member)], &self.items.len().to_be_bytes())
+        self.items.push(view, &[&names::item(view, member)], &self.items.len().to_be_bytes())
     }
 
     /// Replaces whatever `target` holds, and returns the number of members. `target` may be a key
@@ -288,10 +290,12 @@ impl SetBuilder {
     /// Like [`SetBuilder::store`], but `None` if a member was added twice. The transaction must
     /// then fail.
     pub(crate) fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
-        let (len, mut repeats) = (self.items.len(), names::Repeats::default());
+        let len = self.items.len();
+        let mut repeats = names::Repeats::default();
         let tag = packed_tag(txn.options(), len, self.are_integers, self.member_len_max);
         let mut tree = Builder::new(tag.is_none().then(|| txn.allocate_id()));
-        let (mut items, mut packed) = (self.items.finish(txn)?, Vec::new());
+        let mut items = self.items.finish(txn)?;
+        let mut packed = Vec::new();
         while let Some((item, arrival)) = items.next_record()? {
             if repeats.is_repeat(item) {
                 return Ok(None);

@@ -25,10 +25,11 @@ const RADIANS_PER_DEGREE: f64 = std::f64::consts::PI / 180.0;
 const NEIGHBOURS: [(i32, i32); 9] =
     [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)];
 
-/// A search for up to this many places remembers their distances, to sort only what may be among them.
+/// A search that keeps at most this many places tracks their distances in a heap, so that it need
+/// not sort places that are already too far.
 const SHORTLIST_MAX: u64 = 4096;
 
-/// Along a great circle, by the haversine formula.
+/// The distance along a great circle, by the haversine formula.
 #[inline]
 pub fn distance(from: Point, to: Point) -> f64 {
     let east = (radians_between(from.longitude, to.longitude) / 2.0).sin();
@@ -133,7 +134,7 @@ pub struct Search {
     pub area: Area,
     /// The search ends once it has found this many.
     pub found_max: u64,
-    /// By distance, with equals in the order of finding.
+    /// How to sort by distance, if at all. Places at equal distances stay in the order of finding.
     pub order: Option<Direction>,
     /// How many to keep, after sorting.
     pub kept_max: u64,
@@ -160,15 +161,15 @@ impl Search {
         let flip = if order == Direction::Forward { 0 } else { u64::MAX };
         let (mut sorter, mut shortlist) = (Sorter::new(txn.view()), BinaryHeap::new());
         self.find(txn, set, self.found_max, |txn, place| {
-            let rank = place.distance.to_bits() ^ flip;
+            let sort_key = place.distance.to_bits() ^ flip;
             if self.kept_max <= SHORTLIST_MAX {
-                shortlist.push(rank);
+                shortlist.push(sort_key);
                 let is_over = shortlist.len() as u64 > self.kept_max;
-                if is_over && shortlist.pop() == Some(rank) {
+                if is_over && shortlist.pop() == Some(sort_key) {
                     return Ok(());
                 }
             }
-            let key = [rank, sorter.len(), place.score.to_bits()].map(u64::to_be_bytes);
+            let key = [sort_key, sorter.len(), place.score.to_bits()].map(u64::to_be_bytes);
             sorter.push(txn.view(), &[key.as_flattened()], place.member)
         })?;
         let (mut sorted, mut kept) = (sorter.finish(txn.view())?, 0);

@@ -29,7 +29,8 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::SortedSet, Order::Sorted);
 pub(super) const SCORE_LEN: usize = 8;
 const SIGN: u64 = 1 << 63;
 
-/// Negative zero becomes zero, with which it sorts.
+/// Encodes a score as a number whose big-endian bytes sort as scores do. Negative zero becomes
+/// zero.
 #[inline]
 pub fn encode(score: f64) -> u64 {
     debug_assert!(!score.is_nan());
@@ -87,41 +88,41 @@ impl SortedSet {
         !self.entry.exists()
     }
 
-    /// Call this before using many members.
+    /// Loads the sub-keys of `members` in one batch, where using them in turn would miss once each.
     pub fn prefetch<'m>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         members: impl ExactSizeIterator<Item = &'m [u8]>,
     ) -> Result<()> {
-        names::prefetch(txn, &self.entry, members)
+        names::prefetch(view, &self.entry, members)
     }
 
-    pub fn score(&self, txn: &mut View<'_>, member: &[u8]) -> Result<Option<f64>> {
+    pub fn score(&self, view: &mut View<'_>, member: &[u8]) -> Result<Option<f64>> {
         if self.entry.is_sub_keyed() {
-            let row = names::sub_key(txn, &self.entry, member);
-            return Ok(txn.get(&row)?.map(|score| decode(&score)));
+            let row = names::sub_key(view, &self.entry, member);
+            return Ok(view.get(&row)?.map(|score| decode(&score)));
         }
-        Ok(self.locate(txn, member)?.and_then(|spot| spot.item().map(decode)))
+        Ok(self.locate(view, member)?.and_then(|spot| spot.item().map(decode)))
     }
 
     /// Like [`SortedSet::score`], for a member that may then get the score `new`. If the member is
     /// cold, the same load brings the node where that belongs.
     pub fn score_to_replace(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         member: &[u8],
         new: f64,
     ) -> Result<Option<f64>> {
-        let old = self.score(txn, member);
+        let old = self.score(view, member);
         if let Err(Stop::Miss) = old {
-            INDEX.find(txn, &self.entry, &item(&encode(new).to_be_bytes(), member))?;
+            INDEX.find(view, &self.entry, &item(&encode(new).to_be_bytes(), member))?;
         }
         old
     }
 
     /// The member's rank, lowest score first, and its score.
-    pub fn rank(&self, txn: &mut View<'_>, member: &[u8]) -> Result<Option<(u64, f64)>> {
-        Ok(self.locate(txn, member)?.and_then(|spot| Some((spot.rank, decode(spot.item()?)))))
+    pub fn rank(&self, view: &mut View<'_>, member: &[u8]) -> Result<Option<(u64, f64)>> {
+        Ok(self.locate(view, member)?.and_then(|spot| Some((spot.rank, decode(spot.item()?)))))
     }
 
     /// Gives `member`, whose score is `old`, the score `new`.
@@ -158,23 +159,24 @@ impl SortedSet {
         Ok(())
     }
 
-    /// Tells whether the member existed.
+    /// Removes a member, and returns whether it existed.
     pub fn remove(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
         let Some(spot) = self.locate(txn, member)? else { return Ok(false) };
-        forget(txn, &mut self.entry, member)?;
+        remove_sub_key(txn, &mut self.entry, member)?;
         INDEX.remove(txn, &mut self.entry, spot).map(|()| true)
     }
 
-    /// This may commit in steps, so a command must read or write nothing afterwards.
+    /// Removes the members with `ranks`. This may commit in steps, so a command must read or write
+    /// nothing afterwards.
     pub fn remove_range(&mut self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<()> {
         INDEX.remove_range(txn, &mut self.entry, ranks, |txn, entry, item| {
-            forget(txn, entry, &item[SCORE_LEN..])
+            remove_sub_key(txn, entry, &item[SCORE_LEN..])
         })
     }
 
     pub fn ranks_by_score(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         min: ScoreBound,
         max: ScoreBound,
     ) -> Result<Range<u64>> {
@@ -189,22 +191,24 @@ impl SortedSet {
         let mut rank = |bound: u64| match bound {
             _ if bound <= encode(f64::NEG_INFINITY) => Ok(0),
             _ if bound > encode(f64::INFINITY) => Ok(self.len()),
-            _ => INDEX.find(txn, &self.entry, &bound.to_be_bytes()).map(|spot| spot.rank),
+            _ => INDEX.find(view, &self.entry, &bound.to_be_bytes()).map(|spot| spot.rank),
         };
-        // Both are tried before either stops the command, so that one load serves the two.
-        let (start, end) = (rank(start), rank(end));
+        // Run both searches before returning a miss, so that one load serves both.
+        let start = rank(start);
+        let end = rank(end);
         let start = start?;
         Ok(start..end?.max(start))
     }
 
-    /// As in Redis, this is only meaningful if names ascend with rank, as they do at equal scores.
+    /// The ranks of the members between two names. As in Redis, this is only meaningful if names
+    /// ascend with rank, as they do at equal scores.
     pub fn ranks_by_name(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         min: LexBound<'_>,
         max: LexBound<'_>,
     ) -> Result<Range<u64>> {
-        let first = INDEX.at(txn, &self.entry, 0)?;
+        let first = INDEX.at(view, &self.entry, 0)?;
         let Some(score) = first.item().map(|item| &item[..SCORE_LEN]) else { return Ok(0..0) };
         let mut rank = |bound: LexBound<'_>, is_end: bool| -> Result<u64> {
             let (name, is_passed) = match bound {
@@ -217,15 +221,17 @@ impl SortedSet {
                 Ordering::Equal => is_passed,
                 order => order.is_lt(),
             };
-            // With one score for all, this search settles it.
-            let spot = INDEX.find(txn, &self.entry, &item(score, name))?;
+            // If all members have one score, as they should, this one search finds the bound.
+            let spot = INDEX.find(view, &self.entry, &item(score, name))?;
             if let Some(item) = spot.item().filter(|item| item.starts_with(score)) {
                 return Ok(spot.rank + u64::from(is_before(item)));
             }
-            // The next member comes first, since the spot may just be the end of a leaf.
-            let (mut ranks, mut probe) = (spot.rank..self.len(), spot.rank);
+            // Otherwise search by rank. Try the next member first, since the spot may only have
+            // been the end of a leaf.
+            let mut ranks = spot.rank..self.len();
+            let mut probe = spot.rank;
             while !ranks.is_empty() {
-                match INDEX.at(txn, &self.entry, probe)?.item() {
+                match INDEX.at(view, &self.entry, probe)?.item() {
                     Some(item) if !is_before(item) => ranks.end = probe,
                     _ => ranks.start = probe + 1,
                 }
@@ -237,7 +243,8 @@ impl SortedSet {
         Ok(start..rank(max, true)?.max(start))
     }
 
-    /// `ranks` count from the lowest score in either direction, and must lie within the set.
+    /// Walks the members with `ranks`, which count from the lowest score in either direction and
+    /// must lie within the set.
     pub fn members(&self, ranks: Range<u64>, direction: Direction) -> ScoredMembers<'_> {
         ScoredMembers { entry: &self.entry, items: INDEX.cursor(ranks, direction) }
     }
@@ -245,30 +252,31 @@ impl SortedSet {
     /// One step of `ZSCAN`. Returns the next cursor, or 0 at the end.
     pub fn scan(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         cursor: u64,
         count: u64,
         mut visit: impl FnMut(&[u8], f64),
     ) -> Result<u64> {
         if !self.entry.is_sub_keyed() {
-            Tree::packed_items(self.entry.body())
-                .for_each(|item| visit(&item[SCORE_LEN..], decode(item)));
+            for item in Tree::packed_items(self.entry.body()) {
+                visit(&item[SCORE_LEN..], decode(item));
+            }
             return Ok(0);
         }
         let prefix = self.entry.part_row(Part::SubKey, &[], &[]);
-        txn.scan_step(&prefix, cursor, count, |row, score| {
+        view.scan_step(&prefix, cursor, count, |row, score| {
             visit(names::name_of(&row[prefix.len()..]), decode(score));
         })
     }
 
-    fn locate(&self, txn: &mut View<'_>, member: &[u8]) -> Result<Option<Spot>> {
+    fn locate(&self, view: &mut View<'_>, member: &[u8]) -> Result<Option<Spot>> {
         if !self.entry.is_sub_keyed() {
             let is_member = |item: &[u8]| names::is_same(&item[SCORE_LEN..], member);
-            let spot = INDEX.search_packed(txn, &self.entry, is_member)?;
+            let spot = INDEX.search_packed(view, &self.entry, is_member)?;
             return Ok(spot.item().is_some().then_some(spot));
         }
-        let score = txn.get(&names::sub_key(txn, &self.entry, member))?;
-        score.map(|score| INDEX.find_known(txn, &self.entry, &item(&score, member))).transpose()
+        let score = view.get(&names::sub_key(view, &self.entry, member))?;
+        score.map(|score| INDEX.find_known(view, &self.entry, &item(&score, member))).transpose()
     }
 
     fn put_score(&mut self, txn: &mut Txn<'_>, member: &[u8], score: &[u8]) -> Result<()> {
@@ -278,7 +286,7 @@ impl SortedSet {
 }
 
 /// Removes a member's sub-key, if it has one.
-fn forget(txn: &mut Txn<'_>, entry: &mut Entry, member: &[u8]) -> Result<()> {
+fn remove_sub_key(txn: &mut Txn<'_>, entry: &mut Entry, member: &[u8]) -> Result<()> {
     if !entry.is_sub_keyed() {
         return Ok(());
     }
@@ -294,8 +302,8 @@ pub struct ScoredMembers<'a> {
 
 impl ScoredMembers<'_> {
     #[inline]
-    pub fn next(&mut self, txn: &mut View<'_>) -> Result<Option<(&[u8], f64)>> {
-        Ok(self.items.next(txn, self.entry)?.map(|item| (&item[SCORE_LEN..], decode(item))))
+    pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<(&[u8], f64)>> {
+        Ok(self.items.next(view, self.entry)?.map(|item| (&item[SCORE_LEN..], decode(item))))
     }
 }
 
@@ -307,24 +315,24 @@ pub struct SortedSetBuilder {
 }
 
 impl SortedSetBuilder {
-    pub fn new(txn: &View<'_>) -> Self {
-        Self { items: Sorter::new(txn), member_len_max: 0 }
+    pub fn new(view: &View<'_>) -> Self {
+        Self { items: Sorter::new(view), member_len_max: 0 }
     }
 
     #[inline]
-    pub fn add(&mut self, txn: &mut View<'_>, member: &[u8], score: f64) -> Result<()> {
+    pub fn add(&mut self, view: &mut View<'_>, member: &[u8], score: f64) -> Result<()> {
         self.member_len_max = self.member_len_max.max(member.len());
         let mark: &[u8] = if score.to_bits() == SIGN { b"-" } else { b"" };
-        self.items.push(txn, &[&encode(score).to_be_bytes(), member], mark)
+        self.items.push(view, &[&encode(score).to_be_bytes(), member], mark)
     }
 
     /// Visits the members, lowest score first.
     pub fn each<E: From<Stop>>(
         self,
-        txn: &View<'_>,
+        view: &View<'_>,
         mut visit: impl FnMut(&[u8], f64) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut items = self.items.finish(txn)?;
+        let mut items = self.items.finish(view)?;
         while let Some((item, mark)) = items.next_record()? {
             visit(&item[SCORE_LEN..], if mark.is_empty() { decode(item) } else { -0.0 })?;
         }
@@ -345,22 +353,25 @@ impl SortedSetBuilder {
     }
 
     fn build(self, txn: &mut Txn<'_>, target: &mut Entry, may_repeat: bool) -> Result<Option<u64>> {
-        let (len, limit) = (self.items.len(), txn.options().packed_sorted_set);
+        let len = self.items.len();
+        let limit = txn.options().packed_sorted_set;
         let is_large = len > limit.entries as u64 || self.member_len_max > limit.element_size;
         let id = is_large.then(|| txn.allocate_id());
-        let (mut index, mut map) = (Builder::new(id), Sorter::new(txn));
+        let mut index = Builder::new(id);
+        let mut sub_keys = Sorter::new(txn);
         let mut items = self.items.finish(txn)?;
         while let Some((item, _)) = items.next_record()? {
             index.push(txn, &[item])?;
             if is_large || may_repeat {
                 let (score, member) = item.split_at(SCORE_LEN);
                 let sub_key = names::item(txn, member);
-                map.push(txn, &[&sub_key], score)?;
+                sub_keys.push(txn, &[&sub_key], score)?;
             }
         }
         drop(items);
         // Rows that are written in order cost the cold tier the least.
-        let (mut rows, mut repeats) = (map.finish(txn)?, names::Repeats::default());
+        let mut rows = sub_keys.finish(txn)?;
+        let mut repeats = names::Repeats::default();
         while let Some((name, score)) = rows.next_record()? {
             if repeats.is_repeat(name) {
                 return Ok(None);

@@ -22,29 +22,32 @@ pub(super) const BLOCK_WORDS: usize = 7;
 /// A listpack's header and end, a count of deleted entries, and the zero after the field names.
 const BLOCK_OVERHEAD: u64 = 6 + 1 + 2 + 2;
 
-/// Deleted entries still count in all of these, as they do in Redis.
+/// One block. Deleted entries still count in all its fields, as they do in Redis.
 #[derive(Clone, Copy)]
 pub(super) struct Block {
     first_id: StreamId,
-    /// A hash of the first entry's field names. Entries with the same ones need not repeat them.
+    /// A hash of the first entry's field names. Later entries with the same names need not repeat
+    /// them.
     names: u64,
     pub last_id: StreamId,
     entries: u64,
-    /// The listpack's bytes, without those of `entries`.
+    /// The size of the listpack in bytes, without the item that holds `entries`.
     size: u64,
 }
 
 impl Block {
-    /// Zeros stand for no block.
+    /// Decodes a block. Zeros, which stand for no block, give `None`.
     pub fn read(bytes: &[u8]) -> Option<Self> {
         let [first_ms, first_seq, names, last_ms, last_seq, entries, size] = read_words(bytes);
-        let (first_id, last_id) =
-            (StreamId::new(first_ms, first_seq), StreamId::new(last_ms, last_seq));
+        let first_id = StreamId::new(first_ms, first_seq);
+        let last_id = StreamId::new(last_ms, last_seq);
         (entries > 0).then_some(Self { first_id, names, last_id, entries, size })
     }
 
+    /// Encodes the block.
     pub fn words(self) -> [u64; BLOCK_WORDS] {
         let Self { first_id, names, last_id, entries, size } = self;
+        debug_assert!(entries > 0, "a block without entries would read back as no block");
         [first_id.ms, first_id.seq, names, last_id.ms, last_id.seq, entries, size]
     }
 
@@ -66,12 +69,13 @@ impl Block {
         } else {
             (shape.names_size, 2 * shape.fields + 4)
         };
-        let (ms, seq) =
-            (id.ms.wrapping_sub(self.first_id.ms), id.seq.wrapping_sub(self.first_id.seq));
+        let ms = id.ms.wrapping_sub(self.first_id.ms);
+        let seq = id.seq.wrapping_sub(self.first_id.seq);
         let flags = 0;
         let numbers = [flags, ms, seq, pieces].map(|number| integer_size(number as i64));
         self.size += numbers.iter().sum::<u64>() + names_size + shape.values_size;
-        (self.last_id, self.entries) = (id, self.entries + 1);
+        self.last_id = id;
+        self.entries += 1;
     }
 }
 
@@ -80,7 +84,7 @@ impl Block {
 pub(super) struct Shape {
     fields: u64,
     names: u64,
-    /// With their count.
+    /// The size of the field names, including the item that counts them.
     names_size: u64,
     values_size: u64,
     text_len: u64,
@@ -126,40 +130,40 @@ fn text_size(text: &[u8]) -> u64 {
 }
 
 impl Stream {
-    pub fn block_count(&self, txn: &mut View<'_>) -> Result<u64> {
-        if self.open_block.is_none() { Ok(0) } else { Ok(BLOCKS.len(txn, &self.entry)? + 1) }
+    pub fn block_count(&self, view: &mut View<'_>) -> Result<u64> {
+        if self.open_block.is_none() { Ok(0) } else { Ok(BLOCKS.len(view, &self.entry)? + 1) }
     }
 
     /// The ranks of a block's entries. Only the first block can have none.
-    pub fn block_ranks(&self, txn: &mut View<'_>, index: u64) -> Result<Range<u64>> {
-        Ok(self.block_start(txn, index)?..self.block_start(txn, index + 1)?)
+    pub fn block_ranks(&self, view: &mut View<'_>, index: u64) -> Result<Range<u64>> {
+        Ok(self.block_start(view, index)?..self.block_start(view, index + 1)?)
     }
 
-    pub(super) fn block_start(&self, txn: &mut View<'_>, index: u64) -> Result<u64> {
+    pub(super) fn block_start(&self, view: &mut View<'_>, index: u64) -> Result<u64> {
         if index == 0 {
             return Ok(0);
         }
-        match self.block(txn, index)? {
-            Some(block) => self.rank_of(txn, block.first_id),
+        match self.block(view, index)? {
+            Some(block) => self.rank_of(view, block.first_id),
             None => Ok(self.summary.len),
         }
     }
 
-    pub(super) fn block(&self, txn: &mut View<'_>, index: u64) -> Result<Option<Block>> {
-        let sealed = BLOCKS.len(txn, &self.entry)?;
+    pub(super) fn block(&self, view: &mut View<'_>, index: u64) -> Result<Option<Block>> {
+        let sealed = BLOCKS.len(view, &self.entry)?;
         if index >= sealed {
             return Ok(self.open_block.filter(|_| index == sealed));
         }
-        Ok(BLOCKS.at(txn, &self.entry, index)?.item().and_then(Block::read))
+        Ok(BLOCKS.at(view, &self.entry, index)?.item().and_then(Block::read))
     }
 
     /// The index of the block that reaches over `id`, or 0 if all are later.
-    pub(super) fn block_index(&self, txn: &mut View<'_>, id: StreamId) -> Result<u64> {
+    pub(super) fn block_index(&self, view: &mut View<'_>, id: StreamId) -> Result<u64> {
         match id.next() {
             Some(next) if self.open_block.is_some_and(|open| id < open.first_id) => {
-                Ok(BLOCKS.find(txn, &self.entry, &next.bytes())?.rank.saturating_sub(1))
+                Ok(BLOCKS.find(view, &self.entry, &next.bytes())?.rank.saturating_sub(1))
             }
-            _ => BLOCKS.len(txn, &self.entry),
+            _ => BLOCKS.len(view, &self.entry),
         }
     }
 
@@ -195,13 +199,15 @@ impl Stream {
         self.open_block.replace(block).map_or(Ok(()), |full| self.seal(txn, full))
     }
 
+    /// Moves a full block from the key's body into the tree of blocks.
     fn seal(&mut self, txn: &mut Txn<'_>, block: Block) -> Result<()> {
         let item = Words::of(block.words());
+        debug_assert!(Block::read(item.as_ref()).is_some_and(|read| read.words() == block.words()));
         let spot = BLOCKS.find(txn, &self.entry, item.as_ref())?;
         BLOCKS.insert(txn, &mut self.entry, spot, &[item.as_ref()])
     }
 
-    /// Follows the deletion of `id`: its block goes with its last entry.
+    /// Removes the block that held `id`, if deleting that entry has left it empty.
     pub(super) fn release_block(&mut self, txn: &mut Txn<'_>, id: StreamId) -> Result<()> {
         let index = self.block_index(txn, id)?;
         if !self.block_ranks(txn, index)?.is_empty() {

@@ -13,7 +13,7 @@ use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
-/// Changes take effect with [`Stream::save_group`].
+/// A consumer group. Changes to its fields are stored only by [`Stream::save_group`].
 pub struct Group {
     row: RowKey,
     pub(super) number: u64,
@@ -24,11 +24,11 @@ pub struct Group {
 pub struct ConsumerNumber(pub(super) u64);
 
 impl ConsumerNumber {
-    /// Holds the pending entries that Redis's `XNACK` had released. Its name is empty.
+    /// The owner of pending entries that Redis's `XNACK` had released. Its name is empty.
     pub const NOBODY: Self = Self(0);
 }
 
-/// Changes take effect with [`Stream::save_consumer`].
+/// A consumer in a group. Changes to its fields are stored only by [`Stream::save_consumer`].
 pub struct Consumer {
     row: RowKey,
     number: ConsumerNumber,
@@ -54,10 +54,11 @@ fn name_row(entry: &Entry, consumer: ConsumerNumber) -> RowKey {
     entry.part_row(Part::SubKey, b"n", &consumer.0.to_be_bytes())
 }
 
-fn read_consumer(txn: &mut View<'_>, row: RowKey) -> Result<Option<Consumer>> {
-    Ok(txn.get(&row)?.map(|value| {
+fn read_consumer(view: &mut View<'_>, row: RowKey) -> Result<Option<Consumer>> {
+    Ok(view.get(&row)?.map(|value| {
         let [number, seen_at, active_at] = read_words(&value);
-        let (number, active_at) = (ConsumerNumber(number), read_optional(active_at));
+        let number = ConsumerNumber(number);
+        let active_at = read_optional(active_at);
         Consumer { row, number, seen_at, active_at }
     }))
 }
@@ -79,19 +80,20 @@ fn listed<T>(found: Option<T>) -> Result<T> {
 }
 
 impl Stream {
-    pub fn group(&self, txn: &mut View<'_>, name: &[u8]) -> Result<Option<Group>> {
+    pub fn group(&self, view: &mut View<'_>, name: &[u8]) -> Result<Option<Group>> {
         if !self.exists() {
             return Ok(None);
         }
         let row = self.group_row(name);
-        Ok(txn.get(&row)?.map(|value| {
+        Ok(view.get(&row)?.map(|value| {
             let [number, ms, seq, entries_read] = read_words(&value);
-            let (last_id, entries_read) = (StreamId::new(ms, seq), read_optional(entries_read));
+            let last_id = StreamId::new(ms, seq);
+            let entries_read = read_optional(entries_read);
             Group { row, number, progress: Progress { last_id, entries_read } }
         }))
     }
 
-    /// The name must be free. Creates the stream too, if need be.
+    /// Creates a group, and the stream too if that is missing. The name must not be in use.
     pub fn create_group(
         &mut self,
         txn: &mut Txn<'_>,
@@ -99,7 +101,7 @@ impl Stream {
         progress: Progress,
     ) -> Result<Group> {
         self.create(txn)?;
-        let number = self.enrol(txn, GROUPS, name)?;
+        let number = self.add_name(txn, GROUPS, name)?;
         let group = Group { row: self.group_row(name), number, progress };
         self.save_group(txn, &group).map(|()| group)
     }
@@ -110,54 +112,54 @@ impl Stream {
         self.put_quietly(txn, &group.row, Words::of(words).as_ref().into())
     }
 
-    /// Tells whether the group existed. This may commit in steps, so a command must read or write
-    /// nothing afterwards.
+    /// Removes a group, and returns whether it existed. This may commit in steps, so a command must
+    /// read or write nothing afterwards.
     pub fn destroy_group(&mut self, txn: &mut Txn<'_>, name: &[u8]) -> Result<bool> {
         let Some(group) = self.group(txn, name)? else { return Ok(false) };
         self.entry.put_part(txn, &group.row, Value::ABSENT)?;
-        self.strike(txn, GROUPS, name)?;
+        self.remove_name(txn, GROUPS, name)?;
         self.purge_down_to(txn, Index::Pending, group.number, 0).map(|()| true)
     }
 
-    /// Only for a stream that exists.
-    pub fn group_count(&self, txn: &mut View<'_>) -> Result<u64> {
-        GROUPS.len(txn, &self.entry)
+    /// The number of groups. The stream must exist.
+    pub fn group_count(&self, view: &mut View<'_>) -> Result<u64> {
+        GROUPS.len(view, &self.entry)
     }
 
-    /// In order of name. Only for a stream that exists.
+    /// Visits each group, in order of name. The stream must exist.
     pub fn each_group<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         mut visit: impl FnMut(&mut View<'_>, &[u8], Group) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.each_name(txn, GROUPS, |txn, name| {
-            let group = listed(self.group(txn, name)?)?;
-            visit(txn, name, group)
+        self.each_name(view, GROUPS, |view, name| {
+            let group = listed(self.group(view, name)?)?;
+            visit(view, name, group)
         })
     }
 
     pub fn consumer(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         group: &Group,
         name: &[u8],
     ) -> Result<Option<Consumer>> {
-        read_consumer(txn, consumer_row(&self.entry, group.number, name))
+        read_consumer(view, consumer_row(&self.entry, group.number, name))
     }
 
-    pub fn consumer_name(&self, txn: &mut View<'_>, consumer: ConsumerNumber) -> Result<Slice> {
-        let name = txn.get(&name_row(&self.entry, consumer))?;
+    pub fn consumer_name(&self, view: &mut View<'_>, consumer: ConsumerNumber) -> Result<Slice> {
+        let name = view.get(&name_row(&self.entry, consumer))?;
         Ok(name.map(|name| Slice::from(name).skip(1)).unwrap_or_default())
     }
 
-    /// The name must be free.
+    /// Adds a consumer to a group. The name must not be in use.
     pub fn create_consumer(
         &mut self,
         txn: &mut Txn<'_>,
         group: &Group,
         name: &[u8],
     ) -> Result<Consumer> {
-        let number = self.enrol(txn, Index::Consumers.of(group.number).tree(), name)?;
+        let number = self.add_name(txn, Index::Consumers.of(group.number).tree(), name)?;
         let number = ConsumerNumber(number);
         // No row is empty, but a name may be.
         self.put_quietly(txn, &name_row(&self.entry, number), Value::from_parts(&[&[0], name]))?;
@@ -182,26 +184,26 @@ impl Stream {
         let Some(consumer) = self.consumer(txn, group, name)? else { return Ok(None) };
         self.entry.keep_quiet(txn)?;
         forget_consumer(txn, &mut self.entry, group.number, name)?;
-        self.strike(txn, Index::Consumers.of(group.number).tree(), name)?;
+        self.remove_name(txn, Index::Consumers.of(group.number).tree(), name)?;
         let ranks = self.owned_ranks(txn, group, consumer.number)?;
         self.purge(txn, Index::Owned, group.number, ranks.clone())?;
         Ok(Some(ranks.end - ranks.start))
     }
 
-    pub fn consumer_count(&self, txn: &mut View<'_>, group: &Group) -> Result<u64> {
-        Index::Consumers.of(group.number).tree().len(txn, &self.entry)
+    pub fn consumer_count(&self, view: &mut View<'_>, group: &Group) -> Result<u64> {
+        Index::Consumers.of(group.number).tree().len(view, &self.entry)
     }
 
-    /// In order of name.
+    /// Visits each consumer of a group, in order of name.
     pub fn each_consumer<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         group: &Group,
         mut visit: impl FnMut(&mut View<'_>, &[u8], Consumer) -> Result<(), E>,
     ) -> Result<(), E> {
-        self.each_name(txn, Index::Consumers.of(group.number).tree(), |txn, name| {
-            let consumer = listed(self.consumer(txn, group, name)?)?;
-            visit(txn, name, consumer)
+        self.each_name(view, Index::Consumers.of(group.number).tree(), |view, name| {
+            let consumer = listed(self.consumer(view, group, name)?)?;
+            visit(view, name, consumer)
         })
     }
 
@@ -209,13 +211,14 @@ impl Stream {
         self.entry.part_row(Part::SubKey, b"g", name)
     }
 
+    /// Writes a row without counting that as a change of the key for `WATCH` and blocked clients.
     fn put_quietly(&mut self, txn: &mut Txn<'_>, row: &RowKey, value: Value) -> Result<()> {
         self.entry.keep_quiet(txn)?;
         self.entry.put_part(txn, row, value)
     }
 
-    /// Adds a name to a list, and gives it a number.
-    fn enrol(&mut self, txn: &mut Txn<'_>, names: Tree<'_>, name: &[u8]) -> Result<u64> {
+    /// Adds a name to a tree of groups or consumers, and returns a new number for it.
+    fn add_name(&mut self, txn: &mut Txn<'_>, names: Tree<'_>, name: &[u8]) -> Result<u64> {
         self.entry.keep_quiet(txn)?;
         let spot = names.find(txn, &self.entry, name)?;
         assert!(spot.item() != Some(name));
@@ -224,20 +227,20 @@ impl Stream {
         self.save(txn).map(|()| self.last_number)
     }
 
-    fn strike(&mut self, txn: &mut Txn<'_>, names: Tree<'_>, name: &[u8]) -> Result<()> {
+    fn remove_name(&mut self, txn: &mut Txn<'_>, names: Tree<'_>, name: &[u8]) -> Result<()> {
         let spot = names.find_known(txn, &self.entry, name)?;
         names.remove(txn, &mut self.entry, spot)
     }
 
     fn each_name<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         names: Tree<'_>,
         mut visit: impl FnMut(&mut View<'_>, &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut cursor = names.cursor(0..names.len(txn, &self.entry)?, Direction::Forward);
-        while let Some(name) = cursor.next(txn, &self.entry)? {
-            visit(txn, name)?;
+        let mut cursor = names.cursor(0..names.len(view, &self.entry)?, Direction::Forward);
+        while let Some(name) = cursor.next(view, &self.entry)? {
+            visit(view, name)?;
         }
         Ok(())
     }

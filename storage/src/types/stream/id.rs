@@ -27,7 +27,7 @@ impl StreamId {
         self.number().checked_sub(1).map(Self::of_number)
     }
 
-    /// These sort as the ids do.
+    /// Encodes the id, such that the bytes sort as ids do.
     pub(super) fn bytes(self) -> [u8; ID_LEN] {
         self.number().to_be_bytes()
     }

@@ -1,8 +1,8 @@
 //! A stream's trees, and bulk removals from them.
 //!
-//! A command first makes every other change, and leaves what is then garbage to [`Stream::purge`].
-//! Where several trees are to be purged, each names the next. So the tree and the ranks at which a
-//! crash came are enough to finish.
+//! A command first makes all its other changes, and then has [`Stream::purge`] remove the items
+//! that have become garbage. Trees are purged in a fixed order, so after a crash the name of one
+//! tree and the ranks that were left in it are enough to finish the job.
 
 use std::ops::Range;
 
@@ -60,6 +60,7 @@ impl Stream {
         self.purge(txn, *index, read_u48(&name[1..]), ranks)
     }
 
+    /// Removes `ranks` from one tree, and then the garbage in the trees that follow it.
     pub(super) fn purge(
         &mut self,
         txn: &mut Txn<'_>,

@@ -43,11 +43,14 @@ impl Stream {
         let mut stream = Self::of(target)?;
         stream.create(txn)?;
         let id = stream.entry.id().expect("a stream always has an id");
-        let (mut entries, mut open) = (ENTRIES.builder(id), None);
+        let mut entries = ENTRIES.builder(id);
+        let mut open = None;
         value.read(|piece| match piece {
             Piece::Entry { id, fields } => {
                 let mut texts = Buffer::new();
-                fields.flatten().for_each(|text| push_sized(&mut texts, &[&text]));
+                for text in fields.flatten() {
+                    push_sized(&mut texts, &[&text]);
+                }
                 txn.spend(1)?;
                 Ok(entries.push(txn, &[&StreamId::of_number(id).bytes(), &texts])?)
             }
@@ -113,7 +116,8 @@ impl Stream {
                     return Err(self.refusal("a consumer comes twice"));
                 }
                 let mut consumer = self.create_consumer(txn, &open.group, name)?;
-                (consumer.seen_at, consumer.active_at) = (seen_at, active_at);
+                consumer.seen_at = seen_at;
+                consumer.active_at = active_at;
                 open.latest_consumer = consumer.number();
                 return Ok(self.save_consumer(txn, &consumer)?);
             }
@@ -125,10 +129,12 @@ impl Stream {
     /// Builds the trees of a group's pending entries.
     fn close_group(&self, txn: &mut Txn<'_>, id: Id, open: Option<OpenGroup>) -> Transfer {
         let Some(OpenGroup { group, records, .. }) = open else { return Ok(()) };
-        let (pending_name, owned_name) =
-            (Index::Pending.of(group.number), Index::Owned.of(group.number));
-        let (mut tree, mut owned) = (pending_name.tree().builder(id), Sorter::new(txn));
-        let (mut records, mut previous) = (records.finish(txn)?, None);
+        let pending_name = Index::Pending.of(group.number);
+        let owned_name = Index::Owned.of(group.number);
+        let mut tree = pending_name.tree().builder(id);
+        let mut owned = Sorter::new(txn);
+        let mut records = records.finish(txn)?;
+        let mut previous = None;
         let mut next = || {
             records
                 .next_record()

@@ -72,7 +72,8 @@ impl<B: AsRef<[u8]>> StreamEntry<B> {
 
     /// Each field's name, then its value.
     pub fn texts(&self) -> impl Iterator<Item = &[u8]> + Clone {
-        let (item, mut offset) = (self.0.as_ref(), ID_LEN);
+        let item = self.0.as_ref();
+        let mut offset = ID_LEN;
         std::iter::from_fn(move || {
             let text = (offset < item.len()).then(|| sized_at(item, offset))?;
             offset = text.end;
@@ -121,7 +122,7 @@ impl Stream {
         self.entry.replace(txn, header, self.body().as_ref())
     }
 
-    /// `id` must be greater than the last id.
+    /// Adds an entry, whose `id` must be greater than the last id.
     pub fn append<'f>(
         &mut self,
         txn: &mut Txn<'_>,
@@ -143,12 +144,13 @@ impl Stream {
         if summary.len == 0 {
             summary.first_id = id;
         }
-        (summary.len, summary.last_id) = (summary.len + 1, id);
+        summary.len += 1;
+        summary.last_id = id;
         summary.entries_added = summary::incremented(summary.entries_added);
         self.save(txn)
     }
 
-    /// Tells whether the entry existed.
+    /// Deletes an entry, and returns whether it existed.
     pub fn delete(&mut self, txn: &mut Txn<'_>, id: StreamId) -> Result<bool> {
         let Some(spot) = self.locate(txn, id)? else { return Ok(false) };
         ENTRIES.remove(txn, &mut self.entry, spot)?;
@@ -161,7 +163,8 @@ impl Stream {
         self.save(txn).map(|()| true)
     }
 
-    /// Only for a stream that exists. No entry's id may be greater than `last_id`.
+    /// Sets what `XSETID` sets. The stream must exist, and no entry's id may be greater than
+    /// `last_id`.
     pub fn set_history(
         &mut self,
         txn: &mut Txn<'_>,
@@ -174,59 +177,60 @@ impl Stream {
         self.save(txn)
     }
 
-    pub fn get(&self, txn: &mut View<'_>, id: StreamId) -> Result<Option<StreamEntry<Slice>>> {
-        Ok(self.locate(txn, id)?.map(|spot| StreamEntry(spot.into_item())))
+    pub fn get(&self, view: &mut View<'_>, id: StreamId) -> Result<Option<StreamEntry<Slice>>> {
+        Ok(self.locate(view, id)?.map(|spot| StreamEntry(spot.into_item())))
     }
 
-    pub fn id_at(&self, txn: &mut View<'_>, rank: u64) -> Result<Option<StreamId>> {
+    pub fn id_at(&self, view: &mut View<'_>, rank: u64) -> Result<Option<StreamId>> {
         if rank >= self.summary.len {
             return Ok(None);
         }
-        Ok(ENTRIES.at(txn, &self.entry, rank)?.item().map(StreamId::read))
+        Ok(ENTRIES.at(view, &self.entry, rank)?.item().map(StreamId::read))
     }
 
-    pub fn ranks(&self, txn: &mut View<'_>, ids: RangeInclusive<StreamId>) -> Result<Range<u64>> {
-        let start = self.rank_of(txn, *ids.start())?;
-        Ok(start..self.ranks_after(txn, *ids.end())?.start.max(start))
+    pub fn ranks(&self, view: &mut View<'_>, ids: RangeInclusive<StreamId>) -> Result<Range<u64>> {
+        let start = self.rank_of(view, *ids.start())?;
+        Ok(start..self.ranks_after(view, *ids.end())?.start.max(start))
     }
 
-    pub fn ranks_after(&self, txn: &mut View<'_>, id: StreamId) -> Result<Range<u64>> {
+    pub fn ranks_after(&self, view: &mut View<'_>, id: StreamId) -> Result<Range<u64>> {
         let len = self.summary.len;
-        Ok(id.next().map_or(Ok(len), |next| self.rank_of(txn, next))?..len)
+        Ok(id.next().map_or(Ok(len), |next| self.rank_of(view, next))?..len)
     }
 
-    /// `ranks` count from the oldest entry in either direction, and must lie within the stream.
+    /// Visits the entries with `ranks`, which count from the oldest in either direction and must
+    /// lie within the stream.
     pub fn each_entry<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         ranks: Range<u64>,
         direction: Direction,
         mut visit: impl FnMut(StreamEntry<&[u8]>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut cursor = ENTRIES.cursor(ranks, direction);
-        while let Some(item) = cursor.next(txn, &self.entry)? {
+        while let Some(item) = cursor.next(view, &self.entry)? {
             visit(StreamEntry(item))?;
         }
         Ok(())
     }
 
     /// The number of entries before `id`.
-    fn rank_of(&self, txn: &mut View<'_>, id: StreamId) -> Result<u64> {
+    fn rank_of(&self, view: &mut View<'_>, id: StreamId) -> Result<u64> {
         let StreamSummary { len, first_id, last_id, .. } = self.summary;
         if len == 0 || id <= first_id {
             Ok(0)
         } else if id > last_id {
             Ok(len)
         } else {
-            Ok(ENTRIES.find(txn, &self.entry, &id.bytes())?.rank)
+            Ok(ENTRIES.find(view, &self.entry, &id.bytes())?.rank)
         }
     }
 
-    fn locate(&self, txn: &mut View<'_>, id: StreamId) -> Result<Option<Spot>> {
+    fn locate(&self, view: &mut View<'_>, id: StreamId) -> Result<Option<Spot>> {
         if !self.exists() || !(self.summary.first_id..=self.summary.last_id).contains(&id) {
             return Ok(None);
         }
-        find_id(ENTRIES, txn, &self.entry, id).map(Result::ok)
+        find_id(ENTRIES, view, &self.entry, id).map(Result::ok)
     }
 
     fn body(&self) -> Words<BODY_WORDS> {
@@ -243,7 +247,9 @@ impl Stream {
     /// Writes the body from its first changed word on, which keeps the journal short.
     fn save(&mut self, txn: &mut Txn<'_>) -> Result<()> {
         let body = self.body();
-        let (old, new) = (self.entry.body().as_chunks::<8>().0, body.as_ref());
+        debug_assert_eq!(self.entry.body().len(), body.as_ref().len(), "a body has one size");
+        let old = self.entry.body().as_chunks::<8>().0;
+        let new = body.as_ref();
         match old.iter().zip(new.as_chunks().0).position(|(old, new)| old != new) {
             Some(word) => self.entry.splice(txn, 8 * word..new.len(), &new[8 * word..]),
             None => Ok(()),
@@ -254,10 +260,10 @@ impl Stream {
 /// In a tree whose items start with an id: the spot of the item with `id`, or where it would go.
 fn find_id(
     tree: Tree<'_>,
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     entry: &Entry,
     id: StreamId,
 ) -> Result<Result<Spot, Spot>> {
-    let spot = tree.find(txn, entry, &id.bytes())?;
+    let spot = tree.find(view, entry, &id.bytes())?;
     Ok(if spot.item().map(StreamId::read) == Some(id) { Ok(spot) } else { Err(spot) })
 }

@@ -68,42 +68,47 @@ pub(super) fn forget_owned(
 }
 
 impl Stream {
-    /// Of the whole group, or of one consumer.
+    /// The number of pending entries in the whole group, or of those that `owner` has.
     pub fn pending_count(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         group: &Group,
         owner: Option<ConsumerNumber>,
     ) -> Result<u64> {
         match owner {
-            Some(owner) => self.owned_ranks(txn, group, owner).map(|it| it.end - it.start),
-            None => Index::Pending.of(group.number).tree().len(txn, &self.entry),
+            Some(owner) => self.owned_ranks(view, group, owner).map(|it| it.end - it.start),
+            None => Index::Pending.of(group.number).tree().len(view, &self.entry),
         }
     }
 
     /// The least and the greatest pending id.
-    pub fn pending_span(&self, txn: &mut View<'_>, group: &Group) -> Result<Option<[StreamId; 2]>> {
-        let (name, count) =
-            (Index::Pending.of(group.number), self.pending_count(txn, group, None)?);
+    pub fn pending_span(
+        &self,
+        view: &mut View<'_>,
+        group: &Group,
+    ) -> Result<Option<[StreamId; 2]>> {
+        let name = Index::Pending.of(group.number);
+        let count = self.pending_count(view, group, None)?;
         let mut id_at =
-            |rank| name.tree().at(txn, &self.entry, rank).map(|it| it.item().map(StreamId::read));
+            |rank| name.tree().at(view, &self.entry, rank).map(|it| it.item().map(StreamId::read));
         Ok(id_at(0)?.zip(id_at(count.saturating_sub(1))?).map(<[_; 2]>::from))
     }
 
     pub fn pending(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         group: &Group,
         id: StreamId,
     ) -> Result<Option<Pending>> {
-        let spot = find_id(Index::Pending.of(group.number).tree(), txn, &self.entry, id)?;
+        let spot = find_id(Index::Pending.of(group.number).tree(), view, &self.entry, id)?;
         Ok(spot.ok().and_then(|spot| spot.item().map(Pending::read)))
     }
 
     /// Makes an id pending, or changes what is recorded for it.
     pub fn set_pending(&mut self, txn: &mut Txn<'_>, group: &Group, new: Pending) -> Result<()> {
         self.entry.keep_quiet(txn)?;
-        let (name, item) = (Index::Pending.of(group.number), new.item());
+        let name = Index::Pending.of(group.number);
+        let item = new.item();
         match find_id(name.tree(), txn, &self.entry, new.id)? {
             Ok(spot) => {
                 let old = spot.item().map_or(new, Pending::read);
@@ -119,7 +124,7 @@ impl Stream {
         Index::Owned.of(group.number).tree().insert_sorted(txn, &mut self.entry, &owned)
     }
 
-    /// Tells whether the id was pending.
+    /// Removes an id from the pending entries, and returns whether it was there.
     pub fn acknowledge(&mut self, txn: &mut Txn<'_>, group: &Group, id: StreamId) -> Result<bool> {
         let name = Index::Pending.of(group.number);
         let Ok(spot) = find_id(name.tree(), txn, &self.entry, id)? else { return Ok(false) };
@@ -141,7 +146,8 @@ impl Stream {
     ) -> Result<(), E> {
         let mut left = ranks.end - ranks.start;
         let mut cursor = ENTRIES.cursor(ranks, Direction::Forward);
-        let (mut batch, delivered_at) = (SmallVec::<[_; BATCH_LEN]>::new(), txn.now());
+        let mut batch = SmallVec::<[_; BATCH_LEN]>::new();
+        let delivered_at = txn.now();
         while let Some(entry) = cursor.next(txn, &self.entry)?.map(StreamEntry) {
             let id = entry.id();
             visit(entry)?;
@@ -156,14 +162,16 @@ impl Stream {
         Ok(self.save_group(txn, group)?)
     }
 
-    /// `batch` is in order, and has one owner.
+    /// Makes a batch of entries pending. They must be in order of id, and have one owner.
     fn set_all_pending(
         &mut self,
         txn: &mut Txn<'_>,
         group: &Group,
         batch: &[Pending],
     ) -> Result<()> {
-        let (pending, owned) = (Index::Pending.of(group.number), Index::Owned.of(group.number));
+        debug_assert!(batch.is_sorted_by(|a, b| a.id < b.id && a.owner == b.owner));
+        let pending = Index::Pending.of(group.number);
+        let owned = Index::Owned.of(group.number);
         let are_new = match batch {
             [first, _, ..] => {
                 let rank = pending.tree().find(txn, &self.entry, &first.id.bytes())?.rank;
@@ -184,13 +192,13 @@ impl Stream {
 
     pub(super) fn owned_ranks(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         group: &Group,
         owner: ConsumerNumber,
     ) -> Result<Range<u64>> {
         let name = Index::Owned.of(group.number);
         let mut rank = |owner: u64| {
-            name.tree().find(txn, &self.entry, &owner.to_be_bytes()).map(|spot| spot.rank)
+            name.tree().find(view, &self.entry, &owner.to_be_bytes()).map(|spot| spot.rank)
         };
         Ok(rank(owner.0)?..rank(owner.0 + 1)?)
     }
@@ -198,21 +206,23 @@ impl Stream {
     /// Visits the ids that are pending for `owner`, in order.
     pub(super) fn each_owned<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         group: &Group,
         owner: ConsumerNumber,
         mut visit: impl FnMut(StreamId) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (name, ranks) = (Index::Owned.of(group.number), self.owned_ranks(txn, group, owner)?);
+        let name = Index::Owned.of(group.number);
+        let ranks = self.owned_ranks(view, group, owner)?;
         let mut cursor = name.tree().cursor(ranks, Direction::Forward);
-        while let Some(item) = cursor.next(txn, &self.entry)? {
+        while let Some(item) = cursor.next(view, &self.entry)? {
             visit(read_owned(item).1)?;
         }
         Ok(())
     }
 
     fn disown(&mut self, txn: &mut Txn<'_>, group: &Group, pending: Pending) -> Result<()> {
-        let (name, item) = (Index::Owned.of(group.number), owned_item(pending.owner, pending.id));
+        let name = Index::Owned.of(group.number);
+        let item = owned_item(pending.owner, pending.id);
         let spot = name.tree().find_known(txn, &self.entry, item.as_ref())?;
         name.tree().remove(txn, &mut self.entry, spot)
     }
@@ -238,18 +248,21 @@ impl Group {
         ids: RangeInclusive<StreamId>,
         expected: u64,
     ) -> PendingWalk<'_> {
-        let (from, last, page) = (Some(*ids.start()), *ids.end(), Default::default());
+        let from = Some(*ids.start());
+        let last = *ids.end();
+        let page = Default::default();
         let page_len = expected.clamp(1, PAGE_LEN_MAX);
         PendingWalk { group: self, owner, from, last, page, page_len }
     }
 }
 
 impl PendingWalk<'_> {
-    pub fn next(&mut self, txn: &mut View<'_>, stream: &Stream) -> Result<Option<Pending>> {
+    pub fn next(&mut self, view: &mut View<'_>, stream: &Stream) -> Result<Option<Pending>> {
         if let Some(from) = self.from.filter(|_| self.page.len() == 0) {
-            let page = self.read_page(txn, stream, from)?;
+            let page = self.read_page(view, stream, from)?;
             let last = page.last().filter(|_| page.len() as u64 == self.page_len);
-            (self.from, self.page) = (last.and_then(|last| last.id.next()), page.into_iter());
+            self.from = last.and_then(|last| last.id.next());
+            self.page = page.into_iter();
             self.page_len = (2 * self.page_len).min(PAGE_LEN_MAX);
         }
         Ok(self.page.next())
@@ -257,22 +270,25 @@ impl PendingWalk<'_> {
 
     fn read_page(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         stream: &Stream,
         from: StreamId,
     ) -> Result<Vec<Pending>> {
-        let (entry, owned) = (&stream.entry, self.owner.map(|owner| owned_item(owner, from)));
+        let entry = &stream.entry;
+        let owned = self.owner.map(|owner| owned_item(owner, from));
         let name =
             if owned.is_some() { Index::Owned } else { Index::Pending }.of(self.group.number);
-        let (tree, id) = (name.tree(), from.bytes());
-        let start = tree.find(txn, entry, owned.as_ref().map_or(&id, Words::as_ref))?.rank;
-        let end = tree.len(txn, entry)?.min(start + self.page_len);
-        let (mut cursor, mut page) = (tree.cursor(start..end, Direction::Forward), Vec::new());
-        while let Some(item) = cursor.next(txn, entry)? {
+        let tree = name.tree();
+        let id = from.bytes();
+        let start = tree.find(view, entry, owned.as_ref().map_or(&id, Words::as_ref))?.rank;
+        let end = tree.len(view, entry)?.min(start + self.page_len);
+        let mut cursor = tree.cursor(start..end, Direction::Forward);
+        let mut page = Vec::new();
+        while let Some(item) = cursor.next(view, entry)? {
             let pending = match self.owner {
                 None => Pending::read(item),
                 Some(owner) if read_owned(item).0 != owner => break,
-                Some(_) => (stream.pending(txn, self.group, read_owned(item).1)?)
+                Some(_) => (stream.pending(view, self.group, read_owned(item).1)?)
                     .ok_or_else(|| Stop::inconsistent("a consumer owns what is not pending"))?,
             };
             if pending.id > self.last {

@@ -14,19 +14,20 @@ use crate::types::rdb::Transfer;
 
 impl Stream {
     /// The oldest version from which Redis would load all that the stream knows.
-    pub(crate) fn rdb_version(&self, txn: &mut View<'_>) -> Result<Version> {
-        let (summary, mut version) = (self.summary, Version::OLDEST);
+    pub(crate) fn rdb_version(&self, view: &mut View<'_>) -> Result<Version> {
+        let summary = self.summary;
+        let mut version = Version::OLDEST;
         let mut require = |is_needed: bool, needed: Version| {
             version = if is_needed { version.max(needed) } else { version };
         };
         require(summary.entries_added != summary.len, Version::Redis7);
         require(summary.max_deleted_id != StreamId::ZERO, Version::Redis7);
-        self.each_group(txn, |txn, _, group| {
+        self.each_group(view, |view, _, group| {
             let estimate = summary.estimate_read(group.progress.last_id);
             require(group.progress.entries_read != estimate, Version::Redis7);
-            let released = self.pending_count(txn, &group, Some(ConsumerNumber::NOBODY))?;
+            let released = self.pending_count(view, &group, Some(ConsumerNumber::NOBODY))?;
             require(released > 0, Version::Redis88);
-            self.each_consumer(txn, &group, |_, _, consumer| {
+            self.each_consumer(view, &group, |_, _, consumer| {
                 require(consumer.active_at != Some(consumer.seen_at), Version::Redis72);
                 Ok::<_, Stop>(())
             })
@@ -36,21 +37,21 @@ impl Stream {
 
     pub(crate) fn write_rdb(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         out: ValueWriter<'_, impl Write>,
     ) -> Transfer {
-        txn.expect_work(self.summary.len / 4)?;
-        let count = self.block_count(txn)?;
-        let blocks = u64::from(count > 0 && self.block_ranks(txn, 0)?.is_empty())..count;
-        let mut out = out.stream(blocks.end - blocks.start, self.rdb_version(txn)?)?;
+        view.expect_work(self.summary.len / 4)?;
+        let count = self.block_count(view)?;
+        let blocks = u64::from(count > 0 && self.block_ranks(view, 0)?.is_empty())..count;
+        let mut out = out.stream(blocks.end - blocks.start, self.rdb_version(view)?)?;
         let mut start = 0;
         for block in blocks {
-            let ranks = start..self.block_start(txn, block + 1)?;
+            let ranks = start..self.block_start(view, block + 1)?;
             if ranks.is_empty() {
                 return Err(Stop::inconsistent("a stream has an empty block").into());
             }
             start = ranks.end;
-            self.each_entry(txn, ranks, Direction::Forward, |entry| {
+            self.each_entry(view, ranks, Direction::Forward, |entry| {
                 out.entry(entry.id().number(), entry.texts());
                 Ok::<_, Stop>(())
             })?;
@@ -63,37 +64,40 @@ impl Stream {
             max_deleted_id: self.summary.max_deleted_id.number(),
             entries_added: self.summary.entries_added,
         };
-        out.history(history, self.group_count(txn)?);
-        self.each_group(txn, |txn, name, group| self.write_group(txn, name, &group, &mut out))?;
+        out.history(history, self.group_count(view)?);
+        self.each_group(view, |view, name, group| self.write_group(view, name, &group, &mut out))?;
         out.finish();
         Ok(())
     }
 
     fn write_group(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         name: &[u8],
         group: &Group,
         out: &mut StreamWriter<'_, impl Write>,
     ) -> Transfer {
-        let (progress, count) = (group.progress, self.pending_count(txn, group, None)?);
-        let (last_id, entries_read) = (progress.last_id.number(), progress.entries_read);
+        let progress = group.progress;
+        let count = self.pending_count(view, group, None)?;
+        let last_id = progress.last_id.number();
+        let entries_read = progress.entries_read;
         out.group(rdb::Group { name, last_id, entries_read }, count)?;
         let mut walk = group.pending(None, StreamId::ZERO..=StreamId::MAX, count);
         while let Some(super::Pending { id, delivered_at, deliveries, .. }) =
-            walk.next(txn, self)?
+            walk.next(view, self)?
         {
             out.pending(rdb::Pending { id: id.number(), delivered_at, deliveries })?;
         }
-        out.consumers(self.consumer_count(txn, group)?);
-        self.each_consumer(txn, group, |txn, name, consumer| -> Transfer {
-            let (seen_at, active_at, owner) =
-                (consumer.seen_at, consumer.active_at, consumer.number());
-            let owned = self.pending_count(txn, group, Some(owner))?;
+        out.consumers(self.consumer_count(view, group)?);
+        self.each_consumer(view, group, |view, name, consumer| -> Transfer {
+            let seen_at = consumer.seen_at;
+            let active_at = consumer.active_at;
+            let owner = consumer.number();
+            let owned = self.pending_count(view, group, Some(owner))?;
             out.consumer(rdb::Consumer { name, seen_at, active_at }, owned)?;
-            self.each_owned(txn, group, owner, |id| Ok(out.listed(id.number())?))
+            self.each_owned(view, group, owner, |id| Ok(out.listed(id.number())?))
         })?;
-        out.released(self.pending_count(txn, group, Some(ConsumerNumber::NOBODY))?);
-        self.each_owned(txn, group, ConsumerNumber::NOBODY, |id| Ok(out.listed(id.number())?))
+        out.released(self.pending_count(view, group, Some(ConsumerNumber::NOBODY))?);
+        self.each_owned(view, group, ConsumerNumber::NOBODY, |id| Ok(out.listed(id.number())?))
     }
 }

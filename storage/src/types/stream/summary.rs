@@ -22,13 +22,13 @@ pub struct Progress {
     pub entries_read: Option<u64>,
 }
 
-/// Counts are replied as signed integers, so they stop at the greatest.
+/// Adds one to a count. Replies hold signed integers, so counts stop at `i64::MAX`.
 pub(super) fn incremented(count: u64) -> u64 {
     (count + 1).min(i64::MAX as u64)
 }
 
 impl StreamSummary {
-    /// The entries that a group has yet to read, unless deletions hide that.
+    /// How many entries a group has yet to read, or `None` if deletions make that unknown.
     pub fn lag(&self, progress: Progress) -> Option<i64> {
         if self.len == 0 {
             return Some(0);
@@ -60,7 +60,8 @@ impl StreamSummary {
         self.max_deleted_id != StreamId::ZERO && id <= self.max_deleted_id
     }
 
-    /// Redis knows this only at the two ends of a stream, which must not be empty.
+    /// How many entries were ever added up to `id`. Like Redis, this knows only at the two ends of
+    /// a stream, which must not be empty.
     fn added_up_to(&self, id: StreamId) -> Option<u64> {
         if id != StreamId::ZERO && id < self.max_deleted_id {
             None

@@ -21,8 +21,8 @@ pub enum Precision {
 }
 
 impl Stream {
-    /// Returns how many entries went. This may commit in steps, so a command must read or write
-    /// nothing afterwards.
+    /// Removes the oldest entries, and returns their number. This may commit in steps, so a command
+    /// must read or write nothing afterwards.
     pub fn trim(
         &mut self,
         txn: &mut Txn<'_>,
@@ -71,10 +71,10 @@ impl Stream {
     }
 
     /// How many blocks lie wholly before `rank`.
-    fn blocks_before(&self, txn: &mut View<'_>, rank: u64) -> Result<u64> {
-        match self.id_at(txn, rank)? {
-            Some(id) => self.block_index(txn, id),
-            None => self.block_count(txn),
+    fn blocks_before(&self, view: &mut View<'_>, rank: u64) -> Result<u64> {
+        match self.id_at(view, rank)? {
+            Some(id) => self.block_index(view, id),
+            None => self.block_count(view),
         }
     }
 }

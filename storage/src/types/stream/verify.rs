@@ -29,8 +29,11 @@ fn id(fields: &mut Fields<'_>) -> Result<StreamId, Failure> {
 
 /// The first id of a block, unless it is all zeros.
 fn block_start(fields: &mut Fields<'_>) -> Result<Option<StreamId>, Failure> {
-    let (first, _names, last) = (id(fields)?, fields.word()?, id(fields)?);
-    let (entries, _size) = (fields.word()?, fields.word()?);
+    let first = id(fields)?;
+    let _names = fields.word()?;
+    let last = id(fields)?;
+    let entries = fields.word()?;
+    let _size = fields.word()?;
     require!(entries > 0 || last == StreamId::ZERO, "a block has no entries");
     Ok((entries > 0).then_some(first))
 }
@@ -45,22 +48,30 @@ pub(super) fn verify(
     let purged = purged.transpose()?;
     let is_trimming = matches!(purged, Some((ENTRIES | BLOCKS, _)));
     let body = &mut Fields(body);
-    let (first_id, _greatest_deleted, last_number) = (id(body)?, id(body)?, body.word()?);
-    let (open_block, len, _added) = (block_start(body)?, body.word()?, body.word()?);
+    let first_id = id(body)?;
+    let _greatest_deleted = id(body)?;
+    let last_number = body.word()?;
+    let open_block = block_start(body)?;
+    let len = body.word()?;
+    let _added = body.word()?;
     let last_id = id(body)?;
     body.end()?;
 
-    let (mut found, mut first, mut previous) = (0, None, StreamId::ZERO);
+    let mut found = 0;
+    let mut first = None;
+    let mut previous = StreamId::ZERO;
     walk_named(parts, &tree_name(ENTRIES, 0), &mut |item| {
         let item = &mut Fields(item);
         let id = id(item)?;
         require!(std::mem::replace(&mut previous, id) < id, "two entries have one id");
         require!(id <= last_id, "an entry comes after the last id");
         while !item.is_empty() {
-            let (_name, _value) = (item.sized()?, item.sized()?);
+            let _name = item.sized()?;
+            let _value = item.sized()?;
         }
         if !(is_trimming && (len == 0 || id < first_id)) {
-            (found, first) = (found + 1, first.or(Some(id)));
+            found += 1;
+            first = first.or(Some(id));
         }
         Ok(())
     })?;
@@ -82,7 +93,9 @@ pub(super) fn verify(
     walk_named(parts, &tree_name(GROUPS, 0), &mut |name| {
         let row = listed(parts.visit(Part::SubKey, b"g", name)?, name)?;
         let row = &mut Fields(&row);
-        let (number, _delivered, _read) = (numbered(row, last_number)?, id(row)?, row.word()?);
+        let number = numbered(row, last_number)?;
+        let _delivered = id(row)?;
+        let _read = row.word()?;
         row.end()?;
         let loses_consumer = purged_group.take_if(|group| *group == number).is_some();
         consumers(parts, number, last_number)
@@ -117,7 +130,9 @@ fn consumers(parts: &Parts<'_>, group: u64, last_number: u64) -> Result<(), Fail
     walk_named(parts, &tree_name(CONSUMERS, group), &mut |name| {
         let row = listed(parts.visit(Part::SubKey, &consumer_prefix(group), name)?, name)?;
         let row = &mut Fields(&row);
-        let (number, _seen, _active) = (numbered(row, last_number)?, row.word()?, row.word()?);
+        let number = numbered(row, last_number)?;
+        let _seen = row.word()?;
+        let _active = row.word()?;
         let named = listed(parts.visit(Part::SubKey, b"n", &number.to_be_bytes())?, name)?;
         require!(named[1..] == *name, "the number of {} is another consumer's", quoted(name));
         row.end()
@@ -130,10 +145,14 @@ fn consumers(parts: &Parts<'_>, group: u64, last_number: u64) -> Result<(), Fail
 fn pending(parts: &Parts<'_>, group: u64, loses_consumer: bool) -> Result<(), Failure> {
     let hash =
         |id: StreamId, owner| xxh3_128([id.ms, id.seq, owner].map(u64::to_be_bytes).as_flattened());
-    let (mut difference, mut previous) = (0u128, None);
+    let mut difference = 0u128;
+    let mut previous = None;
     walk_named(parts, &tree_name(PENDING, group), &mut |item| {
         let item = &mut Fields(item);
-        let (id, owner, _time, _deliveries) = (id(item)?, item.word()?, item.word()?, item.word()?);
+        let id = id(item)?;
+        let owner = item.word()?;
+        let _time = item.word()?;
+        let _deliveries = item.word()?;
         require!(previous.replace(id) < Some(id), "an entry is pending twice");
         difference = difference.wrapping_add(hash(id, owner));
         item.end()
@@ -142,7 +161,8 @@ fn pending(parts: &Parts<'_>, group: u64, loses_consumer: bool) -> Result<(), Fa
     let mut known_owner = 0;
     walk_named(parts, &tree_name(OWNED, group), &mut |item| {
         let item = &mut Fields(item);
-        let (owner, id) = (item.word()?, id(item)?);
+        let owner = item.word()?;
+        let id = id(item)?;
         if std::mem::replace(&mut known_owner, owner) != owner && !loses_consumer {
             require!(is_consumer(parts, group, owner)?, "a pending entry has an unknown owner");
         }

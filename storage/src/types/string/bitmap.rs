@@ -8,7 +8,7 @@ use crate::base::error::Result;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
-/// The bytes of its result that [`Txn::combine_bitmaps`] works on at a time.
+/// The bytes of its result that [`combine_bitmaps`] works on at a time.
 const WINDOW: u64 = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,11 +29,11 @@ pub enum BitOperation {
 }
 
 impl StringValue {
-    /// Up to 64 bits, as a number.
+    /// Reads up to 64 bits as a number.
     #[inline]
-    pub fn bits(&self, txn: &mut View<'_>, bits: Range<u64>) -> Result<u64> {
+    pub fn bits(&self, view: &mut View<'_>, bits: Range<u64>) -> Result<u64> {
         let (shift, mask) = place_in_word(&bits);
-        Ok(((self.word(txn, bytes_of(&bits))? & mask) >> shift) as u64)
+        Ok(((self.word(view, bytes_of(&bits))? & mask) >> shift) as u64)
     }
 
     /// Sets up to 64 bits to the low bits of what `change` makes of them, and returns the old ones.
@@ -56,19 +56,19 @@ impl StringValue {
         Ok(old)
     }
 
-    /// Up to 16 bytes, at the top of a word.
+    /// Reads up to 16 bytes into the high end of a word.
     #[inline]
-    fn word(&self, txn: &mut View<'_>, bytes: Range<u64>) -> Result<u128> {
+    fn word(&self, view: &mut View<'_>, bytes: Range<u64>) -> Result<u128> {
         let mut word = [0; 16];
-        self.read_stored(txn, bytes.clone(), |offset, piece| {
+        self.read_stored(view, bytes.clone(), |offset, piece| {
             word[(offset - bytes.start) as usize..][..piece.len()].copy_from_slice(piece);
         })?;
         Ok(u128::from_be_bytes(word))
     }
 
-    pub fn count_set_bits(&self, txn: &mut View<'_>, bits: Range<u64>) -> Result<u64> {
+    pub fn count_set_bits(&self, view: &mut View<'_>, bits: Range<u64>) -> Result<u64> {
         let mut count = 0;
-        self.read_stored(txn, bytes_of(&bits), |offset, piece| {
+        self.read_stored(view, bytes_of(&bits), |offset, piece| {
             count += count_ones(piece);
             // Only the first and the last byte can lie partly outside the range.
             let last = piece.len() - 1;
@@ -80,17 +80,17 @@ impl StringValue {
         Ok(count)
     }
 
-    /// The first of `bits` that is set, or clear.
+    /// The position of the first of `bits` that is set, or that is clear if not `is_set`.
     pub fn find_bit(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         bits: Range<u64>,
         is_set: bool,
     ) -> Result<Option<u64>> {
         let unwanted = if is_set { 0 } else { 0xff };
         // The first bit that has not been ruled out.
         let mut next = bits.start;
-        let found = self.search_stored(txn, bytes_of(&bits), |offset, piece| {
+        let found = self.search_stored(view, bytes_of(&bits), |offset, piece| {
             if !is_set && offset * 8 > next {
                 return ControlFlow::Break(next);
             }
@@ -109,16 +109,16 @@ impl StringValue {
     }
 
     /// The first offset from `from` on at which a byte is stored.
-    fn next_stored(&self, txn: &mut View<'_>, from: u64) -> Result<Option<u64>> {
-        self.search_stored(txn, from..self.len(), |offset, _| ControlFlow::Break(offset))
+    fn next_stored(&self, view: &mut View<'_>, from: u64) -> Result<Option<u64>> {
+        self.search_stored(view, from..self.len(), |offset, _| ControlFlow::Break(offset))
     }
 }
 
-/// An input of [`Txn::combine_bitmaps`]. It is opened anew for each window, since holding a great
+/// An input of [`combine_bitmaps`]. It is opened anew for each window, since holding a great
 /// many of them open would take memory for each one's bytes.
 struct Source<'k> {
     key: &'k [u8],
-    /// There are only zeros between the windows so far and this offset, or the end if `None`.
+    /// Where the next stored byte lies after the windows so far, or `None` if only zeros follow.
     next_stored: Option<u64>,
 }
 
@@ -130,7 +130,9 @@ pub fn combine_bitmaps<'k>(
     target: &[u8],
     keys: impl Iterator<Item = &'k [u8]>,
 ) -> Result<u64> {
-    let (mut sources, mut len, mut old_target) = (Vec::new(), 0, None);
+    let mut sources = Vec::new();
+    let mut len = 0;
+    let mut old_target = None;
     for key in keys {
         let text = StringValue::open(txn, key)?;
         len = len.max(text.len());
@@ -145,8 +147,11 @@ pub fn combine_bitmaps<'k>(
         return entry.delete(txn).map(|_| 0);
     }
     let mut result = StringValue::set(txn, entry, &[], None)?;
-    let (mut done, mut combined, mut bytes) = (0, Vec::new(), Vec::new());
-    // The first source if it has a part of its own, or for `One` the bits that came twice.
+    let mut done = 0;
+    let mut combined = Vec::new();
+    let mut bytes = Vec::new();
+    // Holds the first source for operations that treat it specially, or for `One` the bits that
+    // were seen twice.
     let mut aside = Vec::new();
     while let Some(start) = operation.next_offset(&sources, done).filter(|start| *start < len) {
         let window = start - start % WINDOW..len.min(start - start % WINDOW + WINDOW);
@@ -176,7 +181,9 @@ pub fn combine_bitmaps<'k>(
         operation.finish(&mut combined, &mut aside);
         if operation == BitOperation::Not {
             combined.resize((window.end - window.start) as usize, 0);
-            combined.iter_mut().for_each(|byte| *byte = !*byte);
+            for byte in &mut combined {
+                *byte = !*byte;
+            }
         }
         txn.spend(sources.len() as u64 + combined.len() as u64 / BYTES_PER_WORK)?;
         result.write(txn, window.start, &combined)?;
@@ -200,7 +207,7 @@ impl BitOperation {
         matches!(self, Self::Diff | Self::Diff1 | Self::AndOr)
     }
 
-    /// Brings in what was set aside.
+    /// Combines a window's result with the bytes that were kept `aside`.
     fn finish(self, combined: &mut Vec<u8>, aside: &mut Vec<u8>) {
         let join: fn(u8, u8) -> u8 = match self {
             Self::Diff => |others, first| first & !others,
@@ -210,10 +217,13 @@ impl BitOperation {
         };
         combined.resize(combined.len().max(aside.len()), 0);
         aside.resize(combined.len(), 0);
-        combined.iter_mut().zip(aside).for_each(|(into, byte)| *into = join(*into, *byte));
+        for (into, byte) in combined.iter_mut().zip(aside) {
+            *into = join(*into, *byte);
+        }
     }
 
-    /// All count as padded with zeros.
+    /// Combines one more source's `bytes` into `combined`. Shorter operands count as padded with
+    /// zeros.
     fn fold(self, combined: &mut Vec<u8>, aside: &mut Vec<u8>, bytes: &[u8]) {
         if self == Self::And {
             combined.truncate(bytes.len());

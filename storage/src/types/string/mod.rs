@@ -28,11 +28,13 @@ use crate::engine::txn::view::View;
 const READ_AHEAD: u64 = 64;
 
 /// After `SPARSE_GAP` missing chunks in a row, with more than `SPARSE_REST` to go, a scan finds the
-/// others sooner than asking for each. It leaves the lock, so it does not pay for short strings.
+/// others sooner than asking for each. A scan detaches the command, so it does not pay for short
+/// strings.
 const SPARSE_GAP: u64 = 8;
 const SPARSE_REST: u64 = 256;
 
-/// Bytes that take about as long to go through as a row takes to find.
+/// Processing this many bytes counts as one unit of work, since it takes about as long as finding a
+/// row.
 pub(super) const BYTES_PER_WORK: u64 = 1024;
 
 static ZEROS: [u8; 4096] = [0; 4096];
@@ -97,7 +99,7 @@ impl StringValue {
     #[inline]
     pub fn read(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         range: Range<u64>,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<()> {
@@ -105,7 +107,7 @@ impl StringValue {
             visit(&self.entry.body()[range.start as usize..range.end as usize]);
             return Ok(());
         }
-        txn.expect_work((range.end - range.start) / BYTES_PER_WORK)?;
+        view.expect_work((range.end - range.start) / BYTES_PER_WORK)?;
         let mut done = range.start;
         let mut visit_at = |offset: u64, piece: &[u8]| {
             for at in (done..offset).step_by(ZEROS.len()) {
@@ -114,7 +116,7 @@ impl StringValue {
             visit(piece);
             done = offset + piece.len() as u64;
         };
-        self.read_stored(txn, range.clone(), &mut visit_at)?;
+        self.read_stored(view, range.clone(), &mut visit_at)?;
         visit_at(range.end, &[]);
         Ok(())
     }
@@ -122,14 +124,14 @@ impl StringValue {
     /// Passes the whole string to `visit` in pieces, until that fails.
     pub(crate) fn each_piece<E: From<Stop>>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         mut visit: impl FnMut(&[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         const STRETCH_LEN: u64 = 16 << 20;
-        txn.expect_work(self.len() / BYTES_PER_WORK)?;
+        view.expect_work(self.len() / BYTES_PER_WORK)?;
         (0..self.len()).step_by(STRETCH_LEN as usize).try_for_each(|start| {
             let mut outcome = Ok(());
-            self.read(txn, start..self.len().min(start + STRETCH_LEN), |piece| {
+            self.read(view, start..self.len().min(start + STRETCH_LEN), |piece| {
                 if outcome.is_ok() {
                     outcome = visit(piece);
                 }
@@ -142,7 +144,7 @@ impl StringValue {
     #[inline]
     pub(super) fn read_stored(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         range: Range<u64>,
         mut visit: impl FnMut(u64, &[u8]),
     ) -> Result<()> {
@@ -150,66 +152,72 @@ impl StringValue {
             visit(offset, piece);
             ControlFlow::<Infallible>::Continue(())
         };
-        self.walk(txn, range, READ_AHEAD, visit).map(drop)
+        self.walk(view, range, READ_AHEAD, visit).map(drop)
     }
 
     /// Like [`StringValue::read_stored`], until `visit` breaks. It reads little ahead at first.
     pub(super) fn search_stored<B>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         range: Range<u64>,
         visit: impl FnMut(u64, &[u8]) -> ControlFlow<B>,
     ) -> Result<Option<B>> {
-        self.walk(txn, range, 1, visit)
+        self.walk(view, range, 1, visit)
     }
 
-    /// Reads `batch` chunks together at first, and more each time.
+    /// Visits the stored pieces of `range` until `visit` breaks. It loads `batch` chunks together
+    /// at first, and more each time.
     #[inline]
     fn walk<B>(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         range: Range<u64>,
         mut batch: u64,
         mut visit: impl FnMut(u64, &[u8]) -> ControlFlow<B>,
     ) -> Result<Option<B>> {
         let range = range.start..range.end.min(self.len());
-        let mut visit = |txn: &mut View<'_>, offset: u64, bytes: &[u8]| {
-            let (start, end) =
-                (range.start.max(offset), range.end.min(offset + bytes.len() as u64));
+        let mut visit = |view: &mut View<'_>, offset: u64, bytes: &[u8]| {
+            let start = range.start.max(offset);
+            let end = range.end.min(offset + bytes.len() as u64);
             if start >= end {
                 return Ok(None);
             }
-            txn.spend((end - start) / BYTES_PER_WORK)?;
+            view.spend((end - start) / BYTES_PER_WORK)?;
             let piece = &bytes[(start - offset) as usize..(end - offset) as usize];
             Ok(visit(start, piece).break_value())
         };
         if !self.entry.is_sub_keyed() || range.is_empty() {
-            return visit(txn, 0, self.entry.body());
+            return visit(view, 0, self.entry.body());
         }
         let size = self.chunk_size();
-        let (mut next, end, mut gap) = (range.start / size, range.end.div_ceil(size), 0);
+        let mut next = range.start / size;
+        let end = range.end.div_ceil(size);
+        let mut gap = 0;
         while next < end && (gap < SPARSE_GAP || end - next <= SPARSE_REST) {
             let ahead = next..end.min(next + batch);
-            self.prefetch_chunks(txn, ahead.clone().map(|index| index * size))?;
-            (next, batch) = (ahead.end, READ_AHEAD.min(batch * 8));
+            self.prefetch_chunks(view, ahead.clone().map(|index| index * size))?;
+            next = ahead.end;
+            batch = READ_AHEAD.min(batch * 8);
             for index in ahead {
-                let chunk = txn.get(&self.chunk_row(index))?.unwrap_or_default();
+                let chunk = view.get(&self.chunk_row(index))?.unwrap_or_default();
                 gap = if chunk.is_empty() { gap + 1 } else { 0 };
-                if let Some(found) = visit(txn, index * size, &chunk)? {
+                if let Some(found) = visit(view, index * size, &chunk)? {
                     return Ok(Some(found));
                 }
             }
         }
-        let (index_in, mut most) = (|row: &RowKey| read_u48(&row[row.len() - U48_LEN..]), 1);
+        let index_in = |row: &RowKey| read_u48(&row[row.len() - U48_LEN..]);
+        let mut most = 1;
         while next < end {
             let prefix = self.entry.part_row(Part::Chunk, &[], &[]);
-            let page = txn.scan(&prefix, &self.chunk_row(next), most.min(end - next) as usize)?;
+            let page = view.scan(&prefix, &self.chunk_row(next), most.min(end - next) as usize)?;
             for (row, chunk) in &page.rows {
-                if let Some(found) = visit(txn, index_in(row) * size, chunk)? {
+                if let Some(found) = visit(view, index_in(row) * size, chunk)? {
                     return Ok(Some(found));
                 }
             }
-            (next, most) = (page.resume.as_ref().map_or(end, index_in), end.min(most * 8));
+            next = page.resume.as_ref().map_or(end, index_in);
+            most = end.min(most * 8);
         }
         Ok(None)
     }
@@ -218,14 +226,14 @@ impl StringValue {
     #[inline]
     pub fn prefetch_chunks(
         &self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         offsets: impl Iterator<Item = u64> + Clone,
     ) -> Result<()> {
         if !self.entry.is_sub_keyed() || offsets.clone().nth(1).is_none() {
             return Ok(());
         }
         let offsets = offsets.filter(|offset| *offset < self.len());
-        txn.prefetch(offsets.map(|offset| self.chunk_row(offset / self.chunk_size())))
+        view.prefetch(offsets.map(|offset| self.chunk_row(offset / self.chunk_size())))
     }
 
     /// The bytes of a string that is not in chunks.
@@ -234,28 +242,28 @@ impl StringValue {
     }
 
     /// The bytes that the chunks take, judging by `samples` of them.
-    pub(super) fn estimate_chunks(&self, txn: &mut View<'_>, samples: u64) -> Result<u64> {
+    pub(super) fn estimate_chunks(&self, view: &mut View<'_>, samples: u64) -> Result<u64> {
         super::size::extrapolate(self.len().div_ceil(self.chunk_size()), samples, |index| {
             let row = self.chunk_row(index);
-            Ok(txn.get(&row)?.map_or(0, |chunk| row.len() + chunk.len()))
+            Ok(view.get(&row)?.map_or(0, |chunk| row.len() + chunk.len()))
         })
     }
 
     /// The whole string in memory, so the caller must bound [`StringValue::len`] first.
     #[inline]
-    pub fn bytes(&self, txn: &mut View<'_>) -> Result<Cow<'_, [u8]>> {
-        self.head(txn, u64::MAX)
+    pub fn bytes(&self, view: &mut View<'_>) -> Result<Cow<'_, [u8]>> {
+        self.head(view, u64::MAX)
     }
 
     /// The first `most` bytes, or all if there are fewer.
     #[inline]
-    pub fn head(&self, txn: &mut View<'_>, most: u64) -> Result<Cow<'_, [u8]>> {
+    pub fn head(&self, view: &mut View<'_>, most: u64) -> Result<Cow<'_, [u8]>> {
         let len = self.len().min(most);
         if !self.entry.is_sub_keyed() {
             return Ok(self.entry.body()[..len as usize].into());
         }
         let mut bytes = Vec::new();
-        self.read(txn, 0..len, |piece| bytes.extend_from_slice(piece))?;
+        self.read(view, 0..len, |piece| bytes.extend_from_slice(piece))?;
         Ok(bytes.into())
     }
 
@@ -269,7 +277,8 @@ impl StringValue {
                 let (range, inserted) = overwrite(self.entry.body().len(), offset as usize, bytes);
                 return self.entry.splice(txn, range, &inserted);
             }
-            let (old, deadline) = (self.entry.body_slice(), self.entry.deadline());
+            let old = self.entry.body_slice();
+            let deadline = self.entry.deadline();
             Self::start_chunked(txn, &mut self.entry, deadline)?;
             self.write_chunks(txn, 0, &old)?;
         }
@@ -314,12 +323,16 @@ impl StringValue {
     }
 
     fn write_chunks(&mut self, txn: &mut Txn<'_>, mut offset: u64, mut bytes: &[u8]) -> Result<()> {
-        let (size, old_len, end) = (self.chunk_size(), self.len(), offset + bytes.len() as u64);
+        let size = self.chunk_size();
+        let old_len = self.len();
+        let end = offset + bytes.len() as u64;
         self.entry.record(txn)?;
         while !bytes.is_empty() {
-            let (index, start) = (offset / size, (offset % size) as usize);
+            let index = offset / size;
+            let start = (offset % size) as usize;
             let (piece, rest) = bytes.split_at(bytes.len().min(size as usize - start));
-            let (row, is_beyond_end) = (self.chunk_row(index), index * size >= old_len);
+            let row = self.chunk_row(index);
+            let is_beyond_end = index * size >= old_len;
             if is_beyond_end || piece.len() == size as usize {
                 let piece = without_trailing_zeros(piece);
                 if !piece.is_empty() || !is_beyond_end {
@@ -329,7 +342,8 @@ impl StringValue {
             } else {
                 self.edit_chunk(txn, &row, start, piece)?;
             }
-            (offset, bytes) = (offset + piece.len() as u64, rest);
+            offset += piece.len() as u64;
+            bytes = rest;
         }
         if end > old_len { self.entry.splice(txn, 0..U48_LEN, &u48(end)) } else { Ok(()) }
     }
@@ -342,7 +356,8 @@ impl StringValue {
         piece: &[u8],
     ) -> Result<()> {
         let chunk = txn.get(row)?.unwrap_or_default();
-        let (len, trimmed) = (chunk.len(), without_trailing_zeros(piece));
+        let len = chunk.len();
+        let trimmed = without_trailing_zeros(piece);
         let (range, inserted) = if start + piece.len() < len {
             overwrite(len, start, piece)
         } else if trimmed.is_empty() {

@@ -72,7 +72,8 @@ impl<'a> Parts<'a> {
         Ok(value)
     }
 
-    /// This also ends a walk through nodes that refer to each other.
+    /// Counts one row as visited. Fails after more visits than there are rows, which also ends a
+    /// walk through nodes that form a cycle.
     pub fn count_visit(&self) -> Result<(), Failure> {
         require!(self.unvisited.get() > 0, "a row is referred to twice");
         self.unvisited.update(|count| count - 1);

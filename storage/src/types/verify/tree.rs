@@ -17,7 +17,9 @@ pub(crate) fn walk(
     visit: Visit<'_>,
 ) -> Result<u64, Failure> {
     let mut root = Fields(root);
-    let (height, len, last_number) = (root.byte()?, root.u48()?, root.u48()?);
+    let height = root.byte()?;
+    let len = root.u48()?;
+    let last_number = root.u48()?;
     let mut walk = Walk { parts, name, order, last_number, last_item: None, floor: vec![], visit };
     let found = walk.node(root.0, height)?;
     require!(found == len, "an index counts {len} items, but holds {found}");
@@ -68,10 +70,14 @@ impl Walk<'_, '_> {
     fn inner(&mut self, node: &[u8], height: u8) -> Result<u64, Failure> {
         let is_sorted = self.order == Order::Sorted;
         let (entries, directory) = if is_sorted { split_directory(node)? } else { (node, &[][..]) };
-        let (mut children, mut offsets, mut total) = (Fields(entries), Vec::new(), 0);
+        let mut children = Fields(entries);
+        let mut offsets = Vec::new();
+        let mut total = 0;
         while !children.is_empty() {
             let offset = (entries.len() - children.0.len()) as u32;
-            let (number, count, separator) = (children.u48()?, children.u48()?, children.sized()?);
+            let number = children.u48()?;
+            let count = children.u48()?;
+            let separator = children.sized()?;
             require!(is_sorted || separator.is_empty(), "a list has a separator");
             if is_sorted && offset > 0 {
                 let is_above = self.last_item.as_deref() < Some(separator);

@@ -56,11 +56,6 @@ impl LongDouble {
         product.to_i128_r(64, rustc_apfloat::Round::TowardPositive, &mut true).value as i64
     }
 
-    pub fn to_f64(self) -> f64 {
-        let double: Double = self.0.convert(&mut false).value;
-        f64::from_bits(double.to_bits() as u64)
-    }
-
     /// The value as Redis stores it: rounded to 17 decimal places, without trailing zeros.
     pub fn to_text(self) -> Vec<u8> {
         let bits = self.0.to_bits();
@@ -84,7 +79,8 @@ impl LongDouble {
 fn print_fixed(significand: u64, shift: u32) -> String {
     const SCALE: u128 = 10_u128.pow(17);
     // The product is below 2^121, so any shift from 122 up gives zero.
-    let (scaled, shift) = (u128::from(significand) * SCALE, shift.min(122));
+    let scaled = u128::from(significand) * SCALE;
+    let shift = shift.min(122);
     let is_odd = (scaled >> shift) & 1;
     let rounded = (scaled + (1 << (shift - 1)) - 1 + is_odd) >> shift;
     let mut text = format!("{}.{:017}", rounded / SCALE, rounded % SCALE);
@@ -101,7 +97,8 @@ fn print_whole(significand: u64, mut shift: u32) -> String {
         let mut carry = 0;
         for limb in &mut limbs {
             let product = (*limb << step) + carry;
-            (carry, *limb) = (product / BASE, product % BASE);
+            carry = product / BASE;
+            *limb = product % BASE;
         }
         if carry > 0 {
             limbs.push(carry);
@@ -154,7 +151,7 @@ mod tests {
     fn infinity_parses_but_is_no_sum() {
         let infinity = parse("-Infinity").unwrap();
         assert!(!infinity.is_finite());
-        assert_eq!((infinity.to_f64(), infinity.to_text()), (f64::NEG_INFINITY, b"-inf".into()));
+        assert_eq!(infinity.to_text(), b"-inf");
         for (left, right) in [("inf", "1"), ("inf", "-inf"), ("1e4932", "1e4932")] {
             assert_eq!(add(left, right), None);
         }
@@ -167,10 +164,5 @@ mod tests {
         }
         assert_eq!(parse(&"0".repeat(TEXT_BYTES_MAX)), Some(LongDouble::ZERO));
         assert_eq!(parse(&"0".repeat(TEXT_BYTES_MAX + 1)), None);
-    }
-
-    #[test]
-    fn narrows_to_the_nearest_double() {
-        assert_eq!(parse("0.1").unwrap().to_f64(), 0.1);
     }
 }

@@ -6,7 +6,8 @@
 /// Redis gives up on a pattern with more runs of `*` than this, a trailing one aside.
 const STARS_MAX: usize = 1000;
 
-/// What follows a pattern's first `*` is paid for at each byte of the text.
+/// The limit on what follows a pattern's first `*`, since matching costs that much for each byte of
+/// the text.
 pub const TAIL_LEN_MAX: usize = 4096;
 
 /// About what it costs to build the automaton, for each byte of the pattern.
@@ -33,7 +34,8 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
         return matches!(pattern, b"" | b"*");
     }
     let mut retry: Option<(&[u8], &[u8])> = None;
-    let (mut stars, mut patience) = (0, AUTOMATON_COST * pattern.len() + 4 * text.len());
+    let mut stars = 0;
+    let mut patience = AUTOMATON_COST * pattern.len() + 4 * text.len();
     while let [byte, text_rest @ ..] = text {
         if pattern.first() == Some(&b'*') {
             pattern = skip_stars(pattern);
@@ -44,9 +46,11 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
             retry = Some((pattern, text_rest));
         }
         if let Some(pattern_rest) = match_token(pattern, *byte, fold) {
-            (pattern, text) = (pattern_rest, text_rest);
+            pattern = pattern_rest;
+            text = text_rest;
         } else if let Some(resume) = retry {
-            // A class that fails has been read too, and may be all that is left.
+            // A class that fails to match still took time to read, and it may be the whole rest of
+            // the pattern.
             let width = if pattern.first() == Some(&b'[') { pattern.len() } else { 1 };
             patience = patience.saturating_sub(resume.0.len() - pattern.len() + width);
             (pattern, text) = resume;
@@ -72,11 +76,13 @@ fn matches_after_star(
 ) -> bool {
     let words = pattern.len() / 64 + 1;
     // For each byte, the tokens that take it; and the states that a `*` lets take any.
-    let (mut takers, mut stayers) = (vec![0u64; 256 * words], vec![0u64; words]);
+    let mut takers = vec![0u64; 256 * words];
+    let mut stayers = vec![0u64; words];
     let mut tokens = 0;
     stayers[0] = 1;
     while let Some(first) = pattern.first() {
-        let (word, bit) = (tokens / 64, 1 << (tokens % 64));
+        let word = tokens / 64;
+        let bit = 1 << (tokens % 64);
         if *first == b'*' {
             pattern = skip_stars(pattern);
             stayers[word] |= bit;
@@ -91,15 +97,18 @@ fn matches_after_star(
             }
         }
         let Some(rest) = after else { return false };
-        (pattern, tokens) = (rest, tokens + 1);
+        pattern = rest;
+        tokens += 1;
     }
     let mut state = vec![0u64; words];
     state[0] = 1;
     for byte in text {
-        let (takers, mut carry) = (&takers[usize::from(*byte) * words..][..words], 0);
+        let takers = &takers[usize::from(*byte) * words..][..words];
+        let mut carry = 0;
         for ((state, takers), stayers) in state.iter_mut().zip(takers).zip(&stayers) {
             let taken = *state & takers;
-            (*state, carry) = (taken << 1 | carry | *state & stayers, taken >> 63);
+            *state = taken << 1 | carry | *state & stayers;
+            carry = taken >> 63;
         }
     }
     stars <= STARS_MAX && state[tokens / 64] >> (tokens % 64) & 1 == 1

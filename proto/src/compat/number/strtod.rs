@@ -97,7 +97,8 @@ impl<'a> Parts<'a> {
     fn split(text: &'a [u8], exponent_marker: u8) -> Option<Self> {
         let mut parts = text.splitn(2, |byte| byte.eq_ignore_ascii_case(&exponent_marker));
         let mut digits = parts.next()?.splitn(2, |&byte| byte == b'.');
-        let (whole, fraction) = (digits.next()?, digits.next().unwrap_or_default());
+        let whole = digits.next()?;
+        let fraction = digits.next().unwrap_or_default();
         let exponent = parts.next().map_or(Some(0), read_exponent)?;
         (whole.len() + fraction.len() > 0).then_some(Self { whole, fraction, exponent })
     }

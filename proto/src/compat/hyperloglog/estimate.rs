@@ -23,9 +23,11 @@ impl Histogram {
         self.0[usize::from(value & 0x3f)] += registers as u32;
     }
 
-    /// Forged registers can give one that no `i64` holds, which Redis reports as the lowest.
+    /// Estimates the count. Forged registers can give an estimate that no `i64` holds, which Redis
+    /// reports as the lowest.
     pub fn estimate(&self) -> i64 {
-        let (m, counts) = (REGISTERS as f64, self.0.map(f64::from));
+        let m = REGISTERS as f64;
+        let counts = self.0.map(f64::from);
         let top = m * tau((m - counts[SATURATED]) / m);
         let sum = counts[1..SATURATED].iter().rev().fold(top, |sum, count| (sum + count) * 0.5);
         let estimate = (0.5 / LN_2 * m * m / (sum + m * sigma(counts[0] / m))).round();

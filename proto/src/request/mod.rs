@@ -45,7 +45,9 @@ fn within_line(byte: u8) -> char {
 pub fn encode<'w>(words: impl Iterator<Item = &'w [u8]> + Clone, bytes: &mut Vec<u8>) {
     let mut writer = (Protocol::Resp2, std::mem::take(bytes));
     writer.array(words.clone().count() as u64);
-    words.for_each(|word| writer.bulk(word));
+    for word in words {
+        writer.bulk(word);
+    }
     *bytes = writer.1;
 }
 
@@ -95,7 +97,9 @@ impl<'a> Request<'a> {
             bytes: Vec::with_capacity(self.spans.iter().map(Span::len).sum()),
             spans: Vec::with_capacity(self.len()),
         };
-        self.iter().for_each(|argument| owned.push(argument));
+        for argument in self.iter() {
+            owned.push(argument);
+        }
         owned
     }
 }
@@ -139,7 +143,9 @@ impl OwnedRequest {
 impl<A: AsRef<[u8]>> FromIterator<A> for OwnedRequest {
     fn from_iter<I: IntoIterator<Item = A>>(arguments: I) -> Self {
         let mut request = Self::default();
-        arguments.into_iter().for_each(|argument| request.push(argument.as_ref()));
+        for argument in arguments {
+            request.push(argument.as_ref());
+        }
         request
     }
 }

@@ -30,7 +30,7 @@ const HEADER_LEN: usize = 16;
 const DENSE_LEN: usize = HEADER_LEN + REGISTERS * 6 / 8;
 const EMPTY: &[u8] = b"HYLL\x01\0\0\0\0\0\0\0\0\0\0\0\x7f\xff";
 
-/// No sound string is this long, so the rest of a longer one need not be read.
+/// No valid HyperLogLog is this long, so the rest of a longer one need not be read.
 pub const LEN_READ_MAX: usize = HEADER_LEN + 2 * REGISTERS + 1;
 
 /// About what it costs to record an edit, in bytes.
@@ -47,7 +47,7 @@ pub enum Invalid {
 /// A HyperLogLog's bytes, and how they have been changed.
 pub struct Sketch<'a> {
     bytes: Cow<'a, [u8]>,
-    /// `None` once writing all the bytes would cost less.
+    /// The changes so far, or `None` once writing all the bytes would cost less.
     edits: Option<SmallVec<[Edit; 2]>>,
     place: sparse::Place,
 }
@@ -55,7 +55,7 @@ pub struct Sketch<'a> {
 type Edit = (Range<usize>, SmallVec<[u8; 8]>);
 
 impl<'a> Sketch<'a> {
-    /// An empty one, which counts as changed.
+    /// Returns an empty HyperLogLog, which counts as changed.
     pub fn created() -> Self {
         Self { bytes: EMPTY.into(), edits: None, place: sparse::Place::FIRST }
     }
@@ -90,8 +90,8 @@ impl<'a> Sketch<'a> {
         Some(self.edits.as_ref()?.iter().map(|(range, bytes)| (range.clone(), &**bytes)))
     }
 
-    /// Tells whether a register changed. If so, the caller must mark the estimate as stale.
-    /// A sparse string turns dense rather than grow past `sparse_len_max`.
+    /// Adds an element, and returns whether a register changed. If so, the caller must mark the
+    /// estimate as stale. A sparse string turns dense rather than grow past `sparse_len_max`.
     pub fn add(&mut self, element: &[u8], sparse_len_max: usize) -> Result<bool, Invalid> {
         let hash = murmur_hash_64a(element);
         let rest = hash >> INDEX_BITS | 1 << (u64::BITS - INDEX_BITS);
@@ -160,7 +160,8 @@ impl<'a> Sketch<'a> {
             }
             self.turn_dense()?;
         }
-        let (at, shift) = (HEADER_LEN + index * 6 / 8, index * 6 % 8);
+        let at = HEADER_LEN + index * 6 / 8;
+        let shift = index * 6 % 8;
         let len = if shift > 2 { 2 } else { 1 };
         let word = u16::from_le_bytes([self.bytes[at], self.bytes[at + len - 1]]);
         let is_raised = u16::from(value) > word >> shift & 0x3f;
@@ -179,7 +180,8 @@ impl<'a> Sketch<'a> {
             let word = group.iter().rev().fold(0, |word, value| word << 6 | u32::from(*value));
             bytes.extend_from_slice(&word.to_le_bytes()[..3]);
         }
-        (self.bytes, self.edits) = (bytes.into(), None);
+        self.bytes = bytes.into();
+        self.edits = None;
     }
 
     fn splice(&mut self, range: Range<usize>, inserted: &[u8]) {
@@ -208,14 +210,18 @@ impl Union {
         self.has_dense |= sketch.is_dense();
         sketch.for_each_run(|run, value| {
             if value > 0 {
-                self.registers[run].iter_mut().for_each(|own| *own = value.max(*own));
+                for own in &mut self.registers[run] {
+                    *own = value.max(*own);
+                }
             }
         })
     }
 
     pub fn estimate(&self) -> i64 {
         let mut histogram = Histogram::default();
-        self.registers.iter().for_each(|value| histogram.add(*value, 1));
+        for value in self.registers.iter() {
+            histogram.add(*value, 1);
+        }
         histogram.estimate()
     }
 }

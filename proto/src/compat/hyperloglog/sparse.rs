@@ -64,13 +64,15 @@ fn encode(runs: &[(u8, usize)]) -> SmallVec<[u8; 8]> {
 /// Fails, perhaps after some visits, unless the runs cover exactly all the registers.
 #[inline]
 pub fn for_each_run(runs: &[u8], mut visit: impl FnMut(Range<usize>, u8)) -> Result<(), Invalid> {
-    let (mut at, mut index) = (0, 0);
+    let mut at = 0;
+    let mut index = 0;
     while let Some(run) = Run::read(runs, at) {
         if index + run.len > REGISTERS {
             return Err(Invalid::Registers);
         }
         visit(index..index + run.len, run.value);
-        (at, index) = (at + run.size, index + run.len);
+        at += run.size;
+        index += run.len;
     }
     if index == REGISTERS { Ok(()) } else { Err(Invalid::Registers) }
 }
@@ -117,7 +119,8 @@ impl Sketch<'_> {
         let bytes = Some(&*self.bytes).filter(|bytes| bytes.len() < LEN_READ_MAX)?;
         let start = if index >= self.place.first_register { self.place } else { Place::FIRST };
         // A change may join its run to the one before, but that one still starts where it did.
-        let (mut place, mut steady) = (start, Place::FIRST);
+        let mut place = start;
+        let mut steady = Place::FIRST;
         loop {
             let run = Run::read(bytes, place.at)?;
             let first_register = place.first_register + run.len;
