@@ -15,7 +15,7 @@ const VALUE_BYTES: usize = 2000;
 #[test]
 fn unread_keys_expire_on_both_tiers_and_across_a_restart() -> Result<()> {
     let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
-    for disturbance in ["none", "evict", "restart"] {
+    for disturbance in ["none", "cold", "restart"] {
         let mut client = server.client()?;
         client.run_ok("SELECT 3")?;
         client.run_ok("SET distant 1 EX 100000")?;
@@ -26,7 +26,7 @@ fn unread_keys_expire_on_both_tiers_and_across_a_restart() -> Result<()> {
         // Their entries in the expiry index are stale, and must not take the keys along.
         client.pipeline([["SET", "key:0", "overwritten"], ["EXPIRE", "distant", "200000"]])?;
         match disturbance {
-            "evict" => client.run_ok("DEBUG EVICT")?,
+            "cold" => client.run_ok("DEBUG EVICT")?,
             "restart" => server.kill_and_restart()?,
             _ => {}
         }

@@ -20,7 +20,7 @@ fn hot() -> Result<()> {
 }
 
 #[test]
-fn sub_keyed_and_evicted() -> Result<()> {
+fn sub_keyed_and_cold() -> Result<()> {
     replay(Program::Thermocline, SUB_KEYED, true)
 }
 
@@ -38,7 +38,7 @@ fn on_redis() -> Result<()> {
     replay(Program::Redis, &[("hz", "500")], false)
 }
 
-fn replay(program: Program, settings: Settings, evicts: bool) -> Result<()> {
+fn replay(program: Program, settings: Settings, is_cold: bool) -> Result<()> {
     let (server, filter) =
         (Server::start(program, settings)?, knob("THERMOCLINE_CASES", String::new())?);
     let (director, clients) = (server.client()?, HashMap::new());
@@ -52,7 +52,7 @@ fn replay(program: Program, settings: Settings, evicts: bool) -> Result<()> {
                 continue;
             }
             for row in rows {
-                if evicts {
+                if is_cold {
                     stage.director.run_ok("DEBUG EVICT")?;
                 }
                 stage.play(row).with_context(|| format!("{name}\n{row}\n{}", server.log_tail()))?;

@@ -227,9 +227,9 @@ fn a_table_keeps_its_keys_when_it_cannot_grow() -> Result<()> {
     let (_server, mut client) = start(&[])?;
     ensure!(!client.call(&["FUNCTION", "LOAD", source])?.is_error());
     for function in ["assign", "insert"] {
-        for room in [16_000, 100_000, 400_000] {
+        for spare in [16_000, 100_000, 400_000] {
             client.run("FCALL build 0")?;
-            let mut limit = room;
+            let mut limit = spare;
             for heap in ["used_memory_vm_eval", "used_memory_vm_functions"] {
                 limit += client.info("memory", heap)?.parse::<usize>()?;
             }
@@ -237,7 +237,7 @@ fn a_table_keeps_its_keys_when_it_cannot_grow() -> Result<()> {
             let reply = client.run(&format!("FCALL {function} 0"))?;
             client.run_ok("CONFIG SET lua-memory-limit 0")?;
             expect(&mut client, "FCALL count 0", "2047")?;
-            assert_eq!(reply.is_error(), room < 32_000, "{function} with {room} bytes: {reply}");
+            assert_eq!(reply.is_error(), spare < 32_000, "{function} with {spare} bytes: {reply}");
         }
     }
     Ok(())

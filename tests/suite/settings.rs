@@ -91,10 +91,10 @@ fn info_shows_the_tiers_at_work() -> Result<()> {
 
     fill(&mut client, "MSET", fields())?;
     assert!(tiers("hot_bytes")? + tiers("dirty_bytes")? >= 5000);
-    let cuts = tiers("cuts")?;
+    let checkpoints = tiers("cuts")?;
     client.run_ok("DEBUG EVICT")?;
     assert_eq!((tiers("hot_bytes")?, tiers("dirty_bytes")?), (0, 0));
-    assert!(tiers("cuts")? >= cuts.max(1));
+    assert!(tiers("cuts")? >= checkpoints.max(1));
 
     let (hits, misses) = (tiers("hot_hits")?, tiers("hot_misses")?);
     expect(&mut client, "STRLEN f1", "50")?;
@@ -107,11 +107,11 @@ fn info_shows_the_tiers_at_work() -> Result<()> {
 
     client.run_ok("CONFIG SET inline-work-limit 1 max-dirty-size 4kb")?;
     client.run_ok("CONFIG SET hash-max-listpack-entries 0")?;
-    let cuts = tiers("cuts")?;
+    let checkpoints = tiers("cuts")?;
     for number in 0..20 {
         fill(&mut client, &format!("HSET hash:{number}"), fields())?;
     }
-    assert!(tiers("cuts")? > cuts + 2, "max-dirty-size has no effect");
+    assert!(tiers("cuts")? > checkpoints + 2, "max-dirty-size has no effect");
     assert_eq!(client.run("HKEYS hash:0")?.items()?.len(), 100);
     assert!(tiers("long_commands")? > 0, "inline-work-limit has no effect");
     Ok(())

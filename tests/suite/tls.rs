@@ -107,9 +107,9 @@ impl Secured {
 
 #[test]
 fn client_certificates_are_checked_as_configured() -> Result<()> {
-    let (secured, stranger) = (Secured::start(&[])?, Identity::new()?);
+    let (secured, untrusted) = (Secured::start(&[])?, Identity::new()?);
     let served = || -> Result<Vec<bool>> {
-        let clients = [Some(&secured.identity), Some(&stranger), None];
+        let clients = [Some(&secured.identity), Some(&untrusted), None];
         clients.into_iter().map(|client| Ok(secured.connect(client)?.is_served())).collect()
     };
     assert_eq!(served()?, [true, false, false]);
@@ -119,10 +119,10 @@ fn client_certificates_are_checked_as_configured() -> Result<()> {
     assert_eq!(served()?, [true, true, true]);
 
     secured.set("tls-auth-clients", "yes")?;
-    assert_eq!(secured.set("tls-ca-cert-dir", &stranger.path(""))?, Reply::ok());
+    assert_eq!(secured.set("tls-ca-cert-dir", &untrusted.path(""))?, Reply::ok());
     assert_eq!(served()?, [true, false, false], "only a hashed name is trusted");
-    fs::copy(stranger.path("ca.crt"), stranger.path("0123abcd.0"))?;
-    secured.set("tls-ca-cert-dir", &stranger.path(""))?;
+    fs::copy(untrusted.path("ca.crt"), untrusted.path("0123abcd.0"))?;
+    secured.set("tls-ca-cert-dir", &untrusted.path(""))?;
     assert_eq!(served()?, [true, true, false]);
     Ok(())
 }

@@ -42,7 +42,7 @@ fn watch_loses_no_update() -> Result<()> {
     })
 }
 
-/// The hash is often claimed by a long read, so the `EXEC` is rolled back at its last command.
+/// The hash is often locked by a long read, so the `EXEC` is rolled back at its last command.
 #[test]
 fn an_exec_that_starts_again_does_everything_once() -> Result<()> {
     const ROUNDS: i64 = 100;

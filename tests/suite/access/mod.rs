@@ -42,19 +42,19 @@ fn requirepass_keeps_out_new_clients() -> Result<()> {
 }
 
 #[test]
-fn a_stranger_can_run_nothing_else() -> Result<()> {
+fn an_unauthenticated_client_can_run_nothing_else() -> Result<()> {
     let server = Server::start(Program::Thermocline, &[("requirepass", "sesame")])?;
-    let (mut root, mut stranger) = (logged_in(&server, "sesame")?, server.client()?);
+    let (mut root, mut anonymous) = (logged_in(&server, "sesame")?, server.client()?);
     for category in ["fast", "slow"] {
         for name in root.call(&["ACL", "CAT", category])?.items()? {
             let mut words: Vec<_> = name.text()?.split('|').collect();
             if ["auth", "hello", "quit", "reset"].contains(&words[0]) {
                 continue;
             }
-            let mut reply = stranger.call(&words)?.to_string();
+            let mut reply = anonymous.call(&words)?.to_string();
             while reply.contains("wrong number of arguments") {
                 words.push("1");
-                reply = stranger.call(&words)?.to_string();
+                reply = anonymous.call(&words)?.to_string();
             }
             assert!(reply.ends_with(&NO_AUTH[1..]), "{words:?} => {reply}");
         }
@@ -63,7 +63,7 @@ fn a_stranger_can_run_nothing_else() -> Result<()> {
 }
 
 #[test]
-fn a_stranger_is_held_to_small_requests_until_it_authenticates() -> Result<()> {
+fn an_unauthenticated_client_is_held_to_small_requests_until_it_authenticates() -> Result<()> {
     let password = "p".repeat(2048);
     let server = Server::start(Program::Thermocline, &[("requirepass", &password)])?;
     let large = "v".repeat(100_000);
@@ -85,25 +85,25 @@ fn a_stranger_is_held_to_small_requests_until_it_authenticates() -> Result<()> {
         ("*2\r\n$4\r\nAUTH\r\n$5000\r\n".to_owned(), "bulk"),
         ("x".repeat(4096), "bulk"),
     ] {
-        let mut stranger = server.client()?;
-        stranger.send_raw(input.as_bytes());
+        let mut anonymous = server.client()?;
+        anonymous.send_raw(input.as_bytes());
         assert_eq!(
-            stranger.read()?.to_string(),
+            anonymous.read()?.to_string(),
             format!("-ERR Protocol error: unauthenticated {error} length")
         );
-        assert!(stranger.is_closed()?);
+        assert!(anonymous.is_closed()?);
     }
     Ok(())
 }
 
 #[test]
-fn a_stranger_that_does_not_read_is_disconnected() -> Result<()> {
+fn an_unauthenticated_client_that_does_not_read_is_disconnected() -> Result<()> {
     let server = Server::start(Program::Thermocline, &[("requirepass", "sesame")])?;
-    let (mut root, mut stranger) = (logged_in(&server, "sesame")?, server.client()?);
-    stranger.set_timeout(Duration::from_secs(20))?;
+    let (mut root, mut anonymous) = (logged_in(&server, "sesame")?, server.client()?);
+    anonymous.set_timeout(Duration::from_secs(20))?;
     // The replies would be 200 MB, far more than the sockets hold.
-    stranger.send_raw("HELLO\n".repeat(1_000_000).as_bytes());
-    let _ = stranger.flush();
+    anonymous.send_raw("HELLO\n".repeat(1_000_000).as_bytes());
+    let _ = anonymous.flush();
     wait_for_info(&mut root, "connected_clients", 1)
 }
 

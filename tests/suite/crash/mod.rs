@@ -66,17 +66,17 @@ fn fsync_no() -> Result<()> {
 }
 
 #[test]
-fn fsync_always_with_constant_cuts() -> Result<()> {
+fn fsync_always_with_constant_checkpoints() -> Result<()> {
     survives_kills("always", &[TINY, CONSTANT_CUTS].concat())
 }
 
 #[test]
-fn fsync_everysec_with_constant_cuts() -> Result<()> {
+fn fsync_everysec_with_constant_checkpoints() -> Result<()> {
     survives_kills("everysec", &[TINY, CONSTANT_CUTS].concat())
 }
 
 #[test]
-fn fsync_no_with_constant_cuts() -> Result<()> {
+fn fsync_no_with_constant_checkpoints() -> Result<()> {
     survives_kills("no", &[TINY, CONSTANT_CUTS, &[("inline-work-limit", "20")]].concat())
 }
 

@@ -8,7 +8,7 @@ use thermocline_tests::client::split;
 use thermocline_tests::peers::skip_without;
 use thermocline_tests::{Client, Program, Reply, Server};
 
-use super::families::Source;
+use super::generators::Source;
 use crate::support::seed;
 
 /// Requests that no generator makes. `K` is a key.

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 
 use super::draft::{Command, Unit};
-use super::families::FAMILIES;
+use super::generators::GROUPS;
 use super::pair::{Pair, Step};
 use super::rules::Rule;
 
@@ -26,8 +26,8 @@ pub fn compare(pair: &mut Pair) -> Result<()> {
             let key = key.bytes()?;
             let kind = pair.oracle.call(&[b"TYPE", key])?;
             let kind = kind.text()?;
-            let reads = (FAMILIES.iter().find_map(|it| it.reads.filter(|(it, _)| *it == kind)))
-                .with_context(|| format!("no family says how to read a {kind}"))?;
+            let reads = (GROUPS.iter().find_map(|it| it.reads.filter(|(it, _)| *it == kind)))
+                .with_context(|| format!("no command group says how to read a {kind}"))?;
             let common = [
                 ("TYPE KEY", Rule::Exact),
                 ("PEXPIRETIME KEY", Rule::Deadline(Unit::Milliseconds)),

@@ -38,7 +38,7 @@ const EDGE_FLOATS: &[&str] = &[
     "1e400", "1e-400", "nan", "", "x", " 1", "1 ", "1e", "1,5", "--1",
 ];
 
-/// A few keys that a family keeps its values in, named by a prefix.
+/// A few keys that a command group keeps its values in, named by a prefix.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pool {
     /// Any command may land on these keys, so they sometimes hold another type.
@@ -98,7 +98,7 @@ pub struct Draft {
     /// Stands in for the time in stream ids, which must grow.
     pub clock: u64,
     command: Command,
-    /// The shared pools of the families in this run.
+    /// The shared pools of the command groups in this run.
     pools: Vec<Pool>,
     tide: Tide,
     wild: bool,
@@ -359,7 +359,7 @@ impl Draft {
         ])
     }
 
-    /// `0` and the options that the whole SCAN family has.
+    /// `0` and the options that all SCAN commands have.
     pub fn scan_arguments(&mut self) -> &mut Self {
         if self.is_odd() {
             self.arg_of(&["x", "1.5", "18446744073709551616"])

@@ -5,7 +5,7 @@
 mod access;
 mod dataset;
 mod draft;
-mod families;
+mod generators;
 mod notifications;
 mod pair;
 mod replication;
@@ -20,7 +20,7 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Program, Reply, Server};
 
 use self::draft::Command;
-use self::families::Source;
+use self::generators::Source;
 use self::pair::{Event, Pair, Step};
 use self::rules::Rule;
 use crate::support::{CONSTANT_CUTS, NO_FSYNC, SUB_KEYED, TINY, knob, seed};
@@ -59,13 +59,12 @@ const TUNING: &[(&str, &[&str])] = &[
 
 #[test]
 fn with_default_settings() -> Result<()> {
-    Configuration { evict_every: Some(1000), ..Configuration::named("with_default_settings") }
-        .test()
+    Configuration { cold_every: Some(1000), ..Configuration::named("with_default_settings") }.test()
 }
 
 #[test]
-fn with_tiny_nodes_and_constant_cuts() -> Result<()> {
-    let name = "with_tiny_nodes_and_constant_cuts";
+fn with_tiny_nodes_and_constant_checkpoints() -> Result<()> {
+    let name = "with_tiny_nodes_and_constant_checkpoints";
     Configuration {
         settings: &[TINY, CONSTANT_CUTS, SMALL_STREAM_NODES],
         ..Configuration::named(name)
@@ -74,15 +73,15 @@ fn with_tiny_nodes_and_constant_cuts() -> Result<()> {
 }
 
 #[test]
-fn sub_keyed_and_often_evicted() -> Result<()> {
-    let base = Configuration::named("sub_keyed_and_often_evicted");
-    Configuration { settings: &[SUB_KEYED], evict_every: Some(25), ..base }.test()
+fn sub_keyed_and_often_cold() -> Result<()> {
+    let base = Configuration::named("sub_keyed_and_often_cold");
+    Configuration { settings: &[SUB_KEYED], cold_every: Some(25), ..base }.test()
 }
 
 #[test]
 fn as_long_commands() -> Result<()> {
     let settings = &[TINY, SMALL_STREAM_NODES, &[("inline-work-limit", "1")]];
-    Configuration { settings, evict_every: Some(200), ..Configuration::named("as_long_commands") }
+    Configuration { settings, cold_every: Some(200), ..Configuration::named("as_long_commands") }
         .test()
 }
 
@@ -90,7 +89,7 @@ fn as_long_commands() -> Result<()> {
 fn with_restarts() -> Result<()> {
     Configuration {
         settings: &[TINY, &[("inline-work-limit", "20"), ("max-dirty-size", "256kb")]],
-        evict_every: Some(500),
+        cold_every: Some(500),
         restart_every: Some(1500),
         ..Configuration::named("with_restarts")
     }
@@ -101,7 +100,7 @@ fn with_restarts() -> Result<()> {
 fn while_settings_change() -> Result<()> {
     Configuration {
         settings: &[&[("maxmemory", "64mb"), ("io-threads", "1")]],
-        evict_every: Some(100),
+        cold_every: Some(100),
         retune_every: Some(50),
         restart_every: Some(10_000),
         ..Configuration::named("while_settings_change")
@@ -137,7 +136,7 @@ fn redis_agrees_with_itself() -> Result<()> {
     for (name, [ran, failed, empty]) in tally {
         assert!(ran < 50 || failed + empty < ran, "{name} never did anything in {ran} tries");
     }
-    let all_families = knob("THERMOCLINE_FAMILIES", String::new())?.is_empty();
+    let all_families = knob("THERMOCLINE_GROUPS", String::new())?.is_empty();
     assert!(large_replies > 20 || !all_families, "collections seldom grow large");
     Ok(())
 }
@@ -148,7 +147,7 @@ struct Configuration<'a> {
     name: &'static str,
     program: Program,
     settings: &'a [Settings<'a>],
-    evict_every: Option<usize>,
+    cold_every: Option<usize>,
     retune_every: Option<usize>,
     restart_every: Option<usize>,
 }
@@ -159,7 +158,7 @@ impl Configuration<'_> {
             name,
             program: Program::Thermocline,
             settings: &[],
-            evict_every: None,
+            cold_every: None,
             retune_every: None,
             restart_every: None,
         }
@@ -181,8 +180,8 @@ impl Configuration<'_> {
                 .bytes()
                 .fold(seed, |sum, byte| sum.wrapping_mul(31).wrapping_add(byte.into())),
         );
-        let families = knob("THERMOCLINE_FAMILIES", String::new())?;
-        let mut source = Source::new(rng.u64(..), &families, &[])?;
+        let groups = knob("THERMOCLINE_GROUPS", String::new())?;
+        let mut source = Source::new(rng.u64(..), &groups, &[])?;
         let ours = Server::start(self.program, &[NO_FSYNC, &self.settings.concat()].concat())?;
         let mut shared = self.settings.concat();
         shared.retain(|setting| SMALL_STREAM_NODES.contains(setting));
@@ -269,7 +268,7 @@ impl Configuration<'_> {
 
     fn disturbance(&self, rng: &mut Rng) -> Option<String> {
         let mut is_due = |interval: Option<usize>| interval.is_some_and(|it| rng.usize(..it) == 0);
-        if is_due(self.evict_every) {
+        if is_due(self.cold_every) {
             Some("DEBUG EVICT".into())
         } else if is_due(self.retune_every) {
             let (name, values) = rng.choice(TUNING)?;

@@ -12,7 +12,7 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Reply, Server};
 
 use super::draft::Command;
-use super::families::Source;
+use super::generators::Source;
 use super::rules::Rule;
 use super::{COMMANDS_DEFAULT, CONFIGURATIONS, SMALL_STREAM_NODES};
 use crate::support::{NO_FSYNC, TINY, abridged, id_of, knob, seed};
@@ -26,7 +26,7 @@ fn hot() -> Result<()> {
 }
 
 #[test]
-fn evicted_and_as_long_commands() -> Result<()> {
+fn cold_and_as_long_commands() -> Result<()> {
     compare(&[TINY, &[("inline-work-limit", "4")]].concat(), Some(30), 1)
 }
 
@@ -135,21 +135,21 @@ fn draw(source: &mut Source, rng: &mut Rng) -> Vec<Command> {
     commands
 }
 
-fn compare(settings: Settings, evict_every: Option<usize>, salt: u64) -> Result<()> {
+fn compare(settings: Settings, cold_every: Option<usize>, salt: u64) -> Result<()> {
     if skip_without(Program::Redis)? {
         return Ok(());
     }
     let seed = seed()?;
     let mut rng = Rng::with_seed(2 * seed + salt);
-    let families = knob("THERMOCLINE_FAMILIES", String::new())?;
+    let groups = knob("THERMOCLINE_GROUPS", String::new())?;
     // Redis invalidates nothing on SWAPDB.
-    let mut source = Source::new(rng.u64(..), &families, &["SWAPDB"])?;
+    let mut source = Source::new(rng.u64(..), &groups, &["SWAPDB"])?;
     let mut redis = Side::start(Program::Redis, &[])?;
     let mut ours = Side::start(Program::Thermocline, &[NO_FSYNC, settings].concat())?;
     let mut totals = (0, 0);
     while source.generated < knob("THERMOCLINE_COMMANDS", COMMANDS_DEFAULT)? / CONFIGURATIONS {
         let (commands, is_transaction) = (draw(&mut source, &mut rng), rng.u8(..5) == 0);
-        if evict_every.is_some_and(|every| rng.usize(..every) == 0) {
+        if cold_every.is_some_and(|every| rng.usize(..every) == 0) {
             ours.runner.run_ok("DEBUG EVICT")?;
         }
         let (events, keys) =

@@ -22,7 +22,7 @@ fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Res
         let flags: Vec<_> = flags.items()?.iter().map(Reply::text).collect::<Result<_>>()?;
         let mut flags: Vec<_> =
             flags.into_iter().filter(|flag| FLAGS.split(' ').any(|it| it == *flag)).collect();
-        // Only data that grows is ever refused for lack of room.
+        // Only data that grows is ever refused for lack of disk space.
         flags.retain(|flag| *flag != "denyoom" || !categories.to_string().contains("@pubsub"));
         let summary = format!("{arity} {flags:?} {first} {last} {step} {categories}");
         summaries.insert(name.text()?.into(), summary);

@@ -36,13 +36,13 @@ fn each_command_counts_once_however_often_it_is_tried() -> Result<()> {
         "EVAL \"for i = 1, 2000 do redis.call('EXISTS', 'f') end\" 0",
         "EVAL \"return redis.call('LLEN', 'g')\" 0",
     ];
-    let run = |program, settings, evicts| -> Result<Vec<String>> {
+    let run = |program, settings, is_cold| -> Result<Vec<String>> {
         let server = Server::start(program, settings)?;
         let mut client = server.client()?;
         for line in ["MSET a 1 b 2 c 3 d 4 e 5 f 6 g 7", "HSET h f v", "SADD s x y z"] {
             client.run(line)?;
         }
-        if evicts {
+        if is_cold {
             client.run_ok("DEBUG EVICT")?;
         }
         send(&mut client, &work)?;

@@ -99,10 +99,10 @@ fn a_slow_command_is_an_entry_an_event_and_a_percentile() -> Result<()> {
 
 #[test]
 fn a_monitor_sees_each_command_once_in_any_tier() -> Result<()> {
-    let check = |server: &Server, evicts: bool| {
+    let check = |server: &Server, is_cold: bool| {
         let (mut monitor, mut client) = (server.client()?, server.client()?);
         client.run_ok("MSET a 1 b 2 c 3")?;
-        if evicts {
+        if is_cold {
             client.run_ok("DEBUG EVICT")?;
         }
         monitor.run_ok("MONITOR")?;

@@ -1,4 +1,4 @@
-//! Many clients share a few keys, under constant eviction and cuts. Their replies must be those of
+//! Many clients share a few keys, under constant checkpoints and cold reads. Their replies must be those of
 //! one order of commands, in which each comes after all that were answered before it was sent.
 
 mod checker;
@@ -39,7 +39,7 @@ fn verify(history: &History) -> Result<()> {
     })
 }
 
-/// Sends short pipelines, since their commands are rehearsed and loaded together.
+/// Sends short pipelines, since their commands are dry-run and their rows loaded together.
 fn work(
     mut client: Client,
     mut rng: Rng,

@@ -79,10 +79,10 @@ fn a_self_signed_certificate_must_be_the_trusted_one_and_in_date() -> Result<()>
     if skip_without(Redis)? {
         return Ok(());
     }
-    let (good, stranger) = (SelfSigned::new(P_256)?, SelfSigned::new(P_256)?);
+    let (good, untrusted) = (SelfSigned::new(P_256)?, SelfSigned::new(P_256)?);
     let expired = SelfSigned::expired()?;
     for (shown, trusted, cause) in
-        [(&stranger, &good, "CaUsedAsEndEntity"), (&expired, &expired, "expired")]
+        [(&untrusted, &good, "CaUsedAsEndEntity"), (&expired, &expired, "expired")]
     {
         for is_primary_at_fault in [true, false] {
             let (mut faulty, faulty_port) = shown.start(Thermocline, &good)?;

@@ -260,7 +260,7 @@ fn a_replica_logs_in_as_configured() -> Result<()> {
 #[test]
 fn links_use_tls_and_trust_only_the_configured_authority() -> Result<()> {
     use Program::{Redis, Thermocline};
-    let (identity, stranger) = (Identity::new()?, Identity::new()?);
+    let (identity, untrusted) = (Identity::new()?, Identity::new()?);
     let [cert, key, ca] = ["leaf.crt", "leaf.key", "ca.crt"].map(|name| identity.path(name));
     let start = |program| -> Result<_> {
         let port = Port::reserve()?;
@@ -285,7 +285,7 @@ fn links_use_tls_and_trust_only_the_configured_authority() -> Result<()> {
                 "CONFIG",
                 "SET",
                 "tls-ca-cert-file",
-                &stranger.path("ca.crt"),
+                &untrusted.path("ca.crt"),
             ])?;
             replica.point_at(port.number)?;
             replica.wait_for_log("invalid peer certificate")?;

@@ -23,8 +23,8 @@ fn hot() -> Result<()> {
 }
 
 #[test]
-fn evicted() -> Result<()> {
-    Mode { between_rows: Disturbance::Evict, ..Mode::PLAIN }.replay()
+fn cold() -> Result<()> {
+    Mode { between_rows: Disturbance::EmptyHotTier, ..Mode::PLAIN }.replay()
 }
 
 #[test]
@@ -38,8 +38,8 @@ fn sub_keyed() -> Result<()> {
 }
 
 #[test]
-fn sub_keyed_and_evicted() -> Result<()> {
-    Mode { settings: SUB_KEYED, between_rows: Disturbance::Evict, ..Mode::PLAIN }.replay()
+fn sub_keyed_and_cold() -> Result<()> {
+    Mode { settings: SUB_KEYED, between_rows: Disturbance::EmptyHotTier, ..Mode::PLAIN }.replay()
 }
 
 #[test]
@@ -66,7 +66,7 @@ struct Mode {
 #[derive(PartialEq)]
 enum Disturbance {
     None,
-    Evict,
+    EmptyHotTier,
     Restart,
 }
 
@@ -118,7 +118,7 @@ impl Mode {
             }
             match self.between_rows {
                 Disturbance::None => {}
-                Disturbance::Evict => server.client()?.run_ok("DEBUG EVICT")?,
+                Disturbance::EmptyHotTier => server.client()?.run_ok("DEBUG EVICT")?,
                 Disturbance::Restart => {
                     if round % 2 == 0 { server.kill_and_restart() } else { server.restart() }?;
                     players.iter_mut().for_each(|player| player.client = None);

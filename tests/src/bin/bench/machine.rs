@@ -78,7 +78,7 @@ pub enum PageCache {
 }
 
 impl PageCache {
-    /// Reads the files under `dir` into the page cache, or evicts them from it.
+    /// Reads the files under `dir` into the page cache, or is_cold them from it.
     pub fn apply(self, dir: &Path) -> Result<()> {
         Ok(for_each_file(dir, &mut |mut file| match self {
             Self::Warm => io::copy(&mut file, &mut io::sink()).map(drop),

@@ -27,7 +27,7 @@ const CRASHES_PER_MACHINE: usize = 24;
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Moment {
     Journal,
-    Cut,
+    Checkpoint,
     SegmentChange,
     LargeResult,
     BulkRemoval,
@@ -37,7 +37,7 @@ enum Moment {
 impl Moment {
     const ALL: [Self; 6] = [
         Self::Journal,
-        Self::Cut,
+        Self::Checkpoint,
         Self::SegmentChange,
         Self::LargeResult,
         Self::BulkRemoval,
@@ -47,9 +47,9 @@ impl Moment {
     fn trap(self, rng: &mut Rng) -> Trap {
         let (pattern, skipped_max, more_max) = match (self, rng.u8(..3)) {
             (Self::Journal, _) => ("* *.journal *", 60, 0),
-            // A cut reaches the disk with the next flush.
-            (Self::Cut | Self::Recovery, 0) => ("write */MANIFEST*", 3, 3),
-            (Self::Cut | Self::Recovery, _) => ("create *.sst *", 12, 30),
+            // A checkpoint reaches the disk with the next flush.
+            (Self::Checkpoint | Self::Recovery, 0) => ("write */MANIFEST*", 3, 3),
+            (Self::Checkpoint | Self::Recovery, _) => ("create *.sst *", 12, 30),
             (Self::SegmentChange, 0) => ("create *.journal *", 0, 6),
             (Self::SegmentChange, 1) => ("write *.journal 0", 0, 10),
             (Self::SegmentChange, _) => ("remove *.journal *", 0, 6),
@@ -137,7 +137,7 @@ impl Trial {
         let dirty_size = moment.dirty_size(&mut self.rng);
         let mut client = self.machine.server.client()?;
         client.run_ok(&format!("CONFIG SET max-dirty-size {dirty_size}"))?;
-        // A first write, which is no change of segment, and a cut, which syncs it.
+        // A first write, which is no change of segment, and a checkpoint, which syncs it.
         client.run("INCR pokes")?.integer()?;
         client.run_ok("DEBUG EVICT")?;
 
@@ -145,7 +145,7 @@ impl Trial {
         self.rng.shuffle(&mut busy);
         match moment {
             Moment::Journal => {}
-            Moment::Cut | Moment::Recovery => busy.insert(0, &*self.bulk),
+            Moment::Checkpoint | Moment::Recovery => busy.insert(0, &*self.bulk),
             Moment::SegmentChange => busy = vec![&*self.blobs, busy[0]],
             Moment::LargeResult | Moment::BulkRemoval => busy = vec![&*self.bulk],
         }

@@ -47,13 +47,13 @@ fn the_clock_and_a_shutdown_sync_what_no_reply_waited_for() -> Result<()> {
     };
     machine.server.start_again()?;
     let mut client = machine.server.client()?;
-    let cuts = client.info("all", "cuts")?;
+    let checkpoints = client.info("all", "cuts")?;
     client.run_ok("SET early 1")?;
-    // The writes keep an idle server's cut from doing the job.
+    // The writes keep an idle server's checkpoint from doing the job.
     let watermark = machine.server.dir().join("thermocline/SYNCED");
     let mut synced = || client.run("INCR busy").and_then(|_| Ok(fs::read(&watermark)?.pop()));
     wait_for("a sync", &mut synced)?;
-    ensure!(client.info("all", "cuts")? == cuts, "only a cut brought a sync");
+    ensure!(client.info("all", "cuts")? == checkpoints, "only a checkpoint brought a sync");
     machine.server.kill()?;
     restart_without_power(&mut machine)?;
 

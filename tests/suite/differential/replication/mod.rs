@@ -18,7 +18,7 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Server};
 
 use self::contents::Contents;
-use super::families::Source;
+use super::generators::Source;
 use super::{PIPELINE_BYTES_MAX, SMALL_STREAM_NODES};
 use crate::support::{CONSTANT_CUTS, NO_FSYNC, SUB_KEYED, TINY, knob, seed};
 
@@ -182,7 +182,7 @@ impl Group {
         let mut rng =
             Rng::with_seed(name.bytes().fold(seed, |sum, byte| 31 * sum + u64::from(byte)));
         let mut source =
-            Source::new(rng.u64(..), &knob("THERMOCLINE_FAMILIES", String::new())?, &[])?;
+            Source::new(rng.u64(..), &knob("THERMOCLINE_GROUPS", String::new())?, &[])?;
         for lap in 0..knob("THERMOCLINE_REPLICATED", 3000)? / LAP {
             let outcome = self.lap(lap, &mut source, &mut rng).and_then(|()| self.expect_equal());
             outcome.with_context(|| format!("THERMOCLINE_SEED={seed} fails in lap {lap}"))?;

@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::Unit::{Milliseconds, Seconds};
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::Exact;
@@ -11,7 +11,7 @@ const COUNTERS: Pool = Pool::Private("counter");
 /// Short texts only, since LCS takes quadratic time.
 const TEXTS: Pool = Pool::Private("text");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "strings",
     pool: STRINGS,
     reads: Some(("string", &[("GET KEY", Exact), ("STRLEN KEY", Exact)])),

@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use super::sets::SETS;
 use crate::differential::draft::Tide::{Ebb, Flood};
 use crate::differential::draft::{Draft, Pool};
@@ -14,7 +14,7 @@ const EVERYTHING: &str = "ZRANGE KEY 0 -1 WITHSCORES";
 
 const BRIEFLY: &str = "0.001";
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "sorted-sets",
     pool: BOARDS,
     reads: Some(("zset", &[(EVERYTHING, Scores), ("ZCARD KEY", Exact)])),

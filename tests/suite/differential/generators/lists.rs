@@ -1,11 +1,11 @@
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::Tide::Flood;
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::Exact;
 
 pub const LISTS: Pool = Pool::Shared("list");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "lists",
     pool: LISTS,
     reads: Some(("list", &[("LRANGE KEY 0 -1", Exact), ("LLEN KEY", Exact)])),

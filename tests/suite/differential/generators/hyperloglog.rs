@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use super::strings::STRINGS;
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::Exact;
@@ -6,7 +6,7 @@ use crate::differential::rules::Rule::Exact;
 /// Never damaged: a `PFADD` that meets damage midway keeps its earlier elements only in Redis.
 const SKETCHES: Pool = Pool::Private("sketch");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "hyperloglog",
     pool: STRINGS,
     reads: None,

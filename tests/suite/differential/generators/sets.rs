@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::Tide::{Ebb, Flood};
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::{AnyOrder, Exact, Pick, Take, Walk};
@@ -8,7 +8,7 @@ pub const SETS: Pool = Pool::Shared("set");
 
 const MEMBERS: Listing = Listing("SMEMBERS KEY", 1);
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "sets",
     pool: SETS,
     reads: Some(("set", &[("SMEMBERS KEY", AnyOrder), ("SCARD KEY", Exact)])),

@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use super::strings::STRINGS;
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::Exact;
@@ -6,7 +6,7 @@ use crate::differential::rules::Rule::Exact;
 /// A few bits in long strings, so that there are empty stretches to skip.
 const SPARSE: Pool = Pool::Private("sparse");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "bitmaps",
     pool: STRINGS,
     reads: None,

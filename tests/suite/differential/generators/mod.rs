@@ -1,4 +1,4 @@
-//! The generators of every family. To add one, write its file and list it in `FAMILIES`.
+//! The generators of every command group. To add one, write its file and list it in `GROUPS`.
 
 mod bitmaps;
 mod geo;
@@ -19,31 +19,31 @@ use anyhow::{Result, ensure};
 use super::draft::{Command, Draft, Pool, Tide};
 use super::rules::Rule;
 
-pub const FAMILIES: &[Family] = &[
-    strings::FAMILY,
-    keys::FAMILY, // It works on the keys of all the others.
-    bitmaps::FAMILY,
-    hyperloglog::FAMILY,
-    hashes::FAMILY,
-    hash_expiry::FAMILY,
-    lists::FAMILY,
-    sorting::FAMILY,
-    sorted_sets::FAMILY,
-    geo::FAMILY,
-    sets::FAMILY,
-    scripts::FAMILY,
-    streams::FAMILY,
+pub const GROUPS: &[CommandGroup] = &[
+    strings::GROUP,
+    keys::GROUP, // It works on the keys of all the others.
+    bitmaps::GROUP,
+    hyperloglog::GROUP,
+    hashes::GROUP,
+    hash_expiry::GROUP,
+    lists::GROUP,
+    sorting::GROUP,
+    sorted_sets::GROUP,
+    geo::GROUP,
+    sets::GROUP,
+    scripts::GROUP,
+    streams::GROUP,
 ];
 
 /// The commands between two turns of the tide.
 const TIDE_LENGTH: usize = 2500;
 
-pub struct Family {
-    /// Its name in `THERMOCLINE_FAMILIES`.
+pub struct CommandGroup {
+    /// Its name in `THERMOCLINE_GROUPS`.
     pub name: &'static str,
     /// The shared pool that its values live in.
     pub pool: Pool,
-    /// For a family with a type of its own: the type, and commands that read all of a `KEY`.
+    /// For a command group with a type of its own: the type, and commands that read all of a `KEY`.
     pub reads: Option<(&'static str, &'static [(&'static str, Rule)])>,
     pub generators: &'static [Generator],
 }
@@ -61,21 +61,21 @@ pub struct Source {
 }
 
 impl Source {
-    /// `names` lists families with commas, or is empty for all of them. The generators named in
+    /// `names` lists command groups with commas, or is empty for all of them. The generators named in
     /// `excluded` are left out.
     pub fn new(seed: u64, names: &str, excluded: &[&str]) -> Result<Self> {
         let names: Vec<_> = names.split(',').map(str::trim).filter(|it| !it.is_empty()).collect();
-        let known: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+        let known: Vec<_> = GROUPS.iter().map(|group| group.name).collect();
         ensure!(names.iter().all(|it| known.contains(it)), "{names:?} are not all in {known:?}");
         let (mut generators, mut pools) = (Vec::new(), Vec::new());
-        for family in FAMILIES.iter().filter(|it| names.is_empty() || names.contains(&it.name)) {
-            for generator @ (weight, name, ..) in family.generators {
+        for group in GROUPS.iter().filter(|it| names.is_empty() || names.contains(&it.name)) {
+            for generator @ (weight, name, ..) in group.generators {
                 if !excluded.contains(name) {
                     generators.extend([generator].repeat(*weight));
                 }
             }
-            if !pools.contains(&family.pool) {
-                pools.push(family.pool);
+            if !pools.contains(&group.pool) {
+                pools.push(group.pool);
             }
         }
         Ok(Self { draft: Draft::new(seed, pools), generators, generated: 0 })

@@ -1,7 +1,7 @@
 //! `SORT` has keys of its own, since Redis leaves the order of many results to chance: that of
 //! equal weights, and of text that differs only after a zero byte.
 
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::Tide::Flood;
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::Exact;
@@ -10,7 +10,7 @@ const LISTS: Pool = Pool::Private("sorted-list");
 const SETS: Pool = Pool::Private("sorted-set");
 const SORTED_SETS: Pool = Pool::Private("sorted-zset");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "sorting",
     pool: Pool::Shared("sort-result"),
     reads: None,

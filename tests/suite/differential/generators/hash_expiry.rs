@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use super::hashes::HASHES;
 use crate::differential::draft::Unit::{
     Milliseconds, Seconds, {self},
@@ -6,7 +6,7 @@ use crate::differential::draft::Unit::{
 use crate::differential::draft::{Draft, YEAR_2100};
 use crate::differential::rules::Rule::{Deadline, Duration, Exact};
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "hash_expiry",
     pool: HASHES,
     reads: None,

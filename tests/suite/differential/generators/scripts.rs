@@ -1,12 +1,12 @@
 //! Scripts that call commands, and scripts that put made-up input through each Lua library.
 
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::Exact;
 
 const SCRIPTED: Pool = Pool::Shared("scripted");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "scripts",
     pool: SCRIPTED,
     reads: None,

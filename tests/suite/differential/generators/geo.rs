@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::{Draft, Pool, Tide};
 use crate::differential::rules::Rule::{Exact, Scores};
 
@@ -8,13 +8,13 @@ const PLACES: Pool = Pool::Private("places");
 /// Stored distances are no geohashes, so these are never searched.
 const RESULTS: Pool = Pool::Private("found");
 
-const SORTED_SETS: Pool = super::sorted_sets::FAMILY.pool;
+const SORTED_SETS: Pool = super::sorted_sets::GROUP.pool;
 
 /// Where places gather: in a city, at the origin, on the date line and near both poles.
 const HUBS: [(f64, f64); 6] =
     [(13.4, 52.5), (13.4, 52.5), (0.0, 0.0), (180.0, -17.0), (-40.0, 83.0), (100.0, -70.0)];
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "geo",
     pool: SORTED_SETS,
     reads: None,

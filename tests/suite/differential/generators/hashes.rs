@@ -1,4 +1,4 @@
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::Tide::{Ebb, Flood};
 use crate::differential::draft::{Draft, Pool};
 use crate::differential::rules::Rule::{AnyOrder, AnyPairOrder, Exact, Pick, Walk};
@@ -6,7 +6,7 @@ use crate::differential::rules::{Elements, Listing};
 
 pub const HASHES: Pool = Pool::Shared("hash");
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "hashes",
     pool: HASHES,
     reads: Some(("hash", &[("HGETALL KEY", AnyPairOrder), ("HLEN KEY", Exact)])),

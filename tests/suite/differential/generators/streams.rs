@@ -3,7 +3,7 @@
 
 use thermocline_tests::Reply;
 
-use super::Family;
+use super::CommandGroup;
 use crate::differential::draft::{Command, Draft, Pool};
 use crate::differential::rules::Rule::{
     Custom, Exact, {self},
@@ -19,7 +19,7 @@ const TIMED: Rule = Custom(agree_but_for_time);
 /// Times are compared in these units.
 const EPOCH_MS: i64 = 100_000_000;
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "streams",
     pool: STREAMS,
     reads: Some(("stream", &[("XINFO STREAM KEY FULL COUNT 0", TIMED)])),

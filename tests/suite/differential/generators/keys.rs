@@ -2,7 +2,7 @@
 
 use thermocline_tests::Reply;
 
-use super::Family;
+use super::CommandGroup;
 use super::strings::STRINGS;
 use crate::differential::dataset::DATABASES;
 use crate::differential::draft::Draft;
@@ -10,7 +10,7 @@ use crate::differential::draft::Unit::{Milliseconds, Seconds};
 use crate::differential::rules::Rule::{AnyOrder, Custom, Deadline, Duration, Exact, Pick, Walk};
 use crate::differential::rules::{Elements, Listing};
 
-pub const FAMILY: Family = Family {
+pub const GROUP: CommandGroup = CommandGroup {
     name: "keys",
     pool: STRINGS,
     reads: None,
