@@ -5,7 +5,6 @@ use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::Space;
 
 use super::{Executor, stray_http};
-use crate::replication;
 use crate::state::acl::{
     Occasion, {self},
 };
@@ -23,7 +22,7 @@ impl Executor<'_> {
                 if self.client.account.is_unrestricted()
                     && self.client.queue.is_none()
                     && !self.server.loading.is_on()
-                    && self.server.links.refusals().is_empty()
+                    && self.server.replication.refusals().is_empty()
                     && self.client.subscriptions.is_empty()
                     && self.server.store.space() == Space::Ample
                     && !(command.is_write() && self.server.store.replication().is_replica()) =>
@@ -64,7 +63,7 @@ impl Executor<'_> {
         if command.grows_data() || ends_growing_queue() {
             disk::expect_room(self.server)?;
         }
-        replication::admit(self.server, &self.client, command)?;
+        crate::state::replication::admit(self.server, &self.client, command)?;
         let is_listening = !self.client.subscriptions.is_empty() && !self.output.is_resp3();
         if is_listening && !command.flags.contains(Flags::WHILE_SUBSCRIBED) {
             let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";

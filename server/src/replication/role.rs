@@ -15,23 +15,15 @@ use thermocline_storage::{
     Intent, Locked, LockedTxn, RoleChange, Session, Stop, Store, keyspace, sync_directory,
 };
 
-use super::Upstream;
 use crate::settings::{Primary, Settings, text_file};
 use crate::state::command::Context;
+use crate::state::replication::{Configured, Upstream};
 use crate::state::server::Server;
 
 const NOTE: &str = "REPLICAOF";
 
 const UNBLOCKED: &str = "UNBLOCKED force unblock from blocking operation, instance state changed \
     (master -> replica?)";
-
-/// The values of `replicaof` that the next start may be given without anybody having changed it.
-#[derive(Default)]
-pub(super) struct Configured {
-    /// It may be on the command line, where it outlasts a `CONFIG REWRITE`.
-    at_start: Option<Primary>,
-    saved: Option<Primary>,
-}
 
 fn note_path(store: &Store) -> PathBuf {
     store.path().join(NOTE)
@@ -54,7 +46,7 @@ fn line(primary: &Option<Primary>) -> String {
 
 /// The note has a line for the role, and then one for each setting that this overrides.
 fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
-    let (path, configured) = (note_path(&server.store), server.links.configured.lock());
+    let (path, configured) = (note_path(&server.store), server.replication.configured.lock());
     let Configured { at_start, saved } = &*configured;
     let settings =
         [saved].into_iter().chain((at_start.is_some() && at_start != saved).then_some(at_start));
@@ -98,7 +90,7 @@ pub fn forget_primary(store: &Store, settings: &Settings) -> Result<()> {
 /// Takes the role that the server starts with, before anything can write.
 pub fn assume(server: &Server) -> Result<()> {
     let configured = server.settings().replicaof.clone();
-    *server.links.configured.lock() =
+    *server.replication.configured.lock() =
         Configured { at_start: configured.clone(), saved: configured.clone() };
     let primary = match read_note(&server.store)?.split_first() {
         Some((chosen, overridden)) if overridden.contains(&configured) => {
@@ -115,7 +107,7 @@ pub fn assume(server: &Server) -> Result<()> {
 /// Follows a `CONFIG REWRITE`, which has put the role into the configuration.
 pub fn note_rewrite(server: &Server) {
     let primary = server.settings().replicaof.clone();
-    server.links.configured.lock().saved.clone_from(&primary);
+    server.replication.configured.lock().saved.clone_from(&primary);
     save(server, &primary);
 }
 
@@ -177,7 +169,7 @@ fn begin(server: &Server, txn: &mut LockedTxn<'_>, primary: &Option<Primary>) ->
 
 /// Within the same hold of the lock as the commit.
 fn complete(server: &Server, primary: Option<Primary>, has_no_data: bool) {
-    let (links, old) = (&server.links, server.links.upstream());
+    let (replication, old) = (&server.replication, server.replication.upstream());
     let down_since = old.as_ref().and_then(|old| {
         old.revoke(server);
         old.status().down_since
@@ -196,13 +188,13 @@ fn complete(server: &Server, primary: Option<Primary>, has_no_data: bool) {
         (None, None) => {}
     }
     let upstream = primary.map(|primary| Upstream::new(primary, down_since, has_no_data));
-    links.upstream.send_replace(upstream.map(Arc::new));
-    links.review_refusals(server);
+    replication.upstream.send_replace(upstream.map(Arc::new));
+    replication.review_refusals(server);
 }
 
 /// Follows a change of the stream's id, which they learn as they connect again. Only under the
 /// execution lock.
 pub(super) fn drop_replicas(server: &Server) {
-    let dropped = std::mem::take(&mut *server.links.replicas.all.lock());
+    let dropped = std::mem::take(&mut *server.replication.replicas.all.lock());
     dropped.values().for_each(|replica| server.disconnect(&replica.mailbox));
 }

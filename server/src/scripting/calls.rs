@@ -4,7 +4,6 @@ use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
 use crate::io::output::Output;
-use crate::replication::Refusals;
 use crate::state::acl::{
     Occasion, {self},
 };
@@ -12,6 +11,7 @@ use crate::state::command::{
     Command, Context, Error, Flags, Outcome, propagation, {self},
 };
 use crate::state::limits::disk;
+use crate::state::replication::Refusals;
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,
@@ -35,7 +35,7 @@ impl<'c, 't> Calls<'c, 't> {
         is_read_only: bool,
     ) -> Self {
         Self {
-            refusals: server.links.refusals(),
+            refusals: server.replication.refusals(),
             context: Context { server, client, txn },
             is_read_only,
             is_past_limit_check: false,

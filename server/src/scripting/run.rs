@@ -75,7 +75,7 @@ impl Sandbox {
             return Err(propagation::READ_ONLY);
         }
         let is_read_only = forbids_writes.unwrap_or(invocation.is_read_only);
-        context.server.links.refusals().check_script(callee.flags)?;
+        context.server.replication.refusals().check_script(callee.flags)?;
         if callee.flags.is_some_and(|flags| !flags.allows_full_disk()) {
             disk::expect_room(context.server)?;
         }

@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use thermocline_storage::{Locked, Position};
 
-use crate::replication::{Order, Wishes};
 use crate::state::acl::Account;
 use crate::state::command::{Context, Queue, Undo};
 use crate::state::events::channels::Subscriptions;
@@ -16,6 +15,7 @@ use crate::state::events::tracking::Caching;
 use crate::state::events::watches::Watched;
 use crate::state::introspection::{Label, Meter, Trace};
 use crate::state::mailbox::{Letter, Mailbox, Push};
+use crate::state::replication::{AcceptedPsync, ReplconfOptions};
 use crate::state::server::Server;
 use crate::state::shutdown::Ticket;
 use crate::sys::endpoints::Endpoints;
@@ -54,9 +54,9 @@ pub struct Client {
     pub awaits_sync: bool,
     /// Where the replication stream ended after the client's last write, or anywhere beyond that.
     pub written_offset: u64,
-    pub wishes: Option<Box<Wishes>>,
+    pub replconf: Option<Box<ReplconfOptions>>,
     /// Present once the client has asked to be a replica, which is all that it is from then on.
-    pub order: Option<Box<Order>>,
+    pub accepted_psync: Option<Box<AcceptedPsync>>,
     /// Present from `SHUTDOWN` until its outcome is known.
     pub shutdown: Option<Ticket>,
     pub replies: Replies,
@@ -84,8 +84,8 @@ impl Client {
             effects: Vec::new(),
             awaits_sync: false,
             written_offset: 0,
-            wishes: None,
-            order: None,
+            replconf: None,
+            accepted_psync: None,
             shutdown: None,
             replies: Replies::On,
             no_evict: false,

@@ -12,5 +12,6 @@ pub mod loader;
 pub mod loading;
 pub mod mailbox;
 pub mod pause;
+pub mod replication;
 pub mod server;
 pub mod shutdown;

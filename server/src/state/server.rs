@@ -14,7 +14,6 @@ use tokio::sync::Semaphore;
 
 use crate::dump_files::Saves;
 use crate::io::tls::Tls;
-use crate::replication::Links;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::settings::logging::Logging;
@@ -33,6 +32,7 @@ use crate::state::loader::Loader;
 use crate::state::loading::Loading;
 use crate::state::mailbox::Mailbox;
 use crate::state::pause::ClientPause;
+use crate::state::replication::Replication;
 use crate::state::shutdown::Shutdown;
 use crate::sys::memory::ResidentSize;
 
@@ -62,7 +62,7 @@ pub struct Server {
     pub scripting: Scripting,
     pub saves: Late<Arc<Saves>>,
     pub tracking: Tracking,
-    pub links: Links,
+    pub replication: Replication,
     pub resident_size: ResidentSize,
     pub last_client_id: AtomicU64,
     pub pause: ClientPause,
@@ -96,7 +96,7 @@ impl Server {
             scripting: Scripting::default(),
             saves: Late::new(),
             tracking: Tracking::default(),
-            links: Links::default(),
+            replication: Replication::default(),
             introspection: Introspection::new(&settings),
             loader: Late::new(),
             store: Late::new(),
@@ -143,7 +143,7 @@ impl Server {
         self.introspection.configure(&settings);
         *self.settings.write() = Arc::new(settings);
         self.settings_version.fetch_add(1, Release);
-        self.links.review_refusals(self);
+        self.replication.review_refusals(self);
     }
 
     pub fn mailbox(&self, client: u64) -> Option<Arc<Mailbox>> {

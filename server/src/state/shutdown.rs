@@ -84,7 +84,7 @@ impl Shutdown {
 /// Asks for a shutdown. `has_option` tells which of `SHUTDOWN`'s options, in lower case, it has.
 pub fn ask(server: &Server, has_option: impl Fn(&str) -> bool) -> Ticket {
     if has_option("now") {
-        server.links.farewell.skip();
+        server.replication.shutdown_wait.skip();
     }
     let saves = (has_option("save") || has_option("nosave")).then(|| !has_option("nosave"));
     server.shutdown.ask(Request { saves, is_forced: has_option("force") })
@@ -93,9 +93,9 @@ pub fn ask(server: &Server, has_option: impl Fn(&str) -> bool) -> Ticket {
 /// Waits for the replicas and then saves, if that is wanted. Tells whether the server may stop.
 pub async fn prepare(server: &Arc<Server>) -> bool {
     // A failover keeps its own pause, but one that a client asked for has to be put back.
-    let earlier_pause = server.pause.remaining().filter(|_| !server.links.failover.is_on());
+    let earlier_pause = server.pause.remaining().filter(|_| !server.replication.failover.is_on());
     let started = Instant::now();
-    let may_stop = server.links.farewell.wait(server).await && save(server).await;
+    let may_stop = server.replication.shutdown_wait.wait(server).await && save(server).await;
     if !may_stop {
         server.saves.want_at_exit(false);
         server.scripting.stall.passed().await;

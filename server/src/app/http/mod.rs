@@ -23,8 +23,8 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::replication::{Phase, Refusals};
 use crate::settings::Settings;
+use crate::state::replication::{Phase, Refusals};
 use crate::state::server::Server;
 
 const CONNECTIONS_MAX: usize = 64;
@@ -91,7 +91,7 @@ async fn accept_forever(listener: TcpListener, seats: Arc<Semaphore>, subject: S
 /// An error if the server does not answer reads.
 fn health(server: &Server) -> Result<String, String> {
     let _locked = server.store.try_lock_for(LOCK_PATIENCE).ok_or("busy")?;
-    let refusals = server.links.refusals();
+    let refusals = server.replication.refusals();
     let mut troubles = Vec::new();
     if refusals.contains(Refusals::LOADING) {
         troubles.push("loading".to_owned());
@@ -99,7 +99,7 @@ fn health(server: &Server) -> Result<String, String> {
     if server.store.space().limit_reached().is_some() {
         troubles.push("disk full".to_owned());
     }
-    if let Some(link) = server.links.upstream().map(|upstream| upstream.status())
+    if let Some(link) = server.replication.upstream().map(|upstream| upstream.status())
         && link.phase != Phase::Connected
     {
         troubles.push(match (link.phase, link.last_error) {

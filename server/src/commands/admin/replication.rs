@@ -5,10 +5,11 @@ use std::time::Duration;
 use thermocline_proto::number::parse_u64;
 
 use crate::commands::prelude::*;
-use crate::replication::{AckWait, Confirmation, Order, Phase, Wishes, failover, role};
+use crate::replication::{failover, role};
 use crate::settings::{Primary, host_name};
 use crate::state::client::Client;
 use crate::state::events::blocking::{Block, Timeout};
+use crate::state::replication::{AcceptedPsync, AckWait, Confirmation, Phase, ReplconfOptions};
 use crate::state::server::Server;
 
 #[rustfmt::skip]
@@ -39,7 +40,7 @@ pub const WAIT_COMMANDS: &[Command] = &[
 ];
 
 fn replicaof(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    if context.server.links.failover.is_on() {
+    if context.server.replication.failover.is_on() {
         return Err("ERR REPLICAOF not allowed while failing over.".into());
     }
     let wanted =
@@ -95,7 +96,7 @@ fn role(
 ) -> Outcome {
     let offset = txn.history().map_or(0, |history| history.offset);
     if let Some(primary) = &server.settings().replicaof {
-        let phase = server.links.status_of(primary).phase;
+        let phase = server.replication.status_of(primary).phase;
         out.array(5);
         out.bulk("slave");
         out.bulk(&primary.host);
@@ -104,7 +105,7 @@ fn role(
         out.integer(if phase == Phase::Connected { offset as i64 } else { -1 });
         return Ok(());
     }
-    let replicas: Vec<_> = server.links.replicas.online().collect();
+    let replicas: Vec<_> = server.replication.replicas.online().collect();
     out.array(3);
     out.bulk("master");
     out.integer(offset);
@@ -112,7 +113,7 @@ fn role(
     for replica in replicas {
         out.array(3);
         out.bulk(replica.host());
-        out.bulk_integer(replica.wishes.port);
+        out.bulk_integer(replica.replconf.port);
         out.bulk_integer(replica.progress().applied.unwrap_or(0));
     }
     Ok(())
@@ -122,27 +123,27 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
     if args.len() % 2 == 1 {
         return Err(Error::SYNTAX);
     }
-    let wishes = client.wishes.get_or_insert_default();
+    let replconf = client.replconf.get_or_insert_default();
     while let Some(option) = args.next() {
         match &*Keyword::of(option) {
-            b"LISTENING-PORT" => wishes.port = args.integer()?,
+            b"LISTENING-PORT" => replconf.port = args.integer()?,
             b"IP-ADDRESS" => {
                 let host = host_name(args.bytes()?);
-                wishes.host = Some(host.ok_or("ERR REPLCONF ip-address is not a host")?.into());
+                replconf.host = Some(host.ok_or("ERR REPLCONF ip-address is not a host")?.into());
             }
             b"CAPA" => match &*Keyword::of(args.bytes()?) {
-                b"EOF" => wishes.takes_mark = true,
-                b"PSYNC2" => wishes.takes_new_id = true,
-                b"RDB-CHANNEL-REPL" => wishes.is_redis_8 = true,
-                b"THERMOCLINE" => wishes.is_thermocline = true,
+                b"EOF" => replconf.takes_mark = true,
+                b"PSYNC2" => replconf.takes_new_id = true,
+                b"RDB-CHANNEL-REPL" => replconf.is_redis_8 = true,
+                b"THERMOCLINE" => replconf.is_thermocline = true,
                 _ => {}
             },
             b"VERSION" => {
                 let release = args.bytes()?.split(|byte| *byte == b'.').next();
-                wishes.valkey_release = release.and_then(parse_u64);
+                replconf.valkey_release = release.and_then(parse_u64);
             }
-            b"RDB-ONLY" => wishes.wants_no_stream = args.within(0, 1)? == 1,
-            b"RDB-FILTER-ONLY" => filter(wishes, args.bytes()?)?,
+            b"RDB-ONLY" => replconf.wants_no_stream = args.within(0, 1)? == 1,
+            b"RDB-FILTER-ONLY" => filter(replconf, args.bytes()?)?,
             // Leave to do without, which is not taken.
             b"RDB-NO-COMPRESS" | b"RDB-NO-CHECKSUM" => drop(args.within(0, 1)?),
             // These belong on a link, and have no reply anywhere.
@@ -154,13 +155,13 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
     Ok(())
 }
 
-fn filter(wishes: &mut Wishes, parts: &[u8]) -> Outcome {
+fn filter(replconf: &mut ReplconfOptions, parts: &[u8]) -> Outcome {
     let parts =
         thermocline_proto::words::split(parts).or(Err("ERR Missing rdb-filter-only values"))?;
     if let Some(other) = parts.iter().find(|part| !part.eq_ignore_ascii_case(b"functions")) {
         return Err(Error::quoting("ERR Unsupported rdb-filter-only option: ", other, ""));
     }
-    (wishes.wants_no_keys, wishes.wants_no_functions) = (true, parts.is_empty());
+    (replconf.wants_no_keys, replconf.wants_no_functions) = (true, parts.is_empty());
     Ok(())
 }
 
@@ -177,7 +178,7 @@ fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, _: &mut Outpu
 /// The last step of the primary's `FAILOVER`. It blocks on the execution lock.
 fn take_over(server: &Server, id: &[u8]) -> Outcome {
     let mut locked = server.store.lock();
-    if server.links.upstream().is_none() {
+    if server.replication.upstream().is_none() {
         return Err("ERR PSYNC FAILOVER can't be sent to a master.".into());
     }
     let own = locked.history().map(|history| history.id.to_string());
@@ -193,7 +194,7 @@ fn sync(server: &Server, client: &mut Client, _: Args<'_>, _: &mut Output) -> Ou
 }
 
 fn expect_no_failover(server: &Server) -> Outcome {
-    if server.links.failover.is_on() {
+    if server.replication.failover.is_on() {
         return Err("NOMASTERLINK Can't SYNC while failing over".into());
     }
     Ok(())
@@ -201,7 +202,7 @@ fn expect_no_failover(server: &Server) -> Outcome {
 
 fn expect_current_data(server: &Server) -> Outcome {
     expect_no_failover(server)?;
-    if server.links.upstream().is_some_and(|it| it.status().phase != Phase::Connected) {
+    if server.replication.upstream().is_some_and(|it| it.status().phase != Phase::Connected) {
         return Err("NOMASTERLINK Can't SYNC while not connected with my master".into());
     }
     Ok(())
@@ -209,7 +210,8 @@ fn expect_current_data(server: &Server) -> Outcome {
 
 /// The connection runs no further command.
 fn hand_over(server: &Server, client: &mut Client, asked: Option<(&[u8], i64)>) {
-    (client.order, client.is_closing) = (Some(Order::new(server, client, asked).into()), true);
+    (client.accepted_psync, client.is_closing) =
+        (Some(AcceptedPsync::new(server, client, asked).into()), true);
 }
 
 fn wait(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
@@ -246,7 +248,8 @@ fn wait_for_acks(
     out: &mut Output,
 ) -> Outcome {
     let offset = client.written_offset.min(txn.history().map_or(0, |history| history.offset));
-    let wait = AckWait { replicas: server.links.replicas.clone(), offset, wanted, confirmation };
+    let wait =
+        AckWait { replicas: server.replication.replicas.clone(), offset, wanted, confirmation };
     if !client.is_nested() {
         client.written_offset = offset;
     }

@@ -52,7 +52,7 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, out: &mut Outp
     let options: Vec<_> = args.map(Keyword::of).collect();
     let has = |wanted: &[u8]| options.iter().any(|option| **option == *wanted);
     if !options.is_empty() && options.iter().all(|option| **option == *b"ABORT") {
-        if !server.links.farewell.abort() {
+        if !server.replication.shutdown_wait.abort() {
             return Err("ERR No shutdown in progress.".into());
         }
         out.ok();

@@ -71,10 +71,10 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
     if let Err(error) = connection.run().await {
         connection.executor.client.shutdown = None;
         tracing::debug!(client = id, "connection lost: {error}");
-    } else if let Some(order) = connection.executor.client.order.take() {
+    } else if let Some(psync) = connection.executor.client.accepted_psync.take() {
         connection.executor.requests = Default::default();
         // Boxed, or every connection would carry its state.
-        Box::pin(replication::feed(server, *order, &mut connection.stream)).await;
+        Box::pin(replication::feed(server, *psync, &mut connection.stream)).await;
     }
     connection.executor.let_stall_pass().await;
     if connection.executor.client.shutdown.is_some() { Closing::AtExit } else { Closing::Now }

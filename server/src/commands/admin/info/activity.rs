@@ -10,7 +10,7 @@ use crate::state::server::Server;
 
 pub fn clients(server: &Server, report: &mut Report) {
     let census = &server.introspection.census;
-    let replicas = server.links.replicas.list().len();
+    let replicas = server.replication.replicas.list().len();
     report.field("connected_clients", server.clients.lock().len().saturating_sub(replicas));
     report.field("maxclients", server.settings().maxclients);
     let [input_peak, output_peak] = server.introspection.traffic.recent_buffer_peaks();
@@ -39,7 +39,7 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.decimal("instantaneous_input_kbps", input_rate / 1024.0);
     report.decimal("instantaneous_output_kbps", output_rate / 1024.0);
     report.field("rejected_connections", traffic.connections_rejected.load(Relaxed));
-    for (name, total) in server.links.totals.named() {
+    for (name, total) in server.replication.totals.named() {
         report.field(name, total.load(Relaxed));
     }
     report.field("expired_subkeys", counters.expired.fields);
@@ -106,7 +106,7 @@ pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Ou
     context.server.introspection.traffic.reset();
     context.server.acl.log.lock().reset_totals();
     context.server.scripting.reset_totals();
-    context.server.links.totals.reset();
+    context.server.replication.totals.reset();
     context.server.saves.reset_totals();
     context.server.introspection.write_stalls.reset();
     context

@@ -5,34 +5,34 @@ use std::time::Instant;
 use thermocline_storage::ReplicationId;
 
 use super::Report;
-use crate::replication::{Phase, Status};
 use crate::settings::{Primary, Settings};
 use crate::state::command::Context;
+use crate::state::replication::{Phase, Status};
 
 pub fn section(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     let (settings, history) = (server.settings(), txn.history());
     let offset = history.map_or(0, |history| history.offset);
     report.field("role", if settings.replicaof.is_some() { "slave" } else { "master" });
     if let Some(primary) = &settings.replicaof {
-        let status = server.links.status_of(primary);
+        let status = server.replication.status_of(primary);
         upstream(primary, &status, offset, report);
         standing(&settings, &status, report);
     }
-    let replicas = server.links.replicas.list();
+    let replicas = server.replication.replicas.list();
     report.field("connected_slaves", replicas.len());
-    if let Some(good) = server.links.replicas.good_count(&settings) {
+    if let Some(good) = server.replication.replicas.good_count(&settings) {
         report.field("min_slaves_good_slaves", good);
     }
     for (index, replica) in replicas.iter().enumerate() {
-        let (host, port, progress) = (replica.host(), replica.wishes.port, replica.progress());
+        let (host, port, progress) = (replica.host(), replica.replconf.port, replica.progress());
         let (state, lag) = (progress.stage.name(), progress.lag_seconds());
         let offset = progress.applied.unwrap_or(0);
         let line = format_args!("ip={host},port={port},state={state},offset={offset},lag={lag}");
         report.field(format_args!("slave{index}"), line);
     }
     let earlier = history.and_then(|history| history.earlier.first().copied());
-    report.field("master_failover_state", server.links.failover.state_name());
-    let id = history.map_or_else(|| server.links.id_without_stream(), |history| history.id);
+    report.field("master_failover_state", server.replication.failover.state_name());
+    let id = history.map_or_else(|| server.replication.id_without_stream(), |history| history.id);
     report.field("master_replid", id);
     report.field("master_replid2", earlier.map_or(ReplicationId::NONE, |(id, _)| id));
     report.field("master_repl_offset", offset);

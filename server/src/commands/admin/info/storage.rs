@@ -6,12 +6,12 @@ use std::time::Duration;
 use thermocline_storage::keyspace;
 
 use super::Report;
-use crate::replication::Refusals;
 use crate::state::command::Context;
+use crate::state::replication::Refusals;
 use crate::state::server::Server;
 
 pub fn loading(server: &Server, report: &mut Report) {
-    let awaits_first_copy = server.links.refusals().contains(Refusals::LOADING);
+    let awaits_first_copy = server.replication.refusals().contains(Refusals::LOADING);
     report.field("loading", u8::from(server.loading.is_on() || awaits_first_copy));
     report.field("async_loading", 0);
 }

@@ -6,11 +6,11 @@ use std::time::Instant;
 use thermocline_proto::number::parse_i64;
 
 use crate::commands::prelude::*;
-use crate::replication::Peer;
 use crate::state::events::blocking::Timeout;
 use crate::state::introspection::Standing;
 use crate::state::mailbox::Mailbox;
 use crate::state::pause::Scope;
+use crate::state::replication::Peer;
 use crate::state::server::Server;
 
 #[rustfmt::skip]

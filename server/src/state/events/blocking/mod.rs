@@ -30,8 +30,8 @@ pub use self::timeout::Timeout;
 pub use self::waiter::{Attempt, Waiter};
 pub use self::waiters::Waiters;
 use crate::io::output::Output;
-use crate::replication::AckWait;
 use crate::state::command::Outcome;
+use crate::state::replication::AckWait;
 
 /// What follows a wait that nothing has served.
 enum Lapse {

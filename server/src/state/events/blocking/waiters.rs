@@ -20,8 +20,8 @@ use thermocline_storage::{Change, Intent, Locked, QueuePosition, Session};
 
 use super::{Attempt, Waiter};
 use crate::io::output::Output;
-use crate::replication::AckWait;
 use crate::state::mailbox::Letter;
+use crate::state::replication::AckWait;
 use crate::state::server::{Author, Server};
 use crate::sys::key_map::KeyMap;
 

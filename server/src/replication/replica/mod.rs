@@ -3,6 +3,10 @@
 //! This task has the socket, so that heartbeats go out however long the link's thread takes over
 //! what has come in.
 
+mod handshake;
+mod intake;
+mod receiving;
+
 use std::convert::Infallible;
 use std::future::{pending, poll_fn};
 use std::sync::Arc;
@@ -15,13 +19,12 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::handshake::{
-    Offer, encode, {self},
-};
-use super::receiving::{Applied, Chunk, Receiver};
-use super::{HEARTBEAT, Peer, Phase, TICK, Upstream, failover, intake};
+use self::handshake::{Offer, encode};
+use self::receiving::{Applied, Chunk, Receiver};
+use super::{HEARTBEAT, TICK, failover};
 use crate::applier::Halt;
 use crate::state::mailbox::Mailbox;
+use crate::state::replication::{Peer, Phase, Upstream};
 use crate::state::server::Server;
 
 const CHUNKS_AHEAD: usize = 8;
@@ -36,7 +39,7 @@ const RETRY_MAX: Duration = Duration::from_secs(60);
 pub async fn follow(server: Arc<Server>) {
     // A failover leads to an order to follow its target.
     tokio::spawn(failover::conduct(server.clone()));
-    let (mut orders, turn) = (server.links.upstream.subscribe(), Arc::default());
+    let (mut orders, turn) = (server.replication.upstream.subscribe(), Arc::default());
     loop {
         let Some(upstream) = orders.borrow_and_update().clone() else {
             let _ = orders.changed().await;
@@ -168,7 +171,7 @@ impl Follower<'_> {
         let is_copying = || self.upstream.status().phase == Phase::Copying;
         let note_read = |len: usize| {
             self.upstream.status.lock().heard_at = Some(Instant::now());
-            self.server.links.totals.bytes_received.fetch_add(len as u64, Relaxed);
+            self.server.replication.totals.bytes_received.fetch_add(len as u64, Relaxed);
         };
         intake::pump(socket, chunks, self.server.store.path(), is_copying, note_read).await;
         pending().await

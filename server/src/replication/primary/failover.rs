@@ -12,12 +12,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use thermocline_storage::Locked;
-use tokio::sync::watch;
 
-use super::replicas::{Replica, Stage};
-use super::{Upstream, role};
+use crate::replication::role;
 use crate::settings::Primary;
 use crate::state::command::{Context, Outcome};
+use crate::state::replication::failover::{Plan, State};
+use crate::state::replication::{Replica, Stage, Upstream};
 use crate::state::server::Server;
 
 const POLL: Duration = Duration::from_millis(5);
@@ -32,64 +32,10 @@ pub struct Options<'a> {
     pub is_forced: bool,
 }
 
-#[derive(Clone, Default)]
-enum State {
-    #[default]
-    Idle,
-    WaitingForSync(Plan),
-    /// This server is a replica of the target, which has yet to agree.
-    InProgress {
-        /// A request has gone out, and no answer has come.
-        may_have_taken_over: bool,
-    },
-}
-
-#[derive(Clone)]
-struct Plan {
-    target: Option<Primary>,
-    deadline: Option<Instant>,
-    is_forced: bool,
-}
-
-/// It begins and ends only under the execution lock.
-#[derive(Default)]
-pub struct Failover(watch::Sender<State>);
-
-impl Failover {
-    pub fn is_on(&self) -> bool {
-        !matches!(*self.0.borrow(), State::Idle)
-    }
-
-    /// As in `INFO`.
-    pub fn state_name(&self) -> &'static str {
-        match *self.0.borrow() {
-            State::Idle => "no-failover",
-            State::WaitingForSync(_) => "waiting-for-sync",
-            State::InProgress { .. } => "failover-in-progress",
-        }
-    }
-
-    pub(super) fn is_in_progress(&self) -> bool {
-        matches!(*self.0.borrow(), State::InProgress { .. })
-    }
-
-    /// Notes whether the target may have taken over unknown to this server, and returns what was
-    /// noted before.
-    pub(super) fn note_doubt(&self, is_in_doubt: bool) -> bool {
-        let mut was_in_doubt = false;
-        self.0.send_modify(|state| {
-            if let State::InProgress { may_have_taken_over } = state {
-                was_in_doubt = std::mem::replace(may_have_taken_over, is_in_doubt);
-            }
-        });
-        was_in_doubt
-    }
-}
-
 /// Returns the state before.
 fn enter(server: &Server, state: State) -> State {
     server.pause.set_failing_over(!matches!(state, State::Idle));
-    server.links.failover.0.send_replace(state)
+    server.replication.failover.enter(state)
 }
 
 fn enter_by_command(context: &mut Context<'_, '_>, state: State) {
@@ -104,14 +50,14 @@ fn end(server: &Server, _: &Locked<'_>) {
 
 /// Where a replica listens. A tool that only reads the stream names no port.
 fn address_of(replica: &Replica) -> Option<Primary> {
-    let port = u16::try_from(replica.wishes.port).ok().filter(|port| *port != 0)?;
+    let port = u16::try_from(replica.replconf.port).ok().filter(|port| *port != 0)?;
     Some(Primary { host: replica.host(), port })
 }
 
 pub fn begin(context: &mut Context<'_, '_>, options: Options<'_>) -> Outcome {
     let (server, Options { target, timeout, is_forced }) = (context.server, options);
-    let replicas = server.links.replicas.list();
-    if server.links.failover.is_on() {
+    let replicas = server.replication.replicas.list();
+    if server.replication.failover.is_on() {
         return Err("ERR FAILOVER already in progress.".into());
     }
     if server.settings().replicaof.is_some() {
@@ -151,7 +97,7 @@ fn find_target(replicas: &[Arc<Replica>], host: &[u8], port: i64) -> Outcome<Pri
 
 /// `FAILOVER ABORT`.
 pub fn abort(context: &mut Context<'_, '_>) -> Outcome {
-    let failover = &context.server.links.failover;
+    let failover = &context.server.replication.failover;
     if !failover.is_on() {
         return Err("ERR No failover in progress.".into());
     }
@@ -167,8 +113,8 @@ pub fn abort(context: &mut Context<'_, '_>) -> Outcome {
 }
 
 /// Runs for the life of the server, and takes each failover as far as the change of role.
-pub(super) async fn conduct(server: Arc<Server>) {
-    let mut states = server.links.failover.0.subscribe();
+pub async fn conduct(server: Arc<Server>) {
+    let mut states = server.replication.failover.subscribe();
     let mut asked_through = None;
     while states.wait_for(|state| matches!(state, State::WaitingForSync(_))).await.is_ok() {
         if let Some(mut locked) = server.scripting.stall.lock(&server.store) {
@@ -181,8 +127,8 @@ pub(super) async fn conduct(server: Arc<Server>) {
 /// `asked_through` is where the stream ended after the latest request for acknowledgements. That
 /// request is part of the stream, so it must not call for another.
 fn advance(server: &Server, locked: &mut Locked<'_>, asked_through: &mut Option<u64>) {
-    let State::WaitingForSync(plan) = server.links.failover.0.borrow().clone() else { return };
-    let (replicas, offset) = (&server.links.replicas, locked.history().map(|it| it.offset));
+    let State::WaitingForSync(plan) = server.replication.failover.state() else { return };
+    let (replicas, offset) = (&server.replication.replicas, locked.history().map(|it| it.offset));
     let caught_up = (replicas.online())
         .filter(|replica| offset.is_some() && replica.progress().applied == offset)
         .filter_map(|replica| address_of(&replica))
@@ -215,13 +161,13 @@ fn step_down(server: &Server, locked: &mut Locked<'_>, target: Primary) {
 /// Follows each attempt to link to a primary, which may be the target of a failover.
 ///
 /// After a failure this server takes writes again, unless the target may be doing so.
-pub(super) async fn conclude(server: &Server, upstream: &Upstream, error: Option<&anyhow::Error>) {
-    if !server.links.failover.is_in_progress() {
+pub async fn conclude(server: &Server, upstream: &Upstream, error: Option<&anyhow::Error>) {
+    if !server.replication.failover.is_in_progress() {
         return;
     }
     server.scripting.stall.passed().await;
     let mut locked = server.store.lock();
-    let State::InProgress { may_have_taken_over } = *server.links.failover.0.borrow() else {
+    let State::InProgress { may_have_taken_over } = server.replication.failover.state() else {
         return;
     };
     match error {

@@ -10,12 +10,12 @@ use crate::state::server::Server;
 const POLL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub struct Farewell {
+pub struct ShutdownWait {
     is_waiting: AtomicBool,
     is_skipped: AtomicBool,
 }
 
-impl Farewell {
+impl ShutdownWait {
     /// `SHUTDOWN NOW`.
     pub fn skip(&self) {
         self.is_skipped.store(true, Relaxed);
@@ -30,7 +30,7 @@ impl Farewell {
     /// tells whether the shutdown is still wanted. The pause is left on.
     pub async fn wait(&self, server: &Server) -> bool {
         let (patience, started) = (server.settings().shutdown_timeout, Instant::now());
-        let (patience, replicas) = (Duration::from_secs(patience), &server.links.replicas);
+        let (patience, replicas) = (Duration::from_secs(patience), &server.replication.replicas);
         let is_skipped = self.is_skipped.swap(false, Relaxed);
         if patience.is_zero() || is_skipped || replicas.online().count() == 0 {
             return true;

@@ -57,7 +57,7 @@ pub struct Status {
     /// Unknown for a copy that ends with a mark.
     pub copy_len: Option<u64>,
     /// The link's thread has nothing to do but wait for the primary.
-    pub(super) starved_since: Option<Instant>,
+    pub starved_since: Option<Instant>,
 }
 
 impl Status {
@@ -94,19 +94,15 @@ impl Status {
 /// that a link which is still ending cannot report for its successor.
 pub struct Upstream {
     pub primary: Primary,
-    pub(super) status: Mutex<Status>,
+    pub status: Mutex<Status>,
     /// The connection, while it is up.
-    pub(super) mailbox: Mutex<Option<Arc<Mailbox>>>,
+    pub mailbox: Mutex<Option<Arc<Mailbox>>>,
     /// Set and heeded under the execution lock.
     is_revoked: AtomicBool,
 }
 
 impl Upstream {
-    pub(super) fn new(
-        primary: Primary,
-        down_since: Option<Instant>,
-        awaits_first_copy: bool,
-    ) -> Self {
+    pub fn new(primary: Primary, down_since: Option<Instant>, awaits_first_copy: bool) -> Self {
         let changed_at = Some(Instant::now());
         let status =
             Status { awaits_first_copy, changed_at, down_since, ..Status::default() }.into();
@@ -117,13 +113,13 @@ impl Upstream {
         self.status.lock().clone()
     }
 
-    pub(super) fn enter(&self, server: &Server, phase: Phase) {
+    pub fn enter(&self, server: &Server, phase: Phase) {
         self.status.lock().enter(phase);
-        server.links.review_refusals(server);
+        server.replication.review_refusals(server);
     }
 
     /// From now on nothing that this primary has sent takes effect.
-    pub(super) fn revoke(&self, server: &Server) {
+    pub fn revoke(&self, server: &Server) {
         self.is_revoked.store(true, Relaxed);
         if let Some(mailbox) = self.mailbox.lock().take() {
             server.disconnect(&mailbox);
@@ -131,7 +127,7 @@ impl Upstream {
         self.enter(server, Phase::Idle);
     }
 
-    pub(super) fn is_revoked(&self) -> bool {
+    pub fn is_revoked(&self) -> bool {
         self.is_revoked.load(Relaxed)
     }
 }

@@ -4,11 +4,7 @@
 //! command that it is not known to have, and it gets a full copy instead. Redis does not tell its
 //! version, but to load that copy it must be new enough, and then the question does not come up again.
 
-use std::num::NonZero;
-
 use anyhow::{Result, bail, ensure};
-use lru::LruCache;
-use parking_lot::Mutex;
 use thermocline_proto::rdb::{
     Kind, Payload, Version, {self},
 };
@@ -16,93 +12,37 @@ use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::Slice;
 use tokio::task::block_in_place;
 
-use super::Wishes;
-use super::replicas::Replica;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::state::command::Keyword;
-
-const RECORDS_MAX: NonZero<usize> = NonZero::new(256).unwrap();
+use crate::state::replication::{Record, Records, ReplconfOptions, Replica};
 
 /// The first Valkey with deadlines of hash fields.
 const VALKEY_WITH_FIELD_DEADLINES: u64 = 9;
 
 const NEEDS_VALKEY: &str = "a function library uses the name `server`, which only Valkey has";
 
-/// What a replica's last link has shown.
-#[derive(Clone, Copy)]
-pub enum Record {
-    /// It was offered a copy, and has not loaded it.
-    Copying,
-    /// It has loaded a copy of this version.
-    Loaded(Version),
-    /// It may not resume, and is to show that it can load this version.
-    Stopped(Version),
-}
-
-/// By the address that each replica announces.
-pub struct Records(Mutex<LruCache<String, Record>>);
-
-impl Default for Records {
-    fn default() -> Self {
-        Self(LruCache::new(RECORDS_MAX).into())
-    }
-}
-
-impl Records {
-    pub fn put(&self, replica: &Replica, record: Record) {
-        self.0.lock().put(replica.name(), record);
-    }
-
-    /// The oldest version that a stopped replica's copy may have. That holds for one attempt, so a
-    /// replica that is too old comes back once the data allows it.
-    pub fn take_stop(&self, replica: &Replica) -> Option<Version> {
-        let (mut records, name) = (self.0.lock(), replica.name());
-        let Some(Record::Stopped(version)) = records.peek(&name).copied() else { return None };
-        records.pop(&name);
-        Some(version)
-    }
-
-    /// Tells whether the replica's last copy has come to nothing.
-    pub fn begin_copy(&self, replica: &Replica) -> bool {
-        is_vetted(&replica.wishes)
-            && matches!(self.0.lock().put(replica.name(), Record::Copying), Some(Record::Copying))
-    }
-
-    fn loaded(&self, replica: &Replica) -> Version {
-        match self.0.lock().get(&replica.name()) {
-            Some(Record::Loaded(version)) => *version,
-            _ => Version::OLDEST,
-        }
-    }
-}
-
-/// Thermocline skips nothing, and tools do not offer `psync2`.
-fn is_vetted(wishes: &Wishes) -> bool {
-    wishes.takes_new_id && !wishes.is_thermocline
-}
-
 /// A version that the replica's handshake shows it to hold.
-fn announced(wishes: &Wishes) -> Version {
-    match wishes.valkey_release {
+fn announced(replconf: &ReplconfOptions) -> Version {
+    match replconf.valkey_release {
         Some(VALKEY_WITH_FIELD_DEADLINES..) => Version::Valkey9,
         Some(_) => Version::Redis72,
-        None if wishes.is_redis_8 => Version::Redis74,
+        None if replconf.is_redis_8 => Version::Redis74,
         None => Version::OLDEST,
     }
 }
 
 /// Fails if the replica is sure to refuse a copy, since it would first discard the data that it has.
 pub fn check_copy(
-    wishes: &Wishes,
+    replconf: &ReplconfOptions,
     version: Version,
     libraries: &[(Vec<u8>, Slice)],
     settings: &Settings,
 ) -> Result<()> {
-    if wishes.is_valkey() {
-        let is_held = version == announced(wishes) || announced(wishes).holds(version);
+    if replconf.is_valkey() {
+        let is_held = version == announced(replconf) || announced(replconf).holds(version);
         ensure!(is_held, "the deadlines of hash fields need Valkey 9");
-    } else if wishes.is_redis_8 {
+    } else if replconf.is_redis_8 {
         ensure!(!libraries.iter().any(|(_, source)| needs_valkey(source, settings)), NEEDS_VALKEY);
     }
     Ok(())
@@ -130,13 +70,13 @@ pub struct Vetter<'a> {
 impl<'a> Vetter<'a> {
     /// `None` for a replica that needs none.
     pub fn new(replica: &'a Replica, records: &'a Records) -> Option<Self> {
-        let wishes = &replica.wishes;
-        if !is_vetted(wishes) {
+        let replconf = &replica.replconf;
+        if !replconf.may_skip_commands() {
             return None;
         }
         let mut requests = RequestQueue::default();
         requests.set_limits(usize::MAX / 4, usize::MAX / 4);
-        let known = [announced(wishes), records.loaded(replica)];
+        let known = [announced(replconf), records.loaded(replica)];
         Some(Self { replica, records, known, requests })
     }
 
@@ -156,7 +96,7 @@ impl<'a> Vetter<'a> {
 
     fn check_request(&self, request: Request<'_>, settings: &Settings) -> Result<()> {
         let name = Keyword::of(request.get(0).unwrap_or_default());
-        let is_valkey = self.replica.wishes.is_valkey();
+        let is_valkey = self.replica.replconf.is_valkey();
         let needed = needed_version(&name, request);
         if !self.known.iter().any(|known| known.holds(needed)) {
             // Valkey has told its version, so there is nothing to find out.

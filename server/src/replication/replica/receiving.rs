@@ -13,15 +13,16 @@ use thermocline_storage::{Failure, Locked, Position, ReplicationId, RoleChange};
 use tokio::sync::{mpsc, watch};
 
 use super::handshake::{LINE_BYTES_MAX, Offer};
-use super::{MARK_LEN, Phase, Upstream, role};
 use crate::applier::Applier;
 use crate::dump_files::{
     Expired, {self},
 };
+use crate::replication::{MARK_LEN, role};
 use crate::scripting;
 use crate::settings::text_file::printable;
 use crate::state::client::Client;
 use crate::state::mailbox::Mailbox;
+use crate::state::replication::{Phase, Upstream};
 use crate::state::server::{Author, Server};
 
 const ABANDONED: &str = "the link was abandoned";

@@ -9,7 +9,7 @@ use thermocline_storage::ReplicationId;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
-use super::following::within_timeout;
+use super::within_timeout;
 use crate::io::tls;
 use crate::net::connection::Stream;
 use crate::settings::text_file::printable;
@@ -83,7 +83,7 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
         .await?;
     ask(server, socket, &["REPLCONF", "version", VALKEY_VERSION]).await?;
 
-    if server.links.failover.is_in_progress()
+    if server.replication.failover.is_in_progress()
         && let Some(offer) = ask_to_take_over(server, socket).await?
     {
         return Ok(offer);
@@ -103,13 +103,13 @@ async fn ask_to_take_over(server: &Server, socket: &mut Socket) -> Result<Option
     let history =
         server.store.replication().history().context("the replication stream has ended")?;
     let (id, next) = (history.id.to_string(), (history.offset + 1).to_string());
-    let was_in_doubt = server.links.failover.note_doubt(true);
+    let was_in_doubt = server.replication.failover.note_doubt(true);
     let reply = ask(server, socket, &["PSYNC", &id, &next, "FAILOVER"]).await?;
     if was_in_doubt && reply.starts_with(&printable(b"-ERR PSYNC FAILOVER can't be sent to a")) {
         return Ok(None);
     }
     if reply.starts_with('-') {
-        server.links.failover.note_doubt(was_in_doubt);
+        server.replication.failover.note_doubt(was_in_doubt);
     }
     let offer = read_offer(&reply, Some(history.id));
     offer.map(Some).with_context(|| format!("PSYNC FAILOVER was answered with {reply}"))

@@ -18,9 +18,10 @@ use tokio::sync::mpsc::{
     Receiver, Sender, {self},
 };
 
-use super::{Wishes, vetting};
+use super::vetting;
 use crate::dump_files::{Contents, choose_version, explain, write_rdb};
 use crate::settings::Settings;
+use crate::state::replication::ReplconfOptions;
 use crate::state::server::Server;
 
 const PIECE_LEN_MAX: usize = 64 << 10;
@@ -39,14 +40,14 @@ pub type Sent = (Version, Option<LogReader>);
 
 pub fn start(
     server: &Server,
-    wishes: Wishes,
+    replconf: ReplconfOptions,
     version_min: Version,
     slot: OwnedSemaphorePermit,
 ) -> io::Result<Receiver<Piece>> {
     let (store, settings) = (server.store.clone(), server.settings());
     let (sender, pieces) = mpsc::channel(PIECES_AHEAD);
     std::thread::Builder::new().name("copy".into()).spawn(move || {
-        let end = make(&store, &settings, &wishes, version_min, &sender);
+        let end = make(&store, &settings, &replconf, version_min, &sender);
         drop(slot);
         let _ = sender.blocking_send(Piece::End(end));
     })?;
@@ -56,13 +57,13 @@ pub fn start(
 fn make(
     store: &Arc<Store>,
     settings: &Settings,
-    wishes: &Wishes,
+    replconf: &ReplconfOptions,
     version_min: Version,
     pieces: &Sender<Piece>,
 ) -> Result<Sent> {
     const CHANGED: &str = "the data was replaced or the role changed";
     let mut stream = None;
-    if !wishes.wants_no_stream {
+    if !replconf.wants_no_stream {
         let mut locked = store.lock();
         locked.change_role(RoleChange::Serve);
         let (id, offset) = locked.history().map(|it| (it.id, it.offset)).context(CHANGED)?;
@@ -75,12 +76,13 @@ fn make(
         ensure!(stream.id() == id, CHANGED);
         stream.skip_to(offset);
     }
-    let (mut contents, mut out) = (contents(history, wishes), ToReplica { pieces, heading: None });
+    let (mut contents, mut out) =
+        (contents(history, replconf), ToReplica { pieces, heading: None });
     out.send(Piece::Point(id, offset))?;
     let version = choose_version(&snapshot, &contents)?.max(version_min);
-    vetting::check_copy(wishes, version, &snapshot.libraries().map_err(explain)?, settings)?;
+    vetting::check_copy(replconf, version, &snapshot.libraries().map_err(explain)?, settings)?;
     contents.version = Some(version);
-    if wishes.takes_mark {
+    if replconf.takes_mark {
         let mark = ReplicationId::random().to_string();
         out.heading = Some(format!("$EOF:{mark}\r\n"));
         write_rdb(&snapshot, &contents, &mut out)?;
@@ -96,7 +98,7 @@ fn make(
     Ok((version, stream))
 }
 
-fn contents(history: Option<History>, wishes: &Wishes) -> Contents {
+fn contents(history: Option<History>, replconf: &ReplconfOptions) -> Contents {
     let aux = history.into_iter().flat_map(|History { id, offset, db, .. }| {
         [
             ("repl-stream-db", db.to_string()),
@@ -106,9 +108,9 @@ fn contents(history: Option<History>, wishes: &Wishes) -> Contents {
     });
     Contents {
         aux: aux.collect(),
-        omits_keys: wishes.wants_no_keys,
-        omits_libraries: wishes.wants_no_functions,
-        is_for_valkey: wishes.is_valkey(),
+        omits_keys: replconf.wants_no_keys,
+        omits_libraries: replconf.wants_no_functions,
+        is_for_valkey: replconf.is_valkey(),
         version: None,
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::{Links, Phase};
+use super::{Phase, Replication};
 use crate::scripting::ScriptFlags;
 use crate::state::client::Client;
 use crate::state::command::{Command, Outcome};
@@ -35,7 +35,7 @@ pub(super) struct Current {
     review_turn: Mutex<()>,
 }
 
-impl Links {
+impl Replication {
     #[inline]
     pub fn refusals(&self) -> Refusals {
         Refusals::from_bits_retain(self.refusals.bits.load(Relaxed))
@@ -98,7 +98,7 @@ impl Refusals {
 
 /// Checks a request. An `EXEC` is refused whole, for any command of its queue.
 pub fn admit(server: &Server, client: &Client, command: &Command) -> Outcome {
-    let refusals = server.links.refusals();
+    let refusals = server.replication.refusals();
     match &client.queue {
         Some(queue) if command.name == "exec" && !refusals.is_empty() => {
             queue.iter().try_for_each(|(command, _)| refusals.check(command))

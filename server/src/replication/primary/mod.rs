@@ -2,8 +2,11 @@
 //!
 //! A replica reads the backlog at its own pace, so a slow one costs disk rather than memory or time.
 
+mod copy;
+pub mod failover;
+mod vetting;
+
 use std::future::poll_fn;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -11,19 +14,16 @@ use anyhow::{Context, Result, bail};
 use thermocline_proto::number::parse_i64;
 use thermocline_proto::rdb::Version;
 use thermocline_proto::request::{Request, RequestQueue};
-use thermocline_storage::{LogReader, ReplicationId, RoleChange};
+use thermocline_storage::LogReader;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::copy::{
-    Piece, Sent, {self},
-};
-use super::replicas::{Replica, Stage};
-use super::vetting::{Record, Vetter};
-use super::{HEARTBEAT, Peer, TICK};
+use self::copy::{Piece, Sent};
+use self::vetting::Vetter;
+use super::{HEARTBEAT, TICK};
 use crate::net::connection::Stream;
-use crate::state::client::Client;
+use crate::state::replication::{AcceptedPsync, Record, Replica, Stage};
 use crate::state::server::Server;
 
 /// A replica sends nothing but acknowledgements.
@@ -32,54 +32,9 @@ const REQUEST_BYTES_MAX: usize = 4 << 10;
 /// Redis asks again at once after refusing a copy, and each costs a snapshot and a pass over the keys.
 const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(5);
 
-/// A granted `PSYNC` or `SYNC`. The replica is listed for as long as this lives.
-pub struct Order {
-    replica: Arc<Replica>,
-    replicas: Arc<super::Replicas>,
-    /// Without it the replica gets a full copy.
-    resumed: Option<LogReader>,
-    /// The oldest version that such a copy may have.
-    version_min: Version,
-}
-
-impl Order {
-    /// `asked` is the id and the next offset of a `PSYNC`. It blocks on the execution lock.
-    pub fn new(server: &Server, client: &Client, asked: Option<(&[u8], i64)>) -> Self {
-        let (links, wishes) =
-            (&server.links, client.wishes.as_deref().cloned().unwrap_or_default());
-        let replica = Arc::new(Replica::new(client.mailbox.clone(), wishes, asked.is_some()));
-        let stop = links.replicas.records.take_stop(&replica);
-        let may_resume = !replica.wishes.wants_no_stream && stop.is_none();
-        let resumed = asked.filter(|_| may_resume).and_then(|(id, next)| {
-            let (id, offset) = (ReplicationId::parse(id)?, u64::try_from(next).ok()?);
-            server.store.lock().change_role(RoleChange::Serve);
-            server.store.log_reader(id, offset.checked_sub(1)?, u64::MAX)
-        });
-        if resumed.is_some() {
-            links.totals.resumptions.fetch_add(1, Relaxed);
-        } else {
-            links.totals.copies.fetch_add(1, Relaxed);
-            let was_refused = asked.is_some_and(|(id, _)| !id.starts_with(b"?"));
-            links.totals.resumptions_refused.fetch_add(was_refused.into(), Relaxed);
-        }
-        client.mailbox.profile.set_peer(Peer::Replica);
-        // The stream may have begun anew since anyone was last asked.
-        links.replicas.asked_at.store(0, Relaxed);
-        links.replicas.all.lock().insert(client.id(), replica.clone());
-        let version_min = stop.unwrap_or(Version::OLDEST);
-        Self { replica, replicas: links.replicas.clone(), resumed, version_min }
-    }
-}
-
-impl Drop for Order {
-    fn drop(&mut self) {
-        self.replicas.all.lock().remove(&self.replica.mailbox.id);
-    }
-}
-
 /// Serves the replica until it leaves or is dropped.
-pub async fn feed(server: &Server, mut order: Order, socket: impl Stream) {
-    let (resumed, replica) = (order.resumed.take(), &*order.replica);
+pub async fn feed(server: &Server, mut psync: AcceptedPsync, socket: impl Stream) {
+    let (resumed, replica) = (psync.resumed.take(), &*psync.replica);
     let name = replica.name();
     match &resumed {
         Some(stream) => {
@@ -87,7 +42,7 @@ pub async fn feed(server: &Server, mut order: Order, socket: impl Stream) {
         }
         None => tracing::info!(replica = name, "a replica asks for a full copy"),
     }
-    let link = Link { server, replica, version_min: order.version_min, has_acked: Notify::new() };
+    let link = Link { server, replica, version_min: psync.version_min, has_acked: Notify::new() };
     let (input, mut output) = tokio::io::split(socket);
     let end = tokio::select! {
         end = link.supply(&mut output, resumed) => end,
@@ -99,8 +54,8 @@ pub async fn feed(server: &Server, mut order: Order, socket: impl Stream) {
         Ok(()) => tracing::info!(replica = name, "the link to a replica is closed"),
         Err(why) => tracing::warn!(replica = name, "a replica is dropped: {why:#}"),
     }
-    drop(order);
-    server.links.review_refusals(server);
+    drop(psync);
+    server.replication.review_refusals(server);
 }
 
 struct Link<'a> {
@@ -116,17 +71,19 @@ impl Link<'_> {
         socket: &mut (impl AsyncWrite + Unpin),
         resumed: Option<LogReader>,
     ) -> Result<()> {
-        let (wishes, records) = (&self.replica.wishes, &self.server.links.replicas.records);
+        let (replconf, records) =
+            (&self.replica.replconf, &self.server.replication.replicas.records);
         let mut stream = if let Some(stream) = resumed {
             self.go_online(&stream);
-            let id = if wishes.takes_new_id { format!(" {}", stream.id()) } else { String::new() };
+            let id =
+                if replconf.takes_new_id { format!(" {}", stream.id()) } else { String::new() };
             self.send(socket, format!("+CONTINUE{id}\r\n").as_bytes()).await?;
             stream
         } else {
             let (version, Some(stream)) = self.send_copy(socket).await? else { return Ok(()) };
             self.go_online(&stream);
             // Redis finds the mark only at the end of what it has read.
-            if wishes.takes_mark {
+            if replconf.takes_mark {
                 self.replica.progress.lock().sending_since = Some(Instant::now());
                 self.has_acked.notified().await;
                 self.replica.progress.lock().sending_since = None;
@@ -155,17 +112,17 @@ impl Link<'_> {
         (progress.stage, progress.heard_at) = (Stage::Online, Instant::now());
         (progress.needs, progress.kept_up_at) = (Some(stream.offset()), progress.heard_at);
         drop(progress);
-        self.server.links.review_refusals(self.server);
+        self.server.replication.review_refusals(self.server);
     }
 
     async fn send_copy(&self, socket: &mut (impl AsyncWrite + Unpin)) -> Result<Sent> {
         let Self { server, replica, .. } = self;
-        if server.links.replicas.records.begin_copy(replica) {
+        if server.replication.replicas.records.begin_copy(replica) {
             self.with_heartbeats(socket, sleep(PAUSE_AFTER_FAILED_COPY)).await?;
         }
-        let slots = server.links.replicas.copy_slots.clone();
+        let slots = server.replication.replicas.copy_slots.clone();
         let slot = self.with_heartbeats(socket, slots.acquire_owned()).await??;
-        let mut pieces = copy::start(server, replica.wishes.clone(), self.version_min, slot)?;
+        let mut pieces = copy::start(server, replica.replconf.clone(), self.version_min, slot)?;
         loop {
             let piece = match replica.progress().stage {
                 Stage::Waiting => self.with_heartbeats(socket, pieces.recv()).await?,
@@ -174,7 +131,7 @@ impl Link<'_> {
             match piece.context("its copy has stopped")? {
                 Piece::Point(id, offset) => {
                     replica.progress.lock().needs =
-                        (!replica.wishes.wants_no_stream).then_some(offset);
+                        (!replica.replconf.wants_no_stream).then_some(offset);
                     if replica.is_modern {
                         self.send(socket, format!("+FULLRESYNC {id} {offset}\r\n").as_bytes())
                             .await?;
@@ -209,7 +166,7 @@ impl Link<'_> {
         socket.write_all(bytes).await?;
         socket.flush().await?;
         self.replica.progress.lock().sending_since = None;
-        self.server.links.totals.bytes_sent.fetch_add(bytes.len() as u64, Relaxed);
+        self.server.replication.totals.bytes_sent.fetch_add(bytes.len() as u64, Relaxed);
         Ok(())
     }
 
@@ -259,15 +216,15 @@ impl Link<'_> {
                 server.introspection.traffic.connections_lagging.fetch_add(1, Relaxed);
                 return Err(why);
             }
-            server.links.review_refusals(server);
+            server.replication.review_refusals(server);
             self.ping_if_due(Duration::from_secs(settings.repl_ping_period));
         }
     }
 
     /// One `PING` in the stream serves all replicas. A replica passes on those of its primary.
     fn ping_if_due(&self, period: Duration) {
-        let Server { links, scripting, store, .. } = self.server;
-        let Some(mut pinged_at) = links.replicas.pinged_at.try_lock() else { return };
+        let Server { replication, scripting, store, .. } = self.server;
+        let Some(mut pinged_at) = replication.replicas.pinged_at.try_lock() else { return };
         if pinged_at.elapsed() >= period
             && self.replica.progress().needs.is_some()
             && let Some(mut locked) = scripting.stall.lock(store)

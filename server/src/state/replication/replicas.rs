@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use super::vetting::Records;
+use super::Records;
 use crate::settings::Settings;
 use crate::state::mailbox::Mailbox;
 use crate::sys::endpoints::Endpoints;
@@ -19,7 +19,7 @@ const COPIES_MAX: usize = 2;
 
 /// What a client has said with `REPLCONF`.
 #[derive(Clone, Default)]
-pub struct Wishes {
+pub struct ReplconfOptions {
     pub host: Option<String>,
     pub port: i64,
     /// It can read a copy that ends with a mark, rather than beginning with its length.
@@ -35,11 +35,17 @@ pub struct Wishes {
     pub wants_no_functions: bool,
 }
 
-impl Wishes {
+impl ReplconfOptions {
     /// Valkey has a file format of its own for what Redis added after 7.2. Thermocline names a
     /// version too, in case its primary is Valkey.
     pub fn is_valkey(&self) -> bool {
         self.valkey_release.is_some() && !self.is_thermocline
+    }
+
+    /// Whether this is a Redis or Valkey server, which skips a command that it lacks. Thermocline
+    /// skips nothing, and tools do not offer `psync2`.
+    pub fn may_skip_commands(&self) -> bool {
+        self.takes_new_id && !self.is_thermocline
     }
 }
 
@@ -68,11 +74,11 @@ pub struct Progress {
     pub synced: Option<u64>,
     pub heard_at: Instant,
     /// When it was last known to have advanced, or to lack nothing. A stuck one still reports.
-    pub(super) kept_up_at: Instant,
+    pub kept_up_at: Instant,
     /// The offset from which the backlog is kept for it.
-    pub(super) needs: Option<u64>,
-    pub(super) copied_bytes: u64,
-    pub(super) sending_since: Option<Instant>,
+    pub needs: Option<u64>,
+    pub copied_bytes: u64,
+    pub sending_since: Option<Instant>,
     over_soft_limit_since: Option<Instant>,
 }
 
@@ -84,14 +90,14 @@ impl Progress {
 
 pub struct Replica {
     pub mailbox: Arc<Mailbox>,
-    pub wishes: Wishes,
+    pub replconf: ReplconfOptions,
     /// It asked with `PSYNC`. One that asked with `SYNC` sends no acknowledgements.
-    pub(super) is_modern: bool,
-    pub(super) progress: Mutex<Progress>,
+    pub is_modern: bool,
+    pub progress: Mutex<Progress>,
 }
 
 impl Replica {
-    pub(super) fn new(mailbox: Arc<Mailbox>, wishes: Wishes, is_modern: bool) -> Self {
+    pub fn new(mailbox: Arc<Mailbox>, replconf: ReplconfOptions, is_modern: bool) -> Self {
         let progress = Progress {
             stage: Stage::Waiting,
             applied: None,
@@ -103,7 +109,7 @@ impl Replica {
             sending_since: None,
             over_soft_limit_since: None,
         };
-        Self { mailbox, wishes, is_modern, progress: progress.into() }
+        Self { mailbox, replconf, is_modern, progress: progress.into() }
     }
 
     pub fn progress(&self) -> Progress {
@@ -111,18 +117,18 @@ impl Replica {
     }
 
     pub fn host(&self) -> String {
-        match (&self.wishes.host, &self.mailbox.endpoints) {
+        match (&self.replconf.host, &self.mailbox.endpoints) {
             (Some(host), _) => host.clone(),
             (None, Endpoints::Tcp { peer, .. }) => peer.ip().to_string(),
             (None, Endpoints::Unix { .. }) => "/unixsocket".into(),
         }
     }
 
-    pub(super) fn name(&self) -> String {
-        format!("{}:{}", self.host(), self.wishes.port)
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.host(), self.replconf.port)
     }
 
-    pub(super) fn check_liveness(&self, timeout: Duration) -> Result<()> {
+    pub fn check_liveness(&self, timeout: Duration) -> Result<()> {
         let progress = self.progress();
         let is_heard = progress.heard_at.elapsed() <= timeout;
         if self.is_modern && progress.stage == Stage::Online {
@@ -137,7 +143,7 @@ impl Replica {
 
     /// A replica may fall behind by the size of its copy as well as by the limit. Otherwise a copy
     /// that takes hours could never end on a busy primary.
-    pub(super) fn check_lag(&self, offset: u64, settings: &Settings) -> Result<()> {
+    pub fn check_lag(&self, offset: u64, settings: &Settings) -> Result<()> {
         let (progress, limit) = (&mut *self.progress.lock(), settings.output_limits.replica);
         let lag = progress.needs.map_or(0, |needs| offset.saturating_sub(needs));
         let exceeds = |bytes: u64| {
@@ -158,12 +164,12 @@ impl Replica {
 
 pub struct Replicas {
     /// By their clients' ids.
-    pub(super) all: Mutex<BTreeMap<u64, Arc<Replica>>>,
-    pub(super) copy_slots: Arc<Semaphore>,
-    pub(super) pinged_at: Mutex<Instant>,
+    pub all: Mutex<BTreeMap<u64, Arc<Replica>>>,
+    pub copy_slots: Arc<Semaphore>,
+    pub pinged_at: Mutex<Instant>,
     /// The stream's offset before its latest request for acknowledgements.
-    pub(super) asked_at: AtomicU64,
-    pub(super) records: Records,
+    pub asked_at: AtomicU64,
+    pub records: Records,
 }
 
 impl Default for Replicas {
@@ -187,7 +193,7 @@ impl Replicas {
         self.list().into_iter().filter(|replica| replica.progress().stage == Stage::Online)
     }
 
-    pub(super) fn count(&self, counts: impl Fn(&Progress) -> bool) -> usize {
+    pub fn count(&self, counts: impl Fn(&Progress) -> bool) -> usize {
         self.all.lock().values().filter(|replica| counts(&replica.progress())).count()
     }
 

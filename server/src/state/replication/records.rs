@@ -1,0 +1,59 @@
+//! Which RDB version each Redis or Valkey replica has proved able to load. This outlasts its link.
+
+use std::num::NonZero;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use thermocline_proto::rdb::Version;
+
+use super::Replica;
+
+const RECORDS_MAX: NonZero<usize> = NonZero::new(256).unwrap();
+
+/// What a replica's last link has shown.
+#[derive(Clone, Copy)]
+pub enum Record {
+    /// It was offered a copy, and has not loaded it.
+    Copying,
+    /// It has loaded a copy of this version.
+    Loaded(Version),
+    /// It may not resume, and is to show that it can load this version.
+    Stopped(Version),
+}
+
+/// By the address that each replica announces.
+pub struct Records(Mutex<LruCache<String, Record>>);
+
+impl Default for Records {
+    fn default() -> Self {
+        Self(LruCache::new(RECORDS_MAX).into())
+    }
+}
+
+impl Records {
+    pub fn put(&self, replica: &Replica, record: Record) {
+        self.0.lock().put(replica.name(), record);
+    }
+
+    /// The oldest version that a stopped replica's copy may have. That holds for one attempt, so a
+    /// replica that is too old comes back once the data allows it.
+    pub fn take_stop(&self, replica: &Replica) -> Option<Version> {
+        let (mut records, name) = (self.0.lock(), replica.name());
+        let Some(Record::Stopped(version)) = records.peek(&name).copied() else { return None };
+        records.pop(&name);
+        Some(version)
+    }
+
+    /// Tells whether the replica's last copy has come to nothing.
+    pub fn begin_copy(&self, replica: &Replica) -> bool {
+        replica.replconf.may_skip_commands()
+            && matches!(self.0.lock().put(replica.name(), Record::Copying), Some(Record::Copying))
+    }
+
+    pub fn loaded(&self, replica: &Replica) -> Version {
+        match self.0.lock().get(&replica.name()) {
+            Some(Record::Loaded(version)) => *version,
+            _ => Version::OLDEST,
+        }
+    }
+}
