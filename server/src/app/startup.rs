@@ -40,6 +40,7 @@ const SCHEDULE_TICK: Duration = Duration::from_millis(250);
 pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
     memory::choose_page_size(settings.maxmemory);
     crate::state::limits::client_memory::set_maxmemory(settings.maxmemory);
+    command::declare(crate::commands::GROUPS);
     command::install_names(&settings)?;
     let tls = tls::load(&settings)?;
     let acl = Acl::new(acl::file::configured_users(&settings)?);

@@ -16,12 +16,12 @@ pub enum Lifetime {
 
 impl Lifetime {
     /// Reads the option `keyword`, which may also be a condition.
-    pub fn read(&mut self, txn: &View<'_>, keyword: &[u8], args: &mut Args<'_>) -> Outcome {
+    pub fn read(&mut self, view: &View<'_>, keyword: &[u8], args: &mut Args<'_>) -> Outcome {
         match (keyword, Unit::of_keyword(keyword)) {
             (b"NX" | b"XX" | b"FNX" | b"FXX", _) => {}
             (b"KEEPTTL", _) => *self = Self::Kept,
             (_, Some(unit)) => {
-                let deadline = unit.deadline(args.integer()?, txn.now()).filter(|at| *at > 0);
+                let deadline = unit.deadline(args.integer()?, view.now()).filter(|at| *at > 0);
                 *self = Self::Given(Some(deadline.ok_or("ERR invalid expire time")? as Millis));
             }
             (_, None) => return Err(Error::SYNTAX),

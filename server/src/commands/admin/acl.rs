@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use thermocline_proto::request::Request;
 
 use ring::rand::{SecureRandom, SystemRandom};
-use thermocline_proto::request::OwnedRequest;
+use thermocline_proto::request::{OwnedRequest, Request};
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;

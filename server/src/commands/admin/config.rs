@@ -1,5 +1,7 @@
 //! `CONFIG`.
 
+use thermocline_proto::request::Request;
+
 use crate::commands::help::help;
 use crate::commands::prelude::*;
 use crate::io::tls;
@@ -7,7 +9,6 @@ use crate::net::listener;
 use crate::replication;
 use crate::settings::{self, refusal};
 use crate::state::acl;
-use thermocline_proto::request::Request;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[

@@ -33,7 +33,7 @@ fn save(server: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outco
 fn bgsave(
     server: &Server,
     client: &mut Client,
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     mut args: Args<'_>,
     out: &mut Output,
 ) -> Outcome {
@@ -48,7 +48,7 @@ fn bgsave(
             let _ = server.saves.begin().map(Save::write_in_background).transpose().map_err(failed);
         });
         out.status("Background saving scheduled");
-    } else if txn.is_inline() {
+    } else if view.is_inline() {
         // The snapshot comes before the reply, so that it lacks what the client writes next.
         return Err(Stop::Detach.into());
     } else {

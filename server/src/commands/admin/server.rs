@@ -1,6 +1,7 @@
 //! Commands for operators.
 
 use std::time::SystemTime;
+
 use thermocline_proto::request::Request;
 
 use crate::commands::prelude::*;

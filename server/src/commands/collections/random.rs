@@ -46,24 +46,24 @@ impl Picks {
     /// Visits the picks, as runs of ranks.
     pub fn each(
         self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         out: &mut Output,
         len: u64,
         mut visit: impl FnMut(&mut View<'_>, &mut Output, Range<u64>) -> Outcome,
     ) -> Outcome {
         let count = self.count(len)?;
         if self.0 >= 0 && count == len {
-            return visit(txn, out, 0..len);
+            return visit(view, out, 0..len);
         }
-        txn.spend(count)?;
-        let mut rng = txn.rng().fork();
+        view.spend(count)?;
+        let mut rng = view.rng().fork();
         if self.0 >= 0 {
-            return sample(rng, len, count).try_for_each(|rank| visit(txn, out, rank..rank + 1));
+            return sample(rng, len, count).try_for_each(|rank| visit(view, out, rank..rank + 1));
         }
         let start = out.mark();
         for done in 1..=count {
             let rank = rng.u64(..len);
-            visit(txn, out, rank..rank + 1)?;
+            visit(view, out, rank..rank + 1)?;
             let bytes = out.len_since(start);
             let forecast =
                 if done % PICKS_PER_FORECAST == 0 { bytes / done * count } else { bytes };

@@ -1,4 +1,4 @@
-//! What the `SCAN` family shares: its options and the shape of its reply.
+//! What `SCAN` and the scans of collections share: their options and the shape of their reply.
 
 use thermocline_proto::glob;
 use thermocline_proto::number::parse_u64;
@@ -7,6 +7,14 @@ use crate::commands::prelude::*;
 
 pub fn cursor(args: &mut Args<'_>) -> Outcome<u64> {
     parse_u64(args.bytes()?).ok_or("ERR invalid cursor".into())
+}
+
+/// The option that a scan takes besides `MATCH` and `COUNT`.
+#[derive(Clone, Copy)]
+pub enum Extra {
+    None,
+    Type,
+    NoValues,
 }
 
 pub struct Scan<'a> {
@@ -18,11 +26,11 @@ pub struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    pub fn parse(cursor: u64, mut args: Args<'a>) -> Outcome<Self> {
+    pub fn parse(cursor: u64, mut args: Args<'a>, extra: Extra) -> Outcome<Self> {
         let mut scan =
             Self { cursor, count: 10, type_name: None, omits_values: false, pattern: None };
         while let Some(keyword) = args.keyword() {
-            match (&*keyword, args.command) {
+            match (&*keyword, extra) {
                 (b"COUNT", _) => match args.integer()? {
                     count @ 1.. => scan.count = count as u64,
                     _ => return Err(Error::SYNTAX),
@@ -30,8 +38,8 @@ impl<'a> Scan<'a> {
                 (b"MATCH", _) => {
                     scan.pattern = Some(crate::state::command::pattern(args.bytes()?)?)
                 }
-                (b"TYPE", "scan") => scan.type_name = Some(args.bytes()?),
-                (b"NOVALUES", "hscan") => scan.omits_values = true,
+                (b"TYPE", Extra::Type) => scan.type_name = Some(args.bytes()?),
+                (b"NOVALUES", Extra::NoValues) => scan.omits_values = true,
                 (b"NOVALUES", _) => {
                     return Err("ERR NOVALUES option can only be used in HSCAN".into());
                 }
@@ -42,11 +50,16 @@ impl<'a> Scan<'a> {
     }
 
     /// For a collection. As in Redis, a missing key's options are not even looked at.
-    pub fn parse_unless(is_missing: bool, cursor: u64, mut args: Args<'a>) -> Outcome<Self> {
+    pub fn parse_unless(
+        is_missing: bool,
+        cursor: u64,
+        mut args: Args<'a>,
+        extra: Extra,
+    ) -> Outcome<Self> {
         if is_missing {
             args.by_ref().for_each(drop);
         }
-        Self::parse(cursor, args)
+        Self::parse(cursor, args, extra)
     }
 
     /// `step` offers what it finds, and returns the next cursor.

@@ -24,8 +24,8 @@ pub struct Candidate {
 }
 
 /// Space for `len` candidates, if a command may take that much memory.
-pub fn candidates(txn: &View<'_>, len: u64) -> Outcome<Vec<Candidate>> {
-    if len > (txn.options().workspace_len() / size_of::<Candidate>()) as u64 {
+pub fn candidates(view: &View<'_>, len: u64) -> Outcome<Vec<Candidate>> {
+    if len > (view.options().workspace_len() / size_of::<Candidate>()) as u64 {
         return Err(Error::unrepeatable("ties among more elements than can be sorted in memory"));
     }
     Ok(Vec::with_capacity(len as usize))

@@ -21,13 +21,13 @@ pub const COMMANDS: &[Command] = &[
         .doc("key unix-time-seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in seconds.", CHANGING),
     Command::write("hpexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("hexpire").fast()
         .doc("key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in milliseconds.", CHANGING),
-    Command::read("httl", -5, |txn, args, out| ttl(txn, args, out, Unit::Seconds)).fast()
+    Command::read("httl", -5, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast()
         .doc(FIELDS, "Returns fields' remaining seconds.", READING),
-    Command::read("hpttl", -5, |txn, args, out| ttl(txn, args, out, Unit::Millis)).fast()
+    Command::read("hpttl", -5, |view, args, out| ttl(view, args, out, Unit::Millis)).fast()
         .doc(FIELDS, "Returns fields' remaining milliseconds.", READING),
-    Command::read("hexpiretime", -5, |txn, args, out| ttl(txn, args, out, Unit::UnixSeconds)).fast()
+    Command::read("hexpiretime", -5, |view, args, out| ttl(view, args, out, Unit::UnixSeconds)).fast()
         .doc(FIELDS, "Returns fields' deadlines in seconds.", READING),
-    Command::read("hpexpiretime", -5, |txn, args, out| ttl(txn, args, out, Unit::UnixMillis)).fast()
+    Command::read("hpexpiretime", -5, |view, args, out| ttl(view, args, out, Unit::UnixMillis)).fast()
         .doc(FIELDS, "Returns fields' deadlines in milliseconds.", READING),
     Command::write("hpersist", -5, persist).emits("hpersist").fast()
         .doc(FIELDS, "Removes fields' deadlines.", CHANGING),
@@ -137,15 +137,15 @@ fn fields(mut args: Args<'_>) -> Outcome<Args<'_>> {
     Ok(args)
 }
 
-fn ttl(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let (hash, fields) = (Hash::open(txn, args.bytes()?)?, fields(args)?);
-    hash.prefetch(txn, fields.clone())?;
+fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
+    let (hash, fields) = (Hash::open(view, args.bytes()?)?, fields(args)?);
+    hash.prefetch(view, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {
-        out.integer(match hash.deadline(txn, field)? {
+        out.integer(match hash.deadline(view, field)? {
             None => NO_FIELD,
             Some(None) => NO_DEADLINE,
-            Some(Some(at)) => (at - unit.origin(txn.now())).div_ceil(unit.millis()) as i64,
+            Some(Some(at)) => (at - unit.origin(view.now())).div_ceil(unit.millis()) as i64,
         });
     }
     Ok(())

@@ -1,208 +1,27 @@
 //! Hashes.
 
 pub mod expiry;
-pub mod primary_only;
+mod fields;
+mod primary_only;
 
-use thermocline_proto::number::{LongDouble, parse_i64};
-use thermocline_storage::types::Hash;
+use thermocline_storage::{Entry, Kind};
 
-use super::collections::random::Picks;
-use super::collections::scan::{
-    Scan, {self},
+use crate::state::command::{Categories, DataType, Group, Outcome};
+use crate::state::events::notifications::Classes;
+
+pub const GROUP: Group = Group {
+    name: "hash",
+    title: "Hashes",
+    categories: Categories::HASH,
+    commands: &[fields::COMMANDS, expiry::COMMANDS],
+    primary_only: primary_only::COMMANDS,
+    data_type: Some(DataType { kind: Kind::Hash, event_class: Classes::HASH, encoding }),
 };
-use super::hash::expiry::propagate_deadline;
-use super::prelude::*;
-use super::string::{NOT_FINITE, OVERFLOW};
 
-const SETTING: &str = "O(1) for each old field, O(log n) for each new one";
-
-#[rustfmt::skip]
-pub const COMMANDS: &[Command] = &[
-    Command::write("hset", -4, |txn, args, out| set_all(txn, args).map(|added| out.integer(added))).emits("hset").fast().grows()
-        .doc("key field value [field value ...]", "Sets fields.", SETTING),
-    Command::write("hmset", -4, |txn, args, out| set_all(txn, args).map(|_| out.ok())).emits("hset").fast().grows()
-        .doc("key field value [field value ...]", "Sets fields, and replies OK.", SETTING),
-    Command::write("hsetnx", 4, hsetnx).emits("hset").fast().grows()
-        .doc("key field value", "Sets a field only if it does not exist.", "O(log n)"),
-    Command::read("hget", 3, hget).fast()
-        .doc("key field", "Returns a field's value.", "O(1)"),
-    Command::read("hmget", -3, hmget).fast()
-        .doc("key field [field ...]", "Returns several fields' values.", "O(fields), read together"),
-    Command::write("hdel", -3, hdel).emits("hdel").fast()
-        .doc("key field [field ...]", "Deletes fields.", "O(log n) for each field"),
-    Command::read("hlen", 2, hlen).fast().metadata()
-        .doc("key", "Counts the fields.", "O(1)"),
-    Command::read("hexists", 3, hexists).fast().metadata()
-        .doc("key field", "Tells whether a field exists.", "O(1)"),
-    Command::read("hstrlen", 3, hstrlen).fast().metadata()
-        .doc("key field", "Returns the length of a field's value.", "O(1)"),
-    Command::write("hincrby", 4, hincrby).emits("hincrby").fast().grows().also_reads()
-        .doc("key field increment", "Adds to a field's integer.", SETTING),
-    Command::write("hincrbyfloat", 4, hincrbyfloat).emits("hincrbyfloat").fast().grows().also_reads()
-        .doc("key field increment", "Adds to a field's number.", SETTING),
-    Command::read("hgetall", 2, hgetall).flags(Flags::UNORDERED_REPLY)
-        .doc("key", "Returns every field with its value.", "O(n)"),
-    Command::read("hkeys", 2, hkeys).flags(Flags::UNORDERED_REPLY)
-        .doc("key", "Returns every field.", "O(n)"),
-    Command::read("hvals", 2, hvals).flags(Flags::UNORDERED_REPLY)
-        .doc("key", "Returns every value.", "O(n)"),
-    Command::read("hrandfield", -2, hrandfield).flags(Flags::RANDOM)
-        .doc("key [count [WITHVALUES]]", "Returns random fields.", "O(log n) for each pick"),
-    Command::read("hscan", -3, hscan)
-        .doc("key cursor [MATCH pattern] [COUNT count] [NOVALUES]", "Walks the fields, a few at a time.", "O(log n + count)"),
-];
-
-/// Returns how many fields are new.
-fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
-    let (key, pairs) = (args.bytes()?, args.pairs().ok_or(Error::Arity)?);
-    let (mut hash, mut added) = (Hash::open(txn, key)?, 0);
-    hash.prefetch(txn, pairs.clone().map(|(field, _)| field))?;
-    for (field, value) in pairs {
-        added += u64::from(hash.set(txn, field, value)?);
-    }
-    Ok(added)
-}
-
-fn hsetnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut hash, field) = (Hash::open(txn, args.bytes()?)?, args.bytes()?);
-    out.flag(hash.get(txn, field)?.is_none() && hash.set(txn, field, args.bytes()?)?);
-    Ok(())
-}
-
-fn hget(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.bulk_or_null(Hash::open(txn, args.bytes()?)?.get(txn, args.bytes()?)?);
-    Ok(())
-}
-
-fn hmget(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let hash = Hash::open(txn, args.bytes()?)?;
-    hash.prefetch(txn, args.clone())?;
-    out.array(args.len() as u64);
-    for field in args {
-        out.bulk_or_null(hash.get(txn, field)?);
-    }
-    Ok(())
-}
-
-fn hdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut hash, mut removed) = (Hash::open(txn, args.bytes()?)?, 0);
-    hash.prefetch(txn, args.clone())?;
-    for field in args {
-        removed += u64::from(hash.remove(txn, field)?);
-    }
-    out.integer(removed);
-    Ok(())
-}
-
-fn hlen(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(Hash::open(txn, args.bytes()?)?.len());
-    Ok(())
-}
-
-fn hexists(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.flag(Hash::open(txn, args.bytes()?)?.get(txn, args.bytes()?)?.is_some());
-    Ok(())
-}
-
-fn hstrlen(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(
-        Hash::open(txn, args.bytes()?)?.get(txn, args.bytes()?)?.map_or(0, |value| value.len()),
-    );
-    Ok(())
-}
-
-fn hincrby(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, field, increment) = (args.bytes()?, args.bytes()?, args.integer()?);
-    let mut hash = Hash::open(txn, key)?;
-    let old = hash.get(txn, field)?.map_or(Some(0), |value| parse_i64(&value));
-    let new =
-        old.ok_or("ERR hash value is not an integer")?.checked_add(increment).ok_or(OVERFLOW)?;
-    hash.update(txn, field, itoa::Buffer::new().format(new).as_bytes())?;
-    out.integer(new);
-    Ok(())
-}
-
-fn hincrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, field) = (args.bytes()?, args.bytes()?);
-    let increment = LongDouble::parse(args.bytes()?).ok_or(Error::NOT_FLOAT)?;
-    if !increment.is_finite() {
-        return Err("ERR value is NaN or Infinity".into());
-    }
-    let mut hash = Hash::open(txn, key)?;
-    let old =
-        hash.get(txn, field)?.map_or(Some(LongDouble::ZERO), |value| LongDouble::parse(&value));
-    let old = old.ok_or("ERR hash value is not a float")?;
-    let new = old.checked_add(increment).ok_or(NOT_FINITE)?.to_text();
-    hash.update(txn, field, &new)?;
-    if txn.is_propagating() {
-        txn.replication().drop_draft();
-        txn.replication().send(&[b"HSET", key, field, &new]);
-        let deadline = hash.deadline(txn, field)?.flatten();
-        deadline.inspect(|at| propagate_deadline(txn, key, Some(*at), &[field]));
-    }
-    out.bulk(new);
-    Ok(())
-}
-
-fn hgetall(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let hash = Hash::open(txn, args.bytes()?)?;
-    out.map(hash.len());
-    Ok(hash.each(txn, hash.all(), |field, value| {
-        out.bulk(field);
-        out.bulk(value);
-    })?)
-}
-
-fn hkeys(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let hash = Hash::open(txn, args.bytes()?)?;
-    out.array(hash.len());
-    Ok(hash.each_field(txn, hash.all(), |field| out.bulk(field))?)
-}
-
-fn hvals(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let hash = Hash::open(txn, args.bytes()?)?;
-    out.array(hash.len());
-    Ok(hash.each(txn, hash.all(), |_, value| out.bulk(value))?)
-}
-
-fn hrandfield(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let key = args.bytes()?;
-    let counted = (!args.is_empty()).then(|| Picks::parse(args, "WITHVALUES")).transpose()?;
-    let (hash, (picks, with_values)) =
-        (Hash::open(txn, key)?, counted.unwrap_or((Picks(1), false)));
-    match counted {
-        Some(_) if with_values => out.aggregate(Aggregate::Pairs, picks.count(hash.len())?),
-        Some(_) => out.array(picks.count(hash.len())?),
-        None if hash.is_empty() => out.null(),
-        None => {}
-    }
-    let picker = hash.picker(txn)?;
-    picks.each(txn, out, hash.len(), |txn, out, ranks| {
-        let span = picker.span(txn, ranks)?;
-        if with_values {
-            hash.each(txn, span, |field, value| {
-                out.pair();
-                out.bulk(field);
-                out.bulk(value);
-            })?;
-        } else {
-            hash.each_field(txn, span, |field| out.bulk(field))?;
-        }
-        out.check()
-    })
-}
-
-fn hscan(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, cursor) = (args.bytes()?, scan::cursor(&mut args)?);
-    let hash = Hash::open(txn, key)?;
-    let scan = Scan::parse_unless(hash.is_empty(), cursor, args)?;
-    scan.reply(out, |found| {
-        let (span, next) = hash.scan_span(txn, scan.cursor, scan.count)?;
-        if scan.omits_values {
-            hash.each_field(txn, span, |field| found.name(field))?;
-        } else {
-            hash.each(txn, span, |field, value| found.pair(field, value))?;
-        }
-        Ok(next)
+fn encoding(entry: Entry) -> Outcome<&'static str> {
+    Ok(match entry.element_deadline() {
+        _ if entry.is_sub_keyed() => "hashtable",
+        Some(_) => "listpackex",
+        None => "listpack",
     })
 }

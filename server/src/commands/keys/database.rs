@@ -1,9 +1,9 @@
 //! Commands on whole databases.
 
-use super::DANGEROUS_KEYSPACE;
 use thermocline_proto::number::parse_i64;
 use thermocline_storage::keyspace;
 
+use super::DANGEROUS_KEYSPACE;
 use crate::commands::prelude::*;
 
 #[rustfmt::skip]
@@ -18,18 +18,18 @@ pub const COMMANDS: &[Command] = &[
         .doc("index1 index2", "Exchanges two databases.", "O(1)"),
 ];
 
-fn existing(txn: &View<'_>, number: i64) -> Outcome<u32> {
-    let number = u32::try_from(number).ok().filter(|number| *number < txn.database_count());
+fn existing(view: &View<'_>, number: i64) -> Outcome<u32> {
+    let number = u32::try_from(number).ok().filter(|number| *number < view.database_count());
     number.ok_or("ERR DB index is out of range".into())
 }
 
 /// Reads the number of a database.
-pub fn number(txn: &View<'_>, args: &mut Args<'_>) -> Outcome<u32> {
-    existing(txn, args.within(i32::MIN.into(), i32::MAX.into())?)
+pub fn number(view: &View<'_>, args: &mut Args<'_>) -> Outcome<u32> {
+    existing(view, args.within(i32::MIN.into(), i32::MAX.into())?)
 }
 
-fn dbsize(txn: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(keyspace::key_counts(txn, txn.db()).keys);
+fn dbsize(view: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(keyspace::key_counts(view, view.db()).keys);
     Ok(())
 }
 

@@ -1,6 +1,5 @@
 //! One key as a payload in Redis's RDB format, and digests of data.
 
-use super::DANGEROUS_KEYSPACE;
 use std::io::{
     Write, {self},
 };
@@ -9,6 +8,7 @@ use thermocline_proto::rdb::{Payload, PayloadWriter};
 use thermocline_storage::types::{Hash, value};
 use thermocline_storage::{CommandBatch, Entry, TransferError};
 
+use super::DANGEROUS_KEYSPACE;
 use crate::commands::hash::expiry::propagate_deadline;
 use crate::commands::prelude::*;
 use crate::state::command::integer;
@@ -43,12 +43,12 @@ const BAD_FORMAT: &str = "ERR Bad data format";
 
 /// Writes the payload of a key that exists.
 pub(super) fn write_payload<W: Write>(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     entry: &Entry,
     sink: W,
 ) -> Result<W, TransferError> {
-    let mut payload = PayloadWriter::new(sink, value::rdb_version(txn, &entry)?);
-    value::save(txn, &entry, payload.value())?;
+    let mut payload = PayloadWriter::new(sink, value::rdb_version(view, &entry)?);
+    value::save(view, &entry, payload.value())?;
     Ok(payload.finish()?)
 }
 
@@ -70,13 +70,13 @@ impl Write for Bulk<'_> {
     }
 }
 
-fn dump(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (entry, mark) = (txn.open(args.bytes()?)?, out.mark());
+fn dump(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (entry, mark) = (view.open(args.bytes()?)?, out.mark());
     if !entry.exists() {
         out.null();
         return Ok(());
     }
-    match write_payload(txn, &entry, Bulk { out, len: 0 }) {
+    match write_payload(view, &entry, Bulk { out, len: 0 }) {
         Ok(Bulk { out, len }) => {
             out.insert(mark, format!("${len}\r\n").as_bytes());
             out.end_bulk();
@@ -197,11 +197,11 @@ fn digest(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outco
     Ok(())
 }
 
-fn digest_value(txn: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
+fn digest_value(view: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
     out.array(keys.len() as u64);
     for key in keys {
-        let entry = txn.open(key)?;
-        out.status(value::digest(txn, &entry)?.to_string());
+        let entry = view.open(key)?;
+        out.status(value::digest(view, &entry)?.to_string());
     }
     Ok(())
 }

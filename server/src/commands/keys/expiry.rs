@@ -14,13 +14,13 @@ pub const COMMANDS: &[Command] = &[
         .doc("key unix-time-seconds [NX | XX | GT | LT]", "Sets a key's deadline in seconds.", "O(1)"),
     Command::write("pexpireat", -3, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("expire").fast()
         .doc("key unix-time-milliseconds [NX | XX | GT | LT]", "Sets a key's deadline in milliseconds.", "O(1)"),
-    Command::read("ttl", 2, |txn, args, out| ttl(txn, args, out, Unit::Seconds)).fast()
+    Command::read("ttl", 2, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast()
         .doc("key", "Returns a key's remaining seconds.", "O(1)"),
-    Command::read("pttl", 2, |txn, args, out| ttl(txn, args, out, Unit::Millis)).fast()
+    Command::read("pttl", 2, |view, args, out| ttl(view, args, out, Unit::Millis)).fast()
         .doc("key", "Returns a key's remaining milliseconds.", "O(1)"),
-    Command::read("expiretime", 2, |txn, args, out| ttl(txn, args, out, Unit::UnixSeconds)).fast()
+    Command::read("expiretime", 2, |view, args, out| ttl(view, args, out, Unit::UnixSeconds)).fast()
         .doc("key", "Returns a key's deadline in seconds.", "O(1)"),
-    Command::read("pexpiretime", 2, |txn, args, out| ttl(txn, args, out, Unit::UnixMillis)).fast()
+    Command::read("pexpiretime", 2, |view, args, out| ttl(view, args, out, Unit::UnixMillis)).fast()
         .doc("key", "Returns a key's deadline in milliseconds.", "O(1)"),
     Command::write("persist", 2, persist).emits("persist").fast()
         .doc("key", "Removes a key's deadline.", "O(1)"),
@@ -107,10 +107,10 @@ fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -
     if is_allowed { expire_at(txn, &mut entry, new) } else { Ok(()) }
 }
 
-fn ttl(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let entry = txn.open(args.bytes()?)?;
+fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
+    let entry = view.open(args.bytes()?)?;
     match entry.deadline() {
-        Some(at) => out.integer((at - unit.origin(txn.now()) + unit.millis() / 2) / unit.millis()),
+        Some(at) => out.integer((at - unit.origin(view.now()) + unit.millis() / 2) / unit.millis()),
         None => out.integer(if entry.exists() { -1 } else { -2 }),
     }
     Ok(())

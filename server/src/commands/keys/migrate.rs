@@ -1,7 +1,6 @@
 //! `MIGRATE`. It talks to the target as a long command: off the lock, with its keys claimed. So others
 //! go on reading those keys, and no write to them can be lost between the copy and the deletion.
 
-use super::DANGEROUS_KEYSPACE;
 use std::io::{
     BufRead, BufReader, BufWriter, Read, Write, {self},
 };
@@ -12,6 +11,7 @@ use std::time::Duration;
 use thermocline_proto::request::Request;
 use thermocline_storage::{Entry, Stop, TransferError};
 
+use super::DANGEROUS_KEYSPACE;
 use super::dump::write_payload;
 use crate::commands::prelude::*;
 use crate::state::command::integer;
@@ -202,12 +202,12 @@ impl Target<'_> {
 
     fn restore(
         &mut self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         entry: &Entry,
         replaces: bool,
     ) -> Result<(), TransferError> {
-        let ttl = entry.deadline().map_or(0, |deadline| deadline.saturating_sub(txn.now()).max(1));
-        let Measured { held, len } = write_payload(txn, entry, Measured::default())?;
+        let ttl = entry.deadline().map_or(0, |deadline| deadline.saturating_sub(view.now()).max(1));
+        let Measured { held, len } = write_payload(view, entry, Measured::default())?;
         self.begin(
             4 + usize::from(replaces),
             &[b"RESTORE", entry.name(), ttl.to_string().as_bytes()],
@@ -216,7 +216,7 @@ impl Target<'_> {
             self.word(&held)?;
         } else {
             write!(self.requests, "${len}\r\n")?;
-            write_payload(txn, entry, &mut self.requests)?.write_all(b"\r\n")?;
+            write_payload(view, entry, &mut self.requests)?.write_all(b"\r\n")?;
         }
         Ok(if replaces { self.word(b"REPLACE") } else { Ok(()) }?)
     }

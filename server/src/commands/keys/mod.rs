@@ -3,171 +3,28 @@
 pub mod database;
 pub mod dump;
 pub mod expiry;
-pub mod migrate;
+mod generic;
+mod migrate;
 pub mod object;
-pub mod sort;
+mod sort;
 
-use thermocline_proto::glob;
-use thermocline_storage::{Entry, Kind, keyspace};
+use crate::state::command::{Categories, Group};
 
-use super::collections::scan::{
-    Scan, {self},
+pub const GROUP: Group = Group {
+    name: "generic",
+    title: "Keys",
+    categories: Categories::KEYSPACE,
+    commands: &[
+        generic::COMMANDS,
+        expiry::COMMANDS,
+        sort::COMMANDS,
+        object::COMMANDS,
+        dump::COMMANDS,
+        migrate::COMMANDS,
+    ],
+    primary_only: dump::PRIMARY_ONLY,
+    data_type: None,
 };
-use super::prelude::*;
-
-const CHECK_ALL: &[Keys] = &[Keys::from(1, Access::Metadata)];
-const WRITE_ALL: &[Keys] = &[Keys::from(1, Access::Write)];
-const MOVED: &[Keys] = &[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)];
-const EACH: &str = "O(keys), whatever their size";
 
 /// The ACL categories of a command that can stall the server or wipe out many keys.
 const DANGEROUS_KEYSPACE: Categories = Categories::KEYSPACE.union(Categories::DANGEROUS);
-
-#[rustfmt::skip]
-pub const COMMANDS: &[Command] = &[
-    Command::write("del", -2, del).emits("del").keys(WRITE_ALL)
-        .doc("key [key ...]", "Deletes keys.", EACH),
-    Command::write("unlink", -2, del).emits("del").fast().keys(WRITE_ALL)
-        .doc("key [key ...]", "The same as DEL.", EACH),
-    Command::read("exists", -2, exists).fast().keys(CHECK_ALL)
-        .doc("key [key ...]", "Counts the keys that exist.", EACH),
-    Command::read("touch", -2, exists).fast().keys(CHECK_ALL).flags(Flags::ALWAYS_TOUCHES)
-        .doc("key [key ...]", "Counts the keys that exist, and marks them as used.", EACH),
-    Command::read("type", 2, type_).fast().metadata()
-        .doc("key", "Returns a key's type.", "O(1)"),
-    Command::write("rename", 3, rename).emits("rename_to").keys(MOVED)
-        .doc("key newkey", "Renames a key, replacing the target.", "O(1)"),
-    Command::write("renamenx", 3, renamenx).emits("rename_to").fast().keys(MOVED)
-        .doc("key newkey", "Renames a key if the new name is free.", "O(1)"),
-    Command::write("move", 3, move_).emits("move_to").fast().also_reads()
-        .doc("key db", "Moves a key to another database.", "O(1)"),
-    Command::write("copy", -3, copy).emits("copy_to").grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)]).counts_lookups()
-        .doc("source destination [DB destination-db] [REPLACE]", "Copies a key.", "O(n), read in order"),
-    Command::read("keys", 2, keys).keys(&[]).flags(Flags::UNORDERED_REPLY).in_categories(DANGEROUS_KEYSPACE)
-        .doc("pattern", "Returns the names that match a pattern.", "O(keys in the database), read in order"),
-    Command::read("scan", -2, scan).keys(&[])
-        .doc("cursor [MATCH pattern] [COUNT count] [TYPE type]", "Walks the keys, a few at a time.", "O(count), read in order"),
-    Command::read("randomkey", 1, randomkey).keys(&[]).flags(Flags::RANDOM)
-        .doc("", "Returns a random key's name.", "O(1)"),
-];
-
-const SAME_OBJECT: Error = Error::fixed("ERR source and destination objects are the same");
-
-fn count_keys<'v, T: Reads<'v>>(
-    txn: &mut T,
-    keys: Args<'_>,
-    out: &mut Output,
-    counts: impl Fn(&mut T, Entry) -> Outcome<bool>,
-) -> Outcome {
-    txn.view().prefetch_keys(keys.clone())?;
-    let mut count = 0;
-    for key in keys {
-        let entry = txn.view().open(key)?;
-        count += u64::from(counts(txn, entry)?);
-    }
-    out.integer(count);
-    Ok(())
-}
-
-fn del(txn: &mut Txn<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
-    count_keys(txn, keys, out, |txn, mut entry| Ok(entry.delete(txn)?))
-}
-
-fn exists(txn: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
-    count_keys(txn, keys, out, |_, entry| Ok(entry.exists()))
-}
-
-fn type_(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.status(txn.open(args.bytes()?)?.kind().map_or("none", Kind::name));
-    Ok(())
-}
-
-/// Tells whether the key was moved.
-fn rename_key(txn: &mut Txn<'_>, mut args: Args<'_>, replaces: bool) -> Outcome<bool> {
-    txn.prefetch_keys(args.clone())?;
-    let (source, mut target) = (txn.open(args.bytes()?)?, txn.open(args.bytes()?)?);
-    if !source.exists() {
-        return Err(Error::NO_SUCH_KEY);
-    }
-    let moves = source.name() != target.name() && (replaces || !target.exists());
-    if moves {
-        source.move_to(txn, &mut target)?;
-    }
-    Ok(moves)
-}
-
-fn rename(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    rename_key(txn, args, true).map(|_| out.ok())
-}
-
-fn renamenx(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    rename_key(txn, args, false).map(|is_moved| out.flag(is_moved))
-}
-
-fn move_(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, db) = (args.bytes()?, database::number(txn, &mut args)?);
-    if db == txn.db() {
-        return Err(SAME_OBJECT);
-    }
-    let (source, mut target) = (txn.open(key)?, txn.open_in(db, key)?);
-    let moves = source.exists() && !target.exists();
-    out.flag(moves);
-    if moves {
-        source.move_to(txn, &mut target)?;
-    }
-    Ok(())
-}
-
-fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (source, target) = (args.bytes()?, args.bytes()?);
-    let (mut db, mut replaces) = (txn.db(), false);
-    while let Some(keyword) = args.keyword() {
-        match &*keyword {
-            b"REPLACE" => replaces = true,
-            b"DB" => db = database::number(txn, &mut args)?,
-            _ => return Err(Error::SYNTAX),
-        }
-    }
-    if db == txn.db() && source == target {
-        return Err(SAME_OBJECT);
-    }
-    let (source, mut target) = (txn.open(source)?, txn.open_target_in(db, target)?);
-    let copies = source.exists() && (replaces || !target.exists());
-    out.flag(copies);
-    if copies {
-        source.copy_to(txn, &mut target)?;
-    }
-    Ok(())
-}
-
-fn keys(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let pattern = crate::state::command::pattern(args.bytes()?)?;
-    out.deferred(Aggregate::Array, |out| {
-        let mut count = 0;
-        keyspace::each_key(txn, |name| {
-            if glob::matches(pattern, name) {
-                out.bulk(name);
-                count += 1;
-            }
-        })?;
-        Ok(count)
-    })
-}
-
-fn scan(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let scan = Scan::parse(scan::cursor(&mut args)?, args)?;
-    scan.reply(out, |found| {
-        Ok(keyspace::scan_keys(txn, scan.cursor, scan.count, |name, kind| {
-            if scan.type_name.is_none_or(|wanted| {
-                Keyword::of(wanted).eq_ignore_ascii_case(kind.name().as_bytes())
-            }) {
-                found.name(name);
-            }
-        })?)
-    })
-}
-
-fn randomkey(txn: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.bulk_or_null(keyspace::random_key(txn)?);
-    Ok(())
-}

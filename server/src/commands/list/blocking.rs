@@ -5,7 +5,7 @@ use thermocline_storage::End::{
 };
 use thermocline_storage::Kind;
 
-use super::{MOVED_KEYS, MultiPop, end, first_filled, move_element};
+use super::ends::{MOVED_KEYS, MultiPop, end, first_filled, move_element};
 use crate::commands::prelude::*;
 use crate::state::events::blocking::{Block, Timeout};
 

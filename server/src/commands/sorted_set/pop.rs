@@ -6,7 +6,7 @@ use thermocline_storage::Direction::{
 use thermocline_storage::Kind;
 use thermocline_storage::types::SortedSet;
 
-use super::Listing;
+use super::listing::Listing;
 use crate::commands::collections::ordered::multi_pop;
 use crate::commands::prelude::*;
 use crate::state::events::blocking::{Block, Timeout};
@@ -55,12 +55,12 @@ fn zpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, direction: Dire
 }
 
 fn first_with_members<'k>(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     keys: Args<'k>,
 ) -> Outcome<Option<(&'k [u8], SortedSet)>> {
-    txn.prefetch_keys(keys.clone())?;
+    view.prefetch_keys(keys.clone())?;
     for key in keys {
-        let set = SortedSet::open(txn, key)?;
+        let set = SortedSet::open(view, key)?;
         if !set.is_empty() {
             return Ok(Some((key, set)));
         }

@@ -8,7 +8,7 @@ use thermocline_storage::Direction::{
 };
 use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuilder};
 
-use super::Listing;
+use super::listing::Listing;
 use crate::commands::collections::ordered;
 use crate::commands::prelude::*;
 use crate::state::command::integer;
@@ -18,23 +18,23 @@ const REMOVING: &str = "O(log n + members removed)";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("zrange", -4, |txn, args, out| list(txn, args, out, None))
+    Command::read("zrange", -4, |view, args, out| list(view, args, out, None))
         .doc("key start stop [BYSCORE | BYLEX] [REV] [LIMIT offset count] [WITHSCORES]", "Returns a range of members.", LISTING),
-    Command::read("zrevrange", -4, |txn, args, out| list(txn, args, out, Some((By::Rank, Backward))))
+    Command::read("zrevrange", -4, |view, args, out| list(view, args, out, Some((By::Rank, Backward))))
         .doc("key start stop [WITHSCORES]", "Returns members by position, highest score first.", LISTING),
-    Command::read("zrangebyscore", -4, |txn, args, out| list(txn, args, out, Some((By::Score, Forward))))
+    Command::read("zrangebyscore", -4, |view, args, out| list(view, args, out, Some((By::Score, Forward))))
         .doc("key min max [WITHSCORES] [LIMIT offset count]", "Returns the members between two scores.", LISTING),
-    Command::read("zrevrangebyscore", -4, |txn, args, out| list(txn, args, out, Some((By::Score, Backward))))
+    Command::read("zrevrangebyscore", -4, |view, args, out| list(view, args, out, Some((By::Score, Backward))))
         .doc("key max min [WITHSCORES] [LIMIT offset count]", "Returns the members between two scores, highest first.", LISTING),
-    Command::read("zrangebylex", -4, |txn, args, out| list(txn, args, out, Some((By::Name, Forward))))
+    Command::read("zrangebylex", -4, |view, args, out| list(view, args, out, Some((By::Name, Forward))))
         .doc("key min max [LIMIT offset count]", "Returns the members between two names.", LISTING),
-    Command::read("zrevrangebylex", -4, |txn, args, out| list(txn, args, out, Some((By::Name, Backward))))
+    Command::read("zrevrangebylex", -4, |view, args, out| list(view, args, out, Some((By::Name, Backward))))
         .doc("key max min [LIMIT offset count]", "Returns the members between two names, last first.", LISTING),
     Command::write("zrangestore", -5, zrangestore).emits("zrangestore").grows().keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)]).counts_lookups()
         .doc("destination key start stop [BYSCORE | BYLEX] [REV] [LIMIT offset count]", "Stores a range of members.", "O(log n + m log m) for m members stored"),
-    Command::read("zcount", 4, |txn, args, out| count(txn, args, out, By::Score)).fast()
+    Command::read("zcount", 4, |view, args, out| count(view, args, out, By::Score)).fast()
         .doc("key min max", "Counts the members between two scores.", "O(log n)"),
-    Command::read("zlexcount", 4, |txn, args, out| count(txn, args, out, By::Name)).fast()
+    Command::read("zlexcount", 4, |view, args, out| count(view, args, out, By::Name)).fast()
         .doc("key min max", "Counts the members between two names.", "O(log n)"),
     Command::write("zremrangebyrank", 4, |txn, args, out| remove(txn, args, out, By::Rank)).emits("zremrangebyrank")
         .doc("key start stop", "Removes members by position.", REMOVING),
@@ -68,15 +68,15 @@ impl<'a> Bounds<'a> {
         })
     }
 
-    fn ranks(self, txn: &mut View<'_>, set: &SortedSet) -> Outcome<Range<u64>> {
+    fn ranks(self, view: &mut View<'_>, set: &SortedSet) -> Outcome<Range<u64>> {
         Ok(match self {
             Self::Ranks(start, stop) => ordered::ranks(start, stop, set.len()),
-            Self::Scores(min, max) => set.ranks_by_score(txn, min, max)?,
+            Self::Scores(min, max) => set.ranks_by_score(view, min, max)?,
             Self::Names(min, max) => {
-                if txn.is_applying() && depends_on_layout(txn, set, [min, max])? {
+                if view.is_applying() && depends_on_layout(view, set, [min, max])? {
                     return Err(Error::unrepeatable("names that their scores put out of order"));
                 }
-                set.ranks_by_name(txn, min, max)?
+                set.ranks_by_name(view, min, max)?
             }
         })
     }
@@ -85,13 +85,13 @@ impl<'a> Bounds<'a> {
 /// Whether a name on the low side of a bound follows one on its high side. Where a search for that
 /// bound ends then depends on which members it looks at.
 fn depends_on_layout(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     set: &SortedSet,
     [min, max]: [LexBound<'_>; 2],
 ) -> Outcome<bool> {
-    let Some((_, score)) = set.members(0..set.len(), Forward).next(txn)? else { return Ok(false) };
+    let Some((_, score)) = set.members(0..set.len(), Forward).next(view)? else { return Ok(false) };
     let score = ScoreBound::Included(score);
-    if set.ranks_by_score(txn, score, score)?.end == set.len() {
+    if set.ranks_by_score(view, score, score)?.end == set.len() {
         return Ok(false);
     }
     let is_past = |name: &[u8], bound, is_max: bool| match bound {
@@ -100,9 +100,9 @@ fn depends_on_layout(
         LexBound::Included(limit) => name > limit || (name == limit && !is_max),
         LexBound::Excluded(limit) => name > limit || (name == limit && is_max),
     };
-    txn.expect_work(set.len())?;
+    view.expect_work(set.len())?;
     let (mut members, mut passed) = (set.members(0..set.len(), Forward), 0);
-    while let Some((name, _)) = members.next(txn)? {
+    while let Some((name, _)) = members.next(view)? {
         let passes = u8::from(is_past(name, min, false)) + u8::from(is_past(name, max, true));
         if passes < passed {
             return Ok(true);
@@ -178,8 +178,8 @@ impl<'a> Query<'a> {
     }
 
     /// The chosen ranks, counted from the lowest score.
-    fn ranks(&self, txn: &mut View<'_>, set: &SortedSet) -> Outcome<Range<u64>> {
-        let mut all = self.bounds.ranks(txn, set)?;
+    fn ranks(&self, view: &mut View<'_>, set: &SortedSet) -> Outcome<Range<u64>> {
+        let mut all = self.bounds.ranks(view, set)?;
         if let (Bounds::Ranks(..), Backward) = (self.bounds, self.direction) {
             all = set.len() - all.end..set.len() - all.start;
         }
@@ -194,17 +194,17 @@ impl<'a> Query<'a> {
 }
 
 fn list(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     mut args: Args<'_>,
     out: &mut Output,
     fixed: Option<(By, Direction)>,
 ) -> Outcome {
     let (key, query) = (args.bytes()?, Query::parse(args, fixed)?);
-    let set = SortedSet::open(txn, key)?;
-    let (ranks, listing) = (query.ranks(txn, &set)?, Listing::with_scores_if(query.with_scores));
-    txn.expect_work((ranks.end - ranks.start) / 4)?;
+    let set = SortedSet::open(view, key)?;
+    let (ranks, listing) = (query.ranks(view, &set)?, Listing::with_scores_if(query.with_scores));
+    view.expect_work((ranks.end - ranks.start) / 4)?;
     listing.begin(out, ranks.end - ranks.start);
-    listing.members(txn, out, set.members(ranks, query.direction))
+    listing.members(view, out, set.members(ranks, query.direction))
 }
 
 /// Replicas are told ranks. A range of names among unequal scores depends on the layout, and Valkey
@@ -234,20 +234,20 @@ fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outco
 
 /// Reads `key min max`, and replies with the number of members between them.
 fn reply_count(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     mut args: Args<'_>,
     out: &mut Output,
     by: By,
 ) -> Outcome<(SortedSet, Range<u64>)> {
     let (key, bounds) = (args.bytes()?, Bounds::parse(by, args.bytes()?, args.bytes()?)?);
-    let set = SortedSet::open(txn, key)?;
-    let ranks = bounds.ranks(txn, &set)?;
+    let set = SortedSet::open(view, key)?;
+    let ranks = bounds.ranks(view, &set)?;
     out.integer(ranks.end - ranks.start);
     Ok((set, ranks))
 }
 
-fn count(txn: &mut View<'_>, args: Args<'_>, out: &mut Output, by: By) -> Outcome {
-    reply_count(txn, args, out, by).map(drop)
+fn count(view: &mut View<'_>, args: Args<'_>, out: &mut Output, by: By) -> Outcome {
+    reply_count(view, args, out, by).map(drop)
 }
 
 fn remove(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output, by: By) -> Outcome {

@@ -39,9 +39,9 @@ enum Fate {
 }
 
 impl<'a> Claim<'a> {
-    fn new(txn: &View<'_>, names: Names<'a>, args: &mut Args<'_>) -> Outcome<Self> {
+    fn new(view: &View<'_>, names: Names<'a>, args: &mut Args<'_>) -> Outcome<Self> {
         let idle_min = number(args, "min-idle-time")?.max(0) as u64;
-        let delivered_at = txn.now();
+        let delivered_at = view.now();
         Ok(Self {
             names,
             idle_min,

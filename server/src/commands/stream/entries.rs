@@ -46,8 +46,8 @@ struct Trim {
 
 impl Trim {
     /// Tells whether `word` was one of these options.
-    fn read(&mut self, txn: &View<'_>, word: &[u8], args: &mut Args<'_>) -> Outcome<bool> {
-        if txn.is_applying()
+    fn read(&mut self, view: &View<'_>, word: &[u8], args: &mut Args<'_>) -> Outcome<bool> {
+        if view.is_applying()
             && let Some(references) = References::of(&Keyword::of(word))
         {
             self.references = references;
@@ -77,8 +77,8 @@ impl Trim {
         Ok(true)
     }
 
-    fn precision(&self, txn: &View<'_>) -> Outcome<Precision> {
-        let limit = match (self.limit, txn.options().stream_block_entries) {
+    fn precision(&self, view: &View<'_>) -> Outcome<Precision> {
+        let limit = match (self.limit, view.options().stream_block_entries) {
             (Some(1..), _) if self.threshold.is_none() => {
                 return Err(
                     "ERR syntax error, LIMIT cannot be used without specifying a trimming \
@@ -87,7 +87,7 @@ impl Trim {
                 );
             }
             // Redis makes a trim exact for its replicas, and leaves the limit in.
-            (Some(_), _) if !self.is_approximate && txn.is_applying() => {
+            (Some(_), _) if !self.is_approximate && view.is_applying() => {
                 return Ok(Precision::Exact);
             }
             (Some(_), _) if !self.is_approximate => {
@@ -184,13 +184,13 @@ fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-fn xlen(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(Stream::open(txn, args.bytes()?)?.summary().len);
+fn xlen(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(Stream::open(view, args.bytes()?)?.summary().len);
     Ok(())
 }
 
 fn range(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     mut args: Args<'_>,
     out: &mut Output,
     direction: Direction,
@@ -203,21 +203,21 @@ fn range(
         count = args.integer()?.max(0) as u64;
     }
     args.end()?;
-    let stream = Stream::open(txn, key)?;
+    let stream = Stream::open(view, key)?;
     if count == 0 && stream.exists() {
         out.null_array();
         return Ok(());
     }
-    let ranks = first_of(stream.ranks(txn, ids)?, count, direction);
-    reply_entries(txn, &stream, ranks, direction, out)
+    let ranks = first_of(stream.ranks(view, ids)?, count, direction);
+    reply_entries(view, &stream, ranks, direction, out)
 }
 
-fn xrange(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    range(txn, args, out, Direction::Forward)
+fn xrange(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    range(view, args, out, Direction::Forward)
 }
 
-fn xrevrange(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    range(txn, args, out, Direction::Backward)
+fn xrevrange(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    range(view, args, out, Direction::Backward)
 }
 
 fn xdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {

@@ -30,13 +30,13 @@ const NO_KEY: Error = Error::fixed(
      the MKSTREAM option to create an empty stream automatically.",
 );
 
-fn existing_stream(txn: &mut View<'_>, key: &[u8]) -> Outcome<Stream> {
-    Some(Stream::open(txn, key)?).filter(Stream::exists).ok_or(NO_KEY)
+fn existing_stream(view: &mut View<'_>, key: &[u8]) -> Outcome<Stream> {
+    Some(Stream::open(view, key)?).filter(Stream::exists).ok_or(NO_KEY)
 }
 
-fn open(txn: &mut View<'_>, key: &[u8], name: &[u8]) -> Outcome<(Stream, Group)> {
-    let stream = existing_stream(txn, key)?;
-    existing_group(txn, &stream, key, name).map(|group| (stream, group))
+fn open(view: &mut View<'_>, key: &[u8], name: &[u8]) -> Outcome<(Stream, Group)> {
+    let stream = existing_stream(view, key)?;
+    existing_group(view, &stream, key, name).map(|group| (stream, group))
 }
 
 #[derive(Default)]

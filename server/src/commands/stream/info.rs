@@ -35,8 +35,8 @@ const IDEMPOTENCE_FIELDS: [&str; 6] = [
     "iids-duplicates",
 ];
 
-fn existing_stream(txn: &mut View<'_>, key: &[u8]) -> Outcome<Stream> {
-    Some(Stream::open(txn, key)?).filter(Stream::exists).ok_or(Error::NO_SUCH_KEY)
+fn existing_stream(view: &mut View<'_>, key: &[u8]) -> Outcome<Stream> {
+    Some(Stream::open(view, key)?).filter(Stream::exists).ok_or(Error::NO_SUCH_KEY)
 }
 
 fn number_field(out: &mut Output, name: &str, number: impl itoa::Integer) {
@@ -49,8 +49,8 @@ fn text_field(out: &mut Output, name: &str, text: impl AsRef<[u8]>) {
     out.bulk(text);
 }
 
-fn stream(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let stream = existing_stream(txn, args.bytes()?)?;
+fn stream(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let stream = existing_stream(view, args.bytes()?)?;
     let full_count = match args.len() {
         0 => None,
         1 if args.eat("FULL") => Some(FULL_COUNT),
@@ -60,7 +60,7 @@ fn stream(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         },
         _ => return Err(args.bad_subcommand()),
     };
-    let (summary, blocks) = (stream.summary(), stream.block_count(txn)?);
+    let (summary, blocks) = (stream.summary(), stream.block_count(view)?);
     out.map(if full_count.is_some() { 15 } else { 16 });
     number_field(out, "length", summary.len);
     // There is no radix tree. These describe the blocks, as if all hung from one root.
@@ -74,21 +74,21 @@ fn stream(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if let Some(count) = full_count {
         out.bulk("entries");
         let ranks = first_of(0..summary.len, count, Direction::Forward);
-        reply_entries(txn, &stream, ranks, Direction::Forward, out)?;
+        reply_entries(view, &stream, ranks, Direction::Forward, out)?;
         out.bulk("groups");
-        out.array(stream.group_count(txn)?);
-        return stream.each_group(txn, |txn, name, group| {
-            full_group(txn, &stream, name, &group, count, out)
+        out.array(stream.group_count(view)?);
+        return stream.each_group(view, |view, name, group| {
+            full_group(view, &stream, name, &group, count, out)
         });
     }
-    number_field(out, "groups", stream.group_count(txn)?);
+    number_field(out, "groups", stream.group_count(view)?);
     for (name, end) in [("first-entry", Direction::Forward), ("last-entry", Direction::Backward)] {
         out.bulk(name);
         if summary.len == 0 {
             out.null();
         }
         let ranks = first_of(0..summary.len, 1, end);
-        stream.each_entry(txn, ranks, end, |entry| reply_entry(out, entry))?;
+        stream.each_entry(view, ranks, end, |entry| reply_entry(out, entry))?;
     }
     Ok(())
 }
@@ -109,22 +109,22 @@ fn progress_fields(out: &mut Output, stream: &Stream, group: &Group) {
 }
 
 fn full_group(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     stream: &Stream,
     name: &[u8],
     group: &Group,
     count: u64,
     out: &mut Output,
 ) -> Outcome {
-    let pending_field = |txn: &mut View<'_>, owner, len: u64, out: &mut Output| -> Outcome {
+    let pending_field = |view: &mut View<'_>, owner, len: u64, out: &mut Output| -> Outcome {
         let (mut walk, len) =
             (group.pending(owner, StreamId::ZERO..=StreamId::MAX, count), len.min(count));
         out.bulk("pending");
         out.array(len);
         for _ in 0..len {
-            let Some(pending) = walk.next(txn, stream)? else { break };
+            let Some(pending) = walk.next(view, stream)? else { break };
             if owner.is_none() {
-                reply_pending(txn, stream, pending, pending.delivered_at, out)?;
+                reply_pending(view, stream, pending, pending.delivered_at, out)?;
             } else {
                 out.array(3);
                 id::reply(out, pending.id);
@@ -137,47 +137,47 @@ fn full_group(
     out.map(8);
     text_field(out, "name", name);
     progress_fields(out, stream, group);
-    let len = stream.pending_count(txn, group, None)?;
+    let len = stream.pending_count(view, group, None)?;
     number_field(out, "pel-count", len);
-    let unowned = stream.pending_count(txn, group, Some(ConsumerNumber::NOBODY))?;
+    let unowned = stream.pending_count(view, group, Some(ConsumerNumber::NOBODY))?;
     number_field(out, "nacked-count", unowned);
-    pending_field(txn, None, len, out)?;
+    pending_field(view, None, len, out)?;
     out.bulk("consumers");
-    out.array(stream.consumer_count(txn, group)?);
-    stream.each_consumer(txn, group, |txn, name, consumer| {
-        let len = stream.pending_count(txn, group, Some(consumer.number()))?;
+    out.array(stream.consumer_count(view, group)?);
+    stream.each_consumer(view, group, |view, name, consumer| {
+        let len = stream.pending_count(view, group, Some(consumer.number()))?;
         out.map(5);
         text_field(out, "name", name);
         number_field(out, "seen-time", consumer.seen_at);
         number_field(out, "active-time", consumer.active_at.map_or(-1, u64::cast_signed));
         number_field(out, "pel-count", len);
-        pending_field(txn, Some(consumer.number()), len, out)
+        pending_field(view, Some(consumer.number()), len, out)
     })
 }
 
-fn groups(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let stream = existing_stream(txn, args.bytes()?)?;
-    out.array(stream.group_count(txn)?);
-    stream.each_group(txn, |txn, name, group| {
+fn groups(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let stream = existing_stream(view, args.bytes()?)?;
+    out.array(stream.group_count(view)?);
+    stream.each_group(view, |view, name, group| {
         out.map(6);
         text_field(out, "name", name);
-        number_field(out, "consumers", stream.consumer_count(txn, &group)?);
-        number_field(out, "pending", stream.pending_count(txn, &group, None)?);
+        number_field(out, "consumers", stream.consumer_count(view, &group)?);
+        number_field(out, "pending", stream.pending_count(view, &group, None)?);
         progress_fields(out, &stream, &group);
         out.check()
     })
 }
 
-fn consumers(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn consumers(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
-    let stream = existing_stream(txn, key)?;
-    let (group, now) = (existing_group(txn, &stream, key, args.bytes()?)?, txn.now());
+    let stream = existing_stream(view, key)?;
+    let (group, now) = (existing_group(view, &stream, key, args.bytes()?)?, view.now());
     let since = |time: u64| now.saturating_sub(time).cast_signed();
-    out.array(stream.consumer_count(txn, &group)?);
-    stream.each_consumer(txn, &group, |txn, name, consumer| {
+    out.array(stream.consumer_count(view, &group)?);
+    stream.each_consumer(view, &group, |view, name, consumer| {
         out.map(4);
         text_field(out, "name", name);
-        number_field(out, "pending", stream.pending_count(txn, &group, Some(consumer.number()))?);
+        number_field(out, "pending", stream.pending_count(view, &group, Some(consumer.number()))?);
         number_field(out, "idle", since(consumer.seen_at));
         number_field(out, "inactive", consumer.active_at.map_or(-1, since));
         out.check()

@@ -6,26 +6,39 @@ mod group;
 mod id;
 mod info;
 mod pending;
-pub mod primary_only;
+mod primary_only;
 mod propagation;
 mod read;
 
 use std::ops::Range;
 
-use thermocline_storage::Direction;
 use thermocline_storage::types::stream::{Consumer, Group, Stream, StreamEntry};
+use thermocline_storage::{Direction, Kind};
 
 use self::propagation::Names;
 use super::prelude::*;
+use crate::state::command::{self, DataType};
+use crate::state::events::notifications::Classes;
 
-pub const COMMANDS: &[&[Command]] = &[
-    entries::COMMANDS,
-    read::COMMANDS,
-    group::COMMANDS,
-    pending::COMMANDS,
-    claim::COMMANDS,
-    info::COMMANDS,
-];
+pub const GROUP: command::Group = command::Group {
+    name: "stream",
+    title: "Streams",
+    categories: Categories::STREAM,
+    commands: &[
+        entries::COMMANDS,
+        read::COMMANDS,
+        group::COMMANDS,
+        pending::COMMANDS,
+        claim::COMMANDS,
+        info::COMMANDS,
+    ],
+    primary_only: primary_only::COMMANDS,
+    data_type: Some(DataType {
+        kind: Kind::Stream,
+        event_class: Classes::STREAM,
+        encoding: |_| Ok("stream"),
+    }),
+};
 
 /// The `COUNT` of commands for which 0 means all.
 fn limit_of(count: i64) -> u64 {
@@ -50,25 +63,25 @@ fn reply_entry(out: &mut Output, entry: StreamEntry<impl AsRef<[u8]>>) -> Outcom
 }
 
 fn reply_entries(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     stream: &Stream,
     ranks: Range<u64>,
     direction: Direction,
     out: &mut Output,
 ) -> Outcome {
     out.array(ranks.end - ranks.start);
-    stream.each_entry(txn, ranks, direction, |entry| reply_entry(out, entry))
+    stream.each_entry(view, ranks, direction, |entry| reply_entry(out, entry))
 }
 
 /// Fails in the same way if the key or the group is missing. `context` ends that error.
 fn open_group(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     key: &[u8],
     name: &[u8],
     context: &str,
 ) -> Outcome<(Stream, Group)> {
-    let stream = Stream::open(txn, key)?;
-    let group = stream.group(txn, name)?.ok_or_else(|| {
+    let stream = Stream::open(view, key)?;
+    let group = stream.group(view, name)?.ok_or_else(|| {
         let texts = ["NOGROUP No such key '", "' or consumer group '", &format!("'{context}")];
         Error::quoting_both(texts, key, name)
     })?;
@@ -76,9 +89,9 @@ fn open_group(
 }
 
 /// For the subcommands, which have their own error for a missing key.
-fn existing_group(txn: &mut View<'_>, stream: &Stream, key: &[u8], name: &[u8]) -> Outcome<Group> {
+fn existing_group(view: &mut View<'_>, stream: &Stream, key: &[u8], name: &[u8]) -> Outcome<Group> {
     let texts = ["NOGROUP No such consumer group '", "' for key name '", "'"];
-    stream.group(txn, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))
+    stream.group(view, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))
 }
 
 /// Lets a consumer ask for entries, creating it if need be. `serve` tells whether it was given any,

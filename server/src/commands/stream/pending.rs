@@ -16,10 +16,10 @@ pub const COMMANDS: &[Command] = &[
 
 /// In milliseconds; none if the clock has been set back. An entry without an owner has been idle
 /// for ever, which a reply gives as -1.
-pub fn idle_time(txn: &View<'_>, pending: Pending) -> u64 {
+pub fn idle_time(view: &View<'_>, pending: Pending) -> u64 {
     match pending.owner {
         ConsumerNumber::NOBODY => u64::MAX,
-        _ => txn.now().saturating_sub(pending.delivered_at),
+        _ => view.now().saturating_sub(pending.delivered_at),
     }
 }
 
@@ -34,11 +34,11 @@ fn xack(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-fn xpending(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn xpending(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, name) = (args.bytes()?, args.bytes()?);
     if args.is_empty() {
-        let (stream, group) = open_group(txn, key, name, "")?;
-        return reply_summary(txn, &stream, &group, out);
+        let (stream, group) = open_group(view, key, name, "")?;
+        return reply_summary(view, &stream, &group, out);
     }
     if !(3..=6).contains(&args.len()) {
         return Err(Error::SYNTAX);
@@ -46,8 +46,8 @@ fn xpending(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome
     let idle_min = if args.eat("IDLE") { args.integer()?.max(0) as u64 } else { 0 };
     let (first, last, count) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let (count, ids) = (integer(count)?.max(0) as u64, id::range(first, last)?);
-    let (stream, group) = open_group(txn, key, name, "")?;
-    let consumer = args.next().map(|name| stream.consumer(txn, &group, name)).transpose()?;
+    let (stream, group) = open_group(view, key, name, "")?;
+    let consumer = args.next().map(|name| stream.consumer(view, &group, name)).transpose()?;
     if let Some(None) = consumer {
         out.array(0);
         return Ok(());
@@ -56,12 +56,12 @@ fn xpending(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome
     out.deferred(Aggregate::Array, |out| {
         let mut len = 0;
         while len < count
-            && let Some(pending) = walk.next(txn, &stream)?
+            && let Some(pending) = walk.next(view, &stream)?
         {
-            let idle = idle_time(txn, pending);
+            let idle = idle_time(view, pending);
             if idle >= idle_min {
                 len += 1;
-                reply_pending(txn, &stream, pending, idle, out)?;
+                reply_pending(view, &stream, pending, idle, out)?;
             }
         }
         Ok(len)
@@ -69,7 +69,7 @@ fn xpending(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome
 }
 
 pub fn reply_pending(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     stream: &Stream,
     pending: Pending,
     time: u64,
@@ -77,16 +77,16 @@ pub fn reply_pending(
 ) -> Outcome {
     out.array(4);
     id::reply(out, pending.id);
-    out.bulk(stream.consumer_name(txn, pending.owner)?);
+    out.bulk(stream.consumer_name(view, pending.owner)?);
     out.integer(time.cast_signed());
     out.integer(pending.deliveries);
     out.check()
 }
 
-fn reply_summary(txn: &mut View<'_>, stream: &Stream, group: &Group, out: &mut Output) -> Outcome {
+fn reply_summary(view: &mut View<'_>, stream: &Stream, group: &Group, out: &mut Output) -> Outcome {
     out.array(4);
-    out.integer(stream.pending_count(txn, group, None)?);
-    let Some(span) = stream.pending_span(txn, group)? else {
+    out.integer(stream.pending_count(view, group, None)?);
+    let Some(span) = stream.pending_span(view, group)? else {
         out.null();
         out.null();
         out.null_array();
@@ -95,8 +95,8 @@ fn reply_summary(txn: &mut View<'_>, stream: &Stream, group: &Group, out: &mut O
     span.into_iter().for_each(|end| id::reply(out, end));
     out.deferred(Aggregate::Array, |out| {
         let mut len = 0;
-        stream.each_consumer(txn, group, |txn, name, consumer| {
-            let count = stream.pending_count(txn, group, Some(consumer.number()))?;
+        stream.each_consumer(view, group, |view, name, consumer| {
+            let count = stream.pending_count(view, group, Some(consumer.number()))?;
             if count > 0 {
                 len += 1;
                 out.array(2);

@@ -40,10 +40,10 @@ impl References {
         }
     }
 
-    fn groups(self, txn: &mut View<'_>, stream: &Stream) -> Outcome<Vec<Group>> {
+    fn groups(self, view: &mut View<'_>, stream: &Stream) -> Outcome<Vec<Group>> {
         let mut groups = Vec::new();
         if self != Self::Kept && stream.exists() {
-            stream.each_group(txn, |_, _, group| {
+            stream.each_group(view, |_, _, group| {
                 groups.push(group);
                 Ok::<_, Stop>(())
             })?;

@@ -110,10 +110,10 @@ fn begin_stream(out: &mut Output, key: &[u8]) {
     out.bulk(key);
 }
 
-fn xread(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+fn xread(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let read = Read::parse(args.clone(), false)?;
-    let is_served = read.serve_each(txn, out, |txn, key, after, out| {
-        let stream = Stream::open(txn, key)?;
+    let is_served = read.serve_each(view, out, |view, key, after, out| {
+        let stream = Stream::open(view, key)?;
         let ranks = match after {
             b"$" => 0..0,
             b"+" => first_of(0..stream.summary().len, 1, Direction::Backward),
@@ -124,21 +124,21 @@ fn xread(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
                         .into(),
                 );
             }
-            _ => stream.ranks_after(txn, id::parse(after)?)?,
+            _ => stream.ranks_after(view, id::parse(after)?)?,
         };
         if ranks.is_empty() {
             return Ok(false);
         }
         begin_stream(out, key);
         let ranks = first_of(ranks, read.count, Direction::Forward);
-        reply_entries(txn, &stream, ranks, Direction::Forward, out).map(|()| true)
+        reply_entries(view, &stream, ranks, Direction::Forward, out).map(|()| true)
     })?;
     let Some(block) = (!is_served).then(|| read.block(out)).flatten() else { return Ok(()) };
     // `$` means what is last now, not when the client wakes.
     let mut ids = Vec::new();
     for (key, after) in read.keys.zip(read.ids) {
         ids.push(match after {
-            b"$" => id::text(Stream::open(txn, key)?.summary().last_id).as_ref().to_vec(),
+            b"$" => id::text(Stream::open(view, key)?.summary().last_id).as_ref().to_vec(),
             _ => after.to_vec(),
         });
     }

@@ -182,34 +182,34 @@ fn bitfield(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
     Ok(())
 }
 
-fn bitfield_ro(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn bitfield_ro(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let steps = parse(args)?;
     if steps.iter().any(|(_, write)| write.is_some()) {
         return Err("ERR BITFIELD_RO only supports the GET subcommand".into());
     }
-    read_fields(txn, key, &steps, out)
+    read_fields(view, key, &steps, out)
 }
 
 fn read_fields(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     key: &[u8],
     steps: &[(Field, Option<Write>)],
     out: &mut Output,
 ) -> Outcome {
-    txn.count_lookups(true);
-    let string = open(txn, key, steps)?;
+    view.count_lookups(true);
+    let string = open(view, key, steps)?;
     out.array(steps.len() as u64);
     for (field, _) in steps {
-        out.integer(field.decode(string.bits(txn, field.bits())?));
+        out.integer(field.decode(string.bits(view, field.bits())?));
     }
     Ok(())
 }
 
 /// Has the chunks of all the steps loaded together.
-fn open(txn: &mut View<'_>, key: &[u8], steps: &[(Field, Option<Write>)]) -> Outcome<StringValue> {
-    let string = StringValue::open(txn, key)?;
-    txn.spend(steps.len() as u64)?;
-    string.prefetch_chunks(txn, steps.iter().map(|(field, _)| field.offset / 8))?;
+fn open(view: &mut View<'_>, key: &[u8], steps: &[(Field, Option<Write>)]) -> Outcome<StringValue> {
+    let string = StringValue::open(view, key)?;
+    view.spend(steps.len() as u64)?;
+    string.prefetch_chunks(view, steps.iter().map(|(field, _)| field.offset / 8))?;
     Ok(string)
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use thermocline_proto::number::parse_i64;
 use thermocline_storage::types::{BitOperation, StringValue, combine_bitmaps};
 
-use super::{LEN_MAX, clamped_range};
+use super::LEN_MAX;
+use super::ranges::clamped_range;
 use crate::commands::prelude::*;
 use crate::state::command::integer;
 
@@ -44,9 +45,9 @@ fn setbit(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-fn getbit(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn getbit(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, offset) = (args.bytes()?, bit_offset(args.bytes()?, 1)?);
-    out.flag(StringValue::open(txn, key)?.bits(txn, offset..offset + 1)? == 1);
+    out.flag(StringValue::open(view, key)?.bits(view, offset..offset + 1)? == 1);
     Ok(())
 }
 
@@ -65,7 +66,7 @@ fn bit_range(start: i64, end: i64, unit: u64, len: u64) -> Range<u64> {
     units.start * unit..units.end * unit
 }
 
-fn bitcount(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn bitcount(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let (start, end) = match args.len() {
         0 => (0, -1),
@@ -73,12 +74,12 @@ fn bitcount(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome
         _ => return Err(Error::SYNTAX),
     };
     let unit = unit(args.keyword())?;
-    let text = StringValue::open(txn, key)?;
-    out.integer(text.count_set_bits(txn, bit_range(start, end, unit, text.len()))?);
+    let text = StringValue::open(view, key)?;
+    out.integer(text.count_set_bits(view, bit_range(start, end, unit, text.len()))?);
     Ok(())
 }
 
-fn bitpos(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn bitpos(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let is_set = match args.integer()? {
         bit @ (0 | 1) => bit == 1,
@@ -90,7 +91,7 @@ fn bitpos(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let start = args.next().map_or(Ok(0), integer)?;
     let (end, unit) = (args.next(), unit(args.keyword())?);
     let end = end.map(integer).transpose()?;
-    let text = StringValue::open(txn, key)?;
+    let text = StringValue::open(view, key)?;
     if !text.exists() {
         out.integer(-i64::from(is_set));
         return Ok(());
@@ -100,7 +101,7 @@ fn bitpos(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut bits = bit_range(start, end.unwrap_or(-1), unit, text.len());
     // With no end given, the clear bit after the string counts.
     bits.end += u64::from(end.is_none() && !bits.is_empty());
-    out.integer(text.find_bit(txn, bits, is_set)?.map_or(-1, u64::cast_signed));
+    out.integer(text.find_bit(view, bits, is_set)?.map_or(-1, u64::cast_signed));
     Ok(())
 }
 

@@ -29,16 +29,16 @@ impl From<Invalid> for Error {
 }
 
 /// A missing key gives an empty one.
-fn sketch<'t>(txn: &mut View<'_>, text: &'t StringValue) -> Outcome<Sketch<'t>> {
+fn sketch<'t>(view: &mut View<'_>, text: &'t StringValue) -> Outcome<Sketch<'t>> {
     if !text.exists() {
         return Ok(Sketch::created());
     }
-    Ok(Sketch::parse(text.head(txn, LEN_READ_MAX as u64)?)?)
+    Ok(Sketch::parse(text.head(view, LEN_READ_MAX as u64)?)?)
 }
 
 /// Accounts for going through the registers.
-fn spend(txn: &mut View<'_>, sketch: &Sketch<'_>, passes: usize) -> Outcome {
-    Ok(txn.spend((passes * sketch.bytes().len() / BYTES_PER_WORK) as u64)?)
+fn spend(view: &mut View<'_>, sketch: &Sketch<'_>, passes: usize) -> Outcome {
+    Ok(view.spend((passes * sketch.bytes().len() / BYTES_PER_WORK) as u64)?)
 }
 
 /// Runs `change` on a key's HyperLogLog, and stores whatever that changed.
@@ -72,13 +72,13 @@ fn pfadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     })
 }
 
-fn union(txn: &mut View<'_>, keys: Args<'_>) -> Outcome<Union> {
-    txn.prefetch_keys(keys.clone())?;
+fn union(view: &mut View<'_>, keys: Args<'_>) -> Outcome<Union> {
+    view.prefetch_keys(keys.clone())?;
     let mut union = Union::default();
     for key in keys {
-        let text = StringValue::open(txn, key)?;
-        let sketch = sketch(txn, &text)?;
-        spend(txn, &sketch, 1)?;
+        let text = StringValue::open(view, key)?;
+        let sketch = sketch(view, &text)?;
+        spend(view, &sketch, 1)?;
         union.add(&sketch)?;
     }
     Ok(union)

@@ -23,9 +23,9 @@ struct Match {
     len: usize,
 }
 
-fn lcs(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn lcs(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut open = || -> Outcome<StringValue> {
-        let entry = txn.open(args.bytes()?)?;
+        let entry = view.open(args.bytes()?)?;
         StringValue::of(entry)
             .map_err(|_| "ERR The specified keys must contain string values".into())
     };
@@ -49,8 +49,8 @@ fn lcs(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             "ERR Insufficient memory, transient memory for LCS exceeds proto-max-bulk-len".into()
         );
     }
-    txn.spend(cells / 64)?;
-    let (a, b) = (a.bytes(txn)?, b.bytes(txn)?);
+    view.spend(cells / 64)?;
+    let (a, b) = (a.bytes(view)?, b.bytes(view)?);
     let mut matches = common_stretches(&a, &b);
     let len: usize = matches.iter().map(|found| found.len).sum();
     if wants_len {

@@ -1,389 +1,57 @@
-//! Strings.
+//! Strings, and the bitmaps and HyperLogLogs that are stored as strings.
 
-pub mod bitfield;
-pub mod bitmap;
-pub mod hyperloglog;
-pub mod lcs;
-pub mod primary_only;
+mod bitfield;
+mod bitmap;
+pub mod counters;
+mod hyperloglog;
+mod lcs;
+mod primary_only;
+mod ranges;
+mod values;
 
-use std::ops::Range;
-
-use thermocline_proto::number::{LongDouble, parse_i64};
-use thermocline_proto::request::Request;
+use thermocline_proto::number::parse_i64;
 use thermocline_storage::types::StringValue;
-use thermocline_storage::{Entry, Kind, Millis};
+use thermocline_storage::{Entry, Kind};
 
-use super::keys::expiry::{
-    Unit, {self},
+use crate::state::command::{Categories, DataType, Group, Outcome};
+use crate::state::events::notifications::Classes;
+
+pub const GROUP: Group = Group {
+    name: "string",
+    title: "Strings",
+    categories: Categories::STRING,
+    commands: &[values::COMMANDS, ranges::COMMANDS, counters::COMMANDS, lcs::COMMANDS],
+    primary_only: primary_only::COMMANDS,
+    data_type: Some(DataType { kind: Kind::String, event_class: Classes::STRING, encoding }),
 };
-use super::prelude::*;
-use crate::state::command::integer;
 
-const PAIRED_KEYS: &[Keys] = &[Keys::span(1, -1, 2, Access::Write)];
-const SET_SYNTAX: &str = "key value [NX | XX] [GET] [EX seconds | PX milliseconds | \
-    EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]";
-const GETEX_SYNTAX: &str = "key [EX seconds | PX milliseconds | EXAT unix-time-seconds | \
-    PXAT unix-time-milliseconds | PERSIST]";
-const WHOLE: &str = "O(1), plus the value's chunks";
-const PART: &str = "O(1), plus the chunks touched";
+pub const BITMAP_GROUP: Group = Group {
+    name: "bitmap",
+    title: "Bitmaps",
+    categories: Categories::BITMAP,
+    commands: &[bitmap::COMMANDS, bitfield::COMMANDS],
+    primary_only: &[],
+    data_type: None,
+};
 
-#[rustfmt::skip]
-pub const COMMANDS: &[Command] = &[
-    Command::read("get", 2, get).fast()
-        .doc("key", "Returns a string.", WHOLE),
-    Command::write("set", -3, set).emits("set").grows().keys(&[Keys::varying(access_of_set)])
-        .doc(SET_SYNTAX, "Sets a key to a string, whatever it held.", WHOLE),
-    Command::write("setnx", 3, setnx).emits("set").fast().grows()
-        .doc("key value", "Sets a key only if it does not exist.", WHOLE),
-    Command::write("setex", 4, |txn, args, out| setex(txn, args, out, Unit::Seconds)).emits("set").grows()
-        .doc("key seconds value", "Sets a key with a lifetime in seconds.", WHOLE),
-    Command::write("psetex", 4, |txn, args, out| setex(txn, args, out, Unit::Millis)).emits("set").grows()
-        .doc("key milliseconds value", "Sets a key with a lifetime in milliseconds.", WHOLE),
-    Command::write("getset", 3, getset).emits("set").fast().grows().also_reads().counts_lookups()
-        .doc("key value", "Sets a string and returns the old one.", WHOLE),
-    Command::write("getdel", 2, getdel).emits("del").fast().also_reads().counts_lookups()
-        .doc("key", "Deletes a string and returns it.", WHOLE),
-    Command::write("getex", -2, getex).emits_only_by_handler().fast().also_reads().counts_lookups()
-        .doc(GETEX_SYNTAX, "Returns a string and changes its deadline.", WHOLE),
-    Command::read("mget", -2, mget).fast().keys(&[Keys::from(1, Access::Read)])
-        .doc("key [key ...]", "Returns several strings.", "O(keys), read together"),
-    Command::write("mset", -3, mset).emits("set").grows().keys(PAIRED_KEYS)
-        .doc("key value [key value ...]", "Sets several keys at once.", "O(keys), read together"),
-    Command::write("msetnx", -3, msetnx).emits("set").grows().keys(PAIRED_KEYS)
-        .doc("key value [key value ...]", "Sets several keys if none exists.", "O(keys), read together"),
-    Command::read("strlen", 2, strlen).fast().metadata()
-        .doc("key", "Returns a string's length.", "O(1)"),
-    Command::write("append", 3, append).emits("append").fast().grows()
-        .doc("key value", "Adds to the end of a string.", PART),
-    Command::write("setrange", 4, setrange).emits("setrange").grows()
-        .doc("key offset value", "Overwrites part of a string.", PART),
-    Command::read("getrange", 4, getrange)
-        .doc("key start end", "Returns part of a string.", PART),
-    Command::read("substr", 4, getrange)
-        .doc("key start end", "The old name of GETRANGE.", PART),
-    Command::write("incr", 2, |txn, mut args, out| add(txn, args.bytes()?, 1, out)).emits("incrby").fast().grows().also_reads()
-        .doc("key", "Adds one to an integer.", "O(1)"),
-    Command::write("decr", 2, |txn, mut args, out| add(txn, args.bytes()?, -1, out)).emits("incrby").fast().grows().also_reads()
-        .doc("key", "Subtracts one from an integer.", "O(1)"),
-    Command::write("incrby", 3, incrby).emits("incrby").fast().grows().also_reads()
-        .doc("key increment", "Adds to an integer.", "O(1)"),
-    Command::write("decrby", 3, decrby).emits("incrby").fast().grows().also_reads()
-        .doc("key decrement", "Subtracts from an integer.", "O(1)"),
-    Command::write("incrbyfloat", 3, incrbyfloat).emits("incrbyfloat").fast().grows().also_reads()
-        .doc("key increment", "Adds to a number.", "O(1)"),
-];
+pub const HYPERLOGLOG_GROUP: Group = Group {
+    name: "hyperloglog",
+    title: "HyperLogLog",
+    categories: Categories::HYPERLOGLOG,
+    commands: &[hyperloglog::COMMANDS],
+    primary_only: hyperloglog::PRIMARY_ONLY,
+    data_type: None,
+};
 
-pub const LEN_MAX: u64 = 512 << 20;
+const LEN_MAX: u64 = 512 << 20;
 
-/// No text longer than this is a number.
-const NUMBER_LEN_MAX: u64 = 5 << 10;
+/// Redis calls a string of up to this length `embstr`.
+const EMBEDDED_LEN_MAX: usize = 44;
 
-pub const OVERFLOW: Error = Error::fixed("ERR increment or decrement would overflow");
-pub const NOT_FINITE: Error = Error::fixed("ERR increment would produce NaN or Infinity");
-
-#[inline]
-fn reply_range(
-    txn: &mut View<'_>,
-    text: &StringValue,
-    range: Range<u64>,
-    out: &mut Output,
-) -> Outcome {
-    out.begin_bulk(range.end - range.start);
-    text.read(txn, range, |piece| out.raw(piece))?;
-    out.end_bulk();
-    Ok(())
-}
-
-/// The whole string, or null.
-#[inline]
-pub fn reply_text(txn: &mut View<'_>, text: &StringValue, out: &mut Output) -> Outcome {
-    if text.exists() {
-        return reply_range(txn, text, 0..text.len(), out);
-    }
-    out.null();
-    Ok(())
-}
-
-/// Replies with the string that `entry` holds, and hands the entry back.
-fn reply_entry(txn: &mut View<'_>, entry: Entry, out: &mut Output) -> Outcome<Entry> {
-    let text = StringValue::of(entry)?;
-    reply_text(txn, &text, out)?;
-    Ok(text.into_entry())
-}
-
-fn get(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let text = StringValue::open(txn, args.bytes()?)?;
-    reply_text(txn, &text, out)
-}
-
-/// What `SET` or `GETEX` is told to do with the deadline.
-#[derive(Clone, Copy)]
-enum Lifetime<'a> {
-    /// `KEEPTTL` or `PERSIST`: the opposite of what the command does by itself.
-    Flag,
-    Timed(Unit, &'a [u8]),
-}
-
-impl<'a> Lifetime<'a> {
-    /// Reads the option `keyword`, which may repeat an earlier one but not contradict it.
-    fn parse(
-        earlier: Option<Self>,
-        keyword: &[u8],
-        flag: &[u8],
-        args: &mut Args<'a>,
-    ) -> Outcome<Self> {
-        match (earlier, Unit::of_keyword(keyword)) {
-            (None | Some(Self::Flag), None) if keyword == flag => Ok(Self::Flag),
-            (None, Some(unit)) => Ok(Self::Timed(unit, args.bytes()?)),
-            (Some(Self::Timed(old, _)), Some(unit)) if old == unit => {
-                Ok(Self::Timed(unit, args.bytes()?))
-            }
-            _ => Err(Error::SYNTAX),
-        }
-    }
-}
-
-fn deadline(txn: &View<'_>, unit: Unit, amount: &[u8], command: &str) -> Outcome<Millis> {
-    let amount = Some(integer(amount)?).filter(|amount| *amount > 0);
-    let deadline = amount.and_then(|amount| unit.deadline(amount, txn.now()));
-    Ok(deadline.ok_or_else(|| expiry::invalid_time(command))? as Millis)
-}
-
-fn access_of_set(request: Request<'_>) -> Access {
-    let has_get = request.iter().skip(3).any(|word| *Keyword::of(word) == *b"GET");
-    if has_get { Access::ReadWrite } else { Access::Write }
-}
-
-fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, value) = (args.bytes()?, args.bytes()?);
-    let (mut must_exist, mut returns_old, mut lifetime) = (None, false, None);
-    while let Some(keyword) = args.keyword() {
-        match &*keyword {
-            b"NX" if must_exist != Some(true) => must_exist = Some(false),
-            b"XX" if must_exist != Some(false) => must_exist = Some(true),
-            b"GET" => returns_old = true,
-            // A primary has tested these conditions, which only newer servers offer.
-            b"IFEQ" | b"IFNE" | b"IFDEQ" | b"IFDNE" if txn.is_applying() => drop(args.bytes()?),
-            other => lifetime = Some(Lifetime::parse(lifetime, other, b"KEEPTTL", &mut args)?),
-        }
-    }
-    let given = match lifetime {
-        Some(Lifetime::Timed(unit, amount)) => Some(deadline(txn, unit, amount, args.command)?),
-        _ => None,
-    };
-    if returns_old {
-        txn.count_lookups(true);
-    }
-    let mut entry = txn.open(key)?;
-    let is_allowed = must_exist.is_none_or(|must_exist| must_exist == entry.exists());
-    match (returns_old, is_allowed) {
-        (true, _) => entry = reply_entry(txn, entry, out)?,
-        (false, true) => out.ok(),
-        (false, false) => out.null(),
-    }
-    if is_allowed && given.is_some_and(|deadline| deadline <= txn.expiry_time()) {
-        propagate_as!(txn, b"DEL", key);
-        entry.delete(txn)?;
-    } else if is_allowed {
-        let deadline = if let Some(Lifetime::Flag) = lifetime { entry.deadline() } else { given };
-        StringValue::set(txn, entry, value, deadline)?;
-        if let Some(deadline) = given {
-            propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
-            txn.events().add("expire");
-        } else if returns_old && must_exist == Some(false) {
-            // Redis 6.2 refuses `NX` with `GET`.
-            propagate_as!(txn, b"SET", key, value);
-        }
-    }
-    Ok(())
-}
-
-fn setnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let entry = txn.open(args.bytes()?)?;
-    out.flag(!entry.exists());
-    if !entry.exists() {
-        StringValue::set(txn, entry, args.bytes()?, None)?;
-    }
-    Ok(())
-}
-
-fn setex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let key = args.bytes()?;
-    let deadline = deadline(txn, unit, args.bytes()?, args.command)?;
-    let (entry, value) = (txn.open(key)?, args.bytes()?);
-    StringValue::set(txn, entry, value, Some(deadline))?;
-    propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
-    txn.events().add("expire");
-    out.ok();
-    Ok(())
-}
-
-fn getset(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let entry = txn.open(args.bytes()?)?;
-    let entry = reply_entry(txn, entry, out)?;
-    StringValue::set(txn, entry, args.bytes()?, None)?;
-    Ok(())
-}
-
-fn getdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let entry = txn.open(args.bytes()?)?;
-    propagate_as!(txn, b"DEL", entry.name());
-    reply_entry(txn, entry, out)?.delete(txn)?;
-    Ok(())
-}
-
-fn getex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut lifetime) = (args.bytes()?, None);
-    while let Some(keyword) = args.keyword() {
-        lifetime = Some(Lifetime::parse(lifetime, &keyword, b"PERSIST", &mut args)?);
-    }
-    let entry = txn.open(key)?;
-    let mut entry = reply_entry(txn, entry, out)?;
-    match lifetime.filter(|_| entry.exists()) {
-        Some(Lifetime::Timed(unit, amount)) => {
-            let deadline = deadline(txn, unit, amount, args.command)?;
-            txn.events().set("expire");
-            expiry::expire_at(txn, &mut entry, deadline as i64)
-        }
-        Some(Lifetime::Flag) if entry.deadline().is_some() => {
-            txn.events().set("persist");
-            propagate_as!(txn, b"PERSIST", key);
-            Ok(entry.set_deadline(txn, None)?)
-        }
-        _ => Ok(()),
-    }
-}
-
-fn mget(txn: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
-    txn.prefetch_keys(keys.clone())?;
-    out.array(keys.len() as u64);
-    for key in keys {
-        match txn.open(key)? {
-            entry if entry.kind() == Some(Kind::String) => drop(reply_entry(txn, entry, out)?),
-            _ => out.null(),
-        }
-    }
-    Ok(())
-}
-
-fn set_all(txn: &mut Txn<'_>, args: Args<'_>, only_if_new: bool) -> Outcome<bool> {
-    let pairs = args.pairs().ok_or(Error::Arity)?;
-    txn.prefetch_keys(pairs.clone().map(|(key, _)| key))?;
-    for (key, _) in pairs.clone().filter(|_| only_if_new) {
-        if txn.open(key)?.exists() {
-            return Ok(false);
-        }
-    }
-    for (key, value) in pairs {
-        let entry = txn.open(key)?;
-        StringValue::set(txn, entry, value, None)?;
-    }
-    Ok(true)
-}
-
-fn mset(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    set_all(txn, args, false).map(|_| out.ok())
-}
-
-fn msetnx(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    set_all(txn, args, true).map(|is_set| out.flag(is_set))
-}
-
-fn strlen(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(StringValue::open(txn, args.bytes()?)?.len());
-    Ok(())
-}
-
-fn write(txn: &mut Txn<'_>, text: &mut StringValue, offset: u64, bytes: &[u8]) -> Outcome {
-    if offset + bytes.len() as u64 > LEN_MAX {
-        return Err("ERR string exceeds maximum allowed size (proto-max-bulk-len)".into());
-    }
-    Ok(text.write(txn, offset, bytes)?)
-}
-
-fn append(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let mut text = StringValue::open(txn, args.bytes()?)?;
-    let end = text.len();
-    write(txn, &mut text, end, args.bytes()?)?;
-    out.integer(text.len());
-    Ok(())
-}
-
-fn setrange(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, offset, bytes) = (args.bytes()?, args.integer()?, args.bytes()?);
-    let offset = u64::try_from(offset).map_err(|_| "ERR offset is out of range")?;
-    let mut text = StringValue::open(txn, key)?;
-    if !bytes.is_empty() {
-        write(txn, &mut text, offset, bytes)?;
-    }
-    out.integer(text.len());
-    Ok(())
-}
-
-/// The part of `len` units from `start` to `end` inclusive, which count from the end if negative.
-/// Unlike in a list, an `end` before the beginning means the first unit.
-pub fn clamped_range(start: i64, end: i64, len: u64) -> Range<u64> {
-    if start < 0 && end < 0 && start > end {
-        return 0..0;
-    }
-    let resolve = |index: i64| u64::try_from(index).unwrap_or(len.saturating_add_signed(index));
-    let end = (resolve(end) + 1).min(len);
-    resolve(start).min(end)..end
-}
-
-fn getrange(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, start, end) = (args.bytes()?, args.integer()?, args.integer()?);
-    let text = StringValue::open(txn, key)?;
-    reply_range(txn, &text, clamped_range(start, end, text.len()), out)
-}
-
-/// The number that a string holds: `zero` if the key is missing, `None` if it is no number.
-#[inline]
-fn number<T>(
-    txn: &mut View<'_>,
-    text: &StringValue,
-    zero: T,
-    parse: fn(&[u8]) -> Option<T>,
-) -> Outcome<Option<T>> {
-    Ok(match text.len() {
-        _ if !text.exists() => Some(zero),
-        ..=NUMBER_LEN_MAX => parse(&text.bytes(txn)?),
-        _ => None,
+fn encoding(entry: Entry) -> Outcome<&'static str> {
+    Ok(match StringValue::of(entry)?.inline_bytes() {
+        Some(bytes) if parse_i64(bytes).is_some() => "int",
+        Some(bytes) if bytes.len() <= EMBEDDED_LEN_MAX => "embstr",
+        _ => "raw",
     })
-}
-
-#[inline]
-fn overwrite(txn: &mut Txn<'_>, text: StringValue, bytes: &[u8]) -> Outcome {
-    let entry = text.into_entry();
-    let deadline = entry.deadline();
-    StringValue::set(txn, entry, bytes, deadline)?;
-    Ok(())
-}
-
-fn add(txn: &mut Txn<'_>, key: &[u8], increment: i64, out: &mut Output) -> Outcome {
-    let text = StringValue::open(txn, key)?;
-    let old = number(txn, &text, 0, parse_i64)?.ok_or(Error::NOT_INTEGER)?;
-    let new = old.checked_add(increment).ok_or(OVERFLOW)?;
-    out.integer(new);
-    overwrite(txn, text, itoa::Buffer::new().format(new).as_bytes())
-}
-
-fn incrby(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    add(txn, args.bytes()?, args.integer()?, out)
-}
-
-fn decrby(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, decrement) = (args.bytes()?, args.integer()?);
-    add(txn, key, decrement.checked_neg().ok_or("ERR decrement would overflow")?, out)
-}
-
-fn incrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let key = args.bytes()?;
-    let text = StringValue::open(txn, key)?;
-    let old = number(txn, &text, LongDouble::ZERO, LongDouble::parse)?.ok_or(Error::NOT_FLOAT)?;
-    let increment = LongDouble::parse(args.bytes()?).ok_or(Error::NOT_FLOAT)?;
-    let new = old.checked_add(increment).ok_or(NOT_FINITE)?.to_text();
-    out.bulk(&new);
-    propagate_as!(txn, b"SET", key, new, b"KEEPTTL");
-    overwrite(txn, text, &new)
 }

@@ -1,32 +1,26 @@
-//! Which commands a selector allows.
+//! Which commands a selector allows. Rules use the declared names, whatever `rename-command` says.
 
-use std::sync::LazyLock;
-
-use foldhash::HashMap;
 use thermocline_proto::request::Request;
 
 use super::foreign;
 use super::user::Mistake;
-use crate::state::command::{self, Categories, Command};
-
-/// Each command's number and categories, by its declared name, which `rename-command` leaves alone.
-static CATALOG: LazyLock<HashMap<&'static str, (usize, Categories)>> = LazyLock::new(|| {
-    let commands = command::all().iter().enumerate();
-    commands.map(|(number, command)| (command.name, (number, command.categories()))).collect()
-});
+use crate::state::command::{self, Categories, Command, Flags};
 
 /// Each new rule is compared with the others. Only rules such as `+select|0` can be this many.
 const RULES_MAX: usize = 2048;
 
 pub fn commands_in(category: Categories) -> Vec<&'static str> {
-    let members = CATALOG.iter().filter(|(_, (_, categories))| categories.contains(category));
-    let mut names: Vec<_> = members.map(|(name, _)| *name).collect();
+    let members = command::all().iter().filter(|command| command.categories().contains(category));
+    let mut names: Vec<_> = members.map(|command| command.name).collect();
     names.sort_unstable();
     names
 }
 
 fn known_names() -> impl Iterator<Item = &'static str> {
-    CATALOG.keys().copied().chain(foreign::COMMANDS.split_ascii_whitespace())
+    command::all()
+        .iter()
+        .map(|command| command.name)
+        .chain(foreign::COMMANDS.split_ascii_whitespace())
 }
 
 fn is_subcommand(name: &str, container: &str) -> bool {
@@ -46,7 +40,7 @@ pub struct Commands {
     starts_with_all: bool,
     /// What was allowed or denied since, in order. It is kept only to be shown.
     rules: Vec<(String, bool)>,
-    /// By the catalog's numbers.
+    /// By [`Command::index`].
     allowed: Box<[bool]>,
     /// Denied commands that are allowed with a certain first argument, as by `+select|0`.
     first_arguments: Vec<(usize, String)>,
@@ -57,7 +51,7 @@ impl Commands {
         Self {
             starts_with_all: allows_all,
             rules: Vec::new(),
-            allowed: vec![allows_all; CATALOG.len()].into(),
+            allowed: vec![allows_all; command::all().len()].into(),
             first_arguments: Vec::new(),
         }
     }
@@ -67,7 +61,8 @@ impl Commands {
     }
 
     pub fn allows(&self, command: &Command, request: Request<'_>) -> bool {
-        let Some(&(number, _)) = CATALOG.get(command.name) else { return false };
+        debug_assert!(!command.flags.contains(Flags::PRIMARY_ONLY), "a primary is never checked");
+        let number = usize::from(command.index);
         let is_first = |word: &str| {
             request.get(1).is_some_and(|first| first.eq_ignore_ascii_case(word.as_bytes()))
         };
@@ -86,9 +81,9 @@ impl Commands {
             Some(name) if foreign::CATEGORIES.contains(&name) => {}
             Some(name) => {
                 let category = Categories::named(name.as_bytes()).ok_or(Mistake::UnknownName)?;
-                self.set(allows, |_, categories| categories.contains(category));
+                self.set(allows, |command| command.categories().contains(category));
             }
-            None if is_known(&rule) => self.set(allows, |name, _| covers(&rule, name)),
+            None if is_known(&rule) => self.set(allows, |command| covers(&rule, command.name)),
             None if allows => self.allow_first_argument(&rule)?,
             None => return Err(Mistake::UnknownName),
         }
@@ -97,9 +92,9 @@ impl Commands {
         Ok(())
     }
 
-    fn set(&mut self, allows: bool, is_meant: impl Fn(&str, Categories) -> bool) {
-        for (name, &(number, categories)) in CATALOG.iter() {
-            if is_meant(name, categories) {
+    fn set(&mut self, allows: bool, is_meant: impl Fn(&Command) -> bool) {
+        for (number, command) in command::all().iter().enumerate() {
+            if is_meant(command) {
                 self.allowed[number] = allows;
                 self.first_arguments.retain(|(of, _)| *of != number);
             }
@@ -115,14 +110,16 @@ impl Commands {
         if word.is_empty() || !word.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Mistake::Syntax);
         }
-        // To Redis, DEBUG is one command with many first arguments.
-        if command != "debug" && known_names().any(|name| is_subcommand(name, command)) {
+        if !foreign::WITHOUT_SUBCOMMANDS.contains(&command)
+            && known_names().any(|name| is_subcommand(name, command))
+        {
             return Err(Mistake::UnknownName);
         }
         if self.rules.len() >= RULES_MAX {
             return Err(Mistake::TooManyRules);
         }
-        let allowed = CATALOG.get(command).map(|(number, _)| (*number, word.to_owned()));
+        let number = command::all().iter().position(|known| known.name == command);
+        let allowed = number.map(|number| (number, word.to_owned()));
         self.first_arguments.retain(|earlier| Some(earlier) != allowed.as_ref());
         self.first_arguments.extend(allowed);
         Ok(())

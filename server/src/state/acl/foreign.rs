@@ -3,6 +3,9 @@
 
 pub const CATEGORIES: &[&str] = &["array"];
 
+/// To Redis, each of these is one command with many first arguments, any of which a rule may name.
+pub const WITHOUT_SUBCOMMANDS: &[&str] = &["debug"];
+
 pub const COMMANDS: &str = "
     arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems arlen armget armset
     arnext arop arring arscan arseek arset asking bgrewriteaof cluster|addslots

@@ -198,35 +198,3 @@ pub fn set_default_password(context: &mut Context<'_, '_>, password: &str) {
     let user = User::clone(&context.server.acl.default_user()).with_password(password);
     change(context, [(DEFAULT.to_vec(), Some(user))].into());
 }
-
-#[cfg(test)]
-mod tests {
-    use std::path::Path;
-
-    use super::*;
-
-    #[test]
-    fn protected_mode_turns_away_only_remote_clients_of_a_server_without_a_password() {
-        let from = |peer: &str| {
-            let peer = peer.parse().unwrap();
-            Endpoints::Tcp { peer, local: peer, is_tls: false, descriptor: 0 }
-        };
-        let admits = |endpoints: &Endpoints, password: &str, protected_mode: bool| {
-            let mut settings = Settings::default();
-            settings.protected_mode &= protected_mode;
-            let acl = Acl::new([(DEFAULT.to_vec(), User::unrestricted(password))].into());
-            acl.admits(endpoints, &settings)
-        };
-        for local in [
-            from("127.0.0.1:1"),
-            from("[::1]:1"),
-            Endpoints::Unix { path: Path::new("s").into(), descriptor: 0 },
-        ] {
-            assert!(admits(&local, "", true), "{local:?}");
-        }
-        for remote in [from("192.0.2.1:1"), from("[2001:db8::1]:1")] {
-            assert!(!admits(&remote, "", true), "{remote:?}");
-            assert!(admits(&remote, "secret", true) && admits(&remote, "", false), "{remote:?}");
-        }
-    }
-}

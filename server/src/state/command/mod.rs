@@ -23,13 +23,14 @@ pub use self::category::Categories;
 pub use self::declaration::{Channels, Command};
 pub use self::error::{Error, Outcome};
 pub use self::flags::Flags;
-pub use self::group::Group;
+pub use self::group::{DataType, Group};
 pub use self::keys::{Access, Keys, Place};
 pub use self::nested::Undo;
 pub use self::queue::Queue;
 pub use self::secrets::public_name;
 pub use self::table::{
-    Entry, all, entries, entry, find, find_declared, find_in_stream, install_names, resolve,
+    Entry, all, data_type, declare, entries, entry, find, find_declared, find_in_stream,
+    install_names, resolve,
 };
 use crate::io::output::Output;
 use crate::state::client::Client;

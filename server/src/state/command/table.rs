@@ -1,13 +1,13 @@
-//! Finds a request's command.
+//! The command table, which finds a request's command. Start-up fills it with [`declare`].
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 use foldhash::HashMap;
 use thermocline_proto::request::Request;
+use thermocline_storage::Kind;
 
 use super::secrets::may_hold_secrets;
-use super::{Command, Error, Flags, Keyword, Outcome, renames};
-use crate::commands::GROUPS;
+use super::{Command, DataType, Error, Flags, Group, Keyword, Outcome, renames};
 use crate::settings::Settings;
 
 /// What a first word names. `COMMAND` is both a command and a container of subcommands.
@@ -19,24 +19,52 @@ pub struct Entry {
 
 type Table = HashMap<Box<[u8]>, Entry>;
 
-static TABLE: OnceLock<Table> = OnceLock::new();
-
-/// Every declaration, whatever it was renamed to.
-pub fn all() -> &'static [Command] {
-    static ALL: LazyLock<Vec<Command>> = LazyLock::new(|| {
-        let mut all = Vec::new();
-        for group in GROUPS {
-            for command in group.commands() {
-                let index = u16::try_from(all.len()).expect("there are a few hundred commands");
-                let subjects = command.subjects.or(Some(group.categories));
-                all.push(Command { index, subjects, group: group.name, ..*command });
-            }
-        }
-        all
-    });
-    &ALL
+/// What the groups declare.
+struct Declarations {
+    groups: &'static [Group],
+    /// The commands that clients may send, by [`Command::index`].
+    commands: Vec<Command>,
+    primary_only: Vec<Command>,
 }
 
+static DECLARATIONS: OnceLock<Declarations> = OnceLock::new();
+
+/// The commands by the names that clients use, after `rename-command`.
+static TABLE: OnceLock<Table> = OnceLock::new();
+
+/// Makes the commands of `groups` known. It must be called before anything else here.
+pub fn declare(groups: &'static [Group]) {
+    DECLARATIONS.get_or_init(|| {
+        let mut commands = Vec::new();
+        let mut primary_only = Vec::new();
+        for group in groups {
+            for command in group.commands() {
+                let index =
+                    u16::try_from(commands.len()).expect("there are a few hundred commands");
+                let subjects = command.subjects.or(Some(group.categories));
+                commands.push(Command { index, subjects, group: group.name, ..*command });
+            }
+            primary_only.extend(group.primary_only.iter().map(|it| it.flags(Flags::PRIMARY_ONLY)));
+        }
+        Declarations { groups, commands, primary_only }
+    });
+}
+
+fn declarations() -> &'static Declarations {
+    DECLARATIONS.get().expect("the commands are declared at start-up")
+}
+
+/// Every command that clients may send, whatever it was renamed to.
+pub fn all() -> &'static [Command] {
+    &declarations().commands
+}
+
+pub fn data_type(kind: Kind) -> &'static DataType {
+    let mut types = declarations().groups.iter().filter_map(|group| group.data_type.as_ref());
+    types.find(|data_type| data_type.kind == kind).expect("every kind has a group")
+}
+
+/// The commands by their declared names.
 fn declared() -> Table {
     let key = |name: &str| Box::from(&*Keyword::whole(name.as_bytes()));
     let mut table = HashMap::<_, Entry>::default();
@@ -59,7 +87,7 @@ pub fn install_names(settings: &Settings) -> anyhow::Result<()> {
     TABLE.set(table).map_err(|_| anyhow::anyhow!("the commands are already in use"))
 }
 
-/// What clients can name.
+/// The entry of every first word that clients can use.
 pub fn entries() -> impl Iterator<Item = &'static Entry> {
     TABLE.get_or_init(declared).values()
 }
@@ -90,8 +118,8 @@ pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
 
 /// The command that `request` would name without `rename-command`.
 pub fn find_declared(request: Request<'_>) -> Option<&'static Command> {
-    static DECLARED: LazyLock<Table> = LazyLock::new(declared);
-    let entry = DECLARED.get(&*Keyword::whole(request.get(0)?))?;
+    static DECLARED: OnceLock<Table> = OnceLock::new();
+    let entry = DECLARED.get_or_init(declared).get(&*Keyword::whole(request.get(0)?))?;
     match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
         Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied(),
         None => entry.command,
@@ -101,13 +129,10 @@ pub fn find_declared(request: Request<'_>) -> Option<&'static Command> {
 /// The command that `request` names in a primary's stream or an append-only file, if it is allowed
 /// there. `rename-command` concerns only clients.
 pub fn find_in_stream(request: Request<'_>) -> Option<&'static Command> {
-    static PRIMARY_ONLY: LazyLock<Vec<Command>> = LazyLock::new(|| {
-        let commands = GROUPS.iter().flat_map(|group| group.primary_only);
-        commands.map(|command| command.flags(Flags::PRIMARY_ONLY)).collect()
-    });
     let name = request.get(0)?;
+    let primary_only = &declarations().primary_only;
     find_declared(request)
-        .or_else(|| PRIMARY_ONLY.iter().find(|it| name.eq_ignore_ascii_case(it.name.as_bytes())))
+        .or_else(|| primary_only.iter().find(|it| name.eq_ignore_ascii_case(it.name.as_bytes())))
         .filter(|command| command.is_allowed_in_stream())
 }
 

@@ -168,7 +168,7 @@ mod tests {
 
     #[test]
     fn every_declared_syntax_survives_parsing() {
-        let changed: Vec<_> = (crate::state::command::all().iter())
+        let changed: Vec<_> = (crate::commands::GROUPS.iter().flat_map(|group| group.commands()))
             .map(|command| (command.syntax.replace(['<', '>'], ""), parse(command.syntax)))
             .map(|(declared, parsed)| (declared, [true, false].map(|it| hint(&parsed, " ", it))))
             .filter(|(declared, written)| !written.contains(declared))

@@ -1,19 +1,29 @@
 //! Places, which are members of sorted sets: the commands that name them.
 
-pub mod search;
+mod search;
 
 use thermocline_proto::geohash::Point;
 use thermocline_storage::types::{SortedSet, geo};
 
 use crate::commands::prelude::*;
+use crate::state::command::Group;
 
 const EACH: &str = "O(members), read together";
+
+pub const GROUP: Group = Group {
+    name: "geo",
+    title: "Geo",
+    categories: Categories::GEO,
+    commands: &[COMMANDS, search::COMMANDS],
+    primary_only: &[],
+    data_type: None,
+};
 
 /// Each member follows its two coordinates.
 const DECIMAL_COORDINATES: Rewrite = Rewrite::InDecimal(|_, place| place % 3 < 2);
 
 #[rustfmt::skip]
-pub const COMMANDS: &[Command] = &[
+const COMMANDS: &[Command] = &[
     Command::write("geoadd", -5, geoadd).emits("zadd").grows().propagated(DECIMAL_COORDINATES)
         .doc("key [NX | XX] [CH] longitude latitude member [longitude latitude member ...]", "Adds places, or moves them.", "O(log n) for each member"),
     Command::read("geopos", -2, geopos)
@@ -43,8 +53,8 @@ fn unit(argument: &[u8]) -> Outcome<f64> {
     }
 }
 
-fn position(txn: &mut View<'_>, set: &SortedSet, member: &[u8]) -> Outcome<Option<Point>> {
-    Ok(set.score(txn, member)?.map(Point::of_score))
+fn position(view: &mut View<'_>, set: &SortedSet, member: &[u8]) -> Outcome<Option<Point>> {
+    Ok(set.score(view, member)?.map(Point::of_score))
 }
 
 fn reply_point(point: Point, out: &mut Output) {
@@ -97,35 +107,35 @@ fn geoadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 /// Replies with an element for each member.
 fn reply_each(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     mut args: Args<'_>,
     out: &mut Output,
     reply: fn(Option<Point>, &mut Output),
 ) -> Outcome {
-    let set = SortedSet::open(txn, args.bytes()?)?;
-    set.prefetch(txn, args.clone())?;
+    let set = SortedSet::open(view, args.bytes()?)?;
+    set.prefetch(view, args.clone())?;
     out.array(args.len() as u64);
-    args.try_for_each(|member| position(txn, &set, member).map(|point| reply(point, out)))
+    args.try_for_each(|member| position(view, &set, member).map(|point| reply(point, out)))
 }
 
-fn geopos(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    reply_each(txn, args, out, |point, out| match point {
+fn geopos(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    reply_each(view, args, out, |point, out| match point {
         Some(point) => reply_point(point, out),
         None => out.null_array(),
     })
 }
 
-fn geohash(txn: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    reply_each(txn, args, out, |point, out| out.bulk_or_null(point.map(Point::to_text)))
+fn geohash(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    reply_each(view, args, out, |point, out| out.bulk_or_null(point.map(Point::to_text)))
 }
 
-fn geodist(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn geodist(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, members, given) = (args.bytes()?, [args.bytes()?, args.bytes()?], args.next());
     args.end()?;
     let unit = given.map_or(Ok(1.0), unit)?;
-    let set = SortedSet::open(txn, key)?;
-    set.prefetch(txn, members.into_iter())?;
-    match position(txn, &set, members[0])?.zip(position(txn, &set, members[1])?) {
+    let set = SortedSet::open(view, key)?;
+    set.prefetch(view, members.into_iter())?;
+    match position(view, &set, members[0])?.zip(position(view, &set, members[1])?) {
         Some((from, to)) => reply_distance(geo::distance(from, to) / unit, out),
         None => out.null(),
     }

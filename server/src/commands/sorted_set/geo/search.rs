@@ -27,7 +27,7 @@ const COST: &str = "O(log n + members in the area's cells), and a sort of those 
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("geosearch", -7, |txn, args, out| search(txn, args, out, Form::Search))
+    Command::read("geosearch", -7, |view, args, out| search(view, args, out, Form::Search))
         .doc(syntax!("key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
             "Returns the places in a circle or a box.", COST),
     Command::write("geosearchstore", -8, |txn, args, out| search_or_store(txn, args, out, Form::Search)).emits("geosearchstore").grows().counts_lookups()
@@ -38,14 +38,14 @@ pub const COMMANDS: &[Command] = &[
         .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 6), Access::Write)])
         .doc(syntax!("key longitude latitude radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH] [STORE key | STOREDIST key]"),
             "Returns or stores the places in a circle.", COST),
-    Command::read("georadius_ro", -6, |txn, args, out| search(txn, args, out, Form::AroundPoint))
+    Command::read("georadius_ro", -6, |view, args, out| search(view, args, out, Form::AroundPoint))
         .doc(syntax!("key longitude latitude radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
             "Returns the places in a circle.", COST),
     Command::write("georadiusbymember", -5, |txn, args, out| search_or_store(txn, args, out, Form::AroundMember)).emits("georadiusstore").grows().counts_lookups()
         .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 5), Access::Write)])
         .doc(syntax!("key member radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH] [STORE key | STOREDIST key]"),
             "Returns or stores the places around a member.", COST),
-    Command::read("georadiusbymember_ro", -5, |txn, args, out| search(txn, args, out, Form::AroundMember))
+    Command::read("georadiusbymember_ro", -5, |view, args, out| search(view, args, out, Form::AroundMember))
         .doc(syntax!("key member radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
             "Returns the places around a member.", COST),
 ];
@@ -78,8 +78,8 @@ enum Center {
 }
 
 impl Center {
-    fn of_member(txn: &mut View<'_>, set: &SortedSet, member: &[u8]) -> Outcome<Self> {
-        match position(txn, set, member)? {
+    fn of_member(view: &mut View<'_>, set: &SortedSet, member: &[u8]) -> Outcome<Self> {
+        match position(view, set, member)? {
             None if !set.is_empty() => Err("ERR could not decode requested zset member".into()),
             point => Ok(Self::Member(point)),
         }
@@ -146,14 +146,14 @@ impl<'a> Query<'a> {
     /// A part of the area may be given again, but not in the other way.
     fn read_area(
         &mut self,
-        txn: &mut View<'_>,
+        view: &mut View<'_>,
         set: &SortedSet,
         keyword: &[u8],
         args: &mut Args<'a>,
     ) -> Outcome {
         match (keyword, args.len(), self.center, self.extent) {
             (b"FROMMEMBER", 1.., None | Some(Center::Member(_)), _) => {
-                self.center = Some(Center::of_member(txn, set, args.bytes()?)?);
+                self.center = Some(Center::of_member(view, set, args.bytes()?)?);
             }
             (b"FROMLONLAT", 2.., None | Some(Center::Point(_)), _) => {
                 self.center = Some(Center::Point(point(args)?));
@@ -247,12 +247,12 @@ impl<'a> Query<'a> {
 }
 
 /// Whether the last place that `search` keeps is as far away as the first that it leaves out.
-fn depends_on_ties(txn: &mut View<'_>, set: &SortedSet, search: Search) -> Outcome<bool> {
+fn depends_on_ties(view: &mut View<'_>, set: &SortedSet, search: Search) -> Outcome<bool> {
     if search.order.is_none() || search.kept_max >= search.found_max.min(set.len()) {
         return Ok(false);
     }
     let (mut previous, mut is_tied) = (None, false);
-    let found = Search { kept_max: search.kept_max + 1, ..search }.run(txn, set, |_, place| {
+    let found = Search { kept_max: search.kept_max + 1, ..search }.run(view, set, |_, place| {
         is_tied = previous == Some(place.distance);
         previous = Some(place.distance);
         Outcome::Ok(())
@@ -293,7 +293,7 @@ fn run_as_redis<'v, T: Reads<'v>>(
 
 /// Opens the key too, since Redis's errors depend on what that holds.
 fn parse<'a>(
-    txn: &mut View<'_>,
+    view: &mut View<'_>,
     mut args: Args<'a>,
     form: Form,
     may_store: bool,
@@ -302,7 +302,7 @@ fn parse<'a>(
     if form == Form::Search && may_store {
         query.target = args.next();
     }
-    let set = SortedSet::open(txn, args.bytes()?)?;
+    let set = SortedSet::open(view, args.bytes()?)?;
     (query.center, query.extent) = match form {
         Form::Search => (None, None),
         Form::AroundPoint => (Some(Center::Point(point(&mut args)?)), Some(circle(&mut args)?)),
@@ -312,14 +312,14 @@ fn parse<'a>(
             (None, None)
         }
         Form::AroundMember => {
-            (Some(Center::of_member(txn, &set, args.bytes()?)?), Some(circle(&mut args)?))
+            (Some(Center::of_member(view, &set, args.bytes()?)?), Some(circle(&mut args)?))
         }
     };
     while let Some(keyword) = args.keyword() {
         match (&*keyword, form) {
             _ if query.read_option(&keyword, &mut args)? => {}
             (b"STOREDIST", Form::Search) if may_store => query.stores_distance = true,
-            (_, Form::Search) => query.read_area(txn, &set, &keyword, &mut args)?,
+            (_, Form::Search) => query.read_area(view, &set, &keyword, &mut args)?,
             (word @ (b"STORE" | b"STOREDIST"), _) if may_store => {
                 (query.target, query.stores_distance) = (Some(args.bytes()?), word == b"STOREDIST");
             }
@@ -330,13 +330,13 @@ fn parse<'a>(
     Ok((query, set))
 }
 
-fn reply(txn: &mut View<'_>, query: &Query<'_>, set: &SortedSet, out: &mut Output) -> Outcome {
-    out.deferred(Aggregate::Array, |out| query.run(txn, set, |_, place| query.reply(place, out)))
+fn reply(view: &mut View<'_>, query: &Query<'_>, set: &SortedSet, out: &mut Output) -> Outcome {
+    out.deferred(Aggregate::Array, |out| query.run(view, set, |_, place| query.reply(place, out)))
 }
 
-fn search(txn: &mut View<'_>, args: Args<'_>, out: &mut Output, form: Form) -> Outcome {
-    let (query, set) = parse(txn, args, form, false)?;
-    reply(txn, &query, &set, out)
+fn search(view: &mut View<'_>, args: Args<'_>, out: &mut Output, form: Form) -> Outcome {
+    let (query, set) = parse(view, args, form, false)?;
+    reply(view, &query, &set, out)
 }
 
 fn search_or_store(

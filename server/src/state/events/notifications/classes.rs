@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use thermocline_storage::Kind;
-
 bitflags::bitflags! {
     /// Which events are published, and on which channels.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,17 +44,6 @@ impl Classes {
     pub fn are_on(self) -> bool {
         let channels = Self::KEYSPACE | Self::KEYEVENT;
         self.intersects(channels) && !channels.contains(self)
-    }
-
-    pub(super) fn of(kind: Kind) -> Self {
-        match kind {
-            Kind::String => Self::STRING,
-            Kind::Hash => Self::HASH,
-            Kind::SortedSet => Self::SORTED_SET,
-            Kind::List => Self::LIST,
-            Kind::Set => Self::SET,
-            Kind::Stream => Self::STREAM,
-        }
     }
 }
 

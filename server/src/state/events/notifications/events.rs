@@ -7,6 +7,7 @@
 use thermocline_storage::{Cause, Write};
 
 use super::Classes;
+use crate::state::command;
 
 #[derive(Clone, Copy)]
 pub struct Event<'a> {
@@ -66,7 +67,8 @@ pub fn each<'a>(
         let name = Some(name).filter(|name| !name.is_empty());
         let is_arrival = matches!(name, Some("rename_to" | "move_to" | "copy_to" | "restore"));
         let is_generic = is_arrival || matches!(name, Some("del" | "expire" | "persist"));
-        let class = if is_generic { Classes::GENERIC } else { Classes::of(kind) };
+        let class =
+            if is_generic { Classes::GENERIC } else { command::data_type(kind).event_class };
         if after.is_some() {
             if before.is_none() || is_arrival {
                 emit(event(Classes::NEW, "new"));

@@ -1,14 +1,14 @@
-//! Sets.
+//! The commands that add, remove and list the members of one set.
 
 use std::ops::Range;
 
 use thermocline_storage::types::Set;
 
-use super::collections::random::Picks;
-use super::collections::scan::{
+use crate::commands::collections::random::Picks;
+use crate::commands::collections::scan::{
     Scan, {self},
 };
-use super::prelude::*;
+use crate::commands::prelude::*;
 
 const EACH: &str = "O(log n) for each member";
 
@@ -36,9 +36,9 @@ pub const COMMANDS: &[Command] = &[
         .doc("key cursor [MATCH pattern] [COUNT count]", "Walks the members, a few at a time.", "O(log n + count)"),
 ];
 
-fn list(txn: &mut View<'_>, out: &mut Output, set: &Set, ranks: Range<u64>) -> Outcome {
+fn list(view: &mut View<'_>, out: &mut Output, set: &Set, ranks: Range<u64>) -> Outcome {
     let mut members = set.members(ranks);
-    while let Some(member) = members.next(txn)? {
+    while let Some(member) = members.next(view)? {
         out.bulk(member);
         out.check()?;
     }
@@ -93,14 +93,14 @@ fn spop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     })
 }
 
-fn srandmember(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn srandmember(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let picks = match args.len() {
         0 => None,
         1 => Some(Picks(args.within(-i64::MAX, i64::MAX)?)),
         _ => return Err(Error::SYNTAX),
     };
-    let set = Set::open(txn, key)?;
+    let set = Set::open(view, key)?;
     match picks {
         Some(picks) => out.array(picks.count(set.len())?),
         None if set.is_empty() => out.null(),
@@ -108,44 +108,44 @@ fn srandmember(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
     }
     picks
         .unwrap_or(Picks(1))
-        .each(txn, out, set.len(), |txn, out, ranks| list(txn, out, &set, ranks))
+        .each(view, out, set.len(), |view, out, ranks| list(view, out, &set, ranks))
 }
 
-fn scard(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(Set::open(txn, args.bytes()?)?.len());
+fn scard(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(Set::open(view, args.bytes()?)?.len());
     Ok(())
 }
 
-fn sismember(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.flag(Set::open(txn, args.bytes()?)?.contains(txn, args.bytes()?)?);
+fn sismember(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    out.flag(Set::open(view, args.bytes()?)?.contains(view, args.bytes()?)?);
     Ok(())
 }
 
-fn smismember(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let set = Set::open(txn, args.bytes()?)?;
-    set.prefetch(txn, args.clone())?;
+fn smismember(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let set = Set::open(view, args.bytes()?)?;
+    set.prefetch(view, args.clone())?;
     out.array(args.len() as u64);
     for member in args {
-        out.flag(set.contains(txn, member)?);
+        out.flag(set.contains(view, member)?);
     }
     Ok(())
 }
 
-fn smembers(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let set = Set::open(txn, args.bytes()?)?;
-    txn.expect_work(set.len() / 4)?;
+fn smembers(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let set = Set::open(view, args.bytes()?)?;
+    view.expect_work(set.len() / 4)?;
     out.aggregate(Aggregate::Set, set.len());
-    list(txn, out, &set, 0..set.len())
+    list(view, out, &set, 0..set.len())
 }
 
-fn sscan(txn: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn sscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, cursor) = (args.bytes()?, scan::cursor(&mut args)?);
-    let set = Set::open(txn, key)?;
-    let scan = Scan::parse_unless(set.is_empty(), cursor, args)?;
+    let set = Set::open(view, key)?;
+    let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::None)?;
     scan.reply(out, |found| {
-        let (ranks, next) = set.scan_ranks(txn, scan.cursor, scan.count)?;
+        let (ranks, next) = set.scan_ranks(view, scan.cursor, scan.count)?;
         let mut members = set.members(ranks);
-        while let Some(member) = members.next(txn)? {
+        while let Some(member) = members.next(view)? {
             found.name(member);
         }
         Ok(next)
