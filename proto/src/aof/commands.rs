@@ -63,7 +63,7 @@ impl<R: BufRead> Reader<R> {
             let len = self.header(b'$', copy)?;
             if count == 1 && len < HEADER_BYTES_MAX {
                 let mut name = Vec::new();
-                self.pass(len, &mut name)?;
+                self.copy_bytes(len, &mut name)?;
                 copy.write_all(&name)?;
                 item = match &*name.to_ascii_uppercase() {
                     b"MULTI" => Item::Multi,
@@ -71,10 +71,10 @@ impl<R: BufRead> Reader<R> {
                     _ => Item::Command,
                 };
             } else {
-                self.pass(len, copy)?;
+                self.copy_bytes(len, copy)?;
             }
             let mut end = [0; 2];
-            self.pass(2, &mut &mut end[..])?;
+            self.copy_bytes(2, &mut &mut end[..])?;
             if end != *b"\r\n" {
                 return Err(Fault::Malformed);
             }
@@ -83,13 +83,14 @@ impl<R: BufRead> Reader<R> {
         Ok(Some(item))
     }
 
-    fn header(&mut self, sigil: u8, copy: &mut impl Write) -> Result<u64, Fault> {
+    /// Reads a line that starts with `marker`, and returns its number.
+    fn header(&mut self, marker: u8, copy: &mut impl Write) -> Result<u64, Fault> {
         self.line.clear();
         let len = (&mut self.input).take(HEADER_BYTES_MAX).read_until(b'\n', &mut self.line)?;
         self.offset += len as u64;
         let rest = match self.line.split_first() {
             None => return Err(Fault::CutOff),
-            Some((first, rest)) if *first == sigil => rest,
+            Some((first, rest)) if *first == marker => rest,
             Some(_) => return Err(Fault::Malformed),
         };
         let (digits, end) = rest.split_at(rest.iter().take_while(|it| it.is_ascii_digit()).count());
@@ -101,7 +102,7 @@ impl<R: BufRead> Reader<R> {
         parse_u64(digits).ok_or(Fault::Malformed)
     }
 
-    fn pass(&mut self, mut len: u64, copy: &mut impl Write) -> Result<(), Fault> {
+    fn copy_bytes(&mut self, mut len: u64, copy: &mut impl Write) -> Result<(), Fault> {
         while len > 0 {
             let held = self.input.fill_buf()?;
             let step = held.len().min(usize::try_from(len).unwrap_or(usize::MAX));

@@ -11,7 +11,7 @@ use crate::words;
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
     pub base: Option<Vec<u8>>,
-    /// In order.
+    /// The incremental files, in the order in which they are to be replayed.
     pub increments: Vec<Vec<u8>>,
 }
 
@@ -40,7 +40,8 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// `latest` is the sequence number of the last increment.
+    /// Adds the file that `line` lists. `latest` is the sequence number of the last incremental
+    /// file.
     fn add(&mut self, line: &[u8], latest: &mut u64) -> Result<(), &'static str> {
         const MALFORMED: &str = "expected 'file NAME seq NUMBER type LETTER'";
         let words = words::split(line).ok().filter(|it| it.len() % 2 == 0).ok_or(MALFORMED)?;

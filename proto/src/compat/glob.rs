@@ -35,7 +35,8 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
     }
     let mut retry: Option<(&[u8], &[u8])> = None;
     let mut stars = 0;
-    let mut patience = AUTOMATON_COST * pattern.len() + 4 * text.len();
+    // The retries may cost this much before the automaton is the cheaper way.
+    let mut budget = AUTOMATON_COST * pattern.len() + 4 * text.len();
     while let [byte, text_rest @ ..] = text {
         if pattern.first() == Some(&b'*') {
             pattern = skip_stars(pattern);
@@ -52,9 +53,9 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
             // A class that fails to match still took time to read, and it may be the whole rest of
             // the pattern.
             let width = if pattern.first() == Some(&b'[') { pattern.len() } else { 1 };
-            patience = patience.saturating_sub(resume.0.len() - pattern.len() + width);
+            budget = budget.saturating_sub(resume.0.len() - pattern.len() + width);
             (pattern, text) = resume;
-            if patience == 0 {
+            if budget == 0 {
                 return matches_after_star(pattern, text, stars, fold);
             }
             retry = text.get(1..).map(|later| (pattern, later));
@@ -65,8 +66,8 @@ fn matches_folded(mut pattern: &[u8], mut text: &[u8], fold: impl Fn(u8) -> u8 +
     skip_stars(pattern).is_empty()
 }
 
-/// Whether `*` and then `pattern` match, after so many `stars` with that one. Bit n of a state says
-/// that n tokens can have matched.
+/// Whether `*` and then `pattern` match, by the automaton. `stars` counts the runs of `*` so far,
+/// including that one. Bit n of the state says that n tokens can have matched.
 #[cold]
 fn matches_after_star(
     mut pattern: &[u8],
@@ -75,24 +76,25 @@ fn matches_after_star(
     fold: impl Fn(u8) -> u8 + Copy,
 ) -> bool {
     let words = pattern.len() / 64 + 1;
-    // For each byte, the tokens that take it; and the states that a `*` lets take any.
-    let mut takers = vec![0u64; 256 * words];
-    let mut stayers = vec![0u64; words];
+    // `accepting` has, for each byte, the tokens that accept it. `starred` has the states that
+    // follow a `*`, and so accept any byte without advancing.
+    let mut accepting = vec![0u64; 256 * words];
+    let mut starred = vec![0u64; words];
     let mut tokens = 0;
-    stayers[0] = 1;
+    starred[0] = 1;
     while let Some(first) = pattern.first() {
         let word = tokens / 64;
         let bit = 1 << (tokens % 64);
         if *first == b'*' {
             pattern = skip_stars(pattern);
-            stayers[word] |= bit;
+            starred[word] |= bit;
             stars += usize::from(!pattern.is_empty());
             continue;
         }
         let mut after = None;
         for byte in 0..=u8::MAX {
             if let Some(rest) = match_token(pattern, byte, fold) {
-                takers[usize::from(byte) * words + word] |= bit;
+                accepting[usize::from(byte) * words + word] |= bit;
                 after = Some(rest);
             }
         }
@@ -103,11 +105,11 @@ fn matches_after_star(
     let mut state = vec![0u64; words];
     state[0] = 1;
     for byte in text {
-        let takers = &takers[usize::from(*byte) * words..][..words];
+        let accepting = &accepting[usize::from(*byte) * words..][..words];
         let mut carry = 0;
-        for ((state, takers), stayers) in state.iter_mut().zip(takers).zip(&stayers) {
-            let taken = *state & takers;
-            *state = taken << 1 | carry | *state & stayers;
+        for ((state, accepting), starred) in state.iter_mut().zip(accepting).zip(&starred) {
+            let taken = *state & accepting;
+            *state = taken << 1 | carry | *state & starred;
             carry = taken >> 63;
         }
     }

@@ -52,7 +52,7 @@ impl Error {
         Self(Box::new(Details { problem, key, offset }))
     }
 
-    /// The pieces of a value, each well formed, contradict each other.
+    /// The error for a value whose pieces are each well formed, but contradict each other.
     pub fn inconsistent(key: &[u8], what: &'static str) -> Self {
         Self::new(Problem::Damaged(what), Some(key), None)
     }
@@ -78,8 +78,13 @@ impl Display for Error {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Details { problem, key, offset } = &*self.0;
         write!(out, "{problem}")?;
-        key.iter().try_for_each(|key| write!(out, ", in key \"{}\"", key.escape_ascii()))?;
-        offset.iter().try_for_each(|offset| write!(out, ", at byte {offset}"))
+        if let Some(key) = key {
+            write!(out, ", in key \"{}\"", key.escape_ascii())?;
+        }
+        if let Some(offset) = offset {
+            write!(out, ", at byte {offset}")?;
+        }
+        Ok(())
     }
 }
 

@@ -44,7 +44,7 @@ impl<R: BufRead> Input<R> {
         self.consumed + self.used as u64
     }
 
-    /// Takes what has been read out of the source.
+    /// Adds the bytes that have been read to the checksum, and removes them from the source.
     pub fn consume(&mut self) -> Result<(), Problem> {
         if let Some(checksum) = self.checksum.as_mut().filter(|_| self.used > 0) {
             checksum.update(&self.source.fill_buf()?[..self.used]);
@@ -74,7 +74,7 @@ impl<R: BufRead> Input<R> {
         if self.buffered == 0 { Err(Problem::CutOff) } else { Ok(()) }
     }
 
-    /// At least one byte, and at most `most`.
+    /// Reads at least one byte, and at most `most`.
     #[inline]
     pub fn some(&mut self, most: u64) -> Result<&[u8], Problem> {
         if self.used == self.buffered {

@@ -15,8 +15,9 @@ pub enum Kind {
 /// Milliseconds in the upper half, and a sequence number in the lower.
 pub type StreamId = u128;
 
-/// A reader checks each piece, and the order of a stream's entries. Whether names repeat, and
-/// whether each pending entry has one owner, takes a sort to find out, and is left to its caller.
+/// One part of a value. The reader checks each piece, and the order of a stream's entries. It
+/// leaves to its caller the checks that need a sort: that no name repeats, and that each pending
+/// entry has one owner.
 #[derive(Clone, Copy, Debug)]
 pub enum Piece<'a> {
     /// A stretch of a string. One of up to 64 KB comes whole.
@@ -24,7 +25,7 @@ pub enum Piece<'a> {
         bytes: &'a [u8],
         is_last: bool,
     },
-    /// Of a list or a set.
+    /// An element of a list or a set.
     Element(&'a [u8]),
     Scored {
         member: &'a [u8],
@@ -62,7 +63,7 @@ pub enum Piece<'a> {
 /// The name and the value of each field of a stream's entry.
 #[derive(Clone, Copy, Debug)]
 pub struct Fields<'a> {
-    /// The node's, if the entry has only values.
+    /// The node's field names, if the entry shares them and so stores only values.
     pub(super) names: Option<Texts<'a>>,
     pub(super) own: Texts<'a>,
 }
@@ -83,7 +84,7 @@ pub struct Node<'a> {
     pub base_id: StreamId,
     /// The field names that an entry need not repeat.
     pub names: Texts<'a>,
-    /// Deleted entries count in these.
+    /// The greatest id. Deleted entries count here, and in `entries` and `size`.
     pub last_id: StreamId,
     pub entries: u64,
     pub size: u64,

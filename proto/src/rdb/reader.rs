@@ -19,7 +19,7 @@ pub enum Record<'r, R> {
     },
     /// The source of a function library.
     Library(Vec<u8>),
-    /// A value that is left unread is checked and passed over.
+    /// A key. If its value is left unread, it is checked and skipped.
     Key {
         db: u32,
         name: Vec<u8>,
@@ -36,8 +36,8 @@ enum Head {
     End,
 }
 
-/// Takes the file's bytes from its input, and none that follow them. The checksum comes last, so
-/// nothing that was read is to be trusted before the end.
+/// Reads an RDB file, and takes no byte beyond its end from the input. The checksum comes last, so
+/// nothing that was read is to be trusted before then.
 pub struct Reader<R> {
     source: Source<R>,
     version: u16,
@@ -58,7 +58,7 @@ impl<R: BufRead> Reader<R> {
         self.source.input.offset()
     }
 
-    /// `None` at the end, once the checksum has been verified.
+    /// Reads a record, or returns `None` at the end, once the checksum has been verified.
     pub fn next_record(&mut self) -> Result<Option<Record<'_, R>>, Error> {
         if let Some(value) = self.source.value() {
             value.read(|_| Ok::<_, Error>(()))?;
@@ -160,7 +160,7 @@ fn verify_end(input: &mut Input<impl BufRead>, version: u16) -> Result<(), Probl
     if [0, actual].contains(&u64::from_le_bytes(stated)) { Ok(()) } else { Err(Problem::Checksum) }
 }
 
-/// Passes what modules have attached to a key, so that the refusal can name the key.
+/// Skips what modules have attached to a key, so that the refusal can name the key.
 fn skip_metadata(input: &mut Input<impl BufRead>) -> Result<(), Problem> {
     for _ in 0..input.length()? {
         let _class = input.array::<4>()?;
@@ -169,7 +169,7 @@ fn skip_metadata(input: &mut Input<impl BufRead>) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Passes what a module has saved, and tells whether that is empty: nothing but counts of zero, as
+/// Skips what a module has saved, and tells whether that is empty: nothing but counts of zero, as
 /// Redis Stack saves while it has no search index.
 fn skip_module_values(input: &mut Input<impl BufRead>) -> Result<bool, Problem> {
     let mut is_empty = true;

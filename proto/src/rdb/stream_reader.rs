@@ -24,7 +24,7 @@ pub(super) const HAS_SAME_NAMES: i64 = 2;
 
 const MALFORMED: Problem = Problem::Damaged("a stream's node is malformed");
 
-/// Counts are replied as signed integers.
+/// The greatest count, since replies hold signed integers.
 const COUNT_MAX: u64 = i64::MAX as u64;
 
 fn id_of(ms: u64, seq: u64) -> StreamId {
@@ -96,7 +96,8 @@ fn read_node<E: From<Problem>>(
     if items.integer()? != 0 {
         return Err(MALFORMED.into());
     }
-    let (len_before, [base_ms, base_seq]) = (seen.len, halves(base));
+    let len_before = seen.len;
+    let [base_ms, base_seq] = halves(base);
     let floor = seen.last_id;
     let mut last_id = base;
     for _ in 0..live + deleted {

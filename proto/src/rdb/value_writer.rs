@@ -8,7 +8,7 @@ use std::io::{
 use super::output::Output;
 use super::{StreamWriter, Version, codes};
 
-/// Each method declares a length, and exactly that much must follow.
+/// Starts a value of some type. Each method declares a length, and exactly that much must follow.
 pub struct ValueWriter<'w, W> {
     pub(super) out: &'w mut Output<W>,
     /// The key and its deadline, which a `DUMP` payload does not have.

@@ -201,7 +201,8 @@ impl Tree<'_> {
     /// form has other items. Returns the old body, for [`Tree::packed_items`]. The caller must
     /// insert an item, since no key may stay empty.
     pub fn restart_unpacked(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<Slice> {
-        let (Home::Key(kind), body) = (self.home, entry.body_slice()) else {
+        let body = entry.body_slice();
+        let Home::Key(kind) = self.home else {
             unreachable!("only a key's own tree is ever packed");
         };
         let header = entry.header().unwrap_or(Header::new(kind, None));

@@ -193,7 +193,9 @@ impl<'n> Tree<'n> {
         for height in (1..=spots[0].header.height).rev() {
             let parents = spots.each_ref().map(|spot| Inner::of(&spot.node.entries, self.order));
             let indexes = [0, 1].map(|side| parents[side].child_for(&targets[side]));
-            if let (1, Some(hot)) = (height, view.hot()) {
+            if height == 1
+                && let Some(hot) = view.hot()
+            {
                 let leaf = |side: usize| parents[side].child(indexes[side]).number;
                 for leaf in hot.guess_all::<2>(&[0, 1].map(|side| self.node_row(entry, leaf(side))))
                 {

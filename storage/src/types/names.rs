@@ -1,7 +1,8 @@
-//! Element names in hash order, which gives the `SCAN` family a cursor that survives any change.
+//! Element names in hash order, which gives `HSCAN`, `SSCAN` and `ZSCAN` a cursor that survives any
+//! change.
 //!
 //! A name's *position* is six bytes of seeded hash. Sub-keys are keyed by position and name, and
-//! the ranked index of a large hash or set holds those same bytes as its items.
+//! the index of a large hash or set holds those same bytes as its items.
 
 use std::ops::Range;
 
@@ -54,7 +55,7 @@ pub(super) fn prefetch<'n>(
     view.prefetch(names.map(|name| entry.part_row(Part::SubKey, &position(seed, name), name)))
 }
 
-/// One step of the `SCAN` family through a key's own tree: about `count` ranks, and the next cursor
+/// One step of a scan through a key's own tree: about `count` ranks, and the next cursor
 /// or 0. A packed collection comes whole, as in Redis.
 pub(super) fn scan_ranks(
     view: &mut View<'_>,

@@ -186,7 +186,9 @@ impl<'a> Sketch<'a> {
 
     fn splice(&mut self, range: Range<usize>, inserted: &[u8]) {
         self.bytes.to_mut().splice(range.clone(), inserted.iter().copied());
-        self.edits.take_if(|edits| edits.len() > 4 + self.bytes.len() / EDIT_COST);
+        if self.edits.as_ref().is_some_and(|edits| edits.len() > 4 + self.bytes.len() / EDIT_COST) {
+            self.edits = None;
+        }
         if let Some(edits) = &mut self.edits {
             edits.push((range, inserted.into()));
         }

@@ -200,7 +200,9 @@ impl Set {
     /// Removes the picks after the first `done`. It goes from low to high, so each leaf is written
     /// once.
     fn remove_picks(&mut self, txn: &mut Txn<'_>, draw: Draw, done: u64) -> Result<()> {
-        let (mut picks, [.., count], stored) = (picks(draw), draw, draw.map(u64::to_be_bytes));
+        let mut picks = picks(draw);
+        let [.., count] = draw;
+        let stored = draw.map(u64::to_be_bytes);
         let mut shuffled: SmallVec<[u64; 16]> = SmallVec::new();
         if count <= SHUFFLED_MAX {
             shuffled.extend(&mut picks);

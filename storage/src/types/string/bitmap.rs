@@ -45,7 +45,8 @@ impl StringValue {
         bits: Range<u64>,
         change: impl FnOnce(u64) -> u64,
     ) -> Result<u64> {
-        let (bytes, (shift, mask)) = (bytes_of(&bits), place_in_word(&bits));
+        let bytes = bytes_of(&bits);
+        let (shift, mask) = place_in_word(&bits);
         let word = self.word(txn, bytes.clone())?;
         let old = ((word & mask) >> shift) as u64;
         let changed = word & !mask | u128::from(change(old)) << shift & mask;

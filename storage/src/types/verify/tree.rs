@@ -1,4 +1,4 @@
-//! Verifies a ranked index: its nodes, counts, separators and order.
+//! Verifies a B+tree: its nodes, counts, separators and order.
 
 use crate::base::error::Failure;
 use crate::base::row::{Part, u48};
