@@ -65,7 +65,7 @@ pub struct Server {
     pub replication: Replication,
     pub resident_size: ResidentSize,
     pub last_client_id: AtomicU64,
-    pub pause: ClientPause,
+    pub pause: Arc<ClientPause>,
     pub introspection: Introspection,
     pub started_at: Instant,
     /// The port that is being listened on.
@@ -110,7 +110,7 @@ impl Server {
             clock: Clock::default(),
             resident_size: ResidentSize::open().context("cannot read /proc")?,
             last_client_id: AtomicU64::new(0),
-            pause: ClientPause::default(),
+            pause: Arc::default(),
             started_at: Instant::now(),
             port,
             migration_slots: Semaphore::new(LONG_COMMANDS_MAX / 2),
@@ -122,6 +122,8 @@ impl Server {
     pub fn attach(&self, store: Storage) {
         self.saves.set(Saves::new(store.clone(), &self.settings()));
         self.loader.set(Loader::new(store.clone(), cores()));
+        let pause = self.pause.clone();
+        store.obey_pauses(move || pause.remaining().is_some());
         self.store.set(store);
     }
 

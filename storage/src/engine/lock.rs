@@ -111,7 +111,7 @@ impl<'a> Locked<'a> {
         let start_position = state.position();
         let hits = state.counters().hot_hits;
 
-        let mut txn = LockedTxn::begin(self.store, state, session, self.now);
+        let mut txn = LockedTxn::begin(self.store, state, session, self.now, intent);
         let result = body(&mut txn);
         self.work += txn.work_done();
 
@@ -130,7 +130,8 @@ impl<'a> Locked<'a> {
 
     /// Runs `body` only to add the rows that it misses to the session's. See [`LockedTxn::dry_run`].
     pub fn dry_run(&mut self, session: &mut Session, body: impl FnOnce(&mut LockedTxn<'_>)) {
-        let mut txn = LockedTxn::begin(self.store, &mut self.state, session, self.now);
+        let mut txn =
+            LockedTxn::begin(self.store, &mut self.state, session, self.now, Intent::Read);
         txn.dry_run(body);
         self.work += txn.work_done();
     }

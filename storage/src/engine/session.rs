@@ -141,6 +141,13 @@ impl Session {
         Stop::Wait
     }
 
+    /// Stops the command so that it runs again at once, with nothing to wait for.
+    #[cold]
+    pub(super) fn start_again(&mut self) -> Stop {
+        self.obstacle = None;
+        Stop::Wait
+    }
+
     /// Takes the rows that transactions have missed, for [`Misses::load`].
     pub fn take_misses(&mut self) -> Misses {
         self.loads += 1;

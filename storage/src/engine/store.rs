@@ -1,7 +1,7 @@
 //! The store: the tiers and the journal, as all threads share them.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -37,6 +37,8 @@ pub struct Store {
     /// Held by a snapshot that waits for bulk removals to end, so that no new one begins.
     pub(super) removal_gate: Mutex<()>,
     pub(super) expiring_elements: FindExpiringElements,
+    /// See [`Store::obey_pauses`].
+    is_paused: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
 }
 
 /// Wakes the background jobs before their next tick.
@@ -98,7 +100,19 @@ impl Store {
             space: SpaceGauge::default(),
             removal_gate: Mutex::new(()),
             expiring_elements,
+            is_paused: OnceLock::new(),
         }
+    }
+
+    /// Has the store ask `is_paused` before it writes of its own accord, and before a long command
+    /// commits. A pause must begin under the execution lock. Only the first call counts.
+    pub fn obey_pauses(&self, is_paused: impl Fn() -> bool + Send + Sync + 'static) {
+        self.is_paused.get_or_init(|| Box::new(is_paused));
+    }
+
+    /// Whether the data must stay as it is for now. See [`Store::obey_pauses`].
+    pub(crate) fn is_paused(&self) -> bool {
+        self.is_paused.get().is_some_and(|is_paused| is_paused())
     }
 
     /// Takes the execution lock for a look or for bookkeeping. Whatever writes rows needs

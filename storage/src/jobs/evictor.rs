@@ -224,7 +224,7 @@ impl Evictor {
             }
             let is_due =
                 |state: &State| state.options().eviction == Some(policy) && excess(state) > 0;
-            let mut left = if txn.observe(is_due) { *owed } else { 0 };
+            let mut left = if txn.observe(is_due) && !self.store.is_paused() { *owed } else { 0 };
             let mut keys = keys.iter().map(|(key, _)| key);
             while left > 0
                 && let Some(key) = keys.next()

@@ -3,7 +3,7 @@ use thermocline_tests::process::wait_for;
 use thermocline_tests::{Client, Program, Server};
 
 use super::{field, next, send, start};
-use crate::support::{expect, on_both, wait_for_info};
+use crate::support::{NO_FSYNC, expect, fill, on_both, wait_for_info};
 
 fn connect(server: &Server) -> Result<(Client, i64)> {
     let mut client = server.client()?;
@@ -168,6 +168,24 @@ fn a_pause_holds_back_whatever_may_write() -> Result<()> {
         assert!(after - before >= 190_000);
         Ok(())
     })
+}
+
+/// A long command runs off the lock, and used to commit after `CLIENT PAUSE` had been answered.
+#[test]
+fn a_long_write_in_flight_does_not_commit_during_a_pause() -> Result<()> {
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let (mut admin, mut client) = (server.client()?, server.client()?);
+    fill(&mut admin, "SADD large", (0..20_000).map(|number| [format!("member{number}")]))?;
+    send(&mut client, &["SUNIONSTORE copy large"])?;
+    expect(&mut admin, "EXISTS large", "1")?;
+    admin.run_ok("CLIENT PAUSE 100000 WRITE")?;
+    if admin.run("EXISTS copy")?.integer()? == 0 {
+        wait_for_info(&mut admin, "blocked_clients", 1)?;
+        expect(&mut admin, "EXISTS copy", "0")?;
+    }
+    admin.run_ok("CLIENT UNPAUSE")?;
+    assert_eq!(client.read()?.integer()?, 20_000);
+    expect(&mut admin, "SCARD copy", "20000")
 }
 
 #[test]

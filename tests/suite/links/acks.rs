@@ -145,3 +145,22 @@ fn a_shutdown_waits_for_a_replica_to_catch_up() -> Result<()> {
     assert!(primary.server.wait()?.success());
     Ok(())
 }
+
+/// A message waits out a write stall, since it is journaled for the replicas. A transaction that had
+/// caused the stall itself used to start again for ever.
+#[test]
+fn a_transaction_may_publish_after_it_has_caused_a_write_stall() -> Result<()> {
+    let mut primary = Node::start(Program::Thermocline, &[("max-dirty-size", "32kb")])?;
+    let mut replica = Node::ours()?;
+    replica.follow(&mut primary)?;
+    let script = "for i = 1, 500 do redis.call('SET', i, string.rep('x', 1000)) end \
+        return redis.call('PUBLISH', 'news', 'done')";
+    assert_eq!(primary.client.call(&["EVAL", script, "0"])?.integer()?, 0);
+
+    primary.client.run_ok("MULTI")?;
+    primary.client.call(&["SET", "large", &"x".repeat(500_000)])?;
+    primary.client.run("PUBLISH news done")?;
+    assert_eq!(primary.client.run("EXEC")?.items()?.len(), 2);
+    replica.catch_up(&mut primary)?;
+    replica.expect("DBSIZE", "501")
+}

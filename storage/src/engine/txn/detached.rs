@@ -13,7 +13,7 @@ use crate::base::units::{Millis, clock};
 use crate::engine::entry::Entry;
 use crate::engine::lock::Locked;
 use crate::engine::pattern::{KeyPattern, Matcher};
-use crate::engine::session::{Intent, Obstacle, Session};
+use crate::engine::session::{Intent, Obstacle, QueuePosition, Session};
 use crate::engine::store::Store;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
@@ -34,6 +34,10 @@ impl Store {
             return Err(session.wait_for(Obstacle::LongCommands).into());
         }
         if intent == Intent::Write {
+            // The evictor would only try again at once. It looks at the pause itself.
+            if self.pauses(session) && !session.is_evictor {
+                return Err(session.start_again().into());
+            }
             locked.state.admit_writer(session)?;
         }
         let workspace = begin(&mut locked, intent);
@@ -61,8 +65,8 @@ impl Store {
         // No key may go after the owner has been told that the cap or the policy has changed.
         let is_overruled =
             session.is_evictor && !Arc::ptr_eq(&workspace.options, locked.state.options());
-        if result.is_ok() && (is_overruled || workspace.is_outdated(&locked.state)) {
-            (result, session.obstacle) = (Err(Stop::Wait.into()), None);
+        if result.is_ok() && (is_overruled || !may_commit(&locked, &workspace, session)) {
+            result = Err(session.start_again().into());
             MutexGuard::unlocked(&mut locked.state, || workspace.abandon(self));
         }
         let state = &mut *locked.state;
@@ -88,6 +92,20 @@ impl Store {
         locked.wake_blocked();
         result.map(|value| (value, locked))
     }
+
+    /// Whether a pause is on, and concerns `session`. A replica goes on following its primary. A
+    /// blocked client is served as part of the write that woke it, which came before the pause.
+    fn pauses(&self, session: &Session) -> bool {
+        !session.is_applying && session.queue_position == QueuePosition::MAX && self.is_paused()
+    }
+}
+
+/// Whether a long command may commit, in spite of all that has happened since it began. If not, it
+/// starts again, and its owner can hold it back or refuse it.
+fn may_commit(locked: &Locked<'_>, workspace: &Workspace, session: &Session) -> bool {
+    let is_held_back =
+        workspace.has_first_writes() && !workspace.is_unrepeatable && locked.store.pauses(session);
+    !is_held_back && !workspace.is_outdated(&locked.state)
 }
 
 /// A bulk removal that a crash has interrupted. Its key is hidden until it is finished.
@@ -198,9 +216,8 @@ impl Txn<'_> {
         workspace.prepare(store)?;
         let mut locked = store.lock();
         locked.wait_out_write_stall();
-        if workspace.is_outdated(&locked.state) {
-            session.obstacle = None;
-            return Err(Stop::Wait);
+        if !may_commit(&locked, workspace, session) {
+            return Err(session.start_again());
         }
         locked.state.key_locks_mut().hide(key);
         workspace.commit(&mut locked.state);
@@ -211,6 +228,9 @@ impl Txn<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
     use crate::testing::TestStore;
     use crate::types::StringValue;
@@ -226,6 +246,30 @@ mod tests {
             |intent| store.run_detached(&mut Session::default(), intent, |_| Ok(())).map(drop);
         assert!(matches!(run(Intent::Write), Err(Stop::Wait)));
         assert!(run(Intent::Read).is_ok());
+    }
+
+    #[test]
+    fn a_long_write_neither_commits_nor_begins_during_a_pause() {
+        let store = TestStore::with(|_| {});
+        let is_paused = Arc::new(AtomicBool::new(false));
+        let seen_by_store = is_paused.clone();
+        store.obey_pauses(move || seen_by_store.load(Relaxed));
+        let set = |txn: &mut Txn<'_>| {
+            is_paused.store(true, Relaxed);
+            txn.open(b"k").and_then(|it| StringValue::set(txn, it, b"v", None)).map(drop)
+        };
+        let exists = || store.write(|txn| Ok(txn.open(b"k")?.exists()));
+        let mut client = Session::default();
+
+        let outcome = store.run_detached(&mut client, Intent::Write, set).map(drop);
+        assert!(matches!(outcome, Err(Stop::Wait)) && !exists());
+        let outcome = store.run_detached(&mut client, Intent::Write, |_| Ok(())).map(drop);
+        assert!(matches!(outcome, Err(Stop::Wait)));
+
+        let read = |txn: &mut Txn<'_>| txn.open(b"k").map(drop);
+        assert!(store.run_detached(&mut client, Intent::Read, read).is_ok());
+        assert!(store.run_detached(&mut Session::applying(), Intent::Write, set).is_ok());
+        assert!(exists());
     }
 
     #[test]

@@ -10,7 +10,7 @@ use crate::base::error::Result;
 use crate::base::options::Options;
 use crate::base::units::{Millis, Position};
 use crate::engine::changes::Changes;
-use crate::engine::session::{Obstacle, Session};
+use crate::engine::session::{Intent, Obstacle, Session};
 use crate::engine::state::State;
 use crate::engine::store::{Stats, Store};
 use crate::engine::txn::Txn;
@@ -40,12 +40,14 @@ impl<'a> DerefMut for LockedTxn<'a> {
 }
 
 impl<'a> LockedTxn<'a> {
+    /// With [`Intent::Write`], the caller has checked for a write stall.
     #[inline]
     pub(in crate::engine) fn begin(
         store: &'a Store,
         state: &'a mut State,
         session: &'a mut Session,
         now: Millis,
+        intent: Intent,
     ) -> Self {
         let work_max = state.options().inline_work;
         let start = state.savepoint();
@@ -56,6 +58,7 @@ impl<'a> LockedTxn<'a> {
             first_new_id,
             is_alone: false,
             never_waits: false,
+            is_admitted: intent == Intent::Write,
         });
         Self(Txn(View::new(store, access, session, now, work_max)))
     }
@@ -89,8 +92,8 @@ impl<'a> LockedTxn<'a> {
     /// Whether [`LockedTxn::rule_out_waits`] would have to wait now.
     pub fn may_have_to_wait(&mut self) -> bool {
         let is_evicting = self.store.space() == Space::Evicting;
-        let Hold { state, never_waits, .. } = self.hold();
-        let is_stalled = state.is_write_stalled() && !state.is_out_of_space();
+        let Hold { state, never_waits, is_admitted, .. } = self.hold();
+        let is_stalled = !*is_admitted && state.is_write_stalled() && !state.is_out_of_space();
         !*never_waits && (is_evicting || is_stalled || !state.key_locks().is_empty())
     }
 

@@ -98,11 +98,19 @@ impl<'a> Txn<'a> {
     }
 
     /// Stops during a write stall, for a command that only finds out as it runs that it writes.
+    ///
+    /// A transaction waits only the first time. A stall that its own writes have caused would end with
+    /// its rollback, and come back with every retry.
     pub fn admit_writer(&mut self) -> Result<()> {
         let View { access, session, .. } = &mut self.0;
         match access {
-            Access::Locked(hold) if hold.never_waits && !hold.state.is_out_of_space() => Ok(()),
-            Access::Locked(hold) => hold.state.admit_writer(session),
+            Access::Locked(hold) => {
+                if !(hold.is_admitted || hold.never_waits) || hold.state.is_out_of_space() {
+                    hold.state.admit_writer(session)?;
+                }
+                hold.is_admitted = true;
+                Ok(())
+            }
             Access::Detached(_) => Ok(()),
         }
     }

@@ -44,6 +44,8 @@ pub(super) struct Hold<'a> {
     pub is_alone: bool,
     /// Set by [`LockedTxn::rule_out_waits`].
     pub never_waits: bool,
+    /// The transaction has got past the check for a write stall, so any stall is of its own making.
+    pub is_admitted: bool,
 }
 
 impl Hold<'_> {

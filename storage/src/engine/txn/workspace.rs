@@ -358,9 +358,13 @@ impl Workspace {
     /// Whether the writes were made for a stream, or the lack of one, that has since changed. Once a
     /// step has committed, the stream has what it needs and the rest must follow.
     pub fn is_outdated(&self, state: &State) -> bool {
-        let writes = !self.shared.rows.is_empty() || !self.outgoing.is_empty();
         let fits_any_stream = self.is_unrepeatable && state.log_writer().role != Role::Replica;
-        self.term != state.log_writer().term && !fits_any_stream && writes && self.removal.is_none()
+        self.term != state.log_writer().term && !fits_any_stream && self.has_first_writes()
+    }
+
+    /// Whether there are writes to commit, and no earlier step has committed.
+    pub fn has_first_writes(&self) -> bool {
+        (!self.shared.rows.is_empty() || !self.outgoing.is_empty()) && self.removal.is_none()
     }
 
     /// Hands whatever has spilled to the sweeper.
