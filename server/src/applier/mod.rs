@@ -4,26 +4,30 @@
 //! its bytes on to this server's own stream. So the offset always tells what the data holds, and a
 //! unit that fails leaves both as they were.
 
-mod lookahead;
 mod names;
 mod unit;
 
+use std::future::poll_fn;
 use std::ops::Range;
-use std::task::{Context as TaskContext, Poll, Wake, Waker};
 use std::time::Instant;
 
 use thermocline_proto::request::{ProtocolError, RequestQueue};
-use thermocline_storage::{Intent, Locked, Misses, Position, Session, Stop, WARMED_MAX, warm};
+use thermocline_storage::driver::{self, LookAhead, Next, OwnThread, Task};
+use thermocline_storage::{Intent, Locked, Position, Session, Stop, Txn, WARMED_MAX, warm};
 
-use self::lookahead::Lookahead;
 use self::names::Meaning;
 use self::unit::Run;
-use crate::executor::{COMMANDS_PER_HOLD, JOURNAL_LEAD_MAX, guess};
 use crate::io::output::Output;
 use crate::state::client::Client;
-use crate::state::command::Error;
+use crate::state::command::{Context, Error, Flags, Outcome, integer};
+use crate::state::guess::guess;
 use crate::state::introspection::Standing;
 use crate::state::server::{Author, Server};
+
+/// A primary's clients wait for the disk side by side, while its stream is one pipeline. To keep up
+/// on cold data, this many commands get a dry run after a miss, and their rows are read side by side.
+const LOOK_AHEAD_MAX: usize = 512;
+const HOST: OwnThread = OwnThread { rows_per_thread: 48 };
 
 /// How much of an error reply is quoted.
 const QUOTED_MAX: usize = 256;
@@ -42,41 +46,36 @@ pub enum Halt {
     Refused { command: String, reason: String },
 }
 
-/// Why a hold of the lock ended.
-enum Pause {
-    Break,
-    Load,
-    Wait,
-    Detach(Range<usize>),
-}
-
 pub struct Applier<'s> {
     server: &'s Server,
     run: Run<'s>,
     session: Session,
-    /// The first request of the next unit.
-    next: usize,
-    /// So many requests from `next` on are known not to end that unit.
+    /// The requests of the current unit. It is empty until the unit's end has been found.
+    unit: Range<usize>,
+    /// So many requests from the unit's start are known not to end it.
     searched: usize,
-    loaded: Vec<Misses>,
-    lookahead: Lookahead,
+    /// The database in which the current unit starts.
+    unit_db: u32,
+    look_ahead: LookAhead,
+    halt: Option<Halt>,
 }
 
 impl<'s> Applier<'s> {
     /// Goes on from the store's place in its primary's stream.
     pub fn new(server: &'s Server, client: Client) -> Self {
-        let (mut applier, locked) = (Self::for_file(server, client), server.store.lock());
+        let mut applier = Self::for_file(server, client);
+        let locked = server.store.lock();
         applier.run.term = Some(locked.term());
         if let Some(history) = locked.history() {
-            (applier.run.offset, applier.session.db) = (history.offset, history.db);
+            applier.run.offset = history.offset;
+            applier.session.db = history.db;
         }
         applier
     }
 
     /// For commands that belong to no stream.
     pub fn for_file(server: &'s Server, client: Client) -> Self {
-        let (mut session, mut requests) = (Session::default(), RequestQueue::default());
-        session.is_applying = true;
+        let mut requests = RequestQueue::default();
         requests.set_limits(usize::MAX / 4, usize::MAX / 4);
         let run = Run {
             server,
@@ -85,17 +84,24 @@ impl<'s> Applier<'s> {
             output: Output::new(server.store.path()),
             term: None,
             offset: 0,
-            is_alone: false,
             is_superseded: false,
             current: 0,
             done: Vec::new(),
             is_asked_for_ack: false,
         };
-        let (loaded, lookahead) = Default::default();
-        Self { server, run, session, next: 0, searched: 0, loaded, lookahead }
+        Self {
+            server,
+            run,
+            session: Session::applying(),
+            unit: 0..0,
+            searched: 0,
+            unit_db: 0,
+            look_ahead: LookAhead::default(),
+            halt: None,
+        }
     }
 
-    /// The caller may only append.
+    /// The bytes that are yet to be applied. The caller may only append.
     pub fn input(&mut self) -> &mut Vec<u8> {
         self.run.requests.input()
     }
@@ -105,7 +111,7 @@ impl<'s> Applier<'s> {
         self.run.offset
     }
 
-    /// The journal holds all that has been applied from here on.
+    /// Once the journal is safe up to here, it holds all that has been applied.
     pub fn position(&self) -> Position {
         self.session.observed()
     }
@@ -114,10 +120,12 @@ impl<'s> Applier<'s> {
     pub fn apply(&mut self) -> Result<bool, Halt> {
         let parsed = self.run.requests.parse();
         let outcome = self.apply_parsed().and_then(|()| Ok(parsed?));
-        self.run.requests.forget(std::mem::take(&mut self.next));
-        self.lookahead = Lookahead::default();
-        if let (Err(Halt::Unreadable(_) | Halt::Refused { .. }), Some(_)) =
-            (&outcome, self.run.term)
+        self.run.requests.forget(self.unit.start);
+        self.unit = 0..0;
+        self.look_ahead = LookAhead::default();
+        // Resuming from the same offset would only meet the same commands again.
+        if self.run.term.is_some()
+            && matches!(outcome, Err(Halt::Unreadable(_) | Halt::Refused { .. }))
         {
             self.server.store.replication().insist_on_full_copy();
         }
@@ -126,91 +134,119 @@ impl<'s> Applier<'s> {
 
     fn apply_parsed(&mut self) -> Result<(), Halt> {
         let store = &self.server.store;
-        while self.next_unit().is_some() {
+        while self.find_unit() {
             let mut locked = store.lock();
-            self.loaded.drain(..).for_each(|misses| locked.fill(misses));
-            let pause = self.run_hold(&mut locked);
+            let retry = driver::run_hold(&mut locked, self);
             self.server.scripting.stall.end(&locked);
             self.publish();
             drop(locked);
-            match pause? {
-                Pause::Break => {}
-                Pause::Load => self.loaded = self.lookahead.load(store, &mut self.session),
-                Pause::Wait => block_on(|context| store.poll_unblocked(&self.session, context)),
-                Pause::Detach(unit) => self.run_detached(unit)?,
+            if let Some(retry) = retry {
+                driver::block_on(driver::resolve(store, self, &HOST, retry));
             }
-            let due = self.position().saturating_sub(JOURNAL_LEAD_MAX);
+            if let Some(halt) = self.halt.take() {
+                return Err(halt);
+            }
+            let due = driver::journal_due(&self.session);
             if !store.journal().is_safe(due) {
-                block_on(|context| store.journal().poll_safe(due, context));
+                driver::block_on(poll_fn(|context| store.journal().poll_safe(due, context)));
             }
         }
         Ok(())
     }
 
-    fn next_unit(&mut self) -> Option<Range<usize>> {
+    /// Looks for the end of the current unit, and tells whether the input has all of it.
+    fn find_unit(&mut self) -> bool {
         let requests = &self.run.requests;
+        let start = self.unit.start;
         let is = |index, name: &[u8]| {
             requests.get(index).get(0).is_some_and(|word| word.eq_ignore_ascii_case(name))
         };
-        if self.next < requests.len() && !is(self.next, b"MULTI") {
-            return Some(self.next..self.next + 1);
+        if start < requests.len() && !is(start, b"MULTI") {
+            self.unit.end = start + 1;
+            return true;
         }
-        let end = (self.next + self.searched..requests.len()).find(|index| is(*index, b"EXEC"));
-        self.searched = end.unwrap_or(requests.len()) - self.next;
-        Some(self.next..end? + 1)
+        let exec = (start + self.searched..requests.len()).find(|index| is(*index, b"EXEC"));
+        self.searched = exec.unwrap_or(requests.len()) - start;
+        self.unit.end = exec.map_or(start, |exec| exec + 1);
+        exec.is_some()
     }
 
-    fn run_hold(&mut self, locked: &mut Locked<'_>) -> Result<Pause, Halt> {
-        for index in 0..COMMANDS_PER_HOLD {
-            let Some(unit) = self.next_unit().filter(|_| !locked.is_overdue()) else { break };
-            let Self { run, session, .. } = self;
-            if run.term.is_some() && locked.history().is_none_or(|it| it.offset != run.offset) {
-                return Err(Halt::Superseded);
-            }
-            if index % WARMED_MAX == 0 && session.db < self.server.settings().databases {
-                let coming = (unit.start..run.requests.len()).map(|index| run.requests.get(index));
-                warm(locked, coming.map(|request| guess(session.db, request)));
-            }
-            let db = session.db;
-            run.current = unit.start;
-            match locked.run(session, Intent::Write, |txn| run.unit(txn, unit.clone())) {
-                Ok(()) => self.committed(locked, unit),
-                Err(error) => {
-                    session.db = db;
-                    let pause = self.stopped(error, unit)?;
-                    if let Pause::Load = pause {
-                        self.lookahead.rehearse(locked, &mut self.run, self.next, db);
-                    }
-                    return Ok(pause);
-                }
-            }
+    /// Says why the command that ran last has failed.
+    fn halt_for(&self, error: Error) -> Halt {
+        if self.run.is_superseded {
+            return Halt::Superseded;
         }
-        Ok(Pause::Break)
+        let may_pass = matches!(&error, Error::Stop(Stop::Failed(failure)) if failure.is_refusal());
+        let command = quoted(self.run.requests.get(self.run.current).get(0).unwrap_or_default());
+        let mut reply = Output::in_memory();
+        error.reply(&command, &mut reply);
+        let reason = quoted(&reply.unsent().unwrap_or(b"-").trim_ascii_end()[1..]);
+        if may_pass {
+            Halt::Deferred { command, reason }
+        } else {
+            Halt::Refused { command, reason }
+        }
     }
 
-    fn run_detached(&mut self, unit: Range<usize>) -> Result<(), Halt> {
-        let (store, Self { run, session, .. }) = (&self.server.store, &mut *self);
-        match store.run_detached(session, Intent::Write, |txn| run.unit(txn, unit.clone())) {
-            Ok(((), mut locked)) => self.committed(&mut locked, unit),
-            Err(error) => {
-                self.stopped(error, unit)?;
-                block_on(|context| store.poll_unblocked(&self.session, context));
-            }
-        }
-        Ok(())
+    /// Lets others see what this hold of the lock has done.
+    fn publish(&mut self) {
+        let introspection = &self.server.introspection;
+        let client = &mut self.run.client;
+        client.meter.flush(introspection);
+        client.active_at = Some(Instant::now());
+        let standing = Standing::of(client, self.session.db, self.run.output.protocol);
+        client.mailbox.profile.publish(standing, &introspection.census);
+    }
+}
+
+impl Task for Applier<'_> {
+    type Output = ();
+    type Error = Error;
+
+    fn session(&mut self) -> &mut Session {
+        &mut self.session
     }
 
-    fn committed(&mut self, locked: &mut Locked<'_>, unit: Range<usize>) {
-        let (server, Run { client, requests, done, .. }) = (self.server, &mut self.run);
+    fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> Next {
+        if self.halt.is_some() || !self.find_unit() {
+            return Next::Stop;
+        }
+        let Self { run, session, unit, .. } = self;
+        if run.term.is_some() && locked.history().is_none_or(|it| it.offset != run.offset) {
+            self.halt = Some(Halt::Superseded);
+            return Next::Stop;
+        }
+        if index % WARMED_MAX == 0 && session.db < self.server.settings().databases {
+            let coming = (unit.start..run.requests.len()).map(|index| run.requests.get(index));
+            warm(locked, coming.map(|request| guess(session.db, request)));
+        }
+        run.current = unit.start;
+        self.unit_db = session.db;
+        Next::Run
+    }
+
+    fn transaction(&mut self) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Outcome) {
+        (&mut self.session, Intent::Write, |txn| self.run.unit(txn, self.unit.clone()))
+    }
+
+    fn can_detach(&self) -> bool {
+        let meaning = names::meaning(self.run.requests.get(self.unit.start));
+        self.unit.len() == 1 && matches!(meaning, Ok(Meaning::Run(command)) if command.is_data())
+    }
+
+    fn committed(&mut self, locked: &mut Locked<'_>, (): ()) {
+        let Run { server, client, requests, done, offset, .. } = &mut self.run;
         let is_monitored = server.introspection.monitors.has_any();
         for (sample, index, db) in done.drain(..) {
-            let (command, request) = (sample.command, requests.get(index));
+            let command = sample.command;
+            let request = requests.get(index);
             if is_monitored {
                 let sender = Some(&client.mailbox.endpoints);
                 client.trace.add(client.trace.end(), (command, request), db, sender);
             }
             client.last_command = Some(command.name);
-            if names::is_declared(command) {
+            // The totals have no line for a command that only a primary may send.
+            if !command.flags.contains(Flags::PRIMARY_ONLY) {
                 client.meter.note(server, &client.mailbox, (sample, request));
             }
         }
@@ -220,68 +256,54 @@ impl<'s> Applier<'s> {
         }
         let notified = client.post_outbox(server, locked, self.session.observed());
         server.after_commit(locked, Author { client: Some(client.id()), notified });
-        self.run.offset += self.run.requests.bytes_of(unit.clone()).len() as u64;
-        (self.next, self.searched, self.run.is_alone) = (unit.end, 0, false);
-        self.session.end_command();
+        *offset += requests.bytes_of(self.unit.clone()).len() as u64;
+        self.unit.start = self.unit.end;
+        self.searched = 0;
     }
 
-    fn stopped(&mut self, error: Error, unit: Range<usize>) -> Result<Pause, Halt> {
-        let run = &mut self.run;
-        run.client.meter.take_back();
-        run.client.outbox.clear();
-        run.client.trace.truncate(0);
-        run.done.clear();
-        let request = run.requests.get(run.current);
-        let is_data = || matches!(names::meaning(request), Ok(Meaning::Run(it)) if it.is_data());
-        let is_passing = match &error {
-            Error::Stop(Stop::Miss) => return Ok(Pause::Load),
-            Error::Stop(Stop::Wait) => return Ok(Pause::Wait),
-            Error::Stop(Stop::Detach) if unit.len() == 1 && is_data() => {
-                return Ok(Pause::Detach(unit));
-            }
-            Error::Stop(Stop::Detach) => {
-                run.is_alone = true;
-                return Ok(Pause::Break);
-            }
-            _ if run.is_superseded => return Err(Halt::Superseded),
-            Error::Stop(Stop::Failed(failure)) => failure.is_refusal(),
-            _ => false,
-        };
-        let command = quoted(request.get(0).unwrap_or_default());
-        let mut reply = Output::in_memory();
-        error.reply(&command, &mut reply);
-        let reason = quoted(reply.unsent().unwrap_or_default().trim_ascii_end().split_at(1).1);
-        Err(match is_passing {
-            true => Halt::Deferred { command, reason },
-            false => Halt::Refused { command, reason },
-        })
+    fn failed(&mut self, error: Error) {
+        self.rolled_back();
+        self.halt = Some(self.halt_for(error));
     }
 
-    /// Lets others see what this hold of the lock has done.
-    fn publish(&mut self) {
-        let (introspection, client) = (&self.server.introspection, &mut self.run.client);
-        client.meter.flush(introspection);
-        client.active_at = Some(Instant::now());
-        let standing = Standing::of(client, self.session.db, self.run.output.protocol);
-        client.mailbox.profile.publish(standing, &introspection.census);
+    fn rolled_back(&mut self) {
+        let Run { client, done, .. } = &mut self.run;
+        client.meter.take_back();
+        client.outbox.clear();
+        client.trace.truncate(0);
+        done.clear();
+        self.session.db = self.unit_db;
+    }
+
+    fn look_ahead(&mut self, locked: &mut Locked<'_>) {
+        let Run { server, client, requests, output, current, .. } = &mut self.run;
+        let coming = self.look_ahead.range(*current, requests.len(), LOOK_AHEAD_MAX);
+        let databases = server.settings().databases;
+        let mut db = self.unit_db;
+        // The walk begins with the unit, since a `SELECT` in it counts for the coming commands.
+        for index in self.unit.start..coming.end {
+            let request = requests.get(index);
+            let Ok(Meaning::Run(command)) = names::meaning(request) else { continue };
+            if command.flags.contains(Flags::SELECTS_DB) {
+                let number = integer(request.get(1).unwrap_or_default()).unwrap_or(-1);
+                match u32::try_from(number) {
+                    Ok(number) if number < databases => db = number,
+                    _ => break,
+                }
+            } else if coming.contains(&index) {
+                locked.dry_run(&mut self.session, |txn| {
+                    txn.select(db);
+                    Context { server, client, txn }.rehearse(command, request, output);
+                });
+                if locked.is_overdue() {
+                    self.look_ahead.end_after(index);
+                    break;
+                }
+            }
+        }
     }
 }
 
 fn quoted(text: &[u8]) -> String {
     String::from_utf8_lossy(&text[..text.len().min(QUOTED_MAX)]).replace(char::is_control, " ")
-}
-
-fn block_on(mut poll: impl FnMut(&TaskContext<'_>) -> Poll<()>) {
-    struct Unpark(std::thread::Thread);
-
-    impl Wake for Unpark {
-        fn wake(self: std::sync::Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-
-    let waker = Waker::from(std::sync::Arc::new(Unpark(std::thread::current())));
-    while poll(&TaskContext::from_waker(&waker)).is_pending() {
-        std::thread::park();
-    }
 }

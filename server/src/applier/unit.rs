@@ -23,9 +23,9 @@ pub(super) struct Run<'s> {
     pub output: Output,
     /// The store's term that the stream belongs to. A file has none.
     pub term: Option<u64>,
+    /// How much of the stream has been applied.
     pub offset: u64,
-    /// The unit was too long to run inline, and cannot be detached.
-    pub is_alone: bool,
+    /// The server's role has changed since the stream began.
     pub is_superseded: bool,
     /// The request that ran last.
     pub current: usize,
@@ -44,10 +44,8 @@ impl Run<'_> {
         if txn.db() >= txn.database_count() {
             return Err("ERR DB index is out of range".into());
         }
-        if let Some(txn) = txn.locked().filter(|_| self.is_alone) {
-            txn.run_alone();
-        }
-        // A detached command may commit in steps, and selects no other database.
+        // A detached command may commit in steps, and its bytes must go with the first. Any other
+        // unit passes them on last, when the database that it leaves selected is known.
         let is_detached = txn.locked().is_none();
         if is_detached {
             self.relay(txn, unit.clone());
@@ -79,9 +77,13 @@ impl Run<'_> {
 
     fn command(&mut self, txn: &mut Txn<'_>, command: &'static Command, index: usize) -> Outcome {
         let Self { server, client, requests, output, .. } = self;
-        let (started, mark) = (Instant::now(), output.begin_reply(!txn.is_inline()));
-        // Whatever the primary has room for, the end of the volume is kept for deleting and recovering.
-        if let (true, Space::Overfull(limit)) = (command.grows_data(), server.store.space()) {
+        let started = Instant::now();
+        let mark = output.begin_reply(!txn.is_inline());
+        // The primary's writes may pass the disk limit, but the reserve is kept for deleting and
+        // recovering.
+        if command.grows_data()
+            && let Space::Overfull(limit) = server.store.space()
+        {
             return Err(Stop::from(Failure::from(limit)).into());
         }
         let request = requests.get(index);
@@ -94,12 +96,10 @@ impl Run<'_> {
         if let Some(text) = failure {
             return Err(Error::Reply(text.trim_ascii_end().to_vec().into()));
         }
-        let (nanos, lookups) = (started.elapsed().as_nanos() as u64, txn.take_lookups());
-        self.done.push((
-            Sample { command, nanos, lookups, has_failed: false, tier: None },
-            index,
-            txn.db(),
-        ));
+        let nanos = started.elapsed().as_nanos() as u64;
+        let lookups = txn.take_lookups();
+        let sample = Sample { command, nanos, lookups, has_failed: false, tier: None };
+        self.done.push((sample, index, txn.db()));
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The end of a request: what is counted and shown of it, and whether its reply is sent.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use thermocline_storage::Position;
 
@@ -8,23 +8,77 @@ use super::Executor;
 use crate::io::output::Mark;
 use crate::state::client::Replies;
 use crate::state::command::{
-    Command, {self},
+    Command, Flags, Outcome, {self},
 };
-use crate::state::introspection::{Sample, Standing, Tier};
+use crate::state::introspection::{Sample, Standing, Tier, Trace};
+
+/// Times a pipeline's commands with one reading of the clock each: the end of one command is the
+/// start of the next. A command that has to run again is timed from its first try.
+#[derive(Default)]
+pub(super) struct Stopwatch {
+    started: Option<Instant>,
+}
+
+impl Stopwatch {
+    /// Starts the watch, unless it is running.
+    #[inline]
+    pub fn start(&mut self) {
+        self.started.get_or_insert_with(Instant::now);
+    }
+
+    #[inline]
+    pub fn stop(&mut self) {
+        self.started = None;
+    }
+
+    /// Returns the time up to `now`, and starts again from there.
+    #[inline]
+    fn lap(&mut self, now: Instant) -> Duration {
+        now - self.started.replace(now).unwrap_or(now)
+    }
+}
 
 impl Executor<'_> {
-    /// Counts a command that has run to its end. That moment is also the start of the next.
+    /// Moves on from a command that has run to its end, with its reply at `mark`.
     #[inline]
-    pub(super) fn count(&mut self, command: &'static Command, mark: Mark) {
-        let (now, client) = (Instant::now(), &mut self.client);
-        let duration = now - self.started.replace(now).unwrap_or(now);
-        client.note_activity(command.name, now);
-        let (nanos, lookups) =
-            (duration.as_nanos() as u64, std::mem::take(&mut self.session.lookups));
+    pub(super) fn finish(&mut self, command: &'static Command, mark: Mark, outcome: Outcome) {
+        let is_push = outcome.is_ok()
+            && self.client.replies != Replies::On
+            && command.flags.contains(Flags::PUSH_REPLY);
+        if let Err(error) = outcome {
+            self.take_back(mark);
+            error.reply(command.name, &mut self.output);
+            if self.server.introspection.monitors.has_any() {
+                self.show_to_monitors(command, 0);
+            }
+        }
+        self.count(command, mark);
+        self.client.end_request(command.name);
+        self.advance(mark, is_push);
+    }
+
+    /// Drops the reply at `mark`, and all that its command would have done on commit.
+    pub(super) fn take_back(&mut self, mark: Mark) {
+        self.output.truncate(mark);
+        self.output.errors = Default::default();
+        self.client.trace = Trace::default();
+        self.client.effects = Vec::new();
+    }
+
+    #[inline]
+    fn count(&mut self, command: &'static Command, mark: Mark) {
+        let now = Instant::now();
+        let is_about_data = command.is_data() || !command.keys.is_empty() || command.runs_queue();
         let tier = if self.session.has_met_cold_tier() { Tier::Cold } else { Tier::Hot };
-        let is_about_data = command.is_data() || !command.keys.is_empty() || command.name == "exec";
-        let (has_failed, tier) = (self.output.is_error_at(mark), is_about_data.then_some(tier));
-        let sample = Sample { command, nanos, lookups, has_failed, tier };
+        let sample = Sample {
+            command,
+            nanos: self.stopwatch.lap(now).as_nanos() as u64,
+            lookups: std::mem::take(&mut self.session.lookups),
+            has_failed: self.output.is_error_at(mark),
+            tier: is_about_data.then_some(tier),
+        };
+        let client = &mut self.client;
+        client.note_activity(command.name, now);
         client.meter.note(self.server, &client.mailbox, (sample, self.requests.get(self.next)));
     }
 
@@ -41,13 +95,14 @@ impl Executor<'_> {
     /// Moves on from a request that was queued or refused, with its reply at `mark`.
     pub(super) fn pass_over(&mut self, mark: Mark) {
         let now = Instant::now();
-        (self.started, self.client.active_at) = (Some(now), Some(now));
+        self.stopwatch.lap(now);
+        self.client.active_at = Some(now);
         self.advance(mark, false);
     }
 
     /// Moves on from a request whose reply is at `mark`.
     #[inline]
-    pub(super) fn advance(&mut self, mark: Mark, is_push: bool) {
+    fn advance(&mut self, mark: Mark, is_push: bool) {
         self.count_errors();
         self.is_muted = self.client.replies != Replies::On;
         if self.is_muted {
@@ -65,11 +120,14 @@ impl Executor<'_> {
 
     /// Ends the wait of a blocked command, whose reply is at `mark`.
     pub(super) fn end_wait(&mut self, mark: Mark) {
-        if self.waiter.as_ref().is_some_and(|waiter| waiter.command.may_propagate()) {
-            self.client.written_offset = u64::MAX;
-        }
-        if let Some(waiter) = self.waiter.take().filter(|_| self.output.is_error_at(mark)) {
-            self.server.introspection.ledger.lock().of(waiter.command).failed += 1;
+        if let Some(command) = self.wait.end() {
+            if command.may_propagate() {
+                // Another client's task may have run the command, so its offset is unknown here.
+                self.client.written_offset = u64::MAX;
+            }
+            if self.output.is_error_at(mark) {
+                self.server.introspection.ledger.lock().of(command).failed += 1;
+            }
         }
         self.count_errors();
         if self.is_muted {
@@ -85,6 +143,12 @@ impl Executor<'_> {
         }
     }
 
+    /// Ends a batch of requests, so that the wait for the next counts for no command.
+    pub(super) fn end_batch(&mut self) {
+        self.stopwatch.stop();
+        self.publish();
+    }
+
     /// Lets others see what the latest batch of requests has done.
     #[inline]
     pub(super) fn publish(&mut self) {
@@ -98,7 +162,8 @@ impl Executor<'_> {
     /// Sends monitors the current command and those inside it, to be shown once `position` is safe.
     #[cold]
     pub(super) fn show_to_monitors(&mut self, command: &Command, position: Position) {
-        let (client, request) = (&mut self.client, self.requests.get(self.next));
+        let request = self.requests.get(self.next);
+        let client = &mut self.client;
         client.trace.add(0, (command, request), self.session.db, Some(&client.mailbox.endpoints));
         self.server.introspection.monitors.show(std::mem::take(&mut client.trace), position);
     }

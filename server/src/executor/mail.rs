@@ -1,4 +1,4 @@
-//! Receiving letters.
+//! What other clients have posted to this one: pushes, and the outcome of a wait.
 
 use thermocline_proto::reply::ReplyWriter;
 
@@ -32,12 +32,13 @@ impl Executor<'_> {
                     self.output.raw(&reply);
                     self.end_wait(mark);
                 }
-                Letter::Turn(key) => self.turn = Some(key),
+                Letter::Turn(key) => self.wait.give_turn(key),
                 Letter::Dismissal => self.client.is_closing = true,
             }
         }
         if mail.has_overflowed || self.output.check().is_err() {
-            (self.is_lagging, self.client.is_closing) = (true, true);
+            self.is_lagging = true;
+            self.client.is_closing = true;
         }
     }
 }

@@ -4,7 +4,8 @@ use super::Executor;
 use crate::state::limits::client_memory;
 
 impl Executor<'_> {
-    /// Comes before every wait that can be long, or hold much.
+    /// Reports how much memory the client holds, having shed some if memory is tight. It is called
+    /// before every wait that can be long.
     #[inline]
     pub fn account_memory(&mut self) {
         if client_memory::is_tight() {
@@ -13,18 +14,18 @@ impl Executor<'_> {
         let Self { server, client, requests, output, .. } = self;
         let (input, argument_table) = requests.capacities();
         let input = if self.restored.is_some() { 0 } else { input + argument_table };
-        let blocked = self.waiter.as_ref().map_or(0, |waiter| waiter.memory());
+        let blocked = self.wait.memory();
         let queued = client.queue.as_ref().map_or(0, |queue| queue.bytes());
         let watches = client.watched.as_ref().map_or(0, |watched| watched.weight());
         let names = client.subscriptions.weight() + watches + client.caching.prefix_weight;
         self.holding.set(server, input + blocked + queued, output.memory() + names);
     }
 
-    /// Comes before a wait that may never end, so that other large requests get their turn. A pause
-    /// does end, and holds those back too.
+    /// Lets other large requests come back from their spools, before a wait that may never end. A
+    /// paused client keeps its share, since the pause ends and holds the others back too.
     #[inline]
-    pub fn give_up_room(&mut self) {
-        if !self.waiter.as_ref().is_some_and(|waiter| waiter.is_pause()) {
+    pub fn release_restored(&mut self) {
+        if !self.wait.is_pause() {
             self.restored = None;
         }
     }

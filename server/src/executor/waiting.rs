@@ -1,24 +1,32 @@
-//! A blocked client's own side of the wait.
+//! A blocked client's own side of the wait. [`crate::state::events::blocking`] has the server's.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use thermocline_storage::{Intent, Locked, QueuePosition, Stop};
-use tokio::task::block_in_place;
+use thermocline_storage::driver::{self, Next, Task};
+use thermocline_storage::{Intent, Locked, QueuePosition, Session, Txn};
 use tokio::time::Instant;
 
 use super::Executor;
+use super::worker::Worker;
 use crate::io::output::Mark;
-use crate::scripting::rejoin_workers;
 use crate::state::acl;
-use crate::state::command::{
-    Command, Flags, {self},
-};
-use crate::state::events::blocking::{Block, Waiter};
+use crate::state::command::{self, Command, Error, Flags, Outcome};
+use crate::state::events::blocking::{Attempt, Block, Waiter};
 use crate::state::pause::Scope;
+use crate::state::server::Server;
 
-impl Executor<'_> {
+/// The command that the client is blocked in, if any. No other runs meanwhile.
+#[derive(Default)]
+pub struct Wait {
+    waiter: Option<Arc<Waiter>>,
+    /// The key that is reserved for the command, which now has to run on the client's own task.
+    turn: Option<Box<[u8]>>,
+}
+
+impl Wait {
     #[inline]
-    pub fn is_blocked(&self) -> bool {
+    pub fn is_on(&self) -> bool {
         self.waiter.is_some()
     }
 
@@ -30,72 +38,89 @@ impl Executor<'_> {
         self.turn.is_some()
     }
 
-    /// Comes before a turn or the end of a wait, since both block on the lock.
+    pub(super) fn give_turn(&mut self, key: Box<[u8]>) {
+        self.turn = Some(key);
+    }
+
+    #[inline]
+    pub(super) fn is_pause(&self) -> bool {
+        self.waiter.as_ref().is_some_and(|waiter| waiter.is_pause())
+    }
+
+    #[inline]
+    pub(super) fn memory(&self) -> usize {
+        self.waiter.as_ref().map_or(0, |waiter| waiter.memory())
+    }
+
+    /// Ends a wait that has got its reply, and returns its command.
+    pub(super) fn end(&mut self) -> Option<&'static Command> {
+        self.waiter.take().map(|waiter| waiter.command)
+    }
+
+    /// Ends the wait without a reply.
+    pub(super) fn abandon(&mut self, server: &Server) {
+        if let Some(waiter) = self.waiter.take() {
+            server.waiters.leave(server, &waiter);
+        }
+    }
+}
+
+impl Executor<'_> {
+    /// Waits while a slow script has the lock, if the client is blocked. Taking a turn and ending a
+    /// wait both need the lock, and would block the thread.
     pub async fn let_stall_pass(&mut self) {
-        if self.is_blocked() {
+        if self.wait.is_on() {
             self.server.scripting.stall.passed().await;
         }
     }
 
-    /// Takes back the reply of the command that has just asked to block.
-    pub(super) fn start_waiting(
-        &mut self,
-        locked: &mut Locked<'_>,
-        command: &'static Command,
-        mark: Mark,
-    ) {
-        let Some(block) = self.output.block.take() else { return };
-        self.output.truncate(mark);
-        self.join_waiters(locked, command, *block);
-    }
-
     /// Blocks the client if a pause concerns its next command, and tells whether it does.
     #[cold]
-    pub(super) fn is_held_back(
+    pub(super) fn hold_back(
         &mut self,
         locked: &mut Locked<'_>,
         (scope, remaining): (Scope, Duration),
     ) -> bool {
         let request = self.requests.get(self.next);
-        // What is going to be refused need not wait for that.
-        let is_permitted =
-            |command: &&Command| acl::permits(self.server, &self.client, command, request);
-        let Some(command) = command::resolve(request).ok().filter(is_permitted) else {
+        // A request that is going to be refused need not wait for that.
+        let Ok(command) = command::resolve(request) else { return false };
+        if !acl::permits(self.server, &self.client, command, request) {
             return false;
-        };
+        }
         let writes = |command: &Command| {
             command.intent() == Intent::Write || command.flags.contains(Flags::PUBLISHES)
         };
-        let queue = self.client.queue.as_ref().filter(|_| command.name == "exec");
+        let queue = self.client.queue.as_ref().filter(|_| command.runs_queue());
         let is_held_back = scope == Scope::All
             || writes(command)
             || queue.is_some_and(|queue| queue.iter().any(|(command, _)| writes(command)));
         if is_held_back {
             self.client.note_activity(command.name, std::time::Instant::now());
-            self.join_waiters(locked, command, Block::paused(remaining));
+            self.start_waiting(locked, command, Block::paused(remaining));
         }
         is_held_back
     }
 
-    fn join_waiters(&mut self, locked: &mut Locked<'_>, command: &'static Command, block: Block) {
-        let (request, client) = (self.requests.get(self.next), &self.client);
-        let waiter =
-            Waiter::new(command, request, block, self.session.db, self.output.protocol, client);
-        self.waiter = Some(self.server.waiters.join(locked, waiter));
-    }
-
-    pub(super) fn stop_waiting(&mut self) {
-        if let Some(waiter) = self.waiter.take() {
-            self.server.waiters.leave(self.server, &waiter);
-        }
+    /// Blocks the client in the next request.
+    pub(super) fn start_waiting(
+        &mut self,
+        locked: &mut Locked<'_>,
+        command: &'static Command,
+        block: Block,
+    ) {
+        assert!(!self.wait.is_on(), "a blocked client runs no command");
+        let Self { client, session, requests, output, .. } = &*self;
+        let request = requests.get(self.next);
+        let waiter = Waiter::new(command, request, block, session.db, output.protocol, client);
+        self.wait.waiter = Some(self.server.waiters.join(locked, waiter));
     }
 
     pub fn time_out(&mut self) {
-        let Some(waiter) = self.waiter.clone() else { return };
+        let Some(waiter) = self.wait.waiter.clone() else { return };
         let was_waiting = self.server.waiters.leave(self.server, &waiter);
-        // The reply, or a turn that came too late.
+        // The mail may have the reply, or a turn that came too late.
         self.collect_mail();
-        self.turn = None;
+        self.wait.turn = None;
         if was_waiting {
             let mark = self.output.mark();
             waiter.write_lapse(&mut self.output);
@@ -103,52 +128,87 @@ impl Executor<'_> {
         }
     }
 
-    /// Runs the blocked command once. If it stops, deals with the cause and keeps the turn, so that
-    /// the caller can look at the socket before the next try.
+    /// Tries the blocked command once. If it has to run again, deals with the cause and keeps the
+    /// turn, so that the caller can look at the socket before the next try.
     pub async fn take_turn(&mut self) {
-        let (Some(waiter), Some(key)) = (self.waiter.clone(), self.turn.clone()) else { return };
+        let Some(waiter) = self.wait.waiter.clone() else { return };
+        let Some(key) = self.wait.turn.clone() else { return };
+        let server = self.server;
+        let mark = self.output.mark();
         self.session.queue_position = waiter.rank;
-        let mut stop = self.attempt(&waiter, &key, false);
-        if let Some(Stop::Detach) = stop {
-            let _slot = self.server.long_command_slots.acquire().await;
-            stop = block_in_place(|| self.attempt(&waiter, &key, true));
-            rejoin_workers().await;
+        let mut turn = Turn { executor: self, waiter: &waiter, key: &key, mark, has_failed: false };
+        let retry = driver::run_hold(&mut server.store.lock(), &mut turn);
+        if let Some(retry) = retry {
+            let worker = Worker { server, command: waiter.command };
+            driver::resolve(&server.store, &mut turn, &worker, retry).await;
         }
-        match stop {
-            Some(Stop::Miss) => self.load().await,
-            Some(_) => self.wait().await,
-            None => self.session.end_command(),
+        if turn.has_failed {
+            server.scripting.stall.passed().await;
+            turn.end(&mut server.store.lock(), Attempt::Failed);
         }
         self.session.queue_position = QueuePosition::MAX;
     }
+}
 
-    /// Ends the turn, unless the attempt stops.
-    fn attempt(&mut self, waiter: &Waiter, key: &[u8], is_long: bool) -> Option<Stop> {
-        let (server, intent) = (self.server, waiter.command.intent());
-        let mut locked = (!is_long).then(|| self.lock());
-        let Self { session, output, .. } = self;
-        let mark = output.begin_reply(is_long);
-        let outcome = match &mut locked {
-            Some(locked) => {
-                locked.run(session, intent, |txn| waiter.attempt(server, txn, key, output))
-            }
-            None => (server.store)
-                .run_detached(session, intent, |txn| waiter.attempt(server, txn, key, output))
-                .map(|(attempt, hold)| {
-                    locked = Some(hold);
-                    attempt
-                }),
-        };
-        let attempt = match waiter.conclude(outcome, output, mark) {
-            Ok(attempt) => attempt,
-            Err(stop) => return Some(stop),
-        };
-        self.turn = None;
+/// One attempt at a blocked command, as a task of the driver.
+struct Turn<'a, 's> {
+    executor: &'a mut Executor<'s>,
+    waiter: &'a Waiter,
+    key: &'a [u8],
+    /// Where the reply starts.
+    mark: Mark,
+    /// The reply is an error, and the turn has yet to be ended under the lock.
+    has_failed: bool,
+}
+
+impl Turn<'_, '_> {
+    fn end(&mut self, locked: &mut Locked<'_>, attempt: Attempt) {
+        self.executor.wait.turn = None;
         if attempt.ends_wait() {
-            self.end_wait(mark);
+            self.executor.end_wait(self.mark);
         }
-        let mut locked = locked.unwrap_or_else(|| server.store.lock());
-        server.waiters.end_turn(server, &mut locked, (waiter, key), attempt);
-        None
+        let server = self.executor.server;
+        server.waiters.end_turn(server, locked, (self.waiter, self.key), attempt);
+    }
+}
+
+impl Task for Turn<'_, '_> {
+    type Output = Attempt;
+    type Error = Error;
+
+    fn session(&mut self) -> &mut Session {
+        &mut self.executor.session
+    }
+
+    fn prepare(&mut self, _: &mut Locked<'_>, index: usize) -> Next {
+        if index == 0 { Next::Run } else { Next::Stop }
+    }
+
+    fn transaction(
+        &mut self,
+    ) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Outcome<Attempt>) {
+        let Self { executor, waiter, key, .. } = self;
+        let Executor { server, session, output, .. } = &mut **executor;
+        (session, waiter.command.intent(), |txn| {
+            output.begin_reply(!txn.is_inline());
+            waiter.attempt(server, txn, key, output)
+        })
+    }
+
+    fn committed(&mut self, locked: &mut Locked<'_>, attempt: Attempt) {
+        if attempt != Attempt::Served {
+            self.executor.output.truncate(self.mark);
+        }
+        self.end(locked, attempt);
+    }
+
+    fn failed(&mut self, error: Error) {
+        self.executor.output.truncate(self.mark);
+        error.reply(self.waiter.command.name, &mut self.executor.output);
+        self.has_failed = true;
+    }
+
+    fn rolled_back(&mut self) {
+        self.executor.output.truncate(self.mark);
     }
 }

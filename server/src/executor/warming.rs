@@ -6,17 +6,17 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use thermocline_proto::request::Request;
+use thermocline_proto::request::RequestQueue;
 use thermocline_storage::{Guess, Locked, WARMED_MAX, warm};
 
-use super::Executor;
+use crate::state::guess::guess;
 use crate::state::limits::client_memory;
 
 /// Fewer requests than this gain nothing from being warmed together.
 const WARMED_MIN: usize = 3;
 
 /// A thread starts gathering once it has met this many lone requests without a rest, and stops when
-/// one finds too little company.
+/// a round gathers too few.
 const BUSY_FROM: usize = 8;
 
 const GATHERED_MAX: usize = 4 * WARMED_MAX;
@@ -24,10 +24,10 @@ const GATHERED_REQUEST_LEN_MAX: usize = 1024;
 
 #[derive(Default)]
 struct Gathering {
-    /// Each without its key, field and member, and where those lie in `names`.
+    /// The guesses without their key, field and member, and where those three lie in `names`.
     guesses: Vec<(Guess<'static>, [Range<usize>; 3])>,
     names: Vec<u8>,
-    /// Counts up to [`BUSY_FROM`].
+    /// The lone requests since the thread last rested, counted up to [`BUSY_FROM`].
     met: usize,
 }
 
@@ -75,7 +75,7 @@ impl Gathering {
     }
 }
 
-/// For a thread that has run out of work.
+/// Notes that this thread has run out of work, so the lone requests so far do not make it busy.
 pub fn note_rest() {
     GATHERING.with_borrow_mut(|it| {
         if it.met < BUSY_FROM {
@@ -84,40 +84,28 @@ pub fn note_rest() {
     });
 }
 
-impl Executor<'_> {
-    /// Comes before newly parsed requests run.
-    #[inline]
-    pub async fn gather(&mut self) {
-        if self.requests.len() == 1
-            && self.requests.buffered_bytes() <= GATHERED_REQUEST_LEN_MAX
-            && !client_memory::is_tight()
-            && GATHERING.with_borrow_mut(|it| it.offer(self.guess(0)))
-        {
-            tokio::task::yield_now().await;
-        }
-    }
-
-    /// Comes before every [`WARMED_MAX`] requests of a hold of the lock.
-    #[inline]
-    pub(super) fn warm(&self, locked: &Locked<'_>) {
-        let coming = self.next..self.requests.len();
-        if coming.len() >= WARMED_MIN {
-            warm(locked, coming.map(|index| self.guess(index)));
-        } else {
-            GATHERING.with_borrow_mut(|it| it.warm(locked));
-        }
-    }
-
-    fn guess(&self, index: usize) -> Guess<'_> {
-        guess(self.session.db, self.requests.get(index))
+/// Lets the other ready connections go first if `requests` is a lone one on a busy thread, so that
+/// the rows of them all are warmed together.
+#[inline]
+pub async fn gather(requests: &RequestQueue, db: u32) {
+    if requests.len() == 1
+        && requests.buffered_bytes() <= GATHERED_REQUEST_LEN_MAX
+        && !client_memory::is_tight()
+        && GATHERING.with_borrow_mut(|it| it.offer(guess(db, requests.get(0))))
+    {
+        tokio::task::yield_now().await;
     }
 }
 
-/// Where most commands have their key, a hash's field, a sorted set's member and a list's side.
-pub fn guess(db: u32, request: Request<'_>) -> Guess<'_> {
-    let at = |index| request.get(index).unwrap_or_default();
-    let is_at_back = matches!(at(0), [b'R' | b'r', ..]);
-    Guess { db, key: at(1), field: at(2), member: at(request.len() - 1), is_at_back }
+/// Warms the rows of up to [`WARMED_MAX`] requests from `next` on, or else those that were gathered.
+#[inline]
+pub fn warm_coming(locked: &Locked<'_>, requests: &RequestQueue, next: usize, db: u32) {
+    let coming = next..requests.len();
+    if coming.len() >= WARMED_MIN {
+        warm(locked, coming.map(|index| guess(db, requests.get(index))));
+    } else {
+        GATHERING.with_borrow_mut(|it| it.warm(locked));
+    }
 }
 
 #[cfg(test)]

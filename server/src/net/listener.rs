@@ -40,7 +40,7 @@ const SPARE_SPOOLS: u64 = 128;
 const CONNECTION_BYTES: u64 = 4 << 10;
 const TLS_BYTES: u64 = 24 << 10;
 
-/// Connections as such may take this fraction of `maxmemory`.
+/// Connections may take this fraction of `maxmemory`, not counting their buffers.
 const CONNECTIONS_MEMORY_SHARE: u64 = 4;
 
 /// Up to this many, a new connection never waits for memory.
@@ -54,7 +54,7 @@ pub enum Listener {
     Unix { socket: UnixListener, path: Arc<Path>, _file: RunFile },
 }
 
-/// Returns at least one listener.
+/// Listens on all configured addresses, and fails unless there is at least one.
 pub async fn bind(settings: &Settings) -> anyhow::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     for (port, is_tls) in [(settings.port, false), (settings.tls_port, true)] {
@@ -105,7 +105,7 @@ fn listen_tcp(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
 }
 
 async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listener> {
-    // A killed server leaves its socket behind. Anything else at that path is somebody's.
+    // A killed server leaves its socket behind. Anything else at that path is not ours to remove.
     if let Ok(metadata) = fs::symlink_metadata(path) {
         ensure!(metadata.file_type().is_socket(), "a file that is not a socket is in the way");
         let refusal = UnixStream::connect(path).await.err().map(|error| error.kind());
@@ -115,7 +115,7 @@ async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listene
     let socket = UnixSocket::new_stream()?;
     socket.bind(path)?;
     let _file = RunFile::adopt(path);
-    // Before listening, so that nobody connects under the wrong permissions.
+    // This comes before listening, so that nobody connects under the wrong permissions.
     if !settings.unixsocketgroup.is_empty() {
         let group = &settings.unixsocketgroup;
         chown(path, None, Some(group_id(group)?))
@@ -142,7 +142,7 @@ impl Listener {
                 governor::let_catch_up(&server).await;
             }
             if let Err(error) = self.accept(&server).await {
-                // Usually the limit on open files, which only time relieves.
+                // The cause is usually the limit on open files, which only time relieves.
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -155,8 +155,9 @@ impl Listener {
                 let (stream, peer) = socket.accept().await?;
                 let Some(seat) = Seat::take(server, &stream, is_tls) else { return Ok(()) };
                 keep_alive(&stream, server.settings().tcp_keepalive)?;
-                let (local, descriptor) = (stream.local_addr()?, stream.as_raw_fd());
-                let endpoints = Endpoints::Tcp { peer, local, is_tls, descriptor };
+                let local = stream.local_addr()?;
+                let endpoints =
+                    Endpoints::Tcp { peer, local, is_tls, descriptor: stream.as_raw_fd() };
                 if is_tls {
                     tokio::spawn(seat.serve_tls(stream, endpoints));
                 } else {
@@ -234,8 +235,8 @@ struct Seat {
 
 impl Seat {
     fn take(server: &Arc<Server>, stream: impl AsFd, is_tls: bool) -> Option<Self> {
-        let (settings, bytes) =
-            (server.settings(), CONNECTION_BYTES + TLS_BYTES * u64::from(is_tls));
+        let settings = server.settings();
+        let bytes = CONNECTION_BYTES + TLS_BYTES * u64::from(is_tls);
         let seat =
             Self { server: server.clone(), bytes, descriptor: Descriptor::take(clients_max()) };
         let bytes_taken = CONNECTION_BYTES_TAKEN.fetch_add(bytes, Relaxed);
@@ -247,7 +248,7 @@ impl Seat {
         }
         server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
         if !is_tls {
-            // A courtesy, which a new socket always has room for.
+            // This cannot block, since a new socket's buffer is empty.
             let reply = b"-ERR max number of clients reached\r\n";
             let _ = rustix::net::send(stream, reply, SendFlags::NOSIGNAL);
         }
@@ -258,7 +259,7 @@ impl Seat {
         if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit {
             std::mem::forget(stream);
         }
-        // Before the socket closes, so that whoever sees that finds the seat free.
+        // The seat goes before the socket closes, so that whoever sees the closing finds it free.
         drop(self);
     }
 
@@ -271,7 +272,7 @@ impl Seat {
                 {
                     return std::mem::forget(stream);
                 }
-                // Without this notice, a client cannot tell the end from a cut wire.
+                // Without this notice, a client cannot tell the end from a broken connection.
                 let _ = timeout(Duration::from_secs(1), stream.shutdown()).await;
             }
             Err(error) => tracing::debug!(peer = endpoints.peer(), "TLS handshake failed: {error}"),

@@ -4,22 +4,15 @@ use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
 use crate::io::output::Output;
-use crate::state::acl::{
-    Occasion, {self},
-};
+use crate::state::acl;
+use crate::state::admission::{self, Caller, ScriptTerms};
 use crate::state::command::{
-    Command, Context, Error, Flags, Outcome, propagation, {self},
+    Command, Context, Error, Flags, Outcome, {self},
 };
-use crate::state::limits::disk;
-use crate::state::replication::Refusals;
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,
-    is_read_only: bool,
-    /// The script has a header or has begun to write, so a full disk does not stop it halfway.
-    pub is_past_limit_check: bool,
-    /// Replication's refusals as of the script's start, so that none stops it halfway.
-    refusals: Refusals,
+    terms: ScriptTerms,
     /// The command to run next.
     pub request: OwnedRequest,
     reply: Output,
@@ -32,13 +25,11 @@ pub struct Calls<'c, 't> {
 impl<'c, 't> Calls<'c, 't> {
     pub fn new(
         Context { server, client, txn }: &'c mut Context<'_, 't>,
-        is_read_only: bool,
+        terms: ScriptTerms,
     ) -> Self {
         Self {
-            refusals: server.replication.refusals(),
             context: Context { server, client, txn },
-            is_read_only,
-            is_past_limit_check: false,
+            terms,
             request: OwnedRequest::default(),
             reply: Output::in_memory(),
             stop: None,
@@ -83,25 +74,10 @@ impl<'c, 't> Calls<'c, 't> {
             "ERR Unknown Redis command called from script",
             "ERR Wrong number of args calling Redis command from script",
         )?;
-        if !command.is_scriptable() {
-            return Err("ERR This Redis command is not allowed from script".into());
-        }
-        let Context { server, client, txn } = &mut self.context;
-        acl::check(server, client, (command, self.request.as_request()), Occasion::Script)?;
-        let writes = Flags::WRITE | Flags::CACHES | Flags::PUBLISHES;
-        if self.is_read_only && command.flags.intersects(writes) {
-            return Err("ERR Write commands are not allowed from read-only scripts.".into());
-        }
-        self.refusals.check_in_script(command)?;
-        if command.is_write() && txn.is_read_only() {
-            return Err(propagation::READ_ONLY);
-        }
-        match (command.grows_data(), self.is_past_limit_check) {
-            (true, true) => disk::expect_reserve(server)?,
-            (true, false) => disk::expect_room(server)?,
-            (false, _) => {}
-        }
-        self.is_past_limit_check |= command.flags.contains(Flags::WRITE);
+        let Context { server, client, .. } = &mut self.context;
+        let caller = Caller::Script(self.terms);
+        admission::check(server, client, (command, self.request.as_request()), caller)?;
+        self.terms.is_past_limit_check |= command.is_write();
         Ok(command)
     }
 

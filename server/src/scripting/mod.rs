@@ -23,7 +23,6 @@ pub use self::cache::{Cache, Digest};
 use self::calls::Calls;
 use self::functions::Registrations;
 pub use self::functions::{Collision, Functions};
-pub use self::header::ScriptFlags;
 pub use self::run::Invocation;
 pub use self::stall::{Kind, Stall, rejoin_workers};
 use crate::settings::Settings;

@@ -10,6 +10,7 @@ use super::sandbox::{Globals, Sandbox};
 use super::stall::{Kind, Watchdog};
 use super::{Host, replies};
 use crate::io::output::Output;
+use crate::state::admission::ScriptTerms;
 use crate::state::command::{Args, Context, Error, Outcome, propagation};
 use crate::state::limits::disk;
 
@@ -67,18 +68,7 @@ impl Sandbox {
         invocation: Invocation<'_>,
         out: &mut Output,
     ) -> Outcome {
-        let forbids_writes = callee.flags.map(ScriptFlags::forbids_writes);
-        if invocation.is_read_only && forbids_writes == Some(false) {
-            return Err("ERR Can not execute a script with write flag using *_ro command.".into());
-        }
-        if forbids_writes == Some(false) && context.txn.is_read_only() {
-            return Err(propagation::READ_ONLY);
-        }
-        let is_read_only = forbids_writes.unwrap_or(invocation.is_read_only);
-        context.server.replication.refusals().check_script(callee.flags)?;
-        if callee.flags.is_some_and(|flags| !flags.allows_full_disk()) {
-            disk::expect_room(context.server)?;
-        }
+        let terms = admit(context, callee.flags, invocation.is_read_only)?;
         context.txn.run_alone();
         context.atomically(out, |context, out| {
             let Self { vm, globals, limit } = self;
@@ -86,8 +76,7 @@ impl Sandbox {
             let mark = out.mark();
             let mut watchdog =
                 Watchdog::new(context.server, callee.kind, callee.name, &invocation.whole);
-            let mut calls = Calls::new(context, is_read_only);
-            calls.is_past_limit_check = callee.flags.is_some();
+            let mut calls = Calls::new(context, terms);
             let host = Some(Host::Script(&mut calls));
             let result = vm.run(*limit, host, &mut || watchdog.allows_more(), |lua| {
                 let result = call(lua, *globals, callee, &invocation)
@@ -114,6 +103,36 @@ impl Sandbox {
             Ok(())
         })
     }
+}
+
+/// Refuses a script whose header asks for what the server cannot give now. `flags` are those of the
+/// header, and `is_read_only` tells that it was called with an `_RO` command.
+fn admit(
+    Context { server, txn, .. }: &Context<'_, '_>,
+    flags: Option<ScriptFlags>,
+    is_read_only: bool,
+) -> Outcome<ScriptTerms> {
+    let declares_writes = flags.is_some_and(|flags| !flags.forbids_writes());
+    if declares_writes && is_read_only {
+        return Err("ERR Can not execute a script with write flag using *_ro command.".into());
+    }
+    if declares_writes && txn.is_read_only() {
+        return Err(propagation::READ_ONLY);
+    }
+    let refusals = server.replication.refusals();
+    refusals.check_script(flags.is_some_and(ScriptFlags::allows_stale))?;
+    if declares_writes {
+        refusals.check_write()?;
+    }
+    if flags.is_some_and(|flags| !flags.allows_full_disk()) {
+        disk::expect_space(server)?;
+    }
+    Ok(ScriptTerms {
+        is_read_only: flags.map_or(is_read_only, ScriptFlags::forbids_writes),
+        is_on_replica: txn.is_read_only(),
+        is_past_limit_check: flags.is_some(),
+        refusals,
+    })
 }
 
 /// Calls the script, and leaves its result on top.

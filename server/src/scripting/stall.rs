@@ -28,10 +28,15 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn busy_error(self) -> Error {
-        let command = if self == Self::Script { "SCRIPT" } else { "FUNCTION" };
-        let choices = format_args!("{command} KILL or SHUTDOWN NOSAVE");
-        format!("BUSY Redis is busy running a script. You can only call {choices}.").into()
+    pub fn busy_error(self) -> &'static str {
+        match self {
+            Self::Script => {
+                "BUSY Redis is busy running a script. You can only call SCRIPT KILL or SHUTDOWN NOSAVE."
+            }
+            Self::Function => {
+                "BUSY Redis is busy running a script. You can only call FUNCTION KILL or SHUTDOWN NOSAVE."
+            }
+        }
     }
 }
 
@@ -103,7 +108,7 @@ impl Stall {
         let mut outcome = Err("NOTBUSY No scripts in execution right now.".into());
         self.busy.send_modify(|busy| match busy {
             Some(Busy { kind: running, .. }) if *running != kind => {
-                outcome = Err(running.busy_error())
+                outcome = Err(running.busy_error().into())
             }
             Some(_) => {
                 self.is_killed.store(true, Relaxed);

@@ -33,12 +33,13 @@ pub struct Loader {
 #[derive(Default)]
 struct Queue {
     jobs: VecDeque<(Misses, oneshot::Sender<Misses>)>,
-    /// Those of all jobs.
+    /// The rows that the waiting jobs want, in all.
     rows: usize,
-    /// Those at work.
+    /// Loader threads that are reading now.
     threads: usize,
-    /// Wakes each other thread. The last to stop starts first, since its memory is still cached.
+    /// The alarms of the idle threads. The last to stop is woken first, since its memory is still cached.
     idle: Vec<Arc<Condvar>>,
+    /// How many more loads are expected to need the disk. See [`DISK_STREAK`].
     disk_streak: u32,
 }
 
@@ -51,7 +52,7 @@ impl Loader {
         Arc::new(Self { store, cores, queue: Mutex::default() })
     }
 
-    /// `None` if the server is shutting down.
+    /// Has the rows read on a loader thread. Returns `None` if the server is shutting down.
     pub async fn load(self: &Arc<Self>, misses: Misses) -> Option<Misses> {
         let (sender, receiver) = oneshot::channel();
         {
@@ -78,14 +79,17 @@ impl Loader {
                 idle.notify_one();
                 return;
             }
-            let (loader, thread) =
-                (self.clone(), std::thread::Builder::new().name("loader".into()));
+            let loader = self.clone();
+            let thread = std::thread::Builder::new().name("loader".into());
             if let Err(error) = thread.spawn(move || loader.run()) {
                 tracing::warn!("cannot start a thread for cold reads: {error}");
                 queue.threads -= 1;
                 if queue.threads == 0 {
-                    // A command that loads nothing a few times goes on to read for itself.
-                    queue.jobs.drain(..).for_each(|(misses, sender)| drop(sender.send(misses)));
+                    // The jobs go back unread. After a few such loads, a command is detached and
+                    // reads its own rows.
+                    for (misses, sender) in queue.jobs.drain(..) {
+                        let _ = sender.send(misses);
+                    }
                     queue.rows = 0;
                 }
             }
@@ -93,7 +97,8 @@ impl Loader {
     }
 
     fn run(self: &Arc<Self>) {
-        let (alarm, mut blocks) = (Arc::new(Condvar::new()), blocks_read());
+        let alarm = Arc::new(Condvar::new());
+        let mut blocks = blocks_read();
         let mut queue = self.queue.lock();
         loop {
             self.work(&mut queue, &mut blocks);
@@ -112,22 +117,29 @@ impl Loader {
         }
     }
 
-    /// `blocks` is the thread's latest [`blocks_read`].
+    /// Loads jobs until none is left or there are too many threads. `blocks` is the thread's
+    /// latest [`blocks_read`].
     fn work(self: &Arc<Self>, queue: &mut MutexGuard<'_, Queue>, blocks: &mut i64) {
         let mut batch = Vec::new();
         while queue.threads <= self.threads_wanted(queue) && !queue.jobs.is_empty() {
-            let (mut rows, rows_max) = (0, if queue.disk_streak > 0 { 1 } else { BATCH_ROWS });
+            let rows_max = if queue.disk_streak > 0 { 1 } else { BATCH_ROWS };
+            let mut rows = 0;
             while rows < rows_max
-                && let Some(job) = queue.jobs.pop_front()
+                && let Some((misses, sender)) = queue.jobs.pop_front()
             {
-                (rows, queue.rows) = (rows + job.0.row_count(), queue.rows - job.0.row_count());
-                batch.push(job);
+                rows += misses.row_count();
+                queue.rows -= misses.row_count();
+                batch.push((misses, sender));
             }
             self.hire(queue);
             let used_disk = MutexGuard::unlocked(queue, || {
-                batch.iter_mut().for_each(|(misses, _)| misses.load(&self.store));
-                // A client may have gone.
-                batch.drain(..).for_each(|(misses, sender)| drop(sender.send(misses)));
+                for (misses, _) in &mut batch {
+                    misses.load(&self.store);
+                }
+                for (misses, sender) in batch.drain(..) {
+                    // The client may have gone.
+                    let _ = sender.send(misses);
+                }
                 std::mem::replace(blocks, blocks_read()) != *blocks
             });
             queue.disk_streak =

@@ -1,9 +1,11 @@
 //! What connections share, what each of them keeps, and how a command is declared.
 
 pub mod acl;
+pub mod admission;
 pub mod client;
 pub mod command;
 pub mod events;
+pub mod guess;
 pub mod introspection;
 pub mod late;
 pub mod limits;

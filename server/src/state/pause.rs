@@ -19,16 +19,16 @@ pub enum Scope {
 
 #[derive(Default)]
 pub struct ClientPause {
-    /// Only ever set under the execution lock.
+    /// Spares requests the mutex while there is no pause. It is only set under the execution lock.
     may_be_on: AtomicBool,
-    /// The scope, the start and the length.
+    /// The scope, the start and the length of a pause that is not a failover's.
     current: Mutex<Option<(Scope, Instant, Duration)>>,
     /// Kept apart, so that `CLIENT UNPAUSE` cannot end a failover's pause, nor a failover a client's.
     is_failing_over: AtomicBool,
 }
 
 impl ClientPause {
-    /// The scope and the time that is left.
+    /// The scope of the pause and the time that is left of it, if one is on.
     #[inline]
     pub fn remaining(&self) -> Option<(Scope, Duration)> {
         if self.may_be_on.load(Relaxed) { self.look() } else { None }
@@ -50,7 +50,7 @@ impl ClientPause {
         self.may_be_on.store(true, Relaxed);
     }
 
-    /// A pause that is on never becomes shorter or narrower.
+    /// Begins a pause, under the execution lock. One that is on never becomes shorter or narrower.
     pub fn extend(&self, scope: Scope, length: Duration) {
         let mut current = self.current.lock();
         let (old_scope, left) = left_of(*current).unwrap_or((scope, length));

@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
 use crate::base::error::{Result, Stop};
+use crate::base::units::Position;
 use crate::engine::loading::Misses;
 use crate::engine::lock::Locked;
 use crate::engine::session::{Intent, Session};
@@ -30,6 +31,21 @@ use crate::engine::txn::Txn;
 
 /// The transactions that one hold of the lock may run.
 const TRANSACTIONS_PER_HOLD: usize = 256;
+
+/// Effects wait in memory until a reply needs them, and short requests may have large effects. So a
+/// task may run only this many bytes ahead of the journal.
+const JOURNAL_LEAD_MAX: u64 = 2 << 20;
+
+/// What [`Task::prepare`] has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// The current transaction is ready to run.
+    Run,
+    /// The task has moved on without a transaction, as after a request that was refused.
+    Skip,
+    /// This hold of the lock ends.
+    Stop,
+}
 
 /// Why a transaction has to run again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,9 +79,9 @@ pub trait Task {
 
     fn session(&mut self) -> &mut Session;
 
-    /// Gets the current transaction ready, or ends the hold of the lock with `false`. `index` is the
-    /// number of transactions that have run in this hold.
-    fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> bool;
+    /// Gets the current transaction ready, before each try under the lock. `index` is the number of
+    /// transactions that have run or been skipped in this hold.
+    fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> Next;
 
     /// The current transaction: its session, whether it may write, and its body.
     fn transaction(
@@ -112,8 +128,16 @@ pub fn run_hold(locked: &mut Locked<'_>, task: &mut impl Task) -> Option<Retry> 
         locked.fill(loaded);
     }
     for index in 0..TRANSACTIONS_PER_HOLD {
-        if locked.is_overdue() || !task.prepare(locked, index) {
+        if locked.is_overdue() {
             break;
+        }
+        match task.prepare(locked, index) {
+            Next::Run => {}
+            Next::Skip => {
+                task.session().end_command();
+                continue;
+            }
+            Next::Stop => break,
         }
         let (session, intent, body) = task.transaction();
         let is_alone = session.runs_alone;
@@ -156,6 +180,12 @@ pub async fn resolve(store: &Store, task: &mut impl Task, host: &impl Host, mut 
         Retry::Wait => host.wait(store, session).await,
         Retry::Detach => session.runs_alone = true,
     }
+}
+
+/// The position up to which the journal must be safe before a task takes the lock again.
+#[inline]
+pub fn journal_due(session: &Session) -> Position {
+    session.observed().saturating_sub(JOURNAL_LEAD_MAX)
 }
 
 fn run_detached(store: &Store, task: &mut impl Task) -> Option<Retry> {
@@ -202,6 +232,11 @@ impl LookAhead {
         }
         self.rounds += 1;
         if self.rounds > Self::ROUNDS_MAX { 0..0 } else { current + 1..self.end }
+    }
+
+    /// Notes that the dry runs stopped at `last`, so that a miss beyond it starts afresh.
+    pub fn end_after(&mut self, last: usize) {
+        self.end = last + 1;
     }
 }
 
@@ -291,8 +326,8 @@ where
         &mut self.session
     }
 
-    fn prepare(&mut self, _: &mut Locked<'_>, _: usize) -> bool {
-        self.outcome.is_none()
+    fn prepare(&mut self, _: &mut Locked<'_>, _: usize) -> Next {
+        if self.outcome.is_none() { Next::Run } else { Next::Stop }
     }
 
     fn transaction(&mut self) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Result<T>) {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::row::{RowKey, Table, expiring_key};
 use crate::base::units::{Millis, clock};
-use crate::engine::driver::{LookAhead, OwnThread, Retry, Task, TaskError};
+use crate::engine::driver::{LookAhead, Next, OwnThread, Retry, Task, TaskError};
 use crate::engine::lock::Locked;
 use crate::engine::session::{Intent, Session};
 use crate::engine::store::Store;
@@ -28,12 +28,12 @@ const STEPS_MAX: usize = 64;
 /// Lets the clients that waited for a step's key lock write before the next step.
 const STEP_PAUSE: Duration = Duration::from_millis(1);
 
-/// Expires all that is due, blocking. `committed` is called after each transaction, in the same hold
-/// of the lock. Only one thread may call this.
+/// Expires all that is due, blocking, or stops early if a pause begins. `committed` is called after
+/// each transaction, in the same hold of the lock. Only one thread may call this.
 pub fn expire_due(store: &Store, committed: impl FnMut(&mut Locked<'_>)) -> Result<(), Failure> {
     let now = clock();
     let mut state = store.state();
-    if state.log_writer().role == Role::Replica {
+    if state.log_writer().role == Role::Replica || store.is_paused() {
         return Ok(());
     }
     let Some(start) = state.take_due(now) else { return Ok(()) };
@@ -47,6 +47,7 @@ pub fn expire_due(store: &Store, committed: impl FnMut(&mut Locked<'_>)) -> Resu
         look_ahead: LookAhead::default(),
         earliest_left: Millis::MAX,
         failure: None,
+        has_met_pause: false,
     };
     let outcome = expirer.walk(store, start, now);
     store.state().note_due(if outcome.is_ok() { expirer.earliest_left } else { start });
@@ -72,6 +73,7 @@ struct Expirer<Committed> {
     earliest_left: Millis,
     /// A key that cannot be read holds up no other, so its failure is kept for the end.
     failure: Option<Failure>,
+    has_met_pause: bool,
 }
 
 enum Step {
@@ -91,6 +93,10 @@ impl<Committed: FnMut(&mut Locked<'_>)> Expirer<Committed> {
             let due =
                 due.map(|row| Due { key: expiring_key(store.seed, row), deadline: row.due() });
             self.expire_page(store, due.collect());
+            if self.has_met_pause {
+                self.earliest_left = self.earliest_left.min(self.due[self.current].deadline);
+                break;
+            }
             let next = page.rows.keys().nth(self.due.len()).or(page.resume.as_ref());
             if let Some(later) = next.map(RowKey::due).filter(|deadline| *deadline >= now) {
                 self.earliest_left = self.earliest_left.min(later);
@@ -105,7 +111,7 @@ impl<Committed: FnMut(&mut Locked<'_>)> Expirer<Committed> {
         self.due = due;
         self.current = 0;
         self.look_ahead = LookAhead::default();
-        while self.current < self.due.len() {
+        while self.current < self.due.len() && !self.has_met_pause {
             OwnThread::ALONE.step(store, self);
             if self.steps > 0 {
                 std::thread::sleep(STEP_PAUSE);
@@ -145,12 +151,13 @@ impl<Committed: FnMut(&mut Locked<'_>)> Task for Expirer<Committed> {
         &mut self.session
     }
 
-    fn prepare(&mut self, locked: &mut Locked<'_>, _: usize) -> bool {
-        let has_next = self.current < self.due.len();
-        if has_next {
-            locked.wait_out_write_stall();
+    fn prepare(&mut self, locked: &mut Locked<'_>, _: usize) -> Next {
+        if self.current == self.due.len() {
+            return Next::Stop;
         }
-        has_next
+        locked.wait_out_write_stall();
+        self.has_met_pause = locked.store.is_paused();
+        if self.has_met_pause { Next::Stop } else { Next::Run }
     }
 
     fn transaction(
@@ -204,4 +211,38 @@ fn expire(txn: &mut Txn<'_>, Due { key, deadline }: &Due) -> Result<Step> {
         entry.remove_expired(txn, INLINE_FIELDS_MAX.max(most as u64))?;
     }
     Ok(if entry.expired_elements > 0 { Step::Partial } else { Step::Done })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+    use crate::engine::keyspace::key_counts;
+    use crate::testing::TestStore;
+    use crate::types::StringValue;
+
+    #[test]
+    fn a_pause_stops_the_walk_and_the_next_one_finishes_it() {
+        let store = TestStore::with(|_| {});
+        let is_paused = Arc::new(AtomicBool::new(false));
+        let seen_by_store = is_paused.clone();
+        store.obey_pauses(move || seen_by_store.load(Relaxed));
+        for number in 0..2 * PAGE_LEN {
+            store.write(|txn| {
+                let entry = txn.open(&number.to_be_bytes())?;
+                StringValue::set(txn, entry, b"v", Some(txn.now() + 1)).map(drop)
+            });
+        }
+        std::thread::sleep(Duration::from_millis(5));
+        let keys = || store.write(|txn| Ok(key_counts(txn, 0).keys)) as usize;
+
+        expire_due(&store, |_| is_paused.store(true, Relaxed)).unwrap();
+        assert_eq!(keys(), 2 * PAGE_LEN - 1);
+        is_paused.store(false, Relaxed);
+        expire_due(&store, |_| {}).unwrap();
+        assert_eq!(keys(), 0);
+    }
 }

@@ -33,14 +33,12 @@ impl<S: Stream> Connection<'_, S> {
     pub(super) fn poll_hold_input(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         let mut bytes = Vec::with_capacity(READ_BYTES);
         let len = ready!(pin!(self.stream.read_buf(&mut bytes)).poll(cx))?;
-        if len > 0 {
-            self.hold(&bytes).inspect_err(|error| {
-                let client = self.executor.client.id();
-                tracing::warn!(
-                    client,
-                    "disconnecting a blocked client that sent too much: {error}"
-                );
-            })?;
+        if len > 0
+            && let Err(error) = self.hold(&bytes)
+        {
+            let client = self.executor.client.id();
+            tracing::warn!(client, "disconnecting a blocked client that sent too much: {error}");
+            return Poll::Ready(Err(error));
         }
         Poll::Ready(Ok(len))
     }

@@ -20,17 +20,22 @@ use crate::state::limits::client_memory;
 const QUICK_READ_MAX: usize = 1 << 20;
 
 impl<S: Stream> Connection<'_, S> {
-    /// Comes before the next read. A request that cannot be spooled stays in memory, and counts.
+    /// Limits the size of the next read, and spools the start of a large request. One that cannot
+    /// be spooled stays in memory, and counts towards the client's.
     #[inline]
     pub(super) fn bound_input(&mut self) {
         let Executor { server, requests, restored, .. } = &mut self.executor;
         *restored = None;
-        let (read_max, kept_max) = match client_memory::is_tight() {
-            true => (client_memory::fair_share(server) / 2, client_memory::fair_share(server)),
-            false => (usize::MAX, client_memory::comfortable() / 4),
+        let (read_max, kept_max) = if client_memory::is_tight() {
+            let share = client_memory::fair_share(server);
+            (share / 2, share)
+        } else {
+            (usize::MAX, client_memory::comfortable() / 4)
         };
         requests.set_read_max(read_max);
-        if requests.buffered_bytes() > if self.arriving.is_some() { 0 } else { kept_max } {
+        // Once the start of a request is in the spool, the rest follows it there.
+        let kept_max = if self.arriving.is_some() { 0 } else { kept_max };
+        if requests.buffered_bytes() > kept_max {
             if let Err(error) = self.spool_input() {
                 tracing::debug!("cannot spool a large request: {error}");
             }
@@ -42,11 +47,13 @@ impl<S: Stream> Connection<'_, S> {
         self.executor.requests.buffered_bytes() > 0 || self.arriving.is_some()
     }
 
-    /// A client that is disconnected meanwhile stops waiting: its memory is what the others need.
+    /// Waits while the process is over `maxmemory`. A client that is disconnected meanwhile stops
+    /// waiting, since its memory is what the others need.
     pub(super) async fn wait_for_memory(&mut self) {
         self.executor.account_memory();
         let Executor { server, client, .. } = &self.executor;
-        let (mailbox, mut wait) = (&client.mailbox, pin!(governor::let_catch_up(server)));
+        let mailbox = &client.mailbox;
+        let mut wait = pin!(governor::let_catch_up(server));
         poll_fn(|cx| if mailbox.is_killed() { Poll::Ready(()) } else { wait.as_mut().poll(cx) })
             .await;
     }
@@ -58,7 +65,9 @@ impl<S: Stream> Connection<'_, S> {
             Some(spool) => spool.append(&[bytes], Share::Half),
             none => {
                 let mut spool = Spool::create(&server.data_path)?;
-                spool.append(&[bytes], Share::Half).map(|()| *none = Some(spool))
+                spool.append(&[bytes], Share::Half)?;
+                *none = Some(spool);
+                Ok(())
             }
         })
     }
@@ -69,7 +78,7 @@ impl<S: Stream> Connection<'_, S> {
         let Some(spool) = self.arriving.take() else { return Ok(()) };
         let len = spool.len() as usize;
         self.executor.account_memory();
-        self.executor.restored = client_memory::room_to_restore(len).await;
+        self.executor.restored = client_memory::reserve_for_restoring(len).await;
         governor::let_catch_up(self.executor.server).await;
         let mut restore = || self.executor.requests.restore(|bytes| spool.read(bytes, 0));
         if len <= QUICK_READ_MAX {

@@ -13,6 +13,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use thermocline_proto::reply::ReplyWriter;
+use thermocline_proto::request::ProtocolError;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -33,8 +34,8 @@ const BLOCKED_INPUT_MAX: usize = 1 << 20;
 
 /// An unauthenticated client with more unsent replies is not served until it reads them, and is
 /// dropped if that takes too long.
-const STRANGER_OUTPUT_MAX: u64 = 1 << 10;
-const STRANGER_PATIENCE: Duration = Duration::from_secs(2);
+const UNAUTHENTICATED_OUTPUT_MAX: u64 = 1 << 10;
+const UNAUTHENTICATED_PATIENCE: Duration = Duration::from_secs(2);
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
@@ -61,7 +62,8 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
     let is_admitted = server.acl.admits(&endpoints, &server.settings());
     let client =
         Client::new(Arc::new(Mailbox::new(id, endpoints, server.acl.first_account(), waker)));
-    let (executor, limits) = (Executor::new(server, client), Limits::new(server));
+    let executor = Executor::new(server, client);
+    let limits = Limits::new(server);
     let mut connection = Connection { executor, limits, arriving: None, held_input: None, stream };
     if !is_admitted {
         server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
@@ -89,59 +91,110 @@ struct Connection<'s, S> {
     stream: S,
 }
 
+/// What one parse of the input has found, besides its requests.
+struct Batch {
+    /// The size of the input at that time.
+    input_len: usize,
+    /// Whether the client had authenticated by then.
+    is_authenticated: bool,
+    /// What made the input unreadable after the last request.
+    error: Option<ProtocolError>,
+}
+
 impl<S: Stream> Connection<'_, S> {
+    /// Serves the client until it closes, or is to be closed.
     async fn run(&mut self) -> io::Result<()> {
         while !self.executor.client.is_closing {
-            self.limits.apply_to(&mut self.executor.requests);
-            let was_stranger = self.is_stranger();
-            self.executor.requests.set_authenticated(!was_stranger);
-            let mut parsed = self.executor.requests.parse();
-            if self.executor.requests.needs_restoring() {
-                self.restore_input().await?;
-                parsed = self.executor.requests.parse();
+            let batch = self.parse().await?;
+            if self.run_requests(batch.input_len).await? == Closing::AtExit {
+                return Ok(());
             }
-            let parsed_bytes = self.executor.requests.buffered_bytes();
-            self.executor.gather().await;
-            while self.executor.has_work() {
-                if self.executor.server.loading.has_store() {
-                    self.executor.run().await;
-                    self.release_output().await?;
-                } else {
-                    self.run_during_recovery().await?;
-                }
-                if self.executor.client.shutdown.is_some() && self.is_shutdown_final().await {
-                    return Ok(());
-                }
-                if self.executor.is_blocked() {
-                    self.wait_until_served(parsed_bytes).await?;
-                }
-                if self.executor.output.is_long() && !self.executor.client.is_closing {
-                    poll_fn(|cx| self.poll_make_room(cx)).await?;
-                }
-            }
-            let has_more_input = self.executor.requests.buffered_bytes() > parsed_bytes
-                || (was_stranger && !self.executor.requests.is_empty());
-            self.executor.clear();
-            if was_stranger
-                && self.is_stranger()
-                && self.executor.output.unsent_len() > STRANGER_OUTPUT_MAX
-            {
-                timeout(STRANGER_PATIENCE, poll_fn(|cx| self.poll_send(cx))).await??;
-            }
-            if let Err(error) = parsed
-                && !std::mem::replace(&mut self.executor.client.is_closing, true)
-            {
-                self.executor.output.error(format!("ERR {error}"));
-            }
+            let has_more_input = self.end_batch(batch).await?;
             if !has_more_input && !self.executor.client.is_closing {
-                self.bound_input();
-                if client_memory::is_tight() && self.has_partial_request() {
-                    self.wait_for_memory().await;
-                }
-                poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
-                self.forward_mail().await?;
+                self.reply_and_read().await?;
             }
         }
+        self.close().await
+    }
+
+    /// Parses the input that has arrived.
+    #[inline]
+    async fn parse(&mut self) -> io::Result<Batch> {
+        let is_authenticated = self.is_authenticated();
+        let requests = &mut self.executor.requests;
+        self.limits.apply_to(requests);
+        requests.set_authenticated(is_authenticated);
+        let mut parsed = requests.parse();
+        if requests.needs_restoring() {
+            self.restore_input().await?;
+            parsed = self.executor.requests.parse();
+        }
+        let input_len = self.executor.requests.buffered_bytes();
+        Ok(Batch { input_len, is_authenticated, error: parsed.err() })
+    }
+
+    /// Runs all requests that were parsed, unless one of them shuts the server down.
+    #[inline]
+    async fn run_requests(&mut self, input_len: usize) -> io::Result<Closing> {
+        self.executor.gather().await;
+        while self.executor.has_work() {
+            if self.executor.server.loading.has_store() {
+                self.executor.run().await;
+                self.release_output().await?;
+            } else {
+                self.run_during_recovery().await?;
+            }
+            if self.executor.client.shutdown.is_some() && self.is_shutdown_final().await {
+                return Ok(Closing::AtExit);
+            }
+            if self.executor.wait.is_on() {
+                self.wait_until_served(input_len).await?;
+            }
+            if self.executor.output.is_long() && !self.executor.client.is_closing {
+                poll_fn(|cx| self.poll_make_room(cx)).await?;
+            }
+        }
+        Ok(Closing::Now)
+    }
+
+    /// Forgets the requests that have run, and answers a protocol error that followed them. Tells
+    /// whether there may be more to parse without a read.
+    #[inline]
+    async fn end_batch(&mut self, batch: Batch) -> io::Result<bool> {
+        let requests = &self.executor.requests;
+        // A blocked client is read on, and an unauthenticated one is parsed a little at a time.
+        let has_more_input = requests.buffered_bytes() > batch.input_len
+            || (!batch.is_authenticated && !requests.is_empty());
+        self.executor.clear();
+        if !batch.is_authenticated
+            && !self.is_authenticated()
+            && self.executor.output.unsent_len() > UNAUTHENTICATED_OUTPUT_MAX
+        {
+            timeout(UNAUTHENTICATED_PATIENCE, poll_fn(|cx| self.poll_send(cx))).await??;
+        }
+        let Executor { client, output, .. } = &mut self.executor;
+        if let Some(error) = batch.error
+            && !client.is_closing
+        {
+            output.error(format!("ERR {error}"));
+            client.is_closing = true;
+        }
+        Ok(has_more_input)
+    }
+
+    /// Sends the replies, and waits for more input or for mail.
+    #[inline]
+    async fn reply_and_read(&mut self) -> io::Result<()> {
+        self.bound_input();
+        if client_memory::is_tight() && self.has_partial_request() {
+            self.wait_for_memory().await;
+        }
+        poll_fn(|cx| self.poll_event(cx, usize::MAX)).await?;
+        self.forward_mail().await
+    }
+
+    /// Ends all that the server keeps for the client, and sends the last replies.
+    async fn close(&mut self) -> io::Result<()> {
         self.executor.let_stall_pass().await;
         self.executor.withdraw();
         poll_fn(|cx| match self.poll_send(cx) {
@@ -152,16 +205,17 @@ impl<S: Stream> Connection<'_, S> {
     }
 
     #[inline]
-    fn is_stranger(&self) -> bool {
-        self.executor.server.acl.is_stranger(&self.executor.client.account)
+    fn is_authenticated(&self) -> bool {
+        !self.executor.server.acl.is_stranger(&self.executor.client.account)
     }
 
-    /// Never waits for the client to read, since others may be waiting for its turn to end.
-    async fn wait_until_served(&mut self, parsed_bytes: usize) -> io::Result<()> {
-        while self.executor.is_blocked() {
+    /// Waits until a blocked client's command has its reply. This never waits for the client to
+    /// read, since others may be waiting for its turn to end.
+    async fn wait_until_served(&mut self, input_len: usize) -> io::Result<()> {
+        while self.executor.wait.is_on() {
             let share = client_memory::fair_share(self.executor.server);
-            let input_max = parsed_bytes + BLOCKED_INPUT_MAX.min(share);
-            let deadline = self.executor.deadline();
+            let input_max = input_len + BLOCKED_INPUT_MAX.min(share);
+            let deadline = self.executor.wait.deadline();
             let event = poll_fn(|cx| self.poll_event(cx, input_max));
             let event = match deadline {
                 Some(deadline) => timeout_at(deadline, event).await.ok(),
@@ -173,7 +227,7 @@ impl<S: Stream> Connection<'_, S> {
             }
             self.forward_mail().await?;
             self.executor.let_stall_pass().await;
-            if self.executor.has_turn() {
+            if self.executor.wait.has_turn() {
                 self.executor.take_turn().await;
             } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 self.executor.time_out();
@@ -193,7 +247,8 @@ impl<S: Stream> Connection<'_, S> {
         self.release_output().await
     }
 
-    /// Follows whatever adds to the output, before any of that is sent.
+    /// Makes new output fit to be sent: checks its limits and waits for the journal. It must follow
+    /// whatever adds to the output.
     async fn release_output(&mut self) -> io::Result<()> {
         let Executor { server, client, output, is_lagging, .. } = &self.executor;
         if *is_lagging || self.limits.is_too_far_behind(output.unsent_len(), client.is_listening())
@@ -210,10 +265,11 @@ impl<S: Stream> Connection<'_, S> {
         Ok(())
     }
 
-    /// No reply leaves before the journal holds what it observed, and a pipeline's wait for those of
-    /// other connections that are ready.
+    /// Waits until the journal holds every write that the replies have observed. A pipeline's replies
+    /// also wait for other connections that are ready to run.
     async fn hold_replies(&mut self) {
-        let (server, position) = (self.executor.server, self.executor.session.observed());
+        let server = self.executor.server;
+        let position = self.executor.session.observed();
         let journal = server.store.journal();
         if std::mem::take(&mut self.executor.client.awaits_sync) {
             self.executor.account_memory();
@@ -239,7 +295,7 @@ impl<S: Stream> Connection<'_, S> {
     fn poll_event(&mut self, cx: &mut Context<'_>, input_max: usize) -> Poll<io::Result<()>> {
         let _ = self.poll_send(cx)?;
         let is_holding = self.held_input.is_some();
-        if is_holding && !self.executor.is_blocked() {
+        if is_holding && !self.executor.wait.is_on() {
             return Poll::Ready(self.take_held_input());
         }
         let read = if is_holding || self.executor.requests.buffered_bytes() >= input_max {
@@ -254,13 +310,13 @@ impl<S: Stream> Connection<'_, S> {
             self.limits.note_activity();
             return Poll::Ready(Ok(()));
         }
-        if client.mailbox.has_mail() || self.executor.has_turn() {
+        if client.mailbox.has_mail() || self.executor.wait.has_turn() {
             return Poll::Ready(Ok(()));
         }
         self.pending_unless_idle()
     }
 
-    /// Gets replies out of memory: to the client, or else to the spool while that has room.
+    /// Gets replies out of memory: to the client, or else to the spool while that has space.
     fn poll_make_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.poll_send(cx)?.is_ready() || self.executor.output.spool_backlog() {
             return Poll::Ready(Ok(()));
@@ -268,13 +324,14 @@ impl<S: Stream> Connection<'_, S> {
         self.pending_unless_idle()
     }
 
-    /// As in Redis, `timeout` spares clients that are waiting for the server.
+    /// Gets ready to wait for the socket, or fails if the client has been idle for too long. As in
+    /// Redis, `timeout` spares clients that are waiting for the server.
     fn pending_unless_idle(&mut self) -> Poll<io::Result<()>> {
-        self.executor.give_up_room();
+        self.executor.release_restored();
         self.executor.account_memory();
         let Executor { client, requests, output, .. } = &self.executor;
         client.mailbox.profile.note_buffers(requests, output);
-        let is_waiting = self.executor.is_blocked() || client.is_listening();
+        let is_waiting = self.executor.wait.is_on() || client.is_listening();
         if !is_waiting && self.limits.is_idle_too_long() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }

@@ -43,7 +43,7 @@ pub fn held() -> usize {
     HELD.load(Relaxed)
 }
 
-/// More than this is too much for buffers.
+/// What all clients may hold before memory is tight.
 #[inline]
 pub fn comfortable() -> usize {
     limit() / 8 * 3
@@ -63,8 +63,9 @@ pub fn fair_share(server: &Server) -> usize {
     (comfortable() / server.seats_taken.load(Relaxed).max(1) as usize).max(1 << 10)
 }
 
-/// Waits for room to run a request of `bytes`. One that is larger than all the room runs alone.
-pub async fn room_to_restore(bytes: usize) -> Option<SemaphorePermit<'static>> {
+/// Waits for the memory to run a spooled request of `bytes`. One that is larger than
+/// [`comfortable`] runs alone.
+pub async fn reserve_for_restoring(bytes: usize) -> Option<SemaphorePermit<'static>> {
     let shares = bytes.div_ceil(comfortable() / RESTORED_SHARES).min(RESTORED_SHARES);
     RESTORED.acquire_many(shares as u32).await.ok()
 }
@@ -108,7 +109,8 @@ impl Holding {
         Self { mailbox, exception: None }
     }
 
-    /// `requests` is the memory of the client's input and transaction, and `rest` all its other.
+    /// Updates the client's part, and disconnects clients if the total is then over the limit.
+    /// `requests` is the memory of its input and its transaction, and `rest` all that it holds besides.
     #[inline]
     pub fn set(&mut self, server: &Server, requests: usize, rest: usize) {
         if requests <= comfortable() {
@@ -137,7 +139,7 @@ impl Drop for Holding {
 fn disconnect_largest(server: &Server) {
     let weigh = |client: &Arc<Mailbox>| (client.held.load(Relaxed), client.clone());
     let mut clients: Vec<_> = server.clients.lock().values().map(weigh).collect();
-    // Not `held`, which has the messages too.
+    // `held` would count shared messages too, which belong to no one client.
     let mut total: usize = clients.iter().map(|(bytes, _)| bytes).sum();
     if total <= limit() || !server.loading.has_store() {
         return;
@@ -147,7 +149,7 @@ fn disconnect_largest(server: &Server) {
     clients.retain(|(_, client)| !client.profile.standing().no_evict);
     clients.sort_unstable_by_key(|(bytes, _)| Reverse(*bytes));
     for (bytes, client) in clients {
-        // Some way below the limit, so that this search is not repeated for each client.
+        // The total goes some way below the limit, so that this search is not soon repeated.
         if total <= limit() / 8 * 7 || bytes <= fair_share(server) {
             break;
         }

@@ -36,14 +36,14 @@ fn refusal(limit: Limit) -> Error {
     format!("OOM {}", Failure::from(limit)).into()
 }
 
-/// Comes before a command, transaction or script that may make the data larger.
+/// Fails if the data has reached its limit. This guards all that may make the data larger.
 #[inline]
-pub fn expect_room(server: &Server) -> Outcome {
+pub fn expect_space(server: &Server) -> Outcome {
     server.store.space().limit_reached().map_or(Ok(()), |limit| Err(refusal(limit)))
 }
 
-/// Comes before such a command in a script that is excused from the limit. As an error there
-/// would leave its work half done, this one takes the whole script back.
+/// Fails once half the disk reserve is used, when even a script that may pass the limit must stop.
+/// An ordinary error would leave its work half done, so this one rolls the whole script back.
 pub fn expect_reserve(server: &Server) -> Outcome {
     match server.store.space() {
         Space::Overfull(limit) => Err(Error::Stop(Failure::from(limit).into())),

@@ -23,7 +23,7 @@ use crate::state::server::Server;
 /// they stay below what all clients may hold.
 const NAMES_MEMORY_SHARE: u64 = 16;
 
-/// The slots in two tables, and the name's own table of clients.
+/// What a name takes besides its bytes: its slots in two tables, and its own table of clients.
 const NAME_OVERHEAD: usize = 512;
 
 /// The memory that a subscription or a watch takes. The client and the server each keep its name.
@@ -31,7 +31,7 @@ pub fn name_weight(name: &[u8]) -> usize {
     NAME_OVERHEAD + 2 * name.len()
 }
 
-/// Fails if one client may not have `what` of this weight in all.
+/// Fails if `weight` is more than one client's subscriptions or watches may take. `what` names them.
 pub fn expect_room_for_names(server: &Server, what: &str, weight: usize) -> Outcome {
     let limit = server.settings().maxmemory / NAMES_MEMORY_SHARE;
     if weight as u64 > limit {
@@ -45,32 +45,37 @@ pub fn expect_room_for_names(server: &Server, what: &str, weight: usize) -> Outc
 #[derive(Default)]
 pub struct Clock(AtomicU64);
 
+/// Advances the [`Clock`], and wakes the connections that have to look at it.
 pub async fn keep_time(server: Arc<Server>) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         server.clock.0.fetch_add(1, Relaxed);
         sample_buffers(&server);
-        // Those that waited before memory became tight have yet to free theirs.
+        // Clients that began to wait before memory became tight have yet to free their buffers.
         if server.settings().timeout > 0 || client_memory::is_tight() {
-            server.clients.lock().values().for_each(|mailbox| mailbox.wake());
+            for mailbox in server.clients.lock().values() {
+                mailbox.wake();
+            }
         }
     }
 }
 
+/// One connection's view of its limits.
 pub struct Limits<'s> {
     server: &'s Server,
     /// A copy, so that requests share no lock to read it.
-    settings: (u64, Arc<Settings>),
+    settings: Arc<Settings>,
+    settings_version: u64,
     active_at: u64,
     over_soft_limit_since: Option<u64>,
 }
 
 impl<'s> Limits<'s> {
     pub fn new(server: &'s Server) -> Self {
-        let settings = (server.settings_version(), server.settings());
         Self {
             server,
-            settings,
+            settings_version: server.settings_version(),
+            settings: server.settings(),
             active_at: server.clock.0.load(Relaxed),
             over_soft_limit_since: None,
         }
@@ -79,10 +84,11 @@ impl<'s> Limits<'s> {
     #[inline]
     fn settings(&mut self) -> &Settings {
         let version = self.server.settings_version();
-        if self.settings.0 != version {
-            self.settings = (version, self.server.settings());
+        if self.settings_version != version {
+            self.settings_version = version;
+            self.settings = self.server.settings();
         }
-        &self.settings.1
+        &self.settings
     }
 
     #[inline]
@@ -96,7 +102,7 @@ impl<'s> Limits<'s> {
         requests.set_limits(settings.proto_max_bulk_len, settings.client_query_buffer_limit);
     }
 
-    /// Follows every read and write.
+    /// Restarts the client's idle time, after a read or a write.
     #[inline]
     pub fn note_activity(&mut self) {
         self.active_at = self.now();
@@ -108,15 +114,19 @@ impl<'s> Limits<'s> {
         timeout > 0 && self.now() - self.active_at > timeout
     }
 
-    /// As in Redis, this is asked whenever the output grows.
+    /// Whether the unsent replies break `client-output-buffer-limit`. As in Redis, this is asked
+    /// whenever the output grows.
     #[inline]
     pub fn is_too_far_behind(&mut self, unsent: u64, is_subscriber: bool) -> bool {
         let limits = &self.settings().output_limits;
         let limit = if is_subscriber { limits.pubsub } else { limits.normal };
         let reaches = |bytes| bytes > 0 && unsent >= bytes;
         let now = self.now();
-        self.over_soft_limit_since =
-            reaches(limit.soft).then(|| self.over_soft_limit_since.unwrap_or(now));
+        if reaches(limit.soft) {
+            self.over_soft_limit_since.get_or_insert(now);
+        } else {
+            self.over_soft_limit_since = None;
+        }
         reaches(limit.hard)
             || self.over_soft_limit_since.is_some_and(|since| now - since > limit.soft_seconds)
     }

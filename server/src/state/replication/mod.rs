@@ -21,7 +21,7 @@ use tokio::sync::watch;
 pub use self::acks::{AckWait, Confirmation};
 pub use self::psync::AcceptedPsync;
 pub use self::records::{Record, Records};
-pub use self::refusals::{Refusals, admit};
+pub use self::refusals::Refusals;
 pub use self::replicas::{ReplconfOptions, Replica, Replicas, Stage};
 pub use self::shutdown_wait::ShutdownWait;
 pub use self::upstream::{Phase, Status, Upstream};

@@ -1,4 +1,4 @@
-//! The commands that are refused because of the state of the links.
+//! The commands that are refused because of the state of replication.
 
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 
 use super::{Phase, Replication};
-use crate::scripting::ScriptFlags;
-use crate::state::client::Client;
-use crate::state::command::{Command, Outcome};
+use crate::state::command::{Command, Flags, Outcome};
 use crate::state::server::Server;
 
 const NO_REPLICAS: &str = "NOREPLICAS Not enough good replicas to write.";
@@ -57,11 +55,11 @@ impl Replication {
 }
 
 impl Refusals {
-    fn check(self, command: &Command) -> Outcome {
-        if self.contains(Self::WRITES) && command.is_write() {
-            return Err(NO_REPLICAS.into());
+    pub fn check(self, command: &Command) -> Outcome {
+        if command.is_write() {
+            self.check_write()?;
         }
-        if self.contains(Self::LOADING) && !command.is_served_when_stale() {
+        if self.contains(Self::LOADING) && !command.flags.contains(Flags::WHILE_STALE) {
             return Err(LOADING.into());
         }
         if self.withholds(command) {
@@ -70,8 +68,9 @@ impl Refusals {
         Ok(())
     }
 
+    /// Whether the command is refused because the data is stale.
     fn withholds(self, command: &Command) -> bool {
-        self.contains(Self::DATA) && !command.is_served_when_stale()
+        self.contains(Self::DATA) && !command.flags.contains(Flags::WHILE_STALE)
     }
 
     pub fn check_in_script(self, command: &Command) -> Outcome {
@@ -81,42 +80,19 @@ impl Refusals {
         self.check(command)
     }
 
-    /// `flags` are those of its header, if it has one.
-    pub fn check_script(self, flags: Option<ScriptFlags>) -> Outcome {
+    /// Checks a script before it starts. `allows_stale` is the flag of its header.
+    pub fn check_script(self, allows_stale: bool) -> Outcome {
         if self.contains(Self::LOADING) {
             return Err(LOADING.into());
         }
-        if self.contains(Self::DATA) && !flags.is_some_and(ScriptFlags::allows_stale) {
+        if self.contains(Self::DATA) && !allows_stale {
             return Err(LINK_DOWN.into());
-        }
-        if self.contains(Self::WRITES) && flags.is_some_and(|flags| !flags.forbids_writes()) {
-            return Err(NO_REPLICAS.into());
         }
         Ok(())
     }
-}
 
-/// Checks a request. An `EXEC` is refused whole, for any command of its queue.
-pub fn admit(server: &Server, client: &Client, command: &Command) -> Outcome {
-    let refusals = server.replication.refusals();
-    match &client.queue {
-        Some(queue) if command.name == "exec" && !refusals.is_empty() => {
-            queue.iter().try_for_each(|(command, _)| refusals.check(command))
-        }
-        _ => refusals.check(command),
-    }
-}
-
-impl Command {
-    /// Redis's `stale` flag. Scripts are checked by their headers.
-    pub fn is_served_when_stale(&self) -> bool {
-        const CONTAINERS: &str = "acl auth client command config debug discard echo eval eval_ro \
-            evalsha evalsha_ro exec failover fcall fcall_ro hello info lastsave latency monitor multi \
-            psubscribe publish pubsub punsubscribe quit readonly readwrite replconf replicaof \
-            reset role select shutdown slaveof slowlog spublish ssubscribe subscribe sunsubscribe \
-            time unsubscribe unwatch watch";
-        self.name == "script|load"
-            || self.name.ends_with("|help")
-            || CONTAINERS.split(' ').any(|name| name == self.container())
+    /// Fails if no write is allowed.
+    pub fn check_write(self) -> Outcome {
+        if self.contains(Self::WRITES) { Err(NO_REPLICAS.into()) } else { Ok(()) }
     }
 }

@@ -1,0 +1,206 @@
+//! A client's requests as a task of the driver: each command is one transaction.
+
+use thermocline_storage::driver::{self, Next, Retry, Task, TaskError};
+use thermocline_storage::{Intent, Locked, Session, Txn, WARMED_MAX};
+
+use super::worker::Worker;
+use super::{Executor, warming};
+use crate::io::output::Mark;
+use crate::scripting::rejoin_workers;
+use crate::state::command::{self, Command, Context, Error, Outcome, Run};
+use crate::state::server::Author;
+
+/// After a miss, this many later commands get a dry run, so that one load serves them too.
+const LOOK_AHEAD_MAX: usize = 128;
+
+pub(super) struct Pipeline<'e, 's> {
+    executor: &'e mut Executor<'s>,
+    /// The command that was admitted and has yet to end, and where its reply starts.
+    current: Option<(&'static Command, Mark)>,
+}
+
+impl<'e, 's> Pipeline<'e, 's> {
+    pub fn new(executor: &'e mut Executor<'s>) -> Self {
+        Self { executor, current: None }
+    }
+
+    /// Runs commands for one hold of the lock, and then does whatever lets the next one go on.
+    #[inline]
+    pub async fn step(mut self) {
+        let server = self.executor.server;
+        let Some((retry, has_stalled)) = self.hold_lock() else {
+            self.account_memory();
+            return self.executor.sit_out_stall().await;
+        };
+        if has_stalled {
+            rejoin_workers().await;
+        }
+        self.account_memory();
+        match (self.current, retry) {
+            (Some((command, _)), Some(retry)) => {
+                driver::resolve(&server.store, &mut self, &Worker { server, command }, retry).await;
+                // A command that was detached has ended by now, unless it had to wait.
+                if self.current.is_none() {
+                    self.executor.end_batch();
+                }
+            }
+            (Some((command, _)), None) => self.executor.run_unlocked(command).await,
+            (None, _) if self.executor.has_work() && !self.executor.wait.is_on() => {
+                tokio::task::yield_now().await;
+            }
+            (None, _) => {}
+        }
+    }
+
+    /// Returns why the current command has to run again, and whether a script of this client stalled
+    /// the server meanwhile. `None` if there was no hold, since a slow script has the lock.
+    fn hold_lock(&mut self) -> Option<(Option<Retry>, bool)> {
+        let server = self.executor.server;
+        let mut locked = server.scripting.stall.lock(&server.store)?;
+        self.executor.stopwatch.start();
+        let retry = driver::run_hold(&mut locked, self);
+        if self.current.is_none() {
+            self.executor.stopwatch.stop();
+        }
+        self.executor.publish();
+        Some((retry, server.scripting.stall.end(&locked)))
+    }
+
+    #[inline]
+    fn account_memory(&mut self) {
+        if self.executor.has_work() {
+            self.executor.account_memory();
+        }
+    }
+
+    #[inline]
+    fn current(&self) -> (&'static Command, Mark) {
+        self.current.expect("the driver runs only what was prepared")
+    }
+
+    #[inline]
+    fn finish(&mut self, outcome: Outcome) {
+        let (command, mark) = self.current();
+        self.current = None;
+        self.executor.finish(command, mark, outcome);
+    }
+}
+
+impl TaskError for Error {
+    #[inline]
+    fn retry(&self) -> Option<Retry> {
+        if let Self::Stop(stop) = self { stop.retry() } else { None }
+    }
+}
+
+impl Task for Pipeline<'_, '_> {
+    type Output = ();
+    type Error = Error;
+
+    #[inline]
+    fn session(&mut self) -> &mut Session {
+        &mut self.executor.session
+    }
+
+    #[inline]
+    fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> Next {
+        let executor = &mut *self.executor;
+        if !executor.can_go_on() {
+            return Next::Stop;
+        }
+        if index % WARMED_MAX == 0 {
+            warming::warm_coming(locked, &executor.requests, executor.next, executor.session.db);
+        }
+        executor.collect_mail();
+        executor.client.is_closing |= executor.client.mailbox.is_killed();
+        if executor.client.is_closing {
+            return Next::Stop;
+        }
+        let pause = executor.server.pause.remaining();
+        if pause.is_some_and(|pause| executor.hold_back(locked, pause)) {
+            return Next::Stop;
+        }
+        // A pause is how the replication offset is held still for a change of primaries.
+        executor.session.spares_expired = pause.is_some();
+        let mark = executor.output.mark();
+        let Some(command) = executor.admit_next(None) else {
+            executor.client.end_request("");
+            executor.pass_over(mark);
+            return Next::Skip;
+        };
+        // A data command with a huge reply leaves the lock; any other has to spool under it.
+        executor.output.begin_reply(!command.is_data());
+        self.current = Some((command, mark));
+        if let Run::Unlocked(_) = command.run { Next::Stop } else { Next::Run }
+    }
+
+    #[inline]
+    fn transaction(&mut self) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Outcome) {
+        let (command, _) = self.current();
+        let Executor { server, client, session, requests, output, next, .. } = &mut *self.executor;
+        let request = requests.get(*next);
+        (session, command.intent(), move |txn| {
+            if !txn.is_inline() {
+                output.begin_reply(true);
+            }
+            command.execute(server, client, txn, request, output)
+        })
+    }
+
+    #[inline]
+    fn committed(&mut self, locked: &mut Locked<'_>, (): ()) {
+        let (command, mark) = self.current();
+        let executor = &mut *self.executor;
+        let server = executor.server;
+        // The last monitor may have left midway.
+        if server.introspection.monitors.has_any() || executor.client.trace.end() > 0 {
+            executor.show_to_monitors(command, locked.queue_log());
+        }
+        let client = &mut executor.client;
+        if !client.effects.is_empty() {
+            for effect in std::mem::take(&mut client.effects) {
+                effect(server, client);
+            }
+        }
+        if let Some(history) = locked.history()
+            && command.may_propagate()
+        {
+            client.written_offset = history.offset;
+        }
+        let mut author = Author { client: Some(client.id()), notified: 0 };
+        if let Some(block) = executor.output.block.take() {
+            executor.output.truncate(mark);
+            executor.start_waiting(locked, command, *block);
+        } else if !client.outbox.is_empty() {
+            author.notified = client.post_outbox(server, locked, executor.session.observed());
+        }
+        server.after_commit(locked, author);
+        self.finish(Ok(()));
+    }
+
+    fn failed(&mut self, error: Error) {
+        self.finish(Err(error));
+    }
+
+    fn rolled_back(&mut self) {
+        let (_, mark) = self.current();
+        self.executor.take_back(mark);
+        self.executor.client.meter.take_back();
+    }
+
+    fn look_ahead(&mut self, locked: &mut Locked<'_>) {
+        let Executor { server, client, session, requests, output, next, look_ahead, .. } =
+            &mut *self.executor;
+        for index in look_ahead.range(*next, requests.len(), LOOK_AHEAD_MAX) {
+            let request = requests.get(index);
+            let Ok(command) = command::resolve(request) else { continue };
+            let mut may_go_on = false;
+            locked.dry_run(session, |txn| {
+                may_go_on = Context { server, client, txn }.rehearse(command, request, output);
+            });
+            if !may_go_on || locked.is_overdue() {
+                return;
+            }
+        }
+    }
+}

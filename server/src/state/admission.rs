@@ -1,0 +1,201 @@
+//! Whether a command may run now. Every request of a client, and every call of a script, passes
+//! [`check`].
+//!
+//! To add a rule, write a method of `Candidate` and give it a line in [`check`]. It sees the whole
+//! request, and so the command's keys. Every request pays for every rule, so a rule starts with a
+//! test that is cheap and nearly always false. During recovery there is no store, and using it
+//! blocks: a rule may do so only for commands that `check_loading` refuses.
+
+use thermocline_proto::request::Request;
+
+use crate::state::acl::{self, Occasion};
+use crate::state::client::Client;
+use crate::state::command::{Command, Flags, Outcome, Queue, Run, propagation};
+use crate::state::limits::disk;
+use crate::state::replication::Refusals;
+use crate::state::server::Server;
+
+/// Who wants to run the command.
+#[derive(Clone, Copy)]
+pub enum Caller {
+    Client {
+        is_resp3: bool,
+        /// The `BUSY` error, while a script is past `busy-reply-threshold`.
+        busy_error: Option<&'static str>,
+    },
+    Script(ScriptTerms),
+}
+
+/// What holds for all commands of one script, so that no change in the server stops it halfway.
+#[derive(Clone, Copy)]
+pub struct ScriptTerms {
+    /// Its header or its `_RO` command forbids writes.
+    pub is_read_only: bool,
+    /// A client runs it on a replica. The primary's own scripts may write there.
+    pub is_on_replica: bool,
+    /// It has a header or has begun to write, so it may go on beyond the disk limit.
+    pub is_past_limit_check: bool,
+    /// Replication's refusals as of its start.
+    pub refusals: Refusals,
+}
+
+/// Fails with the reply to a command that may not run, or not be queued after `MULTI`.
+///
+/// Where several rules refuse a command, their order here decides the reply, and is Redis's.
+#[inline]
+pub fn check(
+    server: &Server,
+    client: &mut Client,
+    (command, request): (&Command, Request<'_>),
+    caller: Caller,
+) -> Outcome {
+    let mut candidate = Candidate { server, client, command, request, caller };
+    candidate.check_busy()?;
+    // This comes before access, since many probes have no password and take NOAUTH for readiness.
+    candidate.check_loading()?;
+    candidate.check_scriptable()?;
+    candidate.check_access()?;
+    candidate.check_script_terms()?;
+    candidate.check_role()?;
+    candidate.check_disk_space()?;
+    candidate.check_replication()?;
+    candidate.check_subscriptions()
+}
+
+struct Candidate<'a> {
+    server: &'a Server,
+    client: &'a mut Client,
+    command: &'a Command,
+    request: Request<'a>,
+    caller: Caller,
+}
+
+impl Candidate<'_> {
+    /// A busy script holds the execution lock, so only commands that need none are served.
+    #[inline]
+    fn check_busy(&mut self) -> Outcome {
+        match self.caller {
+            Caller::Client { busy_error: Some(error), .. } if !self.is_served_while_busy() => {
+                self.check_access()?;
+                Err(error.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn is_served_while_busy(&self) -> bool {
+        let Self { client, command, request, .. } = self;
+        let is_nosave = || request.iter().skip(1).any(|word| word.eq_ignore_ascii_case(b"NOSAVE"));
+        match command.run {
+            _ if command.flags.contains(Flags::NOT_WHILE_BUSY) => false,
+            Run::Local(_) => client.queue.is_none() || command.flags.contains(Flags::UNQUEUED),
+            _ => command.name == "shutdown" && is_nosave(),
+        }
+    }
+
+    /// Scripts are spared, since those in a file that is being loaded must run.
+    #[inline]
+    fn check_loading(&self) -> Outcome {
+        match self.caller {
+            Caller::Client { .. } => self.server.loading.admit(self.command),
+            Caller::Script(_) => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn check_scriptable(&self) -> Outcome {
+        if matches!(self.caller, Caller::Script(_)) && !self.command.is_scriptable() {
+            return Err("ERR This Redis command is not allowed from script".into());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn check_access(&mut self) -> Outcome {
+        let occasion = match self.caller {
+            Caller::Script(_) => Occasion::Script,
+            Caller::Client { .. } if self.client.queue.is_some() => Occasion::Queueing,
+            Caller::Client { .. } => Occasion::Request,
+        };
+        acl::check(self.server, self.client, (self.command, self.request), occasion)
+    }
+
+    #[inline]
+    fn check_script_terms(&self) -> Outcome {
+        let Caller::Script(terms) = self.caller else { return Ok(()) };
+        let writes = Flags::WRITE | Flags::CACHES | Flags::PUBLISHES;
+        if terms.is_read_only && self.command.flags.intersects(writes) {
+            return Err("ERR Write commands are not allowed from read-only scripts.".into());
+        }
+        terms.refusals.check_in_script(self.command)
+    }
+
+    /// A replica refuses writes.
+    #[inline]
+    fn check_role(&self) -> Outcome {
+        let is_on_replica = || match self.caller {
+            Caller::Client { .. } => self.server.store.replication().is_replica(),
+            Caller::Script(terms) => terms.is_on_replica,
+        };
+        if self.runs_any(Command::is_write) && is_on_replica() {
+            return Err(propagation::READ_ONLY);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn check_disk_space(&self) -> Outcome {
+        if !self.runs_any(Command::grows_data) {
+            return Ok(());
+        }
+        match self.caller {
+            Caller::Script(terms) if terms.is_past_limit_check => disk::expect_reserve(self.server),
+            _ => disk::expect_space(self.server),
+        }
+    }
+
+    /// A script's calls have met replication's refusals already, among its terms.
+    #[inline]
+    fn check_replication(&self) -> Outcome {
+        let refusals = self.server.replication.refusals();
+        if refusals.is_empty() || matches!(self.caller, Caller::Script(_)) {
+            return Ok(());
+        }
+        match self.queue_to_run() {
+            Some(queue) => queue.iter().try_for_each(|(command, _)| refusals.check(command)),
+            None => refusals.check(self.command),
+        }
+    }
+
+    /// In RESP2, a reply could not be told from a message.
+    #[inline]
+    fn check_subscriptions(&self) -> Outcome {
+        if matches!(self.caller, Caller::Client { is_resp3: false, .. })
+            && !self.client.subscriptions.is_empty()
+            && !self.command.flags.contains(Flags::WHILE_SUBSCRIBED)
+        {
+            let allowed = "(P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET";
+            let name = self.command.name;
+            let text =
+                format!("ERR Can't execute '{name}': only {allowed} are allowed in this context");
+            return Err(text.into());
+        }
+        Ok(())
+    }
+
+    /// Whether `test` holds for the command, or for any that it runs as an `EXEC`.
+    #[inline]
+    fn runs_any(&self, test: impl Fn(&Command) -> bool) -> bool {
+        match self.queue_to_run() {
+            Some(queue) => queue.iter().any(|(command, _)| test(command)),
+            None => test(self.command),
+        }
+    }
+
+    /// The queue, if the command is `EXEC`. That is refused whole, for any command of its queue.
+    #[inline]
+    fn queue_to_run(&self) -> Option<&Queue> {
+        self.client.queue.as_ref().filter(|_| self.command.runs_queue())
+    }
+}

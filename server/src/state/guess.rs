@@ -1,0 +1,13 @@
+//! Guesses which rows a request will use, without looking its command up.
+
+use thermocline_proto::request::Request;
+use thermocline_storage::Guess;
+
+/// Takes the words from where most commands have their key, a hash's field, a sorted set's member
+/// and a list's side. A wrong guess only warms rows in vain.
+#[inline]
+pub fn guess(db: u32, request: Request<'_>) -> Guess<'_> {
+    let at = |index| request.get(index).unwrap_or_default();
+    let is_at_back = matches!(at(0), [b'R' | b'r', ..]);
+    Guess { db, key: at(1), field: at(2), member: at(request.len() - 1), is_at_back }
+}
