@@ -1,6 +1,5 @@
 //! The program: start-up, the background tasks, the HTTP port and the command-line tools.
 
-pub mod governor;
 pub mod http;
 #[expect(unsafe_code, reason = "daemonizes with `fork`")]
 pub mod service;

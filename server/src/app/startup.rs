@@ -12,9 +12,6 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use crate::app::governor::{
-    Governor, {self},
-};
 use crate::app::service::Service;
 use crate::io::tls;
 use crate::net::listener;
@@ -25,6 +22,7 @@ use crate::state::acl::{
 };
 use crate::state::introspection::{SAMPLING_TICK, TTL_SAMPLING_TICK, sample_ttls, take_reading};
 use crate::state::limits::disk;
+use crate::state::limits::governor::{self, Governor};
 use crate::state::server::{
     Author, LONG_COMMANDS_MAX, Server, store_options, {self},
 };
@@ -95,9 +93,6 @@ pub fn serve(mut settings: Settings) -> anyhow::Result<()> {
         tls::reload_if_due(server, &mut last_reload);
     })?;
     repeat("expirer", EXPIRY_TICK, &server, &is_running, |server| {
-        if server.pause.remaining().is_some() {
-            return;
-        }
         if let Err(failure) =
             expire_due(&server.store, |locked| server.after_commit(locked, Author::default()))
         {

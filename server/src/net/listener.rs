@@ -24,12 +24,12 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 use tokio::time::timeout;
 
-use crate::app::governor;
 use crate::app::service::RunFile;
 use crate::net::connection::{
     Closing, {self},
 };
 use crate::settings::Settings;
+use crate::state::limits::governor;
 use crate::state::server::Server;
 use crate::sys::endpoints::Endpoints;
 

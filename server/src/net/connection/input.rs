@@ -10,11 +10,10 @@ use std::task::Poll;
 use tokio::task::block_in_place;
 
 use super::{Connection, Stream};
-use crate::app::governor;
 use crate::executor::Executor;
 use crate::io::spool::{Share, Spool};
 use crate::scripting::rejoin_workers;
-use crate::state::limits::client_memory;
+use crate::state::limits::{client_memory, governor};
 
 /// Reading more than this from a spool would hold up the thread's other connections.
 const QUICK_READ_MAX: usize = 1 << 20;

@@ -6,6 +6,7 @@
 
 pub mod client_memory;
 pub mod disk;
+pub mod governor;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;

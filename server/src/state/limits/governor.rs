@@ -3,7 +3,7 @@
 //! Everything but the hot tier has a fixed share or a short life. The hot tier gets what they leave
 //! of the resident size that the kernel reports, so no estimate can drift from the truth.
 //!
-//! Evicting a row frees no page, but leaves a *hole* in one. Evicting more for that reason would
+//! Dropping a row frees no page, but leaves a *hole* in one. Dropping more for that reason would
 //! empty the tier. So the remaining rows are repacked into fewer pages instead.
 
 use std::sync::atomic::AtomicBool;
@@ -19,7 +19,7 @@ use crate::sys::memory::{
 
 pub const TICK: Duration = Duration::from_millis(20);
 
-/// Whether the hot tier has clean rows worth evicting.
+/// Whether the hot tier has clean rows worth dropping.
 static CAN_GIVE_WAY: AtomicBool = AtomicBool::new(false);
 
 /// Waits while the process is over `maxmemory` and the governor can still do something about that.
@@ -38,7 +38,8 @@ pub async fn let_catch_up(server: &Server) {
     }
 }
 
-/// A cut takes its memory between two ticks, in one piece that no free pages can serve.
+/// Has free pages returned before a checkpoint that would not fit otherwise. A checkpoint takes its
+/// memory between two ticks, in one piece that no free pages can serve.
 pub fn make_way_for_checkpoints(store: &Store) -> std::io::Result<()> {
     let resident_size = ResidentSize::open()?;
     store.announce_checkpoints(move |size_max| {
@@ -58,12 +59,13 @@ struct Reading {
 }
 
 impl Reading {
-    /// The margin covers what can grow between two ticks.
+    /// The resident size to aim for. The margin covers what can grow between two ticks.
     fn target(self) -> usize {
         self.maxmemory / 20 * 19
     }
 
-    /// Then a repacking is worth trying, however little the last one achieved.
+    /// Whether holes keep the process over `maxmemory`. A repacking is then worth trying, however
+    /// little the last one achieved.
     fn is_over_by_holes(self) -> bool {
         self.resident > self.maxmemory && self.unused.holes > self.maxmemory / 8
     }
@@ -71,8 +73,8 @@ impl Reading {
 
 #[derive(Default)]
 pub struct Governor {
-    /// The recent peak of all memory outside the hot tier. Cuts and flushes come in waves, and the
-    /// tier must leave room for the next.
+    /// The recent peak of all memory outside the hot tier. Checkpoints and flushes come in waves,
+    /// and the tier must leave space for the next.
     overhead: usize,
     /// What the latest repacking could not close.
     lasting_holes: usize,
@@ -102,7 +104,10 @@ impl Governor {
             memory::bypass_thread_cache();
             self.repacking = Some(Repacking::default());
         }
-        if self.repacking.take_if(|it| server.store.repack_hot(it, TICK)).is_some() {
+        if let Some(repacking) = &mut self.repacking
+            && server.store.repack_hot(repacking, TICK)
+        {
+            self.repacking = None;
             self.lasting_holes = Unused::read().holes;
         }
     }
@@ -134,7 +139,7 @@ mod tests {
 
     const MB: usize = 1 << 20;
 
-    /// The tier's size after two seconds in which evicting 60 MB of rows frees no page.
+    /// The tier's size after two seconds in which dropping 60 MB of rows frees no page.
     fn tier_left(resident: usize) -> usize {
         let (mut governor, mut bytes) = (Governor::default(), 60 * MB);
         for _ in 0..100 {
