@@ -9,7 +9,7 @@ use thermocline::settings::{Invocation, USAGE, from_command_line};
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// With one arena, any thread can fill any hole, which repacking relies on. Free pages stay for the
-/// next cut, unless the governor needs them. Each thread caches only a few large allocations.
+/// next checkpoint, unless the governor needs them. Each thread caches only a few large allocations.
 #[expect(unsafe_code, reason = "jemalloc reads its options from this symbol")]
 #[unsafe(export_name = "malloc_conf")]
 static ALLOCATOR_OPTIONS: &u8 = &b"narenas:1,background_thread:true,dirty_decay_ms:10000,\

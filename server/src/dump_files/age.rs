@@ -3,9 +3,7 @@
 //! An RDB records when it was begun, and that survives any copying. For an append-only file there is
 //! only the time of its last change, which a copy may have moved forward, but never back.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 

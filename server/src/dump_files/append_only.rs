@@ -4,17 +4,13 @@
 //! command has run, and the second pass need not hold a transaction in memory.
 
 use std::fs::File;
-use std::io::{
-    BufRead, Read, Seek, SeekFrom, {self},
-};
+use std::io::{self, BufRead, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use thermocline_proto::aof::{
-    Fault, Item, {self},
-};
+use thermocline_proto::aof::{self, Fault, Item};
 use thermocline_storage::Store;
 
 use super::input::{BUFFER_LEN, watched};
@@ -52,7 +48,8 @@ pub fn prepare(
             {
                 let mut input = run.open("reading the RDB")?;
                 base = Some(load_rdb(store, settings, &mut input, Expired::Keep)?);
-                (run.start, run.len) = (run.len - input.limit(), input.limit());
+                run.start = run.len - input.limit();
+                run.len = input.limit();
             }
             run.drop_tail(settings, index + 1 == paths.len()).map(|()| run)
         };
@@ -126,7 +123,7 @@ impl Run {
                 let input = applier.input();
                 let held = input.len();
                 let item = reader.next_item(input)?;
-                // Nobody sees the data before the import ends.
+                // `MULTI` and `EXEC` can be left out, since nobody sees the data before the import ends.
                 if item != Some(Item::Command) {
                     input.truncate(held);
                 }

@@ -4,9 +4,7 @@
 //! file in the data folder marks an import that has begun, and another marks a store that must not
 //! import again, even once it is empty.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::Path;
 use std::time::Instant;
 
@@ -23,7 +21,7 @@ use crate::state::server::Server;
 const BEGUN: &str = "IMPORTING";
 const SETTLED: &str = "IMPORTED";
 
-/// What a store holds, before anybody has used it in this run.
+/// What a store holds at start-up, before any client has used it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holding {
     Nothing,

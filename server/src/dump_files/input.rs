@@ -1,9 +1,7 @@
-//! Reading a file while the log tells how far that has got, or only its start.
+//! Reading a dump file: all of it, with the progress in the log, or only an RDB's aux fields.
 
 use std::fs::File;
-use std::io::{
-    BufReader, Read, {self},
-};
+use std::io::{self, BufReader, Read};
 
 use thermocline_proto::rdb::{Reader, Record};
 use thermocline_storage::Progress;
@@ -12,12 +10,13 @@ pub const BUFFER_LEN: usize = 128 << 10;
 
 pub struct Watched {
     file: File,
-    /// Gone once the end is reached, though what was read may keep its reader busy for longer.
+    /// Dropped at the end of the input, so that no progress is logged while the caller works on.
     progress: Option<Progress>,
     left: Option<u64>,
 }
 
-/// Reads `file` from where it stands, which is `len` bytes from the end of the job if that is known.
+/// Reads `file` from its current position, and logs the progress of `task`. `len` is the number of
+/// bytes that will be read, if that is known.
 pub fn watched(file: File, task: &'static str, len: Option<u64>) -> BufReader<Watched> {
     let progress = Some(Progress::start(task, "bytes", len));
     BufReader::with_capacity(BUFFER_LEN, Watched { file, progress, left: len })
@@ -31,9 +30,13 @@ pub fn len_of(file: &File) -> Option<u64> {
 impl Read for Watched {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let len = self.file.read(buffer)?;
-        self.progress.iter().for_each(|progress| progress.advance(len as u64));
+        if let Some(progress) = &self.progress {
+            progress.advance(len as u64);
+        }
         self.left = self.left.map(|left| left.saturating_sub(len as u64));
-        self.progress.take_if(|_| len == 0 || self.left == Some(0));
+        if len == 0 || self.left == Some(0) {
+            self.progress = None;
+        }
         Ok(len)
     }
 }

@@ -1,4 +1,4 @@
-//! An RDB as the store's new data, which takes the place of the old whole or not at all.
+//! Loading an RDB, which replaces the store's data completely or not at all.
 
 use std::io::BufRead;
 use std::sync::Arc;
@@ -43,9 +43,11 @@ pub fn load_rdb(
     input: impl BufRead,
     expired: Expired,
 ) -> Result<Loaded> {
-    let (mut reader, mut staging) = (Reader::open(input)?, Staging::new(&store));
+    let mut reader = Reader::open(input)?;
+    let mut staging = Staging::new(store);
     let (mut libraries, mut aux, mut expired_keys) = (Vec::new(), Vec::new(), 0);
-    let (scripting, now) = (Scripting::default(), clock());
+    let scripting = Scripting::default();
+    let now = clock();
     while let Some(record) = reader.next_record()? {
         match record {
             Record::Aux { name, value } => {
@@ -79,7 +81,7 @@ fn refused(source: &[u8], error: Error) -> anyhow::Error {
 
 impl Loaded {
     pub fn nothing(store: &Arc<Store>) -> Result<Self> {
-        let staged = Staging::new(&store).finish().map_err(explain)?;
+        let staged = Staging::new(store).finish().map_err(explain)?;
         Ok(Self { staged, libraries: Vec::new(), aux: Vec::new(), expired_keys: 0 })
     }
 

@@ -1,5 +1,5 @@
-//! The whole store to and from Redis's files. Everything here blocks, and none of it may be called
-//! under the execution lock.
+//! Reading and writing Redis's RDB and append-only files. Everything here blocks, and none of it may
+//! be called under the execution lock.
 
 mod age;
 mod append_only;
@@ -21,7 +21,8 @@ pub use self::redis_files::RedisFiles;
 pub use self::saves::{Save, Saves};
 pub use self::write::{Contents, choose_version, write_rdb};
 
-/// Words an error for an operator. No transaction here is one that could be run again.
+/// Turns an error into a message for an operator. No transaction here is ever retried, so every
+/// `Stop` is a failure.
 pub fn explain(error: impl Into<TransferError>) -> anyhow::Error {
     match error.into() {
         TransferError::Rdb(error) => error.into(),

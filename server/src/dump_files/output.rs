@@ -1,11 +1,7 @@
 //! Writing an RDB under a name: whole or not at all, and never over Redis's data.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    ErrorKind, Read, Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -37,7 +33,7 @@ pub fn is_signed(store: &Store, rdb: impl Read) -> bool {
     aux_field(rdb, SIGNATURE).is_some_and(|value| value == store.identity().to_string().as_bytes())
 }
 
-/// A link that leads nowhere counts, and so does whatever cannot be looked at.
+/// Whether anything is at `path`. A broken link counts, and so does a path that cannot be examined.
 pub fn is_there(path: &Path) -> bool {
     let is_absent = |kind| matches!(kind, ErrorKind::NotFound | ErrorKind::NotADirectory);
     !path.symlink_metadata().is_err_and(|error| is_absent(error.kind()))
@@ -62,14 +58,14 @@ impl Draft {
         if let Ok(old) = draft.target.metadata() {
             draft.file.set_permissions(old.permissions())?;
         }
-        draft.expect_room()?;
+        draft.check_disk_space()?;
         Ok(draft)
     }
 
-    /// A full disk would stop the journal.
-    fn expect_room(&self) -> io::Result<()> {
-        let has_room = scratch_space(&self.file)? >= STEP_BYTES as u64;
-        if has_room { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
+    /// Fails while the disk still has some space left, because a full disk would stop the journal.
+    fn check_disk_space(&self) -> io::Result<()> {
+        let has_space = scratch_space(&self.file)? >= STEP_BYTES as u64;
+        if has_space { Ok(()) } else { Err(ErrorKind::StorageFull.into()) }
     }
 
     /// Removes the draft that a process left when it ended.
@@ -77,7 +73,8 @@ impl Draft {
         let _ = fs::remove_file(Self::paths(target).1);
     }
 
-    /// The target and its draft. A link must go on leading to the file.
+    /// The paths of the target and its draft. A symbolic link is resolved, so that the rename
+    /// replaces the file and not the link.
     fn paths(target: &Path) -> (PathBuf, PathBuf) {
         let target = target.canonicalize().unwrap_or_else(|_| Path::new(".").join(target));
         (target.clone(), target.with_added_extension("thermocline-draft"))
@@ -102,11 +99,13 @@ impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.unsynced >= STEP_BYTES {
             self.file.sync_data()?;
-            self.expect_room()?;
+            self.check_disk_space()?;
             self.unsynced = 0;
         }
         let step = &bytes[..bytes.len().min(STEP_BYTES)];
-        self.file.write(step).inspect(|len| self.unsynced += len)
+        let len = self.file.write(step)?;
+        self.unsynced += len;
+        Ok(len)
     }
 
     fn flush(&mut self) -> io::Result<()> {

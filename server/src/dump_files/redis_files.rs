@@ -9,9 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use thermocline_proto::aof::Manifest;
 use thermocline_storage::Store;
 
-use super::age::{
-    Newer, {self},
-};
+use super::age::{self, Newer};
 use super::output::{is_foreign, is_there};
 use crate::settings::{ImportFrom, Settings};
 
@@ -72,6 +70,8 @@ impl<'s> RedisFiles<'s> {
         }
     }
 
+    /// Chooses between a dump and append-only files.
+    ///
     /// `appendonly` alone cannot decide: Redis may have had another value, from an option or from
     /// `CONFIG SET`. Nor can file times alone, which a quick copy resets without a trace. So the
     /// append-only files are taken only where the two agree.

@@ -3,12 +3,8 @@
 //! Any other file that this store did not write may be a backup that waits to be restored, or belong
 //! to a Redis that still runs, and so keeps its name.
 
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    Write, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 

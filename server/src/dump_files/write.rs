@@ -1,4 +1,4 @@
-//! A snapshot as an RDB.
+//! Writing a snapshot as an RDB.
 
 use std::io::Write;
 
@@ -44,7 +44,8 @@ pub fn choose_version(snapshot: &Snapshot, contents: &Contents) -> Result<Versio
     for db in databases {
         let outcome = snapshot.each_key(db, |txn, entry| -> Result<(), Stop> {
             progress.advance(1);
-            value::rdb_version(txn, &entry).map(|needed| version = version.max(needed))
+            version = version.max(value::rdb_version(txn, &entry)?);
+            Ok(())
         });
         outcome.map_err(explain)?;
     }

@@ -17,7 +17,7 @@ const RELEASE_STEP: u64 = 1 << 20;
 /// How much of the disk's free space all spools together may take.
 #[derive(Clone, Copy)]
 pub enum Share {
-    /// For a client that can be held back instead. The rest stays for those that cannot.
+    /// For a client that can be made to wait instead, which leaves space for those that cannot.
     Eighth = 8,
     Half = 2,
 }
@@ -40,7 +40,7 @@ impl Spool {
         self.len
     }
 
-    /// The space that it takes.
+    /// The disk space that it takes.
     pub fn size(&self) -> u64 {
         self.len - self.released
     }

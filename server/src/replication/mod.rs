@@ -12,11 +12,11 @@ use std::time::Duration;
 pub use self::primary::{failover, feed};
 pub use self::replica::follow;
 
-/// How often a link looks at its timeouts, which may be changed while it waits.
+/// How often a link checks its timeouts. It polls because `CONFIG SET` may change them.
 const TICK: Duration = Duration::from_millis(200);
 
-/// How often a side that has nothing else to say shows that it is alive.
+/// The longest that either side of a link stays silent.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// The length of the mark that ends a copy of unknown length.
+/// A copy whose length is not known in advance ends with a random mark of this many bytes.
 const MARK_LEN: usize = 40;

@@ -5,7 +5,7 @@
 //! change is noted in the data directory, together with the setting that it overrides. The note
 //! holds for as long as that setting stays the same.
 
-use std::fs::{self};
+use std::fs;
 use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -104,7 +104,7 @@ pub fn assume(server: &Server) -> Result<()> {
         .map_err(|stop| anyhow!("cannot take the role: {stop:?}"))
 }
 
-/// Follows a `CONFIG REWRITE`, which has put the role into the configuration.
+/// Updates the note after a `CONFIG REWRITE` has put the current role into the configuration file.
 pub fn note_rewrite(server: &Server) {
     let primary = server.settings().replicaof.clone();
     server.replication.configured.lock().saved.clone_from(&primary);
@@ -133,7 +133,7 @@ pub fn switch(
     switch_unsaved(server, locked, primary)
 }
 
-/// A full disk must not stop a failover.
+/// Writes the note. A failure is only logged, because a full disk must not stop a failover.
 fn save(server: &Server, primary: &Option<Primary>) {
     if let Err(error) = write_note(server, primary) {
         tracing::warn!("the new role may not outlast a restart: {error:#}");
@@ -152,8 +152,10 @@ fn switch_unsaved(
     Ok(())
 }
 
-/// Tells whether the server has neither keys nor a place in a stream. The copy of an empty primary
-/// gives it such a place, which is saved with the data.
+/// Makes the part of a role change that belongs to the transaction.
+///
+/// Returns whether the server has neither keys nor an offset in a stream, and so must wait for its
+/// first copy. The copy of an empty primary gives it an offset, which is saved with the data.
 fn begin(server: &Server, txn: &mut LockedTxn<'_>, primary: &Option<Primary>) -> bool {
     txn.replication().change_role(if primary.is_some() {
         RoleChange::Follow
@@ -167,7 +169,8 @@ fn begin(server: &Server, txn: &mut LockedTxn<'_>, primary: &Option<Primary>) ->
         && (0..txn.database_count()).all(|db| keyspace::key_counts(txn, db).keys == 0)
 }
 
-/// Within the same hold of the lock as the commit.
+/// Ends the links of the old role and starts those of the new. It must run within the same hold of
+/// the lock as the commit.
 fn complete(server: &Server, primary: Option<Primary>, has_no_data: bool) {
     let (replication, old) = (&server.replication, server.replication.upstream());
     let down_since = old.as_ref().and_then(|old| {
@@ -192,8 +195,8 @@ fn complete(server: &Server, primary: Option<Primary>, has_no_data: bool) {
     replication.review_refusals(server);
 }
 
-/// Follows a change of the stream's id, which they learn as they connect again. Only under the
-/// execution lock.
+/// Disconnects every replica, so that each learns the stream's new id as it reconnects. The caller
+/// must hold the execution lock.
 pub(super) fn drop_replicas(server: &Server) {
     let dropped = std::mem::take(&mut *server.replication.replicas.all.lock());
     dropped.values().for_each(|replica| server.disconnect(&replica.mailbox));

@@ -25,12 +25,9 @@ use self::functions::Registrations;
 pub use self::functions::{Collision, Functions};
 pub use self::run::Invocation;
 pub use self::stall::{Kind, Stall, rejoin_workers};
-use crate::settings::Settings;
+use crate::settings::{LUA_MEMORY_LIMIT_MAX, Settings};
 use crate::state::command::Error;
 use crate::state::server::Server;
-
-/// The largest `lua-memory-limit`. Beyond it, Lua's own counters could overflow.
-pub const MEMORY_LIMIT_MAX: usize = 1 << 30;
 
 /// The part of the server that native functions can reach during a run.
 pub enum Host<'h, 'c, 't> {
@@ -84,7 +81,7 @@ impl Scripting {
     pub fn with_engines<T>(&self, settings: &Settings, work: impl FnOnce(&mut Engines) -> T) -> T {
         let engines = &mut *self.engines.lock();
         let limit = match settings.lua_memory_limit {
-            0 => (settings.maxmemory as usize / 4).min(MEMORY_LIMIT_MAX),
+            0 => (settings.maxmemory as usize / 4).min(LUA_MEMORY_LIMIT_MAX),
             chosen => chosen,
         };
         engines.cache.sandbox.limit = limit.saturating_sub(engines.functions.sandbox.vm.used());

@@ -7,9 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, anyhow};
 
-use super::file::{
-    Directive, Loader, SAVE, leading_name, {self},
-};
+use super::file::{self, Directive, Loader, SAVE, leading_name};
 use super::{Settings, text_file};
 
 pub const USAGE: &str = "\

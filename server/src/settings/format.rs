@@ -4,16 +4,14 @@ use std::ffi::OsStr;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{
-    PathBuf, {self},
-};
+use std::path::{self, PathBuf};
 
 use thermocline_proto::number::{parse_f64, parse_i64};
 
 use super::BindAddress;
 use super::machine::{MAXMEMORY_MIN, default_maxmemory, maxmemory_max};
+use crate::settings::keyspace_events::Classes;
 use crate::state::acl::PASSWORD_BYTES_MAX;
-use crate::state::events::notifications::Classes;
 
 pub(super) trait Format<T> {
     /// Whether the text may be several words, separated by blanks.

@@ -1,9 +1,7 @@
 //! Logs, through `tracing`, to standard output or to `logfile`.
 
 use std::fs::File;
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};

@@ -16,7 +16,7 @@ pub(super) fn maxmemory_max() -> u64 {
     own_cgroup_limit().map_or(u64::MAX, usable)
 }
 
-/// The kernel charges its socket buffers and the page cache to the cgroup too.
+/// Leaves a margin, because the kernel charges its socket buffers and the page cache to the cgroup too.
 fn usable(limit: u64) -> u64 {
     (limit - limit / 10).max(MAXMEMORY_MIN)
 }

@@ -7,6 +7,7 @@
 mod command_line;
 mod file;
 mod format;
+pub mod keyspace_events;
 pub mod logging;
 mod machine;
 mod output_limits;
@@ -34,6 +35,9 @@ use setting::{Access, Value};
 pub use table::Settings;
 use thermocline_proto::glob;
 use thermocline_storage::Fsync;
+
+/// The largest `lua-memory-limit`. Beyond it, Lua's own counters could overflow.
+pub const LUA_MEMORY_LIMIT_MAX: usize = 1 << 30;
 
 /// Keeps what clients can store here small, and a rewritten file readable.
 const VALUE_BYTES_MAX: usize = 64 << 10;

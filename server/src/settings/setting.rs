@@ -1,8 +1,6 @@
 //! One named setting, whether this server uses it or only Redis does.
 
-use super::redis_only::{
-    RedisOnly, {self},
-};
+use super::redis_only::{self, RedisOnly};
 use super::{Settings, table};
 
 /// What `CONFIG SET` may do with a setting.

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use thermocline_storage::Eviction;
 use tracing::level_filters::LevelFilter;
 
+use super::LUA_MEMORY_LIMIT_MAX;
 use super::format::*;
 use super::output_limits::ByClass;
 use super::primary::{HostAndPort, Primary};
@@ -16,9 +17,8 @@ use super::{
     BindAddress, ClientCertificates, Directive, Fsync, ImportFrom, OutputLimits, Supervision,
     machine,
 };
-use crate::scripting::MEMORY_LIMIT_MAX;
+use crate::settings::keyspace_events::Classes;
 use crate::settings::logging::LogFormat;
-use crate::state::events::notifications::Classes;
 use crate::state::limits::disk::POLICIES;
 
 /// Directives that add up rather than override, and that only a file or an option may give. Their
@@ -229,7 +229,7 @@ settings! {
     /// In milliseconds. 0 means never.
     "busy-reply-threshold" | "lua-time-limit" => busy_reply_threshold: u64 = 5000, Changeable, COUNT;
     /// 0 means derived from `maxmemory`.
-    "lua-memory-limit" => lua_memory_limit: usize = 0, Changeable, Size(0..=MEMORY_LIMIT_MAX as i64);
+    "lua-memory-limit" => lua_memory_limit: usize = 0, Changeable, Size(0..=LUA_MEMORY_LIMIT_MAX as i64);
 
     "notify-keyspace-events" =>
         notify_keyspace_events: Classes = Classes::empty(), Changeable, EventClasses;
@@ -278,7 +278,7 @@ settings! {
     /// Longer strings are stored in chunks.
     "string-max-inline-size" => string_max_inline_size: usize = 32 << 10, Changeable, Size(0..=MB);
     "string-chunk-size" => string_chunk_size: usize = 8 << 10, Changeable, Size(4..=MB);
-    /// The bytes of changed rows that trigger a cut. 0 means derived from `maxmemory`.
+    /// The bytes of changed rows that trigger a checkpoint. 0 means derived from `maxmemory`.
     "max-dirty-size" => max_dirty_size: usize = 0, Changeable, SIZE;
     /// The rows that a command may touch before it moves off the execution lock.
     "inline-work-limit" => inline_work_limit: usize = 8192, Changeable, Integer(1..=i64::MAX);

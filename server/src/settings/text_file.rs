@@ -1,11 +1,7 @@
 //! Reading and replacing the files that people edit: the configuration and the ACL file.
 
-use std::fs::{
-    File, Permissions, {self},
-};
-use std::io::{
-    ErrorKind, Read, Write, {self},
-};
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
@@ -13,7 +9,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-/// More than this, in one file or in all together, is something else, such as a dump.
+/// The most text that is read, from one file or all together. More is no configuration, but perhaps
+/// a dump.
 pub(super) const BYTES_MAX: usize = 16 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -54,10 +51,10 @@ pub fn printable(text: &[u8]) -> String {
     String::from_utf8_lossy(&text[..text.len().min(512)]).escape_debug().to_string()
 }
 
-/// After a crash the file is the old one or the new one, and nobody new could ever read it. It keeps
-/// its permissions, as far as they are among `mode_max`.
+/// Replaces a file atomically and durably. It keeps its group, and those of its permissions that are
+/// in `mode_max`, and is never readable by anyone who could not read the old one.
 pub fn replace(path: &Path, text: &[u8], mode_max: u32) -> Result<()> {
-    // A link must go on leading to the file.
+    // A symbolic link is resolved, so that the rename replaces the file and not the link.
     let (path, old) = match fs::metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => (path.to_owned(), None),
         old => (fs::canonicalize(path)?, Some(old?)),

@@ -25,7 +25,7 @@ use crate::sys::endpoints::Endpoints;
 pub enum Replies {
     On,
     Off,
-    /// All but those to this request and the next.
+    /// The replies to this request and the next are skipped.
     SkipTwo,
     SkipOne,
 }
@@ -98,7 +98,7 @@ impl Client {
         }
     }
 
-    /// One without a connection, for commands that the server runs on its own behalf.
+    /// A client without a connection, for commands that the server runs on its own behalf.
     pub fn internal(server: &Server) -> Self {
         let endpoints = Endpoints::Unix { path: Path::new("").into(), descriptor: -1 };
         let (account, waker) = (server.acl.first_account(), Waker::noop().clone());
@@ -127,8 +127,8 @@ impl Client {
         }
     }
 
-    /// Follows each request. `CLIENT CACHING` holds for the next one, other than `CLIENT`, or until
-    /// the end of a transaction.
+    /// Ends the effect of `CLIENT CACHING`, which lasts for one request other than `CLIENT`, or for
+    /// one transaction.
     #[inline]
     pub fn end_request(&mut self, command: &str) {
         if self.caching.is_excepted && self.queue.is_none() && !command.starts_with("client|") {
@@ -142,8 +142,8 @@ impl Client {
         self.on_rollback(|context| drop(context.client.effects.pop()));
     }
 
-    /// Receivers wait for the journal to hold `observed`. Returns how much of the list of changes came
-    /// before the last message, and so has been notified.
+    /// Posts what the committed command has published, in order among its keyspace notifications.
+    /// Receivers wait for the journal to hold `observed`. Returns how many changes were notified.
     pub fn post_outbox(
         &mut self,
         server: &Server,
@@ -160,13 +160,14 @@ impl Client {
         notified
     }
 
-    /// This client, if it is among them, still gets its reply.
+    /// Disconnects `victims` once the command commits. This client, if among them, gets its reply first.
     pub fn disconnect_on_commit(&mut self, victims: Vec<Arc<Mailbox>>) {
         self.on_commit(move |server, caller| {
             for victim in victims {
-                match victim.id == caller.id() {
-                    true => caller.is_closing = true,
-                    false => server.disconnect(&victim),
+                if victim.id == caller.id() {
+                    caller.is_closing = true;
+                } else {
+                    server.disconnect(&victim);
                 }
             }
         });
@@ -181,7 +182,8 @@ impl Client {
 
     #[inline]
     pub fn note_activity(&mut self, command: &'static str, now: Instant) {
-        (self.last_command, self.active_at) = (Some(command), Some(now));
+        self.last_command = Some(command);
+        self.active_at = Some(now);
     }
 
     /// Whether the client is waiting for what others do, however long it stays silent.
@@ -198,7 +200,9 @@ impl Client {
     /// Ends all that the server keeps on the client's behalf.
     pub fn reset(&mut self, server: &Server) {
         self.set_label(Label::Name, "");
-        (self.replies, self.no_evict, self.no_touch) = (Replies::On, false, false);
+        self.replies = Replies::On;
+        self.no_evict = false;
+        self.no_touch = false;
         server.introspection.monitors.set(self, false);
         self.end_transaction(server);
         server.channels.unsubscribe_all(self);

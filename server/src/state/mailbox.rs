@@ -15,9 +15,7 @@ use thermocline_storage::Position;
 
 use crate::state::acl::Account;
 use crate::state::introspection::Profile;
-use crate::state::limits::client_memory::{
-    SharedBytes, {self},
-};
+use crate::state::limits::client_memory::{self, SharedBytes};
 use crate::sys::endpoints::Endpoints;
 
 /// The pushes that may wait in memory for a client's task, whatever its output limit.
@@ -90,7 +88,9 @@ impl Push {
             _ => return,
         };
         out.aggregate(Aggregate::Push, heading.len() as u64 + 1);
-        heading.iter().for_each(|word| out.bulk(word));
+        for word in heading {
+            out.bulk(word);
+        }
         if self.len == 0 {
             return out.null();
         }
@@ -156,7 +156,8 @@ impl Mailbox {
         self.has_mail.load(Acquire)
     }
 
-    /// The journal must have been handed `position`: see `Locked::queue_log`.
+    /// Queues a letter, to be sent once the journal is safe up to `position`. The journal must already
+    /// have been handed that position: see `Locked::queue_log`.
     pub fn post(&self, letter: Letter, position: Position) {
         let mut mail = self.mail.lock();
         let is_too_late = mail.push_bytes > TIGHT_LAG_MAX && client_memory::is_exceeded();
@@ -164,7 +165,8 @@ impl Mailbox {
             mail.push_bytes += bytes.len() + size_of::<Letter>();
         }
         if mail.push_bytes > LAG_MAX || is_too_late {
-            (mail.letters, mail.has_overflowed) = (Vec::new(), true);
+            mail.letters = Vec::new();
+            mail.has_overflowed = true;
         } else {
             mail.letters.push(letter);
             mail.position = mail.position.max(position);
@@ -193,7 +195,7 @@ impl Mailbox {
         self.is_killed.load(Acquire)
     }
 
-    /// Only for the connection's own task, which is the one that a kill wakes.
+    /// Waits until the client is killed. Only its own task may call this, since a kill wakes no other.
     pub async fn killed(&self) {
         poll_fn(|_| if self.is_killed() { Poll::Ready(()) } else { Poll::Pending }).await
     }

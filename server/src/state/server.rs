@@ -16,13 +16,12 @@ use crate::dump_files::Saves;
 use crate::io::tls::Tls;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
+use crate::settings::keyspace_events::Classes;
 use crate::settings::logging::Logging;
 use crate::state::acl::Acl;
 use crate::state::events::blocking::Waiters;
 use crate::state::events::channels::Channels;
-use crate::state::events::notifications::{
-    Classes, {self},
-};
+use crate::state::events::notifications;
 use crate::state::events::tracking::Tracking;
 use crate::state::events::watches::Watches;
 use crate::state::introspection::Introspection;

@@ -1,9 +1,7 @@
 //! `thermocline export`: writes a data directory as an RDB.
 
 use std::fs::File;
-use std::io::{
-    IsTerminal, Write, {self},
-};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;

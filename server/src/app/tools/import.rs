@@ -1,9 +1,7 @@
 //! `thermocline import`: fills a data directory from an RDB.
 
 use std::fs::File;
-use std::io::{
-    BufRead, BufReader, Read, {self},
-};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::Arc;

@@ -6,8 +6,8 @@ mod primary_only;
 
 use thermocline_storage::{Entry, Kind};
 
+use crate::settings::keyspace_events::Classes;
 use crate::state::command::{Categories, DataType, Group, Outcome};
-use crate::state::events::notifications::Classes;
 
 pub const GROUP: Group = Group {
     name: "hash",

@@ -17,8 +17,8 @@ use thermocline_storage::{Direction, Kind};
 
 use self::propagation::Names;
 use super::prelude::*;
+use crate::settings::keyspace_events::Classes;
 use crate::state::command::{self, DataType};
-use crate::state::events::notifications::Classes;
 
 pub const GROUP: command::Group = command::Group {
     name: "stream",

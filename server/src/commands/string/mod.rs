@@ -13,8 +13,8 @@ use thermocline_proto::number::parse_i64;
 use thermocline_storage::types::StringValue;
 use thermocline_storage::{Entry, Kind};
 
+use crate::settings::keyspace_events::Classes;
 use crate::state::command::{Categories, DataType, Group, Outcome};
-use crate::state::events::notifications::Classes;
 
 pub const GROUP: Group = Group {
     name: "string",

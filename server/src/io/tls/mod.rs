@@ -7,9 +7,7 @@ mod trust;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{
-    Poll, {self},
-};
+use std::task::{self, Poll};
 use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -31,10 +29,10 @@ use self::trust::{Authorities, Clients};
 use crate::net::connection::Stream;
 use crate::settings::{ClientCertificates, Settings};
 
-/// All that a client may send before it is known. A chain of four large certificates is half of it.
+/// The most that a client may send during the handshake: twice a chain of four large certificates.
 const HANDSHAKE_BYTES_MAX: u64 = 16 << 10;
 
-/// Several times a bundle of all public authorities.
+/// The largest PEM file that is read: several times a bundle of all public authorities.
 const FILE_BYTES_MAX: u64 = 4 << 20;
 
 /// What ring can sign and verify with.
@@ -215,7 +213,7 @@ fn private_key(path: &Path, provider: &CryptoProvider) -> Result<PrivateKeyDer<'
     Ok(key)
 }
 
-/// `CONFIG SET` reads under the execution lock, so a pipe or a device must not be opened.
+/// Reads a regular file. A pipe or device could block, and `CONFIG SET` holds the execution lock.
 fn read(path: &Path) -> Result<Vec<u8>> {
     let failure = || format!("cannot read {path:?}");
     let metadata = fs::metadata(path).with_context(failure)?;

@@ -1,11 +1,9 @@
 //! Making a full copy for a replica, on a thread of its own.
 //!
-//! The thread runs only a few pieces ahead of the socket, and ends once nobody takes them.
+//! The thread runs only a few pieces ahead of the socket, and ends if the link does.
 
 use std::fs::File;
-use std::io::{
-    BufReader, Seek, Write, {self},
-};
+use std::io::{self, BufReader, Seek, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -14,9 +12,7 @@ use thermocline_storage::{
     History, LogReader, ReplicationId, RoleChange, Snapshot, Store, scratch_space,
 };
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::sync::mpsc::{
-    Receiver, Sender, {self},
-};
+use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use super::vetting;
 use crate::dump_files::{Contents, choose_version, explain, write_rdb};
@@ -28,14 +24,14 @@ const PIECE_LEN_MAX: usize = 64 << 10;
 const PIECES_AHEAD: usize = 8;
 
 pub enum Piece {
-    /// Comes first: where in the stream the copy stands.
+    /// The first piece: the id and offset of the stream at the moment that the copy shows.
     Point(ReplicationId, u64),
     Bytes(Vec<u8>),
-    /// Comes last.
+    /// The last piece.
     End(Result<Sent>),
 }
 
-/// A copy's version, and the stream from its point on if that is wanted.
+/// A copy's RDB version, and a reader of the stream that follows it, if the replica wants that.
 pub type Sent = (Version, Option<LogReader>);
 
 pub fn start(
@@ -117,7 +113,8 @@ fn contents(history: Option<History>, replconf: &ReplconfOptions) -> Contents {
 
 struct ToReplica<'p> {
     pieces: &'p Sender<Piece>,
-    /// Held back until the file begins, since no heartbeat may follow it.
+    /// The line that announces the RDB. It is held back until the RDB's first bytes are ready,
+    /// because no heartbeat may come between the two.
     heading: Option<String>,
 }
 
@@ -141,7 +138,7 @@ impl Write for ToReplica<'_> {
     }
 }
 
-/// Where a copy waits until its length is known.
+/// A temporary file that holds the copy for a replica that must be told its length first.
 struct Scratch<'a> {
     file: &'a File,
     pieces: &'a Sender<Piece>,

@@ -5,8 +5,8 @@
 //! never two primaries, unless the operator aborts after that request has gone out.
 //!
 //! Invariant: the offsets are compared and the role changes within one hold of the execution lock.
-//! Whatever is still at work, such as a long command, has either committed to the stream by then, or
-//! starts again on a replica and is refused.
+//! So a long command that is still running has either committed to the stream by then, or starts
+//! again on what is now a replica, and is refused.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -32,7 +32,7 @@ pub struct Options<'a> {
     pub is_forced: bool,
 }
 
-/// Returns the state before.
+/// Changes the state, pauses or resumes writes to match, and returns the previous state.
 fn enter(server: &Server, state: State) -> State {
     server.pause.set_failing_over(!matches!(state, State::Idle));
     server.replication.failover.enter(state)
@@ -48,7 +48,7 @@ fn end(server: &Server, _: &Locked<'_>) {
     server.waiters.release_paused();
 }
 
-/// Where a replica listens. A tool that only reads the stream names no port.
+/// The address on which a replica listens. A tool that only reads the stream names no port.
 fn address_of(replica: &Replica) -> Option<Primary> {
     let port = u16::try_from(replica.replconf.port).ok().filter(|port| *port != 0)?;
     Some(Primary { host: replica.host(), port })
@@ -124,6 +124,8 @@ pub async fn conduct(server: Arc<Server>) {
     }
 }
 
+/// Steps down if a target has caught up, or else asks the replicas for their offsets.
+///
 /// `asked_through` is where the stream ended after the latest request for acknowledgements. That
 /// request is part of the stream, so it must not call for another.
 fn advance(server: &Server, locked: &mut Locked<'_>, asked_through: &mut Option<u64>) {
@@ -158,9 +160,9 @@ fn step_down(server: &Server, locked: &mut Locked<'_>, target: Primary) {
     }
 }
 
-/// Follows each attempt to link to a primary, which may be the target of a failover.
+/// Ends a failover that is in progress, given the outcome of an attempt to link to its target.
 ///
-/// After a failure this server takes writes again, unless the target may be doing so.
+/// After a failure this server becomes a primary again, unless the target may have become one.
 pub async fn conclude(server: &Server, upstream: &Upstream, error: Option<&anyhow::Error>) {
     if !server.replication.failover.is_in_progress() {
         return;

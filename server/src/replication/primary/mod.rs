@@ -26,10 +26,11 @@ use crate::net::connection::Stream;
 use crate::state::replication::{AcceptedPsync, Record, Replica, Stage};
 use crate::state::server::Server;
 
-/// A replica sends nothing but acknowledgements.
+/// A replica sends nothing but acknowledgements, which are short.
 const REQUEST_BYTES_MAX: usize = 4 << 10;
 
-/// Redis asks again at once after refusing a copy, and each costs a snapshot and a pass over the keys.
+/// A Redis replica that cannot load a copy asks for another at once, and each copy costs a snapshot
+/// and a pass over the keys.
 const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(5);
 
 /// Serves the replica until it leaves or is dropped.
@@ -66,6 +67,7 @@ struct Link<'a> {
 }
 
 impl Link<'_> {
+    /// Sends a full copy, unless the replica resumes, and then the stream.
     async fn supply(
         &self,
         socket: &mut (impl AsyncWrite + Unpin),
@@ -82,7 +84,8 @@ impl Link<'_> {
         } else {
             let (version, Some(stream)) = self.send_copy(socket).await? else { return Ok(()) };
             self.go_online(&stream);
-            // Redis finds the mark only at the end of what it has read.
+            // Redis looks for the mark only at the end of what it has read, so nothing may follow
+            // the mark until the replica has acknowledged the copy.
             if replconf.takes_mark {
                 self.replica.progress.lock().sending_since = Some(Instant::now());
                 self.has_acked.notified().await;
@@ -100,7 +103,7 @@ impl Link<'_> {
             self.send(socket, &bytes).await?;
             self.replica.progress.lock().needs = Some(stream.offset());
             bytes.clear();
-            // Connections that are ready run first, so that one write serves them all.
+            // Let the clients that are ready run first, so that one write carries all their commands.
             if stream.offset() >= self.server.store.replication().offset() {
                 tokio::task::yield_now().await;
             }
@@ -109,8 +112,10 @@ impl Link<'_> {
 
     fn go_online(&self, stream: &LogReader) {
         let mut progress = self.replica.progress.lock();
-        (progress.stage, progress.heard_at) = (Stage::Online, Instant::now());
-        (progress.needs, progress.kept_up_at) = (Some(stream.offset()), progress.heard_at);
+        progress.stage = Stage::Online;
+        progress.needs = Some(stream.offset());
+        progress.heard_at = Instant::now();
+        progress.kept_up_at = progress.heard_at;
         drop(progress);
         self.server.replication.review_refusals(self.server);
     }
@@ -147,6 +152,7 @@ impl Link<'_> {
         }
     }
 
+    /// Awaits `work`, and sends empty lines meanwhile so that the replica does not time out.
     async fn with_heartbeats<T>(
         &self,
         socket: &mut (impl AsyncWrite + Unpin),
@@ -170,6 +176,7 @@ impl Link<'_> {
         Ok(())
     }
 
+    /// Reads the replica's acknowledgements until it closes the connection.
     async fn listen(&self, mut socket: impl AsyncRead + Unpin) -> Result<()> {
         let mut requests = RequestQueue::default();
         requests.set_limits(REQUEST_BYTES_MAX, REQUEST_BYTES_MAX);
@@ -180,13 +187,15 @@ impl Link<'_> {
             if let Err(error) = requests.parse() {
                 bail!("{}", error.to_string().escape_debug());
             }
-            (0..requests.len()).for_each(|index| self.note_ack(requests.get(index)));
+            for index in 0..requests.len() {
+                self.note_ack(requests.get(index));
+            }
             requests.clear();
         }
         Ok(())
     }
 
-    /// Reads `REPLCONF ACK offset [FACK offset]`. Nothing else has a meaning, or gets a reply.
+    /// Reads `REPLCONF ACK offset [FACK offset]`. Any other request is ignored.
     fn note_ack(&self, request: Request<'_>) {
         let is = |at, word: &[u8]| request.get(at).is_some_and(|it| it.eq_ignore_ascii_case(word));
         let offset_after = |at, word| {
@@ -206,6 +215,7 @@ impl Link<'_> {
         self.server.waiters.release_acknowledged();
     }
 
+    /// Fails once the replica is silent for too long, or too far behind.
     async fn watch(&self) -> Result<()> {
         let Self { server, replica, .. } = self;
         loop {

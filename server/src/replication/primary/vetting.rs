@@ -1,13 +1,11 @@
-//! Keeps from a Redis or Valkey replica the writes that it would skip.
+//! Checks that a Redis or Valkey replica can run each command before it is sent.
 //!
 //! Such a replica logs a command that it lacks, and goes on without it. So its link ends before a
 //! command that it is not known to have, and it gets a full copy instead. Redis does not tell its
 //! version, but to load that copy it must be new enough, and then the question does not come up again.
 
 use anyhow::{Result, bail, ensure};
-use thermocline_proto::rdb::{
-    Kind, Payload, Version, {self},
-};
+use thermocline_proto::rdb::{self, Kind, Payload, Version};
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::Slice;
 use tokio::task::block_in_place;
@@ -22,7 +20,7 @@ const VALKEY_WITH_FIELD_DEADLINES: u64 = 9;
 
 const NEEDS_VALKEY: &str = "a function library uses the name `server`, which only Valkey has";
 
-/// A version that the replica's handshake shows it to hold.
+/// The newest RDB version that the replica's handshake proves it to support.
 fn announced(replconf: &ReplconfOptions) -> Version {
     match replconf.valkey_release {
         Some(VALKEY_WITH_FIELD_DEADLINES..) => Version::Valkey9,
@@ -48,8 +46,8 @@ pub fn check_copy(
     Ok(())
 }
 
-/// Whether a library uses the global `server` while it loads. Respelling that word throughout breaks
-/// only such a use.
+/// Whether a library uses Valkey's global `server` while it loads. To find out, it is loaded with
+/// that word misspelt everywhere, which is harmless to a variable of its own but breaks the global.
 fn needs_valkey(source: &[u8], settings: &Settings) -> bool {
     let mut respelled = source.to_vec();
     for at in memchr::memmem::find_iter(source, b"server") {
@@ -68,7 +66,7 @@ pub struct Vetter<'a> {
 }
 
 impl<'a> Vetter<'a> {
-    /// `None` for a replica that needs none.
+    /// Returns `None` for a replica that never skips a command.
     pub fn new(replica: &'a Replica, records: &'a Records) -> Option<Self> {
         let replconf = &replica.replconf;
         if !replconf.may_skip_commands() {
@@ -128,7 +126,8 @@ fn needed_version(name: &[u8], request: Request<'_>) -> Version {
     }
 }
 
-/// Other types are sent in the oldest version, or as commands.
+/// The RDB version of a `RESTORE` payload that holds a stream. Other types need no check: they are
+/// sent in the oldest version, or as commands.
 fn version_of_stream(payload: &[u8]) -> Option<Version> {
     let mut payload = Payload::open(payload)?;
     let is_stream = payload.value().ok()?.kind() == Kind::Stream;

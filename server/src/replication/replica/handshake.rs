@@ -1,4 +1,4 @@
-//! A replica's first words to its primary.
+//! A replica's handshake with its primary: `AUTH`, `REPLCONF` and `PSYNC`.
 
 use std::os::fd::AsRawFd;
 
@@ -19,8 +19,8 @@ use crate::sys::endpoints::Endpoints;
 
 pub const LINE_BYTES_MAX: u64 = 4 << 10;
 
-/// The latest Valkey whose types are all held. To a replica that names none, Valkey sends only what
-/// Redis 7.2 could hold, and fails if it has more.
+/// The latest Valkey whose data types are all supported here. To a replica that names no version,
+/// Valkey sends only what Redis 7.2 could hold, and fails if it has more.
 const VALKEY_VERSION: &str = "9.1.0";
 
 pub type Socket = BufReader<Box<dyn Stream + Send>>;
@@ -65,7 +65,7 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
     if !password.is_empty() {
         let words = ["AUTH", user, password].into_iter().filter(|word| !word.is_empty());
         let reply = ask(server, socket, &words.collect::<Vec<_>>()).await?;
-        // A server that has no such command quotes its arguments.
+        // A server without `AUTH` quotes the arguments in its error, and the password must not be logged.
         let reason = reply.split("with args").next().unwrap_or_default();
         ensure!(reply.starts_with('+'), "AUTH was answered with {reason}");
     }
@@ -127,7 +127,8 @@ fn read_offer(reply: &str, known: Option<ReplicationId>) -> Option<Offer> {
     })
 }
 
-/// Returns the reply's line, fit for the log. Until it has one, a primary sends empty lines.
+/// Sends a command and returns its one-line reply, escaped for the log. A busy primary sends empty
+/// lines first, as heartbeats.
 async fn ask(server: &Server, socket: &mut Socket, words: &[&str]) -> Result<String> {
     socket.write_all(&encode(words)).await?;
     socket.flush().await?;

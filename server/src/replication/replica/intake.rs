@@ -26,7 +26,7 @@ const PAUSE_MAX: Duration = Duration::from_millis(50);
 struct Overflow {
     spool: Option<Spool>,
     passed: u64,
-    /// Follows the spool: the socket's end, or bytes that the disk had no room for.
+    /// The chunk that comes after the spool: the socket's end, or bytes that did not fit on the disk.
     last: Option<Chunk>,
 }
 

@@ -1,7 +1,7 @@
-//! A replica's side of a link: connecting, and connecting again for as long as the order stands.
+//! A replica's side of a link: connecting, and reconnecting until the role changes.
 //!
-//! This task has the socket, so that heartbeats go out however long the link's thread takes over
-//! what has come in.
+//! An async task owns the socket, and the link's thread applies what comes in. So heartbeats go out
+//! on time however long that takes.
 
 mod handshake;
 mod intake;
@@ -35,20 +35,22 @@ const RETRY_ON_FULL_DISK: Duration = Duration::from_secs(3);
 /// A full copy is costly to the primary, so the pause doubles with each in a row, up to this.
 const RETRY_MAX: Duration = Duration::from_secs(60);
 
-/// Runs for the life of the server, and idles while that is a primary.
+/// Keeps a link to the primary whenever the server is a replica. Runs for the life of the server.
 pub async fn follow(server: Arc<Server>) {
-    // A failover leads to an order to follow its target.
+    // A failover makes this server a replica of its target, which the loop below then follows.
     tokio::spawn(failover::conduct(server.clone()));
-    let (mut orders, turn) = (server.replication.upstream.subscribe(), Arc::default());
+    let mut upstreams = server.replication.upstream.subscribe();
+    let thread_slot = Arc::default();
     loop {
-        let Some(upstream) = orders.borrow_and_update().clone() else {
-            let _ = orders.changed().await;
+        let Some(upstream) = upstreams.borrow_and_update().clone() else {
+            let _ = upstreams.changed().await;
             continue;
         };
-        let follower = Follower { server: &server, upstream, turn: &turn, copies_in_a_row: 0 };
+        let follower =
+            Follower { server: &server, upstream, thread_slot: &thread_slot, copies_in_a_row: 0 };
         tokio::select! {
             biased;
-            _ = orders.changed() => {}
+            _ = upstreams.changed() => {}
             () = follower.run() => {}
         }
     }
@@ -73,7 +75,8 @@ async fn time_out(server: &Server, since: impl Fn() -> Option<Instant>) -> anyho
     anyhow!("the primary was silent for repl-timeout")
 }
 
-/// What anybody may be told of a link's end. Why a command or a copy was refused may name a key.
+/// Says why a link ended, for `INFO` and the HTTP port. The details are left to the log, because
+/// they may name a key.
 fn summary(error: &anyhow::Error) -> String {
     if error.is::<Halt>() {
         return "cannot apply the primary's commands; the log says why".into();
@@ -85,8 +88,9 @@ fn summary(error: &anyhow::Error) -> String {
 struct Follower<'a> {
     server: &'a Arc<Server>,
     upstream: Arc<Upstream>,
-    /// Held by a link's thread. Until that has ended, the offset to resume from is not known.
-    turn: &'a Arc<Mutex<()>>,
+    /// Held by a link's thread. The next link waits for it, because the offset to resume from is
+    /// not known until that thread has ended.
+    thread_slot: &'a Arc<Mutex<()>>,
     copies_in_a_row: u32,
 }
 
@@ -123,10 +127,10 @@ impl Follower<'_> {
         }
     }
 
-    /// One connection, to its end.
+    /// Connects and follows the primary, and returns why the link has ended.
     async fn link(&mut self) -> Result<Infallible> {
         let (server, upstream) = (self.server, &self.upstream);
-        let turn = self.turn.clone().lock_owned().await;
+        let thread_slot = self.thread_slot.clone().lock_owned().await;
         upstream.enter(server, Phase::Connecting);
         let settings = server.settings();
         let connecting = handshake::connect(&settings, &upstream.primary);
@@ -145,11 +149,12 @@ impl Follower<'_> {
         mailbox.profile.set_peer(Peer::Primary);
         let _closing = Closing(server, &mailbox);
         let (chunks, input) = mpsc::channel(CHUNKS_AHEAD);
-        let ((applied, reports), (ended, end)) = (watch::channel(None), oneshot::channel());
+        let (applied, reports) = watch::channel(None);
+        let (ended, end) = oneshot::channel();
         let receiver = Receiver::new(server.clone(), upstream.clone(), mailbox.clone(), applied);
         std::thread::Builder::new().name("link".into()).spawn(move || {
             let _ = ended.send(receiver.run(offer, input));
-            drop(turn);
+            drop(thread_slot);
         })?;
 
         let (reading, writing) = tokio::io::split(socket);
@@ -162,7 +167,8 @@ impl Follower<'_> {
         }
     }
 
-    /// A broken socket is left for the link's thread to find, once that has applied the rest.
+    /// Passes the socket's bytes to the link's thread. This never returns: if the socket breaks, the
+    /// thread reports that after applying what it has received.
     async fn pump(
         &self,
         socket: impl AsyncRead + Unpin,
@@ -190,12 +196,13 @@ impl Follower<'_> {
             let latest = *reports.borrow_and_update();
             let mut message = b"\n".to_vec();
             if let Some(applied) = latest {
-                // An acknowledgement promises what a reply does.
+                // An acknowledgement promises the same durability as a reply to a client.
                 poll_fn(|cx| journal.poll_safe(applied.position, cx)).await;
                 for report in [unsynced.take(), Some(applied)].into_iter().flatten() {
-                    match journal.is_synced(report.position) {
-                        true => synced = Some(report.offset.to_string()),
-                        false => unsynced = unsynced.or(Some(report)),
+                    if journal.is_synced(report.position) {
+                        synced = Some(report.offset.to_string());
+                    } else {
+                        unsynced = unsynced.or(Some(report));
                     }
                 }
                 message = match (applied.offset.to_string(), &synced) {
@@ -211,7 +218,7 @@ impl Follower<'_> {
     }
 }
 
-/// However the link ends, its thread stops and its client is no longer listed.
+/// Stops the link's thread and unlists its client when dropped, however the link ends.
 struct Closing<'a>(&'a Server, &'a Mailbox);
 
 impl Drop for Closing<'_> {

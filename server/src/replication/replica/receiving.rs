@@ -1,9 +1,7 @@
 //! A link's thread on a replica: it loads a full copy beside the old data, and applies the stream.
 
 use std::convert::Infallible;
-use std::io::{
-    BufRead, Read, {self},
-};
+use std::io::{self, BufRead, Read};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,9 +12,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::handshake::{LINE_BYTES_MAX, Offer};
 use crate::applier::Applier;
-use crate::dump_files::{
-    Expired, {self},
-};
+use crate::dump_files::{self, Expired};
 use crate::replication::{MARK_LEN, role};
 use crate::scripting;
 use crate::settings::text_file::printable;
@@ -124,7 +120,8 @@ impl Receiver {
         Ok(loaded)
     }
 
-    /// Within the hold of the lock that has settled the id. Returns the journal's position there.
+    /// Marks the link as up, within the same hold of the lock that settled the stream's id. Returns
+    /// the journal's position at that moment.
     fn go_online(&self, mut locked: Locked<'_>) -> Result<Position> {
         let mut clients = self.server.clients.lock();
         ensure!(!self.mailbox.is_killed(), ABANDONED);
@@ -160,7 +157,7 @@ impl Receiver {
     }
 }
 
-/// The socket's bytes, whose end is an error.
+/// Reads the socket's bytes. Their end is an error, since a primary's stream never ends.
 struct Input<'r> {
     receiver: &'r Receiver,
     chunks: mpsc::Receiver<Chunk>,
@@ -176,12 +173,13 @@ impl Input<'_> {
         let chunk = self.chunks.blocking_recv().filter(|_| !self.receiver.mailbox.is_killed());
         let mut status = status.lock();
         status.starved_since = None;
-        (self.chunk, self.consumed) = (chunk.transpose()?.unwrap_or_default(), 0);
+        self.chunk = chunk.transpose()?.unwrap_or_default();
+        self.consumed = 0;
         status.copied_bytes += self.chunk.len() as u64;
-        match self.chunk.is_empty() {
-            true => Err(io::Error::other("the primary has closed the connection")),
-            false => Ok(()),
+        if self.chunk.is_empty() {
+            return Err(io::Error::other("the primary has closed the connection"));
         }
+        Ok(())
     }
 }
 

@@ -1,8 +1,6 @@
 //! Every setting of Redis 7.4 and 8.8 that this server does not use, with Redis's range.
 
-use super::Kind::{
-    Bytes, Custom, Flag, Number, OneOf, Password, Several, Text, {self},
-};
+use super::Kind::{self, Bytes, Custom, Flag, Number, OneOf, Password, Several, Text};
 use super::{INT, LONG, Setting, oom_scores, overruled, required, size_or_percentage, unused};
 
 const PERMISSION: Kind = OneOf(&["no", "yes", "local"]);

@@ -3,7 +3,7 @@
 use thermocline_storage::{Entry, Kind};
 
 use super::{Categories, Command, Outcome};
-use crate::state::events::notifications::Classes;
+use crate::settings::keyspace_events::Classes;
 
 pub struct Group {
     /// Redis's name for the group, such as `sorted-set`.

@@ -23,7 +23,7 @@ impl Topic {
     pub const ALL: [Self; 3] = [Self::Channel, Self::Pattern, Self::Shard];
 }
 
-/// One client's.
+/// One client's subscriptions.
 #[derive(Default)]
 pub struct Subscriptions {
     names: [BTreeSet<Box<[u8]>>; 3],
@@ -61,7 +61,7 @@ impl Subscriptions {
         self.names[topic as usize].len()
     }
 
-    /// As confirmations give it: shard channels count apart from the rest.
+    /// The count in the reply to a subscription, for which shard channels count apart from the rest.
     pub fn count(&self, topic: Topic) -> usize {
         let shards = self.names[Topic::Shard as usize].len();
         if topic == Topic::Shard { shards } else { self.len - shards }
@@ -124,7 +124,9 @@ impl Channels {
     ) {
         let mut send_all = |subscribers: &Subscribers, words: &[&[u8]]| {
             let push = Push::of(words);
-            subscribers.values().for_each(|mailbox| send(mailbox, push.clone()));
+            for mailbox in subscribers.values() {
+                send(mailbox, push.clone());
+            }
         };
         let all = self.0.lock();
         if let Some(subscribers) = all[topic as usize].get(channel) {
@@ -144,7 +146,9 @@ impl Channels {
         let all = self.0.lock();
         for topic in [Topic::Channel, Topic::Pattern, Topic::Shard] {
             for (name, subscribers) in &all[topic as usize] {
-                subscribers.values().for_each(|mailbox| visit(topic, name, mailbox));
+                for mailbox in subscribers.values() {
+                    visit(topic, name, mailbox);
+                }
             }
         }
     }

@@ -119,11 +119,14 @@ impl Watches {
     }
 }
 
-/// Unless the key `is_written` it has only lost data, which is no change to those who found none.
+/// Marks a key's watches as touched. Unless the key `is_written` it has only lost data, which is no
+/// change for a client that found it absent.
 fn end_watches(keys: &mut KeyMap<HashMap<u64, Watch>>, db: u32, key: &[u8], is_written: bool) {
     let Some(watches) = keys.get_mut(db, key) else { return };
     let ended = watches.extract_if(|_, watch| is_written || watch.key_existed);
-    ended.for_each(|(_, watch)| watch.is_touched.store(true, Relaxed));
+    for (_, watch) in ended {
+        watch.is_touched.store(true, Relaxed);
+    }
     if watches.is_empty() {
         keys.remove(db, key);
     }
@@ -132,7 +135,7 @@ fn end_watches(keys: &mut KeyMap<HashMap<u64, Watch>>, db: u32, key: &[u8], is_w
 /// After `SWAPDB` this may read the disk under the lock; after a flush it need not.
 fn may_exist(locked: &mut Locked<'_>, db: u32, key: &[u8]) -> bool {
     let mut exists = false;
-    // A rehearsal, so that a key found expired is left for a transaction that announces it.
+    // This is a dry run, so that a key found expired is left for a transaction that announces it.
     locked.dry_run(&mut Session::default(), |txn| {
         txn.run_alone();
         exists = keyspace::key_counts(txn, db).keys > 0

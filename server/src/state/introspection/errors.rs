@@ -12,7 +12,7 @@ const CODE_LEN_MAX: usize = 32;
 pub struct ErrorCounts(BTreeMap<String, u64>);
 
 impl ErrorCounts {
-    /// The code is the first word of a longer text. It becomes part of a field's name in `INFO`.
+    /// Counts an error under its first word, which is made safe for a field's name in `INFO`.
     pub fn count(&mut self, text: &[u8]) {
         let code = match text.iter().take(CODE_LEN_MAX).position(|byte| *byte == b' ') {
             Some(len @ 1..) => &text[..len],
@@ -23,12 +23,14 @@ impl ErrorCounts {
     }
 
     pub fn merge(&mut self, other: Self) {
-        other.0.into_iter().for_each(|(code, count)| self.add(code, count));
+        for (code, count) in other.0 {
+            self.add(code, count);
+        }
     }
 
     fn add(&mut self, code: String, count: u64) {
-        let has_room = self.0.len() < CODES_MAX || self.0.contains_key(&code);
-        *self.0.entry(if has_room { code } else { OTHER_CODES.into() }).or_default() += count;
+        let fits = self.0.len() < CODES_MAX || self.0.contains_key(&code);
+        *self.0.entry(if fits { code } else { OTHER_CODES.into() }).or_default() += count;
     }
 
     #[inline]

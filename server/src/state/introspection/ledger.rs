@@ -4,9 +4,7 @@ use hdrhistogram::Histogram;
 use thermocline_storage::Lookups;
 
 use super::{ErrorCounts, Sample};
-use crate::state::command::{
-    Command, {self},
-};
+use crate::state::command::{self, Command};
 
 #[derive(Default)]
 pub struct Ledger {
@@ -51,13 +49,13 @@ impl TierLatency {
     }
 }
 
-/// One command's.
+/// The totals of one command.
 pub struct Calls {
     pub nanos: u64,
     /// Refused before they could run, and so not among the `durations`.
     pub rejected: u64,
     pub failed: u64,
-    /// In nanoseconds, within a sixteenth.
+    /// In nanoseconds, accurate to one part in sixteen.
     pub durations: Histogram<u64>,
 }
 
@@ -103,7 +101,7 @@ impl Ledger {
         }
     }
 
-    /// Those that have been called or refused.
+    /// The commands that have been called or refused.
     pub fn commands(&self) -> impl Iterator<Item = (&'static Command, &Calls)> {
         let all = command::all().iter().zip(&self.commands);
         all.filter_map(|(command, calls)| Some((command, calls.as_deref()?)))

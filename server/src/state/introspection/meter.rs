@@ -1,15 +1,14 @@
-//! What one client has run, on its way to the server's totals.
+//! The samples of one client's commands, which are added to the server's totals in batches.
 //!
-//! Commands inside another are only *tentative* until that has ended, since it may start again.
+//! A command inside a script or transaction is only *tentative* until that has ended, since the
+//! whole may start again.
 
 use std::collections::VecDeque;
 
 use thermocline_proto::request::Request;
 use thermocline_storage::Lookups;
 
-use super::slowlog::{
-    SlowCommand, {self},
-};
+use super::slowlog::{self, SlowCommand};
 use super::{Introspection, Ledger, Tier};
 use crate::state::command::{Command, Flags};
 use crate::state::mailbox::Mailbox;
@@ -18,13 +17,13 @@ use crate::state::server::Server;
 /// More tentative samples than this are summed up, since a script may call commands without end.
 const SAMPLES_MAX: usize = 512;
 
-/// One run of a command, to its end.
+/// The measurements of one finished command.
 pub struct Sample {
     pub command: &'static Command,
     pub nanos: u64,
     pub lookups: Lookups,
     pub has_failed: bool,
-    /// For a request that was about data.
+    /// `None` unless the request read or wrote data.
     pub tier: Option<Tier>,
 }
 
@@ -33,7 +32,7 @@ pub struct Meter {
     samples: Vec<Sample>,
     /// The samples from here on are tentative.
     certain: usize,
-    /// All of it tentative.
+    /// Tentative figures that few requests need, and that are therefore boxed.
     rare: Option<Box<Rare>>,
 }
 
@@ -58,7 +57,9 @@ impl Meter {
         self.samples.push(sample);
         if self.samples.len() - self.certain >= SAMPLES_MAX {
             let sums = &mut self.rare.get_or_insert_default().sums;
-            self.samples.drain(self.certain..).for_each(|sample| sums.enter(sample));
+            for sample in self.samples.drain(self.certain..) {
+                sums.enter(sample);
+            }
         }
     }
 
@@ -85,7 +86,9 @@ impl Meter {
         if self.certain > 0 {
             let mut ledger = introspection.ledger.lock();
             let certain = std::mem::take(&mut self.certain);
-            self.samples.drain(..certain).for_each(|sample| ledger.enter(sample));
+            for sample in self.samples.drain(..certain) {
+                ledger.enter(sample);
+            }
         }
     }
 

@@ -50,11 +50,11 @@ pub struct Introspection {
     pub monitors: Monitors,
     pub write_stalls: WriteStalls,
     pub average_ttls: AverageTtls,
-    /// The store's count of cuts at the last `CONFIG RESETSTAT`.
+    /// The store's count of checkpoints at the last `CONFIG RESETSTAT`.
     pub checkpoints_at_reset: AtomicU64,
     /// The bytes that were allocated before any client had connected.
     pub allocated_at_start: usize,
-    /// No command that is faster concerns the slow log or the latency events.
+    /// The lower of the thresholds of the slow log and the latency events. Faster commands skip both.
     notable_nanos: AtomicU64,
 }
 

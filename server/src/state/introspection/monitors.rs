@@ -70,7 +70,7 @@ impl Trace {
         self.0.truncate(end);
     }
 
-    /// Adds a command that began when the trace ended at `start`. A script is no `sender`.
+    /// Adds a command that began when the trace ended at `start`. `sender` is `None` in a script.
     #[cold]
     pub fn add(
         &mut self,

@@ -61,7 +61,7 @@ impl Standing {
         }
     }
 
-    /// Brought up to date in the middle of a batch, as far as `client` tells.
+    /// Brings the state up to date in the middle of a batch. The database and protocol are kept.
     pub fn renewed(self, client: &Client) -> Self {
         Self::of(client, self.db, self.protocol)
     }
@@ -129,10 +129,11 @@ impl Profile {
         self.peer.get_or_init(|| peer);
     }
 
-    /// For a link, whose requests no executor runs.
+    /// Records activity on a replication link, whose requests do not pass through an executor.
     pub fn note_activity(&self, command: &'static str) {
         let mut standing = self.standing.lock();
-        (standing.command, standing.active_at) = (Some(command), Some(Instant::now()));
+        standing.command = Some(command);
+        standing.active_at = Some(Instant::now());
     }
 
     pub fn standing(&self) -> Standing {

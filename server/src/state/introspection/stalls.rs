@@ -23,7 +23,8 @@ impl WriteStalls {
         let mut tally = self.0.lock();
         tally.waiters += 1;
         if tally.waiters == 1 {
-            (tally.since, tally.count) = (Some(Instant::now()), tally.count + 1);
+            tally.since = Some(Instant::now());
+            tally.count += 1;
         }
         Stalled(self)
     }

@@ -24,7 +24,7 @@ pub struct Traffic {
     pub connections_rejected: AtomicU64,
     /// Connections that were closed for being too far behind their replies.
     pub connections_lagging: AtomicU64,
-    /// And those that were closed to free memory.
+    /// Connections that were closed to free memory.
     pub connections_evicted: AtomicU64,
     pub bytes_received: AtomicU64,
     pub bytes_sent: AtomicU64,
@@ -37,6 +37,7 @@ pub struct Traffic {
     readings: Mutex<VecDeque<(Instant, [u64; 3])>>,
 }
 
+/// Samples the totals from which rates are computed, and the peak of memory.
 pub fn take_reading(server: &Server) {
     let traffic = &server.introspection.traffic;
     traffic.allocated();
@@ -49,7 +50,7 @@ pub fn take_reading(server: &Server) {
     }
 }
 
-/// Comes once a second.
+/// Records the largest buffers of any client. It must be called once a second.
 pub fn sample_buffers(server: &Server) {
     let mut peak = [0; 2];
     for mailbox in server.clients.lock().values() {
@@ -112,7 +113,9 @@ impl Traffic {
             &self.reads,
             &self.writes,
         ];
-        totals.iter().for_each(|total| total.store(0, Relaxed));
+        for total in totals {
+            total.store(0, Relaxed);
+        }
         self.allocated_peak.store(0, Relaxed);
     }
 }

@@ -11,7 +11,7 @@ use super::Replicas;
 #[derive(Clone, Copy)]
 pub enum Confirmation {
     Applied,
-    /// With whether this server has synced the writes itself.
+    /// `locally` tells whether this server has synced the writes itself.
     Synced {
         locally: bool,
     },

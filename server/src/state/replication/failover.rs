@@ -25,7 +25,7 @@ pub struct Plan {
     pub is_forced: bool,
 }
 
-/// It begins and ends only under the execution lock.
+/// A failover begins and ends only under the execution lock.
 #[derive(Default)]
 pub struct Failover(watch::Sender<State>);
 
@@ -47,7 +47,7 @@ impl Failover {
         !matches!(*self.0.borrow(), State::Idle)
     }
 
-    /// As in `INFO`.
+    /// The value of `master_failover_state` in `INFO`.
     pub fn state_name(&self) -> &'static str {
         match *self.0.borrow() {
             State::Idle => "no-failover",

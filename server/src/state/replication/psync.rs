@@ -10,18 +10,19 @@ use super::{Peer, Replica, Replicas};
 use crate::state::client::Client;
 use crate::state::server::Server;
 
-/// A granted `PSYNC` or `SYNC`. The replica is listed for as long as this lives.
+/// A `PSYNC` or `SYNC` that was accepted. The replica is listed for as long as this lives.
 pub struct AcceptedPsync {
     pub replica: Arc<Replica>,
     replicas: Arc<Replicas>,
-    /// Without it the replica gets a full copy.
+    /// The stream from where the replica resumes. Without it the replica gets a full copy.
     pub resumed: Option<LogReader>,
     /// The oldest version that such a copy may have.
     pub version_min: Version,
 }
 
 impl AcceptedPsync {
-    /// `asked` is the id and the next offset of a `PSYNC`. It blocks on the execution lock.
+    /// Lists the client as a replica, and decides whether it can resume. `asked` is the id and the
+    /// next offset of a `PSYNC`. This takes the execution lock.
     pub fn new(server: &Server, client: &Client, asked: Option<(&[u8], i64)>) -> Self {
         let (replication, replconf) =
             (&server.replication, client.replconf.as_deref().cloned().unwrap_or_default());

@@ -21,7 +21,7 @@ pub enum Record {
     Stopped(Version),
 }
 
-/// By the address that each replica announces.
+/// The latest record of each replica, by the address that it announces.
 pub struct Records(Mutex<LruCache<String, Record>>);
 
 impl Default for Records {
@@ -44,7 +44,7 @@ impl Records {
         Some(version)
     }
 
-    /// Tells whether the replica's last copy has come to nothing.
+    /// Notes that a copy begins, and tells whether the replica failed to load the previous one.
     pub fn begin_copy(&self, replica: &Replica) -> bool {
         replica.replconf.may_skip_commands()
             && matches!(self.0.lock().put(replica.name(), Record::Copying), Some(Record::Copying))

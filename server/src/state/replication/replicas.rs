@@ -73,7 +73,8 @@ pub struct Progress {
     pub applied: Option<u64>,
     pub synced: Option<u64>,
     pub heard_at: Instant,
-    /// When it was last known to have advanced, or to lack nothing. A stuck one still reports.
+    /// When it last advanced or had caught up. `heard_at` cannot tell that, because a replica that
+    /// is stuck still sends acknowledgements.
     pub kept_up_at: Instant,
     /// The offset from which the backlog is kept for it.
     pub needs: Option<u64>,
@@ -128,6 +129,7 @@ impl Replica {
         format!("{}:{}", self.host(), self.replconf.port)
     }
 
+    /// Fails if the replica has been silent, or has read nothing, for `timeout`.
     pub fn check_liveness(&self, timeout: Duration) -> Result<()> {
         let progress = self.progress();
         let is_heard = progress.heard_at.elapsed() <= timeout;
@@ -141,6 +143,8 @@ impl Replica {
         Ok(())
     }
 
+    /// Fails if the replica is further behind `offset` than `client-output-buffer-limit` allows.
+    ///
     /// A replica may fall behind by the size of its copy as well as by the limit. Otherwise a copy
     /// that takes hours could never end on a busy primary.
     pub fn check_lag(&self, offset: u64, settings: &Settings) -> Result<()> {
@@ -163,7 +167,7 @@ impl Replica {
 }
 
 pub struct Replicas {
-    /// By their clients' ids.
+    /// Every replica, by its client's id.
     pub all: Mutex<BTreeMap<u64, Arc<Replica>>>,
     pub copy_slots: Arc<Semaphore>,
     pub pinged_at: Mutex<Instant>,
@@ -197,7 +201,7 @@ impl Replicas {
         self.all.lock().values().filter(|replica| counts(&replica.progress())).count()
     }
 
-    /// Those that count towards `min-replicas-to-write`, if that is on.
+    /// The number of replicas that count towards `min-replicas-to-write`, or `None` if that is off.
     pub fn good_count(&self, settings: &Settings) -> Option<usize> {
         let lag_max = settings.min_replicas_max_lag;
         let is_good = |it: &Progress| {

@@ -16,12 +16,12 @@ pub struct ShutdownWait {
 }
 
 impl ShutdownWait {
-    /// `SHUTDOWN NOW`.
+    /// Skips the wait, or ends it early, for `SHUTDOWN NOW`.
     pub fn skip(&self) {
         self.is_skipped.store(true, Relaxed);
     }
 
-    /// `SHUTDOWN ABORT`. Tells whether there was a wait to end.
+    /// Cancels the shutdown, for `SHUTDOWN ABORT`. Tells whether a shutdown was waiting.
     pub fn abort(&self) -> bool {
         self.is_waiting.swap(false, Relaxed)
     }
@@ -37,7 +37,7 @@ impl ShutdownWait {
         }
         let end = {
             let Some(mut locked) = server.scripting.stall.lock(&server.store) else { return true };
-            // It outlasts the wait, until the process has ended.
+            // The pause must outlast the wait, and hold until the process has ended.
             server.pause.extend(Scope::Writes, patience + Duration::from_secs(60));
             let end = locked.history().map_or(0, |history| history.offset);
             replicas.ask_for_acks(&mut locked, end);

@@ -46,9 +46,9 @@ pub struct Status {
     pub attempts_total: u64,
     /// How much of the stream has been handed to the applier.
     pub read_offset: u64,
-    /// When the link came up or went down, or else when the order was given.
+    /// When the link came up or went down, or else when this primary was chosen.
     pub changed_at: Option<Instant>,
-    /// For how long the link was down before that.
+    /// The link's total downtime before `changed_at`.
     earlier_downtime: Duration,
     pub heard_at: Option<Instant>,
     /// When the link was last up.
@@ -56,7 +56,7 @@ pub struct Status {
     pub copied_bytes: u64,
     /// Unknown for a copy that ends with a mark.
     pub copy_len: Option<u64>,
-    /// The link's thread has nothing to do but wait for the primary.
+    /// Since when the link's thread has been idle, waiting for the primary.
     pub starved_since: Option<Instant>,
 }
 
@@ -90,14 +90,14 @@ impl Status {
     }
 }
 
-/// One order to follow a primary, over however many connections. The next order has its own, so
-/// that a link which is still ending cannot report for its successor.
+/// The primary that one `REPLICAOF` named, over however many connections. Each role change makes a
+/// new `Upstream`, so that a link which is still ending cannot overwrite its successor's status.
 pub struct Upstream {
     pub primary: Primary,
     pub status: Mutex<Status>,
     /// The connection, while it is up.
     pub mailbox: Mutex<Option<Arc<Mailbox>>>,
-    /// Set and heeded under the execution lock.
+    /// Set and read under the execution lock.
     is_revoked: AtomicBool,
 }
 
@@ -118,7 +118,7 @@ impl Upstream {
         server.replication.review_refusals(server);
     }
 
-    /// From now on nothing that this primary has sent takes effect.
+    /// Closes the link, and keeps whatever this primary has already sent from taking effect.
     pub fn revoke(&self, server: &Server) {
         self.is_revoked.store(true, Relaxed);
         if let Some(mailbox) = self.mailbox.lock().take() {

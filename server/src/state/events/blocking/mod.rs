@@ -114,7 +114,7 @@ impl Block {
         Self { needs_keys: true, ..self }
     }
 
-    /// The handler's last act.
+    /// Blocks the client. This must be the last thing that the handler does.
     pub fn wait(self, out: &mut Output) -> Outcome {
         if self.is_null_if_nested {
             out.null();

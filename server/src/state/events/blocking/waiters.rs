@@ -42,7 +42,7 @@ struct Lines {
     all: HashMap<u64, Arc<Waiter>>,
     /// Those that wait for replicas.
     for_acks: HashMap<u64, Arc<Waiter>>,
-    /// Where replies are made.
+    /// The buffer in which a served waiter's reply is written.
     reply: Output,
 }
 
@@ -51,7 +51,7 @@ struct Line {
     waiters: BTreeMap<QueuePosition, Arc<Waiter>>,
     /// How many of them care that the key is gone.
     needing_key: usize,
-    /// During a pass, the first rank that has not seen the latest change.
+    /// During a pass, the first queue position that has not seen the latest change.
     next: Option<QueuePosition>,
 }
 
@@ -119,7 +119,9 @@ impl Waiters {
         let is_met =
             |_: &u64, waiter: &mut Arc<Waiter>| waiter.block.acks().is_some_and(AckWait::is_met);
         let met: Vec<_> = lines.for_acks.extract_if(is_met).collect();
-        met.iter().for_each(|(_, waiter)| self.end_wait(lines, waiter, None));
+        for (_, waiter) in met {
+            self.end_wait(lines, &waiter, None);
+        }
     }
 
     /// Ends every wait but a pause with `error`, and then its connection. Only under the execution
@@ -132,13 +134,15 @@ impl Waiters {
         }
     }
 
-    /// In their order of arrival. Only under the execution lock.
+    /// Resumes the paused clients in their order of arrival. Only under the execution lock.
     pub fn release_paused(&self) {
         let paused: BTreeMap<_, _> = (self.lines.lock().all.iter())
             .filter(|(_, waiter)| waiter.block.is_pause())
             .map(|(client, waiter)| (waiter.rank, *client))
             .collect();
-        paused.into_values().for_each(|client| self.release(client, None));
+        for client in paused.into_values() {
+            self.release(client, None);
+        }
     }
 
     /// Puts `waiter` last in its lines, within the hold of the lock in which it found nothing.
@@ -218,7 +222,9 @@ impl Lines {
                 | Change::Expired { db, key }
                 | Change::FieldsExpired { db, key, .. } => self.start(db, key),
                 Change::Replaced { db } => {
-                    self.lines.names(db).iter().for_each(|key| self.start(db, key));
+                    for key in self.lines.names(db) {
+                        self.start(db, &key);
+                    }
                 }
             }
         }
@@ -234,7 +240,8 @@ impl Lines {
         while let Some(waiter) = self.next_in_line(db, key) {
             let has_turn = self.turns.contains_key(&waiter.rank);
             if !has_turn {
-                // One that is busy with another key has yet to see this one.
+                // The pass moves on only past a waiter without a turn. One that is busy with another
+                // key has yet to see this one.
                 self.lines.get_or_default(db, key).next = Some(waiter.rank + 1);
                 if self.serve(server, locked, &waiter, key) {
                     continue;
@@ -247,7 +254,7 @@ impl Lines {
         }
     }
 
-    /// Ends the pass if there is nobody.
+    /// Returns the next waiter that the pass has to visit, or ends the pass if there is none.
     fn next_in_line(&mut self, db: u32, key: &[u8]) -> Option<Arc<Waiter>> {
         let line = self.lines.get_mut(db, key)?;
         if let Some((_, waiter)) = line.waiters.range(line.next?..).next() {
@@ -260,7 +267,7 @@ impl Lines {
         None
     }
 
-    /// Tells whether the attempt could be made here.
+    /// Runs a waiter's command under the lock. Returns false if it needs a turn on its own task.
     fn serve(
         &mut self,
         server: &Server,
@@ -268,11 +275,13 @@ impl Lines {
         waiter: &Waiter,
         key: &[u8],
     ) -> bool {
-        let (mut session, out) = (Session::default(), &mut self.reply);
-        (session.db, session.queue_position, out.protocol) =
-            (waiter.db, waiter.rank, waiter.protocol);
+        let mut session = Session::default();
+        session.db = waiter.db;
+        session.queue_position = waiter.rank;
+        let out = &mut self.reply;
+        out.protocol = waiter.protocol;
         let mark = out.begin_reply(false);
-        // Not held back as a writer: it only moves what another was allowed to write.
+        // A write stall does not apply: the waiter only moves what another client was allowed to write.
         let outcome =
             locked.run(&mut session, Intent::Read, |txn| waiter.attempt(server, txn, key, out));
         let Ok(attempt) = waiter.conclude(outcome, out, mark) else { return false };
@@ -329,7 +338,8 @@ impl Lines {
         self.all.remove(&waiter.mailbox.id).is_some()
     }
 
-    /// One that has a turn is running its command again, and only its own task can stop that.
+    /// Returns the client's waiter unless it has a turn. With a turn it is running its command
+    /// again, and only its own task can stop that.
     fn idle_waiter(&self, client: u64) -> Option<Arc<Waiter>> {
         self.all.get(&client).filter(|waiter| !self.turns.contains_key(&waiter.rank)).cloned()
     }

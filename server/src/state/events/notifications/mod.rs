@@ -1,15 +1,14 @@
 //! Keyspace notifications. They derive from a transaction's list of changes once it has committed,
 //! so no handler publishes any, and what is rolled back is never told.
 
-mod classes;
 mod events;
 
 use std::ops::Range;
 
 use thermocline_storage::{Locked, Txn};
 
-pub use self::classes::Classes;
 use self::events::Event;
+use crate::settings::keyspace_events::Classes;
 use crate::state::command::{Command, Flags};
 use crate::state::events::channels::Topic;
 use crate::state::mailbox::Letter;

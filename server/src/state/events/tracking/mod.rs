@@ -27,9 +27,10 @@ use crate::state::server::Server;
 /// The readers may take this fraction of `maxmemory`.
 const MEMORY_SHARE: u64 = 16;
 
-/// A transaction evicts this many keys, and one for each that it read. If that is not enough, as
-/// after a limit was lowered, all keys are invalidated with one message instead.
-const EVICTIONS_MAX: usize = 4096;
+/// To keep the table within its limits, a transaction invalidates up to this many keys, and one more
+/// for each that it read. If that is not enough, as after a limit was lowered, all keys are
+/// invalidated with one message instead.
+const TRIMMED_KEYS_MAX: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
@@ -62,14 +63,12 @@ impl Caching {
     }
 }
 
-/// Follows a command whose client's reads are tracked. A script's keys count only as it reads them.
+/// Lists a read-only command's keys as read. A script's keys count only as it reads them.
 pub fn note_reads(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
     if command.is_data() && command.flags.contains(Flags::READONLY) {
-        command
-            .keys
-            .iter()
-            .flat_map(|keys| keys.of(request))
-            .for_each(|key| txn.events().note_read(key));
+        for key in command.keys.iter().flat_map(|keys| keys.of(request)) {
+            txn.events().note_read(key);
+        }
     }
 }
 
@@ -136,10 +135,14 @@ impl Tracking {
         client.caching = Caching { mode, is_excepted, prefix_weight };
         let Table { trackers, prefixes, .. } = &mut *self.table.lock();
         if let Some(old) = trackers.remove(&id) {
-            old.prefixes.iter().for_each(|prefix| prefixes.remove(prefix, id));
+            for prefix in &old.prefixes {
+                prefixes.remove(prefix, id);
+            }
         }
         if let Some(new) = tracker {
-            new.prefixes.iter().for_each(|prefix| prefixes.add(prefix, id));
+            for prefix in &new.prefixes {
+                prefixes.add(prefix, id);
+            }
             trackers.insert(id, new);
             self.is_used.store(true, Relaxed);
         }
@@ -161,14 +164,14 @@ impl Tracking {
 
     fn follow_changes(&self, server: &Server, locked: &mut Locked<'_>, author: Option<u64>) {
         let (table, mut due) = (&mut *self.table.lock(), Due::new());
-        // Not when the last client leaves, since that may be rolled back.
+        // The table is cleared here and not when the last client leaves, since that may be rolled back.
         if table.trackers.is_empty() {
             table.readers.clear();
             self.is_used.store(false, Relaxed);
             return;
         }
         table.apply(locked.changes(), author, &mut due);
-        table.evict(server, EVICTIONS_MAX + locked.changes().len(), &mut due);
+        table.trim(server, TRIMMED_KEYS_MAX + locked.changes().len(), &mut due);
         if due.is_empty() {
             return;
         }
@@ -212,7 +215,9 @@ impl Table {
             }
             is_just_flushed = cause == Cause::Replaced;
         }
-        due.extend(author.filter(|_| has_read_others).map(|id| (id, Push::invalidation_of_all())));
+        if has_read_others && let Some(id) = author {
+            due.push((id, Push::invalidation_of_all()));
+        }
         for (prefix, keys) in broadcasts {
             let all = Push::invalidation(keys.keys().copied());
             for id in self.prefixes.followers(prefix) {
@@ -222,7 +227,9 @@ impl Table {
                 }
                 let others = keys.iter().filter(|(_, writer)| **writer != author);
                 let mut others = others.map(|(key, _)| *key).peekable();
-                due.extend(others.peek().is_some().then(|| (id, Push::invalidation(others))));
+                if others.peek().is_some() {
+                    due.push((id, Push::invalidation(others)));
+                }
             }
         }
     }
@@ -246,19 +253,19 @@ impl Table {
     }
 
     /// Keeps the readers within their limits.
-    fn evict(&mut self, server: &Server, mut evictions_left: usize, due: &mut Due) {
+    fn trim(&mut self, server: &Server, mut keys_left: usize, due: &mut Due) {
         let (settings, earlier) = (server.settings(), due.len());
         let keys_max = Some(settings.tracking_table_max_keys).filter(|most| *most > 0);
         while keys_max.is_some_and(|most| self.readers.key_count() > most)
             || self.readers.bytes() as u64 > settings.maxmemory / MEMORY_SHARE
         {
-            if evictions_left == 0 {
+            if keys_left == 0 {
                 due.truncate(earlier);
                 return self.invalidate_all(|mode| mode != Mode::Broadcast, due);
             }
             let Some((key, ids)) = self.readers.remove_oldest() else { return };
             self.invalidate(&key, ids, None, due);
-            evictions_left -= 1;
+            keys_left -= 1;
         }
     }
 

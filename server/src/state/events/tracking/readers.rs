@@ -46,34 +46,42 @@ impl Readers {
     pub fn add(&mut self, key: &[u8], id: u64, is_tracking: impl Fn(u64) -> bool) {
         let Some(ids) = self.keys.get_mut(key) else {
             let ids = Ids::from_slice(&[id]);
-            (self.bytes, self.id_count) = (self.bytes + weight(key, &ids), self.id_count + 1);
+            self.bytes += weight(key, &ids);
+            self.id_count += 1;
             self.keys.put(key.into(), ids);
             return;
         };
         if ids.binary_search(&id).is_ok() {
             return;
         }
-        (self.bytes, self.id_count) = (self.bytes - weight(key, ids), self.id_count - ids.len());
-        // Or a key that is never written would collect every client that ever connected.
+        self.bytes -= weight(key, ids);
+        self.id_count -= ids.len();
+        // Without this pruning, a key that is never written would collect every client's id.
         if ids.len() == ids.capacity() {
             ids.retain(|id| is_tracking(*id));
             ids.reserve(ids.len() / 2);
         }
         ids.insert(ids.partition_point(|other| *other < id), id);
-        (self.bytes, self.id_count) = (self.bytes + weight(key, ids), self.id_count + ids.len());
+        self.bytes += weight(key, ids);
+        self.id_count += ids.len();
     }
 
     pub fn remove(&mut self, key: &[u8]) -> Ids {
-        self.keys.pop(key).inspect(|ids| self.discount(key, ids)).unwrap_or_default()
+        let Some(ids) = self.keys.pop(key) else { return Ids::new() };
+        self.discount(key, &ids);
+        ids
     }
 
     /// Removes the key that has gone unread for longest.
     pub fn remove_oldest(&mut self) -> Option<(Box<[u8]>, Ids)> {
-        self.keys.pop_lru().inspect(|(key, ids)| self.discount(key, ids))
+        let (key, ids) = self.keys.pop_lru()?;
+        self.discount(&key, &ids);
+        Some((key, ids))
     }
 
     fn discount(&mut self, key: &[u8], ids: &Ids) {
-        (self.bytes, self.id_count) = (self.bytes - weight(key, ids), self.id_count - ids.len());
+        self.bytes -= weight(key, ids);
+        self.id_count -= ids.len();
     }
 
     pub fn clear(&mut self) {

@@ -13,7 +13,7 @@ bitflags::bitflags! {
         const HASH = 1 << 4;
         const SORTED_SET = 1 << 5;
         const EXPIRED = 1 << 6;
-        /// Never happens: memory is freed by moving keys to disk.
+        /// A key was deleted to keep the data within `maxdisk`.
         const EVICTED = 1 << 7;
         const STREAM = 1 << 8;
         /// Never happens: there are no modules.
