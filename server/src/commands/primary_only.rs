@@ -30,7 +30,7 @@ impl Lifetime {
     }
 }
 
-/// Reads a count, and takes so many items of `words` each.
+/// Reads a count, and then that many items of `words` words each.
 pub fn counted<'a>(args: &mut Args<'a>, words: usize) -> Outcome<Args<'a>> {
     let count = args.within(1, i32::MAX.into())? as usize;
     args.split(count * words).ok_or(Error::Arity)

@@ -54,7 +54,9 @@ const GENPASS_BITS_MAX: i64 = 4096;
 
 fn bulks(items: &[impl AsRef<[u8]>], out: &mut Output) {
     out.array(items.len() as u64);
-    items.iter().for_each(|item| out.bulk(item));
+    for item in items {
+        out.bulk(item);
+    }
 }
 
 fn at_most_one<'a>(mut args: Args<'a>) -> Outcome<Option<&'a [u8]>> {
@@ -89,7 +91,9 @@ fn getuser(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
     out.map(6);
     out.bulk("flags");
     out.aggregate(Aggregate::Set, user.flags().len() as u64);
-    user.flags().iter().for_each(|flag| out.bulk(flag));
+    for flag in user.flags() {
+        out.bulk(flag);
+    }
     out.bulk("passwords");
     bulks(&user.hashes(), out);
     describe(&user.root, out);
@@ -127,14 +131,18 @@ fn deluser(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> O
 fn list(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let accounts = context.server.acl.accounts();
     out.array(accounts.len() as u64);
-    accounts.iter().for_each(|account| out.bulk(account.user().line(&account.name)));
+    for account in accounts {
+        out.bulk(account.user().line(&account.name));
+    }
     Ok(())
 }
 
 fn users(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let accounts = context.server.acl.accounts();
     out.array(accounts.len() as u64);
-    accounts.iter().for_each(|account| out.bulk(&account.name));
+    for account in accounts {
+        out.bulk(&account.name);
+    }
     Ok(())
 }
 
@@ -159,7 +167,8 @@ fn dryrun(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -
     let name = args.bytes()?;
     let user = context.server.acl.user(name);
     let user = user.ok_or_else(|| Error::quoting("ERR User '", name, "' not found"))?;
-    let (first, request) = (args.peek().unwrap_or_default(), args.collect::<OwnedRequest>());
+    let first = args.peek().unwrap_or_default();
+    let request = args.collect::<OwnedRequest>();
     let command = command::resolve(request.as_request()).map_err(|error| match error {
         Error::Reply(text) if text.starts_with(b"ERR unknown") => {
             Error::quoting("ERR Command '", first, "' not found")
@@ -188,7 +197,8 @@ fn genpass(_: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome
 }
 
 fn log(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let (option, mut log) = (at_most_one(args)?, context.server.acl.log.lock());
+    let option = at_most_one(args)?;
+    let mut log = context.server.acl.log.lock();
     if option.is_some_and(|option| option.eq_ignore_ascii_case(b"RESET")) {
         let old = std::mem::take(&mut log.entries);
         context.on_rollback(|context| context.server.acl.log.lock().entries = old);
@@ -239,7 +249,8 @@ fn file(context: &Context<'_, '_>) -> Outcome<PathBuf> {
 
 fn load(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     file(context)?;
-    let (server, settings) = (context.server, context.server.settings());
+    let server = context.server;
+    let settings = context.server.settings();
     let users = acl::file::configured_users(&settings).map_err(|error| {
         let outcome = "no change to the previously active ACL rules was performed";
         format!("ERR {error:#} WARNING: ACL errors detected, {outcome}")

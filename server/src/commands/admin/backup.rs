@@ -20,7 +20,8 @@ pub const COMMANDS: &[Command] = &[
 
 const NAME_LEN_MAX: usize = 128;
 
-/// The subcommands of Redis's own `BACKUP`, which a tool for Redis must not have taken for names.
+/// The subcommands of Redis's own `BACKUP`. They are refused as names, so that a tool written for
+/// Redis does not make a backup called `STATUS`.
 const RESERVED: [&str; 7] = ["ABORT", "CLEANUP", "HELP", "LIST", "SEAL", "START", "STATUS"];
 
 const HELP: [&str; 6] = [
@@ -32,17 +33,19 @@ const HELP: [&str; 6] = [
     "    Prints this text.",
 ];
 
-/// Where a backup is until it is whole. No name can start with a dot.
+/// The folder that holds a backup until it is complete. No backup's name can start with a dot.
 const DRAFT: &str = ".unfinished";
 
-/// Backups share the draft.
-static TURN: Mutex<()> = Mutex::new(());
+/// Lets one backup run at a time, since all use the same [`DRAFT`] folder.
+static RUNNING: Mutex<()> = Mutex::new(());
 
 fn backup(server: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
     let mut words: Vec<_> = args.collect();
     if words.len() == 1 && words[0].eq_ignore_ascii_case(b"HELP") {
         out.array(HELP.len() as u64);
-        HELP.iter().for_each(|line| out.status(line));
+        for line in HELP {
+            out.status(line);
+        }
         return Ok(());
     }
     let is_forced = words.pop_if(|word| word.eq_ignore_ascii_case(b"FORCE")).is_some();
@@ -53,7 +56,7 @@ fn backup(server: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> 
     if words.len() > 1 {
         return Err(Error::SYNTAX);
     }
-    let _turn = TURN.try_lock().ok_or("ERR Another backup is in progress")?;
+    let _running = RUNNING.try_lock().ok_or("ERR Another backup is in progress")?;
     let settings = server.settings();
     let folder = settings.dir.join(&settings.backup_dir);
     let (draft, path) = (folder.join(DRAFT), folder.join(&name));
@@ -73,7 +76,7 @@ fn backup(server: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> 
     Ok(())
 }
 
-/// A client chooses a name, never a path.
+/// Checks that `name` is a plain file name, so that a client cannot write outside the backup folder.
 fn checked_name(name: &[u8]) -> Outcome<String> {
     if let Some(word) = RESERVED.iter().find(|word| name.eq_ignore_ascii_case(word.as_bytes())) {
         let reason = "is a subcommand of Redis's BACKUP, and cannot name a backup here";
@@ -95,7 +98,7 @@ fn write(
     path: &Path,
     is_forced: bool,
 ) -> anyhow::Result<()> {
-    // A crash may have left one.
+    // A crash may have left an unfinished backup.
     if draft.exists() {
         fs::remove_dir_all(draft).with_context(|| draft.display().to_string())?;
     }

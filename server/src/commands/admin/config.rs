@@ -16,7 +16,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("parameter [parameter ...]", "Returns the settings that match patterns.", ""),
     Command::control("config|set", -4, set).flags(Flags::ADMIN).secrets(is_secret).always_served()
         .doc("parameter value [parameter value ...]", "Changes settings, all or none.", ""),
-    // Under the lock, since Sentinel sends it within a transaction.
+    // It runs under the lock, since Sentinel sends it within a transaction.
     Command::control("config|rewrite", 2, rewrite).flags(Flags::ADMIN).served_when_stale()
         .doc("", "Saves the current settings to the file that the server started with.", ""),
     Command::control("config|help", 2, help).uncategorized().always_served()
@@ -59,7 +59,7 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
     let mut names = pairs.iter().map(|(name, _)| String::from_utf8_lossy(name).to_lowercase());
     if let Some(name) = names.find(|name| name.starts_with("tls-")) {
         let config = tls::load(&new).map_err(|error| {
-            // Only the log may tell what is on the server's disk.
+            // The cause goes only to the log, since it may reveal what is on the server's disk.
             tracing::warn!("cannot update TLS: {error:#}");
             refusal(&name, "Unable to update TLS configuration. Check server logs.")
         })?;

@@ -43,7 +43,9 @@ fn latest(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outco
         let last = spikes[spikes.len() - 1];
         out.array(4);
         out.bulk(event);
-        [last.unix_seconds, last.millis, millis_max].into_iter().for_each(|it| out.integer(it));
+        for it in [last.unix_seconds, last.millis, millis_max] {
+            out.integer(it);
+        }
     }
     Ok(())
 }
@@ -118,13 +120,15 @@ fn histogram(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) ->
             |wanted: &[u8]| names.iter().any(|name| name.eq_ignore_ascii_case(wanted));
         args.is_empty() || args.clone().any(is_its_name)
     };
-    let (is_tracking, ledger) = (context.server.settings().latency_tracking, context.ledger());
+    let is_tracking = context.server.settings().latency_tracking;
+    let ledger = context.ledger();
     let is_shown =
         |command, calls: &Calls| is_tracking && !calls.durations.is_empty() && is_named(command);
     let shown: Vec<_> = ledger.commands().filter(|(name, calls)| is_shown(name, calls)).collect();
     out.map(shown.len() as u64);
     for (command, Calls { durations, .. }) in shown {
-        let (mut cumulative, mut total) = (BTreeMap::new(), 0);
+        let mut cumulative = BTreeMap::new();
+        let mut total = 0;
         for step in durations.iter_recorded() {
             total += step.count_at_value();
             cumulative.insert(step.value_iterated_to().div_ceil(1000).next_power_of_two(), total);

@@ -25,8 +25,10 @@ fn client_bytes(context: &Context<'_, '_>) -> usize {
 
 fn stats(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let (allocated, peak) = context.server.introspection.traffic.allocated();
-    let (allocator, resident) = (AllocatorFigures::read(), context.server.resident_size.bytes());
-    let (clients, txn) = (client_bytes(context), &mut *context.txn);
+    let allocator = AllocatorFigures::read();
+    let resident = context.server.resident_size.bytes();
+    let clients = client_bytes(context);
+    let txn = &mut *context.txn;
     let keys: u64 = (0..txn.database_count()).map(|db| keyspace::key_counts(txn, db).keys).sum();
     let tiers = txn.stats();
     let counts = [
@@ -62,7 +64,8 @@ fn stats(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcom
 
 fn doctor(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let limit = context.server.settings().maxmemory as usize;
-    let (resident, clients) = (context.server.resident_size.bytes(), client_bytes(context));
+    let resident = context.server.resident_size.bytes();
+    let clients = client_bytes(context);
     let hot_max = context.txn.stats().hot_bytes_max;
     let findings = [
         (

@@ -14,7 +14,7 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    // Under the lock, since Sentinel sends it within a transaction.
+    // It runs under the lock, since Sentinel sends it within a transaction.
     Command::control("replicaof", 3, replicaof).flags(Flags::ADMIN).served_when_stale()
         .doc("<host port | NO ONE>", "Copies and then follows a primary, or stops following and takes writes.", ""),
     Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN).served_when_stale()
@@ -144,9 +144,9 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             }
             b"RDB-ONLY" => replconf.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(replconf, args.bytes()?)?,
-            // Leave to do without, which is not taken.
+            // These allow the primary to skip compression or the checksum. It never does.
             b"RDB-NO-COMPRESS" | b"RDB-NO-CHECKSUM" => drop(args.within(0, 1)?),
-            // These belong on a link, and have no reply anywhere.
+            // These are sent only between a primary and its replica, and never get a reply.
             b"ACK" | b"GETACK" => return Ok(()),
             _ => return Err(Error::quoting("ERR Unrecognized REPLCONF option: ", option, "")),
         }
@@ -161,7 +161,8 @@ fn filter(replconf: &mut ReplconfOptions, parts: &[u8]) -> Outcome {
     if let Some(other) = parts.iter().find(|part| !part.eq_ignore_ascii_case(b"functions")) {
         return Err(Error::quoting("ERR Unsupported rdb-filter-only option: ", other, ""));
     }
-    (replconf.wants_no_keys, replconf.wants_no_functions) = (true, parts.is_empty());
+    replconf.wants_no_keys = true;
+    replconf.wants_no_functions = parts.is_empty();
     Ok(())
 }
 
@@ -175,7 +176,8 @@ fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, _: &mut Outpu
     Ok(())
 }
 
-/// The last step of the primary's `FAILOVER`. It blocks on the execution lock.
+/// Promotes this replica, as the last step of its primary's `FAILOVER`. It blocks on the execution
+/// lock.
 fn take_over(server: &Server, id: &[u8]) -> Outcome {
     let mut locked = server.store.lock();
     if server.replication.upstream().is_none() {
@@ -208,10 +210,10 @@ fn expect_current_data(server: &Server) -> Outcome {
     Ok(())
 }
 
-/// The connection runs no further command.
+/// Turns the connection over to replication. It runs no further command.
 fn hand_over(server: &Server, client: &mut Client, asked: Option<(&[u8], i64)>) {
-    (client.accepted_psync, client.is_closing) =
-        (Some(AcceptedPsync::new(server, client, asked).into()), true);
+    client.accepted_psync = Some(AcceptedPsync::new(server, client, asked).into());
+    client.is_closing = true;
 }
 
 fn wait(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
@@ -221,7 +223,8 @@ fn wait(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
             to replicas are just local and are not propagated."
             .into());
     }
-    let (wanted, timeout) = (args.integer()?.max(0) as u64, Timeout::millis(args.bytes()?)?);
+    let wanted = args.integer()?.max(0) as u64;
+    let timeout = Timeout::millis(args.bytes()?)?;
     wait_for_acks(context, (wanted, Confirmation::Applied), timeout, out)
 }
 
@@ -234,7 +237,7 @@ fn waitaof(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
             writes to replicas are just local and are not propagated."
             .into());
     }
-    // A script would see the answer before the sync.
+    // A nested command cannot wait, since a script would see the reply before the sync.
     let waits = (wants_local || wanted > 0) && !context.client.is_nested();
     context.client.awaits_sync |= waits;
     let locally = waits || context.server.store.journal().is_synced(context.txn.observed());

@@ -1,4 +1,6 @@
-//! `SAVE` and its kin. The data is durable without them: they make an RDB, for use elsewhere.
+//! `SAVE`, `BGSAVE` and `LASTSAVE`.
+//!
+//! The data is durable without them: they make an RDB, for use elsewhere.
 
 use thermocline_storage::Stop;
 
@@ -37,7 +39,7 @@ fn bgsave(
     mut args: Args<'_>,
     out: &mut Output,
 ) -> Outcome {
-    // There is no rewrite that it could have to wait for.
+    // `SCHEDULE` means nothing here, since there is no rewrite of an append-only file to wait for.
     args.eat("SCHEDULE");
     args.end()?;
     if server.saves.figures().running_since.is_some() {
@@ -49,7 +51,7 @@ fn bgsave(
         });
         out.status("Background saving scheduled");
     } else if view.is_inline() {
-        // The snapshot comes before the reply, so that it lacks what the client writes next.
+        // The snapshot is taken before the reply, so that it holds nothing that the client writes next.
         return Err(Stop::Detach.into());
     } else {
         let mut save = server.saves.begin().ok_or(IN_PROGRESS)?;

@@ -1,4 +1,4 @@
-//! Commands for operators.
+//! `SHUTDOWN`, `TIME` and the other server commands that need no file of their own.
 
 use std::time::SystemTime;
 
@@ -44,7 +44,8 @@ fn lolwut(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outc
         args.integer()?;
     }
     let sea = ["~ ", ". ", "--", "##", "##"].map(|water| water.repeat(24)).join("\n");
-    let (ours, theirs) = (crate::VERSION, crate::REDIS_VERSION);
+    let ours = crate::VERSION;
+    let theirs = crate::REDIS_VERSION;
     out.verbatim(format!("{sea}\nThermocline {ours}, for Redis ver. {theirs}\n"));
     Ok(())
 }

@@ -31,10 +31,14 @@ fn get(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> O
     out.array(slowlog.entries.len().min(count) as u64);
     for (id, slow) in slowlog.entries.iter().take(count) {
         out.array(6);
-        [*id, slow.unix_seconds, slow.micros].into_iter().for_each(|number| out.integer(number));
+        for number in [*id, slow.unix_seconds, slow.micros] {
+            out.integer(number);
+        }
         let words = slow.words.as_request();
         out.array(words.len() as u64);
-        words.iter().for_each(|word| out.bulk(word));
+        for word in words.iter() {
+            out.bulk(word);
+        }
         out.bulk(&slow.peer);
         out.bulk(&slow.client_name);
     }
@@ -57,7 +61,7 @@ fn monitor(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outc
     if context.client.is_nested() {
         return Err("ERR MONITOR isn't allowed for DENY BLOCKING client".into());
     }
-    // As in Redis, a second request is not answered.
+    // As in Redis, a second `MONITOR` gets no reply.
     if !context.client.is_monitor {
         context.server.introspection.monitors.set(context.client, true);
         out.ok();

@@ -19,7 +19,8 @@ pub fn multi_pop<'a, End>(
     end: impl FnOnce(&mut Args<'a>) -> Outcome<End>,
 ) -> Outcome<(Args<'a>, End, u64)> {
     let key_count = args.at_least(1, "ERR numkeys should be greater than 0")?;
-    let (keys, end) = (args.split(key_count as usize).ok_or(Error::SYNTAX)?, end(&mut args)?);
+    let keys = args.split(key_count as usize).ok_or(Error::SYNTAX)?;
+    let end = end(&mut args)?;
     let has_count = args.eat("COUNT");
     let count = if has_count { args.at_least(1, "ERR count should be greater than 0")? } else { 1 };
     args.end().map(|()| (keys, end, count))

@@ -15,7 +15,7 @@ const REPEATING_BYTES_MAX: u64 = 1 << 30;
 /// After so many picks, their size tells that of the whole reply.
 const PICKS_PER_FORECAST: u64 = 1024;
 
-/// The count of `HRANDFIELD` and its kin: distinct picks if positive, independent ones if negative.
+/// The count of a command such as `HRANDFIELD`. A negative one allows picks to repeat.
 #[derive(Clone, Copy)]
 pub struct Picks(pub i64);
 

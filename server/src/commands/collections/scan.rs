@@ -49,7 +49,7 @@ impl<'a> Scan<'a> {
         Ok(scan)
     }
 
-    /// For a collection. As in Redis, a missing key's options are not even looked at.
+    /// Parses the options of a collection's scan. As in Redis, they are ignored if the key is missing.
     pub fn parse_unless(
         is_missing: bool,
         cursor: u64,
@@ -57,12 +57,12 @@ impl<'a> Scan<'a> {
         extra: Extra,
     ) -> Outcome<Self> {
         if is_missing {
-            args.by_ref().for_each(drop);
+            args.split(args.len());
         }
         Self::parse(cursor, args, extra)
     }
 
-    /// `step` offers what it finds, and returns the next cursor.
+    /// Writes the reply. `step` offers what it finds, and returns the next cursor.
     pub fn reply(
         &self,
         out: &mut Output,
@@ -71,7 +71,8 @@ impl<'a> Scan<'a> {
         out.array(2);
         let mark = out.mark();
         let mut found = Found { pattern: self.pattern, out, len: 0 };
-        let (cursor, len) = (step(&mut found)?.to_string(), found.len);
+        let cursor = step(&mut found)?.to_string();
+        let len = found.len;
         out.insert(mark, format!("${}\r\n{cursor}\r\n*{len}\r\n", cursor.len()).as_bytes());
         Ok(())
     }
@@ -95,7 +96,9 @@ impl Found<'_> {
 
     fn offer(&mut self, strings: &[&[u8]]) {
         if self.pattern.is_none_or(|pattern| glob::matches(pattern, strings[0])) {
-            strings.iter().for_each(|string| self.out.bulk(string));
+            for string in strings {
+                self.out.bulk(string);
+            }
             self.len += strings.len() as u64;
         }
     }

@@ -78,7 +78,8 @@ fn choose_pivot(stretch: &[Candidate]) -> usize {
 /// Returns where the equals of the pivot have come to lie, between the lower and the higher.
 fn partition(stretch: &mut [Candidate]) -> Range<usize> {
     stretch.swap(0, choose_pivot(stretch));
-    let (pivot, len) = (stretch[0].weight, stretch.len());
+    let pivot = stretch[0].weight;
+    let len = stretch.len();
     // Equals gather at both ends:  equal | lower | unseen | higher | equal
     let mut unequal = 1..len;
     let mut unseen = 1..len;
@@ -101,7 +102,8 @@ fn partition(stretch: &mut [Candidate]) -> Range<usize> {
         stretch.swap(higher, lower);
     }
     let (front, back) = stretch.split_at_mut(unseen.start);
-    let (lower_len, higher_len) = (front.len() - unequal.start, unequal.end - front.len());
+    let lower_len = front.len() - unequal.start;
+    let higher_len = unequal.end - front.len();
     exchange_ends(front, lower_len.min(unequal.start));
     exchange_ends(back, higher_len.min(len - unequal.end));
     lower_len..len - higher_len

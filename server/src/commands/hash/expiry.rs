@@ -63,7 +63,9 @@ impl Condition {
 }
 
 fn condition_and_fields(mut args: Args<'_>) -> Outcome<(Option<Condition>, Args<'_>)> {
-    let (mut condition, mut is_ambiguous, mut fields) = (None, false, None);
+    let mut condition = None;
+    let mut is_ambiguous = false;
+    let mut fields = None;
     while let Some(word) = args.next() {
         let given = match &*Keyword::of(word) {
             b"NX" => Condition::HasNone,
@@ -95,14 +97,16 @@ fn condition_and_fields(mut args: Args<'_>) -> Outcome<(Option<Condition>, Args<
 
 fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
     let key = args.bytes()?;
-    let (mut hash, amount) = (Hash::open(txn, key)?, args.integer()?);
+    let mut hash = Hash::open(txn, key)?;
+    let amount = args.integer()?;
     if amount < 0 {
         return Err("ERR invalid expire time, must be >= 0".into());
     }
     let new = unit.deadline(amount, txn.now()).filter(|deadline| *deadline <= DEADLINE_MAX);
     let new = new.ok_or_else(|| invalid_time(args.command))? as Millis;
     let (condition, fields) = condition_and_fields(args)?;
-    let (has_come, mut changed) = (new <= txn.expiry_time(), Vec::new());
+    let has_come = new <= txn.expiry_time();
+    let mut changed = Vec::new();
     if has_come {
         txn.events().set("hdel");
     }
@@ -138,7 +142,8 @@ fn fields(mut args: Args<'_>) -> Outcome<Args<'_>> {
 }
 
 fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let (hash, fields) = (Hash::open(view, args.bytes()?)?, fields(args)?);
+    let hash = Hash::open(view, args.bytes()?)?;
+    let fields = fields(args)?;
     hash.prefetch(view, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {
@@ -153,7 +158,9 @@ fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) ->
 
 fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
-    let (mut hash, fields, mut changed) = (Hash::open(txn, key)?, fields(args)?, Vec::new());
+    let mut hash = Hash::open(txn, key)?;
+    let fields = fields(args)?;
+    let mut changed = Vec::new();
     hash.prefetch(txn, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {
@@ -170,11 +177,13 @@ fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-/// Names only the fields that changed: on a replica, those that have expired may still be there.
+/// Sends replicas a new deadline. It names only the fields that changed, since on a replica those that
+/// have expired may still be there.
 pub fn propagate_deadline(txn: &mut Txn<'_>, key: &[u8], new: Option<Millis>, fields: &[&[u8]]) {
     let (at, count) = (digits(new.unwrap_or(DEADLINE_MAX as Millis)), digits(fields.len() as u64));
     propagate_as!(txn, b"HPEXPIREAT", key, at, b"FIELDS", count; fields.iter());
-    // A Redis replica skips an `HPERSIST` that reaches it after the old deadline, so that moves first.
+    // A Redis replica skips an `HPERSIST` that reaches it after the old deadline, so the deadline is
+    // first moved far ahead.
     if new.is_none() && !fields.is_empty() {
         txn.replication().send_draft();
         propagate_as!(txn, b"HPERSIST", key, b"FIELDS", count; fields.iter());

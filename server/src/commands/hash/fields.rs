@@ -51,8 +51,10 @@ pub const COMMANDS: &[Command] = &[
 
 /// Returns how many fields are new.
 fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
-    let (key, pairs) = (args.bytes()?, args.pairs().ok_or(Error::Arity)?);
-    let (mut hash, mut added) = (Hash::open(txn, key)?, 0);
+    let key = args.bytes()?;
+    let pairs = args.pairs().ok_or(Error::Arity)?;
+    let mut hash = Hash::open(txn, key)?;
+    let mut added = 0;
     hash.prefetch(txn, pairs.clone().map(|(field, _)| field))?;
     for (field, value) in pairs {
         added += u64::from(hash.set(txn, field, value)?);
@@ -61,7 +63,8 @@ fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
 }
 
 fn hsetnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut hash, field) = (Hash::open(txn, args.bytes()?)?, args.bytes()?);
+    let mut hash = Hash::open(txn, args.bytes()?)?;
+    let field = args.bytes()?;
     out.flag(hash.get(txn, field)?.is_none() && hash.set(txn, field, args.bytes()?)?);
     Ok(())
 }
@@ -82,7 +85,8 @@ fn hmget(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn hdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut hash, mut removed) = (Hash::open(txn, args.bytes()?)?, 0);
+    let mut hash = Hash::open(txn, args.bytes()?)?;
+    let mut removed = 0;
     hash.prefetch(txn, args.clone())?;
     for field in args {
         removed += u64::from(hash.remove(txn, field)?);
@@ -135,7 +139,9 @@ fn hincrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
         txn.replication().drop_draft();
         txn.replication().send(&[b"HSET", key, field, &new]);
         let deadline = hash.deadline(txn, field)?.flatten();
-        deadline.inspect(|at| propagate_deadline(txn, key, Some(*at), &[field]));
+        if deadline.is_some() {
+            propagate_deadline(txn, key, deadline, &[field]);
+        }
     }
     out.bulk(new);
     Ok(())
@@ -165,8 +171,8 @@ fn hvals(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn hrandfield(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let counted = (!args.is_empty()).then(|| Picks::parse(args, "WITHVALUES")).transpose()?;
-    let (hash, (picks, with_values)) =
-        (Hash::open(view, key)?, counted.unwrap_or((Picks(1), false)));
+    let hash = Hash::open(view, key)?;
+    let (picks, with_values) = counted.unwrap_or((Picks(1), false));
     match counted {
         Some(_) if with_values => out.aggregate(Aggregate::Pairs, picks.count(hash.len())?),
         Some(_) => out.array(picks.count(hash.len())?),
@@ -190,7 +196,8 @@ fn hrandfield(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
 }
 
 fn hscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, cursor) = (args.bytes()?, scan::cursor(&mut args)?);
+    let key = args.bytes()?;
+    let cursor = scan::cursor(&mut args)?;
     let hash = Hash::open(view, key)?;
     let scan = Scan::parse_unless(hash.is_empty(), cursor, args, scan::Extra::NoValues)?;
     scan.reply(out, |found| {

@@ -11,8 +11,9 @@ pub const COMMANDS: &[Command] = &[
 ];
 
 fn hsetex(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
-    let (mut hash, mut lifetime, mut pairs) =
-        (Hash::open(txn, args.bytes()?)?, Lifetime::Given(None), None);
+    let mut hash = Hash::open(txn, args.bytes()?)?;
+    let mut lifetime = Lifetime::Given(None);
+    let mut pairs = None;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"FIELDS" => pairs = counted(&mut args, 2)?.pairs(),

@@ -33,7 +33,8 @@ fn dbsize(view: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-/// Both modes are the same: the keys vanish at once, and their space returns in the background.
+/// Empties databases. With `SYNC` or `ASYNC` alike, the keys vanish at once and their disk space is
+/// freed in the background.
 fn flush(
     Context { client, txn, .. }: &mut Context<'_, '_>,
     mut args: Args<'_>,

@@ -36,7 +36,8 @@ pub const DEBUG_COMMANDS: &[Command] = &[
         .doc("[key [key ...]]", "Returns a digest of each key's value, the same as Redis's.", "O(n)"),
 ];
 
-/// Few, since compressed bytes may stand for 88 times as many.
+/// The bytes of a payload that count as one unit of work. The number is small because compressed
+/// bytes may expand 88 times.
 const BYTES_PER_WORK: usize = 32;
 
 const BAD_FORMAT: &str = "ERR Bad data format";
@@ -47,8 +48,8 @@ pub(super) fn write_payload<W: Write>(
     entry: &Entry,
     sink: W,
 ) -> Result<W, TransferError> {
-    let mut payload = PayloadWriter::new(sink, value::rdb_version(view, &entry)?);
-    value::save(view, &entry, payload.value())?;
+    let mut payload = PayloadWriter::new(sink, value::rdb_version(view, entry)?);
+    value::save(view, entry, payload.value())?;
     Ok(payload.finish()?)
 }
 
@@ -71,7 +72,8 @@ impl Write for Bulk<'_> {
 }
 
 fn dump(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (entry, mark) = (view.open(args.bytes()?)?, out.mark());
+    let entry = view.open(args.bytes()?)?;
+    let mark = out.mark();
     if !entry.exists() {
         out.null();
         return Ok(());
@@ -94,9 +96,11 @@ struct Restore {
 }
 
 impl Restore {
-    /// No idle time or frequency is kept for a key, so those are only checked.
+    /// Reads the options. `IDLETIME` and `FREQ` are only checked, since neither is kept for a key.
     fn parse(mut args: Args<'_>) -> Outcome<Self> {
-        let (mut options, mut has_idle_time, mut has_frequency) = (Self::default(), false, false);
+        let mut options = Self::default();
+        let mut has_idle_time = false;
+        let mut has_frequency = false;
         while let Some(keyword) = args.keyword() {
             match &*keyword {
                 b"REPLACE" => options.replaces = true,
@@ -132,7 +136,8 @@ fn refuse_payload(error: impl Into<TransferError>) -> Error {
 
 fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, ttl, bytes) = (args.bytes()?, args.bytes()?, args.bytes()?);
-    let (options, mut entry) = (Restore::parse(args)?, txn.open(key)?);
+    let options = Restore::parse(args)?;
+    let mut entry = txn.open(key)?;
     if entry.exists() && !options.replaces {
         return Err("BUSYKEY Target key name already exists.".into());
     }
@@ -165,30 +170,37 @@ fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-/// The client's payload may be of a version that a replica refuses, so the key is dumped anew. No
-/// version holds the deadlines of fields for both Redis and Valkey, so such a hash goes as commands.
+/// Sends a restored key to replicas. It is dumped anew, since they may refuse the version of the
+/// client's payload. A hash whose fields have deadlines goes as commands, since no version holds
+/// those for both Redis and Valkey.
 fn propagate_restored(txn: &mut Txn<'_>, entry: Entry) -> Outcome {
-    let (key, deadline) = (entry.name().to_vec(), entry.deadline());
+    let key = entry.name().to_vec();
+    let deadline = entry.deadline();
     if entry.element_deadline().is_none() {
         let payload = write_payload(txn, &entry, Vec::new()).map_err(refuse_payload)?;
         let deadline = digits(deadline.unwrap_or(0));
         propagate_as!(txn, b"RESTORE", key, deadline, payload, b"REPLACE", b"ABSTTL");
         return Ok(());
     }
-    let (hash, mut fields) = (Hash::of(entry)?, Vec::new());
+    let hash = Hash::of(entry)?;
+    let mut fields = Vec::new();
     hash.each_with_deadline(txn, hash.all(), |field, value, deadline| {
         fields.push((field.to_vec(), value.to_vec(), deadline));
         Ok::<_, Error>(())
     })?;
     let head = [b"HSET", &key[..]];
     let mut batch = CommandBatch::replacing(txn, &head);
-    fields.iter().for_each(|(field, value, _)| batch.push(txn, &[field, value]));
+    for (field, value, _) in &fields {
+        batch.push(txn, &[field, value]);
+    }
     batch.flush(txn);
     for (field, _, deadline) in fields.iter().filter(|(.., deadline)| deadline.is_some()) {
         propagate_deadline(txn, &key, *deadline, &[field]);
         txn.replication().send_draft();
     }
-    deadline.inspect(|at| propagate_as!(txn, b"PEXPIREAT", key, digits(*at)));
+    if let Some(at) = deadline {
+        propagate_as!(txn, b"PEXPIREAT", key, digits(at));
+    }
     Ok(())
 }
 

@@ -55,7 +55,7 @@ impl Unit {
         if matches!(self, Self::Seconds | Self::Millis) { now } else { 0 }
     }
 
-    /// `None` if it overflows.
+    /// The deadline that `amount` of this unit means, or `None` if that overflows.
     pub fn deadline(self, amount: i64, now: Millis) -> Option<i64> {
         amount.checked_mul(self.millis() as i64)?.checked_add_unsigned(self.origin(now))
     }
@@ -65,7 +65,7 @@ pub fn invalid_time(command: &str) -> Error {
     format!("ERR invalid expire time in '{command}' command").into()
 }
 
-/// A deadline that has come deletes the key.
+/// Sets a key's deadline, or deletes the key if that time has passed.
 pub fn expire_at(txn: &mut Txn<'_>, entry: &mut Entry, deadline: i64) -> Outcome {
     if deadline <= txn.expiry_time() as i64 {
         propagate_as!(txn, b"DEL", entry.name());
@@ -78,7 +78,9 @@ pub fn expire_at(txn: &mut Txn<'_>, entry: &mut Entry, deadline: i64) -> Outcome
 }
 
 fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let (command, key, amount) = (args.command, args.bytes()?, args.bytes()?);
+    let command = args.command;
+    let key = args.bytes()?;
+    let amount = args.bytes()?;
     let [mut nx, mut xx, mut gt, mut lt] = [false; 4];
     for option in args {
         match &*Keyword::of(option) {

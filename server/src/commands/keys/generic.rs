@@ -96,11 +96,13 @@ fn renamenx(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn move_(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, db) = (args.bytes()?, database::number(txn, &mut args)?);
+    let key = args.bytes()?;
+    let db = database::number(txn, &mut args)?;
     if db == txn.db() {
         return Err(SAME_OBJECT);
     }
-    let (source, mut target) = (txn.open(key)?, txn.open_in(db, key)?);
+    let source = txn.open(key)?;
+    let mut target = txn.open_in(db, key)?;
     let moves = source.exists() && !target.exists();
     out.flag(moves);
     if moves {
@@ -111,7 +113,8 @@ fn move_(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (source, target) = (args.bytes()?, args.bytes()?);
-    let (mut db, mut replaces) = (txn.db(), false);
+    let mut db = txn.db();
+    let mut replaces = false;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"REPLACE" => replaces = true,
@@ -122,7 +125,8 @@ fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if db == txn.db() && source == target {
         return Err(SAME_OBJECT);
     }
-    let (source, mut target) = (txn.open(source)?, txn.open_target_in(db, target)?);
+    let source = txn.open(source)?;
+    let mut target = txn.open_target_in(db, target)?;
     let copies = source.exists() && (replaces || !target.exists());
     out.flag(copies);
     if copies {

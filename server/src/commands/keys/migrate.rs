@@ -1,4 +1,4 @@
-//! `MIGRATE`. It talks to the target as a long command: off the lock, with its keys claimed. So others
+//! `MIGRATE`. It talks to the target as a long command: off the lock, with its keys locked. So others
 //! go on reading those keys, and no write to them can be lost between the copy and the deletion.
 
 use std::io::{
@@ -29,7 +29,8 @@ pub const COMMANDS: &[Command] = &[
 const KEY_INDEX: usize = 3;
 const FIRST_OPTION_INDEX: usize = 6;
 
-/// A longer payload is not held but produced twice, since its length is sent first.
+/// The longest payload that is kept in memory. A longer one is produced twice, since its length has
+/// to be sent first.
 const HELD_LEN_MAX: usize = 1 << 20;
 
 const REPLY_LEN_MAX: u64 = 1024;
@@ -57,7 +58,7 @@ fn find_keys(request: Request<'_>) -> Range<usize> {
     }
 }
 
-/// Whatever comes among the options and is none of them may be a password.
+/// Hides every word among the options that is not a known keyword, since it may be a password.
 fn is_secret(request: Request<'_>, index: usize) -> bool {
     options(request).take_while(|(at, _)| *at <= index).last().is_some_and(|(at, option)| {
         let is_known = matches!(&*option, b"COPY" | b"REPLACE" | b"AUTH" | b"AUTH2");
@@ -80,8 +81,10 @@ impl<'a> Migration<'a> {
     fn parse(mut args: Args<'a>) -> Outcome<Self> {
         let (host, port, key) = (args.bytes()?, args.bytes()?, args.bytes()?);
         let (db, timeout) = (args.bytes()?, args.bytes()?);
-        let (mut is_copy, mut replaces, mut credentials, mut keys) =
-            (false, false, vec![], vec![key]);
+        let mut is_copy = false;
+        let mut replaces = false;
+        let mut credentials = vec![];
+        let mut keys = vec![key];
         while let Some(keyword) = args.keyword() {
             match &*keyword {
                 b"COPY" => is_copy = true,
@@ -110,7 +113,7 @@ impl<'a> Migration<'a> {
         socket.set_read_timeout(Some(self.timeout)).ok()?;
         socket.set_write_timeout(Some(self.timeout)).ok()?;
         socket.set_nodelay(true).ok()?;
-        // An orderly close would hold the local port for a minute, and a loop would use up all.
+        // An orderly close holds the local port for a minute, so a loop of `MIGRATE`s would run out.
         rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).ok()?;
         Some(socket)
     }
@@ -125,9 +128,11 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
         return Err(Stop::Detach.into());
     }
     txn.replication().make_unrepeatable();
-    // Once every key is claimed, nothing can make the command start again.
+    // Once every key is locked, nothing can make the command start again.
     for key in std::mem::take(&mut migration.keys) {
-        migration.keys.extend(txn.open(key)?.exists().then_some(key));
+        if txn.open(key)?.exists() {
+            migration.keys.push(key);
+        }
     }
     if migration.keys.is_empty() {
         out.status("NOKEY");
@@ -148,7 +153,8 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn transfer(txn: &mut Txn<'_>, migration: &Migration<'_>, target: &mut Target<'_>) -> Outcome {
-    // Each is awaited, or a refusal would leave the keys in the wrong database.
+    // The replies to `AUTH` and `SELECT` are awaited, or a refusal would put the keys in the wrong
+    // database.
     if !migration.credentials.is_empty() {
         target.call(&[&[&b"AUTH"[..]], &migration.credentials[..]].concat())?;
     }
@@ -221,7 +227,7 @@ impl Target<'_> {
         Ok(if replaces { self.word(b"REPLACE") } else { Ok(()) }?)
     }
 
-    /// `None` unless it is `OK` or an error. A key is deleted for nothing less.
+    /// Reads a reply. Anything but `OK` or an error gives `None`, so that no key is deleted on a guess.
     fn reply(&mut self) -> Option<Outcome> {
         let mut line = Vec::new();
         (&mut self.replies).take(REPLY_LEN_MAX).read_until(b'\n', &mut line).ok()?;

@@ -75,7 +75,8 @@ fn encoding(entry: Entry, out: &mut Output) -> Outcome {
 }
 
 fn usage(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut samples) = (args.bytes()?, DEFAULT_SAMPLES);
+    let key = args.bytes()?;
+    let mut samples = DEFAULT_SAMPLES;
     while args.eat("SAMPLES") {
         samples = match args.integer()? {
             ..0 => return Err(Error::SYNTAX),

@@ -36,7 +36,8 @@ fn pop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, end: End) -> Out
 }
 
 fn blmpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (timeout, pop) = (args.bytes()?, MultiPop::parse(args)?);
+    let timeout = args.bytes()?;
+    let pop = MultiPop::parse(args)?;
     let timeout = Timeout::seconds(timeout)?;
     if pop.run(txn, out)? { Ok(()) } else { Block::on(pop.keys, Kind::List, timeout).wait(out) }
 }

@@ -74,7 +74,9 @@ fn lrange(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
 
 fn lpos(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, wanted) = (args.bytes()?, args.bytes()?);
-    let (mut nth, mut count, mut reach) = (1, None, 0);
+    let mut nth = 1;
+    let mut count = None;
+    let mut reach = 0;
     while let Some(option) = args.keyword() {
         match &*option {
             b"RANK" => nth = args.within(-i64::MAX, i64::MAX)?,
@@ -88,9 +90,12 @@ fn lpos(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
                 .into());
         }
     }
-    let (list, from) = (List::open(view, key)?, if nth < 0 { Back } else { Front });
+    let list = List::open(view, key)?;
+    let from = if nth < 0 { Back } else { Front };
     let mut reply = |out: &mut Output| {
-        let (mut seen, mut found, most) = (0, 0, unless_zero(count.unwrap_or(1)));
+        let mut seen = 0;
+        let mut found = 0;
+        let most = unless_zero(count.unwrap_or(1));
         list.find(view, wanted, from, unless_zero(reach), |rank| {
             seen += 1;
             if seen >= nth.unsigned_abs() {
@@ -115,7 +120,8 @@ fn unless_zero(limit: u64) -> u64 {
 }
 
 fn lset(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut list, index) = (List::open(txn, args.bytes()?)?, args.bytes()?);
+    let mut list = List::open(txn, args.bytes()?)?;
+    let index = args.bytes()?;
     if list.is_empty() {
         return Err(Error::NO_SUCH_KEY);
     }
@@ -132,7 +138,8 @@ fn linsert(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         Some(b"AFTER") => 1,
         _ => return Err(Error::SYNTAX),
     };
-    let (mut list, mut pivot) = (List::open(txn, key)?, None);
+    let mut list = List::open(txn, key)?;
+    let mut pivot = None;
     list.find(txn, args.bytes()?, Front, u64::MAX, |rank| {
         pivot = Some(rank);
         ControlFlow::Break(())
@@ -145,8 +152,10 @@ fn linsert(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn lrem(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, count) = (args.bytes()?, args.within(-i64::MAX, i64::MAX)?);
-    let (from, most) = (if count < 0 { Back } else { Front }, unless_zero(count.unsigned_abs()));
+    let key = args.bytes()?;
+    let count = args.within(-i64::MAX, i64::MAX)?;
+    let from = if count < 0 { Back } else { Front };
+    let most = unless_zero(count.unsigned_abs());
     out.integer(List::open(txn, key)?.remove(txn, args.bytes()?, from, most)?);
     Ok(())
 }

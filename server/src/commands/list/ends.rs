@@ -44,6 +44,7 @@ pub(super) fn end(args: &mut Args<'_>) -> Outcome<End> {
     }
 }
 
+/// The keyspace event of a pop.
 fn popping(end: End) -> &'static str {
     if end == Front { "lpop" } else { "rpop" }
 }
@@ -96,7 +97,7 @@ fn pop_many(txn: &mut Txn<'_>, list: &mut List, end: End, count: u64, out: &mut 
 }
 
 /// Finds the first of `keys` that has elements, and begins a reply of two parts with its name.
-/// Replicas are told of the pop that must follow as one from that key, which older servers know too.
+/// The caller must then pop. Replicas get a plain pop from that key, since older servers lack `LMPOP`.
 pub(super) fn first_filled(
     txn: &mut Txn<'_>,
     keys: Args<'_>,
@@ -170,7 +171,7 @@ pub(super) fn move_element(
         return Ok(true);
     }
     let mut target = List::open(txn, target_key)?;
-    // Redis tells of the push first.
+    // Redis publishes the push's event before the pop's.
     target.begin_writing(txn)?;
     txn.events().set(popping(from));
     let element = source.pop(txn, from, copy)?.unwrap_or_default();
@@ -179,7 +180,8 @@ pub(super) fn move_element(
     Ok(true)
 }
 
-/// Holding on to the stored bytes instead would have their whole row copied when it changes.
+/// Copies an element, since holding the stored bytes would force a copy of their whole row when it
+/// changes.
 fn copy(element: &[u8]) -> SmallVec<[u8; 256]> {
     SmallVec::from_slice(element)
 }

@@ -44,7 +44,8 @@ fn with_cache<T>(
 /// The script or its digest, and the rest of the request.
 fn prepare<'a>(txn: &mut LockedTxn<'_>, args: Args<'a>) -> Outcome<(&'a [u8], Invocation<'a>)> {
     let mut first = args.clone();
-    let (script, invocation) = (first.bytes()?, Invocation::new(args, integer(first.bytes()?)?)?);
+    let script = first.bytes()?;
+    let invocation = Invocation::new(args, integer(first.bytes()?)?)?;
     invocation.preload(txn)?;
     Ok((script, invocation))
 }
@@ -72,8 +73,10 @@ fn load(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
 fn exists(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     out.array(args.len() as u64);
     with_cache(context, |_, cache| {
-        // Unlike EVALSHA, this minds letter case.
-        args.for_each(|text| out.flag(text.try_into().is_ok_and(|it| cache.contains(&Digest(it)))));
+        // Unlike `EVALSHA`, this is case-sensitive.
+        for text in args {
+            out.flag(text.try_into().is_ok_and(|it| cache.contains(&Digest(it))));
+        }
     });
     Ok(())
 }

@@ -93,7 +93,8 @@ fn flush(
 }
 
 fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut with_code, mut pattern) = (false, None);
+    let mut with_code = false;
+    let mut pattern = None;
     while let Some(option) = args.next() {
         match &*Keyword::of(option) {
             b"WITHCODE" if !with_code => with_code = true,
@@ -113,7 +114,9 @@ fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
             out.map(3 + u64::from(with_code));
             out.bulk("library_name");
             out.bulk(&library.name);
-            ["engine", "LUA", "functions"].iter().for_each(|text| out.bulk(text));
+            for text in ["engine", "LUA", "functions"] {
+                out.bulk(text);
+            }
             out.array(library.registered.functions.len() as u64);
             for function in library.registered.functions.values() {
                 out.map(3);
@@ -123,7 +126,9 @@ fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
                 out.bulk_or_null(function.description.as_ref());
                 out.bulk("flags");
                 out.aggregate(Aggregate::Set, function.flags.names().count() as u64);
-                function.flags.names().for_each(|name| out.status(name));
+                for name in function.flags.names() {
+                    out.status(name);
+                }
             }
             if with_code {
                 out.bulk("library_code");
@@ -182,7 +187,9 @@ fn stats(server: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outc
                 out.bulk(&busy.name);
                 out.bulk("command");
                 out.array(busy.request.as_request().len() as u64);
-                busy.request.as_request().iter().for_each(|word| out.bulk(word));
+                for word in busy.request.as_request().iter() {
+                    out.bulk(word);
+                }
                 out.bulk("duration_ms");
                 out.integer(busy.started.elapsed().as_millis() as u64);
             }

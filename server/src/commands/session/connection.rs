@@ -95,7 +95,8 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
         Some(Some(_)) => return Err("NOPROTO unsupported protocol version".into()),
         Some(None) => return Err("ERR Protocol version is not an integer or out of range".into()),
     };
-    let (mut user, mut name) = (None, None);
+    let mut user = None;
+    let mut name = None;
     while let Some(option) = args.next() {
         match (&*Keyword::of(option), args.len()) {
             (b"AUTH", 2..) => user = Some((args.bytes()?, args.bytes()?)),
@@ -119,12 +120,16 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
     }
     out.protocol = protocol;
     out.map(7);
-    ["server", "redis", "version", REDIS_VERSION, "proto"].iter().for_each(|text| out.bulk(text));
+    for text in ["server", "redis", "version", REDIS_VERSION, "proto"] {
+        out.bulk(text);
+    }
     out.integer(if out.is_resp3() { 3 } else { 2 });
     out.bulk("id");
     out.integer(client.id());
     let role = if server.settings().replicaof.is_some() { "replica" } else { "master" };
-    ["mode", "standalone", "role", role, "modules"].iter().for_each(|text| out.bulk(text));
+    for text in ["mode", "standalone", "role", role, "modules"] {
+        out.bulk(text);
+    }
     out.array(0);
     Ok(())
 }

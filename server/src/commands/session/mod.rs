@@ -1,4 +1,4 @@
-//! Commands about the client's own connection.
+//! Commands about a client's session: its connection, transaction and subscriptions.
 
 pub mod client;
 pub mod connection;

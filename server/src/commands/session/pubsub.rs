@@ -127,7 +127,9 @@ fn list(context: &Context<'_, '_>, topic: Topic, mut args: Args<'_>, out: &mut O
     let names =
         context.server.channels.names(topic, args.next().map(command::pattern).transpose()?);
     out.array(names.len() as u64);
-    names.iter().for_each(|name| out.bulk(name));
+    for name in names {
+        out.bulk(name);
+    }
     Ok(())
 }
 

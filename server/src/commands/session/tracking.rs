@@ -15,7 +15,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Describes the connection's tracking.", ""),
 ];
 
-/// Each of a client's prefixes is compared with all its others, and kept in memory.
+/// The most prefixes of one client. Each is kept in memory, and compared with all the others.
 const PREFIXES_MAX: usize = 4096;
 const PREFIX_BYTES_MAX: usize = 1 << 20;
 
@@ -81,7 +81,7 @@ impl<'a> Options<'a> {
         }
     }
 
-    /// Turning tracking on again keeps the prefixes, and nothing else.
+    /// Builds the tracker. Of an `old` one, only the prefixes are kept.
     fn into_tracker(self, old: Option<&Tracker>) -> Outcome<Tracker> {
         let mode = self.mode(old.map(|old| old.mode))?;
         let mut prefixes = old.map(|old| old.prefixes.clone()).unwrap_or_default();
@@ -115,9 +115,10 @@ fn check_prefixes(old: &[&[u8]], new: &[&[u8]]) -> Outcome {
 }
 
 fn tracking(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (switch, options) = (args.keyword(), Options::parse(context, args)?);
-    let (old, caching) =
-        (context.server.tracking.tracker(context.client.id()), context.client.caching);
+    let switch = args.keyword();
+    let options = Options::parse(context, args)?;
+    let old = context.server.tracking.tracker(context.client.id());
+    let caching = context.client.caching;
     let new = match switch.as_deref() {
         Some(b"ON") => Some(options.into_tracker(old.as_ref())?),
         Some(b"OFF") => None,
@@ -162,7 +163,8 @@ fn getredir(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Out
 
 fn trackinginfo(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let tracker = context.server.tracking.tracker(context.client.id());
-    let (tracker, caching) = (tracker.as_ref(), context.client.caching);
+    let tracker = tracker.as_ref();
+    let caching = context.client.caching;
     let mut flags = match (caching.mode, caching.is_excepted) {
         (None, _) => vec!["off"],
         (Some(Mode::Default), _) => vec!["on"],
@@ -177,11 +179,15 @@ fn trackinginfo(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) ->
     out.map(3);
     out.bulk("flags");
     out.aggregate(Aggregate::Set, flags.len() as u64);
-    flags.iter().for_each(|flag| out.bulk(flag));
+    for flag in flags {
+        out.bulk(flag);
+    }
     out.bulk("redirect");
     out.integer(Tracker::redirect_of(tracker));
     out.bulk("prefixes");
     out.array(tracker.map_or(0, |it| it.prefixes.len() as u64));
-    tracker.iter().flat_map(|it| &it.prefixes).for_each(|prefix| out.bulk(prefix));
+    for prefix in tracker.iter().flat_map(|it| &it.prefixes) {
+        out.bulk(prefix);
+    }
     Ok(())
 }

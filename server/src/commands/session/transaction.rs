@@ -65,7 +65,7 @@ fn run_queue(context: &mut Context<'_, '_>, queue: &Queue, out: &mut Output) -> 
         match access.and_then(|()| context.call(command, request, out)) {
             Ok(()) => {}
             Err(Error::Stop(Stop::Miss)) => {
-                // One load then serves the rest too.
+                // A dry run finds the rows that the later commands miss, so that one load brings them all.
                 commands.all(|(command, request)| context.rehearse(command, request, out));
                 return Err(Stop::Miss.into());
             }
@@ -96,8 +96,11 @@ fn watch(
     }
     let watched = client.watched.get_or_insert_default();
     let weight = watched.weight() + args.clone().map(name_weight).sum::<usize>();
-    // A pipeline goes on to its `EXEC` without having seen the error.
-    expect_room_for_names(server, "watched keys", weight).inspect_err(|_| watched.spoil())?;
+    if let Err(error) = expect_room_for_names(server, "watched keys", weight) {
+        // A pipelining client sends its `EXEC` without seeing this error, so that must fail too.
+        watched.spoil();
+        return Err(error);
+    }
     let open = |txn: &mut LockedTxn<'_>| -> Result<Vec<Entry>, Stop> {
         txn.prefetch_keys(args.clone())?;
         args.clone().map(|key| txn.open(key)).collect()
@@ -109,7 +112,9 @@ fn watch(
         }
         entries => entries,
     };
-    entries?.iter().for_each(|entry| server.watches.watch(client, txn.db(), entry));
+    for entry in &entries? {
+        server.watches.watch(client, txn.db(), entry);
+    }
     out.ok();
     Ok(())
 }

@@ -43,8 +43,10 @@ fn list(view: &mut View<'_>, keys: Args<'_>, out: &mut Output, operation: Operat
 }
 
 fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
-    let (target, algebra) = (args.bytes()?, Algebra::open(txn, operation, args, false)?);
-    let (mut target, mut result) = (txn.open_target(target)?, SetBuilder::new(txn));
+    let target = args.bytes()?;
+    let algebra = Algebra::open(txn, operation, args, false)?;
+    let mut target = txn.open_target(target)?;
+    let mut result = SetBuilder::new(txn);
     algebra.run(txn, |txn, member, _| result.add(txn, member))?;
     out.integer(result.store(txn, &mut target)?);
     Ok(())
@@ -55,6 +57,7 @@ fn sintercard(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
     let keys = args
         .split(key_count as usize)
         .ok_or("ERR Number of keys can't be greater than number of args")?;
-    let (limit, algebra) = (limit(args)?, Algebra::open(view, Intersection, keys, false)?);
+    let limit = limit(args)?;
+    let algebra = Algebra::open(view, Intersection, keys, false)?;
     count(view, out, limit, algebra)
 }

@@ -52,7 +52,8 @@ fn change(
     out: &mut Output,
     edit: impl Fn(&mut Set, &mut Txn<'_>, &[u8]) -> thermocline_storage::Result<bool>,
 ) -> Outcome {
-    let (mut set, mut changed) = (Set::open(txn, args.bytes()?)?, 0);
+    let mut set = Set::open(txn, args.bytes()?)?;
+    let mut changed = 0;
     set.prefetch(txn, args.clone())?;
     for member in args {
         changed += u64::from(edit(&mut set, txn, member)?);
@@ -139,7 +140,8 @@ fn smembers(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
 }
 
 fn sscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, cursor) = (args.bytes()?, scan::cursor(&mut args)?);
+    let key = args.bytes()?;
+    let cursor = scan::cursor(&mut args)?;
     let set = Set::open(view, key)?;
     let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::None)?;
     scan.reply(out, |found| {

@@ -45,7 +45,7 @@ fn zintercard(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
     count(view, out, limit(args)?, algebra)
 }
 
-/// Reads `numkeys key [key ...]`. As in Redis, a wrong type outranks a bad option.
+/// Reads `numkeys key [key ...]`. As in Redis, a wrong type is reported before a bad option.
 fn open<'a>(
     view: &mut View<'_>,
     args: &mut Args<'a>,
@@ -67,7 +67,8 @@ fn parse<'a>(
     operation: Operation,
     takes_withscores: bool,
 ) -> Outcome<(Algebra<'a>, bool)> {
-    let (mut algebra, mut with_scores) = (open(view, &mut args, operation)?, false);
+    let mut algebra = open(view, &mut args, operation)?;
+    let mut with_scores = false;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"WITHSCORES" if takes_withscores => with_scores = true,
@@ -101,7 +102,8 @@ fn gather(view: &mut View<'_>, algebra: Algebra<'_>) -> Outcome<(u64, SortedSetB
 
 fn list(view: &mut View<'_>, args: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
     let (algebra, with_scores) = parse(view, args, operation, true)?;
-    let (listing, (len, result)) = (Listing::with_scores_if(with_scores), gather(view, algebra)?);
+    let listing = Listing::with_scores_if(with_scores);
+    let (len, result) = gather(view, algebra)?;
     listing.begin(out, len);
     result.each(view, |member, score| {
         listing.member(out, member, score);

@@ -101,13 +101,15 @@ impl AddOptions {
 }
 
 fn zadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, increments: bool) -> Outcome {
-    let (key, options) = (args.bytes()?, AddOptions::parse(&mut args, increments));
+    let key = args.bytes()?;
+    let options = AddOptions::parse(&mut args, increments);
     let pairs = args.pairs().filter(|pairs| pairs.len() > 0).ok_or(Error::SYNTAX)?;
     options.check(pairs.len())?;
     if options.increments {
         txn.events().set("zincr");
     }
-    // A bad score outranks a wrong type. Otherwise the loop finds it, and is rolled back.
+    // As in Redis, a bad score is reported before a wrong type. If the type is right, the loop below
+    // finds the bad score, and its earlier writes are rolled back.
     let mut set = SortedSet::open(txn, key).or_else(|stop| {
         if let Stop::WrongType = stop {
             pairs.clone().try_for_each(|(score, _)| float(score).map(drop))?;
@@ -115,7 +117,8 @@ fn zadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, increments: boo
         Err(Error::from(stop))
     })?;
     set.prefetch(txn, pairs.clone().map(|(_, member)| member))?;
-    let (mut counted, mut last) = (0, None);
+    let mut counted = 0;
+    let mut last = None;
     for (score, member) in pairs {
         let given = float(score)?;
         let old = match options.increments {
@@ -144,7 +147,8 @@ fn score_or_null(out: &mut Output, score: Option<f64>) {
 }
 
 fn zrem(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut set, mut removed) = (SortedSet::open(txn, args.bytes()?)?, 0);
+    let mut set = SortedSet::open(txn, args.bytes()?)?;
+    let mut removed = 0;
     set.prefetch(txn, args.clone())?;
     for member in args {
         removed += u64::from(set.remove(txn, member)?);
@@ -177,17 +181,19 @@ fn rank(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, from: Directi
     if args.len() > 3 {
         return Err(Error::Arity);
     }
-    let (key, member, with_score) = (args.bytes()?, args.bytes()?, args.eat("WITHSCORE"));
+    let key = args.bytes()?;
+    let member = args.bytes()?;
+    let with_score = args.eat("WITHSCORE");
     args.end()?;
     let set = SortedSet::open(view, key)?;
-    let turn = |rank| if from == Forward { rank } else { set.len() - 1 - rank };
+    let position = |rank| if from == Forward { rank } else { set.len() - 1 - rank };
     match (set.rank(view, member)?, with_score) {
         (Some((rank, score)), true) => {
             out.array(2);
-            out.integer(turn(rank));
+            out.integer(position(rank));
             out.double(score);
         }
-        (Some((rank, _)), false) => out.integer(turn(rank)),
+        (Some((rank, _)), false) => out.integer(position(rank)),
         (None, true) => out.null_array(),
         (None, false) => out.null(),
     }
@@ -197,8 +203,8 @@ fn rank(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, from: Directi
 fn zrandmember(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let counted = (!args.is_empty()).then(|| Picks::parse(args, "WITHSCORES")).transpose()?;
-    let (set, (picks, with_scores)) =
-        (SortedSet::open(view, key)?, counted.unwrap_or((Picks(1), false)));
+    let set = SortedSet::open(view, key)?;
+    let (picks, with_scores) = counted.unwrap_or((Picks(1), false));
     let listing = Listing::with_scores_if(with_scores);
     if counted.is_some() {
         listing.begin(out, picks.count(set.len())?);
@@ -211,7 +217,8 @@ fn zrandmember(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Out
 }
 
 fn zscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, cursor) = (args.bytes()?, scan::cursor(&mut args)?);
+    let key = args.bytes()?;
+    let cursor = scan::cursor(&mut args)?;
     let set = SortedSet::open(view, key)?;
     let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::None)?;
     scan.reply(out, |found| {

@@ -76,7 +76,7 @@ fn end(args: &mut Args<'_>) -> Outcome<Direction> {
     }
 }
 
-/// Replicas are told of a pop from the key that was served, which older servers know too.
+/// Sends replicas a plain pop from the key that was served, since older servers lack `ZMPOP`.
 fn propagate_pop(txn: &mut Txn<'_>, key: &[u8], direction: Direction, count: u64) {
     let name = if direction == Forward { b"ZPOPMIN" } else { b"ZPOPMAX" };
     propagate_as!(txn, name, key, digits(count));
@@ -105,8 +105,10 @@ fn zmpop(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn bzmpop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (timeout, pop) = (args.bytes()?, multi_pop(args, end)?);
-    let (timeout, keys) = (Timeout::seconds(timeout)?, pop.0.clone());
+    let timeout = args.bytes()?;
+    let pop = multi_pop(args, end)?;
+    let timeout = Timeout::seconds(timeout)?;
+    let keys = pop.0.clone();
     if take_from_first(txn, out, pop)? {
         return Ok(());
     }

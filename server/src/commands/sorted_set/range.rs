@@ -82,8 +82,8 @@ impl<'a> Bounds<'a> {
     }
 }
 
-/// Whether a name on the low side of a bound follows one on its high side. Where a search for that
-/// bound ends then depends on which members it looks at.
+/// Whether unequal scores have put the names out of order around a bound. If so, where a search for
+/// that bound ends depends on which members it looks at.
 fn depends_on_layout(
     view: &mut View<'_>,
     set: &SortedSet,
@@ -101,7 +101,8 @@ fn depends_on_layout(
         LexBound::Excluded(limit) => name > limit || (name == limit && is_max),
     };
     view.expect_work(set.len())?;
-    let (mut members, mut passed) = (set.members(0..set.len(), Forward), 0);
+    let mut members = set.members(0..set.len(), Forward);
+    let mut passed = 0;
     while let Some((name, _)) = members.next(view)? {
         let passes = u8::from(is_past(name, min, false)) + u8::from(is_past(name, max, true));
         if passes < passed {
@@ -130,7 +131,7 @@ fn name_bound(text: &[u8]) -> Outcome<LexBound<'_>> {
     }
 }
 
-/// The arguments of `ZRANGE` and its kin that follow the key.
+/// The arguments of `ZRANGE` and the other range commands, after the key.
 struct Query<'a> {
     bounds: Bounds<'a>,
     direction: Direction,
@@ -141,14 +142,20 @@ struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
-    /// `fixed` is what the command's name says; without it the options decide.
-    fn parse(mut args: Args<'a>, fixed: Option<(By, Direction)>) -> Outcome<Self> {
-        let (mut low, mut high, (mut by, mut direction)) =
-            (args.bytes()?, args.bytes()?, fixed.unzip());
-        let (mut offset, mut limit, mut with_scores) = (0, -1, false);
+    /// `fixed` is the order of a command such as `ZREVRANGEBYSCORE`. Without it, the options decide.
+    fn parse(
+        mut args: Args<'a>,
+        fixed: Option<(By, Direction)>,
+        takes_withscores: bool,
+    ) -> Outcome<Self> {
+        let (mut low, mut high) = (args.bytes()?, args.bytes()?);
+        let (mut by, mut direction) = fixed.unzip();
+        let mut offset = 0;
+        let mut limit = -1;
+        let mut with_scores = false;
         while let Some(keyword) = args.keyword() {
             match &*keyword {
-                b"WITHSCORES" if args.command != "zrangestore" => with_scores = true,
+                b"WITHSCORES" if takes_withscores => with_scores = true,
                 b"LIMIT" if args.len() >= 2 => (offset, limit) = (args.integer()?, args.integer()?),
                 b"REV" if direction.is_none() => direction = Some(Backward),
                 b"BYSCORE" if by.is_none() => by = Some(By::Score),
@@ -156,7 +163,8 @@ impl<'a> Query<'a> {
                 _ => return Err(Error::SYNTAX),
             }
         }
-        let (by, direction) = (by.unwrap_or(By::Rank), direction.unwrap_or(Forward));
+        let by = by.unwrap_or(By::Rank);
+        let direction = direction.unwrap_or(Forward);
         match by {
             By::Rank if limit != -1 => {
                 return Err(
@@ -199,23 +207,28 @@ fn list(
     out: &mut Output,
     fixed: Option<(By, Direction)>,
 ) -> Outcome {
-    let (key, query) = (args.bytes()?, Query::parse(args, fixed)?);
+    let key = args.bytes()?;
+    let query = Query::parse(args, fixed, true)?;
     let set = SortedSet::open(view, key)?;
-    let (ranks, listing) = (query.ranks(view, &set)?, Listing::with_scores_if(query.with_scores));
+    let ranks = query.ranks(view, &set)?;
+    let listing = Listing::with_scores_if(query.with_scores);
     view.expect_work((ranks.end - ranks.start) / 4)?;
     listing.begin(out, ranks.end - ranks.start);
     listing.members(view, out, set.members(ranks, query.direction))
 }
 
-/// Replicas are told ranks. A range of names among unequal scores depends on the layout, and Valkey
-/// has its own reading of some bounds.
+/// The first and last of `ranks`. Replicas get these in place of the client's bounds, since a range
+/// of names among unequal scores depends on the layout, and Valkey reads some bounds differently.
 fn inclusive(ranks: &Range<u64>) -> Option<(u64, u64)> {
     ranks.clone().next_back().map(|last| (ranks.start, last))
 }
 
 fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (target, key, query) = (args.bytes()?, args.bytes()?, Query::parse(args, None)?);
-    let (set, mut target) = (SortedSet::open(txn, key)?, txn.open_target(target)?);
+    let target = args.bytes()?;
+    let key = args.bytes()?;
+    let query = Query::parse(args, None, false)?;
+    let set = SortedSet::open(txn, key)?;
+    let mut target = txn.open_target(target)?;
     let ranks = query.ranks(txn, &set)?;
     txn.expect_work(ranks.end - ranks.start)?;
     match inclusive(&ranks) {
@@ -224,7 +237,8 @@ fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outco
         }
         None => propagate_as!(txn, b"DEL", target.name()),
     }
-    let (mut members, mut result) = (set.members(ranks, Forward), SortedSetBuilder::new(txn));
+    let mut members = set.members(ranks, Forward);
+    let mut result = SortedSetBuilder::new(txn);
     while let Some((member, score)) = members.next(txn)? {
         result.add(txn, member, score)?;
     }
@@ -239,7 +253,8 @@ fn reply_count(
     out: &mut Output,
     by: By,
 ) -> Outcome<(SortedSet, Range<u64>)> {
-    let (key, bounds) = (args.bytes()?, Bounds::parse(by, args.bytes()?, args.bytes()?)?);
+    let key = args.bytes()?;
+    let bounds = Bounds::parse(by, args.bytes()?, args.bytes()?)?;
     let set = SortedSet::open(view, key)?;
     let ranks = bounds.ranks(view, &set)?;
     out.integer(ranks.end - ranks.start);

@@ -99,8 +99,9 @@ fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     txn.spend(args.len() as u64)?;
     let ids: Vec<_> = args.clone().map_while(|word| id::parse(word).ok()).collect();
     args.split(ids.len());
-    let (now, mut last_id) = (txn.now(), StreamId::ZERO);
-    // Clients' clocks differ, so a time that cannot be right is no error. A primary's is right.
+    let now = txn.now();
+    let mut last_id = StreamId::ZERO;
+    // Clients' clocks differ, so a time in the future counts as now. A primary's is taken as it is.
     let latest = if txn.is_applying() { Millis::MAX } else { now };
     let past = |time: i64| u64::try_from(time).map_or(now, |time| time.min(latest));
     while let Some(word) = args.next() {
@@ -140,8 +141,9 @@ fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn xautoclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     const BAD_COUNT: &str = "ERR COUNT must be > 0";
     let names = Names { key: args.bytes()?, group: args.bytes()?, consumer: args.bytes()? };
-    let (mut claim, start, mut count) =
-        (Claim::new(txn, names, &mut args)?, id::start(args.bytes()?)?, 100);
+    let mut claim = Claim::new(txn, names, &mut args)?;
+    let start = id::start(args.bytes()?)?;
+    let mut count = 100;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"COUNT" => count = args.at_least(1, BAD_COUNT)?,
@@ -155,8 +157,11 @@ fn xautoclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
     let mut opened = open_group(txn, names.key, names.group, "")?;
     as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
         out.array(3);
-        let (mark, mut walk) = (out.mark(), group.pending(None, start..=StreamId::MAX, count + 1));
-        let (mut attempts, mut claimed, mut dropped) = (count * ATTEMPTS_PER_CLAIM, 0, Vec::new());
+        let mark = out.mark();
+        let mut walk = group.pending(None, start..=StreamId::MAX, count + 1);
+        let mut attempts = count * ATTEMPTS_PER_CLAIM;
+        let mut claimed = 0;
+        let mut dropped = Vec::new();
         let cursor = loop {
             let Some(old) = walk.next(txn, stream)? else { break StreamId::ZERO };
             if attempts == 0 || claimed + dropped.len() as u64 == count {
@@ -172,7 +177,9 @@ fn xautoclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
         let cursor = format!("{}-{}", cursor.ms, cursor.seq);
         out.insert(mark, format!("${}\r\n{cursor}\r\n*{claimed}\r\n", cursor.len()).as_bytes());
         out.array(dropped.len() as u64);
-        dropped.into_iter().for_each(|id| id::reply(out, id));
+        for id in dropped {
+            id::reply(out, id);
+        }
         Ok(claimed > 0)
     })
 }

@@ -28,7 +28,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key last-id [ENTRIESADDED entries-added] [MAXDELETEDID max-deleted-id]", "Sets what a stream knows of its history.", "O(log n)"),
 ];
 
-/// The bytes in all of an entry's names and values.
+/// The most bytes in all of an entry's names and values.
 const ENTRY_SIZE_MAX: usize = 1 << 30;
 
 const NOT_NEWER: Error = Error::fixed(
@@ -106,7 +106,9 @@ impl Trim {
 }
 
 fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut trim, mut creates) = (args.bytes()?, Trim::default(), true);
+    let key = args.bytes()?;
+    let mut trim = Trim::default();
+    let mut creates = true;
     let mut is_idempotent = false;
     let wanted = loop {
         match args.next() {
@@ -120,7 +122,7 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             Some(word) => break Some(id::parts(word)?),
         }
     };
-    // Redis puts in the id of an entry that it has added, so this one was a repetition.
+    // A Redis primary fills in the id of an entry that it has added. With no id, this was a duplicate.
     if is_idempotent && wanted.is_none() {
         return Ok(());
     }
@@ -164,7 +166,8 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut trim) = (args.bytes()?, Trim::default());
+    let key = args.bytes()?;
+    let mut trim = Trim::default();
     while let Some(word) = args.next() {
         if !trim.read(txn, word, &mut args)? {
             return Err(Error::SYNTAX);
@@ -173,7 +176,8 @@ fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if trim.threshold.is_none() && trim.limit.unwrap_or(0) == 0 {
         return Err("ERR syntax error, XTRIM must be called with a trimming strategy".into());
     }
-    let (precision, threshold) = (trim.precision(txn)?, trim.threshold.ok_or(Error::SYNTAX)?);
+    let precision = trim.precision(txn)?;
+    let threshold = trim.threshold.ok_or(Error::SYNTAX)?;
     // Where blocks end differs between servers, so a replica is told the exact length.
     let trimming =
         |txn: &mut Txn<'_>, kept| propagate_as!(txn, b"XTRIM", key, b"MAXLEN", digits(kept));
@@ -198,7 +202,8 @@ fn range(
     let (key, from, to) = (args.bytes()?, args.bytes()?, args.bytes()?);
     let ids =
         if direction == Direction::Forward { id::range(from, to) } else { id::range(to, from) };
-    let (ids, mut count) = (ids?, u64::MAX);
+    let ids = ids?;
+    let mut count = u64::MAX;
     while args.eat("COUNT") {
         count = args.integer()?.max(0) as u64;
     }
@@ -221,7 +226,8 @@ fn xrevrange(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn xdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut stream, mut deleted) = (Stream::open(txn, args.bytes()?)?, 0);
+    let mut stream = Stream::open(txn, args.bytes()?)?;
+    let mut deleted = 0;
     if stream.exists() {
         for id in args {
             txn.spend(1)?;
@@ -234,8 +240,10 @@ fn xdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn xsetid(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let too_small = |than: &str| format!("ERR The ID specified in XSETID is smaller than {than}");
-    let (key, last_id) = (args.bytes()?, id::parse(args.bytes()?)?);
-    let (mut added, mut max_deleted_id) = (None, StreamId::ZERO);
+    let key = args.bytes()?;
+    let last_id = id::parse(args.bytes()?)?;
+    let mut added = None;
+    let mut max_deleted_id = StreamId::ZERO;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"ENTRIESADDED" => {

@@ -110,7 +110,8 @@ fn destroy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn createconsumer(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let ((mut stream, group), name) = (open(txn, args.bytes()?, args.bytes()?)?, args.bytes()?);
+    let (mut stream, group) = open(txn, args.bytes()?, args.bytes()?)?;
+    let name = args.bytes()?;
     let is_new = stream.consumer(txn, &group, name)?.is_none();
     if is_new {
         stream.create_consumer(txn, &group, name)?;

@@ -61,7 +61,7 @@ pub fn parse(argument: &[u8]) -> Outcome<StreamId> {
     with_default(argument, 0)
 }
 
-/// Also takes `-` and `+`.
+/// Parses an id, or `-` or `+` for the least or the greatest.
 pub fn or_extreme(argument: &[u8], omitted_seq: u64) -> Outcome<StreamId> {
     match argument {
         b"-" => Ok(StreamId::ZERO),

@@ -60,7 +60,8 @@ fn stream(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
         },
         _ => return Err(args.bad_subcommand()),
     };
-    let (summary, blocks) = (stream.summary(), stream.block_count(view)?);
+    let summary = stream.summary();
+    let blocks = stream.block_count(view)?;
     out.map(if full_count.is_some() { 15 } else { 16 });
     number_field(out, "length", summary.len);
     // There is no radix tree. These describe the blocks, as if all hung from one root.
@@ -70,7 +71,9 @@ fn stream(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
     text_field(out, "max-deleted-entry-id", id::text(summary.max_deleted_id));
     number_field(out, "entries-added", summary.entries_added);
     text_field(out, "recorded-first-entry-id", id::text(summary.first_id));
-    IDEMPOTENCE_FIELDS.iter().for_each(|name| number_field(out, name, 0));
+    for name in IDEMPOTENCE_FIELDS {
+        number_field(out, name, 0);
+    }
     if let Some(count) = full_count {
         out.bulk("entries");
         let ranks = first_of(0..summary.len, count, Direction::Forward);
@@ -117,8 +120,8 @@ fn full_group(
     out: &mut Output,
 ) -> Outcome {
     let pending_field = |view: &mut View<'_>, owner, len: u64, out: &mut Output| -> Outcome {
-        let (mut walk, len) =
-            (group.pending(owner, StreamId::ZERO..=StreamId::MAX, count), len.min(count));
+        let mut walk = group.pending(owner, StreamId::ZERO..=StreamId::MAX, count);
+        let len = len.min(count);
         out.bulk("pending");
         out.array(len);
         for _ in 0..len {
@@ -171,7 +174,8 @@ fn groups(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
 fn consumers(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let stream = existing_stream(view, key)?;
-    let (group, now) = (existing_group(view, &stream, key, args.bytes()?)?, view.now());
+    let group = existing_group(view, &stream, key, args.bytes()?)?;
+    let now = view.now();
     let since = |time: u64| now.saturating_sub(time).cast_signed();
     out.array(stream.consumer_count(view, &group)?);
     stream.each_consumer(view, &group, |view, name, consumer| {

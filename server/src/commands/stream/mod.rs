@@ -40,7 +40,7 @@ pub const GROUP: command::Group = command::Group {
     }),
 };
 
-/// The `COUNT` of commands for which 0 means all.
+/// The limit that a `COUNT` sets, where 0 means none.
 fn limit_of(count: i64) -> u64 {
     if count > 0 { count as u64 } else { u64::MAX }
 }
@@ -58,7 +58,9 @@ fn reply_entry(out: &mut Output, entry: StreamEntry<impl AsRef<[u8]>>) -> Outcom
     out.array(2);
     id::reply(out, entry.id());
     out.array(entry.texts().count() as u64);
-    entry.texts().for_each(|text| out.bulk(text));
+    for text in entry.texts() {
+        out.bulk(text);
+    }
     out.check()
 }
 
@@ -73,7 +75,7 @@ fn reply_entries(
     stream.each_entry(view, ranks, direction, |entry| reply_entry(out, entry))
 }
 
-/// Fails in the same way if the key or the group is missing. `context` ends that error.
+/// Opens a stream and one of its groups. If either is missing, the error ends with `context`.
 fn open_group(
     view: &mut View<'_>,
     key: &[u8],
@@ -88,7 +90,7 @@ fn open_group(
     Ok((stream, group))
 }
 
-/// For the subcommands, which have their own error for a missing key.
+/// Finds a group for a subcommand of `XGROUP` or `XINFO`, whose error for a missing key is another.
 fn existing_group(view: &mut View<'_>, stream: &Stream, key: &[u8], name: &[u8]) -> Outcome<Group> {
     let texts = ["NOGROUP No such consumer group '", "' for key name '", "'"];
     stream.group(view, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))

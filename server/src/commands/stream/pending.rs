@@ -14,8 +14,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key group [[IDLE min-idle-time] start end count [consumer]]", "Sums up or lists a group's pending entries.", "O(log n) for each consumer, or for each entry looked at"),
 ];
 
-/// In milliseconds; none if the clock has been set back. An entry without an owner has been idle
-/// for ever, which a reply gives as -1.
+/// The milliseconds since delivery, or 0 if the clock was set back. An entry without an owner has
+/// been idle for ever, which a reply gives as -1.
 pub fn idle_time(view: &View<'_>, pending: Pending) -> u64 {
     match pending.owner {
         ConsumerNumber::NOBODY => u64::MAX,
@@ -24,7 +24,8 @@ pub fn idle_time(view: &View<'_>, pending: Pending) -> u64 {
 }
 
 fn xack(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut stream, mut acknowledged) = (Stream::open(txn, args.bytes()?)?, 0);
+    let mut stream = Stream::open(txn, args.bytes()?)?;
+    let mut acknowledged = 0;
     if let Some(group) = stream.group(txn, args.bytes()?)? {
         for id in args {
             acknowledged += u64::from(stream.acknowledge(txn, &group, id::parse(id)?)?);
@@ -45,7 +46,8 @@ fn xpending(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
     }
     let idle_min = if args.eat("IDLE") { args.integer()?.max(0) as u64 } else { 0 };
     let (first, last, count) = (args.bytes()?, args.bytes()?, args.bytes()?);
-    let (count, ids) = (integer(count)?.max(0) as u64, id::range(first, last)?);
+    let count = integer(count)?.max(0) as u64;
+    let ids = id::range(first, last)?;
     let (stream, group) = open_group(view, key, name, "")?;
     let consumer = args.next().map(|name| stream.consumer(view, &group, name)).transpose()?;
     if let Some(None) = consumer {
@@ -92,7 +94,9 @@ fn reply_summary(view: &mut View<'_>, stream: &Stream, group: &Group, out: &mut 
         out.null_array();
         return Ok(());
     };
-    span.into_iter().for_each(|end| id::reply(out, end));
+    for end in span {
+        id::reply(out, end);
+    }
     out.deferred(Aggregate::Array, |out| {
         let mut len = 0;
         stream.each_consumer(view, group, |view, name, consumer| {

@@ -21,12 +21,12 @@ pub const COMMANDS: &[Command] = &[
 /// How groups bear on the removal of an entry.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum References {
-    /// It goes, and stays pending.
+    /// The entry is removed, but stays pending in groups.
     #[default]
     Kept,
-    /// It goes, and is pending no more.
+    /// The entry is removed, also from the pending entries of groups.
     Deleted,
-    /// It goes only once every group has read and acknowledged it.
+    /// The entry is removed only once every group has read and acknowledged it.
     Awaited,
 }
 
@@ -68,14 +68,17 @@ impl References {
         Ok(true)
     }
 
-    /// Does what a trim to `threshold` owes to groups, and tells whether that trim is still to do.
+    /// Applies a trim to `threshold` to the groups' references, and tells whether the caller still has
+    /// to trim the entries.
     pub fn prepare_trim(
         self,
         txn: &mut Txn<'_>,
         stream: &mut Stream,
         threshold: Threshold,
     ) -> Outcome<bool> {
-        let (groups, old, mut rank) = (self.groups(txn, stream)?, *stream.summary(), 0);
+        let groups = self.groups(txn, stream)?;
+        let old = *stream.summary();
+        let mut rank = 0;
         if groups.is_empty() {
             return Ok(true);
         }
@@ -102,7 +105,8 @@ impl References {
 }
 
 fn references_and_ids(mut args: Args<'_>) -> Outcome<(References, Args<'_>)> {
-    let (mut references, mut ids) = (References::Kept, None);
+    let mut references = References::Kept;
+    let mut ids = None;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"IDS" => ids = Some(counted(&mut args, 1)?),
@@ -112,7 +116,7 @@ fn references_and_ids(mut args: Args<'_>) -> Outcome<(References, Args<'_>)> {
     Ok((references, ids.ok_or(Error::SYNTAX)?))
 }
 
-/// With `acknowledging`, only the entries that are pending in that group are concerned.
+/// Deletes entries. With `acknowledging`, it deletes only those that are pending in that group.
 fn delete(
     txn: &mut Txn<'_>,
     (mut stream, acknowledging): (Stream, Option<Group>),
@@ -151,7 +155,9 @@ fn xnack(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
         Some(b"FATAL") => |_| i64::MAX as u64,
         _ => return Err(Error::SYNTAX),
     };
-    let (mut ids, mut given, mut is_forced) = (None, None, false);
+    let mut ids = None;
+    let mut given = None;
+    let mut is_forced = false;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"IDS" => ids = Some(counted(&mut args, 1)?),
@@ -167,7 +173,8 @@ fn xnack(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
             None if is_forced && stream.get(txn, id)?.is_some() => 0,
             None => continue,
         };
-        let (owner, deliveries) = (ConsumerNumber::NOBODY, given.unwrap_or(recount(count)));
+        let owner = ConsumerNumber::NOBODY;
+        let deliveries = given.unwrap_or(recount(count));
         stream.set_pending(txn, &group, Pending { id, owner, delivered_at: 0, deliveries })?;
     }
     Ok(())

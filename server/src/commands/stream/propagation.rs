@@ -25,25 +25,31 @@ impl Names<'_> {
         ]);
     }
 
-    /// Redis lets no group claim more reads than a stream has had entries. `XSETID` can leave it with
-    /// more, and then the stream's count is raised for the moment.
+    /// Sends replicas the group's position. Redis refuses a group that has read more entries than the
+    /// stream has had, which `XSETID` can cause. Then the stream's count is raised around the command.
     pub fn propagate_progress(self, txn: &mut Txn<'_>, stream: &Stream, progress: Progress) {
         if !txn.is_propagating() {
             return;
         }
-        let (Self { key, group, .. }, summary) = (self, stream.summary());
+        let Self { key, group, .. } = self;
+        let summary = stream.summary();
         let set_added = |txn: &mut Txn<'_>, count| {
-            let (last_id, count) = (id::text(summary.last_id), digits(count));
+            let last_id = id::text(summary.last_id);
+            let count = digits(count);
             txn.replication().send(&[b"XSETID", key, last_id.as_ref(), b"ENTRIESADDED", &count]);
         };
         let excess = progress.entries_read.filter(|read| *read > summary.entries_added);
-        excess.inspect(|read| set_added(txn, *read));
+        if let Some(read) = excess {
+            set_added(txn, read);
+        }
         draft_progress(txn, [b"SETID", key, group], progress, None);
         txn.replication().send_draft();
-        excess.inspect(|_| set_added(txn, summary.entries_added));
+        if excess.is_some() {
+            set_added(txn, summary.entries_added);
+        }
     }
 
-    /// The consumer now has `ids`, all with one time and count of deliveries.
+    /// Tells replicas that the consumer now has `ids`, all with the same time and count of deliveries.
     pub fn propagate_claims(
         self,
         txn: &mut Txn<'_>,
@@ -55,7 +61,9 @@ impl Names<'_> {
             let head = [b"XCLAIM", self.key, self.group, self.consumer, b"0"];
             let tail = [&b"TIME"[..], &time, b"RETRYCOUNT", &count, b"FORCE", b"JUSTID"];
             let mut claims = CommandBatch::new(txn.db(), &head, &tail);
-            ids.iter().for_each(|id| claims.push(txn, &[id::text(*id).as_ref()]));
+            for id in ids {
+                claims.push(txn, &[id::text(*id).as_ref()]);
+            }
             claims.flush(txn);
         }
     }
@@ -65,14 +73,17 @@ impl Names<'_> {
     }
 }
 
-/// Drafts a subcommand of `XGROUP` with what came of its arguments, which Valkey reads differently.
+/// Drafts a subcommand of `XGROUP` with its resolved position, since Valkey reads the original
+/// arguments differently.
 pub fn draft_progress(
     txn: &mut Txn<'_>,
     words: [&[u8]; 3],
     progress: Progress,
     option: Option<&[u8]>,
 ) {
-    let ([subcommand, key, group], read) = (words, progress.entries_read.map(digits));
-    let (id, read) = (id::text(progress.last_id), read.as_deref().unwrap_or(b"-1"));
+    let [subcommand, key, group] = words;
+    let read = progress.entries_read.map(digits);
+    let id = id::text(progress.last_id);
+    let read = read.as_deref().unwrap_or(b"-1");
     propagate_as!(txn, b"XGROUP", subcommand, key, group, id.as_ref(), b"ENTRIESREAD", read; option.iter());
 }

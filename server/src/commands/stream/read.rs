@@ -44,7 +44,10 @@ struct Read<'a> {
 
 impl<'a> Read<'a> {
     fn parse(mut args: Args<'a>, has_group: bool) -> Outcome<Self> {
-        let (mut count, mut timeout, mut reader, mut needs_ack) = (u64::MAX, None, None, true);
+        let mut count = u64::MAX;
+        let mut timeout = None;
+        let mut reader = None;
+        let mut needs_ack = true;
         let needs_group = |option: &str| {
             let text = "option is only supported by XREADGROUP. You called XREAD instead.";
             if has_group { Ok(()) } else { Err(format!("ERR The {option} {text}")) }
@@ -64,8 +67,8 @@ impl<'a> Read<'a> {
         }
         let keys = args.split(args.len() / 2).filter(|keys| keys.len() == args.len());
         let keys = keys.ok_or_else(|| {
-            let (command, ids) =
-                (args.command, if has_group { "ID or '>'" } else { "ID, '+', or '$'" });
+            let command = args.command;
+            let ids = if has_group { "ID or '>'" } else { "ID, '+', or '$'" };
             format!(
                 "ERR Unbalanced '{command}' list of streams: for each stream key an {ids} must be \
                  specified."
@@ -83,7 +86,8 @@ impl<'a> Read<'a> {
         mut serve: impl FnMut(&mut T, &[u8], &[u8], &mut Output) -> Outcome<bool>,
     ) -> Outcome<bool> {
         txn.view().prefetch_keys(self.keys.clone())?;
-        let (start, mut served) = (out.mark(), 0);
+        let start = out.mark();
+        let mut served = 0;
         for (key, id) in self.keys.clone().zip(self.ids.clone()) {
             served += u64::from(serve(txn, key, id, out)?);
         }
@@ -133,7 +137,10 @@ fn xread(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
         let ranks = first_of(ranks, read.count, Direction::Forward);
         reply_entries(view, &stream, ranks, Direction::Forward, out).map(|()| true)
     })?;
-    let Some(block) = (!is_served).then(|| read.block(out)).flatten() else { return Ok(()) };
+    if is_served {
+        return Ok(());
+    }
+    let Some(block) = read.block(out) else { return Ok(()) };
     // `$` means what is last now, not when the client wakes.
     let mut ids = Vec::new();
     for (key, after) in read.keys.zip(read.ids) {
@@ -152,7 +159,8 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let (group, consumer) = read.reader.ok_or("ERR Missing GROUP option for XREADGROUP")?;
     let is_served = read.serve_each(txn, out, |txn, key, after, out| {
         let mut opened = open_group(txn, key, group, " in XREADGROUP with GROUP option")?;
-        let (history_start, start) = (history_start(after)?, out.mark());
+        let history_start = history_start(after)?;
+        let start = out.mark();
         let names = Names { key, group, consumer };
         as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
             if let Some(from) = history_start {
@@ -168,9 +176,12 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
             begin_stream(out, key);
             out.array(ranks.end - ranks.start);
             let owner = read.needs_ack.then(|| consumer.number());
-            let (is_listed, mut ids) = (read.needs_ack && txn.is_propagating(), Vec::new());
+            let is_listed = read.needs_ack && txn.is_propagating();
+            let mut ids = Vec::new();
             stream.deliver(txn, group, owner, ranks, |entry| {
-                ids.extend(is_listed.then(|| entry.id()));
+                if is_listed {
+                    ids.push(entry.id());
+                }
                 reply_entry(out, entry)
             })?;
             names.propagate_claims(txn, (txn.now(), 1), &ids);
@@ -178,7 +189,10 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
         })?;
         Ok(out.mark() > start)
     })?;
-    match (!is_served).then(|| read.block(out)).flatten() {
+    if is_served {
+        return Ok(());
+    }
+    match read.block(out) {
         Some(block) => block.needs_keys().wait(out),
         None => Ok(()),
     }

@@ -118,7 +118,8 @@ impl Write {
 }
 
 fn parse(mut args: Args<'_>) -> Outcome<Vec<(Field, Option<Write>)>> {
-    let (mut steps, mut overflow) = (Vec::with_capacity(args.len() / 3), Overflow::Wrap);
+    let mut steps = Vec::with_capacity(args.len() / 3);
+    let mut overflow = Overflow::Wrap;
     while let Some(keyword) = args.keyword() {
         let has_value = args.len() >= 3;
         let mut field = || Field::parse(args.bytes()?, args.bytes()?);
@@ -206,7 +207,7 @@ fn read_fields(
     Ok(())
 }
 
-/// Has the chunks of all the steps loaded together.
+/// Opens the string, and loads the chunks that all the steps need in one batch.
 fn open(view: &mut View<'_>, key: &[u8], steps: &[(Field, Option<Write>)]) -> Outcome<StringValue> {
     let string = StringValue::open(view, key)?;
     view.spend(steps.len() as u64)?;

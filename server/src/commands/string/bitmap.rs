@@ -35,7 +35,8 @@ pub fn bit_offset(argument: &[u8], unit: u64) -> Outcome<u64> {
 }
 
 fn setbit(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, offset) = (args.bytes()?, bit_offset(args.bytes()?, 1)?);
+    let key = args.bytes()?;
+    let offset = bit_offset(args.bytes()?, 1)?;
     let bit = match args.bytes()? {
         b"0" => 0,
         b"1" => 1,
@@ -46,7 +47,8 @@ fn setbit(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn getbit(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, offset) = (args.bytes()?, bit_offset(args.bytes()?, 1)?);
+    let key = args.bytes()?;
+    let offset = bit_offset(args.bytes()?, 1)?;
     out.flag(StringValue::open(view, key)?.bits(view, offset..offset + 1)? == 1);
     Ok(())
 }
@@ -89,7 +91,8 @@ fn bitpos(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
         return Err(Error::SYNTAX);
     }
     let start = args.next().map_or(Ok(0), integer)?;
-    let (end, unit) = (args.next(), unit(args.keyword())?);
+    let end = args.next();
+    let unit = unit(args.keyword())?;
     let end = end.map(integer).transpose()?;
     let text = StringValue::open(view, key)?;
     if !text.exists() {
@@ -112,7 +115,7 @@ fn bitop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         Some(b"XOR") => BitOperation::Xor,
         Some(b"NOT") if args.len() == 2 => BitOperation::Not,
         Some(b"NOT") => return Err("ERR BITOP NOT must be called with a single source key.".into()),
-        // Redis 8's, which only a primary may send.
+        // These operations are Redis 8's, and only a primary may send them.
         Some(b"DIFF") if txn.is_applying() => BitOperation::Diff,
         Some(b"DIFF1") if txn.is_applying() => BitOperation::Diff1,
         Some(b"ANDOR") if txn.is_applying() => BitOperation::AndOr,

@@ -28,7 +28,7 @@ impl From<Invalid> for Error {
     }
 }
 
-/// A missing key gives an empty one.
+/// Reads a string as a HyperLogLog. A missing key gives an empty one.
 fn sketch<'t>(view: &mut View<'_>, text: &'t StringValue) -> Outcome<Sketch<'t>> {
     if !text.exists() {
         return Ok(Sketch::created());
@@ -117,7 +117,7 @@ fn pfmerge(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-/// For a primary's `PFDEBUG`, which it passes on only if that made a sparse HyperLogLog dense.
+/// Makes a sparse HyperLogLog dense. A primary propagates `PFDEBUG` only if it did that.
 fn pfdebug(txn: &mut Txn<'_>, mut args: Args<'_>, _: &mut Output) -> Outcome {
     if !args.eat("GETREG") && !args.eat("TODENSE") {
         return Err(Error::SYNTAX);

@@ -14,7 +14,7 @@ pub const COMMANDS: &[Command] = &[
     ),
 ];
 
-/// Redis's limit, which its table of four bytes a cell sets. Ours takes a bit a cell.
+/// Redis's limit on the table, whose cells take four bytes there. Here a cell takes one bit.
 const CELLS_MAX: u64 = LEN_MAX / 4;
 
 /// A stretch that both strings have: where it starts in each, and its length.
@@ -30,7 +30,10 @@ fn lcs(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             .map_err(|_| "ERR The specified keys must contain string values".into())
     };
     let (a, b) = (open()?, open()?);
-    let (mut wants_len, mut wants_indexes, mut with_lens, mut len_min) = (false, false, false, 0);
+    let mut wants_len = false;
+    let mut wants_indexes = false;
+    let mut with_lens = false;
+    let mut len_min = 0;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"LEN" => wants_len = true,
@@ -50,7 +53,8 @@ fn lcs(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         );
     }
     view.spend(cells / 64)?;
-    let (a, b) = (a.bytes(view)?, b.bytes(view)?);
+    let a = a.bytes(view)?;
+    let b = b.bytes(view)?;
     let mut matches = common_stretches(&a, &b);
     let len: usize = matches.iter().map(|found| found.len).sum();
     if wants_len {
@@ -64,7 +68,9 @@ fn lcs(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         out.integer(len);
     } else {
         out.begin_bulk(len as u64);
-        matches.iter().rev().for_each(|found| out.raw(&a[found.starts[0]..][..found.len]));
+        for found in matches.iter().rev() {
+            out.raw(&a[found.starts[0]..][..found.len]);
+        }
         out.end_bulk();
     }
     Ok(())
@@ -96,7 +102,8 @@ fn common_stretches(a: &[u8], b: &[u8]) -> Vec<Match> {
     for (row, long_byte) in long.iter().enumerate() {
         let mut diagonal = 0;
         for (column, short_byte) in short.iter().enumerate() {
-            let (above, left) = (lens[column + 1], lens[column]);
+            let above = lens[column + 1];
+            let left = lens[column];
             lens[column + 1] = if long_byte == short_byte { diagonal + 1 } else { above.max(left) };
             diagonal = above;
             let (cell, is_better) = match is_swapped {
@@ -107,7 +114,9 @@ fn common_stretches(a: &[u8], b: &[u8]) -> Vec<Match> {
         }
     }
 
-    let (mut matches, mut i, mut j) = (Vec::<Match>::new(), a.len(), b.len());
+    let mut matches = Vec::<Match>::new();
+    let mut i = a.len();
+    let mut j = b.len();
     while i > 0 && j > 0 {
         let cell = (i - 1) * b.len() + j - 1;
         if a[i - 1] == b[j - 1] {

@@ -104,7 +104,9 @@ fn access_of_set(request: Request<'_>) -> Access {
 
 fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (key, value) = (args.bytes()?, args.bytes()?);
-    let (mut must_exist, mut returns_old, mut lifetime) = (None, false, None);
+    let mut must_exist = None;
+    let mut returns_old = false;
+    let mut lifetime = None;
     while let Some(keyword) = args.keyword() {
         match &*keyword {
             b"NX" if must_exist != Some(true) => must_exist = Some(false),
@@ -158,7 +160,8 @@ fn setnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn setex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
     let key = args.bytes()?;
     let deadline = deadline(txn, unit, args.bytes()?, args.command)?;
-    let (entry, value) = (txn.open(key)?, args.bytes()?);
+    let entry = txn.open(key)?;
+    let value = args.bytes()?;
     StringValue::set(txn, entry, value, Some(deadline))?;
     propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
     txn.events().add("expire");
@@ -181,7 +184,8 @@ fn getdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn getex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut lifetime) = (args.bytes()?, None);
+    let key = args.bytes()?;
+    let mut lifetime = None;
     while let Some(keyword) = args.keyword() {
         lifetime = Some(Lifetime::parse(lifetime, &keyword, b"PERSIST", &mut args)?);
     }

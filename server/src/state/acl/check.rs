@@ -14,14 +14,14 @@ use crate::state::server::Server;
 
 const NO_AUTH: Error = Error::fixed("NOAUTH Authentication required.");
 
-/// On failure the client stays who it was. `args` are those of the command that asks.
+/// Logs the client in. If that fails, it keeps its account. `args` are those of `AUTH` or `HELLO`.
 pub fn authenticate(
     server: &Server,
     client: &mut Client,
     args: &Args<'_>,
     (name, password): (&[u8], &[u8]),
 ) -> Outcome {
-    // Hashed first, so that an unknown name is no quicker to refuse.
+    // The password is hashed first, so that an unknown name is no quicker to refuse.
     let digest = Digest::of(password);
     let account = server.acl.accounts.read().get(name).cloned();
     let Some(account) = account.filter(|account| account.user().accepts(digest)) else {
@@ -60,13 +60,13 @@ fn check_restricted(
         return if command.flags.contains(Flags::NO_AUTH) { Ok(()) } else { Err(NO_AUTH) };
     };
     if matches!(occasion, Occasion::Request | Occasion::Queueing) {
-        // For the log, also if what is denied is a command inside this one.
+        // The ACL log shows the client's outer command, even if an inner one is denied.
         client.last_command = Some(command.name);
     }
     if let Err(denial) = user.check(command, request) {
         let event = Event::new(denial.reason, occasion, denial.object, &client.account.name);
         match occasion {
-            // A script can be denied without end, and each way back would take memory.
+            // A script can be denied any number of times, and each undo step would take memory.
             Occasion::Script => record(server, event, &describe(server, client)),
             _ => record_undoably(server, client, event),
         }
@@ -100,7 +100,7 @@ pub fn check_blocked(
     })
 }
 
-/// Only asks, and so logs nothing.
+/// Whether the client may run the request. A denial is not logged.
 pub fn permits(server: &Server, client: &Client, command: &Command, request: Request<'_>) -> bool {
     server.acl.user_for(&client.account).is_some_and(|user| user.check(command, request).is_ok())
 }

@@ -6,7 +6,8 @@ use super::foreign;
 use super::user::Mistake;
 use crate::state::command::{self, Categories, Command, Flags};
 
-/// Each new rule is compared with the others. Only rules such as `+select|0` can be this many.
+/// The most rules of a selector, since each new one is compared with the others. Only rules such as
+/// `+select|0` can be this many.
 const RULES_MAX: usize = 2048;
 
 pub fn commands_in(category: Categories) -> Vec<&'static str> {
@@ -40,7 +41,7 @@ pub struct Commands {
     starts_with_all: bool,
     /// What was allowed or denied since, in order. It is kept only to be shown.
     rules: Vec<(String, bool)>,
-    /// By [`Command::index`].
+    /// Whether each command is allowed, by [`Command::index`].
     allowed: Box<[bool]>,
     /// Denied commands that are allowed with a certain first argument, as by `+select|0`.
     first_arguments: Vec<(usize, String)>,

@@ -2,7 +2,7 @@
 
 use crate::state::command::{Command, Error};
 
-/// For a request, in the order of the checks.
+/// What was denied, in the order in which a request is checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     Auth,
@@ -50,7 +50,8 @@ impl Denial<'_> {
     /// Names the key or channel, as `ACL DRYRUN` does.
     pub fn describe(&self, username: &[u8]) -> Vec<u8> {
         let verb: &[u8] = if self.reason == Reason::Command { b"run" } else { b"access" };
-        let (object, noun) = (self.object, self.reason.name().as_bytes());
+        let object = self.object;
+        let noun = self.reason.name().as_bytes();
         [b"User ", username, b" has no permissions to ", verb, b" the '", object, b"' ", noun]
             .concat()
     }

@@ -15,7 +15,7 @@ const MISTAKES_SHOWN_MAX: usize = 10;
 
 const NO_BREAK_SPACE: &str = "the line has a no-break space (U+00A0) in place of a plain one";
 
-/// Neither the ACL file's hashes nor its rules are for other accounts of the machine.
+/// Other accounts of the machine must not read the ACL file, which holds password hashes.
 const PERMISSIONS_MAX: u32 = 0o660;
 
 /// The users that the settings define, the default one among them.
@@ -43,6 +43,8 @@ pub fn words_of(directive: &Directive) -> Vec<&[u8]> {
     }
 }
 
+/// Warns if the default user needs no password although the settings suggest that it does.
+///
 /// As in Redis, a definition of the default user overrides `requirepass`, and a file without one,
 /// even an empty file, leaves that user all its permissions.
 pub fn warn_if_open(acl: &Acl, settings: &Settings) {
@@ -58,14 +60,15 @@ pub fn warn_if_open(acl: &Acl, settings: &Settings) {
     }
 }
 
-/// Unlike a configuration file, this one has no quoting: a quote is part of a password.
+/// Splits a line of the ACL file, which has no quoting: a quote may be part of a password.
 fn split(line: &[u8]) -> Vec<&[u8]> {
     line.split(|byte| is_blank(*byte)).filter(|word| !word.is_empty()).collect()
 }
 
 fn load(path: &Path, settings: &Settings) -> Result<Users> {
     let (name, text) = text_file::read_path(path)?;
-    let (mut users, mut mistakes) = (Users::new(), Vec::new());
+    let mut users = Users::new();
+    let mut mistakes = Vec::new();
     for (number, range) in (1_u32..).zip(text_file::lines(&text)) {
         let added = match split(&text[range]).as_slice() {
             [] | [[b'#', ..], ..] => continue,
@@ -104,7 +107,7 @@ fn add(users: &mut Users, words: &[&[u8]], settings: &Settings) -> Result<(), St
     Ok(())
 }
 
-/// `word` is the first of the rule.
+/// Explains a bad rule without showing a password. `word` is the rule's first word.
 fn describe(BadRule { index, shown, mistake }: &BadRule, word: &[u8]) -> String {
     let number = index + 1;
     let named = format!("Error in applying operation '{}': {mistake}", text_file::printable(shown));

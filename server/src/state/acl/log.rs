@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::denial::{Occasion, Reason};
 
-/// Of each text in an entry. Anyone can cause entries, so they stay small.
+/// The longest text in an entry. Anyone can cause entries, so they stay small.
 const TEXT_BYTES_MAX: usize = 256;
 const CLIENT_INFO_BYTES_MAX: usize = 1024;
 
@@ -41,7 +41,7 @@ pub struct Entry {
     pub event: Event,
     pub id: u64,
     pub count: u64,
-    /// Of the latest client.
+    /// Describes the client that was denied last.
     pub client_info: Box<[u8]>,
     pub created_ms: u64,
     pub updated_ms: u64,
@@ -51,7 +51,7 @@ pub struct Entry {
 pub struct Log {
     /// The newest first.
     pub entries: VecDeque<Entry>,
-    /// By [`Reason`].
+    /// The count of denials for each [`Reason`].
     totals: [u64; 4],
     next_id: u64,
 }
@@ -74,7 +74,7 @@ impl Log {
         self.entries.truncate(len_max);
     }
 
-    /// With their names in `INFO`.
+    /// The counts of denials, with their names in `INFO`.
     pub fn totals(&self) -> impl Iterator<Item = (&'static str, u64)> {
         let names = [
             "acl_access_denied_auth",

@@ -43,7 +43,7 @@ pub struct Account {
     pub name: Vec<u8>,
     user: RwLock<Arc<User>>,
     is_unrestricted: AtomicBool,
-    /// That of clients who have not authenticated.
+    /// Whether this is the account of clients that have not authenticated.
     is_anonymous: bool,
 }
 
@@ -58,7 +58,7 @@ impl Account {
         }
     }
 
-    /// For commands that come from no client. Nobody can log in to it.
+    /// An account for commands that come from no client. Nobody can log in to it.
     pub fn unrestricted() -> Arc<Self> {
         Arc::new(Self::new(DEFAULT, User::unrestricted("")))
     }
@@ -80,7 +80,7 @@ impl Account {
 
 pub struct Acl {
     accounts: RwLock<BTreeMap<Vec<u8>, Arc<Account>>>,
-    /// Also among the accounts, and never deleted.
+    /// The default user's account. It is also in `accounts`, and is never deleted.
     default: Arc<Account>,
     anonymous: Arc<Account>,
     pub log: Mutex<Log>,
@@ -108,7 +108,7 @@ impl Acl {
         self.accounts.read().get(name).map(|account| account.user())
     }
 
-    /// In the order of their names.
+    /// The accounts, in the order of their names.
     pub fn accounts(&self) -> Vec<Arc<Account>> {
         self.accounts.read().values().cloned().collect()
     }
@@ -117,7 +117,7 @@ impl Acl {
         self.accounts().iter().map(|it| (it.name.clone(), User::clone(&it.user()))).collect()
     }
 
-    /// That of a new connection.
+    /// The account that a new connection starts with.
     pub fn first_account(&self) -> Arc<Account> {
         if self.default_user().is_open() { &self.default } else { &self.anonymous }.clone()
     }
@@ -129,7 +129,7 @@ impl Acl {
         account.is_anonymous && !self.default_user().is_open()
     }
 
-    /// Whose permissions apply to the holder of `account`, unless that is a stranger.
+    /// Whose permissions apply to the holder of `account`, or `None` if it must authenticate.
     fn user_for(&self, account: &Account) -> Option<Arc<User>> {
         if account.is_anonymous {
             return Some(self.default_user()).filter(|default| default.is_open());
@@ -156,10 +156,12 @@ impl Acl {
 /// users are disconnected, and so are subscribers of channels that they may no longer hear.
 pub fn change(context: &mut Context<'_, '_>, changes: BTreeMap<Vec<u8>, Option<User>>) {
     let server = context.server;
-    let (mut deleted, mut retuned) = (Vec::new(), BTreeMap::new());
+    let mut deleted = Vec::new();
+    let mut with_new_channels = BTreeMap::new();
     for (name, user) in changes {
         let known = server.acl.accounts.read().get(&name).cloned();
-        let (was_listed, is_listed) = (known.is_some(), user.is_some());
+        let was_listed = known.is_some();
+        let is_listed = user.is_some();
         let account = known.unwrap_or_else(|| Account::new(&name, User::new(false)).into());
         let new = Arc::new(user.unwrap_or_else(|| User::new(false)));
         let old = account.replace(new.clone());
@@ -167,7 +169,7 @@ pub fn change(context: &mut Context<'_, '_>, changes: BTreeMap<Vec<u8>, Option<U
         if !is_listed {
             deleted.push(name);
         } else if was_listed && !new.has_same_channels(&old) {
-            retuned.insert(name, new);
+            with_new_channels.insert(name, new);
         }
         context.on_rollback(move |context| {
             account.replace(old);
@@ -182,9 +184,9 @@ pub fn change(context: &mut Context<'_, '_>, changes: BTreeMap<Vec<u8>, Option<U
             clients.values().filter(|it| deleted.binary_search(&it.account().name).is_ok());
         leaving.extend(orphans.map(|mailbox| (mailbox.id, mailbox.clone())));
     }
-    if !retuned.is_empty() {
+    if !with_new_channels.is_empty() {
         server.channels.each_subscription(|topic, channel, mailbox| {
-            let user = retuned.get(&mailbox.account().name);
+            let user = with_new_channels.get(&mailbox.account().name);
             if user.is_some_and(|user| !user.allows_channel(topic, channel)) {
                 leaving.insert(mailbox.id, mailbox.clone());
             }
@@ -193,7 +195,7 @@ pub fn change(context: &mut Context<'_, '_>, changes: BTreeMap<Vec<u8>, Option<U
     context.client.disconnect_on_commit(leaving.into_values().collect());
 }
 
-/// What a new value of `requirepass` does.
+/// Makes `password` the default user's only one, as a new value of `requirepass` does.
 pub fn set_default_password(context: &mut Context<'_, '_>, password: &str) {
     let user = User::clone(&context.server.acl.default_user()).with_password(password);
     change(context, [(DEFAULT.to_vec(), Some(user))].into());

@@ -13,7 +13,8 @@ use super::selector::Selector;
 use crate::state::command::{Command, Keyword};
 use crate::state::events::channels::Topic;
 
-/// Both fit into the one small request that a client may send before it is authenticated.
+/// A password and a name must both fit into the one small request that a client may send before it
+/// is authenticated.
 pub const PASSWORD_BYTES_MAX: usize = 2048;
 pub const NAME_BYTES_MAX: usize = 1024;
 
@@ -73,9 +74,9 @@ pub enum Mistake {
 }
 
 pub struct BadRule {
-    /// Among the given words, where it starts.
+    /// The index of the rule's first word.
     pub index: usize,
-    /// Without any password or hash.
+    /// The rule as it may be shown, without any password or hash.
     pub shown: Vec<u8>,
     pub mistake: Mistake,
 }
@@ -97,7 +98,7 @@ pub fn is_blank(byte: u8) -> bool {
     byte.is_ascii_whitespace() || byte == b'\x0b'
 }
 
-/// It comes with text that is copied from a page, and would hide the next rule inside this one.
+/// Finds a no-break space. Text copied from a web page has them, and one would join two rules.
 pub fn has_no_break_space(text: &[u8]) -> bool {
     text.windows(2).any(|pair| pair == "\u{a0}".as_bytes())
 }
@@ -143,7 +144,7 @@ pub struct User {
     is_enabled: bool,
     /// `None` is `nopass`: any password will do.
     passwords: Option<IndexSet<Digest>>,
-    /// Only remembered. Every payload is checked.
+    /// This is only remembered and shown, since every payload is checked.
     skips_sanitizing: bool,
     pub root: Selector,
     /// A request is allowed if the root or one of these allows all of it.
@@ -151,7 +152,7 @@ pub struct User {
 }
 
 impl User {
-    /// One who can neither log in nor run anything.
+    /// A user who can neither log in nor run anything.
     pub fn new(has_all_channels: bool) -> Self {
         Self {
             is_enabled: false,
@@ -168,15 +169,17 @@ impl User {
         user.with_password(requirepass)
     }
 
-    /// With this password alone, or `nopass` if it is empty.
+    /// The user with this password alone, or `nopass` if it is empty.
     pub fn with_password(self, password: &str) -> Self {
         let passwords = (!password.is_empty()).then(|| [Digest::of(password.as_bytes())].into());
         Self { passwords, ..self }
     }
 
-    /// A selector may be one word, or spread from one that starts with `(` to one that ends with `)`.
+    /// Applies rules. A selector may be one word, or spread from one that starts with `(` to one
+    /// that ends with `)`.
     pub fn with_rules(mut self, words: &[&[u8]], has_all_channels: bool) -> Result<Self, BadRule> {
-        let (mut rules, mut start) = (Vec::new(), 0);
+        let mut rules = Vec::new();
+        let mut start = 0;
         while let Some(first) = words.get(start) {
             let is_last = |word: &&[u8]| !first.starts_with(b"(") || word.ends_with(b")");
             let more = words[start..].iter().position(is_last);
@@ -245,7 +248,7 @@ impl User {
         self.is_enabled && self.needs_no_password()
     }
 
-    /// The time taken tells nothing of which password matched, or how nearly.
+    /// Checks a password. The time taken tells nothing of which password matched, or how nearly.
     pub fn accepts(&self, given: Digest) -> bool {
         let matches = |known: &IndexSet<Digest>| {
             known.iter().fold(Choice::from(0), |any, known| any | known.0.ct_eq(&given.0)).into()
@@ -261,7 +264,8 @@ impl User {
         self.all_selectors().any(Selector::is_unrestricted)
     }
 
-    /// The denial is that of the selector which got furthest.
+    /// Succeeds if any selector allows the request. Otherwise it gives the denial that came latest in
+    /// the order of the checks.
     pub fn check<'a>(&self, command: &Command, request: Request<'a>) -> Result<(), Denial<'a>> {
         let mut furthest = Denial::of_command(command);
         for selector in self.all_selectors() {
@@ -308,14 +312,18 @@ impl User {
         words.extend(self.hashes().iter().map(|hash| format!("#{hash}").into()));
         words.extend(self.root.rules());
         for mut rules in self.selectors.iter().map(Selector::rules) {
-            rules.first_mut().into_iter().for_each(|first| first.insert(0, b'('));
-            rules.last_mut().into_iter().for_each(|last| last.push(b')'));
+            if let Some(first) = rules.first_mut() {
+                first.insert(0, b'(');
+            }
+            if let Some(last) = rules.last_mut() {
+                last.push(b')');
+            }
             words.extend(rules);
         }
         words
     }
 
-    /// As `ACL LIST` and the ACL file have it.
+    /// The user's line in `ACL LIST` and in the ACL file.
     pub fn line(&self, name: &[u8]) -> Vec<u8> {
         [b"user", name, &self.rules().join(&b' ')].join(&b' ')
     }

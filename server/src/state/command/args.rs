@@ -31,7 +31,7 @@ impl Keyword {
         Self::whole(&argument[..end.unwrap_or(argument.len())])
     }
 
-    /// For the name of a command, in which every byte counts.
+    /// Keeps every byte, as the name of a command needs.
     #[inline]
     pub(super) fn whole(argument: &[u8]) -> Self {
         let mut bytes = [0; 32];
@@ -176,7 +176,9 @@ impl<'a> Iterator for Args<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
-        self.peek().inspect(|_| self.next += 1)
+        let argument = self.peek()?;
+        self.next += 1;
+        Some(argument)
     }
 
     #[inline]
@@ -188,7 +190,7 @@ impl<'a> Iterator for Args<'a> {
 
 impl ExactSizeIterator for Args<'_> {}
 
-/// A glob pattern that can be matched in linear time.
+/// Accepts a glob pattern only if it can be matched in linear time.
 pub fn pattern(text: &[u8]) -> Outcome<&[u8]> {
     use thermocline_proto::glob::{TAIL_LEN_MAX, is_too_long};
     if is_too_long(text) {

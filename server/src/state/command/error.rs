@@ -9,7 +9,7 @@ use crate::io::output::Output;
 
 pub type Outcome<T = ()> = Result<T, Error>;
 
-/// Whatever the command had written, to the data or to its reply, is taken back.
+/// Why a command did not finish. Whatever it had written, to the data or to its reply, is taken back.
 #[derive(Debug)]
 pub enum Error {
     /// The text of an error reply, starting with its code.
@@ -20,11 +20,6 @@ pub enum Error {
 }
 
 impl Error {
-    /// Refuses a write from a primary whose result depends on `cause`, which differs here.
-    pub fn unrepeatable(cause: &str) -> Self {
-        format!("ERR its result cannot be repeated here, since it depends on {cause}").into()
-    }
-
     pub const SYNTAX: Self = Self::fixed("ERR syntax error");
     pub const NOT_INTEGER: Self = Self::fixed("ERR value is not an integer or out of range");
     pub const NOT_FLOAT: Self = Self::fixed("ERR value is not a valid float");
@@ -36,7 +31,7 @@ impl Error {
         Self::Reply(Cow::Borrowed(text.as_bytes()))
     }
 
-    /// An error that quotes a client's argument, which like Redis it ends at a zero byte.
+    /// An error that quotes a client's argument. As in Redis, a zero byte ends the quotation.
     pub fn quoting(before: &str, argument: &[u8], after: &str) -> Self {
         let argument = argument.split(|byte| *byte == 0).next().unwrap_or_default();
         let argument = &argument[..argument.len().min(4096)];
@@ -49,6 +44,11 @@ impl Error {
             (Self::Reply(start), Self::Reply(end)) => Self::Reply([start, end].concat().into()),
             (error, _) => error,
         }
+    }
+
+    /// Refuses a write from a primary whose result depends on `cause`, which differs here.
+    pub fn unrepeatable(cause: &str) -> Self {
+        format!("ERR its result cannot be repeated here, since it depends on {cause}").into()
     }
 
     pub(super) fn arity_of(command: &str) -> Self {

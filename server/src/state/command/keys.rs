@@ -29,12 +29,13 @@ pub enum Place {
     Found(fn(Request<'_>) -> Range<usize>),
 }
 
-/// Indexes count the command's name as 0.
+/// Where some of a command's keys are, and what it does with them. The command's name is index 0.
 #[derive(Clone, Copy)]
 pub struct Keys {
     pub place: Place,
     /// The most that any request needs.
     pub access: Access,
+    /// Works out the access that one request needs, where that depends on its options.
     pub narrowing: Option<fn(Request<'_>) -> Access>,
 }
 
@@ -76,7 +77,7 @@ impl Keys {
         request.get(index).and_then(parse_i64) == Some(self.of(request).len() as i64)
     }
 
-    /// A malformed request has fewer keys or none.
+    /// The keys in `request`. A malformed request has fewer or none.
     pub fn of<'a>(
         &self,
         request: Request<'a>,

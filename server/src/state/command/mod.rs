@@ -60,6 +60,7 @@ pub type DetachableHandler =
     fn(&Server, &mut Client, &mut View<'_>, Args<'_>, &mut Output) -> Outcome;
 pub type UnlockedHandler = fn(&Server, &mut Client, Args<'_>, &mut Output) -> Outcome;
 
+/// A command's handler, and so what the command may do.
 #[derive(Clone, Copy)]
 pub enum Run {
     /// Touches nothing but its transaction and its reply. Both are taken back if it fails or stops,
@@ -67,8 +68,8 @@ pub enum Run {
     Read(ReadHandler),
     /// The same, and it may write.
     Write(WriteHandler),
-    /// Runs under the lock, and must do nothing that cannot be repeated before it last could stop.
-    /// What it changes outside its transaction, it takes back with [`Context::on_rollback`].
+    /// Runs under the lock. A miss makes it run again, so it must do nothing unrepeatable until its
+    /// last read. It registers [`Context::on_rollback`] for what it changes outside its transaction.
     Control(ControlHandler),
     /// Like [`Run::Control`], but it only reads, and may ask to run again off the lock.
     Detachable(DetachableHandler),
@@ -90,6 +91,7 @@ impl Command {
         request: Request<'_>,
         out: &mut Output,
     ) -> Outcome {
+        debug_assert!(self.takes(request.len()), "the arity of {} was not checked", self.name);
         propagation::begin(self, request, txn)?;
         if self.grows_data() && !txn.is_applying() {
             txn.await_eviction()?;

@@ -1,7 +1,8 @@
 //! What replicas are told of each command, and what a replica refuses.
 //!
 //! A command that writes is repeated as it came, under its declared name. One that depends on the
-//! clock, on chance or on how data is laid out says what to send instead: see [`propagate_as`].
+//! clock, on chance or on how data is laid out says what to send instead: see [`Rewrite`] and
+//! [`propagate_as`].
 
 use thermocline_proto::number::{format_f64, parse_f64};
 use thermocline_proto::request::{OwnedRequest, Request};
@@ -22,10 +23,10 @@ pub enum Rewrite {
     InDecimal(fn(Request<'_>, usize) -> bool),
 }
 
-/// Scripts and `EXEC` are not among these: the commands inside them are.
+/// The commands that go to replicas. Scripts and `EXEC` do not: the commands inside them do.
 const PROPAGATED: Flags = Flags::WRITE.union(Flags::CACHES).union(Flags::PUBLISHES);
 
-/// Comes before every handler.
+/// Refuses a write on a replica, and drafts the command for replicas. It runs before every handler.
 #[inline]
 pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outcome {
     if command.is_write() && txn.is_read_only() {
@@ -33,7 +34,7 @@ pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outc
     }
     if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
         if command.flags.contains(Flags::PUBLISHES) {
-            // The stream is journaled, so a message now needs room as a write does.
+            // The replication log is journaled, so a message has to wait out a write stall too.
             txn.admit_writer()?;
         }
         draft(command, request, txn);
@@ -41,7 +42,8 @@ pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outc
     Ok(())
 }
 
-/// Follows a handler that has succeeded. Only a data command can tell that it changed nothing.
+/// Sends the draft, once the handler has succeeded. That of a data command is dropped if the command
+/// wrote nothing.
 #[inline]
 pub fn end(command: &Command, txn: &mut Txn<'_>) {
     if txn.is_propagating() && command.flags.intersects(PROPAGATED) {

@@ -37,7 +37,9 @@ impl Queue {
             return Err(format!("ERR transaction exceeds multi-max-size ({limit} bytes)").into());
         }
         let start = self.words.as_request().len();
-        request.iter().for_each(|word| self.words.push(word));
+        for word in request.iter() {
+            self.words.push(word);
+        }
         self.commands.push((command, start..start + request.len()));
         Ok(())
     }

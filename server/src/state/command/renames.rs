@@ -7,13 +7,13 @@ use anyhow::{Result, bail, ensure};
 
 use crate::settings::Directive;
 
-/// Hardened files disable these. Where this server lacks one there is nothing to do, whereas any
-/// other unknown name is a typing error that would leave a command exposed.
+/// The commands that hardened configuration files often disable. Renaming one that this server lacks
+/// does nothing. Any other unknown name is refused, since a typing error would leave a command exposed.
 const OPERATORS_COMMANDS: &str = "ACL ASKING BGREWRITEAOF BGSAVE CLUSTER FAILOVER LASTSAVE MIGRATE \
     MODULE MONITOR PFDEBUG PFSELFTEST PSYNC REPLCONF REPLICAOF RESTORE RESTORE-ASKING ROLE SAVE \
     SLAVEOF SYNC WAIT WAITAOF";
 
-/// The keys of `table` are names in upper case.
+/// Applies one `rename-command` line. The keys of `table` are names in upper case.
 pub(super) fn apply<T>(
     table: &mut HashMap<Box<[u8]>, T, impl BuildHasher>,
     Directive { origin, values, .. }: &Directive,
@@ -21,7 +21,8 @@ pub(super) fn apply<T>(
     let [old, new] = values.as_slice() else {
         bail!("{origin}: rename-command needs a command and its new name, or \"\" to disable it");
     };
-    let (old, new) = (old.to_ascii_uppercase(), new.to_ascii_uppercase());
+    let old = old.to_ascii_uppercase();
+    let new = new.to_ascii_uppercase();
     match table.remove(&*old) {
         Some(_) if new.is_empty() => {}
         Some(entry) => ensure!(

@@ -147,16 +147,16 @@ const QUOTED_MAX: usize = 128;
 
 #[cold]
 fn unknown_command(request: Request<'_>) -> Error {
-    let quoted = |word: &[u8], room: usize| -> Vec<u8> {
-        word.iter().copied().take_while(|byte| *byte != 0).take(room).collect()
+    let quoted = |word: &[u8], len_max: usize| -> Vec<u8> {
+        word.iter().copied().take_while(|byte| *byte != 0).take(len_max).collect()
     };
-    // Applications log the errors that they get.
+    // The arguments are hidden if they may hold a password, since applications log their errors.
     let is_secret = request.get(0).is_some_and(may_hold_secrets);
     let mut arguments = Vec::new();
     for argument in request.iter().skip(1) {
         let argument = if is_secret { b"(redacted)" } else { argument };
-        let Some(room @ 1..) = QUOTED_MAX.checked_sub(arguments.len()) else { break };
-        arguments.extend([&b"'"[..], &quoted(argument, room), b"' "].concat());
+        let Some(len_max @ 1..) = QUOTED_MAX.checked_sub(arguments.len()) else { break };
+        arguments.extend([&b"'"[..], &quoted(argument, len_max), b"' "].concat());
     }
     let name = quoted(request.get(0).unwrap_or_default(), QUOTED_MAX);
     let joint: &[u8] = if request.len() > 1 { b"', with args beginning with: " } else { b"'" };

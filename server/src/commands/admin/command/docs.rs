@@ -36,7 +36,9 @@ fn describe(subject: &Subject, out: &mut Output) {
     if !subcommands.is_empty() {
         out.bulk("subcommands");
         out.map(subcommands.len() as u64);
-        subcommands.iter().for_each(|command| describe(&Subject::of(command), out));
+        for command in subcommands {
+            describe(&Subject::of(command), out);
+        }
     }
 }
 
@@ -62,7 +64,9 @@ fn write_arguments(arguments: &[Argument], out: &mut Output) {
         let flags: Vec<_> = flags.iter().filter(|(_, is_set)| *is_set).map(|it| it.0).collect();
         let extras = [argument.token.is_some(), !flags.is_empty(), !parts.is_empty()];
         out.map(2 + extras.map(u64::from).iter().sum::<u64>());
-        ["name", &argument.name(), "type", kind].iter().for_each(|text| out.bulk(text));
+        for text in ["name", &argument.name(), "type", kind] {
+            out.bulk(text);
+        }
         if let Some(token) = argument.token {
             out.bulk("token");
             out.bulk(token);

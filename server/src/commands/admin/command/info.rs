@@ -33,15 +33,21 @@ fn describe(subject: &Subject, out: &mut Output) {
     out.bulk(name);
     out.integer(command.map_or(-2, |command| command.arity));
     write_set(&command.map_or(Vec::new(), |command| flags(command, categories, are_all)), out);
-    positions.into_iter().for_each(|number| out.integer(number));
+    for number in positions {
+        out.integer(number);
+    }
     write_set(&categories.names().map(|name| format!("@{name}")).collect::<Vec<_>>(), out);
-    // Tips, which are for proxies of a cluster.
+    // There are no tips, which only a cluster's proxies use.
     out.aggregate(Aggregate::Set, 0);
     out.aggregate(Aggregate::Set, keys.len() as u64);
-    keys.iter().for_each(|keys| write_key_spec(keys, out));
+    for keys in keys {
+        write_key_spec(keys, out);
+    }
     let kind = if subcommands.is_empty() { Aggregate::Set } else { Aggregate::Array };
     out.aggregate(kind, subcommands.len() as u64);
-    subcommands.iter().for_each(|command| describe(&Subject::of(command), out));
+    for command in subcommands {
+        describe(&Subject::of(command), out);
+    }
 }
 
 fn flags(command: &Command, categories: Categories, has_fixed_keys: bool) -> Vec<&'static str> {
@@ -97,7 +103,9 @@ fn write_key_spec(keys: &Keys, out: &mut Output) {
     let mut step = |name: &str, kind: &str, fields: &[(&str, isize)]| {
         out.bulk(name);
         out.map(2);
-        ["type", kind, "spec"].iter().for_each(|text| out.bulk(text));
+        for text in ["type", kind, "spec"] {
+            out.bulk(text);
+        }
         out.map(fields.len() as u64);
         for (field, number) in fields {
             out.bulk(field);

@@ -54,7 +54,7 @@ impl Subject {
         Self { name: any.map_or("", Command::container), command: entry.command, subcommands }
     }
 
-    /// Takes `get`, `config` or `config|get`.
+    /// Finds a subject by a name such as `get`, `config` or `config|get`.
     fn named(name: &[u8]) -> Option<Self> {
         let mut words = name.splitn(2, |byte| *byte == b'|');
         let entry = command::entry(words.next()?)?;
@@ -75,7 +75,7 @@ impl Subject {
     }
 }
 
-/// Those that are named, or all if none is.
+/// The subjects that `names` asks for, or all of them if there is no name.
 fn subjects(names: Args<'_>) -> impl Iterator<Item = Option<Subject>> {
     let all = if names.is_empty() { Subject::all() } else { Vec::new() };
     all.into_iter().map(Some).chain(names.map(Subject::named))
@@ -83,7 +83,9 @@ fn subjects(names: Args<'_>) -> impl Iterator<Item = Option<Subject>> {
 
 fn write_set(words: &[impl AsRef<[u8]>], out: &mut Output) {
     out.aggregate(Aggregate::Set, words.len() as u64);
-    words.iter().for_each(|word| out.status(word));
+    for word in words {
+        out.status(word);
+    }
 }
 
 fn count(_: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
@@ -97,7 +99,8 @@ fn list(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcom
         found.iter().flat_map(|subject| subject.subcommands.clone()).collect();
     found.extend(subcommands.into_iter().map(Subject::of));
     if args.eat("FILTERBY") {
-        let (kind, value) = (Keyword::of(args.bytes()?), args.bytes()?.to_ascii_lowercase());
+        let kind = Keyword::of(args.bytes()?);
+        let value = args.bytes()?.to_ascii_lowercase();
         let category = Categories::named(&value).unwrap_or(Categories::empty());
         match &*kind {
             b"MODULE" => found.clear(),
@@ -108,7 +111,9 @@ fn list(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcom
     }
     args.end()?;
     out.array(found.len() as u64);
-    found.iter().for_each(|subject| out.bulk(subject.name));
+    for subject in found {
+        out.bulk(subject.name);
+    }
     Ok(())
 }
 

@@ -77,7 +77,7 @@ fn sequence(pieces: &mut Peekable<impl Iterator<Item = &'static str>>) -> Vec<Ar
     arguments
 }
 
-/// Reads up to and with the closing bracket.
+/// Reads up to and including the closing bracket.
 fn group(pieces: &mut Peekable<impl Iterator<Item = &'static str>>) -> Argument {
     let mut choices = vec![joined(sequence(pieces), Shape::Block)];
     while pieces.next_if_eq(&"|").is_some() {

@@ -28,9 +28,11 @@ pub fn clients(server: &Server, report: &mut Report) {
 }
 
 pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
-    let (server, traffic) = (context.server, &context.server.introspection.traffic);
+    let server = context.server;
+    let traffic = &context.server.introspection.traffic;
     let [commands_rate, input_rate, output_rate] = traffic.rates();
-    let (counters, ledger) = (context.txn.stats().counters, context.ledger());
+    let counters = context.txn.stats().counters;
+    let ledger = context.ledger();
     report.field("total_connections_received", traffic.connections_received.load(Relaxed));
     report.field("total_commands_processed", ledger.commands_processed);
     report.field("instantaneous_ops_per_sec", commands_rate as u64);
@@ -70,9 +72,11 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
 
 pub fn commands(context: &mut Context<'_, '_>, report: &mut Report) {
     for (command, calls) in context.ledger().commands() {
-        let (count, micros) = (calls.durations.len(), calls.nanos / 1000);
+        let count = calls.durations.len();
+        let micros = calls.nanos / 1000;
         let mean = calls.nanos as f64 / 1000.0 / count.max(1) as f64;
-        let (rejected, failed) = (calls.rejected, calls.failed);
+        let rejected = calls.rejected;
+        let failed = calls.failed;
         let times = format_args!("calls={count},usec={micros},usec_per_call={mean:.2}");
         let figures = format_args!("{times},rejected_calls={rejected},failed_calls={failed}");
         report.field(format_args!("cmdstat_{}", command.name), figures);
@@ -86,7 +90,8 @@ pub fn errors(context: &mut Context<'_, '_>, report: &mut Report) {
 }
 
 pub fn latencies(context: &mut Context<'_, '_>, report: &mut Report) {
-    let (settings, ledger) = (context.server.settings(), context.ledger());
+    let settings = context.server.settings();
+    let ledger = context.ledger();
     if !settings.latency_tracking || settings.latency_percentiles.is_empty() {
         return;
     }
@@ -100,7 +105,7 @@ pub fn latencies(context: &mut Context<'_, '_>, report: &mut Report) {
     }
 }
 
-/// Not taken back with a transaction that starts again, which then merely resets once more.
+/// Runs `CONFIG RESETSTAT`. It needs no undo, since a transaction that starts again just resets twice.
 pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     *context.ledger() = Ledger::default();
     context.server.introspection.traffic.reset();

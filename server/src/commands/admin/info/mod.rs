@@ -27,7 +27,7 @@ pub const COMMANDS: &[Command] = &[
 
 type Section = fn(&mut Context<'_, '_>, &mut Report);
 
-/// With whether a bare `INFO` has it.
+/// The title and writer of each section, and whether `INFO` without arguments includes it.
 const SECTIONS: &[(&str, Section, bool)] = &[
     ("Server", |context, report| process::server(context.server, report), true),
     ("Clients", |context, report| activity::clients(context.server, report), true),
@@ -47,7 +47,7 @@ const SECTIONS: &[(&str, Section, bool)] = &[
 
 type StorelessSection = fn(&Server, &mut Report);
 
-/// All that can be told during recovery.
+/// The sections that can be written during recovery, when there is no store.
 const STORELESS_SECTIONS: &[(&str, StorelessSection)] = &[
     ("Server", process::server),
     ("Clients", activity::clients),
@@ -69,7 +69,7 @@ impl Report {
         let _ = write!(self.0, "{name}:{value}\r\n");
     }
 
-    /// A number of bytes, and the same for people.
+    /// Writes a number of bytes, and the same size as a `_human` field.
     fn size(&mut self, name: &str, bytes: usize) {
         self.field(name, bytes);
         self.field(format_args!("{name}_human"), memory::for_people(bytes));

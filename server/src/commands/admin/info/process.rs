@@ -9,13 +9,14 @@ use crate::state::server::Server;
 use crate::sys::memory::AllocatorFigures;
 use crate::{REDIS_VERSION, VERSION};
 
-/// A path may hold a line break, which would start a field of its own.
+/// Replaces the control characters in a path, since a line break would start a new field.
 fn one_line(path: Option<&Path>) -> String {
     path.map(Path::to_string_lossy).unwrap_or_default().replace(char::is_control, "?")
 }
 
 pub fn server(server: &Server, report: &mut Report) {
-    let (uptime, system) = (server.started_at.elapsed().as_secs(), rustix::system::uname());
+    let uptime = server.started_at.elapsed().as_secs();
+    let system = rustix::system::uname();
     let system = [system.sysname(), system.release(), system.machine()];
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     report.field("redis_version", REDIS_VERSION);
@@ -36,7 +37,8 @@ pub fn server(server: &Server, report: &mut Report) {
 
 pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
     let (allocated, peak) = server.introspection.traffic.allocated();
-    let (allocator, resident) = (AllocatorFigures::read(), server.resident_size.bytes());
+    let allocator = AllocatorFigures::read();
+    let resident = server.resident_size.bytes();
     let machine = rustix::system::sysinfo();
     report.size("used_memory", allocated);
     report.size("used_memory_rss", resident);

@@ -10,13 +10,14 @@ use crate::state::command::Context;
 use crate::state::replication::{Phase, Status};
 
 pub fn section(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
-    let (settings, history) = (server.settings(), txn.history());
+    let settings = server.settings();
+    let history = txn.history();
     let offset = history.map_or(0, |history| history.offset);
     report.field("role", if settings.replicaof.is_some() { "slave" } else { "master" });
     if let Some(primary) = &settings.replicaof {
         let status = server.replication.status_of(primary);
         upstream(primary, &status, offset, report);
-        standing(&settings, &status, report);
+        replica_fields(&settings, &status, report);
     }
     let replicas = server.replication.replicas.list();
     report.field("connected_slaves", replicas.len());
@@ -24,8 +25,11 @@ pub fn section(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut R
         report.field("min_slaves_good_slaves", good);
     }
     for (index, replica) in replicas.iter().enumerate() {
-        let (host, port, progress) = (replica.host(), replica.replconf.port, replica.progress());
-        let (state, lag) = (progress.stage.name(), progress.lag_seconds());
+        let host = replica.host();
+        let port = replica.replconf.port;
+        let progress = replica.progress();
+        let state = progress.stage.name();
+        let lag = progress.lag_seconds();
         let offset = progress.applied.unwrap_or(0);
         let line = format_args!("ip={host},port={port},state={state},offset={offset},lag={lag}");
         report.field(format_args!("slave{index}"), line);
@@ -49,7 +53,8 @@ fn seconds_since(moment: Option<Instant>) -> i64 {
 }
 
 fn upstream(primary: &Primary, status: &Status, offset: u64, report: &mut Report) {
-    let (is_up, is_copying) = (status.phase == Phase::Connected, status.phase == Phase::Copying);
+    let is_up = status.phase == Phase::Connected;
+    let is_copying = status.phase == Phase::Copying;
     report.field("master_host", &primary.host);
     report.field("master_port", primary.port);
     report.field("master_link_status", if is_up { "up" } else { "down" });
@@ -58,7 +63,8 @@ fn upstream(primary: &Primary, status: &Status, offset: u64, report: &mut Report
     report.field("slave_read_repl_offset", status.read_offset.max(offset));
     report.field("slave_repl_offset", offset);
     if is_copying {
-        let (read, total) = (status.copied_bytes, status.copy_len.unwrap_or(0));
+        let read = status.copied_bytes;
+        let total = status.copy_len.unwrap_or(0);
         report.field("master_sync_total_bytes", total);
         report.field("master_sync_read_bytes", read);
         if total > 0 {
@@ -81,7 +87,7 @@ fn upstream(primary: &Primary, status: &Status, offset: u64, report: &mut Report
     report.field("master_first_sync_pending", u8::from(status.awaits_first_copy));
 }
 
-fn standing(settings: &Settings, status: &Status, report: &mut Report) {
+fn replica_fields(settings: &Settings, status: &Status, report: &mut Report) {
     // Sentinel takes LOADING for a sign of life, and would otherwise promote a replica with no data,
     // which would then erase every other server's.
     let priority = if status.awaits_first_copy { 0 } else { settings.replica_priority };

@@ -66,7 +66,8 @@ pub fn keyspace(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut 
     for db in 0..txn.database_count() {
         let counts = keyspace::key_counts(txn, db);
         if counts.keys > 0 {
-            let (keys, expiring) = (counts.keys, counts.expiring_keys);
+            let keys = counts.keys;
+            let expiring = counts.expiring_keys;
             let ttl = server.introspection.average_ttls.of(txn, db);
             let figures = format_args!("keys={keys},expires={expiring},avg_ttl={ttl}");
             report.field(format_args!("db{db}"), figures);

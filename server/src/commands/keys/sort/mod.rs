@@ -31,12 +31,13 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [BY pattern] [LIMIT offset count] [GET pattern ...] [ASC | DESC] [ALPHA]", "SORT without STORE.", COST),
 ];
 
-/// While a long sort runs, every write is checked against each of its patterns.
+/// The most `GET` patterns. While a long sort runs, every write is checked against each of them.
 const GETS_MAX: usize = 1024;
 
 /// Where the last `STORE` has its key.
 fn target_index(request: Request<'_>) -> Range<usize> {
-    let (mut index, mut found) = (2, 0..0);
+    let mut index = 2;
+    let mut found = 0..0;
     while let Some(word) = request.get(index) {
         index += match &*Keyword::of(word) {
             b"LIMIT" => 3,
@@ -149,7 +150,8 @@ fn refuse_patterns(mut args: Args<'_>, form: Form) -> Outcome {
 
 /// Parses the request, and opens its source.
 fn begin<'a>(view: &mut View<'_>, mut args: Args<'a>, form: Form) -> Outcome<(Sort<'a>, Source)> {
-    let (key, mut sort) = (args.bytes()?, Sort::parse(args, form, true)?);
+    let key = args.bytes()?;
+    let mut sort = Sort::parse(args, form, true)?;
     for pattern in sort.gets.iter().chain(sort.is_sorted.then_some(&sort.by)) {
         if let Pattern::Key(keys, _) = pattern {
             view.lock_matching(*keys)?;

@@ -36,7 +36,9 @@ impl Sort<'_> {
             push_terminated(key, element);
         }
         if self.direction == Direction::Backward {
-            key.iter_mut().for_each(|byte| *byte = !*byte);
+            for byte in key.iter_mut() {
+                *byte = !*byte;
+            }
         }
         // Equal weights keep the source's order, in either direction.
         if self.is_alphabetical {
@@ -81,7 +83,8 @@ impl Sort<'_> {
     /// All the elements, each under its key.
     fn sorted(&self, view: &mut View<'_>, source: &Source) -> Outcome<Sorted> {
         view.expect_work(source.len())?;
-        let (mut sorter, mut key) = (Sorter::new(view), Vec::new());
+        let mut sorter = Sorter::new(view);
+        let mut key = Vec::new();
         source.each(view, 0..source.len(), Direction::Forward, |view, element| {
             self.write_key(view, (sorter.len(), element), &mut key)?;
             Ok(sorter.push(view, &[&key], element)?)
@@ -98,7 +101,8 @@ impl Sort<'_> {
         }
         let mut sorted = self.sorted(view, source)?;
         let (mut run_weight, mut run_element) = (Vec::new(), Vec::new());
-        let (mut place, mut is_run_mixed) = (0, false);
+        let mut place = 0;
+        let mut is_run_mixed = false;
         while let Some((key, element)) = sorted.next_record()? {
             let (weight, _) = weight_and_index(key);
             if weight == run_weight {
@@ -129,7 +133,9 @@ impl Sort<'_> {
             return Err(Error::unrepeatable("the order that a C library gives equal weights"));
         }
         let mut candidates = ties::candidates(view, source.len())?;
-        let (mut sorted, mut run_weight, mut run) = (self.sorted(view, source)?, Vec::new(), 0);
+        let mut sorted = self.sorted(view, source)?;
+        let mut run_weight = Vec::new();
+        let mut run = 0;
         while let Some((key, _)) = sorted.next_record()? {
             let (weight, index) = weight_and_index(key);
             if weight != run_weight {

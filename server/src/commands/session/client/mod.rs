@@ -33,7 +33,7 @@ fn id(_: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome
     Ok(())
 }
 
-/// Every `CLIENT LIST` copies the labels of all clients.
+/// The longest name or library label. It is small because `CLIENT LIST` copies those of all clients.
 const LABEL_BYTES_MAX: usize = 4096;
 
 fn short_label(text: &[u8]) -> Outcome<&[u8]> {
@@ -46,7 +46,7 @@ fn short_label(text: &[u8]) -> Outcome<&[u8]> {
     Ok(text)
 }
 
-/// `CLIENT LIST` is split at spaces and line ends.
+/// Accepts a label only if it has no space or line end, at which clients split `CLIENT LIST`.
 fn label_text(text: &[u8]) -> Option<&str> {
     str::from_utf8(text).ok().filter(|_| text.iter().all(u8::is_ascii_graphic))
 }

@@ -29,7 +29,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Ends a pause.", ""),
 ];
 
-/// The caller's own profile is behind, by the commands of its current batch.
+/// The state of a client. The caller's own is read directly, since its profile is updated only after
+/// its current batch of commands.
 fn standing(context: &Context<'_, '_>, of: &Mailbox, out: &Output) -> Standing {
     match of.id == context.client.id() {
         true => Standing::of(context.client, context.txn.db(), out.protocol),
@@ -68,7 +69,7 @@ fn class(name: &[u8]) -> Outcome<Class> {
     }
 }
 
-/// The default passes everyone.
+/// The conditions of `CLIENT KILL` and `CLIENT LIST`. The default matches every client.
 #[derive(Default)]
 struct Filter<'a> {
     id: Option<u64>,
@@ -137,7 +138,8 @@ fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
         }
         (Some(b"ID"), 1..) => {
             let ids = args.map(parse_i64).collect::<Option<Vec<_>>>();
-            let (ids, all) = (ids.ok_or("ERR Invalid client ID")?, context.server.clients.lock());
+            let ids = ids.ok_or("ERR Invalid client ID")?;
+            let all = context.server.clients.lock();
             ids.into_iter().filter_map(|id| all.get(&(id as u64)).cloned()).collect()
         }
         _ => return Err(Error::SYNTAX),

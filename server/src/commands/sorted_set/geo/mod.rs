@@ -63,19 +63,24 @@ fn reply_point(point: Point, out: &mut Output) {
     out.double(point.latitude);
 }
 
-/// With four decimals, as text in both protocols.
+/// Replies with a distance to four decimals, as text in both protocols.
 fn reply_distance(distance: f64, out: &mut Output) {
     let scaled = (distance * 10_000.0).round_ties_even() as u64;
     let (mut whole, mut decimals) = (itoa::Buffer::new(), itoa::Buffer::new());
     let parts =
         [whole.format(scaled / 10_000), ".", &decimals.format(10_000 + scaled % 10_000)[1..]];
     out.begin_bulk(parts.iter().map(|part| part.len() as u64).sum());
-    parts.iter().for_each(|part| out.raw(part.as_bytes()));
+    for part in parts {
+        out.raw(part.as_bytes());
+    }
     out.end_bulk();
 }
 
 fn geoadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, mut only_new, mut only_old, mut counts_moved) = (args.bytes()?, false, false, false);
+    let key = args.bytes()?;
+    let mut only_new = false;
+    let mut only_old = false;
+    let mut counts_moved = false;
     while let Some(word) = args.peek() {
         match &*Keyword::of(word) {
             b"NX" => only_new = true,
@@ -91,7 +96,8 @@ fn geoadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     txn.expect_work(args.len() as u64)?;
     let places = (0..args.len() / 3).map(|_| Ok((point(&mut args)?.score(), args.bytes()?)));
     let places = places.collect::<Outcome<Vec<_>>>()?;
-    let (mut set, mut counted) = (SortedSet::open(txn, key)?, 0);
+    let mut set = SortedSet::open(txn, key)?;
+    let mut counted = 0;
     set.prefetch(txn, places.iter().map(|(_, member)| *member))?;
     for (score, member) in places {
         let old = set.score(txn, member)?;
@@ -130,7 +136,9 @@ fn geohash(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn geodist(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let (key, members, given) = (args.bytes()?, [args.bytes()?, args.bytes()?], args.next());
+    let key = args.bytes()?;
+    let members = [args.bytes()?, args.bytes()?];
+    let given = args.next();
     args.end()?;
     let unit = given.map_or(Ok(1.0), unit)?;
     let set = SortedSet::open(view, key)?;

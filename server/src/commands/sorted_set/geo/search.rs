@@ -56,7 +56,8 @@ fn target_index(request: Request<'_>, mut index: usize) -> Range<usize> {
     while let Some(word) = request.get(index) {
         index += 1;
         if matches!(&*Keyword::of(word), b"STORE" | b"STOREDIST") && index < request.len() {
-            (target, index) = (index..index + 1, index + 1);
+            target = index..index + 1;
+            index += 1;
         }
     }
     target
@@ -73,7 +74,7 @@ enum Form {
 #[derive(Clone, Copy)]
 enum Center {
     Point(Point),
-    /// No place is known if the key is missing.
+    /// A member's position, which is unknown if the key is missing.
     Member(Option<Point>),
 }
 
@@ -143,7 +144,8 @@ impl<'a> Query<'a> {
         Ok(true)
     }
 
-    /// A part of the area may be given again, but not in the other way.
+    /// Reads an option that gives the center or the shape. It may be repeated, but `FROMMEMBER`
+    /// excludes `FROMLONLAT`, and `BYRADIUS` excludes `BYBOX`.
     fn read_area(
         &mut self,
         view: &mut View<'_>,
@@ -210,7 +212,7 @@ impl<'a> Query<'a> {
         };
         let order = match (self.count, self.takes_any) {
             (Some(_), false) => self.order.or(Some(Direction::Forward)),
-            // A sorted set has its own order.
+            // A stored result needs no sorting, since the target orders it by score.
             _ => self.order.filter(|_| self.target.is_none()),
         };
         let kept_max = self.count.unwrap_or(u64::MAX);
@@ -251,7 +253,8 @@ fn depends_on_ties(view: &mut View<'_>, set: &SortedSet, search: Search) -> Outc
     if search.order.is_none() || search.kept_max >= search.found_max.min(set.len()) {
         return Ok(false);
     }
-    let (mut previous, mut is_tied) = (None, false);
+    let mut previous = None;
+    let mut is_tied = false;
     let found = Search { kept_max: search.kept_max + 1, ..search }.run(view, set, |_, place| {
         is_tied = previous == Some(place.distance);
         previous = Some(place.distance);
@@ -260,7 +263,8 @@ fn depends_on_ties(view: &mut View<'_>, set: &SortedSet, search: Search) -> Outc
     Ok(is_tied && found > search.kept_max)
 }
 
-/// Visits the places that Redis keeps of more that are found, in the order of finding.
+/// Visits the places that Redis would keep when `COUNT` has to choose among ties, in the order in
+/// which they are found.
 fn run_as_redis<'v, T: Reads<'v>>(
     txn: &mut T,
     set: &SortedSet,
@@ -280,7 +284,8 @@ fn run_as_redis<'v, T: Reads<'v>>(
     ties::sort_partly(&mut candidates, 0..search.kept_max as usize);
     candidates.truncate(search.kept_max as usize);
     candidates.sort_unstable_by_key(|candidate| candidate.index);
-    let (mut kept, mut index) = (candidates.iter().peekable(), 0);
+    let mut kept = candidates.iter().peekable();
+    let mut index = 0;
     all.run(txn, set, |txn, place| {
         if kept.next_if(|candidate| candidate.index == index).is_some() {
             visit(txn, place)?;
@@ -291,7 +296,7 @@ fn run_as_redis<'v, T: Reads<'v>>(
     Ok(search.kept_max)
 }
 
-/// Opens the key too, since Redis's errors depend on what that holds.
+/// Parses the request and opens its key, since Redis's errors depend on what that holds.
 fn parse<'a>(
     view: &mut View<'_>,
     mut args: Args<'a>,
@@ -306,7 +311,7 @@ fn parse<'a>(
     (query.center, query.extent) = match form {
         Form::Search => (None, None),
         Form::AroundPoint => (Some(Center::Point(point(&mut args)?)), Some(circle(&mut args)?)),
-        // Redis does not look at the member, the radius or the unit then.
+        // For a missing key, Redis does not check the member, the radius or the unit.
         Form::AroundMember if set.is_empty() => {
             args.split(3);
             (None, None)
@@ -321,7 +326,8 @@ fn parse<'a>(
             (b"STOREDIST", Form::Search) if may_store => query.stores_distance = true,
             (_, Form::Search) => query.read_area(view, &set, &keyword, &mut args)?,
             (word @ (b"STORE" | b"STOREDIST"), _) if may_store => {
-                (query.target, query.stores_distance) = (Some(args.bytes()?), word == b"STOREDIST");
+                query.target = Some(args.bytes()?);
+                query.stores_distance = word == b"STOREDIST";
             }
             _ => return Err(Error::SYNTAX),
         }
@@ -348,8 +354,9 @@ fn search_or_store(
     let (query, set) = parse(txn, words.clone(), form, true)?;
     let Some(target) = query.target else { return reply(txn, &query, &set, out) };
     let head = [b"ZADD", target];
-    let (mut target, mut result) = (txn.open_target(target)?, SortedSetBuilder::new(txn));
-    // Ties, `ANY` and the last digits of a distance may come out differently elsewhere.
+    let mut target = txn.open_target(target)?;
+    let mut result = SortedSetBuilder::new(txn);
+    // Ties, `ANY` and the last digits of a distance may come out differently on a replica.
     let is_repeatable =
         query.count.is_none() && !query.stores_distance && !words.any(looks_hexadecimal);
     let mut copy =
@@ -361,7 +368,9 @@ fn search_or_store(
         }
         Ok(result.add(txn, place.member, score)?)
     })?;
-    copy.iter_mut().for_each(|copy| copy.flush(txn));
+    if let Some(copy) = &mut copy {
+        copy.flush(txn);
+    }
     out.integer(result.store(txn, &mut target)?);
     Ok(())
 }

@@ -36,7 +36,7 @@ pub fn each<'a>(
     causes: impl Iterator<Item = (Cause, u32, &'a [u8])>,
     mut emit: impl FnMut(Event<'a>),
 ) {
-    // A move's source is written first, but told of after the target's `new`.
+    // A move's source is written first, but its event comes after the target's `new`.
     let mut departure = None;
     for (cause, db, key) in causes {
         let event = |class, name| Event { class, name, db, key };
@@ -82,7 +82,7 @@ pub fn each<'a>(
         } else if let Some(name) = name.and_then(departure_of) {
             departure = Some(event(class, name));
         } else {
-            // Only taking the last elements is an event besides the deletion.
+            // The key is gone. Its own event is published only if the command took its last elements.
             let taking = name.filter(|name| !is_generic && *name != "set" && !is_storing(name));
             if let Some(name) = taking {
                 emit(event(class, name));

@@ -1,5 +1,5 @@
 //! Keyspace notifications. They derive from a transaction's list of changes once it has committed,
-//! so no handler publishes any, and what is rolled back is never told.
+//! so no handler publishes any, and what is rolled back is never published.
 
 mod events;
 
@@ -14,7 +14,7 @@ use crate::state::events::channels::Topic;
 use crate::state::mailbox::Letter;
 use crate::state::server::Server;
 
-/// Comes before every handler.
+/// Sets the event of the command's writes, and whether its lookups count. It runs before every handler.
 #[inline]
 pub fn begin(command: &Command, txn: &mut Txn<'_>) {
     if txn.options().notes_writes {
@@ -35,8 +35,10 @@ fn publish_events(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize
     if server.channels.count(Topic::Channel) + server.channels.count(Topic::Pattern) == 0 {
         return;
     }
-    let (classes, position) = (server.settings().notify_keyspace_events, locked.queue_log());
-    let (mut channel, mut digits) = (Vec::new(), itoa::Buffer::new());
+    let classes = server.settings().notify_keyspace_events;
+    let position = locked.queue_log();
+    let mut channel = Vec::new();
+    let mut digits = itoa::Buffer::new();
     events::each(locked.changes().causes(stretch), |Event { class, name, db, key }| {
         for (wanted, prefix, subject, message) in [
             (Classes::KEYSPACE, "__keyspace@", key, name.as_bytes()),
@@ -45,7 +47,9 @@ fn publish_events(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize
             if classes.contains(wanted | class) {
                 channel.clear();
                 let parts = [prefix.as_bytes(), digits.format(db).as_bytes(), b"__:", subject];
-                parts.iter().for_each(|part| channel.extend_from_slice(part));
+                for part in parts {
+                    channel.extend_from_slice(part);
+                }
                 server.channels.publish(Topic::Channel, &channel, message, |mailbox, push| {
                     mailbox.post(Letter::Push(push), position);
                 });
