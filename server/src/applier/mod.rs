@@ -293,7 +293,7 @@ impl Task for Applier<'_> {
             } else if coming.contains(&index) {
                 locked.dry_run(&mut self.session, |txn| {
                     txn.select(db);
-                    Context { server, client, txn }.rehearse(command, request, output);
+                    Context { server, client, txn }.dry_run(command, request, output);
                 });
                 if locked.is_overdue() {
                     self.look_ahead.end_after(index);

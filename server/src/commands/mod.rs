@@ -19,14 +19,6 @@ mod tests;
 
 use crate::state::command::Group;
 
-/// Superseded by [`crate::state::command::find_in_stream`].
-pub mod relayed {
-    pub fn find(name: &[u8]) -> Option<&'static crate::state::command::Command> {
-        let mut commands = super::GROUPS.iter().flat_map(|group| group.primary_only);
-        commands.find(|command| command.name.as_bytes().eq_ignore_ascii_case(name))
-    }
-}
-
 /// What nearly every file of commands needs.
 mod prelude {
     pub use thermocline_proto::reply::{Aggregate, ReplyWriter};

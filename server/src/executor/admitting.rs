@@ -51,8 +51,7 @@ impl Executor<'_> {
     #[cold]
     fn refuse(&mut self, error: Error) {
         self.count_refusal();
-        let name = self.requests.get(self.next).get(0).unwrap_or_default();
-        if name.eq_ignore_ascii_case(b"EXEC")
+        if command::find(self.requests.get(self.next)).is_ok_and(Command::runs_queue)
             && let Error::Reply(text) = &error
         {
             self.client.end_transaction(self.server);

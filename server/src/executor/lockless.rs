@@ -6,9 +6,8 @@ use thermocline_proto::reply::ReplyWriter;
 use tokio::task::block_in_place;
 
 use super::Executor;
-use crate::commands::admin::info;
 use crate::scripting::rejoin_workers;
-use crate::state::command::{Args, Command, Outcome, Run};
+use crate::state::command::{Args, Command, Flags, Outcome, Run};
 
 impl Executor<'_> {
     /// Runs a [`Run::Unlocked`] command, after handing this thread's other tasks to another. It takes
@@ -65,18 +64,18 @@ impl Executor<'_> {
         Some(handler(self.server, &mut self.client, args, &mut self.output))
     }
 
-    /// Answers the two commands that clients send as they connect, and that usually need the store.
+    /// Answers the commands that clients send as they connect, and that usually need the store.
     fn stand_in_for(&mut self, command: &'static Command) -> Option<Outcome> {
         let mut args = Args::new(command, self.requests.get(self.next));
-        match command.name {
-            "info" => Some(info::without_store(self.server, args, &mut self.output)),
-            "select" => {
-                let db = u32::try_from(parse_i64(args.next()?)?).ok();
-                self.session.db = db.filter(|db| *db < self.server.settings().databases)?;
-                self.output.ok();
-                Some(Ok(()))
-            }
-            _ => None,
+        if let Some(handler) = command.during_recovery {
+            return Some(handler(self.server, &mut self.client, args, &mut self.output));
         }
+        if !command.flags.contains(Flags::SELECTS_DB) {
+            return None;
+        }
+        let db = u32::try_from(parse_i64(args.next()?)?).ok();
+        self.session.db = db.filter(|db| *db < self.server.settings().databases)?;
+        self.output.ok();
+        Some(Ok(()))
     }
 }

@@ -196,7 +196,7 @@ impl Task for Pipeline<'_, '_> {
             let Ok(command) = command::resolve(request) else { continue };
             let mut may_go_on = false;
             locked.dry_run(session, |txn| {
-                may_go_on = Context { server, client, txn }.rehearse(command, request, output);
+                may_go_on = Context { server, client, txn }.dry_run(command, request, output);
             });
             if !may_go_on || locked.is_overdue() {
                 return;

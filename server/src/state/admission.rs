@@ -86,11 +86,10 @@ impl Candidate<'_> {
     #[cold]
     fn is_served_while_busy(&self) -> bool {
         let Self { client, command, request, .. } = self;
-        let is_nosave = || request.iter().skip(1).any(|word| word.eq_ignore_ascii_case(b"NOSAVE"));
         match command.run {
             _ if command.flags.contains(Flags::NOT_WHILE_BUSY) => false,
             Run::Local(_) => client.queue.is_none() || command.flags.contains(Flags::UNQUEUED),
-            _ => command.name == "shutdown" && is_nosave(),
+            _ => command.overrides_busy_script.is_some_and(|test| test(*request)),
         }
     }
 

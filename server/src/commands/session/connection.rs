@@ -107,7 +107,7 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
     if let Some(credentials) = user {
         acl::authenticate(server, client, &args, credentials)?;
     }
-    if server.acl.is_stranger(&client.account) {
+    if server.acl.must_authenticate(&client.account) {
         return Err(
             "NOAUTH HELLO must be called with the client already authenticated, otherwise \
             the HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \

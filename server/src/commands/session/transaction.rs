@@ -66,7 +66,11 @@ fn run_queue(context: &mut Context<'_, '_>, queue: &Queue, out: &mut Output) -> 
             Ok(()) => {}
             Err(Error::Stop(Stop::Miss)) => {
                 // A dry run finds the rows that the later commands miss, so that one load brings them all.
-                commands.all(|(command, request)| context.rehearse(command, request, out));
+                for (command, request) in commands {
+                    if !context.dry_run(command, request, out) {
+                        break;
+                    }
+                }
                 return Err(Stop::Miss.into());
             }
             Err(error) if error.stops_transaction() => return Err(error),

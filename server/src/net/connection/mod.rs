@@ -206,7 +206,7 @@ impl<S: Stream> Connection<'_, S> {
 
     #[inline]
     fn is_authenticated(&self) -> bool {
-        !self.executor.server.acl.is_stranger(&self.executor.client.account)
+        !self.executor.server.acl.must_authenticate(&self.executor.client.account)
     }
 
     /// Waits until a blocked client's command has its reply. This never waits for the client to

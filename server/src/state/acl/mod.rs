@@ -125,7 +125,7 @@ impl Acl {
     /// Whether the holder of `account` has to authenticate before anything else. As in Redis, it
     /// need not while the default user is open, even if that was not so when it connected.
     #[inline]
-    pub fn is_stranger(&self, account: &Account) -> bool {
+    pub fn must_authenticate(&self, account: &Account) -> bool {
         account.is_anonymous && !self.default_user().is_open()
     }
 

@@ -29,8 +29,7 @@ pub use self::nested::Undo;
 pub use self::queue::Queue;
 pub use self::secrets::public_name;
 pub use self::table::{
-    Entry, all, data_type, declare, entries, entry, find, find_declared, find_in_stream,
-    install_names, resolve,
+    Entry, all, data_type, declare, entries, entry, find, find_in_stream, install_names, resolve,
 };
 use crate::io::output::Output;
 use crate::state::client::Client;

@@ -24,12 +24,16 @@ impl Context<'_, '_> {
         body: impl FnOnce(&mut Self, &mut Output) -> Outcome,
     ) -> Outcome {
         let outer = self.client.undo.replace(Vec::new());
-        let (db, protocol, published) = (self.txn.db(), out.protocol, self.client.outbox.len());
+        let db = self.txn.db();
+        let protocol = out.protocol;
+        let published = self.client.outbox.len();
         let outcome = body(self, out).and_then(|()| out.check());
         let outcome = outcome.and_then(|()| Ok(self.txn.check_journal_space()?));
         let steps = std::mem::replace(&mut self.client.undo, outer).unwrap_or_default();
         if outcome.is_err() {
-            steps.into_iter().rev().for_each(|undo| undo(self));
+            for undo in steps.into_iter().rev() {
+                undo(self);
+            }
             self.txn.select(db);
             out.protocol = protocol;
             self.client.outbox.truncate(published);
@@ -53,11 +57,14 @@ impl Context<'_, '_> {
         request: Request<'_>,
         out: &mut Output,
     ) -> Outcome {
-        let (started, mark, traced) = (Instant::now(), out.mark(), self.client.trace.end());
+        let started = Instant::now();
+        let mark = out.mark();
+        let traced = self.client.trace.end();
         let outcome = self.try_call(command, request, out);
         let Self { server, client, txn } = self;
         let has_failed = outcome.is_err() || out.is_error_at(mark);
-        let (nanos, lookups) = (started.elapsed().as_nanos() as u64, txn.take_lookups());
+        let nanos = started.elapsed().as_nanos() as u64;
+        let lookups = txn.take_lookups();
         let sample = Sample { command, nanos, lookups, has_failed, tier: None };
         client.meter.note_inner(server, &client.mailbox, (sample, request));
         if server.introspection.monitors.has_any() {
@@ -72,7 +79,8 @@ impl Context<'_, '_> {
 
     fn try_call(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> Outcome {
         self.txn.take_lookups();
-        let (mark, Self { server, client, txn }) = (out.mark(), &mut *self);
+        let mark = out.mark();
+        let Self { server, client, txn } = self;
         let outcome = txn.nested(|txn| command.execute(server, client, txn, request, out));
         out.block = None;
         if outcome.is_err() {
@@ -91,11 +99,12 @@ impl Context<'_, '_> {
         }
     }
 
-    /// After a miss, adds the rows that a later command would miss. Tells whether the one after
-    /// that can be rehearsed too.
-    pub fn rehearse(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> bool {
+    /// Runs a later command without effect, to add the rows that it would miss to the next load.
+    /// Tells whether the command after it can have a dry run too.
+    pub fn dry_run(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> bool {
         if command.is_data() && !command.flags.contains(Flags::RANDOM) {
-            let (mark, Self { server, client, txn }) = (out.begin_reply(false), self);
+            let mark = out.begin_reply(false);
+            let Self { server, client, txn } = self;
             txn.dry_run(|txn| {
                 let _ = command.execute(server, client, txn, request, out);
             });

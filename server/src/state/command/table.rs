@@ -117,7 +117,7 @@ pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
 }
 
 /// The command that `request` would name without `rename-command`.
-pub fn find_declared(request: Request<'_>) -> Option<&'static Command> {
+fn find_declared(request: Request<'_>) -> Option<&'static Command> {
     static DECLARED: OnceLock<Table> = OnceLock::new();
     let entry = DECLARED.get_or_init(declared).get(&*Keyword::whole(request.get(0)?))?;
     match request.get(1).filter(|_| !entry.subcommands.is_empty()) {

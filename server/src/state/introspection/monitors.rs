@@ -98,7 +98,7 @@ impl Trace {
         }
         text.extend_from_slice(b"\r\n");
         // As in Redis, a script comes before its commands, and `EXEC` after its own.
-        if command.name != "exec" {
+        if !command.runs_queue() {
             text[start..].rotate_left(end - start);
         }
     }

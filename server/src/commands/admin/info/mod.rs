@@ -19,7 +19,7 @@ use crate::sys::memory;
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::control("info", -1, info).in_categories(Categories::DANGEROUS).always_served()
-        .recovery_handler(|server, _, args, out| without_store(server, args, out))
+        .recovery_handler(without_store)
         .doc("[section [section ...]]", "Returns the server's figures.", ""),
     Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN).always_served()
         .doc("", "Sets the totals of INFO to zero.", ""),
@@ -91,7 +91,7 @@ fn info(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outc
     Ok(())
 }
 
-pub fn without_store(server: &Server, args: Args<'_>, out: &mut Output) -> Outcome {
+fn without_store(server: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {
     let mut report = Report::default();
     for (title, section) in STORELESS_SECTIONS {
         if is_asked_for(&args, title, true) {
