@@ -15,7 +15,8 @@ const SETTING: &str = "O(1) for each old field, O(log n) for each new one";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("hset", -4, |txn, args, out| set_all(txn, args).map(|added| out.integer(added))).emits("hset").fast().grows()
+    Command::write("hset", -4, |txn, args, out| set_all(txn, args).map(|added| out.integer(added)))
+        .emits("hset").fast().grows()
         .doc("key field value [field value ...]", "Sets fields.", SETTING),
     Command::write("hmset", -4, |txn, args, out| set_all(txn, args).map(|_| out.ok())).emits("hset").fast().grows()
         .doc("key field value [field value ...]", "Sets fields, and replies OK.", SETTING),

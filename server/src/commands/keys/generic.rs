@@ -32,7 +32,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key newkey", "Renames a key if the new name is free.", "O(1)"),
     Command::write("move", 3, move_).emits("move_to").fast().also_reads()
         .doc("key db", "Moves a key to another database.", "O(1)"),
-    Command::write("copy", -3, copy).emits("copy_to").grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)]).counts_lookups()
+    Command::write("copy", -3, copy)
+        .emits("copy_to").grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)]).counts_lookups()
         .doc("source destination [DB destination-db] [REPLACE]", "Copies a key.", "O(n), read in order"),
     Command::read("keys", 2, keys).keys(&[]).flags(Flags::UNORDERED_REPLY).in_categories(DANGEROUS_KEYSPACE)
         .doc("pattern", "Returns the names that match a pattern.", "O(keys in the database), read in order"),

@@ -21,7 +21,8 @@ const SYNTAX: &str = "host port key destination-db timeout [COPY] [REPLACE] \
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("migrate", -6, migrate).emits("del").keys(&[Keys::found_by(find_keys, Access::ReadWrite)]).counts_lookups().flags(Flags::CONNECTS_OUT)
+    Command::write("migrate", -6, migrate)
+        .emits("del").keys(&[Keys::found_by(find_keys, Access::ReadWrite)]).counts_lookups().flags(Flags::CONNECTS_OUT)
         .routed_by(3, 3).secrets(is_secret).in_categories(DANGEROUS_KEYSPACE)
         .doc(SYNTAX, "Moves or copies keys to another server.", "O(n)"),
 ];

@@ -11,13 +11,16 @@ const KEY: &[Keys] = &[Keys::at(2, Access::Metadata)];
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("object|encoding", 3, |view, args, out| describe(view, args, out, encoding)).keys(KEY).counts_no_lookups()
+    Command::read("object|encoding", 3, |view, args, out| describe(view, args, out, encoding))
+        .keys(KEY).counts_no_lookups()
         .doc("key", "Tells whether a value is packed in its key's row, by Redis's names for encodings.", "O(1)"),
-    Command::read("object|refcount", 3, |view, args, out| describe(view, args, out, refcount)).keys(KEY).counts_no_lookups()
+    Command::read("object|refcount", 3, |view, args, out| describe(view, args, out, refcount))
+        .keys(KEY).counts_no_lookups()
         .doc("key", "Returns 1, since keys never share a value.", "O(1)"),
     Command::read("object|freq", 3, frequency).keys(KEY).counts_no_lookups()
         .doc("key", "Fails, since uses are counted only for eviction.", "O(1)"),
-    Command::read("object|idletime", 3, |view, args, out| describe(view, args, out, |_, _| Err(NO_IDLE_TIME))).keys(KEY).counts_no_lookups()
+    Command::read("object|idletime", 3, |view, args, out| describe(view, args, out, |_, _| Err(NO_IDLE_TIME)))
+        .keys(KEY).counts_no_lookups()
         .doc("key", "Fails, since the time of a key's last use is kept only for eviction.", "O(1)"),
     Command::control("object|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),

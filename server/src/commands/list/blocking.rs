@@ -19,9 +19,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [key ...] timeout", "Takes the tail of the first list that has one, or waits for it.", "O(keys + log n)"),
     Command::write("blmpop", -5, blmpop).emits_only_by_handler().keys(&[Keys::counted(2, Access::ReadWrite)]).blocking()
         .doc("timeout numkeys key [key ...] <LEFT | RIGHT> [COUNT count]", "Like LMPOP, but waits for an element.", "O(keys + log n + count)"),
-    Command::write("blmove", 6, blmove).emits_only_by_handler().grows().keys(MOVED_KEYS).blocking().propagated(Rewrite::WithoutTimeout("lmove"))
+    Command::write("blmove", 6, blmove)
+        .emits_only_by_handler().grows().keys(MOVED_KEYS).blocking().propagated(Rewrite::WithoutTimeout("lmove"))
         .doc("source destination <LEFT | RIGHT> <LEFT | RIGHT> timeout", "Like LMOVE, but waits for an element.", "O(log n)"),
-    Command::write("brpoplpush", 4, brpoplpush).emits_only_by_handler().grows().keys(MOVED_KEYS).blocking().propagated(Rewrite::WithoutTimeout("rpoplpush"))
+    Command::write("brpoplpush", 4, brpoplpush)
+        .emits_only_by_handler().grows().keys(MOVED_KEYS).blocking().propagated(Rewrite::WithoutTimeout("rpoplpush"))
         .doc("source destination timeout", "Like RPOPLPUSH, but waits for an element.", "O(log n)"),
 ];
 

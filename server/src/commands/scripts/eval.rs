@@ -11,13 +11,17 @@ pub const COST: &str = "That of its commands";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("eval", -3, eval).no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
+    Command::control("eval", -3, eval)
+        .no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script alone, as one transaction.", COST),
-    Command::control("eval_ro", -3, eval).no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
+    Command::control("eval_ro", -3, eval)
+        .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script that may not write.", COST),
-    Command::control("evalsha", -3, evalsha).no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
+    Command::control("evalsha", -3, evalsha)
+        .no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script.", COST),
-    Command::control("evalsha_ro", -3, evalsha).no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
+    Command::control("evalsha_ro", -3, evalsha)
+        .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script that may not write.", COST),
     Command::control("script|load", 3, load).no_script().flags(Flags::IN_STREAM).served_when_stale()
         .doc("script", "Caches a script until the next flush or restart, and returns its SHA-1.", ""),

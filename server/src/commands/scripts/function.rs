@@ -12,9 +12,11 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("fcall", -3, fcall).no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
+    Command::control("fcall", -3, fcall)
+        .no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function alone, as one transaction.", COST),
-    Command::control("fcall_ro", -3, fcall).no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
+    Command::control("fcall_ro", -3, fcall)
+        .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function that has the flag no-writes.", COST),
     Command::control("function|load", -3, load).no_script().flags(Flags::WRITE).grows()
         .doc("[REPLACE] function-code", "Saves a library, and returns its name.", ""),

@@ -25,9 +25,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("[username] password", "Logs in, as the default user if none is named.", ""),
     Command::local("hello", -1, hello).fast().flags(Flags::NO_AUTH).secrets(is_hello_secret).always_served()
         .doc("[protover [AUTH username password] [SETNAME clientname]]", "Chooses the protocol, and describes the server.", ""),
-    Command::control("reset", 1, reset).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED).always_served()
+    Command::control("reset", 1, reset)
+        .fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED).always_served()
         .doc("", "Makes the connection like a new one.", ""),
-    Command::local("quit", -1, quit).fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED).always_served()
+    Command::local("quit", -1, quit)
+        .fast().flags(Flags::NO_AUTH).flags(Flags::UNQUEUED).flags(Flags::WHILE_SUBSCRIBED).always_served()
         .doc("", "Closes the connection.", ""),
 ];
 

@@ -10,21 +10,29 @@ use crate::state::limits::{client_memory, expect_room_for_names};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("subscribe", -2, |c, args, out| subscribe(c, Channel, args, out)).subscribes(Channel).always_served()
+    Command::control("subscribe", -2, |c, args, out| subscribe(c, Channel, args, out))
+        .subscribes(Channel).always_served()
         .doc("channel [channel ...]", "Listens to channels.", ""),
-    Command::control("psubscribe", -2, |c, args, out| subscribe(c, Pattern, args, out)).subscribes(Pattern).always_served()
+    Command::control("psubscribe", -2, |c, args, out| subscribe(c, Pattern, args, out))
+        .subscribes(Pattern).always_served()
         .doc("pattern [pattern ...]", "Listens to the channels that match patterns.", ""),
-    Command::control("ssubscribe", -2, |c, args, out| subscribe(c, Shard, args, out)).subscribes(Shard).routed_by(1, -1).always_served()
+    Command::control("ssubscribe", -2, |c, args, out| subscribe(c, Shard, args, out))
+        .subscribes(Shard).routed_by(1, -1).always_served()
         .doc("shardchannel [shardchannel ...]", "Listens to shard channels.", ""),
-    Command::control("unsubscribe", -1, |c, args, out| unsubscribe(c, Channel, args, out)).changes_subscriptions().always_served()
+    Command::control("unsubscribe", -1, |c, args, out| unsubscribe(c, Channel, args, out))
+        .changes_subscriptions().always_served()
         .doc("[channel [channel ...]]", "Stops listening to some channels, or to all.", ""),
-    Command::control("punsubscribe", -1, |c, args, out| unsubscribe(c, Pattern, args, out)).changes_subscriptions().always_served()
+    Command::control("punsubscribe", -1, |c, args, out| unsubscribe(c, Pattern, args, out))
+        .changes_subscriptions().always_served()
         .doc("[pattern [pattern ...]]", "Stops listening to some patterns, or to all.", ""),
-    Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out)).changes_subscriptions().routed_by(1, -1).always_served()
+    Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out))
+        .changes_subscriptions().routed_by(1, -1).always_served()
         .doc("[shardchannel [shardchannel ...]]", "Stops listening to some shard channels, or to all.", ""),
-    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out)).fast().publishes(Channel).served_when_stale()
+    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out))
+        .fast().publishes(Channel).served_when_stale()
         .doc("channel message", "Sends a message to a channel's subscribers.", ""),
-    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out)).fast().publishes(Shard).routed_by(1, 1).served_when_stale()
+    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out))
+        .fast().publishes(Shard).routed_by(1, 1).served_when_stale()
         .doc("shardchannel message", "Sends a message to a shard channel's subscribers.", ""),
     Command::control("pubsub|channels", -2, |c, args, out| list(c, Channel, args, out)).always_served()
         .doc("[pattern]", "Lists the channels that have subscribers.", ""),

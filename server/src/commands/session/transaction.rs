@@ -19,7 +19,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Runs the queued commands alone, and saves all their writes or none.", "That of its commands"),
     Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED).always_served()
         .doc("", "Drops the queued commands, and all watches.", ""),
-    Command::control("watch", -2, watch).fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)]).served_when_stale()
+    Command::control("watch", -2, watch)
+        .fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)]).served_when_stale()
         .doc("key [key ...]", "Makes the next EXEC run nothing if one of the keys changes or expires.", "O(keys)"),
     Command::local("unwatch", 1, unwatch).fast().always_served()
         .doc("", "Drops all watches.", ""),

@@ -18,15 +18,20 @@ const STORE: &str = "destination key [key ...]";
 pub const COMMANDS: &[Command] = &[
     Command::read("sunion", -2, |view, args, out| list(view, args, out, Union)).keys(ALL).flags(Flags::UNORDERED_REPLY)
         .doc(KEYS, "Returns the members that are in any of the sets.", UNITING),
-    Command::read("sinter", -2, |view, args, out| list(view, args, out, Intersection)).keys(ALL).flags(Flags::UNORDERED_REPLY)
+    Command::read("sinter", -2, |view, args, out| list(view, args, out, Intersection))
+        .keys(ALL).flags(Flags::UNORDERED_REPLY)
         .doc(KEYS, "Returns the members that are in all the sets.", INTERSECTING),
-    Command::read("sdiff", -2, |view, args, out| list(view, args, out, Difference)).keys(ALL).flags(Flags::UNORDERED_REPLY)
+    Command::read("sdiff", -2, |view, args, out| list(view, args, out, Difference))
+        .keys(ALL).flags(Flags::UNORDERED_REPLY)
         .doc(KEYS, "Returns the members that only the first set has.", SUBTRACTING),
-    Command::write("sunionstore", -3, |txn, args, out| store(txn, args, out, Union)).emits("sunionstore").grows().keys(TARGET_AND_ALL).counts_lookups()
+    Command::write("sunionstore", -3, |txn, args, out| store(txn, args, out, Union))
+        .emits("sunionstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the union of sets.", UNITING),
-    Command::write("sinterstore", -3, |txn, args, out| store(txn, args, out, Intersection)).emits("sinterstore").grows().keys(TARGET_AND_ALL).counts_lookups()
+    Command::write("sinterstore", -3, |txn, args, out| store(txn, args, out, Intersection))
+        .emits("sinterstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the intersection of sets.", INTERSECTING),
-    Command::write("sdiffstore", -3, |txn, args, out| store(txn, args, out, Difference)).emits("sdiffstore").grows().keys(TARGET_AND_ALL).counts_lookups()
+    Command::write("sdiffstore", -3, |txn, args, out| store(txn, args, out, Difference))
+        .emits("sdiffstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the difference of sets.", SUBTRACTING),
     Command::read("sintercard", -3, sintercard).keys(COUNTED)
         .doc(CARD, "Counts the members that are in all the sets.", INTERSECTING),

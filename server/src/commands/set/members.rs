@@ -18,7 +18,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key member [member ...]", "Adds members.", EACH),
     Command::write("srem", -3, |txn, args, out| change(txn, args, out, Set::remove)).emits("srem").fast()
         .doc("key member [member ...]", "Removes members.", EACH),
-    Command::write("smove", 4, smove).emits_only_by_handler().fast().keys(&[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)])
+    Command::write("smove", 4, smove)
+        .emits_only_by_handler().fast().keys(&[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)])
         .doc("source destination member", "Moves a member to another set.", "O(log n)"),
     Command::write("spop", -2, spop).emits("spop").fast().flags(Flags::RANDOM).also_reads()
         .doc("key [count]", "Removes and returns random members.", EACH),

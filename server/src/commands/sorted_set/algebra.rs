@@ -30,11 +30,14 @@ pub const COMMANDS: &[Command] = &[
         .doc(WEIGHTED, "Returns the members that are in all the keys.", INTERSECTING),
     Command::read("zdiff", -3, |view, args, out| list(view, args, out, Difference)).keys(COUNTED)
         .doc("numkeys key [key ...] [WITHSCORES]", "Returns the members that only the first key has.", SUBTRACTING),
-    Command::write("zunionstore", -4, |txn, args, out| store(txn, args, out, Union)).emits("zunionstore").grows().keys(TARGET_AND_COUNTED).counts_lookups().propagated(DECIMAL_WEIGHTS)
+    Command::write("zunionstore", -4, |txn, args, out| store(txn, args, out, Union))
+        .emits("zunionstore").grows().keys(TARGET_AND_COUNTED).counts_lookups().propagated(DECIMAL_WEIGHTS)
         .doc(WEIGHTED_STORE, "Stores the union of sorted sets.", UNITING),
-    Command::write("zinterstore", -4, |txn, args, out| store(txn, args, out, Intersection)).emits("zinterstore").grows().keys(TARGET_AND_COUNTED).counts_lookups().propagated(DECIMAL_WEIGHTS)
+    Command::write("zinterstore", -4, |txn, args, out| store(txn, args, out, Intersection))
+        .emits("zinterstore").grows().keys(TARGET_AND_COUNTED).counts_lookups().propagated(DECIMAL_WEIGHTS)
         .doc(WEIGHTED_STORE, "Stores the intersection of sorted sets.", INTERSECTING),
-    Command::write("zdiffstore", -4, |txn, args, out| store(txn, args, out, Difference)).emits("zdiffstore").grows().keys(TARGET_AND_COUNTED).counts_lookups()
+    Command::write("zdiffstore", -4, |txn, args, out| store(txn, args, out, Difference))
+        .emits("zdiffstore").grows().keys(TARGET_AND_COUNTED).counts_lookups()
         .doc("destination numkeys key [key ...]", "Stores the difference of sorted sets.", SUBTRACTING),
     Command::read("zintercard", -3, zintercard).keys(COUNTED)
         .doc(CARD, "Counts the members that are in all the keys.", INTERSECTING),

@@ -22,9 +22,11 @@ const DECIMAL_SCORES: Rewrite = Rewrite::InDecimal(|_, place| place % 2 == 0);
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("zadd", -4, |txn, args, out| zadd(txn, args, out, false)).emits("zadd").fast().grows().propagated(DECIMAL_SCORES)
+    Command::write("zadd", -4, |txn, args, out| zadd(txn, args, out, false))
+        .emits("zadd").fast().grows().propagated(DECIMAL_SCORES)
         .doc("key [NX | XX] [GT | LT] [CH] [INCR] score member [score member ...]", "Adds members or changes their scores.", EACH),
-    Command::write("zincrby", 4, |txn, args, out| zadd(txn, args, out, true)).emits("zincr").fast().grows().also_reads().propagated(DECIMAL_SCORES)
+    Command::write("zincrby", 4, |txn, args, out| zadd(txn, args, out, true))
+        .emits("zincr").fast().grows().also_reads().propagated(DECIMAL_SCORES)
         .doc("key increment member", "Adds to a member's score.", "O(log n)"),
     Command::write("zrem", -3, zrem).emits("zrem").fast()
         .doc("key member [member ...]", "Removes members.", EACH),

@@ -22,9 +22,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [count]", "Removes and returns the members with the highest scores.", POPPING),
     Command::write("zmpop", -4, zmpop).emits_only_by_handler().keys(&[Keys::counted(1, Access::ReadWrite)])
         .doc("numkeys key [key ...] <MIN | MAX> [COUNT count]", "Pops from the first sorted set that has members.", POPPING),
-    Command::write("bzpopmin", -3, |txn, args, out| bzpop(txn, args, out, Forward)).emits("zpopmin").fast().keys(BEFORE_TIMEOUT).blocking()
+    Command::write("bzpopmin", -3, |txn, args, out| bzpop(txn, args, out, Forward))
+        .emits("zpopmin").fast().keys(BEFORE_TIMEOUT).blocking()
         .doc("key [key ...] timeout", "Pops the member with the lowest score, or waits for one.", "O(log n)"),
-    Command::write("bzpopmax", -3, |txn, args, out| bzpop(txn, args, out, Backward)).emits("zpopmax").fast().keys(BEFORE_TIMEOUT).blocking()
+    Command::write("bzpopmax", -3, |txn, args, out| bzpop(txn, args, out, Backward))
+        .emits("zpopmax").fast().keys(BEFORE_TIMEOUT).blocking()
         .doc("key [key ...] timeout", "Pops the member with the highest score, or waits for one.", "O(log n)"),
     Command::write("bzmpop", -5, bzmpop).emits_only_by_handler().keys(&[Keys::counted(2, Access::ReadWrite)]).blocking()
         .doc("timeout numkeys key [key ...] <MIN | MAX> [COUNT count]", "Pops from the first sorted set that has members, or waits for one.", POPPING),

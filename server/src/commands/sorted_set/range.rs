@@ -30,7 +30,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key min max [LIMIT offset count]", "Returns the members between two names.", LISTING),
     Command::read("zrevrangebylex", -4, |view, args, out| list(view, args, out, Some((By::Name, Backward))))
         .doc("key max min [LIMIT offset count]", "Returns the members between two names, last first.", LISTING),
-    Command::write("zrangestore", -5, zrangestore).emits("zrangestore").grows().keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)]).counts_lookups()
+    Command::write("zrangestore", -5, zrangestore)
+        .emits("zrangestore").grows().keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)]).counts_lookups()
         .doc("destination key start stop [BYSCORE | BYLEX] [REV] [LIMIT offset count]", "Stores a range of members.", "O(log n + m log m) for m members stored"),
     Command::read("zcount", 4, |view, args, out| count(view, args, out, By::Score)).fast()
         .doc("key min max", "Counts the members between two scores.", "O(log n)"),

@@ -14,7 +14,8 @@ use crate::state::events::blocking::{Block, Timeout};
 pub const COMMANDS: &[Command] = &[
     Command::read("xread", -4, xread).keys(&[Keys::found_by(key_indexes, Access::Read)]).blocking()
         .doc("[COUNT count] [BLOCK milliseconds] STREAMS key [key ...] id [id ...]", "Returns the entries after given ids, or waits for some.", "O(log n + entries returned) for each key"),
-    Command::write("xreadgroup", -7, xreadgroup).emits_only_by_handler().keys(&[Keys::found_by(key_indexes, Access::Read)]).blocking()
+    Command::write("xreadgroup", -7, xreadgroup)
+        .emits_only_by_handler().keys(&[Keys::found_by(key_indexes, Access::Read)]).blocking()
         .doc("GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer new entries or its pending ones, or waits for some.", "O(log n) for each key and entry"),
 ];
 

@@ -22,7 +22,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [start end [BYTE | BIT]]", "Counts the bits that are set.", IN_RANGE),
     Command::read("bitpos", -3, bitpos)
         .doc("key bit [start [end [BYTE | BIT]]]", "Finds the first bit that is set, or clear.", IN_RANGE),
-    Command::write("bitop", -4, bitop).emits("set").grows().keys(&[Keys::at(2, Access::Write), Keys::from(3, Access::Read)]).counts_lookups()
+    Command::write("bitop", -4, bitop)
+        .emits("set").grows().keys(&[Keys::at(2, Access::Write), Keys::from(3, Access::Read)]).counts_lookups()
         .doc("<AND | OR | XOR | NOT> destination key [key ...]", "Combines strings bit by bit, and stores the result.", "O(keys), plus their stored chunks; NOT writes every chunk"),
 ];
 

@@ -7,9 +7,11 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("incr", 2, |txn, mut args, out| add(txn, args.bytes()?, 1, out)).emits("incrby").fast().grows().also_reads()
+    Command::write("incr", 2, |txn, mut args, out| add(txn, args.bytes()?, 1, out))
+        .emits("incrby").fast().grows().also_reads()
         .doc("key", "Adds one to an integer.", "O(1)"),
-    Command::write("decr", 2, |txn, mut args, out| add(txn, args.bytes()?, -1, out)).emits("incrby").fast().grows().also_reads()
+    Command::write("decr", 2, |txn, mut args, out| add(txn, args.bytes()?, -1, out))
+        .emits("incrby").fast().grows().also_reads()
         .doc("key", "Subtracts one from an integer.", "O(1)"),
     Command::write("incrby", 3, incrby).emits("incrby").fast().grows().also_reads()
         .doc("key increment", "Adds to an integer.", "O(1)"),

@@ -11,7 +11,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [element ...]", "Adds elements, and tells whether the estimate may have changed.", "O(elements)"),
     Command::caching_read("pfcount", -2, pfcount).keys(&[Keys::from(1, Access::Read)])
         .doc("key [key ...]", "Estimates the number of distinct elements.", "O(keys), read together"),
-    Command::write("pfmerge", -2, pfmerge).emits("pfadd").grows().keys(&[Keys::at(1, Access::ReadWrite), Keys::from(2, Access::Read)]).counts_lookups()
+    Command::write("pfmerge", -2, pfmerge)
+        .emits("pfadd").grows().keys(&[Keys::at(1, Access::ReadWrite), Keys::from(2, Access::Read)]).counts_lookups()
         .doc("destination [key ...]", "Adds the elements of other HyperLogLogs.", "O(keys), read together"),
 ];
 

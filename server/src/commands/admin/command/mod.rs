@@ -27,9 +27,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("[command-name [command-name ...]]", "Returns the summaries and arguments of commands.", ""),
     Command::control("command|list", -2, list).in_categories(Categories::CONNECTION).always_served()
         .doc("[FILTERBY <MODULE module-name | ACLCAT category | PATTERN pattern>]", "Returns the names of commands and subcommands.", ""),
-    Command::control("command|getkeys", -3, |_, args, out| keys(args, false, out)).flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()
+    Command::control("command|getkeys", -3, |_, args, out| keys(args, false, out))
+        .flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()
         .doc("command [arg [arg ...]]", "Picks the keys out of a command.", ""),
-    Command::control("command|getkeysandflags", -3, |_, args, out| keys(args, true, out)).flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()
+    Command::control("command|getkeysandflags", -3, |_, args, out| keys(args, true, out))
+        .flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()
         .doc("command [arg [arg ...]]", "Picks the keys out of a command, with what it does to each.", ""),
     Command::control("command|help", 2, help).in_categories(Categories::CONNECTION).always_served()
         .doc("", "Lists the subcommands.", ""),

@@ -23,7 +23,8 @@ const CATEGORIES: Categories = Categories::SET
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("sort", -2, sort).emits("sortstore").grows().keys(&[Keys::at(1, Access::Read), Keys::found_by(target_index, Access::Write)]).counts_lookups()
+    Command::write("sort", -2, sort)
+        .emits("sortstore").grows().keys(&[Keys::at(1, Access::Read), Keys::found_by(target_index, Access::Write)]).counts_lookups()
         .in_categories(CATEGORIES).key_patterns(|args| refuse_patterns(args, Form::MayStore))
         .doc("key [BY pattern] [LIMIT offset count] [GET pattern ...] [ASC | DESC] [ALPHA] [STORE destination]", "Sorts a list, set or sorted set.", COST),
     Command::read("sort_ro", -2, sort_ro)

@@ -20,9 +20,11 @@ pub const COMMANDS: &[Command] = &[
         .doc("<LIB-NAME libname | LIB-VER libver>", "Names the client library, for CLIENT LIST.", ""),
     Command::control("client|reply", 3, reply).no_script().always_served()
         .doc("<ON | OFF | SKIP>", "Turns replies on or off, or drops the next one.", ""),
-    Command::control("client|no-evict", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_evict)).flags(Flags::ADMIN).always_served()
+    Command::control("client|no-evict", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_evict))
+        .flags(Flags::ADMIN).always_served()
         .doc("<ON | OFF>", "Spares the connection when clients are disconnected to free memory.", ""),
-    Command::control("client|no-touch", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_touch)).no_script().always_served()
+    Command::control("client|no-touch", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_touch))
+        .no_script().always_served()
         .doc("<ON | OFF>", "Keeps the connection's reads, except TOUCH, from making rows stay in memory longer.", ""),
     Command::control("client|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),

@@ -30,18 +30,21 @@ pub const COMMANDS: &[Command] = &[
     Command::read("geosearch", -7, |view, args, out| search(view, args, out, Form::Search))
         .doc(syntax!("key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
             "Returns the places in a circle or a box.", COST),
-    Command::write("geosearchstore", -8, |txn, args, out| search_or_store(txn, args, out, Form::Search)).emits("geosearchstore").grows().counts_lookups()
+    Command::write("geosearchstore", -8, |txn, args, out| search_or_store(txn, args, out, Form::Search))
+        .emits("geosearchstore").grows().counts_lookups()
         .keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)])
         .doc(syntax!("destination key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[STOREDIST]"),
             "Stores the places in a circle or a box.", COST),
-    Command::write("georadius", -6, |txn, args, out| search_or_store(txn, args, out, Form::AroundPoint)).emits("georadiusstore").grows().counts_lookups()
+    Command::write("georadius", -6, |txn, args, out| search_or_store(txn, args, out, Form::AroundPoint))
+        .emits("georadiusstore").grows().counts_lookups()
         .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 6), Access::Write)])
         .doc(syntax!("key longitude latitude radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH] [STORE key | STOREDIST key]"),
             "Returns or stores the places in a circle.", COST),
     Command::read("georadius_ro", -6, |view, args, out| search(view, args, out, Form::AroundPoint))
         .doc(syntax!("key longitude latitude radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
             "Returns the places in a circle.", COST),
-    Command::write("georadiusbymember", -5, |txn, args, out| search_or_store(txn, args, out, Form::AroundMember)).emits("georadiusstore").grows().counts_lookups()
+    Command::write("georadiusbymember", -5, |txn, args, out| search_or_store(txn, args, out, Form::AroundMember))
+        .emits("georadiusstore").grows().counts_lookups()
         .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 5), Access::Write)])
         .doc(syntax!("key member radius unit", "[WITHCOORD] [WITHDIST] [WITHHASH] [STORE key | STOREDIST key]"),
             "Returns or stores the places around a member.", COST),
