@@ -27,7 +27,7 @@ pub mod settings;
 // The allocator and the operating system.
 mod sys;
 
-pub use app::startup::serve;
+pub use app::serve;
 pub use app::tools;
 pub use commands::GROUPS;
 pub use state::command;

@@ -17,11 +17,11 @@ use thermocline_storage::{Intent, Locked, Position, Session, Stop, Txn, WARMED_M
 
 use self::names::Meaning;
 use self::unit::Run;
-use crate::io::output::Output;
 use crate::state::client::Client;
 use crate::state::command::{Context, Error, Flags, Outcome, integer};
 use crate::state::guess::guess;
 use crate::state::introspection::Standing;
+use crate::state::output::Output;
 use crate::state::server::{Author, Server};
 
 /// A primary's clients wait for the disk side by side, while its stream is one pipeline. To keep up

@@ -9,10 +9,10 @@ use thermocline_storage::{Failure, Space, Stop, Txn};
 use super::names::{
     Meaning, {self},
 };
-use crate::io::output::Output;
 use crate::state::client::Client;
 use crate::state::command::{Command, Error, Outcome};
 use crate::state::introspection::Sample;
+use crate::state::output::Output;
 use crate::state::server::Server;
 
 /// What a unit's transaction works with.

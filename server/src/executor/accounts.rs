@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use thermocline_storage::Position;
 
 use super::Executor;
-use crate::io::output::Mark;
+use crate::io::reply_buffer::Mark;
 use crate::state::client::Replies;
 use crate::state::command::{
     Command, Flags, Outcome, {self},

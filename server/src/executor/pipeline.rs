@@ -5,7 +5,7 @@ use thermocline_storage::{Intent, Locked, Session, Txn, WARMED_MAX};
 
 use super::worker::Worker;
 use super::{Executor, warming};
-use crate::io::output::Mark;
+use crate::io::reply_buffer::Mark;
 use crate::scripting::rejoin_workers;
 use crate::state::command::{self, Command, Context, Error, Outcome, Run};
 use crate::state::server::Author;

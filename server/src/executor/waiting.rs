@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::Executor;
 use super::worker::Worker;
-use crate::io::output::Mark;
+use crate::io::reply_buffer::Mark;
 use crate::state::acl;
 use crate::state::command::{self, Command, Error, Flags, Outcome};
 use crate::state::events::blocking::{Attempt, Block, Waiter};

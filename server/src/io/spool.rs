@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{FallocateFlags, fallocate};
 use thermocline_storage::{SCRATCH_BYTES, scratch_space};
 
-use crate::net::listener::Descriptor;
+use crate::sys::descriptors::Descriptor;
 
 /// Space is given back in steps of this many bytes.
 const RELEASE_STEP: u64 = 1 << 20;

@@ -1,12 +1,7 @@
 //! Listening sockets, and a connection's way in: `maxclients`, socket options and the TLS handshake.
 
-use std::ffi::CString;
-use std::fs::{
-    Permissions, {self},
-};
-use std::io::{
-    ErrorKind, {self},
-};
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
@@ -18,23 +13,19 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use rustix::net::{SendFlags, sockopt};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use thermocline_storage::reserved_descriptors;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixSocket, UnixStream};
 use tokio::time::timeout;
 
-use crate::app::service::RunFile;
-use crate::net::connection::{
-    Closing, {self},
-};
+use crate::io::Stream;
+use crate::net::connection::{self, Closing};
 use crate::settings::Settings;
 use crate::state::limits::governor;
 use crate::state::server::Server;
+use crate::sys::descriptors::Descriptor;
 use crate::sys::endpoints::Endpoints;
-
-/// These come out of the descriptors that are reserved for the store.
-const SPARE_SPOOLS: u64 = 128;
+use crate::sys::process::group_id;
+use crate::sys::run_file::RunFile;
 
 /// What a connection takes before it has any buffers, and what TLS adds to that.
 const CONNECTION_BYTES: u64 = 4 << 10;
@@ -46,7 +37,6 @@ const CONNECTIONS_MEMORY_SHARE: u64 = 4;
 /// Up to this many, a new connection never waits for memory.
 const FEW_CLIENTS: u64 = 256;
 
-static DESCRIPTORS_TAKEN: AtomicU64 = AtomicU64::new(0);
 static CONNECTION_BYTES_TAKEN: AtomicU64 = AtomicU64::new(0);
 
 pub enum Listener {
@@ -128,13 +118,6 @@ async fn listen_unix(path: &Path, settings: &Settings) -> anyhow::Result<Listene
     Ok(Listener::Unix { socket, path: std::path::absolute(path)?.into(), _file })
 }
 
-fn group_id(name: &str) -> anyhow::Result<u32> {
-    let c_name = CString::new(name)?;
-    // SAFETY: the name is a C string. The entry lasts until the next lookup, and this is the only one.
-    let entry = unsafe { libc::getgrnam(c_name.as_ptr()).as_ref() };
-    Ok(entry.with_context(|| format!("the unixsocketgroup {name:?} does not exist"))?.gr_gid)
-}
-
 impl Listener {
     pub async fn accept_forever(self, server: Arc<Server>) {
         loop {
@@ -189,43 +172,6 @@ fn keep_alive(stream: &TcpStream, seconds: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// The highest `maxclients` at which clients cannot starve the storage of file descriptors.
-pub fn clients_max() -> u64 {
-    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    descriptors.saturating_sub(reserved_descriptors())
-}
-
-/// Takes all the file descriptors that the system allows, since the usual soft limit is 1024.
-pub fn raise_open_files_limit() -> anyhow::Result<()> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::warn!("cannot raise the limit on open files: {error}");
-    }
-    let least = reserved_descriptors();
-    ensure!(clients_max() > 0, "the limit on open files (ulimit -n) must be above {least}");
-    Ok(())
-}
-
-/// A file descriptor that is taken on behalf of a client.
-pub struct Descriptor(());
-
-impl Descriptor {
-    fn take(most: u64) -> Option<Self> {
-        let descriptor = Self(());
-        (DESCRIPTORS_TAKEN.fetch_add(1, Relaxed) < most).then_some(descriptor)
-    }
-
-    pub fn for_spool() -> Option<Self> {
-        Self::take(clients_max() + SPARE_SPOOLS)
-    }
-}
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        DESCRIPTORS_TAKEN.fetch_sub(1, Relaxed);
-    }
-}
-
 /// One of `maxclients`, held from before the handshake.
 struct Seat {
     server: Arc<Server>,
@@ -237,8 +183,7 @@ impl Seat {
     fn take(server: &Arc<Server>, stream: impl AsFd, is_tls: bool) -> Option<Self> {
         let settings = server.settings();
         let bytes = CONNECTION_BYTES + TLS_BYTES * u64::from(is_tls);
-        let seat =
-            Self { server: server.clone(), bytes, descriptor: Descriptor::take(clients_max()) };
+        let seat = Self { server: server.clone(), bytes, descriptor: Descriptor::for_client() };
         let bytes_taken = CONNECTION_BYTES_TAKEN.fetch_add(bytes, Relaxed);
         if server.seats_taken.fetch_add(1, Relaxed) < settings.maxclients
             && bytes_taken < settings.maxmemory / CONNECTIONS_MEMORY_SHARE
@@ -255,7 +200,7 @@ impl Seat {
         None
     }
 
-    async fn serve(self, mut stream: impl connection::Stream, endpoints: Endpoints) {
+    async fn serve(self, mut stream: impl Stream, endpoints: Endpoints) {
         if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit {
             std::mem::forget(stream);
         }

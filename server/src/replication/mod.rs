@@ -9,7 +9,7 @@ pub mod role;
 
 use std::time::Duration;
 
-pub use self::primary::{failover, feed};
+pub use self::primary::{failover, feed, wait_for_replicas};
 pub use self::replica::follow;
 
 /// How often a link checks its timeouts. It polls because `CONFIG SET` may change them.

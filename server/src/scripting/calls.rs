@@ -3,12 +3,12 @@
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
-use crate::io::output::Output;
 use crate::state::acl;
 use crate::state::admission::{self, Caller, ScriptTerms};
 use crate::state::command::{
     Command, Context, Error, Flags, Outcome, {self},
 };
+use crate::state::output::Output;
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,

@@ -9,9 +9,9 @@ use std::path::{self, PathBuf};
 use thermocline_proto::number::{parse_f64, parse_i64};
 
 use super::BindAddress;
+use super::PASSWORD_BYTES_MAX;
 use super::machine::{MAXMEMORY_MIN, default_maxmemory, maxmemory_max};
 use crate::settings::keyspace_events::Classes;
-use crate::state::acl::PASSWORD_BYTES_MAX;
 
 pub(super) trait Format<T> {
     /// Whether the text may be several words, separated by blanks.

@@ -5,6 +5,7 @@
 //! `table` has those that this server uses, and `redis_only` has the rest of Redis's and Valkey's.
 
 mod command_line;
+mod eviction;
 mod file;
 mod format;
 pub mod keyspace_events;
@@ -26,15 +27,20 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 pub use command_line::{Invocation, USAGE, from_command_line};
+pub use eviction::policy_name;
 pub use file::Directive;
 use format::{Format, Size};
 pub use output_limits::{OutputLimit, OutputLimits};
 pub use primary::{Primary, host_name};
+pub use rewrite::{UserEdit, UserEdits};
 pub use save_points::SavePoint;
 use setting::{Access, Value};
 pub use table::Settings;
 use thermocline_proto::glob;
 use thermocline_storage::Fsync;
+
+/// A password must fit into the one small request that an unauthenticated client may send.
+pub const PASSWORD_BYTES_MAX: usize = 2048;
 
 /// The largest `lua-memory-limit`. Beyond it, Lua's own counters could overflow.
 pub const LUA_MEMORY_LIMIT_MAX: usize = 1 << 30;

@@ -8,6 +8,7 @@ use thermocline_storage::Eviction;
 use tracing::level_filters::LevelFilter;
 
 use super::LUA_MEMORY_LIMIT_MAX;
+use super::eviction::POLICIES;
 use super::format::*;
 use super::output_limits::ByClass;
 use super::primary::{HostAndPort, Primary};
@@ -19,7 +20,6 @@ use super::{
 };
 use crate::settings::keyspace_events::Classes;
 use crate::settings::logging::LogFormat;
-use crate::state::limits::disk::POLICIES;
 
 /// Directives that add up rather than override, and that only a file or an option may give. Their
 /// users read them through [`Settings::statements`].

@@ -322,7 +322,8 @@ impl Folder {
         let pairs: Vec<_> = changes.iter().map(|(a, b)| (a.as_bytes(), b.as_bytes())).collect();
         let settings = self.load().unwrap().with_changes(&pairs).unwrap();
         let users = crate::state::acl::file::configured_users(&settings).unwrap();
-        settings.rewrite(&self.path("main"), &users).unwrap();
+        let user_edits = |saved: &Settings| crate::state::acl::rewrite::user_edits(saved, &users);
+        settings.rewrite(&self.path("main"), user_edits).unwrap();
         assert_eq!(self.load().unwrap().matching(&[b"*"]), settings.matching(&[b"*"]));
     }
 }
@@ -408,8 +409,10 @@ fn a_rewrite_keeps_the_link_and_the_permissions() {
 fn a_rewrite_leaves_a_broken_file_alone() {
     let folder = Folder::with(&[("main", "prot 1\n")]);
     let settings = Settings { timeout: 5, ..Settings::default() };
-    let message =
-        settings.rewrite(&folder.path("main"), &Default::default()).unwrap_err().to_string();
+    let message = settings
+        .rewrite(&folder.path("main"), |_| Ok(UserEdits::default()))
+        .unwrap_err()
+        .to_string();
     assert!(message.contains("main:1: unknown setting 'prot'"), "{message}");
     assert_eq!(folder.read("main"), "prot 1\n");
 }

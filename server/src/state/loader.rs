@@ -14,6 +14,8 @@ use tokio::sync::oneshot;
 
 use crate::sys::memory;
 
+use crate::sys::process::blocks_read;
+
 /// After a read from the disk, this many loads are expected to need it too.
 const DISK_STREAK: u32 = 16;
 
@@ -145,15 +147,5 @@ impl Loader {
             queue.disk_streak =
                 if used_disk { DISK_STREAK } else { queue.disk_streak.saturating_sub(1) };
         }
-    }
-}
-
-/// What this thread has read from disks, as opposed to the page cache.
-fn blocks_read() -> i64 {
-    // SAFETY: all zeros are a valid `rusage`, and the call only writes to it.
-    unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage);
-        usage.ru_inblock
     }
 }

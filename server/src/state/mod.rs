@@ -9,11 +9,12 @@ pub mod guess;
 pub mod introspection;
 pub mod late;
 pub mod limits;
-#[expect(unsafe_code, reason = "reads a thread's disk reads with `getrusage`")]
 pub mod loader;
 pub mod loading;
 pub mod mailbox;
+pub mod output;
 pub mod pause;
 pub mod replication;
+pub mod saves;
 pub mod server;
 pub mod shutdown;

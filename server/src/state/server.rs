@@ -12,7 +12,6 @@ use parking_lot::{Mutex, RwLock};
 use thermocline_storage::{Locked, LockedTxn, Options, PackedLimit, Storage, locate_data};
 use tokio::sync::Semaphore;
 
-use crate::dump_files::Saves;
 use crate::io::tls::Tls;
 use crate::scripting::Scripting;
 use crate::settings::Settings;
@@ -32,6 +31,7 @@ use crate::state::loading::Loading;
 use crate::state::mailbox::Mailbox;
 use crate::state::pause::ClientPause;
 use crate::state::replication::Replication;
+use crate::state::saves::Saves;
 use crate::state::shutdown::Shutdown;
 use crate::sys::memory::ResidentSize;
 
@@ -119,7 +119,7 @@ impl Server {
     }
 
     pub fn attach(&self, store: Storage) {
-        self.saves.set(Saves::new(store.clone(), &self.settings()));
+        self.saves.set(Saves::new(&self.settings()));
         self.loader.set(Loader::new(store.clone(), cores()));
         let pause = self.pause.clone();
         store.obey_pauses(move || pause.remaining().is_some());
@@ -145,6 +145,12 @@ impl Server {
         *self.settings.write() = Arc::new(settings);
         self.settings_version.fetch_add(1, Release);
         self.replication.review_refusals(self);
+    }
+
+    /// The connected clients, not counting replicas.
+    pub fn client_count(&self) -> usize {
+        let replicas = self.replication.replicas.list().len();
+        self.clients.lock().len().saturating_sub(replicas)
     }
 
     pub fn mailbox(&self, client: u64) -> Option<Arc<Mailbox>> {

@@ -1,22 +1,17 @@
-//! A shutdown until it is final: the wait for replicas and the save, either of which can end it.
+//! A request to shut down. It is not final until the wait for replicas and the save have succeeded.
 //!
 //! As in Redis, a client that sent `SHUTDOWN` gets an error if the server goes on. Otherwise its
 //! connection closes with the process, so that a script can start the next server at once.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::timeout;
 
-use crate::state::pause::Scope;
 use crate::state::server::Server;
 
 pub const FAILED: &str = "ERR Errors trying to SHUTDOWN. Check logs.";
-
-/// The pause around the save is ended by its outcome, and never by the clock.
-const SAVE_PAUSE: Duration = Duration::from_secs(365 * 86_400);
 
 const ASKERS_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -68,7 +63,12 @@ impl Shutdown {
         self.request.lock().unwrap_or_default()
     }
 
-    fn give_up(&self) {
+    pub fn is_forced(&self) -> bool {
+        self.request().is_forced
+    }
+
+    /// Withdraws the request, so that the clients that made it get an error.
+    pub fn give_up(&self) {
         let mut current = self.request.lock();
         *current = None;
         self.is_final.send_replace(false);
@@ -90,49 +90,6 @@ pub fn ask(server: &Server, has_option: impl Fn(&str) -> bool) -> Ticket {
     server.shutdown.ask(Request { saves, is_forced: has_option("force") })
 }
 
-/// Waits for the replicas and then saves, if that is wanted. Tells whether the server may stop.
-pub async fn prepare(server: &Arc<Server>) -> bool {
-    // A failover keeps its own pause, but one that a client asked for has to be put back.
-    let earlier_pause = server.pause.remaining().filter(|_| !server.replication.failover.is_on());
-    let started = Instant::now();
-    let may_stop = server.replication.shutdown_wait.wait(server).await && save(server).await;
-    if !may_stop {
-        server.saves.want_at_exit(false);
-        server.scripting.stall.passed().await;
-        let _locked = server.store.lock();
-        server.pause.end();
-        if let Some((scope, length)) = earlier_pause {
-            server.pause.extend(scope, length.saturating_sub(started.elapsed()));
-        }
-        server.waiters.release_paused();
-        server.shutdown.give_up();
-    }
-    may_stop
-}
-
 pub fn wants_save(server: &Server) -> bool {
     server.shutdown.request().saves.unwrap_or(!server.settings().save.is_empty())
-}
-
-/// Clients wait meanwhile, so that the file lacks no write that was acknowledged.
-async fn save(server: &Arc<Server>) -> bool {
-    let request = server.shutdown.request();
-    if !wants_save(server) {
-        return true;
-    }
-    server.saves.want_at_exit(true);
-    server.scripting.stall.passed().await;
-    let locked = server.store.lock();
-    server.pause.extend(Scope::All, SAVE_PAUSE);
-    drop(locked);
-    let saves = server.saves.clone();
-    let saved = tokio::task::spawn_blocking(move || saves.save_in_turn()).await;
-    let Err(error) = saved.unwrap_or_else(|failure| Err(failure.into())) else { return true };
-    if request.is_forced {
-        tracing::error!("cannot save, but shutting down all the same: {error:#}");
-        server.saves.want_at_exit(false);
-    } else {
-        tracing::error!("cannot save, so the server goes on running: {error:#}");
-    }
-    request.is_forced
 }

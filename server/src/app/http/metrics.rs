@@ -1,60 +1,131 @@
-//! `/metrics`, in Prometheus's text format. Most figures are those of `INFO`, so the two agree.
+//! `/metrics`, in Prometheus's text format.
 
-use std::collections::HashMap;
 use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::commands::admin::info;
-use crate::state::introspection::{Calls, Ledger, Tier, TierLatency};
-use crate::state::server::Server;
+use thermocline_storage::{Intent, Lookups, Session, Stats, Stop, keyspace};
 
-/// A metric's name, the field of `INFO` that it shows, and its help. As Prometheus has it, a counter's
-/// name ends in `_total`. A field in microseconds is shown in seconds.
+use crate::state::introspection::{Calls, Ledger, Tier, TierLatency, Traffic};
+use crate::state::limits::client_memory;
+use crate::state::replication::{Phase, Status};
+use crate::state::server::Server;
+use crate::sys::process::{CpuTime, cpu_time};
+
+/// A metric's name, its help, and how its value is read. As Prometheus has it, a counter's name ends
+/// in `_total`.
+type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
+
+/// What the metrics of [`server_metrics`] are read from.
+struct Sources<'a> {
+    server: &'a Server,
+    traffic: &'a Traffic,
+    lookups: Lookups,
+    error_replies: u64,
+    store: Stats,
+    cpu: CpuTime,
+    replication_offset: u64,
+}
+
 #[rustfmt::skip]
-const FROM_INFO: &[(&str, &str, &str)] = &[
-    ("uptime_seconds", "uptime_in_seconds", "Time since the server started."),
-    ("cpu_user_seconds_total", "used_cpu_user", "Processor time in the server."),
-    ("cpu_system_seconds_total", "used_cpu_sys", "Processor time in the kernel."),
-    ("lock_held_seconds_total", "lock_held_us", "Time for which the execution lock was held."),
-    ("clients", "connected_clients", "Connected clients."),
-    ("blocked_clients", "blocked_clients", "Clients that wait in a blocking command."),
-    ("connections_total", "total_connections_received", "Connections that were accepted."),
-    ("rejected_connections_total", "rejected_connections", "Connections that were refused."),
-    ("evicted_clients_total", "evicted_clients", "Clients that were disconnected to free memory."),
-    ("received_bytes_total", "total_net_input_bytes", "Bytes from clients."),
-    ("sent_bytes_total", "total_net_output_bytes", "Bytes to clients."),
-    ("error_replies_total", "total_error_replies", "Errors that clients were sent."),
-    ("long_commands_total", "long_commands", "Commands that ran off the execution lock."),
-    ("keyspace_hits_total", "keyspace_hits", "Reads of keys that existed."),
-    ("keyspace_misses_total", "keyspace_misses", "Reads of keys that did not exist."),
-    ("expired_keys_total", "expired_keys", "Keys whose deadline passed."),
-    ("evicted_keys_total", "evicted_keys", "Keys that were deleted at maxdisk."),
-    ("hot_hits_total", "hot_hits", "Rows found in memory."),
-    ("hot_misses_total", "hot_misses", "Rows read from the cold tier."),
-    ("memory_max_bytes", "maxmemory", "The setting maxmemory."),
-    ("memory_resident_bytes", "used_memory_rss", "The memory of the whole process."),
-    ("memory_hot_bytes", "hot_bytes", "The hot tier, with its dirty rows."),
-    ("memory_hot_max_bytes", "hot_bytes_max", "What maxmemory now leaves for the hot tier."),
-    ("memory_dirty_bytes", "dirty_bytes", "Changed rows that the cold tier has yet to get."),
-    ("memory_memtable_bytes", "memtable_bytes", "RocksDB's memtables."),
-    ("memory_block_cache_bytes", "block_cache_bytes", "RocksDB's block cache."),
-    ("memory_client_bytes", "mem_clients_normal", "Clients' buffers and state."),
-    ("disk_data_bytes", "disk_data_bytes", "The table files."),
-    ("disk_data_max_bytes", "disk_data_bytes_max", "The size of the table files at which the disk is full."),
-    ("disk_journal_bytes", "journal_bytes", "The journal's files."),
-    ("disk_free_bytes", "disk_free_bytes", "What the volume has left."),
-    ("disk_full", "disk_full", "1 while growing writes are refused."),
-    ("journaled_bytes_total", "journal_position", "Bytes journaled since the directory was created."),
-    ("cuts_total", "cuts", "Batches of changed rows moved to the cold tier."),
-    ("write_stalls_total", "write_stalls", "Times that writers began to wait for the disk to catch up."),
-    ("write_stall_seconds_total", "write_stall_us", "Time during which any writer waited for that."),
-    ("replicas", "connected_slaves", "Connected replicas."),
-    ("replication_offset_bytes", "master_repl_offset", "The position in the replication stream."),
-    ("primary_link_up", "master_link_status", "On a replica, 1 while it follows its primary."),
-    ("primary_link_down_seconds_total", "total_disconnect_time_sec", "On a replica, time without a link to its present primary."),
-    ("primary_copy_in_progress", "master_sync_in_progress", "On a replica, 1 while it receives a full copy."),
-    ("primary_first_copy_pending", "master_first_sync_pending", "On a replica, 1 while it has no data, and answers LOADING."),
+fn server_metrics<'a>() -> Vec<Metric<Sources<'a>>> {
+    vec![
+        ("uptime_seconds", "Time since the server started.",
+            |it| it.server.started_at.elapsed().as_secs() as f64),
+        ("cpu_user_seconds_total", "Processor time in the server.",
+            |it| seconds(it.cpu.user)),
+        ("cpu_system_seconds_total", "Processor time in the kernel.",
+            |it| seconds(it.cpu.system)),
+        ("lock_held_seconds_total", "Time for which the execution lock was held.",
+            |it| seconds(it.store.counters.lock_held)),
+        ("clients", "Connected clients.",
+            |it| it.server.client_count() as f64),
+        ("blocked_clients", "Clients that wait in a blocking command.",
+            |it| it.server.waiters.count() as f64),
+        ("connections_total", "Connections that were accepted.",
+            |it| it.traffic.connections_received.load(Relaxed) as f64),
+        ("rejected_connections_total", "Connections that were refused.",
+            |it| it.traffic.connections_rejected.load(Relaxed) as f64),
+        ("evicted_clients_total", "Clients that were disconnected to free memory.",
+            |it| it.traffic.connections_evicted.load(Relaxed) as f64),
+        ("received_bytes_total", "Bytes from clients.",
+            |it| it.traffic.bytes_received.load(Relaxed) as f64),
+        ("sent_bytes_total", "Bytes to clients.",
+            |it| it.traffic.bytes_sent.load(Relaxed) as f64),
+        ("error_replies_total", "Errors that clients were sent.",
+            |it| it.error_replies as f64),
+        ("long_commands_total", "Commands that ran off the execution lock.",
+            |it| it.store.counters.long_commands as f64),
+        ("keyspace_hits_total", "Reads of keys that existed.",
+            |it| it.lookups.hits as f64),
+        ("keyspace_misses_total", "Reads of keys that did not exist.",
+            |it| it.lookups.misses as f64),
+        ("expired_keys_total", "Keys whose deadline passed.",
+            |it| it.store.counters.expired.keys as f64),
+        ("evicted_keys_total", "Keys that were deleted at maxdisk.",
+            |it| it.store.counters.expired.evicted_keys as f64),
+        ("hot_hits_total", "Rows found in memory.",
+            |it| it.store.counters.hot_hits as f64),
+        ("hot_misses_total", "Rows read from the cold tier.",
+            |it| it.store.counters.hot_misses as f64),
+        ("memory_max_bytes", "The setting maxmemory.",
+            |it| it.server.settings().maxmemory as f64),
+        ("memory_resident_bytes", "The memory of the whole process.",
+            |it| it.server.resident_size.bytes() as f64),
+        ("memory_hot_bytes", "The hot tier, with its dirty rows.",
+            |it| it.store.hot_bytes as f64),
+        ("memory_hot_max_bytes", "What maxmemory now leaves for the hot tier.",
+            |it| it.store.hot_bytes_max as f64),
+        ("memory_dirty_bytes", "Changed rows that the cold tier has yet to get.",
+            |it| it.store.dirty_bytes as f64),
+        ("memory_memtable_bytes", "RocksDB's memtables.",
+            |it| it.store.memtable_bytes as f64),
+        ("memory_block_cache_bytes", "RocksDB's block cache.",
+            |it| it.store.block_cache_bytes as f64),
+        ("memory_client_bytes", "Clients' buffers and state.",
+            |_| client_memory::held() as f64),
+        ("disk_data_bytes", "The table files.",
+            |it| it.store.disk.data as f64),
+        ("disk_data_max_bytes", "The size of the table files at which the disk is full.",
+            |it| it.store.disk.data_max() as f64),
+        ("disk_journal_bytes", "The journal's files.",
+            |it| it.store.journal_bytes as f64),
+        ("disk_free_bytes", "What the volume has left.",
+            |it| it.store.disk.free as f64),
+        ("disk_full", "1 while growing writes are refused.",
+            |it| it.server.store.space().limit_reached().is_some().into()),
+        ("journaled_bytes_total", "Bytes journaled since the directory was created.",
+            |it| it.store.journal_position as f64),
+        ("cuts_total", "Batches of changed rows moved to the cold tier.",
+            |it| it.server.introspection.checkpoints_since_reset(&it.store) as f64),
+        ("write_stalls_total", "Times that writers began to wait for the disk to catch up.",
+            |it| it.server.introspection.write_stalls.totals().0 as f64),
+        ("write_stall_seconds_total", "Time during which any writer waited for that.",
+            |it| seconds(it.server.introspection.write_stalls.totals().1)),
+        ("replicas", "Connected replicas.",
+            |it| it.server.replication.replicas.list().len() as f64),
+        ("replication_offset_bytes", "The position in the replication stream.",
+            |it| it.replication_offset as f64),
+    ]
+}
+
+/// Only a replica has these.
+#[rustfmt::skip]
+const LINK_METRICS: &[Metric<Status>] = &[
+    ("primary_link_up", "On a replica, 1 while it follows its primary.",
+        |it| (it.phase == Phase::Connected).into()),
+    ("primary_link_down_seconds_total", "On a replica, time without a link to its present primary.",
+        |it| it.downtime().as_secs() as f64),
+    ("primary_copy_in_progress", "On a replica, 1 while it receives a full copy.",
+        |it| (it.phase == Phase::Copying).into()),
+    ("primary_first_copy_pending", "On a replica, 1 while it has no data, and answers LOADING.",
+        |it| it.awaits_first_copy.into()),
 ];
+
+/// In whole microseconds, as `INFO` shows times.
+fn seconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e6
+}
 
 /// A label's value must be one of the server's own words, or else escaped.
 #[derive(Default)]
@@ -68,35 +139,59 @@ impl Exposition {
     fn sample(&mut self, name_and_labels: impl Display, value: impl Display) {
         self.0 += &format!("thermocline_{name_and_labels} {value}\n");
     }
+
+    fn metrics<T>(&mut self, metrics: &[Metric<T>], source: &T) {
+        for (name, help, read) in metrics {
+            self.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
+            self.sample(name, read(source));
+        }
+    }
 }
 
 /// `None` if the execution lock cannot be had in time.
 pub fn render(server: &Server, patience: Duration) -> Option<String> {
-    let report = info::default_sections(server, &mut server.store.try_lock_for(patience)?);
-    let fields: Vec<_> = report.lines().filter_map(|line| line.split_once(':')).collect();
+    let mut locked = server.store.try_lock_for(patience)?;
+    let figures = locked.run(&mut Session::default(), Intent::Read, |txn| {
+        let key_counts: Vec<_> =
+            (0..txn.database_count()).map(|db| keyspace::key_counts(txn, db).keys).collect();
+        Ok::<_, Stop>((txn.stats(), key_counts))
+    });
+    let (store, key_counts) = figures.ok()?;
+    let replication_offset = locked.history().map_or(0, |history| history.offset);
+    let link = server.replication.upstream().map(|upstream| upstream.status());
+    drop(locked);
+    let ledger = server.introspection.ledger.lock();
+    let (lookups, error_replies) = (ledger.lookups, ledger.errors.total());
+    drop(ledger);
+
     let mut out = Exposition::default();
     out.family("build_info", "gauge", "Always 1.");
     out.sample(format_args!("build_info{{version=\"{}\"}}", crate::VERSION), 1);
-    from_info(&mut out, &fields.iter().copied().collect());
+    let traffic = &server.introspection.traffic;
+    let sources = Sources {
+        server,
+        traffic,
+        lookups,
+        error_replies,
+        store,
+        cpu: cpu_time(),
+        replication_offset,
+    };
+    out.metrics(&server_metrics(), &sources);
+    if let Some(link) = &link {
+        from_link(&mut out, link);
+    }
     out.family("keys", "gauge", "Keys in each database that has any.");
-    for (name, value) in fields {
-        let keys = value.strip_prefix("keys=").and_then(|rest| rest.split(',').next());
-        if let Some((db, keys)) = name.strip_prefix("db").zip(keys) {
-            out.sample(format_args!("keys{{db=\"{db}\"}}"), keys);
-        }
+    for (db, keys) in key_counts.into_iter().enumerate().filter(|(_, keys)| *keys > 0) {
+        out.sample(format_args!("keys{{db=\"{db}\"}}"), keys);
     }
     from_ledger(&mut out, &server.introspection.ledger.lock());
     Some(out.0)
 }
 
-fn from_info(out: &mut Exposition, fields: &HashMap<&str, &str>) {
-    for (name, field, help) in FROM_INFO {
-        let Some(text) = fields.get(field) else { continue };
-        let value = text.parse().unwrap_or(f64::from(*text == "up"));
-        out.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
-        out.sample(name, if field.ends_with("_us") { value / 1e6 } else { value });
-    }
-    if let Some(error) = fields.get("master_link_last_error") {
+fn from_link(out: &mut Exposition, link: &Status) {
+    out.metrics(LINK_METRICS, link);
+    if let Some(error) = &link.last_error {
         let error = error.replace('\\', r"\\").replace('"', r#"\""#);
         out.family("primary_link_error_info", "gauge", "Always 1. Why a replica's link is down.");
         out.sample(format_args!("primary_link_error_info{{error=\"{error}\"}}"), 1);

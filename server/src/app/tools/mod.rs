@@ -58,7 +58,7 @@ impl Tool {
         // Standard output may be carrying data, and `logfile` is the server's.
         let logs = tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr);
         logs.with_max_level(settings.loglevel).init();
-        crate::net::listener::raise_open_files_limit()?;
+        crate::sys::descriptors::raise_open_files_limit()?;
         (self.run)(Job { operand: operand.into(), flags, settings: *settings })
     }
 }

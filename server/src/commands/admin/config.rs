@@ -5,10 +5,10 @@ use thermocline_proto::request::Request;
 use crate::commands::help::help;
 use crate::commands::prelude::*;
 use crate::io::tls;
-use crate::net::listener;
 use crate::replication;
 use crate::settings::{self, refusal};
 use crate::state::acl;
+use crate::sys::descriptors;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -48,10 +48,10 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
     let old = context.server.settings();
     let new = old.with_changes(&pairs)?;
 
-    if new.maxclients > old.maxclients && new.maxclients > listener::clients_max() {
+    if new.maxclients > old.maxclients && new.maxclients > descriptors::clients_max() {
         let reason = format!(
             "The operating system is not able to handle the specified number of clients, try with {}",
-            listener::clients_max()
+            descriptors::clients_max()
         );
         return Err(refusal("maxclients", &reason).into());
     }
@@ -80,7 +80,8 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
 fn rewrite(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     let settings = context.server.settings();
     let file = settings.file.as_ref().ok_or("ERR The server is running without a config file")?;
-    settings.rewrite(file, &context.server.acl.users()).map_err(|error| {
+    let users = context.server.acl.users();
+    settings.rewrite(file, |saved| acl::rewrite::user_edits(saved, &users)).map_err(|error| {
         tracing::warn!("CONFIG REWRITE failed: {error:#}");
         format!("ERR Rewriting config file: {error:#}")
     })?;

@@ -27,7 +27,7 @@ fn failed(error: anyhow::Error) -> Error {
 }
 
 fn save(server: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
-    server.saves.begin().ok_or(IN_PROGRESS)?.write().map_err(failed)?;
+    Save::begin(server).ok_or(IN_PROGRESS)?.write().map_err(failed)?;
     out.ok();
     Ok(())
 }
@@ -47,14 +47,14 @@ fn bgsave(
     }
     if client.is_nested() {
         client.on_commit(|server, _| {
-            let _ = server.saves.begin().map(Save::write_in_background).transpose().map_err(failed);
+            let _ = Save::begin(server).map(Save::write_in_background).transpose().map_err(failed);
         });
         out.status("Background saving scheduled");
     } else if view.is_inline() {
         // The snapshot is taken before the reply, so that it holds nothing that the client writes next.
         return Err(Stop::Detach.into());
     } else {
-        let mut save = server.saves.begin().ok_or(IN_PROGRESS)?;
+        let mut save = Save::begin(server).ok_or(IN_PROGRESS)?;
         save.fix_moment().and_then(|()| save.write_in_background()).map_err(failed)?;
         out.status("Background saving started");
     }

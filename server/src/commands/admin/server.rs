@@ -54,7 +54,7 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, out: &mut Outp
     let options: Vec<_> = args.map(Keyword::of).collect();
     let has = |wanted: &[u8]| options.iter().any(|option| **option == *wanted);
     if !options.is_empty() && options.iter().all(|option| **option == *b"ABORT") {
-        if !server.replication.shutdown_wait.abort() {
+        if !server.replication.shutdown_wait.end() {
             return Err("ERR No shutdown in progress.".into());
         }
         out.ok();

@@ -1,7 +1,6 @@
 //! TLS for clients, through rustls.
 
 mod outgoing;
-mod reload;
 mod trust;
 
 use std::path::{Path, PathBuf};
@@ -24,9 +23,8 @@ use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsAcceptor;
 
 pub use self::outgoing::{connector, explain};
-pub use self::reload::reload_if_due;
 use self::trust::{Authorities, Clients};
-use crate::net::connection::Stream;
+use crate::io::Stream;
 use crate::settings::{ClientCertificates, Settings};
 
 /// The most that a client may send during the handshake: twice a chain of four large certificates.

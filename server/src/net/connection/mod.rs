@@ -14,12 +14,13 @@ use std::time::Duration;
 
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_proto::request::ProtocolError;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
+use tokio::io::AsyncReadExt;
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::held_input::HeldInput;
 use crate::executor::Executor;
+use crate::io::Stream;
 use crate::io::spool::Spool;
 use crate::replication;
 use crate::state::acl;
@@ -36,10 +37,6 @@ const BLOCKED_INPUT_MAX: usize = 1 << 20;
 /// dropped if that takes too long.
 const UNAUTHENTICATED_OUTPUT_MAX: u64 = 1 << 10;
 const UNAUTHENTICATED_PATIENCE: Duration = Duration::from_secs(2);
-
-pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
-
-impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
 /// When a socket that has been served is to close.
 #[derive(PartialEq, Eq)]
@@ -318,7 +315,7 @@ impl<S: Stream> Connection<'_, S> {
 
     /// Gets replies out of memory: to the client, or else to the spool while that has space.
     fn poll_make_room(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if self.poll_send(cx)?.is_ready() || self.executor.output.spool_backlog() {
+        if self.poll_send(cx)?.is_ready() || self.executor.output.spool_unsent() {
             return Poll::Ready(Ok(()));
         }
         self.pending_unless_idle()

@@ -4,6 +4,7 @@
 
 mod copy;
 pub mod failover;
+mod shutdown_wait;
 mod vetting;
 
 use std::future::poll_fn;
@@ -20,9 +21,10 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use self::copy::{Piece, Sent};
+pub use self::shutdown_wait::wait_for_replicas;
 use self::vetting::Vetter;
 use super::{HEARTBEAT, TICK};
-use crate::net::connection::Stream;
+use crate::io::Stream;
 use crate::state::replication::{AcceptedPsync, Record, Replica, Stage};
 use crate::state::server::Server;
 

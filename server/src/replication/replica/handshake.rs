@@ -10,8 +10,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 
 use super::within_timeout;
+use crate::io::Stream;
 use crate::io::tls;
-use crate::net::connection::Stream;
 use crate::settings::text_file::printable;
 use crate::settings::{Primary, Settings};
 use crate::state::server::Server;

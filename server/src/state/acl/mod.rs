@@ -10,6 +10,7 @@ mod denial;
 pub mod file;
 mod foreign;
 mod log;
+pub mod rewrite;
 mod selector;
 mod user;
 
@@ -25,7 +26,7 @@ pub use self::commands::commands_in;
 pub use self::denial::Occasion;
 use self::log::Log;
 pub use self::selector::Selector;
-pub use self::user::{Mistake, PASSWORD_BYTES_MAX, User, check_name, hex};
+pub use self::user::{Mistake, User, check_name, hex};
 use crate::settings::Settings;
 use crate::state::command::Context;
 use crate::sys::endpoints::Endpoints;

@@ -10,12 +10,11 @@ use thermocline_proto::words;
 
 use super::denial::Denial;
 use super::selector::Selector;
+use crate::settings::PASSWORD_BYTES_MAX;
 use crate::state::command::{Command, Keyword};
 use crate::state::events::channels::Topic;
 
-/// A password and a name must both fit into the one small request that a client may send before it
-/// is authenticated.
-pub const PASSWORD_BYTES_MAX: usize = 2048;
+/// Like a password, a name must fit into the small request that an unauthenticated client may send.
 pub const NAME_BYTES_MAX: usize = 1024;
 
 /// The rules that are a fixed word, and long enough for a misspelling to be recognised.

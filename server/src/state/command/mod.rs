@@ -31,10 +31,10 @@ pub use self::secrets::public_name;
 pub use self::table::{
     Entry, all, data_type, declare, entries, entry, find, find_in_stream, install_names, resolve,
 };
-use crate::io::output::Output;
 use crate::state::client::Client;
 use crate::state::events::{notifications, tracking};
 use crate::state::introspection::Ledger;
+use crate::state::output::Output;
 use crate::state::server::Server;
 
 /// What a command that is not only about data may use.

@@ -9,9 +9,9 @@ use thermocline_proto::request::Request;
 use thermocline_storage::Stop;
 
 use super::{Command, Context, Error, Flags, Outcome};
-use crate::io::output::Output;
 use crate::state::events::tracking;
 use crate::state::introspection::Sample;
+use crate::state::output::Output;
 
 pub type Undo = Box<dyn FnOnce(&mut Context<'_, '_>) + Send>;
 

@@ -38,6 +38,10 @@ impl ErrorCounts {
         self.0.is_empty()
     }
 
+    pub fn total(&self) -> u64 {
+        self.0.values().sum()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
         self.0.iter().map(|(code, count)| (code.as_str(), *count))
     }

@@ -84,6 +84,10 @@ impl Introspection {
         self.notable_nanos.store(notable, Relaxed);
     }
 
+    pub fn checkpoints_since_reset(&self, store: &thermocline_storage::Stats) -> u64 {
+        store.checkpoints.saturating_sub(self.checkpoints_at_reset.load(Relaxed))
+    }
+
     #[inline]
     fn is_notable(&self, nanos: u64) -> bool {
         nanos >= self.notable_nanos.load(Relaxed)

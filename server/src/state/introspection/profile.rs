@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::RequestQueue;
 
-use crate::io::output::Output;
 use crate::state::client::Client;
 use crate::state::events::channels::Topic;
 use crate::state::events::tracking::{Mode, Tracker};
 use crate::state::mailbox::Mailbox;
+use crate::state::output::Output;
 use crate::state::replication::Peer;
 use crate::state::server::Server;
 use crate::sys::endpoints::Endpoints;

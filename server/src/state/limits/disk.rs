@@ -2,34 +2,14 @@
 
 use std::time::Duration;
 
-use thermocline_storage::{Eviction, Evictor, Failure, Fsync, Limit, Ranking, Space};
+use thermocline_storage::{Evictor, Failure, Fsync, Limit, Space};
 
+use crate::settings::policy_name;
 use crate::state::command::{Error, Outcome};
 use crate::state::server::{Author, Server};
 use crate::sys::memory;
 
 pub const EVICTION_TICK: Duration = Duration::from_millis(25);
-
-const fn evicting(ranking: Ranking, needs_deadline: bool) -> Option<Eviction> {
-    Some(Eviction { ranking, needs_deadline })
-}
-
-pub const POLICIES: &[(&str, Option<Eviction>)] = &[
-    ("volatile-lru", evicting(Ranking::LastUse, true)),
-    ("volatile-lfu", evicting(Ranking::Frequency, true)),
-    ("volatile-random", evicting(Ranking::Chance, true)),
-    ("volatile-ttl", evicting(Ranking::Deadline, true)),
-    ("volatile-lrm", evicting(Ranking::LastWrite, true)),
-    ("allkeys-lru", evicting(Ranking::LastUse, false)),
-    ("allkeys-lfu", evicting(Ranking::Frequency, false)),
-    ("allkeys-random", evicting(Ranking::Chance, false)),
-    ("allkeys-lrm", evicting(Ranking::LastWrite, false)),
-    ("noeviction", None),
-];
-
-pub fn policy_name(policy: Option<Eviction>) -> &'static str {
-    POLICIES.iter().find(|(_, known)| *known == policy).map_or("", |(name, _)| name)
-}
 
 #[cold]
 fn refusal(limit: Limit) -> Error {

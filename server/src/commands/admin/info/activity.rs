@@ -10,8 +10,7 @@ use crate::state::server::Server;
 
 pub fn clients(server: &Server, report: &mut Report) {
     let census = &server.introspection.census;
-    let replicas = server.replication.replicas.list().len();
-    report.field("connected_clients", server.clients.lock().len().saturating_sub(replicas));
+    report.field("connected_clients", server.client_count());
     report.field("maxclients", server.settings().maxclients);
     let [input_peak, output_peak] = server.introspection.traffic.recent_buffer_peaks();
     report.field("client_recent_max_input_buffer", input_peak);
@@ -60,7 +59,7 @@ pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     report.field("tracking_total_keys", tracked.keys);
     report.field("tracking_total_items", tracked.items);
     report.field("tracking_total_prefixes", tracked.prefixes);
-    report.field("total_error_replies", ledger.errors.iter().map(|(_, count)| count).sum::<u64>());
+    report.field("total_error_replies", ledger.errors.total());
     report.field("total_reads_processed", traffic.reads.load(Relaxed));
     report.field("total_writes_processed", traffic.writes.load(Relaxed));
     let lagging = traffic.connections_lagging.load(Relaxed);

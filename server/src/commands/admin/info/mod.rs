@@ -2,14 +2,11 @@
 //! have is left out.
 
 mod activity;
-#[expect(unsafe_code, reason = "reads the processor time with `getrusage`")]
 mod process;
 mod replication;
 mod storage;
 
 use std::fmt::{Display, Write};
-
-use thermocline_storage::{Intent, Locked, Session, Stop};
 
 use crate::commands::prelude::*;
 use crate::state::client::Client;
@@ -101,15 +98,6 @@ fn without_store(server: &Server, _: &mut Client, args: Args<'_>, out: &mut Outp
     }
     out.verbatim(report.0);
     Ok(())
-}
-
-/// What a bare `INFO` gives, for a reader that is no client.
-pub fn default_sections(server: &Server, locked: &mut Locked<'_>) -> String {
-    let client = &mut Client::internal(server);
-    let report = locked.run(&mut Session::default(), Intent::Read, |txn| {
-        Ok::<_, Stop>(sections(&mut Context { server, client, txn }, |_, is_default| is_default))
-    });
-    report.unwrap_or_default()
 }
 
 fn sections(context: &mut Context<'_, '_>, is_wanted: impl Fn(&str, bool) -> bool) -> String {

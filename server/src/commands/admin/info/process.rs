@@ -7,6 +7,7 @@ use super::Report;
 use crate::state::command::Context;
 use crate::state::server::Server;
 use crate::sys::memory::AllocatorFigures;
+use crate::sys::process::cpu_time;
 use crate::{REDIS_VERSION, VERSION};
 
 /// Replaces the control characters in a path, since a line break would start a new field.
@@ -64,7 +65,7 @@ pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Re
     report.size("maxmemory", server.settings().maxmemory as usize);
     report.field(
         "maxmemory_policy",
-        crate::state::limits::disk::policy_name(server.settings().maxmemory_policy),
+        crate::settings::policy_name(server.settings().maxmemory_policy),
     );
     for (name, outer, inner) in [
         ("allocator_frag", allocator.active, allocated),
@@ -81,13 +82,8 @@ pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Re
 }
 
 pub fn cpu(report: &mut Report) {
-    // SAFETY: `rusage` is plain numbers, and the call writes nothing else.
-    let usage = unsafe {
-        let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_SELF, &raw mut usage);
-        usage
-    };
-    for (name, time) in [("used_cpu_sys", usage.ru_stime), ("used_cpu_user", usage.ru_utime)] {
-        report.field(name, format_args!("{}.{:06}", time.tv_sec, time.tv_usec));
+    let used = cpu_time();
+    for (name, time) in [("used_cpu_sys", used.system), ("used_cpu_user", used.user)] {
+        report.field(name, format_args!("{}.{:06}", time.as_secs(), time.subsec_micros()));
     }
 }

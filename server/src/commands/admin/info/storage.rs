@@ -1,6 +1,5 @@
 //! The sections about the data.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use thermocline_storage::keyspace;
@@ -53,8 +52,7 @@ pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Rep
     report.field("maxdisk", server.settings().maxdisk);
     report.field("journal_bytes", stats.journal_bytes);
     report.field("journal_position", stats.journal_position);
-    report
-        .field("cuts", stats.checkpoints - server.introspection.checkpoints_at_reset.load(Relaxed));
+    report.field("cuts", server.introspection.checkpoints_since_reset(&stats));
     let (stalls, stalled) = server.introspection.write_stalls.totals();
     report.field("write_stalls", stalls);
     report.field("write_stall_us", stalled.as_micros());

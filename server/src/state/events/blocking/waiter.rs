@@ -8,12 +8,13 @@ use thermocline_storage::{QueuePosition, Stop, Txn, keyspace};
 use tokio::time::Instant;
 
 use super::Block;
-use crate::io::output::{Mark, Output};
+use crate::io::reply_buffer::Mark;
 use crate::state::acl;
 use crate::state::client::Client;
 use crate::state::command::{Args, Command, Error, Outcome, Run, propagation};
 use crate::state::events::{notifications, tracking};
 use crate::state::mailbox::Mailbox;
+use crate::state::output::Output;
 use crate::state::server::Server;
 
 pub struct Waiter {

@@ -19,8 +19,8 @@ use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::{Change, Intent, Locked, QueuePosition, Session};
 
 use super::{Attempt, Waiter};
-use crate::io::output::Output;
 use crate::state::mailbox::Letter;
+use crate::state::output::Output;
 use crate::state::replication::AckWait;
 use crate::state::server::{Author, Server};
 use crate::sys::key_map::KeyMap;

@@ -6,26 +6,24 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
-use thermocline_storage::Stop;
-
 use crate::io::spool::{Share, Spool};
-use crate::state::command::{Error, Outcome};
-use crate::state::events::blocking::Block;
-use crate::state::introspection::ErrorCounts;
 
 /// Between commands, this much is sent or spooled before more is produced.
 const LONG_LEN: usize = 128 << 10;
 
 /// Within a command, the buffer never grows past this.
-const BUFFER_LEN_MAX: usize = 1 << 20;
+pub const BUFFER_LEN_MAX: usize = 1 << 20;
 
 /// A client with this much spooled is not served until it reads.
-const BACKLOG_MAX: u64 = 1 << 30;
+const SPOOLED_MAX: u64 = 1 << 30;
 
-/// A place in everything that was ever written to an [`Output`].
+/// A place in everything that was ever written to a [`ReplyBuffer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Mark(u64);
+
+impl Mark {
+    pub const START: Self = Self(0);
+}
 
 enum Piece {
     Spooled(Range<u64>),
@@ -54,12 +52,12 @@ impl Piece {
 }
 
 /// Why the current reply is incomplete.
-enum Fault {
+pub enum Fault {
     NeedsSpool,
     Spool(io::Error),
 }
 
-/// What an [`Output`] holds, in bytes.
+/// What a [`ReplyBuffer`] holds, in bytes.
 pub struct Usage {
     pub buffered: usize,
     pub capacity: usize,
@@ -67,13 +65,7 @@ pub struct Usage {
     pub spooled_pieces: usize,
 }
 
-pub struct Output {
-    pub protocol: Protocol,
-    /// What the current command would rather wait for than give the reply that it wrote.
-    pub block: Option<Box<Block>>,
-    /// The errors that were written since these were last taken.
-    pub errors: ErrorCounts,
-    last_error: Option<Mark>,
+pub struct ReplyBuffer {
     /// The unsent bytes are `earlier`, then `buffer`, less the first `sent` of whichever is first.
     earlier: VecDeque<Piece>,
     buffer: Vec<u8>,
@@ -87,35 +79,10 @@ pub struct Output {
     fault: Option<Fault>,
 }
 
-impl ReplyWriter for Output {
-    #[inline]
-    fn protocol(&self) -> Protocol {
-        self.protocol
-    }
-
-    #[inline]
-    fn raw(&mut self, bytes: &[u8]) {
-        if self.buffer.len() + bytes.len() <= BUFFER_LEN_MAX {
-            self.buffer.extend_from_slice(bytes);
-        } else {
-            self.overflow(bytes);
-        }
-    }
-
-    fn note_error(&mut self, text: &[u8]) {
-        self.errors.count(text);
-        self.last_error = Some(self.mark());
-    }
-}
-
-impl Output {
+impl ReplyBuffer {
     /// The spool, if one is ever needed, is created in `directory`.
     pub fn new(directory: &Path) -> Self {
         Self {
-            protocol: Protocol::default(),
-            block: None,
-            errors: ErrorCounts::default(),
-            last_error: None,
             earlier: VecDeque::new(),
             buffer: Vec::new(),
             buffer_start: 0,
@@ -128,15 +95,18 @@ impl Output {
         }
     }
 
-    /// For the replies that a script gets. Each begins with [`Output::restart`].
-    pub fn in_memory() -> Self {
-        Self::new(Path::new(""))
+    /// Keeps all replies in memory from now on, and fails one that would pass `len_max` bytes.
+    pub fn hold_at_most(&mut self, len_max: usize) {
+        self.held_max = Some(len_max);
     }
 
-    /// Drops the last reply. The next, of `len_max` bytes at most, is then all in [`Output::unsent`].
-    pub fn restart(&mut self, len_max: usize) {
-        self.truncate(Mark(0));
-        self.held_max = Some(len_max);
+    #[inline]
+    pub fn push(&mut self, bytes: &[u8]) {
+        if self.buffer.len() + bytes.len() <= BUFFER_LEN_MAX {
+            self.buffer.extend_from_slice(bytes);
+        } else {
+            self.overflow(bytes);
+        }
     }
 
     #[inline]
@@ -154,30 +124,18 @@ impl Output {
         self.mark().0 - mark.0
     }
 
-    /// Whether the latest reply, which began at `mark`, is an error.
-    #[inline]
-    pub fn is_error_at(&self, mark: Mark) -> bool {
-        self.last_error == Some(mark)
-    }
-
     pub fn is_for_script(&self) -> bool {
         self.held_max.is_some()
     }
 
-    /// Fails if the reply has lost bytes. This follows every command; one that could otherwise go
-    /// on producing for a long time should ask as it goes.
     #[inline]
-    pub fn check(&self) -> Outcome {
-        match &self.fault {
-            None => Ok(()),
-            Some(Fault::NeedsSpool) => Err(Stop::Detach.into()),
-            Some(Fault::Spool(error)) => Err(format!("ERR the reply is too large: {error}").into()),
-        }
+    pub fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
     }
 
     /// Takes back everything since `mark`, none of which may have been sent.
-    pub fn truncate(&mut self, mark: Mark) {
-        (self.fault, self.block, self.last_error) = (None, None, None);
+    pub fn discard_since(&mut self, mark: Mark) {
+        self.fault = None;
         if mark.0 < self.buffer_start {
             self.split_earlier(mark);
             self.buffer_start = mark.0;
@@ -185,21 +143,8 @@ impl Output {
         self.buffer.truncate((mark.0 - self.buffer_start) as usize);
     }
 
-    /// Writes an aggregate whose length is only known once `elements` has written them.
-    pub fn deferred(
-        &mut self,
-        kind: Aggregate,
-        elements: impl FnOnce(&mut Self) -> Result<u64, Error>,
-    ) -> Outcome {
-        let mark = self.mark();
-        let len = elements(self)?;
-        self.insert(mark, &kind.header(self.protocol, len));
-        Ok(())
-    }
-
     /// Puts `bytes` before everything since `mark`.
-    pub fn insert(&mut self, mark: Mark, bytes: &[u8]) {
-        self.last_error = None;
+    pub fn insert_at(&mut self, mark: Mark, bytes: &[u8]) {
         if let Some(offset) = mark.0.checked_sub(self.buffer_start) {
             self.buffer.splice(offset as usize..offset as usize, bytes.iter().copied());
             return;
@@ -264,26 +209,26 @@ impl Output {
     /// Whether replies should be sent or spooled before the next command runs.
     #[inline]
     pub fn is_long(&self) -> bool {
-        self.buffer.len() > LONG_LEN || self.is_backlog_full()
+        self.buffer.len() > LONG_LEN || self.is_spool_full()
     }
 
     #[inline]
-    fn is_backlog_full(&self) -> bool {
-        self.spool.as_ref().is_some_and(|spool| spool.size() > BACKLOG_MAX)
+    fn is_spool_full(&self) -> bool {
+        self.spool.as_ref().is_some_and(|spool| spool.size() > SPOOLED_MAX)
     }
 
     /// Spools replies that the client is not reading, and tells whether that was possible.
-    pub fn spool_backlog(&mut self) -> bool {
-        !self.is_backlog_full() && self.spool_buffer(&[], Share::Eighth).is_ok()
+    pub fn spool_unsent(&mut self) -> bool {
+        !self.is_spool_full() && self.spool_buffer(&[], Share::Eighth).is_ok()
     }
 
-    /// Frees all memory but about `kept_max` bytes of replies, if the disk has room for the rest.
+    /// Frees all memory but about `kept_max` bytes of replies, if the disk has space for the rest.
     pub fn shed(&mut self, kept_max: usize) {
         if let Some(Piece::Loaded(bytes, start)) = self.earlier.front() {
             let sent = std::mem::take(&mut self.sent) as u64;
             self.earlier[0] = Piece::Spooled(start + sent..start + bytes.len() as u64);
         }
-        if self.buffer.len() > kept_max && !self.is_backlog_full() {
+        if self.buffer.len() > kept_max && !self.is_spool_full() {
             let _ = self.spool_buffer(&[], Share::Eighth);
         }
         self.buffer.shrink_to_fit();
@@ -339,7 +284,7 @@ impl Output {
         })
     }
 
-    /// Notes that `len` bytes of [`Output::unsent`] were sent.
+    /// Notes that `len` bytes of [`ReplyBuffer::unsent`] were sent.
     pub fn advance(&mut self, len: usize) {
         self.sent += len;
         if self.earlier.pop_front_if(|piece| piece.len() == self.sent as u64).is_some() {
@@ -359,9 +304,10 @@ mod tests {
     #[test]
     fn spooling_never_changes_what_is_sent() {
         let directory = tempfile::tempdir().unwrap();
-        let (mut output, mut rng) = (Output::new(directory.path()), fastrand::Rng::with_seed(3));
+        let (mut output, mut rng) =
+            (ReplyBuffer::new(directory.path()), fastrand::Rng::with_seed(3));
         let (mut expected, mut received) = (Vec::new(), Vec::new());
-        let mut send = |output: &mut Output, most: usize| {
+        let mut send = |output: &mut ReplyBuffer, most: usize| {
             let bytes = output.unsent().unwrap();
             let len = bytes.len().min(most);
             received.extend_from_slice(&bytes[..len]);
@@ -372,15 +318,19 @@ mod tests {
             let (mark, start) = (output.begin_reply(true), expected.len());
             for _ in 0..rng.usize(..4) {
                 let bytes = vec![rng.u8(..); *rng.choice(&[1, 900, 70_000, 1_100_000]).unwrap()];
-                output.raw(&bytes);
+                output.push(&bytes);
                 expected.extend_from_slice(&bytes);
             }
             match rng.u8(..5) {
-                0 => (output.truncate(mark), expected.truncate(start)).0,
-                1 => {
-                    (output.insert(mark, b"head"), drop(expected.splice(start..start, *b"head"))).0
+                0 => {
+                    output.discard_since(mark);
+                    expected.truncate(start);
                 }
-                2 => assert!(output.spool_backlog()),
+                1 => {
+                    output.insert_at(mark, b"head");
+                    expected.splice(start..start, *b"head");
+                }
+                2 => assert!(output.spool_unsent()),
                 3 => output.shed(1000),
                 _ => {}
             }
@@ -390,15 +340,5 @@ mod tests {
         }
         while send(&mut output, usize::MAX) > 0 {}
         assert!(received == expected);
-    }
-
-    #[test]
-    fn a_huge_reply_under_the_lock_asks_to_leave_it() {
-        let mut output = Output::new(Path::new("unused"));
-        let mark = output.begin_reply(false);
-        output.bulk(vec![0; BUFFER_LEN_MAX]);
-        assert!(matches!(output.check(), Err(Error::Stop(Stop::Detach))));
-        output.truncate(mark);
-        assert!(output.check().is_ok() && output.unsent().unwrap().is_empty());
     }
 }

@@ -1,0 +1,28 @@
+//! `SIGTERM`, `SIGINT` and `SIGHUP`.
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::state::server::Server;
+
+/// The signals that stop the server.
+pub struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    pub fn install() -> std::io::Result<Self> {
+        // As in Redis, a closed terminal does not stop the server. Dropping the stream leaves the handler.
+        drop(signal(SignalKind::hangup())?);
+        let terminate = signal(SignalKind::terminate())?;
+        Ok(Self { terminate, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    /// Waits for a signal, and returns the options of `SHUTDOWN` that it stands for.
+    pub async fn next(&mut self, server: &Server) -> Vec<&'static str> {
+        tokio::select! {
+            _ = self.terminate.recv() => server.settings().shutdown_on_sigterm.clone(),
+            _ = self.interrupt.recv() => server.settings().shutdown_on_sigint.clone(),
+        }
+    }
+}
