@@ -1,6 +1,8 @@
 //! Thermocline's server: connections, commands and settings. It knows no byte layout on disk.
 //!
 //! The modules are layers: each imports only those that are declared after it.
+//! The one exception is that `state` imports `scripting`, since the `Server` owns the script engines.
+//! `tests/suite/layers.rs` checks this.
 
 // Start-up, background tasks, the HTTP port and the command-line tools.
 mod app;

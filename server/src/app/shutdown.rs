@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::App;
 use super::signals::Signals;
-use crate::state::pause::Scope;
+use crate::state::clients::pause::Scope;
 use crate::state::server::Server;
 use crate::state::shutdown::{ask, wants_save};
 use crate::sys::process::exit_now;

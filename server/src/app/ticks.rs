@@ -11,10 +11,10 @@ use thermocline_storage::expire_due;
 
 use crate::dump_files;
 use crate::io::tls;
-use crate::state::introspection::{SAMPLING_TICK, TTL_SAMPLING_TICK, sample_ttls, take_reading};
 use crate::state::limits::disk;
 use crate::state::limits::governor::{self, Governor};
 use crate::state::server::{Author, Server};
+use crate::state::stats::{SAMPLING_TICK, TTL_SAMPLING_TICK, sample_ttls, take_reading};
 
 const EXPIRY_TICK: Duration = Duration::from_millis(25);
 /// Save points and the interval for reloading certificates are given in seconds.

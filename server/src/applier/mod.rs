@@ -17,11 +17,11 @@ use thermocline_storage::{Intent, Locked, Position, Session, Stop, Txn, WARMED_M
 
 use self::names::Meaning;
 use self::unit::Run;
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::output::Output;
+use crate::state::clients::profile::ClientState;
 use crate::state::command::{Context, Error, Flags, Outcome, integer};
 use crate::state::guess::guess;
-use crate::state::introspection::Standing;
-use crate::state::output::Output;
 use crate::state::server::{Author, Server};
 
 /// A primary's clients wait for the disk side by side, while its stream is one pipeline. To keep up
@@ -190,12 +190,12 @@ impl<'s> Applier<'s> {
 
     /// Lets others see what this hold of the lock has done.
     fn publish(&mut self) {
-        let introspection = &self.server.introspection;
+        let stats = &self.server.stats;
         let client = &mut self.run.client;
-        client.meter.flush(introspection);
+        client.meter.flush(stats);
         client.active_at = Some(Instant::now());
-        let standing = Standing::of(client, self.session.db, self.run.output.protocol);
-        client.mailbox.profile.publish(standing, &introspection.census);
+        let state = ClientState::of(client, self.session.db, self.run.output.protocol);
+        client.mailbox.profile.publish(state, &stats.census);
     }
 }
 
@@ -236,7 +236,7 @@ impl Task for Applier<'_> {
 
     fn committed(&mut self, locked: &mut Locked<'_>, (): ()) {
         let Run { server, client, requests, done, offset, .. } = &mut self.run;
-        let is_monitored = server.introspection.monitors.has_any();
+        let is_monitored = server.stats.monitors.has_any();
         for (sample, index, db) in done.drain(..) {
             let command = sample.command;
             let request = requests.get(index);
@@ -252,7 +252,7 @@ impl Task for Applier<'_> {
         }
         if client.trace.end() > 0 {
             let trace = std::mem::take(&mut client.trace);
-            server.introspection.monitors.show(trace, locked.queue_log());
+            server.stats.monitors.show(trace, locked.queue_log());
         }
         let notified = client.post_outbox(server, locked, self.session.observed());
         server.after_commit(locked, Author { client: Some(client.id()), notified });

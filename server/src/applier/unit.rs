@@ -9,11 +9,11 @@ use thermocline_storage::{Failure, Space, Stop, Txn};
 use super::names::{
     Meaning, {self},
 };
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::output::Output;
 use crate::state::command::{Command, Error, Outcome};
-use crate::state::introspection::Sample;
-use crate::state::output::Output;
 use crate::state::server::Server;
+use crate::state::stats::Sample;
 
 /// What a unit's transaction works with.
 pub(super) struct Run<'s> {

@@ -24,12 +24,12 @@ mod prelude {
     pub use thermocline_proto::reply::{Aggregate, ReplyWriter};
     pub use thermocline_storage::{LockedTxn, Reads, Txn, View};
 
+    pub use crate::state::clients::output::Output;
     pub use crate::state::command::propagation::Rewrite;
     pub(crate) use crate::state::command::propagation::{digits, propagate_as};
     pub use crate::state::command::{
         Access, Args, Categories, Command, Context, Error, Flags, Keys, Keyword, Outcome,
     };
-    pub use crate::state::output::Output;
 }
 
 /// Every command group, in the order of the command reference.

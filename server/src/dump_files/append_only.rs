@@ -18,7 +18,7 @@ use super::{Expired, Loaded, load_rdb};
 use crate::applier::{Applier, Halt};
 use crate::settings::Settings;
 use crate::state::acl::Account;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 
 const OTHER_WAY: &str = "Have Redis load the file and SAVE, and import that RDB instead";

@@ -6,11 +6,12 @@ use thermocline_storage::Position;
 
 use super::Executor;
 use crate::io::reply_buffer::Mark;
-use crate::state::client::Replies;
+use crate::state::clients::Replies;
+use crate::state::clients::profile::ClientState;
 use crate::state::command::{
     Command, Flags, Outcome, {self},
 };
-use crate::state::introspection::{Sample, Standing, Tier, Trace};
+use crate::state::stats::{Sample, Tier, Trace};
 
 /// Times a pipeline's commands with one reading of the clock each: the end of one command is the
 /// start of the next. A command that has to run again is timed from its first try.
@@ -48,7 +49,7 @@ impl Executor<'_> {
         if let Err(error) = outcome {
             self.take_back(mark);
             error.reply(command.name, &mut self.output);
-            if self.server.introspection.monitors.has_any() {
+            if self.server.stats.monitors.has_any() {
                 self.show_to_monitors(command, 0);
             }
         }
@@ -88,7 +89,7 @@ impl Executor<'_> {
         let command = command::find(self.requests.get(self.next)).ok();
         self.client.last_command = command.map(|command| command.name);
         if let Some(command) = command {
-            self.server.introspection.ledger.lock().of(command).rejected += 1;
+            self.server.stats.ledger.lock().of(command).rejected += 1;
         }
     }
 
@@ -126,7 +127,7 @@ impl Executor<'_> {
                 self.client.written_offset = u64::MAX;
             }
             if self.output.is_error_at(mark) {
-                self.server.introspection.ledger.lock().of(command).failed += 1;
+                self.server.stats.ledger.lock().of(command).failed += 1;
             }
         }
         self.count_errors();
@@ -139,7 +140,7 @@ impl Executor<'_> {
     fn count_errors(&mut self) {
         if !self.output.errors.is_empty() {
             let errors = std::mem::take(&mut self.output.errors);
-            self.server.introspection.ledger.lock().errors.merge(errors);
+            self.server.stats.ledger.lock().errors.merge(errors);
         }
     }
 
@@ -152,11 +153,11 @@ impl Executor<'_> {
     /// Lets others see what the latest batch of requests has done.
     #[inline]
     pub(super) fn publish(&mut self) {
-        let introspection = &self.server.introspection;
+        let stats = &self.server.stats;
         self.count_errors();
-        self.client.meter.flush(introspection);
-        let standing = Standing::of(&self.client, self.session.db, self.output.protocol);
-        self.client.mailbox.profile.publish(standing, &introspection.census);
+        self.client.meter.flush(stats);
+        let state = ClientState::of(&self.client, self.session.db, self.output.protocol);
+        self.client.mailbox.profile.publish(state, &stats.census);
     }
 
     /// Sends monitors the current command and those inside it, to be shown once `position` is safe.
@@ -165,6 +166,6 @@ impl Executor<'_> {
         let request = self.requests.get(self.next);
         let client = &mut self.client;
         client.trace.add(0, (command, request), self.session.db, Some(&client.mailbox.endpoints));
-        self.server.introspection.monitors.show(std::mem::take(&mut client.trace), position);
+        self.server.stats.monitors.show(std::mem::take(&mut client.trace), position);
     }
 }

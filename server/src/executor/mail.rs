@@ -3,7 +3,7 @@
 use thermocline_proto::reply::ReplyWriter;
 
 use super::Executor;
-use crate::state::mailbox::Letter;
+use crate::state::clients::mailbox::Letter;
 
 impl Executor<'_> {
     /// Adds the mail to the output, which then has to wait for the journal.

@@ -23,9 +23,9 @@ use self::accounts::Stopwatch;
 use self::pipeline::Pipeline;
 use self::waiting::Wait;
 pub use self::warming::note_rest;
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::output::Output;
 use crate::state::limits::client_memory::Holding;
-use crate::state::output::Output;
 use crate::state::server::Server;
 
 pub struct Executor<'s> {

@@ -153,7 +153,7 @@ impl Task for Pipeline<'_, '_> {
         let executor = &mut *self.executor;
         let server = executor.server;
         // The last monitor may have left midway.
-        if server.introspection.monitors.has_any() || executor.client.trace.end() > 0 {
+        if server.stats.monitors.has_any() || executor.client.trace.end() > 0 {
             executor.show_to_monitors(command, locked.queue_log());
         }
         let client = &mut executor.client;

@@ -11,9 +11,9 @@ use super::Executor;
 use super::worker::Worker;
 use crate::io::reply_buffer::Mark;
 use crate::state::acl;
+use crate::state::clients::pause::Scope;
 use crate::state::command::{self, Command, Error, Flags, Outcome};
 use crate::state::events::blocking::{Attempt, Block, Waiter};
-use crate::state::pause::Scope;
 use crate::state::server::Server;
 
 /// The command that the client is blocked in, if any. No other runs meanwhile.
@@ -135,7 +135,7 @@ impl Executor<'_> {
         let Some(key) = self.wait.turn.clone() else { return };
         let server = self.server;
         let mark = self.output.mark();
-        self.session.queue_position = waiter.rank;
+        self.session.queue_position = waiter.queue_position;
         let mut turn = Turn { executor: self, waiter: &waiter, key: &key, mark, has_failed: false };
         let retry = driver::run_hold(&mut server.store.lock(), &mut turn);
         if let Some(retry) = retry {

@@ -19,13 +19,13 @@ pub(super) struct Worker<'s> {
 
 impl Host for Worker<'_> {
     async fn load(&self, _: &Store, misses: Misses) -> Misses {
-        let Server { loader, introspection, .. } = self.server;
-        introspection.events.time("cold-read", loader.load(misses)).await.unwrap_or_default()
+        let Server { loader, stats, .. } = self.server;
+        stats.events.time("cold-read", loader.load(misses)).await.unwrap_or_default()
     }
 
     async fn wait(&self, store: &Store, session: &Session) {
-        let Server { scripting, introspection, .. } = self.server;
-        let _stalled = session.waits_for_disk().then(|| introspection.write_stalls.join());
+        let Server { scripting, stats, .. } = self.server;
+        let _stalled = session.waits_for_disk().then(|| stats.write_stalls.join());
         poll_fn(|context| {
             // Asking the store takes the lock, which a slow script would keep for long.
             if scripting.stall.is_on() {

@@ -191,7 +191,7 @@ impl Seat {
         {
             return Some(seat);
         }
-        server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
+        server.stats.traffic.connections_rejected.fetch_add(1, Relaxed);
         if !is_tls {
             // This cannot block, since a new socket's buffer is empty.
             let reply = b"-ERR max number of clients reached\r\n";

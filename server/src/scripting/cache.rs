@@ -11,8 +11,8 @@ use super::lua::{Failure, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::Sandbox;
 use super::stall::Kind;
+use crate::state::clients::output::Output;
 use crate::state::command::{Context, Error, Outcome};
-use crate::state::output::Output;
 
 /// The most scripts that `EVAL` keeps, as in Redis. Their sources may also take no more than an
 /// eighth of the memory limit.

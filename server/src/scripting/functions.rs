@@ -19,8 +19,8 @@ use super::run::{Callee, Invocation};
 use super::sandbox::{Sandbox, show_globals};
 use super::stall::Kind;
 use super::{Engines, Host, locals};
+use crate::state::clients::output::Output;
 use crate::state::command::{Context, Error, Outcome};
-use crate::state::output::Output;
 
 const LOAD_TIME_MAX: Duration = Duration::from_millis(500);
 

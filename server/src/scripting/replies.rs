@@ -7,7 +7,7 @@ use super::Host;
 use super::lua::{Buffer, Error, Lua, Result, Type, numbers};
 use super::sandbox::Sandbox;
 use super::stdlib::NESTING_MAX;
-use crate::state::output::Output;
+use crate::state::clients::output::Output;
 
 /// Pushes `{err = text}`. A text of one word gets the code `ERR`.
 pub fn push_error(lua: &mut Lua<'_>, text: &[u8]) -> Result<()> {

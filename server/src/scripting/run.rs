@@ -10,9 +10,9 @@ use super::sandbox::{Globals, Sandbox};
 use super::stall::{Kind, Watchdog};
 use super::{Host, replies};
 use crate::state::admission::ScriptTerms;
+use crate::state::clients::output::Output;
 use crate::state::command::{Args, Context, Error, Outcome, propagation};
 use crate::state::limits::disk;
-use crate::state::output::Output;
 
 /// The keys and arguments that a client passes to a script.
 pub struct Invocation<'a> {

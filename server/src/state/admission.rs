@@ -9,7 +9,7 @@
 use thermocline_proto::request::Request;
 
 use crate::state::acl::{self, Occasion};
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::command::{Command, Flags, Outcome, Queue, Run, propagation};
 use crate::state::limits::disk;
 use crate::state::replication::Refusals;

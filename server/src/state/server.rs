@@ -18,21 +18,21 @@ use crate::settings::Settings;
 use crate::settings::keyspace_events::Classes;
 use crate::settings::logging::Logging;
 use crate::state::acl::Acl;
+use crate::state::clients::mailbox::Mailbox;
+use crate::state::clients::pause::ClientPause;
 use crate::state::events::blocking::Waiters;
 use crate::state::events::channels::Channels;
 use crate::state::events::notifications;
 use crate::state::events::tracking::Tracking;
 use crate::state::events::watches::Watches;
-use crate::state::introspection::Introspection;
 use crate::state::late::Late;
 use crate::state::limits::Clock;
 use crate::state::loader::Loader;
 use crate::state::loading::Loading;
-use crate::state::mailbox::Mailbox;
-use crate::state::pause::ClientPause;
 use crate::state::replication::Replication;
 use crate::state::saves::Saves;
 use crate::state::shutdown::Shutdown;
+use crate::state::stats::ServerStats;
 use crate::sys::memory::ResidentSize;
 
 /// Each long command may hold a workspace, so their number is part of the memory bound.
@@ -65,7 +65,7 @@ pub struct Server {
     pub resident_size: ResidentSize,
     pub last_client_id: AtomicU64,
     pub pause: Arc<ClientPause>,
-    pub introspection: Introspection,
+    pub stats: ServerStats,
     pub started_at: Instant,
     /// The port that is being listened on.
     pub port: u16,
@@ -96,7 +96,7 @@ impl Server {
             saves: Late::new(),
             tracking: Tracking::default(),
             replication: Replication::default(),
-            introspection: Introspection::new(&settings),
+            stats: ServerStats::new(&settings),
             loader: Late::new(),
             store: Late::new(),
             data_path,
@@ -141,7 +141,7 @@ impl Server {
         crate::sys::memory::choose_page_size(settings.maxmemory);
         crate::state::limits::client_memory::set_maxmemory(settings.maxmemory);
         self.logging.set_level(settings.loglevel);
-        self.introspection.configure(&settings);
+        self.stats.configure(&settings);
         *self.settings.write() = Arc::new(settings);
         self.settings_version.fetch_add(1, Release);
         self.replication.review_refusals(self);

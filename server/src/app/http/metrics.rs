@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use thermocline_storage::{Intent, Lookups, Session, Stats, Stop, keyspace};
 
-use crate::state::introspection::{Calls, Ledger, Tier, TierLatency, Traffic};
 use crate::state::limits::client_memory;
 use crate::state::replication::{Phase, Status};
 use crate::state::server::Server;
+use crate::state::stats::{Calls, Ledger, Tier, TierLatency, Traffic};
 use crate::sys::process::{CpuTime, cpu_time};
 
 /// A metric's name, its help, and how its value is read. As Prometheus has it, a counter's name ends
@@ -97,11 +97,11 @@ fn server_metrics<'a>() -> Vec<Metric<Sources<'a>>> {
         ("journaled_bytes_total", "Bytes journaled since the directory was created.",
             |it| it.store.journal_position as f64),
         ("cuts_total", "Batches of changed rows moved to the cold tier.",
-            |it| it.server.introspection.checkpoints_since_reset(&it.store) as f64),
+            |it| it.server.stats.checkpoints_since_reset(&it.store) as f64),
         ("write_stalls_total", "Times that writers began to wait for the disk to catch up.",
-            |it| it.server.introspection.write_stalls.totals().0 as f64),
+            |it| it.server.stats.write_stalls.totals().0 as f64),
         ("write_stall_seconds_total", "Time during which any writer waited for that.",
-            |it| seconds(it.server.introspection.write_stalls.totals().1)),
+            |it| seconds(it.server.stats.write_stalls.totals().1)),
         ("replicas", "Connected replicas.",
             |it| it.server.replication.replicas.list().len() as f64),
         ("replication_offset_bytes", "The position in the replication stream.",
@@ -160,14 +160,14 @@ pub fn render(server: &Server, patience: Duration) -> Option<String> {
     let replication_offset = locked.history().map_or(0, |history| history.offset);
     let link = server.replication.upstream().map(|upstream| upstream.status());
     drop(locked);
-    let ledger = server.introspection.ledger.lock();
+    let ledger = server.stats.ledger.lock();
     let (lookups, error_replies) = (ledger.lookups, ledger.errors.total());
     drop(ledger);
 
     let mut out = Exposition::default();
     out.family("build_info", "gauge", "Always 1.");
     out.sample(format_args!("build_info{{version=\"{}\"}}", crate::VERSION), 1);
-    let traffic = &server.introspection.traffic;
+    let traffic = &server.stats.traffic;
     let sources = Sources {
         server,
         traffic,
@@ -185,7 +185,7 @@ pub fn render(server: &Server, patience: Duration) -> Option<String> {
     for (db, keys) in key_counts.into_iter().enumerate().filter(|(_, keys)| *keys > 0) {
         out.sample(format_args!("keys{{db=\"{db}\"}}"), keys);
     }
-    from_ledger(&mut out, &server.introspection.ledger.lock());
+    from_ledger(&mut out, &server.stats.ledger.lock());
     Some(out.0)
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use thermocline_storage::{DATA_FOLDER, sync_directory};
 
 use crate::commands::prelude::*;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 use crate::sys::memory;
 

@@ -6,7 +6,7 @@ use thermocline_storage::clock;
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::state::introspection::{Calls, History};
+use crate::state::stats::{Calls, History};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -29,7 +29,7 @@ pub const COMMANDS: &[Command] = &[
 const BAR_LEN_MAX: u64 = 50;
 
 fn histories(context: &Context<'_, '_>) -> BTreeMap<&'static str, History> {
-    context.server.introspection.events.histories.lock().clone()
+    context.server.stats.events.histories.lock().clone()
 }
 
 fn history_of(context: &Context<'_, '_>, event: &[u8]) -> Option<History> {
@@ -106,10 +106,10 @@ fn doctor(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outco
 
 fn reset(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let is_named = |event: &str| args.is_empty() || args.clone().any(|it| it == event.as_bytes());
-    let histories = &context.server.introspection.events.histories;
+    let histories = &context.server.stats.events.histories;
     let old: Vec<_> = histories.lock().extract_if(.., |event, _| is_named(event)).collect();
     out.integer(old.len());
-    context.on_rollback(|context| context.server.introspection.events.histories.lock().extend(old));
+    context.on_rollback(|context| context.server.stats.events.histories.lock().extend(old));
     Ok(())
 }
 

@@ -24,7 +24,7 @@ fn client_bytes(context: &Context<'_, '_>) -> usize {
 }
 
 fn stats(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    let (allocated, peak) = context.server.introspection.traffic.allocated();
+    let (allocated, peak) = context.server.stats.traffic.allocated();
     let allocator = AllocatorFigures::read();
     let resident = context.server.resident_size.bytes();
     let clients = client_bytes(context);

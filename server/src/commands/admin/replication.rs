@@ -7,7 +7,7 @@ use thermocline_proto::number::parse_u64;
 use crate::commands::prelude::*;
 use crate::replication::{failover, role};
 use crate::settings::{Primary, host_name};
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::events::blocking::{Block, Timeout};
 use crate::state::replication::{AcceptedPsync, AckWait, Confirmation, Phase, ReplconfOptions};
 use crate::state::server::Server;

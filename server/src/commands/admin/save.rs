@@ -6,7 +6,7 @@ use thermocline_storage::Stop;
 
 use crate::commands::prelude::*;
 use crate::dump_files::Save;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 
 #[rustfmt::skip]

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use thermocline_proto::request::Request;
 
 use crate::commands::prelude::*;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 
 #[rustfmt::skip]

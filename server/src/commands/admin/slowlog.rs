@@ -27,7 +27,7 @@ fn get(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> O
         Some(_) => return Err("ERR count should be greater than or equal to -1".into()),
     };
     context.txn.observe_all();
-    let slowlog = context.server.introspection.slowlog.lock();
+    let slowlog = context.server.stats.slowlog.lock();
     out.array(slowlog.entries.len().min(count) as u64);
     for (id, slow) in slowlog.entries.iter().take(count) {
         out.array(6);
@@ -46,13 +46,13 @@ fn get(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> O
 }
 
 fn len(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(context.server.introspection.slowlog.lock().entries.len());
+    out.integer(context.server.stats.slowlog.lock().entries.len());
     Ok(())
 }
 
 fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    let old = std::mem::take(&mut context.server.introspection.slowlog.lock().entries);
-    context.on_rollback(|context| context.server.introspection.slowlog.lock().entries.extend(old));
+    let old = std::mem::take(&mut context.server.stats.slowlog.lock().entries);
+    context.on_rollback(|context| context.server.stats.slowlog.lock().entries.extend(old));
     out.ok();
     Ok(())
 }
@@ -63,7 +63,7 @@ fn monitor(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outc
     }
     // As in Redis, a second `MONITOR` gets no reply.
     if !context.client.is_monitor {
-        context.server.introspection.monitors.set(context.client, true);
+        context.server.stats.monitors.set(context.client, true);
         out.ok();
     }
     Ok(())

@@ -7,7 +7,7 @@ use super::eval::{COST, KEYS, KEYS_READ};
 use crate::commands::help::help;
 use crate::commands::prelude::*;
 use crate::scripting::{Collision, Functions, Invocation, Kind};
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 
 #[rustfmt::skip]

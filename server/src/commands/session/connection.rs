@@ -9,8 +9,8 @@ use crate::REDIS_VERSION;
 use crate::commands::keys::database;
 use crate::commands::prelude::*;
 use crate::state::acl;
-use crate::state::client::Client;
-use crate::state::introspection::Label;
+use crate::state::clients::Client;
+use crate::state::clients::profile::Label;
 use crate::state::server::Server;
 
 #[rustfmt::skip]

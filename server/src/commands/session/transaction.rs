@@ -6,7 +6,7 @@ use crate::commands::prelude::*;
 use crate::state::acl::{
     Occasion, {self},
 };
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::command::Queue;
 use crate::state::limits::{expect_room_for_names, name_weight};
 use crate::state::server::Server;

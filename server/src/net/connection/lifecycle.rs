@@ -7,7 +7,7 @@ use std::pin::pin;
 use thermocline_proto::reply::ReplyWriter;
 
 use super::{Connection, Stream};
-use crate::state::client::Replies;
+use crate::state::clients::Replies;
 use crate::state::shutdown;
 
 impl<S: Stream> Connection<'_, S> {

@@ -24,9 +24,9 @@ use crate::io::Stream;
 use crate::io::spool::Spool;
 use crate::replication;
 use crate::state::acl;
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::limits::{Limits, client_memory};
-use crate::state::mailbox::Mailbox;
 use crate::state::server::Server;
 use crate::sys::endpoints::Endpoints;
 
@@ -48,7 +48,7 @@ pub enum Closing {
 
 pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -> Closing {
     let id = server.last_client_id.fetch_add(1, Relaxed) + 1;
-    server.introspection.traffic.connections_received.fetch_add(1, Relaxed);
+    server.stats.traffic.connections_received.fetch_add(1, Relaxed);
     tracing::debug!(
         client = id,
         peer = endpoints.peer(),
@@ -63,7 +63,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
     let limits = Limits::new(server);
     let mut connection = Connection { executor, limits, arriving: None, held_input: None, stream };
     if !is_admitted {
-        server.introspection.traffic.connections_rejected.fetch_add(1, Relaxed);
+        server.stats.traffic.connections_rejected.fetch_add(1, Relaxed);
         connection.executor.output.error(acl::PROTECTED_MODE_REFUSAL);
         connection.executor.client.is_closing = true;
     }
@@ -250,7 +250,7 @@ impl<S: Stream> Connection<'_, S> {
         let Executor { server, client, output, is_lagging, .. } = &self.executor;
         if *is_lagging || self.limits.is_too_far_behind(output.unsent_len(), client.is_listening())
         {
-            server.introspection.traffic.connections_lagging.fetch_add(1, Relaxed);
+            server.stats.traffic.connections_lagging.fetch_add(1, Relaxed);
             let client = client.id();
             tracing::warn!(client, "disconnecting a client that is too far behind its replies");
             return Err(io::ErrorKind::QuotaExceeded.into());
@@ -276,7 +276,7 @@ impl<S: Stream> Connection<'_, S> {
             // Connections that are ready run first, so that one write serves them all.
             tokio::task::yield_now().await;
             let wait = poll_fn(|cx| journal.poll_safe(position, cx));
-            server.introspection.events.time("journal-wait", wait).await;
+            server.stats.events.time("journal-wait", wait).await;
         } else if self.executor.requests.len() > 1
             && !self.executor.has_work()
             && !client_memory::is_tight()
@@ -303,7 +303,7 @@ impl<S: Stream> Connection<'_, S> {
         let Executor { server, client, .. } = &mut self.executor;
         if let Poll::Ready(len) = read {
             client.is_closing |= len == 0;
-            server.introspection.traffic.count_read(len);
+            server.stats.traffic.count_read(len);
             self.limits.note_activity();
             return Poll::Ready(Ok(()));
         }
@@ -347,7 +347,7 @@ impl<S: Stream> Connection<'_, S> {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
             output.advance(sent);
-            server.introspection.traffic.count_write(sent);
+            server.stats.traffic.count_write(sent);
             self.limits.note_activity();
         }
         Pin::new(&mut self.stream).poll_flush(cx)

@@ -225,7 +225,7 @@ impl Link<'_> {
             let settings = server.settings();
             replica.check_liveness(Duration::from_secs(settings.repl_timeout))?;
             if let Err(why) = replica.check_lag(server.store.replication().offset(), &settings) {
-                server.introspection.traffic.connections_lagging.fetch_add(1, Relaxed);
+                server.stats.traffic.connections_lagging.fetch_add(1, Relaxed);
                 return Err(why);
             }
             server.replication.review_refusals(server);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::state::pause::Scope;
+use crate::state::clients::pause::Scope;
 use crate::state::server::Server;
 
 const POLL: Duration = Duration::from_millis(10);

@@ -23,7 +23,7 @@ use self::handshake::{Offer, encode};
 use self::receiving::{Applied, Chunk, Receiver};
 use super::{HEARTBEAT, TICK, failover};
 use crate::applier::Halt;
-use crate::state::mailbox::Mailbox;
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::replication::{Peer, Phase, Upstream};
 use crate::state::server::Server;
 

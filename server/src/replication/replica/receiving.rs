@@ -16,8 +16,8 @@ use crate::dump_files::{self, Expired};
 use crate::replication::{MARK_LEN, role};
 use crate::scripting;
 use crate::settings::text_file::printable;
-use crate::state::client::Client;
-use crate::state::mailbox::Mailbox;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::replication::{Phase, Upstream};
 use crate::state::server::{Author, Server};
 

@@ -7,9 +7,9 @@ use thermocline_proto::request::Request;
 use super::denial::{Denial, Occasion, Reason};
 use super::log::Event;
 use super::user::Digest;
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::command::{Args, Command, Error, Flags, Outcome, public_name};
-use crate::state::mailbox::Mailbox;
 use crate::state::server::Server;
 
 const NO_AUTH: Error = Error::fixed("NOAUTH Authentication required.");
@@ -95,7 +95,7 @@ pub fn check_blocked(
     let user = server.acl.user_for(&account).ok_or(NO_AUTH)?;
     user.check(command, request).map_err(|denial @ Denial { reason, object, .. }| {
         let event = Event::new(reason, Occasion::Request, object, &account.name);
-        record(server, event, &mailbox.describe(server, mailbox.profile.standing(), true));
+        record(server, event, &mailbox.describe(server, mailbox.profile.state(), true));
         denial.error(&account.name, Occasion::Request)
     })
 }
@@ -111,7 +111,7 @@ fn record_undoably(server: &Server, client: &mut Client, event: Event) {
 }
 
 fn describe(server: &Server, client: &Client) -> String {
-    client.mailbox.describe(server, client.mailbox.profile.standing().renewed(client), false)
+    client.mailbox.describe(server, client.mailbox.profile.state().renewed(client), false)
 }
 
 fn record(server: &Server, event: Event, client_info: &str) {

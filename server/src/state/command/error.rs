@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::Stop;
 
-use crate::state::output::Output;
+use crate::state::clients::output::Output;
 
 pub type Outcome<T = ()> = Result<T, Error>;
 

@@ -31,11 +31,11 @@ pub use self::secrets::public_name;
 pub use self::table::{
     Entry, all, data_type, declare, entries, entry, find, find_in_stream, install_names, resolve,
 };
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::output::Output;
 use crate::state::events::{notifications, tracking};
-use crate::state::introspection::Ledger;
-use crate::state::output::Output;
 use crate::state::server::Server;
+use crate::state::stats::Ledger;
 
 /// What a command that is not only about data may use.
 pub struct Context<'a, 't> {
@@ -47,8 +47,8 @@ pub struct Context<'a, 't> {
 impl<'a> Context<'a, '_> {
     /// The server's totals, with the commands that this client has just run.
     pub fn ledger(&mut self) -> MutexGuard<'a, Ledger> {
-        self.client.meter.flush(&self.server.introspection);
-        self.server.introspection.ledger.lock()
+        self.client.meter.flush(&self.server.stats);
+        self.server.stats.ledger.lock()
     }
 }
 

@@ -9,9 +9,9 @@ use thermocline_proto::request::Request;
 use thermocline_storage::Stop;
 
 use super::{Command, Context, Error, Flags, Outcome};
+use crate::state::clients::output::Output;
 use crate::state::events::tracking;
-use crate::state::introspection::Sample;
-use crate::state::output::Output;
+use crate::state::stats::Sample;
 
 pub type Undo = Box<dyn FnOnce(&mut Context<'_, '_>) + Send>;
 
@@ -67,7 +67,7 @@ impl Context<'_, '_> {
         let lookups = txn.take_lookups();
         let sample = Sample { command, nanos, lookups, has_failed, tier: None };
         client.meter.note_inner(server, &client.mailbox, (sample, request));
-        if server.introspection.monitors.has_any() {
+        if server.stats.monitors.has_any() {
             if outcome.is_err() {
                 client.trace.truncate(traced);
             }

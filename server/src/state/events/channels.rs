@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use thermocline_proto::glob;
 
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::{Mailbox, Push};
 use crate::state::limits::name_weight;
-use crate::state::mailbox::{Mailbox, Push};
 
 /// What a name in a subscription stands for. Each has names of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]

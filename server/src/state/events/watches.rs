@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use thermocline_storage::{Change, Entry, Locked, Millis, Session, keyspace};
 
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::limits::name_weight;
 use crate::sys::key_map::KeyMap;
 

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::state::mailbox::Mailbox;
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::server::Server;
 
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
@@ -146,7 +146,7 @@ fn disconnect_largest(server: &Server) {
     }
     // A script may keep the lock for long, but no client grows meanwhile.
     let Some(_locked) = server.store.try_lock_for(Duration::from_millis(100)) else { return };
-    clients.retain(|(_, client)| !client.profile.standing().no_evict);
+    clients.retain(|(_, client)| !client.profile.state().no_evict);
     clients.sort_unstable_by_key(|(bytes, _)| Reverse(*bytes));
     for (bytes, client) in clients {
         // The total goes some way below the limit, so that this search is not soon repeated.
@@ -154,7 +154,7 @@ fn disconnect_largest(server: &Server) {
             break;
         }
         tracing::warn!(client = client.id, bytes, "disconnecting a client to free memory");
-        server.introspection.traffic.connections_evicted.fetch_add(1, Relaxed);
+        server.stats.traffic.connections_evicted.fetch_add(1, Relaxed);
         server.disconnect(&client);
         HELD.fetch_sub(client.held.swap(0, Relaxed), Relaxed);
         total -= bytes;

@@ -17,8 +17,8 @@ use thermocline_proto::request::RequestQueue;
 
 use crate::settings::Settings;
 use crate::state::command::Outcome;
-use crate::state::introspection::sample_buffers;
 use crate::state::server::Server;
+use crate::state::stats::sample_buffers;
 
 /// A client's subscriptions may take this fraction of `maxmemory`, and so may its watches. Together
 /// they stay below what all clients may hold.

@@ -7,7 +7,7 @@ use thermocline_proto::rdb::Version;
 use thermocline_storage::{LogReader, ReplicationId, RoleChange};
 
 use super::{Peer, Replica, Replicas};
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 
 /// A `PSYNC` or `SYNC` that was accepted. The replica is listed for as long as this lives.

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::Records;
 use crate::settings::Settings;
-use crate::state::mailbox::Mailbox;
+use crate::state::clients::mailbox::Mailbox;
 use crate::sys::endpoints::Endpoints;
 
 /// Each copy holds a snapshot and a thread, so further replicas wait their turn.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::settings::Primary;
-use crate::state::mailbox::Mailbox;
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::server::Server;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

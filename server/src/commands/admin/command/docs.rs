@@ -5,7 +5,7 @@ use super::syntax::{
 };
 use super::{Subject, subjects};
 use crate::commands::prelude::*;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 
 pub fn docs(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Outcome {

@@ -2,7 +2,7 @@
 
 use super::{Subject, subjects, write_set};
 use crate::commands::prelude::*;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::command::{Place, Run};
 use crate::state::server::Server;
 

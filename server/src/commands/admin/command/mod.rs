@@ -9,7 +9,7 @@ use thermocline_proto::request::OwnedRequest;
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::command::{
     Entry, {self},
 };

@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Report;
 use crate::commands::prelude::*;
 use crate::state::events::channels::Topic;
-use crate::state::introspection::Ledger;
 use crate::state::server::Server;
+use crate::state::stats::Ledger;
 
 pub fn clients(server: &Server, report: &mut Report) {
-    let census = &server.introspection.census;
+    let census = &server.stats.census;
     report.field("connected_clients", server.client_count());
     report.field("maxclients", server.settings().maxclients);
-    let [input_peak, output_peak] = server.introspection.traffic.recent_buffer_peaks();
+    let [input_peak, output_peak] = server.stats.traffic.recent_buffer_peaks();
     report.field("client_recent_max_input_buffer", input_peak);
     report.field("client_recent_max_output_buffer", output_peak);
     report.field("blocked_clients", server.waiters.count());
@@ -28,7 +28,7 @@ pub fn clients(server: &Server, report: &mut Report) {
 
 pub fn stats(context: &mut Context<'_, '_>, report: &mut Report) {
     let server = context.server;
-    let traffic = &context.server.introspection.traffic;
+    let traffic = &context.server.stats.traffic;
     let [commands_rate, input_rate, output_rate] = traffic.rates();
     let counters = context.txn.stats().counters;
     let ledger = context.ledger();
@@ -107,17 +107,13 @@ pub fn latencies(context: &mut Context<'_, '_>, report: &mut Report) {
 /// Runs `CONFIG RESETSTAT`. It needs no undo, since a transaction that starts again just resets twice.
 pub fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
     *context.ledger() = Ledger::default();
-    context.server.introspection.traffic.reset();
+    context.server.stats.traffic.reset();
     context.server.acl.log.lock().reset_totals();
     context.server.scripting.reset_totals();
     context.server.replication.totals.reset();
     context.server.saves.reset_totals();
-    context.server.introspection.write_stalls.reset();
-    context
-        .server
-        .introspection
-        .checkpoints_at_reset
-        .store(context.txn.stats().checkpoints, Relaxed);
+    context.server.stats.write_stalls.reset();
+    context.server.stats.checkpoints_at_reset.store(context.txn.stats().checkpoints, Relaxed);
     context.txn.reset_counters();
     out.ok();
     Ok(())

@@ -9,7 +9,7 @@ mod storage;
 use std::fmt::{Display, Write};
 
 use crate::commands::prelude::*;
-use crate::state::client::Client;
+use crate::state::clients::Client;
 use crate::state::server::Server;
 use crate::sys::memory;
 

@@ -27,7 +27,7 @@ pub fn server(server: &Server, report: &mut Report) {
     report.field("arch_bits", usize::BITS);
     report.field("multiplexing_api", "epoll");
     report.field("process_id", std::process::id());
-    report.field("run_id", &server.introspection.run_id);
+    report.field("run_id", &server.stats.run_id);
     report.field("tcp_port", server.port);
     report.field("server_time_usec", now.as_micros());
     report.field("uptime_in_seconds", uptime);
@@ -37,7 +37,7 @@ pub fn server(server: &Server, report: &mut Report) {
 }
 
 pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {
-    let (allocated, peak) = server.introspection.traffic.allocated();
+    let (allocated, peak) = server.stats.traffic.allocated();
     let allocator = AllocatorFigures::read();
     let resident = server.resident_size.bytes();
     let machine = rustix::system::sysinfo();
@@ -48,7 +48,7 @@ pub fn memory(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Re
     report.field("used_memory_peak_perc", format_args!("{share:.2}%"));
     let dataset = txn.stats().hot_bytes;
     report.field("used_memory_overhead", allocated.saturating_sub(dataset));
-    report.field("used_memory_startup", server.introspection.allocated_at_start);
+    report.field("used_memory_startup", server.stats.allocated_at_start);
     report.field("used_memory_dataset", dataset);
     report.field("allocator_allocated", allocated);
     report.field("allocator_active", allocator.active);

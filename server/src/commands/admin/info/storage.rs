@@ -52,8 +52,8 @@ pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Rep
     report.field("maxdisk", server.settings().maxdisk);
     report.field("journal_bytes", stats.journal_bytes);
     report.field("journal_position", stats.journal_position);
-    report.field("cuts", server.introspection.checkpoints_since_reset(&stats));
-    let (stalls, stalled) = server.introspection.write_stalls.totals();
+    report.field("cuts", server.stats.checkpoints_since_reset(&stats));
+    let (stalls, stalled) = server.stats.write_stalls.totals();
     report.field("write_stalls", stalls);
     report.field("write_stall_us", stalled.as_micros());
     report.field("long_commands", stats.counters.long_commands);
@@ -66,7 +66,7 @@ pub fn keyspace(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut 
         if counts.keys > 0 {
             let keys = counts.keys;
             let expiring = counts.expiring_keys;
-            let ttl = server.introspection.average_ttls.of(txn, db);
+            let ttl = server.stats.average_ttls.of(txn, db);
             let figures = format_args!("keys={keys},expires={expiring},avg_ttl={ttl}");
             report.field(format_args!("db{db}"), figures);
         }

@@ -4,8 +4,8 @@ pub mod others;
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::state::client::{Client, Replies};
-use crate::state::introspection::Label;
+use crate::state::clients::profile::Label;
+use crate::state::clients::{Client, Replies};
 use crate::state::server::Server;
 
 #[rustfmt::skip]

@@ -6,10 +6,10 @@ use std::time::Instant;
 use thermocline_proto::number::parse_i64;
 
 use crate::commands::prelude::*;
+use crate::state::clients::mailbox::Mailbox;
+use crate::state::clients::pause::Scope;
+use crate::state::clients::profile::ClientState;
 use crate::state::events::blocking::Timeout;
-use crate::state::introspection::Standing;
-use crate::state::mailbox::Mailbox;
-use crate::state::pause::Scope;
 use crate::state::replication::Peer;
 use crate::state::server::Server;
 
@@ -31,17 +31,17 @@ pub const COMMANDS: &[Command] = &[
 
 /// The state of a client. The caller's own is read directly, since its profile is updated only after
 /// its current batch of commands.
-fn standing(context: &Context<'_, '_>, of: &Mailbox, out: &Output) -> Standing {
+fn state(context: &Context<'_, '_>, of: &Mailbox, out: &Output) -> ClientState {
     match of.id == context.client.id() {
-        true => Standing::of(context.client, context.txn.db(), out.protocol),
-        false => of.profile.standing(),
+        true => ClientState::of(context.client, context.txn.db(), out.protocol),
+        false => of.profile.state(),
     }
 }
 
 fn describe(context: &Context<'_, '_>, clients: &[Arc<Mailbox>], out: &mut Output) -> Outcome {
     let line = |of: &Arc<Mailbox>| {
         let is_blocked = context.server.waiters.holds(of.id);
-        of.describe(context.server, standing(context, of, out), is_blocked) + "\n"
+        of.describe(context.server, state(context, of, out), is_blocked) + "\n"
     };
     out.verbatim(clients.iter().map(line).collect::<String>());
     Ok(())
@@ -112,7 +112,7 @@ impl<'a> Filter<'a> {
     fn select(&self, context: &Context<'_, '_>, out: &Output) -> Vec<Arc<Mailbox>> {
         let class_of = |client: &Mailbox| match client.profile.peer() {
             Some(peer) => Class::Peer(peer),
-            None if standing(context, client, out).is_subscriber() => Class::Subscriber,
+            None if state(context, client, out).is_subscriber() => Class::Subscriber,
             None => Class::Normal,
         };
         let ids = self.id.map_or(0..=u64::MAX, |id| id..=id);

@@ -29,8 +29,8 @@ use thermocline_storage::Kind;
 pub use self::timeout::Timeout;
 pub use self::waiter::{Attempt, Waiter};
 pub use self::waiters::Waiters;
+use crate::state::clients::output::Output;
 use crate::state::command::Outcome;
-use crate::state::output::Output;
 use crate::state::replication::AckWait;
 
 /// What follows a wait that nothing has served.

@@ -10,16 +10,16 @@ use tokio::time::Instant;
 use super::Block;
 use crate::io::reply_buffer::Mark;
 use crate::state::acl;
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::Mailbox;
+use crate::state::clients::output::Output;
 use crate::state::command::{Args, Command, Error, Outcome, Run, propagation};
 use crate::state::events::{notifications, tracking};
-use crate::state::mailbox::Mailbox;
-use crate::state::output::Output;
 use crate::state::server::Server;
 
 pub struct Waiter {
     pub command: &'static Command,
-    pub rank: QueuePosition,
+    pub queue_position: QueuePosition,
     pub deadline: Option<Instant>,
     pub(super) db: u32,
     pub(super) block: Block,
@@ -57,8 +57,18 @@ impl Waiter {
         let deadline = block.timeout.duration().and_then(|wait| Instant::now().checked_add(wait));
         let request = block.rewritten.take().unwrap_or_else(|| request.to_owned());
         let (mailbox, tracks_reads) = (client.mailbox.clone(), client.caching.tracks_reads());
-        let rank = QueuePosition::MAX;
-        Self { command, rank, deadline, db, block, request, protocol, mailbox, tracks_reads }
+        let queue_position = QueuePosition::MAX;
+        Self {
+            command,
+            queue_position,
+            deadline,
+            db,
+            block,
+            request,
+            protocol,
+            mailbox,
+            tracks_reads,
+        }
     }
 
     /// The memory of its copy of the command.

@@ -19,8 +19,8 @@ use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::{Change, Intent, Locked, QueuePosition, Session};
 
 use super::{Attempt, Waiter};
-use crate::state::mailbox::Letter;
-use crate::state::output::Output;
+use crate::state::clients::mailbox::Letter;
+use crate::state::clients::output::Output;
 use crate::state::replication::AckWait;
 use crate::state::server::{Author, Server};
 use crate::sys::key_map::KeyMap;
@@ -37,7 +37,7 @@ struct Lines {
     ready: VecDeque<(u32, Box<[u8]>)>,
     /// For each waiter with a turn, the keys whose passes are paused at it.
     turns: HashMap<QueuePosition, Vec<Box<[u8]>>>,
-    last_rank: QueuePosition,
+    last_queue_position: QueuePosition,
     /// Every waiter, by its client's id.
     all: HashMap<u64, Arc<Waiter>>,
     /// Those that wait for replicas.
@@ -61,7 +61,7 @@ impl Waiters {
             lines: KeyMap::default(),
             ready: VecDeque::new(),
             turns: HashMap::default(),
-            last_rank: 0,
+            last_queue_position: 0,
             all: HashMap::default(),
             for_acks: HashMap::default(),
             reply: Output::new(directory),
@@ -138,7 +138,7 @@ impl Waiters {
     pub fn release_paused(&self) {
         let paused: BTreeMap<_, _> = (self.lines.lock().all.iter())
             .filter(|(_, waiter)| waiter.block.is_pause())
-            .map(|(client, waiter)| (waiter.rank, *client))
+            .map(|(client, waiter)| (waiter.queue_position, *client))
             .collect();
         for client in paused.into_values() {
             self.release(client, None);
@@ -148,11 +148,11 @@ impl Waiters {
     /// Puts `waiter` last in its lines, within the hold of the lock in which it found nothing.
     pub fn join(&self, locked: &mut Locked<'_>, waiter: Waiter) -> Arc<Waiter> {
         let lines = &mut *self.lines.lock();
-        lines.last_rank += 1;
-        let waiter = Arc::new(Waiter { rank: lines.last_rank, ..waiter });
+        lines.last_queue_position += 1;
+        let waiter = Arc::new(Waiter { queue_position: lines.last_queue_position, ..waiter });
         for key in waiter.block.keys.as_request().iter() {
             let line = lines.lines.get_or_default(waiter.db, key);
-            let is_new = line.waiters.insert(waiter.rank, waiter.clone()).is_none();
+            let is_new = line.waiters.insert(waiter.queue_position, waiter.clone()).is_none();
             line.needing_key += usize::from(is_new && waiter.block.needs_keys);
         }
         lines.all.insert(waiter.mailbox.id, waiter.clone());
@@ -238,18 +238,18 @@ impl Lines {
 
     fn pass(&mut self, server: &Server, locked: &mut Locked<'_>, db: u32, key: &[u8]) {
         while let Some(waiter) = self.next_in_line(db, key) {
-            let has_turn = self.turns.contains_key(&waiter.rank);
+            let has_turn = self.turns.contains_key(&waiter.queue_position);
             if !has_turn {
                 // The pass moves on only past a waiter without a turn. One that is busy with another
                 // key has yet to see this one.
-                self.lines.get_or_default(db, key).next = Some(waiter.rank + 1);
+                self.lines.get_or_default(db, key).next = Some(waiter.queue_position + 1);
                 if self.serve(server, locked, &waiter, key) {
                     continue;
                 }
                 waiter.mailbox.post(Letter::Turn(key.into()), 0);
             }
-            locked.reserve(db, key, waiter.rank);
-            self.turns.entry(waiter.rank).or_default().push(key.into());
+            locked.reserve(db, key, waiter.queue_position);
+            self.turns.entry(waiter.queue_position).or_default().push(key.into());
             return;
         }
     }
@@ -277,7 +277,7 @@ impl Lines {
     ) -> bool {
         let mut session = Session::default();
         session.db = waiter.db;
-        session.queue_position = waiter.rank;
+        session.queue_position = waiter.queue_position;
         let out = &mut self.reply;
         out.protocol = waiter.protocol;
         let mark = out.begin_reply(false);
@@ -317,7 +317,7 @@ impl Lines {
     }
 
     fn resume_passes(&mut self, locked: &mut Locked<'_>, waiter: &Waiter) {
-        for key in self.turns.remove(&waiter.rank).unwrap_or_default() {
+        for key in self.turns.remove(&waiter.queue_position).unwrap_or_default() {
             locked.release(waiter.db, &key);
             self.ready.push_back((waiter.db, key));
         }
@@ -327,7 +327,7 @@ impl Lines {
     fn remove(&mut self, waiter: &Waiter) -> bool {
         for key in waiter.block.keys.as_request().iter() {
             let Some(line) = self.lines.get_mut(waiter.db, key) else { continue };
-            if line.waiters.remove(&waiter.rank).is_some() {
+            if line.waiters.remove(&waiter.queue_position).is_some() {
                 line.needing_key -= usize::from(waiter.block.needs_keys);
             }
             if line.waiters.is_empty() && line.next.is_none() {
@@ -341,6 +341,9 @@ impl Lines {
     /// Returns the client's waiter unless it has a turn. With a turn it is running its command
     /// again, and only its own task can stop that.
     fn idle_waiter(&self, client: u64) -> Option<Arc<Waiter>> {
-        self.all.get(&client).filter(|waiter| !self.turns.contains_key(&waiter.rank)).cloned()
+        self.all
+            .get(&client)
+            .filter(|waiter| !self.turns.contains_key(&waiter.queue_position))
+            .cloned()
     }
 }

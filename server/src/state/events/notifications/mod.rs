@@ -9,9 +9,9 @@ use thermocline_storage::{Locked, Txn};
 
 use self::events::Event;
 use crate::settings::keyspace_events::Classes;
+use crate::state::clients::mailbox::Letter;
 use crate::state::command::{Command, Flags};
 use crate::state::events::channels::Topic;
-use crate::state::mailbox::Letter;
 use crate::state::server::Server;
 
 /// Sets the event of the command's writes, and whether its lookups count. It runs before every handler.

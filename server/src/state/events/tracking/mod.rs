@@ -19,9 +19,9 @@ use thermocline_storage::{Cause, Changes, Locked, Txn};
 
 use self::prefixes::Prefixes;
 use self::readers::{Ids, Readers};
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::{Letter, Mailbox, Push};
 use crate::state::command::{Command, Flags};
-use crate::state::mailbox::{Letter, Mailbox, Push};
 use crate::state::server::Server;
 
 /// The readers may take this fraction of `maxmemory`.

@@ -14,7 +14,7 @@ use thermocline_proto::reply::{Aggregate, Protocol, ReplyWriter};
 use thermocline_storage::Position;
 
 use crate::state::acl::Account;
-use crate::state::introspection::Profile;
+use crate::state::clients::profile::Profile;
 use crate::state::limits::client_memory::{self, SharedBytes};
 use crate::sys::endpoints::Endpoints;
 

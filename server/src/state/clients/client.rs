@@ -8,16 +8,17 @@ use std::time::Instant;
 use thermocline_storage::{Locked, Position};
 
 use crate::state::acl::Account;
+use crate::state::clients::mailbox::{Letter, Mailbox, Push};
+use crate::state::clients::profile::Label;
 use crate::state::command::{Context, Queue, Undo};
 use crate::state::events::channels::Subscriptions;
 use crate::state::events::notifications;
 use crate::state::events::tracking::Caching;
 use crate::state::events::watches::Watched;
-use crate::state::introspection::{Label, Meter, Trace};
-use crate::state::mailbox::{Letter, Mailbox, Push};
 use crate::state::replication::{AcceptedPsync, ReplconfOptions};
 use crate::state::server::Server;
 use crate::state::shutdown::Ticket;
+use crate::state::stats::{Meter, Trace};
 use crate::sys::endpoints::Endpoints;
 
 /// Which replies a client is sent. Pushes always are.
@@ -203,7 +204,7 @@ impl Client {
         self.replies = Replies::On;
         self.no_evict = false;
         self.no_touch = false;
-        server.introspection.monitors.set(self, false);
+        server.stats.monitors.set(self, false);
         self.end_transaction(server);
         server.channels.unsubscribe_all(self);
         server.tracking.set(self, None);

@@ -39,10 +39,10 @@ pub struct Traffic {
 
 /// Samples the totals from which rates are computed, and the peak of memory.
 pub fn take_reading(server: &Server) {
-    let traffic = &server.introspection.traffic;
+    let traffic = &server.stats.traffic;
     traffic.allocated();
     let mut readings = traffic.readings.lock();
-    let commands = server.introspection.ledger.lock().commands_processed;
+    let commands = server.stats.ledger.lock().commands_processed;
     let totals = [commands, traffic.bytes_received.load(Relaxed), traffic.bytes_sent.load(Relaxed)];
     readings.push_back((Instant::now(), totals));
     if readings.len() > TICKS_AVERAGED + 1 {
@@ -57,7 +57,7 @@ pub fn sample_buffers(server: &Server) {
         let (input, output) = mailbox.profile.buffer_sizes();
         peak = [peak[0].max(input), peak[1].max(output)];
     }
-    let mut peaks = server.introspection.traffic.buffer_peaks.lock();
+    let mut peaks = server.stats.traffic.buffer_peaks.lock();
     peaks.push_back(peak);
     if peaks.len() > PEAK_SECONDS {
         peaks.pop_front();

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use thermocline_proto::request::{OwnedRequest, Request};
 use thermocline_storage::clock;
 
-use super::{Label, Sample};
+use super::Sample;
 use crate::settings::Settings;
-use crate::state::mailbox::Mailbox;
+use crate::state::clients::mailbox::Mailbox;
+use crate::state::clients::profile::Label;
 
 pub(super) fn threshold_nanos(settings: &Settings) -> u64 {
     let micros = u64::try_from(settings.slowlog_log_slower_than);

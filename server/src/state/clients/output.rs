@@ -9,7 +9,7 @@ use thermocline_storage::Stop;
 use crate::io::reply_buffer::{Fault, Mark, ReplyBuffer};
 use crate::state::command::{Error, Outcome};
 use crate::state::events::blocking::Block;
-use crate::state::introspection::ErrorCounts;
+use crate::state::stats::ErrorCounts;
 
 /// A connection sends its replies through the methods of the [`ReplyBuffer`] that this derefs to.
 pub struct Output {

@@ -12,10 +12,10 @@ use thermocline_proto::request::Request;
 use thermocline_proto::words::quote;
 use thermocline_storage::Position;
 
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::{LAG_MAX, Letter, Mailbox};
 use crate::state::command::{Command, Flags};
 use crate::state::limits::client_memory::SharedBytes;
-use crate::state::mailbox::{LAG_MAX, Letter, Mailbox};
 use crate::sys::endpoints::Endpoints;
 
 #[derive(Default)]

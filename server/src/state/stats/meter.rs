@@ -9,9 +9,9 @@ use thermocline_proto::request::Request;
 use thermocline_storage::Lookups;
 
 use super::slowlog::{self, SlowCommand};
-use super::{Introspection, Ledger, Tier};
+use super::{Ledger, ServerStats, Tier};
+use crate::state::clients::mailbox::Mailbox;
 use crate::state::command::{Command, Flags};
-use crate::state::mailbox::Mailbox;
 use crate::state::server::Server;
 
 /// More tentative samples than this are summed up, since a script may call commands without end.
@@ -51,7 +51,7 @@ impl Meter {
     #[inline]
     pub fn note_inner(&mut self, server: &Server, client: &Mailbox, run: (Sample, Request<'_>)) {
         let (sample, request) = run;
-        if server.introspection.is_notable(sample.nanos) {
+        if server.stats.is_notable(sample.nanos) {
             self.note_slow(server, client, &sample, request);
         }
         self.samples.push(sample);
@@ -67,7 +67,7 @@ impl Meter {
     #[inline]
     pub fn note(&mut self, server: &Server, client: &Mailbox, run: (Sample, Request<'_>)) {
         let (sample, request) = run;
-        if server.introspection.is_notable(sample.nanos) || self.rare.is_some() {
+        if server.stats.is_notable(sample.nanos) || self.rare.is_some() {
             self.note_rare(server, client, &sample, request);
         }
         self.samples.push(sample);
@@ -82,9 +82,9 @@ impl Meter {
 
     /// Moves what is certain to the ledger.
     #[inline]
-    pub fn flush(&mut self, introspection: &Introspection) {
+    pub fn flush(&mut self, stats: &ServerStats) {
         if self.certain > 0 {
-            let mut ledger = introspection.ledger.lock();
+            let mut ledger = stats.ledger.lock();
             let certain = std::mem::take(&mut self.certain);
             for sample in self.samples.drain(..certain) {
                 ledger.enter(sample);
@@ -104,7 +104,7 @@ impl Meter {
 
     #[cold]
     fn note_rare(&mut self, server: &Server, client: &Mailbox, run: &Sample, request: Request<'_>) {
-        let Introspection { ledger, slowlog, events, .. } = &server.introspection;
+        let ServerStats { ledger, slowlog, events, .. } = &server.stats;
         let is_fast = run.command.flags.contains(Flags::FAST);
         events.note(if is_fast { "fast-command" } else { "command" }, run.nanos);
         self.note_slow(server, client, run, request);

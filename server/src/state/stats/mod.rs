@@ -1,7 +1,7 @@
 //! What the server knows about its own work and its clients.
 //!
 //! A command costs one reading of the clock and one [`Sample`] in its client's own [`Meter`]. What
-//! others can see, the [`Ledger`] and the client's [`Profile`], is brought up to date once for each
+//! others can see, the [`Ledger`] and the client's `Profile`, is brought up to date once for each
 //! hold of the execution lock, and so before any reply leaves.
 
 mod errors;
@@ -9,7 +9,6 @@ mod events;
 mod ledger;
 mod meter;
 mod monitors;
-mod profile;
 mod slowlog;
 mod stalls;
 mod traffic;
@@ -26,11 +25,11 @@ pub use self::events::{Events, History};
 pub use self::ledger::{Calls, Ledger, Tier, TierLatency};
 pub use self::meter::{Meter, Sample};
 pub use self::monitors::{Monitors, Trace};
-pub use self::profile::{Census, Label, Profile, Standing};
 pub use self::slowlog::SlowLog;
 pub use self::stalls::WriteStalls;
 pub use self::traffic::{SAMPLING_TICK, Traffic, sample_buffers, take_reading};
 use crate::settings::Settings;
+use crate::state::clients::profile::Census;
 use crate::state::server::Server;
 
 pub const TTL_SAMPLING_TICK: Duration = Duration::from_secs(1);
@@ -39,7 +38,7 @@ pub const TTL_SAMPLING_TICK: Duration = Duration::from_secs(1);
 const TTL_SAMPLING_REST: u32 = 100;
 const TTL_SAMPLING_REST_MAX: Duration = Duration::from_secs(30);
 
-pub struct Introspection {
+pub struct ServerStats {
     /// Differs at every start, which is how Sentinel notices a restart.
     pub run_id: String,
     pub ledger: Mutex<Ledger>,
@@ -58,9 +57,9 @@ pub struct Introspection {
     notable_nanos: AtomicU64,
 }
 
-impl Introspection {
+impl ServerStats {
     pub fn new(settings: &Settings) -> Self {
-        let introspection = Self {
+        let stats = Self {
             run_id: (0..40).map(|_| fastrand::digit(16)).collect(),
             ledger: Mutex::default(),
             traffic: Traffic::default(),
@@ -74,8 +73,8 @@ impl Introspection {
             allocated_at_start: crate::sys::memory::allocated_bytes(),
             notable_nanos: AtomicU64::default(),
         };
-        introspection.configure(settings);
-        introspection
+        stats.configure(settings);
+        stats
     }
 
     pub fn configure(&self, settings: &Settings) {
@@ -96,7 +95,7 @@ impl Introspection {
 
 pub fn sample_ttls(server: &Server) {
     let started = Instant::now();
-    if let Err(failure) = server.introspection.average_ttls.refresh(&server.store) {
+    if let Err(failure) = server.stats.average_ttls.refresh(&server.store) {
         tracing::debug!("cannot sample times to live: {failure}");
     }
     std::thread::sleep((started.elapsed() * TTL_SAMPLING_REST).min(TTL_SAMPLING_REST_MAX));

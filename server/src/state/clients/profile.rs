@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::RequestQueue;
 
-use crate::state::client::Client;
+use crate::state::clients::Client;
+use crate::state::clients::mailbox::Mailbox;
+use crate::state::clients::output::Output;
 use crate::state::events::channels::Topic;
 use crate::state::events::tracking::{Mode, Tracker};
-use crate::state::mailbox::Mailbox;
-use crate::state::output::Output;
 use crate::state::replication::Peer;
 use crate::state::server::Server;
 use crate::sys::endpoints::Endpoints;
@@ -29,7 +29,7 @@ pub enum Label {
 
 /// A client's state as of its latest batch of commands.
 #[derive(Clone, Copy, Default)]
-pub struct Standing {
+pub struct ClientState {
     db: u32,
     protocol: Protocol,
     command: Option<&'static str>,
@@ -44,7 +44,7 @@ pub struct Standing {
     no_touch: bool,
 }
 
-impl Standing {
+impl ClientState {
     #[inline]
     pub fn of(client: &Client, db: u32, protocol: Protocol) -> Self {
         Self {
@@ -82,7 +82,7 @@ pub struct Census {
 pub struct Profile {
     pub connected_at: Instant,
     labels: Mutex<[String; 3]>,
-    standing: Mutex<Standing>,
+    state: Mutex<ClientState>,
     buffers: Buffers,
     peer: OnceLock<Peer>,
 }
@@ -104,7 +104,7 @@ impl Default for Profile {
         Self {
             connected_at: Instant::now(),
             labels: Mutex::default(),
-            standing: Mutex::default(),
+            state: Mutex::default(),
             buffers: Buffers::default(),
             peer: OnceLock::new(),
         }
@@ -131,18 +131,18 @@ impl Profile {
 
     /// Records activity on a replication link, whose requests do not pass through an executor.
     pub fn note_activity(&self, command: &'static str) {
-        let mut standing = self.standing.lock();
-        standing.command = Some(command);
-        standing.active_at = Some(Instant::now());
+        let mut state = self.state.lock();
+        state.command = Some(command);
+        state.active_at = Some(Instant::now());
     }
 
-    pub fn standing(&self) -> Standing {
-        *self.standing.lock()
+    pub fn state(&self) -> ClientState {
+        *self.state.lock()
     }
 
     #[inline]
-    pub fn publish(&self, new: Standing, census: &Census) {
-        let old = std::mem::replace(&mut *self.standing.lock(), new);
+    pub fn publish(&self, new: ClientState, census: &Census) {
+        let old = std::mem::replace(&mut *self.state.lock(), new);
         let recount = |count: &AtomicUsize, was: bool, is: bool| match (was, is) {
             (false, true) => drop(count.fetch_add(1, Relaxed)),
             (true, false) => drop(count.fetch_sub(1, Relaxed)),
@@ -174,16 +174,16 @@ impl Profile {
     pub fn memory(&self) -> usize {
         let Buffers { input_capacity, argument_table, output_capacity, .. } = &self.buffers;
         let buffers = [input_capacity, argument_table, output_capacity].map(|it| it.load(Relaxed));
-        buffers.iter().sum::<usize>() + self.standing().queued.map_or(0, |(_, bytes)| bytes)
+        buffers.iter().sum::<usize>() + self.state().queued.map_or(0, |(_, bytes)| bytes)
     }
 }
 
 impl Mailbox {
     /// The client's line in `CLIENT LIST`, without its end.
-    pub fn describe(&self, server: &Server, standing: Standing, is_blocked: bool) -> String {
+    pub fn describe(&self, server: &Server, state: ClientState, is_blocked: bool) -> String {
         let Profile { connected_at, labels, buffers, .. } = &self.profile;
         let [name, library, version] = labels.lock().clone();
-        let [channels, patterns, shards] = standing.subscriptions;
+        let [channels, patterns, shards] = state.subscriptions;
         let [input, input_capacity, output, spooled] =
             [&buffers.input, &buffers.input_capacity, &buffers.output, &buffers.spooled]
                 .map(|figure| figure.load(Relaxed));
@@ -197,47 +197,47 @@ impl Mailbox {
         field("fd", &self.endpoints.descriptor());
         field("name", &name);
         field("age", &connected_at.elapsed().as_secs());
-        field("idle", &standing.active_at.unwrap_or(*connected_at).elapsed().as_secs());
-        field("flags", &self.flags(standing, is_blocked, tracker.as_ref()));
-        field("db", &standing.db);
+        field("idle", &state.active_at.unwrap_or(*connected_at).elapsed().as_secs());
+        field("flags", &self.flags(state, is_blocked, tracker.as_ref()));
+        field("db", &state.db);
         field("sub", &channels);
         field("psub", &patterns);
         field("ssub", &shards);
-        field("multi", &standing.queued.map_or(-1, |(commands, _)| commands as i64));
-        field("watch", &standing.watched);
+        field("multi", &state.queued.map_or(-1, |(commands, _)| commands as i64));
+        field("watch", &state.watched);
         field("qbuf", &input);
         field("qbuf-free", &input_capacity.saturating_sub(input));
         field("argv-mem", &buffers.argument_table.load(Relaxed));
-        field("multi-mem", &standing.queued.map_or(0, |(_, bytes)| bytes));
+        field("multi-mem", &state.queued.map_or(0, |(_, bytes)| bytes));
         field("rbs", &buffers.output_capacity.load(Relaxed));
         field("obl", &output);
         field("oll", &buffers.spooled_pieces.load(Relaxed));
         field("omem", &spooled);
         field("tot-mem", &self.profile.memory());
         field("events", &if output + spooled > 0 { "rw" } else { "r" });
-        field("cmd", &standing.command.unwrap_or("NULL"));
+        field("cmd", &state.command.unwrap_or("NULL"));
         field("user", &self.account().name.escape_ascii());
         field("redir", &Tracker::redirect_of(tracker.as_ref()));
-        field("resp", &if standing.protocol == Protocol::Resp3 { 3 } else { 2 });
+        field("resp", &if state.protocol == Protocol::Resp3 { 3 } else { 2 });
         field("lib-name", &library);
         field("lib-ver", &version);
         line
     }
 
-    fn flags(&self, standing: Standing, is_blocked: bool, tracker: Option<&Tracker>) -> String {
+    fn flags(&self, state: ClientState, is_blocked: bool, tracker: Option<&Tracker>) -> String {
         let flags = [
-            ('O', standing.is_monitor),
+            ('O', state.is_monitor),
             ('S', self.profile.peer() == Some(Peer::Replica)),
             ('M', self.profile.peer() == Some(Peer::Primary)),
-            ('P', standing.is_subscriber()),
-            ('x', standing.queued.is_some()),
+            ('P', state.is_subscriber()),
+            ('x', state.queued.is_some()),
             ('b', is_blocked),
             ('t', tracker.is_some()),
             ('R', tracker.is_some_and(|tracker| tracker.is_redirect_broken)),
             ('B', tracker.is_some_and(|tracker| tracker.mode == Mode::Broadcast)),
             ('U', matches!(self.endpoints, Endpoints::Unix { .. })),
-            ('e', standing.no_evict),
-            ('T', standing.no_touch),
+            ('e', state.no_evict),
+            ('T', state.no_touch),
         ];
         let set: String =
             flags.iter().filter(|(_, is_set)| *is_set).map(|(flag, _)| flag).collect();
