@@ -16,6 +16,7 @@ mod greedy;
 mod inspection;
 mod installing;
 mod introspection;
+mod layers;
 mod lifecycle;
 mod limits;
 mod linearizability;
