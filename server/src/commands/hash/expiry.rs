@@ -1,6 +1,7 @@
 //! Deadlines of hash fields.
 
 use thermocline_proto::number::parse_i64;
+use thermocline_proto::rdb::Version;
 use thermocline_storage::Millis;
 use thermocline_storage::types::Hash;
 
@@ -20,6 +21,7 @@ pub const COMMANDS: &[Command] = &[
     Command::write("hexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixSeconds)).emits("hexpire").fast()
         .doc("key unix-time-seconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in seconds.", CHANGING),
     Command::write("hpexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("hexpire").fast()
+        .replica_needs(|_| Version::Redis74)
         .doc("key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in milliseconds.", CHANGING),
     Command::read("httl", -5, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast()
         .doc(FIELDS, "Returns fields' remaining seconds.", READING),
@@ -30,6 +32,7 @@ pub const COMMANDS: &[Command] = &[
     Command::read("hpexpiretime", -5, |view, args, out| ttl(view, args, out, Unit::UnixMillis)).fast()
         .doc(FIELDS, "Returns fields' deadlines in milliseconds.", READING),
     Command::write("hpersist", -5, persist).emits("hpersist").fast()
+        .replica_needs(|_| Version::Redis74)
         .doc(FIELDS, "Removes fields' deadlines.", CHANGING),
 ];
 

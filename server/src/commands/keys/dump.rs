@@ -4,7 +4,7 @@ use std::io::{
     Write, {self},
 };
 
-use thermocline_proto::rdb::{Payload, PayloadWriter};
+use thermocline_proto::rdb::{self, Payload, PayloadWriter, Version};
 use thermocline_storage::types::{Hash, value};
 use thermocline_storage::{CommandBatch, Entry, TransferError};
 
@@ -21,6 +21,7 @@ pub const COMMANDS: &[Command] = &[
     Command::read("dump", 2, dump)
         .doc("key", "Returns a value in the oldest version of Redis's format that holds it.", "O(n)"),
     Command::write("restore", -4, restore).emits("restore").grows().in_categories(DANGEROUS_KEYSPACE)
+        .replica_needs(|request| request.get(3).and_then(version_of_stream).unwrap_or(Version::OLDEST))
         .doc(RESTORE_SYNTAX, "Creates a key from what DUMP returned, here or in Redis.", "O(n log n)"),
 ];
 
@@ -41,6 +42,14 @@ pub const DEBUG_COMMANDS: &[Command] = &[
 const BYTES_PER_WORK: usize = 32;
 
 const BAD_FORMAT: &str = "ERR Bad data format";
+
+/// The RDB version of a `RESTORE` payload that holds a stream. Other types need no check: they are
+/// sent in the oldest version, or as commands.
+fn version_of_stream(payload: &[u8]) -> Option<Version> {
+    let mut payload = Payload::open(payload)?;
+    let is_stream = payload.value().ok()?.kind() == rdb::Kind::Stream;
+    is_stream.then(|| payload.version())
+}
 
 /// Writes the payload of a key that exists.
 pub(super) fn write_payload<W: Write>(

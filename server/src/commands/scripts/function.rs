@@ -19,6 +19,7 @@ pub const COMMANDS: &[Command] = &[
         .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function that has the flag no-writes.", COST),
     Command::control("function|load", -3, load).no_script().flags(Flags::WRITE).grows()
+        .replica_needs(|_| rdb::Version::FOR_LIBRARIES)
         .doc("[REPLACE] function-code", "Saves a library, and returns its name.", ""),
     Command::control("function|delete", 3, delete).no_script().flags(Flags::WRITE)
         .doc("library-name", "Deletes a library.", ""),
@@ -29,6 +30,7 @@ pub const COMMANDS: &[Command] = &[
     Command::control("function|dump", 2, dump).no_script()
         .doc("", "Returns all libraries, in Redis's serialized form.", ""),
     Command::control("function|restore", -3, restore).no_script().flags(Flags::WRITE).grows()
+        .replica_needs(|_| rdb::Version::FOR_LIBRARIES)
         .doc("serialized-value [FLUSH | APPEND | REPLACE]", "Saves the libraries of a dump, all or none.", ""),
     Command::local("function|stats", 2, stats)
         .doc("", "Describes the busy function, and counts libraries and functions.", ""),

@@ -7,6 +7,7 @@ use super::id::{
     Sequence, {self},
 };
 use super::primary_only::References;
+use super::propagation::redis_7_if_any;
 use super::{first_of, reply_entries};
 use crate::commands::prelude::*;
 
@@ -25,6 +26,7 @@ pub const COMMANDS: &[Command] = &[
     Command::write("xtrim", -4, xtrim).emits("xtrim")
         .doc("key <MAXLEN | MINID> [= | ~] threshold [LIMIT count]", "Removes the oldest entries.", "O(log n + entries trimmed)"),
     Command::write("xsetid", -3, xsetid).emits("xsetid").fast().grows()
+        .replica_needs(|request| redis_7_if_any(request, &["ENTRIESADDED", "MAXDELETEDID"]))
         .doc("key last-id [ENTRIESADDED entries-added] [MAXDELETEDID max-deleted-id]", "Sets what a stream knows of its history.", "O(log n)"),
 ];
 

@@ -3,6 +3,7 @@
 use thermocline_storage::types::stream::{Group, Progress, Stream};
 
 use super::propagation::draft_progress;
+use super::propagation::redis_7_if_any;
 use super::{existing_group, id};
 use crate::commands::help::help;
 use crate::commands::prelude::*;
@@ -12,8 +13,10 @@ const KEY: &[Keys] = &[Keys::at(2, Access::Write)];
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::write("xgroup|create", -5, create).emits("xgroup-create").grows().keys(KEY)
+        .replica_needs(|request| redis_7_if_any(request, &["ENTRIESREAD"]))
         .doc("key group <id | $> [MKSTREAM] [ENTRIESREAD entries-read]", "Creates a consumer group that reads on from an id.", "O(log groups)"),
     Command::write("xgroup|setid", -5, setid).emits("xgroup-setid").keys(KEY)
+        .replica_needs(|request| redis_7_if_any(request, &["ENTRIESREAD"]))
         .doc("key group <id | $> [ENTRIESREAD entries-read]", "Makes a group read on from another id.", "O(1)"),
     Command::write("xgroup|destroy", 4, destroy).emits("xgroup-destroy").keys(KEY)
         .doc("key group", "Deletes a group, with its consumers and pending entries.", "O(consumers + pending entries)"),

@@ -1,5 +1,7 @@
 //! What replicas are told of reads and claims in a group, which depend on the clock: their effects.
 
+use thermocline_proto::rdb::Version;
+use thermocline_proto::request::Request;
 use thermocline_storage::types::stream::{Progress, Stream, StreamId};
 use thermocline_storage::{CommandBatch, Millis};
 
@@ -86,4 +88,10 @@ pub fn draft_progress(
     let id = id::text(progress.last_id);
     let read = read.as_deref().unwrap_or(b"-1");
     propagate_as!(txn, b"XGROUP", subcommand, key, group, id.as_ref(), b"ENTRIESREAD", read; option.iter());
+}
+
+/// The version that a replica needs for `request`, given the `options` that came with Redis 7.
+pub fn redis_7_if_any(request: Request<'_>, options: &[&str]) -> Version {
+    let is_new = |word: &[u8]| options.iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()));
+    if request.iter().any(is_new) { Version::Redis7 } else { Version::OLDEST }
 }

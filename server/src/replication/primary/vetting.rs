@@ -5,14 +5,14 @@
 //! version, but to load that copy it must be new enough, and then the question does not come up again.
 
 use anyhow::{Result, bail, ensure};
-use thermocline_proto::rdb::{self, Kind, Payload, Version};
+use thermocline_proto::rdb::{self, Version};
 use thermocline_proto::request::{Request, RequestQueue};
 use thermocline_storage::Slice;
 use tokio::task::block_in_place;
 
 use crate::scripting::Scripting;
 use crate::settings::Settings;
-use crate::state::command::Keyword;
+use crate::state::command::{self, Keyword};
 use crate::state::replication::{Record, Records, ReplconfOptions, Replica};
 
 /// The first Valkey with deadlines of hash fields.
@@ -95,7 +95,8 @@ impl<'a> Vetter<'a> {
     fn check_request(&self, request: Request<'_>, settings: &Settings) -> Result<()> {
         let name = Keyword::of(request.get(0).unwrap_or_default());
         let is_valkey = self.replica.replconf.is_valkey();
-        let needed = needed_version(&name, request);
+        let needed_version = command::find_in_stream(request).and_then(|it| it.needed_version);
+        let needed = needed_version.map_or(Version::OLDEST, |version_for| version_for(request));
         if !self.known.iter().any(|known| known.holds(needed)) {
             // Valkey has told its version, so there is nothing to find out.
             let to_show = if is_valkey { Version::OLDEST } else { needed };
@@ -111,27 +112,6 @@ impl<'a> Vetter<'a> {
         }
         Ok(())
     }
-}
-
-/// The RDB version of the first Redis that can run `request`, whose name is `name`.
-fn needed_version(name: &[u8], request: Request<'_>) -> Version {
-    let has = |option: &[u8]| request.iter().any(|word| word.eq_ignore_ascii_case(option));
-    match name {
-        b"HPEXPIREAT" | b"HPERSIST" => Version::Redis74,
-        b"FUNCTION" if has(b"LOAD") || has(b"RESTORE") => Version::FOR_LIBRARIES,
-        b"XGROUP" if has(b"ENTRIESREAD") => Version::Redis7,
-        b"XSETID" if has(b"ENTRIESADDED") || has(b"MAXDELETEDID") => Version::Redis7,
-        b"RESTORE" => request.get(3).and_then(version_of_stream).unwrap_or(Version::OLDEST),
-        _ => Version::OLDEST,
-    }
-}
-
-/// The RDB version of a `RESTORE` payload that holds a stream. Other types need no check: they are
-/// sent in the oldest version, or as commands.
-fn version_of_stream(payload: &[u8]) -> Option<Version> {
-    let mut payload = Payload::open(payload)?;
-    let is_stream = payload.value().ok()?.kind() == Kind::Stream;
-    is_stream.then(|| payload.version())
 }
 
 /// The sources that a `FUNCTION` command adds.

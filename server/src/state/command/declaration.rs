@@ -3,6 +3,7 @@
 //! Everything that the server knows about a command is here. Leaving a fact out gives the cautious
 //! behaviour: the command is refused while stale or loading, and a server command is `@dangerous`.
 
+use thermocline_proto::rdb::Version;
 use thermocline_proto::request::Request;
 use thermocline_storage::Intent;
 
@@ -38,6 +39,9 @@ pub struct Command {
     pub event: &'static str,
     /// How it is sent to replicas, unless its handler uses `propagate_as!`.
     pub rewrite: Rewrite,
+    /// Gives the RDB version of the first Redis that can run a request, if not every Redis can. A
+    /// replica that may be older gets a full copy instead, since it would skip the command.
+    pub needed_version: Option<fn(Request<'_>) -> Version>,
     /// The ACL categories that do not follow from its flags. The table fills in its group's.
     pub subjects: Option<Categories>,
     /// Finds the passwords and user names among its arguments, including those of a mistyped request.
@@ -88,6 +92,7 @@ impl Command {
             channels: None,
             event: "",
             rewrite: Rewrite::None,
+            needed_version: None,
             subjects: None,
             is_secret: None,
             refuse_key_patterns: None,
@@ -225,6 +230,11 @@ impl Command {
     /// Sets [`Command::rewrite`].
     pub const fn propagated(self, rewrite: Rewrite) -> Self {
         Self { rewrite, ..self }
+    }
+
+    /// Sets [`Command::needed_version`].
+    pub const fn replica_needs(self, version: fn(Request<'_>) -> Version) -> Self {
+        Self { needed_version: Some(version), ..self }
     }
 
     /// Sets [`Command::during_recovery`].
