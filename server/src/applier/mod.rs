@@ -216,7 +216,7 @@ impl Task for Applier<'_> {
             self.halt = Some(Halt::Superseded);
             return Next::Stop;
         }
-        if index % WARMED_MAX == 0 && session.db < self.server.settings().databases {
+        if index.is_multiple_of(WARMED_MAX) && session.db < self.server.settings().databases {
             let coming = (unit.start..run.requests.len()).map(|index| run.requests.get(index));
             warm(locked, coming.map(|request| guess(session.db, request)));
         }

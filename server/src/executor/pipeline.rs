@@ -1,6 +1,6 @@
 //! A client's requests as a task of the driver: each command is one transaction.
 
-use thermocline_storage::driver::{self, Next, Retry, Task, TaskError};
+use thermocline_storage::driver::{self, Next, Retry, Task};
 use thermocline_storage::{Intent, Locked, Session, Txn, WARMED_MAX};
 
 use super::worker::Worker;
@@ -86,13 +86,6 @@ impl<'e, 's> Pipeline<'e, 's> {
     }
 }
 
-impl TaskError for Error {
-    #[inline]
-    fn retry(&self) -> Option<Retry> {
-        if let Self::Stop(stop) = self { stop.retry() } else { None }
-    }
-}
-
 impl Task for Pipeline<'_, '_> {
     type Output = ();
     type Error = Error;
@@ -108,7 +101,7 @@ impl Task for Pipeline<'_, '_> {
         if !executor.can_go_on() {
             return Next::Stop;
         }
-        if index % WARMED_MAX == 0 {
+        if index.is_multiple_of(WARMED_MAX) {
             warming::warm_coming(locked, &executor.requests, executor.next, executor.session.db);
         }
         executor.collect_mail();

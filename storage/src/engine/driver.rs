@@ -84,6 +84,7 @@ pub trait Task {
     fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> Next;
 
     /// The current transaction: its session, whether it may write, and its body.
+    #[expect(clippy::type_complexity, reason = "an alias cannot name an `impl` type")]
     fn transaction(
         &mut self,
     ) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Result<Self::Output, Self::Error>);

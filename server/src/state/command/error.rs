@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_storage::Stop;
+use thermocline_storage::driver::{Retry, TaskError};
 
 use crate::state::clients::output::Output;
 
@@ -62,7 +63,7 @@ impl Error {
 
     /// Whether the command is to run again, rather than be answered.
     pub fn is_retry(&self) -> bool {
-        matches!(self, Self::Stop(Stop::Miss | Stop::Detach | Stop::Wait))
+        self.retry().is_some()
     }
 
     #[cold]
@@ -82,6 +83,13 @@ impl Error {
             }
             Self::Stop(stop) => unreachable!("{command} must run again after {stop:?}"),
         }
+    }
+}
+
+impl TaskError for Error {
+    #[inline]
+    fn retry(&self) -> Option<Retry> {
+        if let Self::Stop(stop) = self { stop.retry() } else { None }
     }
 }
 

@@ -57,14 +57,6 @@ impl Queue {
         self.commands.iter().map(move |(command, range)| (*command, words.slice(range.clone())))
     }
 
-    pub fn grows_data(&self) -> bool {
-        self.commands.iter().any(|(command, _)| command.grows_data())
-    }
-
-    pub fn has_write_command(&self) -> bool {
-        self.commands.iter().any(|(command, _)| command.is_write())
-    }
-
     pub fn writes(&self) -> bool {
         self.commands.iter().any(|(command, _)| command.intent() == Intent::Write)
     }
