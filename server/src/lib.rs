@@ -12,7 +12,7 @@ mod net;
 mod executor;
 // The commands: a declaration and a handler each.
 mod commands;
-// Feeding replicas, and following a primary.
+// Serving replicas, and following a primary.
 mod replication;
 // Reading and writing Redis's RDB and append-only files.
 mod dump_files;

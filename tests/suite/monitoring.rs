@@ -73,6 +73,28 @@ fn metrics_follow_the_work_and_show_nothing_of_the_data() -> Result<()> {
 }
 
 #[test]
+fn metrics_agree_with_info() -> Result<()> {
+    let (server, port) = start(&[])?;
+    let mut client = server.client()?;
+    for line in ["SET a 1", "DEBUG EVICT", "GET a", "GET a", "GET a", "GET b", "GET c", "LLEN a"] {
+        client.run(line)?;
+    }
+    for (name, field) in [
+        ("connections_total", "total_connections_received"),
+        ("error_replies_total", "total_error_replies"),
+        ("keyspace_hits_total", "keyspace_hits"),
+        ("keyspace_misses_total", "keyspace_misses"),
+        ("memory_max_bytes", "maxmemory"),
+        ("journaled_bytes_total", "journal_position"),
+    ] {
+        let shown: f64 = client.info("default", field)?.parse()?;
+        assert!(shown > 0.0, "{field}");
+        assert_eq!(metric(&port, name)?, shown, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
 fn health_tells_of_a_stuck_server_and_nothing_else_is_served() -> Result<()> {
     let (server, port) = start(&[("busy-reply-threshold", "10")])?;
     assert_eq!(ask(&port, "GET /health")?, (200, "ok\n".into()));

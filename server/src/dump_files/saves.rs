@@ -118,7 +118,11 @@ impl Save {
 
     pub fn write_in_background(self) -> Result<()> {
         let thread = std::thread::Builder::new().name("save".into());
-        thread.spawn(|| self.write().inspect_err(|error| tracing::error!("BGSAVE: {error:#}")))?;
+        thread.spawn(|| {
+            if let Err(error) = self.write() {
+                tracing::error!("BGSAVE: {error:#}");
+            }
+        })?;
         Ok(())
     }
 }

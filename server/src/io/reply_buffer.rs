@@ -135,6 +135,7 @@ impl ReplyBuffer {
 
     /// Takes back everything since `mark`, none of which may have been sent.
     pub fn discard_since(&mut self, mark: Mark) {
+        debug_assert!(self.len_since(mark) <= self.unsent_len(), "sent bytes cannot be discarded");
         self.fault = None;
         if mark.0 < self.buffer_start {
             self.split_earlier(mark);

@@ -1,7 +1,7 @@
 //! Replication's tasks, which speak Redis's protocol. What they share is in `state::replication`.
 //!
-//! As a primary, the server hands each connection that has sent `PSYNC` to [`feed`]. As a replica,
-//! it keeps one link to its primary, in [`follow`]. A replica may have replicas of its own.
+//! As a primary, the server hands each connection that has sent `PSYNC` to [`serve_replica`]. As a
+//! replica, it keeps one link to its primary, in [`follow`]. A replica may have replicas of its own.
 
 mod primary;
 mod replica;
@@ -9,7 +9,7 @@ pub mod role;
 
 use std::time::Duration;
 
-pub use self::primary::{failover, feed, wait_for_replicas};
+pub use self::primary::{failover, serve_replica, wait_for_replicas};
 pub use self::replica::follow;
 
 /// How often a link checks its timeouts. It polls because `CONFIG SET` may change them.

@@ -32,12 +32,10 @@ fn note_path(store: &Store) -> PathBuf {
 fn remove_note(store: &Store) -> Result<()> {
     let path = note_path(store);
     match fs::remove_file(&path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => {
-            removed.and_then(|()| sync_directory(store.path()).map_err(std::io::Error::other))
-        }
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {path:?}"))?,
     }
-    .with_context(|| format!("cannot remove {path:?}"))
+    Ok(sync_directory(store.path())?)
 }
 
 fn line(primary: &Option<Primary>) -> String {
@@ -199,5 +197,7 @@ fn complete(server: &Server, primary: Option<Primary>, has_no_data: bool) {
 /// must hold the execution lock.
 pub(super) fn drop_replicas(server: &Server) {
     let dropped = std::mem::take(&mut *server.replication.replicas.all.lock());
-    dropped.values().for_each(|replica| server.disconnect(&replica.mailbox));
+    for replica in dropped.values() {
+        server.disconnect(&replica.mailbox);
+    }
 }

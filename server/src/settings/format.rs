@@ -191,7 +191,7 @@ impl Format<u64> for Budget {
     }
 }
 
-/// `maxdisk`: a size that leaves the journal and compactions room to work, or 0 for none.
+/// `maxdisk`: a size that leaves the journal and compactions enough disk space, or 0 for none.
 pub(super) struct DiskCap;
 
 impl Format<u64> for DiskCap {

@@ -11,7 +11,7 @@ pub(super) fn default_maxmemory() -> u64 {
     budget(installed, own_cgroup_limit())
 }
 
-/// The largest `maxmemory` that the process's cgroup has room for.
+/// The largest `maxmemory` that fits in the process's cgroup.
 pub(super) fn maxmemory_max() -> u64 {
     own_cgroup_limit().map_or(u64::MAX, usable)
 }

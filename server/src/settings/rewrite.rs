@@ -95,6 +95,7 @@ fn edit_users(
 ) -> Result<Vec<u8>> {
     let saved = load(name, old)?;
     let UserEdits { existing, added } = user_edits(&saved.settings)?;
+    assert_eq!(existing.len(), saved.settings.statements("user").count());
     let line_for = |words: Vec<Vec<u8>>| {
         let words: Vec<_> = words.iter().map(|word| quoted_if_needed(word)).collect();
         format!("user {}", words.join(" "))

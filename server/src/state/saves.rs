@@ -126,6 +126,7 @@ impl SaveSlot {
 impl Drop for SaveSlot {
     fn drop(&mut self) {
         let figures = &mut *self.saves.figures.lock();
+        assert!(figures.running_since.is_some(), "only one save has the slot at a time");
         figures.last_duration = figures.running_since.take().map(|since| since.elapsed());
         figures.has_failed = self.saved_changes.is_none();
         let delay = RETRY_DELAY_MIN.max(10 * figures.last_duration.unwrap_or_default());

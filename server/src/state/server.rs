@@ -70,7 +70,7 @@ pub struct Server {
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
-    /// Half as many, so that targets which hang leave room for other long commands.
+    /// `MIGRATE` gets half of those slots, so that targets which hang cannot take them all.
     pub migration_slots: Semaphore,
     pub shutdown: Shutdown,
 }
@@ -118,6 +118,7 @@ impl Server {
         })
     }
 
+    /// Installs the store, once recovery has opened it.
     pub fn attach(&self, store: Storage) {
         self.saves.set(Saves::new(&self.settings()));
         self.loader.set(Loader::new(store.clone(), cores()));
@@ -130,7 +131,7 @@ impl Server {
         self.settings.read().clone()
     }
 
-    /// Changes when the settings have, for those who keep a copy.
+    /// A number that changes with the settings, so that a task can tell when its copy is stale.
     #[inline]
     pub fn settings_version(&self) -> u64 {
         self.settings_version.load(Acquire)
@@ -165,7 +166,8 @@ impl Server {
         self.waiters.release(client.id, None);
     }
 
-    /// Follows every transaction, whoever ran it, within the same hold of the lock.
+    /// Announces a transaction's changes and serves the clients that are blocked on them. It must
+    /// follow every transaction, whoever ran it, within the same hold of the lock.
     #[inline]
     pub fn after_commit(&self, locked: &mut Locked<'_>, author: Author) {
         self.announce(locked, author);
@@ -174,7 +176,7 @@ impl Server {
         }
     }
 
-    /// The part of [`Server::after_commit`] that also follows the transaction of each waiter served.
+    /// Tells watchers, tracking clients and subscribers of the latest transaction's changes.
     #[inline]
     pub fn announce(&self, locked: &mut Locked<'_>, author: Author) {
         self.saves.count_changes(locked);

@@ -73,7 +73,7 @@ fn is_replaceable(store: &Store, path: &Path) -> io::Result<bool> {
 
 /// Returns the number of keys.
 fn export(store: &Arc<Store>, contents: &Contents, path: &Path) -> Result<u64> {
-    let (snapshot, ()) = Snapshot::take(&store, |_| ())?;
+    let (snapshot, ()) = Snapshot::take(store, |_| ())?;
     let write = |out: &mut dyn Write| {
         if !is_compressed(path) {
             return write_rdb(&snapshot, contents, out);

@@ -32,7 +32,8 @@ or nothing: if it fails or is interrupted, the data stays as it was.
 CONFIG and the other options are the server's.
 ";
 
-/// `redis-cli --rdb -` cannot take back the mark, in hexadecimal, that ends a diskless transfer.
+/// A diskless transfer ends with a mark of this many hexadecimal digits, which `redis-cli --rdb -`
+/// cannot remove from its output.
 const END_MARK_LEN: usize = 40;
 
 fn run(Job { operand, flags, settings }: Job) -> Result<()> {
@@ -92,7 +93,7 @@ fn load(store: &Arc<Store>, settings: &Settings, file: File) -> Result<Loaded> {
 fn plain(mut input: impl BufRead + 'static, settings: &Settings) -> Result<Box<dyn Read>> {
     let mut magic = Vec::new();
     (&mut input).take(4).read_to_end(&mut magic)?;
-    // The second is a frame to be skipped, with which pzstd starts.
+    // The second pattern is a skippable frame, with which the files of pzstd start.
     let is_zstd = matches!(*magic, [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18]);
     let input = io::Cursor::new(magic).chain(input);
     if !is_zstd {

@@ -15,7 +15,7 @@ use tokio_rustls::TlsConnector;
 use super::{Authorities, KEY_KINDS, authorities, certificates, private_key, provider, versions};
 use crate::settings::Settings;
 
-/// Reads the certificates and the key afresh.
+/// Makes a connector, reading the certificates and the key afresh.
 pub fn connector(settings: &Settings) -> Result<TlsConnector> {
     let provider = Arc::new(provider(&settings.tls_ciphersuites)?);
     let verifier = SignedByAuthority {
@@ -42,7 +42,7 @@ pub fn connector(settings: &Settings) -> Result<TlsConnector> {
     Ok(Arc::new(config).into())
 }
 
-/// A server whose key this one cannot verify says no more than that the handshake has failed.
+/// Adds the likely causes to a failed handshake, since the other server's alert names none.
 pub fn explain(error: io::Error) -> anyhow::Error {
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(Error::AlertReceived(AlertDescription::HandshakeFailure)) => anyhow!(

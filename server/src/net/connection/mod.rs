@@ -73,7 +73,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
     } else if let Some(psync) = connection.executor.client.accepted_psync.take() {
         connection.executor.requests = Default::default();
         // Boxed, or every connection would carry its state.
-        Box::pin(replication::feed(server, *psync, &mut connection.stream)).await;
+        Box::pin(replication::serve_replica(server, *psync, &mut connection.stream)).await;
     }
     connection.executor.let_stall_pass().await;
     if connection.executor.client.shutdown.is_some() { Closing::AtExit } else { Closing::Now }

@@ -66,7 +66,7 @@ fn make(
         drop(locked);
         stream = Some(store.log_reader(id, offset, u64::MAX).context(CHANGED)?);
     }
-    let (snapshot, history) = Snapshot::take(&store, |locked| locked.history().cloned())?;
+    let (snapshot, history) = Snapshot::take(store, |locked| locked.history().cloned())?;
     let (id, offset) = history.as_ref().map_or((ReplicationId::NONE, 0), |it| (it.id, it.offset));
     if let Some(stream) = &mut stream {
         ensure!(stream.id() == id, CHANGED);

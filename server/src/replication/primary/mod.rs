@@ -36,7 +36,7 @@ const REQUEST_BYTES_MAX: usize = 4 << 10;
 const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(5);
 
 /// Serves the replica until it leaves or is dropped.
-pub async fn feed(server: &Server, mut psync: AcceptedPsync, socket: impl Stream) {
+pub async fn serve_replica(server: &Server, mut psync: AcceptedPsync, socket: impl Stream) {
     let (resumed, replica) = (psync.resumed.take(), &*psync.replica);
     let name = replica.name();
     match &resumed {

@@ -41,7 +41,7 @@ pub struct Replication {
     pub upstream: watch::Sender<Option<Arc<Upstream>>>,
     pub configured: Mutex<Configured>,
     refusals: refusals::Current,
-    /// Names the data while it has no stream.
+    /// See [`Replication::id_without_stream`].
     first_id: OnceLock<ReplicationId>,
     pub failover: failover::Failover,
     pub shutdown_wait: ShutdownWait,
@@ -53,12 +53,14 @@ impl Replication {
         self.upstream.borrow().clone()
     }
 
-    /// As in Redis, a stream begins under another id, so nobody can resume from this one.
+    /// The id that `INFO` shows until there is a replication stream. As in Redis, the stream begins
+    /// under another id, so nobody can resume from this one.
     pub fn id_without_stream(&self) -> ReplicationId {
         *self.first_id.get_or_init(ReplicationId::random)
     }
 
-    /// Within a transaction the setting may be ahead of the link, which changes at the commit.
+    /// The status of the link to `primary`. It is the default within the transaction that names a
+    /// new primary, because the link changes only at the commit.
     pub fn status_of(&self, primary: &Primary) -> Status {
         self.upstream()
             .filter(|it| it.primary == *primary)
@@ -70,8 +72,9 @@ impl Replication {
 /// The values of `replicaof` that the next start may be given without anybody having changed it.
 #[derive(Default)]
 pub struct Configured {
-    /// It may be on the command line, where it outlasts a `CONFIG REWRITE`.
+    /// The value at start-up. It may come from the command line, and so outlast a `CONFIG REWRITE`.
     pub at_start: Option<Primary>,
+    /// The value at start-up, or the one that the latest `CONFIG REWRITE` has saved.
     pub saved: Option<Primary>,
 }
 
@@ -85,7 +88,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    /// Under their names in `INFO`.
+    /// Each total, with its name in `INFO`.
     pub fn named(&self) -> [(&'static str, &AtomicU64); 5] {
         [
             ("total_net_repl_input_bytes", &self.bytes_received),
@@ -97,6 +100,8 @@ impl Totals {
     }
 
     pub fn reset(&self) {
-        self.named().iter().for_each(|(_, total)| total.store(0, Relaxed));
+        for (_, total) in self.named() {
+            total.store(0, Relaxed);
+        }
     }
 }

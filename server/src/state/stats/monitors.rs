@@ -92,9 +92,9 @@ impl Trace {
             Some(endpoints) => write!(text, "[{db} {}]", endpoints.peer()),
         };
         for word in command.redacted(request) {
-            let Some(room) = LAG_MAX.checked_sub(text.len()) else { break };
+            let Some(bytes_left) = LAG_MAX.checked_sub(text.len()) else { break };
             text.push(b' ');
-            quote(&word[..word.len().min(room)], text);
+            quote(&word[..word.len().min(bytes_left)], text);
         }
         text.extend_from_slice(b"\r\n");
         // As in Redis, a script comes before its commands, and `EXEC` after its own.

@@ -203,6 +203,7 @@ impl Waiters {
         change: impl FnOnce(&mut Lines, &mut Locked<'_>) -> T,
     ) -> T {
         let lines = &mut *self.lines.lock();
+        debug_assert!(lines.ready.is_empty(), "no pass is left ready when the lock is released");
         let result = change(lines, locked);
         while let Some((db, key)) = lines.ready.pop_front() {
             lines.pass(server, locked, db, &key);
