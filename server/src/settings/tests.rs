@@ -321,9 +321,7 @@ impl Folder {
     fn rewrite(&self, changes: &[(&str, &str)]) {
         let pairs: Vec<_> = changes.iter().map(|(a, b)| (a.as_bytes(), b.as_bytes())).collect();
         let settings = self.load().unwrap().with_changes(&pairs).unwrap();
-        let users = crate::state::acl::file::configured_users(&settings).unwrap();
-        let user_edits = |saved: &Settings| crate::state::acl::rewrite::user_edits(saved, &users);
-        settings.rewrite(&self.path("main"), user_edits).unwrap();
+        settings.rewrite(&self.path("main"), |_| Ok(UserEdits::default())).unwrap();
         assert_eq!(self.load().unwrap().matching(&[b"*"]), settings.matching(&[b"*"]));
     }
 }
