@@ -7,7 +7,7 @@ use anyhow::Result;
 use thermocline_tests::{Program, Reply, Server};
 
 use super::{DATASET, run_all, start_with, words};
-use crate::links::Node;
+use crate::replication::Node;
 use crate::support::{NO_FSYNC, expect, noise, on_both};
 
 #[test]

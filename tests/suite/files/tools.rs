@@ -19,7 +19,7 @@ use super::{
 };
 use crate::disk::directory_bytes;
 use crate::dumps::run_all;
-use crate::links::Node;
+use crate::replication::Node;
 use crate::support::{NO_FSYNC, expect, fill, knob, noise};
 
 pub fn fixture(name: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! A primary under random commands and its replicas end equal, through cut links and `kill -9`.
+//! A primary under random commands and its replicas end equal, through broken links and `kill -9`.
 //!
 //! A full copy would hide any divergence, so no replica may need a second one.
 
@@ -152,8 +152,9 @@ impl Group {
         Ok(())
     }
 
-    /// Keys may still be expiring. Redis and Valkey keep a few changes to themselves, such as those of
-    /// a `BITFIELD` that overflows, so it is enough to be like their first replica, one of their own.
+    /// Keys may still be expiring. Redis and Valkey keep a few changes to themselves, such as those
+    /// of a `BITFIELD` that overflows, so it is enough to be like their first replica, one of their
+    /// own.
     fn expect_equal(&mut self) -> Result<()> {
         let (mut difference, has_peer) = (String::new(), self.0[0].program != Thermocline);
         let outcome = wait_for("the replicas to be equal", || {
