@@ -9,9 +9,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::net::{
-    AddressFamily, SocketFlags, SocketType, {self},
-};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
 
 /// How long a test waits for something that should happen. It only turns a hang into a failure.

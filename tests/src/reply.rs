@@ -1,9 +1,7 @@
 //! Replies as they were on the wire: two are equal only if a client could not tell them apart.
 
 use std::fmt;
-use std::io::{
-    BufRead, ErrorKind, {self},
-};
+use std::io::{self, BufRead, ErrorKind};
 
 use anyhow::{Context, Result, bail, ensure};
 

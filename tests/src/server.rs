@@ -1,9 +1,7 @@
 //! A server process with a port and a temporary directory of its own, both kept across restarts.
 
 use std::ffi::OsString;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 

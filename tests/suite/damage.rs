@@ -2,9 +2,7 @@
 //! from `thermocline check` and from the server, and never a wrong value.
 
 use std::collections::BTreeMap;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -13,9 +11,7 @@ use fastrand::Rng;
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Program, Reply, Server};
 
-use crate::sample::{
-    Files, read_files, write_files, {self},
-};
+use crate::sample::{self, Files, read_files, write_files};
 use crate::support::{expect, files_under, fill, knob, noise, seed};
 
 struct Patient {

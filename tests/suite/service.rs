@@ -1,8 +1,6 @@
 //! Running from a redis.conf, in the background, under systemd and on a Unix socket.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::{BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
@@ -13,9 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
-use thermocline_tests::peers::{
-    skip_without, {self},
-};
+use thermocline_tests::peers::{self, skip_without};
 use thermocline_tests::process::{Process, wait_for};
 use thermocline_tests::{Program, Reply};
 

@@ -1,9 +1,7 @@
 //! Reading the commands of one file. Unlike a client's requests they must be exact, so that damage
 //! cannot pass for a command.
 
-use std::io::{
-    BufRead, Read, Write, {self},
-};
+use std::io::{self, BufRead, Read, Write};
 
 use crate::number::parse_u64;
 

@@ -1,8 +1,6 @@
 //! Why an RDB cannot be read or written.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 use std::io;
 
 /// Bytes of a key's name that a message shows.

@@ -1,8 +1,6 @@
 //! Reading lengths and strings. A buffer grows only by bytes that have arrived.
 
-use std::io::{
-    BufRead, {self},
-};
+use std::io::{self, BufRead};
 
 use super::error::Problem;
 use super::lzf::Inflater;

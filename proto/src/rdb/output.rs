@@ -1,8 +1,6 @@
 //! Writing lengths and strings. Nothing is compressed.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use super::input::PIECE_LEN_MAX;
 use super::{CHECKSUM, Checksum, Version};

@@ -1,8 +1,6 @@
 //! The payloads of `DUMP` and `FUNCTION DUMP`.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use super::error::Error;
 use super::input::Input;

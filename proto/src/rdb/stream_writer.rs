@@ -1,8 +1,6 @@
 //! Writing a stream, in the order that `stream_reader` draws.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use super::listpack::Listpack;
 use super::output::Output;

@@ -1,9 +1,7 @@
 //! Writing one value, in the plain encodings that need no look ahead. Redis packs small values as
 //! it loads them.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use super::output::Output;
 use super::{StreamWriter, Version, codes};

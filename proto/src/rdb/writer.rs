@@ -1,8 +1,6 @@
 //! Writing a file.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use super::output::Output;
 use super::{ValueWriter, Version, codes};

@@ -29,6 +29,9 @@ use crate::state::server::{Author, Server};
 const LOOK_AHEAD_MAX: usize = 512;
 const HOST: OwnThread = OwnThread { rows_per_thread: 48 };
 
+/// Dry runs end early at this many misses, since one wide command may miss a thousand rows.
+const LOADED_ROWS_MAX: usize = 2 * LOOK_AHEAD_MAX;
+
 /// How much of an error reply is quoted.
 const QUOTED_MAX: usize = 256;
 
@@ -295,7 +298,7 @@ impl Task for Applier<'_> {
                     txn.select(db);
                     Context { server, client, txn }.dry_run(command, request, output);
                 });
-                if locked.is_overdue() {
+                if locked.is_overdue() || self.session.miss_count() >= LOADED_ROWS_MAX {
                     self.look_ahead.end_after(index);
                     break;
                 }

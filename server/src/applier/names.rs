@@ -2,9 +2,7 @@
 
 use thermocline_proto::request::Request;
 
-use crate::state::command::{
-    Command, Error, Keyword, Outcome, {self},
-};
+use crate::state::command::{self, Command, Error, Keyword, Outcome};
 
 pub enum Meaning {
     Run(&'static Command),

@@ -6,9 +6,7 @@ use std::time::Instant;
 use thermocline_proto::request::RequestQueue;
 use thermocline_storage::{Failure, Space, Stop, Txn};
 
-use super::names::{
-    Meaning, {self},
-};
+use super::names::{self, Meaning};
 use crate::state::clients::Client;
 use crate::state::clients::output::Output;
 use crate::state::command::{Command, Error, Outcome};

@@ -8,9 +8,7 @@ use super::Executor;
 use crate::io::reply_buffer::Mark;
 use crate::state::clients::Replies;
 use crate::state::clients::profile::ClientState;
-use crate::state::command::{
-    Command, Flags, Outcome, {self},
-};
+use crate::state::command::{self, Command, Flags, Outcome};
 use crate::state::stats::{Sample, Tier, Trace};
 
 /// Times a pipeline's commands with one reading of the clock each: the end of one command is the

@@ -4,9 +4,7 @@ use foldhash::HashMap;
 use lru::LruCache;
 use sha1::{Digest as _, Sha1};
 
-use super::header::{
-    ScriptFlags, {self},
-};
+use super::header::{self, ScriptFlags};
 use super::lua::{Failure, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::Sandbox;
@@ -79,7 +77,7 @@ impl Cache {
         std::mem::replace(self, Self { evicted: self.evicted, ..Self::default() })
     }
 
-    /// Keeps a script until the next flush.
+    /// Keeps a script until `SCRIPT FLUSH`.
     pub fn load(&mut self, source: &[u8]) -> Outcome<Digest> {
         let digest = Digest::of(source);
         if !self.loaded.contains_key(&digest) {

@@ -6,9 +6,7 @@ use thermocline_proto::request::OwnedRequest;
 use crate::state::acl;
 use crate::state::admission::{self, Caller, ScriptTerms};
 use crate::state::clients::output::Output;
-use crate::state::command::{
-    Command, Context, Error, Flags, Outcome, {self},
-};
+use crate::state::command::{self, Command, Context, Error, Flags, Outcome};
 
 pub struct Calls<'c, 't> {
     context: Context<'c, 't>,

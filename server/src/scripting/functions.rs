@@ -11,9 +11,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 use thermocline_storage::{LockedTxn, libraries};
 
-use super::header::{
-    ScriptFlags, {self},
-};
+use super::header::{self, ScriptFlags};
 use super::lua::{Failure, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::{Sandbox, show_globals};

@@ -5,9 +5,7 @@
 //! the few functions that bypass metatables. No script ever holds a real table.
 
 use super::lua::{Error, Lua, Ref, Result, Type, Vm};
-use super::stdlib::{
-    registration, set_natives, {self},
-};
+use super::stdlib::{self, registration, set_natives};
 use crate::state::command::Outcome;
 
 pub const READ_ONLY: &str = "Attempt to modify a readonly table";

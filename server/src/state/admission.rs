@@ -5,6 +5,10 @@
 //! request, and so the command's keys. Every request pays for every rule, so a rule starts with a
 //! test that is cheap and nearly always false. During recovery there is no store, and using it
 //! blocks: a rule may do so only for commands that `check_loading` refuses.
+//!
+//! A transaction's commands pass when they are queued. A rule whose answer may change before `EXEC`
+//! must also look at `queue_to_run`. Only access is checked by `EXEC` itself, since a denial there
+//! fails one command and not the transaction.
 
 use thermocline_proto::request::Request;
 
@@ -41,7 +45,7 @@ pub struct ScriptTerms {
 
 /// Fails with the reply to a command that may not run, or not be queued after `MULTI`.
 ///
-/// Where several rules refuse a command, their order here decides the reply, and is Redis's.
+/// Where several rules refuse a command, the first here decides the reply.
 #[inline]
 pub fn check(
     server: &Server,

@@ -1,8 +1,6 @@
 //! The data directory: one owner at a time, and one known format.
 
-use std::fs::{
-    DirBuilder, File, Permissions, TryLockError, {self},
-};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};

@@ -112,7 +112,8 @@ impl Options {
         matches!(ranking, Some(Ranking::LastUse | Ranking::LastWrite | Ranking::Frequency))
     }
 
-    /// The edits all over a tree that one transaction can hold. Each may rewrite a few nodes.
+    /// How many edits at unrelated places in a tree fit in a long command's workspace, if each
+    /// rewrites four nodes.
     pub(crate) fn scattered_edits_max(&self) -> usize {
         (self.budget().workspace / self.node_size / 4).max(8)
     }

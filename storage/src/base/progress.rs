@@ -3,9 +3,7 @@
 //! A thread of its own does the telling, so a job that is stuck in one slow call still shows, and
 //! advancing costs the job one addition. A job that ends within a second logs nothing.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

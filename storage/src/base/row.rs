@@ -7,7 +7,7 @@
 //! Keys      keyspace | slot and hash of name | name
 //! Elements  collection id | part | ...
 //! Expiry    deadline (8) | keyspace | name
-//! PendingWork    chore | id, or a row key, or a prefix of some
+//! Pending   kind of work | id, or a row key, or a prefix of some
 //! Uses      keyspace | slot and hash of name
 //! ```
 

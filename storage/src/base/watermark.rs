@@ -8,9 +8,7 @@
 //! is no loss. The watermark tells them apart. It is raised after a sync and is never synced itself,
 //! so it may be too low or absent, but never too high.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::Path;

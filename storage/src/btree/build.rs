@@ -1,9 +1,7 @@
 //! Builds a tree from items that come in order. Each node is written once, when it is
 //! full, and no key changes until the end, so the items may come from the key that they replace.
 
-use super::node::{
-    Buffer, Child, RootHeader, push_sized, {self},
-};
+use super::node::{self, Buffer, Child, RootHeader, push_sized};
 use super::{Order, ROOT, Tree};
 use crate::base::error::Result;
 use crate::base::header::Header;

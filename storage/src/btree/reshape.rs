@@ -8,9 +8,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::node::{
-    Buffer, Child, ROOT_HEADER_LEN, RootHeader, sized_at, {self},
-};
+use super::node::{self, Buffer, Child, ROOT_HEADER_LEN, RootHeader, sized_at};
 use super::{Home, Order, ROOT, Step, Tree};
 use crate::base::error::Result;
 use crate::base::row::{Slice, U48_LEN, Value, u48};

@@ -107,7 +107,7 @@ unsafe extern "C" {
 
 impl ColdTier {
     /// Opens a folder of links to another tier's tables. Compactions would copy those, so only the
-    /// small table of chores has them.
+    /// small table of pending work has them.
     pub fn open_shadow(path: &Path, budget: Budget) -> Result<Self, Failure> {
         let tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
         let compacts = [("disable_auto_compactions", "false")];

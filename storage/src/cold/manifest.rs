@@ -7,9 +7,7 @@
 //! masked CRC-32C of the last two fields (4) | length (2) | type (1) | payload      little-endian
 //! ```
 
-use std::io::{
-    Read, {self},
-};
+use std::io::{self, Read};
 use std::ops::Range;
 
 use crc::{CRC_32_ISCSI, Crc};

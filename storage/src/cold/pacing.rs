@@ -6,9 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rocksdb::properties::{
-    PropName, {self},
-};
+use rocksdb::properties::{self, PropName};
 
 use super::ColdTier;
 use crate::base::budget::Budget;

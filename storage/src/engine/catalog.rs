@@ -1,8 +1,6 @@
 //! What the store knows without reading a row: its databases, their sizes and the next free id.
 
-use thermocline_proto::schema::{
-    Database, {self},
-};
+use thermocline_proto::schema::{self, Database};
 
 use crate::base::row::Id;
 use crate::base::units::Position;

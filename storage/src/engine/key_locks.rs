@@ -1,4 +1,4 @@
-//! KeyLocks: how a long command keeps its keys still while it runs off the execution lock.
+//! Key locks: how a long command keeps its keys still while it runs off the execution lock.
 //!
 //! A long command's writes stay private until it commits, so short commands go on reading locked
 //! keys and only wait to write them. Nobody waits while holding a lock, which rules out deadlock.

@@ -8,6 +8,9 @@ use crate::hot::Epoch;
 /// What one load may bring in. A command that needs more comes back for it.
 const LOAD_BYTES_MAX: usize = MB;
 
+/// The threads among which one load may be shared.
+const THREADS_MAX: usize = 16;
+
 /// Cold rows on their way to the hot tier.
 #[derive(Debug, Default)]
 pub struct Misses {
@@ -67,6 +70,7 @@ impl Misses {
 
     /// The same with a thread for every `rows_per_thread` rows, so that the reads overlap.
     pub(super) fn load_in_parallel(&mut self, store: &Store, rows_per_thread: usize) {
+        let rows_per_thread = rows_per_thread.max(self.wanted.len().div_ceil(THREADS_MAX));
         let others = self.wanted.split_off(rows_per_thread.min(self.wanted.len()));
         let share = |rows: &[RowKey]| Self { wanted: rows.to_vec(), ..Self::default() };
         let mut shares: Vec<Self> = others.chunks(rows_per_thread).map(share).collect();

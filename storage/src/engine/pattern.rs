@@ -1,4 +1,4 @@
-//! KeyLocks on every key whose name fits a pattern, for a long command that reads a key for each
+//! Locks on every key whose name fits a pattern, for a long command that reads a key for each
 //! element of a collection. Locking those one by one would take memory without bound.
 //!
 //! Such a lock holds back writers of the matching keys, present or not, and nobody else.

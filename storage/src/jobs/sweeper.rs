@@ -1,6 +1,6 @@
 //! The sweeper: gives back the space of deleted collections and flushed keyspaces.
 //!
-//! It reads its chores from the cold tier alone, so it meets one only after the checkpoint that holds the
+//! It reads its pending work from the cold tier alone, so it meets a row only after the checkpoint that holds the
 //! deletion, and RocksDB makes its work durable only along with that checkpoint. Ids are never reused, so
 //! whatever the hot tier still holds of the dead rows is never asked for, and ages out.
 
@@ -25,7 +25,7 @@ const SMALL_BYTES_MAX: usize = 4 * MB;
 /// An empty range may seem this large, since its size is judged by the blocks around it.
 const REMNANT_BYTES_MAX: u64 = MB as u64;
 
-const CHORES_PER_SCAN: usize = 256;
+const WORK_ROWS_PER_SCAN: usize = 256;
 const TICK: Duration = Duration::from_secs(5);
 
 pub(crate) struct Sweeper {
@@ -72,7 +72,7 @@ impl Sweeper {
         {
             let (prefix, mut from) = (work.prefix(), work.prefix());
             while let rows @ [.., (last, _)] =
-                &self.store.cold.rows(&prefix, &from, CHORES_PER_SCAN)?[..]
+                &self.store.cold.rows(&prefix, &from, WORK_ROWS_PER_SCAN)?[..]
             {
                 if work == PendingWork::Compaction {
                     self.store.cold.flush()?;

@@ -1,8 +1,6 @@
 //! The journal's files.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, IFlags, ioctl_getflags, ioctl_setflags};

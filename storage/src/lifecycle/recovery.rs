@@ -1,9 +1,7 @@
 //! Start-up: replays the journal onto the cold tier, which then holds everything.
 
 use prost::Message;
-use thermocline_proto::schema::{
-    Record, {self},
-};
+use thermocline_proto::schema::{self, Record};
 
 use crate::base::directory::Directory;
 use crate::base::disk::Disk;

@@ -9,12 +9,8 @@
 //! power cut has lost cost a replica a full copy, never a wrong byte.
 
 use std::collections::VecDeque;
-use std::fs::{
-    File, {self},
-};
-use std::io::{
-    ErrorKind, {self},
-};
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 

@@ -2,9 +2,7 @@
 //! runs under the execution lock.
 
 use thermocline_proto::request::encode;
-use thermocline_proto::schema::{
-    EffectRef, {self},
-};
+use thermocline_proto::schema::{self, EffectRef};
 
 use super::outgoing::{Outgoing, Step};
 use super::{History, ReplicationId, Role, RoleChange};

@@ -4,9 +4,7 @@
 use std::io::{BufRead, Write};
 use std::ops::Range;
 
-use thermocline_proto::rdb::{
-    ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, ValueWriter, Version};
 
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::row::{Id, RowKey};

@@ -3,9 +3,7 @@
 //! They cover whether a key or a field has a deadline, but not when that is, and a stream's entries
 //! but not its groups.
 
-use std::fmt::{
-    Display, {self},
-};
+use std::fmt::{self, Display};
 
 use sha1::{Digest as _, Sha1};
 

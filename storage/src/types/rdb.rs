@@ -2,9 +2,7 @@
 
 use std::io;
 
-use thermocline_proto::rdb::{
-    Piece, {self},
-};
+use thermocline_proto::rdb::{self, Piece};
 
 use crate::base::error::Stop;
 use crate::base::units::Millis;

@@ -3,9 +3,7 @@
 use std::io::{BufRead, Write};
 use std::ops::Range;
 
-use thermocline_proto::rdb::{
-    ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, ValueWriter, Version};
 
 use super::stream::Stream;
 use super::{Hash, List, Set, SortedSet, StringValue};

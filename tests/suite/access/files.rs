@@ -1,8 +1,6 @@
 //! Users in an ACL file, and in the configuration file.
 
-use std::fs::{
-    Permissions, {self},
-};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 

@@ -1,9 +1,7 @@
 //! Two servers kept in step: Redis, and the one under test.
 
 use std::collections::VecDeque;
-use std::fmt::{
-    Write, {self},
-};
+use std::fmt::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use thermocline_tests::reply::Quoted;

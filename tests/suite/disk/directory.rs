@@ -1,8 +1,6 @@
 //! Where the data lies, who can read it, and the files that it takes.
 
-use std::fs::{
-    Permissions, {self},
-};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 

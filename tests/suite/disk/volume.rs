@@ -1,8 +1,6 @@
 //! Volumes that really fill up.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::Write;
 use std::process::Command;
 use std::{env, thread};

@@ -1,8 +1,6 @@
 //! `thermocline import` and `thermocline export`.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

@@ -6,9 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use tempfile::TempDir;
-use thermocline_tests::Program::{
-    Redis, Thermocline, {self},
-};
+use thermocline_tests::Program::{self, Redis, Thermocline};
 use thermocline_tests::peers::{redis_tool, skip_without};
 use thermocline_tests::process::Port;
 

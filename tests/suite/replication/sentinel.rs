@@ -1,8 +1,6 @@
 //! A failover by three stock Sentinels, under a redis-py client that asks them for the primary.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 

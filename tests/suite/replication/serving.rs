@@ -1,8 +1,6 @@
 //! Thermocline as a primary: for tools, old replicas and stalled ones.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;

@@ -2,9 +2,7 @@
 
 use std::ops::Deref;
 
-use super::grisu::{
-    Decimal, {self},
-};
+use super::grisu::{self, Decimal};
 
 /// Whole numbers up to this magnitude print as integers, with every digit.
 const INTEGER_MAX: f64 = (1_u64 << 62) as f64;

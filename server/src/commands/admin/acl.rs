@@ -8,12 +8,8 @@ use thermocline_proto::request::{OwnedRequest, Request};
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::state::acl::{
-    DEFAULT, Mistake, Selector, User, {self},
-};
-use crate::state::command::{
-    Categories, {self},
-};
+use crate::state::acl::{self, DEFAULT, Mistake, Selector, User};
+use crate::state::command::{self, Categories};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[

@@ -1,6 +1,6 @@
 //! `BACKUP`.
 
-use std::fs::{self};
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context as _, bail};

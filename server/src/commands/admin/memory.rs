@@ -3,9 +3,7 @@
 use thermocline_storage::keyspace;
 
 use crate::commands::prelude::*;
-use crate::sys::memory::{
-    AllocatorFigures, {self},
-};
+use crate::sys::memory::{self, AllocatorFigures};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[

@@ -5,9 +5,7 @@ use thermocline_storage::types::Hash;
 
 use super::expiry::propagate_deadline;
 use crate::commands::collections::random::Picks;
-use crate::commands::collections::scan::{
-    Scan, {self},
-};
+use crate::commands::collections::scan::{self, Scan};
 use crate::commands::prelude::*;
 use crate::commands::string::counters::{NOT_FINITE, OVERFLOW};
 

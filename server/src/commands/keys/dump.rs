@@ -1,8 +1,6 @@
 //! One key as a payload in Redis's RDB format, and digests of data.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
 use thermocline_proto::rdb::{self, Payload, PayloadWriter, Version};
 use thermocline_storage::types::{Hash, value};

@@ -4,9 +4,7 @@ use thermocline_proto::glob;
 use thermocline_storage::{Entry, Kind, keyspace};
 
 use super::{DANGEROUS_KEYSPACE, database};
-use crate::commands::collections::scan::{
-    Scan, {self},
-};
+use crate::commands::collections::scan::{self, Scan};
 use crate::commands::prelude::*;
 
 const CHECK_ALL: &[Keys] = &[Keys::from(1, Access::Metadata)];

@@ -1,9 +1,7 @@
 //! `MIGRATE`. It talks to the target as a long command: off the lock, with its keys locked. So others
 //! go on reading those keys, and no write to them can be lost between the copy and the deletion.
 
-use std::io::{
-    BufRead, BufReader, BufWriter, Read, Write, {self},
-};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::ops::Range;
 use std::time::Duration;

@@ -1,8 +1,6 @@
 //! The forms of list commands that wait for an element.
 
-use thermocline_storage::End::{
-    Back, Front, {self},
-};
+use thermocline_storage::End::{self, Back, Front};
 use thermocline_storage::Kind;
 
 use super::ends::{MOVED_KEYS, MultiPop, end, first_filled, move_element};

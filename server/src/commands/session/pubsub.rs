@@ -3,9 +3,7 @@
 use crate::commands::help::help;
 use crate::commands::prelude::*;
 use crate::state::command;
-use crate::state::events::channels::Topic::{
-    Channel, Pattern, Shard, {self},
-};
+use crate::state::events::channels::Topic::{self, Channel, Pattern, Shard};
 use crate::state::limits::{client_memory, expect_room_for_names};
 
 #[rustfmt::skip]

@@ -3,9 +3,7 @@
 use thermocline_storage::{Entry, Stop};
 
 use crate::commands::prelude::*;
-use crate::state::acl::{
-    Occasion, {self},
-};
+use crate::state::acl::{self, Occasion};
 use crate::state::clients::Client;
 use crate::state::command::Queue;
 use crate::state::limits::{expect_room_for_names, name_weight};

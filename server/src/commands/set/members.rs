@@ -5,9 +5,7 @@ use std::ops::Range;
 use thermocline_storage::types::Set;
 
 use crate::commands::collections::random::Picks;
-use crate::commands::collections::scan::{
-    Scan, {self},
-};
+use crate::commands::collections::scan::{self, Scan};
 use crate::commands::prelude::*;
 
 const EACH: &str = "O(log n) for each member";

@@ -1,17 +1,13 @@
 //! The commands that name members of a sorted set.
 
 use thermocline_proto::number::format_f64;
-use thermocline_storage::Direction::{
-    Backward, Forward, {self},
-};
+use thermocline_storage::Direction::{self, Backward, Forward};
 use thermocline_storage::Stop;
 use thermocline_storage::types::SortedSet;
 
 use super::listing::Listing;
 use crate::commands::collections::random::Picks;
-use crate::commands::collections::scan::{
-    Scan, {self},
-};
+use crate::commands::collections::scan::{self, Scan};
 use crate::commands::prelude::*;
 use crate::state::command::float;
 

@@ -1,8 +1,6 @@
 //! Sorted sets: taking members from either end.
 
-use thermocline_storage::Direction::{
-    Backward, Forward, {self},
-};
+use thermocline_storage::Direction::{self, Backward, Forward};
 use thermocline_storage::Kind;
 use thermocline_storage::types::SortedSet;
 

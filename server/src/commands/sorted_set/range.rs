@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use thermocline_proto::number::parse_f64_bound;
-use thermocline_storage::Direction::{
-    Backward, Forward, {self},
-};
+use thermocline_storage::Direction::{self, Backward, Forward};
 use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuilder};
 
 use super::listing::Listing;

@@ -3,9 +3,7 @@
 use thermocline_storage::Direction;
 use thermocline_storage::types::stream::{Precision, Stream, StreamId, Threshold};
 
-use super::id::{
-    Sequence, {self},
-};
+use super::id::{self, Sequence};
 use super::primary_only::References;
 use super::propagation::redis_7_if_any;
 use super::{first_of, reply_entries};

@@ -1,7 +1,7 @@
 //! What a blocked client sends beyond its share of memory.
 //!
-//! The end of a connection arrives behind all its input. So a blocked client is always read, or one
-//! that has gone would be handed an element that nobody receives.
+//! A disconnection is seen only after all earlier input has been read. So a blocked client's socket
+//! is always read. Otherwise an element could be popped for a client that has gone, and be lost.
 
 use std::io;
 use std::pin::pin;

@@ -1,8 +1,8 @@
 //! Passes what a primary sends to the link's thread.
 //!
-//! That thread takes nothing while it sorts a huge collection of a copy, and Redis gives up on a
-//! replica that reads nothing for `repl-timeout`. So the socket is then still read, slowly, into a
-//! spool. A faster pace would only use up the disk before a long sort has ended.
+//! While it loads a full copy, that thread may spend long sorting one huge collection, and takes no
+//! input meanwhile. Redis drops a replica that reads nothing for `repl-timeout`. So the socket is
+//! still read into a spool, slowly enough not to fill the disk.
 
 use std::io;
 use std::path::Path;

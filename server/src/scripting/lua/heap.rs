@@ -8,9 +8,7 @@
 //! - It resizes a table's array part and then its hash part. If the second step fails, the longer
 //!   array hides keys that are still in the old hash part. That step is therefore never refused.
 
-use std::alloc::{
-    Layout, {self},
-};
+use std::alloc::{self, Layout};
 use std::cell::Cell;
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;

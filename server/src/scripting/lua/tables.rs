@@ -245,7 +245,7 @@ impl Lua<'_> {
     }
 
     pub fn release(&mut self, Ref(reference): Ref) -> Result<()> {
-        // SAFETY: the operation owns nothing.
+        // SAFETY: the closure has nothing to drop, so a Lua error may jump out of it.
         unsafe {
             self.protected(&[], 0, None, &|state| ffi::luaL_unref(state, REGISTRY, reference))
         }

@@ -8,9 +8,7 @@ use super::commands::Commands;
 use super::denial::{Denial, Reason};
 use super::user::{Mistake, is_one_word};
 use crate::state::command::{Access, Channels, Command, Flags, Keyword};
-use crate::state::events::channels::{
-    Topic, {self},
-};
+use crate::state::events::channels::{self, Topic};
 
 #[derive(Clone)]
 pub struct Selector {

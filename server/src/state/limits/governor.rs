@@ -13,9 +13,7 @@ use std::time::Duration;
 use thermocline_storage::{HotUsage, Repacking, Store};
 
 use crate::state::server::Server;
-use crate::sys::memory::{
-    ResidentSize, Unused, {self},
-};
+use crate::sys::memory::{self, ResidentSize, Unused};
 
 pub const TICK: Duration = Duration::from_millis(20);
 

@@ -1,6 +1,6 @@
 //! A snapshot: all the data as of one checkpoint, read while clients go on writing.
 //!
-//! Its transactions take no lock and claim no key, and their clock stands at zero. So they show
+//! Its transactions take neither the execution lock nor key locks, and their clock stands at zero. So they show
 //! every stored key and field, expired or not, as a replica needs them and as Redis saves them.
 
 use std::sync::Arc;

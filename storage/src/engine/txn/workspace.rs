@@ -1,4 +1,4 @@
-//! What a detached transaction has claimed, read and written.
+//! What a detached transaction has locked, read and written.
 //!
 //! Its keys cannot change, so a row that the hot tier lacks is current on disk, and what was read
 //! once stays right. Rows of collections that it created are invisible to everyone else; when they
@@ -74,7 +74,7 @@ pub(super) struct Workspace {
     pub expired: Expired,
     pub locked_keys: HashSet<RowKey, RowHasher>,
     pub patterns: Vec<Arc<Matcher>>,
-    /// The chore that records a partly committed removal.
+    /// The row of pending work that records a partly committed removal.
     pub removal: Option<RowKey>,
     budget: usize,
     pub keyspaces: Vec<(u32, Id)>,
@@ -209,7 +209,7 @@ impl Workspace {
         Ok(value)
     }
 
-    /// Only for rows of claimed keys: any other could change before it is used.
+    /// Only for rows of locked keys: any other could change before it is used.
     pub fn prefetch(&mut self, store: &Store, mut rows: Vec<RowKey>) -> Result<(), Failure> {
         rows.retain(|row| row.table() == Table::Elements && self.known(row).is_none());
         if rows.len() < 2 {

@@ -3,9 +3,7 @@
 use std::io::{BufRead, Write};
 use std::ops::Range;
 
-use thermocline_proto::rdb::{
-    Piece, ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
 use super::List;
 use crate::base::error::{Failure, Result};

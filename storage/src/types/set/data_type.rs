@@ -4,9 +4,7 @@ use std::io::{BufRead, Write};
 use std::ops::Range;
 
 use thermocline_proto::number::parse_i64;
-use thermocline_proto::rdb::{
-    Piece, ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
 use super::{Set, SetBuilder};
 use crate::base::error::{Failure, Result};

@@ -6,7 +6,8 @@
 //! ```
 //!
 //! A packed set whose tags are all [`IN_NUMERIC_ORDER`] holds integers, and keeps them sorted. Any
-//! other keeps the order of insertion. A set has no sub-keys, since its index answers everything.
+//! other keeps the order of insertion. A large set has no row for each member: its tree is sorted by
+//! the members' positions, which is enough to find one.
 
 mod data_type;
 

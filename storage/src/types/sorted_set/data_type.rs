@@ -4,9 +4,7 @@ use std::io::{BufRead, Write};
 use std::ops::Range;
 
 use thermocline_proto::number::format_f64_short;
-use thermocline_proto::rdb::{
-    Piece, ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
 use super::{SCORE_LEN, SortedSet, SortedSetBuilder, encode};
 use crate::base::error::{Failure, Result};

@@ -3,9 +3,7 @@
 use std::io::{BufRead, Write};
 use std::ops::Range;
 
-use thermocline_proto::rdb::{
-    ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, ValueWriter, Version};
 
 use super::Stream;
 use crate::base::error::{Failure, Result};

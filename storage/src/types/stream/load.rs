@@ -4,9 +4,7 @@
 
 use std::io::BufRead;
 
-use thermocline_proto::rdb::{
-    Piece, {self},
-};
+use thermocline_proto::rdb::{self, Piece};
 
 use super::id::{Words, read_words};
 use super::pending::owned_item;

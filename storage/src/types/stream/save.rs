@@ -2,9 +2,7 @@
 
 use std::io::Write;
 
-use thermocline_proto::rdb::{
-    StreamWriter, ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, StreamWriter, ValueWriter, Version};
 
 use super::{ConsumerNumber, Group, Stream, StreamId};
 use crate::base::error::{Result, Stop};

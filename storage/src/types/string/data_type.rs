@@ -4,9 +4,7 @@ use std::io::{BufRead, Write};
 use std::ops::Range;
 
 use sha1::{Digest as _, Sha1};
-use thermocline_proto::rdb::{
-    Piece, ValueWriter, Version, {self},
-};
+use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
 use super::StringValue;
 use crate::base::error::{Failure, Result, Stop};

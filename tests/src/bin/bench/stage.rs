@@ -3,9 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use thermocline_tests::Program::{
-    Thermocline, {self},
-};
+use thermocline_tests::Program::{self, Thermocline};
 
 use crate::plan::Plan;
 use crate::report::{Outcome, Row, Section};

@@ -1,8 +1,6 @@
 //! What Thermocline should reach, and whether it did.
 
-use thermocline_tests::Program::{
-    Thermocline, {self},
-};
+use thermocline_tests::Program::{self, Thermocline};
 
 use crate::report::Row;
 use crate::sample::Metric;

@@ -1,8 +1,6 @@
 use super::CommandGroup;
 use super::hashes::HASHES;
-use crate::differential::draft::Unit::{
-    Milliseconds, Seconds, {self},
-};
+use crate::differential::draft::Unit::{self, Milliseconds, Seconds};
 use crate::differential::draft::{Draft, YEAR_2100};
 use crate::differential::rules::Rule::{Deadline, Duration, Exact};
 

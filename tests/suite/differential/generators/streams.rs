@@ -5,9 +5,7 @@ use thermocline_tests::Reply;
 
 use super::CommandGroup;
 use crate::differential::draft::{Command, Draft, Pool};
-use crate::differential::rules::Rule::{
-    Custom, Exact, {self},
-};
+use crate::differential::rules::Rule::{self, Custom, Exact};
 
 const STREAMS: Pool = Pool::Shared("stream");
 

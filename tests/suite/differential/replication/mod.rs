@@ -8,9 +8,7 @@ mod extras;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use thermocline_tests::Program::{
-    Redis, Thermocline, Valkey, {self},
-};
+use thermocline_tests::Program::{self, Redis, Thermocline, Valkey};
 use thermocline_tests::client::split;
 use thermocline_tests::peers::skip_without;
 use thermocline_tests::process::wait_for;

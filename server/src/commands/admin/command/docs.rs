@@ -1,8 +1,6 @@
 //! `COMMAND DOCS`.
 
-use super::syntax::{
-    Argument, Shape, {self},
-};
+use super::syntax::{self, Argument, Shape};
 use super::{Subject, subjects};
 use crate::commands::prelude::*;
 use crate::state::clients::Client;

@@ -10,9 +10,7 @@ use thermocline_proto::request::OwnedRequest;
 use crate::commands::help::help;
 use crate::commands::prelude::*;
 use crate::state::clients::Client;
-use crate::state::command::{
-    Entry, {self},
-};
+use crate::state::command::{self, Entry};
 use crate::state::server::Server;
 
 #[rustfmt::skip]

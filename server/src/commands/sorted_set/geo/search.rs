@@ -10,9 +10,7 @@ use thermocline_storage::types::{SortedSet, SortedSetBuilder};
 use thermocline_storage::{CommandBatch, Direction};
 
 use super::{point, position, reply_distance, reply_point, unit};
-use crate::commands::collections::ties::{
-    Candidate, {self},
-};
+use crate::commands::collections::ties::{self, Candidate};
 use crate::commands::prelude::*;
 use crate::state::command::propagation::looks_hexadecimal;
 

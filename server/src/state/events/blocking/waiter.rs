@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use thermocline_proto::reply::{Protocol, ReplyWriter};
 use thermocline_proto::request::{OwnedRequest, Request};
+use thermocline_storage::driver::TaskError;
 use thermocline_storage::{QueuePosition, Stop, Txn, keyspace};
 use tokio::time::Instant;
 
@@ -131,7 +132,7 @@ impl Waiter {
             out.truncate(mark);
         }
         outcome.or_else(|error| match error {
-            Error::Stop(stop @ (Stop::Miss | Stop::Detach | Stop::Wait)) => Err(stop),
+            Error::Stop(stop) if stop.retry().is_some() => Err(stop),
             error => {
                 error.reply(self.command.name, out);
                 Ok(Attempt::Failed)

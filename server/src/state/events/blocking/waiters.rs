@@ -182,7 +182,8 @@ impl Waiters {
         })
     }
 
-    /// Ends the turn at `key`, within the hold of the lock in which `attempt` ended.
+    /// Ends a waiter's turn at `key`, and goes on to those behind it. This announces the changes of
+    /// `attempt`, so unless that failed it must be called in the same hold of the lock.
     pub fn end_turn(
         &self,
         server: &Server,

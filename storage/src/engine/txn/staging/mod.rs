@@ -191,14 +191,14 @@ impl Drop for Staged {
 /// Turns every keyspace and collection of a block into garbage.
 pub(crate) fn mark_block_dead(cold: &ColdTier, first: Id) -> Result<(), Failure> {
     let mut batch = cold.batch(0);
-    for (table, chore) in
+    for (table, work) in
         [(Table::Keys, PendingWork::DeadKeyspace), (Table::Elements, PendingWork::DeadCollection)]
     {
         let (prefix, mut id) = (table.prefix(), first);
         while let [(row, _)] = &cold.rows(&prefix, &prefix.join(&[&u48(id)]), 1)?[..]
             && row.owner() < first + BLOCK_LEN
         {
-            batch.put(&chore.row(row.owner()), &Value::MARK);
+            batch.put(&work.row(row.owner()), &Value::MARK);
             id = row.owner() + 1;
         }
     }

@@ -1,9 +1,7 @@
 //! One non-blocking client with one batch of requests in flight.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{
-    Ipv4Addr, {self},
-};
+use std::net::{self, Ipv4Addr};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};

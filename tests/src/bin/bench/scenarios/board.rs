@@ -1,8 +1,6 @@
 //! Ranks, pages and counts on a board that is not in memory.
 
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 
 use anyhow::{Result, ensure};
@@ -10,13 +8,9 @@ use thermocline_tests::Program::{Kvrocks, Redis};
 use thermocline_tests::Reply;
 
 use super::Scenario;
-use crate::data::{
-    player, score, {self},
-};
+use crate::data::{self, player, score};
 use crate::load::{Argument, Load};
-use crate::machine::{
-    PageCache, {self},
-};
+use crate::machine::{self, PageCache};
 use crate::random::{Shuffle, spread};
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;

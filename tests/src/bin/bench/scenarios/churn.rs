@@ -3,9 +3,7 @@
 use anyhow::Result;
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{
-    Job, player, score, {self},
-};
+use crate::data::{self, Job, player, score};
 use crate::load::{Load, Request, Turn};
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;

@@ -5,9 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{
-    user, {self},
-};
+use crate::data::{self, user};
 use crate::load::Load;
 use crate::random::spread;
 use crate::sample::{Metric, Sample};

@@ -1,9 +1,7 @@
 //! Real input: Debian's package index, through `redis-cli --pipe` and a `kill -9`.
 
 use std::collections::BTreeSet;
-use std::fs::{
-    File, {self},
-};
+use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 use std::time::Instant;

@@ -4,9 +4,7 @@ use anyhow::Result;
 use thermocline_tests::Program::{Kvrocks, Redis};
 
 use super::Scenario;
-use crate::data::{
-    Job, Name, Profile, player, user, {self},
-};
+use crate::data::{self, Job, Name, Profile, player, user};
 use crate::load::{Load, Request, Turn};
 use crate::random::Shuffle;
 use crate::sample::Sample;

@@ -6,9 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use super::Scenario;
-use crate::data::{
-    Job, user, {self},
-};
+use crate::data::{self, Job, user};
 use crate::load::{Load, Request};
 use crate::random::Shuffle;
 use crate::sample::{Metric, Sample};

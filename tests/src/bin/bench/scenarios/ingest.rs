@@ -4,9 +4,7 @@ use anyhow::Result;
 use thermocline_tests::Program::{Kvrocks, Redis};
 
 use super::Scenario;
-use crate::data::{
-    Profile, {self},
-};
+use crate::data::{self, Profile};
 use crate::load::{Load, Request};
 use crate::random::Shuffle;
 use crate::sample::Metric;

@@ -7,9 +7,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use thermocline_tests::Client;
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{
-    player, user, {self},
-};
+use crate::data::{self, player, user};
 use crate::load::{Load, Request, Turn};
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;

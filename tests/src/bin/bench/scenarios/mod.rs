@@ -14,9 +14,7 @@ mod replication;
 mod zipf;
 
 use anyhow::Result;
-use thermocline_tests::Program::{
-    Kvrocks, Redis, {self},
-};
+use thermocline_tests::Program::{self, Kvrocks, Redis};
 
 use crate::stage::Stage;
 

@@ -8,13 +8,9 @@ use thermocline_tests::Program::{Kvrocks, Redis};
 use thermocline_tests::Reply;
 
 use super::Scenario;
-use crate::data::{
-    Profile, user, {self},
-};
+use crate::data::{self, Profile, user};
 use crate::load::{Argument, Load, PATIENCE, Request, Turn};
-use crate::machine::{
-    PageCache, {self},
-};
+use crate::machine::{self, PageCache};
 use crate::random::spread;
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;

@@ -7,9 +7,7 @@ use anyhow::{Result, ensure};
 use thermocline_tests::Program::{Redis, Thermocline};
 
 use super::Scenario;
-use crate::data::{
-    Profile, user, {self},
-};
+use crate::data::{self, Profile, user};
 use crate::load::{Load, PATIENCE};
 use crate::machine;
 use crate::sample::{Metric, Sample};

@@ -4,9 +4,7 @@ use anyhow::Result;
 use thermocline_tests::Program::{Kvrocks, Redis};
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{
-    Profile, user, {self},
-};
+use crate::data::{self, Profile, user};
 use crate::load::{Load, Request, Turn};
 use crate::random::{Shuffle, Zipf};
 use crate::stage::Stage;
