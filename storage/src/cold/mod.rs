@@ -25,7 +25,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::{
     BottommostLevelCompaction, Cache, ColumnFamily, ColumnFamilyDescriptor, CompactOptions, DB,
-    ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBufferManager, properties,
+    ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch, WriteBufferManager, WriteOptions,
+    properties,
 };
 use thermocline_proto::schema;
 
@@ -326,6 +327,15 @@ impl ColdTier {
         let outcome = outcome.map_err(|error| self.explain(error));
         self.is_out_of_space.store(outcome.as_ref().is_err_and(Failure::is_out_of_space), Relaxed);
         outcome
+    }
+
+    /// Brings [`ColdTier::is_out_of_space`] up to date with an empty write. A flush that nobody waits
+    /// for fails unseen, and RocksDB takes some seconds to notice that there is space again.
+    pub fn probe_space(&self) {
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        options.set_no_slowdown(true);
+        let _ = self.note_write(self.db.write_opt(WriteBatch::default(), &options));
     }
 
     pub fn is_out_of_space(&self) -> bool {

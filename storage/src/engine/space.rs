@@ -67,6 +67,10 @@ impl Store {
     pub(crate) fn measure_disk(&self) -> Result<(), Failure> {
         let _measuring = self.space.measuring.lock();
         let mut disk = Disk::measure(&self.directory, self.cold.live_bytes())?;
+        if self.disk().is_starved() {
+            // Writers must not resume before RocksDB has, or their checkpoint would stop them again.
+            self.cold.probe_space();
+        }
         disk.is_exhausted = self.cold.is_out_of_space();
         self.replication.fit_within(disk.volume);
 
