@@ -8,8 +8,8 @@ use thermocline::settings::{Invocation, USAGE, from_command_line};
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-/// With one arena, any thread can fill any hole, which repacking relies on. Free pages stay for the
-/// next checkpoint, unless the governor needs them. Each thread caches only a few large allocations.
+/// With one arena, any thread can reuse what another has freed. Free pages stay for the next
+/// checkpoint, unless the governor needs them. Each thread caches only a few large allocations.
 #[expect(unsafe_code, reason = "jemalloc reads its options from this symbol")]
 #[unsafe(export_name = "malloc_conf")]
 static ALLOCATOR_OPTIONS: &u8 = &b"narenas:1,background_thread:true,dirty_decay_ms:10000,\

@@ -26,6 +26,8 @@ mod replication;
 mod cold;
 // The rows in memory.
 mod hot;
+// Dictionaries, and the rows that both tiers compress with them.
+mod compression;
 // The log of effects.
 mod journal;
 // Rows, errors, options and the data directory.
@@ -67,7 +69,6 @@ pub use engine::txn::snapshot::Snapshot;
 pub use engine::txn::staging::{Staged, Staging};
 pub use engine::txn::view::{Reads, View};
 pub use engine::{driver, keyspace, libraries};
-pub use hot::Repacking;
 pub use jobs::evictor::Evictor;
 pub use jobs::expirer::expire_due;
 pub use journal::Journal;

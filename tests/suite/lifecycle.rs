@@ -184,12 +184,12 @@ fn an_unknown_format_is_refused_and_left_untouched() -> Result<()> {
     server.client()?.run_ok("SET kept 1")?;
     server.kill()?;
     let format = server.dir().join("thermocline/FORMAT");
-    assert_eq!(fs::read_to_string(&format)?.trim(), "1");
+    assert_eq!(fs::read_to_string(&format)?.trim(), "2");
     fs::write(&format, "9876\n")?;
     let before = contents(server.dir())?;
     assert_refuses(server.dir(), &[], "9876")?;
     assert!(contents(server.dir())? == before, "the directory has changed");
-    fs::write(&format, "1\n")?;
+    fs::write(&format, "2\n")?;
     server.start_again()?;
     expect(&mut server.client()?, "GET kept", "\"1\"")
 }

@@ -65,7 +65,7 @@ fn a_client_that_came_during_recovery_gets_loading_and_is_then_served() -> Resul
     subscriber.send_raw(b"AUTH secret\r\nSUBSCRIBE news\r\n");
     assert_eq!(subscriber.read()?.to_string(), "+OK");
 
-    fs::write(&format, "1\n")?;
+    fs::write(&format, "2\n")?;
     assert_eq!(subscriber.read()?.to_string(), r#"["subscribe", "news", 1]"#);
     wait_for_info(&mut client, "loading", 0)?;
     expect(&mut client, "GET k", r#""kept""#)?;

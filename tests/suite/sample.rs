@@ -1,7 +1,8 @@
-//! A small data directory with every type, and the committed copy of it that guards the format.
+//! A small data directory with every type, and the committed copies of it that guard each format.
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -134,9 +135,42 @@ pub fn write_files(dir: &Path, files: &Files) -> Result<()> {
     Ok(())
 }
 
+/// Enough similar values that a dictionary is trained on them, and most are compressed with it.
+const DOCUMENTS: Range<usize> = 0..2500;
+
+fn document(number: usize) -> String {
+    let plan = ["free", "standard", "premium"][number % 3];
+    let token = noise(6, number as u64);
+    format!(
+        r#"{{"id":{number},"plan":"{plan}","token":"{token}","settings":{{"theme":"dark","language":"en"}}}}"#
+    )
+}
+
+fn write_documents(server: &Server, numbers: Range<usize>) -> Result<()> {
+    let mut client = server.client()?;
+    client.run_ok("SELECT 5")?;
+    let pairs = numbers.flat_map(|number| [format!("document:{number}"), document(number)]);
+    let reply = client.call(&Vec::from_iter(["MSET".to_owned()].into_iter().chain(pairs)))?;
+    ensure!(!reply.is_error(), "MSET => {reply}");
+    Ok(())
+}
+
+fn expect_documents(server: &Server, numbers: Range<usize>) -> Result<()> {
+    let mut client = server.client()?;
+    client.run_ok("SELECT 5")?;
+    for number in numbers {
+        let reply = client.run(&format!("GET document:{number}"))?;
+        ensure!(reply == Reply::bulk(document(number)), "document {number} is {reply}");
+    }
+    Ok(())
+}
+
 /// A killed server, and those of its files that the sample needs.
 pub fn make() -> Result<(Server, Files)> {
-    let mut server = Server::start(Program::Thermocline, TINY)?;
+    make_on(Server::start(Program::Thermocline, TINY)?)
+}
+
+fn make_on(mut server: Server) -> Result<(Server, Files)> {
     write(&mut server.client()?, 0)?;
     server.restart()?;
     write(&mut server.client()?, 1)?;
@@ -156,23 +190,41 @@ pub fn make() -> Result<(Server, Files)> {
     Ok((server, files))
 }
 
-fn fixture() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/format-1")
+fn fixture(version: u32) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/format-{version}"))
 }
 
 #[test]
 #[ignore = "replaces the committed files"]
 fn remake_the_fixture() -> Result<()> {
-    write_files(&fixture(), &make()?.1)
+    let server = Server::start(Program::Thermocline, TINY)?;
+    // The tiny settings would put each document in chunks, which are not compressed one by one.
+    server.client()?.run_ok("CONFIG SET string-max-inline-size 1024")?;
+    write_documents(&server, DOCUMENTS)?;
+    server.client()?.run_ok("CONFIG SET string-max-inline-size 16")?;
+    write_files(&fixture(2), &make_on(server)?.1)
 }
 
 #[test]
-fn the_fixture_is_sound_and_holds_what_redis_would() -> Result<()> {
+fn format_1_is_upgraded_and_holds_what_redis_would() -> Result<()> {
+    open_fixture(1, 0..0)
+}
+
+#[test]
+fn format_2_holds_what_redis_would() -> Result<()> {
+    open_fixture(2, DOCUMENTS)
+}
+
+fn open_fixture(version: u32, documents: Range<usize>) -> Result<()> {
     let mut server = Server::start(Program::Thermocline, &[])?;
     server.kill()?;
-    write_files(server.dir(), &read_files(&fixture())?)?;
+    let files = read_files(&fixture(version))?;
+    write_files(server.dir(), &files)?;
     server.check()?;
+    assert!(read_files(server.dir())? == files, "the check has changed the directory");
     server.start_again()?;
+    assert_eq!(fs::read_to_string(server.dir().join("thermocline/FORMAT"))?, "2\n");
+    expect_documents(&server, documents.clone())?;
     let mut client = server.client()?;
     let found = read(&mut client)?;
     for (key, encoding) in [("hash:packed:both", "listpackex"), ("hash:large:both", "hashtable")] {
@@ -189,5 +241,9 @@ fn the_fixture_is_sound_and_holds_what_redis_would() -> Result<()> {
     // Old data must also take new writes.
     writes("both", 2).iter().try_for_each(|line| client.run(line).map(drop))?;
     expect(&mut client, "LLEN list:large:both", "120")?;
+    let end = documents.end + DOCUMENTS.len();
+    write_documents(&server, documents.end..end)?;
+    server.restart()?;
+    expect_documents(&server, 0..end)?;
     server.kill_and_check()
 }

@@ -41,24 +41,13 @@ impl AllocatorFigures {
     }
 }
 
-/// Resident bytes that the allocator has free.
-#[derive(Clone, Copy, Default)]
-pub struct Unused {
-    /// In pages that also hold an allocation.
-    pub holes: usize,
-    /// What [`return_free_pages`] would give back.
-    pub pages: usize,
-}
-
-impl Unused {
-    pub fn read() -> Self {
-        let (allocated, figures) = (allocated_bytes(), AllocatorFigures::read());
-        let needed = figures.active + tikv_jemalloc_ctl::stats::metadata::read().unwrap_or(0);
-        Self {
-            holes: figures.active.saturating_sub(allocated),
-            pages: figures.resident.saturating_sub(needed),
-        }
-    }
+/// What [`return_free_pages`] would give back.
+pub fn free_page_bytes() -> usize {
+    // The figures are as of the latest epoch.
+    let _ = tikv_jemalloc_ctl::epoch::advance();
+    let figures = AllocatorFigures::read();
+    let metadata = tikv_jemalloc_ctl::stats::metadata::read().unwrap_or(0);
+    figures.resident.saturating_sub(figures.active + metadata)
 }
 
 /// A size as Redis prints it, such as `1.50M`.
@@ -131,12 +120,6 @@ fn unchanged_file_mappings(smaps: &[u8]) -> Vec<Range<usize>> {
         }
     }
     unchanged
-}
-
-/// From now on this thread's allocations fill the oldest pages, rather than what it has just freed.
-pub fn bypass_thread_cache() {
-    // SAFETY: the name ends in a zero byte, and this control takes a `bool`.
-    let _ = unsafe { tikv_jemalloc_ctl::raw::write(b"thread.tcache.enabled\0", false) };
 }
 
 #[cfg(test)]

@@ -7,6 +7,10 @@ use crate::base::units::MB;
 /// Code, libraries and stacks.
 const FIXED_MEMORY: usize = 20 * MB;
 
+/// Indexes and filters that are not cached double the cost of every cold read, so they are worth more
+/// than the same memory in rows. But writes and the hottest rows need this much first.
+const HOT_BEFORE_INDEXES: usize = 32 * MB;
+
 /// The shares of [`Options::memory`], in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
@@ -16,7 +20,10 @@ pub(crate) struct Budget {
     pub dirty: usize,
     pub dirty_max: usize,
     pub memtables: usize,
+    /// The block cache takes only as much of this as the data's indexes and filters need.
     pub block_cache: usize,
+    /// A table file's filter and index are built in memory, and take up to a tenth of its size.
+    pub table_file_max: u64,
     /// What a long command may hold before it spills or commits a step.
     pub workspace: usize,
     /// Journal length that starts a checkpoint and a flush. It bounds the time that recovery takes.
@@ -56,7 +63,9 @@ impl Options {
             dirty,
             dirty_max: self.dirty_size.unwrap_or((shared / 5).min(256 * MB)),
             memtables: (shared / 8).min(512 * MB),
-            block_cache: shared / 6,
+            block_cache: (shared.saturating_sub(HOT_BEFORE_INDEXES) / 2)
+                .clamp(shared / 6, shared / 5 * 2),
+            table_file_max: shared as u64 / 3,
             workspace: (shared / 32).min(16 * MB).min(dirty),
             journal: (self.memory / 2).clamp(64 * MB, 512 * MB) as u64,
             disk_unit: u32::MAX.into(),

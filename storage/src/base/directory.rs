@@ -7,7 +7,10 @@ use std::path::{Path, PathBuf};
 
 use crate::base::error::Failure;
 
-const FORMAT_VERSION: &str = "1";
+const FORMAT_VERSION: &str = "2";
+
+/// Format 2 only adds to this one, so upgrading a directory changes nothing but its version.
+const PREVIOUS_FORMAT_VERSION: &str = "1";
 
 /// The data has a folder of its own, since the server's `dir` may hold Redis's files or any others.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -46,6 +49,7 @@ pub(crate) struct Directory {
     path: PathBuf,
     /// It held no data until this process opened it.
     pub is_new: bool,
+    is_of_previous_format: bool,
     /// The system releases the lock when the process ends, however it ends.
     lock: File,
 }
@@ -75,7 +79,7 @@ impl Directory {
 
     /// Opens `path` without writing to it.
     pub fn open_existing(path: &Path) -> Result<Self, Failure> {
-        let directory = Self::lock(path)?;
+        let mut directory = Self::lock(path)?;
         if !directory.format().exists() && !directory.cold().exists() {
             return Err(Failure::at(path)("holds no Thermocline data"));
         }
@@ -90,7 +94,7 @@ impl Directory {
             ),
             TryLockError::Error(error) => Failure::at(path)(error),
         })?;
-        Ok(Self { path: path.to_owned(), is_new: false, lock })
+        Ok(Self { path: path.to_owned(), is_new: false, is_of_previous_format: false, lock })
     }
 
     /// Lets another process take the directory.
@@ -102,14 +106,31 @@ impl Directory {
         self.path.join(FORMAT_FILE)
     }
 
-    fn verify_format(&self) -> Result<(), Failure> {
+    fn verify_format(&mut self) -> Result<(), Failure> {
         let format = self.format();
         match fs::read_to_string(&format).map_err(Failure::at(&format))?.trim() {
             FORMAT_VERSION => Ok(()),
+            PREVIOUS_FORMAT_VERSION => {
+                self.is_of_previous_format = true;
+                Ok(())
+            }
             version => Err(Failure::at(&format)(format_args!(
-                "unknown format version {version:?}; this build reads version {FORMAT_VERSION}"
+                "unknown format version {version:?}; this build reads versions \
+                 {PREVIOUS_FORMAT_VERSION} and {FORMAT_VERSION}"
             ))),
         }
+    }
+
+    /// Durably marks the directory as of the current format, so that older builds refuse it. This
+    /// must come before anything is written that they would misread.
+    pub fn upgrade_format(&self) -> Result<(), Failure> {
+        if !self.is_of_previous_format {
+            return Ok(());
+        }
+        write_format(&self.format()).map_err(Failure::at(&self.format()))?;
+        sync_directory(&self.path)?;
+        tracing::info!("upgraded the data directory to format {FORMAT_VERSION}");
+        Ok(())
     }
 
     pub fn path(&self) -> &Path {

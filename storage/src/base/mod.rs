@@ -15,4 +15,5 @@ pub mod quota;
 pub mod row;
 pub mod sample;
 pub mod units;
+mod value;
 pub mod watermark;

@@ -13,15 +13,16 @@
 
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
-use std::ops::{Deref, Range};
+use std::ops::Deref;
 use std::sync::LazyLock;
 
-use ecow::EcoBytes;
 use smallvec::SmallVec;
 use thermocline_proto::slot::key_slot;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::base::units::Millis;
+pub use crate::base::value::Slice;
+pub(crate) use crate::base::value::Value;
 
 /// Names a keyspace or a large collection. Never used twice.
 pub(crate) type Id = u64;
@@ -130,7 +131,43 @@ pub(crate) fn read_u64(bytes: &[u8]) -> u64 {
     u64::from_be_bytes(word)
 }
 
-/// Carries its hash, which up to four in-memory tables need for one lookup.
+/// What tells a row from every other, in fewer bytes than its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Identity<'a> {
+    /// The owner, and below it the table.
+    pub head: u64,
+    /// The rest of the key. A key's position is left out, since it follows from the name.
+    pub tail: &'a [u8],
+}
+
+impl<'a> Identity<'a> {
+    const TABLE_BITS: u32 = 3;
+
+    /// A prefix has one too, which need not be distinct.
+    #[inline(always)]
+    fn of(key: &'a [u8]) -> Self {
+        let Some(([table, owner @ ..], rest)) = key.split_first_chunk::<{ 1 + U48_LEN }>() else {
+            return Self { head: 0, tail: key };
+        };
+        let is_key = *table == Table::Keys as u8;
+        let tail = if is_key { rest.get(U48_LEN..).unwrap_or(rest) } else { rest };
+        Self { head: read_u48(owner) << Self::TABLE_BITS | u64::from(*table), tail }
+    }
+
+    pub fn table(self) -> Table {
+        Table::ALL[self.head as usize % (1 << Self::TABLE_BITS)]
+    }
+
+    #[inline(always)]
+    pub fn hash_word(self) -> u64 {
+        let mut hasher = HASHER.build_hasher();
+        hasher.write_u64(self.head);
+        hasher.write(self.tail);
+        hasher.finish()
+    }
+}
+
+/// Carries its hash, which up to three in-memory tables need for one lookup.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct RowKey {
     hash: u64,
@@ -157,22 +194,13 @@ impl RowKey {
     #[inline(always)]
     fn build(head: &[u8], parts: &[&[u8]]) -> Self {
         let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
-        let mut inline = [0; 40];
-        // A node's key is then put together and hashed in registers.
-        if len <= 16 {
-            let mut word = [0; 16];
-            concatenate(&mut word, head, parts);
-            inline[..16].copy_from_slice(&word);
-            let hash = HASHER.hash_one(u128::from_ne_bytes(word));
-            return Self { hash, bytes: SmallVec::from_buf_and_len(inline, len) };
-        }
-        let mut bytes = if len <= inline.len() {
-            SmallVec::from_buf_and_len(inline, len)
+        let mut bytes = if len <= 40 {
+            SmallVec::from_buf_and_len([0; 40], len)
         } else {
             SmallVec::from_elem(0, len)
         };
         concatenate(&mut bytes, head, parts);
-        Self { hash: HASHER.hash_one(&bytes[..]), bytes }
+        Self { hash: Identity::of(&bytes).hash_word(), bytes }
     }
 
     /// The prefix of every key in a keyspace.
@@ -227,9 +255,9 @@ impl RowKey {
         self.hash
     }
 
-    /// Bits of the hash that no hash table uses, for choosing among tables.
-    pub fn shard(&self) -> usize {
-        (self.hash >> 40) as usize
+    #[inline]
+    pub fn identity(&self) -> Identity<'_> {
+        Identity::of(&self.bytes)
     }
 
     pub fn heap_size(&self) -> usize {
@@ -295,143 +323,5 @@ impl Hasher for CarriedHash {
 
     fn finish(&self) -> u64 {
         self.0
-    }
-}
-
-/// A row's bytes, shared copy-on-write. No row is empty: an empty value stands for an absent row.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Value(EcoBytes);
-
-impl Value {
-    pub const ABSENT: Self = Self(EcoBytes::new());
-
-    /// For rows whose key says everything.
-    pub const MARK: Self = Self(EcoBytes::inline(&[0]));
-
-    #[inline]
-    pub fn from_parts(parts: &[&[u8]]) -> Self {
-        Self::with_slack(parts, 0)
-    }
-
-    #[inline]
-    fn with_slack(parts: &[&[u8]], slack: usize) -> Self {
-        let len: usize = parts.iter().map(|part| part.len()).sum();
-        let mut bytes = EcoBytes::with_capacity(len + slack);
-        parts.iter().for_each(|part| bytes.extend_from_slice(part));
-        Self(bytes)
-    }
-
-    #[inline]
-    pub fn present(self) -> Option<Self> {
-        (!self.is_empty()).then_some(self)
-    }
-
-    /// Replaces `range`, in place unless the bytes are shared or the buffer no longer fits them.
-    #[inline]
-    pub fn splice(&mut self, range: Range<usize>, inserted: &[u8]) {
-        if range.len() == inserted.len() {
-            return self.0.make_mut()[range].copy_from_slice(inserted);
-        }
-        let (old_len, capacity) = (self.len(), self.0.capacity());
-        let new_len = old_len - range.len() + inserted.len();
-        if new_len > capacity || new_len + 256 < capacity / 2 {
-            let parts = [&self[..range.start], inserted, &self[range.end..]];
-            *self = Self::with_slack(&parts, (new_len / 4).min(4096));
-            return;
-        }
-        // Any bytes will do to make room: they are overwritten below.
-        self.0.extend_from_slice(&inserted[..new_len.saturating_sub(old_len)]);
-        let (bytes, end) = (self.0.make_mut(), range.start + inserted.len());
-        bytes.copy_within(range.end..old_len, end);
-        bytes[range.start..end].copy_from_slice(inserted);
-        self.0.truncate(new_len);
-    }
-
-    /// Includes the shared header and the allocator's usual rounding.
-    #[inline]
-    pub fn heap_size(&self) -> usize {
-        if self.0.is_inline() { 0 } else { (self.0.capacity() + 16) * 9 / 8 }
-    }
-}
-
-impl From<&[u8]> for Value {
-    fn from(bytes: &[u8]) -> Self {
-        Self::from_parts(&[bytes])
-    }
-}
-
-impl Deref for Value {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        self.0.as_slice()
-    }
-}
-
-/// Stored bytes, lent without a copy. Drop them before changing their key, or the change has to
-/// copy the row.
-#[derive(Clone, Debug, Default)]
-pub struct Slice {
-    value: Value,
-    range: Range<usize>,
-}
-
-impl Slice {
-    pub(crate) fn new(value: Value, range: Range<usize>) -> Self {
-        Self { value, range }
-    }
-
-    pub(crate) fn narrow(self, range: Range<usize>) -> Self {
-        Self { range: self.range.start + range.start..self.range.start + range.end, ..self }
-    }
-
-    /// The same bytes without the first `len`.
-    pub(crate) fn skip(mut self, len: usize) -> Self {
-        self.range.start += len;
-        self
-    }
-}
-
-impl From<Value> for Slice {
-    fn from(value: Value) -> Self {
-        Self { range: 0..value.len(), value }
-    }
-}
-
-impl Deref for Slice {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        &self.value[self.range.clone()]
-    }
-}
-
-impl AsRef<[u8]> for Slice {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn splices_match_a_vector_and_spare_other_holders() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let (mut value, mut model) = (Value::ABSENT, Vec::new());
-        for _ in 0..5000 {
-            let start = rng.usize(..=model.len());
-            let range = start..rng.usize(start..=model.len());
-            let longest = *rng.choice(&[3, 40, 2000]).unwrap();
-            let inserted: Vec<u8> = (0..rng.usize(..longest)).map(|_| rng.u8(..)).collect();
-            let held = rng.bool().then(|| (value.clone(), model.clone()));
-            value.splice(range.clone(), &inserted);
-            model.splice(range, inserted);
-            assert_eq!(*value, *model);
-            assert!(held.is_none_or(|(value, model)| *value == *model));
-        }
     }
 }

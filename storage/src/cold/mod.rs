@@ -5,16 +5,17 @@
 
 mod batch;
 mod culprit;
+mod dictionaries;
 #[expect(unsafe_code, reason = "the binding has no call that verifies checksums")]
 pub(crate) mod files;
 mod manifest;
 mod pacing;
+mod reads;
 mod snapshot;
 mod tables;
 mod tuning;
 pub(crate) mod usage;
 
-use std::ops::ControlFlow;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -31,18 +32,17 @@ use rocksdb::{
 use thermocline_proto::schema;
 
 pub(crate) use self::batch::{Batch, mark_dead};
+use self::dictionaries::StoredDictionaries;
+pub(crate) use self::reads::NEIGHBOURS_MIN;
 pub(crate) use self::snapshot::ColdSnapshot;
 pub(crate) use self::tables::Tables;
 use self::tuning::{Size, family_options, tuning};
 use crate::base::budget::Budget;
 use crate::base::descriptors::open_tables_max;
 use crate::base::error::Failure;
-use crate::base::row::{RowKey, Table, Value};
+use crate::base::row::{RowKey, Table};
 use crate::base::units::MB;
 use crate::base::watermark::Watermark;
-
-/// The rows of one read from RocksDB.
-const BATCH_LEN_MAX: usize = 32;
 
 /// The `MANIFEST` is written anew at this size, or at a few times that of its live records.
 const MANIFEST_BYTES_MAX: usize = MB;
@@ -60,6 +60,7 @@ const FLUSH_KEY: &[u8] = b"flush";
 
 pub(crate) struct ColdTier {
     db: DB,
+    dictionaries: StoredDictionaries,
     block_cache: Mutex<Cache>,
     memtables: WriteBufferManager,
     is_cache_full: AtomicBool,
@@ -118,6 +119,7 @@ impl ColdTier {
         passing_reads.fill_cache(false);
         let tier = Self {
             db,
+            dictionaries: StoredDictionaries::default(),
             block_cache: Mutex::new(block_cache),
             memtables,
             is_cache_full: false.into(),
@@ -131,6 +133,7 @@ impl ColdTier {
             flushes_max: Default::default(),
             freed: Default::default(),
         };
+        tier.load_dictionaries()?;
         tier.tune(budget)?;
         Ok(tier)
     }
@@ -145,117 +148,6 @@ impl ColdTier {
 
     fn all_families(&self) -> impl Iterator<Item = &ColumnFamily> {
         all_family_names().map(|name| self.family_named(name))
-    }
-
-    pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
-        self.get_with(key, self.point_reads())
-    }
-
-    /// `None` if the answer would take a read from the disk.
-    pub fn get_from_memory(&self, key: &RowKey) -> Option<Value> {
-        self.get_with(key, &self.memory_reads).ok()
-    }
-
-    pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
-        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
-        let found = found.map_err(|error| self.explain(error))?;
-        Ok(found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes)))
-    }
-
-    /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
-    pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
-        self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())
-    }
-
-    /// The same for rows that may never be needed, and so start with a batch of one.
-    pub fn read_ahead(
-        &self,
-        keys: &[RowKey],
-        bytes_max: usize,
-        options: Option<&ReadOptions>,
-    ) -> Result<Vec<Value>, Failure> {
-        self.get_in_batches(keys, bytes_max, 1, options.unwrap_or_else(|| self.point_reads()))
-    }
-
-    /// A batch is in memory whole, so it grows only as far as the rows so far suggest that it fits.
-    fn get_in_batches(
-        &self,
-        keys: &[RowKey],
-        bytes_max: usize,
-        mut batch_len: usize,
-        options: &ReadOptions,
-    ) -> Result<Vec<Value>, Failure> {
-        debug_assert!(keys.is_sorted_by(|a, b| a < b), "RocksDB is told that the keys are sorted");
-        if let [key] = keys {
-            return Ok(vec![self.get_with(key, options)?]);
-        }
-        let (mut values, mut bytes, mut longest) = (Vec::with_capacity(keys.len()), 0, 1);
-        for mut rest in keys.chunk_by(|a, b| a.table() == b.table()) {
-            while let Some(batch @ [first, ..]) = rest.split_off(..batch_len.min(rest.len())) {
-                let (family, keys) =
-                    (self.family(first.table()), batch.iter().map(RowKey::disk_key));
-                for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
-                    let found = found.map_err(|error| self.explain(error))?;
-                    let value = found.map_or(Value::ABSENT, |bytes| Value::from(&*bytes));
-                    (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
-                    values.push(value);
-                    if bytes > bytes_max {
-                        return Ok(values);
-                    }
-                }
-                batch_len =
-                    ((bytes_max - bytes) / longest).min(2 * batch_len).clamp(1, BATCH_LEN_MAX);
-            }
-        }
-        Ok(values)
-    }
-
-    /// Visits the rows under `prefix` from `from` on, as they are when the scan starts.
-    pub fn scan<B>(
-        &self,
-        prefix: &RowKey,
-        from: &RowKey,
-        visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
-    ) -> Result<ControlFlow<B>, Failure> {
-        self.scan_with(ReadOptions::default(), prefix, from, visit)
-    }
-
-    pub fn scan_with<B>(
-        &self,
-        mut options: ReadOptions,
-        prefix: &RowKey,
-        from: &RowKey,
-        mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
-    ) -> Result<ControlFlow<B>, Failure> {
-        options.fill_cache(false);
-        options.set_iterate_upper_bound(end_of(prefix));
-        let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);
-        rows.seek(from.disk_key());
-        while let Some((key, value)) = rows.item() {
-            if let stop @ ControlFlow::Break(_) =
-                visit(RowKey::from_parts(&[&prefix[..1], key]), value)
-            {
-                return Ok(stop);
-            }
-            rows.next();
-        }
-        rows.status().map_err(|error| self.explain(error))?;
-        Ok(ControlFlow::Continue(()))
-    }
-
-    /// Up to `most` rows under `prefix`, from `from` on.
-    pub fn rows(
-        &self,
-        prefix: &RowKey,
-        from: &RowKey,
-        most: usize,
-    ) -> Result<Vec<(RowKey, Value)>, Failure> {
-        let mut rows = Vec::new();
-        let _ = self.scan(prefix, from, |key, value| {
-            rows.push((key, value.into()));
-            if rows.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        })?;
-        Ok(rows)
     }
 
     /// Reads a row of as many files as a second allows. RocksDB loads a file's filter and index on
@@ -453,7 +345,14 @@ fn all_family_names() -> impl Iterator<Item = &'static str> {
 }
 
 fn families(options: &rocksdb::Options) -> impl Iterator<Item = ColumnFamilyDescriptor> {
-    all_family_names().map(|name| ColumnFamilyDescriptor::new(name, options.clone()))
+    all_family_names().enumerate().map(|(number, name)| {
+        let mut options = options.clone();
+        // Only these tables have many point reads. A memtable's filter takes memory even while it is empty.
+        if !Table::ALL.get(number).is_some_and(|table| table.is_cached()) {
+            options.set_memtable_prefix_bloom_ratio(0.0);
+        }
+        ColumnFamilyDescriptor::new(name, options)
+    })
 }
 
 fn durable_reads() -> ReadOptions {
@@ -475,6 +374,7 @@ fn end_of(prefix: &RowKey) -> Vec<u8> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::row::Value;
 
     #[test]
     fn a_flush_that_overlaps_another_waits_for_its_own_rows() {

@@ -12,6 +12,7 @@ use super::tuning::{FILE_BYTES_MIN, file_bytes};
 use crate::base::budget::Budget;
 use crate::base::error::Failure;
 use crate::base::row::Table;
+use crate::compression::Compressor;
 
 /// A file's filter is built in memory, at about ten bytes for each row. This bounds the rows in a
 /// file of the smallest size, and in proportion in a larger one.
@@ -23,6 +24,9 @@ pub(crate) struct Tables<'a> {
     /// Fails unless the disk can take a file of that size.
     check_space: &'a dyn Fn(u64) -> Result<(), Failure>,
     table: Table,
+    compressor: Compressor,
+    /// The latest dictionary that is known to be durable.
+    durable_dictionary: Option<u8>,
     options: &'a rocksdb::Options,
     /// Where a file lies until it is added.
     draft: &'a Path,
@@ -49,6 +53,8 @@ impl<'a> Tables<'a> {
             budget,
             check_space,
             table,
+            compressor: tier.compressor(),
+            durable_dictionary: None,
             options,
             draft,
             rows_max: 0,
@@ -69,6 +75,8 @@ impl<'a> Tables<'a> {
             self.bytes_max = (2 * size).min(budget.disk_unit) as usize;
             file.open(self.draft)?;
         }
+        self.tier.learn_from([(self.table, value)])?;
+        let value = self.compressor.stored_form(self.table, value);
         file.put(disk_key, value)?;
         self.rows += 1;
         self.bytes += disk_key.len() + value.len();
@@ -84,6 +92,11 @@ impl<'a> Tables<'a> {
         (self.rows, self.bytes) = (0, 0);
         file.finish()?;
         (self.check_space)(file.file_size())?;
+        let latest_dictionary = self.tier.dictionaries().latest_number();
+        if self.durable_dictionary != latest_dictionary {
+            self.tier.flush()?;
+            self.durable_dictionary = latest_dictionary;
+        }
         let mut options = IngestExternalFileOptions::default();
         options.set_move_files(true);
         let family = self.tier.family(self.table);

@@ -39,12 +39,9 @@ pub(super) struct Size {
     filters: u64,
 }
 
-/// The size of a new table file, for `table_bytes` of data.
-///
-/// Its filter and index are built in memory and take up to a tenth of it, so `maxmemory` bounds it
-/// too. As a power of two it seldom changes.
+/// The size of a new table file, for `table_bytes` of data. As a power of two it seldom changes.
 pub(super) fn file_bytes(budget: Budget, table_bytes: u64) -> u64 {
-    let wanted = (table_bytes / FILES_WANTED).min(2 * budget.block_cache as u64);
+    let wanted = (table_bytes / FILES_WANTED).min(budget.table_file_max);
     (1 << wanted.max(FILE_BYTES_MIN).ilog2()).min(budget.disk_unit)
 }
 
@@ -87,9 +84,12 @@ impl ColdTier {
         self.is_cache_full.store(cache.get_usage() > capacity - capacity / 8, Relaxed);
     }
 
+    pub(super) fn caches_next_read(&self) -> bool {
+        !self.is_cache_full.load(Relaxed) || fastrand::u8(..CACHING_ONE_IN) == 0
+    }
+
     pub(super) fn point_reads(&self) -> &ReadOptions {
-        let caches = !self.is_cache_full.load(Relaxed) || fastrand::u8(..CACHING_ONE_IN) == 0;
-        if caches { &self.caching_reads } else { &self.passing_reads }
+        if self.caches_next_read() { &self.caching_reads } else { &self.passing_reads }
     }
 }
 

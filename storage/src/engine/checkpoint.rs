@@ -63,9 +63,11 @@ impl Checkpoint {
         let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
         rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
         let size: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len() + 8).sum();
+        cold.learn_from(rows.iter().map(|(_, key, row)| (key.table(), &*row.value)))?;
+        let mut compressor = cold.compressor();
         let mut batch = cold.batch(size + 4096);
         for (_, key, row) in rows {
-            batch.put(key, &row.value);
+            batch.put(key, compressor.stored_form(key.table(), &row.value));
             batch.note_freed(key, (row.disk_len as usize).saturating_sub(row.value.len()));
         }
         if let Some(uses) = &mut self.uses {
@@ -134,14 +136,18 @@ impl CheckpointGuard<'_> {
     /// Takes a checkpoint if `is_wanted`, which is asked under the lock at the checkpoint's position.
     pub fn take_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) {
         let store = self.store;
-        let expected_len = store.state().hot().dirty_len();
+        let state = store.state();
+        // Only a checkpoint that writes have forced is likely to be followed by as many again.
+        let expected_len = if state.needs_checkpoint() { state.hot().dirty_len() } else { 0 };
+        drop(state);
         let next = DirtyRows::with_capacity(expected_len);
         let mut locked = store.lock();
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
             return;
         }
         // The rows are copied twice: into the batch, and from there into the memtables.
-        let size_max = locked.options().memory.saturating_sub(2 * locked.state.hot().dirty_bytes());
+        let size_max =
+            locked.options().memory.saturating_sub(2 * locked.state.hot().dirty_copy_bytes());
         let mut checkpoint = locked.state.freeze(store.seed, next);
         locked.wake_blocked();
         drop(locked);

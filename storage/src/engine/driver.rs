@@ -125,9 +125,7 @@ pub trait Host {
 /// that case [`resolve`] must follow, once the lock has been let go.
 #[inline]
 pub fn run_hold(locked: &mut Locked<'_>, task: &mut impl Task) -> Option<Retry> {
-    if let Some(loaded) = task.session().loaded.take() {
-        locked.fill(loaded);
-    }
+    locked.fill(task.session());
     for index in 0..TRANSACTIONS_PER_HOLD {
         if locked.is_overdue() {
             break;

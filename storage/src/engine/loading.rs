@@ -1,12 +1,19 @@
 //! Reads the cold rows that transactions have missed, off the execution lock.
 
+use std::ops::Range;
+
 use crate::base::row::{RowKey, Value};
 use crate::base::units::MB;
+use crate::cold::NEIGHBOURS_MIN;
 use crate::engine::store::Store;
 use crate::hot::Epoch;
 
 /// What one load may bring in. A command that needs more comes back for it.
 const LOAD_BYTES_MAX: usize = MB;
+
+/// The rows that are sorted and read together. A load that gets too large ends with whole batches,
+/// so that it serves the first commands and not a part of each.
+const BATCH_LEN_MAX: usize = 64;
 
 /// The threads among which one load may be shared.
 const THREADS_MAX: usize = 16;
@@ -14,7 +21,10 @@ const THREADS_MAX: usize = 16;
 /// Cold rows on their way to the hot tier.
 #[derive(Debug, Default)]
 pub struct Misses {
+    /// In the order in which the commands need them.
     wanted: Vec<RowKey>,
+    /// The stretches of `wanted` that are neighbours on disk.
+    neighbours: Vec<Range<usize>>,
     pub(super) loaded: Vec<(RowKey, Value)>,
     /// The hot tier's epoch at the first miss. See [`HotTier::fill`].
     pub(super) epoch: Epoch,
@@ -36,6 +46,14 @@ impl Misses {
 
     pub(super) fn clear(&mut self) {
         self.wanted.clear();
+        self.neighbours.clear();
+    }
+
+    /// Notes that the rows from the `first` on ascend, with few others between them on disk.
+    pub(super) fn note_neighbours(&mut self, first: usize) {
+        if self.wanted.len() - first >= NEIGHBOURS_MIN {
+            self.neighbours.push(first..self.wanted.len());
+        }
     }
 
     /// Loads a writer's one miss if that needs no disk, and tells whether it did. A writer's row is
@@ -49,28 +67,46 @@ impl Misses {
         self.wanted.is_empty()
     }
 
-    /// Reads the rows from the disk, blocking. [`Locked::fill`] takes the result.
+    /// Reads the rows from the disk, blocking. The driver adds them to the hot tier.
     ///
     /// A row that cannot be read stays cold. The command that needs it is detached after a few
     /// loads and meets the error then, while its neighbours in a pipeline are spared.
     pub fn load(&mut self, store: &Store) {
-        let mut rows = std::mem::take(&mut self.wanted);
-        let first = rows.first().cloned();
-        rows.sort_unstable();
-        rows.dedup();
-        let values = store.cold.get_many(&rows, LOAD_BYTES_MAX).unwrap_or_default();
-        // The first row is the stopped command's own, so with it each load makes progress.
-        if let Some(first) = first.filter(|first| rows[values.len()..].contains(first))
-            && let Ok(value) = store.cold.get(&first)
-        {
-            self.loaded.push((first, value));
+        let mut wanted = std::mem::take(&mut self.wanted).into_iter();
+        let mut neighbours = std::mem::take(&mut self.neighbours).into_iter().peekable();
+        let len = wanted.len();
+        let mut bytes_left = LOAD_BYTES_MAX;
+        while wanted.len() > 0 && bytes_left > 0 {
+            let at = len - wanted.len();
+            let (rows, values) = if let Some(run) = neighbours.next_if(|run| run.start == at) {
+                let rows = Vec::from_iter(wanted.by_ref().take(run.len()));
+                let values = store.cold.get_neighbours(&rows, bytes_left, None);
+                (rows, values.unwrap_or_default())
+            } else {
+                let end = neighbours.peek().map_or(len, |run| run.start).min(at + BATCH_LEN_MAX);
+                let mut rows = Vec::from_iter(wanted.by_ref().take(end - at));
+                let first = rows[0].clone();
+                rows.sort_unstable();
+                rows.dedup();
+                let values = store.cold.get_many(&rows, bytes_left).unwrap_or_default();
+                // The very first row is the stopped command's own, so with it each load makes progress.
+                if at == 0
+                    && rows[values.len()..].contains(&first)
+                    && let Ok(value) = store.cold.get(&first)
+                {
+                    self.loaded.push((first, value));
+                }
+                (rows, values)
+            };
+            bytes_left = bytes_left.saturating_sub(values.iter().map(|value| value.len()).sum());
+            self.loaded.extend(rows.into_iter().zip(values));
         }
-        self.loaded.extend(rows.into_iter().zip(values));
     }
 
     /// The same with a thread for every `rows_per_thread` rows, so that the reads overlap.
     pub(super) fn load_in_parallel(&mut self, store: &Store, rows_per_thread: usize) {
         let rows_per_thread = rows_per_thread.max(self.wanted.len().div_ceil(THREADS_MAX));
+        self.neighbours.retain(|run| run.end <= rows_per_thread);
         let others = self.wanted.split_off(rows_per_thread.min(self.wanted.len()));
         let share = |rows: &[RowKey]| Self { wanted: rows.to_vec(), ..Self::default() };
         let mut shares: Vec<Self> = others.chunks(rows_per_thread).map(share).collect();

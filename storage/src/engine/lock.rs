@@ -11,7 +11,6 @@ use crate::base::options::Options;
 use crate::base::row::{RowKey, key_row};
 use crate::base::units::{Millis, Position, clock};
 use crate::engine::changes::Changes;
-use crate::engine::loading::Misses;
 use crate::engine::session::{Intent, Obstacle, QueuePosition, Session};
 use crate::engine::state::State;
 use crate::engine::store::Store;
@@ -115,10 +114,12 @@ impl<'a> Locked<'a> {
         let result = body(&mut txn);
         self.work += txn.work_done();
 
-        state.settle_hits(hits, result.is_ok());
         if result.is_ok() {
+            session.unused_loads -= state.take_back_hits(hits, session.unused_loads);
             state.commit();
         } else {
+            // Only a command's last try counts.
+            state.take_back_hits(hits, u64::MAX);
             state.roll_back(start);
             session.misses.is_for_write = intent == Intent::Write;
         }
@@ -200,9 +201,13 @@ impl<'a> Locked<'a> {
         key_row(self.store.seed, self.state.catalog().databases[db as usize].keyspace, name)
     }
 
-    /// Adds loaded rows to the hot tier. None is dropped before this hold of the lock ends.
-    pub fn fill(&mut self, misses: Misses) {
-        self.state.fill(misses.loaded, misses.epoch);
+    /// Adds the rows that were loaded for `session` to the hot tier. None is dropped before this hold
+    /// of the lock ends.
+    #[inline]
+    pub(super) fn fill(&mut self, session: &mut Session) {
+        if let Some(misses) = session.loaded.take() {
+            session.unused_loads += self.state.fill(&misses.loaded, misses.epoch);
+        }
     }
 
     pub(crate) fn wake_blocked(&mut self) {

@@ -59,6 +59,8 @@ pub struct Session {
     pub(crate) is_evictor: bool,
     /// The end of the writes that the session has made or seen.
     pub(super) observed: Position,
+    /// Rows that were loaded for its commands and have not been looked up yet. Finding one is no hit.
+    pub(super) unused_loads: u64,
     // The rest belongs to the current command.
     pub(super) command: CommandId,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -83,6 +85,7 @@ impl Default for Session {
             spares_expired: false,
             is_evictor: false,
             observed: 0,
+            unused_loads: 0,
             command: CommandId::NONE,
             seed: fastrand::u64(..),
             loads: 0,

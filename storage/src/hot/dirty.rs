@@ -1,15 +1,16 @@
 //! The rows written between two checkpoints.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::CommandId;
-use super::clean::Standing;
+use super::mark::{CommandId, Mark};
 use super::row_map::RowMap;
 use crate::base::row::{RowKey, Table, Value};
 use crate::base::units::Position;
 
 /// The entry and its slots, in tables that are not always full.
-const ROW_OVERHEAD: usize = 136;
+pub(super) const ROW_OVERHEAD: usize = size_of::<(RowKey, DirtyRow)>() + 32;
 
 /// Whether the cold tier has a row, once earlier checkpoints have reached it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,11 +27,29 @@ pub(crate) struct DirtyRow {
     pub on_disk: OnDisk,
     /// The length of the row on disk, where that is known.
     pub disk_len: u32,
-    pub(super) standing: Standing,
-    pub(super) first_user: CommandId,
+    mark: AtomicU8,
 }
 
 impl DirtyRow {
+    /// A row that is about to be written. Its value starts out absent.
+    pub(super) fn new(position: Position, on_disk: OnDisk, disk_len: usize, mark: Mark) -> Self {
+        let disk_len = disk_len as u32;
+        Self { value: Value::ABSENT, position, on_disk, disk_len, mark: mark.0.into() }
+    }
+
+    #[inline]
+    pub(super) fn mark(&self) -> Mark {
+        Mark(self.mark.load(Relaxed))
+    }
+
+    #[inline]
+    pub(super) fn note_use(&self, user: CommandId) {
+        let mark = self.mark().after_use(user);
+        if mark != self.mark() {
+            self.mark.store(mark.0, Relaxed);
+        }
+    }
+
     /// A row that was born and died between two checkpoints never reaches the cold tier.
     pub fn needs_writing(&self) -> bool {
         !self.value.is_empty() || self.on_disk != OnDisk::No

@@ -4,59 +4,39 @@
 //! (equal to the cold tier's), and is looked for in that order. Only clean rows are dropped, so
 //! dropping a row never writes, and a row that is not here is current on disk.
 //!
+//! A clean row that is written stays where it is, out of date but hidden by the dirty one, until
+//! the checkpoint replaces it. So a rollback has nothing to put back.
+//!
 //! A disk read may be overtaken by a write. That write stays pinned here at least until the
 //! [`Epoch`] advances, so a read is safe to use if its row is still unknown and its epoch current.
 
 mod clean;
 mod dirty;
-mod doorkeeper;
+mod mark;
 mod row_map;
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use clean::Repacking;
-use clean::{CleanRows, PASSING_BYTES_MIN, Standing};
-use dirty::{DirtyRow, NewKeys};
-pub(crate) use dirty::{DirtyRows, OnDisk};
-
+use self::clean::{CleanRows, PROBATION_BYTES_MIN};
+use self::dirty::{DirtyRow, NewKeys};
+pub(crate) use self::dirty::{DirtyRows, OnDisk};
+pub(crate) use self::mark::CommandId;
+use self::mark::Mark;
 use crate::base::row::{RowKey, Table, Value};
 use crate::base::units::Position;
+use crate::compression::Dictionaries;
 
 /// The number of checkpoints that have reached the cold tier.
 pub(crate) type Epoch = u64;
 
-/// Tells one command from the next, however often it runs or looks at a row.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct CommandId(u32);
+/// The rows whose cache misses overlap when many are added.
+const BATCH_LEN: usize = 16;
 
-impl CommandId {
-    /// For looks that are not uses.
-    pub const NONE: Self = Self(0);
+/// About what a row takes in a batch or a memtable, beside its value.
+const COPIED_ROW_OVERHEAD: usize = 64;
 
-    pub fn next(self) -> Self {
-        Self(self.0.wrapping_add(1).max(1))
-    }
-
-    /// Remembers the first user, and tells whether `user` is another.
-    #[inline]
-    fn is_reused_by(&mut self, user: Self) -> bool {
-        if *self == Self::NONE {
-            *self = user;
-        }
-        user != Self::NONE && user != *self
-    }
-}
-
-/// Where a row was before it became dirty.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Origin {
-    Dirty,
-    Clean,
-    Elsewhere,
-}
-
-#[derive(Default)]
 pub(crate) struct HotTier {
     dirty: DirtyRows,
     dirty_new_keys: NewKeys,
@@ -71,6 +51,20 @@ pub(crate) struct HotTier {
 }
 
 impl HotTier {
+    pub fn new(limit: usize, dictionaries: Arc<Dictionaries>) -> Self {
+        Self {
+            dirty: DirtyRows::default(),
+            dirty_new_keys: NewKeys::default(),
+            dirty_bytes: 0,
+            frozen: None,
+            frozen_new_keys: NewKeys::default(),
+            frozen_bytes: 0,
+            clean: CleanRows::new(dictionaries),
+            epoch: 0,
+            limit,
+        }
+    }
+
     pub fn epoch(&self) -> Epoch {
         self.epoch
     }
@@ -92,50 +86,65 @@ impl HotTier {
         self.dirty.len()
     }
 
+    /// About what one copy of the dirty rows will take on its way to the disk.
+    pub fn dirty_copy_bytes(&self) -> usize {
+        self.dirty_bytes - self.dirty.len() * (dirty::ROW_OVERHEAD - COPIED_ROW_OVERHEAD)
+    }
+
     /// The row's value and the journal position that it depends on; `None` if only the disk knows.
+    /// A value that is to be kept needs [`Value::into_owned`].
     #[inline]
-    pub fn get(&mut self, key: &RowKey, user: CommandId) -> Option<(Value, Position)> {
-        if let Some(index) = self.dirty.index_of(key) {
-            let row = self.dirty.value_mut(index);
-            if row.first_user.is_reused_by(user) {
-                row.standing = Standing::Protected;
-            }
+    pub fn get(&self, key: &RowKey, user: CommandId) -> Option<(Value, Position)> {
+        if let Some(row) = self.unsaved_row(key) {
+            row.note_use(user);
             return Some((row.value.clone(), row.position));
         }
-        if let Some(row) = self.frozen_row(key) {
-            return Some((row.value.clone(), row.position));
-        }
-        self.clean.get(key, user).map(|value| (value, 0))
+        let held = self.clean.find(key)?;
+        held.note_use(user);
+        Some((held.value(), 0))
     }
 
-    /// Like [`HotTier::get`], but leaves the LRU order alone.
     #[inline]
-    pub fn peek(&self, key: &RowKey) -> Option<(&Value, Position)> {
-        self.unsaved(key).or_else(|| self.clean.peek(key).map(|value| (value, 0)))
+    pub fn contains(&self, key: &RowKey) -> bool {
+        self.unsaved_row(key).is_some() || self.clean.find(key).is_some()
     }
 
-    /// Finds up to `N` rows with their cache misses overlapped. Rarely a value is another row's.
+    /// Finds up to `N` rows with their cache misses overlapped. A value may be compressed, and
+    /// rarely it is another row's.
     #[inline]
     pub fn guess_all<const N: usize>(&self, keys: &[RowKey]) -> [&[u8]; N] {
-        let (mut guesses, mut values) = ([None; N], [&[][..]; N]);
+        let mut guesses = [None; N];
         let mut sum = keys.iter().fold(0, |sum, key| sum ^ self.dirty.touch(key));
         for (guess, key) in guesses.iter_mut().zip(keys) {
-            *guess = self.dirty.guess(key);
-            sum ^= guess.map_or(0, |(key, row)| key.hash_word() ^ row.position);
+            *guess = self.dirty.guess(key).or_else(|| self.frozen.as_ref()?.guess(key));
+            sum ^= match guess {
+                Some((key, row)) => key.hash_word() ^ row.position,
+                None => self.clean.touch(key),
+            };
         }
-        std::hint::black_box(sum);
+        for (_, key) in guesses.iter().zip(keys).filter(|(guess, _)| guess.is_none()) {
+            sum ^= self.clean.touch_record(key);
+        }
+        black_box(sum);
+        let mut values = [&[][..]; N];
         for ((value, guess), key) in values.iter_mut().zip(guesses).zip(keys) {
-            let row = guess.map(|(_, row)| row).or_else(|| self.frozen_row(key));
-            let found = row.map(|row| &row.value).or_else(|| self.clean.peek(key));
-            *value = found.map_or(&[], |value| value);
+            *value = match guess {
+                Some((_, row)) => &row.value,
+                None => self.clean.guess(key).unwrap_or_default(),
+            };
         }
         values
     }
 
     /// The row, if the cold tier's may be out of date.
     #[inline]
-    pub fn unsaved(&self, key: &RowKey) -> Option<(&Value, Position)> {
-        self.dirty.get(key).or_else(|| self.frozen_row(key)).map(|row| (&row.value, row.position))
+    pub fn unsaved(&self, key: &RowKey) -> Option<&Value> {
+        self.unsaved_row(key).map(|row| &row.value)
+    }
+
+    #[inline]
+    fn unsaved_row(&self, key: &RowKey) -> Option<&DirtyRow> {
+        self.dirty.get(key).or_else(|| self.frozen_row(key))
     }
 
     #[inline]
@@ -143,53 +152,50 @@ impl HotTier {
         self.frozen.as_ref()?.get(key)
     }
 
-    /// Keeps what a disk read found, unless a write may have overtaken it.
-    pub fn fill(&mut self, key: RowKey, value: Value, read_at: Epoch) {
-        if read_at == self.epoch && self.peek(&key).is_none() {
-            self.clean.admit(key, value, self.clean_limit());
+    /// Keeps the rows that a disk read found, unless a write may have overtaken it. Returns how many.
+    pub fn fill(&mut self, rows: &[(RowKey, Value)], read_at: Epoch) -> u64 {
+        if read_at != self.epoch {
+            return 0;
         }
+        let mut added = 0;
+        for batch in rows.chunks(BATCH_LEN) {
+            black_box(batch.iter().fold(0, |sum, (key, _)| sum ^ self.clean.touch(key)));
+            for (key, value) in batch {
+                debug_assert!(key.table().is_cached(), "no checkpoint would replace this row");
+                if !self.contains(key) {
+                    self.clean.admit(key, value);
+                    added += 1;
+                }
+            }
+        }
+        added
     }
 
-    /// Pins a row for writing and returns its index. If the row is not held, `on_disk` describes
-    /// it and its value starts out absent.
+    /// Pins a row that is not dirty for writing, and returns its index. Its value starts out absent.
+    /// `on_disk` describes the row if it is not held.
     #[inline]
-    pub fn make_dirty(&mut self, key: &RowKey, on_disk: OnDisk) -> (usize, Origin) {
-        if let Some(index) = self.dirty.index_of(key) {
-            return (index, Origin::Dirty);
-        }
-        // A frozen row may be clean as well, while its checkpoint is being released.
-        let clean = if key.table().is_cached() { self.clean.remove(key) } else { None };
-        let origin = if clean.is_some() { Origin::Clean } else { Origin::Elsewhere };
-        let frozen = self.frozen_row(key);
-        let position = frozen.map_or(0, |row| row.position);
-        let held = clean.or(frozen.map(|row| (row.value.clone(), row.standing, row.first_user)));
-        let on_disk = match &held {
-            Some((value, ..)) if value.is_empty() => OnDisk::No,
-            Some(_) => OnDisk::Yes,
-            None => on_disk,
+    pub fn make_dirty(&mut self, key: &RowKey, on_disk: OnDisk) -> usize {
+        let known = |position, len, mark| {
+            DirtyRow::new(position, if len == 0 { OnDisk::No } else { OnDisk::Yes }, len, mark)
         };
-        let (value, standing, first_user) =
-            held.unwrap_or((Value::ABSENT, Standing::Probation, CommandId::NONE));
-        self.dirty_bytes += dirty::weight(key, &value);
-        let row = DirtyRow {
-            disk_len: value.len() as u32,
-            value,
-            position,
-            on_disk,
-            standing,
-            first_user,
+        let row = if let Some(frozen) = self.frozen_row(key) {
+            known(frozen.position, frozen.value.len(), frozen.mark())
+        } else if key.table().is_cached()
+            && let Some(held) = self.clean.find(key)
+        {
+            known(0, held.stored_len(), held.standing())
+        } else {
+            DirtyRow::new(0, on_disk, 0, Mark::UNUSED)
         };
-        (self.dirty.push(key.clone(), row), origin)
+        self.dirty_bytes += dirty::weight(key, &row.value);
+        self.dirty.push(key.clone(), row)
     }
 
-    /// Undoes the latest [`HotTier::make_dirty`] that added a row, once its value is restored.
-    pub fn unmake_dirty(&mut self, origin: Origin) {
-        let Some((key, row)) = self.dirty.pop() else { return };
+    /// Undoes the latest [`HotTier::make_dirty`].
+    pub fn unmake_dirty(&mut self) {
+        let (key, row) = self.dirty.pop().expect("the transaction has made a row dirty");
         self.dirty_bytes -= dirty::weight(&key, &row.value);
         self.dirty_new_keys.forget_from(self.dirty.len());
-        if origin == Origin::Clean {
-            self.clean.insert(key, row.value, row.standing, row.first_user);
-        }
     }
 
     pub fn dirty_index(&self, key: &RowKey) -> Option<usize> {
@@ -231,11 +237,17 @@ impl HotTier {
     /// Keeps some of the frozen rows, now on disk, as clean ones.
     pub fn thaw(&mut self, indexes: Range<usize>) {
         let Some(frozen) = &self.frozen else { return };
-        for (key, row) in &frozen[indexes] {
-            self.frozen_bytes -= dirty::weight(key, &row.value);
-            let is_useful = !row.value.is_empty() || row.standing == Standing::Protected;
-            if is_useful && key.table().is_cached() && self.dirty.get(key).is_none() {
-                self.clean.insert(key.clone(), row.value.clone(), row.standing, row.first_user);
+        for batch in frozen[indexes].chunks(BATCH_LEN) {
+            let cached = || batch.iter().filter(|(key, _)| key.table().is_cached());
+            black_box(cached().fold(0, |sum, (key, _)| sum ^ self.clean.touch(key)));
+            black_box(cached().fold(0, |sum, (key, row)| {
+                sum ^ self.clean.touch_record(key) ^ u64::from(*row.value.first().unwrap_or(&0))
+            }));
+            for (key, row) in cached() {
+                self.clean.replace(key, &row.value, row.mark());
+            }
+            for (key, row) in batch {
+                self.frozen_bytes -= dirty::weight(key, &row.value);
             }
         }
     }
@@ -246,25 +258,16 @@ impl HotTier {
         (self.frozen.take(), std::mem::take(&mut self.frozen_new_keys))
     }
 
-    /// Drops up to `most` rows, and tells whether the tier is now as small as it should be.
+    /// Does about `work` rows' work, and tells whether the tier is now as small as it should be.
     #[inline]
-    pub fn shrink(&mut self, most: usize) -> bool {
-        self.clean.shrink(self.clean_limit(), most)
+    pub fn shrink(&mut self, work: usize) -> bool {
+        let limit = self.limit.saturating_sub(self.unsaved_bytes());
+        self.clean.shrink(limit.max(2 * PROBATION_BYTES_MIN), work)
     }
 
-    #[inline]
-    fn clean_limit(&self) -> usize {
-        self.limit.saturating_sub(self.unsaved_bytes()).max(PASSING_BYTES_MIN)
-    }
-
-    /// Drops up to `most` rows, and tells whether no clean row is left.
-    pub fn drop_clean(&mut self, most: usize) -> bool {
-        self.clean.shrink(0, most)
-    }
-
-    /// Moves about `bytes` of clean rows to new allocations, and tells whether those were the last.
-    pub fn repack(&mut self, progress: &mut Repacking, bytes: usize) -> bool {
-        self.clean.repack(progress, bytes)
+    /// Does about `work` rows' work, and tells whether no clean row is left.
+    pub fn drop_clean(&mut self, work: usize) -> bool {
+        self.clean.shrink(0, work)
     }
 
     /// Does up to `most` rows' work to get [`HotTier::new_keys`] ready, and tells whether it is.

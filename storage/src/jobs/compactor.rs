@@ -37,6 +37,9 @@ impl IdleCompactor {
 
     pub fn run(self) {
         let store = &*self.store;
+        if let Err(failure) = store.cold.learn_from_stored_keys() {
+            tracing::warn!("cannot train a dictionary on the stored keys: {failure}");
+        }
         while store.alarms.compactor.wait(TICK) {
             let tracks_uses = store.state().options().tracks_uses();
             if !tracks_uses && let Err(failure) = store.cold.clear(Table::Uses) {

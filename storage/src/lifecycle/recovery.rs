@@ -49,6 +49,8 @@ pub(super) fn recover(
             number + 1
         )));
     }
+    directory.upgrade_format()?;
+    cold.start_training();
     cold.warm_up()?;
     // The old journal is deleted next, so the cold tier must hold all of it.
     let durable_at = cold.durable_catalog()?.map(|catalog| catalog.position);
@@ -75,7 +77,7 @@ pub(crate) fn replay(
         None => schema::Catalog { seed: fastrand::u64(..), ..Default::default() },
     };
     let seed = stored.seed;
-    let mut state = State::new(&stored, databases, options);
+    let mut state = State::new(&stored, databases, options, cold.dictionaries().clone());
     journal::replay(directory, seed, stored.position, |record, end| {
         let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
         let record = Record::decode(bytes::Bytes::from(record)).map_err(|_| unreadable())?;

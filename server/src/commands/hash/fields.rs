@@ -54,7 +54,7 @@ fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
     let pairs = args.pairs().ok_or(Error::Arity)?;
     let mut hash = Hash::open(txn, key)?;
     let mut added = 0;
-    hash.prefetch(txn, pairs.clone().map(|(field, _)| field))?;
+    hash.prefetch_for_setting(txn, pairs.clone().map(|(field, _)| field))?;
     for (field, value) in pairs {
         added += u64::from(hash.set(txn, field, value)?);
     }

@@ -115,6 +115,7 @@ fn zadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, increments: boo
         Err(Error::from(stop))
     })?;
     set.prefetch(txn, pairs.clone().map(|(_, member)| member))?;
+    set.prefetch_nodes(txn, pairs.clone().map(|(score, member)| (member, float(score).ok())))?;
     let mut counted = 0;
     let mut last = None;
     for (score, member) in pairs {
@@ -148,6 +149,7 @@ fn zrem(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut set = SortedSet::open(txn, args.bytes()?)?;
     let mut removed = 0;
     set.prefetch(txn, args.clone())?;
+    set.prefetch_nodes(txn, args.clone().map(|member| (member, None)))?;
     for member in args {
         removed += u64::from(set.remove(txn, member)?);
     }

@@ -2,18 +2,15 @@
 //!
 //! Everything but the hot tier has a fixed share or a short life. The hot tier gets what they leave
 //! of the resident size that the kernel reports, so no estimate can drift from the truth.
-//!
-//! Dropping a row frees no page, but leaves a *hole* in one. Dropping more for that reason would
-//! empty the tier. So the remaining rows are repacked into fewer pages instead.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use thermocline_storage::{HotUsage, Repacking, Store};
+use thermocline_storage::{HotUsage, Store};
 
 use crate::state::server::Server;
-use crate::sys::memory::{self, ResidentSize, Unused};
+use crate::sys::memory::{self, ResidentSize};
 
 pub const TICK: Duration = Duration::from_millis(20);
 
@@ -53,19 +50,16 @@ pub fn make_way_for_checkpoints(store: &Store) -> std::io::Result<()> {
 struct Reading {
     maxmemory: usize,
     resident: usize,
-    unused: Unused,
+    /// The part of that which the allocator could give back at once.
+    free_pages: usize,
 }
 
 impl Reading {
     /// The resident size to aim for. The margin covers what can grow between two ticks.
     fn target(self) -> usize {
-        self.maxmemory / 20 * 19
-    }
-
-    /// Whether holes keep the process over `maxmemory`. A repacking is then worth trying, however
-    /// little the last one achieved.
-    fn is_over_by_holes(self) -> bool {
-        self.resident > self.maxmemory && self.unused.holes > self.maxmemory / 8
+        // That growth hardly depends on the budget, so a large one needs a smaller share for it.
+        const USUAL_MARGIN: usize = 12 << 20;
+        self.maxmemory - USUAL_MARGIN.clamp(self.maxmemory / 40, self.maxmemory / 20)
     }
 }
 
@@ -74,55 +68,33 @@ pub struct Governor {
     /// The recent peak of all memory outside the hot tier. Checkpoints and flushes come in waves,
     /// and the tier must leave space for the next.
     overhead: usize,
-    /// What the latest repacking could not close.
-    lasting_holes: usize,
-    repacking: Option<Repacking>,
 }
 
 impl Governor {
+    /// The peak fades by one part in this many at each tick, which halves it in two seconds.
+    const FADING: usize = 128;
+
     pub fn tick(&mut self, server: &Server) {
         let maxmemory = server.settings().maxmemory as usize;
-        let resident = server.resident_size.bytes();
-        let mut reading = Reading { maxmemory, resident, unused: Unused::default() };
+        let mut reading =
+            Reading { maxmemory, resident: server.resident_size.bytes(), free_pages: 0 };
         if reading.resident > reading.target() {
             memory::return_free_pages();
             reading.resident = server.resident_size.bytes();
         }
         if reading.resident > maxmemory / 2 {
-            reading.unused = Unused::read();
+            reading.free_pages = memory::free_page_bytes();
         }
         server.store.set_hot_limit(|usage| {
             CAN_GIVE_WAY.store(usage.clean_bytes > maxmemory / 16, Relaxed);
             self.hot_limit(reading, usage)
         });
-        if self.repacking.is_none()
-            && reading.resident > reading.target()
-            && (self.closable_holes(reading) > 0 || reading.is_over_by_holes())
-        {
-            memory::bypass_thread_cache();
-            self.repacking = Some(Repacking::default());
-        }
-        if let Some(repacking) = &mut self.repacking
-            && server.store.repack_hot(repacking, TICK)
-        {
-            self.repacking = None;
-            self.lasting_holes = Unused::read().holes;
-        }
-    }
-
-    /// Rows that come and go always leave some holes, which are not worth a repacking.
-    fn closable_holes(&self, reading: Reading) -> usize {
-        let usual = reading.maxmemory / 32;
-        reading.unused.holes.saturating_sub(self.lasting_holes.max(usual) + usual)
     }
 
     fn hot_limit(&mut self, reading: Reading, usage: HotUsage) -> usize {
-        self.lasting_holes = self.lasting_holes.min(reading.unused.holes);
-        let returnable = reading.unused.pages + self.closable_holes(reading);
-        let outside = reading.resident.saturating_sub(usage.bytes + returnable);
-        // Writes can take their memory faster than a repacking could free it.
-        let overhead = outside + usage.write_reserve;
-        self.overhead = overhead.max(self.overhead - self.overhead / 1024);
+        let outside = reading.resident.saturating_sub(usage.bytes + reading.free_pages);
+        let faded = self.overhead - self.overhead / Self::FADING;
+        self.overhead = faded.max(outside + usage.write_reserve);
         let limit = reading.target().saturating_sub(self.overhead);
         match reading.resident.checked_sub(reading.maxmemory) {
             Some(excess) => limit.min(usage.bytes.saturating_sub(excess / 2)),
@@ -137,22 +109,21 @@ mod tests {
 
     const MB: usize = 1 << 20;
 
-    /// The tier's size after two seconds in which dropping 60 MB of rows frees no page.
-    fn tier_left(resident: usize) -> usize {
-        let (mut governor, mut bytes) = (Governor::default(), 60 * MB);
-        for _ in 0..100 {
-            let unused = Unused { holes: 60 * MB - bytes, pages: 0 };
-            let reading = Reading { maxmemory: 100 * MB, resident, unused };
-            let usage = HotUsage { bytes, clean_bytes: bytes, write_reserve: 0 };
-            bytes = bytes.min(governor.hot_limit(reading, usage));
-        }
-        bytes
+    /// The limit in megabytes for a tier of 50, while the rest of the process takes `outside`.
+    fn limit(governor: &mut Governor, outside: usize, write_reserve: usize) -> usize {
+        let reading =
+            Reading { maxmemory: 100 * MB, resident: (55 + outside) * MB, free_pages: 5 * MB };
+        let usage =
+            HotUsage { bytes: 50 * MB, clean_bytes: 50 * MB, write_reserve: write_reserve * MB };
+        governor.hot_limit(reading, usage) / MB
     }
 
     #[test]
-    fn only_passing_maxmemory_empties_the_tier() {
-        assert_eq!(tier_left(94 * MB), 60 * MB);
-        assert!((50 * MB..58 * MB).contains(&tier_left(97 * MB)));
-        assert_eq!(tier_left(104 * MB), 0);
+    fn the_tier_makes_way_for_writes_and_grows_back_after_them() {
+        let mut governor = Governor::default();
+        assert_eq!(limit(&mut governor, 20, 0), 75);
+        assert_eq!(limit(&mut governor, 30, 25), 40);
+        let later: Vec<_> = (0..200).map(|_| limit(&mut governor, 20, 0)).collect();
+        assert_eq!((later[0], later[199]), (40, 75));
     }
 }

@@ -8,55 +8,47 @@ use crate::base::units::Position;
 use crate::cold::ColdTier;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
-use crate::hot::{CommandId, DirtyRows, Epoch, Repacking};
+use crate::hot::{CommandId, DirtyRows, Epoch};
+
+/// The work towards a smaller tier for each row that is loaded under the lock. It keeps up with any
+/// such loads, while finishing could mean moving every row of the tier.
+const SHRINKING_PER_LOAD: usize = 256;
 
 impl State {
     /// Looks a row up on behalf of `user`, and returns it with the journal position that it depends
-    /// on. Without a user, the row keeps its place in the LRU order.
+    /// on.
     #[inline]
-    pub fn get(&mut self, row: &RowKey, user: Option<CommandId>) -> Option<(Value, Position)> {
-        let found = match user {
-            Some(user) => self.hot.get(row, user),
-            None => self.hot.peek(row).map(|(value, position)| (value.clone(), position)),
-        };
+    pub fn get(&mut self, row: &RowKey, user: CommandId) -> Option<(Value, Position)> {
+        let found = self.hot.get(row, user);
         self.counters.hot_hits += u64::from(found.is_some());
         found
     }
 
-    /// Corrects the count of hits, which stood at `before` when a try of a command began. Only its
-    /// last try counts, and finding a row that was loaded for it is no hit.
+    /// Takes back the hits since their count stood at `before`, but at most `most`. Returns how many.
     #[inline]
-    pub fn settle_hits(&mut self, before: u64, is_last_try: bool) {
+    pub fn take_back_hits(&mut self, before: u64, most: u64) -> u64 {
         // The command may have reset the counters.
-        let found = self.counters.hot_hits.saturating_sub(before);
-        if is_last_try {
-            let loaded = found.min(self.unused_loads);
-            self.unused_loads -= loaded;
-            self.counters.hot_hits -= loaded;
-        } else {
-            self.counters.hot_hits -= found;
-        }
+        let taken = self.counters.hot_hits.saturating_sub(before).min(most);
+        self.counters.hot_hits -= taken;
+        taken
     }
 
     pub fn count_disk_reads(&mut self, rows: u64) {
         self.counters.hot_misses += rows;
     }
 
-    /// Adds rows that were read from the cold tier at `epoch`.
-    pub fn fill(&mut self, rows: Vec<(RowKey, Value)>, epoch: Epoch) {
+    /// Adds rows that were read from the cold tier at `epoch`, and returns how many were still of use.
+    pub fn fill(&mut self, rows: &[(RowKey, Value)], epoch: Epoch) -> u64 {
         self.count_disk_reads(rows.len() as u64);
-        self.unused_loads += rows.len() as u64;
-        for (row, value) in rows {
-            self.hot.fill(row, value, epoch);
-        }
+        self.hot.fill(rows, epoch)
     }
 
     /// Reads a cold row into the hot tier without letting go of the lock.
     pub fn load(&mut self, cold: &ColdTier, row: &RowKey) -> Result<Value, Failure> {
         let value = cold.get(row)?;
         self.count_disk_reads(1);
-        self.hot.shrink(usize::MAX);
-        self.hot.fill(row.clone(), value.clone(), self.hot.epoch());
+        self.hot.shrink(SHRINKING_PER_LOAD);
+        self.hot.fill(&[(row.clone(), value.clone())], self.hot.epoch());
         Ok(value)
     }
 
@@ -74,11 +66,6 @@ impl State {
     /// See [`HotTier::drop_clean`].
     pub fn drop_clean(&mut self, most: usize) -> bool {
         self.hot.drop_clean(most)
-    }
-
-    /// See [`HotTier::repack`].
-    pub fn repack_hot(&mut self, progress: &mut Repacking, bytes: usize) -> bool {
-        self.hot.repack(progress, bytes)
     }
 
     /// See [`HotTier::sort_new_keys`].

@@ -13,12 +13,12 @@ use crate::base::row::{Id, RowKey, Table, U48_MAX, Value, read_u64};
 use crate::base::units::Position;
 use crate::cold::ColdTier;
 use crate::engine::state::{Expired, State};
-use crate::hot::{OnDisk, Origin};
+use crate::hot::{CommandId, OnDisk};
 use crate::journal::{BUFFER_KEPT_MAX, Journal};
 use crate::replication::{ReplicationLog, RoleChange};
 
 pub(super) enum Undo {
-    Dirtied(Origin),
+    Dirtied,
     Put {
         index: usize,
         position: Position,
@@ -76,7 +76,8 @@ impl State {
         if row.table() == Table::Expiry && !value.is_empty() {
             self.note_due(read_u64(row.disk_key()));
         }
-        let index = self.make_dirty(row, on_disk);
+        let index = self.hot.dirty_index(row).unwrap_or_else(|| self.make_dirty(row, on_disk));
+        let value = value.into_owned();
         EffectRef::Put { row, value: &value }.append_to(&mut self.unqueued);
         let position = self.position();
         let (position, value) = self.hot.edit(index, position, |old| std::mem::replace(old, value));
@@ -89,8 +90,11 @@ impl State {
         let index = match self.hot.dirty_index(row) {
             Some(index) => index,
             None => {
-                self.hot.peek(row)?;
-                self.make_dirty(row, OnDisk::Unknown)
+                let (value, position) = self.hot.get(row, CommandId::NONE)?;
+                let index = self.make_dirty(row, OnDisk::Unknown);
+                // The splice below makes the row's own copy of a lent value.
+                self.hot.edit(index, position, |absent| *absent = value);
+                index
             }
         };
         // Replay checks the same of what it reads.
@@ -109,11 +113,8 @@ impl State {
 
     #[inline]
     fn make_dirty(&mut self, row: &RowKey, on_disk: OnDisk) -> usize {
-        let (index, origin) = self.hot.make_dirty(row, on_disk);
-        if origin != Origin::Dirty {
-            self.undo.push(Undo::Dirtied(origin));
-        }
-        index
+        self.undo.push(Undo::Dirtied);
+        self.hot.make_dirty(row, on_disk)
     }
 
     pub fn set_database(&mut self, new: Database) {
@@ -169,7 +170,7 @@ impl State {
         assert!(to.unqueued <= self.unqueued.len(), "the journal already has these effects");
         for undo in self.undo.drain(to.undo..).rev() {
             match undo {
-                Undo::Dirtied(origin) => self.hot.unmake_dirty(origin),
+                Undo::Dirtied => self.hot.unmake_dirty(),
                 Undo::Put { index, position, value } => {
                     self.hot.edit(index, position, |new| *new = value);
                 }
@@ -245,7 +246,7 @@ impl State {
                 }
                 EffectRef::Splice { row, inserted, offset, removed } => {
                     let row = RowKey::from_parts(&[row]);
-                    let len = match self.hot.peek(&row) {
+                    let len = match self.hot.get(&row, CommandId::NONE) {
                         Some((value, _)) => value.len(),
                         None => self.load(cold, &row)?.len(),
                     };

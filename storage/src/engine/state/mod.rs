@@ -20,6 +20,7 @@ use crate::base::options::Options;
 use crate::base::row::RowKey;
 use crate::base::units::{Millis, Position};
 use crate::cold::usage::RecentUses;
+use crate::compression::Dictionaries;
 use crate::engine::catalog::Catalog;
 use crate::engine::changes::Changes;
 use crate::engine::key_locks::KeyLocks;
@@ -53,8 +54,6 @@ pub(crate) struct State {
     options: Arc<Options>,
     pressure: Pressure,
     counters: Counters,
-    /// Loaded rows that have not been looked up yet. Finding one of them is no hit.
-    unused_loads: u64,
     last_command: CommandId,
     /// Tasks to wake when a key lock is released or a write stall ends.
     blocked: Vec<Waker>,
@@ -74,20 +73,22 @@ pub(crate) struct State {
 
 impl State {
     /// The state as of a catalog in the cold tier.
-    pub fn new(stored: &schema::Catalog, databases: u32, options: Options) -> Self {
+    pub fn new(
+        stored: &schema::Catalog,
+        databases: u32,
+        options: Options,
+        dictionaries: Arc<Dictionaries>,
+    ) -> Self {
         let budget = options.budget();
-        let mut hot = HotTier::default();
-        hot.limit = budget.hot;
         let mut log_writer = LogWriter::default();
         log_writer.restore(&stored.replication.clone().unwrap_or_default());
         Self {
-            hot,
+            hot: HotTier::new(budget.hot, dictionaries),
             catalog: Catalog::new(stored, databases),
             key_locks: KeyLocks::default(),
             options: Arc::new(options),
             pressure: Pressure::new(budget, stored.position),
             counters: Counters::default(),
-            unused_loads: 0,
             last_command: CommandId::NONE,
             blocked: Vec::new(),
             next_due: 0,

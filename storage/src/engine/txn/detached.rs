@@ -52,6 +52,8 @@ impl Store {
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
         session.loads = session.loads.max(1);
+        // A detached transaction counts no hits, so it would never use these up.
+        session.unused_loads = 0;
         let mut txn = Txn::detached(self, &mut workspace, session, clock());
         let mut result = body(&mut txn).and_then(|value| {
             workspace.prepare(self).map_err(Stop::from)?;

@@ -136,7 +136,7 @@ impl<'a> LockedTxn<'a> {
         self.session.observed = observed;
         self.rng = rng;
         self.state().roll_back(savepoint);
-        self.state().settle_hits(hits, false);
+        self.state().take_back_hits(hits, u64::MAX);
     }
 
     /// Selects a database for the session. A rollback does not undo this.

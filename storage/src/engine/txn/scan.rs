@@ -76,16 +76,16 @@ impl Page {
         }
     }
 
-    /// The hot tier's new_keys must be sorted, and its epoch must be that of the disk read.
+    /// The hot tier's new keys must be sorted, and its epoch must be that of the disk read.
     fn overlay_hot(&mut self, hot: &HotTier, prefix: &RowKey, from: &RowKey, most: usize) {
         self.rows.retain(|key, value| {
-            if let Some((newer, _)) = hot.unsaved(key) {
+            if let Some(newer) = hot.unsaved(key) {
                 *value = newer.clone();
             }
             !value.is_empty()
         });
         for keys in hot.new_keys(from) {
-            self.overlay(prefix, keys.filter_map(|key| Some((key, hot.unsaved(key)?.0))), most);
+            self.overlay(prefix, keys.filter_map(|key| Some((key, hot.unsaved(key)?))), most);
         }
     }
 }

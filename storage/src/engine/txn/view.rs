@@ -9,7 +9,7 @@ use crate::base::units::Millis;
 use crate::engine::session::{Intent, Lookups, Obstacle, Session};
 use crate::engine::state::{Savepoint, State};
 use crate::engine::store::Store;
-use crate::hot::HotTier;
+use crate::hot::{CommandId, HotTier};
 use crate::replication::Role;
 
 /// A command that is still missing rows after this many loads is detached.
@@ -157,11 +157,6 @@ impl<'a> View<'a> {
         self.is_inline() && self.session.loads < LOADS_MAX
     }
 
-    /// Whether rows have been loaded for the command, and more can be.
-    pub(crate) fn has_missed(&self) -> bool {
-        self.may_load() && self.session.loads > 0
-    }
-
     /// Accounts for work, in rows or the like. Touching a row does this by itself.
     #[inline]
     pub fn spend(&mut self, work: u64) -> Result<()> {
@@ -249,7 +244,7 @@ impl<'a> View<'a> {
                 return Ok(workspace.get(self.store, self.session, row)?.present());
             }
         };
-        let user = (!self.session.no_touch).then_some(self.session.command);
+        let user = if self.session.no_touch { CommandId::NONE } else { self.session.command };
         if let Some((value, position)) = hold.state.get(row, user) {
             self.session.observe(position);
             Ok(value.present())
@@ -266,20 +261,63 @@ impl<'a> View<'a> {
 
     /// Has `rows` loaded together, rather than one miss at a time.
     pub(crate) fn prefetch(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
+        self.prefetch_rows(rows, false)
+    }
+
+    /// The same for rows that ascend, with no others between them.
+    pub(crate) fn prefetch_neighbours(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
+        self.prefetch_rows(rows, true)
+    }
+
+    fn prefetch_rows(
+        &mut self,
+        rows: impl Iterator<Item = RowKey>,
+        are_neighbours: bool,
+    ) -> Result<()> {
         let hold = match &mut self.access {
             Access::Locked(hold) if hold.is_alone => return Ok(()),
             Access::Locked(hold) => hold,
             Access::Detached(workspace) => {
-                return Ok(workspace.prefetch(self.store, rows.take(PREFETCH_MAX).collect())?);
+                return Ok(workspace.prefetch(
+                    self.store,
+                    rows.take(PREFETCH_MAX).collect(),
+                    are_neighbours,
+                )?);
             }
         };
         let hot = hold.state.hot();
         let before = self.session.miss_count();
-        let cold = rows.take(self.work_max - self.work_done).filter(|row| hot.peek(row).is_none());
+        let cold = rows.take(self.work_max - self.work_done).filter(|row| !hot.contains(row));
         for row in cold.filter(|row| !hold.is_new(row)).take(PREFETCH_MAX) {
             self.session.misses.push(row, hot.epoch());
         }
+        if are_neighbours {
+            self.session.misses.note_neighbours(before);
+        }
         if self.session.miss_count() > before { Err(self.stop_for_misses()) } else { Ok(()) }
+    }
+
+    /// Has the rows loaded that `search` misses for any of `targets`, a level of a tree at a time. That
+    /// costs an extra search for each, so it does nothing until the command has had more loads than
+    /// the `usual_loads` that it needs with a hot tree.
+    pub(crate) fn prefetch_searches<T>(
+        &mut self,
+        usual_loads: u32,
+        targets: impl ExactSizeIterator<Item = T>,
+        mut search: impl FnMut(&mut Self, T) -> Result<()>,
+    ) -> Result<()> {
+        if targets.len() < 2 || !self.may_load() || self.session.loads <= usual_loads {
+            return Ok(());
+        }
+        let mut outcome = Ok(());
+        for target in targets {
+            match search(self, target) {
+                Ok(()) => {}
+                Err(Stop::Miss) => outcome = Err(Stop::Miss),
+                Err(stop) => return outcome.and(Err(stop)),
+            }
+        }
+        outcome
     }
 
     #[cold]

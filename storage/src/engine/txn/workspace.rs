@@ -17,13 +17,13 @@ use crate::base::error::Failure;
 use crate::base::options::Options;
 use crate::base::row::{Id, PendingWork, RowHasher, RowKey, Table, Value};
 use crate::base::units::KB;
-use crate::cold::{ColdSnapshot, mark_dead};
+use crate::cold::{ColdSnapshot, NEIGHBOURS_MIN, mark_dead};
 use crate::engine::changes::Changes;
 use crate::engine::pattern::Matcher;
 use crate::engine::session::{Intent, QueuePosition, Session};
 use crate::engine::state::{Expired, State};
 use crate::engine::store::Store;
-use crate::hot::OnDisk;
+use crate::hot::{CommandId, OnDisk};
 use crate::replication::{Outgoing, Role};
 
 /// Bounds the pause of a commit, which applies every row under the lock.
@@ -190,7 +190,7 @@ impl Workspace {
             return Ok(value);
         }
         let held = match &self.base {
-            Base::Live => store.state().hot().peek(row).map(|(value, at)| (value.clone(), at)),
+            Base::Live => store.state().hot().get(row, CommandId::NONE),
             Base::Snapshot(snapshot) => Some((store.cold.get_with(row, snapshot.reads())?, 0)),
             Base::Staging(_) if row.table() == Table::Elements => None,
             Base::Staging(_) => return Ok(Value::ABSENT),
@@ -198,7 +198,7 @@ impl Workspace {
         let value = match held {
             Some((value, position)) => {
                 session.observed = session.observed.max(position);
-                value
+                value.into_owned()
             }
             None => {
                 self.disk_reads += 1;
@@ -210,23 +210,32 @@ impl Workspace {
     }
 
     /// Only for rows of locked keys: any other could change before it is used.
-    pub fn prefetch(&mut self, store: &Store, mut rows: Vec<RowKey>) -> Result<(), Failure> {
+    pub fn prefetch(
+        &mut self,
+        store: &Store,
+        mut rows: Vec<RowKey>,
+        are_neighbours: bool,
+    ) -> Result<(), Failure> {
         rows.retain(|row| row.table() == Table::Elements && self.known(row).is_none());
         if rows.len() < 2 {
             return Ok(());
         }
         if self.is_live() {
             let state = store.state();
-            rows.retain(|row| state.hot().peek(row).is_none());
+            rows.retain(|row| !state.hot().contains(row));
         }
         rows.sort_unstable();
         rows.dedup();
         let bytes_max = self.read_budget() / 2;
-        let options = match &self.base {
-            Base::Snapshot(snapshot) => Some(snapshot.reads()),
+        let snapshot = match &self.base {
+            Base::Snapshot(snapshot) => Some(&**snapshot),
             _ => None,
         };
-        let values = store.cold.read_ahead(&rows, bytes_max, options)?;
+        let values = if are_neighbours && rows.len() >= NEIGHBOURS_MIN {
+            store.cold.get_neighbours(&rows, bytes_max, snapshot)?
+        } else {
+            store.cold.read_ahead(&rows, bytes_max, snapshot)?
+        };
         self.disk_reads += values.len() as u64;
         rows.into_iter().zip(values).for_each(|(row, value)| self.remember(row, value));
         Ok(())

@@ -103,6 +103,24 @@ impl Hash {
         names::prefetch(view, &self.entry, fields)
     }
 
+    /// Like [`Hash::prefetch`], with the index nodes where the new ones among `fields` would belong.
+    pub fn prefetch_for_setting<'f>(
+        &self,
+        view: &mut View<'_>,
+        fields: impl ExactSizeIterator<Item = &'f [u8]> + Clone,
+    ) -> Result<()> {
+        self.prefetch(view, fields.clone())?;
+        if !self.entry.is_sub_keyed() {
+            return Ok(());
+        }
+        view.prefetch_searches(1, fields, |view, field| {
+            if self.content(view, field)?.is_none() {
+                INDEX.find(view, &self.entry, &names::item(view, field))?;
+            }
+            Ok(())
+        })
+    }
+
     pub fn get(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
         Ok(self.content(view, field)?.map(|content| {
             let len = stamp_len(&content);

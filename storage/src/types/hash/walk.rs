@@ -97,7 +97,7 @@ impl Hash {
             if rows.is_empty() {
                 return Ok(());
             }
-            view.prefetch(rows.iter().cloned())?;
+            view.prefetch_neighbours(rows.iter().cloned())?;
             for row in rows.drain(..) {
                 let content =
                     view.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;

@@ -87,26 +87,17 @@ impl Set {
         !self.entry.exists()
     }
 
-    /// Loads the index nodes for `members` in batches, a level at a time. That costs a search for
-    /// each member, so it does nothing until the command has missed once.
+    /// Loads the index nodes for `members` in batches, where using them in turn would miss once each.
     pub fn prefetch<'m>(
         &self,
         view: &mut View<'_>,
         members: impl ExactSizeIterator<Item = &'m [u8]>,
     ) -> Result<()> {
         view.expect_work(members.len() as u64)?;
-        if members.len() < 2 || !self.entry.is_sub_keyed() || !view.has_missed() {
+        if !self.entry.is_sub_keyed() {
             return Ok(());
         }
-        let mut outcome = Ok(());
-        for member in members {
-            match self.contains(view, member) {
-                Ok(_) => {}
-                Err(Stop::Miss) => outcome = Err(Stop::Miss),
-                Err(stop) => return outcome.and(Err(stop)),
-            }
-        }
-        outcome
+        view.prefetch_searches(0, members, |view, member| self.contains(view, member).map(drop))
     }
 
     /// Whether the set is packed as integers.

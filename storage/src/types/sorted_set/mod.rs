@@ -97,6 +97,27 @@ impl SortedSet {
         names::prefetch(view, &self.entry, members)
     }
 
+    /// Loads in batches the nodes that hold `members`, and those where they would belong with the
+    /// scores given. It follows [`SortedSet::prefetch`].
+    pub fn prefetch_nodes<'m>(
+        &self,
+        view: &mut View<'_>,
+        members: impl ExactSizeIterator<Item = (&'m [u8], Option<f64>)>,
+    ) -> Result<()> {
+        if !self.entry.is_sub_keyed() {
+            return Ok(());
+        }
+        view.prefetch_searches(1, members, |view, (member, new)| {
+            let mut outcome = Ok(());
+            for score in [self.score(view, member)?, new].into_iter().flatten() {
+                let found =
+                    INDEX.find(view, &self.entry, &item(&encode(score).to_be_bytes(), member));
+                outcome = outcome.and(found.map(drop));
+            }
+            outcome
+        })
+    }
+
     pub fn score(&self, view: &mut View<'_>, member: &[u8]) -> Result<Option<f64>> {
         if self.entry.is_sub_keyed() {
             let row = names::sub_key(view, &self.entry, member);

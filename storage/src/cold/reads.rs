@@ -1,0 +1,223 @@
+//! Reading rows from the cold tier: one, a batch, or all under a prefix. They come out plain.
+
+use std::cmp::Ordering;
+use std::ops::ControlFlow;
+
+use rocksdb::{DBPinnableSlice, ReadOptions};
+
+use super::{ColdSnapshot, ColdTier, end_of};
+use crate::base::error::Failure;
+use crate::base::row::{RowKey, Table, Value};
+use crate::compression::is_compressed;
+
+/// The rows of one read from RocksDB.
+const BATCH_LEN_MAX: usize = 32;
+
+/// A walk has to start in every level, which filters spare a lookup. So it pays only for this many
+/// rows, and only while it passes few others.
+pub(crate) const NEIGHBOURS_MIN: usize = 12;
+const OTHER_ROWS_PER_KEY: usize = 8;
+
+impl ColdTier {
+    pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
+        self.get_with(key, self.point_reads())
+    }
+
+    /// `None` if the answer would take a read from the disk.
+    pub fn get_from_memory(&self, key: &RowKey) -> Option<Value> {
+        self.get_with(key, &self.memory_reads).ok()
+    }
+
+    pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
+        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
+        self.value_of(key.table(), found)
+    }
+
+    fn value_of(
+        &self,
+        table: Table,
+        found: Result<Option<DBPinnableSlice<'_>>, rocksdb::Error>,
+    ) -> Result<Value, Failure> {
+        match found.map_err(|error| self.explain(error))? {
+            Some(stored) => self.dictionaries().plain(table, &stored),
+            None => Ok(Value::ABSENT),
+        }
+    }
+
+    /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
+    pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
+        self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())
+    }
+
+    /// The same for rows that may never be needed, and so start with a batch of one.
+    pub fn read_ahead(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        snapshot: Option<&ColdSnapshot>,
+    ) -> Result<Vec<Value>, Failure> {
+        let options = snapshot.map_or_else(|| self.point_reads(), ColdSnapshot::reads);
+        self.get_in_batches(keys, bytes_max, 1, options)
+    }
+
+    /// Like [`ColdTier::get_many`], for keys of one table with few other rows between them. One walk
+    /// is several times cheaper than a lookup for each.
+    pub fn get_neighbours(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        snapshot: Option<&ColdSnapshot>,
+    ) -> Result<Vec<Value>, Failure> {
+        let (Some(first), Some(last)) = (keys.first(), keys.last()) else { return Ok(Vec::new()) };
+        let mut values = Vec::with_capacity(keys.len());
+        let mut bytes = 0;
+        let mut options = snapshot.map_or_else(ReadOptions::default, ColdSnapshot::new_reads);
+        options.fill_cache(snapshot.is_none() && self.caches_next_read());
+        options.set_iterate_upper_bound(last.successor().disk_key());
+        // A mass deletion may have left any number of tombstones, or of rows that are yet to go.
+        options.set_max_skippable_internal_keys(OTHER_ROWS_PER_KEY as u64 * 16);
+        let mut steps_left = OTHER_ROWS_PER_KEY * keys.len();
+        let mut rows = self.db.raw_iterator_cf_opt(self.family(first.table()), options);
+        rows.seek(first.disk_key());
+        while let Some((key, stored)) = rows.item()
+            && let Some(wanted) = keys.get(values.len())
+            && steps_left > 0
+        {
+            match key.cmp(wanted.disk_key()) {
+                Ordering::Less => steps_left -= 1,
+                Ordering::Equal => {
+                    values.push(self.dictionaries().plain(wanted.table(), stored)?);
+                    bytes += stored.len();
+                    if bytes > bytes_max {
+                        return Ok(values);
+                    }
+                }
+                Ordering::Greater => {
+                    values.push(Value::ABSENT);
+                    continue;
+                }
+            }
+            rows.next();
+        }
+        // However the walk has ended, lookups find the rest, or the error that stopped it.
+        let rest = &keys[values.len()..];
+        values.extend(self.read_ahead(rest, bytes_max - bytes, snapshot)?);
+        Ok(values)
+    }
+
+    /// A batch is in memory whole, so it grows only as far as the rows so far suggest that it fits.
+    fn get_in_batches(
+        &self,
+        keys: &[RowKey],
+        bytes_max: usize,
+        mut batch_len: usize,
+        options: &ReadOptions,
+    ) -> Result<Vec<Value>, Failure> {
+        debug_assert!(keys.is_sorted_by(|a, b| a < b), "RocksDB is told that the keys are sorted");
+        if let [key] = keys {
+            return Ok(vec![self.get_with(key, options)?]);
+        }
+        let (mut values, mut bytes, mut longest) = (Vec::with_capacity(keys.len()), 0, 1);
+        for mut rest in keys.chunk_by(|a, b| a.table() == b.table()) {
+            while let Some(batch @ [first, ..]) = rest.split_off(..batch_len.min(rest.len())) {
+                let (family, keys) =
+                    (self.family(first.table()), batch.iter().map(RowKey::disk_key));
+                for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
+                    let value = self.value_of(first.table(), found)?;
+                    (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
+                    values.push(value);
+                    if bytes > bytes_max {
+                        return Ok(values);
+                    }
+                }
+                batch_len =
+                    ((bytes_max - bytes) / longest).min(2 * batch_len).clamp(1, BATCH_LEN_MAX);
+            }
+        }
+        Ok(values)
+    }
+
+    /// Visits the rows under `prefix` from `from` on, as they are when the scan starts.
+    pub fn scan<B>(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        self.scan_with(ReadOptions::default(), prefix, from, visit)
+    }
+
+    pub fn scan_with<B>(
+        &self,
+        mut options: ReadOptions,
+        prefix: &RowKey,
+        from: &RowKey,
+        mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        options.fill_cache(false);
+        options.set_iterate_upper_bound(end_of(prefix));
+        let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);
+        rows.seek(from.disk_key());
+        while let Some((key, mut value)) = rows.item() {
+            let plain;
+            if is_compressed(prefix.table(), value) {
+                plain = self.dictionaries().plain(prefix.table(), value)?;
+                value = &plain;
+            }
+            if let stop @ ControlFlow::Break(_) =
+                visit(RowKey::from_parts(&[&prefix[..1], key]), value)
+            {
+                return Ok(stop);
+            }
+            rows.next();
+        }
+        rows.status().map_err(|error| self.explain(error))?;
+        Ok(ControlFlow::Continue(()))
+    }
+
+    /// Up to `most` rows under `prefix`, from `from` on.
+    pub fn rows(
+        &self,
+        prefix: &RowKey,
+        from: &RowKey,
+        most: usize,
+    ) -> Result<Vec<(RowKey, Value)>, Failure> {
+        let mut rows = Vec::new();
+        let _ = self.scan(prefix, from, |key, value| {
+            rows.push((key, value.into()));
+            if rows.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        Ok(rows)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::row::Part;
+
+    #[test]
+    fn neighbours_are_read_right_among_any_gaps_and_tombstones() {
+        let directory = tempfile::tempdir().unwrap();
+        let cold = ColdTier::open(directory.path(), crate::Options::default().budget()).unwrap();
+        let row = |number: u32| Part::SubKey.row(7, &number.to_be_bytes(), &[]);
+        let is_stored =
+            |number: u32| !number.is_multiple_of(5) && matches!(number, ..1000 | 2000..3000);
+        let value = |number: u32| if is_stored(number) { vec![number as u8; 9] } else { vec![] };
+        let mut batch = cold.batch(0);
+        for number in 0..3000 {
+            batch.put(&row(number), &value(number));
+        }
+        batch.commit().unwrap();
+        for (numbers, step) in
+            [(0..40, 1), (0..900, 3), (0..900, 40), (980..2020, 1), (2990..3020, 1)]
+        {
+            let keys = Vec::from_iter(numbers.clone().step_by(step).map(row));
+            let values = cold.get_neighbours(&keys, usize::MAX, None).unwrap();
+            let expected = Vec::from_iter(numbers.step_by(step).map(value));
+            assert_eq!(Vec::from_iter(values.iter().map(|value| value.to_vec())), expected);
+        }
+        let keys = Vec::from_iter((1..100).map(row));
+        assert_eq!(cold.get_neighbours(&keys, 20, None).unwrap().len(), 3);
+    }
+}

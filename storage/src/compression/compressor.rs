@@ -1,0 +1,77 @@
+//! Compresses rows with the latest dictionary, as long as that pays.
+
+use std::sync::Arc;
+
+use zstd::zstd_safe::compress_bound;
+
+use super::{COMPRESSED, Dictionaries, MAGIC, ROW_LENGTHS, is_eligible};
+use crate::base::row::Table;
+
+const LEVEL: i32 = 1;
+
+/// After this many rows of one size have failed to shrink, only one row in so many is tried.
+const FAILURES_MAX: u8 = 32;
+
+/// Compresses with one dictionary.
+pub(super) struct Encoder {
+    number: u8,
+    context: zstd::bulk::Compressor<'static>,
+    frame: Vec<u8>,
+}
+
+impl Encoder {
+    pub fn new(number: u8, dictionary: &[u8]) -> std::io::Result<Self> {
+        let mut context = zstd::bulk::Compressor::with_dictionary(LEVEL, dictionary)?;
+        context.include_dictid(false)?;
+        let frame = Vec::with_capacity(compress_bound(*ROW_LENGTHS.end()));
+        Ok(Self { number, context, frame })
+    }
+
+    /// The compressed row, unless that saves too little to be worth decompressing.
+    pub fn encode(&mut self, row: &[u8]) -> Option<&[u8]> {
+        self.frame.clear();
+        self.context.compress_to_buffer(row, &mut self.frame).ok()?;
+        debug_assert!(self.frame.starts_with(&MAGIC), "decompressing puts these bytes back");
+        let stored = &mut self.frame[MAGIC.len() - 1..];
+        stored[0] = COMPRESSED | self.number;
+        (stored.len() <= row.len() - row.len() / 8).then_some(stored)
+    }
+}
+
+pub(crate) struct Compressor {
+    dictionaries: Arc<Dictionaries>,
+    encoder: Option<Encoder>,
+    /// The rows since one last shrank, by the binary logarithm of their length.
+    failures: [u8; ROW_LENGTHS.end().ilog2() as usize + 1],
+}
+
+impl Compressor {
+    pub fn new(dictionaries: Arc<Dictionaries>) -> Self {
+        Self { dictionaries, encoder: None, failures: Default::default() }
+    }
+
+    /// The form in which to store `row`: compressed, or else as it is.
+    #[inline]
+    pub fn stored_form<'a>(&'a mut self, table: Table, row: &'a [u8]) -> &'a [u8] {
+        if is_eligible(table, row) { self.compress(row).unwrap_or(row) } else { row }
+    }
+
+    fn compress(&mut self, row: &[u8]) -> Option<&[u8]> {
+        let number = self.dictionaries.latest_number()?;
+        if self.encoder.as_ref().is_none_or(|encoder| encoder.number != number) {
+            self.encoder = Encoder::new(number, &self.dictionaries.get(number)?.bytes).ok();
+            self.failures.fill(0);
+        }
+        let failures = &mut self.failures[row.len().ilog2() as usize];
+        *failures += 1;
+        if *failures > FAILURES_MAX {
+            if *failures < 2 * FAILURES_MAX {
+                return None;
+            }
+            *failures = FAILURES_MAX;
+        }
+        let stored = self.encoder.as_mut()?.encode(row)?;
+        *failures = 0;
+        Some(stored)
+    }
+}

@@ -1,0 +1,135 @@
+//! Compresses the rows of keys one by one, with zstd dictionaries that are trained on the data.
+//!
+//! One row is too short to compress by itself, and a block of rows must be decompressed whole for
+//! each read. With a dictionary, a single row shrinks about as well as a block would.
+//!
+//! ```text
+//! 0x80 + number of the dictionary | a zstd frame without its magic number
+//! ```
+//!
+//! No header's tag has the high bit, so the first byte tells the two forms apart. Only the two
+//! tiers hold compressed rows: whatever they hand out is plain.
+
+mod compressor;
+mod trainer;
+
+use std::cell::RefCell;
+use std::ops::RangeInclusive;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use zstd::zstd_safe::{DCtx, DDict, MAGICNUMBER};
+
+pub(crate) use self::compressor::Compressor;
+pub(crate) use self::trainer::Trainer;
+use crate::base::error::Failure;
+use crate::base::row::{Table, Value};
+use crate::base::units::KB;
+
+const COMPRESSED: u8 = 0x80;
+
+const MAGIC: [u8; 4] = MAGICNUMBER.to_le_bytes();
+
+/// A shorter row cannot make up for the frame. A longer one fills a block, which RocksDB compresses.
+const ROW_LENGTHS: RangeInclusive<usize> = 32..=16 * KB;
+
+const DICTIONARIES_MAX: usize = COMPRESSED as usize;
+
+#[inline]
+pub(crate) fn is_compressed(table: Table, stored: &[u8]) -> bool {
+    table == Table::Keys && stored.first().is_some_and(|tag| tag & COMPRESSED != 0)
+}
+
+/// Whether a row is one that may be compressed.
+#[inline]
+fn is_eligible(table: Table, row: &[u8]) -> bool {
+    table == Table::Keys && ROW_LENGTHS.contains(&row.len()) && !is_compressed(table, row)
+}
+
+struct Dictionary {
+    bytes: Box<[u8]>,
+    /// Built on first use, since an old dictionary may have no rows left.
+    decoder: OnceLock<Option<DDict<'static>>>,
+}
+
+/// Every dictionary of a store, by number. None ever changes, and new rows use the latest.
+pub(crate) struct Dictionaries {
+    by_number: [OnceLock<Dictionary>; DICTIONARIES_MAX],
+    len: AtomicU8,
+}
+
+impl Default for Dictionaries {
+    fn default() -> Self {
+        Self { by_number: [const { OnceLock::new() }; DICTIONARIES_MAX], len: AtomicU8::new(0) }
+    }
+}
+
+/// What a thread needs to decompress a row.
+#[derive(Default)]
+struct Scratch {
+    context: DCtx<'static>,
+    frame: Vec<u8>,
+    row: Vec<u8>,
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+impl Dictionaries {
+    /// The number that the next dictionary would get, unless the numbers are used up.
+    pub fn next_number(&self) -> Option<u8> {
+        Some(self.len.load(Acquire)).filter(|len| usize::from(*len) < DICTIONARIES_MAX)
+    }
+
+    /// Only one thread may add at a time.
+    pub fn add(&self, number: u8, bytes: &[u8]) {
+        assert_eq!(Some(number), self.next_number(), "dictionaries are numbered in order");
+        let dictionary = || Dictionary { bytes: bytes.into(), decoder: OnceLock::new() };
+        self.by_number[usize::from(number)].get_or_init(dictionary);
+        self.len.store(number + 1, Release);
+    }
+
+    #[inline]
+    pub fn latest_number(&self) -> Option<u8> {
+        self.len.load(Acquire).checked_sub(1)
+    }
+
+    fn get(&self, number: u8) -> Option<&Dictionary> {
+        self.by_number[usize::from(number)].get()
+    }
+
+    /// The row that was stored as `stored`.
+    #[inline]
+    pub fn plain(&self, table: Table, stored: &[u8]) -> Result<Value, Failure> {
+        if !is_compressed(table, stored) {
+            return Ok(stored.into());
+        }
+        SCRATCH.with_borrow_mut(|scratch| {
+            self.decompress(stored, scratch)?;
+            Ok(scratch.row[..].into())
+        })
+    }
+
+    fn decompress(&self, stored: &[u8], scratch: &mut Scratch) -> Result<(), Failure> {
+        let number = stored[0] & !COMPRESSED;
+        let damaged = |reason: &str| {
+            Failure::new(format_args!("a row compressed with dictionary {number}: {reason}"))
+        };
+        let dictionary = self.get(number).ok_or_else(|| damaged("the dictionary is missing"))?;
+        let decoder = dictionary.decoder.get_or_init(|| DDict::try_create(&dictionary.bytes));
+        let decoder = decoder.as_ref().ok_or_else(|| damaged("the dictionary is damaged"))?;
+        let Scratch { context, frame, row } = scratch;
+        frame.clear();
+        frame.extend_from_slice(&MAGIC);
+        frame.extend_from_slice(&stored[1..]);
+        row.clear();
+        row.reserve(*ROW_LENGTHS.end());
+        let outcome = context.decompress_using_ddict(row, frame, decoder);
+        outcome.map(drop).map_err(|code| damaged(zstd::zstd_safe::get_error_name(code)))
+    }
+}
+
+#[cfg(test)]
+pub(crate) mod tests;

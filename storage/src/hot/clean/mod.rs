@@ -1,0 +1,177 @@
+//! Rows that equal what the cold tier holds, absent ones included, packed into segments.
+//!
+//! A row starts *on probation*, uncompressed. When its segment is the oldest, the row is dropped
+//! unless a second command has used it. So a sweep through the archive leaves the working set alone.
+//! A row that passes is compressed and *protected*, and stays for as long as it is used once in
+//! every round of that queue. Nothing is compressed while the tier has memory to spare.
+//!
+//! A hit only updates the row's [`Mark`], so it needs no exclusive access.
+
+mod doorkeeper;
+mod index;
+mod segment;
+mod segments;
+mod shrinking;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use self::doorkeeper::Doorkeeper;
+use self::index::{Found, Index};
+use self::segment::{Queue, Segment, Stored};
+use self::segments::Segments;
+pub(super) use self::shrinking::PROBATION_BYTES_MIN;
+use self::shrinking::Victim;
+use crate::base::row::{RowKey, Value};
+use crate::compression::{Compressor, Dictionaries, is_compressed};
+use crate::hot::mark::{CommandId, Mark};
+
+pub(super) struct CleanRows {
+    index: Index,
+    segments: Segments,
+    /// The segment that is being emptied.
+    victim: Option<Victim>,
+    /// Until then no row has been dropped, so none can come back and the doorkeeper has no work.
+    has_been_full: bool,
+    doorkeeper: Doorkeeper,
+    dictionaries: Arc<Dictionaries>,
+    compressor: Compressor,
+}
+
+/// A row that is held.
+pub(super) struct Held<'a> {
+    rows: &'a CleanRows,
+    key: &'a RowKey,
+    found: Found,
+    segment: &'a Segment,
+    value: Stored,
+}
+
+impl Held<'_> {
+    /// The length of the value as it is held. It is zero for an absent row.
+    pub fn stored_len(&self) -> usize {
+        self.segment.stored(&self.value).len()
+    }
+
+    /// The mark that the row would need on probation to keep its standing.
+    pub fn standing(&self) -> Mark {
+        if self.segment.queue == Queue::Protected { Mark::REUSED } else { self.found.mark() }
+    }
+
+    #[inline]
+    pub fn note_use(&self, user: CommandId) {
+        let old = self.found.mark();
+        let new = old.after_use(user);
+        if new != old {
+            self.rows.index.set_mark(self.found, new);
+            if old == Mark::UNUSED && self.segment.queue == Queue::Protected {
+                self.segment.used_rows.fetch_add(1, Relaxed);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn value(self) -> Value {
+        let table = self.key.table();
+        let stored = self.segment.stored(&self.value);
+        if !is_compressed(table, stored) {
+            return self.segment.lend(self.value);
+        }
+        self.rows.dictionaries.plain(table, stored).expect("the tier has compressed the row itself")
+    }
+}
+
+impl CleanRows {
+    pub fn new(dictionaries: Arc<Dictionaries>) -> Self {
+        Self {
+            index: Index::default(),
+            segments: Segments::default(),
+            victim: None,
+            has_been_full: false,
+            doorkeeper: Doorkeeper::default(),
+            compressor: Compressor::new(dictionaries.clone()),
+            dictionaries,
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.segments.bytes() + self.index.bytes() + self.doorkeeper.bytes()
+    }
+
+    pub fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    #[inline]
+    pub fn find<'a>(&'a self, key: &'a RowKey) -> Option<Held<'a>> {
+        let identity = key.identity();
+        let (found, (segment, value)) = self.index.find(key.hash_word(), |place| {
+            let segment = self.segments.get(place.segment);
+            let record = segment.record(place.offset);
+            (record.identity == identity).then_some((segment, record.value))
+        })?;
+        Some(Held { rows: self, key, found, segment, value })
+    }
+
+    /// Reads the memory where a lookup starts.
+    #[inline]
+    pub fn touch(&self, key: &RowKey) -> u64 {
+        self.index.touch(key.hash_word())
+    }
+
+    /// Reads the start of what is nearly always the key's record.
+    #[inline]
+    pub fn touch_record(&self, key: &RowKey) -> u64 {
+        let first_byte = |place: index::Place| {
+            Some(self.segments.get(place.segment).bytes()[place.offset].into())
+        };
+        self.index.find(key.hash_word(), first_byte).map_or(0, |(_, byte)| byte)
+    }
+
+    /// Nearly always the key's value, as it is held.
+    #[inline]
+    pub fn guess(&self, key: &RowKey) -> Option<&[u8]> {
+        let (_, place) = self.index.find(key.hash_word(), Some)?;
+        let segment = self.segments.get(place.segment);
+        Some(segment.stored(&segment.record(place.offset).value))
+    }
+
+    /// Adds a row from the disk, which must not be held already.
+    pub fn admit(&mut self, key: &RowKey, value: &Value) {
+        let has_returned = self.has_been_full && self.doorkeeper.has_seen(key, self.len());
+        self.insert(key, value, if has_returned { Mark::REUSED } else { Mark::UNUSED });
+    }
+
+    fn insert(&mut self, key: &RowKey, value: &Value, mark: Mark) {
+        debug_assert!(self.find(key).is_none());
+        let place = self.segments.append(Queue::Probation, key.identity(), value);
+        self.index.insert(key.hash_word(), mark, place);
+    }
+
+    /// Takes the value that a checkpoint has written, in place of any older one.
+    pub fn replace(&mut self, key: &RowKey, value: &Value, mark: Mark) {
+        let held = self.find(key).map(|held| (held.found, held.value));
+        // Few deleted keys are asked for again.
+        let is_worth_holding = !value.is_empty() || mark == Mark::REUSED;
+        let Some((found, old)) = held else {
+            if is_worth_holding {
+                self.insert(key, value, mark);
+            }
+            return;
+        };
+        let old_place = found.place();
+        if self.segments.change(old_place.segment, |segment| segment.overwrite(&old, value)) {
+            return self.index.update(found, mark, old_place);
+        }
+        self.segments.retire(old_place);
+        if is_worth_holding {
+            let place = self.segments.append(Queue::Probation, key.identity(), value);
+            self.index.update(found, mark, place);
+        } else {
+            self.index.remove(found);
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Frees memory a segment at a time: its rows are dropped or moved, and then it goes whole.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+
+use super::CleanRows;
+use super::index::Place;
+use super::segment::{Queue, Record, Stored};
+use crate::base::units::MB;
+use crate::hot::mark::Mark;
+
+/// Probation must hold what a command has loaded until that command runs again.
+pub(in crate::hot) const PROBATION_BYTES_MIN: usize = MB;
+
+/// The records whose cache misses in the index overlap.
+const BATCH_LEN: usize = 16;
+
+/// Work is counted in rows. Moving this many bytes, which may mean compressing them, is another.
+const BYTES_PER_WORK: usize = 32;
+
+/// Moving a large row copies none of its bytes, but every few of them start a new segment.
+const LARGE_ROW_WORK: usize = 16;
+
+/// A segment that is being emptied, over several holds of the lock if need be.
+#[derive(Clone, Copy)]
+pub(super) struct Victim {
+    /// The first record that has not been dealt with.
+    next: Place,
+    /// The segment goes for its garbage and not for its age, so all of its rows stay.
+    is_wasteful: bool,
+}
+
+impl CleanRows {
+    /// Does about `work` on the way to `limit` bytes, and tells whether it got there.
+    #[inline]
+    pub fn shrink(&mut self, limit: usize, mut work: usize) -> bool {
+        loop {
+            let is_over = self.bytes() > limit || self.segments.is_short_of_numbers();
+            let Some(victim) = self.victim.take().or_else(|| self.choose_victim(limit, is_over))
+            else {
+                return true;
+            };
+            // Moving rows frees little, so a tier that is far too large drops them all.
+            let is_urgent = self.bytes() > limit + (limit / 32).max(limit.min(MB));
+            work = work.saturating_sub(self.empty_some(victim, is_urgent));
+            if work == 0 {
+                return !is_over;
+            }
+        }
+    }
+
+    #[inline]
+    fn choose_victim(&mut self, limit: usize, is_over: bool) -> Option<Victim> {
+        let wasteful = self.segments.find_wasteful();
+        let segment = match wasteful {
+            Some(segment) => segment,
+            None if is_over => self.least_recently_used(limit)?,
+            None => return None,
+        };
+        self.segments.take_out(segment);
+        Some(Victim { next: Place { segment, offset: 0 }, is_wasteful: wasteful.is_some() })
+    }
+
+    fn least_recently_used(&mut self, limit: usize) -> Option<usize> {
+        self.has_been_full = true;
+        if self.segments.bytes_in(Queue::Probation) <= (limit / 32).max(PROBATION_BYTES_MIN) {
+            while let Some(oldest) = self.segments.oldest(Queue::Protected) {
+                let segment = self.segments.get(oldest);
+                let unused_rows = segment.live_rows.saturating_sub(segment.used_rows.load(Relaxed));
+                // Moving nearly every row would free next to nothing.
+                if unused_rows >= segment.live_rows / 8 || segment.garbage >= segment.len / 8 {
+                    return Some(oldest);
+                }
+                self.segments.promote(oldest);
+            }
+        }
+        let oldest = self.segments.oldest(Queue::Probation);
+        if oldest.is_none() {
+            self.has_been_full = false;
+            self.doorkeeper.forget();
+        }
+        oldest
+    }
+
+    /// Deals with the victim's next records, and returns the work that this took.
+    fn empty_some(&mut self, mut victim: Victim, is_urgent: bool) -> usize {
+        let number = victim.next.segment;
+        let segment = self.segments.get(number);
+        if segment.live_rows == 0 {
+            self.segments.free(number);
+            return 1;
+        }
+        let bytes = segment.bytes().clone();
+        let mut records = SmallVec::<[(Record<'_>, u64); BATCH_LEN]>::new();
+        while records.len() < BATCH_LEN && victim.next.offset < segment.len {
+            let record = Record::read(&bytes, victim.next.offset);
+            victim.next.offset = record.extent.end;
+            let hash = record.identity.hash_word();
+            records.push((record, hash));
+        }
+        assert!(!records.is_empty(), "the segment's live rows lie in its records");
+        std::hint::black_box(
+            records.iter().fold(0, |sum, (_, hash)| sum ^ self.index.touch(*hash)),
+        );
+
+        let queue = segment.queue;
+        let mut work = records.len();
+        for (record, hash) in records {
+            let place = Place { segment: number, offset: record.extent.start };
+            let is_here = |indexed| (indexed == place).then_some(());
+            let Some((found, ())) = self.index.find(hash, is_here) else { continue };
+            let large = self.segments.retire(place);
+            let (target, mark) = match (queue, found.mark()) {
+                (_, mark) if victim.is_wasteful && !is_urgent => (queue, mark),
+                (Queue::Probation, Mark::REUSED) | (Queue::Protected, Mark(1..)) if !is_urgent => {
+                    (Queue::Protected, Mark::UNUSED)
+                }
+                _ => {
+                    self.index.remove(found);
+                    continue;
+                }
+            };
+            let new_place = match (record.value, large) {
+                (Stored::Here(range), _) => {
+                    let mut value = &bytes[range];
+                    work += value.len() / BYTES_PER_WORK;
+                    if target != queue {
+                        value = self.compressor.stored_form(record.identity.table(), value);
+                    }
+                    self.segments.append_small(target, record.identity, value)
+                }
+                (Stored::Large(_), value) => {
+                    work += LARGE_ROW_WORK;
+                    self.segments.append(target, record.identity, &value.unwrap_or_default())
+                }
+            };
+            self.index.update(found, mark, new_place);
+        }
+        self.victim = Some(victim);
+        work
+    }
+}

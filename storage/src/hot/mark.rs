@@ -1,0 +1,36 @@
+//! How much a row has been used, in three bits.
+
+/// Tells one command from the next, however often it runs or looks at a row.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct CommandId(u32);
+
+impl CommandId {
+    /// For looks that are not uses.
+    pub const NONE: Self = Self(0);
+
+    pub fn next(self) -> Self {
+        Self(self.0.wrapping_add(1).max(1))
+    }
+}
+
+/// Unused, reused, or in between a hash of the one command that has used the row. Two commands with
+/// the same hash count as one, which only delays a row's promotion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Mark(pub u8);
+
+impl Mark {
+    pub const BITS: u32 = 3;
+    pub const UNUSED: Self = Self(0);
+    /// More than one command has used the row.
+    pub const REUSED: Self = Self((1 << Self::BITS) - 1);
+
+    #[inline]
+    pub fn after_use(self, user: CommandId) -> Self {
+        if self == Self::REUSED || user == CommandId::NONE {
+            return self;
+        }
+        let hash = u64::from(user.0.wrapping_mul(0x9e37_79b9));
+        let own = Self(1 + ((hash * u64::from(Self::REUSED.0 - 1)) >> 32) as u8);
+        if self == Self::UNUSED || self == own { own } else { Self::REUSED }
+    }
+}
