@@ -24,6 +24,24 @@ pub fn player(id: u64) -> Name {
     Name("player:", id)
 }
 
+pub fn counter(id: u64) -> Name {
+    Name("hits", id)
+}
+
+/// So many bytes of profiles, one after the other.
+pub struct Text(pub u64, pub usize);
+
+impl Argument for Text {
+    fn write(&self, out: &mut Vec<u8>) {
+        let end = out.len() + self.1;
+        let mut ids = fastrand::Rng::with_seed(self.0);
+        while out.len() < end {
+            Profile(ids.u64(..1 << 24)).write(out);
+        }
+        out.truncate(end);
+    }
+}
+
 /// A job for a queue: about 50 bytes of JSON.
 pub struct Job(pub u64);
 
@@ -111,6 +129,11 @@ pub fn set_profile(request: &mut Request, id: u64) {
 
 pub fn fill_profiles(subject: &mut Subject, count: u64) -> Result<()> {
     subject.fill(&["MSET"], count, set_profile)
+}
+
+pub fn fill_counters(subject: &mut Subject, count: u64) -> Result<()> {
+    subject
+        .fill(&["MSET"], count, |request, id| _ = request.arg(counter(id)).arg(id * 7919 % 100_000))
 }
 
 /// The score of the player whose rank is `rank`, lowest first.

@@ -24,6 +24,8 @@ pub enum Metric {
     MaxMemory,
     Disk,
     RawBytes,
+    /// The size in Redis of the data that stays hot, over `maxmemory`.
+    DataPerByte,
     HitRate,
     HitRateBefore,
     LockShare,
@@ -60,6 +62,7 @@ impl Metric {
             Self::MaxMemory => ("maxmemory", Unit::Bytes),
             Self::Disk => ("disk", Unit::Bytes),
             Self::RawBytes => ("raw bytes", Unit::Bytes),
+            Self::DataPerByte => ("data per byte", Unit::Count),
             Self::HitRate => ("hot hits", Unit::Share),
             Self::HitRateBefore => ("hot hits before", Unit::Share),
             Self::LockShare => ("CPU under lock", Unit::Share),

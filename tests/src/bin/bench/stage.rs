@@ -186,7 +186,7 @@ impl<'a> Stage<'a> {
 
     /// The bound on memory holds in every row from 128mb up, so the worst of them is judged.
     fn judge_memory(&mut self) {
-        let target = Target::at_most(Metric::PeakRss, 1.15, Base::Own(Metric::MaxMemory));
+        let target = Target::at_most(Metric::PeakRss, 1.05, Base::Own(Metric::MaxMemory));
         let worst = (self.section.rows.iter())
             .filter(|row| row.get(Thermocline, Metric::MaxMemory) >= Some(f64::from(128 << 20)))
             .filter_map(|row| target.value(row, &[]))

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use thermocline_tests::process::Process;
 use thermocline_tests::{Client, Program, Reply, Server};
 
+use crate::data::Name;
 use crate::load::{Load, PATIENCE, Request, Turn};
 use crate::machine;
 use crate::sample::{Metric, Sample};
@@ -151,6 +152,28 @@ impl Subject {
             (first..count.min(first + BATCH)).for_each(|id| element(request, id));
         });
         sent.map(drop)
+    }
+
+    /// Sends one `command` for each of `keys` keys, with `elements` elements.
+    pub fn fill_each(
+        &mut self,
+        command: &str,
+        keys: u64,
+        name: impl Fn(u64) -> Name,
+        elements: u64,
+        element: impl Fn(&mut Request, u64, u64),
+    ) -> Result<()> {
+        let sent = self.send(Load::PIPELINED.requests(keys), |request, turn| {
+            request.arg(command).arg(name(turn.number));
+            for at in 0..elements {
+                element(request, turn.number, at);
+            }
+        });
+        sent.map(drop)
+    }
+
+    pub fn info_figure(&self, section: &str, field: &str) -> Result<f64> {
+        Ok(self.client()?.info(section, field)?.parse()?)
     }
 
     /// Sends a load, and also measures what it costs the server.

@@ -21,7 +21,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn open(port: u16) -> Result<Self> {
+    pub fn open(port: u16, scanner: Scanner) -> Result<Self> {
         let stream = net::TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
@@ -30,7 +30,7 @@ impl Connection {
             unsent: Vec::new(),
             awaited: 0,
             sent_at: Instant::now(),
-            scanner: Scanner::default(),
+            scanner,
             unfinished_line: Vec::new(),
         })
     }

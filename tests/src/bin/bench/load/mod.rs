@@ -17,6 +17,7 @@ use mio::{Events, Interest, Poll, Token};
 
 use self::connection::Connection;
 pub use self::request::{Argument, Request};
+use self::scanner::Scanner;
 use crate::sample::{Metric, Sample};
 
 /// How long a server may stay silent before it has failed.
@@ -44,6 +45,7 @@ pub struct Load<'a> {
     requests: u64,
     time: Duration,
     is_over: &'a dyn Fn() -> bool,
+    accepts_null: bool,
 }
 
 impl<'a> Load<'a> {
@@ -52,7 +54,14 @@ impl<'a> Load<'a> {
     pub const PIPELINED: Self = Self::new(50, 16);
 
     pub const fn new(clients: usize, depth: u64) -> Self {
-        Self { clients, depth, requests: u64::MAX, time: Duration::MAX, is_over: &|| false }
+        Self {
+            clients,
+            depth,
+            requests: u64::MAX,
+            time: Duration::MAX,
+            is_over: &|| false,
+            accepts_null: false,
+        }
     }
 
     pub fn requests(self, requests: u64) -> Self {
@@ -61,6 +70,10 @@ impl<'a> Load<'a> {
 
     pub fn lasting(self, time: Duration) -> Self {
         Self { time, ..self }
+    }
+
+    pub fn accepting_null(self, accepts_null: bool) -> Self {
+        Self { accepts_null, ..self }
     }
 
     pub fn until(self, is_over: &'a dyn Fn() -> bool) -> Self {
@@ -77,7 +90,7 @@ impl<'a> Load<'a> {
         let mut poll = Poll::new()?;
         let mut connections = Vec::new();
         for index in 0..self.clients {
-            let mut connection = Connection::open(port)?;
+            let mut connection = Connection::open(port, Scanner::new(self.accepts_null))?;
             let interest = Interest::READABLE | Interest::WRITABLE;
             poll.registry().register(&mut connection.stream, Token(index), interest)?;
             connections.push(connection);

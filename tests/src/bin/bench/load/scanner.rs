@@ -2,10 +2,12 @@
 
 use anyhow::{Result, bail};
 
-/// Every load reads only what exists, so an error, a null or an empty array is a failure: a server
+/// Nearly every load reads only what exists, so an error, a null or an empty array is a failure: a server
 /// must not look fast by answering nothing.
 #[derive(Default)]
 pub struct Scanner {
+    /// The load asks for absent keys.
+    accepts_null: bool,
     /// Values still to come in the current reply, the one being skipped included.
     values: u64,
     /// Bytes still to come of a bulk string and its line end.
@@ -13,6 +15,10 @@ pub struct Scanner {
 }
 
 impl Scanner {
+    pub fn new(accepts_null: bool) -> Self {
+        Self { accepts_null, ..Self::default() }
+    }
+
     /// Returns how many replies ended in `input`, and its unfinished last line, to be passed again.
     pub fn scan<'a>(&mut self, mut input: &'a [u8]) -> Result<(u64, &'a [u8])> {
         let mut replies = 0;
@@ -32,6 +38,7 @@ impl Scanner {
                 self.values = self.values.max(1);
                 match line {
                     [b'+' | b':', ..] => {}
+                    b"$-1" if self.accepts_null => {}
                     [b'$', digits @ ..] if let Some(bytes) = length(digits) => {
                         self.skip = bytes as usize + 2;
                         continue;

@@ -76,7 +76,7 @@ fn pipelined(stage: &mut Stage) -> Result<()> {
         rows.iter()
             .for_each(|&row| measure(stage, row, Load::PIPELINED, Fsync::EverySecond, times));
     }
-    stage.judge_mean(&TEN.map(|(name, _)| name), Target::rate(1.2, Redis));
+    stage.judge_mean(&TEN.map(|(name, _)| name), Target::rate(1.3, Redis));
     Ok(())
 }
 
@@ -134,25 +134,12 @@ fn measure(stage: &mut Stage, (name, work): (&str, Work), load: Load, fsync: Fsy
 
 /// Pushes `stock` jobs to each list, then pops no more than that.
 fn drain(subject: &mut Subject, load: Load, keys: u64, stock: u64) -> Result<Sample> {
-    fill_each(subject, "LPUSH", keys, stock, |request, id, at| request.arg(Job(id * stock + at)))?;
+    subject.fill_each("LPUSH", keys, user, stock, |request, id, at| {
+        _ = request.arg(Job(id * stock + at))
+    })?;
     subject.settle()?;
     subject
         .run(load.requests(keys * stock), |request, turn| Work::Rpop.request(request, turn, keys))
-}
-
-/// Adds `elements` to each of `keys` collections.
-fn fill_each(
-    subject: &mut Subject,
-    command: &str,
-    keys: u64,
-    elements: u64,
-    element: impl Fn(&mut Request, u64, u64) -> &mut Request,
-) -> Result<()> {
-    let sent = subject.send(Load::PIPELINED.requests(keys), |request, turn| {
-        request.arg(command).arg(user(turn.number));
-        (0..elements).fold(request, |request, at| element(request, turn.number, at));
-    });
-    sent.map(drop)
 }
 
 impl Work {
@@ -160,22 +147,23 @@ impl Work {
         match self {
             Self::Get | Self::Set => data::fill_profiles(subject, keys),
             Self::Incr => subject.fill(&["MSET"], keys, |it, id| _ = it.arg(user(id)).arg(id)),
-            Self::HsetSmall => fill_each(subject, "HSET", keys, SMALL, |request, id, at| {
-                request.arg(("field:", at)).arg(Job(id + at))
+            Self::HsetSmall => subject.fill_each("HSET", keys, user, SMALL, |request, id, at| {
+                _ = request.arg(("field:", at)).arg(Job(id + at))
             }),
             Self::HsetLarge => subject.fill(&["HSET", "jobs"], keys, |request, id| {
                 request.arg(user(id)).arg(Job(id));
             }),
-            Self::Hincrby => fill_each(subject, "HSET", keys, SMALL, |request, id, at| {
-                request.arg(("field:", at)).arg(id)
+            Self::Hincrby => subject.fill_each("HSET", keys, user, SMALL, |request, id, at| {
+                _ = request.arg(("field:", at)).arg(id)
             }),
             Self::Lpush | Self::Rpop => {
-                fill_each(subject, "LPUSH", keys, 1, |request, id, _| request.arg(Job(id)))
+                subject.fill_each("LPUSH", keys, user, 1, |request, id, _| _ = request.arg(Job(id)))
             }
-            Self::Sadd => fill_each(subject, "SADD", keys, 1, |it, _, at| it.arg(Name("tag:", at))),
-            Self::ZincrbySmall => {
-                fill_each(subject, "ZADD", keys, SMALL, |it, _, at| it.arg(at).arg(player(at)))
+            Self::Sadd => {
+                subject.fill_each("SADD", keys, user, 1, |it, _, at| _ = it.arg(Name("tag:", at)))
             }
+            Self::ZincrbySmall => subject
+                .fill_each("ZADD", keys, user, SMALL, |it, _, at| _ = it.arg(at).arg(player(at))),
             Self::ZincrbyLarge | Self::TopTen => data::fill_board(subject, "board", keys),
         }
     }

@@ -28,7 +28,7 @@ fn run(stage: &mut Stage) -> Result<()> {
          one board in random order with ZADD, to an empty server. Rounds: {rounds}."
     ));
     let targets =
-        [Target::rate(1.3, Kvrocks), Target::at_most(Metric::Slowest, 1.0, Base::Nothing)];
+        [Target::rate(1.5, Kvrocks), Target::at_most(Metric::Slowest, 1.0, Base::Nothing)];
     let mut measure = |name, write: &dyn Fn(&mut Request, u64)| {
         if !stage.wants_row(name) {
             return;

@@ -1,7 +1,9 @@
 //! The scenarios, in the order in which they run.
 
 mod board;
+mod capacity;
 mod churn;
+mod cold;
 mod collections;
 mod debian;
 mod greedy;
@@ -34,6 +36,8 @@ pub const SCENARIOS: &[Scenario] = &[
     hot::ALWAYS,
     debian::SCENARIO,
     profiles::SCENARIO,
+    capacity::SCENARIO,
+    cold::SCENARIO,
     ingest::SCENARIO,
     import::SCENARIO,
     zipf::SCENARIO,
@@ -47,7 +51,12 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 /// A quick run stays under ten minutes by leaving these out, unless they are asked for by name.
-pub const NOT_QUICK: [&str; 3] =
-    [debian::SCENARIO.name, import::SCENARIO.name, collections::SCENARIO.name];
+pub const NOT_QUICK: [&str; 5] = [
+    debian::SCENARIO.name,
+    capacity::SCENARIO.name,
+    cold::SCENARIO.name,
+    import::SCENARIO.name,
+    collections::SCENARIO.name,
+];
 
 const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];

@@ -44,7 +44,7 @@ fn run(stage: &mut Stage) -> Result<()> {
     ];
     stage.measure_or_prepare("load", &targets, |subject| load_and_crash(subject, count));
 
-    let compact = Target::at_most(Metric::Disk, 0.6, Base::Own(Metric::RawBytes));
+    let compact = Target::at_most(Metric::Disk, 0.5, Base::Own(Metric::RawBytes));
     stage.measure_once("disk", &[compact], |subject| {
         wait_until_idle(subject, idle)?;
         Ok(Sample::default().with(Metric::RawBytes, data::raw_profile_bytes(count)))
@@ -71,7 +71,7 @@ fn run(stage: &mut Stage) -> Result<()> {
             PageCache::Warm => load.lasting(plan.trial_time()),
             PageCache::Dropped => load.requests(plan.size(10_000, 20_000)),
         };
-        stage.measure(name, &[Target::rate(1.3, Kvrocks)], |subject| {
+        stage.measure(name, &[Target::rate(1.5, Kvrocks)], |subject| {
             cache.apply(subject.server.dir())?;
             subject.run(load, get)
         });

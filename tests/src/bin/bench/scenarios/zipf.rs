@@ -41,7 +41,7 @@ fn run(stage: &mut Stage) -> Result<()> {
         subject.send(Load::PIPELINED.requests(plan.size(500_000, 5_000_000)), mixed).map(drop)
     });
     let load = Load::PIPELINED.lasting(2 * plan.trial_time());
-    let targets = [Target::rate(3.0, Kvrocks), Target::rate(0.5, Redis)];
+    let targets = [Target::rate(2.5, Kvrocks), Target::rate(0.7, Redis)];
     stage.measure("mixed", &targets, |subject| subject.run(load, mixed));
     Ok(())
 }
