@@ -17,7 +17,7 @@ use crate::sys::run_file::RunFile;
 
 pub struct Service {
     systemd: Option<SocketAddr>,
-    /// The process that went on in the foreground waits for a byte.
+    /// After daemonizing, the pipe to the parent process, which exits once it reads a byte.
     parent: Option<PipeWriter>,
     pid_file: Option<RunFile>,
 }
@@ -32,7 +32,7 @@ impl Service {
             _ => SocketAddr::from_pathname(socket),
         });
         let systemd = systemd.transpose().context("bad NOTIFY_SOCKET")?;
-        // Systemd follows the process that it started.
+        // Do not fork under systemd, which tracks the process that it started.
         let forks = settings.daemonize && systemd.is_none();
         let parent = forks.then(process::daemonize).transpose().context("cannot daemonize")?;
         Ok(Self { systemd, parent, pid_file: None })
@@ -41,7 +41,8 @@ impl Service {
     /// Must be called after the data is locked, so that a second server cannot take the first one's pid file.
     pub fn write_pid_file(&mut self, settings: &Settings) {
         if let Some(path) = settings.locate(&settings.pidfile) {
-            // Not fatal, as in Redis, whose stock file names a path that only root can write.
+            // A failure is not fatal, as in Redis, whose stock configuration names a path that only
+            // root can write.
             match write_pid(&path) {
                 Ok(()) => self.pid_file = Some(RunFile::adopt(&path)),
                 Err(error) => tracing::warn!("cannot write the pid file {path:?}: {error}"),
@@ -79,7 +80,7 @@ impl Service {
 
 fn write_pid(path: &Path) -> io::Result<()> {
     let mut options = File::options();
-    // Pid files often lie in folders where others could plant a link.
+    // Do not follow a symbolic link: pid files often lie in folders where others can plant one.
     options.write(true).create(true).truncate(true).custom_flags(libc::O_NOFOLLOW);
     options.open(path)?.write_all(format!("{}\n", std::process::id()).as_bytes())
 }

@@ -15,15 +15,17 @@ use crate::state::shutdown::{ask, wants_save};
 use crate::sys::process::exit_now;
 use crate::{dump_files, replication};
 
-/// The pause around the save is ended by its outcome, and never by the clock.
+/// How long clients are paused for the final save: in effect for ever, since only the save's
+/// outcome may end the pause.
 const SAVE_PAUSE: Duration = Duration::from_secs(365 * 86_400);
 
-/// Returns once a signal or `SHUTDOWN` has asked for a shutdown, and that can no longer be given up.
+/// Returns once a signal or `SHUTDOWN` has asked for a shutdown that can no longer be cancelled.
 pub async fn wait_until_final(server: &Arc<Server>, signals: &mut Signals) {
     loop {
         tokio::select! {
             options = signals.next(server) => {
-                // The data is safe without a dump, and a service manager cannot be told no.
+                // A signal implies `FORCE`, so a failed save does not cancel the shutdown. The data
+                // is safe without a dump, and a service manager cannot be refused.
                 ask(server, |name| name == "force" || options.contains(&name));
             }
             () = server.shutdown.requested() => {}
@@ -41,7 +43,8 @@ pub async fn wait_until_final(server: &Arc<Server>, signals: &mut Signals) {
 
 /// Waits for the replicas and then saves, if that is wanted. Tells whether the server may stop.
 async fn prepare(server: &Arc<Server>) -> bool {
-    // A failover keeps its own pause, but one that a client asked for has to be put back.
+    // If the shutdown is cancelled, a client's earlier `CLIENT PAUSE` must be restored. A
+    // failover's pause is kept separately, and needs no restoring.
     let earlier_pause = server.pause.remaining().filter(|_| !server.replication.failover.is_on());
     let started = Instant::now();
     let may_stop = replication::wait_for_replicas(server).await && save(server).await;
@@ -122,6 +125,6 @@ pub fn exit_while_loading(app: App) -> ! {
 
 /// Frees the ports, and removes the Unix socket.
 fn stop_listening(runtime: &Runtime, mut listening: JoinSet<()>) {
-    // Should every worker be stuck, the ports are freed with the process.
+    // If every worker is stuck, this times out, and the ports are freed when the process exits.
     let _ = runtime.block_on(async { timeout(Duration::from_secs(2), listening.shutdown()).await });
 }

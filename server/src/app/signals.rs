@@ -12,7 +12,8 @@ pub struct Signals {
 
 impl Signals {
     pub fn install() -> std::io::Result<Self> {
-        // As in Redis, a closed terminal does not stop the server. Dropping the stream leaves the handler.
+        // Ignore `SIGHUP`, as Redis does, so that a closed terminal does not stop the server. The
+        // handler stays installed after its stream is dropped.
         drop(signal(SignalKind::hangup())?);
         let terminate = signal(SignalKind::terminate())?;
         Ok(Self { terminate, interrupt: signal(SignalKind::interrupt())? })

@@ -32,7 +32,8 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
     opened?;
     app.service.write_pid_file(&server.settings());
     #[expect(unsafe_code, reason = "only start-up knows that no file is being unmapped")]
-    // SAFETY: only resolving a name maps or unmaps a file, and nothing that does so runs yet.
+    // SAFETY: only looking up a name maps or unmaps a file (a library that libc loads), and no code
+    // that looks up names is running yet.
     if let Err(error) = unsafe { memory::release_code_pages() } {
         tracing::debug!("cannot release the code of start-up: {error}");
     }
@@ -42,7 +43,7 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
         exit_while_loading(app)
     };
     if let Err(error) = imported {
-        // The import's error is the one to report.
+        // A failure to close is ignored, so that the import's error is the one reported.
         let _ = server.store.close();
         return Err(error);
     }

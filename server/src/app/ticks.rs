@@ -17,7 +17,8 @@ use crate::state::server::{Author, Server};
 use crate::state::stats::{SAMPLING_TICK, TTL_SAMPLING_TICK, sample_ttls, take_reading};
 
 const EXPIRY_TICK: Duration = Duration::from_millis(25);
-/// Save points and the interval for reloading certificates are given in seconds.
+/// How often save points and certificate reloads are checked. Both are configured in whole seconds,
+/// so this is often enough.
 const SCHEDULE_TICK: Duration = Duration::from_millis(250);
 
 pub struct Ticks {
@@ -37,7 +38,8 @@ impl Ticks {
         Ok(self.repeat("memory", governor::TICK, move |server| governor.tick(server))?)
     }
 
-    /// Starts the rest. Some of it deletes keys, so the data must be loaded and the role known.
+    /// Starts all threads other than the governor. Some delete keys, so the data must be loaded and
+    /// the replication role known.
     pub fn start_maintenance(&self) -> io::Result<()> {
         let mut evictor = self.server.store.start_evicting();
         self.repeat("evictor", disk::EVICTION_TICK, move |server| {
@@ -94,7 +96,8 @@ fn reload_tls_if_due(server: &Server, last_reload: &mut Instant) {
     *last_reload = Instant::now();
     match tls::load(&settings) {
         Ok(config) => {
-            // `CONFIG SET` runs under this lock, and what it has loaded meanwhile must stay.
+            // Keep any certificates that a `CONFIG SET` has loaded meanwhile. It runs under this
+            // lock, so the settings cannot change between the check and the replacement.
             let _locked = server.store.lock();
             if Arc::ptr_eq(&settings, &server.settings()) {
                 server.tls.replace(config);

@@ -11,15 +11,17 @@ use thermocline_proto::number::parse_u64;
 
 use super::input::aux_field;
 
-/// Writing an RDB takes no longer than this, and a further second for each megabyte.
+/// Writing an RDB is assumed to take at most this many seconds, plus one for each megabyte.
 const SAVE_SECONDS_MAX: u64 = 10;
 
-/// `BGSAVE` reads the clock a moment after it forks, and lacks what is written in between.
+/// An allowance for `BGSAVE`, which reads the clock a moment after it forks. Its dump lacks the
+/// writes made in between, although they are older than its recorded time.
 const FORK_DELAY_MAX: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Newer {
-    /// The dump was begun after the last append. If Redis wrote it at shutdown, both hold the same.
+    /// The dump was begun after the last append. If Redis wrote it at shutdown, the dump and the
+    /// append-only files hold the same data.
     Dump,
     /// The append-only files were in use when the dump was begun, or later.
     AppendOnly,
@@ -45,12 +47,14 @@ pub fn compare(dump: &Path, append_only: &[PathBuf]) -> Newer {
     }
 }
 
-/// A single file goes on growing after its RDB. A base that other files follow is written once.
+/// Whether the first append-only file seems to have been copied. This can be told only if other
+/// files follow it, since it is then written once. A single file keeps growing after its RDB part.
 fn is_copied_base(append_only: &[PathBuf]) -> bool {
     matches!(append_only, [base, _, ..] if has_lost_its_time(base))
 }
 
-/// Whether an RDB was last changed too long after it was begun, as a copy is.
+/// Whether an RDB's modification time is too long after the start time recorded in it, which
+/// suggests that the file was copied.
 fn has_lost_its_time(rdb: &Path) -> bool {
     let (Some(begun), Some(changed), Ok(metadata)) =
         (begun_at(rdb), changed_at(rdb), fs::metadata(rdb))
@@ -61,7 +65,7 @@ fn has_lost_its_time(rdb: &Path) -> bool {
         > SAVE_SECONDS_MAX + (metadata.len() >> 20)
 }
 
-/// Rounded down to a second.
+/// The start time that an RDB records, which is rounded down to a second.
 fn begun_at(rdb: &Path) -> Option<SystemTime> {
     let seconds = parse_u64(&aux_field(File::open(rdb).ok()?, "ctime")?)?;
     UNIX_EPOCH.checked_add(Duration::from_secs(seconds))

@@ -23,7 +23,7 @@ use crate::state::server::Server;
 
 const OTHER_WAY: &str = "Have Redis load the file and SAVE, and import that RDB instead";
 
-/// The whole commands of one file.
+/// The part of one append-only file that holds complete commands to replay.
 pub struct Run {
     path: PathBuf,
     file: File,
@@ -114,7 +114,7 @@ impl Run {
 
     pub fn replay(&self, server: &Server) -> Result<()> {
         let mut client = Client::internal(server);
-        // Users' permissions were checked when the commands first ran.
+        // Replay without ACL checks, since permissions were checked when the commands first ran.
         client.log_in(Account::unrestricted());
         let replay = || {
             let mut reader = aof::Reader::new(self.open("replaying an append-only file")?);

@@ -101,7 +101,8 @@ fn import(server: &Server, settings: &Settings, source: Source) -> Result<()> {
     }
 }
 
-/// Makes the store's data durable, and final: `files` will never take its place.
+/// Syncs the store's data and marks it as final, so that Redis's `files` are never imported over
+/// it.
 pub fn settle(store: &Store, files: &RedisFiles<'_>) -> Result<()> {
     let (folder, begun) = (store.path(), store.path().join(BEGUN));
     store.sync();

@@ -15,7 +15,8 @@ use crate::scripting::Scripting;
 use crate::settings::Settings;
 use crate::state::command::Error;
 
-/// Further fields, and longer ones, are passed over. Old versions of Redis put scripts there.
+/// Limits on the number and size of the aux fields that are kept. Others are skipped, since old
+/// versions of Redis store scripts in aux fields.
 const AUX_FIELDS_MAX: usize = 64;
 const AUX_BYTES_MAX: usize = 1024;
 
@@ -23,14 +24,14 @@ const AUX_BYTES_MAX: usize = 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Expired {
     Drop,
-    /// Commands will follow that ran while those keys were alive.
+    /// Keep them, because commands will be replayed that first ran while those keys were alive.
     Keep,
 }
 
 /// New data that is whole and on the disk, but that nobody can see. Dropping it discards it.
 pub struct Loaded {
     staged: Staged,
-    /// Names and sources.
+    /// The name and the source of each function library.
     libraries: Vec<(Vec<u8>, Vec<u8>)>,
     aux: Vec<(Vec<u8>, Vec<u8>)>,
     pub expired_keys: u64,
@@ -93,7 +94,8 @@ impl Loaded {
         self.staged.key_count()
     }
 
-    /// Commits data that comes from no primary, while no client is served. No replica can resume.
+    /// Commits data that did not come from a primary, and ends the replication stream so that no
+    /// replica can resume it. No client may be served meanwhile.
     pub fn adopt(self, store: &Store) -> Result<()> {
         let end_stream = |txn: &mut Txn<'_>| {
             txn.replication().change_role(RoleChange::End);

@@ -14,10 +14,11 @@ use super::input::aux_field;
 /// The aux field that tells which store wrote a file.
 const SIGNATURE: &str = "thermocline-id";
 
-/// Syncing in steps of this size keeps the last sync from holding up the journal's.
+/// A draft is synced after each this many bytes, so that one large final sync does not delay the
+/// journal's syncs.
 const STEP_BYTES: usize = 4 << 20;
 
-/// All the data, marked as this store's.
+/// The [`Contents`] for an RDB of all the data, with an aux field that names this store.
 pub fn signed(store: &Store) -> Contents {
     Contents { aux: vec![(SIGNATURE, store.identity().to_string())], ..Contents::default() }
 }

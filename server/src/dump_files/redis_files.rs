@@ -26,7 +26,7 @@ pub struct RedisFiles<'s> {
 
 pub enum Source {
     Dump(PathBuf),
-    /// In order, and at least one.
+    /// The append-only files in the order of replay. There is at least one.
     AppendOnly(Vec<PathBuf>),
 }
 
@@ -48,14 +48,15 @@ impl<'s> RedisFiles<'s> {
         [&self.dump, &self.single, &self.folder].into_iter().flatten().collect()
     }
 
-    /// Whether writing to `path` would change any of them.
+    /// Whether writing to `path` would change any of Redis's files.
     pub fn include(&self, path: &Path) -> bool {
         let Ok(path) = path.canonicalize() else { return false };
         let mut own = self.paths().into_iter().filter_map(|own| own.canonicalize().ok());
         own.any(|own| path.starts_with(own))
     }
 
-    /// What `import-from` names, or else the only kind there is, or else the newer.
+    /// Chooses the files to import: the kind that `import-from` names, or else the only kind that
+    /// exists, or else the newer of the dump and the append-only files.
     pub fn source(&self) -> Result<Source> {
         let has_append_only = self.single.is_some() || self.folder.is_some();
         match (self.settings.import_from, self.dump.clone()) {
@@ -72,9 +73,9 @@ impl<'s> RedisFiles<'s> {
 
     /// Chooses between a dump and append-only files.
     ///
-    /// `appendonly` alone cannot decide: Redis may have had another value, from an option or from
-    /// `CONFIG SET`. Nor can file times alone, which a quick copy resets without a trace. So the
-    /// append-only files are taken only where the two agree.
+    /// The `appendonly` setting alone cannot decide: Redis may have run with another value, from an
+    /// option or from `CONFIG SET`. Nor can file times alone, which a quick copy resets without a
+    /// trace. So the append-only files are chosen only if the setting and the times agree.
     fn newer(&self, dump: PathBuf) -> Result<Source> {
         let append_only = self.append_only().with_context(|| {
             format!("cannot compare {dump:?} with the append-only files ({HOW_TO_CHOOSE})")
@@ -107,7 +108,8 @@ impl<'s> RedisFiles<'s> {
         let manifest = manifest.with_context(|| path.display().to_string())?.unwrap_or_default();
         let names = manifest.base.iter().chain(&manifest.increments);
         let files: Vec<_> = names.map(|name| folder.join(OsStr::from_bytes(name))).collect();
-        // Redis 7 lists a single file in a new manifest, and only then moves it to the folder.
+        // When Redis 7 upgrades a single append-only file, it first lists the file in a new
+        // manifest and then moves it to the folder. It may have stopped between the two steps.
         let is_unmoved = files == [folder.join(appendfilename)] && !is_there(&files[0]);
         if let Some(single) = self.single.clone().filter(|_| files.is_empty() || is_unmoved) {
             return Ok(vec![single]);

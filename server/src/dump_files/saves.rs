@@ -39,8 +39,8 @@ pub fn save_at_exit(server: &Server) -> Result<()> {
         discard_unfinished_save(server);
         return Ok(());
     }
-    // The shutdown's own save may still be running. A long command or a primary can also have
-    // written after that took its snapshot.
+    // The shutdown's own save may still be running. And a long command or a primary may have
+    // written after that save took its snapshot, in which case another save is needed.
     saves.wait_until_idle();
     let figures = saves.figures();
     if figures.has_failed || figures.last_duration.is_none() || saves.unsaved_changes() > 0 {
@@ -68,8 +68,8 @@ impl Save {
         Some(Self { store: server.store.clone(), slot, snapshot: None })
     }
 
-    /// Fails if the file is somebody else's. If it is the dump that was taken over from Redis, returns
-    /// the name under which to keep that.
+    /// Fails if the target file was not written by this store, unless it is the dump that was
+    /// imported from Redis. In that case, returns the name under which to keep the dump.
     fn check_target(&self) -> Result<Option<PathBuf>> {
         let path = &self.slot.saves.path;
         if !is_foreign(&self.store, path) {

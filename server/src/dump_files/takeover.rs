@@ -1,4 +1,5 @@
-//! The dump that Redis had left when its data was imported. It makes way for the first save.
+//! Recognising the dump that Redis had left when its data was imported. The first save renames that
+//! dump rather than overwriting it.
 //!
 //! Any other file that this store did not write may be a backup that waits to be restored, or belong
 //! to a Redis that still runs, and so keeps its name.
@@ -17,10 +18,11 @@ use super::output::is_there;
 /// The file in the data folder that holds the dump's fingerprint.
 const RECORD: &str = "REDIS_DUMP";
 
-/// An RDB starts with the time of its writing, and ends with its checksum.
+/// How much of each end of a dump goes into its fingerprint. An RDB starts with the time of its
+/// writing and ends with its checksum, so its ends identify it.
 const SAMPLE_BYTES: u64 = 4096;
 
-/// Notes that the store's data takes the place of what `dump` holds now.
+/// Records the fingerprint of `dump`, so that a later save may move this very file aside.
 pub fn record(store: &Store, dump: &Path) -> Result<()> {
     // What cannot be read cannot be recognised later, and so is never moved.
     let Ok(fingerprint) = fingerprint(dump) else { return Ok(()) };
@@ -45,7 +47,7 @@ pub fn name_to_keep(dump: &Path) -> Result<PathBuf> {
     Ok(kept)
 }
 
-/// Unlike a file's times, this stays the same when the directory is copied.
+/// Identifies a dump by its contents, which unlike its file times survive copying the directory.
 fn fingerprint(path: &Path) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     let len = file.metadata()?.len();

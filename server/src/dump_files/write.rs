@@ -12,13 +12,13 @@ use super::explain;
 /// What goes into an RDB. The default is all the data.
 #[derive(Default)]
 pub struct Contents {
-    /// These come before any data.
+    /// The aux fields, which are written before any data.
     pub aux: Vec<(&'static str, String)>,
     pub omits_keys: bool,
     pub omits_libraries: bool,
-    /// Valkey has a format of its own for the deadlines of hash fields.
+    /// Whether Valkey will read the file. It has its own format for the deadlines of hash fields.
     pub is_for_valkey: bool,
-    /// Without it, [`choose_version`] decides.
+    /// The RDB version to write. If it is `None`, [`choose_version`] decides.
     pub version: Option<Version>,
 }
 
@@ -35,7 +35,7 @@ impl Contents {
     }
 }
 
-/// The oldest version that holds the data. It takes a pass over the keys.
+/// The oldest RDB version that can hold the data. Finding it takes a pass over the keys.
 pub fn choose_version(snapshot: &Snapshot, contents: &Contents) -> Result<Version> {
     let libraries = contents.libraries(snapshot).map_err(explain)?;
     let (databases, key_count) = contents.databases(snapshot);

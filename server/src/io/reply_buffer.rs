@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use crate::io::spool::{Share, Spool};
 
-/// Between commands, this much is sent or spooled before more is produced.
+/// Once the buffer holds more than this, it is sent or spooled before the next command runs.
 const LONG_LEN: usize = 128 << 10;
 
 /// Within a command, the buffer never grows past this.
@@ -28,7 +28,8 @@ impl Mark {
 enum Piece {
     Spooled(Range<u64>),
     Held(Vec<u8>),
-    /// Spooled from this offset, and read back to be sent. Only ever the first piece.
+    /// Bytes that were read back from this offset of the spool, to be sent. Only the first piece
+    /// can be in this state.
     Loaded(Vec<u8>, u64),
 }
 
@@ -66,7 +67,8 @@ pub struct Usage {
 }
 
 pub struct ReplyBuffer {
-    /// The unsent bytes are `earlier`, then `buffer`, less the first `sent` of whichever is first.
+    /// The unsent bytes are these pieces followed by `buffer`. The first `sent` bytes of the first
+    /// piece, or of `buffer` if there is no piece, have been sent already.
     earlier: VecDeque<Piece>,
     buffer: Vec<u8>,
     buffer_start: u64,
@@ -74,7 +76,8 @@ pub struct ReplyBuffer {
     directory: PathBuf,
     spool: Option<Spool>,
     may_spool: bool,
-    /// For replies that are read in place: how much may be held, since none of it is spooled.
+    /// If set, replies are read from memory rather than sent, as a script's are. They are never
+    /// spooled, and may take at most this many bytes.
     held_max: Option<usize>,
     fault: Option<Fault>,
 }

@@ -17,7 +17,8 @@ const RELEASE_STEP: u64 = 1 << 20;
 /// How much of the disk's free space all spools together may take.
 #[derive(Clone, Copy)]
 pub enum Share {
-    /// For a client that can be made to wait instead, which leaves space for those that cannot.
+    /// The share for a client that can be made to wait instead of spooling. It is small, to leave
+    /// space for clients that cannot wait.
     Eighth = 8,
     Half = 2,
 }
@@ -25,7 +26,7 @@ pub enum Share {
 pub struct Spool {
     file: File,
     len: u64,
-    /// The bytes before this take no space.
+    /// The disk space before this offset has been given back to the file system.
     released: u64,
     _descriptor: Descriptor,
 }

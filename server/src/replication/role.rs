@@ -1,9 +1,10 @@
 //! Becoming a replica or a primary, and staying so across a restart.
 //!
-//! A promoted server that went back to its `replicaof` setting would lose all that it has taken
-//! since, and a replica that came back as a primary would take writes that nobody else has. So a
-//! change is noted in the data directory, together with the setting that it overrides. The note
-//! holds for as long as that setting stays the same.
+//! After a restart, a promoted server that went back to its `replicaof` setting would lose all
+//! writes since its promotion, and a replica that came back as a primary would accept writes that
+//! no other server has. So a change of role is recorded in a file in the data directory, the
+//! *note*, together with the setting that it overrides. The note applies for as long as that
+//! setting stays the same.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -42,7 +43,8 @@ fn line(primary: &Option<Primary>) -> String {
     primary.as_ref().map_or("no one".into(), Primary::to_string)
 }
 
-/// The note has a line for the role, and then one for each setting that this overrides.
+/// Writes the note: a line for the current role, and then one for each configured `replicaof` value
+/// that the role overrides. If it overrides none, the note is removed.
 fn write_note(server: &Server, primary: &Option<Primary>) -> Result<()> {
     let (path, configured) = (note_path(&server.store), server.replication.configured.lock());
     let Configured { at_start, saved } = &*configured;
@@ -69,7 +71,8 @@ fn read_note(store: &Store) -> Result<Vec<Option<Primary>>> {
     roles.map_err(|_| anyhow!("{path:?} is damaged: remove it to go by the setting replicaof"))
 }
 
-/// Keeps a stopped server from going back to a primary, whose copy would replace an import.
+/// Keeps a stopped server from following its primary at the next start, since the primary's full
+/// copy would replace the data that was just imported.
 pub fn forget_primary(store: &Store, settings: &Settings) -> Result<()> {
     match read_note(store)?.split_first() {
         Some((Some(primary), _)) => {

@@ -37,7 +37,7 @@ impl Digest {
 struct Script {
     function: Ref,
     flags: Option<ScriptFlags>,
-    /// The size of its source, which stands in for that of its compiled form.
+    /// The size of the script's source, used as an estimate of its compiled size.
     size: usize,
 }
 

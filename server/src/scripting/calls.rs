@@ -40,7 +40,8 @@ impl<'c, 't> Calls<'c, 't> {
         &mut self.reply.protocol
     }
 
-    /// Runs the request, and returns its reply of at most `len_max` bytes. `None` aborts the script.
+    /// Runs the request, and returns its reply of at most `len_max` bytes. Returns `None` if the
+    /// script must be aborted.
     pub fn execute(&mut self, len_max: usize) -> Option<&[u8]> {
         self.reply.restart(len_max);
         let (name, outcome) = match self.admit() {
@@ -48,7 +49,8 @@ impl<'c, 't> Calls<'c, 't> {
                 if self.context.txn.is_applying()
                     && command.flags.contains(Flags::UNORDERED_REPLY) =>
             {
-                // Old versions of Redis propagate a script rather than its writes, and those may follow this order.
+                // Old versions of Redis propagate a script rather than its writes. The writes may
+                // depend on the order of this reply, which can differ from Redis's.
                 self.stop =
                     Some(Error::unrepeatable("the order of a reply that a script has read"));
                 return None;
@@ -89,7 +91,8 @@ impl<'c, 't> Calls<'c, 't> {
         command.map(|command| acl::permits(server, client, command, self.request.as_request()))
     }
 
-    /// The command that the request names, or else one of the two given errors.
+    /// The command that the request names. If there is none, or its arity is wrong, returns the
+    /// matching one of the two given errors.
     fn resolve(
         &self,
         unknown: &'static str,

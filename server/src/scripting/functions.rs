@@ -1,7 +1,8 @@
 //! Function libraries.
 //!
-//! The store holds their sources, and the compiled libraries here are a cache of those. The cache
-//! records the version that it was compiled from, so that it can catch up after a start or a rollback.
+//! The store holds the libraries' sources, and the compiled libraries here are only a cache. The
+//! cache records which version of the sources it was compiled from, so that it can catch up after
+//! start-up or a rollback.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
@@ -66,9 +67,10 @@ pub struct Functions {
     /// The functions of all libraries, by name in lower case.
     functions: HashMap<Vec<u8>, Arc<Function>>,
     size: usize,
-    /// The version of the stored libraries that these match, if any.
+    /// The version of the stored sources that the compiled libraries match, if any.
     version: Option<u64>,
-    /// Copies of local variables, each kept while a rollback step holds its token.
+    /// Saved copies of libraries' local variables. Each is kept for as long as a rollback step
+    /// holds its token, and so may still restore it.
     saved_locals: Vec<(Weak<()>, Ref)>,
 }
 
@@ -81,7 +83,8 @@ impl Functions {
         self.libraries.values()
     }
 
-    /// Recompiles what differs from the store. Every use except [`Functions::flush`] needs this first.
+    /// Recompiles the libraries that differ from their stored sources. Call this before any other
+    /// use of the libraries except [`Functions::flush`].
     pub fn catch_up(&mut self, txn: &mut LockedTxn<'_>) -> Outcome {
         if !txn.may_load() {
             txn.run_alone();
@@ -103,7 +106,8 @@ impl Functions {
         }
         for (name, source) in &stored {
             if !self.libraries.contains_key(name) {
-                // It needs no time limit: it finished once, and it always runs the same way.
+                // A stored library needs no time limit: its code finished when it was first loaded,
+                // and it always runs the same way.
                 let library = self.compile(source, Duration::MAX)?;
                 self.link(library);
             }
@@ -132,7 +136,8 @@ impl Functions {
             if outcome.as_ref().is_err_and(Error::is_retry) {
                 self.restore_locals(token);
             } else {
-                // An `EXEC` around the function may still have to start again.
+                // An enclosing `EXEC` may still be rolled back and retried, so the local variables
+                // must be restored in that case too.
                 context.on_rollback(|Context { server, .. }| {
                     let restore = |engines: &mut Engines| engines.functions.restore_locals(token);
                     server.scripting.with_engines(&server.settings(), restore);
@@ -143,9 +148,10 @@ impl Functions {
         outcome
     }
 
-    /// Makes sure that a restart cannot see what this run does to the library's local variables.
-    /// If a restart is possible they are saved, and a token for them is returned. If they cannot be
-    /// saved, the transaction waits now rather than later.
+    /// Makes sure that a retry of the transaction cannot see this run's changes to the library's
+    /// local variables. If a retry is possible, saves the variables and returns a token for the
+    /// copy. If they cannot be saved, the transaction does any waiting now, before the function
+    /// runs, so that it needs no retry later.
     fn prepare_for_restart(
         &mut self,
         txn: &mut LockedTxn<'_>,
@@ -164,7 +170,8 @@ impl Functions {
         Ok(None)
     }
 
-    /// Does nothing if the interpreter has been replaced since the token was made.
+    /// Restores the local variables that were saved under `token`. Does nothing if the interpreter
+    /// has been replaced since then.
     fn restore_locals(&mut self, token: Arc<()>) {
         let token = Arc::downgrade(&token);
         if let Some((_, saved)) = self.saved_locals.iter().find(|(owner, _)| owner.ptr_eq(&token)) {

@@ -4,7 +4,7 @@ use thermocline_proto::words;
 
 use crate::state::command::{Error, Outcome};
 
-/// The flags that a script can declare. The two about a cluster have no effect.
+/// The flags that a script can declare. The last two concern cluster mode, and have no effect.
 const FLAG_NAMES: [&str; 5] =
     ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
 

@@ -7,7 +7,7 @@
 use super::lua::{Lua, Ref, Result, Type};
 use super::sandbox::push_real_table;
 
-/// Saving more values than this would cost a call more than it is worth.
+/// The most values that [`save`] copies. Copying more would slow each function call too much.
 const VALUES_MAX: usize = 4096;
 
 // The slots of the stack frame in which both `save` and `restore` work.
@@ -18,8 +18,8 @@ const PENDING: i32 = 2;
 const OBJECT: i32 = 3;
 const COPY: i32 = 4;
 
-/// Copies all that `function` can change. Returns `None` if that is too much, or if it includes a
-/// coroutine or an iterator, which cannot be copied. The stack must be empty.
+/// Copies every value that `function` can change. Returns `None` if there are too many, or if one
+/// is a coroutine or an iterator, which cannot be copied. The stack must be empty.
 pub fn save(lua: &mut Lua<'_>, function: Ref) -> Result<Option<Ref>> {
     lua.push_table(0)?;
     lua.push_table(0)?;
@@ -79,7 +79,8 @@ impl Walk {
         Ok(())
     }
 
-    /// The copy gets the same metatable, so weak references stay weak.
+    /// Copies the table at [`OBJECT`]. The copy gets the original's metatable, so that weak
+    /// references stay weak.
     fn copy_table(&mut self, lua: &mut Lua<'_>) -> Result<()> {
         if lua.push_metatable(OBJECT) {
             self.visit(lua, lua.top())?;

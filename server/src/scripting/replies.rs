@@ -149,7 +149,7 @@ impl Writer<'_, '_> {
         Ok(())
     }
 
-    /// Charges for the string at `index`, and has `write` write it.
+    /// Counts the string at `index` against the reply's size limit, and has `write` write it.
     fn string(&mut self, index: i32, write: impl FnOnce(&mut Output, &[u8])) -> Result<()> {
         let bytes = self.lua.bytes(index).unwrap_or_default();
         let len = bytes.len();
@@ -217,7 +217,7 @@ impl Writer<'_, '_> {
         }
     }
 
-    /// An array ends at its first nil.
+    /// Writes a table as an array, which ends at the table's first nil.
     fn array(&mut self, table: i32, depth: i32) -> Result<()> {
         let mut len = 0;
         loop {

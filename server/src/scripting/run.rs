@@ -35,7 +35,8 @@ impl<'a> Invocation<'a> {
         Ok(Self { is_read_only: whole.command.ends_with("_ro"), whole, keys, arguments })
     }
 
-    /// Loads the declared keys off the lock, which is no longer possible once the script has begun.
+    /// Loads the script's declared keys before it starts. Once it has begun, cold rows can only be
+    /// read under the execution lock.
     pub fn preload(&self, txn: &mut LockedTxn<'_>) -> Outcome {
         let loaded = txn.nested(|txn| match self.keys.peek() {
             Some(key) if self.keys.len() == 1 => txn.open(key).map(drop),
@@ -105,8 +106,8 @@ impl Sandbox {
     }
 }
 
-/// Refuses a script whose header asks for what the server cannot give now. `flags` are those of the
-/// header, and `is_read_only` tells that it was called with an `_RO` command.
+/// Refuses a script whose header asks for what the server cannot give now. `flags` are the header's
+/// flags, and `is_read_only` says that the script was called with an `_RO` command.
 fn admit(
     Context { server, txn, .. }: &Context<'_, '_>,
     flags: Option<ScriptFlags>,
@@ -173,7 +174,8 @@ fn set_keys_and_arguments(lua: &mut Lua<'_>, globals: Globals) -> Result<()> {
 fn clean_up(lua: &mut Lua<'_>, globals: Globals, kind: Kind) -> Result<()> {
     lua.lift_memory_limit();
     if kind == Kind::Script {
-        // With nil the table would drop their names, and then rehash at every run.
+        // `KEYS` and `ARGV` are cleared to false. With nil, the table of globals would drop their
+        // names, and then rehash at every run.
         lua.push_boolean(false);
         lua.push_boolean(false);
         set_keys_and_arguments(lua, globals)?;

@@ -1,4 +1,4 @@
-//! What a script can see, and that it can change none of it.
+//! The sandbox: the globals that a script can see, all of which are read-only.
 //!
 //! Stock Lua has no read-only tables. Scripts get *proxies* instead: empty tables whose metatable
 //! reads from the real one and refuses writes. Each proxy also has its real table attached, for
@@ -160,7 +160,7 @@ fn protect_fields(lua: &mut Lua<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Pops a table, and has `getmetatable` return its proxy for the value below it.
+/// Pops a table, and makes a proxy of it the result of `getmetatable` for the value below it.
 fn show_as_metatable(lua: &mut Lua<'_>) -> Result<()> {
     protect(lua)?;
     lua.push_metatable(-2);

@@ -1,9 +1,9 @@
 //! Keeps the server answering while a slow script holds the execution lock.
 //!
-//! A script runs on a worker, perhaps the only one. One that turns out slow *stalls* the server: it
-//! hands the worker's other tasks to a new thread, and those tasks wait here instead of on the lock,
-//! where they would block that thread too. Past `busy-reply-threshold` they stop waiting, and answer
-//! `BUSY`. Until a stall, all this costs a task one load of a flag.
+//! A script runs on a worker thread, perhaps the only one. A script that turns out slow *stalls*
+//! the server: it hands the worker's other tasks to a new thread. Those tasks then wait here, since
+//! waiting on the lock would block the new thread too. Past `busy-reply-threshold` they stop
+//! waiting, and answer `BUSY`. While there is no stall, a task only has to read one flag.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,7 @@ use crate::state::command::{Args, Error, Outcome};
 use crate::state::server::Server;
 
 /// How long a script runs before it stalls the server. This is far below the usual
-/// `busy-reply-threshold`, because signals are handled by a worker too.
+/// `busy-reply-threshold`, because a blocked worker cannot handle signals either.
 const STALL_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,7 +63,7 @@ impl Stall {
         self.is_on.load(Relaxed)
     }
 
-    /// Waits until a task may block on the execution lock.
+    /// Waits until there is no stall, so that the task may block on the execution lock.
     pub async fn passed(&self) {
         if self.is_on() {
             let _ = self.busy.subscribe().wait_for(|_| !self.is_on()).await;
@@ -132,7 +132,8 @@ pub(super) struct Watchdog<'a> {
     kind: Kind,
     name: &'a [u8],
     args: &'a Args<'a>,
-    /// The time of the first poll, and `busy-reply-threshold` as it was then. Most scripts end sooner.
+    /// The time of the first poll, and `busy-reply-threshold` as it was then. Most scripts end
+    /// before their first poll.
     clock: Option<(Instant, Duration)>,
     has_stalled: bool,
     is_busy: bool,
@@ -193,8 +194,9 @@ impl Drop for Watchdog<'_> {
 
 /// Moves this worker's other tasks to a new thread.
 ///
-/// `block_in_place` offers the worker's tasks to another thread, and takes them back on return only
-/// if none has come for them. So it is made to wait until one of them has run.
+/// `block_in_place` offers the worker's tasks to another thread, but takes them back on return if
+/// no thread has picked them up. So this waits inside `block_in_place` until one of the tasks has
+/// run.
 fn hand_over_tasks() {
     // A script that a replica got from its primary runs on a thread that has no tasks.
     if tokio::runtime::Handle::try_current().is_err() {
@@ -205,8 +207,9 @@ fn hand_over_tasks() {
     let _ = block_in_place(|| receiver.recv_timeout(10 * STALL_AFTER));
 }
 
-/// Moves the task back to a worker. `block_in_place` may leave it on a thread that is no longer one.
-/// A script on that thread could not hand over the real worker's tasks if it blocked on the lock.
+/// Moves the task back to a worker thread, since `block_in_place` may leave it on a thread that is
+/// no longer a worker. A slow script on such a thread could not hand over the real worker's tasks
+/// if that worker blocked on the execution lock.
 pub async fn rejoin_workers() {
     tokio::task::yield_now().await;
 }

@@ -79,7 +79,8 @@ pub fn from_command_line(args: impl Iterator<Item = OsString>) -> Result<Invocat
     Ok(Invocation::Serve(Box::new(loader.settings)))
 }
 
-/// The options without a first or last `-`, if there is one. It asks to read standard input.
+/// If the first or last option is a lone `-`, which asks to read the configuration from standard
+/// input, returns the other options.
 fn strip_dash(options: &[Vec<u8>]) -> Option<&[Vec<u8>]> {
     let dash = [b"-".to_vec()];
     options.strip_prefix(&dash).or_else(|| options.strip_suffix(&dash))
@@ -109,7 +110,8 @@ fn read_options(args: &[Vec<u8>]) -> Result<Vec<Directive>> {
     Ok(directives)
 }
 
-/// Repeats only what looks like the name of an option: anything else may be a password.
+/// The error for an unexpected argument. It quotes only what looks like an option's name, since
+/// anything else may be a password.
 fn unexpected(arg: &[u8]) -> anyhow::Error {
     let name = String::from_utf8_lossy(leading_name(arg));
     let quoted = if name.starts_with('-') { format!(" '{name}'") } else { String::new() };

@@ -15,8 +15,8 @@ use super::table::STATEMENTS;
 use super::text_file::{BYTES_MAX, lines, printable, read_path};
 use super::{Settings, setting, spelling};
 
-/// The one setting whose lines add up, as in Redis, until an empty one clears them. It needs no
-/// value for that, since a container's command line often loses the `""`.
+/// The one setting whose lines add up, as in Redis, until an empty `save` clears them. A `save`
+/// with no value counts as empty, since a container's command line often loses the `""`.
 pub(super) const SAVE: &str = "save";
 
 const INCLUDE_DEPTH_MAX: usize = 16;
@@ -35,7 +35,8 @@ pub struct Directive {
 #[derive(Default)]
 pub(super) struct Loader {
     pub settings: Settings,
-    /// Each directive that was applied, with the line that did so if that is in the outermost file.
+    /// The name of each directive that was applied, with the byte range of its line if the line is
+    /// in the main file rather than an included one.
     pub mentions: Vec<(&'static str, Option<Range<usize>>)>,
     /// Where the current line lies in its file, without its line end.
     line: Range<usize>,
@@ -110,7 +111,8 @@ impl Loader {
         Ok(())
     }
 
-    /// A pattern may match nothing, whereas a plain path must exist.
+    /// The files that an `include` names. A glob may match nothing, whereas a plain path must
+    /// exist.
     fn expand(&self, pattern: &[u8]) -> Result<Vec<PathBuf>> {
         let dir = &self.settings.dir;
         if !pattern.iter().any(|byte| b"*?[".contains(byte)) {
@@ -118,7 +120,8 @@ impl Loader {
         }
         let dir = glob::Pattern::escape(&dir.to_string_lossy());
         let pattern = Path::new(&dir).join(str::from_utf8(pattern)?);
-        // As in a shell, so that an editor's hidden copies stay out.
+        // As in a shell, `*` does not match a leading dot, so an editor's hidden copies are
+        // skipped.
         let options =
             glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         let paths = glob::glob_with(&pattern.to_string_lossy(), options)?;
@@ -167,7 +170,7 @@ impl Directive {
                 format!("{shown} must be followed by a space, not {next:?}")
             }
             Some(next) if name.is_empty() => format!("a setting cannot start with {next:?}"),
-            // It may be a password that was wrapped onto a line of its own.
+            // A lone word is not quoted: it may be a password wrapped onto its own line.
             _ if self.values.is_empty() => format!("one word alone is not a setting{advice}"),
             Some(next) => format!("unknown setting '{shown}', followed by {next:?}{advice}"),
             None => format!("unknown setting '{shown}'{advice}"),

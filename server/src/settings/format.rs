@@ -22,7 +22,8 @@ pub(super) trait Format<T> {
     fn parse(&self, text: &[u8]) -> Result<T, String>;
     fn print(&self, value: &T) -> String;
 
-    /// Overridden where a text may give only part of the value.
+    /// Parses `text` into `value`. A format overrides this if a text may give only part of the
+    /// value.
     fn update(&self, value: &mut T, text: &[u8]) -> Result<(), String> {
         self.parse(text).map(|parsed| *value = parsed)
     }
@@ -170,8 +171,8 @@ fn within<T: TryFrom<i128>>(range: &RangeInclusive<i64>, value: i128) -> Result<
         .ok_or_else(|| format!("argument must be between {min} and {max} inclusive"))
 }
 
-/// The memory of the process: a size that the server can work in, or 0 for the default. More than
-/// the container has would get the process killed, whereas less only costs disk reads.
+/// `maxmemory`: a size that the server can work in, or 0 for the default. It is lowered to fit the
+/// container's limit, since more would get the process killed, whereas less only costs disk reads.
 pub(super) struct Budget;
 
 impl Format<u64> for Budget {

@@ -33,7 +33,7 @@ impl Logging {
                 tracing::error!("{panic}");
             }));
         }
-        // Opened for each line, as in Redis, so that rotating it needs no signal.
+        // The log file is opened for each line, as in Redis, so that rotating it needs no signal.
         let writer = move || -> Box<dyn Write> {
             match file.as_deref().map(append_to) {
                 Some(Ok(file)) => Box::new(file),
@@ -51,7 +51,7 @@ impl Logging {
     }
 
     pub fn set_level(&self, level: LevelFilter) {
-        // This fails only if the subscriber is gone, and it is global.
+        // This fails only if the subscriber has been dropped, which the global one never is.
         let _ = self.level.reload(level);
     }
 }

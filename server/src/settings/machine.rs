@@ -16,7 +16,8 @@ pub(super) fn maxmemory_max() -> u64 {
     own_cgroup_limit().map_or(u64::MAX, usable)
 }
 
-/// Leaves a margin, because the kernel charges its socket buffers and the page cache to the cgroup too.
+/// The part of a cgroup's limit that `maxmemory` may take. It leaves a margin, because the kernel
+/// also charges socket buffers and the page cache to the cgroup.
 fn usable(limit: u64) -> u64 {
     (limit - limit / 10).max(MAXMEMORY_MIN)
 }
@@ -33,8 +34,9 @@ fn budget(installed: u64, limit: Option<u64>) -> u64 {
 /// The tightest memory limit on the process's cgroup and its ancestors. `memory.high` counts, since
 /// a process that stays above it is slowed almost to a halt.
 ///
-/// A container may be told its path on the host, yet see its own group at the root of the mount.
-/// Walking up through the missing folders ends there.
+/// In a container, `membership` may give the cgroup's path on the host, although that cgroup is
+/// mounted at the root of `mount`. The walk up through the ancestors skips the missing folders, and
+/// so still finds it.
 fn cgroup_limit(membership: &str, mount: &Path) -> Option<u64> {
     let limits = membership.lines().filter_map(|line| {
         let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;

@@ -45,7 +45,8 @@ pub const PASSWORD_BYTES_MAX: usize = 2048;
 /// The largest `lua-memory-limit`. Beyond it, Lua's own counters could overflow.
 pub const LUA_MEMORY_LIMIT_MAX: usize = 1 << 30;
 
-/// Keeps what clients can store here small, and a rewritten file readable.
+/// The longest value of a setting. The limit keeps clients from storing much data in settings, and
+/// keeps a rewritten configuration file small enough to read back.
 const VALUE_BYTES_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +61,7 @@ pub struct BindAddress {
 pub enum ClientCertificates {
     Ignored,
     Required,
-    /// One that is shown must be valid.
+    /// A certificate is not required, but one that is shown must be valid.
     Optional,
 }
 
@@ -68,7 +69,7 @@ pub enum ClientCertificates {
 pub enum Supervision {
     None,
     Systemd,
-    /// Systemd if it is listening.
+    /// Use systemd if it has provided a socket for notifications.
     Auto,
 }
 
@@ -106,7 +107,7 @@ impl Settings {
         self.statements.iter().filter(move |statement| statement.is(name))
     }
 
-    /// Logs what was asked for since `before`, but has no effect.
+    /// Warns of settings that have changed since `before`, but whose values have no effect.
     pub fn warn_of_unused(&self, before: &Settings) {
         if self.maxmemory != before.maxmemory && self.maxmemory == machine::maxmemory_max() {
             let maxmemory = self.maxmemory;
@@ -127,7 +128,7 @@ impl Settings {
         }
     }
 
-    /// What was asked of a setting that only Redis uses, as Redis would print it.
+    /// The value that the user gave to a setting that only Redis uses, as Redis would print it.
     pub fn given(&self, name: &str) -> Option<&str> {
         self.unused.get(name).map(String::as_str)
     }
@@ -180,7 +181,9 @@ impl Settings {
         let mut changed = self.clone();
         for (name, setting, value) in changes {
             setting.parse(&mut changed, value).map_err(|reason| refusal(name, &reason))?;
-            // A file must still start the server in a smaller container, but a client can be told.
+            // A `maxmemory` above the cgroup's limit is lowered when it comes from a file, so that
+            // the server still starts in a smaller container. `CONFIG SET` refuses it instead,
+            // since its client can be told.
             if name == "maxmemory"
                 && Size(0..=i64::MAX).parse(value).is_ok_and(|asked: u64| asked > changed.maxmemory)
             {

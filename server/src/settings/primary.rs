@@ -33,7 +33,7 @@ impl Primary {
         Ok(Some(Self { host: host_name(host).ok_or("Invalid master host")?.to_owned(), port }))
     }
 
-    /// Reads the same from one text, where nothing also means no one.
+    /// Like [`Primary::parse`], but with both words in one text. An empty text means `NO ONE`.
     pub fn parse_line(text: &[u8]) -> Result<Option<Self>, &'static str> {
         let words = text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
         match words.collect::<Vec<_>>()[..] {

@@ -75,7 +75,8 @@ impl Settings {
             }
             match mentions.next_back() {
                 Some((_, Some(last))) => edits.push((last.clone(), line)),
-                // Only the end of the file overrides an include.
+                // The setting is absent, or was last set in an included file. A line at the end of
+                // the file overrides every include.
                 _ => additions.push(line),
             }
             for earlier in mentions.filter_map(|(_, line)| line.clone()) {
@@ -160,7 +161,8 @@ fn load(name: &str, text: &[u8]) -> Result<Loader> {
     loader.load(name, text).map(|()| loader)
 }
 
-/// Quotes whatever could be read as anything but this one value, such as a second line.
+/// The configuration line for a setting. The value is quoted if it could otherwise be misread, for
+/// example as a second line.
 fn line_for(setting: &Setting, value: &str) -> String {
     let is_plain = |word: &str| {
         !word.is_empty() && word.bytes().all(|b| b.is_ascii_graphic() && !b"\"'\\#=".contains(&b))

@@ -8,7 +8,8 @@ use super::{Settings, table};
 pub(super) enum Access {
     Changeable,
     Immutable,
-    /// Immutable, and refused in other words: it would let a client choose where files go.
+    /// Immutable, because changing it would let a client choose where files go. `CONFIG SET`
+    /// refuses it with a different message.
     Protected,
 }
 

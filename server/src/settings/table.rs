@@ -21,8 +21,8 @@ use super::{
 use crate::settings::keyspace_events::Classes;
 use crate::settings::logging::LogFormat;
 
-/// Directives that add up rather than override, and that only a file or an option may give. Their
-/// users read them through [`Settings::statements`].
+/// Directives that add up rather than override, and that only a file or a command-line option may
+/// give. The code that needs them reads them through [`Settings::statements`].
 pub(super) const STATEMENTS: &[&str] = &["rename-command", "user"];
 
 /// Derives the struct, its defaults and the table from one list. A row is
@@ -133,9 +133,11 @@ settings! {
     "port" => port: u16 = 6379, Immutable, PORT;
     "bind" => bind: Vec<BindAddress> = LOOPBACK.into(), Immutable, Addresses;
     "dir" => dir: PathBuf = ".".into(), Protected, Directory;
-    /// The memory of the whole process, in bytes. Never 0: that is resolved as it is read.
+    /// The memory of the whole process, in bytes. It is never 0, since parsing replaces 0 with the
+    /// default.
     "maxmemory" => maxmemory: u64 = machine::default_maxmemory(), Changeable, Budget;
-    /// The journal and the table files together, in bytes. 0 leaves only the volume's size.
+    /// The limit on the journal and the table files together, in bytes. With 0, only the volume's
+    /// size limits them.
     "maxdisk" => maxdisk: u64 = 0, Changeable, DiskCap;
     "maxmemory-policy" => maxmemory_policy: Option<Eviction> = None, Changeable, Choice(POLICIES);
     "backup-dir" => backup_dir: PathBuf = "backups".into(), Protected, FilePath;

@@ -9,8 +9,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-/// The most text that is read, from one file or all together. More is no configuration, but perhaps
-/// a dump.
+/// The most text that is read, from one file or from all together. Anything larger is probably not
+/// a configuration, but a dump given by mistake.
 pub(super) const BYTES_MAX: usize = 16 << 20;
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -60,11 +60,13 @@ pub fn replace(path: &Path, text: &[u8], mode_max: u32) -> Result<()> {
         old => (fs::canonicalize(path)?, Some(old?)),
     };
     let folder = path.parent().context("the file is in no folder")?;
-    // Hidden, so that no `include` pattern matches it. It starts out as its owner's alone.
+    // The temporary file is hidden, so that no `include` pattern matches it. At first only its
+    // owner can read it.
     let mut new = tempfile::Builder::new().prefix(".thermocline-").tempfile_in(folder)?;
     if let Some(old) = old {
         ensure!(old.is_file(), "it is not a regular file");
-        // Only root can give a file away. Anyone else becomes its owner, but must keep its group.
+        // Only root can keep the old file's owner. Any other user becomes the owner of the new
+        // file, but must still keep the old group.
         fchown(&new, Some(old.uid()), Some(old.gid()))
             .or_else(|_| fchown(&new, None, Some(old.gid())))
             .context("cannot keep the file's group")?;

@@ -7,7 +7,8 @@ use anyhow::ensure;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use thermocline_storage::reserved_descriptors;
 
-/// These come out of the descriptors that are reserved for the store.
+/// How many descriptors spools may take beyond [`clients_max`]. They come out of the store's
+/// reserve.
 const SPARE_SPOOLS: u64 = 128;
 
 static DESCRIPTORS_TAKEN: AtomicU64 = AtomicU64::new(0);

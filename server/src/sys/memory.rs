@@ -27,7 +27,7 @@ pub fn allocated_bytes() -> usize {
     epoch::advance().and_then(|_| stats::allocated::read()).unwrap_or(0)
 }
 
-/// As of the latest [`allocated_bytes`].
+/// The allocator's statistics, as of the latest call of [`allocated_bytes`].
 pub struct AllocatorFigures {
     /// The pages that hold any allocation.
     pub active: usize,
@@ -43,7 +43,7 @@ impl AllocatorFigures {
 
 /// What [`return_free_pages`] would give back.
 pub fn free_page_bytes() -> usize {
-    // The figures are as of the latest epoch.
+    // jemalloc refreshes its statistics only when its epoch is advanced.
     let _ = tikv_jemalloc_ctl::epoch::advance();
     let figures = AllocatorFigures::read();
     let metadata = tikv_jemalloc_ctl::stats::metadata::read().unwrap_or(0);
@@ -61,8 +61,9 @@ pub fn for_people(bytes: usize) -> String {
     }
 }
 
-/// Huge pages make hot lookups faster, but memory then comes and goes a huge page at a time, which a
-/// small budget cannot afford. Redis must do without them because it forks.
+/// Decides whether the process uses huge pages. They make hot lookups faster, but memory is then
+/// taken and freed a huge page at a time, which a small `maxmemory` cannot afford. Redis must do
+/// without them because it forks.
 pub fn choose_page_size(maxmemory: u64) {
     let size = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
     let is_affordable = size.is_ok_and(|size| affords_huge_pages(maxmemory, &size));
@@ -71,7 +72,8 @@ pub fn choose_page_size(maxmemory: u64) {
     }
 }
 
-/// A huge page has 2 MB where a page has 4 KB, but 512 MB where it has 64 KB, as on some ARM servers.
+/// Whether `maxmemory` holds enough huge pages of `size` bytes. The size varies: it is 2 MB with 4
+/// KB pages, but 512 MB with 64 KB pages, as on some ARM servers.
 fn affords_huge_pages(maxmemory: u64, size: &str) -> bool {
     const HUGE_PAGES_MIN: u64 = 256;
     size.trim().parse().is_ok_and(|size: u64| maxmemory / HUGE_PAGES_MIN >= size)
@@ -104,7 +106,8 @@ pub unsafe fn release_code_pages() -> std::io::Result<()> {
     Ok(())
 }
 
-/// Read-only mappings may still have private pages: relocated ones, or a debugger's.
+/// The read-only file mappings whose pages all equal their file. A read-only mapping with private
+/// pages, from relocation or from a debugger, is left out.
 fn unchanged_file_mappings(smaps: &[u8]) -> Vec<Range<usize>> {
     let (mut unchanged, mut mapping) = (Vec::new(), None);
     let address = |hex| usize::from_str_radix(hex, 16).ok();

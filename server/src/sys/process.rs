@@ -61,7 +61,7 @@ pub fn daemonize() -> Result<PipeWriter> {
             if reader.read_exact(&mut [0]).is_ok() {
                 std::process::exit(0);
             }
-            // The child prints why.
+            // The child has failed to start, and prints the reason itself.
             wait(WaitOptions::empty())?;
             std::process::exit(1)
         }

@@ -122,12 +122,13 @@ const LINK_METRICS: &[Metric<Status>] = &[
         |it| it.awaits_first_copy.into()),
 ];
 
-/// In whole microseconds, as `INFO` shows times.
+/// Converts to seconds, rounded down to whole microseconds to match the times in `INFO`.
 fn seconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e6
 }
 
-/// A label's value must be one of the server's own words, or else escaped.
+/// The text of the response. Label values are not escaped here, so each must be a word that the
+/// server chose, or be escaped already.
 #[derive(Default)]
 struct Exposition(String);
 
@@ -148,7 +149,7 @@ impl Exposition {
     }
 }
 
-/// `None` if the execution lock cannot be had in time.
+/// Renders all metrics. Returns `None` if the execution lock cannot be taken within `patience`.
 pub fn render(server: &Server, patience: Duration) -> Option<String> {
     let mut locked = server.store.try_lock_for(patience)?;
     let figures = locked.run(&mut Session::default(), Intent::Read, |txn| {

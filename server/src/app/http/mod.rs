@@ -44,7 +44,7 @@ const PAGE_POLICY: &str = "default-src 'none'; connect-src 'self'; img-src data:
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
-/// Empty until the server is ready.
+/// The server that the HTTP port reports on. It is unset until the server is ready.
 pub type Subject = Arc<OnceLock<Arc<Server>>>;
 
 /// Starts to listen, if the settings ask for that. The port closes when `listening` is shut down.
@@ -86,7 +86,7 @@ async fn accept_forever(listener: TcpListener, seats: Arc<Semaphore>, subject: S
     }
 }
 
-/// An error if the server does not answer reads.
+/// The text for `/health`. It is an `Err` if the server cannot answer reads.
 fn health(server: &Server) -> Result<String, String> {
     let _locked = server.store.try_lock_for(LOCK_PATIENCE).ok_or("busy")?;
     let refusals = server.replication.refusals();

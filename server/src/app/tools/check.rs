@@ -17,7 +17,7 @@ Prints a line for each problem, and exits with 1 if there is any. It needs room
 in $TMPDIR for what the journal holds, and for a note on each large collection.
 ";
 
-/// One lost file can be a problem for millions of keys.
+/// The most problems that are printed, since one lost file can damage millions of keys.
 const SHOWN_MAX: u64 = 100;
 
 fn run(job: Job) -> Result<()> {

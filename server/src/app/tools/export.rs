@@ -71,7 +71,7 @@ fn is_replaceable(store: &Store, path: &Path) -> io::Result<bool> {
         })
 }
 
-/// Returns the number of keys.
+/// Writes the RDB to `path`, and returns the number of keys in it.
 fn export(store: &Arc<Store>, contents: &Contents, path: &Path) -> Result<u64> {
     let (snapshot, ()) = Snapshot::take(store, |_| ())?;
     let write = |out: &mut dyn Write| {

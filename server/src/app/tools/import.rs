@@ -89,7 +89,8 @@ fn load(store: &Arc<Store>, settings: &Settings, file: File) -> Result<Loaded> {
     Ok(loaded)
 }
 
-/// Decompresses by what the input holds, since a pipe has no name to go by.
+/// Decompresses the input if its first bytes show that it is zstd. A pipe has no file extension to
+/// go by.
 fn plain(mut input: impl BufRead + 'static, settings: &Settings) -> Result<Box<dyn Read>> {
     let mut magic = Vec::new();
     (&mut input).take(4).read_to_end(&mut magic)?;
@@ -109,7 +110,7 @@ struct Decompressed<R>(R);
 impl<R: Read> Read for Decompressed<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer).map_err(|error| {
-            // The library tells its errors apart only in words.
+            // The zstd library's errors can be told apart only by their text.
             let is_too_wide = error.to_string().contains("too much memory");
             let advice =
                 if is_too_wide { ": raise --maxmemory, or pipe it through zstd -d" } else { "" };

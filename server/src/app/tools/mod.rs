@@ -23,7 +23,7 @@ const TOOLS: &[Tool] = &[check::TOOL, export::TOOL, import::TOOL];
 pub struct Tool {
     name: &'static str,
     pub usage: &'static str,
-    /// Its own options, none of which takes a value. The rest are the server's settings.
+    /// The tool's own options, none of which takes a value. All other options are server settings.
     flags: &'static [&'static str],
     run: fn(Job) -> Result<()>,
 }
@@ -55,7 +55,8 @@ impl Tool {
             bail!("{}", self.usage.lines().next().unwrap_or_default());
         };
         memory::choose_page_size(settings.maxmemory);
-        // Standard output may be carrying data, and `logfile` is the server's.
+        // Log to standard error: standard output may be carrying data, and `logfile` belongs to the
+        // server.
         let logs = tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr);
         logs.with_max_level(settings.loglevel).init();
         crate::sys::descriptors::raise_open_files_limit()?;

@@ -33,10 +33,10 @@ const HANDSHAKE_BYTES_MAX: u64 = 16 << 10;
 /// The largest PEM file that is read: several times a bundle of all public authorities.
 const FILE_BYTES_MAX: u64 = 4 << 20;
 
-/// What ring can sign and verify with.
+/// The kinds of key that the `ring` crate can sign and verify with.
 const KEY_KINDS: &str = "RSA of 2048 to 4096 bits, ECDSA P-256 or P-384, or Ed25519";
 
-/// `None` if there is no `tls-port`.
+/// The server's TLS configuration, or `None` if there is no `tls-port`.
 pub type Config = Option<Arc<ServerConfig>>;
 
 /// The configuration that new connections get.
@@ -59,7 +59,7 @@ impl Tls {
     }
 }
 
-/// Fails a handshake that needs more than the limit.
+/// A reader that fails a handshake which needs more than [`HANDSHAKE_BYTES_MAX`] bytes.
 ///
 /// The acceptor reads on into the first request until a read has to wait, and only then notices that
 /// the handshake is over. So the first read at the limit waits, and only a second one is an error.
@@ -125,7 +125,8 @@ fn versions(names: &str) -> Result<Vec<&'static SupportedProtocolVersion>> {
     let mut versions = Vec::new();
     for name in names.split_whitespace() {
         match name.to_ascii_lowercase().as_str() {
-            // Allowing these obliges nobody to offer them.
+            // These old versions are accepted in the setting but never offered: the setting only
+            // permits a version.
             "tlsv1" | "tlsv1.1" => {}
             "tlsv1.2" => versions.push(&TLS12),
             "tlsv1.3" => versions.push(&TLS13),
@@ -176,8 +177,8 @@ fn authorities(settings: &Settings, purpose: &str) -> Result<Authorities> {
     Ok(Authorities { roots: roots.into(), certificates: all })
 }
 
-/// OpenSSL trusts only the files with names like `9d66eef0.0`, and so must a server that is given
-/// the same folder.
+/// The files in `dir` with hashed names like `9d66eef0.0`. OpenSSL trusts only these, so this
+/// server must trust no others when it is given Redis's folder.
 fn hashed_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     let is_hashed = |name: &str| {
         name.split_once('.').is_some_and(|(hash, number)| {
@@ -203,7 +204,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 }
 
 fn private_key(path: &Path, provider: &CryptoProvider) -> Result<PrivateKeyDer<'static>> {
-    // The parser's own error may quote the key.
+    // The parser's error is discarded, because it may quote the private key.
     let key = PrivateKeyDer::from_pem_slice(&read(path)?)
         .map_err(|_| anyhow!("{path:?} holds no unencrypted private key in PEM format"))?;
     let is_usable = provider.key_provider.load_private_key(key.clone_key()).is_ok();

@@ -52,8 +52,8 @@ pub fn explain(error: io::Error) -> anyhow::Error {
     }
 }
 
-/// As in Redis, a certificate's names are not compared with the host: Sentinel gives a replica a
-/// bare address, which certificates seldom list.
+/// Checks that an authority has signed the server's certificate. As in Redis, its names are not
+/// compared with the host: Sentinel gives a replica a bare address, which certificates seldom list.
 #[derive(Debug)]
 struct SignedByAuthority {
     authorities: Authorities,

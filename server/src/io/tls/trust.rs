@@ -18,11 +18,12 @@ pub struct Authorities {
 }
 
 impl Authorities {
-    /// Whether `error` only objects to a peer that shows one of these very certificates.
+    /// Whether `error` can be ignored, because its only objection is that the peer presents one of
+    /// the trusted authorities' own certificates.
     ///
-    /// `openssl req -x509` marks a self-signed certificate as an authority, and webpki lets none be a
-    /// peer's. It finds that only after the dates have passed its check, and the handshake still proves
-    /// that the peer has the key.
+    /// `openssl req -x509` marks a self-signed certificate as an authority, and webpki refuses an
+    /// authority's certificate from a peer. Ignoring that is safe: webpki has checked the dates by
+    /// then, and the handshake still proves that the peer has the private key.
     pub fn excuse(&self, certificate: &CertificateDer<'_>, error: &Error) -> bool {
         let Error::InvalidCertificate(CertificateError::Other(other)) = error else { return false };
         matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))

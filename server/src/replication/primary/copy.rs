@@ -24,7 +24,7 @@ const PIECE_LEN_MAX: usize = 64 << 10;
 const PIECES_AHEAD: usize = 8;
 
 pub enum Piece {
-    /// The first piece: the id and offset of the stream at the moment that the copy shows.
+    /// The first piece: the replication stream's id and offset at the time of the copy's snapshot.
     Point(ReplicationId, u64),
     Bytes(Vec<u8>),
     /// The last piece.

@@ -25,10 +25,10 @@ const POLL: Duration = Duration::from_millis(5);
 /// The options of the command.
 #[derive(Default)]
 pub struct Options<'a> {
-    /// Without one, the first replica to catch up takes over.
+    /// The host and port of the replica to promote. If `None`, the first to catch up takes over.
     pub target: Option<(&'a [u8], i64)>,
     pub timeout: Option<Duration>,
-    /// At the timeout the target takes over, whatever it lacks.
+    /// Whether the target takes over at the timeout even if it has not caught up.
     pub is_forced: bool,
 }
 
@@ -126,8 +126,8 @@ pub async fn conduct(server: Arc<Server>) {
 
 /// Steps down if a target has caught up, or else asks the replicas for their offsets.
 ///
-/// `asked_through` is where the stream ended after the latest request for acknowledgements. That
-/// request is part of the stream, so it must not call for another.
+/// `asked_through` is where the stream ended after the latest request for acknowledgements. The
+/// request itself lengthens the stream, and that growth must not trigger another request.
 fn advance(server: &Server, locked: &mut Locked<'_>, asked_through: &mut Option<u64>) {
     let State::WaitingForSync(plan) = server.replication.failover.state() else { return };
     let (replicas, offset) = (&server.replication.replicas, locked.history().map(|it| it.offset));

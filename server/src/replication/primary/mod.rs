@@ -31,8 +31,8 @@ use crate::state::server::Server;
 /// A replica sends nothing but acknowledgements, which are short.
 const REQUEST_BYTES_MAX: usize = 4 << 10;
 
-/// A Redis replica that cannot load a copy asks for another at once, and each copy costs a snapshot
-/// and a pass over the keys.
+/// How long to pause after a failed full copy. A Redis replica that cannot load a copy asks for
+/// another at once, and each copy costs a snapshot and a pass over the keys.
 const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(5);
 
 /// Serves the replica until it leaves or is dropped.
@@ -86,8 +86,8 @@ impl Link<'_> {
         } else {
             let (version, Some(stream)) = self.send_copy(socket).await? else { return Ok(()) };
             self.go_online(&stream);
-            // Redis looks for the mark only at the end of what it has read, so nothing may follow
-            // the mark until the replica has acknowledged the copy.
+            // Redis looks for the copy's end mark only at the end of what it has read, so nothing
+            // may follow the mark until the replica has acknowledged the copy.
             if replconf.takes_mark {
                 self.replica.progress.lock().sending_since = Some(Instant::now());
                 self.has_acked.notified().await;
@@ -233,7 +233,8 @@ impl Link<'_> {
         }
     }
 
-    /// One `PING` in the stream serves all replicas. A replica passes on those of its primary.
+    /// Adds a `PING` to the stream if one is due; it serves all replicas. A server that is itself a
+    /// replica only passes on its primary's `PING`s.
     fn ping_if_due(&self, period: Duration) {
         let Server { replication, scripting, store, .. } = self.server;
         let Some(mut pinged_at) = replication.replicas.pinged_at.try_lock() else { return };

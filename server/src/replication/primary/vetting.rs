@@ -1,8 +1,9 @@
 //! Checks that a Redis or Valkey replica can run each command before it is sent.
 //!
-//! Such a replica logs a command that it lacks, and goes on without it. So its link ends before a
-//! command that it is not known to have, and it gets a full copy instead. Redis does not tell its
-//! version, but to load that copy it must be new enough, and then the question does not come up again.
+//! Such a replica logs a command that it lacks, and goes on without it. So its link is ended before
+//! a command that it is not known to have, and it gets a full copy instead. Redis does not report
+//! its version. But loading that copy proves that it is new enough, so the same command does not
+//! end its link again.
 
 use anyhow::{Result, bail, ensure};
 use thermocline_proto::rdb::{self, Version};
@@ -30,7 +31,8 @@ fn announced(replconf: &ReplconfOptions) -> Version {
     }
 }
 
-/// Fails if the replica is sure to refuse a copy, since it would first discard the data that it has.
+/// Fails if the replica is sure to refuse a full copy. Sending one would do harm, since the replica
+/// discards its own data before it loads the copy.
 pub fn check_copy(
     replconf: &ReplconfOptions,
     version: Version,
@@ -46,8 +48,9 @@ pub fn check_copy(
     Ok(())
 }
 
-/// Whether a library uses Valkey's global `server` while it loads. To find out, it is loaded with
-/// that word misspelt everywhere, which is harmless to a variable of its own but breaks the global.
+/// Whether a library uses Valkey's global `server` while it loads. To find out, the library is
+/// loaded with `server` misspelt everywhere. That only renames a variable that the library
+/// declares, but breaks a use of the global.
 fn needs_valkey(source: &[u8], settings: &Settings) -> bool {
     let mut respelled = source.to_vec();
     for at in memchr::memmem::find_iter(source, b"server") {
@@ -98,7 +101,8 @@ impl<'a> Vetter<'a> {
         let needed_version = command::find_in_stream(request).and_then(|it| it.needed_version);
         let needed = needed_version.map_or(Version::OLDEST, |version_for| version_for(request));
         if !self.known.iter().any(|known| known.holds(needed)) {
-            // Valkey has told its version, so there is nothing to find out.
+            // A Redis replica must prove its version by loading a copy in the `needed` RDB version.
+            // Valkey reports its version in the handshake, so it has nothing to prove.
             let to_show = if is_valkey { Version::OLDEST } else { needed };
             self.records.put(self.replica, Record::Stopped(to_show));
             bail!("it may be too old for this {}, so it needs a full copy", name.escape_ascii());

@@ -19,8 +19,9 @@ use crate::sys::endpoints::Endpoints;
 
 pub const LINE_BYTES_MAX: u64 = 4 << 10;
 
-/// The latest Valkey whose data types are all supported here. To a replica that names no version,
-/// Valkey sends only what Redis 7.2 could hold, and fails if it has more.
+/// The Valkey version that this server claims as a replica: the latest whose data types are all
+/// supported here. To a replica that names no version, Valkey sends only what Redis 7.2 could hold,
+/// and fails if it has other data.
 const VALKEY_VERSION: &str = "9.1.0";
 
 pub type Socket = BufReader<Box<dyn Stream + Send>>;
@@ -69,7 +70,8 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
         let reason = reply.split("with args").next().unwrap_or_default();
         ensure!(reply.starts_with('+'), "AUTH was answered with {reason}");
     }
-    // The answers to these do not matter: a primary that lacks an option does without it.
+    // The answers to the `REPLCONF` commands below are ignored: a primary that lacks an option does
+    // without it.
     let port = match settings.replica_announce_port {
         0 if settings.tls_replication && settings.tls_port != 0 => settings.tls_port,
         0 => server.port,
@@ -98,7 +100,8 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
         .with_context(|| format!("PSYNC was answered with {reply}"))
 }
 
-/// Returns no offer if the target has taken over at an earlier request, whose answer was lost.
+/// Asks a failover's target to become the primary. Returns no offer if it has already done so at an
+/// earlier request, whose answer was lost.
 async fn ask_to_take_over(server: &Server, socket: &mut Socket) -> Result<Option<Offer>> {
     let history =
         server.store.replication().history().context("the replication stream has ended")?;

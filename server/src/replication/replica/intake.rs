@@ -26,7 +26,8 @@ const PAUSE_MAX: Duration = Duration::from_millis(50);
 struct Overflow {
     spool: Option<Spool>,
     passed: u64,
-    /// The chunk that comes after the spool: the socket's end, or bytes that did not fit on the disk.
+    /// A chunk to pass on after the spool's bytes: either the end of the socket's input, or bytes
+    /// that did not fit on the disk.
     last: Option<Chunk>,
 }
 

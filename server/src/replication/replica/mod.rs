@@ -1,7 +1,7 @@
 //! A replica's side of a link: connecting, and reconnecting until the role changes.
 //!
 //! An async task owns the socket, and the link's thread applies what comes in. So heartbeats go out
-//! on time however long that takes.
+//! on time however long applying takes.
 
 mod handshake;
 mod intake;
@@ -32,7 +32,8 @@ const CHUNKS_AHEAD: usize = 8;
 const RETRY: Duration = Duration::from_millis(500);
 const RETRY_ON_FULL_DISK: Duration = Duration::from_secs(3);
 
-/// A full copy is costly to the primary, so the pause doubles with each in a row, up to this.
+/// The longest pause before reconnecting. A full copy is costly to the primary, so the pause
+/// doubles with each consecutive copy.
 const RETRY_MAX: Duration = Duration::from_secs(60);
 
 /// Keeps a link to the primary whenever the server is a replica. Runs for the life of the server.
@@ -190,7 +191,8 @@ impl Follower<'_> {
         mut reports: watch::Receiver<Option<Applied>>,
     ) -> Infallible {
         let journal = self.server.store.journal();
-        // The oldest report that is not known to be synced, and the latest offset that is.
+        // `unsynced` is the oldest report whose journal position is not known to be synced.
+        // `synced` is the latest stream offset that is on disk, which is sent as `FACK`.
         let (mut unsynced, mut synced) = (None, None);
         while !matches!(timeout(HEARTBEAT / 2, reports.changed()).await, Ok(Err(_))) {
             let latest = *reports.borrow_and_update();

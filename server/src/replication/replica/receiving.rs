@@ -133,7 +133,7 @@ impl Receiver {
 
     fn apply(&self, mut input: Input<'_>, start: Position) -> Result<Infallible> {
         let mut applier = Applier::new(&self.server, Client::new(self.mailbox.clone()));
-        // Any later change of role stops the applier itself.
+        // Check for a change of role once here. Any later change stops the applier directly.
         ensure!(!self.upstream.is_revoked(), ABANDONED);
         scripting::load_libraries(&self.server);
         // The first acknowledgement tells the primary that its copy is loaded.

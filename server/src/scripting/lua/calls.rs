@@ -1,4 +1,4 @@
-//! Calls from Rust into Lua. Each is protected, and returns its error.
+//! Calls from Rust into Lua. Each runs in protected mode, so a Lua error comes back as a value.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
@@ -9,17 +9,18 @@ use super::errors::Cause;
 use super::heap::UNPROTECTED_MESSAGES;
 use super::{Error, Lua, Position, Result, Shared, Type};
 
-/// The lexer counts a long string's `=` signs in an `int`, and doubles the count.
+/// The longest source that is compiled. A longer one could overflow Lua's lexer, which counts a
+/// long string's `=` signs in an `int` and doubles the count.
 const SOURCE_LEN_MAX: usize = 512 << 20;
 
 /// Stock functions that load bytecode, make finalizers or overflow the stack.
 const UNSOUND_GLOBALS: [&str; 6] =
     ["dofile", "load", "loadfile", "loadstring", "newproxy", "unpack"];
 
-/// Calls of the C API that may raise. See [`Lua::protected`].
+/// A closure that makes C API calls which may raise a Lua error. See [`Lua::protected`].
 type Operation<'a> = &'a dyn Fn(*mut ffi::lua_State);
 
-/// The registry holds a closure of each of these, under the address of the static.
+/// Lua's registry holds a closure for each of these two functions, keyed by the static's address.
 static RUN_OPERATION: ffi::lua_CFunction = run_operation;
 static LOCATE_ERROR: ffi::lua_CFunction = locate_error;
 
@@ -75,7 +76,8 @@ impl Lua<'_> {
         self.push_internal(&LOCATE_ERROR);
     }
 
-    /// Calls the function below its `arguments`. `locator` is the index of an error locator.
+    /// Calls the function that lies below its `arguments` on the stack. `locator` is the index of a
+    /// handler from [`Lua::push_error_locator`].
     #[inline]
     pub fn call(&mut self, arguments: i32, results: u8, locator: Option<i32>) -> Result<()> {
         self.expect_slots(results.into());
@@ -83,13 +85,14 @@ impl Lua<'_> {
         self.status_to_result(status, locator)
     }
 
-    /// Calls as a script's `pcall` does. It leaves all the results and returns true, or leaves the
-    /// error and returns false. Only an abort is passed on.
+    /// Calls a function as a script's `pcall` does: leaves all its results and returns true, or
+    /// leaves its error and returns false. Only an abort of the script is returned as `Err`.
     pub fn call_catching(&mut self, arguments: i32, handler: Option<i32>) -> Result<bool> {
         let status = self.call_to_status(arguments, ffi::LUA_MULTRET, handler);
         if status != 0 {
             self.shared().propagating_thread.set(null_mut());
-            // At the memory limit the hook itself may fail to start, each time within this call.
+            // Poll here too. At the memory limit, calling the hook may itself fail. If this call
+            // caught that error every time, the script could never be killed.
             self.spend(1)?;
         }
         if self.shared().is_aborted.get() {
@@ -110,12 +113,14 @@ impl Lua<'_> {
     }
 
     /// # Safety
-    /// The stack meets the needs of `lua_pcall`, and neither the function nor an argument is lent.
+    /// The stack meets the needs of `lua_pcall`, and Rust has borrowed neither the function nor an
+    /// argument.
     #[inline]
     unsafe fn pcall(&self, arguments: i32, results: i32, handler: i32) -> c_int {
         let may_refuse = &self.shared().heap.may_refuse;
         may_refuse.set(true);
-        // SAFETY: this catches every error. The messages that it makes afterwards exist already.
+        // SAFETY: `lua_pcall` catches every error. The messages that it makes outside its own
+        // protection are kept alive (`heap::UNPROTECTED_MESSAGES`), so they need no allocation.
         let status = unsafe { ffi::lua_pcall(self.state(), arguments, results, handler) };
         may_refuse.set(false);
         self.refresh();
@@ -175,10 +180,11 @@ impl Lua<'_> {
             self.push_literal("the source is longer than 512 MB");
             return Err(Error::new(Cause::Syntax));
         }
-        // After a space, bytecode's first byte is a syntax error like any other.
+        // Lua loads a source that starts with ESC as bytecode. With a space in front, that byte is
+        // an ordinary syntax error.
         let source = if source.starts_with(b"\x1b") { b" \x1b" } else { source };
-        // The parser does not keep the name from the collector. Equal strings are one object, so
-        // this does.
+        // Lua's parser does not protect the chunk's name from the garbage collector. Lua interns
+        // strings, so pushing an equal string keeps the name alive.
         self.push_bytes(name.to_bytes())?;
         self.expect_slots(1);
         let may_refuse = &self.shared().heap.may_refuse;
@@ -229,7 +235,8 @@ impl Lua<'_> {
         false
     }
 
-    /// Pushes a variable that a script's function has captured, counted from 1, if it has so many.
+    /// Pushes the script function's captured variable (upvalue) with this `number`, counted from 1.
+    /// Returns false if there is no such variable.
     pub fn push_captured(&self, function: i32, number: i32) -> bool {
         assert!(self.is_script_function(function));
         self.expect_slots(1);

@@ -7,7 +7,7 @@ use super::{Lua, Type, numbers};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// An error on its way to the trampoline, which raises it in Lua.
+/// An error that a native function returns. The function's trampoline then raises it in Lua.
 #[derive(Debug)]
 pub struct Error(pub(super) Box<Cause>);
 
@@ -15,7 +15,7 @@ pub struct Error(pub(super) Box<Cause>);
 pub(super) enum Cause {
     /// The error is the value on top of the stack.
     Value,
-    /// Like `Value`, for an error of a function that was called, with where it was raised.
+    /// Like `Value`, but passed on from a called function, with the position where it was raised.
     Propagated(Option<Position>),
     /// The text gets the calling script's position in front, as in `user_script:1: `.
     Message(Vec<u8>),
@@ -122,7 +122,7 @@ impl<'l> Lua<'l> {
         if self.is_nil(argument) { Ok(default) } else { self.check_integer(argument) }
     }
 
-    /// Lends a string argument for the whole call. See [`Lua::pinned_bytes`].
+    /// Borrows a string argument until the native function returns. See [`Lua::pinned_bytes`].
     #[inline]
     pub fn check_bytes(&self, argument: i32) -> Result<&'l [u8]> {
         self.pinned_bytes(argument).ok_or_else(|| self.wrong_type(argument, "string"))
@@ -141,7 +141,8 @@ impl<'l> Lua<'l> {
         Error::argument(argument, format_args!("{expected} expected, got {found}"))
     }
 
-    /// Describes the error that ended a run. No script code runs, whatever metatable it has.
+    /// Describes the error that ended a run. This runs no script code, even if the error value has
+    /// a metatable.
     pub(super) fn describe(&mut self, Error(cause): Error) -> Failure {
         self.lift_memory_limit();
         let is_aborted = self.shared().is_aborted.get();

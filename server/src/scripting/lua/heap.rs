@@ -63,13 +63,15 @@ impl Heap {
         if size > self.left() { Err(Error::out_of_memory()) } else { Ok(()) }
     }
 
-    /// Whether a new string surely fits, even if the table of all strings has to double for it.
+    /// Whether a new string surely fits under the limit, even if Lua's table of interned strings
+    /// has to double for it.
     #[inline]
     pub fn surely_fits_string(&self, len: usize) -> bool {
         self.used() + len < self.limit.get() / 2
     }
 
-    /// Whether any table surely can be resized. Its new parts take at most 2.5 times the old ones.
+    /// Whether resizing any table surely fits under the limit. A table's new array and hash parts
+    /// take at most 2.5 times the space of the old ones.
     #[inline]
     pub fn surely_fits_resize(&self) -> bool {
         self.used() < UNCHECKED_SIZE_MAX.min(self.limit.get() / 4)
@@ -87,7 +89,8 @@ impl Heap {
         self.used.set(self.used() - size);
     }
 
-    /// Lua 5.1 does not collect when an allocation fails, so garbage must go well before that.
+    /// Whether a full collection is due. Lua 5.1 does not collect when an allocation fails, so
+    /// garbage must be freed well before the heap reaches its limit.
     pub fn needs_collection(&self) -> bool {
         let limit = self.limit.get();
         let live = self.live.get();
@@ -105,8 +108,9 @@ impl Heap {
             self.has_grown_array.set(is_table_part(new_size, ARRAY_SLOT_SIZE));
             return true;
         }
-        // A hash part that gives keys to the array part does not grow, and the old one is freed
-        // next. So this exceeds the limit only briefly, and by less than the heap's size.
+        // Allow the second step of a table resize (see the module's comment). A hash part that
+        // gives keys to the array part does not grow, and the old hash part is freed next. So the
+        // heap exceeds the limit only briefly, and by less than its own size.
         follows_array
             && old_size == 0
             && is_table_part(new_size, HASH_SLOT_SIZE)
@@ -114,7 +118,8 @@ impl Heap {
     }
 }
 
-/// A resize gives each part of a table a power of two of slots.
+/// Whether `size` could be that of a resized table's array or hash part, whose number of slots is
+/// always a power of two.
 fn is_table_part(size: usize, slot_size: usize) -> bool {
     size.is_multiple_of(slot_size) && (size / slot_size).is_power_of_two()
 }
@@ -131,7 +136,8 @@ pub unsafe extern "C" fn allocate(
     let heap = unsafe { &(*shared.cast::<Shared>()).heap };
     if new_size > old_size {
         if !heap.main_thread.get().is_null() && heap.needs_collection() {
-            // SAFETY: the thread is open. Lua cannot collect here, but can at the next instruction.
+            // SAFETY: the thread is open. Lua cannot collect inside its allocator, so the hook is
+            // set to fire at the next instruction and collect there.
             unsafe { set_hook(heap.main_thread.get(), 1) };
         }
         if !heap.permits(old_size, new_size) {

@@ -34,13 +34,15 @@ pub use self::stack::{Lua, Type};
 pub use self::tables::Ref;
 use super::Host;
 
-/// Instructions, or comparable steps of a native function, between two polls.
+/// How many Lua instructions, or comparable steps of a native function, run between two polls of
+/// [`KeepRunning`].
 const STEPS_PER_POLL: c_int = 500;
 
 /// A run that grows the heap by less than this leaves its garbage to the incremental collector.
 const GARBAGE_KEPT_MAX: usize = 1 << 20;
 
-/// The collector only works while scripts allocate, so it is given an extra step this often.
+/// Lua's collector only works while scripts allocate, so it is given an extra step once in this
+/// many runs.
 const RUNS_PER_STEP: c_int = 50;
 
 /// A callback that is polled while a script runs, and returns whether it may continue.
@@ -57,7 +59,8 @@ struct Shared {
     keep_running: Cell<Option<NonNull<KeepRunning<'static>>>>,
     /// Where the latest error was raised.
     error_position: Cell<Option<Position>>,
-    /// The thread on which a native function is passing on an error, whose position is known.
+    /// The Lua thread on which a native function is re-raising a called function's error. That
+    /// error's position is already recorded.
     propagating_thread: Cell<*mut ffi::lua_State>,
 }
 
@@ -106,7 +109,7 @@ impl Vm {
     }
 
     fn shared(&self) -> &Shared {
-        // SAFETY: it is freed only by `drop`.
+        // SAFETY: the `Shared` is freed only when the `Vm` is dropped.
         unsafe { self.shared.as_ref() }
     }
 
@@ -149,7 +152,8 @@ impl Vm {
         }
         self.runs = (self.runs + 1) % RUNS_PER_STEP;
         if self.runs == 0 {
-            // SAFETY: as in `Budget::collect`. The step is worth a kilobyte of allocation per run.
+            // SAFETY: no allocation fails and there are no finalizers, so this cannot raise. The
+            // step collects as much as a kilobyte of allocation per run would have.
             unsafe { ffi::lua_gc(self.state.as_ptr(), ffi::LUA_GCSTEP, RUNS_PER_STEP) };
         }
         result
@@ -202,7 +206,8 @@ impl Vm {
 
 impl Drop for Vm {
     fn drop(&mut self) {
-        // SAFETY: neither is used again. There are no finalizers, so no script runs here.
+        // SAFETY: neither the state nor the `Shared` is used again. There are no finalizers, so no
+        // script runs here.
         unsafe {
             ffi::lua_close(self.state.as_ptr());
             drop(Box::from_raw(self.shared.as_ptr()));
@@ -240,8 +245,8 @@ impl Budget<'_> {
             self.collect();
         }
         let Some(mut keep_running) = self.shared.keep_running.get() else { return true };
-        // SAFETY: `Vm::enter` lends it for the whole run. It cannot reach the `Vm`, which is
-        // borrowed, so it is never called from within itself.
+        // SAFETY: `Vm::enter` lends the callback for the whole run. The callback cannot reach the
+        // `Vm`, which is borrowed, so it is never called from within itself.
         let may_continue = unsafe { keep_running.as_mut() }();
         if !may_continue {
             self.shared.is_aborted.set(true);
@@ -257,7 +262,7 @@ impl Budget<'_> {
 }
 
 impl Lua<'_> {
-    /// Lends `work` what the running script works for. It cannot be borrowed again meanwhile.
+    /// Lends the current run's [`Host`] to `work`. The host cannot be borrowed again meanwhile.
     #[inline]
     pub fn with_host<T>(
         &mut self,
@@ -311,8 +316,8 @@ impl Lua<'_> {
 /// `state` is a thread of a [`Vm`].
 unsafe fn set_hook(state: *mut ffi::lua_State, instructions: c_int) {
     unsafe extern "C-unwind" fn hook(state: *mut ffi::lua_State, _: *mut ffi::lua_Debug) {
-        // SAFETY: Lua passes the running thread, with room on its stack. This frame owns nothing
-        // when it raises.
+        // SAFETY: Lua passes the running thread, with room on its stack. This function has nothing
+        // to drop when it raises an error.
         unsafe {
             set_hook(state, STEPS_PER_POLL);
             let shared = Shared::of(state);

@@ -1,4 +1,5 @@
-//! Calls from Lua into Rust. The trampolines here are the only Rust code that raises an error.
+//! Calls from Lua into Rust. Lua calls a *trampoline*, a C function that runs the safe Rust
+//! function and raises the error that it returns. No other Rust code raises a Lua error.
 
 use std::any::TypeId;
 use std::cell::Cell;
@@ -13,11 +14,11 @@ use super::{Error, Lua, Result, Shared, Type};
 /// A function that scripts can call. It returns how many results it left on top of the stack.
 pub type Native = fn(&mut Lua<'_>) -> Result<i32>;
 
-/// Checks or replaces the arguments of a stock function, which then runs in the same frame. Its
-/// errors therefore name the right function and line.
+/// Checks or replaces the arguments of a stock function. The stock function then runs in the
+/// guard's stack frame, so its errors name the right function and line.
 pub type Guard = fn(&mut Lua<'_>) -> Result<()>;
 
-/// More than a closure or its state takes, apart from the state's own bytes.
+/// An upper bound on the bytes that a closure takes, or a [`State`] without its value.
 const CLOSURE_SIZE_MAX: usize = 128;
 
 /// Rust data in a Lua userdata. Every userdata is one of these, so its type can always be read.
@@ -45,19 +46,21 @@ impl<'l> Lua<'l> {
         };
         self.refresh();
         assert!(is_plain, "only a C function without upvalues can run in its guard's frame");
-        // SAFETY: `call_guarded` expects a `Guard`, and such a function.
+        // SAFETY: `call_guarded` expects a `Guard` and a C function without upvalues, which was
+        // checked above.
         unsafe { self.push_closure(call_guarded, guard as *mut c_void, 1) }
     }
 
-    /// Wraps the script's error handler on top, so that it does not run for an abort. After an error
-    /// from the hook it would run with hooks off, and could not be ended.
+    /// Wraps the script's error handler, which is on top of the stack, so that an abort skips it.
+    /// After an error from the hook, Lua runs the handler with hooks off, so it could not be
+    /// killed.
     pub fn push_error_handler(&mut self) -> Result<()> {
         // SAFETY: `call_handler` ignores the pointer.
         unsafe { self.push_closure(call_handler, std::ptr::null_mut(), 1) }
     }
 
     /// # Safety
-    /// `trampoline` can be called with `pointer` as its first upvalue, and then the popped ones.
+    /// `trampoline` must expect `pointer` as its first upvalue, followed by the popped values.
     unsafe fn push_closure(
         &mut self,
         trampoline: ffi::lua_CFunction,
@@ -157,7 +160,8 @@ impl<'l> Lua<'l> {
     }
 }
 
-/// The first upvalue is the trampoline's own.
+/// The stack index of a native function's upvalue. It skips Lua's first upvalue, which belongs to
+/// the trampoline.
 fn upvalue_index(number: u8) -> i32 {
     assert!(number > 0);
     ffi::lua_upvalueindex(i32::from(number) + 1)
@@ -173,16 +177,18 @@ enum Raise {
     OutOfMemory,
 }
 
-/// Runs safe code in the current frame, and raises its error once all that it owned is dropped.
+/// Runs safe code in the current Lua frame. If the code fails, its error is raised only after all
+/// its Rust values have been dropped.
 ///
 /// # Safety
-/// Lua has just called the caller, whose frame owns nothing.
+/// The caller is a C function that Lua has just called, and it has nothing to drop.
 #[inline]
 unsafe fn run_safe_code<T: Copy>(
     state: *mut ffi::lua_State,
     code: impl FnOnce(&mut Lua<'_>) -> Result<T> + Copy,
 ) -> T {
-    // SAFETY: the caller vouches for the frame, and refusals are turned off next.
+    // SAFETY: the caller vouches for the frame, and the next lines stop the allocator from refusing
+    // allocations.
     let mut lua = unsafe { Lua::new(state) };
     let may_refuse = &lua.shared().heap.may_refuse;
     may_refuse.set(false);
@@ -196,7 +202,8 @@ unsafe fn run_safe_code<T: Copy>(
 }
 
 /// # Safety
-/// The stack is as [`Lua::prepare_to_raise`] left it, and no frame up to Lua's owns anything.
+/// The stack is as [`Lua::prepare_to_raise`] left it, and no Rust frame between here and Lua has
+/// anything to drop.
 #[cold]
 unsafe fn raise(state: *mut ffi::lua_State, error: Raise) -> ! {
     // SAFETY: the caller vouches for the stack and the frames.
@@ -207,7 +214,8 @@ unsafe fn raise(state: *mut ffi::lua_State, error: Raise) -> ! {
             Raise::Argument(argument) => {
                 ffi::luaL_argerror(state, argument, ffi::lua_tostring(state, -1));
             }
-            // Only a refused allocation raises an error with the status for a lack of memory.
+            // Lua gives an error its out-of-memory status only if an allocation is refused, so this
+            // requests an impossible one.
             Raise::OutOfMemory => {
                 ffi::lua_settop(state, 0);
                 ffi::lua_newuserdata(state, IMPOSSIBLE_SIZE);
@@ -228,7 +236,7 @@ unsafe extern "C-unwind" fn call_native(state: *mut ffi::lua_State) -> c_int {
         assert!((0..=lua.top()).contains(&results));
         Ok(results)
     };
-    // SAFETY: Lua has called this function, which owns nothing.
+    // SAFETY: Lua has called this function, which has nothing to drop.
     unsafe { run_safe_code(state, code) }
 }
 
@@ -243,8 +251,8 @@ unsafe extern "C-unwind" fn call_guarded(state: *mut ffi::lua_State) -> c_int {
         lua.expect_slots(ffi::LUA_MINSTACK);
         Ok(std::ptr::from_ref(lua.shared()))
     };
-    // SAFETY: Lua has called this function, which owns nothing. The second upvalue is a C function
-    // without upvalues, and it gets the room that Lua would give it.
+    // SAFETY: Lua has called this function, which has nothing to drop. The second upvalue is a C
+    // function without upvalues, and it gets the stack space that Lua would give it.
     unsafe {
         let shared = &*run_safe_code(state, code);
         let stock = ffi::lua_tocfunction(state, upvalue_index(1));
@@ -260,7 +268,7 @@ unsafe extern "C-unwind" fn call_guarded(state: *mut ffi::lua_State) -> c_int {
 }
 
 unsafe extern "C-unwind" fn call_handler(state: *mut ffi::lua_State) -> c_int {
-    // SAFETY: Lua has called this function, which owns nothing, with room on the stack.
+    // SAFETY: Lua has called this function with room on the stack, and it has nothing to drop.
     unsafe {
         ffi::lua_settop(state, 1);
         if !Shared::of(state).is_aborted.get() {

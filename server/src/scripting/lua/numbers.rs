@@ -14,7 +14,8 @@ pub fn parse_prefix(text: &CStr) -> (f64, usize) {
     unsafe { (libc::strtod(text.as_ptr(), &mut end), end.offset_from(text.as_ptr()) as usize) }
 }
 
-/// `%.14g`, or as many significant `digits` as are asked for, up to 17.
+/// Formats `number` as C's `%g` does, with this many significant `digits`, up to 17. Lua itself
+/// uses 14.
 pub fn format_general(number: f64, digits: i32, space: &mut [u8; 32]) -> &[u8] {
     let start = space.as_mut_ptr().cast();
     // SAFETY: the arguments match the format, and the length is that of `space`.

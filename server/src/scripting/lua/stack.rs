@@ -19,7 +19,8 @@ pub struct Lua<'l> {
     top: Cell<i32>,
     /// The number of values that the frame has room for.
     capacity: Cell<i32>,
-    /// The values up to this index stay until the frame ends, since some are lent for `'l`.
+    /// The values up to this index must stay until the frame ends, since Rust has borrowed some of
+    /// their strings for `'l`.
     pinned: Cell<i32>,
     /// The indexes of the table and the key of the last [`Lua::next`], while neither has changed.
     pub(super) traversal: Cell<Option<(i32, i32)>>,
@@ -139,7 +140,7 @@ impl<'l> Lua<'l> {
     }
 
     /// # Safety
-    /// Nothing that was lent for `'l` is used again.
+    /// No string that was borrowed for `'l` may be used again.
     pub(super) unsafe fn unpin(&mut self) {
         self.pinned.set(0);
     }
@@ -163,7 +164,8 @@ impl<'l> Lua<'l> {
     }
 
     fn grow(&self, count: i32) -> bool {
-        // SAFETY: in the `lua-src` crate this protects its own allocation, so it cannot raise.
+        // SAFETY: the `lua-src` crate's `lua_checkstack` catches a failure of its own allocation,
+        // so it cannot raise.
         let has_grown = unsafe { ffi::lua_checkstack(self.state(), count) != 0 };
         if has_grown {
             self.capacity.set(self.capacity.get().max(self.top() + count));
@@ -181,7 +183,7 @@ impl<'l> Lua<'l> {
         } else {
             self.count_pops(self.top() - top);
         }
-        // SAFETY: there is room for the new values, and none that goes is lent.
+        // SAFETY: there is room for the new values, and no removed value is borrowed.
         unsafe { ffi::lua_settop(self.state(), top) }
     }
 
@@ -253,7 +255,7 @@ impl<'l> Lua<'l> {
         self.find(index).map_or(0.0, |slot| unsafe { ffi::lua_tonumber(self.state(), slot) })
     }
 
-    /// A string's bytes. A number is first turned into a string where it is.
+    /// A string's bytes. A number is first converted to a string in its stack slot.
     #[inline]
     pub fn bytes(&self, index: i32) -> Option<&[u8]> {
         let slot = self.find(index)?;
@@ -331,7 +333,7 @@ impl<'l> Lua<'l> {
         unsafe { ffi::lua_pushvalue(self.state(), slot) }
     }
 
-    /// Pushes a string of the server's own. There are few, so they are not held to the limit.
+    /// Pushes a string constant. There are few of these, so the memory limit is not checked.
     #[inline]
     pub fn push_literal(&self, text: &'static str) {
         self.push_bytes_unlimited(text.as_bytes());
@@ -343,7 +345,7 @@ impl<'l> Lua<'l> {
             self.push_bytes_unlimited(bytes);
             return Ok(());
         }
-        // SAFETY: the operation owns nothing, and pushes one value.
+        // SAFETY: the closure has nothing to drop, and pushes one value.
         unsafe {
             self.protected(&[], 1, None, &|state| {
                 ffi::lua_pushlstring_(state, bytes.as_ptr().cast(), bytes.len());

@@ -35,7 +35,7 @@ impl Lua<'_> {
     /// What `#` gives for a table.
     #[inline]
     pub fn length(&self, table: i32) -> i32 {
-        // SAFETY: it is a table.
+        // SAFETY: `Lua::table` checks that the value is a table.
         unsafe { ffi::lua_objlen(self.state(), self.table(table)) as i32 }
     }
 
@@ -44,7 +44,7 @@ impl Lua<'_> {
     pub fn get(&mut self, table: i32) -> Type {
         let table = self.table(table);
         self.expect_unpinned(self.top());
-        // SAFETY: it is a table, and the key is not lent.
+        // SAFETY: `table` was checked to be a table, and the key is not borrowed.
         unsafe { ffi::lua_rawget_(self.state(), table) };
         self.type_of(-1)
     }
@@ -61,7 +61,7 @@ impl Lua<'_> {
     pub fn get_element(&self, table: i32, position: i32) {
         let table = self.table(table);
         self.count_push();
-        // SAFETY: it is a table, and there is room.
+        // SAFETY: `table` was checked to be a table, and there is room on the stack.
         unsafe { ffi::lua_rawgeti_(self.state(), table, position) };
     }
 
@@ -75,7 +75,7 @@ impl Lua<'_> {
         }
         self.pop(1);
         self.push_error_locator();
-        // SAFETY: the operation owns nothing, and leaves the value on top.
+        // SAFETY: the closure has nothing to drop, and leaves the value on top.
         unsafe {
             self.protected(&[table, key], 1, Some(key + 1), &|state| ffi::lua_gettable_(state, 1))?;
         }
@@ -110,12 +110,12 @@ impl Lua<'_> {
         self.traversal.set(None);
         if is_valid_key && self.shared().heap.surely_fits_resize() {
             self.count_pops(2);
-            // SAFETY: it is a table, the key is valid and the table cannot overflow.
+            // SAFETY: `table` is a table, the key is valid and the table cannot overflow.
             unsafe { ffi::lua_rawset(self.state(), table) };
             return Ok(());
         }
         let inputs = [table, self.slot(-2), self.slot(-1)];
-        // SAFETY: the operation owns nothing, and its first input is a table.
+        // SAFETY: the closure has nothing to drop, and its first input is a table.
         unsafe { self.protected(&inputs, 0, None, &|state| ffi::lua_rawset(state, 1))? };
         self.pop(2);
         Ok(())
@@ -128,11 +128,11 @@ impl Lua<'_> {
         self.traversal.set(None);
         if self.shared().heap.surely_fits_resize() {
             self.count_pops(1);
-            // SAFETY: it is a table, and it cannot overflow.
+            // SAFETY: `table` was checked to be a table, and it cannot overflow.
             unsafe { ffi::lua_rawseti_(self.state(), table, position) };
             return Ok(());
         }
-        // SAFETY: the operation owns nothing, and its first input is a table.
+        // SAFETY: the closure has nothing to drop, and its first input is a table.
         unsafe {
             let set = |state| ffi::lua_rawseti_(state, 1, position);
             self.protected(&[table, self.top()], 0, None, &set)?;
@@ -151,8 +151,9 @@ impl Lua<'_> {
         }
         self.expect_slots(1);
         self.count_pops(1);
-        // SAFETY: it is a table, and there is room. The key is nil or in the table, so this cannot
-        // raise: either that was just checked, or nothing has changed since it was found.
+        // SAFETY: `table` is a table, and there is room. `lua_next` raises only for a key that is
+        // neither nil nor in the table. Either the key was just checked, or the previous call
+        // returned it and nothing has changed since.
         let has_next = unsafe { ffi::lua_next(self.state(), table) != 0 };
         if has_next {
             self.count_push();
@@ -206,14 +207,15 @@ impl Lua<'_> {
     pub fn set_globals(&mut self) {
         self.table(-1);
         self.count_pops(1);
-        // SAFETY: it is a table.
+        // SAFETY: the top value was just checked to be a table.
         unsafe { ffi::lua_replace(self.state(), ffi::LUA_GLOBALSINDEX) }
     }
 
     /// Pops a value, and attaches it to the table for good, out of any script's reach.
     pub fn attach(&mut self, table: i32) -> Result<()> {
         let inputs = [self.table(table), self.top()];
-        // SAFETY: the operation owns nothing. A table as the key clashes with no other entry.
+        // SAFETY: the closure has nothing to drop. The registry's key is the table itself, so it
+        // clashes with no other entry.
         unsafe { self.protected(&inputs, 0, None, &|state| ffi::lua_rawset(state, REGISTRY))? };
         self.pop(1);
         Ok(())
@@ -229,7 +231,7 @@ impl Lua<'_> {
     /// Pops a value, and keeps it alive.
     pub fn retain(&mut self) -> Result<Ref> {
         let reference = Cell::new(ffi::LUA_REFNIL);
-        // SAFETY: the operation owns nothing, and pops its one input.
+        // SAFETY: the closure has nothing to drop, and pops its one input.
         unsafe {
             let retain = |state| reference.set(ffi::luaL_ref(state, REGISTRY));
             self.protected(&[self.slot(-1)], 0, None, &retain)?;

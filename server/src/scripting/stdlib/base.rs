@@ -31,7 +31,7 @@ pub fn open(lua: &mut Lua<'_>) -> Result<()> {
     extend_module(lua, "coroutine", |lua| {
         guard(lua, "create", charge_for_coroutine)?;
         guard(lua, "wrap", charge_for_coroutine)?;
-        // Any guarded function passes on an abort that it has caught.
+        // An empty guard is enough: every guarded function re-raises an abort that it caught.
         guard(lua, "resume", |_| Ok(()))
     })
 }
@@ -58,7 +58,8 @@ fn use_real_table(lua: &mut Lua<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Each coroutine counts its instructions from zero, so short ones would never reach the hook.
+/// Counts a coroutine as 100 steps of work. Each coroutine counts its instructions from zero, so a
+/// script made of short ones would otherwise never reach the hook.
 fn charge_for_coroutine(lua: &mut Lua<'_>) -> Result<()> {
     lua.spend(100)
 }
@@ -98,8 +99,8 @@ fn insert(lua: &mut Lua<'_>) -> Result<i32> {
     Ok(0)
 }
 
-/// Unlike the stock function this can be killed: a sparse table of 31 elements can have a length of
-/// a billion.
+/// `table.remove`. Unlike the stock function it can be killed, which matters because a sparse table
+/// of 31 elements can have a length of a billion.
 fn remove(lua: &mut Lua<'_>) -> Result<i32> {
     lua.check_table(1)?;
     let last = lua.length(1);
@@ -132,7 +133,7 @@ fn unpack(lua: &mut Lua<'_>) -> Result<i32> {
     Ok(count)
 }
 
-/// As in Redis, an error table is caught as its text.
+/// `pcall`. As in Redis, if the error is a table with an `err` field, it returns that field.
 fn pcall(lua: &mut Lua<'_>) -> Result<i32> {
     lua.check_any(1)?;
     lua.push_boolean(true);
@@ -171,7 +172,7 @@ fn loadstring(lua: &mut Lua<'_>) -> Result<i32> {
     compile(lua, source, name)
 }
 
-/// Reads all pieces first, so that no script code runs while the parser does.
+/// `load`. It reads all pieces of the source first, so that no script code runs during parsing.
 fn load(lua: &mut Lua<'_>) -> Result<i32> {
     let name = if lua.is_nil(2) { c"=(load)" } else { lua.check_text(2)? };
     lua.check_function(1)?;

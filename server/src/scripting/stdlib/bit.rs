@@ -23,7 +23,8 @@ pub fn open(lua: &mut Lua<'_>) -> Result<()> {
     )
 }
 
-/// Adding 2^52 + 2^51 rounds a number to an integer, and leaves that in the mantissa's low bits.
+/// The low 32 bits of an argument. Adding 2^52 + 2^51 rounds a number to an integer, and leaves
+/// that integer in the mantissa's low bits.
 fn bits(lua: &Lua<'_>, argument: i32) -> Result<u32> {
     Ok((lua.check_number(argument)? + (3_u64 << 51) as f64).to_bits() as u32)
 }

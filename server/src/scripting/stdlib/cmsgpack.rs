@@ -3,7 +3,7 @@
 use super::{NESTING_MAX, set_natives, set_strings};
 use crate::scripting::lua::{Buffer, Error, Lua, Result, Type, numbers};
 
-/// A table this deep is packed as nil, which is what ends a cycle.
+/// A table nested this deep is packed as nil, so that packing a cyclic table terminates.
 const PACKED_NESTING_MAX: i32 = 16;
 
 const NIL: u8 = 0xc0;
@@ -12,8 +12,8 @@ const TRUE: u8 = 0xc3;
 const FLOAT: u8 = 0xca;
 const DOUBLE: u8 = 0xcb;
 
-// The first of each run of markers, whose numbers take 1, 2, 4 and 8 bytes. Strings lack the last
-// width, and arrays and maps the first as well.
+// Each of these is the first of consecutive markers, which are followed by a number of 1, 2, 4 or 8
+// bytes. A string's length has only 1, 2 or 4 bytes, and an array's or map's only 2 or 4.
 const UNSIGNED: u8 = 0xcc;
 const SIGNED: u8 = 0xd0;
 const STRING: u8 = 0xd9;
@@ -95,7 +95,8 @@ impl Packer<'_> {
         }
     }
 
-    /// Writes `number` after the narrowest marker that fits. `first` is that for `width_min` bytes.
+    /// Writes the narrowest marker that fits `number`, and then `number`. `first` is the marker for
+    /// a width of `width_min` bytes.
     fn unsigned(&mut self, first: u8, width_min: u32, number: u64) -> Result<()> {
         let width = (64 - number.leading_zeros()).div_ceil(8).next_power_of_two().max(width_min);
         self.marked(first + (width / width_min).ilog2() as u8, width, number)
@@ -144,13 +145,14 @@ impl Packer<'_> {
     }
 }
 
-/// Given a limit or an offset, this first returns the offset of the next value, or -1 at the end.
+/// Unpacks the values of a string. Given a limit or an offset, its first result is the offset of
+/// the next value, or -1 at the end.
 fn unpack(lua: &mut Lua<'_>, limit: i64, offset: i64) -> Result<i32> {
     let input = lua.check_bytes(1)?;
     let start = offset as i32;
     let len = input.len();
     if offset < 0 || limit < 0 {
-        // Redis too gives the length where it says limit.
+        // The message says "limit" but shows the input's length, as Redis's does.
         return Err(Error::message(format!(
             "Invalid request to unpack with offset of {start} and limit of {len}."
         )));

@@ -13,7 +13,8 @@ mod structs;
 
 use super::lua::{Lua, Native, Result};
 
-/// Nested data is walked by recursion, so this bounds the use of the thread's stack.
+/// The deepest nesting that is allowed. Nested data is walked by recursion, so this bounds the use
+/// of the thread's stack.
 pub const NESTING_MAX: i32 = 1000;
 
 /// Adds fields to the table on top.
@@ -78,7 +79,8 @@ fn set_strings(lua: &mut Lua<'_>, strings: &[(&'static str, &'static str)]) -> R
     Ok(())
 }
 
-/// The processor time of the script's thread. The process's would count compactions too.
+/// `os.clock`: the processor time of the script's thread. The whole process's time would include
+/// RocksDB's compactions.
 fn clock(lua: &mut Lua<'_>) -> Result<i32> {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
     lua.push_number(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9);

@@ -1,5 +1,5 @@
-//! Lua 5.1's patterns. The stock matcher recurses without limit, and can backtrack for years where
-//! no hook reaches it.
+//! A matcher for Lua 5.1's patterns. It replaces the stock matcher, which recurses without limit
+//! and can backtrack for years in C code, where the hook cannot kill the script.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -10,7 +10,8 @@ use crate::scripting::lua::{Budget, Error, Lua, Result};
 
 const CAPTURES_MAX: usize = 32;
 
-/// Steps of the matcher are short, so they are reported in batches.
+/// The matcher's steps are short, so they are charged to the script's budget in batches of this
+/// size.
 const STEPS_PER_REPORT: usize = 4096;
 
 /// The offset in the subject at which a match ends, or `None` if there is no match.
@@ -131,7 +132,8 @@ impl<'l> Matcher<'l> {
         }
     }
 
-    /// Matches the `%b`, `%f` or back reference that starts `pattern`, and returns the rest of that.
+    /// Matches the `%b`, `%f` or back reference that starts `pattern`. Returns where the match
+    /// ends, if there is one, and the rest of the pattern.
     fn match_special(&mut self, at: usize, pattern: &'l [u8]) -> Result<(Option<usize>, &'l [u8])> {
         match &pattern[1..] {
             [b'b', open, close, rest @ ..] => Ok((self.balanced(at, *open, *close)?, rest)),

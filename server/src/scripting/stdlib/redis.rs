@@ -29,7 +29,7 @@ pub fn open(lua: &mut Lua<'_>) -> Result<()> {
             ("acl_check_cmd", acl_check_cmd),
             ("set_repl", set_repl),
             ("replicate_commands", |lua| return_boolean(lua, true)),
-            // As in Redis outside a debugging session.
+            // These debugger functions do nothing, as in Redis outside a debugging session.
             ("breakpoint", |lua| return_boolean(lua, false)),
             ("debug", |_| Ok(0)),
         ],
@@ -72,7 +72,7 @@ fn return_boolean(lua: &Lua<'_>, value: bool) -> Result<i32> {
     Ok(1)
 }
 
-/// Lends `work` the running script's commands.
+/// Lends `work` the [`Calls`] through which the running script runs commands.
 fn with_calls<'l, T>(
     lua: &mut Lua<'l>,
     work: impl FnOnce(&mut Lua<'l>, &mut Calls<'_, '_>) -> Result<T>,

@@ -41,7 +41,8 @@ fn pattern<'l>(lua: &Lua<'l>) -> Result<(&'l [u8], bool)> {
     Ok(pattern.strip_prefix(b"^").map_or((pattern, false), |rest| (rest, true)))
 }
 
-/// The offset that the third argument stands for.
+/// The offset in `subject` at which to start. The third argument gives it as a position that counts
+/// from 1, or from the end if negative.
 fn start(lua: &Lua<'_>, subject: &[u8]) -> Result<usize> {
     let position = lua.integer_or(3, 1)?;
     let len = subject.len() as i64;
@@ -115,7 +116,7 @@ fn gmatch(lua: &mut Lua<'_>) -> Result<i32> {
 
     lua.check_bytes(1)?;
     lua.check_bytes(2)?;
-    // The arguments are lent now, so the upvalues must be copies.
+    // The arguments are borrowed and cannot be popped, so copies of them become the upvalues.
     lua.push_copy(1);
     lua.push_copy(2);
     lua.push_number(0);
@@ -206,7 +207,7 @@ fn add_template(
             result.push(byte)?;
             continue;
         }
-        // A final `%` escapes the zero that ends the string.
+        // As in stock Lua, a final `%` yields a zero byte: the C string's terminator.
         match template.next().unwrap_or(0) {
             b'0' => result.extend(&matcher.subject[found.clone()])?,
             digit @ b'1'..=b'9' => {

@@ -17,7 +17,8 @@ enum Item {
     Float,
     Double,
     Padding,
-    /// A size of 0 means the whole string, or when unpacking as many bytes as the value before says.
+    /// A string of a fixed size. A size of 0 means the whole string when packing. When unpacking,
+    /// it means that the previous value gives the size.
     Bytes,
     ZeroTerminated,
     /// A letter that stands for nothing.

@@ -27,9 +27,11 @@ pub(super) struct RedisOnly {
 enum Handling {
     /// Any value is accepted, and `CONFIG GET` gives it back.
     Remembered,
-    /// Any value is accepted, but `CONFIG GET` keeps to the one that is true, for this reason.
+    /// Any value is accepted, but `CONFIG GET` keeps reporting what the server really does. The
+    /// text says why other values have no effect.
     Overruled(&'static str),
-    /// Only these values, which all describe what the server does, are accepted, for this reason.
+    /// Only the listed values are accepted, since only they describe what the server does. The text
+    /// says why others are refused.
     Required(&'static [&'static str], &'static str),
 }
 

@@ -10,7 +10,8 @@ const SYSLOG_FACILITIES: Kind = OneOf(&[
 
 #[rustfmt::skip]
 pub static SETTINGS: &[Setting] = &[
-    // Ignoring any other value would weaken security or durability, or change what commands mean.
+    // These accept only the listed values. Silently ignoring another would weaken security or
+    // durability, or change what commands mean.
     required(&["cluster-enabled"], &["no"], Flag, "there is no cluster mode").immutable(),
     required(&["replica-read-only", "slave-read-only"], &["yes"], Flag,
         "a replica never takes writes of its own"),
@@ -28,7 +29,7 @@ pub static SETTINGS: &[Setting] = &[
     required(&["tls-auth-clients-user"], &["off"], OneOf(&["CN", "URI", "off"]),
         "a certificate never selects a user"),
 
-    // This server does something safer than any other value asks for.
+    // Other values of these can be ignored, since what this server does is safer.
     overruled(&["appendonly"], "yes", Flag, "every write goes to the journal"),
     overruled(&["enable-protected-configs"], "no", PERMISSION,
         "no client may choose a path that the server writes to").immutable(),

@@ -32,7 +32,8 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["cluster-slot-migration-log-max-len"], "1000", Number(0, LONG)),
     unused(&["slot-migration-max-failover-repl-bytes"], "0", Custom(size_or_unlimited)),
 
-    // The logs of large requests and replies. That of slow commands is the slow log.
+    // Valkey's logs of large requests and replies. Its log of slow commands is this server's slow
+    // log, so those settings are aliases in the main table.
     unused(&["commandlog-large-reply-max-len"], "128", Number(0, LONG)),
     unused(&["commandlog-large-request-max-len"], "128", Number(0, LONG)),
     unused(&["commandlog-reply-larger-than"], "1048576", Number(-1, LONG)),

@@ -183,7 +183,8 @@ impl<'l> Decoder<'_, 'l> {
         (if len == 0 { Token::Invalid("invalid number") } else { Token::Number }, len)
     }
 
-    /// Not inlined, which keeps its buffer out of the recursion's frames.
+    /// Reads a string and pushes it. It is not inlined, so that its buffer does not enlarge every
+    /// stack frame of the recursive parser.
     #[inline(never)]
     fn string(&mut self) -> Result<Token> {
         let mut unescaped = Buffer::new(self.lua);

@@ -1,4 +1,4 @@
-//! `cjson`, and its settings. As in Redis, they outlive the script that changes them.
+//! `cjson`, and its settings. As in Redis, a changed setting stays in force for later scripts.
 
 mod decode;
 mod encode;
