@@ -1,8 +1,8 @@
 //! Applies a primary's stream of commands, or an append-only file, on the caller's own thread.
 //!
-//! A *unit* is one command, or all from `MULTI` to `EXEC`. It is one transaction, which also passes
-//! its bytes on to this server's own stream. So the offset always tells what the data holds, and a
-//! unit that fails leaves both as they were.
+//! A *unit* is one command, or everything from `MULTI` to `EXEC`. It runs as one transaction, which
+//! also appends the unit's bytes to this server's own replication stream. So the stream's offset
+//! always matches the data, and a unit that fails changes neither.
 
 mod names;
 mod unit;
@@ -24,18 +24,19 @@ use crate::state::command::{Context, Error, Flags, Outcome, integer};
 use crate::state::guess::guess;
 use crate::state::server::{Author, Server};
 
-/// A primary's clients wait for the disk side by side, while its stream is one pipeline. To keep up
-/// on cold data, this many commands get a dry run after a miss, and their rows are read side by side.
+/// After a miss, this many commands get a dry run, and their rows are read in parallel. The
+/// primary's clients wait for the disk in parallel, so a replica that read the rows for its single
+/// stream one by one would fall behind on cold data.
 const LOOK_AHEAD_MAX: usize = 512;
 const HOST: OwnThread = OwnThread { rows_per_thread: 48 };
 
 /// Dry runs end early at this many misses, since one wide command may miss a thousand rows.
 const LOADED_ROWS_MAX: usize = 2 * LOOK_AHEAD_MAX;
 
-/// How much of an error reply is quoted.
+/// The most bytes of an error reply that a [`Halt`] quotes.
 const QUOTED_MAX: usize = 256;
 
-/// Why nothing more is applied.
+/// Why the applier has stopped.
 #[derive(Debug, thiserror::Error)]
 pub enum Halt {
     #[error("the server no longer follows this primary")]
@@ -55,7 +56,7 @@ pub struct Applier<'s> {
     session: Session,
     /// The requests of the current unit. It is empty until the unit's end has been found.
     unit: Range<usize>,
-    /// So many requests from the unit's start are known not to end it.
+    /// How many requests from the unit's start have been searched for `EXEC` without finding it.
     searched: usize,
     /// The database in which the current unit starts.
     unit_db: u32,
@@ -64,7 +65,8 @@ pub struct Applier<'s> {
 }
 
 impl<'s> Applier<'s> {
-    /// Goes on from the store's place in its primary's stream.
+    /// Makes an applier that resumes the primary's stream from the offset that the store has
+    /// reached.
     pub fn new(server: &'s Server, client: Client) -> Self {
         let mut applier = Self::for_file(server, client);
         let locked = server.store.lock();
@@ -76,7 +78,7 @@ impl<'s> Applier<'s> {
         applier
     }
 
-    /// For commands that belong to no stream.
+    /// Makes an applier for the commands of a file, which belong to no replication stream.
     pub fn for_file(server: &'s Server, client: Client) -> Self {
         let mut requests = RequestQueue::default();
         requests.set_limits(usize::MAX / 4, usize::MAX / 4);
@@ -114,7 +116,7 @@ impl<'s> Applier<'s> {
         self.run.offset
     }
 
-    /// Once the journal is safe up to here, it holds all that has been applied.
+    /// The journal position that must be safe before everything applied so far is durable.
     pub fn position(&self) -> Position {
         self.session.observed()
     }
@@ -191,7 +193,7 @@ impl<'s> Applier<'s> {
         }
     }
 
-    /// Lets others see what this hold of the lock has done.
+    /// Updates the statistics that other clients can see, at the end of a hold of the lock.
     fn publish(&mut self) {
         let stats = &self.server.stats;
         let client = &mut self.run.client;
@@ -248,7 +250,7 @@ impl Task for Applier<'_> {
                 client.trace.add(client.trace.end(), (command, request), db, sender);
             }
             client.last_command = Some(command.name);
-            // The totals have no line for a command that only a primary may send.
+            // The statistics have no entry for a command that only a primary may send.
             if !command.flags.contains(Flags::PRIMARY_ONLY) {
                 client.meter.note(server, &client.mailbox, (sample, request));
             }
@@ -283,7 +285,7 @@ impl Task for Applier<'_> {
         let coming = self.look_ahead.range(*current, requests.len(), LOOK_AHEAD_MAX);
         let databases = server.settings().databases;
         let mut db = self.unit_db;
-        // The walk begins with the unit, since a `SELECT` in it counts for the coming commands.
+        // Start at the current unit, since a `SELECT` in it sets the later commands' database.
         for index in self.unit.start..coming.end {
             let request = requests.get(index);
             let Ok(Meaning::Run(command)) = names::meaning(request) else { continue };

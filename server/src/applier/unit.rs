@@ -19,7 +19,8 @@ pub(super) struct Run<'s> {
     pub client: Client,
     pub requests: RequestQueue,
     pub output: Output,
-    /// The store's term that the stream belongs to. A file has none.
+    /// The store's term when the stream began, by which a later change of role is detected. It is
+    /// `None` for a file.
     pub term: Option<u64>,
     /// How much of the stream has been applied.
     pub offset: u64,
@@ -42,15 +43,16 @@ impl Run<'_> {
         if txn.db() >= txn.database_count() {
             return Err("ERR DB index is out of range".into());
         }
-        // A detached command may commit in steps, and its bytes must go with the first. Any other
-        // unit passes them on last, when the database that it leaves selected is known.
+        // A detached command may commit in steps, so its bytes join this server's stream now, with
+        // the first step. Any other unit's bytes join at its end, when it is known which database
+        // the unit leaves selected.
         let is_detached = txn.locked().is_none();
         if is_detached {
             self.relay(txn, unit.clone());
         }
         for index in unit.clone() {
             self.current = index;
-            // The bytes of an inline request could not be passed on as they came.
+            // Refuse a request in the inline protocol: its bytes cannot be relayed unchanged.
             if !self.requests.bytes_of(index..index + 1).trim_ascii_start().starts_with(b"*") {
                 return Err("ERR it is not an array of strings".into());
             }
@@ -86,7 +88,7 @@ impl Run<'_> {
         }
         let request = requests.get(index);
         let outcome = command.execute(server, client, txn, request, output);
-        // A script's error is its reply.
+        // A script reports failure by writing an error reply, so the reply is checked too.
         let failure =
             output.is_error_at(mark).then(|| output.unsent().unwrap_or(b"-")[1..].to_vec());
         output.truncate(mark);

@@ -1,4 +1,5 @@
-//! The end of a request: what is counted and shown of it, and whether its reply is sent.
+//! Finishing a request: updating statistics, showing it to monitors, and keeping or muting its
+//! reply.
 
 use std::time::{Duration, Instant};
 
@@ -121,7 +122,8 @@ impl Executor<'_> {
     pub(super) fn end_wait(&mut self, mark: Mark) {
         if let Some(command) = self.wait.end() {
             if command.may_propagate() {
-                // Another client's task may have run the command, so its offset is unknown here.
+                // Another client's task may have run the command, so the replication offset of its
+                // write is unknown. The maximum makes `WAIT` cover the whole stream.
                 self.client.written_offset = u64::MAX;
             }
             if self.output.is_error_at(mark) {
@@ -142,13 +144,13 @@ impl Executor<'_> {
         }
     }
 
-    /// Ends a batch of requests, so that the wait for the next counts for no command.
+    /// Stops the stopwatch after a batch of requests, so that idle time is charged to no command.
     pub(super) fn end_batch(&mut self) {
         self.stopwatch.stop();
         self.publish();
     }
 
-    /// Lets others see what the latest batch of requests has done.
+    /// Updates the statistics and the client's profile, which others can see, after a batch.
     #[inline]
     pub(super) fn publish(&mut self) {
         let stats = &self.server.stats;

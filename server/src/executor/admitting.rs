@@ -7,8 +7,8 @@ use crate::state::admission::{self, Caller};
 use crate::state::command::{self, Command, Error, Flags, Outcome};
 
 impl Executor<'_> {
-    /// The next request's command, if that is to run now. Otherwise the request has been answered.
-    /// `busy_error` is given while a script is busy.
+    /// Admits the next request, and returns its command if it is to run now. `None` means that the
+    /// request has been answered already. `busy_error` is given while a script is busy.
     #[inline]
     pub(super) fn admit_next(
         &mut self,
@@ -47,7 +47,8 @@ impl Executor<'_> {
         Ok(Some(command))
     }
 
-    /// Replies with `error`. That dooms the client's transaction, or ends it if `EXEC` is refused.
+    /// Replies with `error`. After `MULTI`, this makes the later `EXEC` fail. If the refused
+    /// command is `EXEC` itself, the queue is discarded.
     #[cold]
     fn refuse(&mut self, error: Error) {
         self.count_refusal();

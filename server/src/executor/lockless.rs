@@ -21,7 +21,8 @@ impl Executor<'_> {
         self.end_batch();
     }
 
-    /// Waits for a slow script to end, or else for it to be busy, and then answers one request.
+    /// Waits for a slow script to end. If it passes `busy-reply-threshold` first, answers one
+    /// request without the lock.
     pub(super) async fn sit_out_stall(&mut self) {
         if let Some(kind) = self.server.scripting.stall.passed_or_busy().await {
             let mark = self.output.begin_reply(true);
@@ -38,8 +39,8 @@ impl Executor<'_> {
         self.end_batch();
     }
 
-    /// Answers the next request during recovery, and tells whether it could. If not, that has to wait
-    /// for the store.
+    /// Answers the next request during recovery. Returns false if the request has to wait until the
+    /// store is open.
     pub fn answer_without_store(&mut self) -> bool {
         let mark = self.output.begin_reply(true);
         self.stopwatch.start();
@@ -64,7 +65,7 @@ impl Executor<'_> {
         Some(handler(self.server, &mut self.client, args, &mut self.output))
     }
 
-    /// Answers the commands that clients send as they connect, and that usually need the store.
+    /// Answers, without the store, the commands that clients send as they connect.
     fn stand_in_for(&mut self, command: &'static Command) -> Option<Outcome> {
         let mut args = Args::new(command, self.requests.get(self.next));
         if let Some(handler) = command.during_recovery {

@@ -1,4 +1,4 @@
-//! What a client holds while it waits. See [`client_memory`].
+//! Accounting for the memory that a client holds while it waits. See [`client_memory`].
 
 use super::Executor;
 use crate::state::limits::client_memory;
@@ -21,8 +21,9 @@ impl Executor<'_> {
         self.holding.set(server, input + blocked + queued, output.memory() + names);
     }
 
-    /// Lets other large requests come back from their spools, before a wait that may never end. A
-    /// paused client keeps its share, since the pause ends and holds the others back too.
+    /// Gives up the client's share of the memory for requests read back from a spool, so that a
+    /// wait that may never end does not hold up other large requests. A paused client keeps its
+    /// share, since a pause does end, and holds the other clients back too.
     #[inline]
     pub fn release_restored(&mut self) {
         if !self.wait.is_pause() {

@@ -36,13 +36,13 @@ pub struct Executor<'s> {
     pub output: Output,
     /// The client has fallen too far behind its pushes, and must be dropped without a reply.
     pub is_lagging: bool,
-    /// Stands for the input's memory while a request that came back from a spool runs.
+    /// The client's share of the memory for requests read back from a spool, held while one runs.
     pub restored: Option<SemaphorePermit<'static>>,
     pub wait: Wait,
     holding: Holding,
     /// The index of the request that runs next.
     next: usize,
-    /// The reply to the request before it is not wanted.
+    /// `CLIENT REPLY` has turned off the reply to the request before `next`.
     is_muted: bool,
     stopwatch: Stopwatch,
     look_ahead: LookAhead,
@@ -87,7 +87,8 @@ impl<'s> Executor<'s> {
         self.publish();
     }
 
-    /// Gives newly parsed requests the chance to be warmed together with other connections'.
+    /// Lets a lone new request wait for other connections' requests, so that their rows are
+    /// prefetched together. See [`warming`].
     #[inline]
     pub async fn gather(&mut self) {
         warming::gather(&self.requests, self.session.db).await;
@@ -96,7 +97,8 @@ impl<'s> Executor<'s> {
     /// Runs requests until none is left, one blocks or the replies should be sent.
     pub async fn run(&mut self) {
         while self.can_go_on() {
-            // Most mail is collected here, where spooling it holds up nobody else.
+            // Most mail is collected here, off the lock, where spooling it holds up no other
+            // client.
             self.collect_mail();
             Pipeline::new(self).step().await;
             if !self.server.store.journal().is_safe(driver::journal_due(&self.session)) {

@@ -24,7 +24,8 @@ impl<'e, 's> Pipeline<'e, 's> {
         Self { executor, current: None }
     }
 
-    /// Runs commands for one hold of the lock, and then does whatever lets the next one go on.
+    /// Runs commands for one hold of the lock, and then deals with what ended the hold, such as a
+    /// miss that needs a load.
     #[inline]
     pub async fn step(mut self) {
         let server = self.executor.server;
@@ -52,8 +53,9 @@ impl<'e, 's> Pipeline<'e, 's> {
         }
     }
 
-    /// Returns why the current command has to run again, and whether a script of this client stalled
-    /// the server meanwhile. `None` if there was no hold, since a slow script has the lock.
+    /// Runs one hold of the lock. Returns why the current command has to run again, if it does, and
+    /// whether a script of this client stalled the server meanwhile. Returns `None` without running
+    /// anything if a slow script has the lock.
     fn hold_lock(&mut self) -> Option<(Option<Retry>, bool)> {
         let server = self.executor.server;
         let mut locked = server.scripting.stall.lock(&server.store)?;
@@ -113,7 +115,8 @@ impl Task for Pipeline<'_, '_> {
         if pause.is_some_and(|pause| executor.hold_back(locked, pause)) {
             return Next::Stop;
         }
-        // A pause is how the replication offset is held still for a change of primaries.
+        // Expired keys are not deleted during a pause, since a change of primaries relies on the
+        // pause to keep the replication offset still.
         executor.session.spares_expired = pause.is_some();
         let mark = executor.output.mark();
         let Some(command) = executor.admit_next(None) else {
@@ -145,7 +148,7 @@ impl Task for Pipeline<'_, '_> {
         let (command, mark) = self.current();
         let executor = &mut *self.executor;
         let server = executor.server;
-        // The last monitor may have left midway.
+        // A trace must be emptied even if the last monitor left while the command ran.
         if server.stats.monitors.has_any() || executor.client.trace.end() > 0 {
             executor.show_to_monitors(command, locked.queue_log());
         }

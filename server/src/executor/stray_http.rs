@@ -1,7 +1,7 @@
 //! HTTP requests that reach the RESP port.
 //!
-//! Each line of one reads as an inline command. A web page can make a browser send one to loopback,
-//! so the connection has to end before the body is reached.
+//! Each line of an HTTP request parses as an inline command, and a web page can make a browser send
+//! such a request to loopback. So the connection must close before the body runs.
 
 use std::time::{Duration, Instant};
 

@@ -74,7 +74,8 @@ impl Executor<'_> {
         }
     }
 
-    /// Blocks the client if a pause concerns its next command, and tells whether it does.
+    /// Blocks the client if `CLIENT PAUSE` or a failover holds back its next command. Returns
+    /// whether it did.
     #[cold]
     pub(super) fn hold_back(
         &mut self,
@@ -82,7 +83,7 @@ impl Executor<'_> {
         (scope, remaining): (Scope, Duration),
     ) -> bool {
         let request = self.requests.get(self.next);
-        // A request that is going to be refused need not wait for that.
+        // A request that will be refused anyway gets its error without waiting for the pause.
         let Ok(command) = command::resolve(request) else { return false };
         if !acl::permits(self.server, &self.client, command, request) {
             return false;
@@ -101,7 +102,7 @@ impl Executor<'_> {
         is_held_back
     }
 
-    /// Blocks the client in the next request.
+    /// Blocks the client, whose next request has found that it must wait.
     pub(super) fn start_waiting(
         &mut self,
         locked: &mut Locked<'_>,
@@ -128,8 +129,8 @@ impl Executor<'_> {
         }
     }
 
-    /// Tries the blocked command once. If it has to run again, deals with the cause and keeps the
-    /// turn, so that the caller can look at the socket before the next try.
+    /// Runs the blocked command once. If it needs a retry, resolves the cause, such as a miss, and
+    /// keeps the turn, so that the caller can check the socket before the next try.
     pub async fn take_turn(&mut self) {
         let Some(waiter) = self.wait.waiter.clone() else { return };
         let Some(key) = self.wait.turn.clone() else { return };

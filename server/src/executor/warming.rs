@@ -1,4 +1,4 @@
-//! Has the rows of coming requests drawn into the processor's cache, many at a time.
+//! *Warms* the rows of coming requests: prefetches them into the processor's cache, many at a time.
 //!
 //! A pipeline brings enough requests of its own. On a busy thread, the lone requests of all ready
 //! connections are *gathered* first, and whichever runs next warms the rows of them all.
@@ -15,8 +15,8 @@ use crate::state::limits::client_memory;
 /// Fewer requests than this gain nothing from being warmed together.
 const WARMED_MIN: usize = 3;
 
-/// A thread starts gathering once it has met this many lone requests without a rest, and stops when
-/// a round gathers too few.
+/// A thread starts gathering once it has seen this many lone requests without going idle. It stops
+/// when a round gathers fewer than [`WARMED_MIN`].
 const BUSY_FROM: usize = 8;
 
 const GATHERED_MAX: usize = 4 * WARMED_MAX;
@@ -27,7 +27,7 @@ struct Gathering {
     /// The guesses without their key, field and member, and where those three lie in `names`.
     guesses: Vec<(Guess<'static>, [Range<usize>; 3])>,
     names: Vec<u8>,
-    /// The lone requests since the thread last rested, counted up to [`BUSY_FROM`].
+    /// The lone requests since the thread was last idle, counted up to [`BUSY_FROM`].
     met: usize,
 }
 
@@ -36,7 +36,8 @@ thread_local! {
 }
 
 impl Gathering {
-    /// Tells whether the request was taken.
+    /// Adds a request's guess to this round, unless the thread is not busy or the round is full.
+    /// Returns whether it was added.
     fn offer(&mut self, Guess { db, key, field, member, is_at_back }: Guess<'_>) -> bool {
         if self.met < BUSY_FROM {
             self.met += 1;
@@ -75,7 +76,8 @@ impl Gathering {
     }
 }
 
-/// Notes that this thread has run out of work, so the lone requests so far do not make it busy.
+/// Notes that this thread has gone idle. Unless it is gathering already, its count of lone requests
+/// starts again.
 pub fn note_rest() {
     GATHERING.with_borrow_mut(|it| {
         if it.met < BUSY_FROM {
@@ -112,7 +114,7 @@ pub fn warm_coming(locked: &Locked<'_>, requests: &RequestQueue, next: usize, db
 mod tests {
     use super::*;
 
-    /// How many of `requests` have to wait for others.
+    /// Offers `requests` lone requests in one round, and returns how many were gathered.
     fn round(requests: usize) -> usize {
         let offer = || GATHERING.with_borrow_mut(|it| it.offer(Guess::default()));
         let gathered = (0..requests).filter(|_| offer()).count();

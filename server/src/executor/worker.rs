@@ -27,7 +27,7 @@ impl Host for Worker<'_> {
         let Server { scripting, stats, .. } = self.server;
         let _stalled = session.waits_for_disk().then(|| stats.write_stalls.join());
         poll_fn(|context| {
-            // Asking the store takes the lock, which a slow script would keep for long.
+            // Polling the store takes the execution lock, which a slow script may hold for long.
             if scripting.stall.is_on() {
                 return Poll::Ready(());
             }

@@ -27,14 +27,14 @@ use crate::sys::endpoints::Endpoints;
 use crate::sys::process::group_id;
 use crate::sys::run_file::RunFile;
 
-/// What a connection takes before it has any buffers, and what TLS adds to that.
+/// The memory that a connection takes before it has any buffers, and what TLS adds to that.
 const CONNECTION_BYTES: u64 = 4 << 10;
 const TLS_BYTES: u64 = 24 << 10;
 
 /// Connections may take this fraction of `maxmemory`, not counting their buffers.
 const CONNECTIONS_MEMORY_SHARE: u64 = 4;
 
-/// Up to this many, a new connection never waits for memory.
+/// With up to this many clients, a new connection never waits for memory.
 const FEW_CLIENTS: u64 = 256;
 
 static CONNECTION_BYTES_TAKEN: AtomicU64 = AtomicU64::new(0);
@@ -66,7 +66,7 @@ pub async fn bind(settings: &Settings) -> anyhow::Result<Vec<Listener>> {
     Ok(listeners)
 }
 
-/// `None` if the address is optional, and the machine lacks it.
+/// Listens on `address`. Returns `None` if the address is optional and the machine lacks it.
 pub fn listen_unless_absent(
     address: SocketAddr,
     is_optional: bool,
@@ -162,7 +162,7 @@ impl Listener {
 /// As in Redis, a dead peer is noticed after about twice the interval.
 fn keep_alive(stream: &TcpStream, seconds: u64) -> io::Result<()> {
     if seconds > 0 {
-        // Linux refuses more.
+        // Linux refuses a longer interval.
         let seconds = seconds.min(i16::MAX as u64);
         sockopt::set_socket_keepalive(stream, true)?;
         sockopt::set_tcp_keepidle(stream, Duration::from_secs(seconds))?;
@@ -172,7 +172,7 @@ fn keep_alive(stream: &TcpStream, seconds: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// One of `maxclients`, held from before the handshake.
+/// A place among the `maxclients` connections. It is taken before the TLS handshake.
 struct Seat {
     server: Arc<Server>,
     bytes: u64,
@@ -204,7 +204,7 @@ impl Seat {
         if connection::serve(&mut stream, &self.server, endpoints).await == Closing::AtExit {
             std::mem::forget(stream);
         }
-        // The seat goes before the socket closes, so that whoever sees the closing finds it free.
+        // Free the seat before the socket closes, so that a client can reconnect straight away.
         drop(self);
     }
 
@@ -217,7 +217,8 @@ impl Seat {
                 {
                     return std::mem::forget(stream);
                 }
-                // Without this notice, a client cannot tell the end from a broken connection.
+                // Without TLS's `close_notify`, a client cannot tell a close from a broken
+                // connection.
                 let _ = timeout(Duration::from_secs(1), stream.shutdown()).await;
             }
             Err(error) => tracing::debug!(peer = endpoints.peer(), "TLS handshake failed: {error}"),

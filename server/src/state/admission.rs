@@ -6,9 +6,9 @@
 //! test that is cheap and nearly always false. During recovery there is no store, and using it
 //! blocks: a rule may do so only for commands that `check_loading` refuses.
 //!
-//! A transaction's commands pass when they are queued. A rule whose answer may change before `EXEC`
-//! must also look at `queue_to_run`. Only access is checked by `EXEC` itself, since a denial there
-//! fails one command and not the transaction.
+//! A transaction's commands are checked when they are queued. A rule whose answer may change before
+//! `EXEC` must also look at `queue_to_run`. Only ACLs are rechecked by `EXEC` itself, since a
+//! denial there fails one command and not the transaction.
 
 use thermocline_proto::request::Request;
 
@@ -30,16 +30,18 @@ pub enum Caller {
     Script(ScriptTerms),
 }
 
-/// What holds for all commands of one script, so that no change in the server stops it halfway.
+/// The conditions under which all of a script's commands are admitted. They are kept for the whole
+/// script, so that no change in the server stops it halfway.
 #[derive(Clone, Copy)]
 pub struct ScriptTerms {
-    /// Its header or its `_RO` command forbids writes.
+    /// The script may not write, because of its header or because an `_RO` command runs it.
     pub is_read_only: bool,
-    /// A client runs it on a replica. The primary's own scripts may write there.
+    /// A client runs the script on a replica. This is false for the primary's scripts, which may
+    /// write there.
     pub is_on_replica: bool,
-    /// It has a header or has begun to write, so it may go on beyond the disk limit.
+    /// The script has a header or has begun to write, so it may go on beyond the disk limit.
     pub is_past_limit_check: bool,
-    /// Replication's refusals as of its start.
+    /// What the state of replication refused when the script started.
     pub refusals: Refusals,
 }
 
@@ -55,7 +57,8 @@ pub fn check(
 ) -> Outcome {
     let mut candidate = Candidate { server, client, command, request, caller };
     candidate.check_busy()?;
-    // This comes before access, since many probes have no password and take NOAUTH for readiness.
+    // Loading is checked before ACLs, since many probes have no password and would take `NOAUTH` to
+    // mean that the server is ready.
     candidate.check_loading()?;
     candidate.check_scriptable()?;
     candidate.check_access()?;
@@ -97,7 +100,8 @@ impl Candidate<'_> {
         }
     }
 
-    /// Scripts are spared, since those in a file that is being loaded must run.
+    /// Refuses most commands while the server loads. A script's calls are exempt, since the scripts
+    /// in a file that is being loaded must run.
     #[inline]
     fn check_loading(&self) -> Outcome {
         match self.caller {
@@ -158,7 +162,8 @@ impl Candidate<'_> {
         }
     }
 
-    /// A script's calls have met replication's refusals already, among its terms.
+    /// Refuses what the state of replication forbids. A script's calls are exempt here, since they
+    /// are checked against [`ScriptTerms::refusals`].
     #[inline]
     fn check_replication(&self) -> Outcome {
         let refusals = self.server.replication.refusals();
@@ -171,7 +176,7 @@ impl Candidate<'_> {
         }
     }
 
-    /// In RESP2, a reply could not be told from a message.
+    /// Refuses most commands of a RESP2 subscriber, which could not tell a reply from a message.
     #[inline]
     fn check_subscriptions(&self) -> Outcome {
         if matches!(self.caller, Caller::Client { is_resp3: false, .. })
@@ -196,7 +201,8 @@ impl Candidate<'_> {
         }
     }
 
-    /// The queue, if the command is `EXEC`. That is refused whole, for any command of its queue.
+    /// The client's queue, if the command is `EXEC`. If any queued command is refused, so is
+    /// `EXEC`.
     #[inline]
     fn queue_to_run(&self) -> Option<&Queue> {
         self.client.queue.as_ref().filter(|_| self.command.runs_queue())

@@ -3,8 +3,8 @@
 use thermocline_proto::request::Request;
 use thermocline_storage::Guess;
 
-/// Takes the words from where most commands have their key, a hash's field, a sorted set's member
-/// and a list's side. A wrong guess only warms rows in vain.
+/// Guesses the key, hash field, sorted-set member and list end from the argument positions that
+/// most commands use. A wrong guess only prefetches rows in vain.
 #[inline]
 pub fn guess(db: u32, request: Request<'_>) -> Guess<'_> {
     let at = |index| request.get(index).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! A value that arrives after its owner was shared.
+//! A field that is set after its owner has been shared between threads.
 
 use std::ops::Deref;
 use std::sync::OnceLock;

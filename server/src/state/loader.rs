@@ -39,7 +39,8 @@ struct Queue {
     rows: usize,
     /// Loader threads that are reading now.
     threads: usize,
-    /// The alarms of the idle threads. The last to stop is woken first, since its memory is still cached.
+    /// The condition variables on which idle threads sleep. The thread that went idle last is woken
+    /// first, since its memory is still cached.
     idle: Vec<Arc<Condvar>>,
     /// How many more loads are expected to need the disk. See [`DISK_STREAK`].
     disk_streak: u32,

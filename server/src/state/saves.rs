@@ -11,8 +11,8 @@ use thermocline_storage::{Locked, clock};
 
 use crate::settings::{SavePoint, Settings};
 
-/// After a failed save, save points wait at least this long, and ten times as long as it ran. A save
-/// that fills the disk must not keep it busy.
+/// After a failed save, save points wait ten times as long as it ran, and at least this long.
+/// Otherwise a save that fills the disk would be retried without rest.
 const RETRY_DELAY_MIN: Duration = Duration::from_secs(5);
 
 pub struct Saves {

@@ -42,7 +42,7 @@ pub struct Server {
     pub loading: Loading,
     /// The data directory, which is also the place for temporary files.
     pub data_path: PathBuf,
-    /// This, `loader` and `saves` are there once [`Loading::has_store`].
+    /// The store. It, `loader` and `saves` are set once [`Loading::has_store`] is true.
     pub store: Late<Storage>,
     pub loader: Late<Arc<Loader>>,
     settings: RwLock<Arc<Settings>>,
@@ -70,7 +70,7 @@ pub struct Server {
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
-    /// `MIGRATE` gets half of those slots, so that targets which hang cannot take them all.
+    /// `MIGRATE` may use only half the long command slots, so that hung targets cannot take all.
     pub migration_slots: Semaphore,
     pub shutdown: Shutdown,
 }
@@ -79,7 +79,8 @@ pub struct Server {
 #[derive(Clone, Copy, Default)]
 pub struct Author {
     pub client: Option<u64>,
-    /// How much of its list of changes was notified already, between messages that it published.
+    /// How many of the transaction's changes have had their keyspace notifications sent already, to
+    /// keep them in order with the messages that it published.
     pub notified: usize,
 }
 

@@ -28,7 +28,8 @@ pub struct Shutdown {
     /// The latest request, until it is given up.
     request: Mutex<Option<Request>>,
     requested: Notify,
-    /// Set to false again, which counts as a change, whenever a shutdown is given up.
+    /// Whether the shutdown is final. Giving one up sets it to false again, which wakes the
+    /// tickets.
     is_final: watch::Sender<bool>,
 }
 
@@ -74,7 +75,8 @@ impl Shutdown {
         self.is_final.send_replace(false);
     }
 
-    /// Returns once the clients that asked have left their sockets to the end of the process.
+    /// Makes the shutdown final. Returns once each client that sent `SHUTDOWN` has left its socket
+    /// open for the process's exit to close.
     pub async fn make_final(&self) {
         self.is_final.send_replace(true);
         let _ = timeout(ASKERS_PATIENCE, self.is_final.closed()).await;

@@ -1,4 +1,4 @@
-//! What a blocked client sends beyond its share of memory.
+//! Spools the input that a blocked client sends beyond its share of memory.
 //!
 //! A disconnection is seen only after all earlier input has been read. So a blocked client's socket
 //! is always read. Otherwise an element could be popped for a client that has gone, and be lost.
@@ -14,10 +14,10 @@ use crate::io::spool::{Share, Spool};
 
 const READ_BYTES: usize = 64 << 10;
 
-/// Input that follows what the request queue holds, and comes before what the socket does.
+/// Spooled input. It comes after the bytes in the request queue, and before those in the socket.
 pub(super) struct HeldInput {
     spool: Spool,
-    /// The bytes before this have gone on to the request queue.
+    /// How many of the spool's bytes have been moved to the request queue.
     taken: u64,
 }
 
@@ -58,7 +58,7 @@ impl<S: Stream> Connection<'_, S> {
         held.spool.append(&[bytes], Share::Half)
     }
 
-    /// Moves as much to the request queue as one read of the socket would.
+    /// Moves one socket read's worth of bytes from the spool to the request queue.
     #[cold]
     pub(super) fn take_held_input(&mut self) -> io::Result<()> {
         let Some(held) = &mut self.held_input else { return Ok(()) };

@@ -1,6 +1,7 @@
-//! Requests that are too large to wait for their end in memory.
+//! Requests that are too large to keep in memory while they arrive.
 //!
-//! The start of one goes to a spool, so a client that never sends the end costs no memory.
+//! Such a request goes to a spool until it is complete, so a client that never finishes sending it
+//! costs no memory.
 
 use std::future::poll_fn;
 use std::io;
@@ -19,8 +20,8 @@ use crate::state::limits::{client_memory, governor};
 const QUICK_READ_MAX: usize = 1 << 20;
 
 impl<S: Stream> Connection<'_, S> {
-    /// Limits the size of the next read, and spools the start of a large request. One that cannot
-    /// be spooled stays in memory, and counts towards the client's.
+    /// Limits the size of the next read, and spools the start of a large request. If spooling
+    /// fails, the request stays in memory and counts towards the client's memory.
     #[inline]
     pub(super) fn bound_input(&mut self) {
         let Executor { server, requests, restored, .. } = &mut self.executor;
@@ -71,7 +72,7 @@ impl<S: Stream> Connection<'_, S> {
         })
     }
 
-    /// Brings back a request whose end has arrived.
+    /// Reads a spooled request back into memory, now that all of it has arrived.
     #[cold]
     pub(super) async fn restore_input(&mut self) -> io::Result<()> {
         let Some(spool) = self.arriving.take() else { return Ok(()) };

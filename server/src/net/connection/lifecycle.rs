@@ -21,8 +21,8 @@ impl<S: Stream> Connection<'_, S> {
         Ok(())
     }
 
-    /// Waits for the outcome of the client's `SHUTDOWN`. If that is given up, the client gets an
-    /// error and is served again.
+    /// Waits for the outcome of the client's `SHUTDOWN`. If the shutdown is cancelled or fails, the
+    /// client gets an error and is served again.
     #[cold]
     pub(super) async fn is_shutdown_final(&mut self) -> bool {
         let Some(mut ticket) = self.executor.client.shutdown.take() else { return false };

@@ -33,8 +33,8 @@ use crate::sys::endpoints::Endpoints;
 /// A blocked client's further input waits in memory up to this size, and then on the disk.
 const BLOCKED_INPUT_MAX: usize = 1 << 20;
 
-/// An unauthenticated client with more unsent replies is not served until it reads them, and is
-/// dropped if that takes too long.
+/// An unauthenticated client with more bytes of unsent replies than this is not served until it
+/// reads them, and is disconnected if that takes too long.
 const UNAUTHENTICATED_OUTPUT_MAX: u64 = 1 << 10;
 const UNAUTHENTICATED_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -42,7 +42,8 @@ const UNAUTHENTICATED_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(PartialEq, Eq)]
 pub enum Closing {
     Now,
-    /// Its client sent `SHUTDOWN`, and takes the closing to mean that the server has gone.
+    /// The socket stays open until the process exits. Its client sent `SHUTDOWN`, and takes the
+    /// closing to mean that the server has gone.
     AtExit,
 }
 
@@ -72,7 +73,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
         tracing::debug!(client = id, "connection lost: {error}");
     } else if let Some(psync) = connection.executor.client.accepted_psync.take() {
         connection.executor.requests = Default::default();
-        // Boxed, or every connection would carry its state.
+        // The future is boxed, or its size would be added to every connection's task.
         Box::pin(replication::serve_replica(server, *psync, &mut connection.stream)).await;
     }
     connection.executor.let_stall_pass().await;
@@ -82,7 +83,7 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
 struct Connection<'s, S> {
     executor: Executor<'s>,
     limits: Limits<'s>,
-    /// The start of a request that is too large to wait for its end in memory.
+    /// The spooled start of a request that is too large to keep in memory while it arrives.
     arriving: Option<Spool>,
     held_input: Option<Box<HeldInput>>,
     stream: S,
@@ -90,9 +91,9 @@ struct Connection<'s, S> {
 
 /// What one parse of the input has found, besides its requests.
 struct Batch {
-    /// The size of the input at that time.
+    /// The size of the input when it was parsed.
     input_len: usize,
-    /// Whether the client had authenticated by then.
+    /// Whether the client had authenticated when the input was parsed.
     is_authenticated: bool,
     /// What made the input unreadable after the last request.
     error: Option<ProtocolError>,
@@ -159,7 +160,8 @@ impl<S: Stream> Connection<'_, S> {
     #[inline]
     async fn end_batch(&mut self, batch: Batch) -> io::Result<bool> {
         let requests = &self.executor.requests;
-        // A blocked client is read on, and an unauthenticated one is parsed a little at a time.
+        // Unparsed input may remain, since more is read while a client is blocked, and an
+        // unauthenticated client's input is parsed only a little at a time.
         let has_more_input = requests.buffered_bytes() > batch.input_len
             || (!batch.is_authenticated && !requests.is_empty());
         self.executor.clear();
@@ -244,8 +246,8 @@ impl<S: Stream> Connection<'_, S> {
         self.release_output().await
     }
 
-    /// Makes new output fit to be sent: checks its limits and waits for the journal. It must follow
-    /// whatever adds to the output.
+    /// Checks the output's limits and waits for the journal, so that new output may be sent. It
+    /// must be called after anything that adds to the output.
     async fn release_output(&mut self) -> io::Result<()> {
         let Executor { server, client, output, is_lagging, .. } = &self.executor;
         if *is_lagging || self.limits.is_too_far_behind(output.unsent_len(), client.is_listening())
@@ -273,7 +275,7 @@ impl<S: Stream> Connection<'_, S> {
             poll_fn(|cx| journal.poll_synced(position, cx)).await;
         } else if !journal.is_safe(position) {
             self.executor.account_memory();
-            // Connections that are ready run first, so that one write serves them all.
+            // Let other ready connections run first, so that one journal write covers them all.
             tokio::task::yield_now().await;
             let wait = poll_fn(|cx| journal.poll_safe(position, cx));
             server.stats.events.time("journal-wait", wait).await;
@@ -282,7 +284,7 @@ impl<S: Stream> Connection<'_, S> {
             && !client_memory::is_tight()
         {
             self.executor.account_memory();
-            // Replies that leave together wake a client with many connections only once.
+            // Yield so that replies leave together, and wake a client with many connections once.
             tokio::task::yield_now().await;
         }
     }
@@ -337,7 +339,7 @@ impl<S: Stream> Connection<'_, S> {
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let Executor { server, client, output, .. } = &mut self.executor;
-        // Every wait for the socket comes through here.
+        // Every wait for the socket comes through here, so this one check notices any kill.
         if client.mailbox.is_killed() {
             return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
         }

@@ -66,7 +66,7 @@ fn check_restricted(
     if let Err(denial) = user.check(command, request) {
         let event = Event::new(denial.reason, occasion, denial.object, &client.account.name);
         match occasion {
-            // A script can be denied any number of times, and each undo step would take memory.
+            // A script's denials get no undo step, since any number of steps could pile up.
             Occasion::Script => record(server, event, &describe(server, client)),
             _ => record_undoably(server, client, event),
         }

@@ -6,8 +6,8 @@ use super::foreign;
 use super::user::Mistake;
 use crate::state::command::{self, Categories, Command, Flags};
 
-/// The most rules of a selector, since each new one is compared with the others. Only rules such as
-/// `+select|0` can be this many.
+/// The most command rules that a selector may have. There is a limit because each new rule is
+/// compared with all others. Only first-argument rules, such as `+select|0`, can reach it.
 const RULES_MAX: usize = 2048;
 
 pub fn commands_in(category: Categories) -> Vec<&'static str> {
@@ -39,7 +39,7 @@ fn is_known(rule: &str) -> bool {
 #[derive(Clone)]
 pub struct Commands {
     starts_with_all: bool,
-    /// What was allowed or denied since, in order. It is kept only to be shown.
+    /// The rules applied on top of `starts_with_all`, in order. They are kept only for display.
     rules: Vec<(String, bool)>,
     /// Whether each command is allowed, by [`Command::index`].
     allowed: Box<[bool]>,

@@ -25,9 +25,9 @@ impl Reason {
 /// How a request came to be checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occasion {
-    /// It has arrived, or it was blocked and can now be served.
+    /// The request has just arrived, or was blocked and can now be served.
     Request,
-    /// It is about to be queued.
+    /// The request is about to be queued after `MULTI`.
     Queueing,
     Exec,
     Script,
@@ -47,7 +47,7 @@ impl Denial<'_> {
         Self { reason: Reason::Command, place: 0, object: command.name.as_bytes() }
     }
 
-    /// Names the key or channel, as `ACL DRYRUN` does.
+    /// Describes the denial in the words of `ACL DRYRUN`, which name the key or channel.
     pub fn describe(&self, username: &[u8]) -> Vec<u8> {
         let verb: &[u8] = if self.reason == Reason::Command { b"run" } else { b"access" };
         let object = self.object;

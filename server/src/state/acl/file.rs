@@ -1,7 +1,8 @@
 //! Users in files: the ACL file, or `user` lines in the configuration file.
 //!
-//! Any word of a bad line could be a password, so a message gives its place, and repeats only what
-//! looks like a rule: a command's name, a pattern, or a keyword with at most one slip.
+//! Any word of a bad line could be a password. So an error message gives the word's position, and
+//! quotes it only if it looks like a rule: a command's name, a pattern, or a keyword with at most
+//! one typing error.
 
 use std::path::Path;
 

@@ -3,7 +3,7 @@
 
 pub const CATEGORIES: &[&str] = &["array"];
 
-/// To Redis, each of these is one command with many first arguments, any of which a rule may name.
+/// Commands that have no subcommands in Redis, so a rule may name any first argument of theirs.
 pub const WITHOUT_SUBCOMMANDS: &[&str] = &["debug"];
 
 pub const COMMANDS: &str = "

@@ -8,11 +8,12 @@ use super::denial::{Occasion, Reason};
 const TEXT_BYTES_MAX: usize = 256;
 const CLIENT_INFO_BYTES_MAX: usize = 1024;
 
-/// A repeat joins its entry if that is among the newest few, and no older than this.
+/// A repeated denial is counted in its earlier entry, if that is among the newest
+/// `GROUPING_ENTRIES` and no older than `GROUPING_MS`.
 const GROUPING_ENTRIES: usize = 10;
 const GROUPING_MS: u64 = 60_000;
 
-/// What makes two denials the same.
+/// The facts that identify a denial. Denials with equal events can share one entry.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Event {
     pub reason: Reason,
@@ -89,7 +90,7 @@ impl Log {
         self.totals = [0; 4];
     }
 
-    /// Takes back a denial whose transaction starts again, and will record it again.
+    /// Takes back a denial because its transaction is being retried, and will record it again.
     pub fn retract(&mut self, event: &Event) {
         let total = &mut self.totals[event.reason as usize];
         *total = total.saturating_sub(1);

@@ -33,7 +33,7 @@ use crate::sys::endpoints::Endpoints;
 
 pub const DEFAULT: &[u8] = b"default";
 
-/// Clients recognise it by its first words.
+/// The error for a client that protected mode refuses. Clients recognise it by its first words.
 pub const PROTECTED_MODE_REFUSAL: &str = "DENIED Redis is running in protected mode: the default \
     user has no password, so only clients on the server's own machine may connect. Set \
     'requirepass' there, or 'protected-mode no' if everyone on the network can be trusted.";
@@ -123,8 +123,8 @@ impl Acl {
         if self.default_user().is_open() { &self.default } else { &self.anonymous }.clone()
     }
 
-    /// Whether the holder of `account` has to authenticate before anything else. As in Redis, it
-    /// need not while the default user is open, even if that was not so when it connected.
+    /// Whether the holder of `account` has to authenticate before anything else. As in Redis, no
+    /// client has to while the default user needs no password, even one that connected earlier.
     #[inline]
     pub fn must_authenticate(&self, account: &Account) -> bool {
         account.is_anonymous && !self.default_user().is_open()

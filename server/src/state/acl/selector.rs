@@ -66,7 +66,8 @@ impl Selector {
             (b"RESETCHANNELS", _) => self.channels = Some(IndexSet::new()),
             (b"ALLCOMMANDS", _) => self.commands = Commands::new(true),
             (b"NOCOMMANDS", _) => self.commands = Commands::new(false),
-            // Valkey saves this with every user. Its other two rules for databases take access away.
+            // Valkey saves `alldbs` with every user, so it is accepted. Valkey's other two database
+            // rules restrict access, which this server cannot enforce, so they fail.
             (b"ALLDBS", _) => {}
             (b"RESETDBS", _) | (_, [b'd' | b'D', b'b' | b'B', b'=', ..]) => {
                 return Err(Mistake::SomeDatabases);
@@ -81,7 +82,8 @@ impl Selector {
                 if *granted != access {
                     *granted = Access::ReadWrite;
                 }
-                // It is saved as `~*`, after which no other pattern could be loaded.
+                // Full access to `*` is saved as `~*`, after which loading refuses any pattern. So
+                // it replaces all other patterns.
                 if pattern == b"*" && *granted == Access::ReadWrite {
                     self.keys = None;
                 }
@@ -118,7 +120,8 @@ impl Selector {
         }
     }
 
-    /// A client's pattern must be one of the allowed ones, letter for letter.
+    /// Whether the channel is allowed. A pattern subscription must equal an allowed pattern
+    /// exactly.
     pub fn allows_channel(&self, topic: Topic, name: &[u8]) -> bool {
         self.channels.as_ref().is_none_or(|patterns| match topic {
             Topic::Pattern => patterns.contains(name),

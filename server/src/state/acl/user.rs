@@ -143,7 +143,7 @@ pub struct User {
     is_enabled: bool,
     /// `None` is `nopass`: any password will do.
     passwords: Option<IndexSet<Digest>>,
-    /// This is only remembered and shown, since every payload is checked.
+    /// The `skip-sanitize-payload` flag. It has no effect, since every payload is checked.
     skips_sanitizing: bool,
     pub root: Selector,
     /// A request is allowed if the root or one of these allows all of it.
@@ -217,7 +217,7 @@ impl User {
                 let mut selector = Selector::new(has_all_channels);
                 for rule in words::split(rules).map_err(|_| Mistake::Syntax)? {
                     selector.apply(&rule)?;
-                    // Once saved, these would be read as something else.
+                    // A rule with a quote or a final `)` would be misread once saved and loaded.
                     if rule.ends_with(b")") || rule.contains(&b'"') || rule.contains(&b'\'') {
                         return Err(Mistake::Syntax);
                     }
@@ -242,7 +242,7 @@ impl User {
         self.passwords.is_none()
     }
 
-    /// Whether, as the default user, it lets in clients that never authenticate.
+    /// Whether this user, if it is the default one, lets in clients that never authenticate.
     pub fn is_open(&self) -> bool {
         self.is_enabled && self.needs_no_password()
     }
@@ -263,8 +263,8 @@ impl User {
         self.all_selectors().any(Selector::is_unrestricted)
     }
 
-    /// Succeeds if any selector allows the request. Otherwise it gives the denial that came latest in
-    /// the order of the checks.
+    /// Succeeds if any selector allows the request. Otherwise returns the denial of the selector
+    /// that got furthest through the checks.
     pub fn check<'a>(&self, command: &Command, request: Request<'a>) -> Result<(), Denial<'a>> {
         let mut furthest = Denial::of_command(command);
         for selector in self.all_selectors() {

@@ -35,7 +35,7 @@ pub type Effect = Box<dyn FnOnce(&Server, &mut Client) + Send>;
 
 pub struct Client {
     pub mailbox: Arc<Mailbox>,
-    /// The same as the mailbox's, but read without a lock.
+    /// The client's account. The mailbox has it too, but this copy can be read without a lock.
     pub account: Arc<Account>,
     /// No further request is run, and the connection closes once its replies are sent.
     pub is_closing: bool,
@@ -44,19 +44,19 @@ pub struct Client {
     pub watched: Option<Watched>,
     pub subscriptions: Subscriptions,
     pub caching: Caching,
-    /// What the current command has published. It is posted when that commits. Each message has
-    /// the length that the list of changes had, to keep its place among the notifications.
+    /// The messages that the current command has published, which are posted when it commits. Each
+    /// comes with the number of changes made before it, which orders it among the notifications.
     pub outbox: Vec<(Arc<Mailbox>, Push, usize)>,
-    /// Present while commands run inside another.
+    /// The steps that undo changes outside the data. Present while commands run inside another.
     pub undo: Option<Vec<Undo>>,
     /// What the current command does to other clients once it commits.
     pub effects: Vec<Effect>,
     /// The next replies wait for an fsync, whatever the policy.
     pub awaits_sync: bool,
-    /// Where the replication stream ended after the client's last write, or anywhere beyond that.
+    /// The replication offset just after the client's last write. It may be an overestimate.
     pub written_offset: u64,
     pub replconf: Option<Box<ReplconfOptions>>,
-    /// Present once the client has asked to be a replica, which is all that it is from then on.
+    /// Present once the client's `PSYNC` or `SYNC` is accepted. It then serves only as a replica.
     pub accepted_psync: Option<Box<AcceptedPsync>>,
     /// Present from `SHUTDOWN` until its outcome is known.
     pub shutdown: Option<Ticket>,
@@ -137,7 +137,8 @@ impl Client {
         }
     }
 
-    /// Defers what cannot be taken back. It must be the command's last act that could fail.
+    /// Defers `effect`, which cannot be undone, until the transaction commits. The command must not
+    /// fail after this call.
     pub fn on_commit(&mut self, effect: impl FnOnce(&Server, &mut Client) + Send + 'static) {
         self.effects.push(Box::new(effect));
         self.on_rollback(|context| drop(context.client.effects.pop()));

@@ -18,10 +18,10 @@ use crate::state::clients::profile::Profile;
 use crate::state::limits::client_memory::{self, SharedBytes};
 use crate::sys::endpoints::Endpoints;
 
-/// The pushes that may wait in memory for a client's task, whatever its output limit.
+/// The bytes of pushes that may wait in a mailbox, whatever the client's output limit.
 pub const LAG_MAX: usize = 32 << 20;
 
-/// The same while clients have no memory to spare. One push may always wait, however large.
+/// Replaces [`LAG_MAX`] while client memory is tight. One push may always wait, however large.
 const TIGHT_LAG_MAX: usize = 1 << 20;
 
 /// A message that was not asked for. Its receivers share the bytes, in either protocol.
@@ -35,9 +35,9 @@ pub struct Push {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
     Message,
-    /// RESP2 has no way to send it.
+    /// The push is sent only to RESP3 clients, since RESP2 has no form for it.
     Resp3Only,
-    /// The elements are keys; without any, it is about all keys.
+    /// The elements are the invalidated keys. Without any, all keys are invalidated.
     Invalidation {
         is_redirected: bool,
     },
@@ -74,7 +74,7 @@ impl Push {
         Self { form: Form::Resp3Only, len: 2, elements: elements.1.into() }
     }
 
-    /// Writes nothing if the receiver could take it for a reply.
+    /// Writes the push, unless the receiver could mistake it for a reply.
     pub fn write(&self, out: &mut impl ReplyWriter, has_subscriptions: bool) {
         let heading: &[&str] = match (self.form, out.is_resp3()) {
             (Form::Message, _) | (Form::Resp3Only, true) => {
@@ -116,7 +116,7 @@ pub struct Mail {
     pub letters: Vec<Letter>,
     /// No letter may be sent until the journal is safe up to here.
     pub position: Position,
-    /// Pushes were dropped, so the connection must be.
+    /// Pushes were dropped, so the connection must be closed.
     pub has_overflowed: bool,
     push_bytes: usize,
 }
@@ -127,7 +127,7 @@ pub struct Mailbox {
     pub endpoints: Endpoints,
     account: Mutex<Arc<Account>>,
     pub profile: Profile,
-    /// Its part of [`client_memory::held`].
+    /// The bytes that this client contributes to [`client_memory::held`].
     pub held: AtomicUsize,
     is_killed: AtomicBool,
     mail: Mutex<Mail>,

@@ -16,7 +16,7 @@ pub struct Output {
     pub protocol: Protocol,
     /// What the current command is blocked on. The reply that it wrote is used only if it may not wait.
     pub block: Option<Box<Block>>,
-    /// The errors that were written since these were last taken.
+    /// The error replies that have been written, but not yet added to the server's statistics.
     pub errors: ErrorCounts,
     last_error: Option<Mark>,
     buffer: ReplyBuffer,
@@ -72,7 +72,8 @@ impl Output {
         Self::new(Path::new(""))
     }
 
-    /// Drops the last reply. The next, of `len_max` bytes at most, is then all in `unsent`.
+    /// Drops the last reply, and keeps the next wholly in memory, up to `len_max` bytes, so that it
+    /// can be read from `unsent`.
     pub fn restart(&mut self, len_max: usize) {
         self.truncate(Mark::START);
         self.buffer.hold_at_most(len_max);
@@ -84,8 +85,8 @@ impl Output {
         self.last_error == Some(mark)
     }
 
-    /// Fails if the reply has lost bytes. This follows every command; one that could otherwise go
-    /// on producing for a long time should ask as it goes.
+    /// Fails if the buffer could not store all of the reply. It is called after every command. A
+    /// command that may produce output for a long time should also call it as it goes.
     #[inline]
     pub fn check(&self) -> Outcome {
         match self.buffer.fault() {
@@ -95,7 +96,7 @@ impl Output {
         }
     }
 
-    /// Takes back everything since `mark`, none of which may have been sent, and any wish to block.
+    /// Removes the output since `mark`, none of which may have been sent, and clears `block`.
     pub fn truncate(&mut self, mark: Mark) {
         self.block = None;
         self.last_error = None;

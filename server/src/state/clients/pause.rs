@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// A failover's pause has no set length. Its end releases the clients, so they seldom need to look.
+/// How often clients paused by a failover check the pause, which has no set length. This can be
+/// rare, since the end of the failover wakes them.
 const FAILOVER_RECHECK: Duration = Duration::from_secs(60);
 
 /// Which commands wait.
@@ -19,11 +20,12 @@ pub enum Scope {
 
 #[derive(Default)]
 pub struct ClientPause {
-    /// Spares requests the mutex while there is no pause. It is only set under the execution lock.
+    /// Lets requests skip the mutex while there is no pause. Set only under the execution lock.
     may_be_on: AtomicBool,
     /// The scope, the start and the length of a pause that is not a failover's.
     current: Mutex<Option<(Scope, Instant, Duration)>>,
-    /// Kept apart, so that `CLIENT UNPAUSE` cannot end a failover's pause, nor a failover a client's.
+    /// Whether a failover pauses clients. It is separate from `current`, so that `CLIENT UNPAUSE`
+    /// cannot end a failover's pause, and the end of a failover cannot end a `CLIENT PAUSE`.
     is_failing_over: AtomicBool,
 }
 
@@ -50,7 +52,8 @@ impl ClientPause {
         self.may_be_on.store(true, Relaxed);
     }
 
-    /// Begins a pause, under the execution lock. One that is on never becomes shorter or narrower.
+    /// Begins or extends a pause, under the execution lock. A pause in progress never becomes
+    /// shorter or narrower.
     pub fn extend(&self, scope: Scope, length: Duration) {
         let mut current = self.current.lock();
         let (old_scope, left) = left_of(*current).unwrap_or((scope, length));

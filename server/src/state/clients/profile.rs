@@ -34,7 +34,7 @@ pub struct ClientState {
     protocol: Protocol,
     command: Option<&'static str>,
     active_at: Option<Instant>,
-    /// By [`Topic`].
+    /// The number of subscriptions, indexed by [`Topic`].
     subscriptions: [usize; 3],
     /// The commands since `MULTI`, and their bytes.
     queued: Option<(usize, usize)>,
@@ -87,7 +87,7 @@ pub struct Profile {
     peer: OnceLock<Peer>,
 }
 
-/// In bytes, as of the client's latest wait for its socket.
+/// The sizes of a client's buffers in bytes, as of its latest wait for its socket.
 #[derive(Default)]
 struct Buffers {
     input: AtomicUsize,
@@ -179,7 +179,7 @@ impl Profile {
 }
 
 impl Mailbox {
-    /// The client's line in `CLIENT LIST`, without its end.
+    /// The client's line in `CLIENT LIST`, without the newline.
     pub fn describe(&self, server: &Server, state: ClientState, is_blocked: bool) -> String {
         let Profile { connected_at, labels, buffers, .. } = &self.profile;
         let [name, library, version] = labels.lock().clone();

@@ -31,7 +31,7 @@ impl Keyword {
         Self::whole(&argument[..end.unwrap_or(argument.len())])
     }
 
-    /// Keeps every byte, as the name of a command needs.
+    /// Like [`Keyword::of`], but a zero byte does not end the word. Command names are matched so.
     #[inline]
     pub(super) fn whole(argument: &[u8]) -> Self {
         let mut bytes = [0; 32];

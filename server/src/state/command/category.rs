@@ -49,7 +49,7 @@ impl Command {
     pub fn categories(&self) -> Categories {
         let has = |flag| self.flags.contains(flag);
         let mut categories = self.subjects.unwrap_or(Categories::empty());
-        // What a script reads is checked command by command.
+        // A script is not `@read`, since each command that it calls is checked separately.
         categories.set(Categories::READ, has(Flags::READONLY) && !has(Flags::RUNS_SCRIPT));
         categories.set(Categories::WRITE, has(Flags::WRITE));
         categories.set(Categories::BLOCKING, has(Flags::BLOCKING));

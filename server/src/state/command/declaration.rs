@@ -29,7 +29,7 @@ pub enum Channels {
 pub struct Command {
     /// In lower case; `config|get` for a subcommand.
     pub name: &'static str,
-    /// As in Redis: the number of words with the name, or minus the least number.
+    /// As in Redis: the number of words, including the name. A negative arity is a minimum.
     pub arity: i32,
     pub run: Run,
     pub flags: Flags,
@@ -46,8 +46,8 @@ pub struct Command {
     pub subjects: Option<Categories>,
     /// Finds the passwords and user names among its arguments, including those of a mistyped request.
     pub is_secret: Option<SecretTest>,
-    /// Fails if a request reads keys that it does not name. It is asked for a user who may not read
-    /// every key.
+    /// Fails if a request uses a pattern to read keys that it does not name, as `SORT` can. It is
+    /// called only for a user who may not read every key.
     pub refuse_key_patterns: Option<fn(Args<'_>) -> Outcome>,
     /// The first and last argument by which a cluster's client picks a node, if `keys` does not say.
     pub routing: Option<(isize, isize)>,
@@ -120,7 +120,7 @@ impl Command {
         NeedsEvent(command.keys(const { &[Keys::at(1, Access::Write)] }))
     }
 
-    /// Like [`Command::read`] to clients, but it may store what it has worked out.
+    /// Declares a command that clients see as a read, but that may write to cache its result.
     pub const fn caching_read(name: &'static str, arity: i32, handler: WriteHandler) -> Self {
         Self::new(name, arity, Run::Write(handler), Flags::READONLY.union(Flags::CACHES))
             .counts_lookups()
@@ -138,7 +138,8 @@ impl Command {
         Self::new(name, arity, Run::Local(handler), Flags::NO_SCRIPT)
     }
 
-    /// Like [`Command::control`] to its clients, but also served during recovery.
+    /// Declares a command that needs no transaction, and so can be served during recovery. To
+    /// clients it behaves like [`Command::control`].
     pub const fn storeless(name: &'static str, arity: i32, handler: UnlockedHandler) -> Self {
         Self::new(name, arity, Run::Local(handler), Flags::NOT_WHILE_BUSY)
     }
@@ -177,12 +178,12 @@ impl Command {
         self.flags(Flags::WHILE_STALE.union(Flags::WHILE_LOADING))
     }
 
-    /// Has a write count the keys that it reads as hits or misses, as every read does.
+    /// Makes a write command count the keys that it reads as keyspace hits or misses, as reads do.
     pub const fn counts_lookups(self) -> Self {
         self.flags(Flags::COUNTS_LOOKUPS)
     }
 
-    /// Has a read count no hits or misses, since it inspects a key rather than using it.
+    /// Makes a read command count no keyspace hits or misses, since it only inspects a key.
     pub const fn counts_no_lookups(self) -> Self {
         Self { flags: self.flags.difference(Flags::COUNTS_LOOKUPS), ..self }
     }
@@ -317,8 +318,8 @@ impl Command {
             && (!self.flags.contains(Flags::ADMIN) || self.flags.contains(Flags::SCRIPTABLE))
     }
 
-    /// Whether a primary's stream or an append-only file may hold it. A stream is no way to
-    /// administer this server, or to make it connect to another.
+    /// Whether the command may run from a primary's stream or an append-only file. Neither may be
+    /// used to administer this server, or to make it connect to another.
     pub fn is_allowed_in_stream(&self) -> bool {
         let concerns_data = self.is_data()
             || self.intent() == Intent::Write

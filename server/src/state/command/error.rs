@@ -56,7 +56,7 @@ impl Error {
         format!("ERR wrong number of arguments for '{command}' command").into()
     }
 
-    /// Whether the error ends any command around this one too: a retry, or a fault of the disk.
+    /// Whether the error also ends an enclosing `EXEC` or script, as a retry or a disk fault does.
     pub fn stops_transaction(&self) -> bool {
         self.is_retry() || matches!(self, Self::Stop(Stop::Failed(_)))
     }

@@ -10,7 +10,7 @@ bitflags::bitflags! {
         const WRITE = 1 << 1;
         /// It may make the data larger, so it is refused when disk space runs out.
         const GROWS = 1 << 2;
-        /// It is a read that may store what it has worked out.
+        /// It is a read that may write to cache its result.
         const CACHES = 1 << 3;
         /// It runs other commands, which may write.
         const MAY_WRITE = 1 << 4;
@@ -52,7 +52,7 @@ bitflags::bitflags! {
         const FAST = 1 << 20;
         /// It may block its client.
         const BLOCKING = 1 << 21;
-        /// It runs the client's queue, as `EXEC` does, so what holds for a queued command holds for it.
+        /// It runs the client's queue, as `EXEC` does, so the rules for the queued commands apply.
         const RUNS_QUEUE = 1 << 22;
         /// It runs a script or a function.
         const RUNS_SCRIPT = 1 << 23;

@@ -17,7 +17,8 @@ pub struct Group {
     /// The commands that only a primary may send: those that Redis 8 and Valkey 9 propagate, and
     /// that this server does not offer to clients.
     pub primary_only: &'static [Command],
-    /// The type that its commands create, unless another group declares that, as for bitmaps.
+    /// The type that the group's commands create. `None` if there is none, or if another group
+    /// declares it, as the string group does for bitmaps.
     pub data_type: Option<DataType>,
 }
 

@@ -33,7 +33,7 @@ pub enum Place {
 #[derive(Clone, Copy)]
 pub struct Keys {
     pub place: Place,
-    /// The most that any request needs.
+    /// The widest access that any request of the command needs.
     pub access: Access,
     /// Works out the access that one request needs, where that depends on its options.
     pub narrowing: Option<fn(Request<'_>) -> Access>,
@@ -71,7 +71,7 @@ impl Keys {
         self.narrowing.map_or(self.access, |narrow| narrow(request))
     }
 
-    /// Whether a count of keys is a number, and so many follow it.
+    /// Whether the request's count of keys, if it has one, is a number, and that many keys follow.
     pub fn fits(&self, request: Request<'_>) -> bool {
         let Place::Counted(index) = self.place else { return true };
         request.get(index).and_then(parse_i64) == Some(self.of(request).len() as i64)

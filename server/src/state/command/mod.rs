@@ -37,7 +37,7 @@ use crate::state::events::{notifications, tracking};
 use crate::state::server::Server;
 use crate::state::stats::Ledger;
 
-/// What a command that is not only about data may use.
+/// What a handler gets if it needs more than the data: the server, the client and a transaction.
 pub struct Context<'a, 't> {
     pub server: &'a Server,
     pub client: &'a mut Client,
@@ -65,7 +65,7 @@ pub enum Run {
     /// Touches nothing but its transaction and its reply. Both are taken back if it fails or stops,
     /// so it may be run any number of times, on or off the lock.
     Read(ReadHandler),
-    /// The same, and it may write.
+    /// Like [`Run::Read`], but it may write.
     Write(WriteHandler),
     /// Runs under the lock. A miss makes it run again, so it must do nothing unrepeatable until its
     /// last read. It registers [`Context::on_rollback`] for what it changes outside its transaction.

@@ -85,7 +85,7 @@ impl Context<'_, '_> {
         out.block = None;
         if outcome.is_err() {
             out.truncate(mark);
-            // The outer command's reply may depend on the failure.
+            // Track the failed command's keys too: the outer reply may depend on the failure.
             if self.client.caching.tracks_reads() && !outcome.as_ref().is_err_and(Error::is_retry) {
                 tracking::note_reads(command, request, self.txn);
             }
@@ -110,7 +110,8 @@ impl Context<'_, '_> {
             });
             out.truncate(mark);
         }
-        // Anything else may change what later commands mean, as `SELECT` does.
+        // Dry runs stop at a command that is not a data command, since it may change what later
+        // commands mean, as `SELECT` does.
         command.is_data()
     }
 }

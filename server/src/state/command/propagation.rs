@@ -16,7 +16,7 @@ pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a re
 #[derive(Clone, Copy)]
 pub enum Rewrite {
     None,
-    /// It has found what it waited for, so it goes as this command, without its last argument.
+    /// A blocking command that succeeded is sent under this name, without its final timeout.
     WithoutTimeout(&'static str),
     /// Its floats go in decimal, since Redis takes hexadecimal and Valkey does not. The function
     /// tells which arguments are floats, counting from the first number after the key.
@@ -34,7 +34,7 @@ pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outc
     }
     if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
         if command.flags.contains(Flags::PUBLISHES) {
-            // The replication log is journaled, so a message has to wait out a write stall too.
+            // The replication stream is journaled, so even `PUBLISH` has to wait out a write stall.
             txn.admit_writer()?;
         }
         draft(command, request, txn);
@@ -42,8 +42,8 @@ pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outc
     Ok(())
 }
 
-/// Sends the draft, once the handler has succeeded. That of a data command is dropped if the command
-/// wrote nothing.
+/// Adds the drafted command to the replication stream, once the handler has succeeded. A data
+/// command's draft is dropped if the command wrote nothing.
 #[inline]
 pub fn end(command: &Command, txn: &mut Txn<'_>) {
     if txn.is_propagating() && command.flags.intersects(PROPAGATED) {
@@ -69,7 +69,8 @@ pub fn looks_hexadecimal(word: &[u8]) -> bool {
     matches!(word, [b'0', b'x' | b'X', ..] | [b'+' | b'-', b'0', b'x' | b'X', ..])
 }
 
-/// Rewrites the scores, coordinates or weights of a request, but no name that looks like one.
+/// Rewrites a request's scores, coordinates or weights in decimal. A name that merely looks like a
+/// number is left alone.
 fn in_decimal(
     command: &Command,
     request: Request<'_>,

@@ -13,7 +13,7 @@ pub struct Queue {
     commands: Vec<(&'static Command, Range<usize>)>,
     bytes: usize,
     bytes_max: usize,
-    /// A command was refused, so none will run.
+    /// A command was refused while it was being queued, so `EXEC` will run none.
     pub is_doomed: bool,
 }
 

@@ -11,7 +11,7 @@ use crate::state::clients::Client;
 use crate::state::clients::mailbox::{Mailbox, Push};
 use crate::state::limits::name_weight;
 
-/// What a name in a subscription stands for. Each has names of its own.
+/// What kind of name a subscription has. Each kind is a separate namespace.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
     Channel,
@@ -42,7 +42,8 @@ impl Subscriptions {
         self.weight
     }
 
-    /// What they would weigh with `names` too, or `None` if none of those is new.
+    /// The memory that the subscriptions would take with `names` added, or `None` if no name is
+    /// new.
     pub fn weight_with<'a>(
         &self,
         topic: Topic,

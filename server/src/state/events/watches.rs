@@ -1,7 +1,7 @@
 //! Which keys clients `WATCH`.
 //!
-//! A watch notes whether its key existed, and until when. Any write ends it, so that stays true
-//! while it lasts, and neither a flush nor `EXEC` has to read a key.
+//! A watch records whether its key existed, and the key's deadline. Any write to the key ends the
+//! watch, so the record stays true, and neither `FLUSHDB` nor `EXEC` has to read the key.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -119,8 +119,8 @@ impl Watches {
     }
 }
 
-/// Marks a key's watches as touched. Unless the key `is_written` it has only lost data, which is no
-/// change for a client that found it absent.
+/// Marks a key's watches as touched. If `is_written` is false, the key has only lost data, so the
+/// watches of clients that found it absent are kept.
 fn end_watches(keys: &mut KeyMap<HashMap<u64, Watch>>, db: u32, key: &[u8], is_written: bool) {
     let Some(watches) = keys.get_mut(db, key) else { return };
     let ended = watches.extract_if(|_, watch| is_written || watch.key_existed);
@@ -132,7 +132,8 @@ fn end_watches(keys: &mut KeyMap<HashMap<u64, Watch>>, db: u32, key: &[u8], is_w
     }
 }
 
-/// After `SWAPDB` this may read the disk under the lock; after a flush it need not.
+/// Whether the key may exist. After `SWAPDB` this may read the disk under the lock; after `FLUSHDB`
+/// or `FLUSHALL` it need not.
 fn may_exist(locked: &mut Locked<'_>, db: u32, key: &[u8]) -> bool {
     let mut exists = false;
     // This is a dry run, so that a key found expired is left for a transaction that announces it.

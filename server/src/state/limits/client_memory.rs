@@ -5,7 +5,7 @@
 //! what is in them to the disk. What cannot be moved, such as subscriptions, may reach the limit.
 //! Then the clients that hold most are disconnected.
 //!
-//! The figures are statics, like the memory that they describe: a message has no server at hand.
+//! The totals are statics, since a shared message must update them without access to the `Server`.
 
 use std::cmp::Reverse;
 use std::ops::Deref;
@@ -22,10 +22,10 @@ use crate::state::server::Server;
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 static HELD: AtomicUsize = AtomicUsize::new(0);
 
-/// The one client whose transaction or request may be larger than the limit allows.
+/// Held by the one client at a time whose transaction or request may exceed the limit.
 static EXCEPTION: Semaphore = Semaphore::const_new(1);
 
-/// Shared, by size, among the requests that come back from the disk to run.
+/// The memory for requests that are read back from a spool to run. Each takes shares by its size.
 static RESTORED: Semaphore = Semaphore::const_new(RESTORED_SHARES);
 const RESTORED_SHARES: usize = 1024;
 

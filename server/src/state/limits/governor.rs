@@ -17,12 +17,12 @@ pub const TICK: Duration = Duration::from_millis(20);
 /// Whether the hot tier has clean rows worth dropping.
 static CAN_GIVE_WAY: AtomicBool = AtomicBool::new(false);
 
-/// Waits while the process is over `maxmemory` and the governor can still do something about that.
-/// Clients can take memory faster than it frees whole pages.
+/// Waits while the process is over `maxmemory` and the hot tier still has rows to drop. This is
+/// needed because clients can allocate memory faster than the governor frees whole pages.
 pub async fn let_catch_up(server: &Server) {
     let is_over = || server.resident_size.bytes() as u64 > server.settings().maxmemory;
     if is_over() {
-        // Buffers that grow leave free pages behind faster than a tick returns them.
+        // Growing buffers leave free pages faster than the governor's ticks return them to the OS.
         memory::return_free_pages();
     }
     while is_over() {
@@ -33,8 +33,9 @@ pub async fn let_catch_up(server: &Server) {
     }
 }
 
-/// Has free pages returned before a checkpoint that would not fit otherwise. A checkpoint takes its
-/// memory between two ticks, in one piece that no free pages can serve.
+/// Arranges to return free pages to the OS before a checkpoint that would not fit otherwise. A
+/// checkpoint allocates between two ticks of the governor, in one block that cannot reuse free
+/// pages.
 pub fn make_way_for_checkpoints(store: &Store) -> std::io::Result<()> {
     let resident_size = ResidentSize::open()?;
     store.announce_checkpoints(move |size_max| {
@@ -50,14 +51,14 @@ pub fn make_way_for_checkpoints(store: &Store) -> std::io::Result<()> {
 struct Reading {
     maxmemory: usize,
     resident: usize,
-    /// The part of that which the allocator could give back at once.
+    /// The part of the resident size that the allocator could return to the OS at once.
     free_pages: usize,
 }
 
 impl Reading {
     /// The resident size to aim for. The margin covers what can grow between two ticks.
     fn target(self) -> usize {
-        // That growth hardly depends on the budget, so a large one needs a smaller share for it.
+        // Growth per tick hardly depends on `maxmemory`, so the margin is fixed, within bounds.
         const USUAL_MARGIN: usize = 12 << 20;
         self.maxmemory - USUAL_MARGIN.clamp(self.maxmemory / 40, self.maxmemory / 20)
     }
@@ -109,7 +110,7 @@ mod tests {
 
     const MB: usize = 1 << 20;
 
-    /// The limit in megabytes for a tier of 50, while the rest of the process takes `outside`.
+    /// The hot tier's limit in MB, when it holds 50 MB and the rest of the process `outside`.
     fn limit(governor: &mut Governor, outside: usize, write_reserve: usize) -> usize {
         let reading =
             Reading { maxmemory: 100 * MB, resident: (55 + outside) * MB, free_pages: 5 * MB };

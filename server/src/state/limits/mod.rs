@@ -1,8 +1,9 @@
 //! The settings that bound one connection: request sizes, unsent replies, idle time and the names
 //! that it subscribes to or watches.
 //!
-//! No connection has a timer of its own, which every request would have to reset. One clock counts
-//! seconds for all, and wakes them to look at it while `timeout` is set.
+//! No connection has a timer of its own, since every request would have to reset it. One clock
+//! counts seconds for all connections, and wakes them to check their idle time while `timeout` is
+//! set.
 
 pub mod client_memory;
 pub mod disk;

@@ -13,7 +13,7 @@ pub enum State {
     WaitingForSync(Plan),
     /// This server is a replica of the target, which has yet to agree.
     InProgress {
-        /// A request has gone out, and no answer has come.
+        /// The target has been asked to take over and has not answered, so it may have done so.
         may_have_taken_over: bool,
     },
 }
@@ -60,8 +60,8 @@ impl Failover {
         matches!(*self.0.borrow(), State::InProgress { .. })
     }
 
-    /// Notes whether the target may have taken over unknown to this server, and returns what was
-    /// noted before.
+    /// Records whether the target may have become primary without this server knowing. Returns the
+    /// previous value.
     pub fn note_doubt(&self, is_in_doubt: bool) -> bool {
         let mut was_in_doubt = false;
         self.0.send_modify(|state| {

@@ -27,7 +27,7 @@ pub use self::shutdown_wait::ShutdownWait;
 pub use self::upstream::{Phase, Status, Upstream};
 use crate::settings::Primary;
 
-/// What a connection is to replication.
+/// A connection's role in replication.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
     Primary,
@@ -69,7 +69,8 @@ impl Replication {
     }
 }
 
-/// The values of `replicaof` that the next start may be given without anybody having changed it.
+/// The values of the `replicaof` setting that the next start may see if nobody edits the
+/// configuration. Seeing one of them, it keeps the role that a command chose.
 #[derive(Default)]
 pub struct Configured {
     /// The value at start-up. It may come from the command line, and so outlast a `CONFIG REWRITE`.

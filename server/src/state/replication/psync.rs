@@ -16,7 +16,7 @@ pub struct AcceptedPsync {
     replicas: Arc<Replicas>,
     /// The stream from where the replica resumes. Without it the replica gets a full copy.
     pub resumed: Option<LogReader>,
-    /// The oldest version that such a copy may have.
+    /// The oldest RDB version that a full copy for this replica may have.
     pub version_min: Version,
 }
 
@@ -42,7 +42,7 @@ impl AcceptedPsync {
             replication.totals.resumptions_refused.fetch_add(was_refused.into(), Relaxed);
         }
         client.mailbox.profile.set_peer(Peer::Replica);
-        // The stream may have begun anew since anyone was last asked.
+        // Forget the last request for acknowledgements: the stream's offsets may have restarted.
         replication.replicas.asked_at.store(0, Relaxed);
         replication.replicas.all.lock().insert(client.id(), replica.clone());
         let version_min = stop.unwrap_or(Version::OLDEST);

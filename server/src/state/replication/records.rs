@@ -13,11 +13,11 @@ const RECORDS_MAX: NonZero<usize> = NonZero::new(256).unwrap();
 /// What a replica's last link has shown.
 #[derive(Clone, Copy)]
 pub enum Record {
-    /// It was offered a copy, and has not loaded it.
+    /// The replica was offered a full copy, and has not loaded it.
     Copying,
-    /// It has loaded a copy of this version.
+    /// The replica has loaded a full copy of this RDB version.
     Loaded(Version),
-    /// It may not resume, and is to show that it can load this version.
+    /// The replica may not resume. It must first load a full copy of at least this RDB version.
     Stopped(Version),
 }
 
@@ -35,8 +35,9 @@ impl Records {
         self.0.lock().put(replica.name(), record);
     }
 
-    /// The oldest version that a stopped replica's copy may have. That holds for one attempt, so a
-    /// replica that is too old comes back once the data allows it.
+    /// Removes a replica's [`Record::Stopped`], and returns the oldest version that its copy may
+    /// have. The minimum applies to one attempt only, so that a replica which is too old can come
+    /// back once the data fits an older version.
     pub fn take_stop(&self, replica: &Replica) -> Option<Version> {
         let (mut records, name) = (self.0.lock(), replica.name());
         let Some(Record::Stopped(version)) = records.peek(&name).copied() else { return None };

@@ -26,7 +26,8 @@ bitflags::bitflags! {
     }
 }
 
-/// Worked out whenever a cause changes, so that a request pays one load.
+/// The refusals now in force. They are recomputed whenever a cause changes, so that a request pays
+/// for only one atomic load.
 #[derive(Default)]
 pub(super) struct Current {
     bits: AtomicU8,

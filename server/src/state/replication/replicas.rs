@@ -22,10 +22,10 @@ const COPIES_MAX: usize = 2;
 pub struct ReplconfOptions {
     pub host: Option<String>,
     pub port: i64,
-    /// It can read a copy that ends with a mark, rather than beginning with its length.
+    /// The replica can read a full copy that ends with a mark, instead of starting with its length.
     pub takes_mark: bool,
     pub takes_new_id: bool,
-    /// The first number of the version that it names, which only Valkey does, from 8 on.
+    /// The major version that the replica announces. Only Valkey 8 and later announce one.
     pub valkey_release: Option<u64>,
     /// It offers a capability that came with Redis 8.0.
     pub is_redis_8: bool,
@@ -36,8 +36,8 @@ pub struct ReplconfOptions {
 }
 
 impl ReplconfOptions {
-    /// Valkey has a file format of its own for what Redis added after 7.2. Thermocline names a
-    /// version too, in case its primary is Valkey.
+    /// Whether the replica is Valkey, which has its own RDB format for what Redis added after 7.2.
+    /// Thermocline is excluded, since it too announces a version, in case its primary is Valkey.
     pub fn is_valkey(&self) -> bool {
         self.valkey_release.is_some() && !self.is_thermocline
     }
@@ -73,8 +73,8 @@ pub struct Progress {
     pub applied: Option<u64>,
     pub synced: Option<u64>,
     pub heard_at: Instant,
-    /// When it last advanced or had caught up. `heard_at` cannot tell that, because a replica that
-    /// is stuck still sends acknowledgements.
+    /// When the replica last advanced or was caught up. `heard_at` cannot tell this, because a
+    /// replica that is stuck still sends acknowledgements.
     pub kept_up_at: Instant,
     /// The offset from which the backlog is kept for it.
     pub needs: Option<u64>,
@@ -136,7 +136,7 @@ impl Replica {
         if self.is_modern && progress.stage == Stage::Online {
             ensure!(is_heard, "it was silent for repl-timeout");
         } else if let Some(since) = progress.sending_since {
-            // A replica may stop reading while it sorts a huge collection, but not its heartbeats.
+            // A replica that sorts a huge collection may stop reading, but still sends heartbeats.
             let is_busy = progress.stage == Stage::Copying && is_heard;
             ensure!(is_busy || since.elapsed() <= timeout, "it read nothing for repl-timeout");
         }

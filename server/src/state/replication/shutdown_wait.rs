@@ -20,7 +20,7 @@ impl ShutdownWait {
         self.is_waiting.swap(false, Relaxed)
     }
 
-    /// Tells whether the wait is to be skipped, and forgets that.
+    /// Returns whether the wait is to be skipped, and clears the flag.
     pub fn take_skip(&self) -> bool {
         self.is_skipped.swap(false, Relaxed)
     }

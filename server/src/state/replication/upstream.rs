@@ -90,8 +90,9 @@ impl Status {
     }
 }
 
-/// The primary that one `REPLICAOF` named, over however many connections. Each role change makes a
-/// new `Upstream`, so that a link which is still ending cannot overwrite its successor's status.
+/// The state of following the primary that one `REPLICAOF` named, across reconnections. Each role
+/// change makes a new `Upstream`, so that a link which is still ending cannot overwrite its
+/// successor's status.
 pub struct Upstream {
     pub primary: Primary,
     pub status: Mutex<Status>,

@@ -30,7 +30,7 @@ pub struct Spike {
 }
 
 impl Events {
-    /// With 0 there are no events.
+    /// Sets the threshold. With 0, no events are recorded.
     pub(super) fn set_threshold(&self, millis: u64) {
         let nanos = if millis == 0 { u64::MAX } else { millis.saturating_mul(1_000_000) };
         self.threshold_nanos.store(nanos, Relaxed);
@@ -41,7 +41,7 @@ impl Events {
         self.threshold_nanos.load(Relaxed)
     }
 
-    /// Awaits `wait`, which is an `event` if it takes long enough.
+    /// Awaits `wait`, and records the delay under `event` if it reaches the threshold.
     pub async fn time<T>(&self, event: &'static str, wait: impl Future<Output = T>) -> T {
         let started = (self.threshold_nanos() < u64::MAX).then(Instant::now);
         let result = wait.await;

@@ -26,7 +26,8 @@ pub enum Tier {
 
 const BUCKETS: usize = 28;
 
-/// The first bucket ends at 2 to this power, in nanoseconds, and each other at twice the last.
+/// The first bucket ends at 2 to this power, in nanoseconds. Each later bound is twice the
+/// previous.
 const FIRST_BUCKET_BITS: usize = 7;
 
 #[derive(Default)]
@@ -36,7 +37,7 @@ pub struct TierLatency {
 }
 
 impl TierLatency {
-    /// The last bucket has no end.
+    /// The bucket's upper bound in seconds, or `None` for the last bucket, which has none.
     pub fn seconds_max(bucket: usize) -> Option<f64> {
         (bucket + 1 < BUCKETS).then(|| (1u64 << (bucket + FIRST_BUCKET_BITS)) as f64 / 1e9)
     }

@@ -30,7 +30,7 @@ pub struct Sample {
 #[derive(Default)]
 pub struct Meter {
     samples: Vec<Sample>,
-    /// The samples from here on are tentative.
+    /// How many of `samples` are certain. The rest are tentative.
     certain: usize,
     /// Tentative figures that few requests need, and that are therefore boxed.
     rare: Option<Box<Rare>>,
@@ -63,7 +63,7 @@ impl Meter {
         }
     }
 
-    /// Notes a request's own command, which makes those inside it certain.
+    /// Notes a top-level command, which makes the samples of the commands inside it certain.
     #[inline]
     pub fn note(&mut self, server: &Server, client: &Mailbox, run: (Sample, Request<'_>)) {
         let (sample, request) = run;
@@ -74,13 +74,13 @@ impl Meter {
         self.certain = self.samples.len();
     }
 
-    /// Forgets what is tentative.
+    /// Discards the tentative samples.
     pub fn take_back(&mut self) {
         self.samples.truncate(self.certain);
         self.rare = None;
     }
 
-    /// Moves what is certain to the ledger.
+    /// Adds the samples that are no longer tentative to the server's totals.
     #[inline]
     pub fn flush(&mut self, stats: &ServerStats) {
         if self.certain > 0 {

@@ -34,7 +34,8 @@ use crate::state::server::Server;
 
 pub const TTL_SAMPLING_TICK: Duration = Duration::from_secs(1);
 
-/// Sampling sorts the new rows of the hot tier, so it rests for this many times as long as it took.
+/// Sampling TTLs has to sort the hot tier's new rows, so the sampler then sleeps this many times as
+/// long as the sampling took.
 const TTL_SAMPLING_REST: u32 = 100;
 const TTL_SAMPLING_REST_MAX: Duration = Duration::from_secs(30);
 

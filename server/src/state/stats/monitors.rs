@@ -56,7 +56,8 @@ impl Monitors {
     }
 }
 
-/// The lines of a transaction that has yet to end. It stops growing once no mailbox would take it.
+/// The `MONITOR` lines of a transaction that has yet to end. The trace stops growing once it is too
+/// large for any mailbox.
 #[derive(Default)]
 pub struct Trace(Vec<u8>);
 

@@ -29,7 +29,7 @@ impl WriteStalls {
         Stalled(self)
     }
 
-    /// A stall that is going on counts from now.
+    /// Resets the totals. A stall in progress is counted as if it began now.
     pub fn reset(&self) {
         let mut tally = self.0.lock();
         tally.since = tally.since.map(|_| Instant::now());

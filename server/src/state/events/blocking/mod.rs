@@ -33,10 +33,10 @@ use crate::state::clients::output::Output;
 use crate::state::command::Outcome;
 use crate::state::replication::AckWait;
 
-/// What follows a wait that nothing has served.
+/// What happens when a wait times out or is released without being served.
 enum Lapse {
     NullArray,
-    /// The count of replicas, which also follows once there are enough.
+    /// The reply is the count of replicas that have acknowledged. It is also sent once enough have.
     Acks(AckWait),
     /// The command was held back by `CLIENT PAUSE`, and has yet to run.
     Resume,
@@ -99,12 +99,13 @@ impl Block {
         }
     }
 
-    /// Where nothing may wait, replies with a plain null, as `BLMOVE` does.
+    /// Within `MULTI` or a script, replies with a null instead of a null array, as `BLMOVE` does.
     pub fn null_if_nested(self) -> Self {
         Self { is_null_if_nested: true, ..self }
     }
 
-    /// Runs again as `request`, a whole request for the same command: `XREAD` with `$` resolved.
+    /// Makes later attempts run `request`, a whole request for the same command. `XREAD` uses this
+    /// to replace `$` with an id.
     pub fn rerun_as(self, request: OwnedRequest) -> Self {
         Self { rewritten: Some(request), ..self }
     }

@@ -121,7 +121,7 @@ impl Waiter {
         Ok(if out.block.is_some() { Attempt::Unserved } else { Attempt::Served })
     }
 
-    /// Leaves the reply after `mark` if the attempt has ended the wait, and otherwise nothing.
+    /// Keeps the reply after `mark` if the attempt has ended the wait, and otherwise removes it.
     pub fn conclude(
         &self,
         outcome: Outcome<Attempt>,

@@ -25,7 +25,7 @@ use crate::state::replication::AckWait;
 use crate::state::server::{Author, Server};
 use crate::sys::key_map::KeyMap;
 
-/// The lines of keys are changed only under the execution lock.
+/// All blocked clients. The line for each key is changed only under the execution lock.
 pub struct Waiters {
     lines: Mutex<Lines>,
     count: AtomicUsize,
@@ -40,7 +40,7 @@ struct Lines {
     last_queue_position: QueuePosition,
     /// Every waiter, by its client's id.
     all: HashMap<u64, Arc<Waiter>>,
-    /// Those that wait for replicas.
+    /// The waiters that wait for replicas' acknowledgements, by client id.
     for_acks: HashMap<u64, Arc<Waiter>>,
     /// The buffer in which a served waiter's reply is written.
     reply: Output,
@@ -49,7 +49,7 @@ struct Lines {
 #[derive(Default)]
 struct Line {
     waiters: BTreeMap<QueuePosition, Arc<Waiter>>,
-    /// How many of them care that the key is gone.
+    /// How many waiters in this line must run again if the key is deleted.
     needing_key: usize,
     /// During a pass, the first queue position that has not seen the latest change.
     next: Option<QueuePosition>,
@@ -169,12 +169,13 @@ impl Waiters {
         waiter
     }
 
-    /// Serves those who wait for what the latest transaction changed.
+    /// Serves the clients that are blocked on keys that the latest transaction changed.
     pub fn wake(&self, server: &Server, locked: &mut Locked<'_>) {
         self.change(server, locked, |lines, locked| lines.note(locked, |_, _| true));
     }
 
-    /// Ends a wait that is still on, and tells whether it was. If not, the reply is in the mail.
+    /// Ends a wait, and returns whether it was still in progress. If it was not, the reply is
+    /// already in the client's mailbox.
     pub fn leave(&self, server: &Server, waiter: &Waiter) -> bool {
         self.change(server, &mut server.store.lock(), |lines, locked| {
             lines.resume_passes(locked, waiter);
@@ -182,8 +183,9 @@ impl Waiters {
         })
     }
 
-    /// Ends a waiter's turn at `key`, and goes on to those behind it. This announces the changes of
-    /// `attempt`, so unless that failed it must be called in the same hold of the lock.
+    /// Ends a waiter's turn at `key`, and serves the waiters behind it. This announces the changes
+    /// that `attempt` made, so unless the attempt failed, it must be called in the hold of the lock
+    /// that committed them.
     pub fn end_turn(
         &self,
         server: &Server,
@@ -215,7 +217,8 @@ impl Waiters {
 }
 
 impl Lines {
-    /// Starts or restarts the passes of changed keys. A write does so only if it `counts`.
+    /// Starts or restarts a pass for each key that the latest transaction changed. A written key is
+    /// skipped if `counts` returns false for it.
     fn note(&mut self, locked: &Locked<'_>, counts: impl Fn(u32, &[u8]) -> bool) {
         for change in locked.changes().iter() {
             match change {
@@ -242,8 +245,8 @@ impl Lines {
         while let Some(waiter) = self.next_in_line(db, key) {
             let has_turn = self.turns.contains_key(&waiter.queue_position);
             if !has_turn {
-                // The pass moves on only past a waiter without a turn. One that is busy with another
-                // key has yet to see this one.
+                // Only a waiter without a turn is passed. One that has a turn at another key keeps
+                // its place, since it has not yet seen the change to this key.
                 self.lines.get_or_default(db, key).next = Some(waiter.queue_position + 1);
                 if self.serve(server, locked, &waiter, key) {
                     continue;
@@ -309,7 +312,8 @@ impl Lines {
             return;
         }
         server.announce(locked, Author { client: Some(waiter.mailbox.id), notified: 0 });
-        // What a waiter takes, or writes as it blocks again, is of no use to those before it.
+        // Restart passes only for the other keys that a served waiter wrote. Taking from this key,
+        // or writing while blocking again, cannot help the waiters ahead of it.
         let is_served = attempt == Attempt::Served;
         self.note(locked, |db, written| is_served && (db, written) != (waiter.db, key));
         let line = self.lines.get_or_default(waiter.db, key);
@@ -325,7 +329,8 @@ impl Lines {
         }
     }
 
-    /// Tells whether `waiter` was in line. A line outlives its last waiter until its pass ends.
+    /// Removes `waiter` from its lines, and returns whether it was waiting. An empty line is kept
+    /// until its pass ends.
     fn remove(&mut self, waiter: &Waiter) -> bool {
         for key in waiter.block.keys.as_request().iter() {
             let Some(line) = self.lines.get_mut(waiter.db, key) else { continue };

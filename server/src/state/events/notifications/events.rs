@@ -22,7 +22,7 @@ fn is_storing(name: &str) -> bool {
     name.ends_with("store") && name != "restore"
 }
 
-/// For an event that puts a whole value in place, the event of the key that it came from.
+/// For the event of a rename's or a move's target key, returns the event of the source key.
 fn departure_of(name: &str) -> Option<&'static str> {
     match name {
         "rename_to" => Some("rename_from"),

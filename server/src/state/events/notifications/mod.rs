@@ -23,7 +23,7 @@ pub fn begin(command: &Command, txn: &mut Txn<'_>) {
     txn.count_lookups(command.flags.contains(Flags::COUNTS_LOOKUPS));
 }
 
-/// Publishes the events of a stretch of the latest transaction's list of changes.
+/// Publishes the events for the range `stretch` of the latest transaction's list of changes.
 #[inline]
 pub fn publish(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) {
     if !stretch.is_empty() && locked.options().notes_writes {

@@ -1,8 +1,9 @@
 //! Client-side caching: tells clients when keys that they may have cached change.
 //!
-//! A tracked read is listed among its transaction's changes, and the list is gone through in order
-//! within the hold of the lock that commits it. So no write can come between a read and its being
-//! remembered, and an invalidation, being a letter, follows the reply that it invalidates.
+//! A tracked read is recorded in its transaction's list of changes, which is processed in order
+//! within the hold of the lock that commits it. So no write can slip in before the read is
+//! remembered. An invalidation goes through the mailbox, so it follows the reply that it
+//! invalidates.
 
 mod prefixes;
 mod readers;
@@ -24,7 +25,7 @@ use crate::state::clients::mailbox::{Letter, Mailbox, Push};
 use crate::state::command::{Command, Flags};
 use crate::state::server::Server;
 
-/// The readers may take this fraction of `maxmemory`.
+/// The table of which clients have read each key may take `maxmemory` divided by this.
 const MEMORY_SHARE: u64 = 16;
 
 /// To keep the table within its limits, a transaction invalidates up to this many keys, and one more
@@ -46,7 +47,7 @@ pub enum Mode {
 pub struct Caching {
     /// `None` while tracking is off.
     pub mode: Option<Mode>,
-    /// `CLIENT CACHING` has made an exception of the next command or transaction.
+    /// `CLIENT CACHING` has opted the next command or transaction in or out, against the mode.
     pub is_excepted: bool,
     /// The memory that its prefixes take.
     pub prefix_weight: usize,
@@ -76,17 +77,17 @@ pub fn note_reads(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) {
 #[derive(Clone)]
 pub struct Tracker {
     pub mode: Mode,
-    /// Its own writes are not told to it.
+    /// `NOLOOP`: the client gets no invalidations for its own writes.
     pub skips_own: bool,
     /// The id of the client that gets its invalidations.
     pub redirect: Option<u64>,
-    /// An invalidation has found that client gone.
+    /// The client named by `redirect` was gone when an invalidation was due.
     pub is_redirect_broken: bool,
     pub prefixes: BTreeSet<Box<[u8]>>,
 }
 
 impl Tracker {
-    /// As replies give it: 0 without a redirect, and -1 without tracking.
+    /// The redirect's client id as replies give it: 0 without a redirect, and -1 without tracking.
     pub fn redirect_of(tracker: Option<&Self>) -> i64 {
         tracker.map_or(-1, |tracker| tracker.redirect.unwrap_or(0).cast_signed())
     }
@@ -95,7 +96,7 @@ impl Tracker {
 pub struct Totals {
     pub clients: usize,
     pub keys: usize,
-    /// Pairs of a key and a client.
+    /// The number of tracked pairs of a key and a client.
     pub items: usize,
     pub prefixes: usize,
 }
@@ -154,7 +155,8 @@ impl Tracking {
         Totals { clients: trackers.len(), keys, items, prefixes: prefixes.len() }
     }
 
-    /// Takes in what the latest transaction read and changed. `author` is the id of its client.
+    /// Remembers the latest transaction's tracked reads, and sends invalidations for its changes.
+    /// `author` is the id of its client.
     #[inline]
     pub fn follow(&self, server: &Server, locked: &mut Locked<'_>, author: Option<u64>) {
         if self.is_used.load(Relaxed) {
@@ -164,7 +166,8 @@ impl Tracking {
 
     fn follow_changes(&self, server: &Server, locked: &mut Locked<'_>, author: Option<u64>) {
         let (table, mut due) = (&mut *self.table.lock(), Due::new());
-        // The table is cleared here and not when the last client leaves, since that may be rolled back.
+        // The table is cleared here, and not when the last client stops tracking, since that
+        // command may still be rolled back.
         if table.trackers.is_empty() {
             table.readers.clear();
             self.is_used.store(false, Relaxed);
@@ -198,7 +201,7 @@ impl Table {
                     | Cause::FieldsExpired { .. },
                     _,
                 ) => {
-                    // An expiry is nobody's own write, whoever came across it.
+                    // An expiry has no writer, so even the `NOLOOP` client that caused it is told.
                     let writer = author.filter(|_| matches!(cause, Cause::Written(_)));
                     let ids = self.readers.remove(key);
                     self.invalidate(key, ids, writer, due);
@@ -252,7 +255,7 @@ impl Table {
         due.extend(concerned.map(|(id, _)| (*id, Push::invalidation_of_all())));
     }
 
-    /// Keeps the readers within their limits.
+    /// Invalidates the oldest keys until the table of readers is within its limits.
     fn trim(&mut self, server: &Server, mut keys_left: usize, due: &mut Due) {
         let (settings, earlier) = (server.settings(), due.len());
         let keys_max = Some(settings.tracking_table_max_keys).filter(|most| *most > 0);
@@ -269,7 +272,7 @@ impl Table {
         }
     }
 
-    /// Where an invalidation for a client goes, and as what.
+    /// Returns the mailbox that gets client `id`'s invalidation, and the push to post there.
     fn address(&mut self, server: &Server, id: u64, push: Push) -> Option<(Arc<Mailbox>, Push)> {
         let tracker = self.trackers.get_mut(&id)?;
         let Some(target) = tracker.redirect else { return Some((server.mailbox(id)?, push)) };

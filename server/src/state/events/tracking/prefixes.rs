@@ -28,7 +28,7 @@ impl Prefixes {
 
     /// The prefixes that `key` starts with, longest first, without looking at all the others.
     pub fn of<'k>(&self, key: &'k [u8]) -> impl Iterator<Item = &'k [u8]> {
-        // Every prefix that is yet to be found is a prefix of this.
+        // Every matching prefix that is yet to be found is a prefix of `rest`.
         let mut rest = Some(key);
         std::iter::from_fn(move || {
             loop {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 /// Client ids, in order. Those of clients that have stopped tracking are removed lazily.
 pub type Ids = SmallVec<[u64; 2]>;
 
-/// The list's node, the table's slot and the allocator's rounding.
+/// The bytes that a key takes besides its name: a list node, a table slot and allocator rounding.
 const KEY_OVERHEAD: usize = 112;
 
 /// More keys than this are freed on another thread, since the lock is held.
@@ -87,7 +87,7 @@ impl Readers {
     pub fn clear(&mut self) {
         let old = std::mem::take(self);
         if old.key_count() > FREED_IN_PLACE_MAX {
-            // If no thread can start, they are freed here.
+            // If the thread cannot start, dropping its closure frees the keys here.
             let _ = std::thread::Builder::new().name("untracker".into()).spawn(|| drop(old));
         }
     }
