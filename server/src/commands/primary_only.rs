@@ -1,6 +1,7 @@
 //! Parsing that the primary-only commands of several types share.
 //!
-//! A primary sends a command only if its conditions held, so they are not tested again.
+//! A primary sends a command only if its conditions, such as `NX`, held. So a replica does not test
+//! them again.
 
 use thermocline_storage::Millis;
 

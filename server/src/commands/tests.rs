@@ -1,4 +1,5 @@
-//! Tests that need the command table, and checks over it for what the compiler cannot ask.
+//! Tests that need the command table, including rules for declarations that the compiler cannot
+//! enforce.
 
 use std::path::Path;
 

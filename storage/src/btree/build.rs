@@ -1,5 +1,5 @@
-//! Builds a tree from items that come in order. Each node is written once, when it is
-//! full, and no key changes until the end, so the items may come from the key that they replace.
+//! Builds a tree from items that come in order. Each node is written once, when it is full. The
+//! target key does not change until the end, so the items may be read from its old value.
 
 use super::node::{self, Buffer, Child, RootHeader, push_sized};
 use super::{Order, ROOT, Tree};
@@ -101,7 +101,8 @@ impl Builder<'_> {
         self.store_as(txn, target, Header::new(kind, None))
     }
 
-    /// Like [`Builder::store`], with all of `header` but its id.
+    /// Like [`Builder::store`], but the key gets `header`, with the builder's id in place of its
+    /// own.
     pub fn store_as(self, txn: &mut Txn<'_>, target: &mut Entry, header: Header) -> Result<()> {
         let header = Header { id: self.id, ..header };
         match self.root(txn)? {

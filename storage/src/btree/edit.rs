@@ -120,7 +120,7 @@ impl Tree<'_> {
         };
         if !keeps_shape {
             drop(from);
-            // Inserting comes first, or moving the only item would delete the key on the way.
+            // Insert before removing. Otherwise moving the tree's only item would delete the key.
             self.insert_run(txn, entry, to, &encoded, 1)?;
             let from = self.find_known(txn, entry, old)?;
             return self.remove(txn, entry, from);
@@ -132,7 +132,8 @@ impl Tree<'_> {
             (from.node.number, removed, &[][..]),
             (to.node.number, to.offset..to.offset, &encoded[..]),
         ];
-        // Within one leaf, the later edit goes first so that it does not move the other.
+        // Within one leaf, apply the edit at the higher offset first, so that the other's offset
+        // stays valid.
         if to.offset > from.offset {
             edits.reverse();
         }
@@ -147,8 +148,9 @@ impl Tree<'_> {
         self.remove_from_leaf(txn, entry, spot, end, 1)
     }
 
-    /// Removes the items with `ranks`. `removed` sees each first, and may change other structures
-    /// of the key. If that leaves nothing of a key, it is deleted in constant time instead.
+    /// Removes the items with `ranks`. `removed` is called with each item before it goes, and may
+    /// change the key's other structures. If `ranks` covers all of a key's own tree, the key is
+    /// instead deleted in constant time, without calling `removed`.
     ///
     /// A large removal commits in steps (see [`Txn::removal_step`]), so its type's
     /// `DataType::resume_removal` must know how to resume it. In a key's own tree, ranks past the
@@ -197,9 +199,9 @@ impl Tree<'_> {
         editor.finish()
     }
 
-    /// Empties a packed tree, or creates its key, and gives the key an id: for a type whose large
-    /// form has other items. Returns the old body, for [`Tree::packed_items`]. The caller must
-    /// insert an item, since no key may stay empty.
+    /// Empties a packed tree, or creates its key, and gives the key an id. This is for a type whose
+    /// items are encoded differently once it is unpacked. Returns the old body, for
+    /// [`Tree::packed_items`]. The caller must insert an item, since no key may stay empty.
     pub fn restart_unpacked(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<Slice> {
         let body = entry.body_slice();
         let Home::Key(kind) = self.home else {

@@ -33,9 +33,9 @@ const ROOT: u64 = 0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Order {
-    /// By bytes. Items are distinct, and are inserted where [`Tree::find`] says.
+    /// Items are in order of their bytes. They are distinct, and go where [`Tree::find`] says.
     Sorted,
-    /// Wherever they are inserted.
+    /// Items stay in the order in which the caller has placed them, as in a list.
     Positional,
 }
 
@@ -66,7 +66,7 @@ pub(crate) struct Spot {
 /// A node as a descent finds it.
 struct Visit {
     number: u64,
-    /// For an inner node, with its directory.
+    /// The node's bytes. For an inner node, they include its directory.
     entries: Slice,
     count: u64,
     is_first: bool,
@@ -77,7 +77,7 @@ struct Visit {
 #[derive(Clone, Copy)]
 struct Step {
     number: u64,
-    /// The offset and the count of the child that was taken.
+    /// The byte offset and the item count of the child into which the path descends.
     offset: usize,
     count: u64,
     is_edge: bool,
@@ -120,8 +120,8 @@ impl Spot {
         self
     }
 
-    /// Moves along the leaf to the first item for which `is_wanted` holds. That is given the leaf
-    /// and the item's range in it.
+    /// Moves along the leaf to the first item for which `is_wanted` holds. The closure gets the
+    /// leaf's bytes and the item's range in them.
     #[inline]
     fn advance_to(&mut self, mut is_wanted: impl FnMut(&[u8], std::ops::Range<usize>) -> bool) {
         let leaf = &*self.node.entries;
@@ -141,8 +141,8 @@ impl Spot {
 }
 
 impl<'n> Tree<'n> {
-    /// The tree that is a key's whole value. Its first item creates the key, and the key goes with
-    /// its last.
+    /// The tree that is a key's whole value. Inserting its first item creates the key, and removing
+    /// its last deletes the key.
     pub const fn of_key(kind: Kind, order: Order) -> Self {
         Self { home: Home::Key(kind), order }
     }
@@ -267,8 +267,8 @@ impl<'n> Tree<'n> {
         node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
     }
 
-    /// The row of the outermost child of a positional root. `body` comes from a guess, so it may be
-    /// another key's and must not be trusted.
+    /// The row of the first or last child of a positional root, for prefetching. `body` was found
+    /// by a guess, so it may belong to another key and must not be trusted.
     #[inline]
     pub fn guess_edge_row(id: Id, body: &[u8], end: End) -> Option<RowKey> {
         let (header, children) = body.split_first_chunk::<ROOT_HEADER_LEN>()?;
@@ -339,7 +339,8 @@ impl<'n> Tree<'n> {
 
     #[inline]
     fn node_row(self, entry: &Entry, number: u64) -> RowKey {
-        // The arms are separate so that the usual one is compiled for parts of a fixed size.
+        // The arms are separate so that the usual one, with an empty name, is compiled for a row
+        // key of constant length.
         match self.home {
             Home::Key(_) => entry.part_row(Part::Node, &[], &u48(number)),
             Home::Named(name) => entry.part_row(Part::Node, name, &u48(number)),

@@ -257,14 +257,15 @@ impl<'a> Target<'a> {
     /// along a leaf, where they usually are.
     #[inline(always)]
     pub fn is_after(&self, node: &[u8], range: Range<usize>) -> bool {
-        // The word may run past a short item. Extra bytes only make it greater, so if it is still
-        // less, the item is.
+        // The eight bytes read here may run past a short item. Extra bytes can only make the word
+        // greater, so if the word is still less than the target's, the item is less too.
         node[range.start..].first_chunk().is_some_and(|word| u64::from_be_bytes(*word) < self.word)
             || self.compare(node, range, Ordering::is_lt)
     }
 
-    /// Compares those bytes with the target, and applies `is_wanted` to the result. It branches
-    /// only if the first eight bytes tie, so the processor can overlap two binary searches.
+    /// Compares the bytes at `range` of `node` with the target, and applies `is_wanted` to the
+    /// result. It branches only if the first eight bytes tie, so the processor can overlap two
+    /// binary searches.
     #[inline(always)]
     fn compare(&self, node: &[u8], range: Range<usize>, is_wanted: fn(Ordering) -> bool) -> bool {
         let word = leading_word(node, range.clone());
@@ -292,7 +293,8 @@ fn leading_word(bytes: &[u8], range: Range<usize>) -> u64 {
     u64::from_be_bytes(word) & !u64::MAX.unbounded_shr(8 * len as u32)
 }
 
-/// Fetches a node's cache lines all at once, where a walk along it would wait for each in turn.
+/// Brings all of a node's cache lines into the processor's cache at once. A walk along the node
+/// would otherwise wait for each in turn.
 #[inline]
 pub(crate) fn touch_lines(node: &[u8]) {
     let lines = node.as_chunks::<64>().0.iter().take(16);

@@ -29,7 +29,7 @@ pub(crate) struct Pusher<'n> {
     end: End,
     run: Buffer,
     count: u64,
-    /// Where the run goes, and the bytes that fit there.
+    /// Where the gathered items will be inserted, and how many bytes fit there.
     place: Option<(Spot, usize)>,
 }
 
@@ -51,7 +51,8 @@ impl Pusher<'_> {
             let spot = self.tree.at(txn, entry, rank)?;
             let limit = txn.options().node_size;
             let free = limit.saturating_sub(spot.node.entries.len());
-            // Beside a full leaf, the run becomes a leaf of its own.
+            // If the end leaf is full, the gathered items become a new leaf, so they may fill a
+            // node.
             self.place = Some((spot, if size <= free { free } else { limit }));
         }
         push_sized(&mut self.run, &[item]);

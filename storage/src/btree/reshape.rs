@@ -43,7 +43,8 @@ impl Editor<'_, '_> {
         Ok(self.entry.splice_part(self.txn, &row, range, inserted)?.into())
     }
 
-    /// Changes a node's bytes, and returns them. No child may move.
+    /// Splices a node, and returns its new bytes. The edit must not change any child's offset,
+    /// since the directory is not rebuilt.
     #[inline]
     pub fn splice(&mut self, number: u64, range: Range<usize>, inserted: &[u8]) -> Result<Slice> {
         if number == ROOT {
@@ -229,7 +230,8 @@ impl Editor<'_, '_> {
         let mut content = Buffer::from_slice(&left_entries);
         let mut rest = 0;
         if height > 0 {
-            // The right node's first separator meant nothing; the parent knows the true one.
+            // The right node's first separator was unused, but now needs its true value, from the
+            // parent.
             let (first, after_first) = Child::at(&right_entries, 0);
             Child { separator: right.separator, ..first }.push_to(&mut content);
             rest = after_first;

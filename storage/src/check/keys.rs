@@ -26,7 +26,8 @@ pub(super) fn verify(data: Data<'_>, report: &mut Report<'_>) {
     report.note(index);
     drop(progress);
     let keys = keys(data, report);
-    // Unless every key was seen, the collections of the others would pass for strays.
+    // Look for collections without an owner only if every key was read. Otherwise those of the
+    // unread keys would be reported as strays.
     if report.note(keys) {
         let strays = stray_collections(data, report);
         report.note(strays);
@@ -65,7 +66,7 @@ fn split_header(value: &[u8]) -> Result<(Header, &[u8]), Failure> {
 
 fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
     let databases = &data.catalog.databases;
-    // One key may have nearly all the rows.
+    // Progress counts rows rather than keys, since one key may have nearly all the rows.
     let key_count: u64 = databases.iter().map(|database| database.keys).sum();
     let total = key_count + data.cold.estimate_rows(Table::Elements);
     let progress = Progress::start("checking keys", "rows", Some(total));
@@ -89,7 +90,8 @@ fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
         }
         let outcome = split_header(value).and_then(|(header, body)| {
             header.id.map_or(Ok(()), |id| note_owner(data, id, row))?;
-            // The sweeper may have got halfway through a dead keyspace.
+            // Skip a key in a dead keyspace, since the sweeper may already have deleted some of its
+            // rows.
             let Some((_, Some(database))) = last else { return Ok(()) };
             counts[database as usize].1 += u64::from(header.deadline.is_some());
             live_key(data, &progress, row, header, body)
@@ -137,7 +139,7 @@ fn live_key(
         *row == key_row(data.seed, row.owner(), row.key_name()),
         "it is at the wrong position"
     );
-    // Lookups also go through filters and indexes, which a scan does not.
+    // A lookup uses RocksDB's filters and indexes, which a scan does not, so check it as well.
     require!(data.has(row)?, "a scan finds it, but a lookup does not");
     if let Some(due) = header.due() {
         require!(data.has(&RowKey::expiry(due, row))?, "the expiry index lacks it");

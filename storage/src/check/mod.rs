@@ -34,7 +34,7 @@ pub struct Findings {
 }
 
 /// Checks the directory at `path`, and passes each problem to `tell` as a line of text. Damage that
-/// leaves nothing to go on with is an error instead.
+/// keeps the check from continuing is returned as an error instead.
 pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failure> {
     let directory = Directory::open_existing(path)?;
     let shadow = tempfile::TempDir::with_prefix("thermocline-check-")
@@ -64,11 +64,11 @@ fn create_shadow(cold: &Path, shadow: &Path) -> Result<(), Failure> {
         let entry = entry.map_err(Failure::at(cold))?;
         let file = entry.path();
         let twin = shadow.join(entry.file_name());
-        // RocksDB never changes a table file.
+        // A link is enough for a table file, since RocksDB never changes one.
         if files::is_table(&file) {
             std::os::unix::fs::symlink(&file, twin).map_err(Failure::at(&file))?;
         } else if file.is_file() {
-            // Not `fs::copy`, which would keep a file read-only.
+            // Avoid `fs::copy`, which would make the copy read-only if the original is.
             let copy = || std::io::copy(&mut fs::File::open(&file)?, &mut fs::File::create(twin)?);
             copy().map_err(Failure::at(&file))?;
         }

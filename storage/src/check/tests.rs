@@ -13,7 +13,7 @@ use crate::types::{Hash, List, Set, SortedSet, StringValue};
 
 const DEADLINE: u64 = 1 << 47;
 
-/// Each type packed, and with rows of its own.
+/// Creates keys of each type, both packed and sub-keyed.
 fn fill(txn: &mut LockedTxn<'_>) -> Result<()> {
     txn.run_alone();
     for (size, len) in [("small", 3), ("large", 60)] {
@@ -75,7 +75,8 @@ impl Patient {
         Header::read(&self.rows[&self.key(name)]).0.id.unwrap()
     }
 
-    /// The first of a key's rows that starts so.
+    /// The first row of the key `name`, among those of `part`, whose row key continues with
+    /// `start`.
     fn part(&self, name: &str, part: Part, start: &[u8]) -> RowKey {
         let prefix = part.row(self.id(name), start, &[]);
         self.rows.keys().find(|row| row.starts_with(&prefix)).unwrap().clone()

@@ -19,7 +19,8 @@ pub(super) const MAGIC: &[u8; 3] = b"\xF7TJ";
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
 
-/// Bulk writes are limited by the disk and gain from compression; small ones only lose time.
+/// The shortest payload that is compressed. Large writes are limited by the disk and gain from
+/// compression; small ones would only lose time.
 const COMPRESSED_LEN_MIN: usize = 1 << 20;
 const ZSTD_LEVEL: i32 = -1;
 

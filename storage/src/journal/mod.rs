@@ -46,7 +46,7 @@ pub struct Journal {
     queue: Mutex<Vec<u8>>,
     writer: Mutex<Writer>,
     written: AtomicU64,
-    /// Held across an fsync, which must not stop writes.
+    /// Held during an fsync. It is separate from `writer`, so that writes can go on meanwhile.
     syncing: Mutex<()>,
     synced: AtomicU64,
     watermark: Watermark,
@@ -69,7 +69,7 @@ struct FullSegment {
     path: PathBuf,
     size: u64,
     end: Position,
-    /// The file stays open only until it is synced, since there may be hundreds.
+    /// The open file, kept only until it is synced, since there may be hundreds of full segments.
     unsynced: Option<Arc<Segment>>,
 }
 
@@ -174,8 +174,8 @@ impl Journal {
         position <= if waits_for_sync { &self.synced } else { &self.written }.load(Acquire)
     }
 
-    /// Is ready once a reply that depends on `position` may be sent. If that takes no fsync, this
-    /// thread does the write, which only reaches the page cache.
+    /// Becomes ready once a reply that depends on `position` may be sent. If replies need not wait
+    /// for an fsync, the calling thread writes the queue itself, which only reaches the page cache.
     pub fn poll_safe(&self, position: Position, context: &Context<'_>) -> Poll<()> {
         if !self.replies_wait_for_sync.load(Acquire) {
             self.write(position);
@@ -222,7 +222,8 @@ impl Journal {
         if end == start {
             return;
         }
-        // Space past the end of a segment is not allocated, and a full volume has none.
+        // Move on if the frame would overrun the segment: space past its end is not preallocated,
+        // so that write would fail on a full volume.
         if writer.offset > 0 && writer.offset + writer.buffer.len() as u64 > writer.current.size {
             writer.move_to_spare(start);
         }
@@ -351,7 +352,7 @@ impl Journal {
         self.lacks_spare.store(spare.as_ref().is_err_and(Failure::is_out_of_space), Release);
         match spare {
             Ok(spare) => self.writer.lock().spare = Some(spare),
-            // The disk monitor reports that, once.
+            // The disk monitor reports a full volume, once, so it is not logged here.
             Err(failure) if failure.is_out_of_space() => {}
             Err(failure) => tracing::warn!("cannot prepare a journal segment: {failure}"),
         }

@@ -1,7 +1,8 @@
 //! Reads the journal back after a crash.
 //!
-//! Unsynced frames may reach the disk in any order, so a hole followed by intact frames is not yet
-//! damage. It is damage once one of them, or the watermark, says that the hole had been synced.
+//! Unsynced frames may reach the disk in any order, so a hole followed by intact frames need not be
+//! damage. It is damage if one of those frames, or the watermark in the `SYNCED` file, says that
+//! the hole had been synced.
 
 use std::path::{Path, PathBuf};
 
@@ -25,7 +26,8 @@ pub(crate) fn replay(
     let directory = &directory.journal();
     let segments = segment::list(directory)?;
     let progress = Progress::start("replaying the journal", "files", Some(segments.len() as u64));
-    // The first segment with a frame, or part of one, that is not replayed.
+    // `reached` is the journal position replayed so far. `torn` is the first segment with a frame,
+    // or part of one, that was not replayed.
     let mut reached = from;
     let mut torn = None;
     // Where the frame that starts at `reached` should be.
@@ -48,7 +50,8 @@ pub(crate) fn replay(
                 // A checkpoint may lie between two transactions of one frame.
                 let unseen = record.get((reached - frame.start) as usize..).unwrap_or_default();
                 reached += unseen.len() as u64;
-                // A segment ends where its next frame would not have fitted.
+                // If only padding follows this frame, expect the next one at the start of the next
+                // segment.
                 let is_last = end >= used.len();
                 next = Some(if is_last { (segment + 1, 0) } else { (*segment, end) });
                 replayed_to = end;
@@ -102,7 +105,8 @@ fn damage(directory: &Path, segments: &[(u64, PathBuf)], at: Option<(u64, usize)
     } else {
         "missing, with writes that were saved".to_owned()
     };
-    // A segment that was truncated or zeroed between two frames looks whole.
+    // A segment that was truncated or zeroed between two frames looks whole. So if the break is at
+    // a segment's start, the previous segment may be the damaged one.
     match segments.iter().find(|(listed, _)| offset == 0 && listed + 1 == number) {
         Some((_, before)) => Failure::at(&path)(format_args!(
             "{problem}; or else {} has lost its end",

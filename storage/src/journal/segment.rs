@@ -8,12 +8,13 @@ use rustix::fs::{FallocateFlags, IFlags, ioctl_getflags, ioctl_setflags};
 use crate::base::directory::sync_directory;
 use crate::base::error::Failure;
 
-/// The size of a segment, unless the disk is too small for that.
+/// The size of a segment. Segments are smaller on a small disk.
 pub(super) const SEGMENT_SIZE: u64 = 8 << 20;
 
 pub(super) struct Segment {
     pub number: u64,
-    /// What is preallocated. A frame goes past it only if it is too large, or the spare is late.
+    /// The bytes that are preallocated. A frame goes past them only if it is too large, or the
+    /// spare segment is not ready.
     pub size: u64,
     pub path: PathBuf,
     pub file: File,
@@ -28,7 +29,7 @@ impl Segment {
             // Without preallocation the file simply grows.
             Ok(()) | Err(rustix::io::Errno::OPNOTSUPP) => {}
             Err(error) => {
-                // Part of the space may have been taken.
+                // Delete the file, since the failed call may have allocated part of the space.
                 let _ = fs::remove_file(&path);
                 return Err(Failure::at(&path)(error));
             }
@@ -38,8 +39,9 @@ impl Segment {
     }
 }
 
-/// Has btrfs overwrite new files in `directory` in place. Otherwise a write to preallocated space
-/// may need more, which a full volume lacks. Other file systems refuse the flag.
+/// Makes btrfs overwrite new files in `directory` in place. With copy-on-write, even a write to
+/// preallocated space may need new blocks, which a full volume lacks. Other file systems refuse the
+/// flag.
 pub(super) fn forbid_copy_on_write(directory: &Path) {
     if let Ok(folder) = File::open(directory)
         && let Ok(flags) = ioctl_getflags(&folder)

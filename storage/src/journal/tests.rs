@@ -60,7 +60,7 @@ fn an_unsynced_hole_ends_the_journal() {
 fn a_synced_hole_is_damage_unless_the_cold_tier_covers_it() {
     let directory = three_frames(true);
     damage_frame(directory.path(), 1);
-    // The next frame alone must tell.
+    // Without the `SYNCED` file, only the next frame shows that the hole had been synced.
     std::fs::remove_file(directory.path().join("SYNCED")).unwrap();
     let message = replayed(directory.path(), 0).unwrap_err().to_string();
     assert!(message.contains("000000000001.journal: the journal is damaged"), "{message}");

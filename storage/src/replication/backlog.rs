@@ -73,8 +73,8 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
-    /// Keeps what leads up to the offset of `history`, and durably deletes the rest: after a crash
-    /// other bytes may come to have those offsets.
+    /// Opens the backlog, keeping the bytes that lead up to the offset of `history`. It durably
+    /// deletes the rest, since after a crash the stream may have other bytes at those offsets.
     pub fn open(directory: PathBuf, history: Option<&History>) -> Result<Self, Failure> {
         let (lineage, end) = history.map_or((0, 0), |it| (it.lineage, it.offset));
         let segments = VecDeque::new();

@@ -8,7 +8,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use thermocline_proto::schema;
 
-/// Enough for a replica to come back after a few restarts and failovers that it did not see.
+/// The most former ids that are remembered. It is enough for a replica to resume after missing a
+/// few restarts and failovers.
 const EARLIER_MAX: usize = 8;
 
 /// Forty hexadecimal digits.
@@ -44,11 +45,11 @@ impl fmt::Debug for ReplicationId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct History {
     pub id: ReplicationId,
-    /// The bytes of the stream that the data reflects. `PSYNC` counts from one more.
+    /// How many bytes of the stream the data reflects. The offset in a `PSYNC` is one greater.
     pub offset: u64,
     /// The database that the stream has selected.
     pub db: u32,
-    /// Former ids, newest first, each with the offset up to which it is this stream too.
+    /// Former ids, newest first, each with the offset up to which its stream equals this one.
     pub earlier: Vec<(ReplicationId, u64)>,
     /// A random number that marks the backlog's files. Unlike the id, it changes only when the
     /// stream starts afresh, as after a full copy.

@@ -37,7 +37,8 @@ use crate::base::options::Options;
 use crate::base::units::Position;
 use crate::journal::BUFFER_KEPT_MAX;
 
-/// With this much waiting, the background thread writes it even if no reader wants it.
+/// Once this many bytes are queued, the background thread writes them to the backlog, even if no
+/// reader has asked for them.
 const QUEUED_MAX: usize = 256 << 10;
 
 /// The backlog takes at most its volume's size divided by this, so that no replica can fill the
@@ -47,17 +48,17 @@ const VOLUME_DIVISOR: u64 = 10;
 /// A change of the server's role in replication, or of the stream that it is on.
 #[derive(Clone, Debug)]
 pub enum RoleChange {
-    /// It becomes a replica, or that of another primary.
+    /// The server becomes a replica, or switches to another primary.
     Follow,
-    /// It becomes a primary, under a new id if it was a replica.
+    /// The server becomes a primary, under a new id if it was a replica.
     Lead,
     /// A replica has come, so a primary needs a stream with an id of its own.
     Serve,
-    /// Its primary goes on under a new id.
+    /// The server's primary continues the stream under a new id.
     Rename(ReplicationId),
-    /// Its data is now a full copy, as of this place in a primary's stream.
+    /// The server's data is now a full copy, as of this place in a primary's stream.
     Adopt { id: ReplicationId, offset: u64, db: u32 },
-    /// The stream no longer leads to its data, or nobody wants it.
+    /// The stream ends, because it no longer leads to the server's data or no replica needs it.
     End,
 }
 
@@ -112,7 +113,8 @@ impl Shared {
         self.history.as_ref().map_or(0, |history| history.lineage)
     }
 
-    /// The first offset that the backlog's size or a reader calls for.
+    /// The first offset that must be kept, to fill the backlog's size or for a reader that is not
+    /// too far behind. The disk limit overrides both.
     fn first_wanted(&mut self) -> u64 {
         let end = self.end();
         self.bookmarks.retain(|bookmark| bookmark.strong_count() > 0);
@@ -274,7 +276,8 @@ impl ReplicationLog {
         self.disk_bytes.store(backlog.disk_bytes(), Relaxed);
     }
 
-    /// The segment that holds `offset`, once the backlog reaches `end`.
+    /// Returns the segment that holds `offset`, first writing the queue if the backlog ends before
+    /// `end`.
     fn segment_with(&self, offset: u64, end: u64) -> Option<Segment> {
         let lineage = self.shared.lock().lineage();
         let is_written = |backlog: &Backlog| backlog.lineage == lineage && backlog.end >= end;
@@ -293,7 +296,8 @@ impl ReplicationLog {
         }
     }
 
-    /// How long the stream is kept for replicas that may come back, if it has none now.
+    /// How long the stream is kept for replicas that may come back. It is `None` unless this is a
+    /// primary with a stream that no replica is reading.
     pub(crate) fn lifetime_without_replicas(&self) -> Option<Duration> {
         let shared = self.shared.lock();
         let is_alone = shared.history.is_some() && !self.is_replica();

@@ -10,7 +10,7 @@ pub(super) enum Step {
     Command {
         db: u32,
     },
-    /// A primary's bytes, after which `db` is selected.
+    /// Bytes that are passed on unchanged from this server's primary. They leave `db` selected.
     Relay {
         db: u32,
     },

@@ -15,7 +15,8 @@ use crate::journal::Journal;
 
 const READ_LEN_MAX: u64 = 2 * (HEADER_LEN + PAYLOAD_LEN_MAX) as u64;
 
-/// Keeps the backlog from `offset` on, until that is more than `lag_max` behind.
+/// A reader's claim on the backlog: bytes from `offset` on are kept, unless the reader falls more
+/// than `lag_max` bytes behind.
 pub(super) struct Bookmark {
     pub offset: AtomicU64,
     pub lag_max: u64,

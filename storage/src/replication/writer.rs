@@ -15,15 +15,16 @@ pub(crate) struct LogWriter {
     /// Grows with each change of role or stream. A long command that began under another term
     /// starts again, since the commands that it gathered no longer fit the stream.
     pub term: u64,
-    /// Whether this process made up the id. After a power cut, replicas may hold more of an older
-    /// id's stream than the journal kept, and a copy of the directory may be adding to it too.
+    /// Whether this process made up the stream's id. It must not extend an inherited id: after a
+    /// power cut, replicas may hold more of that stream than the journal kept, and a server on a
+    /// copy of the directory may be adding to it too.
     pub(super) owns_id: bool,
     /// Whether a `SELECT` was sent since the last role change. Until then, a new replica may not
     /// know the database.
     has_selected: bool,
-    /// The bytes of this hold of the lock, which end at the history's offset.
+    /// The stream's bytes from the current hold of the lock. They end at the history's offset.
     pub(super) bytes: Vec<u8>,
-    /// Whether [`super::ReplicationLog`] has anything to catch up with.
+    /// Whether anything has changed since the last [`super::ReplicationLog::publish`].
     pub(super) has_news: bool,
 }
 
@@ -57,7 +58,8 @@ impl LogWriter {
         schema::Replication { history }
     }
 
-    /// Adds a committing transaction to the stream, and that to the transaction's effects in `log`.
+    /// Adds a committing transaction's commands to the stream, and journals those bytes with the
+    /// transaction's effects in `log`.
     pub fn send(&mut self, outgoing: &mut Outgoing, log: &mut Vec<u8>) {
         let is_command = |(step, _): &&(Step, _)| matches!(step, Step::Command { .. });
         let commands = outgoing.steps.iter().filter(is_command).count();

@@ -56,8 +56,8 @@ pub(crate) trait DataType {
         ranks: Range<u64>,
     ) -> Result<()>;
 
-    /// The row that a command will probably read after the key's. `body` comes from a guess, so it
-    /// may be another key's and must not be trusted.
+    /// The row that a command will probably read after the key's own, for prefetching. `body` was
+    /// found by a guess, so it may belong to another key and must not be trusted.
     fn likely_row(seed: u64, id: Id, body: &[u8], guess: Guess<'_>) -> LikelyRow;
 }
 

@@ -102,7 +102,8 @@ impl Repeats {
     }
 }
 
-/// Equality for a linear search. Names tend to differ at the end, which spares a call to `memcmp`.
+/// Compares two names, for a linear search. Names tend to differ at the end, so checking that first
+/// usually saves a call to `memcmp`.
 #[inline]
 pub(super) fn is_same(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && a.last() == b.last() && a == b

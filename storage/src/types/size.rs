@@ -6,8 +6,8 @@ use crate::btree::Tree;
 use crate::engine::entry::Entry;
 use crate::engine::txn::view::View;
 
-/// The bytes of a tree. If each item has a sub-key too, `name_start` is where the item holds that
-/// sub-key's name.
+/// Estimates the bytes of a tree. If each item also has a sub-key, `name_start` is the offset of
+/// that sub-key's name in the item, and the sub-keys are counted too.
 pub(super) fn estimate_tree(
     view: &mut View<'_>,
     entry: &Entry,
@@ -23,7 +23,8 @@ pub(super) fn estimate_tree(
     })
 }
 
-/// The total size of `len` things, judged from the middle one of each of `samples` stretches.
+/// Estimates the total size of `len` items, by dividing them into `samples` stretches and measuring
+/// the middle item of each.
 pub(super) fn extrapolate(
     len: u64,
     samples: u64,

@@ -18,7 +18,7 @@ fn fixture(name: &str) -> Vec<u8> {
     std::fs::read(format!("{}/../proto/fixtures/{name}.rdb", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
-/// Returns the keys.
+/// Loads an RDB file, and returns the database and name of each of its keys.
 fn load(txn: &mut LockedTxn<'_>, file: &[u8]) -> Transfer<Vec<(u32, Vec<u8>)>> {
     txn.run_alone();
     let (mut reader, mut keys) = (Reader::open(file)?, Vec::new());
@@ -79,7 +79,7 @@ fn files_of_every_version_load_and_come_back_with_redis_s_digest() {
     }
 }
 
-/// What a digest does not cover.
+/// Checks the parts of the fixture's data that a digest does not cover.
 fn assert_rest_of_dataset(txn: &mut Txn<'_>, has_expiring_fields: bool) -> crate::Result<()> {
     let deadline = Some(4_102_444_800_000);
     assert_eq!(txn.open(b"expiring-string")?.deadline(), deadline);
@@ -168,7 +168,7 @@ fn a_mutated_value_is_refused_or_sound() {
             let end = file.len() - 8;
             file[end..].fill(0);
             for _ in 0..rng.u8(1..3) {
-                // A stream's groups come last.
+                // Half of the mutations aim at the end of the file, where a stream's groups are.
                 let start = if rng.bool() { 9 } else { end.saturating_sub(400).max(9) };
                 let at = rng.usize(start..end);
                 file[at] = if rng.bool() { rng.u8(..) } else { file[at] ^ 1 << rng.u8(..3) };

@@ -157,7 +157,7 @@ pub(crate) fn resume_removal(
     tree: &[u8],
     ranks: Range<u64>,
 ) -> Result<()> {
-    // The key may have expired since.
+    // The key may have expired since the removal was interrupted.
     let Some(kind) = entry.kind() else { return Ok(()) };
     with_type!(kind, T => <T as DataType>::resume_removal(txn, entry, tree, ranks))
 }

@@ -1,4 +1,4 @@
-//! What clients of a cluster ask, answered by a server that is in none.
+//! The commands that cluster clients send, answered as by a server that is not in a cluster.
 
 use crate::commands::prelude::*;
 

@@ -55,7 +55,8 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
         );
         return Err(refusal("maxclients", &reason).into());
     }
-    // Even an unchanged value reads the files again: that is how a certificate is renewed.
+    // Setting a TLS option reloads the files even if its value is unchanged, which is how a
+    // certificate is renewed.
     let mut names = pairs.iter().map(|(name, _)| String::from_utf8_lossy(name).to_lowercase());
     if let Some(name) = names.find(|name| name.starts_with("tls-")) {
         let config = tls::load(&new).map_err(|error| {

@@ -1,4 +1,4 @@
-//! `MEMORY`, for the whole process. `MEMORY USAGE` is with `OBJECT`.
+//! `MEMORY`, for the whole process. `MEMORY USAGE` is in `keys/object.rs`.
 
 use thermocline_storage::keyspace;
 

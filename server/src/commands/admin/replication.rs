@@ -144,7 +144,8 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             }
             b"RDB-ONLY" => replconf.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(replconf, args.bytes()?)?,
-            // These allow the primary to skip compression or the checksum. It never does.
+            // These options let the primary skip compression or the checksum. This server skips
+            // neither.
             b"RDB-NO-COMPRESS" | b"RDB-NO-CHECKSUM" => drop(args.within(0, 1)?),
             // These are sent only between a primary and its replica, and never get a reply.
             b"ACK" | b"GETACK" => return Ok(()),

@@ -1,4 +1,4 @@
-//! `SLOWLOG` and `MONITOR`: the commands that others ran.
+//! `SLOWLOG` and `MONITOR`, which show the commands that clients have run.
 
 use thermocline_proto::number::parse_i64;
 

@@ -6,13 +6,13 @@ use thermocline_storage::sample;
 
 use crate::commands::prelude::*;
 
-/// The most picks that may repeat. Their number does not depend on the data, so nothing else
-/// would bound the reply.
+/// The largest count for picks that may repeat. Such a count is not limited by the collection's
+/// size, so nothing else would bound the reply.
 const REPEATING_MAX: u64 = 100_000_000;
 
 const REPEATING_BYTES_MAX: u64 = 1 << 30;
 
-/// After so many picks, their size tells that of the whole reply.
+/// Each time this many picks are written, the whole reply's size is estimated from their average.
 const PICKS_PER_FORECAST: u64 = 1024;
 
 /// The count of a command such as `HRANDFIELD`. A negative one allows picks to repeat.
@@ -31,7 +31,7 @@ impl Picks {
         Ok((Self(count), is_with))
     }
 
-    /// How many picks come from a collection of `len`.
+    /// How many picks the reply has, if the collection has `len` elements.
     pub fn count(self, len: u64) -> Outcome<u64> {
         match self.0.unsigned_abs() {
             count if self.0 >= 0 || len == 0 => Ok(count.min(len)),

@@ -62,7 +62,7 @@ impl<'a> Scan<'a> {
         Self::parse(cursor, args, extra)
     }
 
-    /// Writes the reply. `step` offers what it finds, and returns the next cursor.
+    /// Writes the reply. `step` scans, passes each name to [`Found`], and returns the next cursor.
     pub fn reply(
         &self,
         out: &mut Output,

@@ -1,17 +1,18 @@
 //! Writes whose result depends on how Redis or Valkey settles ties.
 //!
-//! Those servers pass such a write on as it came. A replica either makes the primary's choice, or
-//! refuses the write, which brings a full copy and stops the import of an append-only file.
+//! Those servers send such a write to replicas unchanged. So as their replica, this server either
+//! makes the choice that the primary made, or refuses the write. A refusal causes a full copy, or
+//! stops the import of an append-only file.
 
 use std::cmp::Ordering;
 use std::ops::Range;
 
 use crate::commands::prelude::*;
 
-/// Shorter stretches are sorted by insertion.
+/// A stretch shorter than this is sorted by insertion instead of being partitioned.
 const PARTITIONED_LEN_MIN: usize = 7;
 
-/// The pivot of a longer stretch is the median of three medians.
+/// In a stretch longer than this, the pivot is the median of three medians.
 const ONE_MEDIAN_LEN_MAX: usize = 40;
 
 /// One of the things being sorted.
@@ -23,7 +24,7 @@ pub struct Candidate {
     pub index: u64,
 }
 
-/// Space for `len` candidates, if a command may take that much memory.
+/// Allocates space for `len` candidates, or fails if they would not fit in a command's workspace.
 pub fn candidates(view: &View<'_>, len: u64) -> Outcome<Vec<Candidate>> {
     if len > (view.options().workspace_len() / size_of::<Candidate>()) as u64 {
         return Err(Error::unrepeatable("ties among more elements than can be sorted in memory"));
@@ -31,7 +32,8 @@ pub fn candidates(view: &View<'_>, len: u64) -> Outcome<Vec<Candidate>> {
     Ok(Vec::with_capacity(len as usize))
 }
 
-/// Puts into `wanted` the candidates that Redis has there when it needs only a part of the order.
+/// Sorts just enough to fill the range `wanted`, with the candidates that Redis's partial sort
+/// would put there.
 ///
 /// This is the quicksort of Bentley and McIlroy's "Engineering a Sort Function", which here skips the
 /// stretches outside `wanted`. It is not stable, so every exchange matters to the result.
@@ -44,7 +46,7 @@ pub fn sort_partly(all: &mut [Candidate], wanted: Range<usize>) {
         }
         let stretch = &mut all[start..end];
         if stretch.len() < PARTITIONED_LEN_MIN {
-            // Any stable sort gives what insertion does.
+            // Redis uses an insertion sort here. Any stable sort gives the same order.
             stretch.sort_by_key(|candidate| candidate.weight);
             continue;
         }
@@ -75,7 +77,8 @@ fn choose_pivot(stretch: &[Candidate]) -> usize {
     }
 }
 
-/// Returns where the equals of the pivot have come to lie, between the lower and the higher.
+/// Partitions `stretch` around a pivot, and returns the range of the candidates that equal it.
+/// Lower ones come before that range, and higher ones after it.
 fn partition(stretch: &mut [Candidate]) -> Range<usize> {
     stretch.swap(0, choose_pivot(stretch));
     let pivot = stretch[0].weight;
@@ -109,7 +112,7 @@ fn partition(stretch: &mut [Candidate]) -> Range<usize> {
     lower_len..len - higher_len
 }
 
-/// Exchanges the first `count` candidates with the last.
+/// Exchanges the first `count` candidates with the last `count`.
 fn exchange_ends(stretch: &mut [Candidate], count: usize) {
     let (front, back) = stretch.split_at_mut(stretch.len() - count);
     front[..count].swap_with_slice(back);

@@ -36,10 +36,10 @@ pub const COMMANDS: &[Command] = &[
         .doc(FIELDS, "Removes fields' deadlines.", CHANGING),
 ];
 
-/// Redis's limit, in the year 4199.
+/// The latest deadline that Redis allows a field, which is in the year 4199.
 const DEADLINE_MAX: i64 = (1 << 46) - 1;
 
-// What is replied for each field.
+// The codes that a reply gives for each field.
 const NO_FIELD: i64 = -2;
 const NO_DEADLINE: i64 = -1;
 const REFUSED: i64 = 0;
@@ -133,7 +133,7 @@ fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -
     Ok(())
 }
 
-/// Reads `FIELDS numfields`, which must leave exactly the fields.
+/// Reads `FIELDS numfields`, and returns the remaining arguments, which must number `numfields`.
 fn fields(mut args: Args<'_>) -> Outcome<Args<'_>> {
     if !args.eat("FIELDS") {
         return Err("ERR Mandatory argument FIELDS is missing or not at the right position".into());
@@ -180,8 +180,8 @@ fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-/// Sends replicas a new deadline. It names only the fields that changed, since on a replica those that
-/// have expired may still be there.
+/// Sends replicas a new deadline for `fields`. These must be only the fields that changed, since a
+/// field that has expired here may still exist on a replica.
 pub fn propagate_deadline(txn: &mut Txn<'_>, key: &[u8], new: Option<Millis>, fields: &[&[u8]]) {
     let (at, count) = (digits(new.unwrap_or(DEADLINE_MAX as Millis)), digits(fields.len() as u64));
     propagate_as!(txn, b"HPEXPIREAT", key, at, b"FIELDS", count; fields.iter());

@@ -23,7 +23,7 @@ pub const COMMANDS: &[Command] = &[
         .doc(RESTORE_SYNTAX, "Creates a key from what DUMP returned, here or in Redis.", "O(n log n)"),
 ];
 
-/// A node of a cluster gets the keys of a migrating slot under this name.
+/// A primary in a cluster passes on the keys of a migrating slot as `RESTORE-ASKING`.
 pub const PRIMARY_ONLY: &[Command] =
     &[Command::write("restore-asking", -4, restore).emits("restore").grows()];
 
@@ -177,9 +177,9 @@ fn restore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-/// Sends a restored key to replicas. It is dumped anew, since they may refuse the version of the
-/// client's payload. A hash whose fields have deadlines goes as commands, since no version holds
-/// those for both Redis and Valkey.
+/// Sends a restored key to replicas. The key is dumped anew, since replicas may refuse the RDB
+/// version of the client's payload. A hash whose fields have deadlines is sent as commands, since
+/// Redis and Valkey share no RDB version that holds such deadlines.
 fn propagate_restored(txn: &mut Txn<'_>, entry: Entry) -> Outcome {
     let key = entry.name().to_vec();
     let deadline = entry.deadline();

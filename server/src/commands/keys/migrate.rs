@@ -112,7 +112,8 @@ impl<'a> Migration<'a> {
         socket.set_read_timeout(Some(self.timeout)).ok()?;
         socket.set_write_timeout(Some(self.timeout)).ok()?;
         socket.set_nodelay(true).ok()?;
-        // An orderly close holds the local port for a minute, so a loop of `MIGRATE`s would run out.
+        // Close with a reset: an orderly close holds the local port for a minute, so a loop of
+        // `MIGRATE`s would run out of ports.
         rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).ok()?;
         Some(socket)
     }
@@ -140,11 +141,12 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let socket = migration.connect().ok_or(CANNOT_CONNECT)?;
     let mut target = Target { requests: BufWriter::new(&socket), replies: BufReader::new(&socket) };
     let outcome = transfer(txn, &migration, &mut target);
-    // Dropping the writer would try the socket once more.
+    // Take the writer apart, since dropping it would try to flush to the socket once more.
     let _ = target.requests.into_parts();
     match outcome {
         Ok(()) => out.ok(),
-        // The deletion of the keys that did arrive must commit.
+        // Reply with the error instead of returning it, so that the deletion of the keys that did
+        // arrive still commits.
         Err(Error::Reply(text)) => out.error(text),
         Err(error) => return Err(error),
     }
@@ -193,7 +195,7 @@ impl Target<'_> {
         self.reply().ok_or(CANNOT_READ)?
     }
 
-    /// Sends the first `words` of a request that has `len`.
+    /// Begins a request of `len` words, and sends `words` as its first ones.
     fn begin(&mut self, len: usize, words: &[&[u8]]) -> io::Result<()> {
         write!(self.requests, "*{len}\r\n")?;
         words.iter().try_for_each(|word| self.word(word))
@@ -240,7 +242,7 @@ impl Target<'_> {
     }
 }
 
-/// Counts bytes, and holds them while they are few.
+/// A writer that counts a payload's bytes, and keeps them if they fit in [`HELD_LEN_MAX`].
 #[derive(Default)]
 struct Measured {
     held: Vec<u8>,

@@ -34,7 +34,7 @@ pub const MEMORY_COMMANDS: &[Command] = &[
         .doc("", "Lists the subcommands.", ""),
 ];
 
-/// What Redis says too, unless it evicts by frequency.
+/// The error of `OBJECT FREQ`. Redis gives it too, unless it evicts by frequency.
 const NO_FREQUENCY: Error = Error::fixed(
     "ERR An LFU maxmemory policy is not selected, access frequency not tracked. Please note that \
      when switching between policies at runtime LRU and LFU data will take some time to adjust.",

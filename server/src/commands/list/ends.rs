@@ -164,7 +164,7 @@ pub(super) fn move_element(
     txn.events().set(if to == Front { "lpush" } else { "rpush" });
     if source_key == target_key {
         let element = copy(&source.get(txn, source.ranks_at(from, 1).start)?);
-        // Pushing comes first, or rotating the only element would delete the key on the way.
+        // Push before popping. Otherwise rotating a list of one element would delete its key.
         source.push(txn, to, &element)?;
         source.pop(txn, from, |element| out.bulk(element))?;
         txn.events().add(popping(from));

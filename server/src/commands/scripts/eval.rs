@@ -45,7 +45,7 @@ fn with_cache<T>(
     server.scripting.with_engines(&server.settings(), |engines| work(context, &mut engines.cache))
 }
 
-/// The script or its digest, and the rest of the request.
+/// Returns the script's text or digest, and the rest of the request.
 fn prepare<'a>(txn: &mut LockedTxn<'_>, args: Args<'a>) -> Outcome<(&'a [u8], Invocation<'a>)> {
     let mut first = args.clone();
     let script = first.bytes()?;

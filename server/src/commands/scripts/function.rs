@@ -169,7 +169,8 @@ fn restore(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
         rdb::read_libraries(payload).map_err(refuse)?.map(|source| source.map_err(refuse));
     with_functions(context, |Context { txn, .. }, functions| {
         functions.restore(txn, sources, collision)?;
-        // The client's payload may be of a version that a replica refuses.
+        // Replicas get a fresh dump of all libraries, since they may refuse the RDB version of the
+        // client's payload.
         let all = functions.libraries().map(|library| &*library.source);
         propagate_as!(txn, b"FUNCTION", b"RESTORE", rdb::dump_libraries(all), b"FLUSH");
         Ok(())

@@ -114,7 +114,7 @@ fn publish(
     out: &mut Output,
 ) -> Outcome {
     let before = client.outbox.len();
-    // The messages of a script or a transaction wait for its end.
+    // A script's or transaction's messages are held in memory until it ends, so they need a limit.
     let waiting = size_of_val(&client.outbox[..]) + client_memory::held();
     if before > 0 && waiting > client_memory::limit() {
         return Err("ERR the messages that are waiting to be sent take too much memory".into());

@@ -100,7 +100,8 @@ fn watch(
     let watched = client.watched.get_or_insert_default();
     let weight = watched.weight() + args.clone().map(name_weight).sum::<usize>();
     if let Err(error) = expect_room_for_names(server, "watched keys", weight) {
-        // A pipelining client sends its `EXEC` without seeing this error, so that must fail too.
+        // A pipelining client sends its `EXEC` without seeing this error, so the `EXEC` must fail
+        // too.
         watched.spoil();
         return Err(error);
     }
@@ -123,7 +124,8 @@ fn watch(
 }
 
 fn unwatch(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
-    // An `EXEC` needs its watches if it starts again, and drops them itself.
+    // Within an `EXEC`, keep the watches: it needs them if it is retried, and drops them at its
+    // end.
     if !client.is_nested() {
         server.watches.unwatch(client);
     }

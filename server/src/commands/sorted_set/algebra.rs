@@ -16,7 +16,7 @@ const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGG
 const WEIGHTED_STORE: &str =
     "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]";
 
-/// The first number is the count of keys, and the weights come after those keys.
+/// Marks the weights as floats to send to replicas in decimal. They follow `numkeys` and the keys.
 const DECIMAL_WEIGHTS: Rewrite = Rewrite::InDecimal(|request, place| {
     let key_count = request.get(2).and_then(parse_i64).unwrap_or(0).max(0);
     place > key_count as usize
@@ -87,7 +87,8 @@ fn parse<'a>(
                     Some(b"SUM") => Combine::Sum,
                     Some(b"MIN") => Combine::Min,
                     Some(b"MAX") => Combine::Max,
-                    // Only newer servers offer this to their clients.
+                    // Only newer servers let clients use `AGGREGATE COUNT`, so only a primary may
+                    // send it.
                     Some(b"COUNT") if view.is_applying() => Combine::Count,
                     _ => return Err(Error::SYNTAX),
                 }

@@ -8,7 +8,7 @@ use crate::commands::prelude::*;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Listing {
     Names,
-    /// Names and scores in turn.
+    /// One flat array, in which each name is followed by its score.
     Flat,
     /// Flat in RESP2, nested in RESP3.
     Paired,

@@ -13,7 +13,7 @@ use crate::state::command::float;
 
 const EACH: &str = "O(log n) for each member";
 
-/// Scores alternate with members.
+/// Marks the scores as floats to send to replicas in decimal: one before each member.
 const DECIMAL_SCORES: Rewrite = Rewrite::InDecimal(|_, place| place % 2 == 0);
 
 #[rustfmt::skip]

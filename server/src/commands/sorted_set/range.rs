@@ -52,7 +52,7 @@ enum By {
 
 #[derive(Clone, Copy)]
 enum Bounds<'a> {
-    /// Both are included, and count from the far end if negative.
+    /// The first and the last rank, both included. A negative one counts from the far end.
     Ranks(i64, i64),
     Scores(ScoreBound, ScoreBound),
     Names(LexBound<'a>, LexBound<'a>),
@@ -135,7 +135,7 @@ struct Query<'a> {
     bounds: Bounds<'a>,
     direction: Direction,
     offset: i64,
-    /// No limit if negative.
+    /// The most members to return. A negative number means no limit.
     limit: i64,
     with_scores: bool,
 }
@@ -190,7 +190,8 @@ impl<'a> Query<'a> {
         if let (Bounds::Ranks(..), Backward) = (self.bounds, self.direction) {
             all = set.len() - all.end..set.len() - all.start;
         }
-        // As unsigned numbers, a negative offset skips everything and a negative limit takes it.
+        // Cast to unsigned, a negative offset skips every member, and a negative limit takes them
+        // all.
         let skipped = (self.offset as u64).min(all.end - all.start);
         let taken = (self.limit as u64).min(all.end - all.start - skipped);
         Ok(match self.direction {

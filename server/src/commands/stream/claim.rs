@@ -34,7 +34,7 @@ struct Claim<'a> {
 enum Fate {
     Claimed,
     Left,
-    /// The entry is gone from the stream, and now from the pending ones too.
+    /// The entry had been deleted from the stream, so it was dropped from the pending entries.
     Dropped,
 }
 
@@ -101,7 +101,8 @@ fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     args.split(ids.len());
     let now = txn.now();
     let mut last_id = StreamId::ZERO;
-    // Clients' clocks differ, so a time in the future counts as now. A primary's is taken as it is.
+    // Clients' clocks differ, so a delivery time in the future counts as now. A time that a primary
+    // sends is used unchanged.
     let latest = if txn.is_applying() { Millis::MAX } else { now };
     let past = |time: i64| u64::try_from(time).map_or(now, |time| time.min(latest));
     while let Some(word) = args.next() {

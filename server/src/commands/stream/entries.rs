@@ -45,7 +45,7 @@ struct Trim {
 }
 
 impl Trim {
-    /// Tells whether `word` was one of these options.
+    /// Reads the trim option `word` with its arguments, and returns false if it is not one.
     fn read(&mut self, view: &View<'_>, word: &[u8], args: &mut Args<'_>) -> Outcome<bool> {
         if view.is_applying()
             && let Some(references) = References::of(&Keyword::of(word))
@@ -86,7 +86,8 @@ impl Trim {
                         .into(),
                 );
             }
-            // Redis makes a trim exact for its replicas, and leaves the limit in.
+            // A Redis primary rewrites an approximate trim as an exact one, but leaves its `LIMIT`
+            // in.
             (Some(_), _) if !self.is_approximate && view.is_applying() => {
                 return Ok(Precision::Exact);
             }
@@ -122,7 +123,8 @@ fn xadd(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             Some(word) => break Some(id::parts(word)?),
         }
     };
-    // A Redis primary fills in the id of an entry that it has added. With no id, this was a duplicate.
+    // A Redis primary fills in the id of each entry that it adds. So an idempotent `XADD` that
+    // arrives without an id was a duplicate, and added nothing.
     if is_idempotent && wanted.is_none() {
         return Ok(());
     }
@@ -178,7 +180,8 @@ fn xtrim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     }
     let precision = trim.precision(txn)?;
     let threshold = trim.threshold.ok_or(Error::SYNTAX)?;
-    // Where blocks end differs between servers, so a replica is told the exact length.
+    // Servers divide a stream into blocks differently, so replicas are told the exact length to
+    // keep.
     let trimming =
         |txn: &mut Txn<'_>, kept| propagate_as!(txn, b"XTRIM", key, b"MAXLEN", digits(kept));
     let mut stream = Stream::open(txn, key)?;

@@ -11,13 +11,13 @@ const INVALID: Error = Error::fixed("ERR Invalid stream ID specified as stream c
 
 const ARGUMENT_LEN_MAX: usize = 127;
 
-/// Two numbers of twenty digits, and the dash.
+/// The longest id as text: two numbers of twenty digits, and the dash.
 const TEXT_LEN_MAX: usize = 41;
 
 /// What follows the time in an id.
 pub enum Sequence {
     Omitted,
-    /// `*`
+    /// A `*`, which asks for the next free sequence number.
     Next,
     Given(u64),
 }
@@ -36,7 +36,8 @@ pub fn parts(argument: &[u8]) -> Outcome<(u64, Sequence)> {
     }
 }
 
-/// Redis gives whatever is not a plain integer to C's `strtoull`, which is lenient.
+/// Parses one number of an id. Like Redis, it falls back on the lenient rules of C's `strtoull` for
+/// text that is not a plain integer.
 fn number(text: &[u8]) -> Option<u64> {
     if let Some(number) = parse_i64(text) {
         return number.try_into().ok();

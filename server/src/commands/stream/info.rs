@@ -25,7 +25,8 @@ pub const COMMANDS: &[Command] = &[
 /// The length of each list in `FULL`, unless `COUNT` says otherwise.
 const FULL_COUNT: u64 = 10;
 
-/// Redis 8 reports on idempotent producers here. There are none, and nothing is kept for them.
+/// Redis 8's fields about idempotent producers. This server has no such producers, and stores
+/// nothing for them.
 const IDEMPOTENCE_FIELDS: [&str; 6] = [
     "idmp-duration",
     "idmp-maxsize",
@@ -64,7 +65,7 @@ fn stream(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
     let blocks = stream.block_count(view)?;
     out.map(if full_count.is_some() { 15 } else { 16 });
     number_field(out, "length", summary.len);
-    // There is no radix tree. These describe the blocks, as if all hung from one root.
+    // There is no radix tree here, so report each block as a key and a node under a single root.
     number_field(out, "radix-tree-keys", blocks);
     number_field(out, "radix-tree-nodes", blocks + 1);
     text_field(out, "last-generated-id", id::text(summary.last_id));
@@ -96,7 +97,7 @@ fn stream(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
     Ok(())
 }
 
-/// Writes three fields.
+/// Writes a group's `last-delivered-id`, `entries-read` and `lag`.
 fn progress_fields(out: &mut Output, stream: &Stream, group: &Group) {
     text_field(out, "last-delivered-id", id::text(group.progress.last_id));
     let entries_read = group.progress.entries_read.map(u64::cast_signed);

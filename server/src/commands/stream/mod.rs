@@ -90,14 +90,15 @@ fn open_group(
     Ok((stream, group))
 }
 
-/// Finds a group for a subcommand of `XGROUP` or `XINFO`, whose error for a missing key is another.
+/// Finds a group for a subcommand of `XGROUP` or `XINFO`. These report a missing key separately, so
+/// this error speaks only of the group.
 fn existing_group(view: &mut View<'_>, stream: &Stream, key: &[u8], name: &[u8]) -> Outcome<Group> {
     let texts = ["NOGROUP No such consumer group '", "' for key name '", "'"];
     stream.group(view, name)?.ok_or_else(|| Error::quoting_both(texts, name, key))
 }
 
-/// Lets a consumer ask for entries, creating it if need be. `serve` tells whether it was given any,
-/// and propagates what becomes of pending ones.
+/// Runs `serve` for a consumer, which is created if it is missing. `serve` returns whether the
+/// consumer got any entries, and must itself send replicas the changes to pending entries.
 fn as_consumer(
     txn: &mut Txn<'_>,
     (stream, group): &mut (Stream, Group),

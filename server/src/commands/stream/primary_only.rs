@@ -13,7 +13,8 @@ pub const COMMANDS: &[Command] = &[
     Command::write("xdelex", -5, xdelex).emits("xdel"),
     Command::write("xackdel", -6, xackdel).emits("xdel"),
     Command::write("xnack", -7, xnack).emits_only_by_handler(),
-    // What idempotent producers have sent is not kept here, since no client can be one.
+    // These commands record the state of idempotent producers. They do nothing here, since no
+    // client of this server can be such a producer.
     Command::write("xcfgset", -2, |_, _, _| Ok(())).emits_only_by_handler(),
     Command::write("xidmprecord", 5, |_, _, _| Ok(())).emits_only_by_handler(),
 ];
@@ -51,7 +52,8 @@ impl References {
         Ok(groups)
     }
 
-    /// Deals with the groups' references to an entry, and tells whether that may go.
+    /// Returns whether the entry `id` may be removed. `Deleted` first acknowledges it in every
+    /// group; otherwise every group must already have read and acknowledged it.
     fn release(
         self,
         txn: &mut Txn<'_>,

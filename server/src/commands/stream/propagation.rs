@@ -1,4 +1,5 @@
-//! What replicas are told of reads and claims in a group, which depend on the clock: their effects.
+//! Replicating a group's reads and claims. They depend on the clock, so replicas are sent their
+//! results rather than the commands.
 
 use thermocline_proto::rdb::Version;
 use thermocline_proto::request::Request;
@@ -27,8 +28,9 @@ impl Names<'_> {
         ]);
     }
 
-    /// Sends replicas the group's position. Redis refuses a group that has read more entries than the
-    /// stream has had, which `XSETID` can cause. Then the stream's count is raised around the command.
+    /// Sends replicas the group's position. Redis refuses a group that has read more entries than
+    /// were ever added, which `XSETID` can cause. In that case the stream's count of added entries
+    /// is raised before the command, and restored after it.
     pub fn propagate_progress(self, txn: &mut Txn<'_>, stream: &Stream, progress: Progress) {
         if !txn.is_propagating() {
             return;
@@ -90,7 +92,8 @@ pub fn draft_progress(
     propagate_as!(txn, b"XGROUP", subcommand, key, group, id.as_ref(), b"ENTRIESREAD", read; option.iter());
 }
 
-/// The version that a replica needs for `request`, given the `options` that came with Redis 7.
+/// The RDB version that a replica must support to run `request`: Redis 7's if the request has any
+/// of `options`, and otherwise the oldest.
 pub fn redis_7_if_any(request: Request<'_>, options: &[&str]) -> Version {
     let is_new = |word: &[u8]| options.iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes()));
     if request.iter().any(is_new) { Version::Redis7 } else { Version::OLDEST }

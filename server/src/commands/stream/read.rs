@@ -78,8 +78,8 @@ impl<'a> Read<'a> {
         Ok(Self { count, timeout, reader, needs_ack, keys, ids: args })
     }
 
-    /// Has `serve` reply for each key and id, and tell whether it did. If none had anything, there
-    /// is no reply yet and this returns false.
+    /// Calls `serve` for each key and id; it returns whether it wrote a reply for that stream. If
+    /// it wrote none at all, the output is unchanged and this returns false.
     fn serve_each<'s, T: Reads<'s>>(
         &self,
         txn: &mut T,
@@ -142,7 +142,7 @@ fn xread(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
         return Ok(());
     }
     let Some(block) = read.block(out) else { return Ok(()) };
-    // `$` means what is last now, not when the client wakes.
+    // Resolve `$` before blocking: it means the last id now, not the last when the client wakes.
     let mut ids = Vec::new();
     for (key, after) in read.keys.zip(read.ids) {
         ids.push(match after {
@@ -199,8 +199,8 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     }
 }
 
-/// The first pending id that an argument asks for; none if it asks for new entries, which in Redis
-/// the greatest id does too.
+/// The id from which an argument asks for pending entries, or `None` if it asks for new entries. As
+/// in Redis, the greatest possible id asks for new entries too.
 fn history_start(after: &[u8]) -> Outcome<Option<StreamId>> {
     match after {
         b">" => Ok(None),

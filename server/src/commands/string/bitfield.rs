@@ -96,7 +96,8 @@ enum Write {
 }
 
 impl Write {
-    /// Returns the reply, which is `None` if the field overflowed and must not.
+    /// Writes the field, and returns the number to reply with, or `None` if `OVERFLOW FAIL` stopped
+    /// it.
     fn apply(
         self,
         txn: &mut Txn<'_>,

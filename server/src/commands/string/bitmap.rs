@@ -100,10 +100,11 @@ fn bitpos(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
         out.integer(-i64::from(is_set));
         return Ok(());
     }
-    // Unlike in `BITCOUNT`, two ends before the beginning mean the first unit in either order.
+    // Unlike in `BITCOUNT`, if `start` and `end` both lie before the string, they select its first
+    // unit even if `start` is the greater.
     let start = if start <= -(text.len() * 8 / unit).cast_signed() { 0 } else { start };
     let mut bits = bit_range(start, end.unwrap_or(-1), unit, text.len());
-    // With no end given, the clear bit after the string counts.
+    // If no `end` is given, the search includes one clear bit past the end of the string.
     bits.end += u64::from(end.is_none() && !bits.is_empty());
     out.integer(text.find_bit(view, bits, is_set)?.map_or(-1, u64::cast_signed));
     Ok(())

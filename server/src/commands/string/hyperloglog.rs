@@ -20,7 +20,7 @@ pub const PRIMARY_ONLY: &[Command] = &[Command::write("pfdebug", 3, pfdebug)
     .emits("pfdebug")
     .keys(&[Keys::at(2, Access::ReadWrite)])];
 
-/// Bytes of registers that take about as long to go through as a row takes to find.
+/// Scanning this many bytes of registers counts as one unit of work, like finding a row.
 const BYTES_PER_WORK: usize = 128;
 
 impl From<Invalid> for Error {
@@ -37,7 +37,7 @@ fn sketch<'t>(view: &mut View<'_>, text: &'t StringValue) -> Outcome<Sketch<'t>>
     Ok(Sketch::parse(text.head(view, LEN_READ_MAX as u64)?)?)
 }
 
-/// Accounts for going through the registers.
+/// Counts `passes` scans of the registers towards the command's work limit.
 fn spend(view: &mut View<'_>, sketch: &Sketch<'_>, passes: usize) -> Outcome {
     Ok(view.spend((passes * sketch.bytes().len() / BYTES_PER_WORK) as u64)?)
 }
@@ -99,7 +99,8 @@ fn pfcount(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         Some(estimate) => Ok(estimate),
         None => spend(txn, sketch, 1).and_then(|()| Ok(sketch.estimate()?)),
     };
-    // The cache is part of the value, so on a replica only the primary fills it.
+    // The cached estimate is part of the value, so a read-only transaction, as on a replica, must
+    // not update it.
     let estimate = match txn.is_read_only() {
         true => sketch(txn, &text).and_then(|mut sketch| estimate(txn, &mut sketch)),
         false => update(txn, text, estimate),

@@ -14,7 +14,8 @@ pub const COMMANDS: &[Command] = &[
     ),
 ];
 
-/// Redis's limit on the table, whose cells take four bytes there. Here a cell takes one bit.
+/// The most cells in the dynamic-programming table. The limit is Redis's, where a cell takes four
+/// bytes; here it takes one bit.
 const CELLS_MAX: u64 = LEN_MAX / 4;
 
 /// A stretch that both strings have: where it starts in each, and its length.

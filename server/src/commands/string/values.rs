@@ -67,7 +67,8 @@ fn get(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 /// What `SET` or `GETEX` is told to do with the deadline.
 #[derive(Clone, Copy)]
 enum Lifetime<'a> {
-    /// `KEEPTTL` or `PERSIST`: the opposite of what the command does by itself.
+    /// `KEEPTTL` for `SET`, which otherwise clears the deadline, or `PERSIST` for `GETEX`, which
+    /// otherwise keeps it.
     Flag,
     Timed(Unit, &'a [u8]),
 }
@@ -141,7 +142,7 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
             txn.events().add("expire");
         } else if returns_old && must_exist == Some(false) {
-            // Redis 6.2 refuses `NX` with `GET`.
+            // Replicas get a plain `SET`, since Redis 6.2 refuses `NX` together with `GET`.
             propagate_as!(txn, b"SET", key, value);
         }
     }

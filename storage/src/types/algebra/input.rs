@@ -9,7 +9,8 @@ use crate::engine::entry::Entry;
 use crate::engine::txn::view::View;
 use crate::types::{Set, SortedSet};
 
-/// For more members than this, a packed collection is hashed rather than searched for each.
+/// To look up more members than this in a packed collection, a hash table is built from it. For
+/// fewer, it is searched once for each.
 const SEARCHES_MAX: usize = 16;
 
 /// An input's value. The members of a plain set all count as having the score 1.

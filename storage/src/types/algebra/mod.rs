@@ -1,9 +1,10 @@
 //! Union, intersection and difference of sets and sorted sets, within a bound on memory.
 //!
 //! An input is used in one of two ways. *Merged* inputs are read whole into a [`Sorter`], which
-//! brings each member's occurrences together. What comes out are *candidates*, which are then looked
-//! up, a batch at a time, in the *probed* inputs. A union merges everything. The other operations
-//! probe whatever is much larger than their first input, so they cost what that one costs.
+//! brings each member's occurrences together. What comes out are *candidates*, which are then
+//! looked up, a batch at a time, in the *probed* inputs. A union merges everything. The other
+//! operations probe any input that is much larger than the first, so their cost follows the first
+//! input's size.
 //!
 //! Either way a member's scores are combined in the order of the inputs, which is Redis's order.
 
@@ -39,13 +40,13 @@ pub enum Operation {
     Difference,
 }
 
-/// What becomes of a member's several scores.
+/// How a member's scores in several inputs are combined into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Combine {
     Sum,
     Min,
     Max,
-    /// The sum of the weights of the inputs that have it.
+    /// The sum of the weights of the inputs that have the member.
     Count,
 }
 
@@ -218,7 +219,8 @@ impl<'k> Algebra<'k> {
     }
 }
 
-/// Sorting has to read everything first, which does not pay for one batch or for a low limit.
+/// Whether merging can beat probing. A sort must read all its inputs first, which does not pay if
+/// `first` fits in one batch or `limit` is low.
 fn is_worth_sorting(first: &Input<'_>, limit: u64) -> bool {
     first.len > BATCH_LEN_MAX as u64 && limit > first.len / MERGED_PER_PROBE
 }

@@ -20,7 +20,8 @@ pub(crate) struct HashBuilder {
     /// The fields so far, encoded as a leaf, for as long as the hash is small enough to be packed.
     packed: Buffer,
     len: usize,
-    /// The fields once it is too large for that. Keys are index items, and values are contents.
+    /// The fields, once the hash is too large to be packed. The sorter maps index items to
+    /// contents.
     fields: Option<Sorter>,
     earliest: Option<Millis>,
 }
@@ -43,7 +44,7 @@ impl HashBuilder {
         value: &[u8],
         deadline: Option<Millis>,
     ) -> Result<()> {
-        // Valkey allows deadlines beyond the year 10889.
+        // A deadline is stored in 48 bits, which reach the year 10889. Valkey allows later ones.
         let deadline = deadline.map(|at| at.min(U48_MAX));
         let limit = view.options().packed_hash;
         self.earliest = self.earliest.into_iter().chain(deadline).min();
@@ -71,8 +72,8 @@ impl HashBuilder {
         fields.push(view, &[&names::item(view, field)], &content)
     }
 
-    /// Replaces whatever `target` holds, and returns the number of fields. `None` if one was added
-    /// twice, and the transaction must then fail.
+    /// Replaces whatever `target` holds, and returns the number of fields. Returns `None` if a
+    /// field was added twice, and the transaction must then fail.
     pub fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
         let tree = match self.fields {
             Some(fields) => build_sub_keyed(txn, fields)?,

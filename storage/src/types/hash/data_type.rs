@@ -137,7 +137,8 @@ fn verify_sub_keyed(
     Ok(())
 }
 
-/// The deadline in a field's content, which must be no earlier than the header says.
+/// Decodes a field's deadline, and checks that it is not before the earliest that the key's header
+/// announces.
 fn field_deadline(header: Header, field: &[u8], content: &[u8]) -> Result<Option<Millis>, Failure> {
     let mut content = Fields(content);
     let deadline = match content.byte()? {

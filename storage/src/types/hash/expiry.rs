@@ -1,8 +1,9 @@
 //! Deadlines of fields.
 //!
-//! The key's header holds a time before which no field expires. Once that has passed, opening the
-//! key counts the expired fields, which takes one descent of the tree of deadlines. Readers leave
-//! those out, so removing them can wait for a transaction that may write, and can go in steps.
+//! The key's header holds a time before which no field expires. Once that time has passed, opening
+//! the key counts the expired fields, which takes one descent of the tree of deadlines. Readers
+//! skip expired fields, so removing them can wait for a transaction that may write, and can go in
+//! steps.
 //!
 //! A packed hash has no such tree. It loses all its expired fields at once, before any other write.
 
@@ -83,7 +84,8 @@ impl Hash {
     pub(crate) fn remove_expired(txn: &mut Txn<'_>, entry: &mut Entry, most: u64) -> Result<()> {
         let first = if entry.is_sub_keyed() {
             let count = entry.expired_elements.min(most);
-            // Not `remove_range`: its steps would commit half of the command that opened the key.
+            // Avoid `remove_range`: it commits in steps, which would commit half of the command
+            // that opened the key.
             for _ in 0..count {
                 let spot = DEADLINES.at(txn, entry, 0)?;
                 let item = spot.item().ok_or_else(|| Stop::inconsistent("a deadline is lost"))?;

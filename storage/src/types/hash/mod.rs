@@ -145,7 +145,8 @@ impl Hash {
         self.store(txn, field, value, deadline)
     }
 
-    /// Sets or removes the deadline of a field, if that exists. It must lie ahead, and below 2^48.
+    /// Sets or removes a field's deadline, if the field exists. The deadline must be in the future,
+    /// and below 2^48.
     pub fn set_deadline(
         &mut self,
         txn: &mut Txn<'_>,

@@ -10,7 +10,7 @@ use crate::btree::Direction;
 use crate::engine::txn::view::{PREFETCH_MAX, View};
 use crate::types::names;
 
-/// Bounds the memory of a [`Picker`].
+/// The most blocks into which a [`Picker`] divides the stored fields, which bounds its memory.
 const BLOCKS_MAX: u64 = 1 << 16;
 
 /// A range of a hash's stored fields, in an order that only a write changes.
@@ -108,7 +108,7 @@ impl Hash {
     }
 
     /// Prepares to pick live fields by rank. That takes one descent of the index for each expired
-    /// field that is still stored, and so is usually free.
+    /// field that is still stored. Usually there is none.
     pub fn picker(&self, view: &mut View<'_>) -> Result<Picker<'_>> {
         let len = self.stored_len();
         let mut live_before = Vec::new();
@@ -131,7 +131,7 @@ impl Hash {
 pub struct Picker<'a> {
     hash: &'a Hash,
     block_len: u64,
-    /// For each block of stored fields, the live ones before it. Empty if all are live.
+    /// For each block of stored fields, the number of live fields before it. Empty if all are live.
     live_before: Vec<u64>,
 }
 

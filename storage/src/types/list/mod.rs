@@ -20,7 +20,8 @@ use crate::engine::txn::view::View;
 
 const ITEMS: Tree<'_> = Tree::of_key(Kind::List, Order::Positional);
 
-/// A trim that keeps less than one element in this many copies those instead.
+/// A trim that keeps less than one element in this many copies the kept elements to a new list,
+/// instead of removing the others.
 const REBUILDING_RATIO: u64 = 8;
 
 pub struct List {
@@ -124,7 +125,8 @@ impl List {
         let reach = reach.min(self.len());
         let mut passed = 0;
         while passed < reach {
-            // A cursor loads ahead, so stretches start short: a match near the end reads little.
+            // A cursor loads ahead over its whole range. So search in stretches that start short
+            // and grow, and an early match reads little.
             let stop = if self.entry.is_sub_keyed() { reach.min(passed * 4 + 16) } else { reach };
             let ranks = if from == End::Front { passed..stop } else { len - stop..len - passed };
             let mut elements = self.elements(ranks, from.inward());
@@ -172,7 +174,8 @@ impl List {
         Ok(count)
     }
 
-    /// Keeps only the elements with `kept` ranks. Like [`List::remove_range`], it must come last.
+    /// Keeps only the elements with `kept` ranks. This may commit in steps, so a command must read
+    /// or write nothing afterwards.
     pub fn trim(&mut self, txn: &mut Txn<'_>, kept: Range<u64>) -> Result<()> {
         if self.is_empty() || kept.is_empty() {
             return self.entry.delete(txn).map(drop);
@@ -191,14 +194,16 @@ impl List {
         ITEMS.remove_range(txn, &mut self.entry, ranks, |_, _, _| Ok(()))
     }
 
-    /// Replaces the list with a new collection, which can outgrow memory before it commits.
+    /// Replaces the list with the elements in `ranks` for which `survives` holds. They go into a
+    /// new collection, which can outgrow memory before it commits.
     fn rebuild(
         &mut self,
         txn: &mut Txn<'_>,
         ranks: Range<u64>,
         survives: impl Fn(u64, &[u8]) -> bool,
     ) -> Result<()> {
-        // The old rows are not swept before the commit.
+        // The old list stays readable after its deletion, since its rows are swept only after the
+        // commit.
         let old = Self { entry: self.entry.clone() };
         self.entry.delete(txn)?;
         let mut rank = ranks.start;

@@ -189,8 +189,8 @@ impl Set {
         self.remove_picks(txn, draw.map(u64::from_be_bytes), done)
     }
 
-    /// Removes the picks after the first `done`. It goes from low to high, so each leaf is written
-    /// once.
+    /// Removes the members that `draw` picks, except the first `done`. It goes from low ranks to
+    /// high, so each leaf is written once.
     fn remove_picks(&mut self, txn: &mut Txn<'_>, draw: Draw, done: u64) -> Result<()> {
         let mut picks = picks(draw);
         let [.., count] = draw;

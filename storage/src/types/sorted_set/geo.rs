@@ -15,13 +15,13 @@ use crate::btree::Direction;
 use crate::engine::sorter::Sorter;
 use crate::engine::txn::view::Reads;
 
-/// In meters, as are all lengths here.
+/// The earth's radius. Like all lengths in this file, it is in meters.
 const EARTH_RADIUS: f64 = 6_372_797.560_856;
 const HALF_EQUATOR: f64 = 20_037_726.37;
 
 const RADIANS_PER_DEGREE: f64 = std::f64::consts::PI / 180.0;
 
-/// Steps east and north from the middle cell.
+/// The center's cell and its eight neighbours, as steps east and north.
 const NEIGHBOURS: [(i32, i32); 9] =
     [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0), (1, 1), (-1, 1), (1, -1), (-1, -1)];
 
@@ -39,7 +39,7 @@ pub fn distance(from: Point, to: Point) -> f64 {
     }
     let north = (north / 2.0).sin();
     let haversine = north * north + cosine(from.latitude) * cosine(to.latitude) * east * east;
-    // Rounding may carry it past one between antipodes.
+    // For opposite points on the globe, rounding may push the root above 1, where `asin` fails.
     2.0 * EARTH_RADIUS * haversine.sqrt().min(1.0).asin()
 }
 
@@ -118,7 +118,8 @@ impl Area {
     }
 }
 
-/// A level whose cells are about twice as wide as `reach`. They get narrow towards the poles.
+/// The geohash level whose cells are about twice as wide as `reach`. It depends on `latitude`,
+/// since cells get narrow towards the poles.
 fn level_for(reach: f64, latitude: f64) -> u32 {
     if reach == 0.0 {
         return LEVEL_MAX;

@@ -127,7 +127,7 @@ impl SortedSet {
     }
 
     /// Like [`SortedSet::score`], for a member that may then get the score `new`. If the member is
-    /// cold, the same load brings the node where that belongs.
+    /// cold, the same load also brings the tree node where it would belong with the new score.
     pub fn score_to_replace(
         &self,
         view: &mut View<'_>,

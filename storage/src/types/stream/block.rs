@@ -125,7 +125,7 @@ fn text_size(text: &[u8]) -> u64 {
         len @ ..4096 => 2 + len,
         len => 5 + len,
     };
-    // The size follows, seven bits to a byte.
+    // A listpack item ends with its own size, at seven bits to a byte.
     size + u64::from(size.ilog2() / 7 + 1)
 }
 
@@ -157,7 +157,7 @@ impl Stream {
         Ok(BLOCKS.at(view, &self.entry, index)?.item().and_then(Block::read))
     }
 
-    /// The index of the block that reaches over `id`, or 0 if all are later.
+    /// The index of the block whose range of ids includes `id`, or 0 if all blocks start later.
     pub(super) fn block_index(&self, view: &mut View<'_>, id: StreamId) -> Result<u64> {
         match id.next() {
             Some(next) if self.open_block.is_some_and(|open| id < open.first_id) => {
@@ -173,7 +173,8 @@ impl Stream {
         id: StreamId,
         shape: &Shape,
     ) -> Result<()> {
-        // An emptied stream may have had its last id lowered.
+        // Discard an open block that starts at or after `id`, which can happen if the stream was
+        // emptied and its last id then lowered.
         let mut block = match self.open_block.filter(|open| open.first_id < id) {
             Some(open) if open.has_room(shape, txn.options()) => open,
             Some(full) => {

@@ -161,7 +161,7 @@ impl Stream {
     ) -> Result<Consumer> {
         let number = self.add_name(txn, Index::Consumers.of(group.number).tree(), name)?;
         let number = ConsumerNumber(number);
-        // No row is empty, but a name may be.
+        // A zero byte precedes the name, since a name may be empty and an empty row means deletion.
         self.put_quietly(txn, &name_row(&self.entry, number), Value::from_parts(&[&[0], name]))?;
         let row = consumer_row(&self.entry, group.number, name);
         let consumer = Consumer { row, number, seen_at: txn.now(), active_at: None };

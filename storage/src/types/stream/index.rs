@@ -18,7 +18,7 @@ pub(super) enum Index {
     Entries,
     Blocks,
     Groups,
-    /// Each group has its own of the trees from here on.
+    /// Each group has its own `Pending`, `Consumers` and `Owned` tree.
     Pending,
     Consumers,
     Owned,

@@ -18,14 +18,15 @@ use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
 use crate::types::rdb::{Transfer, TransferError};
 
-/// The first word of a record about a pending entry. Its delivery sorts before its owner.
+/// The first word of a record about a pending entry, which tells the record's kind. An entry's
+/// delivery record sorts before its owner record.
 const DELIVERY: u64 = 0;
 const OWNER: u64 = 1;
 
-/// The group whose pieces are coming.
+/// The group that is being read from the RDB.
 struct OpenGroup {
     group: Group,
-    /// Keys are ids.
+    /// The delivery and owner records of the group's pending entries, sorted by entry id.
     records: Sorter,
     latest_consumer: ConsumerNumber,
 }

@@ -53,7 +53,8 @@ fn read_owned(item: &[u8]) -> (ConsumerNumber, StreamId) {
     (ConsumerNumber(owner), StreamId::new(ms, seq))
 }
 
-/// Removes the `Pending` item that goes with an `Owned` one, unless that tree was purged first.
+/// Removes the `Pending` item that matches the `Owned` `item`. There is none if the `Pending` tree
+/// was purged first.
 pub(super) fn forget_owned(
     txn: &mut Txn<'_>,
     entry: &mut Entry,

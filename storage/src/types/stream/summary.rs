@@ -5,9 +5,9 @@ use super::StreamId;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StreamSummary {
     pub len: u64,
-    /// Zero if the stream is empty.
+    /// The id of the oldest entry, or zero if the stream is empty.
     pub first_id: StreamId,
-    /// New ids must be greater. Its entry may be gone.
+    /// The id that every new id must exceed. The entry that had it may have been deleted.
     pub last_id: StreamId,
     /// The greatest id that was deleted singly, rather than trimmed.
     pub max_deleted_id: StreamId,
@@ -48,7 +48,7 @@ impl StreamSummary {
         Progress { last_id: id, entries_read: counted.or_else(|| self.added_up_to(id)) }
     }
 
-    /// The entries read that Redis assumes of a group whose RDB is too old to say.
+    /// Estimates a group's `entries_read` as Redis does, for an RDB that is too old to record it.
     pub(super) fn estimate_read(&self, last_id: StreamId) -> Option<u64> {
         if self.entries_added == 0 || (self.len == 0 && last_id <= self.last_id) {
             return Some(self.entries_added);
@@ -60,8 +60,8 @@ impl StreamSummary {
         self.max_deleted_id != StreamId::ZERO && id <= self.max_deleted_id
     }
 
-    /// How many entries were ever added up to `id`. Like Redis, this knows only at the two ends of
-    /// a stream, which must not be empty.
+    /// How many entries were ever added up to `id`. As in Redis, the answer is known only for an id
+    /// at either end of the stream. The stream must not be empty.
     fn added_up_to(&self, id: StreamId) -> Option<u64> {
         if id != StreamId::ZERO && id < self.max_deleted_id {
             None

@@ -38,7 +38,7 @@ fn block_start(fields: &mut Fields<'_>) -> Result<Option<StreamId>, Failure> {
     Ok((entries > 0).then_some(first))
 }
 
-/// `removal` names the tree that is being purged, if one is.
+/// Verifies a stream. `removal` names the tree that is being purged, if there is one.
 pub(super) fn verify(
     parts: &Parts<'_>,
     body: &[u8],
@@ -140,8 +140,8 @@ fn consumers(parts: &Parts<'_>, group: u64, last_number: u64) -> Result<(), Fail
     .map(drop)
 }
 
-/// The two trees hold the same pairs of id and owner in different orders, so they are compared by
-/// sums of hashes.
+/// Verifies a group's `Pending` and `Owned` trees. They hold the same pairs of id and owner in
+/// different orders, so they are compared by sums of hashes.
 fn pending(parts: &Parts<'_>, group: u64, loses_consumer: bool) -> Result<(), Failure> {
     let hash =
         |id: StreamId, owner| xxh3_128([id.ms, id.seq, owner].map(u64::to_be_bytes).as_flattened());
@@ -157,7 +157,7 @@ fn pending(parts: &Parts<'_>, group: u64, loses_consumer: bool) -> Result<(), Fa
         difference = difference.wrapping_add(hash(id, owner));
         item.end()
     })?;
-    // Number 0 stands for nobody.
+    // Consumer number 0 marks a pending entry that has no owner.
     let mut known_owner = 0;
     walk_named(parts, &tree_name(OWNED, group), &mut |item| {
         let item = &mut Fields(item);

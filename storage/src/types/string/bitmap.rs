@@ -16,15 +16,15 @@ pub enum BitOperation {
     And,
     Or,
     Xor,
-    /// Of one source.
+    /// Bits that are clear in the only source.
     Not,
-    /// Set in the first source, and in none of the others.
+    /// Bits that are set in the first source, and in none of the others.
     Diff,
-    /// Set in any of the others, and not in the first.
+    /// Bits that are set in any of the other sources, and not in the first.
     Diff1,
-    /// Set in the first, and in any of the others.
+    /// Bits that are set in the first source, and in any of the others.
     AndOr,
-    /// Set in exactly one.
+    /// Bits that are set in exactly one source.
     One,
 }
 
@@ -36,8 +36,8 @@ impl StringValue {
         Ok(((self.word(view, bytes_of(&bits))? & mask) >> shift) as u64)
     }
 
-    /// Sets up to 64 bits to the low bits of what `change` makes of them, and returns the old ones.
-    /// The string grows to hold them, but is not written if that leaves it the same.
+    /// Replaces up to 64 bits with the low bits that `change` returns for them, and returns the old
+    /// bits. The string grows to hold them. Nothing is written if the string stays the same.
     #[inline]
     pub fn change_bits(
         &mut self,
@@ -123,8 +123,8 @@ struct Source<'k> {
     next_stored: Option<u64>,
 }
 
-/// Makes `target` the combination of the strings at `keys`, which count as padded to the longest,
-/// and returns its length. If that is 0, deletes it.
+/// Stores in `target` the combination of the strings at `keys`, which count as padded to the
+/// longest, and returns the result's length. An empty result deletes `target`.
 pub fn combine_bitmaps<'k>(
     txn: &mut Txn<'_>,
     operation: BitOperation,
@@ -139,7 +139,8 @@ pub fn combine_bitmaps<'k>(
         len = len.max(text.len());
         sources.push(Source { key, next_stored: (!text.is_empty()).then_some(0) });
         if key == target {
-            // Its rows stay readable until the transaction ends.
+            // Keep the target's old value as a source. Its rows stay readable until the transaction
+            // ends.
             old_target = Some(text);
         }
     }

@@ -63,13 +63,14 @@ impl DataType for StringValue {
         };
         value.read(|piece| -> Transfer {
             let Piece::Text { bytes, is_last } = piece else { misplaced(piece) };
-            // Zeros are stored nowhere, so nothing else accounts for them.
+            // Count the bytes as work here, since zeros write no rows and would otherwise cost
+            // nothing.
             txn.spend((bytes.len() / KB) as u64)?;
             if is_last && held.is_empty() {
                 return Ok(append(txn, bytes)?);
             }
             held.extend_from_slice(bytes);
-            // Whole chunks are written without being read.
+            // Write only whole chunks until the last piece, so that no chunk has to be read back.
             let ready = held.len() - if is_last { 0 } else { held.len() % chunk_size };
             if is_last || ready > inline_size {
                 append(txn, &held[..ready])?;

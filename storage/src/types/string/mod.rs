@@ -27,9 +27,9 @@ use crate::engine::txn::view::View;
 /// Chunks that one load fetches.
 const READ_AHEAD: u64 = 64;
 
-/// After `SPARSE_GAP` missing chunks in a row, with more than `SPARSE_REST` to go, a scan finds the
-/// others sooner than asking for each. A scan detaches the command, so it does not pay for short
-/// strings.
+/// After `SPARSE_GAP` missing chunks in a row, with more than `SPARSE_REST` to go, an ordered scan
+/// finds the remaining chunks faster than a lookup of each. A scan detaches the command, so it does
+/// not pay for short strings.
 const SPARSE_GAP: u64 = 8;
 const SPARSE_REST: u64 = 256;
 
@@ -290,8 +290,8 @@ impl StringValue {
         if len > self.len() { self.write(txn, len - 1, &[0]) } else { Ok(()) }
     }
 
-    /// Makes the string `result`, keeping its deadline. `edits`, if known, are the splices that lead
-    /// there, and only they are written where that is possible.
+    /// Sets the string to `result`, keeping its deadline. `edits`, if known, are the splices that
+    /// turn the old string into `result`. Where possible, only they are written.
     pub fn patch<'e>(
         mut self,
         txn: &mut Txn<'_>,

@@ -1,7 +1,8 @@
 //! The tools with which each type verifies its values for `thermocline check`.
 //!
-//! Each row that a value's structures lead to is *visited* once. If as many are visited as are
-//! stored, no row is left over, so an index that finds all its sub-keys also lists them all.
+//! Each row that a value's structures lead to is *visited* once. If the number of visits equals the
+//! number of stored rows, no row is left over. So once every index item has found its sub-key, no
+//! sub-key can be missing from the index.
 
 pub mod fields;
 pub mod tree;
@@ -103,7 +104,7 @@ impl<'a> Parts<'a> {
     }
 }
 
-/// The names in a packed value, which fits in memory.
+/// The names seen so far in a packed value, for detecting repeats. A packed value fits in memory.
 #[derive(Default)]
 pub(crate) struct Distinct(HashSet<Vec<u8>>);
 

@@ -40,7 +40,7 @@ fn describe(subject: &Subject, out: &mut Output) {
     }
 }
 
-/// Writes one entry of a map, unless there are no arguments.
+/// Writes the `arguments` entry of a command's map, or nothing if there are no arguments.
 fn write_arguments(arguments: &[Argument], out: &mut Output) {
     if arguments.is_empty() {
         return;

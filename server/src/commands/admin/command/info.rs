@@ -37,7 +37,7 @@ fn describe(subject: &Subject, out: &mut Output) {
         out.integer(number);
     }
     write_set(&categories.names().map(|name| format!("@{name}")).collect::<Vec<_>>(), out);
-    // There are no tips, which only a cluster's proxies use.
+    // The set of command tips is empty, since only a cluster's proxies use them.
     out.aggregate(Aggregate::Set, 0);
     out.aggregate(Aggregate::Set, keys.len() as u64);
     for keys in keys {
@@ -70,7 +70,8 @@ fn flags(command: &Command, categories: Categories, has_fixed_keys: bool) -> Vec
     flags.into_iter().filter(|(_, is_set)| *is_set).map(|(name, _)| name).collect()
 }
 
-/// The first, last and step of the keys that old clients can find, and whether those are all.
+/// Returns the first key's index, the last key's and the step, which is how old clients find keys,
+/// and whether these three numbers cover all of the command's keys.
 fn fixed_positions(keys: &[Keys]) -> ([isize; 3], bool) {
     let mut found = [0; 3];
     for keys in keys {
@@ -126,7 +127,7 @@ fn write_key_spec(keys: &Keys, out: &mut Output) {
             step("begin_search", "index", &[("index", index as isize)]);
             step("find_keys", "keynum", &[("keynumidx", 0), ("firstkey", 1), ("keystep", 1)]);
         }
-        // The client has to ask `COMMAND GETKEYS`.
+        // These keys have no fixed place, so the client has to ask `COMMAND GETKEYS` for them.
         Place::Found(_) => {
             step("begin_search", "unknown", &[]);
             step("find_keys", "unknown", &[]);

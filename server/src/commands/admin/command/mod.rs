@@ -130,7 +130,7 @@ fn keys(args: Args<'_>, with_flags: bool, out: &mut Output) -> Outcome {
     let is_sound = command.keys.iter().all(|keys| keys.fits(request));
     let specs = if is_sound { command.keys } else { &[] };
     let count: usize = specs.iter().map(|keys| keys.of(request).len()).sum();
-    // Only a script may have no key.
+    // A data command must name a key. Only a script may be called with none.
     if count == 0 && command.is_data() {
         return Err("ERR Invalid arguments specified for command".into());
     }

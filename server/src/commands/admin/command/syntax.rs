@@ -1,7 +1,8 @@
 //! Reads a command's `syntax` as the tree of arguments that `COMMAND DOCS` gives.
 //!
 //! `[a]` is optional, `<a b>` is a group, and `|` separates the choices within either. `[a b ...]`
-//! repeats, and after `a b` makes that repeat. A word that does not start in lower case is literal.
+//! repeats; if it follows `a b`, the two become one repeating argument. A word that does not start
+//! in lower case is literal.
 
 use std::iter::Peekable;
 
@@ -96,7 +97,8 @@ fn joined(parts: Vec<Argument>, shape: fn(Vec<Argument>) -> Shape) -> Argument {
     }
 }
 
-/// Makes one argument of `COUNT count`, which is how clients expect an option.
+/// Joins each literal word to the value after it, as in `COUNT count`, since clients expect an
+/// option to be one argument.
 fn attach_tokens(arguments: Vec<Argument>) -> Vec<Argument> {
     let mut attached: Vec<Argument> = Vec::new();
     for mut argument in arguments.into_iter().map(attach_inner_tokens) {
@@ -127,7 +129,8 @@ fn attach_inner_tokens(argument: Argument) -> Argument {
 mod tests {
     use super::*;
 
-    /// If it `is_brief`, `[a [a ...]]` is written `[a ...]`.
+    /// Writes `arguments` as a syntax line, with `joint` between them. If `is_brief`, `[a [a ...]]`
+    /// is shortened to `[a ...]`.
     fn hint(arguments: &[Argument], joint: &str, is_brief: bool) -> String {
         let one = |argument: &Argument| {
             let value = match &argument.shape {

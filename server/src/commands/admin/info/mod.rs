@@ -1,5 +1,5 @@
-//! `INFO`. Field names are Redis's wherever the meaning is, and a figure that this server does not
-//! have is left out.
+//! `INFO`. A field has Redis's name wherever it has Redis's meaning. A figure that this server does
+//! not have is left out.
 
 mod activity;
 mod process;

@@ -88,8 +88,8 @@ fn upstream(primary: &Primary, status: &Status, offset: u64, report: &mut Report
 }
 
 fn replica_fields(settings: &Settings, status: &Status, report: &mut Report) {
-    // Sentinel takes LOADING for a sign of life, and would otherwise promote a replica with no data,
-    // which would then erase every other server's.
+    // A replica that awaits its first copy reports priority 0. Sentinel takes LOADING for a sign of
+    // life, and could otherwise promote this empty replica, erasing every other server's data.
     let priority = if status.awaits_first_copy { 0 } else { settings.replica_priority };
     report.field("slave_priority", priority);
     report.field("slave_read_only", 1);

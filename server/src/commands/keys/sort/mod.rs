@@ -35,7 +35,7 @@ pub const COMMANDS: &[Command] = &[
 /// The most `GET` patterns. While a long sort runs, every write is checked against each of them.
 const GETS_MAX: usize = 1024;
 
-/// Where the last `STORE` has its key.
+/// The index in the request of the key that follows the last `STORE`.
 fn target_index(request: Request<'_>) -> Range<usize> {
     let mut index = 2;
     let mut found = 0..0;
@@ -62,14 +62,15 @@ enum Form {
 
 struct Sort<'a> {
     by: Pattern<'a>,
-    /// False once any `BY` has had no `*`.
+    /// Whether to sort at all. A `BY` pattern without a `*` turns sorting off.
     is_sorted: bool,
     is_alphabetical: bool,
     direction: Direction,
     limit: (i64, i64),
     gets: Vec<Pattern<'a>>,
     target_key: Option<&'a [u8]>,
-    /// The target as it was. A pattern may name it while the result is taking its place.
+    /// The `STORE` key as it was before the command. A pattern may read that key while the result
+    /// is replacing it.
     old_target: Option<Entry>,
 }
 
@@ -159,7 +160,8 @@ fn begin<'a>(view: &mut View<'_>, mut args: Args<'a>, form: Form) -> Outcome<(So
         }
     }
     let source = Source::of(view.open(key)?)?;
-    // A set has no order of its own, so as in Redis it gets one where the result outlives the reply.
+    // A set has no order of its own. So, as in Redis, it is sorted alphabetically even if `BY`
+    // turned sorting off, when the result is stored or the command runs alone, as in a script.
     let must_repeat = sort.target_key.is_some() || view.is_alone();
     if !sort.is_sorted && matches!(source, Source::Set(_)) && must_repeat {
         sort.is_sorted = true;
@@ -192,7 +194,8 @@ fn sort(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let mut target = txn.open_target(target_key)?;
     sort.old_target = Some(target.clone());
     target.delete(txn)?;
-    // Elsewhere the order may depend on a locale, on ties, on the clock, or on what counts as a number.
+    // Replicas get the result rather than the `SORT`, since their order could differ with the
+    // locale, ties, the clock, or what counts as a number.
     let head = [b"RPUSH", target_key];
     let mut result = CommandBatch::replacing(txn, &head);
     let mut list = List::of(target)?;

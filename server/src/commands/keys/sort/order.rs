@@ -9,7 +9,8 @@ use super::source::{Found, Pattern, Source};
 use crate::commands::collections::ties::{self, Candidate};
 use crate::commands::prelude::*;
 
-/// A weight is held whole in memory, unlike any other use of a long string.
+/// The longest string that may be a weight. Other uses of a long string read it in pieces, but a
+/// weight is held whole in memory.
 const WEIGHT_LEN_MAX: u64 = 1 << 20;
 
 impl Sort<'_> {
@@ -80,7 +81,7 @@ impl Sort<'_> {
         Ok(())
     }
 
-    /// All the elements, each under its key.
+    /// Sorts all the source's elements by the keys that [`Sort::write_key`] gives them.
     fn sorted(&self, view: &mut View<'_>, source: &Source) -> Outcome<Sorted> {
         view.expect_work(source.len())?;
         let mut sorter = Sorter::new(view);
@@ -92,8 +93,8 @@ impl Sort<'_> {
         Ok(sorter.finish(view)?)
     }
 
-    /// Whether different elements with one weight compete for a place in the result. Only `ALPHA`
-    /// with `BY` leaves that open: otherwise the elements themselves settle it.
+    /// Whether different elements with equal weights compete for a place in the result. That can
+    /// happen only for `ALPHA` with `BY`: otherwise ties are broken by comparing the elements.
     fn depends_on_ties(&self, view: &mut View<'_>, source: &Source) -> Outcome<bool> {
         let places = self.places(source.len());
         if !self.is_alphabetical || !matches!(self.by, Pattern::Key(..)) || places.is_empty() {

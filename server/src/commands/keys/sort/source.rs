@@ -19,7 +19,7 @@ pub enum Pattern<'a> {
 
 impl<'a> Pattern<'a> {
     pub fn parse(pattern: &'a [u8]) -> Self {
-        // Redis looks for its markers no further than a zero byte.
+        // Redis stops looking for `*` and `->` at the first zero byte.
         let marked = pattern.split(|byte| *byte == 0).next().unwrap_or_default();
         let Some(star) = marked.iter().position(|byte| *byte == b'*') else {
             return if marked == b"#" { Self::Element } else { Self::Nothing };
@@ -90,7 +90,7 @@ impl Source {
         }
     }
 
-    /// `places` count in `direction`, which means nothing to a set.
+    /// Visits the elements at `places`, counted in `direction`. A set ignores the direction.
     pub fn each<'v, T: Reads<'v>>(
         &self,
         txn: &mut T,

@@ -35,7 +35,8 @@ fn id(_: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome
     Ok(())
 }
 
-/// The longest name or library label. It is small because `CLIENT LIST` copies those of all clients.
+/// The longest client name or library label. It is small because `CLIENT LIST` copies every
+/// client's labels.
 const LABEL_BYTES_MAX: usize = 4096;
 
 fn short_label(text: &[u8]) -> Outcome<&[u8]> {

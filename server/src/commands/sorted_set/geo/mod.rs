@@ -1,4 +1,4 @@
-//! Places, which are members of sorted sets: the commands that name them.
+//! The geo commands that add or look up places by name. A place is a member of a sorted set.
 
 mod search;
 
@@ -19,7 +19,7 @@ pub const GROUP: Group = Group {
     data_type: None,
 };
 
-/// Each member follows its two coordinates.
+/// Marks the coordinates as floats to send to replicas in decimal: two before each member.
 const DECIMAL_COORDINATES: Rewrite = Rewrite::InDecimal(|_, place| place % 3 < 2);
 
 #[rustfmt::skip]
@@ -42,7 +42,7 @@ fn point(args: &mut Args<'_>) -> Outcome<Point> {
     })
 }
 
-/// The meters in a unit.
+/// Parses a unit of distance, and returns its length in meters.
 fn unit(argument: &[u8]) -> Outcome<f64> {
     match &*Keyword::of(argument) {
         b"M" => Ok(1.0),

@@ -51,7 +51,8 @@ pub const COMMANDS: &[Command] = &[
             "Returns the places around a member.", COST),
 ];
 
-/// The key of the last `STORE` or `STOREDIST` among the options from `index` on: the one written.
+/// The index of the key that is written, which follows the last `STORE` or `STOREDIST` among the
+/// options from `index` on.
 fn target_index(request: Request<'_>, mut index: usize) -> Range<usize> {
     let mut target = 0..0;
     while let Some(word) = request.get(index) {
@@ -66,7 +67,7 @@ fn target_index(request: Request<'_>, mut index: usize) -> Range<usize> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Form {
-    /// The area is among the options.
+    /// `GEOSEARCH` and `GEOSEARCHSTORE`, whose options give the center and the shape.
     Search,
     AroundPoint,
     AroundMember,
@@ -297,7 +298,8 @@ fn run_as_redis<'v, T: Reads<'v>>(
     Ok(search.kept_max)
 }
 
-/// Parses the request and opens its key, since Redis's errors depend on what that holds.
+/// Parses the request and opens its key. The two go together because Redis's errors depend on what
+/// the key holds.
 fn parse<'a>(
     view: &mut View<'_>,
     mut args: Args<'a>,
