@@ -4,25 +4,28 @@ use crate::base::disk::Disk;
 use crate::base::options::Options;
 use crate::base::units::MB;
 
-/// Code, libraries and stacks.
+/// The memory that is set aside for code, libraries and stacks.
 const FIXED_MEMORY: usize = 20 * MB;
 
-/// Indexes and filters that are not cached double the cost of every cold read, so they are worth more
-/// than the same memory in rows. But writes and the hottest rows need this much first.
+/// The hot tier's claim on memory ahead of the block cache, for writes and the hottest rows. Beyond
+/// it, RocksDB's indexes and filters are worth more than rows, since a cold read costs double when
+/// they are not cached.
 const HOT_BEFORE_INDEXES: usize = 32 * MB;
 
 /// The shares of [`Options::memory`], in bytes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
-    /// Clean, dirty and frozen rows together, until [`crate::Store::set_hot_limit`] says better.
+    /// The hot tier's first limit, for clean, dirty and frozen rows together.
+    /// [`crate::Store::set_hot_limit`] adjusts it later.
     pub hot: usize,
-    /// Dirty rows that start a checkpoint, and how far that may grow in a hot tier with the room.
+    /// The dirty bytes that start a checkpoint. With a large hot tier this grows up to `dirty_max`.
     pub dirty: usize,
     pub dirty_max: usize,
     pub memtables: usize,
     /// The block cache takes only as much of this as the data's indexes and filters need.
     pub block_cache: usize,
-    /// A table file's filter and index are built in memory, and take up to a tenth of its size.
+    /// The size limit of a table file. Its filter and index are built in memory, and take up to a
+    /// tenth of its size.
     pub table_file_max: u64,
     /// What a long command may hold before it spills or commits a step.
     pub workspace: usize,
@@ -34,7 +37,7 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// Shrinks whatever ends up on the disk to suit a small one.
+    /// Caps the shares that are later written to disk, so that they fit a small disk's reserve.
     pub fn within(self, disk: Disk) -> Self {
         let disk_unit = disk.unit();
         Self {

@@ -4,7 +4,7 @@ use rustix::process::{Resource, getrlimit};
 
 const OPEN_TABLES_MAX: u64 = 4096;
 
-/// For the journal, compactions, logs and temporary files, those of clients included.
+/// The file descriptors for the journal, compactions, logs and temporary files (clients' too).
 const MARGIN: u64 = 320;
 
 /// RocksDB keeps at least this many table files open, whatever it is told.

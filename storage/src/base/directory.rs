@@ -163,7 +163,8 @@ fn write_format(path: &Path) -> std::io::Result<()> {
     fs::rename(draft, path)
 }
 
-/// Also for a directory that was copied or unpacked, which has whatever mode the umask gave it.
+/// Removes other users' permissions from `path`. A directory that was copied or unpacked needs
+/// this, since it has whatever mode the umask gave it.
 fn close_to_others(path: &Path) -> std::io::Result<()> {
     let mode = path.metadata()?.permissions().mode();
     if mode & OTHERS != 0 {

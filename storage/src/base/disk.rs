@@ -1,7 +1,7 @@
 //! How much of the disk the data may take.
 //!
-//! The directory's *capacity* is what it holds plus what its volume has free, or the owner's cap if
-//! that is less. Table files may fill it up to a *reserve*. That is for all that comes and goes:
+//! The directory's *capacity* is what it holds plus what its volume has free, or `maxdisk` if that
+//! is less. Table files may fill all of it but a *reserve*. The reserve is for short-lived files:
 //! the journal, flushes and the output of compactions, each of which is scaled to fit it. So a
 //! store that is full can still delete, give the space back, and recover from a crash.
 
@@ -21,9 +21,9 @@ const RESERVE_MIN: u64 = UNITS_PER_RESERVE * UNIT_MIN;
 const RESERVE_MAX: u64 = 10 << 30;
 const RESERVE_DIVISOR: u64 = 5;
 
-/// See [`Disk::unit`]. No option of RocksDB bounds the compaction of the flushes into the first
-/// level. Under steady writes it lets that level grow to several times their size, so with 8 units
-/// of flushes the output can be nearly 40.
+/// The reserve holds this many of [`Disk::unit`], so that the largest compaction fits. No RocksDB
+/// option bounds the compaction of level 0 into the first level. Under steady writes that level
+/// grows to several times the size of level 0, so 8 units of input can give nearly 40 of output.
 const UNITS_PER_RESERVE: u64 = 64;
 const UNIT_MIN: u64 = 256 * KB as u64;
 
@@ -83,22 +83,24 @@ pub struct Disk {
     pub data: u64,
     /// What the volume has left.
     pub free: u64,
-    /// What the directory could take of the volume.
+    /// The directory's size plus the volume's free space.
     pub(crate) volume: u64,
     pub(crate) cap: Option<u64>,
     /// Keys may be evicted to stay within the capacity.
     pub(crate) is_cache: bool,
-    /// A snapshot keeps whatever is deleted, so neither evicting nor compacting frees anything.
+    /// A snapshot is keeping deleted rows on disk, so neither evicting nor compacting frees
+    /// anything.
     pub(crate) is_pinned: bool,
     /// The cold tier has failed to write for lack of space, whatever the volume says is free.
     pub(crate) is_exhausted: bool,
 }
 
-/// The bytes of the owner's own temporary files on the volume. They come out of the reserve.
+/// The bytes of the server's temporary files on the volume. They come out of the reserve.
 pub static SCRATCH_BYTES: AtomicU64 = AtomicU64::new(0);
 
 impl Disk {
-    /// Before the cold tier is open to say which of its files count.
+    /// Measures the disk before the cold tier is open, by counting all of that tier's files as
+    /// data.
     pub(crate) fn estimate(directory: &Directory, cap: Option<u64>) -> Result<Self, Failure> {
         Ok(Self { cap, ..Self::measure(directory, files(directory.cold()).map(size).sum())? })
     }
@@ -107,8 +109,9 @@ impl Disk {
     pub(crate) fn measure(directory: &Directory, data: u64) -> Result<Self, Failure> {
         let mut free = free_bytes_at(directory.path())?;
         let mut own = data;
-        // Counting every file keeps the capacity still while files come and go. Far from the limit
-        // that is not worth a visit to each. A file that goes meanwhile counts twice, not never.
+        // Counting every file keeps the capacity steady while temporary files come and go, but is
+        // only worth its cost near the limit. Free space is read again afterwards, so that a file
+        // deleted meanwhile is counted twice rather than missed.
         if free < RESERVE_MAX * RESERVE_DIVISOR {
             own = [directory.cold(), directory.journal()].iter().flat_map(files).map(size).sum();
             own += SCRATCH_BYTES.load(Relaxed);
@@ -145,8 +148,8 @@ impl Disk {
         self.data + self.reserve() >= self.data_max()
     }
 
-    /// The most that a memtable, a checkpoint or a file should hold. It shrinks with the space that is
-    /// left until that is tight. As a power of two it seldom changes.
+    /// The most bytes that a memtable, a checkpoint or a file should hold. The unit shrinks with
+    /// the space that is left, until the disk is tight. It is a power of two, so it seldom changes.
     pub(crate) fn unit(self) -> u64 {
         let spare = (self.capacity().saturating_sub(self.data) / 2).max(self.reserve());
         1 << (spare / UNITS_PER_RESERVE).max(UNIT_MIN).ilog2()
@@ -167,12 +170,13 @@ impl Disk {
         bytes.checked_sub(available).filter(|bytes| *bytes > 0)
     }
 
-    /// The verdict if the data were larger by `more` bytes.
+    /// Whether the data could still grow if it were larger by `more` bytes.
     pub(crate) fn space(self, more: u64) -> Space {
         if self.is_starved() {
             Space::Overfull(Limit::Volume)
         } else if self.is_cache && self.is_pinned {
-            // A cache outgrows its cap for that long, rather than refuse writes.
+            // Eviction frees nothing while a snapshot exists, so a cache exceeds its cap until the
+            // snapshot ends, rather than refuse writes.
             Self { cap: None, is_cache: false, ..self }.space(more)
         } else if self.data + more > self.data_max() + self.reserve() / 2 {
             Space::Overfull(self.limit())

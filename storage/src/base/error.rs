@@ -10,7 +10,8 @@ pub enum Stop {
     Miss,
     /// This is too much work for the execution lock. The driver runs it again, detached or alone.
     Detach,
-    /// Something is in the way. The driver waits, and runs it again.
+    /// A key lock, a write stall or the like blocks the transaction. The driver waits, and runs it
+    /// again.
     Wait,
     /// The key holds another type.
     WrongType,
@@ -66,7 +67,7 @@ impl Failure {
     }
 
     /// Ends the process. After a failed write or sync, memory is ahead of the disk for good, so
-    /// nothing more may be acknowledged; the next start recovers all that was.
+    /// nothing more may be acknowledged. The next start recovers every acknowledged write.
     pub(crate) fn fatal(self) -> ! {
         tracing::error!("stopping, since data can no longer be saved: {self}");
         // Not `exit`: that would destroy RocksDB's globals under its running threads.
@@ -87,7 +88,7 @@ impl From<Failure> for Stop {
 }
 
 impl Stop {
-    /// Rows that passed their checksums contradict each other.
+    /// The error for rows that passed their checksums but contradict each other.
     #[cold]
     pub(crate) fn inconsistent(what: &str) -> Self {
         Failure::new(format_args!("stored data is inconsistent: {what}")).into()

@@ -55,7 +55,7 @@ impl Header {
         (header, len)
     }
 
-    /// As [`Header::read`], for a row that may hold anything.
+    /// Like [`Header::read`], but returns `None` if the row does not start with a valid header.
     #[inline]
     pub fn parse(row: &[u8]) -> Option<(Self, usize)> {
         let tag = *row.first()?;

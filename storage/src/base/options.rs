@@ -46,16 +46,18 @@ pub struct Options {
     pub memory: usize,
     /// Bytes for the journal and the cold tier.
     pub disk_max: Option<u64>,
-    /// What happens there, if growing writes are not to be refused.
+    /// How keys are evicted when the disk is full. If `None`, growing writes are refused instead.
     pub eviction: Option<Eviction>,
     pub fsync: Fsync,
     pub packed_hash: PackedLimit,
     pub packed_sorted_set: PackedLimit,
     pub packed_set: PackedLimit,
     pub packed_integer_set_entries: usize,
-    /// Entries, if not negative. A packed list is never larger than a leaf.
+    /// The most entries in a packed list, if not negative. A packed list is never larger than a
+    /// leaf.
     pub packed_list_size: i64,
-    /// The limits of the blocks that an approximate trim removes whole; 0 is none.
+    /// The most entries and bytes in a stream block, which an approximate trim removes whole. Zero
+    /// means no limit.
     pub stream_block_entries: u64,
     pub stream_block_size: u64,
     pub sparse_hyperloglog_size: usize,
@@ -71,7 +73,8 @@ pub struct Options {
     pub backlog_size: u64,
     /// How long a primary keeps up its stream without a replica; for ever if `None`.
     pub backlog_lifetime: Option<Duration>,
-    /// Whether commands should list what each write was, and also the keys that they find absent.
+    /// Whether a transaction's changes should list each write's keyspace event, and (the next
+    /// field) the keys that were looked up and absent.
     pub notes_writes: bool,
     pub notes_misses: bool,
 }

@@ -1,6 +1,6 @@
-//! Tells of long jobs in the log, every few seconds.
+//! Logs the progress of long jobs every few seconds.
 //!
-//! A thread of its own does the telling, so a job that is stuck in one slow call still shows, and
+//! A separate thread does the logging, so a job that is stuck in one slow call still shows, and
 //! advancing costs the job one addition. A job that ends within a second logs nothing.
 
 use std::fmt::{self, Display};

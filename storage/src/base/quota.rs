@@ -26,7 +26,8 @@ pub(crate) fn free_bytes(file: &File) -> io::Result<u64> {
     Ok(left.fold(volume.f_bavail * volume.f_frsize, u64::min))
 }
 
-/// `None` if no such quota applies. A soft limit counts, since it turns hard after a grace period.
+/// The bytes left in a user's or group's quota, or `None` if there is no such quota. A soft limit
+/// counts, since it turns hard after a grace period.
 fn quota_left(file: &File, kind: c_int, id: u32) -> Option<u64> {
     let mut quota = MaybeUninit::<libc::dqblk>::zeroed();
     let command = libc::QCMD(libc::Q_GETQUOTA, kind);
@@ -74,8 +75,8 @@ macro_rules! report_quota_as_no_space {
     )*};
 }
 
-// These are the calls through which RocksDB takes space. Linux passes the optional argument of
-// `open` as it passes a fixed one.
+// RocksDB takes disk space through these calls. `open` is variadic, but can be declared with a
+// fixed `mode`, since Linux passes both kinds of argument in the same way.
 report_quota_as_no_space! {
     fn open(path: *const c_char, flags: c_int, mode: c_uint) -> c_int;
     fn write(descriptor: c_int, bytes: *const c_void, len: usize) -> isize;

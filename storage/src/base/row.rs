@@ -41,7 +41,8 @@ impl Table {
     pub const ALL: [Self; 5] =
         [Self::Keys, Self::Elements, Self::Expiry, Self::PendingWork, Self::Uses];
 
-    /// The other tables are only ever scanned, so caching their rows would gain nothing.
+    /// Whether the hot tier keeps this table's clean rows. The other tables are only ever scanned,
+    /// so caching their rows would gain nothing.
     pub fn is_cached(self) -> bool {
         matches!(self, Self::Keys | Self::Elements)
     }
@@ -134,7 +135,7 @@ pub(crate) fn read_u64(bytes: &[u8]) -> u64 {
 /// What tells a row from every other, in fewer bytes than its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Identity<'a> {
-    /// The owner, and below it the table.
+    /// The id of the row's keyspace or collection, with the table's number in the low bits.
     pub head: u64,
     /// The rest of the key. A key's position is left out, since it follows from the name.
     pub tail: &'a [u8],
@@ -143,7 +144,8 @@ pub(crate) struct Identity<'a> {
 impl<'a> Identity<'a> {
     const TABLE_BITS: u32 = 3;
 
-    /// A prefix has one too, which need not be distinct.
+    /// The identity of a row key. `key` may also be a mere prefix, whose identity need not be
+    /// unique.
     #[inline(always)]
     fn of(key: &'a [u8]) -> Self {
         let Some(([table, owner @ ..], rest)) = key.split_first_chunk::<{ 1 + U48_LEN }>() else {
@@ -167,7 +169,7 @@ impl<'a> Identity<'a> {
     }
 }
 
-/// Carries its hash, which up to three in-memory tables need for one lookup.
+/// A row's key with its precomputed hash, since one lookup may search three in-memory tables.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct RowKey {
     hash: u64,

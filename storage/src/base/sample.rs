@@ -3,10 +3,11 @@
 use fastrand::Rng;
 use foldhash::HashMap;
 
-/// Up to this many picks come in random order, which takes memory for each. More come ascending.
+/// A sample up to this size comes in random order, which takes memory for each pick. A larger one
+/// comes in ascending order.
 pub(crate) const SHUFFLED_MAX: u64 = 1 << 16;
 
-/// `count` distinct ranks below `len`. A clone gives the same ones.
+/// Picks `count` distinct ranks below `len`. A clone of the iterator gives the same ranks.
 pub fn sample(mut rng: Rng, len: u64, count: u64) -> impl Iterator<Item = u64> + Clone {
     let (mut moved, mut passed) = (HashMap::<u64, u64>::default(), 0);
     (0..count).map(move |index| {

@@ -12,7 +12,7 @@ pub(crate) struct Value(Bytes);
 #[derive(Clone, Debug)]
 enum Bytes {
     Own(EcoBytes),
-    /// Part of a segment of the hot tier, all of which stays in memory as long as this does.
+    /// A range of a hot-tier segment. The whole segment stays in memory while this value exists.
     Lent {
         segment: Arc<[u8]>,
         start: u32,
@@ -29,7 +29,7 @@ impl Default for Value {
 impl Value {
     pub const ABSENT: Self = Self(Bytes::Own(EcoBytes::new()));
 
-    /// For rows whose key says everything.
+    /// A placeholder value, for rows that carry all their information in their key.
     pub const MARK: Self = Self(Bytes::Own(EcoBytes::inline(&[0])));
 
     /// Part of `segment`, without a copy unless it is tiny.
@@ -42,7 +42,8 @@ impl Value {
         Self(Bytes::Lent { segment: segment.clone(), start, end })
     }
 
-    /// The same bytes without any segment around them, for a value that is to be kept.
+    /// Copies the bytes if they are borrowed from a segment, so that keeping the value does not
+    /// keep the whole segment in memory.
     #[inline]
     pub fn into_owned(self) -> Self {
         match self.0 {
@@ -97,7 +98,7 @@ impl Value {
         }
     }
 
-    /// Includes the shared header and the allocator's usual rounding.
+    /// The heap memory that the value takes, with its buffer's header and the allocator's rounding.
     #[inline]
     pub fn heap_size(&self) -> usize {
         match &self.0 {

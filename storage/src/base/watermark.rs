@@ -4,9 +4,9 @@
 //! level (8) | CRC-32 (4)      little-endian
 //! ```
 //!
-//! A log whose end is damaged, cut off or missing looks just like one that a power cut tore, which
-//! is no loss. The watermark tells them apart. It is raised after a sync and is never synced itself,
-//! so it may be too low or absent, but never too high.
+//! A log whose synced end was damaged or lost looks just like one whose unsynced end was torn by a
+//! power cut, which is harmless. The watermark tells the two apart. It is raised after a sync and
+//! is never synced itself, so it may be too low or absent, but never too high.
 
 use std::fs::{self, File};
 use std::io::ErrorKind;
@@ -28,7 +28,7 @@ fn encode(level: u64) -> Vec<u8> {
 }
 
 impl Watermark {
-    /// Zero if nothing is known.
+    /// Reads the level that is stored at `path`, or zero if none has been recorded.
     pub fn read(path: &Path) -> Result<u64, Failure> {
         let bytes = match fs::read(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(0),

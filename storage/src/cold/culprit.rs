@@ -1,4 +1,4 @@
-//! Finds the file behind an error of RocksDB's that names none.
+//! Finds the damaged table file when a RocksDB error does not name it.
 //!
 //! RocksDB parses a table's properties before it verifies them, and then says only what it could
 //! not parse. Its C interface opens a single table only to ingest it. So each table is offered to a
@@ -14,7 +14,7 @@ use super::ColdTier;
 use super::files::is_table;
 use crate::base::error::Failure;
 
-/// The latest error that was searched for, and the result. Each command may meet it again.
+/// Caches the latest error that was searched for and its file, since many commands may meet it.
 static LATEST: Mutex<Option<(String, Option<PathBuf>)>> = Mutex::new(None);
 
 /// The table in `folder` that gives the error `text`.
@@ -23,7 +23,7 @@ pub(super) fn find(folder: &Path, text: &str) -> Option<PathBuf> {
     let db = DB::open_default(&scratch).ok()?;
     let absent = scratch.path().join("absent");
     let files = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
-    // The absent file fails the call before a sound table is copied.
+    // Ingesting `absent` too makes the call fail before an undamaged table would be copied.
     files.filter(|file| is_table(file)).find(|table| {
         let outcome = db.ingest_external_file(vec![table, &absent]);
         outcome.is_err_and(|error| error.as_ref().trim_end() == text)

@@ -70,7 +70,8 @@ impl ColdTier {
         self.dictionaries.trainer.lock().get_or_insert_default();
     }
 
-    /// Shows plain rows that are about to be written to the trainer, which may add a dictionary.
+    /// Passes the trainer uncompressed rows that are about to be written. This may add a
+    /// dictionary.
     pub fn learn_from<'a>(
         &self,
         rows: impl IntoIterator<Item = (Table, &'a [u8])>,

@@ -21,15 +21,15 @@ use crate::base::error::Failure;
 use crate::base::row::Table;
 use crate::base::watermark::Watermark;
 
-/// Holds a [`durable_level`] that was reached.
+/// The name of the file that records the highest [`durable_level`] known to have been reached.
 pub(super) const WATERMARK: &str = "FLUSHED";
 
 pub(crate) fn is_table(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "sst")
 }
 
-/// Fails unless the folder is new, or holds all that it is known to have held. Drops the end of the
-/// `MANIFEST` if a power cut tore that.
+/// Fails unless the folder is new, or still holds everything that was flushed to it. Truncates the
+/// `MANIFEST` if a power cut tore its end.
 pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), Failure> {
     let flushed = Watermark::read(&folder.join(WATERMARK))?;
     let mut files = fs::read_dir(folder).map_err(Failure::at(folder))?.flatten();
@@ -60,7 +60,8 @@ pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), F
     };
     cut_off().map_err(Failure::at(manifest))?;
     if let Err(failure) = verify() {
-        // No tear, but damage. What follows it may yet be of use to somebody.
+        // Flushed data is missing, so this was damage and not a torn write. The tail is put back,
+        // since it may help a manual repair.
         file.write_all_at(&tail, tear).map_err(Failure::at(manifest))?;
         return Err(failure);
     }
@@ -71,7 +72,8 @@ pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), F
     Ok(())
 }
 
-/// RocksDB casts doubt on the `MANIFEST` also when a table that it lists is plainly at fault.
+/// Names the file that caused `error`. RocksDB's message blames the `MANIFEST` even when a table
+/// file is at fault.
 fn blame(manifest: &Path, error: &rocksdb::Error) -> Failure {
     let text = error.as_ref().split(" The file ").next().unwrap_or_default().trim_end();
     if text.contains(".sst") && !text.contains("No such file") {
@@ -99,15 +101,15 @@ fn current_manifest(folder: &Path) -> Result<PathBuf, Failure> {
     Ok(manifest)
 }
 
-// The binding has no wrapper for the first.
+// The `rocksdb` crate has no wrapper for `rocksdb_verify_checksum`.
 unsafe extern "C" {
     fn rocksdb_verify_checksum(db: *mut c_void, error: *mut *mut c_char);
     fn rocksdb_free(memory: *mut c_void);
 }
 
 impl ColdTier {
-    /// Opens a folder of links to another tier's tables. Compactions would copy those, so only the
-    /// small table of pending work has them.
+    /// Opens a folder of links to another tier's table files. Compactions would copy those files,
+    /// so they are off for all but the small table of pending work.
     pub fn open_shadow(path: &Path, budget: Budget) -> Result<Self, Failure> {
         let tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
         let compacts = [("disable_auto_compactions", "false")];
@@ -115,7 +117,8 @@ impl ColdTier {
         Ok(tier)
     }
 
-    /// Remembers how far the tier is durable, before anything comes to rely on that.
+    /// Raises the watermark to what is durable now. Call this before relying on a flush, as
+    /// deleting journal files does.
     pub fn note_flushed(&self) -> Result<(), Failure> {
         durable_level(&self.db).map(|level| self.flushed.raise(level))
     }

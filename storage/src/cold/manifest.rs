@@ -22,7 +22,8 @@ fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
     CRC.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
-/// The offset of the first bad record, if some of it was never written. Any other fault is damage.
+/// The offset of the first bad record, if it has a sector that was never written. A record that is
+/// bad in any other way is damaged rather than torn, and gives `None`.
 pub(super) fn find_tear(mut file: impl Read) -> io::Result<Option<u64>> {
     let mut block = Vec::with_capacity(BLOCK);
     let mut block_start = 0;
@@ -37,7 +38,7 @@ pub(super) fn find_tear(mut file: impl Read) -> io::Result<Option<u64>> {
     Ok(None)
 }
 
-/// The extent that its header claims, which may reach beyond the block.
+/// The range of the first bad record, as its header gives it. It may reach beyond the block.
 fn first_bad_record(block: &[u8]) -> Option<Range<usize>> {
     let mut start = 0;
     while let Some(header) = block[start..].first_chunk::<HEADER_LEN>() {

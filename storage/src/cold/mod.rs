@@ -150,8 +150,8 @@ impl ColdTier {
         all_family_names().map(|name| self.family_named(name))
     }
 
-    /// Reads a row of as many files as a second allows. RocksDB loads a file's filter and index on
-    /// first use, which would otherwise fall to the first clients.
+    /// Reads one row from each table file, for up to a second. RocksDB loads a file's filter and
+    /// index on first use, which would otherwise delay the first clients.
     pub fn warm_up(&self) -> Result<(), Failure> {
         let start = Instant::now();
         let files = self.db.live_files()?.into_iter().take(open_tables_max());
@@ -200,7 +200,8 @@ impl ColdTier {
         Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(path)?)
     }
 
-    /// Tells whether it did. RocksDB would block while one more file would stop writes.
+    /// Starts a flush without waiting for it, and tells whether it started. It does not start if
+    /// one more level-0 file would stop writes, since RocksDB would then block.
     pub fn start_flush(&self) -> Result<bool, Failure> {
         if self.flushes_left() == 0 { Ok(false) } else { self.try_flush(false) }
     }
@@ -214,7 +215,8 @@ impl ColdTier {
         }
     }
 
-    /// Once a flush has run out of space, RocksDB refuses every write until one has succeeded.
+    /// Records whether a write or flush failed for lack of space. Once a flush has, RocksDB refuses
+    /// every write until another flush succeeds.
     fn note_write(&self, outcome: Result<(), rocksdb::Error>) -> Result<(), Failure> {
         let outcome = outcome.map_err(|error| self.explain(error));
         self.is_out_of_space.store(outcome.as_ref().is_err_and(Failure::is_out_of_space), Relaxed);
@@ -251,7 +253,7 @@ impl ColdTier {
         self.compact_between(prefix, &end_of(prefix));
     }
 
-    /// The same for the rows from `start` up to `end`, or to the end of their table.
+    /// Like [`ColdTier::compact`], for the rows from `start` up to `end` or the end of their table.
     pub fn compact_stretch(&self, start: &RowKey, end: Option<&RowKey>) {
         self.compact_between(start, end.map_or(&end_of(&start.table().prefix()), RowKey::disk_key));
     }
@@ -314,7 +316,7 @@ impl ColdTier {
         Table::ALL.map(|table| self.property(table, properties::TOTAL_SST_FILES_SIZE)).iter().sum()
     }
 
-    /// Without the files that only a running read still needs.
+    /// The bytes of the table files, without obsolete ones that only a running read still needs.
     pub fn live_bytes(&self) -> u64 {
         Table::ALL.map(|table| self.property(table, properties::LIVE_SST_FILES_SIZE)).iter().sum()
     }

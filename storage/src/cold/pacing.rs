@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(5);
 const DEBT_UNHURRIED: u64 = 64 << 30;
 pub(super) const DEBT_MAX: u64 = 256 << 30;
 
-/// The flushes that may wait for a compaction before RocksDB stops writes.
+/// How many flushed files may wait in level 0 for a compaction before RocksDB stops writes.
 pub(super) fn flushes_max(budget: Budget) -> u64 {
     let flush = budget.memtables.max(budget.dirty_max).max(1);
     (8 * budget.disk_unit / flush as u64).clamp(8, 48)
@@ -56,7 +56,8 @@ impl ColdTier {
         by_files.min(by_debt).min(1.0)
     }
 
-    /// How many more may begin without a wait. One that is running may add a file meanwhile.
+    /// How many more flushes may begin without a wait. This allows for a running flush adding a
+    /// file.
     pub(super) fn flushes_left(&self) -> u64 {
         let waiting = self.highest(&properties::num_files_at_level(0));
         self.flushes_max.load(Relaxed).saturating_sub(waiting + 2)

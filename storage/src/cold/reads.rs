@@ -1,4 +1,4 @@
-//! Reading rows from the cold tier: one, a batch, or all under a prefix. They come out plain.
+//! Reads rows from the cold tier: one, a batch, or all under a prefix. They come out decompressed.
 
 use std::cmp::Ordering;
 use std::ops::ControlFlow;
@@ -13,8 +13,8 @@ use crate::compression::is_compressed;
 /// The rows of one read from RocksDB.
 const BATCH_LEN_MAX: usize = 32;
 
-/// A walk has to start in every level, which filters spare a lookup. So it pays only for this many
-/// rows, and only while it passes few others.
+/// The fewest neighbouring rows for which an iterator beats point lookups. It must seek in every
+/// level, whereas filters let a lookup skip most. It also pays only while it passes few other rows.
 pub(crate) const NEIGHBOURS_MIN: usize = 12;
 const OTHER_ROWS_PER_KEY: usize = 8;
 
@@ -49,7 +49,7 @@ impl ColdTier {
         self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())
     }
 
-    /// The same for rows that may never be needed, and so start with a batch of one.
+    /// Like [`ColdTier::get_many`], for rows that may never be needed. The first batch has one row.
     pub fn read_ahead(
         &self,
         keys: &[RowKey],
@@ -99,13 +99,15 @@ impl ColdTier {
             }
             rows.next();
         }
-        // However the walk has ended, lookups find the rest, or the error that stopped it.
+        // Point lookups read any keys that the iterator did not reach, and report any error that
+        // stopped it.
         let rest = &keys[values.len()..];
         values.extend(self.read_ahead(rest, bytes_max - bytes, snapshot)?);
         Ok(values)
     }
 
-    /// A batch is in memory whole, so it grows only as far as the rows so far suggest that it fits.
+    /// A whole batch is in memory at once, so batches grow only while the rows read so far suggest
+    /// that the next will fit in `bytes_max`.
     fn get_in_batches(
         &self,
         keys: &[RowKey],

@@ -50,7 +50,8 @@ impl ColdSnapshot {
         &self.borrow_dependent().reads
     }
 
-    /// The same for a scan, which consumes them. It must end before the snapshot does.
+    /// New options for a scan, which takes them by value. The scan must end before the snapshot
+    /// does.
     pub fn new_reads(&self) -> ReadOptions {
         reads_of(&self.borrow_dependent().snapshot)
     }

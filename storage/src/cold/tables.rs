@@ -30,11 +30,12 @@ pub(crate) struct Tables<'a> {
     options: &'a rocksdb::Options,
     /// Where a file lies until it is added.
     draft: &'a Path,
-    /// Where the file ends. Its bytes are counted before compression.
+    /// The limits at which the current file is finished. Bytes are counted before RocksDB
+    /// compresses them.
     rows_max: usize,
     bytes_max: usize,
     file: Option<SstFileWriter<'a>>,
-    /// What that file holds so far.
+    /// The rows and bytes in the current file so far.
     rows: usize,
     bytes: usize,
 }

@@ -22,8 +22,9 @@ const BYTES_PER_INDEX_BYTE: u64 = 32;
 /// What the block cache gets for data blocks.
 const DATA_CACHE_BYTES: usize = 2 * MB;
 
-/// Once the block cache is full, one read in this many adds to it. That keeps indexes and filters
-/// there, while the others decompress into memory that the processor has just used.
+/// Once the block cache is full, only one read in this many adds blocks to it. So indexes and
+/// filters stay cached, and the other reads decompress into memory that the processor has just
+/// used.
 const CACHING_ONE_IN: u8 = 32;
 
 /// The size of a table file while the data is small.
@@ -46,7 +47,8 @@ pub(super) fn file_bytes(budget: Budget, table_bytes: u64) -> u64 {
 }
 
 impl ColdTier {
-    /// Follows the budget and the data. This may write to the disk.
+    /// Adjusts RocksDB's options to the budget and the size of the data. This may write to the
+    /// disk.
     pub fn tune(&self, budget: Budget) -> Result<(), Failure> {
         let size = self.size(0);
         self.memtables.set_buffer_size(budget.memtables);
@@ -74,8 +76,9 @@ impl ColdTier {
         Size { tables: self.live_bytes(), filters: (rows + more_rows) * FILTER_BITS_PER_ROW / 8 }
     }
 
-    /// The hot tier keeps the rows that matter, so the cache needs little more than indexes and
-    /// filters: of the files that there are, and of those that a compaction is making.
+    /// Sizes the block cache. The hot tier keeps the rows that matter, so the cache needs little
+    /// more than the indexes and filters of existing files and of those that a compaction is
+    /// writing.
     fn fit_block_cache(&self, budget: Budget, size: Size) {
         let needed = (size.filters + size.tables / BYTES_PER_INDEX_BYTE) as usize;
         let capacity = (needed + needed / 4 + DATA_CACHE_BYTES).min(budget.block_cache);
@@ -105,9 +108,10 @@ pub(super) fn family_options(
     table.set_cache_index_and_filter_blocks(true);
     table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
     table.set_pin_top_level_index_and_filter(true);
-    // Blocks are small for the sake of point reads, and a dictionary makes up for that. The binding
-    // has no setter for the buffer's limit, without which a whole file is held in memory.
-    // Preallocation is off, since btrfs never gives back the part that a file did not use.
+    // Blocks are small to make point reads cheap, and a dictionary makes up for their poorer
+    // compression. The options are a string because the binding cannot set `max_dict_buffer_bytes`,
+    // without which a whole file is held in memory. Preallocation is off, since btrfs never gives
+    // back the part that a file did not use.
     let mut options = rocksdb::Options::default().get_options_from_string(
         "db_host_id=;allow_fallocate=false;\
          bottommost_compression_opts={enabled=true;max_dict_bytes=8192;max_dict_buffer_bytes=1048576}",
@@ -119,7 +123,8 @@ pub(super) fn family_options(
     // Every new key is first looked for, and a filter spares the walk through the memtable.
     options.set_memtable_whole_key_filtering(true);
     options.set_memtable_prefix_bloom_ratio(0.02);
-    // Each family takes a block at once, so these must be small beside the smallest budget.
+    // Each column family allocates an arena block at once, so blocks must be small compared with
+    // the smallest memtable budget.
     options.set_arena_block_size(32 * KB);
     options.set_max_write_buffer_number(3);
     options.set_compaction_readahead_size(256 * KB);
@@ -132,7 +137,8 @@ pub(super) fn family_options(
             Some(Usage::merge(old.into_iter().chain(new)))
         },
     );
-    // Most keys start with a hash, so an index's are evenly spread.
+    // Most keys start with a hash, so the keys in an index block are evenly spread, which lets
+    // RocksDB search them by interpolation.
     let mut options = options.get_options_from_string(
         "block_based_table_factory={index_block_search_type=kAuto;uniform_cv_threshold=1.0}",
     )?;
@@ -147,13 +153,14 @@ pub(super) fn tuning(budget: Budget, size: Size) -> String {
     let file = file_bytes(budget, size.tables);
     let compaction = (25 * file).min(5 * unit);
     let flushes_max = flushes_max(budget);
-    // Each compaction of the flushes rewrites the first level, so small ones wait for more.
+    // Each compaction of level 0 rewrites the first level, so with small memtables more files
+    // gather in level 0 first.
     let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
     // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
     // So new files get them only while every file's would fit easily, and can be read at start-up.
     let is_partitioned = size.filters > (budget.block_cache / 2).min(32 * MB) as u64;
-    // The flushes and the first level are soon rewritten. But near the limit their raw size would
-    // refuse writes or evict keys for which there is room.
+    // Level 0 and the first level are soon rewritten, so they are usually not compressed. But near
+    // the disk limit their raw size would cause needless refusals or evictions.
     let upper = if budget.is_disk_tight { "kLZ4Compression" } else { "kNoCompression" };
     format!(
         "compression_per_level={upper}:{upper}:kLZ4Compression;\

@@ -1,8 +1,8 @@
-//! When keys were used, for the evictor. Kept only under a policy that asks.
+//! Records when keys were used, for the evictor, if the eviction policy ranks keys by use.
 //!
-//! Memory holds just the uses since the last checkpoint. The checkpoint merges them into a table of their own, so
-//! a read never rewrites a value. They are advice: the journal leaves them out, and keys that share
-//! a position share a row.
+//! Memory holds just the uses since the last checkpoint. The checkpoint merges them into a table of
+//! their own, so a read never rewrites a value. Uses are only hints: the journal leaves them out,
+//! and keys that share a position share a row.
 //!
 //! ```text
 //! keyspace | position  →  time of last use (8) | heat (8)
@@ -37,8 +37,9 @@ pub(crate) fn usage_row(key: &RowKey) -> RowKey {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
     pub last: Millis,
-    /// The binary logarithm of a sum over all uses, in which each counts twice as much as one a
-    /// half-life earlier. So heats compare as decayed counts do, and never need rewriting.
+    /// The binary logarithm of a weighted count of uses, in which a use weighs twice as much as one
+    /// a half-life earlier. So heats compare as decayed counts would, but need no rewriting as time
+    /// passes.
     pub heat: f64,
 }
 

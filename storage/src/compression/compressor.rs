@@ -9,7 +9,7 @@ use crate::base::row::Table;
 
 const LEVEL: i32 = 1;
 
-/// After this many rows of one size have failed to shrink, only one row in so many is tried.
+/// After this many consecutive rows of similar size fail to shrink, only one in this many is tried.
 const FAILURES_MAX: u8 = 32;
 
 /// Compresses with one dictionary.

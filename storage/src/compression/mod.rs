@@ -31,7 +31,8 @@ const COMPRESSED: u8 = 0x80;
 
 const MAGIC: [u8; 4] = MAGICNUMBER.to_le_bytes();
 
-/// A shorter row cannot make up for the frame. A longer one fills a block, which RocksDB compresses.
+/// The lengths of the rows that are compressed. In a shorter row, zstd's framing outweighs the
+/// gain. A longer one fills a block, which RocksDB compresses.
 const ROW_LENGTHS: RangeInclusive<usize> = 32..=16 * KB;
 
 const DICTIONARIES_MAX: usize = COMPRESSED as usize;
@@ -100,7 +101,7 @@ impl Dictionaries {
         self.by_number[usize::from(number)].get()
     }
 
-    /// The row that was stored as `stored`.
+    /// Returns the original row, decompressing `stored` if it is compressed.
     #[inline]
     pub fn plain(&self, table: Table, stored: &[u8]) -> Result<Value, Failure> {
         if !is_compressed(table, stored) {

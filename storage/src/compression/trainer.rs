@@ -87,7 +87,8 @@ impl Trainer {
         self.training.bytes.len() >= self.pause.min(SAMPLE_BYTES_MAX)
     }
 
-    /// Uses up the sample. Returns a dictionary if that would store it in a sixteenth less than now.
+    /// Trains a dictionary on the sample, and clears the sample. Returns the dictionary only if it
+    /// stores the held-out rows in a sixteenth less space than they would take now.
     pub fn train(&mut self, dictionaries: &Dictionaries) -> Option<Vec<u8>> {
         let training = std::mem::take(&mut self.training);
         let held_out = std::mem::take(&mut self.held_out);

@@ -45,17 +45,18 @@ pub enum Cause {
         were_last: bool,
     },
     Replaced,
-    /// A write that is no change to watchers, such as one to a consumer group, or a further event.
+    /// A write that watchers do not see, such as one to a consumer group, or an additional keyspace
+    /// event for an earlier write.
     Noted(Write),
     /// The key was looked up, and absent.
     Missed,
     /// The client may cache what it was told of the key.
     Read,
-    /// The same goes for keys that there was no room to list.
+    /// The client may also cache other keys, which there was no room to list.
     ReadOthers,
 }
 
-/// In order; a key may appear more than once.
+/// A transaction's changes, in order. A key may appear more than once.
 #[derive(Default)]
 pub struct Changes {
     entries: Vec<Listed>,

@@ -26,7 +26,7 @@ const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 pub(crate) struct Checkpoint {
     rows: Arc<DirtyRows>,
     catalog: schema::Catalog,
-    /// Present under an eviction policy that needs them.
+    /// The recent uses of keys, if the eviction policy needs them.
     uses: Option<RecentUses>,
 }
 
@@ -100,7 +100,8 @@ pub(super) struct Checkpoints {
     listener: OnceLock<Box<dyn Fn(usize) + Send + Sync>>,
 }
 
-/// The sole right to take checkpoints. While it is held, no other changes the cold tier's rows.
+/// The sole right to take checkpoints. While it is held, no other thread's checkpoint changes the
+/// cold tier.
 pub(crate) struct CheckpointGuard<'a> {
     store: &'a Store,
     _running: MutexGuard<'a, ()>,
@@ -137,7 +138,8 @@ impl CheckpointGuard<'_> {
     pub fn take_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) {
         let store = self.store;
         let state = store.state();
-        // Only a checkpoint that writes have forced is likely to be followed by as many again.
+        // Room for the next dirty rows is preallocated only if heavy writing forced this
+        // checkpoint, since only then are as many rows likely to follow.
         let expected_len = if state.needs_checkpoint() { state.hot().dirty_len() } else { 0 };
         drop(state);
         let next = DirtyRows::with_capacity(expected_len);
@@ -152,10 +154,12 @@ impl CheckpointGuard<'_> {
         locked.wake_blocked();
         drop(locked);
 
-        // A clean row carries no position, so no row may become clean before the journal has it.
+        // A clean row has no journal position for a reply to wait for, so the journal must be
+        // synced before these rows become clean.
         store.journal.sync(checkpoint.catalog.position);
         assert!(store.journal.is_synced(checkpoint.catalog.position));
-        // Recovery can rebuild the backlog only from the checkpoint on.
+        // Recovery can rebuild the backlog only from the checkpoint on, so the earlier part is
+        // written now.
         store.replication.write();
         if let Some(listener) = store.checkpoints.listener.get() {
             listener(size_max);

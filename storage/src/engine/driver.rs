@@ -32,8 +32,8 @@ use crate::engine::txn::Txn;
 /// The transactions that one hold of the lock may run.
 const TRANSACTIONS_PER_HOLD: usize = 256;
 
-/// Effects wait in memory until a reply needs them, and short requests may have large effects. So a
-/// task may run only this many bytes ahead of the journal.
+/// A task may run only this many bytes ahead of what is safe in the journal. Effects wait in memory
+/// until a reply needs them, and short requests may have large effects.
 const JOURNAL_LEAD_MAX: u64 = 2 << 20;
 
 /// What [`Task::prepare`] has found.
@@ -55,7 +55,7 @@ pub enum Retry {
     Detach,
 }
 
-/// An error of a task, some values of which are no failures but ask for a retry.
+/// A task's error type. Some of its values are not failures, but ask the driver for a retry.
 pub trait TaskError: From<Stop> {
     fn retry(&self) -> Option<Retry>;
 }
@@ -109,7 +109,7 @@ pub trait Task {
 
 /// The ways in which a task's thread waits.
 pub trait Host {
-    /// Has [`Misses::load`] called, on any thread.
+    /// Arranges for [`Misses::load`] to run, on any thread, and returns the loaded rows.
     fn load(&self, store: &Store, misses: Misses) -> impl Future<Output = Misses>;
 
     /// Returns at the latest once [`Store::poll_unblocked`] is ready.
@@ -249,7 +249,7 @@ impl OwnThread {
     /// Reads all rows by itself.
     pub const ALONE: Self = Self { rows_per_thread: usize::MAX };
 
-    /// One hold of the lock, and then whatever lets the task go on.
+    /// Runs the task for one hold of the lock, and then resolves whatever stopped it.
     pub fn step(&self, store: &Store, task: &mut impl Task) {
         let retry = run_hold(&mut store.lock(), task);
         if let Some(retry) = retry {

@@ -18,7 +18,7 @@ use crate::engine::txn::scan::Pages;
 use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
 
-/// Expired elements that opening their key removes. The expirer sees to the rest.
+/// Opening a key removes about this many of its expired elements. The expirer removes the rest.
 const EXPIRED_PER_OPEN: u64 = 2;
 
 /// What the engine needs from a type whose elements have deadlines of their own.
@@ -31,7 +31,8 @@ pub(crate) struct ExpiringElements {
     pub remove_expired: fn(&mut Txn<'_>, &mut Entry, u64) -> Result<()>,
 }
 
-/// The engine lies below the types, so the store is handed this when it opens.
+/// Finds a type's [`ExpiringElements`]. The engine may not import the types, so the store is given
+/// this function when it opens.
 pub(crate) type FindExpiringElements = fn(Kind) -> Option<ExpiringElements>;
 
 /// An open key, present or not. It caches the key's row, so after a write through one `Entry`, any
@@ -46,7 +47,7 @@ pub struct Entry {
     is_recorded: bool,
     /// Where its write is in the list of changes.
     place: Option<usize>,
-    /// Elements that have expired but are still stored. They are never all of them.
+    /// How many elements have expired but are still stored. At least one other element is alive.
     pub(crate) expired_elements: u64,
 }
 
@@ -75,8 +76,9 @@ impl View<'_> {
         entry
     }
 
-    /// Opens, only to read it, the key that has `middle` within a `pattern` which was passed to
-    /// [`Txn::lock_matching`]. Unlike [`Txn::open`], this keeps nothing in memory for the key.
+    /// Opens for reading the key that is named by `pattern`'s prefix, `middle` and its suffix. The
+    /// pattern must have been passed to [`View::lock_matching`]. Unlike [`View::open`], this keeps
+    /// nothing in memory for the key.
     pub fn peek(&mut self, pattern: KeyPattern<'_>, middle: &[u8]) -> Result<Entry> {
         let row = self.key_row(self.db(), &[pattern.prefix, middle, pattern.suffix].concat());
         if !self.is_detached() {
@@ -109,14 +111,15 @@ impl View<'_> {
         self.read_entry(db, row, true)
     }
 
-    /// Whatever has expired is hidden, and also removed if that is wanted and possible.
+    /// Reads a key, hiding whatever has expired. With `removes_expired`, that is also deleted if
+    /// the key can be written.
     #[inline]
     fn read_entry(&mut self, db: u32, row: RowKey, removes_expired: bool) -> Result<Entry> {
         let value = self.get(&row)?;
         self.entry_of(db, row, value, removes_expired)
     }
 
-    /// Like [`Txn::read_entry`], for a row that has been read already.
+    /// Like [`View::read_entry`], for a row that has been read already.
     #[inline]
     pub(crate) fn entry_of(
         &mut self,
@@ -132,7 +135,8 @@ impl View<'_> {
             if header.due().is_some_and(|due| due < self.expiry_time()) {
                 let removes_expired = removes_expired && !self.spares_expired();
                 if removes_expired && header.is_expired(self.now()) && !self.is_detached() {
-                    // A long command that began in time may yet lift the deadline.
+                    // Wait for any long command on the key: it may have begun before the deadline,
+                    // and may yet remove the deadline.
                     self.admit(&entry.row, Intent::Write)?;
                 }
                 let may_write = removes_expired && self.can_write(&entry.row);
@@ -142,7 +146,8 @@ impl View<'_> {
                     && self.is_propagating()
                     && !self.is_detached()
                 {
-                    // Replicas must lose a hash's last fields before a command that finds it gone.
+                    // Wait until the expired hash can be deleted, since replicas must get that
+                    // deletion before a command that found the hash absent.
                     self.admit(&entry.row, Intent::Write)?;
                 }
             }
@@ -190,7 +195,8 @@ impl Entry {
         self.header?.deadline
     }
 
-    /// No element expires before this, though none need expire then.
+    /// No element expires before this time. It is only a lower bound: none need expire exactly
+    /// then.
     #[inline]
     pub fn element_deadline(&self) -> Option<Millis> {
         self.header?.element_deadline
@@ -292,7 +298,8 @@ impl Entry {
         elements.ok_or_else(|| Stop::inconsistent("a key of this type has no expiring elements"))
     }
 
-    /// Tells replicas of a removal that the running command would not bring about there.
+    /// Sends replicas a removal of expired data, which repeating the running command would not
+    /// cause.
     pub(crate) fn propagate(&self, txn: &mut Txn<'_>, command: &[u8], element: Option<&[u8]>) {
         match element {
             Some(element) => txn.replication().send_in(self.db, &[command, self.name(), element]),
@@ -306,7 +313,7 @@ impl Entry {
         write(self).map(|()| self.is_recorded = was_recorded)
     }
 
-    /// Passes an absent key or one of `kind`.
+    /// Returns the entry if its key is absent or of `kind`, and otherwise fails with `WrongType`.
     #[inline]
     pub(crate) fn expect(self, kind: Kind) -> Result<Self> {
         if self.kind().is_none_or(|own| own == kind) { Ok(self) } else { Err(Stop::WrongType) }
@@ -414,13 +421,14 @@ impl Entry {
         txn.splice(row, range, inserted)
     }
 
-    /// Makes the writes that follow no change to those who watch the key.
+    /// Hides the following writes through this entry from clients that watch the key.
     #[inline]
     pub(crate) fn keep_quiet(&mut self, txn: &mut Txn<'_>) -> Result<()> {
         self.begin_writing(txn, true)
     }
 
-    /// Comes before every write.
+    /// Checks the key's locks and lists it among the changes, once. Every write must call this
+    /// first.
     #[inline]
     pub(crate) fn record(&mut self, txn: &mut Txn<'_>) -> Result<()> {
         self.begin_writing(txn, false)

@@ -1,4 +1,4 @@
-//! Key locks: how a long command keeps its keys still while it runs off the execution lock.
+//! Key locks keep others from changing a long command's keys while it runs off the execution lock.
 //!
 //! A long command's writes stay private until it commits, so short commands go on reading locked
 //! keys and only wait to write them. Nobody waits while holding a lock, which rules out deadlock.
@@ -117,7 +117,8 @@ impl KeyLocks {
         self.long_commands > 0 && (self.keys.contains_key(key) || self.patterns.covers(key))
     }
 
-    /// Whether a command under the lock may use `key`. A refused writer is next in line.
+    /// Whether a command under the execution lock may use `key`. Refusing a writer also closes the
+    /// key's lock to new long commands, so that the writer is not starved.
     #[inline]
     pub fn allows(&mut self, key: &RowKey, intent: Intent) -> bool {
         if self.long_commands == 0 {

@@ -95,7 +95,8 @@ pub fn each_key(view: &mut View<'_>, mut visit: impl FnMut(&[u8])) -> Result<()>
             visit(row, value);
         }
     } else if view.is_detached() {
-        // Pages are read at different moments, whereas the cold tier always stands at one.
+        // Pages would be read at different moments, whereas one scan of the cold tier sees one
+        // moment.
         view.store.checkpoint_now();
         let _ = view.store.cold.scan::<()>(&prefix, &prefix, |row, value| {
             visit(&row, value);

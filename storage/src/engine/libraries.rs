@@ -12,7 +12,7 @@ use crate::engine::txn::locked::LockedTxn;
 use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
 
-/// Below the first id that is ever allocated.
+/// The collection id of the libraries' rows. It is below every id that is ever allocated.
 pub(crate) const LIBRARIES: Id = 0;
 
 /// A number that differs whenever the libraries do, even across a rollback.

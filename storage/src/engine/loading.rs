@@ -11,8 +11,8 @@ use crate::hot::Epoch;
 /// What one load may bring in. A command that needs more comes back for it.
 const LOAD_BYTES_MAX: usize = MB;
 
-/// The rows that are sorted and read together. A load that gets too large ends with whole batches,
-/// so that it serves the first commands and not a part of each.
+/// The rows that are sorted and read together. Batches follow the order of the commands, so a load
+/// that reaches its size limit serves the first commands fully rather than each one partly.
 const BATCH_LEN_MAX: usize = 64;
 
 /// The threads among which one load may be shared.
@@ -89,7 +89,8 @@ impl Misses {
                 rows.sort_unstable();
                 rows.dedup();
                 let values = store.cold.get_many(&rows, bytes_left).unwrap_or_default();
-                // The very first row is the stopped command's own, so with it each load makes progress.
+                // The first wanted row belongs to the stopped command. It is read even if the batch
+                // ended early, so that every load makes progress.
                 if at == 0
                     && rows[values.len()..].contains(&first)
                     && let Ok(value) = store.cold.get(&first)
@@ -103,7 +104,8 @@ impl Misses {
         }
     }
 
-    /// The same with a thread for every `rows_per_thread` rows, so that the reads overlap.
+    /// Like [`Misses::load`], with a thread for every `rows_per_thread` rows, so that reads
+    /// overlap.
     pub(super) fn load_in_parallel(&mut self, store: &Store, rows_per_thread: usize) {
         let rows_per_thread = rows_per_thread.max(self.wanted.len().div_ceil(THREADS_MAX));
         self.neighbours.retain(|run| run.end <= rows_per_thread);

@@ -19,8 +19,8 @@ use crate::hot::CommandId;
 use crate::journal::BUFFER_KEPT_MAX;
 use crate::replication::{History, RoleChange};
 
-/// The clean rows that may be dropped in one hold of the lock. That keeps up with any load that a
-/// hold brings, without becoming a pause itself.
+/// The clean rows that may be dropped in one hold of the lock. This is enough to keep up with the
+/// rows that a hold can load, and few enough not to delay clients.
 pub(super) const DROPPED_PER_HOLD: usize = 4096;
 
 /// A hold ends after this much work, in rows or the like, so that others get the lock.
@@ -44,7 +44,8 @@ impl Store {
         self.try_state_for(patience).map(|state| Locked::new(self, state))
     }
 
-    /// Has every task and thread that waits for a key lock or for the disk look again.
+    /// Wakes every task and thread that waits for a key lock or for the disk, so that it checks
+    /// again.
     pub(crate) fn wake_blocked(&self, state: &mut State) {
         state.wake_blocked();
         self.unblocked.notify_all();
@@ -83,7 +84,7 @@ impl Store {
 
 impl<'a> Locked<'a> {
     pub(super) fn new(store: &'a Store, mut state: MutexGuard<'a, State>) -> Self {
-        // Writers can use up the last segment long before the disk monitor looks again.
+        // Writers can fill the journal's last segment long before the disk monitor next checks.
         if store.journal.lacks_spare() {
             state.set_journal_full(true);
         }
@@ -118,7 +119,7 @@ impl<'a> Locked<'a> {
             session.unused_loads -= state.take_back_hits(hits, session.unused_loads);
             state.commit();
         } else {
-            // Only a command's last try counts.
+            // Only the hot-tier hits of a command's last try count in the statistics.
             state.take_back_hits(hits, u64::MAX);
             state.roll_back(start);
             session.misses.is_for_write = intent == Intent::Write;
@@ -183,8 +184,8 @@ impl<'a> Locked<'a> {
         self.state.send_to_replicas(words);
     }
 
-    /// Until [`Locked::release`], sessions behind `position` wait to use the key, and to flush or
-    /// swap any database.
+    /// Reserves a key for the blocked client at `position`. Until [`Locked::release`], sessions
+    /// later in the queue must wait to use the key, or to flush or swap any database.
     pub fn reserve(&mut self, db: u32, name: &[u8], position: QueuePosition) {
         let key = self.key_row(db, name);
         self.state.key_locks_mut().reserve(key, position);

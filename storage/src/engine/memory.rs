@@ -3,7 +3,7 @@
 use crate::engine::lock::DROPPED_PER_HOLD;
 use crate::engine::store::Store;
 
-/// In bytes.
+/// The hot tier's use of memory, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct HotUsage {
     pub bytes: usize,

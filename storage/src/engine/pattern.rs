@@ -37,7 +37,8 @@ impl Matcher {
 
 struct PatternLock {
     matcher: Arc<Matcher>,
-    /// The first key that a writer waits for. No new lock may cover it, or it could wait forever.
+    /// The first key for which a writer waits on this lock. No new pattern lock may cover that key,
+    /// or the writer could wait forever.
     wanted: Option<RowKey>,
 }
 
@@ -45,7 +46,7 @@ struct PatternLock {
 pub(crate) struct PatternLocks(Vec<PatternLock>);
 
 impl PatternLocks {
-    /// Fails with a matching key that a writer waits for.
+    /// Takes the lock, unless a writer is waiting for a matching key. That key is then the error.
     pub fn try_lock(&mut self, matcher: &Arc<Matcher>) -> Result<(), RowKey> {
         let mut wanted = self.0.iter().filter_map(|lock| lock.wanted.as_ref());
         if let Some(key) = wanted.find(|key| matcher.matches(key)) {
@@ -64,7 +65,8 @@ impl PatternLocks {
         self.0.iter().any(|lock| lock.matcher.matches(key))
     }
 
-    /// Whether the holder of the locks `own` may write `key`. If not, it is next in line.
+    /// Whether the holder of the locks `own` may write `key`. If not, the key is noted as wanted,
+    /// so that new pattern locks cannot starve the writer.
     #[inline]
     pub fn allows_writing(&mut self, key: &RowKey, own: &[Arc<Matcher>]) -> bool {
         let mut is_allowed = true;

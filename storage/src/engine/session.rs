@@ -57,9 +57,10 @@ pub struct Session {
     pub spares_expired: bool,
     /// Long commands may be waiting for the evictor, so it must never wait for them.
     pub(crate) is_evictor: bool,
-    /// The end of the writes that the session has made or seen.
+    /// The journal position just after the last write that the session has made or seen.
     pub(super) observed: Position,
-    /// Rows that were loaded for its commands and have not been looked up yet. Finding one is no hit.
+    /// How many rows were loaded for the session's commands and not yet looked up. Finding such a
+    /// row does not count as a hot-tier hit.
     pub(super) unused_loads: u64,
     // The rest belongs to the current command.
     pub(super) command: CommandId,

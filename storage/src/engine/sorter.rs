@@ -75,7 +75,7 @@ pub struct Sorter {
 
 impl Sorter {
     pub fn new(txn: &View<'_>) -> Self {
-        // A command may well fill one sorter while it drains another.
+        // A sorter gets half the workspace, since a command may fill one while it drains another.
         Self::with_budget(txn.options().budget().workspace / 2)
     }
 
@@ -105,7 +105,7 @@ impl Sorter {
         }
     }
 
-    /// The same without a transaction. Runs go to `directory`.
+    /// Like [`Sorter::push`], without a transaction. Runs go to `directory`.
     #[inline]
     pub(crate) fn push_off_the_lock(
         &mut self,

@@ -12,14 +12,15 @@ use crate::base::units::MB;
 use crate::engine::state::State;
 use crate::engine::store::Store;
 
-/// A transaction up to this size needs no look at the volume.
+/// A transaction up to this size is journaled without checking the volume's free space.
 const ROUTINE_BYTES_MAX: u64 = 2 * MB as u64;
 
 const EVICTION_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct SpaceGauge {
-    /// The index of the latest verdict in [`Space::ALL`], for those who do not hold the lock.
+    /// The current [`Space`], as an index into [`Space::ALL`], so that it can be read without the
+    /// lock.
     verdict: AtomicU8,
     /// Keeps an older measurement from replacing a newer one.
     measuring: Mutex<()>,
@@ -90,13 +91,14 @@ impl Store {
         if disk.is_starved() { Ok(()) } else { self.cold.tune(budget) }
     }
 
-    /// Renews the verdict after a change to the options or to the evictor's prospects.
+    /// Recomputes [`Store::space`] after a change to the options or to whether the evictor can
+    /// evict.
     pub(crate) fn review_space(&self, state: &mut State) {
         self.judge(state, state.disk());
     }
 
     fn judge(&self, state: &mut State, mut disk: Disk) {
-        // A replica must hold whatever its primary does.
+        // A replica must hold whatever its primary does, so it ignores the cap and never evicts.
         let is_primary = !self.replication.is_replica();
         disk.cap = state.options().disk_max.filter(|_| is_primary);
         disk.is_cache = is_primary && state.options().eviction.is_some();

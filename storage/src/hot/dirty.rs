@@ -9,7 +9,7 @@ use super::row_map::RowMap;
 use crate::base::row::{RowKey, Table, Value};
 use crate::base::units::Position;
 
-/// The entry and its slots, in tables that are not always full.
+/// The memory for a dirty row's entry and hash slots, allowing for spare capacity.
 pub(super) const ROW_OVERHEAD: usize = size_of::<(RowKey, DirtyRow)>() + 32;
 
 /// Whether the cold tier has a row, once earlier checkpoints have reached it.
@@ -50,7 +50,8 @@ impl DirtyRow {
         }
     }
 
-    /// A row that was born and died between two checkpoints never reaches the cold tier.
+    /// Whether a checkpoint must write the row. It need not if the row was created and deleted
+    /// since the last one.
     pub fn needs_writing(&self) -> bool {
         !self.value.is_empty() || self.on_disk != OnDisk::No
     }
@@ -85,7 +86,7 @@ impl NewKeys {
         end == rows.len()
     }
 
-    /// Follows a rollback, which removes the last rows.
+    /// Notes that a rollback has removed the dirty rows from index `len` on.
     pub(super) fn forget_from(&mut self, len: usize) {
         self.rows_seen.iter_mut().for_each(|seen| *seen = len.min(*seen));
     }

@@ -1,11 +1,11 @@
 //! How much a row has been used, in three bits.
 
-/// Tells one command from the next, however often it runs or looks at a row.
+/// Identifies a command, so that its retries and repeated reads of a row count as one use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CommandId(u32);
 
 impl CommandId {
-    /// For looks that are not uses.
+    /// For reads that must not count as a use of the row.
     pub const NONE: Self = Self(0);
 
     pub fn next(self) -> Self {
@@ -13,8 +13,8 @@ impl CommandId {
     }
 }
 
-/// Unused, reused, or in between a hash of the one command that has used the row. Two commands with
-/// the same hash count as one, which only delays a row's promotion.
+/// A row's usage: `UNUSED`, `REUSED`, or a value between them that is a hash of the only command to
+/// have used the row. Two commands with the same hash count as one, which only delays promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Mark(pub u8);
 

@@ -7,8 +7,9 @@
 //! A clean row that is written stays where it is, out of date but hidden by the dirty one, until
 //! the checkpoint replaces it. So a rollback has nothing to put back.
 //!
-//! A disk read may be overtaken by a write. That write stays pinned here at least until the
-//! [`Epoch`] advances, so a read is safe to use if its row is still unknown and its epoch current.
+//! A row may be written while a disk read of it is under way. The written row stays here at least
+//! until the [`Epoch`] advances. So the read's result is safe to use if the tier still lacks the
+//! row and the epoch has not changed.
 
 mod clean;
 mod dirty;
@@ -31,7 +32,7 @@ use crate::compression::Dictionaries;
 /// The number of checkpoints that have reached the cold tier.
 pub(crate) type Epoch = u64;
 
-/// The rows whose cache misses overlap when many are added.
+/// Rows are added in batches of this many, so that the processor's cache misses overlap.
 const BATCH_LEN: usize = 16;
 
 /// About what a row takes in a batch or a memtable, beside its value.
@@ -136,7 +137,7 @@ impl HotTier {
         values
     }
 
-    /// The row, if the cold tier's may be out of date.
+    /// The row's value if it is dirty or frozen, in which case the cold tier's may be out of date.
     #[inline]
     pub fn unsaved(&self, key: &RowKey) -> Option<&Value> {
         self.unsaved_row(key).map(|row| &row.value)
@@ -152,7 +153,8 @@ impl HotTier {
         self.frozen.as_ref()?.get(key)
     }
 
-    /// Keeps the rows that a disk read found, unless a write may have overtaken it. Returns how many.
+    /// Adds rows that were read from the disk at epoch `read_at`, except any that may have been
+    /// written since. Returns how many were added.
     pub fn fill(&mut self, rows: &[(RowKey, Value)], read_at: Epoch) -> u64 {
         if read_at != self.epoch {
             return 0;
@@ -276,7 +278,8 @@ impl HotTier {
             && self.dirty_new_keys.catch_up(&self.dirty, table, most)
     }
 
-    /// Two sorted runs, starting at `from`, with every row that exists here but not on disk.
+    /// The rows from `from` on that may exist here but not on disk, as two sorted sequences: the
+    /// dirty and the frozen.
     pub fn new_keys(&self, from: &RowKey) -> [impl Iterator<Item = &RowKey>; 2] {
         [&self.dirty_new_keys, &self.frozen_new_keys].map(|rows| rows.sorted.range(from..))
     }

@@ -1,4 +1,5 @@
-//! A hash table of rows in order of insertion, whose lookups can be taken a cache miss at a time.
+//! A hash table of rows in order of insertion. A lookup can be split into steps, so that the
+//! processor's cache misses for several keys overlap.
 
 use std::ops::Deref;
 
@@ -55,13 +56,13 @@ impl<V> RowMap<V> {
         }
     }
 
-    /// Reads the memory where a lookup starts.
+    /// Reads the slot where a lookup of `key` starts, to bring it into the processor's cache.
     #[inline]
     pub fn touch(&self, key: &RowKey) -> u64 {
         self.slots[self.home(key.hash_word())]
     }
 
-    /// Nearly always the key's entry, found without waiting for its memory.
+    /// Finds an entry by hash alone, which avoids reading its memory. Rarely, it is another key's.
     #[inline]
     pub fn guess(&self, key: &RowKey) -> Option<&(RowKey, V)> {
         self.probe(key.hash_word(), |_| true).1.map(|index| &self.entries[index])
@@ -102,7 +103,8 @@ impl<V> RowMap<V> {
         self.slots[self.probe(hash, |_| false).0] = hash & !INDEX_MASK | (index as u64 + 1);
     }
 
-    /// No other key's probe passes the newest slot, so that can simply be emptied.
+    /// Removes the newest entry. No other key's probe passes its slot, so the slot is simply
+    /// emptied.
     pub fn pop(&mut self) -> Option<(RowKey, V)> {
         let (key, value) = self.entries.pop()?;
         self.slots[self.probe(key.hash_word(), |index| index == self.entries.len()).0] = 0;

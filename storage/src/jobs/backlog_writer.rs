@@ -10,7 +10,7 @@ const TICK: Duration = Duration::from_secs(1);
 
 pub(crate) struct BacklogWriter {
     store: Arc<Store>,
-    /// When the stream last had a use.
+    /// When the stream was last seen to be needed, as by a replica.
     wanted_at: Instant,
 }
 

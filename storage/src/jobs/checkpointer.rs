@@ -9,18 +9,19 @@ use crate::engine::store::Store;
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// After this long without a write, everything is checkpointed and flushed. That lets the journal
-/// go, and brings deletions to the sweeper and to compaction.
+/// After this long without a write, everything is checkpointed and flushed. Old journal files can
+/// then be deleted, and the sweeper and compactions get to see recent deletions.
 const IDLE_AFTER: Duration = Duration::from_secs(3);
 
-/// The same happens this often under a trickle of writes.
+/// Under a trickle of writes, everything is checkpointed and flushed at least this often.
 const FLUSH_INTERVAL_MAX: Duration = Duration::from_secs(60);
 
 pub(crate) struct Checkpointer {
     store: Arc<Store>,
     /// The end of the journal, and when it was first seen there.
     written: Sighting,
-    /// The position up to which a flush was last begun, and when nothing was last left to flush.
+    /// The position up to which the latest flush was begun, and the last time that a flush began or
+    /// nothing needed one.
     flushed: Sighting,
 }
 
@@ -60,10 +61,11 @@ impl Checkpointer {
         if needs_checkpoint || needs_flush {
             self.pace();
             self.store.checkpoint_now();
-            // The monitor's own tick is too slow for a small disk.
+            // Measure the disk now: a small one could fill up before the monitor's next tick.
             self.store.alarms.disk_monitor.ring();
         }
-        // RocksDB would only notice full memtables during the next checkpoint, and then hold that too.
+        // Full memtables are flushed now. RocksDB would notice them only during the next
+        // checkpoint, and would then hold that checkpoint in memory too.
         let are_memtables_full = || self.store.cold.unflushed_bytes() > budget.memtables / 8 * 7;
         if needs_flush || (needs_checkpoint && are_memtables_full()) {
             self.start_flush();
@@ -103,13 +105,14 @@ impl Checkpointer {
         let checkpoint_at = self.store.state().checkpoint_at();
         match self.store.cold.start_flush() {
             Ok(true) => self.flushed = Sighting::now(checkpoint_at),
-            // Waiting for a refused flush would stop all writers until a compaction ends.
+            // A later tick tries again. Waiting here would stop all writers until a compaction
+            // ends.
             Ok(false) => {}
             Err(failure) => self.store.wait_out_full_disk(failure),
         }
     }
 
-    /// Deletes the journal as far as RocksDB has flushed, whoever made it do so.
+    /// Deletes the journal up to the latest flushed checkpoint, whichever thread caused the flush.
     fn trim_journal(&self, known: Position) {
         let store = &self.store;
         let catalog = store.cold.durable_catalog().unwrap_or_else(|failure| failure.fatal());

@@ -11,9 +11,9 @@ use crate::engine::store::Store;
 
 const TICK: Duration = Duration::from_secs(60);
 
-/// This is more than RocksDB leaves in a large table by itself. It also bounds the extra writing: a
-/// table is rewritten at most once for each eighth of it that was written or deleted, or for each
-/// sixteenth while that lies uncompressed.
+/// A table with a larger share of waste is compacted. RocksDB by itself leaves less in a large
+/// table. The share also bounds the extra writing: a table is rewritten at most once for each
+/// eighth of it that was written or deleted, or each sixteenth while the new data is uncompressed.
 const WASTE_MAX: f64 = 1.0 / 8.0;
 
 /// On a full disk, a smaller gain is worth the work.

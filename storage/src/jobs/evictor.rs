@@ -1,9 +1,9 @@
 //! The evictor: deletes keys to keep the data within the disk, or the owner's cap on it.
 //!
-//! A deletion frees nothing until it is compacted. So a *hand* goes round the keys in their order on
-//! disk. In each stretch it deletes those that are among the coldest quarter of all keys, compacts
-//! just that stretch, and measures the disk again. Keys lie in the order of their hashes, so a few
-//! samples tell where that quarter ends.
+//! A deletion frees nothing until it is compacted. So a cursor, the *hand*, cycles through the keys
+//! in their order on disk. In each stretch of keys the evictor deletes those among the coldest
+//! quarter of all keys, compacts just that stretch, and measures the disk again. Keys lie in the
+//! order of their hashes, so a few samples tell where the coldest quarter ends.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
@@ -26,14 +26,14 @@ use crate::jobs::compactor::compact_table;
 use crate::jobs::sweeper::Sweeper;
 use crate::types::value;
 
-/// One key in this many is evicted as the hand passes, so the data is rewritten about as many times.
+/// One key in this many is evicted as the hand passes. So freeing a byte rewrites about this many.
 const EVICTED_ONE_IN: usize = 4;
 
 const SAMPLE_SPOTS: usize = 64;
 const KEYS_PER_SPOT: usize = 32;
 const KEYS_PER_PAGE: usize = 1024;
 
-/// Bounds the time between two measurements.
+/// The most bytes of keys in one stretch, which bounds the time between measurements of the disk.
 const STRETCH_BYTES_MAX: u64 = 128 * MB as u64;
 
 pub struct Evictor {
@@ -132,7 +132,8 @@ impl Evictor {
         self.store.measure_disk()
     }
 
-    /// No key is evicted for the sake of much data that is deleted already.
+    /// Frees the space of data that is already deleted, so that no live key is evicted in its
+    /// place.
     fn collect_garbage(&self) -> Result<(), Failure> {
         self.store.checkpoint_now();
         self.sweeper.sweep()?;
@@ -206,7 +207,8 @@ impl Evictor {
         Ok(Page { ranked: ranked.collect(), bytes, resume: end.break_value() })
     }
 
-    /// Evicts `keys` in one transaction until nothing is `owed`. Returns the first that it spared.
+    /// Evicts `keys` in one transaction until `owed` bytes are freed. Returns the first key not
+    /// reached.
     fn evict_keys(
         &self,
         policy: Eviction,
@@ -255,8 +257,8 @@ fn weights(state: &State, policy: Eviction) -> Vec<(RowKey, u64)> {
     counts.filter(|(_, keys)| *keys > 0).map(|(id, keys)| (RowKey::keyspace(id), keys)).collect()
 }
 
-/// Returns about the bytes that the key took, or 0 if it stays. It may have changed since its page
-/// was read.
+/// Evicts a key, unless it has been used or changed since its page was read so that it should stay.
+/// Returns about the bytes that it took, or 0 if it stays.
 fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
     let (db, is_recent) = txn.observe(|state| {
         let is_recent = policy.ranking != Ranking::Frequency && state.is_used_since_checkpoint(key);
@@ -264,7 +266,7 @@ fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
     });
     let Some(db) = db.filter(|_| !is_recent && !txn.is_replica()) else { return Ok(0) };
     let mut entry = match txn.open_row(db, key.clone()) {
-        // A long command has it.
+        // A long command has locked the key, so it is skipped.
         Err(Stop::Wait) => return Ok(0),
         entry => entry?,
     };

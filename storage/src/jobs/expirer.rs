@@ -128,7 +128,7 @@ impl<Committed: FnMut(&mut Locked<'_>)> Expirer<Committed> {
     }
 }
 
-/// A stop that is never waited for. A key that is in use is left for the next walk.
+/// A [`Stop`] for which the driver never waits. A key that is in use is left for the next walk.
 struct Impatient(Stop);
 
 impl From<Stop> for Impatient {

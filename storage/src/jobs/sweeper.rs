@@ -1,8 +1,8 @@
 //! The sweeper: gives back the space of deleted collections and flushed keyspaces.
 //!
-//! It reads its pending work from the cold tier alone, so it meets a row only after the checkpoint that holds the
-//! deletion, and RocksDB makes its work durable only along with that checkpoint. Ids are never reused, so
-//! whatever the hot tier still holds of the dead rows is never asked for, and ages out.
+//! It reads its pending work from the cold tier alone. So it learns of a deletion only after the
+//! checkpoint that holds it, and its own writes cannot become durable before that checkpoint. Ids
+//! are never reused, so dead rows that the hot tier still holds are never asked for, and age out.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -66,7 +66,7 @@ impl Sweeper {
     pub(crate) fn sweep(&self) -> Result<bool, Failure> {
         let _sweeping = self.sweeping.lock();
         let mut has_swept = false;
-        // Each kind leaves later kinds behind.
+        // The order matters, since each kind of work can create work of the later kinds.
         for work in
             [PendingWork::DeadKeyspace, PendingWork::DeadCollection, PendingWork::Compaction]
         {
@@ -119,7 +119,8 @@ impl Sweeper {
         batch.commit()
     }
 
-    /// RocksDB does not compact a deleted range by itself, so `work` stays until that is done.
+    /// Compacts the deleted range `dead`, which RocksDB would not do by itself. The row of pending
+    /// work, `work`, is deleted only once the space is back.
     fn compact(&self, work: &RowKey, dead: &RowKey) -> Result<(), Failure> {
         // A snapshot keeps the rows, and a compaction needs room for its output.
         if self.store.cold.has_snapshots() || self.store.disk().is_starved() {
@@ -135,7 +136,8 @@ impl Sweeper {
         batch.commit()
     }
 
-    /// Lets go of what a dead keyspace's keys own in other tables.
+    /// Deletes the expiry and usage rows of a dead keyspace's keys, and marks their collections
+    /// dead.
     fn release_keys(&self, keyspace: Id) -> Result<(), Failure> {
         let prefix = RowKey::keyspace(keyspace);
         let mut batch = self.store.cold.batch(0);
@@ -199,7 +201,8 @@ mod tests {
         }
     }
 
-    /// A crash can leave an abandoned result on disk, and take the allocation of its id along.
+    /// A crash can leave an abandoned collection on disk, but lose the record that its id was
+    /// allocated.
     #[test]
     fn an_id_that_awaits_the_sweeper_is_not_given_out_again() {
         let store = TestStore::with(|_| {});

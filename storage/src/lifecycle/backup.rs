@@ -9,8 +9,9 @@ use crate::base::directory::{Directory, sync_directory};
 use crate::base::error::Failure;
 
 impl Storage {
-    /// The bytes that the data's volume would come to lack for a new backup in `folder`. One on that
-    /// volume grows to the size of the data, as the files that it shares are replaced.
+    /// The bytes that the data's volume would eventually lack if a new backup were made in
+    /// `folder`. A backup on that volume grows to the size of the data, as the files that it shares
+    /// are replaced.
     pub fn new_backup_shortfall(&self, folder: &Path) -> Result<Option<u64>, Failure> {
         let volume = |path| fs::metadata(path).map(|it| it.dev()).map_err(Failure::at(path));
         if volume(folder)? != volume(self.path())? {
@@ -23,7 +24,8 @@ impl Storage {
     /// Makes `path` a data directory with every transaction that came before the call, blocking. On
     /// the same volume it takes hard links, and elsewhere copies.
     pub fn back_up(&self, path: &Path) -> Result<(), Failure> {
-        // The tier stands between two transactions at every flush, so any later one will do too.
+        // Every flush leaves the cold tier between two transactions, so the copy is consistent even
+        // if another flush follows this one.
         self.checkpoint_now();
         self.cold.flush()?;
         let copy = Directory::open(path)?;

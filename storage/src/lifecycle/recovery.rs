@@ -95,7 +95,8 @@ pub(crate) fn replay(
     Ok((state, seed))
 }
 
-/// Marks as dead the loads and results that were never attached. The journal may lack their ids.
+/// Marks as dead the staged loads and spilled collections that never committed. The journal may
+/// lack the allocation of their ids, so the next free id is raised past them.
 pub(crate) fn discard_unfinished(
     state: &mut State,
     cold: &ColdTier,

@@ -139,7 +139,8 @@ fn a_stream_ends_once_it_has_had_no_reader_for_its_lifetime() {
     store.close().unwrap();
 }
 
-/// A replica got bytes that a power cut then took from the primary, which went on with others.
+/// A replica received bytes that the primary then lost in a power cut, and the primary went on to
+/// write different bytes at those offsets.
 #[test]
 fn a_replica_that_is_ahead_of_a_recovered_primary_never_resumes() {
     let (directory, survivor) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
@@ -184,7 +185,7 @@ fn a_damaged_backlog_costs_a_full_copy() {
     store.close().unwrap();
 }
 
-/// It would otherwise commit a write that no replica is told of, or one on a replica.
+/// The writer would otherwise commit a write that no replica is told of, or write on a replica.
 #[test]
 fn a_long_writer_starts_again_if_the_role_changes_under_it() {
     for turn in [RoleChange::Serve, RoleChange::Follow] {

@@ -10,8 +10,9 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
 use crate::hot::{CommandId, DirtyRows, Epoch};
 
-/// The work towards a smaller tier for each row that is loaded under the lock. It keeps up with any
-/// such loads, while finishing could mean moving every row of the tier.
+/// How much shrinking of the hot tier, in rows, is done for each row that is loaded under the lock.
+/// This keeps up with the loads, whereas shrinking without a bound could move every row of the
+/// tier.
 const SHRINKING_PER_LOAD: usize = 256;
 
 impl State {
@@ -24,7 +25,7 @@ impl State {
         found
     }
 
-    /// Takes back the hits since their count stood at `before`, but at most `most`. Returns how many.
+    /// Subtracts up to `most` of the hits counted since the counter was `before`. Returns how many.
     #[inline]
     pub fn take_back_hits(&mut self, before: u64, most: u64) -> u64 {
         // The command may have reset the counters.

@@ -97,7 +97,7 @@ impl State {
                 index
             }
         };
-        // Replay checks the same of what it reads.
+        // `replay` checks this bound too, for the splices that it reads from the journal.
         debug_assert!(range.end <= self.hot.dirty_value(index).len());
         let offset = range.start;
         let removed = range.len();
@@ -273,7 +273,8 @@ impl State {
         Ok(())
     }
 
-    /// For recovery, which finds ids that were given out before the crash.
+    /// Makes new ids start at `id` or above, for recovery that finds ids given out before the
+    /// crash.
     pub fn skip_ids_below(&mut self, id: Id) {
         self.catalog.next_id = self.catalog.next_id.max(id);
     }

@@ -43,9 +43,10 @@ impl Pressure {
     }
 }
 
-/// A large checkpoint merges more writes to a row, and dirty rows answer reads as well as clean
-/// ones. While compactions are behind, checkpoints shrink instead, which slows writers down without
-/// making any one of them wait for long.
+/// The dirty bytes at which a checkpoint is due. It grows with the hot tier, since a large
+/// checkpoint merges more writes to a row, and dirty rows answer reads as well as clean ones. While
+/// compactions are behind it shrinks, which slows writers down without making any one of them wait
+/// for long.
 fn checkpoint_size(
     Budget { dirty, dirty_max, .. }: Budget,
     hot_limit: usize,
@@ -129,7 +130,8 @@ impl State {
             || self.uses.len() >= self.uses_per_checkpoint()
     }
 
-    /// About as many as a checkpoint has rows, if those are of the smallest size.
+    /// How many recorded uses make a checkpoint due: about as many as a checkpoint of tiny rows
+    /// holds.
     #[inline]
     pub(super) fn uses_per_checkpoint(&self) -> usize {
         (self.pressure.budget.dirty / 128).max(1024)

@@ -34,7 +34,7 @@ impl Store {
             return Err(session.wait_for(Obstacle::LongCommands).into());
         }
         if intent == Intent::Write {
-            // The evictor would only try again at once. It looks at the pause itself.
+            // The evictor is exempt, since it would retry at once. It checks for a pause itself.
             if self.pauses(session) && !session.is_evictor {
                 return Err(session.start_again().into());
             }
@@ -52,7 +52,7 @@ impl Store {
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
         session.loads = session.loads.max(1);
-        // A detached transaction counts no hits, so it would never use these up.
+        // A detached transaction counts no hot-tier hits, so no loads are left to deduct from them.
         session.unused_loads = 0;
         let mut txn = Txn::detached(self, &mut workspace, session, clock());
         let mut result = body(&mut txn).and_then(|value| {
@@ -64,7 +64,8 @@ impl Store {
         }
 
         let mut locked = self.lock();
-        // No key may go after the owner has been told that the cap or the policy has changed.
+        // An eviction must not commit if the options have changed since it began, because the new
+        // cap or policy may already have been acknowledged.
         let is_overruled =
             session.is_evictor && !Arc::ptr_eq(&workspace.options, locked.state.options());
         if result.is_ok() && (is_overruled || !may_commit(&locked, &workspace, session)) {
@@ -73,11 +74,12 @@ impl Store {
         }
         let state = &mut *locked.state;
         let start = state.position();
-        // After a failure too: the steps so far are sound, and repeating the rest would fail again.
+        // The removal's pending work is deleted even after a failure: the committed steps are
+        // valid, and resuming the rest would fail again.
         if let Some(work) = workspace.removal.take() {
             state.put(&work, Value::ABSENT, OnDisk::Unknown);
             if result.is_err() {
-                // The stream says that the removal is whole.
+                // Replicas were sent the whole removal, so they now differ. End their stream.
                 state.outgoing_mut().change_role(RoleChange::End);
             }
             state.commit();
@@ -95,15 +97,15 @@ impl Store {
         result.map(|value| (value, locked))
     }
 
-    /// Whether a pause is on, and concerns `session`. A replica goes on following its primary. A
+    /// Whether writes are paused for `session`. A replica goes on following its primary, and a
     /// blocked client is served as part of the write that woke it, which came before the pause.
     fn pauses(&self, session: &Session) -> bool {
         !session.is_applying && session.queue_position == QueuePosition::MAX && self.is_paused()
     }
 }
 
-/// Whether a long command may commit, in spite of all that has happened since it began. If not, it
-/// starts again, and its owner can hold it back or refuse it.
+/// Whether a long command may commit, given any pause or change of replication role since it began.
+/// If not, it starts again, and the server can then hold it back or refuse it.
 fn may_commit(locked: &Locked<'_>, workspace: &Workspace, session: &Session) -> bool {
     let is_held_back =
         workspace.has_first_writes() && !workspace.is_unrepeatable && locked.store.pauses(session);
@@ -120,11 +122,11 @@ pub(crate) struct InterruptedRemoval {
     left: Value,
 }
 
-/// The arguments are the key, and the tree and ranks that were last passed to [`Txn::removal_step`].
+/// Resumes a removal, given the key and the tree and ranks last passed to [`Txn::removal_step`].
 type ResumeRemoval = fn(&mut Txn<'_>, Entry, &[u8], Range<u64>) -> Result<()>;
 
 impl InterruptedRemoval {
-    /// Hides the keys of all that the cold tier lists.
+    /// Finds the unfinished removals in the cold tier, and locks and hides their keys.
     pub fn resume_all(store: &Arc<Store>) -> Result<Vec<Self>, Failure> {
         let prefix = PendingWork::Removal.prefix();
         let mut removals = Vec::new();
@@ -173,8 +175,8 @@ impl<'a> Txn<'a> {
 }
 
 impl View<'_> {
-    /// Keeps the matching keys of the selected database still, for [`Txn::peek`]. It must come before
-    /// any key is opened. Under the lock there is nothing to do.
+    /// Keeps others from writing the matching keys of the selected database, for [`View::peek`].
+    /// Call it before opening any key. Under the execution lock it does nothing.
     pub fn lock_matching(&mut self, pattern: KeyPattern<'_>) -> Result<()> {
         let keyspace = self.keyspace(self.db());
         let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
@@ -192,9 +194,9 @@ impl View<'_> {
 impl Txn<'_> {
     /// Marks a point at which a removal from `key` has only `ranks` of `tree` left to do.
     ///
-    /// A detached transaction that has outgrown its workspace commits here, along with a work from
-    /// which recovery would finish, and the key stays hidden until the end. So the removal must be
-    /// the last thing that its command does which could stop. Replicas are told of the whole
+    /// A detached transaction that has outgrown its workspace commits here, with a row of pending
+    /// work from which recovery can finish the removal. The key stays hidden until the end. So
+    /// nothing that the command does after the removal may stop it. Replicas are sent the whole
     /// command with its first step.
     pub(crate) fn removal_step(
         &mut self,
@@ -237,7 +239,7 @@ mod tests {
     use crate::testing::TestStore;
     use crate::types::StringValue;
 
-    /// Space may have run out while the command waited for its slot.
+    /// A write stall may have begun while the command waited for its turn to run detached.
     #[test]
     fn a_long_writer_waits_for_room_and_a_long_reader_does_not() {
         let store = TestStore::with(|options| options.dirty_size = Some(1000));

@@ -31,7 +31,7 @@ impl<'t, 'a> Events<'t, 'a> {
         Self(txn)
     }
 
-    /// Starts a command whose writes are all to be listed, as `event`.
+    /// Starts a command with keyspace events on: all its writes are listed, under the name `event`.
     pub fn begin(self, event: Event) {
         self.0.notes = Notes { event, lists_all: true, ..Notes::default() };
     }

@@ -63,7 +63,7 @@ impl<'a> LockedTxn<'a> {
         Self(Txn(View::new(store, access, session, now, work_max)))
     }
 
-    /// Only for [`Txn::locked`], which has checked the mode.
+    /// Only [`Txn::locked`] may call this, after checking that the transaction holds the lock.
     #[ref_cast_custom]
     pub(super) fn of(txn: &mut <Self as Deref>::Target) -> &mut Self;
 
@@ -176,12 +176,12 @@ impl<'a> LockedTxn<'a> {
         self.store.stats(self.state())
     }
 
-    /// A rollback does not undo this.
+    /// Replaces the store's options. A rollback does not undo this.
     pub fn set_options(&mut self, options: Options) {
         self.store.set_options(self.state(), options);
     }
 
-    /// A rollback does not undo this.
+    /// Resets the statistics. A rollback does not undo this.
     pub fn reset_counters(&mut self) {
         self.state().reset_counters();
     }

@@ -81,7 +81,7 @@ impl<'t, 'a> Propagation<'t, 'a> {
         }
     }
 
-    /// For a command that sends its results instead.
+    /// Discards the draft, for a command that sends replicas its results instead of itself.
     #[inline]
     pub fn drop_draft(self) {
         self.outgoing().drop_draft();
@@ -93,15 +93,17 @@ impl<'t, 'a> Propagation<'t, 'a> {
         self.outgoing().send_draft(db);
     }
 
-    /// Passes on the bytes of a primary's stream that this transaction applies, and that leave the
-    /// session's database selected. This must come before anything that could commit a step of a bulk removal.
+    /// Passes on to this server's replicas the bytes of the primary's stream that this transaction
+    /// applies. After those bytes, the stream has the session's database selected. Call this before
+    /// anything that could commit a step of a bulk removal.
     pub fn relay(self, bytes: &[u8]) {
         let db = self.0.db();
         self.outgoing().relay(bytes, db);
     }
 
-    /// For a long command that acts outside the store, and so must not run again because a stream
-    /// has begun or ended meanwhile. It propagates just in case. This must come before any write.
+    /// Keeps a long command from running again because a replication stream began or ended
+    /// meanwhile. This is for commands with effects outside the store. Their writes are always
+    /// recorded for replicas, in case a stream begins. Call this before any write.
     pub fn make_unrepeatable(self) {
         if let Access::Detached(workspace) = &mut self.0.access
             && workspace.role != Role::Replica

@@ -21,7 +21,7 @@ const PAGE_BYTES_MAX: usize = MB / 2;
 /// Dirty rows sorted in one hold of the lock.
 const SORTED_PER_HOLD: usize = 4096;
 
-/// Every row of some stretch of keys. It may be empty although more follow.
+/// All rows in one range of keys. A page may be empty although more pages follow.
 pub(crate) struct Page {
     pub rows: BTreeMap<RowKey, Value>,
     /// Where the next page starts, unless this is the last.
@@ -76,7 +76,8 @@ impl Page {
         }
     }
 
-    /// The hot tier's new keys must be sorted, and its epoch must be that of the disk read.
+    /// Lays the hot tier's unsaved rows over the page. The tier's new keys must have been sorted,
+    /// and its epoch must not have changed since the page was read.
     fn overlay_hot(&mut self, hot: &HotTier, prefix: &RowKey, from: &RowKey, most: usize) {
         self.rows.retain(|key, value| {
             if let Some(newer) = hot.unsaved(key) {
@@ -111,7 +112,8 @@ impl Store {
                 return Ok((page, locked.state.position()));
             }
             drop(locked);
-            // A read that is slower than the checkpoints would be overtaken every time.
+            // A checkpoint overtook the read. Hold off others, or a slow read might be retried
+            // forever.
             _checkpoints_held_off = Some(self.hold_checkpoints());
         }
     }

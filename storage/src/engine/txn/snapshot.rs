@@ -44,7 +44,8 @@ impl Snapshot {
             let checkpoints = store.hold_checkpoints();
             let mut seen = None;
             checkpoints.take_if(|locked| {
-                // Between the steps of a bulk removal, its key holds what no client ever saw.
+                // A snapshot must not fall between the steps of a bulk removal, when the key holds
+                // a partial result that no client may see.
                 if let Some(at_point) = at_point.take_if(|_| !locked.state.key_locks().hides_any())
                 {
                     seen = Some((at_point(locked), locked.state.options().clone()));

@@ -44,7 +44,8 @@ pub(super) struct Hold<'a> {
     pub is_alone: bool,
     /// Set by [`LockedTxn::rule_out_waits`].
     pub never_waits: bool,
-    /// The transaction has got past the check for a write stall, so any stall is of its own making.
+    /// The transaction has passed the check for a write stall, so any stall now is due to its own
+    /// writes.
     pub is_admitted: bool,
 }
 
@@ -73,8 +74,9 @@ impl<'a> View<'a> {
         self.now
     }
 
-    /// What deadlines are compared with. Nothing has expired for a primary's commands, since the
-    /// primary ran them at another time and says itself what to remove.
+    /// The time with which deadlines are compared. It is zero for commands from a primary, so
+    /// nothing has expired for them: the primary ran them at another time, and sends its own
+    /// deletions.
     #[inline]
     pub fn expiry_time(&self) -> Millis {
         if self.is_applying() { 0 } else { self.now }
@@ -165,7 +167,8 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    /// Leaves the lock at once, rather than midway, if `work` would not fit under it.
+    /// Stops with [`Stop::Detach`] now, rather than midway, if `work` more would exceed the inline
+    /// limit.
     #[inline]
     pub fn expect_work(&self, work: u64) -> Result<()> {
         if work as usize > self.work_max - self.work_done { Err(Stop::Detach) } else { Ok(()) }
@@ -264,7 +267,7 @@ impl<'a> View<'a> {
         self.prefetch_rows(rows, false)
     }
 
-    /// The same for rows that ascend, with no others between them.
+    /// Like [`View::prefetch`], for rows that ascend with no others between them.
     pub(crate) fn prefetch_neighbours(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
         self.prefetch_rows(rows, true)
     }
@@ -297,9 +300,9 @@ impl<'a> View<'a> {
         if self.session.miss_count() > before { Err(self.stop_for_misses()) } else { Ok(()) }
     }
 
-    /// Has the rows loaded that `search` misses for any of `targets`, a level of a tree at a time. That
-    /// costs an extra search for each, so it does nothing until the command has had more loads than
-    /// the `usual_loads` that it needs with a hot tree.
+    /// Runs `search` for all `targets` to collect their misses, so that one load fetches a tree
+    /// level for them all. That costs an extra search for each, so this does nothing until the
+    /// command has had more than `usual_loads`, the loads that it needs when the tree is hot.
     pub(crate) fn prefetch_searches<T>(
         &mut self,
         usual_loads: u32,

@@ -1,9 +1,9 @@
 //! What a detached transaction has locked, read and written.
 //!
-//! Its keys cannot change, so a row that the hot tier lacks is current on disk, and what was read
-//! once stays right. Rows of collections that it created are invisible to everyone else; when they
-//! outgrow the budget they *spill* straight to the cold tier, under a mark that makes them garbage
-//! unless the commit removes it.
+//! The transaction's locked keys cannot change, so a row that the hot tier lacks is current on
+//! disk, and what was read once stays right. Rows of collections that it created are invisible to
+//! everyone else. When they outgrow the budget they *spill* straight to the cold tier, with a row
+//! of pending work that makes them garbage unless the commit deletes it.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
@@ -66,10 +66,10 @@ pub(super) struct Workspace {
     pub options: Arc<Options>,
     pub changes: Changes,
     pub outgoing: Outgoing,
-    /// The stream's, when the transaction began.
+    /// The replication stream's role and term when the transaction began.
     pub role: Role,
     pub term: u64,
-    /// See [`super::Txn::make_unrepeatable`].
+    /// See [`super::propagation::Propagation::make_unrepeatable`].
     pub is_unrepeatable: bool,
     pub expired: Expired,
     pub locked_keys: HashSet<RowKey, RowHasher>,
@@ -125,7 +125,8 @@ impl Workspace {
         matches!(self.base, Base::Live)
     }
 
-    /// Databases are not flushed or swapped while a long command runs.
+    /// The keyspace of `db`. It can be cached, since no database is flushed or swapped while a long
+    /// command runs.
     pub fn keyspace(&mut self, store: &Store, session: &mut Session, db: u32) -> Id {
         if let Some((_, keyspace)) = self.keyspaces.iter().find(|(known, _)| *known == db) {
             return *keyspace;
@@ -166,7 +167,7 @@ impl Workspace {
         id
     }
 
-    /// For a row of a new collection, whether that has spilled.
+    /// Whether the row's collection has spilled, or `None` if this transaction did not create it.
     fn has_spilled(&self, row: &RowKey) -> Option<bool> {
         (row.table() == Table::Elements).then(|| self.new_ids.get(&row.owner()).copied()).flatten()
     }
@@ -209,7 +210,8 @@ impl Workspace {
         Ok(value)
     }
 
-    /// Only for rows of locked keys: any other could change before it is used.
+    /// Reads `rows` ahead of need. They must belong to locked keys, or they could change before
+    /// use.
     pub fn prefetch(
         &mut self,
         store: &Store,
@@ -300,8 +302,9 @@ impl Workspace {
         blocks
     }
 
-    /// Ends the transaction of one staged key, and returns its row if it has one. Counts and the
-    /// expiry index are worked out from that later. Its other rows wait for the next spill.
+    /// Ends the transaction of one staged key, and returns the key's row if it has one. Counts and
+    /// the expiry index are later derived from that row. The key's other rows wait for the next
+    /// spill.
     pub fn take_staged_key(&mut self) -> Option<(RowKey, Value)> {
         let mut key = None;
         while let Some((row, value)) = self.shared.rows.pop_first() {
@@ -324,7 +327,7 @@ impl Workspace {
 
     /// Makes spilled rows durable, as they must be before the journal refers to them.
     pub fn prepare(&mut self, store: &Store) -> Result<(), Failure> {
-        // The steps of a bulk removal are no larger than this, and must go on.
+        // A step of a bulk removal stays below this size, so it is never refused for lack of space.
         if self.shared.bytes > 2 * self.budget {
             store.check_journal_space(self.shared.bytes as u64)?;
         }
@@ -364,8 +367,9 @@ impl Workspace {
         state.commit();
     }
 
-    /// Whether the writes were made for a stream, or the lack of one, that has since changed. Once a
-    /// step has committed, the stream has what it needs and the rest must follow.
+    /// Whether the replication term has changed since the transaction began, so that it must run
+    /// again. This is never so once a step of a bulk removal has committed: the stream then has the
+    /// whole command, and the remaining steps must follow.
     pub fn is_outdated(&self, state: &State) -> bool {
         let fits_any_stream = self.is_unrepeatable && state.log_writer().role != Role::Replica;
         self.term != state.log_writer().term && !fits_any_stream && self.has_first_writes()

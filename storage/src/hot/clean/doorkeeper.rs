@@ -1,7 +1,7 @@
 //! Remembers which rows were read from the disk lately, in two bytes each.
 //!
-//! The rows of a working set that is larger than probation are dropped before their second use.
-//! Being read from the disk again counts as that use.
+//! If the working set is larger than the probation queue, its rows are dropped before their second
+//! use. So being read from the disk again soon counts as a second use.
 
 use crate::base::row::RowKey;
 
@@ -27,7 +27,8 @@ impl Doorkeeper {
     /// Tells whether `key` was read lately, or else notes it. The tier holds `rows` rows, and about
     /// half as many keys are remembered.
     pub fn has_seen(&mut self, key: &RowKey, rows: usize) -> bool {
-        // The tier's size wavers, and a new table forgets everything.
+        // Resizing forgets every key, so the table is kept through small changes in the tier's
+        // size.
         if !(rows / 4 + 1..=rows).contains(&self.fingerprints.len()) {
             self.fingerprints = vec![FREE; rows / 2 + 1];
         }
@@ -39,7 +40,8 @@ impl Doorkeeper {
             *slot = FREE;
             return true;
         }
-        // If the newer key always won, two that are read in turn would keep each other out for good.
+        // A coin decides collisions. If the newer key always won, two keys that are read in turn
+        // would keep replacing each other, and neither would ever be recognized.
         if *slot == FREE || self.coin.bool() {
             *slot = fingerprint;
         }

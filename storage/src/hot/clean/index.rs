@@ -13,7 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::hot::mark::Mark;
 
-/// A shard is resized all at once, and this many keep that pause short.
+/// The index has 2 to this power of shards. A shard is resized all at once, so having many keeps
+/// that pause short.
 const SHARD_BITS: u32 = 10;
 
 pub(super) const OFFSET_BITS: u32 = 18;
@@ -187,7 +188,7 @@ impl Index {
         shard.slots[home].load(Relaxed) ^ shard.slots[home + Shard::OVERFLOW / 2].load(Relaxed)
     }
 
-    /// The first slot for `hash` of which `read` makes something.
+    /// The first slot for `hash` for whose place `read` returns `Some`, with that result.
     #[inline]
     pub fn find<T>(&self, hash: u64, read: impl Fn(Place) -> Option<T>) -> Option<(Found, T)> {
         let tag = tag_of(hash);
@@ -205,7 +206,8 @@ impl Index {
         }
     }
 
-    /// Readers may race to do this. One of their marks is then lost, which does no harm.
+    /// Concurrent readers may race to set a mark. One of their marks is then lost, which does no
+    /// harm.
     #[inline]
     pub fn set_mark(&self, found: Found, mark: Mark) {
         let slot = slot_of(found.slot >> TAG_SHIFT, mark, found.place());

@@ -1,9 +1,10 @@
 //! Rows that equal what the cold tier holds, absent ones included, packed into segments.
 //!
 //! A row starts *on probation*, uncompressed. When its segment is the oldest, the row is dropped
-//! unless a second command has used it. So a sweep through the archive leaves the working set alone.
-//! A row that passes is compressed and *protected*, and stays for as long as it is used once in
-//! every round of that queue. Nothing is compressed while the tier has memory to spare.
+//! unless a second command has used it. So reading much cold data once leaves the working set
+//! alone. A row that was reused is compressed and moves to the *protected* queue, where it stays as
+//! long as it is used once in every round. Nothing is compressed while the tier has memory to
+//! spare.
 //!
 //! A hit only updates the row's [`Mark`], so it needs no exclusive access.
 
@@ -33,7 +34,7 @@ pub(super) struct CleanRows {
     segments: Segments,
     /// The segment that is being emptied.
     victim: Option<Victim>,
-    /// Until then no row has been dropped, so none can come back and the doorkeeper has no work.
+    /// Until the tier has been full, no row has been dropped, so the doorkeeper need not be asked.
     has_been_full: bool,
     doorkeeper: Doorkeeper,
     dictionaries: Arc<Dictionaries>,
@@ -55,7 +56,8 @@ impl Held<'_> {
         self.segment.stored(&self.value).len()
     }
 
-    /// The mark that the row would need on probation to keep its standing.
+    /// The mark to give the row if a write puts it back on probation. A protected row counts as
+    /// reused.
     pub fn standing(&self) -> Mark {
         if self.segment.queue == Queue::Protected { Mark::REUSED } else { self.found.mark() }
     }
@@ -116,7 +118,7 @@ impl CleanRows {
         Some(Held { rows: self, key, found, segment, value })
     }
 
-    /// Reads the memory where a lookup starts.
+    /// Reads the index slot where a lookup of `key` starts, to bring it into the processor's cache.
     #[inline]
     pub fn touch(&self, key: &RowKey) -> u64 {
         self.index.touch(key.hash_word())
@@ -131,7 +133,7 @@ impl CleanRows {
         self.index.find(key.hash_word(), first_byte).map_or(0, |(_, byte)| byte)
     }
 
-    /// Nearly always the key's value, as it is held.
+    /// Finds a value by its key's hash alone. It may be compressed, and rarely it is another row's.
     #[inline]
     pub fn guess(&self, key: &RowKey) -> Option<&[u8]> {
         let (_, place) = self.index.find(key.hash_word(), Some)?;
@@ -154,7 +156,8 @@ impl CleanRows {
     /// Takes the value that a checkpoint has written, in place of any older one.
     pub fn replace(&mut self, key: &RowKey, value: &Value, mark: Mark) {
         let held = self.find(key).map(|held| (held.found, held.value));
-        // Few deleted keys are asked for again.
+        // Few deleted keys are asked for again, so their absence is cached only if they were
+        // reused.
         let is_worth_holding = !value.is_empty() || mark == Mark::REUSED;
         let Some((found, old)) = held else {
             if is_worth_holding {

@@ -23,7 +23,7 @@ pub(super) const SEGMENT_BYTES: usize = (1 << OFFSET_BITS) - 2 * size_of::<usize
 /// A longer value has pages of its own, so dropping it leaves no hole in the heap.
 const VALUE_LEN_MAX: usize = 16 * KB;
 
-/// The three varints.
+/// The most bytes that a record's three varints take.
 const PREAMBLE_LEN_MAX: usize = 30;
 
 /// Which of the two LRU orders a segment is in.
@@ -47,7 +47,7 @@ pub(super) struct Record<'a> {
     pub extent: Range<usize>,
 }
 
-/// Every lookup comes here, and the library's decoder is too large to be inlined.
+/// Decodes short varints by hand: every lookup needs this, and `prost`'s decoder is not inlined.
 #[inline(always)]
 fn take_varint(bytes: &mut &[u8]) -> u64 {
     let (number, len) = match **bytes {
@@ -86,7 +86,7 @@ pub(super) struct Segment {
     large_bytes: usize,
     /// The records that the index points to.
     pub live_rows: u32,
-    /// The bytes of the others.
+    /// The bytes of the records that the index no longer points to.
     pub garbage: usize,
     /// The rows that got their first use since the segment last moved to the front of its queue.
     pub used_rows: AtomicU32,
@@ -106,7 +106,8 @@ fn as_spare(bytes: Arc<[u8]>) -> Option<Arc<[u8]>> {
 }
 
 impl Segment {
-    /// It is larger than usual only for a first record with a huge key.
+    /// Allocates a segment or reuses `spare`. It exceeds the usual size only if its first record
+    /// does, which takes a huge key.
     pub fn new(queue: Queue, first_len: usize, spare: Option<Arc<[u8]>>) -> Self {
         let allocate = || std::iter::repeat_n(0, SEGMENT_BYTES.max(first_len)).collect();
         Self {
@@ -151,7 +152,7 @@ impl Segment {
         }
     }
 
-    /// The same bytes, without a copy where that can be.
+    /// Like [`Segment::stored`], but as a [`Value`], which shares the memory where it can.
     #[inline]
     pub fn lend(&self, value: Stored) -> Value {
         match value {

@@ -10,7 +10,8 @@ use crate::base::row::{Identity, Value};
 
 const SEGMENTS_MAX: usize = 1 << SEGMENT_BITS;
 
-/// Numbers that are kept free, so that rows can still be added and moved while others are dropped.
+/// Segment numbers that are kept free, so that rows can be added and moved while others are
+/// dropped.
 const SPARE_NUMBERS: usize = SEGMENTS_MAX / 8;
 
 struct Order {
@@ -24,7 +25,8 @@ struct Order {
 pub(super) struct Segments {
     by_number: Vec<Option<Segment>>,
     free_numbers: Vec<usize>,
-    /// The memory of a freed segment. A full tier needs a new one at once, and fresh pages cost faults.
+    /// A freed segment's memory, kept for reuse. A full tier soon needs a new segment, and fresh
+    /// memory costs page faults.
     spare: Option<Arc<[u8]>>,
     orders: [Order; 2],
     garbage: usize,
@@ -139,7 +141,8 @@ impl Segments {
         large
     }
 
-    /// A segment that is being emptied is in no order, and is left to whoever empties it.
+    /// Frees a sealed segment that has no live rows. One that is being emptied is in no LRU order,
+    /// and is freed by the code that empties it.
     #[inline]
     fn free_if_unused(&mut self, number: usize) {
         let segment = self.get(number);
@@ -151,7 +154,7 @@ impl Segments {
         }
     }
 
-    /// The segment must be in no order.
+    /// Frees an empty segment, which must already be out of its LRU order.
     pub fn free(&mut self, number: usize) {
         let segment = self.by_number[number].take().expect("a segment is freed once");
         assert_eq!(segment.live_rows, 0, "the index still points into the segment");
@@ -183,10 +186,11 @@ impl Segments {
         }
     }
 
-    /// A sealed segment of which a third is garbage, if that is true of them all together.
+    /// Finds a sealed segment that is over a third garbage, but only once all segments together
+    /// are.
     #[inline]
     pub fn find_wasteful(&mut self) -> Option<usize> {
-        // The open segments cannot hold all of the excess, so the search succeeds.
+        // The margin covers any garbage in the open segments, so some sealed segment must qualify.
         if self.garbage <= self.bytes() / 3 + self.orders.len() * SEGMENT_BYTES {
             return None;
         }

@@ -1,4 +1,4 @@
-//! Frees memory a segment at a time: its rows are dropped or moved, and then it goes whole.
+//! Frees memory a segment at a time: its rows are dropped or moved, and then the segment is freed.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,13 +13,14 @@ use crate::hot::mark::Mark;
 /// Probation must hold what a command has loaded until that command runs again.
 pub(in crate::hot) const PROBATION_BYTES_MIN: usize = MB;
 
-/// The records whose cache misses in the index overlap.
+/// Records are handled in batches of this many, so that their cache misses in the index overlap.
 const BATCH_LEN: usize = 16;
 
-/// Work is counted in rows. Moving this many bytes, which may mean compressing them, is another.
+/// Work is counted in rows. Moving this many bytes, and perhaps compressing them, counts as one
+/// more.
 const BYTES_PER_WORK: usize = 32;
 
-/// Moving a large row copies none of its bytes, but every few of them start a new segment.
+/// The work of moving a large row. Its bytes are not copied, but a few such rows fill a segment.
 const LARGE_ROW_WORK: usize = 16;
 
 /// A segment that is being emptied, over several holds of the lock if need be.
@@ -27,12 +28,13 @@ const LARGE_ROW_WORK: usize = 16;
 pub(super) struct Victim {
     /// The first record that has not been dealt with.
     next: Place,
-    /// The segment goes for its garbage and not for its age, so all of its rows stay.
+    /// The segment was chosen for its garbage and not its age, so its rows are moved and not
+    /// dropped.
     is_wasteful: bool,
 }
 
 impl CleanRows {
-    /// Does about `work` on the way to `limit` bytes, and tells whether it got there.
+    /// Does about `work` rows' work to shrink to `limit` bytes, and tells whether the limit is met.
     #[inline]
     pub fn shrink(&mut self, limit: usize, mut work: usize) -> bool {
         loop {
@@ -68,7 +70,8 @@ impl CleanRows {
             while let Some(oldest) = self.segments.oldest(Queue::Protected) {
                 let segment = self.segments.get(oldest);
                 let unused_rows = segment.live_rows.saturating_sub(segment.used_rows.load(Relaxed));
-                // Moving nearly every row would free next to nothing.
+                // Emptying a segment whose rows are nearly all in use would free little, so it is
+                // skipped.
                 if unused_rows >= segment.live_rows / 8 || segment.garbage >= segment.len / 8 {
                     return Some(oldest);
                 }

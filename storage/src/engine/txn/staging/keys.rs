@@ -1,4 +1,4 @@
-//! The rows of a staged load's keys, from the order of the file to whole table files.
+//! Sorts the key rows of a staged load, which come in any order, and writes them as table files.
 //!
 //! One thread sorts while the load goes on reading. Compressing costs the most, so the positions are
 //! divided among *lanes*, each of which has a sorter and then writes its files on a thread of its own.
@@ -31,7 +31,7 @@ const DRAFTS_FOLDER: &str = "staging";
 
 const LANES_MAX: usize = 4;
 
-/// About what writing a table file takes.
+/// About the memory that a lane needs to write a table file.
 const LANE_MEMORY: usize = 4 * MB;
 
 const PARCEL_BYTES: usize = 128 * KB;
@@ -40,7 +40,7 @@ const PARCEL_BYTES: usize = 128 * KB;
 #[derive(Default)]
 struct Parcel {
     bytes: Vec<u8>,
-    /// Of each record's key and value.
+    /// The lengths of each record's key and value.
     lengths: Vec<(usize, usize)>,
 }
 
@@ -61,7 +61,7 @@ impl Sorting {
     fn start(directory: PathBuf, budget: usize) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let count = cores.min(budget / LANE_MEMORY).clamp(1, LANES_MAX);
-        // Enough to go on reading while a sorter spills.
+        // The channel holds enough parcels for the load to go on reading while a sorter spills.
         let (parcels, received) = mpsc::sync_channel::<Parcel>(budget / 4 / PARCEL_BYTES);
         let sort = move || {
             let mut lanes: Vec<_> =
@@ -205,11 +205,13 @@ impl Lane<'_> {
         }
         tables.end_file()?;
         drop(keys);
-        // These come last, since the sweeper finds them through their keys.
+        // The expiry rows are written last, since after a failure the sweeper can find them only
+        // through their keys.
         self.write_expiry_index(dues.finish_in(directory)?).map(|()| counts)
     }
 
-    /// Not as table files: their range overlaps the live rows.
+    /// Writes the expiry rows in batches. Table files will not do, as their range overlaps live
+    /// rows.
     fn write_expiry_index(&self, mut dues: Sorted) -> Result<()> {
         let cold = &self.store.cold;
         let (index, mut batch) = (Table::Expiry.prefix(), cold.batch(0));
@@ -225,7 +227,7 @@ impl Lane<'_> {
     }
 }
 
-/// The path of a table file that is being written. Whatever is left there goes with it.
+/// The path of a table file that is being written. Dropping this deletes any file left there.
 struct Draft(PathBuf);
 
 impl Drop for Draft {

@@ -4,8 +4,9 @@
 //! a large result does. Keys come in no useful order, so their rows are sorted on disk, and then
 //! written as whole table files.
 //!
-//! Its keyspaces and collections take their ids from *blocks*. Each block has a mark, which makes
-//! all of its rows garbage unless the swap removes it.
+//! The load's keyspaces and collections take their ids from *blocks* of ids. Each block has a
+//! *mark*, a row of pending work that makes all of the block's rows garbage unless the swap deletes
+//! it.
 
 mod keys;
 
@@ -84,7 +85,8 @@ impl Staging {
         Self { staged, session: Session::default(), keys, place: 0 }
     }
 
-    /// Adds a key, which `fill` gets absent and may leave so. After an error the load is spoilt.
+    /// Adds a key. `fill` is given its absent entry, and need not write it. After an error the load
+    /// must be abandoned.
     pub fn add<E: From<Stop>>(
         &mut self,
         db: u32,
@@ -128,7 +130,8 @@ impl Staging {
         let Staged { store, workspace, databases } = &mut staged;
         if !databases.is_empty() {
             workspace.spill(store)?;
-            // A table file is durable at once, so the marks must be too.
+            // A table file is durable as soon as it is added, so the blocks' marks must be durable
+            // first.
             store.cold.flush()?;
             keys.write(store, databases)?;
             store.cold.flush()?;
@@ -155,7 +158,7 @@ impl Staged {
         }
         let mut locked = Locked::new(store, state);
         let blocks = &mut self.workspace.blocks().firsts;
-        // A backlog of writes need not hold back these few.
+        // `Intent::Read` skips the check for a write stall, which need not delay these few writes.
         locked.run(&mut Session::default(), Intent::Read, |txn| {
             txn.run_alone();
             for db in 0..txn.database_count() {
