@@ -32,7 +32,8 @@ impl<V> Deref for RowMap<V> {
 impl<V> RowMap<V> {
     pub fn with_capacity(len: usize) -> Self {
         let slots = vec![0; (2 * len).next_power_of_two()].into();
-        Self { entries: Vec::with_capacity(len), slots }
+        // Pages that are never touched cost nothing, while outgrowing the vector means copying it.
+        Self { entries: Vec::with_capacity(2 * len), slots }
     }
 
     #[inline]

@@ -69,6 +69,8 @@ pub struct Governor {
     /// The recent peak of all memory outside the hot tier. Checkpoints and flushes come in waves,
     /// and the tier must leave space for the next.
     overhead: usize,
+    /// [`HotUsage::write_reserve`] at the latest tick.
+    write_reserve: usize,
 }
 
 impl Governor {
@@ -79,7 +81,8 @@ impl Governor {
         let maxmemory = server.settings().maxmemory as usize;
         let mut reading =
             Reading { maxmemory, resident: server.resident_size.bytes(), free_pages: 0 };
-        if reading.resident > reading.target() {
+        // Writes take their reserve in large pieces, which scattered free pages cannot serve.
+        if reading.resident > reading.target().min(maxmemory.saturating_sub(self.write_reserve)) {
             memory::return_free_pages();
             reading.resident = server.resident_size.bytes();
         }
@@ -94,6 +97,7 @@ impl Governor {
 
     fn hot_limit(&mut self, reading: Reading, usage: HotUsage) -> usize {
         let outside = reading.resident.saturating_sub(usage.bytes + reading.free_pages);
+        self.write_reserve = usage.write_reserve;
         let faded = self.overhead - self.overhead / Self::FADING;
         self.overhead = faded.max(outside + usage.write_reserve);
         let limit = reading.target().saturating_sub(self.overhead);
