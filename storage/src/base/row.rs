@@ -196,8 +196,17 @@ impl RowKey {
     #[inline(always)]
     fn build(head: &[u8], parts: &[&[u8]]) -> Self {
         let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
-        let mut bytes = if len <= 40 {
-            SmallVec::from_buf_and_len([0; 40], len)
+        let mut inline = [0; 40];
+        // A tree node's key is this short, and is then put together and hashed in registers.
+        if len <= 16 {
+            let mut word = [0; 16];
+            concatenate(&mut word, head, parts);
+            inline[..16].copy_from_slice(&word);
+            let hash = Identity::of(&word[..len]).hash_word();
+            return Self { hash, bytes: SmallVec::from_buf_and_len(inline, len) };
+        }
+        let mut bytes = if len <= inline.len() {
+            SmallVec::from_buf_and_len(inline, len)
         } else {
             SmallVec::from_elem(0, len)
         };

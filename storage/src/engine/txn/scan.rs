@@ -218,7 +218,7 @@ mod tests {
     use crate::testing::TestStore;
 
     #[test]
-    fn a_scan_that_is_slower_than_the_cuts_still_ends() {
+    fn a_scan_that_is_slower_than_the_checkpoints_still_ends() {
         let (store, prefix) = (TestStore::with(|_| {}), RowKey::keyspace(0));
         // A flush would end the test by dropping the tombstones.
         store.alarms.checkpointer.close();
