@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use crate::base::row::{RowKey, Value};
-use crate::base::units::MB;
+use crate::base::units::KB;
 use crate::cold::NEIGHBOURS_MIN;
 use crate::engine::store::Store;
 use crate::hot::Epoch;
 
 /// What one load may bring in. A command that needs more comes back for it.
-const LOAD_BYTES_MAX: usize = MB;
+/// Every client may have a load under way, and those rows are outside the hot tier's budget.
+const LOAD_BYTES_MAX: usize = 256 * KB;
 
 /// The rows that are sorted and read together. Batches follow the order of the commands, so a load
 /// that reaches its size limit serves the first commands fully rather than each one partly.
