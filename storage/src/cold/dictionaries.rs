@@ -12,10 +12,14 @@ use rocksdb::ReadOptions;
 use super::ColdTier;
 use crate::base::error::Failure;
 use crate::base::row::Table;
+use crate::base::units::KB;
 use crate::compression::{Compressor, Dictionaries, Trainer};
 
 /// The rows that a search of the stored keys looks at.
 const SEARCHED_ROWS_MAX: usize = 100_000;
+
+/// A longer row fills a block by itself, and RocksDB's LZ4 decompresses that several times faster.
+const COMPRESSED_LEN_MAX: usize = 2 * KB;
 
 fn key_of(number: u8) -> Vec<u8> {
     [b"dictionary".as_slice(), &[number]].concat()
@@ -62,7 +66,7 @@ impl ColdTier {
     }
 
     pub fn compressor(&self) -> Compressor {
-        Compressor::new(self.dictionaries().clone())
+        Compressor::new(self.dictionaries().clone()).up_to(COMPRESSED_LEN_MAX)
     }
 
     /// Lets dictionaries be added from now on. A directory of format 1 must not get any.

@@ -40,6 +40,7 @@ impl Encoder {
 
 pub(crate) struct Compressor {
     dictionaries: Arc<Dictionaries>,
+    len_max: usize,
     encoder: Option<Encoder>,
     /// The rows since one last shrank, by the binary logarithm of their length.
     failures: [u8; ROW_LENGTHS.end().ilog2() as usize + 1],
@@ -47,13 +48,22 @@ pub(crate) struct Compressor {
 
 impl Compressor {
     pub fn new(dictionaries: Arc<Dictionaries>) -> Self {
-        Self { dictionaries, encoder: None, failures: Default::default() }
+        Self { dictionaries, len_max: usize::MAX, encoder: None, failures: Default::default() }
+    }
+
+    /// Leaves rows of more than `len_max` bytes as they are.
+    pub fn up_to(self, len_max: usize) -> Self {
+        Self { len_max, ..self }
     }
 
     /// The form in which to store `row`: compressed, or else as it is.
     #[inline]
     pub fn stored_form<'a>(&'a mut self, table: Table, row: &'a [u8]) -> &'a [u8] {
-        if is_eligible(table, row) { self.compress(row).unwrap_or(row) } else { row }
+        if row.len() <= self.len_max && is_eligible(table, row) {
+            self.compress(row).unwrap_or(row)
+        } else {
+            row
+        }
     }
 
     fn compress(&mut self, row: &[u8]) -> Option<&[u8]> {

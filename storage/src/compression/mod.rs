@@ -31,8 +31,7 @@ const COMPRESSED: u8 = 0x80;
 
 const MAGIC: [u8; 4] = MAGICNUMBER.to_le_bytes();
 
-/// The lengths of the rows that are compressed. In a shorter row, zstd's framing outweighs the
-/// gain. A longer one fills a block, which RocksDB compresses.
+/// A shorter row cannot make up for zstd's frame, and a longer one is kept outside the segments.
 const ROW_LENGTHS: RangeInclusive<usize> = 32..=16 * KB;
 
 const DICTIONARIES_MAX: usize = COMPRESSED as usize;
