@@ -74,6 +74,13 @@ impl Process {
         wait_for("the process to exit", || self.status())
     }
 
+    /// The peak of its resident bytes so far, unless it is exiting.
+    pub fn peak_memory(&self) -> Result<Option<u64>> {
+        let text = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+        let line = text.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        Ok(line.map(|it| it.trim().parse::<u64>()).transpose()?.map(|kilobytes| kilobytes << 10))
+    }
+
     /// Like [`Process::wait`], and also returns the peak of its resident bytes, as last seen.
     pub fn watch(&mut self, patience: Duration) -> Result<(ExitStatus, u64)> {
         let (start, mut peak) = (Instant::now(), 0);
@@ -82,10 +89,7 @@ impl Process {
                 return Ok((status, peak));
             }
             ensure!(start.elapsed() < patience, "waited {patience:?} for the process to exit");
-            let text = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
-            let line =
-                text.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-            peak = line.map_or(Ok(peak), |it| it.trim().parse().map(|it: u64| it << 10))?;
+            peak = self.peak_memory()?.unwrap_or(peak);
             thread::sleep(Duration::from_millis(5));
         }
     }

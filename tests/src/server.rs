@@ -144,6 +144,13 @@ impl Server {
         self.process.id()
     }
 
+    /// Fails if the process has ever exceeded `bytes` by more than the governor's 15% of slack.
+    pub fn expect_peak_memory(&self, bytes: u64) -> Result<()> {
+        let peak = self.process.peak_memory()?.context("the server is not running")?;
+        ensure!(peak <= bytes / 100 * 115, "a peak of {} MB in {} MB", peak >> 20, bytes >> 20);
+        Ok(())
+    }
+
     /// All that the server has printed, across restarts.
     pub fn log(&self) -> Result<String> {
         Ok(String::from_utf8_lossy(&fs::read(self.launch.log_path())?).into_owned())

@@ -22,6 +22,7 @@ mod lifecycle;
 mod limits;
 mod linearizability;
 mod loading;
+mod long_names;
 mod long_strings;
 mod monitoring;
 mod protocol;

@@ -175,7 +175,13 @@ fn make_on(mut server: Server) -> Result<(Server, Files)> {
     server.restart()?;
     write(&mut server.client()?, 1)?;
     server.kill()?;
-    let mut files = read_files(server.dir())?;
+    let files = needed_files(server.dir())?;
+    Ok((server, files))
+}
+
+/// The files of a stopped server, without what it does not need to start again.
+pub fn needed_files(dir: &Path) -> Result<Files> {
+    let mut files = read_files(dir)?;
     files.retain(|path, _| {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         !["LOG", "LOCK", "OPTIONS", "IDENTITY"].iter().any(|start| name.starts_with(start))
@@ -187,7 +193,7 @@ fn make_on(mut server: Server) -> Result<(Server, Files)> {
             bytes.truncate(64 * (used + 2));
         }
     }
-    Ok((server, files))
+    Ok(files)
 }
 
 fn fixture(version: u32) -> PathBuf {

@@ -9,8 +9,11 @@ use crate::base::error::Failure;
 
 const FORMAT_VERSION: &str = "2";
 
-/// Format 2 only adds to this one, so upgrading a directory changes nothing but its version.
+/// A start upgrades a directory of this format.
 const PREVIOUS_FORMAT_VERSION: &str = "1";
+
+/// The version while an upgrade is rewriting rows, which older builds would not find.
+const UPGRADING_VERSION: &str = "1, being upgraded to 2";
 
 /// The data has a folder of its own, since the server's `dir` may hold Redis's files or any others.
 pub const DATA_FOLDER: &str = "thermocline";
@@ -49,7 +52,7 @@ pub(crate) struct Directory {
     path: PathBuf,
     /// It held no data until this process opened it.
     pub is_new: bool,
-    is_of_previous_format: bool,
+    pub is_of_previous_format: bool,
     /// The system releases the lock when the process ends, however it ends.
     lock: File,
 }
@@ -64,7 +67,7 @@ impl Directory {
         let mut directory = Self::lock(path)?;
         directory.is_new = !directory.format().exists() && !directory.cold().exists();
         if directory.is_new {
-            write_format(&directory.format()).map_err(Failure::at(&directory.format()))?;
+            directory.set_format(FORMAT_VERSION)?;
         }
         directory.verify_format()?;
         if let Err(error) = close_to_others(path) {
@@ -110,7 +113,7 @@ impl Directory {
         let format = self.format();
         match fs::read_to_string(&format).map_err(Failure::at(&format))?.trim() {
             FORMAT_VERSION => Ok(()),
-            PREVIOUS_FORMAT_VERSION => {
+            PREVIOUS_FORMAT_VERSION | UPGRADING_VERSION => {
                 self.is_of_previous_format = true;
                 Ok(())
             }
@@ -121,14 +124,19 @@ impl Directory {
         }
     }
 
-    /// Durably marks the directory as of the current format, so that older builds refuse it. This
-    /// must come before anything is written that they would misread.
-    pub fn upgrade_format(&self) -> Result<(), Failure> {
-        if !self.is_of_previous_format {
-            return Ok(());
-        }
-        write_format(&self.format()).map_err(Failure::at(&self.format()))?;
-        sync_directory(&self.path)?;
+    fn set_format(&self, version: &str) -> Result<(), Failure> {
+        write_format(&self.format(), version).map_err(Failure::at(&self.format()))?;
+        sync_directory(&self.path)
+    }
+
+    /// Makes older builds refuse the directory, while this one still knows to upgrade it.
+    pub fn begin_upgrade(&self) -> Result<(), Failure> {
+        self.set_format(UPGRADING_VERSION)
+    }
+
+    /// Durably marks the directory as of the current format.
+    pub fn end_upgrade(&self) -> Result<(), Failure> {
+        self.set_format(FORMAT_VERSION)?;
         tracing::info!("upgraded the data directory to format {FORMAT_VERSION}");
         Ok(())
     }
@@ -155,10 +163,10 @@ impl Directory {
     }
 }
 
-fn write_format(path: &Path) -> std::io::Result<()> {
+fn write_format(path: &Path, version: &str) -> std::io::Result<()> {
     let draft = path.with_extension("new");
     let mut file = File::create(&draft)?;
-    writeln!(file, "{FORMAT_VERSION}")?;
+    writeln!(file, "{version}")?;
     file.sync_all()?;
     fs::rename(draft, path)
 }

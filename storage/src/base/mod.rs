@@ -5,6 +5,7 @@ pub mod budget;
 pub mod descriptors;
 pub mod directory;
 pub mod disk;
+pub mod disk_key;
 pub mod error;
 pub mod header;
 pub mod kind;

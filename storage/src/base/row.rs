@@ -10,7 +10,10 @@
 //! Pending   kind of work | id, or a row key, or a prefix of some
 //! Uses      keyspace | slot and hash of name
 //! ```
+//!
+//! Row keys sort as they do on disk, where [`disk_key`] abbreviates the long ones.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
 use std::ops::Deref;
@@ -20,6 +23,7 @@ use smallvec::SmallVec;
 use thermocline_proto::slot::key_slot;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::base::disk_key;
 use crate::base::units::Millis;
 pub use crate::base::value::Slice;
 pub(crate) use crate::base::value::Value;
@@ -105,7 +109,7 @@ pub(crate) fn key_row(seed: u64, keyspace: Id, name: &[u8]) -> RowKey {
 /// The row of the key that a row of the expiry index lists.
 pub(crate) fn expiring_key(seed: u64, index_row: &RowKey) -> RowKey {
     debug_assert_eq!(index_row.table(), Table::Expiry);
-    let (keyspace, name) = index_row.disk_key()[size_of::<Millis>()..].split_at(U48_LEN);
+    let (keyspace, name) = index_row.in_table()[size_of::<Millis>()..].split_at(U48_LEN);
     key_row(seed, read_u48(keyspace), name)
 }
 
@@ -235,14 +239,27 @@ impl RowKey {
         Table::ALL[usize::from(self.bytes[0])]
     }
 
-    /// The key within its column family.
-    pub fn disk_key(&self) -> &[u8] {
+    /// The key without its table.
+    #[inline]
+    pub fn in_table(&self) -> &[u8] {
         &self.bytes[1..]
+    }
+
+    /// The key as its column family stores it. The row's value then needs [`disk_key::join_value`].
+    #[inline]
+    pub fn disk_key(&self) -> Cow<'_, [u8]> {
+        disk_key::stored(self.in_table())
+    }
+
+    /// The inverse of [`RowKey::disk_key`], given the key's [`disk_key::rest`].
+    #[inline]
+    pub fn from_disk(table: Table, stored: &[u8], rest: &[u8]) -> Self {
+        Self::build(&[table as u8], &disk_key::parts(stored, rest))
     }
 
     /// The keyspace of a key, or the collection of an element.
     pub fn owner(&self) -> Id {
-        read_u48(self.disk_key())
+        read_u48(self.in_table())
     }
 
     /// The name in a row of [`Table::Keys`].
@@ -254,10 +271,10 @@ impl RowKey {
     /// The deadline in a row of [`Table::Expiry`].
     pub fn due(&self) -> Millis {
         debug_assert_eq!(self.table(), Table::Expiry);
-        read_u64(self.disk_key())
+        read_u64(self.in_table())
     }
 
-    /// The first row key after this one.
+    /// The first row key after this one, which must be short.
     pub fn successor(&self) -> Self {
         self.join(&[&[0]])
     }
@@ -274,6 +291,18 @@ impl RowKey {
     pub fn heap_size(&self) -> usize {
         if self.bytes.spilled() { self.bytes.capacity() } else { 0 }
     }
+}
+
+/// Rows that are gathered to be read together have keys of about this many bytes at most.
+pub(crate) const BATCH_KEY_BYTES_MAX: usize = 256 << 10;
+
+/// The first of `rows`, up to [`BATCH_KEY_BYTES_MAX`].
+pub(crate) fn one_batch(rows: impl Iterator<Item = RowKey>) -> impl Iterator<Item = RowKey> {
+    rows.scan(0, |bytes, row| {
+        let fits = *bytes < BATCH_KEY_BYTES_MAX;
+        *bytes += row.len();
+        fits.then_some(row)
+    })
 }
 
 #[inline(always)]
@@ -310,6 +339,10 @@ impl Hash for RowKey {
 
 impl Ord for RowKey {
     fn cmp(&self, other: &Self) -> Ordering {
+        let (own, others) = (self.in_table(), other.in_table());
+        if disk_key::is_long(own) || disk_key::is_long(others) {
+            return self.bytes[0].cmp(&other.bytes[0]).then_with(|| disk_key::compare(own, others));
+        }
         self.bytes[..].cmp(&other.bytes[..])
     }
 }

@@ -158,7 +158,7 @@ fn live_key(
 }
 
 fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
-    let mut fields = Fields(row.disk_key());
+    let mut fields = Fields(row.in_table());
     let due = fields.word()?;
     let keyspace = fields.u48()?;
     let name = fields.0;
@@ -210,7 +210,7 @@ fn stray_collections(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Fail
     let mut last = LIBRARIES;
     each_row(data.cold, &prefix, |row, _| {
         progress.advance(1);
-        let id = Fields(row.disk_key()).u48()?;
+        let id = Fields(row.in_table()).u48()?;
         if std::mem::replace(&mut last, id) != id
             && !data.has(&owner_row(id))?
             && !data.has(&PendingWork::DeadCollection.row(id))?

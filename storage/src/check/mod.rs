@@ -18,7 +18,7 @@ use crate::base::options::Options;
 use crate::base::progress::Progress;
 use crate::base::row::PendingWork;
 use crate::base::units::MB;
-use crate::cold::{ColdTier, files};
+use crate::cold::{ColdTier, files, format_1};
 use crate::engine::catalog::Catalog;
 use crate::lifecycle::recovery;
 use crate::types::verify::count_rows;
@@ -86,6 +86,9 @@ fn recover_and_verify(
     let cold = &ColdTier::open_shadow(shadow, options.budget())?;
     report.note(cold.verify_files());
     drop(progress);
+    if directory.is_of_previous_format {
+        report.note(format_1::upgrade_shadow(cold));
+    }
     // If the journal is damaged, the cold tier is still the whole database as of some position.
     let replayed = recovery::replay(directory, cold, 0, options, None);
     report.findings.unfinished_results = count_rows(cold, &PendingWork::Construction.prefix())?;

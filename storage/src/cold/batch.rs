@@ -7,6 +7,7 @@ use rocksdb::{ColumnFamily, WriteBatch, WriteOptions};
 use thermocline_proto::schema;
 
 use super::{CATALOG_KEY, ColdTier, end_of};
+use crate::base::disk_key::join_value;
 use crate::base::error::Failure;
 use crate::base::row::{Id, PendingWork, RowKey, Table, Value};
 
@@ -37,7 +38,7 @@ impl Batch<'_> {
         if value.is_empty() {
             self.rows.delete_cf(family, key.disk_key());
         } else {
-            self.rows.put_cf(family, key.disk_key(), value);
+            self.rows.put_cf(family, key.disk_key(), join_value(key.in_table(), value));
         }
     }
 
@@ -57,7 +58,7 @@ impl Batch<'_> {
 
     pub fn delete_under(&mut self, prefix: &RowKey) {
         let family = self.families[prefix.table() as usize];
-        self.rows.delete_range_cf(family, prefix.disk_key(), &end_of(prefix));
+        self.rows.delete_range_cf(family, prefix.in_table(), &end_of(prefix));
     }
 
     pub fn put_catalog(&mut self, catalog: &schema::Catalog) {

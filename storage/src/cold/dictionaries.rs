@@ -69,7 +69,7 @@ impl ColdTier {
         Compressor::new(self.dictionaries().clone()).up_to(COMPRESSED_LEN_MAX)
     }
 
-    /// Lets dictionaries be added from now on. A directory of format 1 must not get any.
+    /// Lets dictionaries be added from now on.
     pub fn start_training(&self) {
         self.dictionaries.trainer.lock().get_or_insert_default();
     }

@@ -8,6 +8,7 @@ mod culprit;
 mod dictionaries;
 #[expect(unsafe_code, reason = "the binding has no call that verifies checksums")]
 pub(crate) mod files;
+pub(crate) mod format_1;
 mod manifest;
 mod pacing;
 mod reads;
@@ -238,8 +239,8 @@ impl ColdTier {
 
     /// About the bytes that table files hold under `prefix`, deleted rows included.
     pub fn bytes_under(&self, prefix: &RowKey) -> u64 {
-        let end = end_of(prefix);
-        let range = rocksdb::Range::new(prefix.disk_key(), &end);
+        let (start, end) = (prefix.disk_key(), end_of(prefix));
+        let range = rocksdb::Range::new(&start, &end);
         self.db.get_approximate_sizes_cf(self.family(prefix.table()), &[range]).iter().sum()
     }
 
@@ -255,7 +256,8 @@ impl ColdTier {
 
     /// Like [`ColdTier::compact`], for the rows from `start` up to `end` or the end of their table.
     pub fn compact_stretch(&self, start: &RowKey, end: Option<&RowKey>) {
-        self.compact_between(start, end.map_or(&end_of(&start.table().prefix()), RowKey::disk_key));
+        let end = end.map_or_else(|| end_of(&start.table().prefix()).into(), RowKey::disk_key);
+        self.compact_between(start, &end);
     }
 
     fn compact_between(&self, start: &RowKey, end: &[u8]) {

@@ -6,8 +6,9 @@ use std::ops::ControlFlow;
 use rocksdb::{DBPinnableSlice, ReadOptions};
 
 use super::{ColdSnapshot, ColdTier, end_of};
+use crate::base::disk_key;
 use crate::base::error::Failure;
-use crate::base::row::{RowKey, Table, Value};
+use crate::base::row::{RowKey, Value};
 use crate::compression::is_compressed;
 
 /// The rows of one read from RocksDB.
@@ -17,6 +18,11 @@ const BATCH_LEN_MAX: usize = 32;
 /// level, whereas filters let a lookup skip most. It also pays only while it passes few other rows.
 pub(crate) const NEIGHBOURS_MIN: usize = 12;
 const OTHER_ROWS_PER_KEY: usize = 8;
+
+fn split_value<'a>(key: &[u8], stored: &'a [u8]) -> Result<(&'a [u8], &'a [u8]), Failure> {
+    disk_key::split_value(key, stored)
+        .ok_or_else(|| Failure::new("a row lacks the rest of its key"))
+}
 
 impl ColdTier {
     pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
@@ -30,18 +36,22 @@ impl ColdTier {
 
     pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
         let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
-        self.value_of(key.table(), found)
+        self.value_of(key, found)
     }
 
     fn value_of(
         &self,
-        table: Table,
+        key: &RowKey,
         found: Result<Option<DBPinnableSlice<'_>>, rocksdb::Error>,
     ) -> Result<Value, Failure> {
         match found.map_err(|error| self.explain(error))? {
-            Some(stored) => self.dictionaries().plain(table, &stored),
+            Some(stored) => self.plain_value(key, &stored),
             None => Ok(Value::ABSENT),
         }
+    }
+
+    fn plain_value(&self, key: &RowKey, stored: &[u8]) -> Result<Value, Failure> {
+        self.dictionaries().plain(key.table(), split_value(key.in_table(), stored)?.1)
     }
 
     /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
@@ -73,7 +83,7 @@ impl ColdTier {
         let mut bytes = 0;
         let mut options = snapshot.map_or_else(ReadOptions::default, ColdSnapshot::new_reads);
         options.fill_cache(snapshot.is_none() && self.caches_next_read());
-        options.set_iterate_upper_bound(last.successor().disk_key());
+        options.set_iterate_upper_bound([&*last.disk_key(), &[0]].concat());
         // A mass deletion may have left any number of tombstones, or of rows that are yet to go.
         options.set_max_skippable_internal_keys(OTHER_ROWS_PER_KEY as u64 * 16);
         let mut steps_left = OTHER_ROWS_PER_KEY * keys.len();
@@ -83,10 +93,10 @@ impl ColdTier {
             && let Some(wanted) = keys.get(values.len())
             && steps_left > 0
         {
-            match key.cmp(wanted.disk_key()) {
+            match key.cmp(&wanted.disk_key()) {
                 Ordering::Less => steps_left -= 1,
                 Ordering::Equal => {
-                    values.push(self.dictionaries().plain(wanted.table(), stored)?);
+                    values.push(self.plain_value(wanted, stored)?);
                     bytes += stored.len();
                     if bytes > bytes_max {
                         return Ok(values);
@@ -122,10 +132,11 @@ impl ColdTier {
         let (mut values, mut bytes, mut longest) = (Vec::with_capacity(keys.len()), 0, 1);
         for mut rest in keys.chunk_by(|a, b| a.table() == b.table()) {
             while let Some(batch @ [first, ..]) = rest.split_off(..batch_len.min(rest.len())) {
-                let (family, keys) =
-                    (self.family(first.table()), batch.iter().map(RowKey::disk_key));
-                for found in self.db.batched_multi_get_cf_opt(family, keys, true, options) {
-                    let value = self.value_of(first.table(), found)?;
+                let family = self.family(first.table());
+                let disk_keys = Vec::from_iter(batch.iter().map(RowKey::disk_key));
+                let found = self.db.batched_multi_get_cf_opt(family, &disk_keys, true, options);
+                for (key, found) in batch.iter().zip(found) {
+                    let value = self.value_of(key, found)?;
                     (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
                     values.push(value);
                     if bytes > bytes_max {
@@ -160,14 +171,15 @@ impl ColdTier {
         options.set_iterate_upper_bound(end_of(prefix));
         let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);
         rows.seek(from.disk_key());
-        while let Some((key, mut value)) = rows.item() {
+        while let Some((key, stored)) = rows.item() {
+            let (rest, mut value) = split_value(key, stored)?;
             let plain;
             if is_compressed(prefix.table(), value) {
                 plain = self.dictionaries().plain(prefix.table(), value)?;
                 value = &plain;
             }
             if let stop @ ControlFlow::Break(_) =
-                visit(RowKey::from_parts(&[&prefix[..1], key]), value)
+                visit(RowKey::from_disk(prefix.table(), key, rest), value)
             {
                 return Ok(stop);
             }

@@ -10,8 +10,9 @@ use rocksdb::{IngestExternalFileOptions, SstFileWriter};
 use super::ColdTier;
 use super::tuning::{FILE_BYTES_MIN, file_bytes};
 use crate::base::budget::Budget;
+use crate::base::disk_key::join_value;
 use crate::base::error::Failure;
-use crate::base::row::Table;
+use crate::base::row::{RowKey, Table};
 use crate::compression::Compressor;
 
 /// A file's filter is built in memory, at about ten bytes for each row. This bounds the rows in a
@@ -67,7 +68,7 @@ impl<'a> Tables<'a> {
     }
 
     /// Keys must ascend.
-    pub fn put(&mut self, disk_key: &[u8], value: &[u8]) -> Result<(), Failure> {
+    pub fn put(&mut self, key: &RowKey, value: &[u8]) -> Result<(), Failure> {
         let file = self.file.get_or_insert_with(|| SstFileWriter::create(self.options));
         if self.rows == 0 {
             let budget = self.budget;
@@ -77,8 +78,9 @@ impl<'a> Tables<'a> {
             file.open(self.draft)?;
         }
         self.tier.learn_from([(self.table, value)])?;
-        let value = self.compressor.stored_form(self.table, value);
-        file.put(disk_key, value)?;
+        let value = join_value(key.in_table(), self.compressor.stored_form(self.table, value));
+        let disk_key = key.disk_key();
+        file.put(&disk_key, &value)?;
         self.rows += 1;
         self.bytes += disk_key.len() + value.len();
         if self.rows >= self.rows_max || self.bytes >= self.bytes_max {

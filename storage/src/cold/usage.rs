@@ -21,7 +21,7 @@ const HALF_LIFE_MS: f64 = 3_600_000.0;
 type Place = [u8; 2 * U48_LEN];
 
 fn place_of(key: &RowKey) -> Place {
-    std::array::from_fn(|index| key.disk_key()[index])
+    std::array::from_fn(|index| key.in_table()[index])
 }
 
 fn row_at(place: &Place) -> RowKey {

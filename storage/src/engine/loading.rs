@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::base::row::{RowKey, Value};
+use crate::base::row::{BATCH_KEY_BYTES_MAX, RowKey, Value};
 use crate::base::units::KB;
 use crate::cold::NEIGHBOURS_MIN;
 use crate::engine::store::Store;
@@ -24,6 +24,8 @@ const THREADS_MAX: usize = 16;
 pub struct Misses {
     /// In the order in which the commands need them.
     wanted: Vec<RowKey>,
+    /// The bytes of the keys in `wanted`.
+    key_bytes: usize,
     /// The stretches of `wanted` that are neighbours on disk.
     neighbours: Vec<Range<usize>>,
     pub(super) loaded: Vec<(RowKey, Value)>,
@@ -38,11 +40,16 @@ impl Misses {
         self.wanted.len()
     }
 
+    /// Leaves the row for a later load if this one has enough.
     pub(super) fn push(&mut self, row: RowKey, epoch: Epoch) {
         if self.wanted.is_empty() {
             self.epoch = epoch;
+            self.key_bytes = 0;
         }
-        self.wanted.push(row);
+        if self.key_bytes < 2 * BATCH_KEY_BYTES_MAX {
+            self.key_bytes += row.len();
+            self.wanted.push(row);
+        }
     }
 
     pub(super) fn clear(&mut self) {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
 use crate::base::options::{Eviction, Ranking};
-use crate::base::row::{RowKey, Table, U48_MAX, u48};
+use crate::base::row::{BATCH_KEY_BYTES_MAX, RowKey, Table, U48_MAX, u48};
 use crate::base::units::MB;
 use crate::cold::usage::{Usage, usage_row};
 use crate::engine::changes::Cause;
@@ -174,11 +174,12 @@ impl Evictor {
         from: &RowKey,
         most: usize,
     ) -> Result<Page, Failure> {
-        let (mut keys, mut bytes) = (Vec::new(), 0);
+        let (mut keys, mut key_bytes, mut bytes) = (Vec::new(), 0, 0);
         let end = self.store.cold.scan(prefix, from, |key, value| {
-            if keys.len() == most {
+            if keys.len() == most || key_bytes >= BATCH_KEY_BYTES_MAX {
                 return ControlFlow::Break(key);
             }
+            key_bytes += key.len();
             bytes += (key.len() + value.len()) as u64;
             keys.push((key, Header::read(value).0.deadline));
             ControlFlow::Continue(())

@@ -9,7 +9,7 @@ use crate::base::error::Failure;
 use crate::base::options::Options;
 use crate::base::progress::Progress;
 use crate::base::row::{Id, PendingWork, read_u48};
-use crate::cold::{ColdTier, mark_dead};
+use crate::cold::{ColdTier, format_1, mark_dead};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
 use crate::engine::store::Recovered;
@@ -28,6 +28,9 @@ pub(super) fn recover(
     let disk = Disk::estimate(&directory, options.disk_max)?;
     let cold = ColdTier::open(&directory.cold(), options.budget().within(disk))?;
     drop(opening);
+    if directory.is_of_previous_format {
+        format_1::upgrade(&directory, &cold)?;
+    }
 
     let fsync = options.fsync;
     let stored = cold.catalog()?.and_then(|catalog| catalog.replication).unwrap_or_default();
@@ -49,7 +52,6 @@ pub(super) fn recover(
             number + 1
         )));
     }
-    directory.upgrade_format()?;
     cold.start_training();
     cold.warm_up()?;
     // The old journal is deleted next, so the cold tier must hold all of it.

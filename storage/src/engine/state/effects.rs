@@ -9,7 +9,7 @@ use thermocline_proto::schema::{Database, EffectRef};
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
-use crate::base::row::{Id, RowKey, Table, U48_MAX, Value, read_u64};
+use crate::base::row::{Id, RowKey, Table, U48_MAX, Value};
 use crate::base::units::Position;
 use crate::cold::ColdTier;
 use crate::engine::state::{Expired, State};
@@ -74,7 +74,7 @@ impl State {
             "a key's row starts with a header"
         );
         if row.table() == Table::Expiry && !value.is_empty() {
-            self.note_due(read_u64(row.disk_key()));
+            self.note_due(row.due());
         }
         let index = self.hot.dirty_index(row).unwrap_or_else(|| self.make_dirty(row, on_disk));
         let value = value.into_owned();

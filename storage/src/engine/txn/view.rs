@@ -4,7 +4,7 @@ use super::events::Notes;
 use super::workspace::Workspace;
 use crate::base::error::{Result, Stop};
 use crate::base::options::Options;
-use crate::base::row::{Id, RowKey, Table, Value};
+use crate::base::row::{Id, RowKey, Table, Value, one_batch};
 use crate::base::units::Millis;
 use crate::engine::session::{Intent, Lookups, Obstacle, Session};
 use crate::engine::state::{Savepoint, State};
@@ -283,7 +283,7 @@ impl<'a> View<'a> {
             Access::Detached(workspace) => {
                 return Ok(workspace.prefetch(
                     self.store,
-                    rows.take(PREFETCH_MAX).collect(),
+                    one_batch(rows).take(PREFETCH_MAX).collect(),
                     are_neighbours,
                 )?);
             }
@@ -291,7 +291,7 @@ impl<'a> View<'a> {
         let hot = hold.state.hot();
         let before = self.session.miss_count();
         let cold = rows.take(self.work_max - self.work_done).filter(|row| !hot.contains(row));
-        for row in cold.filter(|row| !hold.is_new(row)).take(PREFETCH_MAX) {
+        for row in one_batch(cold.filter(|row| !hold.is_new(row))).take(PREFETCH_MAX) {
             self.session.misses.push(row, hot.epoch());
         }
         if are_neighbours {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::{Hash, INDEX, deadline_of, has_passed, split_packed, stamp_len};
 use crate::base::error::{Result, Stop};
-use crate::base::row::{Part, RowKey};
+use crate::base::row::{BATCH_KEY_BYTES_MAX, Part, RowKey};
 use crate::base::units::Millis;
 use crate::btree::Direction;
 use crate::engine::txn::view::{PREFETCH_MAX, View};
@@ -89,9 +89,12 @@ impl Hash {
         let prefix = self.entry.part_row(Part::SubKey, &[], &[]);
         let mut rows = Vec::<RowKey>::new();
         loop {
+            let mut key_bytes = 0;
             while rows.len() < PREFETCH_MAX
+                && key_bytes < BATCH_KEY_BYTES_MAX
                 && let Some(item) = items.next(view, &self.entry)?
             {
+                key_bytes += prefix.len() + item.len();
                 rows.push(prefix.join(&[item]));
             }
             if rows.is_empty() {

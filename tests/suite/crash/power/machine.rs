@@ -12,6 +12,7 @@ use thermocline_tests::server::Settings;
 use thermocline_tests::{Program, Server};
 
 use super::disk::{Disk, Fate};
+use crate::sample::{Files, write_files};
 use crate::support::build_preload;
 
 /// Kills the server `more` changes after one that matches, as `recorder.c` describes.
@@ -61,6 +62,12 @@ impl Machine {
     /// Puts a synced file in the server's `dir`.
     pub fn place(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
         fs::write(self.server.dir().join(name), bytes)?;
+        Disk::holding(self.server.dir()).map(|disk| self.disk = disk)
+    }
+
+    /// Replaces all that is in the server's `dir` with synced files.
+    pub fn place_all(&mut self, files: &Files) -> Result<()> {
+        write_files(self.server.dir(), files)?;
         Disk::holding(self.server.dir()).map(|disk| self.disk = disk)
     }
 

@@ -1,4 +1,4 @@
-//! Power cuts after an operation that promises a file or a sync, and during a first start's import.
+//! Power cuts after an operation that promises a file or a sync, and during an import or an upgrade.
 
 use std::fs;
 use std::path::Path;
@@ -13,6 +13,7 @@ use super::disk::Fate;
 use super::machine::{Machine, Trap};
 use super::{ANY_FATE, CHANGES_IN_A_START, crash_count};
 use crate::support::{expect, seed};
+use crate::{long_names, sample};
 
 #[test]
 fn an_answered_backup_and_save_are_on_the_disk() -> Result<()> {
@@ -95,6 +96,29 @@ fn an_interrupted_import_is_done_once_and_whole() -> Result<()> {
             expect(&mut client, "LRANGE list 0 -1", r#"["a"]"#)
         };
         trial().with_context(|| format!("{name}, {trap:?}. {}", machine.server.log_tail()))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_upgrade_from_format_1_survives_power_cuts() -> Result<()> {
+    let files = sample::read_files(&long_names::fixture("killed"))?;
+    let mut rng = Rng::with_seed(seed()?);
+    for _ in 0..crash_count()? {
+        let mut machine = Machine::new(&[], "")?;
+        machine.place_all(&files)?;
+        // The first change to a file after the search for long names.
+        let trap = Trap { pattern: "create */FORMAT.new *", skipped: 0, more: rng.u32(..70) };
+        let mut trial = || {
+            machine.start_into(&trap)?;
+            machine.wait_for_trap()?;
+            machine.lose_power(ANY_FATE, &mut rng)?;
+            machine.server.check()?;
+            machine.server.start_again()?;
+            long_names::verify_killed(&machine.server)?;
+            machine.server.kill_and_check()
+        };
+        trial().with_context(|| format!("{trap:?}. {}", machine.server.log_tail()))?;
     }
     Ok(())
 }

@@ -4,7 +4,7 @@
 //! divided among *lanes*, each of which has a sorter and then writes its files on a thread of its own.
 //!
 //! ```text
-//! a record's key:  place (2) | position | name
+//! a record's key:  place (2) | the row's key on disk, without its keyspace | the rest of a long key
 //! ```
 //!
 //! The *place* is the index of the key's database in the load. It sorts as the keyspace does, and
@@ -17,6 +17,7 @@ use std::thread::{self, JoinHandle};
 
 use thermocline_proto::schema::Database;
 
+use crate::base::disk_key::{self, ABBREVIATED_LEN};
 use crate::base::error::{Failure, Result};
 use crate::base::header::Header;
 use crate::base::progress::Progress;
@@ -94,9 +95,13 @@ impl Keys {
 
     #[inline]
     pub fn push(&mut self, place: u16, row: &RowKey, value: &[u8]) -> Result<()> {
-        let (Parcel { bytes, lengths }, rest) = (&mut self.parcel, &row.disk_key()[U48_LEN..]);
-        [&place.to_be_bytes(), rest, value].iter().for_each(|part| bytes.extend_from_slice(part));
-        lengths.push((size_of_val(&place) + rest.len(), value.len()));
+        let Parcel { bytes, lengths } = &mut self.parcel;
+        let start = bytes.len();
+        bytes.extend_from_slice(&place.to_be_bytes());
+        bytes.extend_from_slice(&row.disk_key()[U48_LEN..]);
+        bytes.extend_from_slice(disk_key::rest(row.in_table()));
+        lengths.push((bytes.len() - start, value.len()));
+        bytes.extend_from_slice(value);
         if bytes.len() + size_of_val(&lengths[..]) >= PARCEL_BYTES { self.send() } else { Ok(()) }
     }
 
@@ -179,10 +184,13 @@ impl Lane<'_> {
         let (mut row, mut previous) = (Vec::new(), Vec::new());
         while let Some((key, value)) = keys.next_record()? {
             let (place, rest) = (usize::from(u16::from_be_bytes([key[0], key[1]])), &key[2..]);
-            let (keyspace, name) = (u48(self.databases[place].keyspace), &rest[U48_LEN..]);
+            let keyspace = u48(self.databases[place].keyspace);
             std::mem::swap(&mut row, &mut previous);
             row.clear();
             [&keyspace, rest].iter().for_each(|part| row.extend_from_slice(part));
+            let (stored, left_out) = row.split_at(row.len().min(ABBREVIATED_LEN));
+            let key = RowKey::from_disk(Table::Keys, stored, left_out);
+            let name = key.key_name();
             if row == previous {
                 let name = name[..name.len().min(100)].escape_ascii();
                 return Err(Failure::new(format_args!("key \"{name}\" comes twice")).into());
@@ -192,7 +200,7 @@ impl Lane<'_> {
                 // A file that went on into this keyspace would overlap those of other lanes.
                 tables.end_file()?;
             }
-            tables.put(&row, value)?;
+            tables.put(&key, value)?;
             let (header, _) = Header::read(value);
             *count += 1;
             *expiring_count += u64::from(header.deadline.is_some());
