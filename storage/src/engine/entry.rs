@@ -494,8 +494,9 @@ impl Entry {
         }
         let (old_due, new_due) = (old.and_then(Header::due), new.and_then(Header::due));
         if old_due != new_due {
-            if let Some(due) = old_due {
-                txn.delete(&RowKey::expiry(due, &self.row))?;
+            match old_due {
+                Some(due) => txn.delete(&RowKey::expiry(due, &self.row))?,
+                None => txn.note_new_deadline(),
             }
             if let Some(due) = new_due {
                 txn.put(&RowKey::expiry(due, &self.row), Value::MARK, OnDisk::No)?;

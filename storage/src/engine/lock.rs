@@ -51,11 +51,14 @@ impl Store {
         self.unblocked.notify_all();
     }
 
-    /// Makes a change that may end a write stall, and wakes the writers if it does.
+    /// Makes a change that may end a write stall or a wait for the expirer, and wakes the writers if it does.
     pub(crate) fn ease_stall(&self, state: &mut State, change: impl FnOnce(&mut State)) {
         let was_stalled = state.is_write_stalled();
+        let was_rationed = state.has_too_many_deadlines();
         change(state);
-        if was_stalled && !state.is_write_stalled() {
+        if (was_stalled && !state.is_write_stalled())
+            || (was_rationed && !state.has_too_many_deadlines())
+        {
             self.wake_blocked(state);
         }
     }
@@ -72,6 +75,7 @@ impl Store {
             Some(Obstacle::LongCommands) => !locks.admits_long_command(),
             Some(Obstacle::WriteStall) => state.is_write_stalled() && !state.is_out_of_space(),
             Some(Obstacle::Eviction) => self.space() == Space::Evicting,
+            Some(Obstacle::Expiry) => state.has_too_many_deadlines(),
             None => false,
         };
         if !is_blocked {
@@ -100,6 +104,7 @@ impl<'a> Locked<'a> {
         body: impl FnOnce(&mut LockedTxn<'_>) -> Result<T, E>,
     ) -> Result<T, E> {
         let state = &mut *self.state;
+        state.await_expirer(session)?;
         if intent == Intent::Write {
             state.admit_writer(session)?;
         }

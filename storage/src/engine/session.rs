@@ -24,6 +24,7 @@ pub(crate) enum Obstacle {
     Reservations,
     WriteStall,
     Eviction,
+    Expiry,
 }
 
 /// The keys that were looked up, by whether they existed.
@@ -62,6 +63,8 @@ pub struct Session {
     /// How many rows were loaded for the session's commands and not yet looked up. Finding such a
     /// row does not count as a hot-tier hit.
     pub(super) unused_loads: u64,
+    /// The rows that the session has added to the expiry index, and the state has yet to count.
+    pub(super) new_deadlines: u64,
     // The rest belongs to the current command.
     pub(super) command: CommandId,
     /// Kept across retries, so that a random pick asks for the rows that were loaded for it.
@@ -87,6 +90,7 @@ impl Default for Session {
             is_evictor: false,
             observed: 0,
             unused_loads: 0,
+            new_deadlines: 0,
             command: CommandId::NONE,
             seed: fastrand::u64(..),
             loads: 0,
@@ -136,7 +140,7 @@ impl Session {
 
     /// Whether the session was last stopped because writes have outrun the disk.
     pub fn waits_for_disk(&self) -> bool {
-        matches!(self.obstacle, Some(Obstacle::WriteStall | Obstacle::Eviction))
+        matches!(self.obstacle, Some(Obstacle::WriteStall | Obstacle::Eviction | Obstacle::Expiry))
     }
 
     #[cold]

@@ -11,12 +11,16 @@ use crate::base::units::{Millis, clock};
 use crate::engine::driver::{LookAhead, Next, OwnThread, Retry, Task, TaskError};
 use crate::engine::lock::Locked;
 use crate::engine::session::{Intent, Session};
+use crate::engine::state::State;
 use crate::engine::store::Store;
 use crate::engine::txn::Txn;
 use crate::replication::Role;
 
 /// The rows of the index that are read at a time.
 const PAGE_LEN: usize = 256;
+
+/// The expirer is behind if a page is this much overdue. New deadlines are then rationed.
+const LAG_MAX: Millis = 500;
 
 /// A hash with more expired fields than this loses them in steps, off the lock.
 const INLINE_FIELDS_MAX: u64 = 16;
@@ -48,9 +52,13 @@ pub fn expire_due(store: &Store, committed: impl FnMut(&mut Locked<'_>)) -> Resu
         earliest_left: Millis::MAX,
         failure: None,
         has_met_pause: false,
+        is_behind: false,
+        removed: 0,
     };
     let outcome = expirer.walk(store, start, now);
-    store.state().note_due(if outcome.is_ok() { expirer.earliest_left } else { start });
+    let mut state = store.state();
+    state.note_due(if outcome.is_ok() { expirer.earliest_left } else { start });
+    store.ease_stall(&mut state, State::stop_rationing_deadlines);
     outcome
 }
 
@@ -74,12 +82,16 @@ struct Expirer<Committed> {
     /// A key that cannot be read holds up no other, so its failure is kept for the end.
     failure: Option<Failure>,
     has_met_pause: bool,
+    is_behind: bool,
+    /// The keys and fields that are gone, and have yet to allow new deadlines.
+    removed: u64,
 }
 
 enum Step {
-    Done,
-    /// More of the key's fields have expired.
-    Partial,
+    /// With the number of fields that the key has lost, if it stays.
+    Done(u64),
+    /// More of the key's fields have expired than that.
+    Partial(u64),
     Postponed,
 }
 
@@ -111,12 +123,30 @@ impl<Committed: FnMut(&mut Locked<'_>)> Expirer<Committed> {
         self.due = due;
         self.current = 0;
         self.look_ahead = LookAhead::default();
+        if let Some(last) = self.due.last() {
+            self.is_behind = last.deadline + LAG_MAX < clock();
+        }
         while self.current < self.due.len() && !self.has_met_pause {
             OwnThread::ALONE.step(store, self);
+            self.pace_clients(store);
             if self.steps > 0 {
                 std::thread::sleep(STEP_PAUSE);
             }
         }
+    }
+
+    fn pace_clients(&mut self, store: &Store) {
+        let removed = std::mem::take(&mut self.removed);
+        if removed == 0 {
+            return;
+        }
+        store.ease_stall(&mut store.state(), |state| {
+            if self.is_behind {
+                state.ration_deadlines(removed);
+            } else {
+                state.stop_rationing_deadlines();
+            }
+        });
     }
 
     fn move_on(&mut self, is_done: bool) {
@@ -169,10 +199,13 @@ impl<Committed: FnMut(&mut Locked<'_>)> Task for Expirer<Committed> {
 
     fn committed(&mut self, locked: &mut Locked<'_>, step: Step) {
         (self.committed)(locked);
+        if let Step::Done(fields) | Step::Partial(fields) = step {
+            self.removed += fields.max(1);
+        }
         match step {
-            Step::Done => self.move_on(true),
-            Step::Partial if self.steps + 1 < STEPS_MAX => self.steps += 1,
-            Step::Partial | Step::Postponed => self.move_on(false),
+            Step::Done(_) => self.move_on(true),
+            Step::Partial(_) if self.steps + 1 < STEPS_MAX => self.steps += 1,
+            Step::Partial(_) | Step::Postponed => self.move_on(false),
         }
     }
 
@@ -196,7 +229,7 @@ impl<Committed: FnMut(&mut Locked<'_>)> Task for Expirer<Committed> {
 fn expire(txn: &mut Txn<'_>, Due { key, deadline }: &Due) -> Result<Step> {
     let Some(db) = txn.observe(|state| state.catalog().number_of(key.owner())) else {
         // The keyspace is staged, or was flushed and the sweeper has yet to get here.
-        return Ok(Step::Done);
+        return Ok(Step::Done(0));
     };
     // The clock may have gone back, or a long command may be using the key.
     if *deadline >= txn.now() || !txn.can_write(key) {
@@ -206,11 +239,13 @@ fn expire(txn: &mut Txn<'_>, Due { key, deadline }: &Due) -> Result<Step> {
     if entry.expired_elements > INLINE_FIELDS_MAX && txn.is_inline() {
         return Err(Stop::Detach);
     }
-    if entry.expired_elements > 0 {
+    let expired = entry.expired_elements;
+    if expired > 0 {
         let most = txn.options().scattered_edits_max().min(STEP_FIELDS_MAX);
         entry.remove_expired(txn, INLINE_FIELDS_MAX.max(most as u64))?;
     }
-    Ok(if entry.expired_elements > 0 { Step::Partial } else { Step::Done })
+    let removed = expired - entry.expired_elements;
+    Ok(if removed < expired { Step::Partial(removed) } else { Step::Done(removed) })
 }
 
 #[cfg(test)]
@@ -223,6 +258,40 @@ mod tests {
     use crate::engine::keyspace::key_counts;
     use crate::testing::TestStore;
     use crate::types::StringValue;
+
+    #[test]
+    fn a_client_cannot_set_deadlines_faster_than_a_late_expirer_removes_keys() {
+        const BACKLOG: u64 = 50_000;
+        let store = TestStore::with(|_| {});
+        let set = |txn: &mut Txn<'_>, number: u64, deadline| {
+            let entry = txn.open(&number.to_be_bytes())?;
+            StringValue::set(txn, entry, b"v", Some(deadline)).map(drop)
+        };
+        for first in (0..BACKLOG).step_by(1000) {
+            store.write(|txn| (first..first + 1000).try_for_each(|number| set(txn, number, 1)));
+        }
+        let mut client = Session::default();
+        let (mut removed, mut added) = (0, 0);
+        // The client tries to set three deadlines for each key that goes, on a key that is hot.
+        expire_due(&store, |locked| {
+            removed += 1;
+            for _ in 0..3 {
+                if locked.state.has_too_many_deadlines() {
+                    break;
+                }
+                let outcome = locked.run(&mut client, Intent::Write, |txn| {
+                    txn.run_alone();
+                    txn.open(&BACKLOG.to_be_bytes())?.delete(txn)?;
+                    set(txn, BACKLOG, Millis::MAX / 2)
+                });
+                added += u64::from(outcome.is_ok());
+            }
+        })
+        .unwrap();
+        assert_eq!(removed, BACKLOG);
+        assert!((BACKLOG..BACKLOG * 3 / 2).contains(&added), "{added} deadlines were set");
+        assert!(!store.state().has_too_many_deadlines());
+    }
 
     #[test]
     fn a_pause_stops_the_walk_and_the_next_one_finishes_it() {

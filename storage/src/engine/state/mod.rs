@@ -1,10 +1,11 @@
 //! Everything that the execution lock guards. Only this module writes its fields.
 //!
 //! [`effects`] changes the data, [`caching`] moves rows between the tiers without changing them, and
-//! [`pressure`] decides when writers must wait.
+//! [`pressure`] and [`expiry`] decide when writers must wait.
 
 mod caching;
 mod effects;
+mod expiry;
 mod pressure;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use thermocline_proto::schema;
 
 pub(crate) use self::effects::Savepoint;
 use self::effects::Undo;
+use self::expiry::Expiry;
 use self::pressure::Pressure;
 use crate::base::options::Options;
 use crate::base::row::RowKey;
@@ -57,8 +59,7 @@ pub(crate) struct State {
     last_command: CommandId,
     /// Tasks to wake when a key lock is released or a write stall ends.
     blocked: Vec<Waker>,
-    /// No row of the expiry index is due before this time.
-    next_due: Millis,
+    expiry: Expiry,
     uses: RecentUses,
     log_writer: LogWriter,
     /// The effects of this hold of the lock, which the journal has yet to be handed.
@@ -91,7 +92,7 @@ impl State {
             counters: Counters::default(),
             last_command: CommandId::NONE,
             blocked: Vec::new(),
-            next_due: 0,
+            expiry: Expiry::default(),
             uses: RecentUses::default(),
             log_writer,
             unqueued: Vec::new(),
@@ -189,20 +190,6 @@ impl State {
         for task in self.blocked.drain(..) {
             task.wake();
         }
-    }
-
-    /// Returns where a walk of the expiry index must start, if anything is due before `now`. The
-    /// walker then owes a call of [`State::note_due`] with the earliest deadline that it leaves.
-    pub fn take_due(&mut self, now: Millis) -> Option<Millis> {
-        if self.next_due >= now {
-            return None;
-        }
-        Some(std::mem::replace(&mut self.next_due, Millis::MAX))
-    }
-
-    #[inline]
-    pub fn note_due(&mut self, due: Millis) {
-        self.next_due = self.next_due.min(due);
     }
 
     /// Notes a use for the evictor. Reads never wait for a checkpoint, so they go unnoted while one

@@ -140,6 +140,11 @@ impl<'a> Txn<'a> {
         }
     }
 
+    /// Notes that a key which the expiry index did not list has entered it.
+    pub(in crate::engine) fn note_new_deadline(&mut self) {
+        self.session.new_deadlines += 1;
+    }
+
     pub(crate) fn allocate_id(&mut self) -> Id {
         let View { store, access, .. } = &mut self.0;
         match access {
