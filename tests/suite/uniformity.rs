@@ -138,3 +138,30 @@ fn check_chi_squared(counts: impl Iterator<Item = u32>) -> Result<()> {
     ensure!(statistic < bound, "chi-squared is {statistic:.0}, above {bound:.0}");
     Ok(())
 }
+
+/// Keys with one hash tag share a cluster slot, and so lie in a tiny part of the keyspace.
+#[test]
+fn randomkey_is_fair_within_and_beside_hash_tags() -> Result<()> {
+    const PICKS: usize = 3000;
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let mut client = server.client()?;
+    let groups = [("{large}", 6000), ("{small}", 1000), ("plain", 3000)];
+    for (prefix, count) in groups {
+        fill(&mut client, "MSET", (0..count).map(|it| [format!("{prefix}{it}"), "v".into()]))?;
+        client.run("RANDOMKEY")?;
+    }
+    client.run_ok("DEBUG EVICT")?;
+    let picks = client.pipeline([["RANDOMKEY"]; PICKS])?;
+    for (prefix, count) in groups {
+        let is_in_group = |pick: &&Reply| pick.text().is_ok_and(|it| it.starts_with(prefix));
+        let mut own = Vec::from_iter(picks.iter().filter(is_in_group));
+        // The size of a tag is only estimated, to within a fifth or so.
+        let fair = PICKS * count / 10_000;
+        assert!((fair / 3..fair * 3).contains(&own.len()), "{prefix} got {} picks", own.len());
+        let len = own.len();
+        own.sort();
+        own.dedup();
+        assert!(own.len() > len / 2, "{prefix}: {} distinct keys in {len} picks", own.len());
+    }
+    Ok(())
+}

@@ -7,7 +7,7 @@ use thermocline_proto::schema::Database;
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::{PendingWork, RowKey, U48_MAX, Value};
+use crate::base::row::{PendingWork, RowKey, Value};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
 use crate::engine::txn::locked::LockedTxn;
@@ -21,7 +21,7 @@ pub struct KeyCounts {
     pub expiring_keys: u64,
 }
 
-fn live_kind(value: &[u8], now: Millis) -> Option<Kind> {
+pub(super) fn live_kind(value: &[u8], now: Millis) -> Option<Kind> {
     let (header, _) = Header::read(value);
     (!header.is_expired(now)).then_some(header.kind)
 }
@@ -109,24 +109,4 @@ pub fn each_key(view: &mut View<'_>, mut visit: impl FnMut(&[u8])) -> Result<()>
         })?;
     }
     Ok(())
-}
-
-/// A key near a random position: close to uniform, as in Redis.
-pub fn random_key(view: &mut View<'_>) -> Result<Option<Vec<u8>>> {
-    // Choosing among neighbours evens out the gaps between positions.
-    const CANDIDATES: usize = 16;
-    let mut cursor = view.rng().u64(..=U48_MAX);
-    let mut has_wrapped = false;
-    let mut names: Vec<Vec<u8>> = Vec::new();
-    while names.len() < CANDIDATES {
-        cursor = scan_keys(view, cursor, (CANDIDATES - names.len()) as u64, |name, _| {
-            if !names.iter().any(|known| known == name) {
-                names.push(name.to_vec());
-            }
-        })?;
-        if cursor == 0 && std::mem::replace(&mut has_wrapped, true) {
-            break;
-        }
-    }
-    Ok(view.rng().choice(names))
 }

@@ -13,7 +13,9 @@ use crate::base::options::Options;
 use crate::base::units::Position;
 use crate::cold::ColdTier;
 use crate::engine::checkpoint::Checkpoints;
+use crate::engine::dead_ranges::DeadRanges;
 use crate::engine::entry::FindExpiringElements;
+use crate::engine::random_key::Surveys;
 use crate::engine::space::SpaceGauge;
 use crate::engine::state::{Counters, State};
 use crate::journal::Journal;
@@ -34,6 +36,8 @@ pub struct Store {
     pub(crate) alarms: Alarms,
     pub(super) checkpoints: Checkpoints,
     pub(super) space: SpaceGauge,
+    pub(crate) dead_ranges: DeadRanges,
+    pub(super) surveys: Surveys,
     /// Held by a snapshot that waits for bulk removals to end, so that no new one begins.
     pub(super) removal_gate: Mutex<()>,
     pub(super) expiring_elements: FindExpiringElements,
@@ -98,6 +102,8 @@ impl Store {
             alarms: Alarms::default(),
             checkpoints: Checkpoints::default(),
             space: SpaceGauge::default(),
+            dead_ranges: DeadRanges::default(),
+            surveys: Surveys::default(),
             removal_gate: Mutex::new(()),
             expiring_elements,
             is_paused: OnceLock::new(),

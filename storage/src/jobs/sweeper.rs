@@ -1,4 +1,5 @@
-//! The sweeper: gives back the space of deleted collections and flushed keyspaces.
+//! The sweeper: gives back the space of deleted collections and flushed keyspaces, and compacts the
+//! deleted rows that are in the way of scans.
 //!
 //! It reads its pending work from the cold tier alone. So it learns of a deletion only after the
 //! checkpoint that holds it, and its own writes cannot become durable before that checkpoint. Ids
@@ -6,7 +7,7 @@
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -28,6 +29,10 @@ const REMNANT_BYTES_MAX: u64 = MB as u64;
 const WORK_ROWS_PER_SCAN: usize = 256;
 const TICK: Duration = Duration::from_secs(5);
 
+/// Compactions for scans pause for this many times as long as they took, since steady deletions
+/// would keep them going.
+const REST_PER_WORK: u32 = 4;
+
 pub(crate) struct Sweeper {
     store: Arc<Store>,
     /// The evictor and imports sweep too, on their own threads.
@@ -45,6 +50,7 @@ impl Sweeper {
 
     pub fn run(&self) {
         let mut needs_flush = false;
+        let mut rested_at = Instant::now();
         loop {
             match self.sweep() {
                 Ok(true) => needs_flush = true,
@@ -56,10 +62,39 @@ impl Sweeper {
                 Err(_) if self.is_closed() => {}
                 Err(failure) => tracing::error!("cannot sweep deleted data: {failure}"),
             }
+            let start = Instant::now();
+            if start >= rested_at {
+                match self.compact_dead_ranges() {
+                    Err(failure) if !self.is_closed() => {
+                        tracing::error!("cannot compact deleted rows: {failure}")
+                    }
+                    _ => rested_at = Instant::now() + start.elapsed() * REST_PER_WORK,
+                }
+            }
             if !self.store.alarms.sweeper.wait(TICK) {
                 return;
             }
         }
+    }
+
+    /// A snapshot keeps deleted rows, and a compaction needs room for its output.
+    fn can_compact(&self) -> bool {
+        !self.store.cold.has_snapshots() && !self.store.disk().is_starved()
+    }
+
+    fn compact_dead_ranges(&self) -> Result<(), Failure> {
+        let Store { cold, dead_ranges, .. } = &*self.store;
+        let prefixes = dead_ranges.costly(cold);
+        if prefixes.is_empty() || !self.can_compact() || self.store.backup_shortfall().is_some() {
+            return Ok(());
+        }
+        self.store.checkpoint_now();
+        cold.flush()?;
+        for prefix in prefixes {
+            cold.compact(&prefix);
+            dead_ranges.forget(&prefix);
+        }
+        Ok(())
     }
 
     /// Tells whether there was anything to do.
@@ -122,8 +157,7 @@ impl Sweeper {
     /// Compacts the deleted range `dead`, which RocksDB would not do by itself. The row of pending
     /// work, `work`, is deleted only once the space is back.
     fn compact(&self, work: &RowKey, dead: &RowKey) -> Result<(), Failure> {
-        // A snapshot keeps the rows, and a compaction needs room for its output.
-        if self.store.cold.has_snapshots() || self.store.disk().is_starved() {
+        if !self.can_compact() {
             return Ok(());
         }
         self.store.cold.compact(dead);
@@ -173,8 +207,6 @@ fn release_key(batch: &mut Batch<'_>, key: &RowKey, header: Header) {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Instant;
-
     use super::*;
     use crate::cold::mark_dead;
     use crate::testing::TestStore;

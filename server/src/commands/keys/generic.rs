@@ -162,6 +162,6 @@ fn scan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn randomkey(view: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.bulk_or_null(keyspace::random_key(view)?);
+    out.bulk_or_null(thermocline_storage::random_key(view)?);
     Ok(())
 }

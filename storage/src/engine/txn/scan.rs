@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use rocksdb::ReadOptions;
+use rocksdb::{PerfContext, PerfMetric, ReadOptions};
 
 use super::view::Access;
 use super::workspace::{Base, Workspace};
@@ -26,6 +26,13 @@ pub(crate) struct Page {
     pub rows: BTreeMap<RowKey, Value>,
     /// Where the next page starts, unless this is the last.
     pub resume: Option<RowKey>,
+    /// The deleted rows that were passed to fill the page.
+    deleted: u64,
+}
+
+/// How many tombstones RocksDB's iterators have passed on this thread.
+fn tombstones_passed() -> u64 {
+    PerfContext::default().metric(PerfMetric::InternalDeleteSkippedCount)
 }
 
 impl Page {
@@ -41,6 +48,7 @@ impl Page {
         most: usize,
     ) -> Result<Self, Failure> {
         let (mut rows, mut bytes) = (Vec::new(), 0);
+        let tombstones_before = tombstones_passed();
         let end = cold.scan_with(options, prefix, from, |key, value| {
             if rows.len() >= most || bytes >= PAGE_BYTES_MAX {
                 return ControlFlow::Break(key);
@@ -49,7 +57,8 @@ impl Page {
             rows.push((key, value.into()));
             ControlFlow::Continue(())
         })?;
-        Ok(Self { rows: rows.into_iter().collect(), resume: end.break_value() })
+        let deleted = tombstones_passed() - tombstones_before;
+        Ok(Self { rows: rows.into_iter().collect(), resume: end.break_value(), deleted })
     }
 
     /// Lays `newer` rows over the page, which ends early if there are more than `most`.
@@ -70,6 +79,7 @@ impl Page {
             }
             if value.is_empty() {
                 self.rows.remove(key);
+                self.deleted += 1;
             } else {
                 self.rows.insert(key.clone(), value.clone());
             }
@@ -83,6 +93,7 @@ impl Page {
             if let Some(newer) = hot.unsaved(key) {
                 *value = newer.clone();
             }
+            self.deleted += u64::from(value.is_empty());
             !value.is_empty()
         });
         for keys in hot.new_keys(from) {
@@ -163,6 +174,10 @@ impl View<'_> {
             }
         };
         self.session.observed = self.session.observed.max(position);
+        let end = page.resume.as_ref().unwrap_or(prefix);
+        if self.store.dead_ranges.note(from, end, page.rows.len() as u64, page.deleted) {
+            self.store.alarms.sweeper.ring();
+        }
         Ok(page)
     }
 
@@ -216,6 +231,25 @@ mod tests {
 
     use super::*;
     use crate::testing::TestStore;
+
+    #[test]
+    fn deleted_rows_that_scans_keep_passing_are_compacted_away() {
+        let (store, prefix) = (TestStore::with(|_| {}), RowKey::collection(1 << 40));
+        // Neither a flush nor a compaction may come for another reason.
+        store.alarms.checkpointer.close();
+        store.alarms.compactor.close();
+        let mut batch = store.cold.batch(0);
+        for number in 0..5000 {
+            batch.delete(&prefix.join(&[&u48(number)]));
+        }
+        batch.commit().unwrap();
+        let deleted = || store.write(|txn| txn.scan(&prefix, &prefix, 1)).deleted;
+        assert_eq!(deleted(), 5000);
+        let start = Instant::now();
+        while deleted() > 0 {
+            assert!(start.elapsed().as_secs() < 20, "the tombstones stay");
+        }
+    }
 
     #[test]
     fn a_scan_that_is_slower_than_the_checkpoints_still_ends() {
