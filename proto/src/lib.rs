@@ -10,4 +10,4 @@ pub mod request;
 pub mod schema;
 pub mod words;
 
-pub use compat::{geohash, glob, hyperloglog, number, slot};
+pub use compat::{bloom, geohash, glob, hyperloglog, number, slot};

@@ -24,6 +24,7 @@ mod linearizability;
 mod loading;
 mod long_names;
 mod long_strings;
+mod modules;
 mod monitoring;
 mod protocol;
 mod pubsub;

@@ -19,6 +19,7 @@ mod input;
 mod libraries;
 mod listpack;
 mod lzf;
+mod module;
 mod output;
 mod packed;
 mod payload;
@@ -37,6 +38,7 @@ use crc::{CRC_64_REDIS, Crc, Table};
 
 pub use self::error::Error;
 pub use self::libraries::{LibrariesError, dump_libraries, read_libraries};
+pub use self::module::ModuleWriter;
 pub use self::packed::{Text, Texts};
 pub use self::payload::{Payload, PayloadWriter};
 pub use self::piece::{Consumer, Fields, Group, History, Kind, Node, Pending, Piece, StreamId};

@@ -1,6 +1,7 @@
 //! The pieces of a value, whatever its encoding.
 
 use super::{Text, Texts};
+use crate::bloom::Chain;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -10,6 +11,7 @@ pub enum Kind {
     SortedSet,
     Hash,
     Stream,
+    Bloom,
 }
 
 /// Milliseconds in the upper half, and a sequence number in the lower.
@@ -36,6 +38,10 @@ pub enum Piece<'a> {
         value: &'a [u8],
         deadline: Option<u64>,
     },
+
+    // A Bloom filter is: Bits ..., Chain.
+    Bits(&'a [u8]),
+    Chain(&'a Chain),
 
     // A stream is: { Entry ..., Node } ..., History, { Group, Pending ...,
     // { Consumer, Owned ... } ..., Released ... } ..., and then perhaps Producers.

@@ -4,9 +4,9 @@ use std::io::BufRead;
 
 use super::error::{Error, Problem};
 use super::input::Input;
-use super::value_reader::{Source, module_name};
+use super::value_reader::Source;
 use super::version::Dialect;
-use super::{Value, codes};
+use super::{Value, codes, module};
 use crate::number::parse_u64;
 
 /// Earlier versions end without a checksum.
@@ -99,10 +99,10 @@ impl<R: BufRead> Reader<R> {
                     return unsupported("the functions of a release candidate of Redis 7.0");
                 }
                 codes::MODULE_AUX => {
-                    let name = module_name(input.length()?);
+                    let name = module::name_of(input.length()?);
                     // These say whether the record comes before or after the keys.
                     input.skip_lengths(2)?;
-                    if !skip_module_values(input)? {
+                    if !module::skip_items(input)? {
                         return unsupported(format!("the data of the module {name}"));
                     }
                 }
@@ -164,27 +164,7 @@ fn verify_end(input: &mut Input<impl BufRead>, version: u16) -> Result<(), Probl
 fn skip_metadata(input: &mut Input<impl BufRead>) -> Result<(), Problem> {
     for _ in 0..input.length()? {
         let _class = input.array::<4>()?;
-        skip_module_values(input)?;
+        module::skip_items(input)?;
     }
     Ok(())
-}
-
-/// Skips what a module has saved, and tells whether that is empty: nothing but counts of zero, as
-/// Redis Stack saves while it has no search index.
-fn skip_module_values(input: &mut Input<impl BufRead>) -> Result<bool, Problem> {
-    let mut is_empty = true;
-    loop {
-        match input.length()? {
-            0 => return Ok(is_empty),
-            1 | 2 => {
-                is_empty &= input.length()? == 0;
-                continue;
-            }
-            3 => _ = input.array::<4>()?,
-            4 => _ = input.array::<8>()?,
-            5 => input.pieces(&mut Vec::new(), |_, _| Ok::<_, Problem>(()))?,
-            _ => return Err(Problem::Damaged("a module's data is malformed")),
-        }
-        is_empty = false;
-    }
 }

@@ -6,7 +6,7 @@ use super::error::{Error, Halt, Problem};
 use super::input::Input;
 use super::packed::{Container, Item, Items};
 use super::version::Dialect;
-use super::{Kind, Piece, codes, stream_reader};
+use super::{Kind, Piece, codes, module, stream_reader};
 use crate::number::parse_f64_bound;
 
 /// The latest deadline that Redis gives a hash field.
@@ -25,7 +25,8 @@ pub(super) struct Source<R> {
     pub dialect: Dialect,
     /// The key that is being read, for messages.
     pub key: Option<Vec<u8>>,
-    /// The type of the value that comes next, if one does.
+    /// The type of the value that comes next, if one does. For a module's value, the code is the
+    /// version of its encoding.
     unread: Option<(u8, Kind)>,
     buffers: [Vec<u8>; 2],
 }
@@ -50,8 +51,12 @@ impl<R: BufRead> Source<R> {
     pub fn expect_value(&mut self, code: u8) -> Result<(), Problem> {
         let kind = match (kind_of(code, self.dialect), code, self.dialect) {
             (Some(kind), ..) => kind,
-            (_, codes::MODULE | codes::MODULE_EARLY, _) => {
-                let name = module_name(self.input.length()?);
+            (_, codes::MODULE, _) => {
+                self.unread = Some(module::identify(self.input.length()?)?);
+                return Ok(());
+            }
+            (_, codes::MODULE_EARLY, _) => {
+                let name = module::name_of(self.input.length()?);
                 return Err(Problem::Unsupported(format!("the module type {name}")));
             }
             (_, codes::ARRAY, Dialect::Redis) => {
@@ -91,12 +96,6 @@ fn kind_of(code: u8, dialect: Dialect) -> Option<Kind> {
     })
 }
 
-/// A module type's id is nine characters of six bits each, and ten bits of version.
-pub(super) fn module_name(id: u64) -> String {
-    const ALPHABET: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-    (0..9).map(|index| char::from(ALPHABET[(id >> (58 - 6 * index)) as usize & 63])).collect()
-}
-
 impl<R: BufRead> Value<'_, R> {
     pub fn kind(&self) -> Kind {
         self.kind
@@ -118,6 +117,7 @@ impl<R: BufRead> Value<'_, R> {
             Kind::SortedSet => read_scored(input, code, buffers, &mut visit),
             Kind::Hash => read_fields(input, code, source.dialect, buffers, &mut visit),
             Kind::Stream => stream_reader::read(input, code, &mut buffers[0], &mut visit),
+            Kind::Bloom => module::read_bloom(input, &mut buffers[0], &mut visit),
         };
         source.unread = None;
         for buffer in buffers.iter_mut().filter(|buffer| buffer.capacity() > KEPT_CAPACITY_MAX) {

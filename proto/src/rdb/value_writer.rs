@@ -4,7 +4,8 @@
 use std::io::{self, Write};
 
 use super::output::Output;
-use super::{StreamWriter, Version, codes};
+use super::{ModuleWriter, StreamWriter, Version, codes, module};
+use crate::bloom::{Chain, Filter};
 
 /// Starts a value of some type. Each method declares a length, and exactly that much must follow.
 pub struct ValueWriter<'w, W> {
@@ -58,6 +59,16 @@ impl<'w, W: Write> ValueWriter<'w, W> {
             Version::Redis88 => codes::STREAM_5,
         };
         self.start_with_length(code, nodes).map(|out| StreamWriter::new(out, code))
+    }
+
+    /// `push_bits` is called for each filter of the chain in turn, to push its bytes.
+    pub fn bloom<E: From<io::Error>>(
+        self,
+        chain: &Chain,
+        push_bits: impl FnMut(&mut ModuleWriter<'w, W>, &Filter) -> Result<(), E>,
+    ) -> Result<(), E> {
+        ModuleWriter(self.start_with_length(codes::MODULE, module::BLOOM_ID)?)
+            .bloom(chain, push_bits)
     }
 
     fn start(self, code: u8) -> io::Result<&'w mut Output<W>> {

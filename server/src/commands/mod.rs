@@ -2,11 +2,13 @@
 //! Each folder's `mod.rs` gathers those lists in a [`Group`], and [`GROUPS`] lists the groups.
 
 pub mod admin;
+mod bloom;
 pub mod collections;
 mod hash;
 mod help;
 mod keys;
 mod list;
+mod modules;
 mod primary_only;
 pub mod scripts;
 pub mod session;
@@ -43,6 +45,7 @@ pub static GROUPS: &[Group] = &[
     set::GROUP,
     sorted_set::geo::GROUP,
     stream::GROUP,
+    bloom::GROUP,
     keys::GROUP,
     session::TRANSACTIONS_GROUP,
     session::PUBSUB_GROUP,

@@ -16,7 +16,7 @@ bitflags::bitflags! {
         /// A key was deleted to keep the data within `maxdisk`.
         const EVICTED = 1 << 7;
         const STREAM = 1 << 8;
-        /// Never happens: there are no modules.
+        /// A write to a type that Redis has in a module.
         const MODULE = 1 << 9;
         const NEW = 1 << 10;
         const KEYSPACE = 1 << 11;

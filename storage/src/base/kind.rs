@@ -33,4 +33,5 @@ kinds! {
     List = 3, "list";
     Set = 4, "set";
     Stream = 5, "stream";
+    Bloom = 6, "MBbloom--";
 }

@@ -8,13 +8,16 @@ use thermocline_proto::rdb::{self, ValueWriter, Version};
 
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::row::{Id, RowKey};
-use crate::base::units::Millis;
+use crate::base::units::{KB, Millis};
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 use crate::types::digest::Digest;
 use crate::types::rdb::Transfer;
 use crate::types::verify::{Parts, Stored};
+
+/// The [`DataType::REDIS_NUMBER`] of every type that Redis has in a module.
+pub(super) const MODULE_NUMBER: u32 = 5;
 
 /// Every `entry` that is passed here exists and is of this type, except in [`DataType::load_rdb`].
 pub(crate) trait DataType {
@@ -82,4 +85,9 @@ pub(crate) enum LikelyRow {
 /// What [`DataType::resume_removal`] returns for a type that never removes in steps.
 pub(super) fn no_such_removal() -> Result<()> {
     Err(Stop::inconsistent("a removal names a key of another type"))
+}
+
+/// The most bytes of a Bloom filter that stay in the key's row. A longer row is costly to read cold.
+pub(super) fn packed_len_max(view: &View<'_>) -> usize {
+    view.options().string_inline_size.min(16 * KB)
 }

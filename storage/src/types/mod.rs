@@ -4,6 +4,7 @@
 //! A type's folder has its operations, and in `data_type.rs` what every type must provide. The
 //! modules beside the folders serve them all.
 
+mod bloom;
 mod hash;
 mod list;
 mod set;
@@ -23,6 +24,7 @@ pub mod value;
 pub(crate) mod verify;
 
 pub use self::algebra::{Algebra, Combine, Operation};
+pub use self::bloom::{Addition, Bloom};
 pub use self::hash::{Hash, Picker, Span};
 pub use self::list::{Elements, List, ListWriter};
 pub use self::set::{Members, Set, SetBuilder};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use thermocline_proto::rdb::{self, ValueWriter, Version};
 
 use super::stream::Stream;
-use super::{Hash, List, Set, SortedSet, StringValue};
+use super::{Bloom, Hash, List, Set, SortedSet, StringValue};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
@@ -45,6 +45,10 @@ macro_rules! with_type {
             }
             Kind::Set => {
                 type $T = Set;
+                $body
+            }
+            Kind::Bloom => {
+                type $T = Bloom;
                 $body
             }
             Kind::Stream => {
@@ -141,6 +145,7 @@ pub fn load(
         rdb::Kind::List => Kind::List,
         rdb::Kind::Set => Kind::Set,
         rdb::Kind::Stream => Kind::Stream,
+        rdb::Kind::Bloom => Kind::Bloom,
     };
     with_type!(kind, T => T::load_rdb(txn, entry, value, deadline))?;
     debug_assert!(entry.kind().is_none_or(|loaded| loaded == kind));

@@ -5,6 +5,7 @@ mod bulk;
 mod contended;
 mod lists;
 mod modelled;
+mod modules;
 mod power;
 mod streams;
 mod transactions;
@@ -43,6 +44,7 @@ trait Workload: Sync {
 
 fn workloads() -> Vec<Box<dyn Workload>> {
     let mut workloads = modelled::workloads();
+    workloads.extend(modules::workloads());
     workloads.extend(contended::workloads());
     workloads.push(Box::new(lists::Jobs));
     workloads.extend(transactions::workloads());

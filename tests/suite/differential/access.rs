@@ -69,7 +69,9 @@ fn categories_are_those_of_redis() -> Result<()> {
     assert!(shared.len() > 200);
     let mut categories = names(redis, "ACL CAT")?;
     categories.remove("array");
-    assert_eq!(names(ours, "ACL CAT")?, categories);
+    let mut with_modules = categories.clone();
+    with_modules.extend(["bloom"].map(String::from));
+    assert_eq!(names(ours, "ACL CAT")?, with_modules);
     let mut wrong = Vec::new();
     for category in categories {
         let line = format!("ACL CAT {category}");

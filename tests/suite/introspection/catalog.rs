@@ -42,8 +42,9 @@ fn every_command_is_declared_as_in_redis() -> Result<()> {
         Ok(summaries)
     });
     let (ours, theirs) = (ours?, theirs?);
-    // Redis declares no subcommands of DEBUG.
-    let is_ours_alone = |name: &str| name.starts_with("debug") || name == "backup";
+    // Redis declares no subcommands of DEBUG, and this build of it has no modules.
+    let is_ours_alone =
+        |name: &str| name.starts_with("debug") || name == "backup" || name.contains('.');
     let differences: Vec<_> = (ours.iter())
         .filter(|(name, summary)| !is_ours_alone(name) && theirs.get(*name) != Some(summary))
         .map(|(name, summary)| {

@@ -233,8 +233,3 @@ fn waits_and_buffers_of_clients_are_counted() -> Result<()> {
         })
     })
 }
-
-#[test]
-fn the_list_of_modules_is_empty() -> Result<()> {
-    expect(&mut start()?.client()?, "MODULE LIST", "[]")
-}

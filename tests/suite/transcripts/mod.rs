@@ -17,6 +17,9 @@ use thermocline_tests::{Client, Program, Server};
 use self::case::{Case, Row, Scope};
 use crate::support::{NO_FSYNC, SUB_KEYED, abridged, knob};
 
+/// The transcripts of commands that the tests' build of Redis lacks.
+const MODULE_FILES: &[&str] = &["/bloom.txt:"];
+
 #[test]
 fn hot() -> Result<()> {
     Mode::PLAIN.replay()
@@ -81,6 +84,10 @@ impl Mode {
             case.name.contains(&filter) || case.rows.iter().any(|row| row.place.contains(&filter))
         });
         ensure!(!cases.is_empty(), "no case's name or file contains {filter:?}");
+        if self.program == Program::Redis {
+            let needs_module = |row: &Row| MODULE_FILES.iter().any(|file| row.place.contains(file));
+            cases.retain(|case| !case.rows.iter().any(needs_module));
+        }
 
         let mut failures = Vec::new();
         let (together, alone): (Vec<_>, Vec<_>) =

@@ -93,7 +93,7 @@ impl<'a> Sketch<'a> {
     /// Adds an element, and returns whether a register changed. If so, the caller must mark the
     /// estimate as stale. A sparse string turns dense rather than grow past `sparse_len_max`.
     pub fn add(&mut self, element: &[u8], sparse_len_max: usize) -> Result<bool, Invalid> {
-        let hash = murmur_hash_64a(element);
+        let hash = super::murmur::hash_64a(element, 0xadc8_3b19);
         let rest = hash >> INDEX_BITS | 1 << (u64::BITS - INDEX_BITS);
         self.raise(hash as usize % REGISTERS, rest.trailing_zeros() as u8 + 1, sparse_len_max)
     }
@@ -229,20 +229,6 @@ impl Union {
 }
 
 /// Austin Appleby's MurmurHash64A, with the seed that the format fixes.
-fn murmur_hash_64a(bytes: &[u8]) -> u64 {
-    const SEED: u64 = 0xadc8_3b19;
-    let spread = |word: u64| word.wrapping_mul(0xc6a4_a793_5bd1_e995);
-    let fold = |word: u64| word ^ word >> 47;
-    let (words, rest) = bytes.as_chunks();
-    let mut hash = words.iter().fold(SEED ^ spread(bytes.len() as u64), |hash, word| {
-        spread(hash ^ spread(fold(spread(u64::from_le_bytes(*word)))))
-    });
-    if !rest.is_empty() {
-        hash = spread(hash ^ rest.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte)));
-    }
-    fold(spread(fold(hash)))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -17,7 +17,7 @@ pub const COMMANDS: &[Command] = &[
     Command::unlocked("shutdown", -1, shutdown).served_when_busy_if(has_nosave).always_served()
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data, and SAVE also writes an RDB.", "O(dirty rows)"),
     Command::control("module|list", 2, module_list).flags(Flags::ADMIN)
-        .doc("", "Returns an empty list, since the server loads no modules.", ""),
+        .doc("", "Lists the modules of Redis whose types are built in.", ""),
     Command::control("module|help", 2, crate::commands::help::help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
     Command::unlocked("debug|evict", 2, debug_evict).served_when_stale()
@@ -71,7 +71,7 @@ fn shutdown(server: &Server, client: &mut Client, args: Args<'_>, out: &mut Outp
 }
 
 fn module_list(_: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.array(0);
+    crate::commands::modules::list(out);
     Ok(())
 }
 

@@ -132,7 +132,7 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
     for text in ["mode", "standalone", "role", role, "modules"] {
         out.bulk(text);
     }
-    out.array(0);
+    crate::commands::modules::list(out);
     Ok(())
 }
 

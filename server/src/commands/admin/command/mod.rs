@@ -8,6 +8,7 @@ use thermocline_proto::glob;
 use thermocline_proto::request::OwnedRequest;
 
 use crate::commands::help::help;
+use crate::commands::modules::MODULES;
 use crate::commands::prelude::*;
 use crate::state::clients::Client;
 use crate::state::command::{self, Entry};
@@ -103,7 +104,12 @@ fn list(_: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcom
         let value = args.bytes()?.to_ascii_lowercase();
         let category = Categories::named(&value).unwrap_or(Categories::empty());
         match &*kind {
-            b"MODULE" => found.clear(),
+            b"MODULE" => {
+                let module =
+                    MODULES.iter().find(|it| value.eq_ignore_ascii_case(it.name.as_bytes()));
+                let category = module.map_or(Categories::empty(), |module| module.category);
+                found.retain(|subject| subject.categories().intersects(category));
+            }
             b"ACLCAT" => found.retain(|subject| subject.categories().intersects(category)),
             b"PATTERN" => found.retain(|subject| glob::matches(&value, subject.name.as_bytes())),
             _ => return Err(Error::SYNTAX),

@@ -8,6 +8,7 @@ mod storage;
 
 use std::fmt::{Display, Write};
 
+use crate::commands::modules::{MODULES, Module, VERSION};
 use crate::commands::prelude::*;
 use crate::state::clients::Client;
 use crate::state::server::Server;
@@ -33,7 +34,7 @@ const SECTIONS: &[(&str, Section, bool)] = &[
     ("Stats", activity::stats, true),
     ("Replication", replication::section, true),
     ("CPU", |_, report| process::cpu(report), true),
-    ("Modules", |_, _| {}, true),
+    ("Modules", |_, report| modules(report), true),
     ("Commandstats", activity::commands, false),
     ("Errorstats", activity::errors, true),
     ("Latencystats", activity::latencies, false),
@@ -51,6 +52,13 @@ const STORELESS_SECTIONS: &[(&str, StorelessSection)] = &[
     ("Persistence", storage::loading),
     ("CPU", |_, report| process::cpu(report)),
 ];
+
+fn modules(report: &mut Report) {
+    const REST: &str = "api=1,filters=0,usedby=[],using=[],options=[]";
+    for Module { name, .. } in MODULES {
+        report.field("module", format_args!("name={name},ver={VERSION},{REST}"));
+    }
+}
 
 #[derive(Default)]
 struct Report(String);
