@@ -2,13 +2,29 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::LazyLock;
 
 pub(super) const MAXMEMORY_MIN: u64 = 64 << 20;
 
 pub(super) fn default_maxmemory() -> u64 {
+    budget(installed(), own_cgroup_limit())
+}
+
+fn installed() -> u64 {
     let system = rustix::system::sysinfo();
-    let installed = system.totalram * u64::from(system.mem_unit);
-    budget(installed, own_cgroup_limit())
+    system.totalram * u64::from(system.mem_unit)
+}
+
+/// The longest request that the machine, or the container, can hold on top of `maxmemory`.
+pub(super) fn request_bytes_max(maxmemory: u64) -> usize {
+    static USABLE: LazyLock<u64> = LazyLock::new(|| maxmemory_max().min(usable(installed())));
+    room_for_request(*USABLE, maxmemory) as usize
+}
+
+/// A transaction's queue holds a request a second time. A sixteenth of `maxmemory` is within what
+/// clients may hold anyway.
+fn room_for_request(usable: u64, maxmemory: u64) -> u64 {
+    (usable.saturating_sub(maxmemory) / 2).max(maxmemory / 16)
 }
 
 /// The largest `maxmemory` that fits in the process's cgroup.
@@ -91,6 +107,12 @@ mod tests {
     fn a_tenth_of_the_limit_is_left_to_the_kernel() {
         assert_eq!(usable(1000 << 20), 900 << 20);
         assert_eq!(usable(50 << 20), MAXMEMORY_MIN);
+    }
+
+    #[test]
+    fn a_request_gets_half_of_what_maxmemory_leaves() {
+        let room = |maxmemory: u64| room_for_request(usable(1000 << 20), maxmemory << 20) >> 20;
+        assert_eq!([250, 700, 900].map(room), [325, 100, 56]);
     }
 
     #[test]

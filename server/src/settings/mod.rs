@@ -102,6 +102,12 @@ impl Settings {
         (!path.as_os_str().is_empty()).then(|| self.dir.join(path))
     }
 
+    /// `limit` on a request or a transaction, or less if the machine's memory cannot hold that.
+    #[inline]
+    pub fn fit_to_machine(&self, limit: usize) -> usize {
+        limit.min(machine::request_bytes_max(self.maxmemory))
+    }
+
     /// Every line of the repeatable directive `name`, in order.
     pub fn statements(&self, name: &str) -> impl Iterator<Item = &Directive> {
         self.statements.iter().filter(move |statement| statement.is(name))
