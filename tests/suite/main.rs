@@ -17,6 +17,7 @@ mod greedy;
 mod inspection;
 mod installing;
 mod introspection;
+mod large_elements;
 mod layers;
 mod lifecycle;
 mod limits;

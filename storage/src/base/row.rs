@@ -88,8 +88,10 @@ pub(crate) enum Part {
     SubKey,
     /// A node of a ranked index.
     Node,
-    /// A stretch of a long string.
+    /// A stretch of a long string, or of an external element.
     Chunk,
+    /// Leads to an external element.
+    Link,
 }
 
 impl Part {

@@ -57,6 +57,18 @@ impl Value {
         Self::with_slack(parts, 0)
     }
 
+    /// An empty value to which `len` bytes can be appended without a copy.
+    pub fn with_capacity(len: usize) -> Self {
+        Self::with_slack(&[], len)
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) {
+        match &mut self.0 {
+            Bytes::Own(own) => own.extend_from_slice(bytes),
+            Bytes::Lent { .. } => *self = Self::from_parts(&[self, bytes]),
+        }
+    }
+
     #[inline]
     fn with_slack(parts: &[&[u8]], slack: usize) -> Self {
         let len: usize = parts.iter().map(|part| part.len()).sum();

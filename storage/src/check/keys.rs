@@ -6,6 +6,7 @@ use crate::base::error::Failure;
 use crate::base::header::Header;
 use crate::base::progress::Progress;
 use crate::base::row::{Id, PendingWork, RowKey, Table, U48_LEN, Value, key_row, read_u64, u48};
+use crate::engine::external::Link;
 use crate::engine::libraries::LIBRARIES;
 use crate::types::value;
 use crate::types::verify::fields::Fields;
@@ -125,7 +126,28 @@ fn note_owner(data: Data<'_>, id: Id, key: &RowKey) -> Result<(), Failure> {
     }
     let mut batch = data.cold.batch(0);
     batch.put(&owner_row(id), key);
-    batch.commit()
+    batch.commit()?;
+    each_external(data, id, |element| note_owner(data, element, key))
+}
+
+/// Visits the ids of a collection's external elements.
+fn each_external(
+    data: Data<'_>,
+    id: Id,
+    mut visit: impl FnMut(Id) -> Result<(), Failure>,
+) -> Result<(), Failure> {
+    each_row(data.cold, &Link::prefix(id), |row, value| {
+        Link::parse(row, value).map_or(Ok(()), |link| visit(link.id))
+    })
+}
+
+/// Marks the external elements of a dead collection dead in the shadow, as the sweeper will.
+fn release_external_elements(data: Data<'_>, id: Id) -> Result<(), Failure> {
+    each_external(data, id, |element| {
+        let mut batch = data.cold.batch(0);
+        batch.put(&PendingWork::DeadCollection.row(element), &Value::MARK);
+        batch.commit()
+    })
 }
 
 fn live_key(
@@ -201,6 +223,9 @@ fn pending_work(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failur
         "the pending work {} is invalid, or would delete live data",
         quoted(&row[1..])
     );
+    if is(PendingWork::DeadCollection) {
+        release_external_elements(data, Fields(subject).u48()?)?;
+    }
     Ok(())
 }
 

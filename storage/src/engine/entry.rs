@@ -11,6 +11,7 @@ use crate::base::kind::Kind;
 use crate::base::row::{Id, Part, PendingWork, RowKey, Slice, Value, key_row};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
+use crate::engine::external::Link;
 use crate::engine::pattern::KeyPattern;
 use crate::engine::session::Intent;
 use crate::engine::txn::Txn;
@@ -158,6 +159,22 @@ impl View<'_> {
     }
 }
 
+/// Copies the rows under `id`, with their external elements, and returns the id of the copy.
+fn copy_collection(txn: &mut Txn<'_>, id: Id) -> Result<Id> {
+    let copy_id = txn.allocate_id();
+    let (source, copy) = (RowKey::collection(id), RowKey::collection(copy_id));
+    let mut pages = Pages::under(&source);
+    while let Some(rows) = pages.next(txn)? {
+        for (row, mut value) in rows {
+            if let Some(link) = Link::parse(&row, &value) {
+                value = Link { id: copy_collection(txn, link.id)?, ..link }.value();
+            }
+            txn.put(&copy.join(&[&row[source.len()..]]), value, OnDisk::No)?;
+        }
+    }
+    Ok(copy_id)
+}
+
 impl Entry {
     #[inline]
     fn absent(db: u32, row: RowKey) -> Self {
@@ -235,15 +252,7 @@ impl Entry {
     pub fn copy_to(&self, txn: &mut Txn<'_>, target: &mut Self) -> Result<()> {
         let mut header = self.header;
         if let Some(Header { id: Some(id), .. }) = &mut header {
-            let source = RowKey::collection(*id);
-            *id = txn.allocate_id();
-            let copy = RowKey::collection(*id);
-            let mut pages = Pages::under(&source);
-            while let Some(rows) = pages.next(txn)? {
-                for (row, value) in rows {
-                    txn.put(&copy.join(&[&row[source.len()..]]), value, OnDisk::No)?;
-                }
-            }
+            *id = copy_collection(txn, *id)?;
         }
         target.discard_parts(txn)?;
         target.write(txn, header, self.body())

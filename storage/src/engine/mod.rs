@@ -16,6 +16,7 @@ pub mod checkpoint;
 pub mod dead_ranges;
 pub mod driver;
 pub mod entry;
+pub mod external;
 pub mod key_locks;
 pub mod keyspace;
 pub mod libraries;

@@ -17,6 +17,7 @@ use crate::base::row::{Id, PendingWork, RowKey, Value, read_u48};
 use crate::base::units::MB;
 use crate::cold::Batch;
 use crate::cold::usage::usage_row;
+use crate::engine::external::Link;
 use crate::engine::store::Store;
 
 /// Range deletes slow every read until they are compacted away, so small garbage gets point deletes.
@@ -138,13 +139,18 @@ impl Sweeper {
             RowKey::collection(id)
         };
         let (mut batch, mut rows, mut bytes) = (self.store.cold.batch(0), 0, 0);
+        let mut has_links = false;
         let scan = self.store.cold.scan(&dead, &dead, |row, value| {
+            has_links |= Link::parse(&row, value).is_some();
             batch.delete(&row);
             batch.note_freed(&row, value.len());
             (rows, bytes) = (rows + 1, bytes + row.len() + value.len());
             let is_small = rows <= SMALL_ROWS_MAX && bytes <= SMALL_BYTES_MAX;
             if is_small { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
+        if work == PendingWork::DeadCollection && (has_links || scan.is_break()) {
+            self.release_external_elements(id)?;
+        }
         if scan.is_break() {
             batch = self.store.cold.batch(0);
             batch.delete_under(&dead);
@@ -173,14 +179,35 @@ impl Sweeper {
     /// Deletes the expiry and usage rows of a dead keyspace's keys, and marks their collections
     /// dead.
     fn release_keys(&self, keyspace: Id) -> Result<(), Failure> {
-        let prefix = RowKey::keyspace(keyspace);
-        let mut batch = self.store.cold.batch(0);
         let has_uses = self.store.state().options().tracks_uses();
-        let scan = self.store.cold.scan(&prefix, &prefix, |key, value| {
-            release_key(&mut batch, &key, Header::read(value).0);
+        self.release_under(&RowKey::keyspace(keyspace), |batch, key, value| {
+            release_key(batch, key, Header::read(value).0);
             if has_uses {
-                batch.delete(&usage_row(&key));
+                batch.delete(&usage_row(key));
             }
+        })
+    }
+
+    /// Marks the external elements of a dead collection dead.
+    fn release_external_elements(&self, id: Id) -> Result<(), Failure> {
+        self.release_under(&Link::prefix(id), |batch, row, value| {
+            if let Some(link) = Link::parse(row, value) {
+                batch.put(&PendingWork::DeadCollection.row(link.id), &Value::MARK);
+                // This round may have passed the element's id.
+                self.store.alarms.sweeper.ring();
+            }
+        })
+    }
+
+    /// Commits what `release` adds to a batch for each row under `prefix`.
+    fn release_under(
+        &self,
+        prefix: &RowKey,
+        release: impl Fn(&mut Batch<'_>, &RowKey, &[u8]),
+    ) -> Result<(), Failure> {
+        let mut batch = self.store.cold.batch(0);
+        let scan = self.store.cold.scan(prefix, prefix, |row, value| {
+            release(&mut batch, &row, value);
             if batch.size() > MB
                 && let Err(failure) =
                     std::mem::replace(&mut batch, self.store.cold.batch(0)).commit()

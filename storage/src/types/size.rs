@@ -4,6 +4,7 @@ use super::names;
 use crate::base::error::Result;
 use crate::btree::Tree;
 use crate::engine::entry::Entry;
+use crate::engine::external::StandIn;
 use crate::engine::txn::view::View;
 
 /// Estimates the bytes of a tree. If each item also has a sub-key, `name_start` is the offset of
@@ -17,10 +18,14 @@ pub(super) fn estimate_tree(
 ) -> Result<u64> {
     extrapolate(tree.len(view, entry)?, samples, |rank| {
         let item = tree.at(view, entry, rank)?.into_item();
-        let Some(start) = name_start else { return Ok(item.len() + 1) };
+        let Some(start) = name_start else { return Ok(size_with_external(&item) + 1) };
         let row = names::sub_key(view, entry, &item[start..]);
-        Ok(item.len() + 1 + row.len() + view.get(&row)?.unwrap_or_default().len())
+        Ok(item.len() + 1 + row.len() + size_with_external(&view.get(&row)?.unwrap_or_default()))
     })
+}
+
+fn size_with_external(stored: &[u8]) -> usize {
+    stored.len() + StandIn::ending(stored).map_or(0, |stand_in| stand_in.len() as usize)
 }
 
 /// Estimates the total size of `len` items, by dividing them into `samples` stretches and measuring

@@ -73,7 +73,10 @@ impl DataType for List {
     }
 
     fn verify(parts: &Parts<'_>, stored: Stored<'_>) -> Result<(), Failure> {
-        walk(parts, &[], stored.body, Order::Positional, &mut |_| Ok(())).map(drop)
+        walk(parts, &[], stored.body, Order::Positional, &mut |item| {
+            parts.visit_external(item).map(drop)
+        })
+        .map(drop)
     }
 
     fn resume_removal(txn: &mut Txn<'_>, entry: Entry, _: &[u8], ranks: Range<u64>) -> Result<()> {

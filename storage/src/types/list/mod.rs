@@ -4,7 +4,7 @@
 //! items, by position:   element
 //! ```
 //!
-//! A list is its key's own tree and nothing else, so a leaf is a chunk of elements.
+//! A list is its key's own tree, so a leaf is a run of elements. A large one is [`external`].
 
 mod data_type;
 
@@ -12,9 +12,9 @@ use std::ops::{ControlFlow, Range};
 
 use crate::base::error::Result;
 use crate::base::kind::Kind;
-use crate::base::row::Slice;
 use crate::btree::{Cursor, Direction, End, Order, Pusher, Tree};
 use crate::engine::entry::Entry;
+use crate::engine::external::{self, Element, StandIn};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
@@ -60,22 +60,28 @@ impl List {
     }
 
     /// The element at `rank`, which must lie within the list.
-    pub fn get(&self, view: &mut View<'_>, rank: u64) -> Result<Slice> {
-        Ok(ITEMS.at(view, &self.entry, rank)?.into_item())
+    pub fn get(&self, view: &mut View<'_>, rank: u64) -> Result<Element> {
+        let item = ITEMS.at(view, &self.entry, rank)?.into_item();
+        Element::of(view, &self.entry, item)
     }
 
     /// Replaces the element at `rank`, which must lie within the list.
     pub fn set(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
         let spot = ITEMS.at(txn, &self.entry, rank)?;
-        ITEMS.replace(txn, &mut self.entry, spot, &[element])?;
-        self.unpack_if_large(txn)
+        external::discard(txn, &mut self.entry, spot.item().unwrap_or_default())?;
+        let stand_in = external::store(txn, element)?;
+        let item = stand_in.as_ref().map_or(element, StandIn::bytes);
+        ITEMS.replace(txn, &mut self.entry, spot, &[item])?;
+        self.end_edit(txn, stand_in)
     }
 
     /// Inserts an element before `rank`, or at the end if that is the list's length.
     pub fn insert(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
         let spot = ITEMS.at(txn, &self.entry, rank)?;
-        ITEMS.insert(txn, &mut self.entry, spot, &[element])?;
-        self.unpack_if_large(txn)
+        let stand_in = external::store(txn, element)?;
+        let item = stand_in.as_ref().map_or(element, StandIn::bytes);
+        ITEMS.insert(txn, &mut self.entry, spot, &[item])?;
+        self.end_edit(txn, stand_in)
     }
 
     #[inline]
@@ -104,12 +110,14 @@ impl List {
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>> {
         let spot = ITEMS.at(txn, &self.entry, self.ranks_at(end, 1).start)?;
-        let Some(result) = spot.item().map(read) else { return Ok(None) };
+        let Some(item) = spot.item() else { return Ok(None) };
+        let result = read(external::load(txn, &self.entry, item)?.as_deref().unwrap_or(item));
+        external::discard(txn, &mut self.entry, item)?;
         ITEMS.remove(txn, &mut self.entry, spot).map(|()| Some(result))
     }
 
     pub fn elements(&self, ranks: Range<u64>, direction: Direction) -> Elements<'_> {
-        Elements { entry: &self.entry, items: ITEMS.cursor(ranks, direction) }
+        Elements { entry: &self.entry, items: ITEMS.cursor(ranks, direction), external: None }
     }
 
     /// Visits the rank of each copy of `wanted` among the `reach` elements nearest to `from`.
@@ -129,10 +137,15 @@ impl List {
             // and grow, and an early match reads little.
             let stop = if self.entry.is_sub_keyed() { reach.min(passed * 4 + 16) } else { reach };
             let ranks = if from == End::Front { passed..stop } else { len - stop..len - passed };
-            let mut elements = self.elements(ranks, from.inward());
-            while let Some(element) = elements.next(view)? {
+            let mut items = ITEMS.cursor(ranks, from.inward());
+            while let Some(item) = items.next(view, &self.entry)? {
                 let rank = if from == End::Front { passed } else { len - 1 - passed };
-                if element == wanted && visit(rank).is_break() {
+                let is_wanted = match StandIn::parse(item) {
+                    None => item == wanted,
+                    Some(stand_in) if stand_in.len() != wanted.len() as u64 => false,
+                    Some(stand_in) => *stand_in.load(view, &self.entry)? == *wanted,
+                };
+                if is_wanted && visit(rank).is_break() {
                     return Ok(());
                 }
                 passed += 1;
@@ -169,6 +182,7 @@ impl List {
         ranks.sort_unstable();
         for rank in ranks.into_iter().rev() {
             let spot = ITEMS.at(txn, &self.entry, rank)?;
+            external::discard(txn, &mut self.entry, spot.item().unwrap_or_default())?;
             ITEMS.remove(txn, &mut self.entry, spot)?;
         }
         Ok(count)
@@ -191,7 +205,7 @@ impl List {
     /// Removes the elements with `ranks`. This may commit in steps, so a command must read or write
     /// nothing afterwards.
     pub fn remove_range(&mut self, txn: &mut Txn<'_>, ranks: Range<u64>) -> Result<()> {
-        ITEMS.remove_range(txn, &mut self.entry, ranks, |_, _, _| Ok(()))
+        ITEMS.remove_range(txn, &mut self.entry, ranks, external::discard)
     }
 
     /// Replaces the list with the elements in `ranks` for which `survives` holds. They go into a
@@ -230,9 +244,13 @@ impl List {
         !self.entry.is_sub_keyed() && (self.len() > len_max || self.entry.body().len() > size_max)
     }
 
+    /// Unpacks the list if it has to be, and links the external element that it has got, if any.
     #[inline]
-    fn unpack_if_large(&mut self, txn: &mut Txn<'_>) -> Result<()> {
-        if self.is_overpacked(txn) { ITEMS.unpack(txn, &mut self.entry) } else { Ok(()) }
+    fn end_edit(&mut self, txn: &mut Txn<'_>, added: Option<StandIn>) -> Result<()> {
+        if self.is_overpacked(txn) || (added.is_some() && !self.entry.is_sub_keyed()) {
+            ITEMS.unpack(txn, &mut self.entry)?;
+        }
+        added.map_or(Ok(()), |stand_in| stand_in.link_to(txn, &self.entry))
     }
 }
 
@@ -246,22 +264,24 @@ pub struct ListWriter<'a> {
 impl ListWriter<'_> {
     #[inline]
     pub fn push(&mut self, txn: &mut Txn<'_>, element: &[u8]) -> Result<()> {
-        self.items.push(txn, &mut self.list.entry, element)?;
-        if self.list.is_overpacked(txn) {
-            self.flush(txn)?;
+        let stand_in = external::store(txn, element)?;
+        let item = stand_in.as_ref().map_or(element, StandIn::bytes);
+        self.items.push(txn, &mut self.list.entry, item)?;
+        if stand_in.is_some() || self.list.is_overpacked(txn) {
+            self.flush(txn, stand_in)?;
         }
         Ok(())
     }
 
     #[inline]
     pub fn finish(mut self, txn: &mut Txn<'_>) -> Result<()> {
-        self.flush(txn)
+        self.flush(txn, None)
     }
 
     #[inline]
-    fn flush(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+    fn flush(&mut self, txn: &mut Txn<'_>, added: Option<StandIn>) -> Result<()> {
         self.items.flush(txn, &mut self.list.entry)?;
-        self.list.unpack_if_large(txn)
+        self.list.end_edit(txn, added)
     }
 }
 
@@ -269,11 +289,16 @@ impl ListWriter<'_> {
 pub struct Elements<'a> {
     entry: &'a Entry,
     items: Cursor<'static>,
+    /// The latest element, if it is external.
+    external: Option<Element>,
 }
 
 impl Elements<'_> {
     #[inline]
     pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<&[u8]>> {
-        self.items.next(view, self.entry)
+        self.external = None;
+        let Some(item) = self.items.next(view, self.entry)? else { return Ok(None) };
+        self.external = external::load(view, self.entry, item)?;
+        Ok(Some(self.external.as_deref().unwrap_or(item)))
     }
 }

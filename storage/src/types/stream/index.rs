@@ -69,6 +69,7 @@ impl Stream {
         ranks: Range<u64>,
     ) -> Result<()> {
         let forget = |txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]| match index {
+            Index::Entries => super::item::discard(txn, entry, item),
             Index::Consumers => super::group::forget_consumer(txn, entry, group, item),
             Index::Owned => super::pending::forget_owned(txn, entry, group, item),
             _ => Ok(()),

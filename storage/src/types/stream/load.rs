@@ -9,10 +9,9 @@ use thermocline_proto::rdb::{self, Piece};
 use super::id::{Words, read_words};
 use super::pending::owned_item;
 use super::{
-    ConsumerNumber, ENTRIES, Group, Index, Pending, Progress, Stream, StreamId, StreamSummary,
+    ConsumerNumber, ENTRIES, Group, Index, Pending, Progress, Stream, StreamId, StreamSummary, item,
 };
 use crate::base::row::Id;
-use crate::btree::{Buffer, push_sized};
 use crate::engine::entry::Entry;
 use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
@@ -45,13 +44,10 @@ impl Stream {
         let mut entries = ENTRIES.builder(id);
         let mut open = None;
         value.read(|piece| match piece {
-            Piece::Entry { id, fields } => {
-                let mut texts = Buffer::new();
-                for text in fields.flatten() {
-                    push_sized(&mut texts, &[&text]);
-                }
+            Piece::Entry { id: number, fields } => {
+                let item = item::store(txn, id, StreamId::of_number(number), fields.flatten())?;
                 txn.spend(1)?;
-                Ok(entries.push(txn, &[&StreamId::of_number(id).bytes(), &texts])?)
+                Ok(entries.push(txn, &[&item])?)
             }
             Piece::Node(node) => Ok(stream.add_node(txn, node)?),
             Piece::History(history) => {

@@ -23,6 +23,7 @@ mod data_type;
 mod group;
 mod id;
 mod index;
+mod item;
 mod load;
 mod pending;
 mod save;
@@ -45,9 +46,9 @@ pub use self::trim::{Precision, Threshold};
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::Slice;
-use crate::btree::{Buffer, Direction, Spot, Tree, push_sized, sized_at};
+use crate::btree::{Direction, Spot, Tree, sized_at};
 use crate::engine::entry::Entry;
+use crate::engine::external::Element;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
@@ -133,13 +134,10 @@ impl Stream {
         txn.spend(fields.len() as u64 / 16)?;
         self.create(txn)?;
         self.add_to_block(txn, id, &Shape::of(fields.clone()))?;
-        let mut texts = Buffer::new();
-        for (name, value) in fields {
-            push_sized(&mut texts, &[name]);
-            push_sized(&mut texts, &[value]);
-        }
         let end = ENTRIES.at(txn, &self.entry, self.summary.len)?;
-        ENTRIES.insert(txn, &mut self.entry, end, &[&id.bytes(), &texts])?;
+        let collection = self.entry.id().expect("a stream always has an id");
+        let item = item::store(txn, collection, id, fields.flat_map(<[_; 2]>::from))?;
+        ENTRIES.insert(txn, &mut self.entry, end, &[&item])?;
         let summary = &mut self.summary;
         if summary.len == 0 {
             summary.first_id = id;
@@ -153,6 +151,7 @@ impl Stream {
     /// Deletes an entry, and returns whether it existed.
     pub fn delete(&mut self, txn: &mut Txn<'_>, id: StreamId) -> Result<bool> {
         let Some(spot) = self.locate(txn, id)? else { return Ok(false) };
+        item::discard(txn, &mut self.entry, spot.item().unwrap_or_default())?;
         ENTRIES.remove(txn, &mut self.entry, spot)?;
         self.summary.len -= 1;
         self.summary.max_deleted_id = self.summary.max_deleted_id.max(id);
@@ -177,8 +176,10 @@ impl Stream {
         self.save(txn)
     }
 
-    pub fn get(&self, view: &mut View<'_>, id: StreamId) -> Result<Option<StreamEntry<Slice>>> {
-        Ok(self.locate(view, id)?.map(|spot| StreamEntry(spot.into_item())))
+    pub fn get(&self, view: &mut View<'_>, id: StreamId) -> Result<Option<StreamEntry<Element>>> {
+        let Some(item) = self.locate(view, id)?.map(Spot::into_item) else { return Ok(None) };
+        let external = item::load(view, &self.entry, &item)?;
+        Ok(Some(StreamEntry(external.unwrap_or_else(|| item.into()))))
     }
 
     pub fn id_at(&self, view: &mut View<'_>, rank: u64) -> Result<Option<StreamId>> {
@@ -209,7 +210,7 @@ impl Stream {
     ) -> Result<(), E> {
         let mut cursor = ENTRIES.cursor(ranks, direction);
         while let Some(item) = cursor.next(view, &self.entry)? {
-            visit(StreamEntry(item))?;
+            visit(StreamEntry(item::load(view, &self.entry, item)?.as_deref().unwrap_or(item)))?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::ops::{Range, RangeInclusive};
 use smallvec::SmallVec;
 
 use super::id::{Words, read_words};
-use super::{ConsumerNumber, ENTRIES, Group, Index, Stream, StreamEntry, StreamId, find_id};
+use super::{ConsumerNumber, ENTRIES, Group, Index, Stream, StreamEntry, StreamId, find_id, item};
 use crate::base::error::{Result, Stop};
 use crate::base::units::Millis;
 use crate::btree::Direction;
@@ -149,9 +149,9 @@ impl Stream {
         let mut cursor = ENTRIES.cursor(ranks, Direction::Forward);
         let mut batch = SmallVec::<[_; BATCH_LEN]>::new();
         let delivered_at = txn.now();
-        while let Some(entry) = cursor.next(txn, &self.entry)?.map(StreamEntry) {
-            let id = entry.id();
-            visit(entry)?;
+        while let Some(item) = cursor.next(txn, &self.entry)? {
+            let id = StreamId::read(item);
+            visit(StreamEntry(item::load(txn, &self.entry, item)?.as_deref().unwrap_or(item)))?;
             group.progress = self.summary.advanced(group.progress, id);
             batch.extend(owner.map(|owner| Pending { id, owner, delivered_at, deliveries: 1 }));
             left -= 1;

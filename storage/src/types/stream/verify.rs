@@ -65,7 +65,8 @@ pub(super) fn verify(
         let id = id(item)?;
         require!(std::mem::replace(&mut previous, id) < id, "two entries have one id");
         require!(id <= last_id, "an entry comes after the last id");
-        while !item.is_empty() {
+        let is_external = parts.visit_external(item.0)?;
+        while !is_external && !item.is_empty() {
             let _name = item.sized()?;
             let _value = item.sized()?;
         }

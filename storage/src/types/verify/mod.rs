@@ -15,8 +15,9 @@ use super::names;
 use crate::base::error::Failure;
 use crate::base::header::Header;
 use crate::base::progress::Progress;
-use crate::base::row::{Id, Part, RowKey, U48_LEN, Value};
+use crate::base::row::{Id, Part, PendingWork, RowKey, U48_LEN, Value};
 use crate::cold::ColdTier;
+use crate::engine::external::{Link, StandIn};
 use crate::types::verify::fields::Fields;
 
 /// Returns a failure with the message unless the condition holds.
@@ -85,6 +86,28 @@ impl<'a> Parts<'a> {
     pub fn visit_sub_key(&self, name: &[u8]) -> Result<Value, Failure> {
         let value = self.visit(Part::SubKey, &names::position(self.seed, name), name)?;
         value.ok_or_else(|| Failure::new(format_args!("{} has no sub-key", quoted(name))))
+    }
+
+    /// Visits the link of `stored` and checks its chunks, if it is a stand-in. Tells whether it is.
+    pub fn visit_external(&self, stored: &[u8]) -> Result<bool, Failure> {
+        let Some(stand_in) = StandIn::parse(stored) else { return Ok(false) };
+        let value = self.visit(Part::Link, stand_in.number(), &[])?;
+        let link = self.id.zip(value).and_then(|(id, it)| Link::parse(&Link::prefix(id), &it));
+        let link = link.ok_or_else(|| Failure::new("an external element has no link"))?;
+        let garbage = self.cold.get(&PendingWork::DeadCollection.row(link.id))?;
+        require!(garbage.is_empty(), "an external element is on the garbage list");
+        let (mut index, mut left) = (0, stand_in.len());
+        each_row(self.cold, &RowKey::collection(link.id), |row, chunk| {
+            let len = left.min(link.chunk_size);
+            let is_right = *row == link.chunk_row(index) && chunk.len() as u64 == len;
+            require!(is_right, "chunk {index} of an external element is wrong or missing");
+            index += 1;
+            left -= len;
+            self.progress.advance(1);
+            Ok(())
+        })?;
+        require!(left == 0, "an external element lacks its last {left} bytes");
+        Ok(true)
     }
 
     pub fn expect_all_visited(&self) -> Result<(), Failure> {
