@@ -4,6 +4,7 @@
 
 pub mod aof;
 mod compat;
+pub mod json;
 pub mod rdb;
 pub mod reply;
 pub mod request;

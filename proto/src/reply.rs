@@ -41,6 +41,12 @@ pub struct Line {
 }
 
 impl Line {
+    /// The line that announces a bulk string of `len` bytes.
+    #[inline]
+    pub fn bulk_header(len: u64) -> Self {
+        Self::new(b'$', len)
+    }
+
     #[inline]
     fn new(marker: u8, number: impl itoa::Integer) -> Self {
         let mut digits = itoa::Buffer::new();

@@ -20,6 +20,7 @@ takes one lookup on disk.
 | read together | The rows are fetched in batches, rather than each after the last has arrived |
 | read in order | The rows lie side by side on disk, and are read in one sweep |
 | chunk | A piece of a long string, `string-chunk-size` bytes long. A chunk of zeros is not stored |
+| path | For each large array or object that a JSON path passes through, O(log n). A wildcard, a filter or `..` also reads all the values that it tries |
 | probes | The bits that stand for an item in a Bloom filter: 8 at an error rate of 1%, and as many again each time that the filter has scaled |
 
 A short string or a small collection is packed in its key's row, so one lookup brings all of it.

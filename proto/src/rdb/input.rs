@@ -26,7 +26,7 @@ pub(super) struct Input<R> {
 enum Unread {
     Plain { len: u64 },
     Integer(i32),
-    Compressed { compressed_len: u64, len: u64 },
+    Compressed(Inflater),
 }
 
 impl<R: BufRead> Input<R> {
@@ -144,7 +144,7 @@ impl<R: BufRead> Input<R> {
             0xc0 => Unread::Integer(i8::from_le_bytes(self.array()?).into()),
             0xc1 => Unread::Integer(i16::from_le_bytes(self.array()?).into()),
             0xc2 => Unread::Integer(i32::from_le_bytes(self.array()?)),
-            0xc3 => Unread::Compressed { compressed_len: self.length()?, len: self.length()? },
+            0xc3 => Unread::Compressed(Inflater::new(self.length()?, self.length()?)),
             marker => Unread::Plain { len: self.length_after(marker)? },
         })
     }
@@ -154,14 +154,14 @@ impl<R: BufRead> Input<R> {
     pub fn string<'b>(&mut self, buffer: &'b mut Vec<u8>) -> Result<&'b [u8], Problem> {
         buffer.clear();
         match self.unread()? {
-            Unread::Plain { len } | Unread::Compressed { len, .. } if len > WHOLE_LEN_MAX => {
+            Unread::Plain { len } | Unread::Compressed(Inflater { left: len, .. })
+                if len > WHOLE_LEN_MAX =>
+            {
                 return Err(Problem::Damaged("a name or an element is over 1 GB long"));
             }
             Unread::Plain { len } => self.append(len, buffer)?,
             Unread::Integer(number) => buffer.extend(itoa::Buffer::new().format(number).bytes()),
-            Unread::Compressed { compressed_len, len } => {
-                Inflater::new(compressed_len, len).fill(self, buffer, usize::MAX)?;
-            }
+            Unread::Compressed(mut inflater) => _ = inflater.fill(self, buffer, usize::MAX)?,
         }
         Ok(buffer)
     }
@@ -178,30 +178,78 @@ impl<R: BufRead> Input<R> {
         buffer: &mut Vec<u8>,
         mut visit: impl FnMut(&[u8], bool) -> Result<(), E>,
     ) -> Result<(), E> {
-        buffer.clear();
-        match self.unread()? {
-            Unread::Integer(number) => visit(itoa::Buffer::new().format(number).as_bytes(), true),
-            Unread::Plain { mut len } => loop {
-                self.append(len.min(PIECE_LEN_MAX as u64), buffer)?;
-                len -= buffer.len() as u64;
-                visit(buffer, len == 0)?;
-                if len == 0 {
-                    return Ok(());
-                }
-                buffer.clear();
-            },
-            Unread::Compressed { compressed_len, len } => {
-                let mut inflater = Inflater::new(compressed_len, len);
-                loop {
-                    let start = buffer.len();
-                    let is_last = inflater.fill(self, buffer, start + PIECE_LEN_MAX)?;
-                    visit(&buffer[start..], is_last)?;
-                    if is_last {
-                        return Ok(());
-                    }
-                    buffer.drain(..buffer.len() - Inflater::WINDOW_LEN);
-                }
-            }
+        let mut pieces = self.string_reader(buffer)?;
+        while !pieces.is_last {
+            pieces.advance()?;
+            visit(&pieces.buffer[pieces.start..], pieces.is_last)?;
         }
+        Ok(())
+    }
+
+    /// Starts reading a string of any length, a piece at a time.
+    #[inline]
+    pub fn string_reader<'a>(
+        &'a mut self,
+        buffer: &'a mut Vec<u8>,
+    ) -> Result<Pieces<'a, R>, Problem> {
+        buffer.clear();
+        let rest = self.unread()?;
+        Ok(Pieces { input: self, buffer, rest, start: 0, is_last: false, problem: None })
+    }
+}
+
+/// A string that is being read.
+pub(super) struct Pieces<'a, R> {
+    input: &'a mut Input<R>,
+    /// The current piece is from `start` on.
+    buffer: &'a mut Vec<u8>,
+    start: usize,
+    is_last: bool,
+    rest: Unread,
+    /// Why a call of [`io::Read::read`] has failed.
+    problem: Option<Problem>,
+}
+
+impl<R: BufRead> Pieces<'_, R> {
+    #[inline]
+    fn advance(&mut self) -> Result<(), Problem> {
+        let kept =
+            if matches!(self.rest, Unread::Compressed(_)) { Inflater::WINDOW_LEN } else { 0 };
+        self.buffer.drain(..self.buffer.len().saturating_sub(kept));
+        self.start = self.buffer.len();
+        self.is_last = match &mut self.rest {
+            Unread::Integer(number) => {
+                self.buffer.extend(itoa::Buffer::new().format(*number).bytes());
+                true
+            }
+            Unread::Plain { len } => {
+                self.input.append(PIECE_LEN_MAX.min(*len as usize) as u64, self.buffer)?;
+                *len -= self.buffer.len() as u64;
+                *len == 0
+            }
+            Unread::Compressed(inflater) => {
+                inflater.fill(self.input, self.buffer, self.start + PIECE_LEN_MAX)?
+            }
+        };
+        Ok(())
+    }
+
+    /// Gives the reason for which reading has failed, if it has.
+    pub fn finish(self) -> Result<(), Problem> {
+        self.problem.map_or(Ok(()), Err)
+    }
+}
+
+impl<R: BufRead> io::Read for Pieces<'_, R> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while self.start == self.buffer.len() && !self.is_last && self.problem.is_none() {
+            self.problem = self.advance().err();
+        }
+        if self.problem.is_some() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let len = (&self.buffer[self.start..]).read(out)?;
+        self.start += len;
+        Ok(len)
     }
 }

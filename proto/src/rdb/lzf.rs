@@ -14,7 +14,8 @@ const MALFORMED: Problem = Problem::Damaged("a compressed string is malformed");
 
 pub(super) struct Inflater {
     compressed_left: u64,
-    left: u64,
+    /// The bytes that are yet to come out.
+    pub left: u64,
 }
 
 impl Inflater {

@@ -7,11 +7,12 @@
 
 use std::io::{self, BufRead, Write};
 
-use super::error::Problem;
+use super::error::{Error, Halt, Problem};
 use super::input::Input;
 use super::output::Output;
 use super::{Kind, Piece};
 use crate::bloom::{self, Chain, Filter, Flaw};
+use crate::json;
 
 const END: u64 = 0;
 const SIGNED: u64 = 1;
@@ -22,6 +23,10 @@ const STRING: u64 = 5;
 
 /// `MBbloom--`, version 4.
 pub(super) const BLOOM_ID: u64 = 0x3016_e5a2_89be_f804;
+
+/// `ReJSON-RL`. Version 3 holds JSON text, and all releases since 2.0 read it. Version 4 holds CBOR.
+pub(super) const JSON_TEXT_ID: u64 = 0x45e2_5238_df91_2c03;
+const JSON_CBOR_ID: u64 = 0x45e2_5238_df91_2c04;
 
 const VERSION_MASK: u64 = (1 << 10) - 1;
 
@@ -34,7 +39,8 @@ pub(super) fn name_of(id: u64) -> String {
 
 /// The version of the encoding that an id names, and the kind of value.
 pub(super) fn identify(id: u64) -> Result<(u8, Kind), Problem> {
-    const KNOWN: &[(u64, Kind)] = &[(BLOOM_ID, Kind::Bloom)];
+    const KNOWN: &[(u64, Kind)] =
+        &[(BLOOM_ID, Kind::Bloom), (JSON_TEXT_ID, Kind::Json), (JSON_CBOR_ID, Kind::Json)];
     if let Some((_, kind)) = KNOWN.iter().find(|(known, _)| *known == id) {
         return Ok(((id & VERSION_MASK) as u8, *kind));
     }
@@ -123,6 +129,44 @@ pub(super) fn read_bloom<E: From<Problem>>(
     visit(Piece::Chain(&chain))
 }
 
+impl From<json::Error> for Problem {
+    fn from(error: json::Error) -> Self {
+        match error {
+            json::Error::TooDeep => Self::Unsupported("a JSON document over 128 deep".into()),
+            json::Error::TooLong => Self::Unsupported("a JSON document of over 512 MB".into()),
+            _ => Self::Damaged("a JSON document is malformed"),
+        }
+    }
+}
+
+impl<E> From<json::Error> for Halt<E> {
+    fn from(error: json::Error) -> Self {
+        Self::Input(error.into())
+    }
+}
+
+impl From<json::Error> for Error {
+    fn from(error: json::Error) -> Self {
+        Self::new(error.into(), None, None)
+    }
+}
+
+pub(super) fn read_json<E>(
+    input: &mut Input<impl BufRead>,
+    version: u8,
+    buffer: &mut Vec<u8>,
+    visit: &mut impl FnMut(Piece<'_>) -> Result<(), Halt<E>>,
+) -> Result<(), Halt<E>> {
+    expect_tag(input, STRING)?;
+    let mut string = input.string_reader(buffer)?;
+    let is_cbor = u64::from(version) == JSON_CBOR_ID & VERSION_MASK;
+    let read = if is_cbor { json::read_cbor } else { json::read };
+    let outcome = read(&mut string, &mut |token| visit(Piece::Json(token)));
+    string.finish()?;
+    outcome?;
+    Ok(expect_tag(input, END)?)
+}
+
 /// Writes the items of a module's value.
 pub struct ModuleWriter<'w, W>(pub(super) &'w mut Output<W>);
 
@@ -145,6 +189,17 @@ impl<W: Write> ModuleWriter<'_, W> {
     /// Adds to the string that has been begun.
     pub fn push(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.0.bytes(bytes)
+    }
+
+    pub(super) fn json<E>(
+        mut self,
+        len: u64,
+        push_text: impl FnOnce(&mut Self) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.begin_string(len);
+        push_text(&mut self)?;
+        self.0.length(END);
+        Ok(())
     }
 
     pub(super) fn bloom<E>(

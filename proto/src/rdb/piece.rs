@@ -2,6 +2,7 @@
 
 use super::{Text, Texts};
 use crate::bloom::Chain;
+use crate::json::Token;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -12,6 +13,7 @@ pub enum Kind {
     Hash,
     Stream,
     Bloom,
+    Json,
 }
 
 /// Milliseconds in the upper half, and a sequence number in the lower.
@@ -38,6 +40,8 @@ pub enum Piece<'a> {
         value: &'a [u8],
         deadline: Option<u64>,
     },
+
+    Json(Token<'a>),
 
     // A Bloom filter is: Bits ..., Chain.
     Bits(&'a [u8]),

@@ -97,11 +97,11 @@ fn old_encodings_are_read() {
 
 #[test]
 fn what_cannot_be_held_is_refused_by_key_and_name() {
-    let module = b"\x81\x45\xe2\x52\x38\xdf\x91\x2c\x03";
+    let module = b"\x81\x30\x16\xe5\xa2\x89\x82\x14\x04";
     let cases: [(_, &[&[u8]], _); 13] = [
-        ("REDIS0009", &[b"\x07\x03doc", module], r#"the module type ReJSON-RL, in key "doc""#),
-        ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x02\x01\x00"], "the module ReJSON-RL"),
-        ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x05\x01x\x00"], "the module ReJSON-RL"),
+        ("REDIS0009", &[b"\x07\x03doc", module], r#"the module type MBbloomCF, in key "doc""#),
+        ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x02\x01\x00"], "the module MBbloomCF"),
+        ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x05\x01x\x00"], "the module MBbloomCF"),
         ("REDIS0014", &[b"\x1c\x02a\n"], r#"the type array, in key "a\n""#),
         ("REDIS0013", &[b"\xf3\x01name\x05\x01x\x00\x00\x01k"], r#"metadata, in key "k""#),
         ("VALKEY080", &[b"\xf3"], "halfway through importing"),

@@ -117,6 +117,7 @@ impl<R: BufRead> Value<'_, R> {
             Kind::SortedSet => read_scored(input, code, buffers, &mut visit),
             Kind::Hash => read_fields(input, code, source.dialect, buffers, &mut visit),
             Kind::Stream => stream_reader::read(input, code, &mut buffers[0], &mut visit),
+            Kind::Json => module::read_json(input, code, &mut buffers[0], &mut visit),
             Kind::Bloom => module::read_bloom(input, &mut buffers[0], &mut visit),
         };
         source.unread = None;

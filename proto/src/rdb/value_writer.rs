@@ -71,6 +71,16 @@ impl<'w, W: Write> ValueWriter<'w, W> {
             .bloom(chain, push_bits)
     }
 
+    /// `push_text` must push the document's text, which is `len` bytes long.
+    pub fn json<E: From<io::Error>>(
+        self,
+        len: u64,
+        push_text: impl FnOnce(&mut ModuleWriter<'w, W>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        ModuleWriter(self.start_with_length(codes::MODULE, module::JSON_TEXT_ID)?)
+            .json(len, push_text)
+    }
+
     fn start(self, code: u8) -> io::Result<&'w mut Output<W>> {
         if self.deadline.is_some() {
             self.out.buffer.push(codes::DEADLINE);

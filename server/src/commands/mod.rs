@@ -6,6 +6,7 @@ mod bloom;
 pub mod collections;
 mod hash;
 mod help;
+mod json;
 mod keys;
 mod list;
 mod modules;
@@ -45,6 +46,7 @@ pub static GROUPS: &[Group] = &[
     set::GROUP,
     sorted_set::geo::GROUP,
     stream::GROUP,
+    json::GROUP,
     bloom::GROUP,
     keys::GROUP,
     session::TRANSACTIONS_GROUP,

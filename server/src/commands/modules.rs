@@ -9,7 +9,10 @@ pub struct Module {
     pub category: Categories,
 }
 
-pub const MODULES: &[Module] = &[Module { name: "bf", category: Categories::BLOOM }];
+pub const MODULES: &[Module] = &[
+    Module { name: "bf", category: Categories::BLOOM },
+    Module { name: "ReJSON", category: Categories::JSON },
+];
 
 /// The release whose behaviour they have, 8.8.0, as modules number it.
 pub const VERSION: u32 = 80800;

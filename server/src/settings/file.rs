@@ -87,7 +87,14 @@ impl Loader {
             self.mentions.push((name, (self.depth == 0).then(|| self.line.clone())));
             self.settings.statements.push(directive);
         } else if directive.is("loadmodule") {
-            bail!("{origin}: loadmodule cannot work: there are no modules");
+            // Arguments would set the module's defaults, which are fixed here.
+            let path = directive.values.join(&b' ');
+            let file = path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+            ensure!(
+                matches!(file, b"rejson.so" | b"librejson.so" | b"redisbloom.so"),
+                "{origin}: loadmodule cannot work: there are no modules, but JSON and Bloom filters \
+                 are built in"
+            );
         } else {
             bail!("{origin}: {}", directive.describe_unknown());
         }

@@ -233,7 +233,8 @@ fn config_set_refuses_in_the_words_of_redis() {
 #[test]
 fn settings_that_only_redis_uses_never_misreport_the_server() {
     let text = "HZ 50\nslave-priority 7\nappendonly no\n\
-                replicaof NO ONE\ncluster-enabled no\nrepl-backlog-size 1kb";
+                replicaof NO ONE\ncluster-enabled no\nrepl-backlog-size 1kb\n\
+                loadmodule /usr/lib/redis/modules/rejson.so\nloadmodule redisbloom.so";
     let settings = start(text, &[]).unwrap();
     for (name, value) in [
         ("hz", "50"),
@@ -248,6 +249,7 @@ fn settings_that_only_redis_uses_never_misreport_the_server() {
         ("cluster-enabled yes", "no cluster mode"),
         ("slaveof 127.0.0.1:6380", "a host, a space and a port"),
         ("loadmodule search.so", "no modules"),
+        ("loadmodule /opt/redisbloom.so ERROR_RATE 0.1", "no modules"),
         ("replica-read-only no", "never takes writes"),
         ("tls-auth-clients-user CN", "never selects a user"),
         ("tls-auth-clients-user URI", "never selects a user"),

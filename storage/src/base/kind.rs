@@ -34,4 +34,5 @@ kinds! {
     Set = 4, "set";
     Stream = 5, "stream";
     Bloom = 6, "MBbloom--";
+    Json = 7, "ReJSON-RL";
 }

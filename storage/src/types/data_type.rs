@@ -87,7 +87,8 @@ pub(super) fn no_such_removal() -> Result<()> {
     Err(Stop::inconsistent("a removal names a key of another type"))
 }
 
-/// The most bytes of a Bloom filter that stay in the key's row. A longer row is costly to read cold.
+/// The most bytes of a Bloom filter or a JSON document that stay in one row. A longer row is costly
+/// to read cold, and to scan.
 pub(super) fn packed_len_max(view: &View<'_>) -> usize {
     view.options().string_inline_size.min(16 * KB)
 }

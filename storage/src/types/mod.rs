@@ -6,6 +6,7 @@
 
 mod bloom;
 mod hash;
+pub mod json;
 mod list;
 mod set;
 mod sorted_set;

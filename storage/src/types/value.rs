@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use thermocline_proto::rdb::{self, ValueWriter, Version};
 
+use super::json::Json;
 use super::stream::Stream;
 use super::{Bloom, Hash, List, Set, SortedSet, StringValue};
 use crate::base::error::{Failure, Result, Stop};
@@ -45,6 +46,10 @@ macro_rules! with_type {
             }
             Kind::Set => {
                 type $T = Set;
+                $body
+            }
+            Kind::Json => {
+                type $T = Json;
                 $body
             }
             Kind::Bloom => {
@@ -146,6 +151,7 @@ pub fn load(
         rdb::Kind::Set => Kind::Set,
         rdb::Kind::Stream => Kind::Stream,
         rdb::Kind::Bloom => Kind::Bloom,
+        rdb::Kind::Json => Kind::Json,
     };
     with_type!(kind, T => T::load_rdb(txn, entry, value, deadline))?;
     debug_assert!(entry.kind().is_none_or(|loaded| loaded == kind));

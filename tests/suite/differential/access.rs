@@ -70,7 +70,7 @@ fn categories_are_those_of_redis() -> Result<()> {
     let mut categories = names(redis, "ACL CAT")?;
     categories.remove("array");
     let mut with_modules = categories.clone();
-    with_modules.extend(["bloom"].map(String::from));
+    with_modules.extend(["bloom", "json"].map(String::from));
     assert_eq!(names(ours, "ACL CAT")?, with_modules);
     let mut wrong = Vec::new();
     for category in categories {

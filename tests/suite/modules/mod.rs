@@ -2,6 +2,8 @@
 //! are in transcripts that do not run on Redis, and their encodings are spelled out here.
 
 mod bloom;
+mod json;
+mod json_model;
 
 use anyhow::{Result, ensure};
 use thermocline_tests::{Client, Program, Reply, Server};
@@ -9,16 +11,30 @@ use thermocline_tests::{Client, Program, Reply, Server};
 use crate::replication::Node;
 use crate::support::{NO_FSYNC, TINY, expect};
 
-/// Makes a small and a large key of each type.
+/// Makes keys of each type. The replica's settings give them another layout than the primary's.
 const WRITES: &[&str] = &[
     "BF.RESERVE filter:large 0.0001 50000",
     "BF.MADD filter:large a b c",
     "BF.INSERT filter:small CAPACITY 1 ITEMS a b c",
     "PEXPIREAT filter:small 7258118400000",
+    r#"JSON.SET document $ '{"text":"longer than sixteen bytes","list":[1.0,2,{"a":null}],"n":1}'"#,
+    "PEXPIREAT document 7258118400000",
+    "JSON.SET number $ 1",
 ];
 
 /// Changes each of those keys.
-const MORE_WRITES: &[&str] = &["BF.ADD filter:large d", "BF.MADD filter:small d e f g h"];
+const MORE_WRITES: &[&str] = &[
+    "BF.ADD filter:large d",
+    "BF.MADD filter:small d e f g h",
+    "JSON.NUMINCRBY document $..* 0.1",
+    r#"JSON.MERGE document $ '{"n":null,"m":[0.123456]}'"#,
+    r#"JSON.MSET number $ 2 document $.list[2].b '"new"'"#,
+    "JSON.SET document $.rounded [0.123456] FPHA BF16",
+    "JSON.ARRPOP document .list 0",
+    "HELLO 3",
+    "JSON.ARRPOP document FORMAT EXPAND $.m",
+    "HELLO 2",
+];
 
 fn run_all(client: &mut Client, lines: &[&str]) -> Result<()> {
     for line in lines {
@@ -105,7 +121,9 @@ fn clients_find_the_modules_that_they_look_for() -> Result<()> {
     let client = &mut server.client()?;
     let (list, hello) = (client.run("MODULE LIST")?, client.run("HELLO")?);
     assert_eq!(hello.items()?.last(), Some(&list));
-    for (name, category, read, write) in [("bf", "bloom", "bf.exists", "bf.add")] {
+    for (name, category, read, write) in
+        [("bf", "bloom", "bf.exists", "bf.add"), ("ReJSON", "json", "json.get", "json.del")]
+    {
         assert!(list.to_string().contains(&format!(r#"["name", "{name}", "ver", 80800, "#)));
         let line = format!("module:name={name},ver=80800,");
         assert!(client.run("INFO modules")?.text()?.contains(&line));
@@ -132,6 +150,12 @@ fn writes_are_published_in_the_class_of_modules() -> Result<()> {
         ("BF.ADD k a", None),
         ("BF.MADD k b c", Some("bf.madd")),
         ("DEL k", Some("del")),
+        ("JSON.SET k $ [1,[]]", Some("json.set")),
+        ("JSON.TOGGLE k $[*]", None),
+        ("JSON.NUMINCRBY k $[0,0] 1", Some("json.numincrby")),
+        ("JSON.ARRPOP k $[1]", None),
+        ("JSON.FORGET k $[*]", Some("json.del")),
+        ("JSON.MSET k $ 1", Some("json.mset")),
     ] {
         run_all(&mut client, &[line])?;
         if let Some(event) = event {

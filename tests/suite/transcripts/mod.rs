@@ -18,7 +18,7 @@ use self::case::{Case, Row, Scope};
 use crate::support::{NO_FSYNC, SUB_KEYED, abridged, knob};
 
 /// The transcripts of commands that the tests' build of Redis lacks.
-const MODULE_FILES: &[&str] = &["/bloom.txt:"];
+const MODULE_FILES: &[&str] = &["/bloom.txt:", "/json.txt:"];
 
 #[test]
 fn hot() -> Result<()> {

@@ -28,6 +28,7 @@ bitflags::bitflags! {
         const TRANSACTION = 1 << 19;
         const SCRIPTING = 1 << 20;
         const BLOOM = 1 << 21;
+        const JSON = 1 << 22;
     }
 }
 

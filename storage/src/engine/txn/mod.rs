@@ -125,6 +125,11 @@ impl<'a> Txn<'a> {
         Ok(())
     }
 
+    /// Whether this is a long command whose writes to existing rows have outgrown its workspace.
+    pub(crate) fn is_workspace_full(&self) -> bool {
+        matches!(&self.access, Access::Detached(workspace) if workspace.is_full())
+    }
+
     pub(crate) fn expired(&mut self) -> &mut Expired {
         match &mut self.access {
             Access::Locked(hold) => hold.state.expired_mut(),

@@ -87,7 +87,10 @@ pub fn each<'a>(
             if let Some(name) = taking {
                 emit(event(class, name));
             }
-            emit(event(Classes::GENERIC, "del"));
+            // A module publishes only its own event.
+            if taking.is_none() || class != Classes::MODULE {
+                emit(event(Classes::GENERIC, "del"));
+            }
         }
     }
 }
