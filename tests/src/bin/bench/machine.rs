@@ -52,6 +52,12 @@ pub fn forget_peak_rss(pid: u32) -> Result<()> {
     Ok(fs::write(format!("/proc/{pid}/clear_refs"), "5")?)
 }
 
+/// The bytes of all the pages of files that a process has made dirty, even if it deleted them
+/// before they reached the disk.
+pub fn written_bytes(pid: u32) -> Result<f64> {
+    Ok(proc_field(&format!("/proc/{pid}/io"), "write_bytes")?.parse()?)
+}
+
 /// User and system time of all threads, and of children that have ended. It moves in 10 ms steps.
 pub fn cpu_seconds(pid: u32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
@@ -74,7 +80,7 @@ pub enum PageCache {
 }
 
 impl PageCache {
-    /// Reads the files under `dir` into the page cache, or is_cold them from it.
+    /// Reads the files under `dir` into the page cache, or drops them from it.
     pub fn apply(self, dir: &Path) -> Result<()> {
         Ok(for_each_file(dir, &mut |mut file| match self {
             Self::Warm => io::copy(&mut file, &mut io::sink()).map(drop),

@@ -23,6 +23,8 @@ pub enum Metric {
     ReplicaPeakRss,
     MaxMemory,
     Disk,
+    /// All that the server has written to files.
+    Written,
     RawBytes,
     /// The size in Redis of the data that stays hot, over `maxmemory`.
     DataPerByte,
@@ -61,6 +63,7 @@ impl Metric {
             Self::ReplicaPeakRss => ("replica's peak RSS", Unit::Bytes),
             Self::MaxMemory => ("maxmemory", Unit::Bytes),
             Self::Disk => ("disk", Unit::Bytes),
+            Self::Written => ("written", Unit::Bytes),
             Self::RawBytes => ("raw bytes", Unit::Bytes),
             Self::DataPerByte => ("data per byte", Unit::Count),
             Self::HitRate => ("hot hits", Unit::Share),

@@ -7,12 +7,14 @@ mod cold;
 mod collections;
 mod debian;
 mod greedy;
+mod growth;
 mod hot;
 mod import;
 mod ingest;
 mod isolation;
 mod profiles;
 mod replication;
+mod stock;
 mod zipf;
 
 use anyhow::Result;
@@ -32,6 +34,7 @@ pub struct Scenario {
 
 pub const SCENARIOS: &[Scenario] = &[
     hot::PIPELINED,
+    stock::SCENARIO,
     hot::UNPIPELINED,
     hot::ALWAYS,
     debian::SCENARIO,
@@ -39,6 +42,7 @@ pub const SCENARIOS: &[Scenario] = &[
     capacity::SCENARIO,
     cold::SCENARIO,
     ingest::SCENARIO,
+    growth::SCENARIO,
     import::SCENARIO,
     zipf::SCENARIO,
     isolation::SCENARIO,
@@ -51,10 +55,11 @@ pub const SCENARIOS: &[Scenario] = &[
 ];
 
 /// A quick run stays under ten minutes by leaving these out, unless they are asked for by name.
-pub const NOT_QUICK: [&str; 5] = [
+pub const NOT_QUICK: &[&str] = &[
     debian::SCENARIO.name,
     capacity::SCENARIO.name,
     cold::SCENARIO.name,
+    growth::SCENARIO.name,
     import::SCENARIO.name,
     collections::SCENARIO.name,
 ];
