@@ -231,6 +231,13 @@ impl Subject {
         Ok(())
     }
 
+    /// Like [`Subject::settle`], but also waits for the work that a server begins only once writes
+    /// have stopped for a while.
+    pub fn rest(&self) -> Result<()> {
+        thread::sleep(Duration::from_secs(4));
+        self.settle()
+    }
+
     /// Redis rewrites its log in a child, whose CPU time shows only when it ends.
     fn is_rewriting(&self) -> Result<bool> {
         Ok(self.program == Program::Redis

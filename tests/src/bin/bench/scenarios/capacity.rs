@@ -34,13 +34,13 @@ fn run(stage: &mut Stage) -> Result<()> {
     let plan = stage.plan;
     let memory_mb = plan.size(512, 512);
     stage.describe(format!(
-        "50 clients, 16 requests deep, read evenly among 3.2 million JSON profiles, 12 million \
+        "50 clients, 16 requests deep, read evenly among 3.4 million JSON profiles, 12 million \
          counters, 5 million hashes of six short fields, or the 6 million ranks of one board. \
          Each key is read {WARMING_PASSES} times on average first. `data per byte` is the share of \
          the data that needed no disk read, times Redis's RSS, over `maxmemory`."
     ));
     for (name, shape, count, times) in [
-        ("json", Shape::Json, 3_200_000, 2.0),
+        ("json", Shape::Json, 3_400_000, 2.0),
         ("counters", Shape::Counters, 12_000_000, 1.25),
         ("hashes", Shape::Hashes, 5_000_000, 1.25),
         ("board", Shape::Board, 6_000_000, 0.8),

@@ -6,7 +6,7 @@ use thermocline_tests::Program::Kvrocks;
 use super::Scenario;
 use crate::data::{self, Text, user};
 use crate::load::{Argument, Load, Request, Turn};
-use crate::machine;
+use crate::machine::{self, PageCache};
 use crate::random::Shuffle;
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;
@@ -29,7 +29,7 @@ fn run(stage: &mut Stage) -> Result<()> {
         "50 clients, 16 requests deep. The `small` rows draw from 40 million names: the last 3 \
          million SETs of 100 bytes before each size is reached, and then GETs. `set-4kb` writes \
          500,000 new values, and `zadd-10m` 10 million members in random order. `written` counts \
-         from the server's start, and `raw bytes` are those of all names and values sent."
+         from the server's start to the last write's end, and `raw bytes` are those of all names and values sent."
             .to_owned(),
     );
     if stage.wants("small") {
@@ -42,7 +42,9 @@ fn run(stage: &mut Stage) -> Result<()> {
             let sample = subject.run(Load::PIPELINED.requests(count), |request, turn| {
                 request.arg("SET").arg(user(turn.number)).arg(Text(turn.number, 4096));
             })?;
-            with_written(sample, subject, count, 4096)
+            let sample = with_written(sample, subject, count, 4096);
+            subject.rest()?;
+            sample
         });
     }
     if stage.wants_row("zadd-10m") {
@@ -53,7 +55,9 @@ fn run(stage: &mut Stage) -> Result<()> {
             let sample = subject.run(Load::PIPELINED.requests(count), |request, turn| {
                 data::score_player(request.arg("ZADD").arg("board"), order.at(turn.number));
             })?;
-            Ok(sample.with(Metric::Written, machine::written_bytes(subject.server.pid())?))
+            let written = machine::written_bytes(subject.server.pid())?;
+            subject.rest()?;
+            Ok(sample.with(Metric::Written, written))
         });
     }
     Ok(())
@@ -80,9 +84,12 @@ fn small_values(stage: &mut Stage) {
             // No pause comes before the measured writes, so they meet compactions as those stand.
             subject.send(Load::PIPELINED.requests((steps - steps_done - 1) * step), set)?;
             let sample = subject.run(Load::PIPELINED.requests(step), set)?;
-            with_written(sample, subject, steps * step, 100)
+            let sample = with_written(sample, subject, steps * step, 100);
+            subject.rest()?;
+            sample
         });
         steps_done = steps;
+        stage.prepare("filling the page cache", |it| PageCache::Warm.apply(it.server.dir()));
         let load = Load::PIPELINED.lasting(3 * plan.trial_time()).accepting_null(true);
         stage.measure(&get_row, std::slice::from_ref(&rate), |subject| {
             subject.run(load, |request, turn| _ = request.arg("GET").arg(user(turn.below(names))))
