@@ -202,6 +202,40 @@ fn damage_under_a_running_server_fails_only_the_commands_that_meet_it() -> Resul
     Ok(())
 }
 
+/// RocksDB's own errors about blobs name no file.
+#[test]
+fn a_damaged_blob_file_is_named() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, &[])?;
+    fill(&mut server.client()?, "MSET", (0..10).map(|key| [key.to_string(), noise(5000, key)]))?;
+    server.stop()?;
+    let files = read_files(server.dir())?;
+    let (path, intact) =
+        files.iter().find(|it| name_of(it.0).ends_with(".blob")).context("none")?;
+    let names_it = |text: String| text.contains(&name_of(path));
+    let flipped = |at: usize| {
+        let mut bytes = intact.clone();
+        bytes[at] ^= 0x20;
+        bytes
+    };
+    let harms = [1, 35, intact.len() / 2, intact.len() - 32].map(flipped);
+    for bytes in harms.into_iter().chain([intact[..intact.len() / 2].to_vec()]) {
+        let mut files = files.clone();
+        files.insert(path.clone(), bytes);
+        write_files(server.dir(), &files)?;
+        assert!(server.check().is_err_and(|report| names_it(report.to_string())));
+        server.start_again()?;
+        let replies =
+            server.client()?.pipeline((0..10).map(|it| ["GET".into(), it.to_string()]))?;
+        assert!(replies.iter().any(Reply::is_error));
+        for (key, reply) in (0..).zip(replies) {
+            let is_right = reply == Reply::bulk(noise(5000, key));
+            assert!(is_right || (reply.is_error() && names_it(reply.to_string())), "{reply}");
+        }
+        server.kill()?;
+    }
+    Ok(())
+}
+
 /// The expirer used to ask for an unreadable row for ever, in silence, and expired nothing more.
 #[test]
 fn other_keys_expire_around_the_damage() -> Result<()> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use thermocline_tests::{Client, Program, Reply, Server};
 
-use crate::support::{NO_FSYNC, expect, fill};
+use crate::support::{NO_FSYNC, expect, fill, noise};
 
 const CHUNK: u64 = 8 << 10;
 const LEN: u64 = (512 << 20) - 100;
@@ -40,6 +40,42 @@ fn a_point_operation_on_512_mb_touches_one_chunk() -> Result<()> {
     ] {
         let (rows, journaled) = cost(client, &line, &reply)?;
         assert!(rows <= 2 && journaled <= journal_max, "{line}: {rows}, {journaled}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_string_that_is_set_whole_is_one_chunk_until_a_part_changes() -> Result<()> {
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let client = &mut server.client()?;
+    for (len, seed) in [(100_000, 1), (40_000, 2), (200_000, 3)] {
+        let text = noise(len, seed);
+        client.run_ok(&format!("SET page {text}"))?;
+        assert_eq!(cost(client, "GET page", &format!("{text:?}"))?.0, 2);
+    }
+    expect(client, "SETRANGE page 5 !", "200000")?;
+    let (rows, journaled) = cost(client, "SETRANGE page 100000 ?", "200000")?;
+    assert!(rows == 2 && journaled < 100, "{rows}, {journaled}");
+    assert!(figure(client, "dirty_bytes")? < 2 * CHUNK);
+    let mut text = noise(200_000, 3);
+    text.replace_range(5..6, "!");
+    text.replace_range(100_000..100_001, "?");
+    expect(client, "GET page", &format!("{text:?}"))
+}
+
+#[test]
+fn renewing_a_deadline_does_not_write_the_value_again() -> Result<()> {
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let client = &mut server.client()?;
+    let text = noise(30_000, 1);
+    client.run_ok(&format!("SET early {text} EX 1000"))?;
+    client.run_ok(&format!("SET late {text}"))?;
+    expect(client, "EXPIRE late 1000", "1")?;
+    for key in ["early", "late"] {
+        let (rows, journaled) = cost(client, &format!("EXPIRE {key} 2000"), "1")?;
+        let dirty = figure(client, "dirty_bytes")?;
+        assert!(rows == 1 && journaled < 200 && dirty < 1000, "{rows}, {journaled}, {dirty}");
+        expect(client, &format!("GET {key}"), &format!("{text:?}"))?;
     }
     Ok(())
 }

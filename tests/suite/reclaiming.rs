@@ -94,6 +94,27 @@ fn a_few_large_fields_give_their_space_back_among_other_writes() -> Result<()> {
     })
 }
 
+/// Every blob file keeps some live values, so none can simply be deleted.
+#[test]
+fn large_values_give_their_space_back_from_among_others() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    for first in [0, 500, 1000] {
+        let pairs = (first..first + 500).map(|it| [it.to_string(), noise(6000, it)]);
+        fill(&mut server.client()?, "MSET", pairs)?;
+        server.restart()?;
+    }
+    let (mut client, (_, cold_full)) = (server.client()?, disk_bytes(&server)?);
+    let (kept, deleted): (Vec<u64>, Vec<u64>) = (0..1500).partition(|it| it % 4 == 0);
+    fill(&mut client, "DEL", deleted.iter().map(|it| [it.to_string()]))?;
+    wait_for("the disk space to come back", || {
+        Ok((disk_bytes(&server)?.1 < cold_full / 3).then_some(()))
+    })?;
+    client.run_ok("DEBUG EVICT")?;
+    let values = client.pipeline(kept.iter().map(|it| ["GET".into(), it.to_string()]))?;
+    assert!(kept.iter().zip(values).all(|(key, value)| value == Reply::bulk(noise(6000, *key))));
+    server.kill_and_check()
+}
+
 #[test]
 fn an_idle_server_shrinks_after_deletion_and_expiry_and_after_flushall() -> Result<()> {
     let megabytes: u64 = knob("THERMOCLINE_SPACE_MB", 10)?;

@@ -9,7 +9,10 @@ use std::path::{Path, PathBuf};
 use crate::io::spool::{Share, Spool};
 
 /// Once the buffer holds more than this, it is sent or spooled before the next command runs.
-const LONG_LEN: usize = 128 << 10;
+const LONG_LEN: usize = 96 << 10;
+
+/// A buffer of up to this size is kept once it has been sent.
+const KEPT_LEN_MAX: usize = 64 << 10;
 
 /// Within a command, the buffer never grows past this.
 pub const BUFFER_LEN_MAX: usize = 1 << 20;
@@ -105,11 +108,21 @@ impl ReplyBuffer {
 
     #[inline]
     pub fn push(&mut self, bytes: &[u8]) {
-        if self.buffer.len() + bytes.len() <= BUFFER_LEN_MAX {
+        if self.buffer.len() + bytes.len() <= self.buffer.capacity().min(BUFFER_LEN_MAX) {
             self.buffer.extend_from_slice(bytes);
         } else {
-            self.overflow(bytes);
+            self.grow_and_push(bytes);
         }
+    }
+
+    #[cold]
+    fn grow_and_push(&mut self, bytes: &[u8]) {
+        if self.buffer.len() + bytes.len() > BUFFER_LEN_MAX {
+            return self.overflow(bytes);
+        }
+        // Without some slack, the line end after a large value would copy that value again.
+        self.buffer.reserve(bytes.len() + bytes.len() / 16);
+        self.buffer.extend_from_slice(bytes);
     }
 
     #[inline]
@@ -296,7 +309,9 @@ impl ReplyBuffer {
         } else if self.earlier.is_empty() && self.sent == self.buffer.len() {
             self.buffer_start += std::mem::take(&mut self.sent) as u64;
             self.buffer.clear();
-            self.buffer.shrink_to(LONG_LEN / 2);
+            if self.buffer.capacity() > KEPT_LEN_MAX {
+                self.buffer = Vec::new();
+            }
         }
     }
 }

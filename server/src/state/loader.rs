@@ -13,7 +13,6 @@ use thermocline_storage::{Misses, Store};
 use tokio::sync::oneshot;
 
 use crate::sys::memory;
-
 use crate::sys::process::blocks_read;
 
 /// After a read from the disk, this many loads are expected to need it too.
@@ -30,6 +29,8 @@ pub struct Loader {
     store: Arc<Store>,
     cores: usize,
     queue: Mutex<Queue>,
+    /// Each load holds a clone until its client has taken the rows, so that loads can be counted.
+    under_way: Arc<()>,
 }
 
 #[derive(Default)]
@@ -52,11 +53,12 @@ fn threads_max(cores: usize) -> usize {
 
 impl Loader {
     pub fn new(store: Arc<Store>, cores: usize) -> Arc<Self> {
-        Arc::new(Self { store, cores, queue: Mutex::default() })
+        Arc::new(Self { store, cores, queue: Mutex::default(), under_way: Arc::new(()) })
     }
 
     /// Has the rows read on a loader thread. Returns `None` if the server is shutting down.
     pub async fn load(self: &Arc<Self>, misses: Misses) -> Option<Misses> {
+        let _counted = self.under_way.clone();
         let (sender, receiver) = oneshot::channel();
         {
             let mut queue = self.queue.lock();
@@ -137,7 +139,7 @@ impl Loader {
             self.hire(queue);
             let used_disk = MutexGuard::unlocked(queue, || {
                 for (misses, _) in &mut batch {
-                    misses.load(&self.store);
+                    misses.load(&self.store, Arc::strong_count(&self.under_way) - 1);
                 }
                 for (misses, sender) in batch.drain(..) {
                     // The client may have gone.

@@ -84,6 +84,12 @@ pub fn return_free_pages() {
     tell_allocator(c"arena.4096.purge");
 }
 
+/// Returns the free pages that are the least likely to be used again: those of large blocks.
+pub fn return_free_blocks() {
+    // Their arena is the one after the usual arena.
+    tell_allocator(c"arena.1.purge");
+}
+
 pub fn empty_thread_cache() {
     tell_allocator(c"thread.tcache.flush");
 }

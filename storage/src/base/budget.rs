@@ -34,6 +34,8 @@ pub(crate) struct Budget {
     /// What the reserve on disk is measured in. See [`Disk::unit`].
     pub disk_unit: u64,
     pub is_disk_tight: bool,
+    /// Keys may be evicted when the disk is full.
+    pub is_cache: bool,
 }
 
 impl Budget {
@@ -73,6 +75,7 @@ impl Options {
             journal: (self.memory / 2).clamp(64 * MB, 512 * MB) as u64,
             disk_unit: u32::MAX.into(),
             is_disk_tight: false,
+            is_cache: self.eviction.is_some(),
         }
     }
 }

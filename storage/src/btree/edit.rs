@@ -34,10 +34,10 @@ impl Tree<'_> {
     ) -> Result<()> {
         debug_assert!(items.is_sorted_by(|a, b| a.as_ref() < b.as_ref()));
         let Some(first) = items.first() else { return Ok(()) };
-        let spot = self.find(txn, entry, first.as_ref())?;
+        let spot = self.find_unranked(txn, entry, first.as_ref())?;
         if let [_, .., last] = items {
             let place = |spot: &Spot| (spot.node.number, spot.offset);
-            if place(&self.find(txn, entry, last.as_ref())?) != place(&spot) {
+            if place(&self.find_unranked(txn, entry, last.as_ref())?) != place(&spot) {
                 drop(spot);
                 let (front, back) = items.split_at(items.len() / 2);
                 self.insert_sorted(txn, entry, front)?;
@@ -188,6 +188,13 @@ impl Tree<'_> {
             txn.removal_step(entry.row(), self.name(), ranks.clone())?;
         }
         Ok(())
+    }
+
+    /// See [`Tree::packed_tally`].
+    pub fn set_packed_tally(txn: &mut Txn<'_>, entry: &mut Entry, tally: u64) -> Result<()> {
+        debug_assert!(!entry.is_sub_keyed());
+        let header = RootHeader { last_number: tally, ..RootHeader::read(entry.body()) }.bytes();
+        entry.splice(txn, 0..header.len(), &header)
     }
 
     /// Gives a packed tree's key an id, and divides its one leaf into nodes.

@@ -111,13 +111,28 @@ impl Spot {
     fn skip_to(mut self, rank: u64) -> Self {
         let leaf = &*self.node.entries;
         let skipped = rank - self.rank;
-        self.offset = if skipped == self.node.count {
-            leaf.len()
-        } else {
-            (0..skipped).fold(0, |offset, _| sized_at(leaf, offset).end)
-        };
+        self.offset =
+            if skipped == self.node.count { leaf.len() } else { node::skip(leaf, skipped) };
         self.rank = rank;
         self
+    }
+
+    /// Moves along a sorted leaf to the first item that is not less than `target`.
+    #[inline]
+    fn advance_past_lesser(&mut self, target: &Target<'_>) {
+        // Items often start alike, as at equal scores, and then comparing costs more than walking.
+        const STRIDE: u64 = 4;
+        let leaf = &*self.node.entries;
+        for _ in 0..self.node.count / STRIDE {
+            let last = (1..STRIDE).fold(self.offset, |offset, _| sized_at(leaf, offset).end);
+            let last = sized_at(leaf, last);
+            if !target.is_after(leaf, last.clone()) {
+                break;
+            }
+            self.offset = last.end;
+            self.rank += STRIDE;
+        }
+        self.advance_to(|leaf, item| !target.is_after(leaf, item));
     }
 
     /// Moves along the leaf to the first item for which `is_wanted` holds. The closure gets the
@@ -167,21 +182,39 @@ impl<'n> Tree<'n> {
     /// If an item starts with `target`, and no two items ever shared a prefix of that length, then
     /// it is this spot's [`Spot::item`].
     pub fn find(self, view: &mut View<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
+        self.search(view, entry, target, true)
+    }
+
+    /// Like [`Tree::find`], but quicker, since the spot's rank is not counted.
+    pub fn find_unranked(self, view: &mut View<'_>, entry: &Entry, target: &[u8]) -> Result<Spot> {
+        self.search(view, entry, target, false)
+    }
+
+    #[inline(always)]
+    fn search(
+        self,
+        view: &mut View<'_>,
+        entry: &Entry,
+        target: &[u8],
+        counts_rank: bool,
+    ) -> Result<Spot> {
         let mut spot = self.start(view, entry)?;
         let target = Target::new(target);
         for _ in 0..spot.header.height {
             let inner = Inner::of(&spot.node.entries, self.order);
             let index = inner.child_for(&target);
-            spot.rank += inner.items_before(index, spot.node.count);
+            if counts_rank {
+                spot.rank += inner.items_before(index, spot.node.count);
+            }
             self.descend(view, entry, &mut spot, index)?;
         }
         touch_lines(&spot.node.entries);
-        spot.advance_to(|leaf, item| !target.is_after(leaf, item));
+        spot.advance_past_lesser(&target);
         Ok(spot)
     }
 
-    /// Like two calls of [`Tree::find`], run in step so that their processor cache misses overlap.
-    /// Ranks are not counted.
+    /// Like two calls of [`Tree::find_unranked`], run in step so that their processor cache misses
+    /// overlap.
     fn find_two(
         self,
         view: &mut View<'_>,
@@ -207,7 +240,7 @@ impl<'n> Tree<'n> {
             first.and(self.descend(view, entry, &mut spots[1], indexes[1]))?;
         }
         for (spot, target) in spots.iter_mut().zip(targets) {
-            spot.advance_to(|leaf, item| !target.is_after(leaf, item));
+            spot.advance_past_lesser(&target);
         }
         Ok(spots)
     }
@@ -259,6 +292,13 @@ impl<'n> Tree<'n> {
         spot.advance_to(|leaf, item| matches(&leaf[item]));
         view.spend(1 + spot.rank / 64)?;
         Ok(spot)
+    }
+
+    /// A number that a type may keep with a packed tree, which has no nodes to number. It starts
+    /// out as zero.
+    #[inline]
+    pub fn packed_tally(entry: &Entry) -> u64 {
+        RootHeader::read(entry.body()).last_number
     }
 
     /// The items of a packed tree, given its key's body.

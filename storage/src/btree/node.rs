@@ -83,6 +83,23 @@ pub(crate) fn sized_at(bytes: &[u8], mut offset: usize) -> Range<usize> {
     }
 }
 
+/// The offset of a leaf's item that has `count` items before it.
+#[inline]
+pub(super) fn skip(leaf: &[u8], count: u64) -> usize {
+    // Each step would have to wait for the length that the previous one has read. Many tiny items
+    // often have one length, and checking that guess does not wait.
+    if count >= 32
+        && let len @ ..0x80 = leaf[0]
+    {
+        let stride = usize::from(len) + 1;
+        let end = count as usize * stride;
+        if leaf.get(..end).is_some_and(|items| items.chunks(stride).all(|item| item[0] == len)) {
+            return end;
+        }
+    }
+    (0..count).fold(0, |offset, _| sized_at(leaf, offset).end)
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Child<'a> {
     pub number: u64,

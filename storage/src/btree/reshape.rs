@@ -277,7 +277,12 @@ impl Editor<'_, '_> {
 
     /// Adds levels while the root is too large, and removes them while it has one child.
     pub fn rebalance_root(&mut self, mut entries: Slice) -> Result<()> {
-        while self.entry.is_sub_keyed() && entries.len() > self.limit(self.header.height) {
+        // A root with a row of its own may be as large as an inner node even while it is a leaf. A
+        // small tree then takes one read after its key's, and not two.
+        let least_height = u8::from(matches!(self.tree.home, Home::Named(_)));
+        while self.entry.is_sub_keyed()
+            && entries.len() > self.limit(self.header.height.max(least_height))
+        {
             let pieces = self.divide(&entries, self.header.height);
             if pieces.len() == 1 {
                 break;

@@ -64,8 +64,8 @@ fn create_shadow(cold: &Path, shadow: &Path) -> Result<(), Failure> {
         let entry = entry.map_err(Failure::at(cold))?;
         let file = entry.path();
         let twin = shadow.join(entry.file_name());
-        // A link is enough for a table file, since RocksDB never changes one.
-        if files::is_table(&file) {
+        // A link is enough for a file that RocksDB never changes.
+        if files::holds_rows(&file) {
             std::os::unix::fs::symlink(&file, twin).map_err(Failure::at(&file))?;
         } else if file.is_file() {
             // Avoid `fs::copy`, which would make the copy read-only if the original is.

@@ -19,7 +19,7 @@ fn fill(txn: &mut LockedTxn<'_>) -> Result<()> {
     for (size, len) in [("small", 3), ("large", 60)] {
         let key = |kind: &str| format!("{size} {kind}").into_bytes();
         let entry = txn.open(&key("string\n"))?;
-        StringValue::set(txn, entry, &b"abc".repeat(len), Some(DEADLINE))?;
+        StringValue::set(txn, entry, b"", Some(DEADLINE))?.write(txn, 0, &b"abc".repeat(len))?;
         for number in 0..len {
             let name = number.to_string().into_bytes();
             let mut hash = Hash::open(txn, &key("hash"))?;

@@ -6,6 +6,7 @@ use prost::Message;
 use rocksdb::{ColumnFamily, WriteBatch, WriteOptions};
 use thermocline_proto::schema;
 
+use super::blobs::BLOB_LEN_MIN;
 use super::{CATALOG_KEY, ColdTier, end_of};
 use crate::base::disk_key::join_value;
 use crate::base::error::Failure;
@@ -54,6 +55,14 @@ impl Batch<'_> {
     /// Notes that the batch makes a row smaller by `bytes`. RocksDB counts only tombstones.
     pub fn note_freed(&mut self, key: &RowKey, bytes: usize) {
         self.freed[key.table() as usize] += bytes as u64;
+    }
+
+    /// Like [`Batch::note_freed`], for a row of `old_len` bytes, if that is known, which gets
+    /// `new_len`. A row in a blob file leaves all its bytes behind.
+    pub fn note_replaced(&mut self, key: &RowKey, old_len: Option<usize>, new_len: usize) {
+        let old_len = old_len.unwrap_or(new_len);
+        let is_blob = old_len >= BLOB_LEN_MIN;
+        self.note_freed(key, if is_blob { old_len } else { old_len.saturating_sub(new_len) });
     }
 
     pub fn delete_under(&mut self, prefix: &RowKey) {

@@ -12,14 +12,10 @@ use rocksdb::ReadOptions;
 use super::ColdTier;
 use crate::base::error::Failure;
 use crate::base::row::Table;
-use crate::base::units::KB;
-use crate::compression::{Compressor, Dictionaries, Trainer};
+use crate::compression::{Compressor, Dictionaries, SHORT_ROW_LEN_MAX, Trainer};
 
 /// The rows that a search of the stored keys looks at.
 const SEARCHED_ROWS_MAX: usize = 100_000;
-
-/// A longer row fills a block by itself, and RocksDB's LZ4 decompresses that several times faster.
-const COMPRESSED_LEN_MAX: usize = 2 * KB;
 
 fn key_of(number: u8) -> Vec<u8> {
     [b"dictionary".as_slice(), &[number]].concat()
@@ -65,13 +61,16 @@ impl ColdTier {
         &self.dictionaries.all
     }
 
+    /// It leaves long strings as they are, since reading one takes less time than decompressing it.
     pub fn compressor(&self) -> Compressor {
-        Compressor::new(self.dictionaries().clone()).up_to(COMPRESSED_LEN_MAX)
+        Compressor::new(self.dictionaries().clone()).up_to(SHORT_ROW_LEN_MAX)
     }
 
     /// Lets dictionaries be added from now on.
     pub fn start_training(&self) {
-        self.dictionaries.trainer.lock().get_or_insert_default();
+        let has_one = self.dictionaries().latest_number().is_some();
+        let trainer = if has_one { Trainer::for_replacing } else { Trainer::default };
+        self.dictionaries.trainer.lock().get_or_insert_with(trainer);
     }
 
     /// Passes the trainer uncompressed rows that are about to be written. This may add a

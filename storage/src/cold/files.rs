@@ -9,6 +9,7 @@ use std::fs;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use prost::Message;
 use rocksdb::{AsRawPtr, DB};
@@ -24,7 +25,16 @@ use crate::base::watermark::Watermark;
 /// The name of the file that records the highest [`durable_level`] known to have been reached.
 pub(super) const WATERMARK: &str = "FLUSHED";
 
-pub(crate) fn is_table(file: &Path) -> bool {
+/// Whether the file holds rows. RocksDB never changes such a file.
+pub(crate) fn holds_rows(file: &Path) -> bool {
+    is_table(file) || is_blob(file)
+}
+
+pub(super) fn is_blob(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension == "blob")
+}
+
+pub(super) fn is_table(file: &Path) -> bool {
     file.extension().is_some_and(|extension| extension == "sst")
 }
 
@@ -33,7 +43,7 @@ pub(crate) fn is_table(file: &Path) -> bool {
 pub(super) fn inspect(folder: &Path, options: &rocksdb::Options) -> Result<(), Failure> {
     let flushed = Watermark::read(&folder.join(WATERMARK))?;
     let mut files = fs::read_dir(folder).map_err(Failure::at(folder))?.flatten();
-    let is_new = flushed == 0 && !files.any(|file| is_table(&file.path()));
+    let is_new = flushed == 0 && !files.any(|file| holds_rows(&file.path()));
     if is_new && !folder.join("CURRENT").exists() {
         return Ok(());
     }
@@ -107,6 +117,22 @@ unsafe extern "C" {
     fn rocksdb_free(memory: *mut c_void);
 }
 
+/// The message that a call of RocksDB's C interface has left in `error`, if any.
+///
+/// # Safety
+/// `error` must be null or such a message, and must not be used again.
+pub(super) unsafe fn take_error(error: *mut c_char) -> Option<String> {
+    if error.is_null() {
+        return None;
+    }
+    // SAFETY: an error is a C string that the caller must free.
+    unsafe {
+        let message = CStr::from_ptr(error).to_string_lossy().into_owned();
+        rocksdb_free(error.cast());
+        Some(message)
+    }
+}
+
 impl ColdTier {
     /// Opens a folder of links to another tier's table files. Compactions would copy those files,
     /// so they are off for all but the small table of pending work.
@@ -123,18 +149,20 @@ impl ColdTier {
         durable_level(&self.db).map(|level| self.flushed.raise(level))
     }
 
-    /// Reads every table file, and verifies the checksums of its blocks.
+    /// Reads every table file and blob file, and verifies their checksums.
     pub fn verify_files(&self) -> Result<(), Failure> {
         let mut error = std::ptr::null_mut();
-        // SAFETY: the database is open, and an error is a C string that the caller must free.
-        unsafe {
+        // SAFETY: the database is open.
+        let error = unsafe {
             rocksdb_verify_checksum(self.db.as_raw_ptr().cast(), &raw mut error);
-            if error.is_null() {
-                return Ok(());
-            }
-            let failure = self.explain(CStr::from_ptr(error).to_string_lossy());
-            rocksdb_free(error.cast());
-            Err(failure)
+            take_error(error)
+        };
+        if let Some(error) = error {
+            return Err(self.explain(error));
+        }
+        match culprit::find_blob_file(self.db.path(), Duration::MAX, false) {
+            Some(file) => Err(Failure::at(&file)("damaged")),
+            None => Ok(()),
         }
     }
 }

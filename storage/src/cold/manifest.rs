@@ -10,17 +10,11 @@
 use std::io::{self, Read};
 use std::ops::Range;
 
-use crc::{CRC_32_ISCSI, Crc};
+use super::crc::masked_checksum;
 
 const BLOCK: usize = 32 << 10;
 const HEADER_LEN: usize = 7;
 const SECTOR: usize = 512;
-
-static CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
-
-fn masked_checksum(bytes: &[u8]) -> [u8; 4] {
-    CRC.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
-}
 
 /// The offset of the first bad record, if it has a sector that was never written. A record that is
 /// bad in any other way is damaged rather than torn, and gives `None`.

@@ -4,12 +4,17 @@
 //! some batch left it, and the catalog in that state says where the journal takes over.
 
 mod batch;
+mod blobs;
+#[expect(unsafe_code, reason = "RocksDB calls a function here")]
+mod crc;
 mod culprit;
 mod dictionaries;
 #[expect(unsafe_code, reason = "the binding has no call that verifies checksums")]
 pub(crate) mod files;
 pub(crate) mod format_1;
 mod manifest;
+#[expect(unsafe_code, reason = "the binding has no call that compacts chosen files")]
+mod merging;
 mod pacing;
 mod reads;
 mod snapshot;
@@ -19,16 +24,16 @@ pub(crate) mod usage;
 
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::{
-    BottommostLevelCompaction, Cache, ColumnFamily, ColumnFamilyDescriptor, CompactOptions, DB,
-    ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch, WriteBufferManager, WriteOptions,
-    properties,
+    BottommostLevelCompaction, CStrLike, Cache, ColumnFamily, ColumnFamilyDescriptor,
+    CompactOptions, DB, ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch,
+    WriteBufferManager, WriteOptions, properties,
 };
 use thermocline_proto::schema;
 
@@ -37,7 +42,7 @@ use self::dictionaries::StoredDictionaries;
 pub(crate) use self::reads::NEIGHBOURS_MIN;
 pub(crate) use self::snapshot::ColdSnapshot;
 pub(crate) use self::tables::Tables;
-use self::tuning::{Size, family_options, tuning};
+use self::tuning::{Tuning, family_options};
 use crate::base::budget::Budget;
 use crate::base::descriptors::open_tables_max;
 use crate::base::error::Failure;
@@ -72,8 +77,9 @@ pub(crate) struct ColdTier {
     memory_reads: ReadOptions,
     flushing: Mutex<()>,
     flushed: Watermark,
-    /// The latest [`tuning`].
-    tuning: Mutex<String>,
+    tunings: Mutex<[Tuning; Table::ALL.len()]>,
+    /// For each table, the length of the longest row that was loaded lately.
+    longest_loaded: [AtomicUsize; Table::ALL.len()],
     /// The latest [`pacing::flushes_max`].
     flushes_max: AtomicU64,
     /// Bytes deleted from each table since it was last compacted whole.
@@ -130,7 +136,8 @@ impl ColdTier {
             memory_reads,
             flushing: Mutex::new(()),
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
-            tuning: Mutex::new(tuning(budget, Size::default())),
+            tunings: Mutex::default(),
+            longest_loaded: Default::default(),
             flushes_max: Default::default(),
             freed: Default::default(),
         };
@@ -272,9 +279,10 @@ impl ColdTier {
     /// bytes known to be deleted, or the rows that tombstones cover, whichever is most. A file that
     /// is not compressed counts twice.
     pub fn waste(&self, table: Table) -> f64 {
-        let all = self.property(table, properties::LIVE_SST_FILES_SIZE);
-        let mut upper =
-            all.saturating_sub(self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE));
+        let all = self.table_bytes(table);
+        // RocksDB's estimate includes the live rows in blob files.
+        let live = self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE);
+        let mut upper = (all + self.blobs(table).live_bytes()).saturating_sub(live);
         let last_uncompressed = self.property(table, properties::BASE_LEVEL).min(LAST_LEVEL - 1);
         let (mut rows, mut tombstones) = (0, 0);
         for file in self.db.live_files().unwrap_or_default() {
@@ -295,7 +303,7 @@ impl ColdTier {
 
     /// Deletes a table, if it has any files.
     pub fn clear(&self, table: Table) -> Result<(), Failure> {
-        if self.property(table, properties::LIVE_SST_FILES_SIZE) > 0 {
+        if self.table_bytes(table) > 0 {
             let mut batch = self.batch(0);
             batch.delete_under(&table.prefix());
             batch.commit()?;
@@ -310,17 +318,31 @@ impl ColdTier {
         self.compact(&table.prefix());
     }
 
-    fn property(&self, table: Table, name: &properties::PropName) -> u64 {
+    fn property(&self, table: Table, name: impl CStrLike) -> u64 {
         self.db.property_int_value_cf(self.family(table), name).ok().flatten().unwrap_or(0)
     }
 
+    /// The bytes of the table files and blob files.
     pub fn disk_bytes(&self) -> u64 {
-        Table::ALL.map(|table| self.property(table, properties::TOTAL_SST_FILES_SIZE)).iter().sum()
+        let bytes = |table| {
+            self.property(table, properties::TOTAL_SST_FILES_SIZE)
+                + self.property(table, c"rocksdb.total-blob-file-size")
+        };
+        Table::ALL.map(bytes).iter().sum()
     }
 
-    /// The bytes of the table files, without obsolete ones that only a running read still needs.
+    /// Like [`ColdTier::disk_bytes`], without obsolete files that only a running read still needs.
     pub fn live_bytes(&self) -> u64 {
-        Table::ALL.map(|table| self.property(table, properties::LIVE_SST_FILES_SIZE)).iter().sum()
+        self.all_table_bytes() + self.blob_bytes()
+    }
+
+    /// The bytes of one table's files, without its blob files.
+    fn table_bytes(&self, table: Table) -> u64 {
+        self.property(table, properties::LIVE_SST_FILES_SIZE)
+    }
+
+    fn all_table_bytes(&self) -> u64 {
+        Table::ALL.map(|table| self.table_bytes(table)).iter().sum()
     }
 
     pub fn memtable_bytes(&self) -> usize {

@@ -1,14 +1,15 @@
-//! Reads rows from the cold tier: one, a batch, or all under a prefix. They come out decompressed.
+//! Reads rows from the cold tier: one, a batch, or all under a prefix.
 
 use std::cmp::Ordering;
 use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rocksdb::{DBPinnableSlice, ReadOptions};
 
 use super::{ColdSnapshot, ColdTier, end_of};
 use crate::base::disk_key;
 use crate::base::error::Failure;
-use crate::base::row::{RowKey, Value};
+use crate::base::row::{RowKey, Table, Value};
 use crate::compression::is_compressed;
 
 /// The rows of one read from RocksDB.
@@ -29,37 +30,51 @@ impl ColdTier {
         self.get_with(key, self.point_reads())
     }
 
-    /// `None` if the answer would take a read from the disk.
+    /// The row as it is stored, or `None` if the answer would take a read from the disk.
     pub fn get_from_memory(&self, key: &RowKey) -> Option<Value> {
-        self.get_with(key, &self.memory_reads).ok()
+        self.get_stored(key, &self.memory_reads).ok()
     }
 
     pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
-        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
-        self.value_of(key, found)
+        self.dictionaries().into_plain(key.table(), self.get_stored(key, options)?)
     }
 
-    fn value_of(
+    fn get_stored(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
+        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
+        self.stored_value(key, found)
+    }
+
+    fn stored_value(
         &self,
         key: &RowKey,
         found: Result<Option<DBPinnableSlice<'_>>, rocksdb::Error>,
     ) -> Result<Value, Failure> {
         match found.map_err(|error| self.explain(error))? {
-            Some(stored) => self.plain_value(key, &stored),
+            Some(stored) => Ok(split_value(key.in_table(), &stored)?.1.into()),
             None => Ok(Value::ABSENT),
         }
     }
 
-    fn plain_value(&self, key: &RowKey, stored: &[u8]) -> Result<Value, Failure> {
-        self.dictionaries().plain(key.table(), split_value(key.in_table(), stored)?.1)
+    /// How many rows of `table` are likely to fit in `bytes`, judging by those loaded lately.
+    pub fn rows_within(&self, table: Table, bytes: usize) -> usize {
+        (bytes / self.longest_loaded[table as usize].load(Relaxed).max(1)).max(1)
     }
 
-    /// Reads sorted, distinct `keys` in batches. Gives up on the rest after about `bytes_max`.
+    /// Reads sorted, distinct `keys` in batches, for the hot tier: rows stay compressed. Gives up on
+    /// the rest after about `bytes_max`.
     pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
-        self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())
+        let values = self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())?;
+        let mut longest = [0; Table::ALL.len()];
+        for (key, value) in keys.iter().zip(&values) {
+            longest[key.table() as usize] = value.len().max(longest[key.table() as usize]);
+        }
+        for (lately, now) in self.longest_loaded.iter().zip(longest).filter(|(_, now)| *now > 0) {
+            lately.store(now.max(lately.load(Relaxed) / 16 * 15), Relaxed);
+        }
+        Ok(values)
     }
 
-    /// Like [`ColdTier::get_many`], for rows that may never be needed. The first batch has one row.
+    /// Like [`ColdTier::get_many`], for plain rows that may never be needed. The first batch has one.
     pub fn read_ahead(
         &self,
         keys: &[RowKey],
@@ -67,10 +82,11 @@ impl ColdTier {
         snapshot: Option<&ColdSnapshot>,
     ) -> Result<Vec<Value>, Failure> {
         let options = snapshot.map_or_else(|| self.point_reads(), ColdSnapshot::reads);
-        self.get_in_batches(keys, bytes_max, 1, options)
+        let rows = keys.iter().zip(self.get_in_batches(keys, bytes_max, 1, options)?);
+        rows.map(|(key, stored)| self.dictionaries().into_plain(key.table(), stored)).collect()
     }
 
-    /// Like [`ColdTier::get_many`], for keys of one table with few other rows between them. One walk
+    /// Like [`ColdTier::read_ahead`], for keys of one table with few other rows between them. One walk
     /// is several times cheaper than a lookup for each.
     pub fn get_neighbours(
         &self,
@@ -96,7 +112,8 @@ impl ColdTier {
             match key.cmp(&wanted.disk_key()) {
                 Ordering::Less => steps_left -= 1,
                 Ordering::Equal => {
-                    values.push(self.plain_value(wanted, stored)?);
+                    let stored = split_value(key, stored)?.1;
+                    values.push(self.dictionaries().plain(wanted.table(), stored)?);
                     bytes += stored.len();
                     if bytes > bytes_max {
                         return Ok(values);
@@ -127,7 +144,7 @@ impl ColdTier {
     ) -> Result<Vec<Value>, Failure> {
         debug_assert!(keys.is_sorted_by(|a, b| a < b), "RocksDB is told that the keys are sorted");
         if let [key] = keys {
-            return Ok(vec![self.get_with(key, options)?]);
+            return Ok(vec![self.get_stored(key, options)?]);
         }
         let (mut values, mut bytes, mut longest) = (Vec::with_capacity(keys.len()), 0, 1);
         for mut rest in keys.chunk_by(|a, b| a.table() == b.table()) {
@@ -136,7 +153,7 @@ impl ColdTier {
                 let disk_keys = Vec::from_iter(batch.iter().map(RowKey::disk_key));
                 let found = self.db.batched_multi_get_cf_opt(family, &disk_keys, true, options);
                 for (key, found) in batch.iter().zip(found) {
-                    let value = self.value_of(key, found)?;
+                    let value = self.stored_value(key, found)?;
                     (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
                     values.push(value);
                     if bytes > bytes_max {

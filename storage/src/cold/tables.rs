@@ -19,6 +19,9 @@ use crate::compression::Compressor;
 /// file of the smallest size, and in proportion in a larger one.
 const FILE_ROWS_MAX: u64 = 1 << 18;
 
+/// Once there is a dictionary, the trainer sees only one row in this many.
+const SAMPLED_ONE_IN: u32 = 16;
+
 pub(crate) struct Tables<'a> {
     tier: &'a ColdTier,
     budget: Budget,
@@ -28,6 +31,8 @@ pub(crate) struct Tables<'a> {
     compressor: Compressor,
     /// The latest dictionary that is known to be durable.
     durable_dictionary: Option<u8>,
+    /// The rows since the trainer was last shown one.
+    rows_unseen: u32,
     options: &'a rocksdb::Options,
     /// Where a file lies until it is added.
     draft: &'a Path,
@@ -57,6 +62,7 @@ impl<'a> Tables<'a> {
             table,
             compressor: tier.compressor(),
             durable_dictionary: None,
+            rows_unseen: 0,
             options,
             draft,
             rows_max: 0,
@@ -72,12 +78,18 @@ impl<'a> Tables<'a> {
         let file = self.file.get_or_insert_with(|| SstFileWriter::create(self.options));
         if self.rows == 0 {
             let budget = self.budget;
-            let size = file_bytes(budget, self.tier.live_bytes());
+            let size = file_bytes(budget, self.tier.all_table_bytes());
             self.rows_max = (FILE_ROWS_MAX * size.div_ceil(FILE_BYTES_MIN)) as usize;
             self.bytes_max = (2 * size).min(budget.disk_unit) as usize;
             file.open(self.draft)?;
         }
-        self.tier.learn_from([(self.table, value)])?;
+        // Several threads write tables at once, and would queue for the trainer with every row.
+        self.rows_unseen += 1;
+        if self.tier.dictionaries().latest_number().is_none() || self.rows_unseen == SAMPLED_ONE_IN
+        {
+            self.rows_unseen = 0;
+            self.tier.learn_from([(self.table, value)])?;
+        }
         let value = join_value(key.in_table(), self.compressor.stored_form(self.table, value));
         let disk_key = key.disk_key();
         file.put(&disk_key, &value)?;

@@ -1,12 +1,12 @@
 //! RocksDB's options, and how they follow the budget and the size of the data.
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rocksdb::{
-    BlockBasedIndexType, BlockBasedOptions, Cache, DBCompressionType, MergeOperands, ReadOptions,
-};
+use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, MergeOperands, ReadOptions};
 
 use super::ColdTier;
+use super::blobs::Collecting;
 use super::pacing::{DEBT_MAX, flushes_max};
 use crate::base::budget::Budget;
 use crate::base::error::Failure;
@@ -14,10 +14,16 @@ use crate::base::row::Table;
 use crate::base::units::{KB, MB};
 use crate::cold::usage::Usage;
 
-const FILTER_BITS_PER_ROW: u64 = 10;
+/// A filter with fewer bits for each row lets more lookups of absent rows through: 1% at the most
+/// bits, and 6% at the fewest.
+const FILTER_BITS: RangeInclusive<u64> = 6..=10;
 
-/// Table files whose blocks shrink to a third are about this many times the size of their indexes.
-const BYTES_PER_INDEX_BYTE: u64 = 32;
+/// The most bytes that are kept in whole filters and indexes. They stay whole until their files
+/// are rewritten, also if `maxmemory` is lowered meanwhile.
+const WHOLE_BYTES_MAX: u64 = 64 * MB as u64;
+
+/// Table files whose blocks shrink to a half are about this many times the size of their indexes.
+const BYTES_PER_INDEX_BYTE: u64 = 64;
 
 /// What the block cache gets for data blocks.
 const DATA_CACHE_BYTES: usize = 2 * MB;
@@ -33,11 +39,67 @@ pub(super) const FILE_BYTES_MIN: u64 = 32 * MB as u64;
 /// Beyond this many table files, new ones get larger, so that all can stay open.
 const FILES_WANTED: u64 = 1024;
 
-/// How large the data is, in bytes.
+/// A table is tiered from this many times the size of the memtables.
+const TIERED_FROM_MEMTABLES: u64 = 8;
+
+/// The files in a tiered table's level 0 at which they are compacted into the level below.
+const TIERED_FILES_DUE: u64 = 12;
+
+/// How large all the data is.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Size {
-    tables: u64,
-    filters: u64,
+struct Size {
+    /// The bytes of the table files.
+    bytes: u64,
+    rows: u64,
+}
+
+/// A table's options as they were last set.
+#[derive(Default)]
+pub(super) struct Tuning {
+    options: String,
+    pub collecting: Collecting,
+}
+
+/// The form of the filters and indexes of new files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Lookups {
+    filter_bits: u64,
+    has_whole_filters: bool,
+    has_whole_indexes: bool,
+}
+
+impl Lookups {
+    /// A whole filter or index answers faster than a partitioned one, but a lookup that misses it in
+    /// the cache must read all of it. So they are whole only while every file's would fit. Filters
+    /// matter more, since a lookup asks several, so they first give up bits.
+    fn of(budget: Budget, size: Size) -> Self {
+        let room = (budget.block_cache as u64 / 4 * 3).min(WHOLE_BYTES_MAX);
+        let fitting_bits = 8 * room / size.rows.max(1);
+        let has_whole_filters = fitting_bits >= *FILTER_BITS.start();
+        let most_bits = *FILTER_BITS.end();
+        Self {
+            filter_bits: if has_whole_filters { fitting_bits.min(most_bits) } else { most_bits },
+            has_whole_filters,
+            has_whole_indexes: size.lookup_bytes() <= room,
+        }
+    }
+}
+
+impl Size {
+    /// What all filters and indexes take at most.
+    fn lookup_bytes(self) -> u64 {
+        self.rows * FILTER_BITS.end() / 8 + self.bytes / BYTES_PER_INDEX_BYTE
+    }
+}
+
+/// Whether a table of `bytes` is so large that its level 0 should gather many flushes, and have them
+/// [merged](super::merging) meanwhile. That takes spare disk.
+pub(super) fn is_tiered(table: Table, budget: Budget, bytes: u64) -> bool {
+    let memtables = budget.memtables as u64;
+    table.is_cached()
+        && bytes >= TIERED_FROM_MEMTABLES * memtables
+        && !budget.is_disk_tight
+        && flushes_max(budget) >= 3 * TIERED_FILES_DUE
 }
 
 /// The size of a new table file, for `table_bytes` of data. As a power of two it seldom changes.
@@ -54,33 +116,42 @@ impl ColdTier {
         self.memtables.set_buffer_size(budget.memtables);
         self.flushes_max.store(flushes_max(budget), Relaxed);
         self.fit_block_cache(budget, size);
-        let (mut old, new) = (self.tuning.lock(), tuning(budget, size));
-        if *old != new {
-            let pairs: Vec<_> = new.split(';').filter_map(|pair| pair.split_once('=')).collect();
-            for family in self.all_families() {
-                self.db.set_options_cf(family, &pairs)?;
+        for (table, tuning) in Table::ALL.into_iter().zip(&mut *self.tunings.lock()) {
+            let mut options = table_options(table, self.table_bytes(table), budget, size);
+            if table.is_cached() {
+                options += "; ";
+                options += &tuning.collecting.options(self.blobs(table), budget);
             }
-            *old = new;
+            if tuning.options != options {
+                let pairs = Vec::from_iter(options.split("; ").filter_map(|it| it.split_once('=')));
+                self.db.set_options_cf(self.family(table), &pairs)?;
+                tuning.options = options;
+            }
         }
         Ok(())
     }
 
-    /// How to write table files that add `rows` rows in all.
+    /// How to write table files that add `rows` keys in all.
     pub fn table_options(&self, rows: u64, budget: Budget) -> Result<rocksdb::Options, Failure> {
         let mut options = family_options(&self.block_cache.lock(), budget)?;
-        Ok(options.get_options_from_string(tuning(budget, self.size(rows)))?)
+        Ok(options.get_options_from_string(table_options(
+            Table::Keys,
+            0,
+            budget,
+            self.size(rows),
+        ))?)
     }
 
     fn size(&self, more_rows: u64) -> Size {
         let rows: u64 = Table::ALL.map(|table| self.estimate_rows(table)).iter().sum();
-        Size { tables: self.live_bytes(), filters: (rows + more_rows) * FILTER_BITS_PER_ROW / 8 }
+        Size { bytes: self.all_table_bytes(), rows: rows + more_rows }
     }
 
     /// Sizes the block cache. The hot tier keeps the rows that matter, so the cache needs little
     /// more than the indexes and filters of existing files and of those that a compaction is
     /// writing.
     fn fit_block_cache(&self, budget: Budget, size: Size) {
-        let needed = (size.filters + size.tables / BYTES_PER_INDEX_BYTE) as usize;
+        let needed = size.lookup_bytes() as usize;
         let capacity = (needed + needed / 4 + DATA_CACHE_BYTES).min(budget.block_cache);
         let mut cache = self.block_cache.lock();
         cache.set_capacity(capacity);
@@ -103,19 +174,12 @@ pub(super) fn family_options(
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(block_cache);
     table.set_block_size(2 * KB + KB / 2);
-    table.set_bloom_filter(FILTER_BITS_PER_ROW as f64, false);
-    // Indexes and filters grow with the data, so they live in the cache, in small pieces.
+    // Indexes and filters grow with the data, so they live in the cache.
     table.set_cache_index_and_filter_blocks(true);
-    table.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
     table.set_pin_top_level_index_and_filter(true);
-    // Blocks are small to make point reads cheap, and a dictionary makes up for their poorer
-    // compression. The options are a string because the binding cannot set `max_dict_buffer_bytes`,
-    // without which a whole file is held in memory. Preallocation is off, since btrfs never gives
-    // back the part that a file did not use.
-    let mut options = rocksdb::Options::default().get_options_from_string(
-        "db_host_id=;allow_fallocate=false;\
-         bottommost_compression_opts={enabled=true;max_dict_bytes=8192;max_dict_buffer_bytes=1048576}",
-    )?;
+    // Preallocation is off, since btrfs never gives back the part that a file did not use.
+    let mut options =
+        rocksdb::Options::default().get_options_from_string("db_host_id=;allow_fallocate=false")?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
     options.set_soft_pending_compaction_bytes_limit(DEBT_MAX as usize);
@@ -142,33 +206,51 @@ pub(super) fn family_options(
     let mut options = options.get_options_from_string(
         "block_based_table_factory={index_block_search_type=kAuto;uniform_cv_threshold=1.0}",
     )?;
-    Ok(options.get_options_from_string(tuning(budget, Size::default()))?)
+    Ok(options.get_options_from_string(table_options(
+        Table::PendingWork,
+        0,
+        budget,
+        Size::default(),
+    ))?)
 }
 
-/// The options that follow the budget. A compaction needs room for its output before it frees its
-/// input, so on a small disk they keep each within the reserve.
-pub(super) fn tuning(budget: Budget, size: Size) -> String {
+/// The options of a table of `bytes` that follow the budget and the size of the data. A compaction
+/// needs room for its output before it frees its input, so on a small disk they keep each within the
+/// reserve. A space follows each semicolon that is not within an option.
+fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String {
     let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
-    let first_level = (4 * memtable).max(64 * MB as u64).min(3 * unit);
-    let file = file_bytes(budget, size.tables);
+    let file = file_bytes(budget, size.bytes);
     let compaction = (25 * file).min(5 * unit);
     let flushes_max = flushes_max(budget);
     // Each compaction of level 0 rewrites the first level, so with small memtables more files
-    // gather in level 0 first.
-    let flushes_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
-    // Whole filters answer faster, but a lookup that misses one in the cache must read all of it.
-    // So new files get them only while every file's would fit easily, and can be read at start-up.
-    let is_partitioned = size.filters > (budget.block_cache / 2).min(32 * MB) as u64;
+    // gather in level 0 first. A tiered table gathers so much there that it needs no level in
+    // between until it is very large.
+    let (first_level, files_due) = if is_tiered(table, budget, bytes) {
+        let whole = (bytes + bytes / 2).next_power_of_two();
+        (whole.min(192 * memtable).min(8 * unit), TIERED_FILES_DUE)
+    } else {
+        let files_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
+        ((8 * memtable).max(64 * MB as u64).min(3 * unit), files_due)
+    };
     // Level 0 and the first level are soon rewritten, so they are usually not compressed. But near
     // the disk limit their raw size would cause needless refusals or evictions.
     let upper = if budget.is_disk_tight { "kLZ4Compression" } else { "kNoCompression" };
+    // A block is kept compressed only if it shrinks to this many bytes in 1,024. Most rows of keys
+    // are tiny or compressed already, and a small gain is not worth slowing every read.
+    let shrunk = if table == Table::Keys && !budget.is_disk_tight { 720 } else { 896 };
+    let lookups = Lookups::of(budget, size);
+    let index = if lookups.has_whole_indexes { "kBinarySearch" } else { "kTwoLevelIndexSearch" };
+    let Lookups { filter_bits, has_whole_filters, .. } = lookups;
     format!(
-        "compression_per_level={upper}:{upper}:kLZ4Compression;\
-         write_buffer_size={memtable};max_bytes_for_level_base={first_level};\
-         target_file_size_base={file};max_compaction_bytes={compaction};\
-         level0_file_num_compaction_trigger={flushes_due};\
-         level0_slowdown_writes_trigger={flushes_max};level0_stop_writes_trigger={flushes_max};\
-         block_based_table_factory={{partition_filters={is_partitioned}}}"
+        "compression_per_level={upper}:{upper}:kLZ4Compression; \
+         compression_opts={{max_compressed_bytes_per_kb={shrunk}}}; \
+         write_buffer_size={memtable}; max_bytes_for_level_base={first_level}; \
+         target_file_size_base={file}; max_compaction_bytes={compaction}; \
+         level0_file_num_compaction_trigger={files_due}; \
+         level0_slowdown_writes_trigger={flushes_max}; level0_stop_writes_trigger={flushes_max}; \
+         block_based_table_factory={{index_type={index};filter_policy=bloomfilter:{filter_bits};\
+         partition_filters={}}}",
+        !has_whole_filters
     )
 }
 
@@ -185,5 +267,17 @@ mod tests {
         };
         assert_eq!([0, 32, 128, 1024].map(|data| megabytes(4096, data)), [32, 32, 128, 1024]);
         assert_eq!([128, 1024].map(|memory| megabytes(memory, 1024)), [32, 256]);
+    }
+
+    #[test]
+    fn filters_give_up_bits_before_they_are_partitioned() {
+        let budget = Options { memory: 128 * MB, ..Options::default() }.budget();
+        let lookups = [1, 20, 30, 50].map(|millions| {
+            let rows = millions * 1_000_000;
+            let it = Lookups::of(budget, Size { bytes: 100 * rows, rows });
+            (it.filter_bits, it.has_whole_filters, it.has_whole_indexes)
+        });
+        let expected = [(10, true, true), (10, true, false), (7, true, false), (10, false, false)];
+        assert_eq!(lookups, expected);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use zstd::zstd_safe::compress_bound;
 
-use super::{COMPRESSED, Dictionaries, MAGIC, ROW_LENGTHS, is_eligible};
+use super::{COMPRESSED, Dictionaries, FRAME_HEAD_LEN, ROW_LENGTHS, frame_head, is_eligible};
 use crate::base::row::Table;
 
 const LEVEL: i32 = 1;
@@ -23,6 +23,7 @@ impl Encoder {
     pub fn new(number: u8, dictionary: &[u8]) -> std::io::Result<Self> {
         let mut context = zstd::bulk::Compressor::with_dictionary(LEVEL, dictionary)?;
         context.include_dictid(false)?;
+        context.include_contentsize(false)?;
         let frame = Vec::with_capacity(compress_bound(*ROW_LENGTHS.end()));
         Ok(Self { number, context, frame })
     }
@@ -31,8 +32,14 @@ impl Encoder {
     pub fn encode(&mut self, row: &[u8]) -> Option<&[u8]> {
         self.frame.clear();
         self.context.compress_to_buffer(row, &mut self.frame).ok()?;
-        debug_assert!(self.frame.starts_with(&MAGIC), "decompressing puts these bytes back");
-        let stored = &mut self.frame[MAGIC.len() - 1..];
+        // The head is left out, since it follows from the length. Any window that holds the row
+        // will do, but the block may not be of another type, as it is if zstd has found no gain.
+        let (head, block) = self.frame.split_first_chunk::<FRAME_HEAD_LEN>()?;
+        let expected = frame_head(block.len());
+        if head[..5] != expected[..5] || head[6..] != expected[6..] {
+            return None;
+        }
+        let stored = &mut self.frame[FRAME_HEAD_LEN - 1..];
         stored[0] = COMPRESSED | self.number;
         (stored.len() <= row.len() - row.len() / 8).then_some(stored)
     }

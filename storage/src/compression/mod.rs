@@ -4,11 +4,11 @@
 //! each read. With a dictionary, a single row shrinks about as well as a block would.
 //!
 //! ```text
-//! 0x80 + number of the dictionary | a zstd frame without its magic number
+//! 0x80 + number of the dictionary | the content of one compressed zstd block
 //! ```
 //!
 //! No header's tag has the high bit, so the first byte tells the two forms apart. Only the two
-//! tiers hold compressed rows: whatever they hand out is plain.
+//! tiers hold compressed rows: what a transaction gets is plain.
 
 mod compressor;
 mod trainer;
@@ -24,15 +24,32 @@ use zstd::zstd_safe::{DCtx, DDict, MAGICNUMBER};
 pub(crate) use self::compressor::Compressor;
 pub(crate) use self::trainer::Trainer;
 use crate::base::error::Failure;
+use crate::base::header::Header;
+use crate::base::kind::Kind;
 use crate::base::row::{Table, Value};
 use crate::base::units::KB;
 
 const COMPRESSED: u8 = 0x80;
 
-const MAGIC: [u8; 4] = MAGICNUMBER.to_le_bytes();
-
-/// A shorter row cannot make up for zstd's frame, and a longer one is kept outside the segments.
+/// A shorter row cannot gain much, and a longer one is kept outside the segments.
 const ROW_LENGTHS: RangeInclusive<usize> = 32..=16 * KB;
+
+/// A longer row is compressed only if it is a string. A command often needs just one element of a
+/// collection, and would have to decompress them all.
+pub(crate) const SHORT_ROW_LEN_MAX: usize = 2 * KB;
+
+/// What precedes the block's content in a frame: the magic number, a descriptor that announces no
+/// optional field, the size of the window, and the block's header (RFC 8878, section 3.1.1).
+const FRAME_HEAD_LEN: usize = 9;
+
+/// The head of a frame whose one block is compressed and has `len` bytes.
+fn frame_head(len: usize) -> [u8; FRAME_HEAD_LEN] {
+    const WINDOW_OF_128_KB: u8 = 7 << 3;
+    const LAST_AND_COMPRESSED: u32 = 0b101;
+    let [a, b, c, d] = MAGICNUMBER.to_le_bytes();
+    let [low, middle, high, _] = ((len as u32) << 3 | LAST_AND_COMPRESSED).to_le_bytes();
+    [a, b, c, d, 0, WINDOW_OF_128_KB, low, middle, high]
+}
 
 const DICTIONARIES_MAX: usize = COMPRESSED as usize;
 
@@ -41,10 +58,15 @@ pub(crate) fn is_compressed(table: Table, stored: &[u8]) -> bool {
     table == Table::Keys && stored.first().is_some_and(|tag| tag & COMPRESSED != 0)
 }
 
-/// Whether a row is one that may be compressed.
+/// Whether a row is one that may be compressed. That of a key with an id is not: it is the root of
+/// a tree or the like, which every command on the key reads and most writes change.
 #[inline]
-fn is_eligible(table: Table, row: &[u8]) -> bool {
-    table == Table::Keys && ROW_LENGTHS.contains(&row.len()) && !is_compressed(table, row)
+pub(crate) fn is_eligible(table: Table, row: &[u8]) -> bool {
+    table == Table::Keys
+        && ROW_LENGTHS.contains(&row.len())
+        && Header::parse(row).is_some_and(|(header, _)| {
+            header.id.is_none() && (row.len() <= SHORT_ROW_LEN_MAX || header.kind == Kind::String)
+        })
 }
 
 struct Dictionary {
@@ -112,6 +134,12 @@ impl Dictionaries {
         })
     }
 
+    /// Like [`Dictionaries::plain`], without a copy of a row that is not compressed.
+    #[inline]
+    pub fn into_plain(&self, table: Table, stored: Value) -> Result<Value, Failure> {
+        if is_compressed(table, &stored) { self.plain(table, &stored) } else { Ok(stored) }
+    }
+
     fn decompress(&self, stored: &[u8], scratch: &mut Scratch) -> Result<(), Failure> {
         let number = stored[0] & !COMPRESSED;
         let damaged = |reason: &str| {
@@ -122,7 +150,7 @@ impl Dictionaries {
         let decoder = decoder.as_ref().ok_or_else(|| damaged("the dictionary is damaged"))?;
         let Scratch { context, frame, row } = scratch;
         frame.clear();
-        frame.extend_from_slice(&MAGIC);
+        frame.extend_from_slice(&frame_head(stored.len() - 1));
         frame.extend_from_slice(&stored[1..]);
         row.clear();
         row.reserve(*ROW_LENGTHS.end());

@@ -9,11 +9,12 @@ use crate::base::row::Table;
 use crate::base::units::{KB, MB};
 
 const SAMPLE_BYTES_MIN: usize = 128 * KB;
-const SAMPLE_BYTES_MAX: usize = 2 * MB;
+const SAMPLE_BYTES_MAX: usize = MB;
 const SAMPLE_BYTES_PER_DICTIONARY_BYTE: usize = 32;
 
 /// Each pause between two samples is this many times the one before, up to a limit.
 const GROWTH: usize = 4;
+const RESUMED_PAUSE_BYTES: usize = 64 * MB;
 const PAUSE_BYTES_MAX: usize = 2048 * MB;
 
 /// One row in this many is kept out of the training, to judge the result by.
@@ -67,6 +68,12 @@ impl Trainer {
     /// A trainer whose first sample is as large as any, for data that exists already.
     pub fn for_existing_data() -> Self {
         Self { pause: SAMPLE_BYTES_MAX, ..Self::default() }
+    }
+
+    /// A trainer for a store that has a dictionary. It is in no hurry, since training takes a good
+    /// part of a second.
+    pub fn for_replacing() -> Self {
+        Self { pause: RESUMED_PAUSE_BYTES, pause_left: RESUMED_PAUSE_BYTES, ..Self::default() }
     }
 
     /// Notes a plain row, and tells whether the sample is now ready for [`Trainer::train`].

@@ -12,10 +12,11 @@ use crate::base::row::Table;
 use crate::base::units::clock;
 use crate::cold::ColdTier;
 use crate::cold::usage::{RecentUses, usage_row};
+use crate::compression::Compressor;
 use crate::engine::lock::Locked;
 use crate::engine::state::State;
 use crate::engine::store::Store;
-use crate::hot::DirtyRows;
+use crate::hot::{DirtyRows, OnDisk};
 
 /// The frozen rows that become clean in one hold of the lock.
 const THAWED_PER_HOLD: usize = 512;
@@ -49,7 +50,7 @@ impl Checkpoint {
                 uses.note(key, now);
             }
         }
-        checkpoint.write(cold)?;
+        checkpoint.write(cold, &mut cold.compressor())?;
         state.advance_epoch();
         state.thaw(0..checkpoint.rows.len());
         state.end_checkpoint();
@@ -57,18 +58,18 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn write(&mut self, cold: &ColdTier) -> Result<(), Failure> {
+    fn write(&mut self, cold: &ColdTier, compressor: &mut Compressor) -> Result<(), Failure> {
         let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
         // The leading bytes decide nearly every comparison without a visit to the row.
         let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
         rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
         let size: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len() + 8).sum();
         cold.learn_from(rows.iter().map(|(_, key, row)| (key.table(), &*row.value)))?;
-        let mut compressor = cold.compressor();
         let mut batch = cold.batch(size + 4096);
         for (_, key, row) in rows {
             batch.put(key, compressor.stored_form(key.table(), &row.value));
-            batch.note_freed(key, (row.disk_len as usize).saturating_sub(row.value.len()));
+            let old_len = (row.on_disk != OnDisk::Unknown).then_some(row.disk_len as usize);
+            batch.note_replaced(key, old_len, row.value.len());
         }
         if let Some(uses) = &mut self.uses {
             let keys = self.rows.iter().filter(|(key, _)| key.table() == Table::Keys);
@@ -96,6 +97,8 @@ fn leading(key: &[u8]) -> u128 {
 #[derive(Default)]
 pub(super) struct Checkpoints {
     running: Mutex<()>,
+    /// Kept from one checkpoint to the next, since it is costly to set up.
+    compressor: Mutex<Option<Compressor>>,
     /// See [`Store::announce_checkpoints`].
     listener: OnceLock<Box<dyn Fn(usize) + Send + Sync>>,
 }
@@ -147,9 +150,10 @@ impl CheckpointGuard<'_> {
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
             return;
         }
-        // The rows are copied twice: into the batch, and from there into the memtables.
+        // The batch takes one block of memory. The memtables, to which it is copied, take many small
+        // ones, for which any free pages will do.
         let size_max =
-            locked.options().memory.saturating_sub(2 * locked.state.hot().dirty_copy_bytes());
+            locked.options().memory.saturating_sub(locked.state.hot().dirty_copy_bytes());
         let mut checkpoint = locked.state.freeze(store.seed, next);
         locked.wake_blocked();
         drop(locked);
@@ -164,7 +168,9 @@ impl CheckpointGuard<'_> {
         if let Some(listener) = store.checkpoints.listener.get() {
             listener(size_max);
         }
-        while let Err(failure) = checkpoint.write(&store.cold) {
+        let mut compressor = store.checkpoints.compressor.lock();
+        let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
+        while let Err(failure) = checkpoint.write(&store.cold, compressor) {
             store.wait_out_full_disk(failure);
         }
 

@@ -174,6 +174,7 @@ pub async fn resolve(store: &Store, task: &mut impl Task, host: &impl Host, mut 
             if !misses.load_from_memory(store) {
                 misses = host.load(store, misses).await;
             }
+            session.misses.follows_absent_rows = misses.has_found_nothing();
             session.loaded = Some(misses);
         }
         Retry::Wait => host.wait(store, session).await,

@@ -1,16 +1,20 @@
 //! Reads the cold rows that transactions have missed, off the execution lock.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::base::row::{BATCH_KEY_BYTES_MAX, RowKey, Value};
-use crate::base::units::KB;
+use crate::base::units::{KB, MB};
 use crate::cold::NEIGHBOURS_MIN;
 use crate::engine::store::Store;
 use crate::hot::Epoch;
 
-/// What one load may bring in. A command that needs more comes back for it.
-/// Every client may have a load under way, and those rows are outside the hot tier's budget.
-const LOAD_BYTES_MAX: usize = 256 * KB;
+/// What one load may bring in, and what all that are under way may together. A command that needs
+/// more comes back for it. These rows are outside the hot tier's budget.
+const LOAD_BYTES: RangeInclusive<usize> = 32 * KB..=256 * KB;
+const ALL_LOADS_BYTES_MAX: usize = 4 * MB;
+
+/// A batch whose rows are longer than expected may exceed its share this many times.
+const OVERSHOOT_MAX: usize = 4;
 
 /// The rows that are sorted and read together. Batches follow the order of the commands, so a load
 /// that reaches its size limit serves the first commands fully rather than each one partly.
@@ -32,6 +36,8 @@ pub struct Misses {
     /// The hot tier's epoch at the first miss. See [`HotTier::fill`].
     pub(super) epoch: Epoch,
     pub(super) is_for_write: bool,
+    /// The client's previous load found no row at all.
+    pub(super) follows_absent_rows: bool,
 }
 
 impl Misses {
@@ -64,10 +70,15 @@ impl Misses {
         }
     }
 
-    /// Loads a writer's one miss if that needs no disk, and tells whether it did. A writer's row is
-    /// often new, which RocksDB's filters know. For any other row, asking twice would be a waste.
+    pub(super) fn has_found_nothing(&self) -> bool {
+        self.loaded.iter().all(|(_, value)| value.is_empty())
+    }
+
+    /// Loads a lone miss if that needs no disk, and tells whether it did. RocksDB's filters know
+    /// most absent rows, and a writer's row is often new. For a row that is likely to exist, asking
+    /// twice would be a waste.
     pub fn load_from_memory(&mut self, store: &Store) -> bool {
-        if let ([row], true) = (&self.wanted[..], self.is_for_write)
+        if let ([row], true) = (&self.wanted[..], self.is_for_write || self.follows_absent_rows)
             && let Some(value) = store.cold.get_from_memory(row)
         {
             self.loaded.extend(self.wanted.pop().map(|row| (row, value)));
@@ -75,15 +86,18 @@ impl Misses {
         self.wanted.is_empty()
     }
 
-    /// Reads the rows from the disk, blocking. The driver adds them to the hot tier.
+    /// Reads the rows from the disk, blocking. The driver adds them to the hot tier. `loads` is how
+    /// many are under way in all.
     ///
     /// A row that cannot be read stays cold. The command that needs it is detached after a few
     /// loads and meets the error then, while its neighbours in a pipeline are spared.
-    pub fn load(&mut self, store: &Store) {
+    pub fn load(&mut self, store: &Store, loads: usize) {
         let mut wanted = std::mem::take(&mut self.wanted).into_iter();
         let mut neighbours = std::mem::take(&mut self.neighbours).into_iter().peekable();
         let len = wanted.len();
-        let mut bytes_left = LOAD_BYTES_MAX;
+        let share = ALL_LOADS_BYTES_MAX / loads.max(1);
+        let mut bytes_left = share.clamp(*LOAD_BYTES.start(), *LOAD_BYTES.end());
+        self.loaded.reserve(len);
         while wanted.len() > 0 && bytes_left > 0 {
             let at = len - wanted.len();
             let (rows, values) = if let Some(run) = neighbours.next_if(|run| run.start == at) {
@@ -92,11 +106,17 @@ impl Misses {
                 (rows, values.unwrap_or_default())
             } else {
                 let end = neighbours.peek().map_or(len, |run| run.start).min(at + BATCH_LEN_MAX);
-                let mut rows = Vec::from_iter(wanted.by_ref().take(end - at));
+                let coming = wanted.as_slice()[..end - at].iter().enumerate();
+                let fits = |(index, row): &(usize, &RowKey)| {
+                    *index < store.cold.rows_within(row.table(), bytes_left)
+                };
+                let count = coming.take_while(fits).count();
+                let mut rows = Vec::from_iter(wanted.by_ref().take(count));
                 let first = rows[0].clone();
                 rows.sort_unstable();
                 rows.dedup();
-                let values = store.cold.get_many(&rows, bytes_left).unwrap_or_default();
+                let values =
+                    store.cold.get_many(&rows, OVERSHOOT_MAX * bytes_left).unwrap_or_default();
                 // The first wanted row belongs to the stopped command. It is read even if the batch
                 // ended early, so that every load makes progress.
                 if at == 0
@@ -123,9 +143,9 @@ impl Misses {
         std::thread::scope(|scope| {
             for share in &mut shares {
                 // Without a thread the rows stay cold, until their commands miss them again.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, || share.load(store));
+                let _ = std::thread::Builder::new().spawn_scoped(scope, || share.load(store, 1));
             }
-            self.load(store);
+            self.load(store, 1);
         });
         self.loaded.extend(shares.into_iter().flat_map(|share| share.loaded));
     }

@@ -51,6 +51,7 @@ pub(crate) struct Alarms {
     pub checkpointer: Alarm,
     pub sweeper: Alarm,
     pub compactor: Alarm,
+    pub merger: Alarm,
     pub disk_monitor: Alarm,
 }
 

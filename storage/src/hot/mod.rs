@@ -102,7 +102,7 @@ impl HotTier {
         }
         let held = self.clean.find(key)?;
         held.note_use(user);
-        Some((held.value(), 0))
+        Some((held.value()?, 0))
     }
 
     #[inline]
@@ -153,15 +153,18 @@ impl HotTier {
         self.frozen.as_ref()?.get(key)
     }
 
-    /// Adds rows that were read from the disk at epoch `read_at`, except any that may have been
-    /// written since. Returns how many were added.
+    /// Adds rows that were read from the disk at epoch `read_at`, compressed or not, except any that
+    /// may have been written since. Returns how many were added.
     pub fn fill(&mut self, rows: &[(RowKey, Value)], read_at: Epoch) -> u64 {
         if read_at != self.epoch {
             return 0;
         }
         let mut added = 0;
         for batch in rows.chunks(BATCH_LEN) {
-            black_box(batch.iter().fold(0, |sum, (key, _)| sum ^ self.clean.touch(key)));
+            // The values were read on another core, so they miss this one's cache too.
+            black_box(batch.iter().fold(0, |sum, (key, value)| {
+                sum ^ self.clean.touch_for_admitting(key) ^ u64::from(*value.first().unwrap_or(&0))
+            }));
             for (key, value) in batch {
                 debug_assert!(key.table().is_cached(), "no checkpoint would replace this row");
                 if !self.contains(key) {

@@ -124,6 +124,7 @@ impl Checkpointer {
             drop(locked);
             store.cold.note_flushed().unwrap_or_else(|failure| failure.fatal());
             store.journal.trim(durable_at);
+            store.alarms.merger.ring();
             store.alarms.compactor.ring();
         }
     }

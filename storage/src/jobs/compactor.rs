@@ -49,6 +49,10 @@ impl IdleCompactor {
                 if self.waste_max().is_some_and(|most| store.cold.waste(table) > most) {
                     compact_table(store, table);
                 }
+                if let Some(most) = self.waste_max().filter(|_| store.backup_shortfall().is_none())
+                {
+                    store.cold.collect_blobs(table, most);
+                }
             }
         }
     }

@@ -8,6 +8,7 @@
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
@@ -28,6 +29,8 @@ use crate::types::value;
 
 /// One key in this many is evicted as the hand passes. So freeing a byte rewrites about this many.
 const EVICTED_ONE_IN: usize = 4;
+
+const BLOB_POLL: Duration = Duration::from_millis(20);
 
 const SAMPLE_SPOTS: usize = 64;
 const KEYS_PER_SPOT: usize = 32;
@@ -105,6 +108,11 @@ impl Evictor {
         policy: Eviction,
         committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
     ) -> Result<(), Failure> {
+        // Evicting frees nothing in blob files. A store that has become a cache is giving them up.
+        if self.store.cold.blob_bytes() > 0 {
+            std::thread::sleep(BLOB_POLL);
+            return self.store.measure_disk();
+        }
         self.collect_garbage()?;
         let mut owed = excess(&self.store.state());
         if owed == 0 {

@@ -9,4 +9,5 @@ pub mod compactor;
 pub mod disk_monitor;
 pub mod evictor;
 pub mod expirer;
+pub mod merger;
 pub mod sweeper;

@@ -19,9 +19,9 @@ pub(super) const MAGIC: &[u8; 3] = b"\xF7TJ";
 const PLAIN: u8 = 0;
 const ZSTD: u8 = 1;
 
-/// The shortest payload that is compressed. Large writes are limited by the disk and gain from
-/// compression; small ones would only lose time.
-const COMPRESSED_LEN_MIN: usize = 1 << 20;
+/// The shortest payload that is compressed. An SSD writes faster than zstd compresses, so this is
+/// only to spare the disk's reserve a huge transaction.
+const COMPRESSED_LEN_MIN: usize = 16 << 20;
 const ZSTD_LEVEL: i32 = -1;
 
 /// Where a frame lies: in which data directory (by its seed), which segment, and at which offset.

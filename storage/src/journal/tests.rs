@@ -90,7 +90,7 @@ fn a_missing_or_emptied_segment_is_named() {
 fn large_records_are_compressed() {
     let directory = tempfile::tempdir().unwrap();
     let journal = create(directory.path());
-    let record = b"a bulk load ".repeat(200_000);
+    let record = b"a bulk load ".repeat(1_500_000);
     journal.append(&record);
     journal.write(Position::MAX);
     assert!(journal.writer.lock().offset < record.len() as u64 / 10);

@@ -23,6 +23,7 @@ use crate::jobs::checkpointer::Checkpointer;
 use crate::jobs::compactor::IdleCompactor;
 use crate::jobs::disk_monitor::DiskMonitor;
 use crate::jobs::evictor::Evictor;
+use crate::jobs::merger;
 use crate::jobs::sweeper::Sweeper;
 use crate::types::value;
 
@@ -65,6 +66,7 @@ impl Storage {
         let others = vec![
             spawn("sweeper", sweeper.clone(), |sweeper| sweeper.run())?,
             spawn("compactor", IdleCompactor::new(store.clone()), IdleCompactor::run)?,
+            spawn("merger", store.clone(), merger::run)?,
             spawn("disk monitor", DiskMonitor::new(store.clone()), DiskMonitor::run)?,
             spawn("backlog", BacklogWriter::new(store.clone()), BacklogWriter::run)?,
         ];
@@ -95,6 +97,7 @@ impl Storage {
         self.alarms.disk_monitor.close();
         self.replication.writer.close();
         self.alarms.compactor.close();
+        self.alarms.merger.close();
         self.alarms.sweeper.close();
         self.alarms.checkpointer.close();
         self.journal.close();

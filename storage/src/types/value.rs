@@ -64,6 +64,22 @@ macro_rules! with_type {
     };
 }
 
+/// Gives a key that exists a deadline. Each new one rewrites the key's row, so a type may move a
+/// large value out of that.
+pub fn set_deadline(txn: &mut Txn<'_>, mut entry: Entry, deadline: Millis) -> Result<Entry> {
+    match entry.kind() {
+        Some(Kind::String) => return StringValue::of(entry)?.set_deadline(txn, deadline),
+        Some(Kind::Hash) => {
+            let mut hash = Hash::of(entry)?;
+            hash.note_rewrite(txn)?;
+            entry = hash.into_entry();
+        }
+        _ => {}
+    }
+    entry.set_deadline(txn, Some(deadline))?;
+    Ok(entry)
+}
+
 /// Estimates the bytes of a key's rows before compression, with the same result on every tier.
 /// Reads up to `samples` evenly spaced elements of each structure that the value has.
 pub fn estimate_size(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {

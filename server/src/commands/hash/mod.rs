@@ -4,6 +4,7 @@ pub mod expiry;
 mod fields;
 mod primary_only;
 
+use thermocline_storage::types::Hash;
 use thermocline_storage::{Entry, Kind};
 
 use crate::settings::keyspace_events::Classes;
@@ -20,7 +21,7 @@ pub const GROUP: Group = Group {
 
 fn encoding(entry: Entry) -> Outcome<&'static str> {
     Ok(match entry.element_deadline() {
-        _ if entry.is_sub_keyed() => "hashtable",
+        _ if Hash::of(entry)?.has_outgrown_listpack() => "hashtable",
         Some(_) => "listpackex",
         None => "listpack",
     })

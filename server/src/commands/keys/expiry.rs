@@ -1,5 +1,6 @@
 //! Deadlines of keys.
 
+use thermocline_storage::types::value;
 use thermocline_storage::{Entry, Millis};
 
 use crate::commands::prelude::*;
@@ -66,13 +67,13 @@ pub fn invalid_time(command: &str) -> Error {
 }
 
 /// Sets a key's deadline, or deletes the key if that time has passed.
-pub fn expire_at(txn: &mut Txn<'_>, entry: &mut Entry, deadline: i64) -> Outcome {
+pub fn expire_at(txn: &mut Txn<'_>, mut entry: Entry, deadline: i64) -> Outcome {
     if deadline <= txn.expiry_time() as i64 {
         propagate_as!(txn, b"DEL", entry.name());
         entry.delete(txn)?;
     } else {
         propagate_as!(txn, b"PEXPIREAT", entry.name(), digits(deadline as Millis));
-        entry.set_deadline(txn, Some(deadline as Millis))?;
+        value::set_deadline(txn, entry, deadline as Millis)?;
     }
     Ok(())
 }
@@ -99,14 +100,14 @@ fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -
     }
     let new = unit.deadline(crate::state::command::integer(amount)?, txn.now());
     let new = new.ok_or_else(|| invalid_time(command))?;
-    let mut entry = txn.open(key)?;
+    let entry = txn.open(key)?;
     let is_allowed = entry.exists()
         && match entry.deadline() {
             None => !xx && !gt,
             Some(old) => !nx && (!gt || new > old as i64) && (!lt || new < old as i64),
         };
     out.flag(is_allowed);
-    if is_allowed { expire_at(txn, &mut entry, new) } else { Ok(()) }
+    if is_allowed { expire_at(txn, entry, new) } else { Ok(()) }
 }
 
 fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {

@@ -196,7 +196,7 @@ fn getex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         Some(Lifetime::Timed(unit, amount)) => {
             let deadline = deadline(txn, unit, amount, args.command)?;
             txn.events().set("expire");
-            expiry::expire_at(txn, &mut entry, deadline as i64)
+            expiry::expire_at(txn, entry, deadline as i64)
         }
         Some(Lifetime::Flag) if entry.deadline().is_some() => {
             txn.events().set("persist");

@@ -38,12 +38,21 @@ pub async fn let_catch_up(server: &Server) {
 /// pages.
 pub fn make_way_for_checkpoints(store: &Store) -> std::io::Result<()> {
     let resident_size = ResidentSize::open()?;
-    store.announce_checkpoints(move |size_max| {
-        if resident_size.bytes() > size_max {
-            memory::return_free_pages();
-        }
-    });
+    store.announce_checkpoints(move |size_max| _ = shrink_towards(&resident_size, size_max));
     Ok(())
+}
+
+/// Returns free pages to the OS if the process is larger than `size_max`, and tells its size then.
+/// As many as possible are kept, since getting a page back costs more than filling it.
+fn shrink_towards(resident_size: &ResidentSize, size_max: usize) -> usize {
+    let mut size = resident_size.bytes();
+    for give_back in [memory::return_free_blocks, memory::return_free_pages] {
+        if size > size_max {
+            give_back();
+            size = resident_size.bytes();
+        }
+    }
+    size
 }
 
 /// The process's memory at one tick, in bytes.
@@ -69,8 +78,9 @@ pub struct Governor {
     /// The recent peak of all memory outside the hot tier. Checkpoints and flushes come in waves,
     /// and the tier must leave space for the next.
     overhead: usize,
-    /// [`HotUsage::write_reserve`] at the latest tick.
-    write_reserve: usize,
+    /// The recent peak of the free pages that had to be returned in one tick. Space is left for
+    /// them, so that buffers which come and go need no page faults.
+    churn: usize,
 }
 
 impl Governor {
@@ -81,14 +91,16 @@ impl Governor {
         let maxmemory = server.settings().maxmemory as usize;
         let mut reading =
             Reading { maxmemory, resident: server.resident_size.bytes(), free_pages: 0 };
-        // Writes take their reserve in large pieces, which scattered free pages cannot serve.
-        if reading.resident > reading.target().min(maxmemory.saturating_sub(self.write_reserve)) {
-            memory::return_free_pages();
-            reading.resident = server.resident_size.bytes();
-        }
         if reading.resident > maxmemory / 2 {
             reading.free_pages = memory::free_page_bytes();
         }
+        let returned = reading
+            .resident
+            .saturating_sub(shrink_towards(&server.resident_size, reading.target()));
+        // Pages that had to be returned were mostly in use since the last tick, and will be again.
+        self.churn = (self.churn - self.churn / Self::FADING).max(returned.min(maxmemory / 16));
+        reading.resident -= returned;
+        reading.free_pages = reading.free_pages.saturating_sub(returned);
         server.store.set_hot_limit(|usage| {
             CAN_GIVE_WAY.store(usage.clean_bytes > maxmemory / 16, Relaxed);
             self.hot_limit(reading, usage)
@@ -97,9 +109,8 @@ impl Governor {
 
     fn hot_limit(&mut self, reading: Reading, usage: HotUsage) -> usize {
         let outside = reading.resident.saturating_sub(usage.bytes + reading.free_pages);
-        self.write_reserve = usage.write_reserve;
         let faded = self.overhead - self.overhead / Self::FADING;
-        self.overhead = faded.max(outside + usage.write_reserve);
+        self.overhead = faded.max(outside + usage.write_reserve.max(self.churn));
         let limit = reading.target().saturating_sub(self.overhead);
         match reading.resident.checked_sub(reading.maxmemory) {
             Some(excess) => limit.min(usage.bytes.saturating_sub(excess / 2)),

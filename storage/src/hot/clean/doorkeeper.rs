@@ -7,6 +7,11 @@ use crate::base::row::RowKey;
 
 const FREE: u16 = 0;
 
+/// The table has a slot for so many bytes of the tier.
+const BYTES_PER_SLOT: usize = 256;
+
+const SURELY_NOTED_LEN_MAX: usize = 1024;
+
 pub(super) struct Doorkeeper {
     fingerprints: Vec<u16>,
     coin: fastrand::Rng,
@@ -24,25 +29,40 @@ impl Doorkeeper {
         size_of_val(&self.fingerprints[..])
     }
 
-    /// Tells whether `key` was read lately, or else notes it. The tier holds `rows` rows, and about
-    /// half as many keys are remembered.
-    pub fn has_seen(&mut self, key: &RowKey, rows: usize) -> bool {
-        // Resizing forgets every key, so the table is kept through small changes in the tier's
-        // size.
-        if !(rows / 4 + 1..=rows).contains(&self.fingerprints.len()) {
-            self.fingerprints = vec![FREE; rows / 2 + 1];
+    #[inline]
+    fn place_of(&self, key: &RowKey) -> usize {
+        ((u128::from(key.hash_word()) * self.fingerprints.len() as u128) >> 64) as usize
+    }
+
+    /// Brings the key's slot into the processor's cache.
+    #[inline]
+    pub fn touch(&self, key: &RowKey) -> u64 {
+        self.fingerprints.get(self.place_of(key)).map_or(0, |slot| (*slot).into())
+    }
+
+    /// Tells whether `key` was read lately, or else may note it. Its value has `len` bytes, and the
+    /// tier holds `held` bytes.
+    pub fn has_seen(&mut self, key: &RowKey, len: usize, held: usize) -> bool {
+        // Resizing forgets every key, so the table is kept through changes in the tier's size.
+        let wanted = held / BYTES_PER_SLOT + 1;
+        if !(wanted / 3..=wanted * 3).contains(&self.fingerprints.len())
+            || self.fingerprints.is_empty()
+        {
+            self.fingerprints = vec![FREE; wanted];
         }
         let hash = key.hash_word();
-        let len = self.fingerprints.len() as u128;
-        let slot = &mut self.fingerprints[((u128::from(hash) * len) >> 64) as usize];
+        let place = self.place_of(key);
+        let slot = &mut self.fingerprints[place];
         let fingerprint = hash as u16 | 1;
         if *slot == fingerprint {
             *slot = FREE;
             return true;
         }
+        // A long row takes the place of many short ones, so it must return more often to stay.
+        let is_noted = self.coin.usize(..len.max(1)) < SURELY_NOTED_LEN_MAX;
         // A coin decides collisions. If the newer key always won, two keys that are read in turn
         // would keep replacing each other, and neither would ever be recognized.
-        if *slot == FREE || self.coin.bool() {
+        if is_noted && (*slot == FREE || self.coin.bool()) {
             *slot = fingerprint;
         }
         false

@@ -172,6 +172,7 @@ fn shard_of(hash: u64) -> usize {
 }
 
 impl Index {
+    #[cfg(test)]
     pub fn len(&self) -> usize {
         self.len
     }

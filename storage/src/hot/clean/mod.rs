@@ -1,10 +1,12 @@
 //! Rows that equal what the cold tier holds, absent ones included, packed into segments.
 //!
-//! A row starts *on probation*, uncompressed. When its segment is the oldest, the row is dropped
-//! unless a second command has used it. So reading much cold data once leaves the working set
-//! alone. A row that was reused is compressed and moves to the *protected* queue, where it stays as
-//! long as it is used once in every round. Nothing is compressed while the tier has memory to
-//! spare.
+//! A row starts *on probation*. When its segment is the oldest, the row is dropped unless a second
+//! command has used it. So reading much cold data once leaves the working set alone. A row that was
+//! reused is compressed and moves to the *protected* queue, where it stays as long as it is used
+//! once in every round. Until that queue has filled the tier, one use is enough to get there.
+//!
+//! Nothing is held compressed while the tier has memory to spare. Once it is full, a row from the
+//! disk keeps the form that it had there.
 //!
 //! A hit only updates the row's [`Mark`], so it needs no exclusive access.
 
@@ -26,8 +28,15 @@ use self::segments::Segments;
 pub(super) use self::shrinking::PROBATION_BYTES_MIN;
 use self::shrinking::Victim;
 use crate::base::row::{RowKey, Value};
+use crate::base::units::MB;
 use crate::compression::{Compressor, Dictionaries, is_compressed};
 use crate::hot::mark::{CommandId, Mark};
+
+/// A full tier soon drops most rows from the disk again, so it does not copy a longer one yet.
+const COPIED_LEN_MAX: usize = 512;
+
+/// Bounds the burst of compressing that earlier loads may pay for.
+const LOADED_BYTES_MAX: usize = 32 * MB;
 
 pub(super) struct CleanRows {
     index: Index,
@@ -36,9 +45,14 @@ pub(super) struct CleanRows {
     victim: Option<Victim>,
     /// Until the tier has been full, no row has been dropped, so the doorkeeper need not be asked.
     has_been_full: bool,
+    /// Whether a row that becomes protected takes the place of another.
+    is_protected_full: bool,
     doorkeeper: Doorkeeper,
     dictionaries: Arc<Dictionaries>,
     compressor: Compressor,
+    /// The bytes that have come from the disk into the full tier, less what compressing long rows has
+    /// used up.
+    loaded_bytes: usize,
 }
 
 /// A row that is held.
@@ -74,14 +88,15 @@ impl Held<'_> {
         }
     }
 
+    /// `None` if the row came damaged from the disk. Whoever reads it there again gets the error.
     #[inline]
-    pub fn value(self) -> Value {
+    pub fn value(self) -> Option<Value> {
         let table = self.key.table();
         let stored = self.segment.stored(&self.value);
         if !is_compressed(table, stored) {
-            return self.segment.lend(self.value);
+            return Some(self.segment.lend(self.value));
         }
-        self.rows.dictionaries.plain(table, stored).expect("the tier has compressed the row itself")
+        self.rows.dictionaries.plain(table, stored).ok()
     }
 }
 
@@ -92,9 +107,11 @@ impl CleanRows {
             segments: Segments::default(),
             victim: None,
             has_been_full: false,
+            is_protected_full: false,
             doorkeeper: Doorkeeper::default(),
             compressor: Compressor::new(dictionaries.clone()),
             dictionaries,
+            loaded_bytes: 0,
         }
     }
 
@@ -103,6 +120,7 @@ impl CleanRows {
         self.segments.bytes() + self.index.bytes() + self.doorkeeper.bytes()
     }
 
+    #[cfg(test)]
     pub fn len(&self) -> usize {
         self.index.len()
     }
@@ -124,6 +142,12 @@ impl CleanRows {
         self.index.touch(key.hash_word())
     }
 
+    /// Like [`CleanRows::touch`], for all that [`CleanRows::admit`] will look up.
+    #[inline]
+    pub fn touch_for_admitting(&self, key: &RowKey) -> u64 {
+        self.touch(key) ^ self.doorkeeper.touch(key)
+    }
+
     /// Reads the start of what is nearly always the key's record.
     #[inline]
     pub fn touch_record(&self, key: &RowKey) -> u64 {
@@ -141,10 +165,21 @@ impl CleanRows {
         Some(segment.stored(&segment.record(place.offset).value))
     }
 
-    /// Adds a row from the disk, which must not be held already.
-    pub fn admit(&mut self, key: &RowKey, value: &Value) {
-        let has_returned = self.has_been_full && self.doorkeeper.has_seen(key, self.len());
-        self.insert(key, value, if has_returned { Mark::REUSED } else { Mark::UNUSED });
+    /// Adds a row as the disk has stored it. It must not be held already.
+    pub fn admit(&mut self, key: &RowKey, stored: &Value) {
+        if self.has_been_full {
+            self.loaded_bytes = (self.loaded_bytes + stored.len()).min(LOADED_BYTES_MAX);
+            if self.doorkeeper.has_seen(key, stored.len(), self.segments.bytes()) {
+                self.insert(key, stored, Mark::REUSED);
+            } else if stored.len() > COPIED_LEN_MAX {
+                let place = self.segments.append_beside(Queue::Probation, key.identity(), stored);
+                self.index.insert(key.hash_word(), Mark::UNUSED, place);
+            } else {
+                self.insert(key, stored, Mark::UNUSED);
+            }
+        } else if let Ok(plain) = self.dictionaries.into_plain(key.table(), stored.clone()) {
+            self.insert(key, &plain, Mark::UNUSED);
+        }
     }
 
     fn insert(&mut self, key: &RowKey, value: &Value, mark: Mark) {

@@ -5,7 +5,8 @@
 //! ```
 //!
 //! The first three are varints. *Head* and *tail* are the row's [`Identity`]. A large value lies
-//! beside the segment, and its record holds a number in place of the length.
+//! beside the segment, and its record holds a number in place of the length. So may a smaller one
+//! that is about to be dropped again.
 
 use std::ops::Range;
 use std::sync::Arc;

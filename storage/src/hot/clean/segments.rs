@@ -84,10 +84,16 @@ impl Segments {
 
     /// Adds a record to the front of `queue`.
     pub fn append(&mut self, queue: Queue, identity: Identity<'_>, value: &Value) -> Place {
-        if !is_large(value.len()) {
-            return self.append_small(queue, identity, value);
+        if is_large(value.len()) {
+            self.append_beside(queue, identity, value)
+        } else {
+            self.append_small(queue, identity, value)
         }
-        let segment = self.open_segment(queue, record_len_max(identity, value.len()));
+    }
+
+    /// Like [`Segments::append`], but the value stays where it is, beside the segment.
+    pub fn append_beside(&mut self, queue: Queue, identity: Identity<'_>, value: &Value) -> Place {
+        let segment = self.open_segment(queue, record_len_max(identity, 0));
         let offset = self.change(segment, |open| open.append_large(identity, value.clone()));
         Place { segment, offset }
     }

@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 
 use super::CleanRows;
 use super::index::Place;
-use super::segment::{Queue, Record, Stored};
+use super::segment::{Queue, Record, Stored, is_large};
 use crate::base::units::MB;
+use crate::compression::{SHORT_ROW_LEN_MAX, is_eligible};
 use crate::hot::mark::Mark;
 
 /// Probation must hold what a command has loaded until that command runs again.
@@ -22,6 +23,9 @@ const BYTES_PER_WORK: usize = 32;
 
 /// The work of moving a large row. Its bytes are not copied, but a few such rows fill a segment.
 const LARGE_ROW_WORK: usize = 16;
+
+/// For each byte of a long row that is compressed, this many must have come from the disk.
+const LOADED_PER_COMPRESSED_BYTE: usize = 32;
 
 /// A segment that is being emptied, over several holds of the lock if need be.
 #[derive(Clone, Copy)]
@@ -66,7 +70,12 @@ impl CleanRows {
 
     fn least_recently_used(&mut self, limit: usize) -> Option<usize> {
         self.has_been_full = true;
-        if self.segments.bytes_in(Queue::Probation) <= (limit / 32).max(PROBATION_BYTES_MIN) {
+        let on_probation = self.segments.bytes_in(Queue::Probation);
+        let share = (limit / 32).max(PROBATION_BYTES_MIN);
+        // Probation grows and shrinks with every checkpoint, so a little room counts as none.
+        let room_min = if self.is_protected_full { limit / 2 } else { 0 };
+        self.is_protected_full = on_probation <= room_min.max(share + share / 2);
+        if on_probation <= share {
             while let Some(oldest) = self.segments.oldest(Queue::Protected) {
                 let segment = self.segments.get(oldest);
                 let unused_rows = segment.live_rows.saturating_sub(segment.used_rows.load(Relaxed));
@@ -84,6 +93,18 @@ impl CleanRows {
             self.doorkeeper.forget();
         }
         oldest
+    }
+
+    /// Whether to compress a row of `len` bytes that is being moved. A short one is tried once, as it
+    /// becomes protected. A long one takes longer to compress than to read again, so those must
+    /// earn it, and have their chance in every round.
+    fn may_compress(&mut self, len: usize, becomes_protected: bool) -> bool {
+        if len <= SHORT_ROW_LEN_MAX {
+            return becomes_protected;
+        }
+        let left = self.loaded_bytes.checked_sub(len * LOADED_PER_COMPRESSED_BYTE);
+        self.loaded_bytes = left.unwrap_or(self.loaded_bytes);
+        left.is_some()
     }
 
     /// Deals with the victim's next records, and returns the work that this took.
@@ -108,35 +129,42 @@ impl CleanRows {
         );
 
         let queue = segment.queue;
+        let needs_reuse = queue == Queue::Probation && self.is_protected_full;
         let mut work = records.len();
         for (record, hash) in records {
             let place = Place { segment: number, offset: record.extent.start };
             let is_here = |indexed| (indexed == place).then_some(());
             let Some((found, ())) = self.index.find(hash, is_here) else { continue };
             let large = self.segments.retire(place);
-            let (target, mark) = match (queue, found.mark()) {
-                (_, mark) if victim.is_wasteful && !is_urgent => (queue, mark),
-                (Queue::Probation, Mark::REUSED) | (Queue::Protected, Mark(1..)) if !is_urgent => {
-                    (Queue::Protected, Mark::UNUSED)
-                }
-                _ => {
-                    self.index.remove(found);
-                    continue;
-                }
+            let is_kept = if needs_reuse {
+                found.mark() == Mark::REUSED
+            } else {
+                found.mark() != Mark::UNUSED
             };
-            let new_place = match (record.value, large) {
-                (Stored::Here(range), _) => {
-                    let mut value = &bytes[range];
-                    work += value.len() / BYTES_PER_WORK;
-                    if target != queue {
-                        value = self.compressor.stored_form(record.identity.table(), value);
-                    }
-                    self.segments.append_small(target, record.identity, value)
+            if is_urgent || !(is_kept || victim.is_wasteful) {
+                self.index.remove(found);
+                continue;
+            }
+            let (target, mark) = if victim.is_wasteful {
+                (queue, found.mark())
+            } else {
+                (Queue::Protected, Mark::UNUSED)
+            };
+            let large = large.unwrap_or_default();
+            let mut value = match record.value {
+                Stored::Here(range) => &bytes[range],
+                Stored::Large(_) => &large[..],
+            };
+            let new_place = if is_large(value.len()) {
+                work += LARGE_ROW_WORK;
+                self.segments.append_beside(target, record.identity, &large)
+            } else {
+                work += value.len() / BYTES_PER_WORK;
+                let table = record.identity.table();
+                if is_eligible(table, value) && self.may_compress(value.len(), target != queue) {
+                    value = self.compressor.stored_form(table, value);
                 }
-                (Stored::Large(_), value) => {
-                    work += LARGE_ROW_WORK;
-                    self.segments.append(target, record.identity, &value.unwrap_or_default())
-                }
+                self.segments.append_small(target, record.identity, value)
             };
             self.index.update(found, mark, new_place);
         }

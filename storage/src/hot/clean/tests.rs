@@ -46,8 +46,16 @@ impl Reader {
 fn a_sweep_leaves_the_working_set() {
     let mut reader = Reader::new(4 * MB);
     (0..4).for_each(|_| reader.read(0..2000));
-    reader.read(100_000..200_000);
-    assert_eq!((reader.held(0..2000), reader.held(100_000..110_000) / 100), (2000, 0));
+    reader.read(100_000..300_000);
+    assert_eq!((reader.held(0..2000), reader.held(200_000..210_000) / 100), (2000, 0));
+}
+
+#[test]
+fn data_that_only_fits_compressed_stays_from_its_first_read() {
+    let mut reader = Reader::new(6 * MB);
+    assert!(48_000 * (document(48_000).len() + 30) > reader.limit);
+    reader.read(0..48_000);
+    assert_eq!(reader.held(0..48_000), 48_000);
 }
 
 #[test]
@@ -117,7 +125,7 @@ fn a_held_row_always_has_its_latest_value() {
             }
             let held = rows.find(&key).unwrap();
             held.note_use(command);
-            lent.push((held.value(), expected.clone()));
+            lent.push((held.value().unwrap(), expected.clone()));
         }
         // What was lent stays as it was, whatever has become of its row.
         if lent.len() > rng.usize(..20) {

@@ -1,13 +1,13 @@
 //! Building a whole hash from fields that come in any order.
 
 use super::expiry::DEADLINES;
-use super::{deadline_of, split_packed, stamp};
+use super::{deadline_of, packing, split_packed, stamp};
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::kind::Kind;
 use crate::base::row::{Part, U48_MAX, u48};
 use crate::base::units::Millis;
-use crate::btree::{Buffer, Builder, push_sized, sized_at};
+use crate::btree::{Buffer, Builder, Tree, push_sized, sized_at};
 use crate::engine::entry::Entry;
 use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
@@ -20,6 +20,7 @@ pub(crate) struct HashBuilder {
     /// The fields so far, encoded as a leaf, for as long as the hash is small enough to be packed.
     packed: Buffer,
     len: usize,
+    has_outgrown: bool,
     /// The fields, once the hash is too large to be packed. The sorter maps index items to
     /// contents.
     fields: Option<Sorter>,
@@ -46,14 +47,14 @@ impl HashBuilder {
     ) -> Result<()> {
         // A deadline is stored in 48 bits, which reach the year 10889. Valkey allows later ones.
         let deadline = deadline.map(|at| at.min(U48_MAX));
-        let limit = view.options().packed_hash;
+        let options = view.options();
+        self.has_outgrown |= packing::is_too_long(options, field, value);
+        let size = self.packed.len() + field.len() + value.len() + packing::ITEM_OVERHEAD_MAX;
         self.earliest = self.earliest.into_iter().chain(deadline).min();
         self.len += 1;
         let fields = match &mut self.fields {
             Some(fields) => fields,
-            None if self.len <= limit.entries
-                && field.len().max(value.len()) <= limit.element_size =>
-            {
+            None if packing::may_be_packed(options, self.len as u64, size, self.has_outgrown) => {
                 let mut name = Buffer::new();
                 push_sized(&mut name, &[field]);
                 push_sized(&mut self.packed, &[&name, &stamp(deadline), value]);
@@ -81,7 +82,11 @@ impl HashBuilder {
         };
         let Some(tree) = tree else { return Ok(None) };
         let header = Header { element_deadline: self.earliest, ..Header::new(Kind::Hash, None) };
-        tree.store_as(txn, target, header).map(|()| Some(self.len as u64))
+        tree.store_as(txn, target, header)?;
+        if self.has_outgrown && !target.is_sub_keyed() {
+            Tree::set_packed_tally(txn, target, 1)?;
+        }
+        Ok(Some(self.len as u64))
     }
 }
 

@@ -9,7 +9,7 @@
 //! ```
 //!
 //! Reading or overwriting a field touches its sub-key alone. The index serves whatever walks or
-//! picks fields.
+//! picks fields. [`packing`] chooses between the two forms.
 //!
 //! A field is absent from the moment that its deadline has passed, though it may stay stored for a
 //! while: see [`expiry`].
@@ -17,6 +17,7 @@
 mod build;
 mod data_type;
 mod expiry;
+mod packing;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -39,6 +40,8 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::Hash, Order::Sorted);
 
 pub struct Hash {
     entry: Entry,
+    /// See [`Hash::note_rewrite`].
+    is_rewrite_noted: bool,
 }
 
 /// Splits an item of a packed hash into its field and its content.
@@ -83,7 +86,11 @@ impl Hash {
 
     #[inline]
     pub fn of(entry: Entry) -> Result<Self> {
-        Ok(Self { entry: entry.expect(Kind::Hash)? })
+        Ok(Self { is_rewrite_noted: !entry.exists(), entry: entry.expect(Kind::Hash)? })
+    }
+
+    pub(crate) fn into_entry(self) -> Entry {
+        self.entry
     }
 
     pub fn len(&self) -> u64 {
@@ -115,7 +122,7 @@ impl Hash {
         }
         view.prefetch_searches(1, fields, |view, field| {
             if self.content(view, field)?.is_none() {
-                INDEX.find(view, &self.entry, &names::item(view, field))?;
+                INDEX.find_unranked(view, &self.entry, &names::item(view, field))?;
             }
             Ok(())
         })
@@ -213,29 +220,32 @@ impl Hash {
         value: &[u8],
         deadline: Option<Millis>,
     ) -> Result<bool> {
+        self.note_rewrite(txn)?;
         if !self.entry.is_sub_keyed() {
             let spot = self.search_packed(txn, field)?;
-            let limit = txn.options().packed_hash;
             let is_new = spot.item().is_none();
-            if field.len().max(value.len()) <= limit.element_size
-                && self.len() + u64::from(is_new) <= limit.entries as u64
-            {
+            let had_outgrown = self.has_outgrown_listpack();
+            let has_outgrown = had_outgrown || packing::is_too_long(txn.options(), field, value);
+            let size = self.entry.body().len() - spot.item().map_or(0, <[u8]>::len)
+                + (field.len() + value.len() + packing::ITEM_OVERHEAD_MAX);
+            let len = self.len() + u64::from(is_new);
+            if packing::may_be_packed(txn.options(), len, size, has_outgrown) {
                 let mut name = Buffer::new();
                 push_sized(&mut name, &[field]);
                 let edit = if is_new { Tree::insert } else { Tree::replace };
                 edit(PACKED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
+                if has_outgrown && !had_outgrown {
+                    Tree::set_packed_tally(txn, &mut self.entry, 1)?;
+                }
                 return self.reschedule(txn, field, None, deadline).map(|()| is_new);
             }
-            let body = INDEX.restart_unpacked(txn, &mut self.entry)?;
-            for (field, content) in Tree::packed_items(&body).map(split_packed) {
-                self.store(txn, field, &content[stamp_len(content)..], deadline_of(content))?;
-            }
+            self.unpack(txn)?;
         }
         let row = names::sub_key(txn, &self.entry, field);
         let old = txn.get(&row)?.map(|content| deadline_of(&content));
         if old.is_none() {
             let item = names::item(txn, field);
-            let spot = INDEX.find(txn, &self.entry, &item)?;
+            let spot = INDEX.find_unranked(txn, &self.entry, &item)?;
             INDEX.insert(txn, &mut self.entry, spot, &[&item])?;
         }
         self.entry.put_part(txn, &row, Value::from_parts(&[&stamp(deadline), value]))?;

@@ -141,3 +141,28 @@ fn a_long_command_that_meets_expired_fields_stays_whole() {
     assert!(store.run_detached(&mut Session::default(), Intent::Write, fails_at_the_end).is_err());
     assert_eq!(store.write(|txn| Ok(keyspace::key_counts(txn, 0).keys)), 1);
 }
+
+#[test]
+fn a_small_hash_of_long_values_is_packed_until_it_is_often_rewritten() {
+    let store = TestStore::with(|_| {});
+    let set = |numbers: std::ops::Range<u32>, value: &[u8]| {
+        store.write(|txn| {
+            let mut hash = Hash::open(txn, KEY)?;
+            numbers.clone().try_for_each(|it| hash.set(txn, &name(it), value).map(drop))?;
+            Ok((hash.has_outgrown_listpack(), hash.entry.is_sub_keyed()))
+        })
+    };
+    assert_eq!(set(0..5, b"short"), (false, false));
+    assert!((0..20).all(|_| set(0..1, &[1; 100]) == (true, false)));
+    assert_eq!(set(0..1, b"short again"), (true, false));
+    assert_eq!(set(0..40, &[2; 100]), (true, false));
+    let packed_rewrites = (0..20).take_while(|it| !set(*it..it + 1, &[3; 100]).1).count();
+    assert_eq!(packed_rewrites, 8);
+    store.write(|txn| {
+        let hash = Hash::open(txn, KEY)?;
+        let firsts = (0..40).map(|it| Ok(hash.get(txn, &name(it))?.unwrap()[0]));
+        assert_eq!(firsts.collect::<Result<Vec<_>>>()?, [&[3; 9][..], &[2; 31]].concat());
+        txn.open(KEY)?.delete(txn)
+    });
+    assert_eq!(set(0..100, &[4; 100]), (true, true));
+}

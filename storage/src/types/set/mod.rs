@@ -137,7 +137,7 @@ impl Set {
             }
         }
         let item = names::item(txn, member);
-        let spot = INDEX.find(txn, &self.entry, &item)?;
+        let spot = INDEX.find_unranked(txn, &self.entry, &item)?;
         if spot.item() == Some(&item) {
             return Ok(false);
         }
@@ -237,7 +237,7 @@ impl Set {
             return Ok(spot.item().is_some().then_some(spot));
         }
         let item = names::item(view, member);
-        let spot = INDEX.find(view, &self.entry, &item)?;
+        let spot = INDEX.find_unranked(view, &self.entry, &item)?;
         Ok((spot.item() == Some(&item)).then_some(spot))
     }
 }

@@ -110,8 +110,11 @@ impl SortedSet {
         view.prefetch_searches(1, members, |view, (member, new)| {
             let mut outcome = Ok(());
             for score in [self.score(view, member)?, new].into_iter().flatten() {
-                let found =
-                    INDEX.find(view, &self.entry, &item(&encode(score).to_be_bytes(), member));
+                let found = INDEX.find_unranked(
+                    view,
+                    &self.entry,
+                    &item(&encode(score).to_be_bytes(), member),
+                );
                 outcome = outcome.and(found.map(drop));
             }
             outcome
@@ -136,7 +139,7 @@ impl SortedSet {
     ) -> Result<Option<f64>> {
         let old = self.score(view, member);
         if let Err(Stop::Miss) = old {
-            INDEX.find(view, &self.entry, &item(&encode(new).to_be_bytes(), member))?;
+            INDEX.find_unranked(view, &self.entry, &item(&encode(new).to_be_bytes(), member))?;
         }
         old
     }
@@ -163,7 +166,7 @@ impl SortedSet {
             let old_item = item(&encode(old).to_be_bytes(), member);
             INDEX.relocate(txn, &mut self.entry, &old_item, &new_item)?;
         } else {
-            let spot = INDEX.find(txn, &self.entry, &new_item)?;
+            let spot = INDEX.find_unranked(txn, &self.entry, &new_item)?;
             INDEX.insert(txn, &mut self.entry, spot, &[&new_item])?;
         }
         if self.entry.is_sub_keyed() {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use sha1::{Digest as _, Sha1};
 use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
-use super::StringValue;
+use super::{StringValue, whole_len_max};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::row::{Id, Part};
 use crate::base::units::{KB, Millis};
@@ -53,7 +53,7 @@ impl DataType for StringValue {
         value: rdb::Value<'_, impl BufRead>,
         deadline: Option<Millis>,
     ) -> Transfer {
-        let inline_size = txn.options().string_inline_size;
+        let whole_len_max = whole_len_max(txn.options()).max(txn.options().string_inline_size);
         let chunk_size = txn.options().string_chunk_size;
         let mut string: Option<Self> = None;
         let mut held = Vec::new();
@@ -72,7 +72,7 @@ impl DataType for StringValue {
             held.extend_from_slice(bytes);
             // Write only whole chunks until the last piece, so that no chunk has to be read back.
             let ready = held.len() - if is_last { 0 } else { held.len() % chunk_size };
-            if is_last || ready > inline_size {
+            if is_last || ready > whole_len_max {
                 append(txn, &held[..ready])?;
                 held.drain(..ready);
             }

@@ -7,6 +7,9 @@
 //!
 //! A chunk is stored without its trailing zeros, and not at all if it has nothing else. So a change
 //! touches one chunk however long the string is, and empty stretches take no space.
+//!
+//! A string that is set whole is likely to be read and replaced whole too. So up to a limit it gets
+//! a single chunk of its own size, until something changes a part of it.
 
 pub(super) mod bitmap;
 mod data_type;
@@ -18,6 +21,7 @@ use std::ops::{ControlFlow, Range};
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
+use crate::base::options::Options;
 use crate::base::row::{Part, RowKey, U48_LEN, Value, read_u48, u48};
 use crate::base::units::Millis;
 use crate::engine::entry::Entry;
@@ -37,7 +41,24 @@ const SPARSE_REST: u64 = 256;
 /// row.
 pub(super) const BYTES_PER_WORK: u64 = 1024;
 
+/// A string of up to this many chunks' length is set as a single one.
+const WHOLE_CHUNKS_MAX: usize = 32;
+
 static ZEROS: [u8; 4096] = [0; 4096];
+
+/// The longest string that lies in its key's row. A new deadline rewrites that row, so a string
+/// that has one stays there only if it is no longer than a chunk.
+#[inline]
+fn inline_len_max(options: &Options, deadline: Option<Millis>) -> usize {
+    match deadline {
+        Some(_) => options.string_inline_size.min(options.string_chunk_size),
+        None => options.string_inline_size,
+    }
+}
+
+fn whole_len_max(options: &Options) -> usize {
+    WHOLE_CHUNKS_MAX * options.string_chunk_size
+}
 
 /// A string value.
 pub struct StringValue {
@@ -63,14 +84,29 @@ impl StringValue {
         bytes: &[u8],
         deadline: Option<Millis>,
     ) -> Result<Self> {
-        if bytes.len() <= txn.options().string_inline_size {
+        if bytes.len() <= inline_len_max(txn.options(), deadline) {
             entry.replace(txn, Header::new(Kind::String, deadline), bytes)?;
             return Ok(Self { entry });
         }
-        Self::start_chunked(txn, &mut entry, deadline)?;
         let mut text = Self { entry };
-        text.write_chunks(txn, 0, bytes)?;
+        if bytes.len() <= whole_len_max(txn.options()) {
+            text.set_one_chunk(txn, bytes, deadline)?;
+        } else {
+            text.set_in_chunks(txn, bytes, deadline)?;
+        }
         Ok(text)
+    }
+
+    /// Gives a string a deadline. A long one first leaves its key's row, so that renewing the
+    /// deadline will not write it again.
+    pub(super) fn set_deadline(mut self, txn: &mut Txn<'_>, deadline: Millis) -> Result<Entry> {
+        let len_max = inline_len_max(txn.options(), Some(deadline));
+        if self.inline_bytes().is_some_and(|bytes| bytes.len() > len_max) {
+            let bytes = self.entry.body_slice();
+            return Ok(Self::set(txn, self.entry, &bytes, Some(deadline))?.entry);
+        }
+        self.entry.set_deadline(txn, Some(deadline))?;
+        Ok(self.entry)
     }
 
     pub fn entry(&mut self) -> &mut Entry {
@@ -269,18 +305,20 @@ impl StringValue {
 
     /// Overwrites from `offset` on, creating the key and padding with zeros as needed.
     pub fn write(&mut self, txn: &mut Txn<'_>, offset: u64, bytes: &[u8]) -> Result<()> {
-        if !self.entry.is_sub_keyed() {
-            if offset + bytes.len() as u64 <= txn.options().string_inline_size as u64 {
-                if !self.exists() {
-                    self.entry.replace(txn, Header::new(Kind::String, None), &[])?;
-                }
-                let (range, inserted) = overwrite(self.entry.body().len(), offset as usize, bytes);
-                return self.entry.splice(txn, range, &inserted);
+        let deadline = self.entry.deadline();
+        let is_inline = !self.entry.is_sub_keyed();
+        if is_inline && offset + bytes.len() as u64 <= txn.options().string_inline_size as u64 {
+            if !self.exists() {
+                self.entry.replace(txn, Header::new(Kind::String, None), &[])?;
             }
-            let old = self.entry.body_slice();
-            let deadline = self.entry.deadline();
-            Self::start_chunked(txn, &mut self.entry, deadline)?;
-            self.write_chunks(txn, 0, &old)?;
+            let (range, inserted) = overwrite(self.entry.body().len(), offset as usize, bytes);
+            return self.entry.splice(txn, range, &inserted);
+        }
+        if is_inline
+            || (self.has_one_chunk() && self.chunk_size() > txn.options().string_chunk_size as u64)
+        {
+            let old = self.bytes(txn)?.into_owned();
+            self.set_in_chunks(txn, &old, deadline)?;
         }
         self.write_chunks(txn, offset, bytes)
     }
@@ -316,10 +354,48 @@ impl StringValue {
         }
     }
 
-    fn start_chunked(txn: &mut Txn<'_>, entry: &mut Entry, deadline: Option<Millis>) -> Result<()> {
+    fn has_one_chunk(&self) -> bool {
+        self.entry.kind() == Some(Kind::String)
+            && self.entry.is_sub_keyed()
+            && self.len() <= self.chunk_size()
+    }
+
+    fn set_one_chunk(
+        &mut self,
+        txn: &mut Txn<'_>,
+        bytes: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<()> {
+        let size = bytes.len().max(txn.options().string_chunk_size);
+        let body = [u48(bytes.len() as u64), u48(size as u64)];
+        if self.has_one_chunk() {
+            // The new chunk takes the old one's row, which leaves nothing to the sweeper.
+            self.entry.set_deadline(txn, deadline)?;
+            self.entry.splice(txn, 0..2 * U48_LEN, body.as_flattened())?;
+        } else {
+            self.take_new_id(txn, body, deadline)?;
+        }
+        self.entry.put_part(txn, &self.chunk_row(0), without_trailing_zeros(bytes).into())
+    }
+
+    fn set_in_chunks(
+        &mut self,
+        txn: &mut Txn<'_>,
+        bytes: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<()> {
+        self.take_new_id(txn, [u48(0), u48(txn.options().string_chunk_size as u64)], deadline)?;
+        self.write_chunks(txn, 0, bytes)
+    }
+
+    fn take_new_id(
+        &mut self,
+        txn: &mut Txn<'_>,
+        body: [[u8; U48_LEN]; 2],
+        deadline: Option<Millis>,
+    ) -> Result<()> {
         let header = Header { id: Some(txn.allocate_id()), ..Header::new(Kind::String, deadline) };
-        let body = [u48(0), u48(txn.options().string_chunk_size as u64)];
-        entry.replace(txn, header, body.as_flattened())
+        self.entry.replace(txn, header, body.as_flattened())
     }
 
     fn write_chunks(&mut self, txn: &mut Txn<'_>, mut offset: u64, mut bytes: &[u8]) -> Result<()> {

@@ -93,7 +93,7 @@ impl Trial {
         let disk = [("maxdisk", if rng.u8(..4) == 0 { "0" } else { "256mb" })];
         let machine = Machine::new(&[&settings[..], &sizes, &disk].concat(), ignored_syncs)?;
         let (loses_nothing, mut small) = (policy == "always", super::workloads());
-        small.push(workloads::ledger());
+        small.extend([workloads::ledger(), workloads::documents()]);
         small.retain(|workload| loses_nothing || workload.allow_loss());
         let (blobs, bulk) = (workloads::blobs(), workloads::bulk());
         Ok(Self { machine, loses_nothing, fates: ANY_FATE, small, blobs, bulk, rng })

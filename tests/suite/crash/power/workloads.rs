@@ -42,6 +42,19 @@ pub fn blobs() -> Box<dyn Workload> {
     Modelled::boxed("blobs", write, |client| read_keys(client, "blob:*"))
 }
 
+/// Values that are alike, and soon enough of them to train a dictionary and be compressed with it.
+pub fn documents() -> Box<dyn Workload> {
+    let write = |_: &State, rng: &mut Rng| {
+        let first = rng.u32(..10) * 20;
+        let document = |number| {
+            let fields = (0..60).map(|field| format!("field{field}:value{},", rng.u8(..)));
+            (format!("document:{number}"), fields.collect())
+        };
+        put_all("MSET", (first..first + 20).map(document).collect())
+    };
+    Modelled::boxed("documents", write, |client| read_keys(client, "document:*"))
+}
+
 const MEMBERS: i64 = 1500;
 
 /// Builds the sorted set `target` as a large result, and shortens it by bulk removals. It always
