@@ -96,7 +96,8 @@ fn large_elements_act_as_in_redis_and_leave_nothing_behind() -> Result<()> {
 }
 
 /// How to write an element, read it back, and remove it.
-const TYPES: [(&[&str], &str, &str); 2] = [
+const TYPES: [(&[&str], &str, &str); 3] = [
+    (&["HSET", "hash", "field"], "HGET hash field", "HDEL hash field"),
     (&["RPUSH", "list"], "LINDEX list -1", "LTRIM list 0 0"),
     (&["XADD", "stream", "*", "field"], "XREVRANGE stream + - COUNT 1", "DEL stream"),
 ];

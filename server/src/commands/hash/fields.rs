@@ -64,7 +64,7 @@ fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
 fn hsetnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut hash = Hash::open(txn, args.bytes()?)?;
     let field = args.bytes()?;
-    out.flag(hash.get(txn, field)?.is_none() && hash.set(txn, field, args.bytes()?)?);
+    out.flag(hash.value_len(txn, field)?.is_none() && hash.set(txn, field, args.bytes()?)?);
     Ok(())
 }
 
@@ -100,14 +100,12 @@ fn hlen(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn hexists(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.flag(Hash::open(view, args.bytes()?)?.get(view, args.bytes()?)?.is_some());
+    out.flag(Hash::open(view, args.bytes()?)?.value_len(view, args.bytes()?)?.is_some());
     Ok(())
 }
 
 fn hstrlen(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(
-        Hash::open(view, args.bytes()?)?.get(view, args.bytes()?)?.map_or(0, |value| value.len()),
-    );
+    out.integer(Hash::open(view, args.bytes()?)?.value_len(view, args.bytes()?)?.unwrap_or(0));
     Ok(())
 }
 

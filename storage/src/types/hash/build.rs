@@ -1,7 +1,7 @@
 //! Building a whole hash from fields that come in any order.
 
 use super::expiry::DEADLINES;
-use super::{deadline_of, packing, split_packed, stamp};
+use super::{deadline_of, packing, split_packed, stamp, value_of};
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::kind::Kind;
@@ -9,9 +9,9 @@ use crate::base::row::{Part, U48_MAX, u48};
 use crate::base::units::Millis;
 use crate::btree::{Buffer, Builder, Tree, push_sized, sized_at};
 use crate::engine::entry::Entry;
+use crate::engine::external::{self, StandIn};
 use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
-use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
 use crate::types::names;
 
@@ -40,37 +40,43 @@ impl HashBuilder {
     #[inline]
     pub fn add(
         &mut self,
-        view: &mut View<'_>,
+        txn: &mut Txn<'_>,
         field: &[u8],
         value: &[u8],
         deadline: Option<Millis>,
     ) -> Result<()> {
         // A deadline is stored in 48 bits, which reach the year 10889. Valkey allows later ones.
         let deadline = deadline.map(|at| at.min(U48_MAX));
-        let options = view.options();
+        let stand_in = external::store(txn, value)?;
+        let value = stand_in.as_ref().map_or(value, StandIn::bytes);
+        let options = txn.options();
         self.has_outgrown |= packing::is_too_long(options, field, value);
         let size = self.packed.len() + field.len() + value.len() + packing::ITEM_OVERHEAD_MAX;
         self.earliest = self.earliest.into_iter().chain(deadline).min();
         self.len += 1;
         let fields = match &mut self.fields {
             Some(fields) => fields,
-            None if packing::may_be_packed(options, self.len as u64, size, self.has_outgrown) => {
+            None if stand_in.is_none()
+                && packing::may_be_packed(options, self.len as u64, size, self.has_outgrown) =>
+            {
                 let mut name = Buffer::new();
                 push_sized(&mut name, &[field]);
                 push_sized(&mut self.packed, &[&name, &stamp(deadline), value]);
-                return view.spend(self.len as u64 % 2);
+                return txn.spend(self.len as u64 % 2);
             }
             none => {
-                let fields = none.insert(Sorter::new(view));
+                let fields = none.insert(Sorter::new(txn));
                 for (field, content) in items(&std::mem::take(&mut self.packed)).map(split_packed) {
-                    fields.push(view, &[&names::item(view, field)], content)?;
+                    let item = names::item(txn, field);
+                    fields.push(txn, &[&item], content)?;
                 }
                 fields
             }
         };
         let mut content = Buffer::from_slice(&stamp(deadline));
         content.extend_from_slice(value);
-        fields.push(view, &[&names::item(view, field)], &content)
+        let item = names::item(txn, field);
+        fields.push(txn, &[&item], &content)
     }
 
     /// Replaces whatever `target` holds, and returns the number of fields. Returns `None` if a
@@ -112,6 +118,9 @@ fn build_sub_keyed(txn: &mut Txn<'_>, fields: Sorter) -> Result<Option<Builder<'
         }
         index.push(txn, &[item])?;
         txn.put(&Part::SubKey.row(id, item, &[]), content.into(), OnDisk::No)?;
+        if let Some(stand_in) = StandIn::parse(value_of(content)) {
+            stand_in.link(txn, id)?;
+        }
         if let Some(deadline) = deadline_of(content) {
             deadlines.push(txn, &[&u48(deadline), item], &[])?;
         }

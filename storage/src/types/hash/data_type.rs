@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
-use super::Hash;
 use super::build::HashBuilder;
 use super::expiry::DEADLINES;
+use super::{Hash, stamp_len};
 use crate::base::error::{Failure, Result};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
@@ -120,7 +120,9 @@ fn verify_sub_keyed(
     let mut expiring = 0;
     walk(parts, &[], body, Order::Sorted, &mut |item| {
         let field = parts.name_in(item)?;
-        let deadline = field_deadline(header, field, &parts.visit_sub_key(field)?)?;
+        let content = parts.visit_sub_key(field)?;
+        let deadline = field_deadline(header, field, &content)?;
+        parts.visit_external(&content[stamp_len(&content)..])?;
         expiring += u64::from(deadline.is_some());
         Ok(())
     })?;

@@ -8,6 +8,8 @@
 //!            a tree of deadlines:           deadline (6) | position (6) | field
 //! ```
 //!
+//! A large value is [`external`].
+//!
 //! Reading or overwriting a field touches its sub-key alone. The index serves whatever walks or
 //! picks fields. [`packing`] chooses between the two forms.
 //!
@@ -32,6 +34,7 @@ use crate::base::row::{Part, Slice, U48_LEN, Value, read_u48, u48};
 use crate::base::units::Millis;
 use crate::btree::{Buffer, Order, Spot, Tree, push_sized, sized_at};
 use crate::engine::entry::Entry;
+use crate::engine::external::{self, Element, StandIn};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
@@ -65,6 +68,12 @@ fn stamp(deadline: Option<Millis>) -> SmallVec<[u8; 8]> {
 #[inline]
 fn stamp_len(content: &[u8]) -> usize {
     1 + usize::from(content[0]) * U48_LEN
+}
+
+/// The value in a field's content, or its stand-in.
+#[inline]
+fn value_of(content: &[u8]) -> &[u8] {
+    &content[stamp_len(content)..]
 }
 
 #[inline]
@@ -128,10 +137,17 @@ impl Hash {
         })
     }
 
-    pub fn get(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
+    pub fn get(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Element>> {
+        let Some(content) = self.content(view, field)? else { return Ok(None) };
+        let len = stamp_len(&content);
+        Element::of(view, &self.entry, content.skip(len)).map(Some)
+    }
+
+    /// The length of a field's value, without reading one that is external.
+    pub fn value_len(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<u64>> {
         Ok(self.content(view, field)?.map(|content| {
-            let len = stamp_len(&content);
-            content.skip(len)
+            let value = value_of(&content);
+            StandIn::parse(value).map_or(value.len() as u64, StandIn::len)
         }))
     }
 
@@ -229,7 +245,9 @@ impl Hash {
             let size = self.entry.body().len() - spot.item().map_or(0, <[u8]>::len)
                 + (field.len() + value.len() + packing::ITEM_OVERHEAD_MAX);
             let len = self.len() + u64::from(is_new);
-            if packing::may_be_packed(txn.options(), len, size, has_outgrown) {
+            if packing::may_be_packed(txn.options(), len, size, has_outgrown)
+                && !external::is_needed(txn, value)
+            {
                 let mut name = Buffer::new();
                 push_sized(&mut name, &[field]);
                 let edit = if is_new { Tree::insert } else { Tree::replace };
@@ -242,12 +260,21 @@ impl Hash {
             self.unpack(txn)?;
         }
         let row = names::sub_key(txn, &self.entry, field);
-        let old = txn.get(&row)?.map(|content| deadline_of(&content));
+        let mut old = None;
+        if let Some(content) = txn.get(&row)? {
+            external::discard(txn, &mut self.entry, value_of(&content))?;
+            old = Some(deadline_of(&content));
+        }
         if old.is_none() {
             let item = names::item(txn, field);
             let spot = INDEX.find_unranked(txn, &self.entry, &item)?;
             INDEX.insert(txn, &mut self.entry, spot, &[&item])?;
         }
+        let stand_in = external::store(txn, value)?;
+        if let Some(stand_in) = stand_in {
+            stand_in.link_to(txn, &self.entry)?;
+        }
+        let value = stand_in.as_ref().map_or(value, StandIn::bytes);
         self.entry.put_part(txn, &row, Value::from_parts(&[&stamp(deadline), value]))?;
         self.reschedule(txn, field, old.flatten(), deadline)?;
         let had_expired = has_passed(old.flatten(), txn.expiry_time());
@@ -266,7 +293,11 @@ impl Hash {
 
 /// Removes a field's sub-key and its `item` in the index.
 fn remove_sub_keyed(txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
-    entry.put_part(txn, &entry.part_row(Part::SubKey, item, &[]), Value::ABSENT)?;
+    let row = entry.part_row(Part::SubKey, item, &[]);
+    if let Some(content) = txn.get(&row)? {
+        external::discard(txn, entry, value_of(&content))?;
+    }
+    entry.put_part(txn, &row, Value::ABSENT)?;
     let spot = INDEX.find_known(txn, entry, item)?;
     INDEX.remove(txn, entry, spot)
 }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use super::{Hash, INDEX, deadline_of, has_passed, split_packed, stamp_len};
+use super::{Hash, INDEX, deadline_of, has_passed, split_packed, value_of};
 use crate::base::error::{Result, Stop};
 use crate::base::row::{BATCH_KEY_BYTES_MAX, Part, RowKey};
 use crate::base::units::Millis;
 use crate::btree::Direction;
+use crate::engine::external;
 use crate::engine::txn::view::{PREFETCH_MAX, View};
 use crate::types::names;
 
@@ -65,9 +66,13 @@ impl Hash {
         mut visit: impl FnMut(&[u8], &[u8], Option<Millis>) -> Result<(), E>,
     ) -> Result<(), E> {
         let now = view.expiry_time();
-        self.each_stored(view, span.0, |field, content| match deadline_of(content) {
-            deadline if has_passed(deadline, now) => Ok(()),
-            deadline => visit(field, &content[stamp_len(content)..], deadline),
+        self.each_stored(view, span.0, |view, field, content| {
+            let (deadline, value) = (deadline_of(content), value_of(content));
+            if has_passed(deadline, now) {
+                return Ok(());
+            }
+            let external = external::load(view, &self.entry, value)?;
+            visit(field, external.as_deref().unwrap_or(value), deadline)
         })
     }
 
@@ -76,12 +81,12 @@ impl Hash {
         &self,
         view: &mut View<'_>,
         ranks: Range<u64>,
-        mut visit: impl FnMut(&[u8], &[u8]) -> Result<(), E>,
+        mut visit: impl FnMut(&mut View<'_>, &[u8], &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut items = INDEX.cursor(ranks.clone(), Direction::Forward);
         if !self.entry.is_sub_keyed() {
             while let Some((field, content)) = items.next(view, &self.entry)?.map(split_packed) {
-                visit(field, content)?;
+                visit(view, field, content)?;
             }
             return Ok(());
         }
@@ -105,7 +110,7 @@ impl Hash {
                 let content =
                     view.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;
                 view.spend(content.len() as u64 / 1024)?;
-                visit(names::name_of(&row[prefix.len()..]), &content)?;
+                visit(view, names::name_of(&row[prefix.len()..]), &content)?;
             }
         }
     }
@@ -153,7 +158,7 @@ impl Picker<'_> {
         let end = self.hash.stored_len().min(start + self.block_len);
         let mut live = self.live_before[block];
         let mut stored_rank = start;
-        self.hash.each_stored(view, start..end, |_, content| {
+        self.hash.each_stored(view, start..end, |_, _, content| {
             live += u64::from(!has_passed(deadline_of(content), now));
             stored_rank += u64::from(live <= rank);
             Ok::<_, Stop>(())

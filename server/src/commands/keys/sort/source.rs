@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use thermocline_storage::types::{List, Set, SortedSet, StringValue};
-use thermocline_storage::{Direction, Entry, KeyPattern, Kind, Slice, Stop};
+use thermocline_storage::{Direction, Element, Entry, KeyPattern, Kind, Stop};
 
 use crate::commands::prelude::*;
 
@@ -34,7 +34,7 @@ impl<'a> Pattern<'a> {
 
 pub enum Found<'e> {
     Element(&'e [u8]),
-    Field(Slice),
+    Field(Element),
     String(StringValue),
 }
 
