@@ -1,4 +1,4 @@
-//! What an idle server does by itself: expire keys, and give disk space back.
+//! What a server does by itself: expire keys, and give disk space back.
 
 use std::time::Instant;
 
@@ -113,6 +113,27 @@ fn large_values_give_their_space_back_from_among_others() -> Result<()> {
     let values = client.pipeline(kept.iter().map(|it| ["GET".into(), it.to_string()]))?;
     assert!(kept.iter().zip(values).all(|(key, value)| value == Reply::bulk(noise(6000, *key))));
     server.kill_and_check()
+}
+
+#[test]
+fn deleted_strings_give_their_space_back_beside_steady_writes() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    for (prefix, count, len) in [("page", 300, 30_000), ("row", 4000, 2000)] {
+        let pairs = (0..count).map(|it| [format!("{prefix}{it}"), noise(len, it)]);
+        fill(&mut server.client()?, "MSET", pairs)?;
+    }
+    server.restart()?;
+    let (mut client, (_, cold_full)) = (server.client()?, disk_bytes(&server)?);
+    // So many counters outweigh the tombstones.
+    fill(&mut client, "MSET", (0..20_000).map(|it| [format!("counter{it}"), "0".into()]))?;
+    for prefix in ["page", "row"] {
+        fill(&mut client, "DEL", (0..4000).map(|it| [format!("{prefix}{it}")]))?;
+    }
+    client.run_ok("DEBUG EVICT")?;
+    wait_for("the disk space to come back", || {
+        client.run("INCR counter0")?;
+        Ok((disk_bytes(&server)?.1 < cold_full / 4).then_some(()))
+    })
 }
 
 #[test]

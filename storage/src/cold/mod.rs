@@ -32,7 +32,7 @@ use parking_lot::Mutex;
 use prost::Message;
 use rocksdb::{
     BottommostLevelCompaction, CStrLike, Cache, ColumnFamily, ColumnFamilyDescriptor,
-    CompactOptions, DB, ErrorKind, FlushOptions, ReadOptions, ReadTier, WriteBatch,
+    CompactOptions, DB, ErrorKind, FlushOptions, LiveFile, ReadOptions, ReadTier, WriteBatch,
     WriteBufferManager, WriteOptions, properties,
 };
 use thermocline_proto::schema;
@@ -284,17 +284,27 @@ impl ColdTier {
         let live = self.property(table, properties::ESTIMATE_LIVE_DATA_SIZE);
         let mut upper = (all + self.blobs(table).live_bytes()).saturating_sub(live);
         let last_uncompressed = self.property(table, properties::BASE_LEVEL).min(LAST_LEVEL - 1);
-        let (mut rows, mut tombstones) = (0, 0);
-        for file in self.db.live_files().unwrap_or_default() {
-            if file.column_family_name == FAMILY_NAMES[table as usize] {
-                (rows, tombstones) = (rows + file.num_entries, tombstones + file.num_deletions);
-                if file.level as u64 <= last_uncompressed {
-                    upper += file.size as u64;
-                }
-            }
+        let files = self.files_of(table);
+        for file in files.iter().filter(|file| file.level as u64 <= last_uncompressed) {
+            upper += file.size as u64;
         }
-        let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
-        share(upper.max(self.freed_bytes(table)), all).max(share(tombstones, rows))
+        share(upper.max(self.freed_bytes(table)), all).max(tombstone_share(&files))
+    }
+
+    /// The share of a table that is known to be deleted, by bytes or by rows, unless all of that is
+    /// too little to matter.
+    pub fn deleted_share(&self, table: Table) -> f64 {
+        let all = self.table_bytes(table) + self.blobs(table).live_bytes();
+        if all < MB as u64 {
+            return 0.0;
+        }
+        share(self.freed_bytes(table), all).max(tombstone_share(&self.files_of(table)))
+    }
+
+    fn files_of(&self, table: Table) -> Vec<LiveFile> {
+        let mut files = self.db.live_files().unwrap_or_default();
+        files.retain(|file| file.column_family_name == FAMILY_NAMES[table as usize]);
+        files
     }
 
     pub fn freed_bytes(&self, table: Table) -> u64 {
@@ -363,6 +373,15 @@ impl ColdTier {
     pub fn stop(&self) {
         self.db.cancel_all_background_work(true);
     }
+}
+
+fn share(part: u64, whole: u64) -> f64 {
+    part as f64 / whole.max(1) as f64
+}
+
+fn tombstone_share(files: &[LiveFile]) -> f64 {
+    let rows = files.iter().map(|file| file.num_entries).sum();
+    share(files.iter().map(|file| file.num_deletions).sum(), rows)
 }
 
 /// The default family holds the catalog.

@@ -1,15 +1,18 @@
-//! Compacts a table whole if much of it is superseded, once writes have stopped or the disk is full.
+//! Compacts a table whole if much of it is deleted, or superseded once writes have stopped or the
+//! disk is full.
 //!
 //! RocksDB only compacts as writes arrive. So an idle server would keep superseded rows for good,
-//! and look through several files for each read.
+//! and look through several files for each read. Small writes hardly help, since RocksDB weighs a
+//! deletion by its tombstone alone.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use crate::base::error::Failure;
 use crate::base::row::Table;
 use crate::engine::store::Store;
 
-const TICK: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_secs(10);
 
 /// A table with a larger share of waste is compacted. RocksDB by itself leaves less in a large
 /// table. The share also bounds the extra writing: a table is rewritten at most once for each
@@ -19,7 +22,14 @@ const WASTE_MAX: f64 = 1.0 / 8.0;
 /// On a full disk, a smaller gain is worth the work.
 const WASTE_MAX_WHEN_FULL: f64 = 1.0 / 64.0;
 
-pub(crate) struct IdleCompactor {
+/// Beside writes, a table is compacted once this share of it is deleted.
+const DELETED_MAX: f64 = 1.0 / 4.0;
+
+/// Such a compaction is followed by a rest of this many times its duration, and of at least a tick.
+/// Steady deletions would otherwise keep it going.
+const REST_PER_WORK: u32 = 19;
+
+pub(crate) struct Compactor {
     store: Arc<Store>,
 }
 
@@ -30,7 +40,7 @@ pub(super) fn compact_table(store: &Store, table: Table) {
     }
 }
 
-impl IdleCompactor {
+impl Compactor {
     pub fn new(store: Arc<Store>) -> Self {
         Self { store }
     }
@@ -40,6 +50,7 @@ impl IdleCompactor {
         if let Err(failure) = store.cold.learn_from_stored_keys() {
             tracing::warn!("cannot train a dictionary on the stored keys: {failure}");
         }
+        let mut rested_at = Instant::now();
         while store.alarms.compactor.wait(TICK) {
             let tracks_uses = store.state().options().tracks_uses();
             if !tracks_uses && let Err(failure) = store.cold.clear(Table::Uses) {
@@ -54,7 +65,34 @@ impl IdleCompactor {
                     store.cold.collect_blobs(table, most);
                 }
             }
+            let start = Instant::now();
+            if start >= rested_at {
+                match self.compact_deleted() {
+                    Ok(true) => {
+                        rested_at = Instant::now() + TICK.max(start.elapsed() * REST_PER_WORK)
+                    }
+                    Ok(false) => {}
+                    Err(_) if store.is_closing() => {}
+                    Err(failure) => tracing::warn!("cannot compact deleted rows: {failure}"),
+                }
+            }
         }
+    }
+
+    /// Tells whether any table was due.
+    fn compact_deleted(&self) -> Result<bool, Failure> {
+        let store = &*self.store;
+        let is_due = |table: &Table| store.cold.deleted_share(*table) > DELETED_MAX;
+        let tables = Vec::from_iter(Table::ALL.into_iter().filter(is_due));
+        if tables.is_empty() || store.disk().is_starved() || store.disk().is_pinned {
+            return Ok(false);
+        }
+        store.checkpoint_now();
+        store.cold.flush()?;
+        for table in tables {
+            compact_table(store, table);
+        }
+        Ok(true)
     }
 
     /// The share of waste beyond which to compact, unless this is no time for it.

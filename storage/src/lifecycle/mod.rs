@@ -20,7 +20,7 @@ use crate::engine::store::Store;
 use crate::engine::txn::detached::InterruptedRemoval;
 use crate::jobs::backlog_writer::BacklogWriter;
 use crate::jobs::checkpointer::Checkpointer;
-use crate::jobs::compactor::IdleCompactor;
+use crate::jobs::compactor::Compactor;
 use crate::jobs::disk_monitor::DiskMonitor;
 use crate::jobs::evictor::Evictor;
 use crate::jobs::merger;
@@ -65,7 +65,7 @@ impl Storage {
         ];
         let others = vec![
             spawn("sweeper", sweeper.clone(), |sweeper| sweeper.run())?,
-            spawn("compactor", IdleCompactor::new(store.clone()), IdleCompactor::run)?,
+            spawn("compactor", Compactor::new(store.clone()), Compactor::run)?,
             spawn("merger", store.clone(), merger::run)?,
             spawn("disk monitor", DiskMonitor::new(store.clone()), DiskMonitor::run)?,
             spawn("backlog", BacklogWriter::new(store.clone()), BacklogWriter::run)?,
