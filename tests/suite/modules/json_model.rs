@@ -267,7 +267,7 @@ fn random_command(rng: &mut Rng, document: &mut Value) -> (&'static str, Vec<Str
     let (name, reply) = match choice {
         0..7 => {
             args.push(value.to_string());
-            let is_merge = choice % 3 == 0;
+            let is_merge = choice.is_multiple_of(3);
             let reply = if matches.is_empty() {
                 add_member(document, &steps, value)
             } else {

@@ -23,6 +23,13 @@ fn check_depth(levels: usize, value: &[u8]) -> Edit {
 }
 
 impl Json {
+    /// Refuses an edit that would make the document too long, before any of its value is stored.
+    #[inline]
+    pub(super) fn check_growth(&self, removed: usize, added: usize) -> Edit {
+        let len = self.text_len() - removed as u64 + added as u64;
+        if len > json::LEN_MAX { Err(json::Error::TooLong.into()) } else { Ok(()) }
+    }
+
     #[inline]
     pub fn replace(&mut self, txn: &mut Txn<'_>, target: &Target, value: &Value) -> Edit {
         self.replace_text(txn, target, value)
@@ -38,6 +45,7 @@ impl Json {
         let piece = self.piece(txn, place.home)?;
         let range = place.start..place.start + self.node(&piece, place).text().len();
         self.discard(txn, &piece[range.clone()])?;
+        self.check_growth(range.len(), value.len())?;
         let value = self.shorten(txn, value)?;
         self.splice(txn, place.home, piece, range, &value)?;
         self.save(txn)
@@ -45,6 +53,7 @@ impl Json {
 
     /// Appends to a string, and returns its new length.
     pub fn append_string(&mut self, txn: &mut Txn<'_>, target: &Target, bytes: &[u8]) -> Edit<u64> {
+        self.check_growth(0, bytes.len())?;
         let place = self.place_of(txn, target)?;
         let piece = self.piece(txn, place.home)?;
         let string = self.node(&piece, place);
@@ -67,6 +76,7 @@ impl Json {
         rank: u64,
         values: &[Value],
     ) -> Edit {
+        self.check_growth(0, values.iter().map(|value| value.len()).sum())?;
         let mut elements = Vec::new();
         for value in values {
             check_depth(array.address.len() + 1, value)?;
@@ -96,6 +106,7 @@ impl Json {
         value: &[u8],
     ) -> Edit {
         check_depth(object.address.len() + 1, value)?;
+        self.check_growth(0, name.len() + value.len())?;
         let value = self.shorten(txn, value)?;
         let member = [&b"{\""[..], name, b"\":", &value, b"}"].concat();
         self.insert_children(txn, object, u64::MAX, &member)

@@ -219,9 +219,7 @@ impl Json {
     /// Ends an edit.
     #[inline]
     fn save(&mut self, txn: &mut Txn<'_>) -> Edit {
-        if self.text_len() > json::LEN_MAX {
-            return Err(json::Error::TooLong.into());
-        }
+        self.check_growth(0, 0)?;
         if let Some(counts) = self.counts.map(Counts::bytes)
             && !self.entry.body().starts_with(&counts)
         {

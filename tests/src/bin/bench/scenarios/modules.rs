@@ -13,7 +13,7 @@ use crate::target::Target;
 pub const SCENARIO: Scenario = Scenario {
     name: "modules",
     summary: "JSON by path and Bloom filters, hot: json-1kb- or json-1mb-, then get set numincrby; \
-              bf-add bf-exists",
+              bf-small- or bf-large-, then exists add",
     peers: &[Kvrocks],
     extras: &[],
     run,
@@ -21,20 +21,19 @@ pub const SCENARIO: Scenario = Scenario {
 
 const SETUP: Setup = Setup { memory_mb: 512, fsync: Fsync::EverySecond };
 
-/// The number of items for which the filter is made, and of those that are in it from the start.
-const CAPACITY: u64 = 10_000_000;
-const PRESENT: u64 = 100_000;
-
 fn run(stage: &mut Stage) -> Result<()> {
-    stage.describe(format!(
-        "A document has an array of orders of 100 bytes, and each request picks a document and an \
-         order evenly: among 10,000 documents of 1 KB from 50 clients, 16 requests deep, and among \
-         20 of 1 MB from 50 clients, one request at a time. The filter is made for {CAPACITY} \
-         items at an error rate of 1%, and half of the lookups find theirs."
-    ));
+    stage.describe(
+        "A document has an array of orders of 100 bytes. Each request picks a document and an order \
+         evenly: among 10,000 documents of 1 KB, or among 20 of 1 MB. Filters have an error rate of \
+         1%: 1,000 for 10,000 items each, or one for a million. Half of the lookups find their \
+         item, and nearly every item that is added is new. There are 50 clients, 16 requests deep \
+         except on the large values."
+            .into(),
+    );
     measure_json(stage, "json-1kb", 10_000, 10, Load::PIPELINED, 2.0);
     measure_json(stage, "json-1mb", 20, 10_000, Load::UNPIPELINED, 20.0);
-    measure_filter(stage);
+    measure_filters(stage, "bf-small", 1000, 10_000, Load::PIPELINED);
+    measure_filters(stage, "bf-large", 1, 1_000_000, Load::UNPIPELINED);
     Ok(())
 }
 
@@ -77,22 +76,24 @@ fn measure_json(stage: &mut Stage, prefix: &str, keys: u64, orders: u64, load: L
     }
 }
 
-fn measure_filter(stage: &mut Stage) {
-    if !stage.wants("bf") {
+fn measure_filters(stage: &mut Stage, prefix: &str, keys: u64, capacity: u64, load: Load) {
+    if !stage.wants(prefix) {
         return;
     }
     stage.start(SETUP);
+    let present = capacity / 50;
     stage.prepare("loading", |subject| {
-        subject.ask(&format!("BF.RESERVE seen 0.01 {CAPACITY}"))?;
-        subject.fill(&["BF.MADD", "seen"], PRESENT, |request, id| _ = request.arg(user(id)))
+        subject.send(Load::SINGLE.requests(keys), |request, turn| {
+            request.arg("BF.RESERVE").arg(user(turn.number)).arg("0.01").arg(capacity);
+        })?;
+        subject.fill_each("BF.MADD", keys, user, present, |request, _, item| _ = request.arg(item))
     });
-    for (row, command, items) in
-        [("bf-exists", "BF.EXISTS", 2 * PRESENT), ("bf-add", "BF.ADD", 100 * CAPACITY)]
+    for (row, command, items) in [("exists", "BF.EXISTS", 2 * present), ("add", "BF.ADD", u64::MAX)]
     {
-        let load = Load::PIPELINED.lasting(stage.plan.trial_time());
-        stage.measure(row, &[Target::rate(2.0, Kvrocks)], |subject| {
+        let load = load.lasting(stage.plan.trial_time());
+        stage.measure(&format!("{prefix}-{row}"), &[Target::rate(2.0, Kvrocks)], |subject| {
             subject.run(load, |request, turn| {
-                request.arg(command).arg("seen").arg(user(turn.below(items)));
+                request.arg(command).arg(user(turn.below(keys))).arg(turn.below(items));
             })
         });
     }
