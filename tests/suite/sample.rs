@@ -165,6 +165,18 @@ fn expect_documents(server: &Server, numbers: Range<usize>) -> Result<()> {
     Ok(())
 }
 
+/// A JSON document and a Bloom filter, each packed and large: a write, a read and its reply.
+const MODULE_VALUES: [(&str, &str, &str); 4] = [
+    ("JSON.SET json:packed $ [1.0]", "JSON.GET json:packed", r#""[1.0]""#),
+    (
+        r#"JSON.SET json:large $ '{"z":[1,2,3,4,5,6,7,8,9,{}],"a":"longer than sixteen bytes"}'"#,
+        "JSON.GET json:large $['a','z']",
+        r#""[\"longer than sixteen bytes\",[1,2,3,4,5,6,7,8,9,{}]]""#,
+    ),
+    ("BF.INSERT bloom:packed CAPACITY 1 ITEMS a b", "BF.MEXISTS bloom:packed a b c", "[1, 1, 0]"),
+    ("BF.INSERT bloom:large CAPACITY 999 ITEMS a b", "BF.MEXISTS bloom:large a b c", "[1, 1, 0]"),
+];
+
 /// A killed server, and those of its files that the sample needs.
 pub fn make() -> Result<(Server, Files)> {
     make_on(Server::start(Program::Thermocline, TINY)?)
@@ -208,6 +220,12 @@ fn remake_the_fixture() -> Result<()> {
     server.client()?.run_ok("CONFIG SET string-max-inline-size 1024")?;
     write_documents(&server, DOCUMENTS)?;
     server.client()?.run_ok("CONFIG SET string-max-inline-size 16")?;
+    let mut client = server.client()?;
+    client.run_ok("SELECT 6")?;
+    for (write, read, reply) in MODULE_VALUES {
+        client.run(write)?;
+        expect(&mut client, read, reply)?;
+    }
     write_files(&fixture(2), &make_on(server)?.1)
 }
 
@@ -231,6 +249,11 @@ fn open_fixture(version: u32, documents: Range<usize>) -> Result<()> {
     server.start_again()?;
     assert_eq!(fs::read_to_string(server.dir().join("thermocline/FORMAT"))?, "2\n");
     expect_documents(&server, documents.clone())?;
+    if version > 1 {
+        let mut client = server.client()?;
+        client.run_ok("SELECT 6")?;
+        MODULE_VALUES.iter().try_for_each(|(_, read, reply)| expect(&mut client, read, reply))?;
+    }
     let mut client = server.client()?;
     let found = read(&mut client)?;
     for (key, encoding) in [("hash:packed:both", "listpackex"), ("hash:large:both", "hashtable")] {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::node::{Buffer, RootHeader, push_sized, sized_at};
+use super::node::{Buffer, RootHeader, push_len, push_sized, sized_at};
 use super::reshape::Editor;
 use super::{Home, ROOT, Spot, Tree};
 use crate::base::error::Result;
@@ -98,6 +98,30 @@ impl Tree<'_> {
         if editor.header == header { Ok(()) } else { editor.finish() }
     }
 
+    /// Like [`Tree::replace`], for a change to `range` of the item. The journal gets only that.
+    pub fn splice_item(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        spot: Spot,
+        range: Range<usize>,
+        inserted: &[u8],
+    ) -> Result<()> {
+        let Spot { header, path, node: leaf, offset, .. } = spot;
+        let item = sized_at(&leaf.entries, offset);
+        drop(leaf.entries);
+        let mut editor = Editor { tree: self, txn, entry, header, path };
+        let changed = item.start + range.start..item.start + range.end;
+        editor.splice(leaf.number, changed, inserted)?;
+        if inserted.len() == range.len() {
+            return Ok(());
+        }
+        let mut len = Buffer::new();
+        push_len(&mut len, item.len() - range.len() + inserted.len());
+        editor.edit_leaf(leaf.number, offset..item.start, &len, 0, true)?;
+        if editor.header == header { Ok(()) } else { editor.finish() }
+    }
+
     /// Exchanges the item `old` of a sorted tree for `new`, wherever that belongs.
     pub fn relocate(
         self,
@@ -172,22 +196,35 @@ impl Tree<'_> {
                 ranks = 0..ranks.end - ranks.start;
                 prefetched = None;
             }
-            let start = self.leaf_within(txn, entry, ranks.start, &ranks, &mut prefetched)?;
-            let spot = start.skip_to(ranks.start);
-            let leaf = &*spot.node.entries;
-            let mut end = spot.offset;
-            let mut count = 0;
-            while end < leaf.len() && count < ranks.end - ranks.start {
-                let item = sized_at(leaf, end);
-                removed(txn, entry, &leaf[item.clone()])?;
-                end = item.end;
-                count += 1;
-            }
-            self.remove_from_leaf(txn, entry, spot, end, count)?;
-            ranks.end -= count;
+            ranks.end -= self.remove_first_of(txn, entry, &ranks, &mut prefetched, &mut removed)?;
             txn.removal_step(entry.row(), self.name(), ranks.clone())?;
         }
         Ok(())
+    }
+
+    /// Removes the first of `ranks`, and those that follow it in the same leaf. Returns their
+    /// number. `prefetched` starts as `None`, and is kept between the calls for one range.
+    pub fn remove_first_of(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        ranks: &Range<u64>,
+        prefetched: &mut Option<u64>,
+        mut removed: impl FnMut(&mut Txn<'_>, &mut Entry, &[u8]) -> Result<()>,
+    ) -> Result<u64> {
+        let start = self.leaf_within(txn, entry, ranks.start, ranks, prefetched)?;
+        let spot = start.skip_to(ranks.start);
+        let leaf = &*spot.node.entries;
+        let mut end = spot.offset;
+        let mut count = 0;
+        while end < leaf.len() && count < ranks.end - ranks.start {
+            let item = sized_at(leaf, end);
+            removed(txn, entry, &leaf[item.clone()])?;
+            end = item.end;
+            count += 1;
+        }
+        self.remove_from_leaf(txn, entry, spot, end, count)?;
+        Ok(count)
     }
 
     /// See [`Tree::packed_tally`].

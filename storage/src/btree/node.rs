@@ -53,15 +53,19 @@ impl RootHeader {
 /// Appends the total length of `parts` as a varint, then the parts.
 #[inline]
 pub(crate) fn push_sized(buffer: &mut Buffer, parts: &[&[u8]]) {
-    let mut len: usize = parts.iter().map(|part| part.len()).sum();
+    push_len(buffer, parts.iter().map(|part| part.len()).sum());
+    for part in parts {
+        buffer.extend_from_slice(part);
+    }
+}
+
+#[inline]
+pub(super) fn push_len(buffer: &mut Buffer, mut len: usize) {
     while len >= 0x80 {
         buffer.push(len as u8 | 0x80);
         len >>= 7;
     }
     buffer.push(len as u8);
-    for part in parts {
-        buffer.extend_from_slice(part);
-    }
 }
 
 /// Where the bytes lie that [`push_sized`] wrote at `offset`.

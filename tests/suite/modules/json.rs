@@ -31,7 +31,7 @@ fn a_path_touches_only_what_it_needs() -> Result<()> {
         ("JSON.GET k .version", r#""1""#, 1, 0),
         ("JSON.NUMINCRBY k .version 1", r#""2""#, 1, 100),
         ("JSON.GET k $.orders[7777].id", r#""[7777]""#, 4, 0),
-        ("JSON.SET k $.orders[-2].id true", "+OK", 4, 1500),
+        ("JSON.SET k $.orders[-2].id true", "+OK", 4, 150),
         ("JSON.ARRLEN k .orders", "10000", 2, 0),
         ("JSON.ARRAPPEND k .orders 5", "10001", 4, 1500),
         ("JSON.ARRPOP k .orders 0", "*", 6, 1500),

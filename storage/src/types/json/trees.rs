@@ -10,6 +10,7 @@ use super::{Edit, Json};
 use crate::base::error::Result;
 use crate::base::row::{U48_LEN, Value, read_u48, u48};
 use crate::btree::End;
+use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 
 /// About what a row takes in a workspace, besides its value.
@@ -53,10 +54,8 @@ impl Json {
         };
         self.add_len(inserted.len() as i64 - range.len() as i64);
         let spot = link.tree().at(txn, &self.entry, rank)?;
-        let old = spot.item().unwrap_or_default().to_vec();
-        let len = old.len();
-        let new = [&old[..range.start], inserted, &old[range.end..]];
-        link.tree().replace(txn, &mut self.entry, spot, &new)?;
+        let len = spot.item().map_or(0, <[u8]>::len);
+        link.tree().splice_item(txn, &mut self.entry, spot, range, inserted)?;
         self.make_room(txn, len + inserted.len())
     }
 
@@ -156,11 +155,15 @@ impl Json {
     ) -> Result<()> {
         let mut len = link.tree().len(txn, &self.entry)?;
         ranks.end = ranks.end.min(len);
+        let mut prefetched = None;
         while !ranks.is_empty() {
-            let spot = link.tree().at(txn, &self.entry, ranks.start)?;
-            let items = [spot.item().unwrap_or_default().to_vec()];
-            link.tree().remove(txn, &mut self.entry, spot)?;
-            ranks.end -= items.len() as u64;
+            let mut items = Vec::new();
+            let keep = |_: &mut Txn<'_>, _: &mut Entry, item: &[u8]| {
+                items.push(Value::from(item));
+                Ok(())
+            };
+            ranks.end -=
+                link.tree().remove_first_of(txn, &mut self.entry, &ranks, &mut prefetched, keep)?;
             self.make_room(txn, items.len() * ROW_WEIGHT)?;
             for item in items {
                 len -= 1;
