@@ -10,12 +10,12 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 /// With one arena, any thread can reuse what another has freed. Free pages stay for the next
 /// checkpoint, unless the governor needs them. Blocks of 2 MB and more, which seldom fit where another
-/// was, have a second arena. Each thread caches only a few large allocations.
+/// was, have a second arena. No block gets a page of padding. Each thread caches only a few large allocations.
 #[expect(unsafe_code, reason = "jemalloc reads its options from this symbol")]
 #[unsafe(export_name = "malloc_conf")]
 static ALLOCATOR_OPTIONS: &u8 = &b"narenas:1,background_thread:true,dirty_decay_ms:10000,\
     muzzy_decay_ms:0,tcache_max:8192,tcache_ncached_max:1-512:64|513-3072:20|3073-8192:4,\
-    oversize_threshold:2097152,thp:always\0"[0];
+    oversize_threshold:2097152,cache_oblivious:false,thp:always\0"[0];
 
 fn main() -> ExitCode {
     match run() {

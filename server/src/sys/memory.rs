@@ -72,6 +72,14 @@ pub fn choose_page_size(maxmemory: u64) {
     }
 }
 
+/// Stops using huge pages, for a process that needs its memory more than their speed. The kernel
+/// fills the holes in a huge page, which can waste a seventh of a full heap.
+pub fn give_up_huge_pages() {
+    if rustix::thread::transparent_huge_pages_are_disabled() == Ok(false) {
+        choose_page_size(0);
+    }
+}
+
 /// Whether `maxmemory` holds enough huge pages of `size` bytes. The size varies: it is 2 MB with 4
 /// KB pages, but 512 MB with 64 KB pages, as on some ARM servers.
 fn affords_huge_pages(maxmemory: u64, size: &str) -> bool {

@@ -7,7 +7,8 @@ use zstd::zstd_safe::compress_bound;
 use super::{COMPRESSED, Dictionaries, FRAME_HEAD_LEN, ROW_LENGTHS, frame_head, is_eligible};
 use crate::base::row::Table;
 
-const LEVEL: i32 = 1;
+/// Level 1 is a fifth faster, but its rows are 4% longer. Higher levels gain nothing on short rows.
+const LEVEL: i32 = 3;
 
 /// After this many consecutive rows of similar size fail to shrink, only one in this many is tried.
 const FAILURES_MAX: u8 = 32;

@@ -151,9 +151,9 @@ impl CheckpointGuard<'_> {
             return;
         }
         // The batch takes one block of memory. The memtables, to which it is copied, take many small
-        // ones, for which any free pages will do.
-        let size_max =
-            locked.options().memory.saturating_sub(locked.state.hot().dirty_copy_bytes());
+        // ones, for which scattered free pages will partly do.
+        let copy = locked.state.hot().dirty_copy_bytes();
+        let size_max = locked.options().memory.saturating_sub(copy + copy / 2);
         let mut checkpoint = locked.state.freeze(store.seed, next);
         locked.wake_blocked();
         drop(locked);

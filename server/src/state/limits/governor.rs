@@ -92,6 +92,7 @@ impl Governor {
         let mut reading =
             Reading { maxmemory, resident: server.resident_size.bytes(), free_pages: 0 };
         if reading.resident > maxmemory / 2 {
+            memory::give_up_huge_pages();
             reading.free_pages = memory::free_page_bytes();
         }
         let returned = reading
