@@ -14,6 +14,7 @@ pub enum EffectRef<'a> {
     NextId(u64),
     Stream { bytes: &'a [u8], db: u32 },
     Replication(&'a Replication),
+    SpilledStream(SpilledStream),
 }
 
 impl Effect {
@@ -31,6 +32,7 @@ impl Effect {
             effect::Change::NextId(id) => EffectRef::NextId(*id),
             effect::Change::Stream(Stream { bytes, db }) => EffectRef::Stream { bytes, db: *db },
             effect::Change::Replication(replication) => EffectRef::Replication(replication),
+            effect::Change::SpilledStream(spilled) => EffectRef::SpilledStream(*spilled),
         })
     }
 }
@@ -70,6 +72,10 @@ impl EffectRef<'_> {
             Self::Replication(replication) => {
                 begin_effect(record, 6, replication.encoded_len());
                 replication.encode_raw(record);
+            }
+            Self::SpilledStream(spilled) => {
+                begin_effect(record, 7, spilled.encoded_len());
+                spilled.encode_raw(record);
             }
         }
     }
@@ -124,6 +130,7 @@ mod tests {
             EffectRef::Database(Database::default()),
             EffectRef::Database(Database { number: 3, keyspace: 9, keys: 999, expiring_keys: 1 }),
             EffectRef::NextId(1 << 40),
+            EffectRef::SpilledStream(SpilledStream { id: 70_000, len: 1 << 33 }),
             EffectRef::Stream { bytes: &long, db: 200 },
             EffectRef::Replication(&Replication { history: Some(History::default()) }),
         ];

@@ -25,6 +25,7 @@ mod linearizability;
 mod loading;
 mod long_names;
 mod long_strings;
+mod long_transactions;
 mod modules;
 mod monitoring;
 mod protocol;

@@ -2,7 +2,8 @@
 //!
 //! A *unit* is one command, or everything from `MULTI` to `EXEC`. It runs as one transaction, which
 //! also appends the unit's bytes to this server's own replication stream. So the stream's offset
-//! always matches the data, and a unit that fails changes neither.
+//! always matches the data, and a unit that fails changes neither. The start of a large unit waits on
+//! the disk until its end has arrived.
 
 mod names;
 mod unit;
@@ -17,10 +18,11 @@ use thermocline_storage::{Intent, Locked, Position, Session, Stop, Txn, WARMED_M
 
 use self::names::Meaning;
 use self::unit::Run;
+use crate::io::request_spool::{BATCH_BYTES, RequestSpool};
 use crate::state::clients::Client;
 use crate::state::clients::output::Output;
 use crate::state::clients::profile::ClientState;
-use crate::state::command::{Context, Error, Flags, Outcome, integer};
+use crate::state::command::{Context, Error, Flags, Outcome, integer, undo_uncommitted};
 use crate::state::guess::guess;
 use crate::state::server::{Author, Server};
 
@@ -85,12 +87,14 @@ impl<'s> Applier<'s> {
         let run = Run {
             server,
             client,
+            spooled: RequestSpool::default(),
             requests,
             output: Output::new(server.store.path()),
             term: None,
             offset: 0,
             is_superseded: false,
             current: 0,
+            failed_name: None,
             done: Vec::new(),
             is_asked_for_ack: false,
         };
@@ -127,6 +131,9 @@ impl<'s> Applier<'s> {
         let outcome = self.apply_parsed().and_then(|()| Ok(parsed?));
         self.run.requests.forget(self.unit.start);
         self.unit = 0..0;
+        if outcome.is_ok() {
+            self.spool_unfinished_unit();
+        }
         self.look_ahead = LookAhead::default();
         // Resuming from the same offset would only meet the same commands again.
         if self.run.term.is_some()
@@ -135,6 +142,16 @@ impl<'s> Applier<'s> {
             self.server.store.replication().insist_on_full_copy();
         }
         outcome.map(|()| std::mem::take(&mut self.run.is_asked_for_ack))
+    }
+
+    /// Moves the requests that wait for their `EXEC` to the disk, if they are many and it has room.
+    fn spool_unfinished_unit(&mut self) {
+        let Run { server, spooled, requests, .. } = &mut self.run;
+        let bytes = requests.bytes_of(0..requests.len());
+        if bytes.len() >= BATCH_BYTES && spooled.append(server.store.path(), bytes).is_ok() {
+            requests.forget(requests.len());
+            self.searched = 0;
+        }
     }
 
     fn apply_parsed(&mut self) -> Result<(), Halt> {
@@ -166,7 +183,7 @@ impl<'s> Applier<'s> {
         let is = |index, name: &[u8]| {
             requests.get(index).get(0).is_some_and(|word| word.eq_ignore_ascii_case(name))
         };
-        if start < requests.len() && !is(start, b"MULTI") {
+        if self.run.spooled.is_empty() && start < requests.len() && !is(start, b"MULTI") {
             self.unit.end = start + 1;
             return true;
         }
@@ -182,7 +199,8 @@ impl<'s> Applier<'s> {
             return Halt::Superseded;
         }
         let may_pass = matches!(&error, Error::Stop(Stop::Failed(failure)) if failure.is_refusal());
-        let command = quoted(self.run.requests.get(self.run.current).get(0).unwrap_or_default());
+        let held_name = self.run.requests.get(self.run.current).get(0).unwrap_or_default();
+        let command = quoted(self.run.failed_name.as_deref().unwrap_or(held_name));
         let mut reply = Output::in_memory();
         error.reply(&command, &mut reply);
         let reason = quoted(&reply.unsent().unwrap_or(b"-").trim_ascii_end()[1..]);
@@ -226,6 +244,7 @@ impl Task for Applier<'_> {
             warm(locked, coming.map(|request| guess(session.db, request)));
         }
         run.current = unit.start;
+        run.failed_name = None;
         self.unit_db = session.db;
         Next::Run
     }
@@ -234,13 +253,14 @@ impl Task for Applier<'_> {
         (&mut self.session, Intent::Write, |txn| self.run.unit(txn, self.unit.clone()))
     }
 
-    fn can_detach(&self) -> bool {
-        let meaning = names::meaning(self.run.requests.get(self.unit.start));
-        self.unit.len() == 1 && matches!(meaning, Ok(Meaning::Run(command)) if command.is_data())
+    fn announce(&mut self, locked: &mut Locked<'_>) {
+        let author = Author { client: Some(self.run.client.id()), notified: 0 };
+        self.server.after_commit(locked, author);
     }
 
     fn committed(&mut self, locked: &mut Locked<'_>, (): ()) {
-        let Run { server, client, requests, done, offset, .. } = &mut self.run;
+        let Run { server, client, spooled, requests, done, offset, .. } = &mut self.run;
+        client.uncommitted.clear();
         let is_monitored = server.stats.monitors.has_any();
         for (sample, index, db) in done.drain(..) {
             let command = sample.command;
@@ -261,7 +281,8 @@ impl Task for Applier<'_> {
         }
         let notified = client.post_outbox(server, locked, self.session.observed());
         server.after_commit(locked, Author { client: Some(client.id()), notified });
-        *offset += requests.bytes_of(self.unit.clone()).len() as u64;
+        *offset +=
+            std::mem::take(spooled).size() + requests.bytes_of(self.unit.clone()).len() as u64;
         self.unit.start = self.unit.end;
         self.searched = 0;
     }
@@ -272,7 +293,8 @@ impl Task for Applier<'_> {
     }
 
     fn rolled_back(&mut self) {
-        let Run { client, done, .. } = &mut self.run;
+        let Run { server, client, done, .. } = &mut self.run;
+        undo_uncommitted(server, client);
         client.meter.take_back();
         client.outbox.clear();
         client.trace.truncate(0);

@@ -57,7 +57,7 @@ pub fn load_rdb(
                 }
             }
             Record::Library(source) => {
-                let name = scripting.with_engines(settings, |it| it.functions.vet(&source));
+                let name = scripting.with_functions(settings, |it| it.vet(&source));
                 libraries.push((name.map_err(|error| refused(&source, error))?, source));
             }
             Record::Key { deadline: Some(at), .. } if expired == Expired::Drop && at < now => {

@@ -39,7 +39,7 @@ impl Executor<'_> {
         if let Some(queue) = &mut self.client.queue
             && !command.flags.contains(Flags::UNQUEUED)
         {
-            queue.push(command, request)?;
+            queue.push(command, request, &self.server.data_path)?;
             self.client.last_command = Some(command.name);
             self.output.raw(b"+QUEUED\r\n");
             return Ok(None);

@@ -15,7 +15,7 @@ impl Executor<'_> {
         let (input, argument_table) = requests.capacities();
         let input = if self.restored.is_some() { 0 } else { input + argument_table };
         let blocked = self.wait.memory();
-        let queued = client.queue.as_ref().map_or(0, |queue| queue.bytes());
+        let queued = client.queue.as_ref().map_or(0, |queue| queue.memory());
         let watches = client.watched.as_ref().map_or(0, |watched| watched.weight());
         let names = client.subscriptions.weight() + watches + client.caching.prefix_weight;
         self.holding.set(server, input + blocked + queued, output.memory() + names);

@@ -1,5 +1,6 @@
 //! A client's requests as a task of the driver: each command is one transaction.
 
+use thermocline_proto::reply::Protocol;
 use thermocline_storage::driver::{self, Next, Retry, Task};
 use thermocline_storage::{Intent, Locked, Session, Txn, WARMED_MAX};
 
@@ -7,7 +8,7 @@ use super::worker::Worker;
 use super::{Executor, warming};
 use crate::io::reply_buffer::Mark;
 use crate::scripting::rejoin_workers;
-use crate::state::command::{self, Command, Context, Error, Outcome, Run};
+use crate::state::command::{self, Command, Context, Error, Outcome, Run, undo_uncommitted};
 use crate::state::server::Author;
 
 /// After a miss, this many later commands get a dry run, so that one load serves them too.
@@ -17,11 +18,13 @@ pub(super) struct Pipeline<'e, 's> {
     executor: &'e mut Executor<'s>,
     /// The command that was admitted and has yet to end, and where its reply starts.
     current: Option<(&'static Command, Mark)>,
+    /// The client's protocol before that command.
+    protocol: Protocol,
 }
 
 impl<'e, 's> Pipeline<'e, 's> {
     pub fn new(executor: &'e mut Executor<'s>) -> Self {
-        Self { executor, current: None }
+        Self { protocol: executor.output.protocol, executor, current: None }
     }
 
     /// Runs commands for one hold of the lock, and then deals with what ended the hold, such as a
@@ -86,6 +89,12 @@ impl<'e, 's> Pipeline<'e, 's> {
         self.current = None;
         self.executor.finish(command, mark, outcome);
     }
+
+    /// Takes back what a detached transaction had done to its client before it was refused its commit.
+    fn undo_uncommitted(&mut self) {
+        undo_uncommitted(self.executor.server, &mut self.executor.client);
+        self.executor.output.protocol = self.protocol;
+    }
 }
 
 impl Task for Pipeline<'_, '_> {
@@ -126,6 +135,7 @@ impl Task for Pipeline<'_, '_> {
         };
         // A data command with a huge reply leaves the lock; any other has to spool under it.
         executor.output.begin_reply(!command.is_data());
+        self.protocol = executor.output.protocol;
         self.current = Some((command, mark));
         if let Run::Unlocked(_) = command.run { Next::Stop } else { Next::Run }
     }
@@ -139,8 +149,23 @@ impl Task for Pipeline<'_, '_> {
             if !txn.is_inline() {
                 output.begin_reply(true);
             }
-            command.execute(server, client, txn, request, output)
+            command.execute(server, client, txn, request, output)?;
+            if output.block.is_some() {
+                // A long reader could miss the write that the command is to wait for.
+                txn.expect_to_lock()?;
+            }
+            Ok(())
         })
+    }
+
+    fn may_only_read(&self) -> bool {
+        let (command, _) = self.current();
+        command.may_only_read(self.executor.requests.get(self.executor.next))
+    }
+
+    fn announce(&mut self, locked: &mut Locked<'_>) {
+        let author = Author { client: Some(self.executor.client.id()), notified: 0 };
+        self.executor.server.after_commit(locked, author);
     }
 
     #[inline]
@@ -153,6 +178,7 @@ impl Task for Pipeline<'_, '_> {
             executor.show_to_monitors(command, locked.queue_log());
         }
         let client = &mut executor.client;
+        client.uncommitted.clear();
         if !client.effects.is_empty() {
             for effect in std::mem::take(&mut client.effects) {
                 effect(server, client);
@@ -175,11 +201,17 @@ impl Task for Pipeline<'_, '_> {
     }
 
     fn failed(&mut self, error: Error) {
+        self.undo_uncommitted();
+        let Executor { server, client, .. } = &mut *self.executor;
+        if self.current.is_some_and(|(command, _)| command.runs_queue()) && client.queue.is_some() {
+            client.end_transaction(server);
+        }
         self.finish(Err(error));
     }
 
     fn rolled_back(&mut self) {
         let (_, mark) = self.current();
+        self.undo_uncommitted();
         self.executor.take_back(mark);
         self.executor.client.meter.take_back();
     }

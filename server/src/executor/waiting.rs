@@ -94,7 +94,7 @@ impl Executor<'_> {
         let queue = self.client.queue.as_ref().filter(|_| command.runs_queue());
         let is_held_back = scope == Scope::All
             || writes(command)
-            || queue.is_some_and(|queue| queue.iter().any(|(command, _)| writes(command)));
+            || queue.is_some_and(|queue| queue.commands().any(writes));
         if is_held_back {
             self.client.note_activity(command.name, std::time::Instant::now());
             self.start_waiting(locked, command, Block::paused(remaining));

@@ -1,6 +1,7 @@
-//! Buffers for replies, their overflow on disk, and TLS.
+//! Buffers for replies, what overflows from them and from transactions to the disk, and TLS.
 
 pub mod reply_buffer;
+pub mod request_spool;
 pub mod spool;
 pub mod tls;
 

@@ -1,5 +1,7 @@
 //! The compiled scripts of `EVAL` and `SCRIPT LOAD`.
 
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use lru::LruCache;
 use sha1::{Digest as _, Sha1};
@@ -10,7 +12,7 @@ use super::run::{Callee, Invocation};
 use super::sandbox::Sandbox;
 use super::stall::Kind;
 use crate::state::clients::output::Output;
-use crate::state::command::{Context, Error, Outcome};
+use crate::state::command::{Error, Outcome, Scope};
 
 /// The most scripts that `EVAL` keeps, as in Redis. Their sources may also take no more than an
 /// eighth of the memory limit.
@@ -33,18 +35,18 @@ impl Digest {
     }
 }
 
-#[derive(Clone, Copy)]
 struct Script {
     function: Ref,
     flags: Option<ScriptFlags>,
-    /// The size of the script's source, used as an estimate of its compiled size.
-    size: usize,
+    /// A spare interpreter compiles this again. Its size also serves as an estimate of the code's.
+    source: Arc<[u8]>,
 }
 
 pub struct Cache {
     pub(super) sandbox: Sandbox,
     /// The scripts from `SCRIPT LOAD`, which are never evicted.
     loaded: HashMap<Digest, Script>,
+    loaded_size: usize,
     /// The scripts from `EVAL`.
     evaluated: LruCache<Digest, Script>,
     evaluated_size: usize,
@@ -56,6 +58,7 @@ impl Default for Cache {
         Self {
             sandbox: Sandbox::default(),
             loaded: HashMap::default(),
+            loaded_size: 0,
             evaluated: LruCache::unbounded(),
             evaluated_size: 0,
             evicted: 0,
@@ -81,14 +84,15 @@ impl Cache {
     pub fn load(&mut self, source: &[u8]) -> Outcome<Digest> {
         let digest = Digest::of(source);
         if !self.loaded.contains_key(&digest) {
-            self.sandbox.expect_room_to_keep(source.len())?;
+            self.sandbox.expect_room_to_keep(self.loaded_size + source.len())?;
             let script = match self.evaluated.pop(&digest) {
                 Some(script) => {
-                    self.evaluated_size -= script.size;
+                    self.evaluated_size -= script.source.len();
                     script
                 }
                 None => self.compile(source)?,
             };
+            self.loaded_size += source.len();
             self.loaded.insert(digest, script);
         }
         Ok(digest)
@@ -101,13 +105,13 @@ impl Cache {
             return Ok(digest);
         }
         let script = self.compile(source)?;
-        self.evaluated_size += script.size;
+        self.evaluated_size += script.source.len();
         while (self.evaluated.len() >= EVALUATED_MAX
             || self.evaluated_size > self.sandbox.limit / 8)
             && let Some((_, oldest)) = self.evaluated.pop_lru()
         {
             self.sandbox.vm.maintain(|lua| lua.release(oldest.function));
-            self.evaluated_size -= oldest.size;
+            self.evaluated_size -= oldest.source.len();
             self.evicted += 1;
         }
         self.evaluated.put(digest, script);
@@ -116,12 +120,12 @@ impl Cache {
 
     fn compile(&mut self, source: &[u8]) -> Outcome<Script> {
         let (flags, code) = header::of_script(source)?;
-        let compiled = self.sandbox.vm.run(self.sandbox.limit, None, &mut || true, |lua| {
+        let compiled = self.sandbox.vm.run(self.sandbox.limit, None, &mut |_| true, |lua| {
             lua.compile(code, c"@user_script")?;
             lua.retain()
         });
         match compiled {
-            Ok(function) => Ok(Script { function, flags, size: source.len() }),
+            Ok(function) => Ok(Script { function, flags, source: source.into() }),
             Err(Failure::Syntax(text) | Failure::Raised(text, _)) => {
                 Err(Error::quoting("ERR Error compiling script (new function): ", &text, ""))
             }
@@ -131,16 +135,24 @@ impl Cache {
 
     pub const NO_SCRIPT: &str = "NOSCRIPT No matching script. Please use EVAL.";
 
-    pub fn run(
+    fn find(&mut self, digest: Digest) -> Outcome<&Script> {
+        let script = self.loaded.get(&digest).or_else(|| self.evaluated.get(&digest));
+        Ok(script.ok_or(Self::NO_SCRIPT)?)
+    }
+
+    pub(super) fn source(&mut self, digest: Digest) -> Outcome<Arc<[u8]>> {
+        Ok(self.find(digest)?.source.clone())
+    }
+
+    pub(super) fn run(
         &mut self,
-        context: &mut Context<'_, '_>,
+        scope: &mut Scope<'_, '_>,
         digest: Digest,
         invocation: Invocation<'_>,
         out: &mut Output,
     ) -> Outcome {
-        let script = self.loaded.get(&digest).or_else(|| self.evaluated.get(&digest));
-        let Script { function, flags, .. } = *script.ok_or(Self::NO_SCRIPT)?;
+        let Script { function, flags, .. } = *self.find(digest)?;
         let callee = Callee { kind: Kind::Script, name: &digest.0, function, flags };
-        self.sandbox.run(context, callee, invocation, out)
+        self.sandbox.run(scope, callee, invocation, out)
     }
 }

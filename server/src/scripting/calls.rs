@@ -1,15 +1,23 @@
 //! The commands that a script runs.
 
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
 use thermocline_proto::reply::Protocol;
 use thermocline_proto::request::OwnedRequest;
 
 use crate::state::acl;
 use crate::state::admission::{self, Caller, ScriptTerms};
 use crate::state::clients::output::Output;
-use crate::state::command::{self, Command, Context, Error, Flags, Outcome};
+use crate::state::command::{self, Command, Error, Flags, Outcome, Scope};
+
+/// The buffer of a longer reply is freed rather than used again.
+const KEPT_REPLY_LEN_MAX: u64 = 1 << 20;
 
 pub struct Calls<'c, 't> {
-    context: Context<'c, 't>,
+    scope: Scope<'c, 't>,
+    /// The time that a detached script has spent in data commands.
+    data_time: &'c Cell<Duration>,
     terms: ScriptTerms,
     /// The command to run next.
     pub request: OwnedRequest,
@@ -22,11 +30,13 @@ pub struct Calls<'c, 't> {
 
 impl<'c, 't> Calls<'c, 't> {
     pub fn new(
-        Context { server, client, txn }: &'c mut Context<'_, 't>,
+        Scope { server, client, txn }: &'c mut Scope<'_, 't>,
         terms: ScriptTerms,
+        data_time: &'c Cell<Duration>,
     ) -> Self {
         Self {
-            context: Context { server, client, txn },
+            scope: Scope { server, client, txn },
+            data_time,
             terms,
             request: OwnedRequest::default(),
             reply: Output::in_memory(),
@@ -43,10 +53,15 @@ impl<'c, 't> Calls<'c, 't> {
     /// Runs the request, and returns its reply of at most `len_max` bytes. Returns `None` if the
     /// script must be aborted.
     pub fn execute(&mut self, len_max: usize) -> Option<&[u8]> {
+        if self.reply.unsent_len() > KEPT_REPLY_LEN_MAX {
+            let protocol = self.reply.protocol;
+            self.reply = Output::in_memory();
+            self.reply.protocol = protocol;
+        }
         self.reply.restart(len_max);
         let (name, outcome) = match self.admit() {
             Ok(command)
-                if self.context.txn.is_applying()
+                if self.scope.txn.is_applying()
                     && command.flags.contains(Flags::UNORDERED_REPLY) =>
             {
                 // Old versions of Redis propagate a script rather than its writes. The writes may
@@ -55,10 +70,7 @@ impl<'c, 't> Calls<'c, 't> {
                     Some(Error::unrepeatable("the order of a reply that a script has read"));
                 return None;
             }
-            Ok(command) => (
-                command.name,
-                self.context.call(command, self.request.as_request(), &mut self.reply),
-            ),
+            Ok(command) => (command.name, self.call(command)),
             Err(error) => ("", Err(error)),
         };
         match outcome {
@@ -69,12 +81,21 @@ impl<'c, 't> Calls<'c, 't> {
         self.reply.unsent().ok().filter(|_| self.stop.is_none())
     }
 
+    fn call(&mut self, command: &'static Command) -> Outcome {
+        let started = (self.scope.txn.is_detached() && command.is_data()).then(Instant::now);
+        let outcome = self.scope.call(command, self.request.as_request(), &mut self.reply);
+        if let Some(started) = started {
+            self.data_time.set(self.data_time.get() + started.elapsed());
+        }
+        outcome
+    }
+
     fn admit(&mut self) -> Outcome<&'static Command> {
         let command = self.resolve(
             "ERR Unknown Redis command called from script",
             "ERR Wrong number of args calling Redis command from script",
         )?;
-        let Context { server, client, .. } = &mut self.context;
+        let Scope { server, client, .. } = &mut self.scope;
         let caller = Caller::Script(self.terms);
         admission::check(server, client, (command, self.request.as_request()), caller)?;
         self.terms.is_past_limit_check |= command.is_write();
@@ -87,7 +108,7 @@ impl<'c, 't> Calls<'c, 't> {
             "ERR Invalid command passed to redis.acl_check_cmd()",
             "ERR Wrong number of args for redis.acl_check_cmd()",
         );
-        let Context { server, client, .. } = &self.context;
+        let Scope { server, client, .. } = &self.scope;
         command.map(|command| acl::permits(server, client, command, self.request.as_request()))
     }
 

@@ -9,25 +9,58 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 use smallvec::SmallVec;
-use thermocline_storage::{LockedTxn, libraries};
+use thermocline_storage::{LockedTxn, Stop, Txn, libraries};
 
 use super::header::{self, ScriptFlags};
-use super::lua::{Failure, Ref};
+use super::lua::{Failure, Lua, Ref};
 use super::run::{Callee, Invocation};
 use super::sandbox::{Sandbox, show_globals};
 use super::stall::Kind;
-use super::{Engines, Host, locals};
+use super::{Host, locals};
 use crate::state::clients::output::Output;
-use crate::state::command::{Context, Error, Outcome};
+use crate::state::command::{Context, Error, Outcome, Scope};
 
 const LOAD_TIME_MAX: Duration = Duration::from_millis(500);
+
+/// So few values of a library's variables are saved before every call.
+const FEW_VALUES_MAX: usize = 128;
+
+/// A function that has kept the lock for this long has the rest saved too, from then on.
+const ALONE_TIME_MAX: Duration = Duration::from_millis(2);
+
+/// When the variables that a function can reach are saved, so that it can start again. If they are
+/// not, it runs alone.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Saving {
+    /// They never change, so any interpreter can run the function.
+    Needless,
+    IfFew,
+    /// They are many, and the function has been quick so far.
+    UntilSlow,
+    Always,
+    /// They have once been too many, or could not be copied.
+    OnlyBesideLocks,
+}
 
 pub struct Function {
     pub name: Vec<u8>,
     pub description: Option<Vec<u8>>,
     pub flags: ScriptFlags,
     pub callback: Ref,
+    saving: Mutex<Saving>,
+}
+
+impl Function {
+    pub fn new(
+        name: Vec<u8>,
+        description: Option<Vec<u8>>,
+        flags: ScriptFlags,
+        callback: Ref,
+    ) -> Self {
+        Self { name, description, flags, callback, saving: Saving::IfFew.into() }
+    }
 }
 
 /// What a library's code has registered.
@@ -41,7 +74,7 @@ pub struct Registrations {
 
 pub struct Library {
     pub name: Vec<u8>,
-    pub source: Vec<u8>,
+    pub source: Arc<[u8]>,
     pub registered: Registrations,
 }
 
@@ -68,7 +101,7 @@ pub struct Functions {
     functions: HashMap<Vec<u8>, Arc<Function>>,
     size: usize,
     /// The version of the stored sources that the compiled libraries match, if any.
-    version: Option<u64>,
+    pub(super) version: Option<u64>,
     /// Saved copies of libraries' local variables. Each is kept for as long as a rollback step
     /// holds its token, and so may still restore it.
     saved_locals: Vec<(Weak<()>, Ref)>,
@@ -97,7 +130,7 @@ impl Functions {
         let stored: BTreeMap<_, _> = libraries::all(txn)?.into_iter().collect();
         let mut stale = Vec::new();
         for library in self.libraries() {
-            if stored.get(&library.name).is_none_or(|source| **source != library.source) {
+            if stored.get(&library.name).is_none_or(|source| **source != *library.source) {
                 stale.push(library.name.clone());
             }
         }
@@ -121,26 +154,64 @@ impl Functions {
         Ok(self.functions.get(&*key).ok_or("ERR Function not found")?.clone())
     }
 
-    pub fn run(
+    /// The source of a function's library, unless the function needs this interpreter's variables.
+    pub(super) fn portable_source(&self, function: &Function) -> Option<Arc<[u8]>> {
+        if *function.saving.lock() != Saving::Needless {
+            return None;
+        }
+        let key = function.name.to_ascii_lowercase();
+        let library = self.libraries().find(|it| it.registered.functions.contains_key(&key));
+        library.map(|library| library.source.clone())
+    }
+
+    /// Finds a function in a spare interpreter, which compiles its library's `source` if need be.
+    pub(super) fn find_in_spare(
         &mut self,
-        context: &mut Context<'_, '_>,
-        Function { name, flags, callback, .. }: &Function,
+        name: &[u8],
+        source: &[u8],
+        version: Option<u64>,
+    ) -> Outcome<Arc<Function>> {
+        if self.version != version {
+            for name in Vec::from_iter(self.libraries.keys().cloned()) {
+                self.unlink(&name);
+            }
+            self.version = version;
+        }
+        if self.find(name).is_err() {
+            let library = self.compile(source, Duration::MAX)?;
+            self.link(library);
+        }
+        self.find(name)
+    }
+
+    pub(super) fn run(
+        &mut self,
+        scope: &mut Scope<'_, '_>,
+        function: &Function,
         invocation: Invocation<'_>,
         out: &mut Output,
     ) -> Outcome {
+        let Function { name, flags, callback, .. } = function;
         let callee =
             Callee { kind: Kind::Function, name, function: *callback, flags: Some(*flags) };
-        let token = self.prepare_for_restart(context.txn, *callback)?;
-        let outcome = self.sandbox.run(context, callee, invocation, out);
+        let token = self.prepare_for_restart(scope.txn, function)?;
+        let alone_since = scope.txn.is_alone().then(Instant::now);
+        let outcome = self.sandbox.run(scope, callee, invocation, out);
+        if alone_since.is_some_and(|since| since.elapsed() > ALONE_TIME_MAX)
+            && let saving @ Saving::UntilSlow = &mut *function.saving.lock()
+        {
+            *saving = Saving::Always;
+        }
         if let Some(token) = token {
             if outcome.as_ref().is_err_and(Error::is_retry) {
                 self.restore_locals(token);
             } else {
-                // An enclosing `EXEC` may still be rolled back and retried, so the local variables
-                // must be restored in that case too.
-                context.on_rollback(|Context { server, .. }| {
-                    let restore = |engines: &mut Engines| engines.functions.restore_locals(token);
-                    server.scripting.with_engines(&server.settings(), restore);
+                // The transaction may still be rolled back and retried, so the local variables must
+                // be restored in that case too.
+                scope.on_rollback(|Context { server, .. }| {
+                    server
+                        .scripting
+                        .with_functions(&server.settings(), |it| it.restore_locals(token));
                 });
             }
         }
@@ -149,24 +220,36 @@ impl Functions {
     }
 
     /// Makes sure that a retry of the transaction cannot see this run's changes to the library's
-    /// local variables. If a retry is possible, saves the variables and returns a token for the
-    /// copy. If they cannot be saved, the transaction does any waiting now, before the function
-    /// runs, so that it needs no retry later.
+    /// local variables. It saves them and returns a token for the copy. Or else the transaction does
+    /// any waiting now, before the function runs, and goes on alone, so that it needs no retry.
     fn prepare_for_restart(
         &mut self,
-        txn: &mut LockedTxn<'_>,
-        callback: Ref,
+        txn: &mut Txn<'_>,
+        function: &Function,
     ) -> Outcome<Option<Arc<()>>> {
-        if txn.may_have_to_wait() {
+        let saving = &mut *function.saving.lock();
+        let values_max = match *saving {
+            Saving::Needless => return Ok(None),
+            _ if txn.locked().is_none_or(LockedTxn::may_have_to_wait) => locals::VALUES_MAX,
+            _ if txn.is_alone() => 0,
+            Saving::IfFew => FEW_VALUES_MAX,
+            Saving::Always => locals::VALUES_MAX,
+            Saving::UntilSlow | Saving::OnlyBesideLocks => 0,
+        };
+        if values_max > 0 {
             let Sandbox { vm, limit, .. } = &mut self.sandbox;
-            let saved = vm.run(*limit, None, &mut || true, |lua| locals::save(lua, callback));
-            if let Ok(Some(saved)) = saved {
+            let save = |lua: &mut Lua<'_>| locals::save(lua, function.callback, values_max);
+            if let Ok(Some(saved)) = vm.run(*limit, None, &mut |_| true, save) {
                 let token = Arc::new(());
                 self.saved_locals.push((Arc::downgrade(&token), saved));
                 return Ok(Some(token));
             }
+            let were_few_tried = values_max == FEW_VALUES_MAX;
+            *saving = if were_few_tried { Saving::UntilSlow } else { Saving::OnlyBesideLocks };
         }
+        let txn = txn.locked().ok_or(Stop::Detach)?;
         txn.rule_out_waits()?;
+        txn.run_alone();
         Ok(None)
     }
 
@@ -310,16 +393,24 @@ impl Functions {
         let started = Instant::now();
         let Sandbox { vm, globals, limit } = &mut self.sandbox;
         vm.maintain(|lua| show_globals(lua, globals.loading));
-        let has_time_left = &mut || started.elapsed() < time_max;
+        let has_time_left = &mut |_| started.elapsed() < time_max;
         let result = vm.run(*limit, Some(Host::Library(&mut registered)), has_time_left, |lua| {
             lua.compile(code, c"@user_function")?;
-            lua.call(0, 0, None)
+            let may_assign = lua.may_assign_captured();
+            lua.call(0, 0, None).map(|()| may_assign)
         });
         vm.maintain(|lua| show_globals(lua, globals.running));
         let failed = |text: &[u8]| Error::quoting("ERR Error registering functions: ", text, "");
         let error = match result {
-            Ok(()) if registered.functions.is_empty() => "ERR No functions registered".into(),
-            Ok(()) => return Ok(Library { name, source: source.to_vec(), registered }),
+            Ok(_) if registered.functions.is_empty() => "ERR No functions registered".into(),
+            Ok(may_assign) => {
+                for function in registered.functions.values() {
+                    if vm.maintain(|lua| locals::are_constant(lua, function.callback, may_assign)) {
+                        *function.saving.lock() = Saving::Needless;
+                    }
+                }
+                return Ok(Library { name, source: source.into(), registered });
+            }
             Err(Failure::Syntax(text)) => {
                 Error::quoting("ERR Error compiling function: ", &text, "")
             }

@@ -1,14 +1,14 @@
 //! Saves and restores the local variables of a function library.
 //!
-//! A function that has to wait for a key is rolled back and started again, and its second run must
+//! A function that has to wait for a key or for the disk is rolled back and started again, and its second run must
 //! not see what the first did to its library. Globals are read-only, so all that a function can
 //! change is reachable from the variables that it has captured.
 
 use super::lua::{Lua, Ref, Result, Type};
 use super::sandbox::push_real_table;
 
-/// The most values that [`save`] copies. Copying more would slow each function call too much.
-const VALUES_MAX: usize = 4096;
+/// The most values that are ever copied. Copying more would slow each function call too much.
+pub const VALUES_MAX: usize = 4096;
 
 // The slots of the stack frame in which both `save` and `restore` work.
 /// A table that maps each table and function to a copy of its contents.
@@ -18,12 +18,29 @@ const PENDING: i32 = 2;
 const OBJECT: i32 = 3;
 const COPY: i32 = 4;
 
-/// Copies every value that `function` can change. Returns `None` if there are too many, or if one
-/// is a coroutine or an iterator, which cannot be copied. The stack must be empty.
-pub fn save(lua: &mut Lua<'_>, function: Ref) -> Result<Option<Ref>> {
+/// Copies every value that `function` can change. Returns `None` if there are more than `values_max`,
+/// or if one is a coroutine or an iterator, which cannot be copied. The stack must be empty.
+pub fn save(lua: &mut Lua<'_>, function: Ref, values_max: usize) -> Result<Option<Ref>> {
+    if !copy(lua, function, values_max)?.is_possible {
+        return Ok(None);
+    }
+    lua.set_top(COPIES);
+    lua.retain().map(Some)
+}
+
+/// Whether all that `function` can reach of its library stays as it is now. `may_assign` says whether
+/// any of the library's code assigns to a captured variable. The stack must be empty.
+pub fn are_constant(lua: &mut Lua<'_>, function: Ref, may_assign: bool) -> Result<bool> {
+    let walk = copy(lua, function, VALUES_MAX)?;
+    let captures_nothing = walk.values == 1;
+    Ok(walk.is_possible && !walk.has_table && (captures_nothing || !may_assign))
+}
+
+/// Leaves the copies at [`COPIES`].
+fn copy(lua: &mut Lua<'_>, function: Ref, values_max: usize) -> Result<Walk> {
     lua.push_table(0)?;
     lua.push_table(0)?;
-    let mut walk = Walk { found: 0, values: 0, is_possible: true };
+    let mut walk = Walk { found: 0, values: 0, values_max, has_table: false, is_possible: true };
     lua.push_ref(function);
     walk.visit(lua, lua.top())?;
     let mut copied = 0;
@@ -34,22 +51,21 @@ pub fn save(lua: &mut Lua<'_>, function: Ref) -> Result<Option<Ref>> {
         lua.push_copy(OBJECT);
         lua.get(COPIES);
         if lua.type_of(OBJECT) == Type::Table {
+            walk.has_table = true;
             walk.copy_table(lua)?;
         } else {
             walk.copy_captures(lua)?;
         }
     }
-    if !walk.is_possible {
-        return Ok(None);
-    }
-    lua.set_top(COPIES);
-    lua.retain().map(Some)
+    Ok(walk)
 }
 
 struct Walk {
     /// The length of the list at [`PENDING`].
     found: i32,
     values: usize,
+    values_max: usize,
+    has_table: bool,
     is_possible: bool,
 }
 
@@ -63,7 +79,7 @@ impl Walk {
             Type::Function => lua.is_script_function(index),
             _ => false,
         };
-        if self.values > VALUES_MAX || lua.has_hidden_state(index) {
+        if self.values > self.values_max || lua.has_hidden_state(index) {
             self.is_possible = false;
         }
         lua.push_copy(index);

@@ -1,7 +1,8 @@
 //! Lua scripts and function libraries. `docs/scripting.md` gives the behaviour and the limits.
 //!
-//! A script runs under the execution lock, as one transaction. `EVAL` and functions each have an
-//! interpreter, as in Redis, and the two share one memory limit.
+//! A script is one transaction, which starts again after a miss and is detached if it is long, like any
+//! command. Under the execution lock, `EVAL` and functions each have an interpreter, as in Redis. A
+//! detached script runs in a *spare* one, so that other scripts go on meanwhile.
 
 mod cache;
 mod calls;
@@ -15,18 +16,22 @@ mod run;
 mod sandbox;
 mod stall;
 mod stdlib;
+mod watchdog;
 
 use parking_lot::Mutex;
-use thermocline_storage::{Intent, Session};
+use thermocline_storage::{Intent, LockedTxn, Session, libraries};
 
 pub use self::cache::{Cache, Digest};
 use self::calls::Calls;
 use self::functions::Registrations;
 pub use self::functions::{Collision, Functions};
 pub use self::run::Invocation;
+use self::sandbox::Sandbox;
 pub use self::stall::{Kind, Stall, rejoin_workers};
+use self::watchdog::OWN_MEMORY_SHARE;
 use crate::settings::{LUA_MEMORY_LIMIT_MAX, Settings};
-use crate::state::command::Error;
+use crate::state::clients::output::Output;
+use crate::state::command::{Error, Outcome, Scope};
 use crate::state::server::Server;
 
 /// The part of the server that native functions can reach during a run.
@@ -39,17 +44,17 @@ pub enum Host<'h, 'c, 't> {
 
 #[derive(Default)]
 pub struct Scripting {
-    /// This is locked only under the execution lock, so nobody ever waits for it.
-    engines: Mutex<Engines>,
-    /// A copy of the engines' figures, which `INFO` can read while a script runs.
+    /// A detached script locks this only to find its source.
+    cache: Mutex<Cache>,
+    /// Whoever locks this must have passed [`libraries::lock_interpreter`], so nobody waits for it.
+    functions: Mutex<Functions>,
+    spare_caches: Mutex<Vec<Cache>>,
+    spare_functions: Mutex<Vec<Functions>>,
+    /// Held by the one detached script whose heap may be large.
+    memory_turn: Mutex<()>,
+    /// A copy of the interpreters' figures, which `INFO` can read while a script runs.
     figures: Mutex<Figures>,
     pub stall: Stall,
-}
-
-#[derive(Default)]
-pub struct Engines {
-    pub cache: Cache,
-    pub functions: Functions,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -66,7 +71,7 @@ pub struct Figures {
 pub fn load_libraries(server: &Server) {
     let loaded = server.store.lock().run(&mut Session::default(), Intent::Read, |txn| {
         txn.run_alone();
-        server.scripting.with_engines(&server.settings(), |engines| engines.functions.catch_up(txn))
+        with_libraries(server, txn, |_, _| Ok(()))
     });
     match loaded {
         Ok(()) => {}
@@ -75,33 +80,160 @@ pub fn load_libraries(server: &Server) {
     }
 }
 
+/// Lends `work` the libraries, compiled as they are stored.
+pub fn with_libraries<'t, T>(
+    server: &Server,
+    txn: &mut LockedTxn<'t>,
+    work: impl FnOnce(&mut LockedTxn<'t>, &mut Functions) -> Outcome<T>,
+) -> Outcome<T> {
+    libraries::lock_interpreter(txn)?;
+    server.scripting.with_functions(&server.settings(), |functions| {
+        functions.catch_up(txn)?;
+        work(txn, functions)
+    })
+}
+
+/// Runs the cached script that `find` returns.
+pub fn run_script(
+    scope: &mut Scope<'_, '_>,
+    find: impl FnOnce(&mut Cache) -> Outcome<Digest>,
+    invocation: Invocation<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let server = scope.server;
+    let (scripting, settings) = (&server.scripting, server.settings());
+    if !scope.txn.is_detached() {
+        return scripting.with_cache(&settings, |cache| {
+            let digest = find(cache)?;
+            invocation.preload(scope.txn)?;
+            cache.run(scope, digest, invocation, out)
+        });
+    }
+    let (digest, source) = scripting.with_cache(&settings, |cache| {
+        let digest = find(cache)?;
+        cache.source(digest).map(|source| (digest, source))
+    })?;
+    scripting.with_spare(
+        &settings,
+        &scripting.spare_caches,
+        |it| &mut it.sandbox,
+        |cache| {
+            if !cache.contains(&digest) {
+                cache.remember(&source)?;
+            }
+            cache.run(scope, digest, invocation, out)
+        },
+    )
+}
+
+/// Runs the function called `name`. An error in `invocation` counts only if there is one.
+pub fn run_function(
+    scope: &mut Scope<'_, '_>,
+    name: &[u8],
+    invocation: Outcome<Invocation<'_>>,
+    out: &mut Output,
+) -> Outcome {
+    let Scope { server, client, txn } = scope;
+    if let Some(txn) = txn.locked() {
+        return with_libraries(server, txn, |txn, functions| {
+            let (function, invocation) = (functions.find(name)?, invocation?);
+            invocation.preload(txn)?;
+            functions.run(&mut Scope { server, client, txn }, &function, invocation, out)
+        });
+    }
+    libraries::keep_sources(txn)?;
+    let version = Some(libraries::version(txn)?);
+    let (function, source) = txn.under_lock(|txn| {
+        with_libraries(server, txn, |txn, functions| {
+            // A read view may show older libraries.
+            if functions.version != version {
+                return Err(txn.start_again().into());
+            }
+            let function = functions.find(name)?;
+            let source = functions.portable_source(&function);
+            Ok((function, source))
+        })
+    })?;
+    let (server, invocation) = (*server, invocation?);
+    let (scripting, settings) = (&server.scripting, server.settings());
+    let Some(source) = source else {
+        libraries::lock_interpreter(scope.txn)?;
+        return scripting.with_functions(&settings, |it| it.run(scope, &function, invocation, out));
+    };
+    scripting.with_spare(
+        &settings,
+        &scripting.spare_functions,
+        |it| &mut it.sandbox,
+        |functions| {
+            let function = functions.find_in_spare(name, &source, version)?;
+            functions.run(scope, &function, invocation, out)
+        },
+    )
+}
+
+/// What all of Lua's heaps may take. The hot tier makes way for them.
+fn memory_limit(settings: &Settings) -> usize {
+    match settings.lua_memory_limit {
+        0 => (settings.maxmemory as usize / 2).min(LUA_MEMORY_LIMIT_MAX),
+        chosen => chosen,
+    }
+}
+
 impl Scripting {
-    /// Lends `work` both interpreters, with their memory limits up to date. The caller must hold the
-    /// execution lock, and must not be a script.
-    pub fn with_engines<T>(&self, settings: &Settings, work: impl FnOnce(&mut Engines) -> T) -> T {
-        let engines = &mut *self.engines.lock();
-        let limit = match settings.lua_memory_limit {
-            0 => (settings.maxmemory as usize / 4).min(LUA_MEMORY_LIMIT_MAX),
-            chosen => chosen,
-        };
-        engines.cache.sandbox.limit = limit.saturating_sub(engines.functions.sandbox.vm.used());
-        engines.functions.sandbox.limit = limit.saturating_sub(engines.cache.sandbox.vm.used());
-        let result = work(engines);
-        let Engines { cache, functions } = engines;
-        *self.figures.lock() = Figures {
-            scripts: cache.len(),
-            evicted_scripts: cache.evicted,
-            script_heap_bytes: cache.sandbox.vm.used(),
-            libraries: functions.libraries().len(),
-            functions: functions.len(),
-            function_heap_bytes: functions.sandbox.vm.used(),
-        };
+    /// Lends `work` the script cache, with its memory limit up to date. The caller must not be a
+    /// script.
+    pub fn with_cache<T>(&self, settings: &Settings, work: impl FnOnce(&mut Cache) -> T) -> T {
+        let cache = &mut *self.cache.lock();
+        cache.sandbox.limit =
+            memory_limit(settings).saturating_sub(self.figures().function_heap_bytes);
+        let result = work(cache);
+        let figures = &mut *self.figures.lock();
+        figures.scripts = cache.len();
+        figures.evicted_scripts = cache.evicted;
+        figures.script_heap_bytes = cache.sandbox.vm.used();
         result
+    }
+
+    /// Like [`Scripting::with_cache`], for the compiled libraries. They may be out of date.
+    pub fn with_functions<T>(
+        &self,
+        settings: &Settings,
+        work: impl FnOnce(&mut Functions) -> T,
+    ) -> T {
+        let functions = &mut *self.functions.lock();
+        functions.sandbox.limit =
+            memory_limit(settings).saturating_sub(self.figures().script_heap_bytes);
+        let result = work(functions);
+        let figures = &mut *self.figures.lock();
+        figures.libraries = functions.libraries().len();
+        figures.functions = functions.len();
+        figures.function_heap_bytes = functions.sandbox.vm.used();
+        result
+    }
+
+    /// Lends `work` one of `spares`, or a new one. It is kept for the next time unless it is large.
+    fn with_spare<Spare: Default>(
+        &self,
+        settings: &Settings,
+        spares: &Mutex<Vec<Spare>>,
+        sandbox: fn(&mut Spare) -> &mut Sandbox,
+        work: impl FnOnce(&mut Spare) -> Outcome,
+    ) -> Outcome {
+        let spare = spares.lock().pop();
+        let mut spare = spare.unwrap_or_default();
+        let Figures { script_heap_bytes, function_heap_bytes, .. } = self.figures();
+        let limit = memory_limit(settings).saturating_sub(script_heap_bytes + function_heap_bytes);
+        sandbox(&mut spare).limit = limit;
+        let outcome = work(&mut spare);
+        if sandbox(&mut spare).vm.used() <= limit / OWN_MEMORY_SHARE / 2 {
+            spares.lock().push(spare);
+        }
+        outcome
     }
 
     /// Resets the counters. The caller must hold the execution lock, and must not be a script.
     pub fn reset_totals(&self) {
-        self.engines.lock().cache.evicted = 0;
+        self.cache.lock().evicted = 0;
         self.figures.lock().evicted_scripts = 0;
     }
 

@@ -1,17 +1,20 @@
 //! One run of a script or a function.
 
+use std::cell::Cell;
+
 use thermocline_proto::reply::ReplyWriter;
-use thermocline_storage::{LockedTxn, Stop};
+use thermocline_storage::Txn;
 
 use super::calls::Calls;
 use super::header::ScriptFlags;
 use super::lua::{Failure, Lua, Position, Ref, Result};
 use super::sandbox::{Globals, Sandbox};
-use super::stall::{Kind, Watchdog};
+use super::stall::Kind;
+use super::watchdog::Watchdog;
 use super::{Host, replies};
 use crate::state::admission::ScriptTerms;
 use crate::state::clients::output::Output;
-use crate::state::command::{Args, Context, Error, Outcome, propagation};
+use crate::state::command::{Args, Error, Outcome, Scope, propagation};
 use crate::state::limits::disk;
 
 /// The keys and arguments that a client passes to a script.
@@ -35,16 +38,11 @@ impl<'a> Invocation<'a> {
         Ok(Self { is_read_only: whole.command.ends_with("_ro"), whole, keys, arguments })
     }
 
-    /// Loads the script's declared keys before it starts. Once it has begun, cold rows can only be
-    /// read under the execution lock.
-    pub fn preload(&self, txn: &mut LockedTxn<'_>) -> Outcome {
-        let loaded = txn.nested(|txn| match self.keys.peek() {
-            Some(key) if self.keys.len() == 1 => txn.open(key).map(drop),
-            _ => txn.prefetch_keys(self.keys.clone()),
-        });
-        match loaded {
-            Err(Stop::Detach) => Ok(()),
-            loaded => Ok(loaded?),
+    /// Has the script's declared keys loaded together, so that it need not start again for each.
+    pub fn preload(&self, txn: &mut Txn<'_>) -> Outcome {
+        match self.keys.peek() {
+            Some(key) if self.keys.len() == 1 => Ok(txn.open(key).map(drop)?),
+            _ => Ok(txn.prefetch_keys(self.keys.clone())?),
         }
     }
 }
@@ -64,29 +62,33 @@ impl Sandbox {
     /// earlier writes commit. If this returns an error, the whole script is rolled back.
     pub fn run(
         &mut self,
-        context: &mut Context<'_, '_>,
+        scope: &mut Scope<'_, '_>,
         callee: Callee<'_>,
         invocation: Invocation<'_>,
         out: &mut Output,
     ) -> Outcome {
-        let terms = admit(context, callee.flags, invocation.is_read_only)?;
-        context.txn.run_alone();
-        context.atomically(out, |context, out| {
+        let terms = admit(scope, callee.flags, invocation.is_read_only)?;
+        scope.atomically(out, |scope, out| {
             let Self { vm, globals, limit } = self;
-            let db = context.txn.db();
+            let db = scope.txn.db();
             let mark = out.mark();
-            let mut watchdog =
-                Watchdog::new(context.server, callee.kind, callee.name, &invocation.whole);
-            let mut calls = Calls::new(context, terms);
+            let data_time = Cell::default();
+            let script = (callee.kind, callee.name, &invocation.whole);
+            let mut watchdog = Watchdog::new((scope.server, scope.txn), script, *limit, &data_time);
+            let mut calls = Calls::new(scope, terms, &data_time);
             let host = Some(Host::Script(&mut calls));
-            let result = vm.run(*limit, host, &mut || watchdog.allows_more(), |lua| {
+            let result = vm.run(*limit, host, &mut |heap| watchdog.allows_more(heap), |lua| {
                 let result = call(lua, *globals, callee, &invocation)
                     .and_then(|()| replies::write(lua, *limit, out));
                 clean_up(lua, *globals, callee.kind)?;
                 result
             });
             let stop = calls.stop;
-            context.txn.select(db);
+            scope.txn.select(db);
+            // The time counts towards the inline limit of an `EXEC` that may run many scripts.
+            if let Some(time) = watchdog.inline_time().filter(|_| scope.txn.is_nested()) {
+                scope.txn.spend(time.as_micros() as u64)?;
+            }
             let Err(failure) = result else { return Ok(()) };
             out.truncate(mark);
             let (text, position) = match failure {
@@ -94,7 +96,7 @@ impl Sandbox {
                 Failure::Syntax(text) => (text, None),
                 Failure::OutOfMemory => (Self::OUT_OF_MEMORY.into(), None),
                 Failure::Aborted(position) => {
-                    return Err(stop.or_else(|| watchdog.stop()).unwrap_or_else(|| {
+                    return Err(stop.or_else(|| watchdog.stop(scope.txn)).unwrap_or_else(|| {
                         let text = b"ERR Script killed by user with SCRIPT KILL...".into();
                         Error::Reply(add_position(text, callee.name, position).into())
                     }));
@@ -109,7 +111,7 @@ impl Sandbox {
 /// Refuses a script whose header asks for what the server cannot give now. `flags` are the header's
 /// flags, and `is_read_only` says that the script was called with an `_RO` command.
 fn admit(
-    Context { server, txn, .. }: &Context<'_, '_>,
+    Scope { server, txn, .. }: &Scope<'_, '_>,
     flags: Option<ScriptFlags>,
     is_read_only: bool,
 ) -> Outcome<ScriptTerms> {

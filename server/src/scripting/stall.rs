@@ -1,25 +1,26 @@
-//! Keeps the server answering while a slow script holds the execution lock.
+//! Keeps the server answering while a slow script *stalls* it.
 //!
-//! A script runs on a worker thread, perhaps the only one. A script that turns out slow *stalls*
-//! the server: it hands the worker's other tasks to a new thread. Those tasks then wait here, since
-//! waiting on the lock would block the new thread too. Past `busy-reply-threshold` they stop
-//! waiting, and answer `BUSY`. While there is no stall, a task only has to read one flag.
+//! A script that runs alone holds the execution lock, on a worker thread that may be the only one. If
+//! it turns out slow, it hands the worker's other tasks to a new thread. Those tasks then wait here,
+//! since waiting on the lock would block the new thread too. Past `busy-reply-threshold` they stop
+//! waiting, and answer `BUSY`. So they do for a detached script that seems to be in an endless loop,
+//! as clients of Redis expect. While there is no stall, a task only has to read one flag.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use thermocline_proto::request::OwnedRequest;
-use thermocline_storage::{Locked, Stop, Store};
+use thermocline_storage::{Locked, Store};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
-use crate::state::command::{Args, Error, Outcome};
-use crate::state::server::Server;
+use crate::state::command::Outcome;
 
-/// How long a script runs before it stalls the server. This is far below the usual
+/// How long a script runs alone before it stalls the server. This is far below the usual
 /// `busy-reply-threshold`, because a blocked worker cannot handle signals either.
-const STALL_AFTER: Duration = Duration::from_millis(100);
+pub(super) const STALL_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -46,14 +47,35 @@ pub struct Busy {
     pub name: Vec<u8>,
     pub request: OwnedRequest,
     pub started: Instant,
+    /// The script polls this flag. Its address also identifies the script.
+    pub(super) is_killed: Arc<AtomicBool>,
+    /// Other clients are told `BUSY`.
+    pub(super) stalls: bool,
+}
+
+#[derive(Default)]
+struct Slow {
+    /// A slow script has the execution lock, or had it in the current hold.
+    has_lock: bool,
+    /// From the oldest.
+    busy: Vec<Busy>,
+}
+
+impl Slow {
+    fn stalling(&self) -> Option<&Busy> {
+        self.busy.iter().find(|busy| busy.stalls)
+    }
+
+    /// The script that `SCRIPT KILL` and `FUNCTION STATS` mean.
+    fn foremost(&self) -> Option<&Busy> {
+        self.stalling().or(self.busy.first())
+    }
 }
 
 #[derive(Default)]
 pub struct Stall {
     is_on: AtomicBool,
-    /// The busy script, if there is one. Receivers are also notified when a stall ends.
-    busy: watch::Sender<Option<Busy>>,
-    is_killed: AtomicBool,
+    slow: watch::Sender<Slow>,
     is_shutting_down: AtomicBool,
 }
 
@@ -66,19 +88,55 @@ impl Stall {
     /// Waits until there is no stall, so that the task may block on the execution lock.
     pub async fn passed(&self) {
         if self.is_on() {
-            let _ = self.busy.subscribe().wait_for(|_| !self.is_on()).await;
+            let _ = self.slow.subscribe().wait_for(|_| !self.is_on()).await;
         }
     }
 
     /// Waits until the stall has passed, or else until its script is busy.
     pub async fn passed_or_busy(&self) -> Option<Kind> {
-        let mut changes = self.busy.subscribe();
-        let busy = changes.wait_for(|busy| busy.is_some() || !self.is_on()).await.ok()?;
-        busy.as_ref().map(|busy| busy.kind)
+        let mut changes = self.slow.subscribe();
+        let slow =
+            changes.wait_for(|slow| slow.stalling().is_some() || !self.is_on()).await.ok()?;
+        slow.stalling().map(|busy| busy.kind)
     }
 
     pub fn with_busy<T>(&self, read: impl FnOnce(Option<&Busy>) -> T) -> T {
-        read(self.busy.borrow().as_ref())
+        read(self.slow.borrow().foremost())
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Slow)) {
+        self.slow.send_modify(|slow| {
+            change(slow);
+            self.is_on.store(slow.has_lock || slow.stalling().is_some(), Relaxed);
+        });
+    }
+
+    /// Begins a stall that lasts until [`Stall::end`], for a script that holds the execution lock.
+    pub(super) fn begin_under_lock(&self) {
+        self.change(|slow| slow.has_lock = true);
+        hand_over_tasks();
+    }
+
+    /// Begins a stall that lasts until the process ends, which must be shutting down.
+    pub(super) fn begin_for_good(&self) {
+        self.change(|slow| slow.has_lock = true);
+    }
+
+    /// Begins a stall that lasts for as long as a busy script does.
+    pub(super) fn begin_for(&self, script: &Arc<AtomicBool>) {
+        self.change(|slow| {
+            for busy in &mut slow.busy {
+                busy.stalls |= Arc::ptr_eq(&busy.is_killed, script);
+            }
+        });
+    }
+
+    pub(super) fn add(&self, busy: Busy) {
+        self.change(|slow| slow.busy.push(busy));
+    }
+
+    pub(super) fn remove(&self, script: &Arc<AtomicBool>) {
+        self.change(|slow| slow.busy.retain(|busy| !Arc::ptr_eq(&busy.is_killed, script)));
     }
 
     /// The execution lock, unless there is a stall or one begins during the wait.
@@ -95,100 +153,32 @@ impl Stall {
     /// Ends the stall that began in this hold of the lock, and tells whether there was one.
     #[inline]
     pub fn end(&self, _: &Locked<'_>) -> bool {
-        let is_on = self.is_on();
-        if is_on {
-            self.busy
-                .send_modify(|_| self.is_on.store(self.is_shutting_down.load(Relaxed), Relaxed));
+        let has_stalled = self.is_on() && self.slow.borrow().has_lock;
+        if has_stalled {
+            self.change(|slow| slow.has_lock = self.is_shutting_down());
         }
-        is_on
+        has_stalled
     }
 
-    /// Tells the busy script to end. Later requests wait until it has, rather than being told `BUSY`.
+    /// Tells the busy script to end. Later requests are no longer told `BUSY` because of it.
     pub fn kill(&self, kind: Kind) -> Outcome {
-        let mut outcome = Err("NOTBUSY No scripts in execution right now.".into());
-        self.busy.send_modify(|busy| match busy {
-            Some(Busy { kind: running, .. }) if *running != kind => {
-                outcome = Err(running.busy_error().into())
-            }
-            Some(_) => {
-                self.is_killed.store(true, Relaxed);
-                *busy = None;
-                outcome = Ok(());
-            }
-            None => {}
-        });
-        outcome
+        let is_killed = self.with_busy(|busy| match busy {
+            None => Err("NOTBUSY No scripts in execution right now."),
+            Some(busy) if busy.kind != kind => Err(busy.kind.busy_error()),
+            Some(busy) => Ok(busy.is_killed.clone()),
+        })?;
+        is_killed.store(true, Relaxed);
+        self.remove(&is_killed);
+        Ok(())
+    }
+
+    pub(super) fn is_shutting_down(&self) -> bool {
+        self.is_shutting_down.load(Relaxed)
     }
 
     /// Makes any slow script roll back without a reply. Its stall then lasts until the process ends.
     pub fn shut_down(&self) {
         self.is_shutting_down.store(true, Relaxed);
-    }
-}
-
-/// Times one run of a script, and declares it stalled and then busy.
-pub(super) struct Watchdog<'a> {
-    server: &'a Server,
-    kind: Kind,
-    name: &'a [u8],
-    args: &'a Args<'a>,
-    /// The time of the first poll, and `busy-reply-threshold` as it was then. Most scripts end
-    /// before their first poll.
-    clock: Option<(Instant, Duration)>,
-    has_stalled: bool,
-    is_busy: bool,
-}
-
-impl<'a> Watchdog<'a> {
-    pub fn new(server: &'a Server, kind: Kind, name: &'a [u8], args: &'a Args<'a>) -> Self {
-        Self { server, kind, name, args, clock: None, has_stalled: false, is_busy: false }
-    }
-
-    pub fn allows_more(&mut self) -> bool {
-        let stall = &self.server.scripting.stall;
-        let now = Instant::now();
-        let (started, threshold) =
-            *self.clock.get_or_insert_with(|| match self.server.settings().busy_reply_threshold {
-                0 => (now, Duration::MAX),
-                milliseconds => (now, Duration::from_millis(milliseconds)),
-            });
-        if !self.has_stalled {
-            if now - started < STALL_AFTER.min(threshold) {
-                return true;
-            }
-            self.has_stalled = true;
-            stall.is_on.store(true, Relaxed);
-            hand_over_tasks();
-        }
-        if !self.is_busy && now - started >= threshold {
-            self.become_busy(started);
-        }
-        !stall.is_killed.load(Relaxed) && !stall.is_shutting_down.load(Relaxed)
-    }
-
-    fn become_busy(&mut self, started: Instant) {
-        let kind = self.kind;
-        let name = self.name.to_vec();
-        tracing::warn!(script = %name.escape_ascii(), "a script has passed busy-reply-threshold");
-        let request = [self.args.command.as_bytes()].into_iter().chain(self.args.clone()).collect();
-        self.server.scripting.stall.busy.send_replace(Some(Busy { kind, name, request, started }));
-        self.is_busy = true;
-    }
-
-    /// If the server is shutting down, the error that rolls back the transaction around the script.
-    pub fn stop(&self) -> Option<Error> {
-        let is_shutting_down = self.server.scripting.stall.is_shutting_down.load(Relaxed);
-        if is_shutting_down { Some(Stop::Wait.into()) } else { None }
-    }
-}
-
-impl Drop for Watchdog<'_> {
-    fn drop(&mut self) {
-        if self.is_busy {
-            let stall = &self.server.scripting.stall;
-            stall.busy.send_replace(None);
-            stall.is_killed.store(false, Relaxed);
-        }
     }
 }
 

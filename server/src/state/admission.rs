@@ -171,7 +171,7 @@ impl Candidate<'_> {
             return Ok(());
         }
         match self.queue_to_run() {
-            Some(queue) => queue.iter().try_for_each(|(command, _)| refusals.check(command)),
+            Some(queue) => queue.commands().try_for_each(|command| refusals.check(command)),
             None => refusals.check(self.command),
         }
     }
@@ -196,7 +196,7 @@ impl Candidate<'_> {
     #[inline]
     fn runs_any(&self, test: impl Fn(&Command) -> bool) -> bool {
         match self.queue_to_run() {
-            Some(queue) => queue.iter().any(|(command, _)| test(command)),
+            Some(queue) => queue.commands().any(test),
             None => test(self.command),
         }
     }

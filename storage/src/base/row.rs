@@ -69,6 +69,8 @@ pub(crate) enum PendingWork {
     Compaction,
     /// A block of ids that a staged load is filling; dead if found at start-up.
     Staging,
+    /// The spilled rows of a transaction that has committed, which are being copied to their places.
+    Commit,
 }
 
 impl PendingWork {

@@ -204,6 +204,7 @@ fn pending_work(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failur
     let is_sound = if is(PendingWork::DeadCollection)
         || is(PendingWork::Construction)
         || is(PendingWork::Staging)
+        || is(PendingWork::Commit)
     {
         subject.len() == U48_LEN && subject != u48(LIBRARIES)
     } else if is(PendingWork::DeadKeyspace) {

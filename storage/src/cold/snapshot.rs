@@ -32,8 +32,8 @@ fn reads_of(snapshot: &rocksdb::Snapshot<'_>) -> ReadOptions {
 }
 
 impl ColdTier {
-    pub fn has_snapshots(&self) -> bool {
-        self.property(Table::Keys, properties::NUM_SNAPSHOTS) > 0
+    pub fn snapshot_count(&self) -> u64 {
+        self.property(Table::Keys, properties::NUM_SNAPSHOTS)
     }
 }
 

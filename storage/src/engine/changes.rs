@@ -50,8 +50,12 @@ pub enum Cause {
     Noted(Write),
     /// The key was looked up, and absent.
     Missed,
+    /// A long command has published a message, which takes the key's place. Storage does not read it.
+    Message,
     /// The client may cache what it was told of the key.
     Read,
+    /// The client was told of the key as a read view showed it, and it may have changed since.
+    Outdated,
     /// The client may also cache other keys, which there was no room to list.
     ReadOthers,
 }
@@ -59,13 +63,26 @@ pub enum Cause {
 /// A transaction's changes, in order. A key may appear more than once.
 #[derive(Default)]
 pub struct Changes {
+    /// How many earlier changes the transaction has, which are not in memory.
+    first: usize,
     entries: Vec<Listed>,
     names: Vec<u8>,
+    has_messages: bool,
 }
 
 type Listed = (Cause, u32, Range<usize>);
 
 impl Changes {
+    /// An empty piece of a list, after `first` earlier changes.
+    pub(crate) fn starting_at(first: usize) -> Self {
+        Self { first, ..Self::default() }
+    }
+
+    /// The places in the list that this piece of it holds. A long list is announced in pieces.
+    pub fn places(&self) -> Range<usize> {
+        self.first..self.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Change<'_>> {
         self.causes(0..self.len()).filter_map(|(cause, db, key)| match cause {
             Cause::Written(_) | Cause::Evicted => Some(Change::Written { db, key }),
@@ -74,18 +91,31 @@ impl Changes {
                 Some(Change::FieldsExpired { db, key, were_last })
             }
             Cause::Replaced => Some(Change::Replaced { db }),
-            Cause::Noted(_) | Cause::Missed | Cause::Read | Cause::ReadOthers => None,
+            Cause::Noted(_) | Cause::Missed | Cause::Message => None,
+            Cause::Read | Cause::Outdated | Cause::ReadOthers => None,
         })
     }
 
-    /// Everything in a stretch of the list, with its database and key.
+    /// Everything that this piece has of a stretch of the list, with its database and key.
     pub fn causes(&self, stretch: Range<usize>) -> impl Iterator<Item = (Cause, u32, &[u8])> {
-        let entries = self.entries[stretch].iter();
+        let [start, end] = [stretch.start, stretch.end].map(|at| at.saturating_sub(self.first));
+        let entries = self.entries[start..end].iter();
         entries.map(|(cause, db, name)| (*cause, *db, &self.names[name.clone()]))
     }
 
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.first + self.entries.len()
+    }
+
+    /// False if there is surely no [`Cause::Message`].
+    #[inline]
+    pub fn may_have_messages(&self) -> bool {
+        self.has_messages
+    }
+
+    /// The memory that it takes.
+    pub(crate) fn size(&self) -> usize {
+        self.entries.len() * size_of::<Listed>() + self.names.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -96,15 +126,15 @@ impl Changes {
     #[inline]
     pub(crate) fn push(&mut self, cause: Cause, db: u32, key: &[u8]) -> usize {
         let start = self.names.len();
+        self.has_messages |= matches!(cause, Cause::Message);
         self.names.extend_from_slice(key);
         self.entries.push((cause, db, start..self.names.len()));
-        self.entries.len() - 1
+        self.len() - 1
     }
 
     /// Like [`Changes::push`] for a read or a miss. Tells whether there was room.
     pub(crate) fn push_read(&mut self, cause: Cause, db: u32, key: &[u8]) -> bool {
-        let size = self.entries.len() * size_of::<Listed>() + self.names.len() + key.len();
-        let has_room = size <= READS_SIZE_MAX;
+        let has_room = self.size() + key.len() <= READS_SIZE_MAX;
         if has_room {
             self.push(cause, db, key);
         }
@@ -120,7 +150,7 @@ impl Changes {
     /// Lists a further event on the key of the write at `place`.
     pub(crate) fn push_further_event(&mut self, place: usize, event: Event) {
         if let Some((Cause::Written(write) | Cause::Noted(write), db, name)) =
-            self.entries.get(place).cloned()
+            self.entries.get(place.wrapping_sub(self.first)).cloned()
         {
             let (start, sequel) = (self.names.len(), Write { event, before: write.after, ..write });
             self.names.extend_from_within(name);
@@ -131,14 +161,33 @@ impl Changes {
     /// Updates what the write at `place` leaves in its key.
     #[inline]
     pub(crate) fn set_outcome(&mut self, place: usize, kind: Option<Kind>) {
-        if let Some((Cause::Written(write) | Cause::Noted(write), ..)) = self.entries.get_mut(place)
+        if let Some((Cause::Written(write) | Cause::Noted(write), ..)) =
+            self.entries.get_mut(place.wrapping_sub(self.first))
         {
             write.after = kind;
         }
     }
 
+    /// Turns each read of a key for which `has_changed` holds into [`Cause::Outdated`].
+    pub(crate) fn mark_outdated(&mut self, has_changed: impl Fn(&[u8]) -> bool) {
+        for (cause, _, name) in &mut self.entries {
+            if *cause == Cause::Read && has_changed(&self.names[name.clone()]) {
+                *cause = Cause::Outdated;
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.first = 0;
+        self.has_messages = false;
+        self.truncate(0);
+    }
+
+    /// `len` must not lie in an earlier piece.
     #[inline]
     pub(crate) fn truncate(&mut self, len: usize) {
+        let len = len - self.first;
         if let Some((.., name)) = self.entries.get(len) {
             self.names.truncate(name.start);
             self.entries.truncate(len);

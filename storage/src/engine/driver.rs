@@ -28,6 +28,7 @@ use crate::engine::lock::Locked;
 use crate::engine::session::{Intent, Session};
 use crate::engine::store::Store;
 use crate::engine::txn::Txn;
+use crate::engine::txn::detached::LongCommand;
 
 /// The transactions that one hold of the lock may run.
 const TRANSACTIONS_PER_HOLD: usize = 256;
@@ -89,10 +90,15 @@ pub trait Task {
         &mut self,
     ) -> (&mut Session, Intent, impl FnOnce(&mut Txn<'_>) -> Result<Self::Output, Self::Error>);
 
-    /// Whether the current transaction can run off the lock if it is long. If not, it runs alone.
-    fn can_detach(&self) -> bool {
-        true
+    /// Whether the current transaction often only reads, although it may write. If it is long, it
+    /// first tries to do without key locks.
+    fn may_only_read(&self) -> bool {
+        false
     }
+
+    /// Announces [`Locked::changes`] if they are an early piece of a long list. The last piece comes
+    /// with [`Task::committed`].
+    fn announce(&mut self, _: &mut Locked<'_>) {}
 
     /// Moves on from a transaction that has committed in this hold of the lock.
     fn committed(&mut self, locked: &mut Locked<'_>, output: Self::Output);
@@ -138,6 +144,9 @@ pub fn run_hold(locked: &mut Locked<'_>, task: &mut impl Task) -> Option<Retry> 
             }
             Next::Stop => break,
         }
+        if std::mem::take(&mut task.session().skips_inline_try) {
+            return Some(Retry::Detach);
+        }
         let (session, intent, body) = task.transaction();
         let is_alone = session.runs_alone;
         let outcome = locked.run(session, intent, |txn| {
@@ -162,9 +171,9 @@ pub fn run_hold(locked: &mut Locked<'_>, task: &mut impl Task) -> Option<Retry> 
 
 /// Deals with what has stopped the current transaction.
 pub async fn resolve(store: &Store, task: &mut impl Task, host: &impl Host, mut retry: Retry) {
-    if retry == Retry::Detach && task.can_detach() {
+    if retry == Retry::Detach {
         let Some(next) = host.run_long(|| run_detached(store, task)).await else { return };
-        assert_eq!(next, Retry::Wait, "a detached transaction reads its own rows");
+        assert_ne!(next, Retry::Load, "a detached transaction reads its own rows");
         retry = next;
     }
     let session = task.session();
@@ -178,6 +187,7 @@ pub async fn resolve(store: &Store, task: &mut impl Task, host: &impl Host, mut 
             session.loaded = Some(misses);
         }
         Retry::Wait => host.wait(store, session).await,
+        // A detached transaction asks for this if it cannot run beside others.
         Retry::Detach => session.runs_alone = true,
     }
 }
@@ -189,10 +199,27 @@ pub fn journal_due(session: &Session) -> Position {
 }
 
 fn run_detached(store: &Store, task: &mut impl Task) -> Option<Retry> {
+    let may_only_read = task.may_only_read();
     let (session, intent, body) = task.transaction();
-    match store.run_detached(session, intent, body) {
-        Ok((output, mut locked)) => commit(&mut locked, task, output),
-        Err(error) => fail_or_retry(task, error),
+    let intent = if may_only_read { Intent::Read } else { intent };
+    let mut command = match LongCommand::begin(store, session, intent) {
+        Ok(command) => command,
+        Err(stop) => {
+            drop(body);
+            return fail_or_retry(task, stop.into());
+        }
+    };
+    match command.run(session, body) {
+        Ok((output, locked)) => {
+            let mut locked = command.finish(locked, |locked| task.announce(locked));
+            commit(&mut locked, task, output)
+        }
+        Err(error) => {
+            // The task takes back its own changes while the command's locks still guard them.
+            let retry = fail_or_retry(task, error);
+            command.abandon();
+            retry
+        }
     }
 }
 

@@ -82,7 +82,7 @@ impl View<'_> {
     /// nothing in memory for the key.
     pub fn peek(&mut self, pattern: KeyPattern<'_>, middle: &[u8]) -> Result<Entry> {
         let row = self.key_row(self.db(), &[pattern.prefix, middle, pattern.suffix].concat());
-        if !self.is_detached() {
+        if !self.locks_keys() {
             self.admit(&row, Intent::Read)?;
         }
         self.read_entry(self.db(), row, false)

@@ -1,7 +1,5 @@
 //! Operations on whole databases.
 
-use std::ops::ControlFlow;
-
 use thermocline_proto::schema::Database;
 
 use crate::base::error::{Result, Stop};
@@ -10,7 +8,7 @@ use crate::base::kind::Kind;
 use crate::base::row::{PendingWork, RowKey, Value};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
-use crate::engine::txn::locked::LockedTxn;
+use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
 
@@ -27,31 +25,29 @@ pub(super) fn live_kind(value: &[u8], now: Millis) -> Option<Kind> {
 }
 
 pub fn key_counts(view: &mut View<'_>, db: u32) -> KeyCounts {
-    let Database { keys, expiring_keys, .. } =
-        view.observe(|state| state.catalog().databases[db as usize]);
+    let Database { keys, expiring_keys, .. } = view.database(db);
     KeyCounts { keys, expiring_keys }
 }
 
-/// Empties a database in constant time.
-pub fn flush(txn: &mut LockedTxn<'_>, db: u32) -> Result<()> {
-    let has_keys = key_counts(txn, db).keys > 0;
-    let state = txn.exclusive()?;
-    if has_keys {
-        let old = state.catalog().databases[db as usize].keyspace;
-        let keyspace = state.allocate_ids(1);
-        state.set_database(Database { number: db, keyspace, ..Database::default() });
-        state.put(&PendingWork::DeadKeyspace.row(old), Value::MARK, OnDisk::No);
+/// Empties a database in constant time, and returns how many keys it had.
+pub fn flush(txn: &mut Txn<'_>, db: u32) -> Result<u64> {
+    txn.lock_all()?;
+    let old = txn.database(db);
+    if old.keys > 0 {
+        let keyspace = txn.allocate_id();
+        txn.set_database(Database { number: db, keyspace, ..Database::default() });
+        txn.put(&PendingWork::DeadKeyspace.row(old.keyspace), Value::MARK, OnDisk::No)?;
     }
     txn.events().record(Cause::Replaced, db, &[]);
-    Ok(())
+    Ok(old.keys)
 }
 
 /// Exchanges two databases in constant time.
-pub fn swap(txn: &mut LockedTxn<'_>, first: u32, second: u32) -> Result<()> {
-    let state = txn.exclusive()?;
-    let [a, b] = [first, second].map(|db| state.catalog().databases[db as usize]);
-    state.set_database(Database { number: first, ..b });
-    state.set_database(Database { number: second, ..a });
+pub fn swap(txn: &mut Txn<'_>, first: u32, second: u32) -> Result<()> {
+    txn.lock_all()?;
+    let [a, b] = [first, second].map(|db| txn.database(db));
+    txn.set_database(Database { number: first, ..b });
+    txn.set_database(Database { number: second, ..a });
     txn.events().record(Cause::Replaced, first, &[]);
     txn.events().record(Cause::Replaced, second, &[]);
     Ok(())
@@ -80,33 +76,14 @@ pub fn scan_keys(
     })
 }
 
-/// Visits the name of every key, as the database stood at one moment.
+/// Visits the name of every key. A long writer needs [`View::lock_matching`] for those that matter.
 pub fn each_key(view: &mut View<'_>, mut visit: impl FnMut(&[u8])) -> Result<()> {
     let prefix = key_prefix(view);
     let now = view.expiry_time();
-    let mut visit = |row: &RowKey, value: &[u8]| {
-        if live_kind(value, now).is_some() {
+    view.scan_all(&prefix, |_, row, value| {
+        if live_kind(&value, now).is_some() {
             visit(row.key_name());
         }
-    };
-    let page = view.scan(&prefix, &prefix, usize::MAX)?;
-    if page.resume.is_none() {
-        for (row, value) in &page.rows {
-            visit(row, value);
-        }
-    } else if view.is_detached() {
-        // Pages would be read at different moments, whereas one scan of the cold tier sees one
-        // moment.
-        view.store.checkpoint_now();
-        let _ = view.store.cold.scan::<()>(&prefix, &prefix, |row, value| {
-            visit(&row, value);
-            ControlFlow::Continue(())
-        })?;
-    } else {
-        view.scan_all(&prefix, |_, row, value| {
-            visit(&row, &value);
-            Ok::<_, Stop>(())
-        })?;
-    }
-    Ok(())
+        Ok::<_, Stop>(())
+    })
 }

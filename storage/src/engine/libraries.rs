@@ -6,7 +6,9 @@
 //! ```
 
 use crate::base::error::{Result, Stop};
-use crate::base::row::{Id, RowKey, Slice, Value, read_u64};
+use crate::base::row::{Id, RowKey, Slice, U48_MAX, Value, key_row, read_u64};
+use crate::engine::pattern::{KeyPattern, Matcher};
+use crate::engine::session::Intent;
 use crate::engine::txn::Txn;
 use crate::engine::txn::locked::LockedTxn;
 use crate::engine::txn::view::View;
@@ -14,6 +16,33 @@ use crate::hot::OnDisk;
 
 /// The collection id of the libraries' rows. It is below every id that is ever allocated.
 pub(crate) const LIBRARIES: Id = 0;
+
+/// Long commands lock the libraries through two keys of this keyspace, which no database has.
+const LOCKS: Id = U48_MAX;
+const SOURCES: &[u8] = b"sources";
+const INTERPRETER: &[u8] = b"interpreter";
+
+/// Keeps others from changing the libraries for the rest of the transaction.
+pub fn keep_sources(view: &mut View<'_>) -> Result<()> {
+    view.lock_pattern(|_| Matcher::new(LOCKS, KeyPattern { prefix: SOURCES, suffix: &[] }))
+}
+
+/// Stops while a long command keeps the libraries from changing. Call it before [`set`].
+pub fn admit_editor(txn: &mut LockedTxn<'_>) -> Result<()> {
+    txn.admit(&key_row(0, LOCKS, SOURCES), Intent::Write)
+}
+
+/// Keeps others from using the interpreter that holds the libraries' variables, for the rest of the
+/// transaction.
+#[inline]
+pub fn lock_interpreter(txn: &mut Txn<'_>) -> Result<()> {
+    if !txn.may_meet_locks() {
+        return Ok(());
+    }
+    txn.expect_to_lock()?;
+    let intent = if txn.is_detached() { Intent::Read } else { Intent::Write };
+    txn.admit(&key_row(0, LOCKS, INTERPRETER), intent)
+}
 
 /// A number that differs whenever the libraries do, even across a rollback.
 pub fn version(view: &mut View<'_>) -> Result<u64> {

@@ -71,6 +71,14 @@ impl Store {
             Some(Obstacle::KeyLock(key)) => {
                 locks.is_locked(key) || locks.is_reserved_before(key, session.queue_position)
             }
+            Some(Obstacle::HiddenKey(key)) => {
+                !locks.allows(key, Intent::Read, None)
+                    || locks.is_reserved_before(key, session.queue_position)
+            }
+            Some(Obstacle::Claim(key)) => {
+                session.ticket.is_some_and(|ticket| locks.is_claimed_before(key, ticket))
+            }
+            Some(Obstacle::LongCommand(ticket)) => locks.is_running(*ticket),
             Some(Obstacle::Reservations) => locks.has_reservations(),
             Some(Obstacle::LongCommands) => !locks.admits_long_command(),
             Some(Obstacle::WriteStall) => state.is_write_stalled() && !state.is_out_of_space(),
@@ -111,7 +119,7 @@ impl<'a> Locked<'a> {
         if session.command == CommandId::NONE {
             session.command = state.next_command_id();
         }
-        state.changes_mut().truncate(0);
+        state.changes_mut().clear();
         let start = state.savepoint();
         let start_position = state.position();
         let hits = state.counters().hot_hits;
@@ -123,6 +131,11 @@ impl<'a> Locked<'a> {
         if result.is_ok() {
             session.unused_loads -= state.take_back_hits(hits, session.unused_loads);
             state.commit();
+            state.note_changes();
+            if !session.claims.is_empty() {
+                state.key_locks_mut().withdraw_claims(session);
+                self.store.wake_blocked(state);
+            }
         } else {
             // Only the hot-tier hits of a command's last try count in the statistics.
             state.take_back_hits(hits, u64::MAX);
@@ -216,7 +229,8 @@ impl<'a> Locked<'a> {
         }
     }
 
-    pub(crate) fn wake_blocked(&mut self) {
+    /// Has every task that waits for a key lock or for the disk check again.
+    pub fn wake_blocked(&mut self) {
         self.store.wake_blocked(&mut self.state);
     }
 

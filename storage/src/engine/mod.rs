@@ -6,7 +6,8 @@
 //! | [`store`], [`state`], [`lock`] | What all threads share, the part that the execution lock guards, and a hold of that lock |
 //! | [`txn`], [`entry`] | Transactions in their three modes, and the open key through which all writes go |
 //! | [`driver`], [`session`], [`loading`] | Running a transaction again until its rows are loaded and its way is clear |
-//! | [`key_locks`], [`pattern`] | Keeping a long command's keys still while it runs off the lock |
+//! | [`key_locks`], [`pattern`] | Keeping a long writer's keys still while it runs off the lock |
+//! | [`read_view`] | Showing a long reader the data as it was when the reader began |
 //! | [`checkpoint`], [`space`], [`memory`] | Moving dirty rows to the cold tier, and staying within the disk and `maxmemory` |
 
 pub mod average_ttl;
@@ -18,6 +19,7 @@ pub mod driver;
 pub mod entry;
 pub mod external;
 pub mod key_locks;
+mod key_set;
 pub mod keyspace;
 pub mod libraries;
 pub mod loading;
@@ -25,6 +27,7 @@ pub mod lock;
 pub mod memory;
 pub mod pattern;
 pub mod random_key;
+pub mod read_view;
 pub mod session;
 pub mod sorter;
 pub mod space;

@@ -1,9 +1,7 @@
-//! Locks on every key whose name fits a pattern, for a long command that reads a key for each
-//! element of a collection. Locking those one by one would take memory without bound.
+//! Patterns by which a long writer locks keys that it does not open one by one: those that `SORT`
+//! reads for each element, and those that a script lists or counts.
 //!
 //! Such a lock holds back writers of the matching keys, present or not, and nobody else.
-
-use std::sync::Arc;
 
 use crate::base::row::{Id, RowKey};
 
@@ -14,6 +12,17 @@ pub struct KeyPattern<'a> {
     pub suffix: &'a [u8],
 }
 
+impl<'a> KeyPattern<'a> {
+    pub const ANY: Self = Self { prefix: &[], suffix: &[] };
+
+    /// A pattern that has at least the names which match `glob`.
+    pub fn around(glob: &'a [u8]) -> Self {
+        let literal = glob.split(|byte| b"*?[\\".contains(byte)).next();
+        Self { prefix: literal.unwrap_or_default(), suffix: &[] }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Matcher {
     keyspace: Id,
     prefix: Box<[u8]>,
@@ -21,66 +30,18 @@ pub(crate) struct Matcher {
 }
 
 impl Matcher {
-    pub fn new(keyspace: Id, pattern: KeyPattern<'_>) -> Arc<Self> {
-        Arc::new(Self { keyspace, prefix: pattern.prefix.into(), suffix: pattern.suffix.into() })
+    pub fn new(keyspace: Id, pattern: KeyPattern<'_>) -> Self {
+        Self { keyspace, prefix: pattern.prefix.into(), suffix: pattern.suffix.into() }
     }
 
-    pub fn is(&self, keyspace: Id, pattern: KeyPattern<'_>) -> bool {
-        (self.keyspace, &*self.prefix, &*self.suffix) == (keyspace, pattern.prefix, pattern.suffix)
+    /// Makes it match every key of its keyspace.
+    pub fn widen(&mut self) {
+        *self = Self::new(self.keyspace, KeyPattern::ANY);
     }
 
     pub fn matches(&self, key: &RowKey) -> bool {
         let rest = key.key_name().strip_prefix(&*self.prefix);
         key.owner() == self.keyspace && rest.is_some_and(|rest| rest.ends_with(&self.suffix))
-    }
-}
-
-struct PatternLock {
-    matcher: Arc<Matcher>,
-    /// The first key for which a writer waits on this lock. No new pattern lock may cover that key,
-    /// or the writer could wait forever.
-    wanted: Option<RowKey>,
-}
-
-#[derive(Default)]
-pub(crate) struct PatternLocks(Vec<PatternLock>);
-
-impl PatternLocks {
-    /// Takes the lock, unless a writer is waiting for a matching key. That key is then the error.
-    pub fn try_lock(&mut self, matcher: &Arc<Matcher>) -> Result<(), RowKey> {
-        let mut wanted = self.0.iter().filter_map(|lock| lock.wanted.as_ref());
-        if let Some(key) = wanted.find(|key| matcher.matches(key)) {
-            return Err(key.clone());
-        }
-        self.0.push(PatternLock { matcher: matcher.clone(), wanted: None });
-        Ok(())
-    }
-
-    pub fn release(&mut self, own: &[Arc<Matcher>]) {
-        self.0.retain(|lock| !lock.is_among(own));
-    }
-
-    #[inline]
-    pub fn covers(&self, key: &RowKey) -> bool {
-        self.0.iter().any(|lock| lock.matcher.matches(key))
-    }
-
-    /// Whether the holder of the locks `own` may write `key`. If not, the key is noted as wanted,
-    /// so that new pattern locks cannot starve the writer.
-    #[inline]
-    pub fn allows_writing(&mut self, key: &RowKey, own: &[Arc<Matcher>]) -> bool {
-        let mut is_allowed = true;
-        for lock in self.0.iter_mut().filter(|it| it.matcher.matches(key) && !it.is_among(own)) {
-            lock.wanted.get_or_insert_with(|| key.clone());
-            is_allowed = false;
-        }
-        is_allowed
-    }
-}
-
-impl PatternLock {
-    fn is_among(&self, matchers: &[Arc<Matcher>]) -> bool {
-        matchers.iter().any(|matcher| Arc::ptr_eq(matcher, &self.matcher))
     }
 }
 
@@ -122,6 +83,8 @@ mod tests {
             set(txn, b"w:own:n")
         };
         detached(&holder).unwrap();
+        // The writers that waited have gone, so their claims lapse.
+        (0..10).for_each(|_| store.review_claims());
         let writer = |txn: &mut Txn<'_>| {
             set(txn, b"w:2:n")?;
             assert!(waits(detached(&|txn| txn.lock_matching(WEIGHTS))));

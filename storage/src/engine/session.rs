@@ -16,10 +16,19 @@ pub enum Intent {
 /// A blocked client's place in the order of arrival. Any other session comes last.
 pub type QueuePosition = u64;
 
+/// A command's age among those that lock keys or wait for them: the lower, the older.
+pub(crate) type Ticket = u64;
+
 /// What stopped a command with [`Stop::Wait`].
 #[derive(Debug)]
 pub(crate) enum Obstacle {
+    /// The key is locked or reserved.
     KeyLock(RowKey),
+    /// The key is hidden or reserved.
+    HiddenKey(RowKey),
+    /// An older command is waiting for the key.
+    Claim(RowKey),
+    LongCommand(Ticket),
     LongCommands,
     Reservations,
     WriteStall,
@@ -74,8 +83,19 @@ pub struct Session {
     /// Rows that go into the hot tier when the command next has the lock.
     pub(super) loaded: Option<Misses>,
     pub(super) obstacle: Option<Obstacle>,
-    /// The command was too long to run inline, and cannot be detached.
+    /// The command was too long to run inline, and cannot run beside others.
     pub(super) runs_alone: bool,
+    /// The command's next try is detached, since the last one was.
+    pub(super) skips_inline_try: bool,
+    /// Set once it is known that the command cannot be a mere long reader.
+    pub(super) locking: Option<Intent>,
+    /// Writers have outrun the command's read view, so the next one begins with a checkpoint.
+    pub(super) reads_at_checkpoint: bool,
+    /// The command's stored result has been spoiled once, so it no longer lends its sources.
+    pub(super) keeps_sources: bool,
+    pub(super) ticket: Option<Ticket>,
+    /// The hashes of the keys that the command has claimed.
+    pub(super) claims: Vec<u64>,
 }
 
 impl Default for Session {
@@ -98,6 +118,12 @@ impl Default for Session {
             loaded: None,
             obstacle: None,
             runs_alone: false,
+            skips_inline_try: false,
+            locking: None,
+            reads_at_checkpoint: false,
+            keeps_sources: false,
+            ticket: None,
+            claims: Vec::new(),
         }
     }
 }
@@ -130,6 +156,12 @@ impl Session {
         self.seed = fastrand::u64(..);
         self.loads = 0;
         self.runs_alone = false;
+        self.skips_inline_try = false;
+        self.locking = None;
+        self.reads_at_checkpoint = false;
+        self.keeps_sources = false;
+        self.ticket = None;
+        self.claims.clear();
     }
 
     /// Whether the current command has had rows loaded, or has been detached.
@@ -154,6 +186,19 @@ impl Session {
     pub(super) fn start_again(&mut self) -> Stop {
         self.obstacle = None;
         Stop::Wait
+    }
+
+    /// Like [`Session::start_again`], for a long command that would only be detached again.
+    #[cold]
+    pub(super) fn detach_again(&mut self) -> Stop {
+        self.skips_inline_try = true;
+        self.start_again()
+    }
+
+    #[cold]
+    pub(super) fn keep_sources(&mut self) -> Stop {
+        self.keeps_sources = true;
+        self.detach_again()
     }
 
     /// Takes the rows that transactions have missed, for [`Misses::load`].

@@ -102,7 +102,7 @@ impl Store {
         let is_primary = !self.replication.is_replica();
         disk.cap = state.options().disk_max.filter(|_| is_primary);
         disk.is_cache = is_primary && state.options().eviction.is_some();
-        disk.is_pinned = self.cold.has_snapshots();
+        disk.is_pinned = self.is_pinned(state);
         self.ease_stall(state, |state| state.set_disk(disk));
 
         let mut space = disk.space(0);

@@ -58,7 +58,7 @@ pub(crate) struct Alarms {
 /// What recovery has made of a data directory.
 pub(crate) struct Recovered {
     pub directory: Directory,
-    pub cold: ColdTier,
+    pub cold: Arc<ColdTier>,
     pub journal: Journal,
     pub replication: ReplicationLog,
     pub state: State,
@@ -96,7 +96,7 @@ impl Store {
             unblocked: Condvar::new(),
             journal: Arc::new(journal),
             replication: Arc::new(replication),
-            cold: Arc::new(cold),
+            cold,
             directory,
             seed,
             database_count,

@@ -1,4 +1,5 @@
-//! Measures the disk several times a second, and logs when writes are refused or resume.
+//! Measures the disk several times a second, and logs when writes are refused or resume. Its
+//! tick also serves to review the claims on keys.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ impl DiskMonitor {
     pub fn run(mut self) {
         let mut pause = TICK;
         while self.store.alarms.disk_monitor.wait(pause) {
+            self.store.review_claims();
             let start = Instant::now();
             pause = match self.store.measure_disk() {
                 // With many files, measuring takes no more than a twentieth of the time.

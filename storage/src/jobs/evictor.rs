@@ -134,6 +134,7 @@ impl Evictor {
         if has_evicted {
             self.store.checkpoint_now();
             self.store.cold.flush()?;
+            self.store.outlast_readers();
             self.store.cold.compact_stretch(&start, from.as_ref());
         }
         self.hand = from.unwrap_or(keys);
@@ -149,6 +150,7 @@ impl Evictor {
         for table in Table::ALL {
             if self.store.cold.freed_bytes(table) > worth_compacting {
                 self.store.cold.flush()?;
+                self.store.outlast_readers();
                 compact_table(&self.store, table);
             }
         }

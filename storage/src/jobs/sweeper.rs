@@ -78,9 +78,12 @@ impl Sweeper {
         }
     }
 
-    /// A snapshot keeps deleted rows, and a compaction needs room for its output.
+    /// A snapshot keeps deleted rows, and a compaction needs room for its output. This waits for the
+    /// long readers that may keep some.
     fn can_compact(&self) -> bool {
-        !self.store.cold.has_snapshots() && !self.store.disk().is_starved()
+        self.store.outlast_readers();
+        let state = self.store.state();
+        !self.store.is_pinned(&state) && !state.disk().is_starved()
     }
 
     fn compact_dead_ranges(&self) -> Result<(), Failure> {
@@ -110,6 +113,7 @@ impl Sweeper {
             while let rows @ [.., (last, _)] =
                 &self.store.cold.rows(&prefix, &from, WORK_ROWS_PER_SCAN)?[..]
             {
+                self.store.await_pins();
                 if work == PendingWork::Compaction {
                     self.store.cold.flush()?;
                 }

@@ -1,7 +1,9 @@
 //! Start-up: replays the journal onto the cold tier, which then holds everything.
 
+use std::sync::Arc;
+
 use prost::Message;
-use thermocline_proto::schema::{self, Record};
+use thermocline_proto::schema::{self, EffectRef, Record};
 
 use crate::base::directory::Directory;
 use crate::base::disk::Disk;
@@ -13,6 +15,7 @@ use crate::cold::{ColdTier, format_1, mark_dead};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
 use crate::engine::store::Recovered;
+use crate::engine::txn::spill::Spill;
 use crate::engine::txn::staging::{mark_block_dead, remove_drafts};
 use crate::journal;
 use crate::journal::Journal;
@@ -26,7 +29,7 @@ pub(super) fn recover(
 ) -> Result<Recovered, Failure> {
     let opening = Progress::uncounted("opening the table files");
     let disk = Disk::estimate(&directory, options.disk_max)?;
-    let cold = ColdTier::open(&directory.cold(), options.budget().within(disk))?;
+    let cold = Arc::new(ColdTier::open(&directory.cold(), options.budget().within(disk))?);
     drop(opening);
     if directory.is_of_previous_format {
         format_1::upgrade(&directory, &cold)?;
@@ -34,7 +37,7 @@ pub(super) fn recover(
 
     let fsync = options.fsync;
     let stored = cold.catalog()?.and_then(|catalog| catalog.replication).unwrap_or_default();
-    let replication = ReplicationLog::open(directory.backlog(), &stored, &options)?;
+    let replication = ReplicationLog::open(directory.backlog(), cold.clone(), &stored, &options)?;
     let (mut state, seed) = replay(&directory, &cold, databases, options, Some(&replication))?;
     discard_unfinished(&mut state, &cold, seed)?;
 
@@ -88,13 +91,37 @@ pub(crate) fn replay(
         }
         let effects = record.effects.iter().filter_map(schema::Effect::borrowed);
         state.replay(cold, replication, effects, end)?;
-        if state.hot().dirty_bytes() >= state.budget().dirty {
-            Checkpoint::take_in_recovery(&mut state, cold, seed)?;
-        }
-        Ok(())
+        checkpoint_if_due(&mut state, cold, seed)
     })?;
     Checkpoint::take_in_recovery(&mut state, cold, seed)?;
+    for id in pending_ids(cold, PendingWork::Commit, 0)? {
+        finish_commit(&mut state, cold, seed, Spill(id))?;
+    }
     Ok((state, seed))
+}
+
+fn checkpoint_if_due(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {
+    if state.hot().dirty_bytes() >= state.budget().dirty {
+        Checkpoint::take_in_recovery(state, cold, seed)?;
+    }
+    Ok(())
+}
+
+/// Applies all the rows of a spilled transaction that has committed. Its keys were hidden until the
+/// crash, so no later write is overwritten.
+fn finish_commit(
+    state: &mut State,
+    cold: &ColdTier,
+    seed: u64,
+    spill: Spill,
+) -> Result<(), Failure> {
+    let _progress = Progress::uncounted("finishing a large transaction");
+    spill.apply(cold, |rows| {
+        let effects = rows.iter().map(|(row, value)| EffectRef::Put { row, value });
+        state.replay(cold, None, effects, state.position())?;
+        checkpoint_if_due(state, cold, seed)
+    })?;
+    Checkpoint::take_in_recovery(state, cold, seed)
 }
 
 /// Marks as dead the staged loads and spilled collections that never committed. The journal may

@@ -90,7 +90,7 @@ fn a_transaction_is_whole_in_the_stream_or_absent() {
     run(&store, failing).unwrap_err();
     let two_and_a_failure = |txn: &mut LockedTxn<'_>| {
         txn.replication().send_in(0, &[b"a"]);
-        txn.nested(failing).unwrap_err();
+        txn.with_savepoint(failing).unwrap_err();
         tell(txn, 2, b"b")
     };
     run(&store, two_and_a_failure).unwrap();

@@ -12,13 +12,14 @@ mod backlog;
 mod history;
 mod outgoing;
 mod reader;
+mod spilled;
 mod writer;
 
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::Weak;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -27,14 +28,16 @@ use thermocline_proto::schema;
 
 use self::backlog::{Backlog, Segment};
 pub use self::history::{History, ReplicationId};
-pub(crate) use self::outgoing::Outgoing;
+pub(crate) use self::outgoing::{Outgoing, OutgoingMark};
 use self::reader::Bookmark;
 pub use self::reader::LogReader;
+use self::spilled::Stretch;
 pub(crate) use self::writer::LogWriter;
 use crate::base::alarm::Alarm;
 use crate::base::error::Failure;
 use crate::base::options::Options;
 use crate::base::units::Position;
+use crate::cold::ColdTier;
 use crate::journal::BUFFER_KEPT_MAX;
 
 /// Once this many bytes are queued, the background thread writes them to the backlog, even if no
@@ -75,10 +78,11 @@ pub(crate) enum Role {
 /// lock.
 pub struct ReplicationLog {
     directory: PathBuf,
+    cold: Arc<ColdTier>,
     shared: Mutex<Shared>,
     /// The files, and a buffer that is swapped with the queue for each write. Lock this before
     /// `shared`.
-    backlog: Mutex<(Backlog, Vec<u8>)>,
+    backlog: Mutex<(Backlog, Stretch)>,
     is_replica: AtomicBool,
     disk_bytes: AtomicU64,
     pub(crate) writer: Alarm,
@@ -92,7 +96,10 @@ struct Shared {
     /// The first offset that can be read.
     start: u64,
     /// The latest bytes of the stream, which are not yet written to the backlog.
-    queue: Vec<u8>,
+    queue: Stretch,
+    /// Spilled bytes have yet to reach the backlog. That takes long, so readers leave it to the
+    /// background thread.
+    awaits_spilled: bool,
     bookmarks: Vec<Weak<Bookmark>>,
     /// Readers that have reached the end.
     wakers: Vec<Waker>,
@@ -105,6 +112,16 @@ struct Shared {
 }
 
 impl Shared {
+    fn is_write_due(&self) -> bool {
+        self.queue.bytes.len() >= QUEUED_MAX || self.queue.has_spilled()
+    }
+
+    fn wake_readers(&mut self) {
+        for waker in self.wakers.drain(..) {
+            waker.wake();
+        }
+    }
+
     fn end(&self) -> u64 {
         self.history.as_ref().map_or(0, |history| history.offset)
     }
@@ -133,6 +150,7 @@ impl ReplicationLog {
     /// journal holds.
     pub(crate) fn open(
         directory: PathBuf,
+        cold: Arc<ColdTier>,
         stored: &schema::Replication,
         options: &Options,
     ) -> Result<Self, Failure> {
@@ -140,10 +158,11 @@ impl ReplicationLog {
         let backlog = Backlog::open(directory.clone(), history.as_ref())?;
         let log = Self {
             directory,
+            cold,
             is_replica: false.into(),
             disk_bytes: backlog.disk_bytes().into(),
             shared: Shared { history, start: backlog.start(), ..Shared::default() }.into(),
-            backlog: Mutex::new((backlog, Vec::new())),
+            backlog: Mutex::new((backlog, Stretch::default())),
             writer: Alarm::default(),
         };
         log.set_options(options);
@@ -210,7 +229,7 @@ impl ReplicationLog {
     /// Adds what `writer` has replayed from the journal during recovery.
     pub(crate) fn rebuild(&self, writer: &mut LogWriter, position: Position) {
         self.publish(writer, position);
-        if self.shared.lock().queue.len() >= QUEUED_MAX {
+        if self.shared.lock().is_write_due() {
             self.write();
         }
     }
@@ -227,21 +246,17 @@ impl ReplicationLog {
         }
         if shared.lineage() != lineage {
             shared.queue.clear();
-            shared.start = shared.end() - writer.bytes.len() as u64;
+            shared.start = shared.end() - writer.stretch.len();
         }
-        if shared.queue.is_empty() {
-            std::mem::swap(&mut shared.queue, &mut writer.bytes);
-        }
-        shared.queue.append(&mut writer.bytes);
-        writer.bytes.shrink_to(BUFFER_KEPT_MAX);
+        shared.awaits_spilled |= writer.stretch.has_spilled();
+        shared.queue.append(&mut writer.stretch);
+        writer.stretch.bytes.shrink_to(BUFFER_KEPT_MAX);
         shared.position = position;
         self.is_replica.store(writer.is_replica, Relaxed);
-        if shared.queue.len() >= QUEUED_MAX {
+        if shared.is_write_due() {
             self.writer.ring();
         }
-        for waker in shared.wakers.drain(..) {
-            waker.wake();
-        }
+        shared.wake_readers();
     }
 
     /// Writes the queue to the backlog, and deletes the segments that are no longer needed.
@@ -254,15 +269,22 @@ impl ReplicationLog {
         let size = shared.backlog_size.min(shared.disk_limit.unwrap_or(u64::MAX));
         drop(shared);
         if lineage != backlog.lineage {
-            backlog.restart(lineage, end - buffer.len() as u64);
+            backlog.restart(lineage, end - buffer.len());
         }
-        if let Err(error) = backlog.append(buffer, size) {
-            tracing::warn!("dropping the backlog: {}: {error}", self.directory.display());
+        let append =
+            |bytes: &[u8]| backlog.append(bytes, size).map_err(Failure::at(&self.directory));
+        if let Err(failure) = buffer.each(&self.cold, append) {
+            tracing::warn!("dropping the backlog: {failure}");
             backlog.restart(lineage, end);
         }
         buffer.clear();
-        buffer.shrink_to(BUFFER_KEPT_MAX);
+        buffer.bytes.shrink_to(BUFFER_KEPT_MAX);
         self.trim(backlog, Shared::first_wanted);
+        let mut shared = self.shared.lock();
+        if shared.awaits_spilled && !shared.queue.has_spilled() {
+            shared.awaits_spilled = false;
+            shared.wake_readers();
+        }
     }
 
     fn trim(&self, backlog: &mut Backlog, first_wanted: impl FnOnce(&mut Shared) -> u64) {

@@ -1,64 +1,107 @@
 //! What a transaction adds to the stream. It is part of the transaction, so a rollback takes it back.
 
 use thermocline_proto::request::encode;
+use thermocline_proto::schema::SpilledStream;
 
 use super::RoleChange;
+use super::spilled::{CHUNK_LEN, chunk_row, read_chunk};
+use crate::base::error::Failure;
+use crate::base::row::Id;
+use crate::cold::ColdTier;
 use crate::journal::BUFFER_KEPT_MAX;
 
-pub(super) enum Step {
-    /// One command, for `db`.
-    Command {
-        db: u32,
-    },
-    /// Bytes that are passed on unchanged from this server's primary. They leave `db` selected.
-    Relay {
-        db: u32,
-    },
-    RoleChange(Box<RoleChange>),
+/// How far an [`Outgoing`] has come.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OutgoingMark {
+    len: u64,
+    commands: u32,
+    db: u32,
+    role_changes: usize,
 }
 
 #[derive(Default)]
 pub(crate) struct Outgoing {
-    /// The steps in order, each with the offset in `bytes` at which its bytes end.
-    pub(super) steps: Vec<(Step, usize)>,
+    /// The first bytes, if they are in the cold tier. They are whole chunks.
+    pub(super) spilled: Option<SpilledStream>,
+    /// The commands, with a `SELECT` wherever the database changes; or else the bytes that are passed
+    /// on unchanged from this server's primary.
     pub(super) bytes: Vec<u8>,
-    /// The running command, encoded, which becomes a step if it writes. It is encoded before it
+    /// How many commands there are, not counting those that are passed on.
+    pub(super) commands: u32,
+    /// The database of the first command, and the one that all the bytes leave selected.
+    pub(super) first_db: u32,
+    pub(super) db: u32,
+    pub(super) role_changes: Vec<RoleChange>,
+    /// The running command, encoded, which joins the others if it writes. It is encoded before it
     /// runs, since a bulk removal commits before its command ends.
     draft: Vec<u8>,
 }
 
+pub(super) fn encode_select(db: u32, bytes: &mut Vec<u8>) {
+    encode([b"SELECT", db.to_string().as_bytes()].into_iter(), bytes);
+}
+
 impl Outgoing {
     #[inline]
-    pub fn len(&self) -> usize {
-        self.steps.len()
+    fn spilled_len(&self) -> u64 {
+        self.spilled.map_or(0, |spilled| spilled.len)
+    }
+
+    #[inline]
+    pub(super) fn size(&self) -> u64 {
+        self.spilled_len() + self.bytes.len() as u64
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.steps.is_empty()
+        self.size() == 0 && self.role_changes.is_empty()
     }
 
-    pub fn truncate(&mut self, len: usize) {
-        self.steps.truncate(len);
-        self.bytes.truncate(self.steps.last().map_or(0, |(_, end)| *end));
-        self.bytes.shrink_to(BUFFER_KEPT_MAX);
-        self.steps.shrink_to(1 << 12);
+    #[inline]
+    pub fn mark(&self) -> OutgoingMark {
+        let Self { commands, db, .. } = *self;
+        OutgoingMark { len: self.size(), commands, db, role_changes: self.role_changes.len() }
+    }
+
+    /// Rolls back to `mark`, which must not lie in what has spilled.
+    pub fn truncate(&mut self, mark: OutgoingMark) {
+        self.bytes.truncate((mark.len - self.spilled_len()) as usize);
+        self.commands = mark.commands;
+        self.db = mark.db;
+        self.role_changes.truncate(mark.role_changes);
         self.draft.clear();
+    }
+
+    /// Empties it for the next transaction.
+    pub fn clear(&mut self) {
+        self.spilled = None;
+        self.truncate(OutgoingMark::default());
+        self.bytes.shrink_to(BUFFER_KEPT_MAX);
         self.draft.shrink_to(BUFFER_KEPT_MAX);
     }
 
     pub fn change_role(&mut self, change: RoleChange) {
-        self.end_step(Step::RoleChange(change.into()));
+        self.role_changes.push(change);
+    }
+
+    fn begin_command(&mut self, db: u32) {
+        if self.commands == 0 {
+            self.first_db = db;
+        } else if db != self.db {
+            encode_select(db, &mut self.bytes);
+        }
+        self.commands = self.commands.saturating_add(1);
+        self.db = db;
     }
 
     pub fn push_command<'w>(&mut self, db: u32, words: impl Iterator<Item = &'w [u8]> + Clone) {
+        self.begin_command(db);
         encode(words, &mut self.bytes);
-        self.end_step(Step::Command { db });
     }
 
     pub fn relay(&mut self, bytes: &[u8], db: u32) {
         self.bytes.extend_from_slice(bytes);
-        self.end_step(Step::Relay { db });
+        self.db = db;
     }
 
     #[inline]
@@ -76,14 +119,53 @@ impl Outgoing {
         if self.draft.is_empty() {
             return;
         }
+        self.begin_command(db);
         if self.bytes.is_empty() {
             std::mem::swap(&mut self.bytes, &mut self.draft);
         }
         self.bytes.append(&mut self.draft);
-        self.end_step(Step::Command { db });
     }
 
-    fn end_step(&mut self, step: Step) {
-        self.steps.push((step, self.bytes.len()));
+    /// The collection to which bytes have spilled, if any.
+    pub fn spill_id(&self) -> Option<Id> {
+        self.spilled.map(|spilled| spilled.id)
+    }
+
+    /// Whether the bytes in memory exceed `budget`, and fill a chunk.
+    #[inline]
+    pub fn should_spill(&self, budget: usize) -> bool {
+        self.bytes.len() > budget.max(CHUNK_LEN)
+    }
+
+    /// Moves all whole chunks to the cold tier, or none. `new_id` makes their collection, the first time.
+    pub fn spill(
+        &mut self,
+        cold: &ColdTier,
+        new_id: impl FnOnce() -> Result<Id, Failure>,
+    ) -> Result<(), Failure> {
+        let spilled = match &mut self.spilled {
+            Some(spilled) => spilled,
+            none => none.insert(SpilledStream { id: new_id()?, len: 0 }),
+        };
+        let (chunks, rest) = self.bytes.as_chunks::<CHUNK_LEN>();
+        let mut len = spilled.len;
+        for chunk in chunks {
+            let mut batch = cold.batch(CHUNK_LEN);
+            batch.put(&chunk_row(spilled.id, len), chunk);
+            batch.commit()?;
+            len += CHUNK_LEN as u64;
+        }
+        spilled.len = len;
+        self.bytes = rest.to_vec();
+        Ok(())
+    }
+
+    /// Makes [`Outgoing::truncate`] possible for a `mark` that lies in what has spilled.
+    pub fn read_back(&mut self, cold: &ColdTier, mark: OutgoingMark) -> Result<(), Failure> {
+        if let Some(spilled) = self.spilled.as_mut().filter(|spilled| spilled.len > mark.len) {
+            spilled.len = mark.len - mark.len % CHUNK_LEN as u64;
+            self.bytes = read_chunk(cold, spilled.id, spilled.len)?.to_vec();
+        }
+        Ok(())
     }
 }

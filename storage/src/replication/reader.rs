@@ -110,7 +110,7 @@ impl LogReader {
     ) -> Poll<Result<(), Failure>> {
         let mut shared = self.log.shared.lock();
         let end = self.end_in(&shared)?;
-        if self.offset() >= end {
+        if self.offset() >= end || shared.awaits_spilled {
             if !shared.wakers.iter().any(|waker| waker.will_wake(context.waker())) {
                 shared.wakers.push(context.waker().clone());
             }

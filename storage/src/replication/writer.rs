@@ -2,9 +2,10 @@
 //! runs under the execution lock.
 
 use thermocline_proto::request::encode;
-use thermocline_proto::schema::{self, EffectRef};
+use thermocline_proto::schema::{self, EffectRef, SpilledStream};
 
-use super::outgoing::{Outgoing, Step};
+use super::outgoing::{Outgoing, encode_select};
+use super::spilled::Stretch;
 use super::{History, ReplicationId, Role, RoleChange};
 
 #[derive(Default)]
@@ -23,7 +24,7 @@ pub(crate) struct LogWriter {
     /// know the database.
     has_selected: bool,
     /// The stream's bytes from the current hold of the lock. They end at the history's offset.
-    pub(super) bytes: Vec<u8>,
+    pub(super) stretch: Stretch,
     /// Whether anything has changed since the last [`super::ReplicationLog::publish`].
     pub(super) has_news: bool,
 }
@@ -33,7 +34,7 @@ impl LogWriter {
     pub fn restore(&mut self, stored: &schema::Replication) {
         let history = History::from_stored(stored);
         if history.as_ref().map(|it| it.lineage) != self.history.as_ref().map(|it| it.lineage) {
-            self.bytes.clear();
+            self.stretch.clear();
         }
         self.history = history;
         self.update_role();
@@ -42,15 +43,24 @@ impl LogWriter {
     /// Appends bytes of the stream that were read back from the journal.
     pub fn replay(&mut self, bytes: &[u8], db: u32) {
         if let Some(history) = &mut self.history {
-            self.bytes.extend_from_slice(bytes);
+            self.stretch.bytes.extend_from_slice(bytes);
             history.offset += bytes.len() as u64;
             history.db = db;
             self.has_news = true;
         }
     }
 
+    /// Appends bytes of the stream that lie in the cold tier.
+    pub fn push_spilled(&mut self, spilled: SpilledStream) {
+        if let Some(history) = &mut self.history {
+            self.stretch.push_spilled(spilled);
+            history.offset += spilled.len;
+            self.has_news = true;
+        }
+    }
+
     pub fn discard_bytes(&mut self) {
-        self.bytes.clear();
+        self.stretch.clear();
     }
 
     pub fn stored(&self) -> schema::Replication {
@@ -61,59 +71,52 @@ impl LogWriter {
     /// Adds a committing transaction's commands to the stream, and journals those bytes with the
     /// transaction's effects in `log`.
     pub fn send(&mut self, outgoing: &mut Outgoing, log: &mut Vec<u8>) {
-        let is_command = |(step, _): &&(Step, _)| matches!(step, Step::Command { .. });
-        let commands = outgoing.steps.iter().filter(is_command).count();
+        let commands = outgoing.commands;
         if commands > 0 {
             self.own_id(log);
         }
-        if let Some(history) = &self.history {
-            let start = self.bytes.len();
-            let mut selected = history.db;
-            let mut from = 0;
+        if let Some(history) = self.history.as_ref().filter(|_| outgoing.size() > 0) {
+            let mut start = self.stretch.bytes.len();
             if commands > 1 {
-                encode([&b"MULTI"[..]].into_iter(), &mut self.bytes);
+                encode([&b"MULTI"[..]].into_iter(), &mut self.stretch.bytes);
             }
-            for (step, end) in &outgoing.steps {
-                match *step {
-                    Step::Command { db } if db != selected || !self.has_selected => {
-                        let number = db.to_string();
-                        encode([b"SELECT", number.as_bytes()].into_iter(), &mut self.bytes);
-                        selected = db;
-                        self.has_selected = true;
-                    }
-                    Step::Relay { db } => selected = db,
-                    Step::Command { .. } | Step::RoleChange(_) => {}
-                }
-                self.bytes.extend_from_slice(&outgoing.bytes[from..*end]);
-                from = *end;
+            if commands > 0 && (outgoing.first_db != history.db || !self.has_selected) {
+                encode_select(outgoing.first_db, &mut self.stretch.bytes);
+                self.has_selected = true;
             }
+            if let Some(spilled) = outgoing.spilled {
+                self.journal(start, outgoing.db, log);
+                EffectRef::SpilledStream(spilled).append_to(log);
+                self.push_spilled(spilled);
+                start = self.stretch.bytes.len();
+            }
+            self.stretch.bytes.extend_from_slice(&outgoing.bytes);
             if commands > 1 {
-                encode([&b"EXEC"[..]].into_iter(), &mut self.bytes);
+                encode([&b"EXEC"[..]].into_iter(), &mut self.stretch.bytes);
             }
-            self.journal(start, selected, log);
+            self.journal(start, outgoing.db, log);
         }
-        for (step, _) in outgoing.steps.drain(..) {
-            if let Step::RoleChange(change) = step {
-                self.change_role(*change, log);
-            }
+        for change in outgoing.role_changes.drain(..) {
+            self.change_role(change, log);
         }
-        outgoing.truncate(0);
+        outgoing.clear();
     }
 
     /// Adds a command between two transactions, if this server is the stream's primary.
     pub fn send_alone(&mut self, words: &[&[u8]], log: &mut Vec<u8>) {
         if self.role == Role::Primary {
             self.own_id(log);
-            let start = self.bytes.len();
+            let start = self.stretch.bytes.len();
             let db = self.history.as_ref().map_or(0, |history| history.db);
-            encode(words.iter().copied(), &mut self.bytes);
+            encode(words.iter().copied(), &mut self.stretch.bytes);
             self.journal(start, db, log);
         }
     }
 
     /// Journals the stream's bytes from `start` on, and advances the offset past them.
     fn journal(&mut self, start: usize, db: u32, log: &mut Vec<u8>) {
-        if let (Some(history), bytes @ [_, ..]) = (&mut self.history, &self.bytes[start..]) {
+        if let Some(history) = &mut self.history {
+            let bytes = &self.stretch.bytes[start..];
             EffectRef::Stream { bytes, db }.append_to(log);
             history.offset += bytes.len() as u64;
             history.db = db;
@@ -170,7 +173,7 @@ impl LogWriter {
     fn restart(&mut self, history: Option<History>) {
         self.history = history;
         self.owns_id = false;
-        self.bytes.clear();
+        self.stretch.clear();
         self.term += 1;
     }
 

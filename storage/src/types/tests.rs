@@ -137,7 +137,7 @@ fn inconsistent_values_are_refused() {
     for store in stores() {
         store.write_locked(|txn| {
             for (record, expected) in &cases {
-                let outcome = txn.nested(|txn| load(txn, &file_with(record)));
+                let outcome = txn.with_savepoint(|txn| load(txn, &file_with(record)));
                 let Err(TransferError::Rdb(error)) = outcome else { panic!("{record:?} loads") };
                 assert!(
                     error.to_string().contains(&format!("{expected}, in key \"k\"")),

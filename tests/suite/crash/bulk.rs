@@ -1,4 +1,4 @@
-//! A command that writes tens of thousands of members, killed midway, is there whole or not at all.
+//! A command or script that writes tens of thousands of members, killed midway, is there whole or not at all.
 
 use std::collections::BTreeSet;
 use std::thread;
@@ -31,6 +31,16 @@ fn copy() -> Result<()> {
 #[test]
 fn zremrangebyrank() -> Result<()> {
     is_atomic(&["COPY source target REPLACE"], "ZREMRANGEBYRANK target 500 -501", |source| {
+        [&source[..500], &source[MEMBERS - 500..]].concat()
+    })
+}
+
+/// Lua's long brackets keep the script in one word.
+#[test]
+fn a_script_that_stores_and_removes() -> Result<()> {
+    let script = "EVAL redis.call([[ZUNIONSTORE]],KEYS[1],2,KEYS[1],KEYS[2],[[WEIGHTS]],1,0)\
+        return(redis.call([[ZREMRANGEBYRANK]],KEYS[1],500,-501)) 2 target source";
+    is_atomic(&["COPY source target REPLACE"], script, |source| {
         [&source[..500], &source[MEMBERS - 500..]].concat()
     })
 }

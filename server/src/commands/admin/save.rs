@@ -7,6 +7,7 @@ use thermocline_storage::Stop;
 use crate::commands::prelude::*;
 use crate::dump_files::Save;
 use crate::state::clients::Client;
+use crate::state::command::Scope;
 use crate::state::server::Server;
 
 #[rustfmt::skip]
@@ -33,9 +34,7 @@ fn save(server: &Server, _: &mut Client, _: Args<'_>, out: &mut Output) -> Outco
 }
 
 fn bgsave(
-    server: &Server,
-    client: &mut Client,
-    view: &mut View<'_>,
+    Scope { server, client, txn }: &mut Scope<'_, '_>,
     mut args: Args<'_>,
     out: &mut Output,
 ) -> Outcome {
@@ -50,7 +49,7 @@ fn bgsave(
             let _ = Save::begin(server).map(Save::write_in_background).transpose().map_err(failed);
         });
         out.status("Background saving scheduled");
-    } else if view.is_inline() {
+    } else if txn.is_inline() {
         // The snapshot is taken before the reply, so that it holds nothing that the client writes next.
         return Err(Stop::Detach.into());
     } else {

@@ -4,4 +4,5 @@ pub mod algebra;
 pub mod ordered;
 pub mod random;
 pub mod scan;
+pub mod stored;
 pub mod ties;

@@ -22,7 +22,7 @@ pub struct Scan<'a> {
     pub count: u64,
     pub type_name: Option<&'a [u8]>,
     pub omits_values: bool,
-    pattern: Option<&'a [u8]>,
+    pub pattern: Option<&'a [u8]>,
 }
 
 impl<'a> Scan<'a> {

@@ -1,20 +1,21 @@
 //! Commands on whole databases.
 
 use thermocline_proto::number::parse_i64;
-use thermocline_storage::keyspace;
+use thermocline_storage::{KeyPattern, keyspace};
 
 use super::DANGEROUS_KEYSPACE;
 use crate::commands::prelude::*;
+use crate::state::command::Scope;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::read("dbsize", 1, dbsize).fast().keys(&[]).in_categories(Categories::KEYSPACE)
         .doc("", "Counts the keys, exactly.", "O(1)"),
-    Command::control("flushdb", -1, flushdb).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
+    Command::detachable("flushdb", -1, flushdb).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("[ASYNC | SYNC]", "Deletes every key of the selected database.", "O(1)"),
-    Command::control("flushall", -1, flushall).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
+    Command::detachable("flushall", -1, flushall).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("[ASYNC | SYNC]", "Deletes every key of every database.", "O(databases)"),
-    Command::control("swapdb", 3, swapdb).fast().flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
+    Command::detachable("swapdb", 3, swapdb).fast().flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("index1 index2", "Exchanges two databases.", "O(1)"),
 ];
 
@@ -29,6 +30,7 @@ pub fn number(view: &View<'_>, args: &mut Args<'_>) -> Outcome<u32> {
 }
 
 fn dbsize(view: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    view.lock_matching(KeyPattern::ANY)?;
     out.integer(keyspace::key_counts(view, view.db()).keys);
     Ok(())
 }
@@ -36,7 +38,7 @@ fn dbsize(view: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
 /// Empties databases. With `SYNC` or `ASYNC` alike, the keys vanish at once and their disk space is
 /// freed in the background.
 fn flush(
-    Context { client, txn, .. }: &mut Context<'_, '_>,
+    Scope { client, txn, .. }: &mut Scope<'_, '_>,
     mut args: Args<'_>,
     only: Option<u32>,
     out: &mut Output,
@@ -45,8 +47,7 @@ fn flush(
     args.end()?;
     let mut keys = 0;
     for db in only.map_or(0..txn.database_count(), |db| db..db + 1) {
-        keys += keyspace::key_counts(txn, db).keys;
-        keyspace::flush(txn, db)?;
+        keys += keyspace::flush(txn, db)?;
     }
     let command = args.command.to_uppercase();
     if txn.is_applying() {
@@ -67,20 +68,16 @@ fn flush(
     Ok(())
 }
 
-fn flushdb(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let db = context.txn.db();
-    flush(context, args, Some(db), out)
+fn flushdb(scope: &mut Scope<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let db = scope.txn.db();
+    flush(scope, args, Some(db), out)
 }
 
-fn flushall(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    flush(context, args, None, out)
+fn flushall(scope: &mut Scope<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    flush(scope, args, None, out)
 }
 
-fn swapdb(
-    Context { txn, .. }: &mut Context<'_, '_>,
-    mut args: Args<'_>,
-    out: &mut Output,
-) -> Outcome {
+fn swapdb(Scope { txn, .. }: &mut Scope<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut index = |message: &'static str| -> Outcome<i64> {
         Ok(parse_i64(args.bytes()?).filter(|index| i32::try_from(*index).is_ok()).ok_or(message)?)
     };

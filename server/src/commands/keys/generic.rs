@@ -6,6 +6,7 @@ use thermocline_storage::{Entry, Kind, keyspace};
 use super::{DANGEROUS_KEYSPACE, database};
 use crate::commands::collections::scan::{self, Scan};
 use crate::commands::prelude::*;
+use thermocline_storage::KeyPattern;
 
 const CHECK_ALL: &[Keys] = &[Keys::from(1, Access::Metadata)];
 const WRITE_ALL: &[Keys] = &[Keys::from(1, Access::Write)];
@@ -129,6 +130,10 @@ fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let copies = source.exists() && (replaces || !target.exists());
     out.flag(copies);
     if copies {
+        // Replicas repeat the command, so with any the source has to stay as it is.
+        if !txn.is_propagating() {
+            txn.lend_sources(&target);
+        }
         source.copy_to(txn, &mut target)?;
     }
     Ok(())
@@ -136,6 +141,7 @@ fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn keys(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let pattern = crate::state::command::pattern(args.bytes()?)?;
+    view.lock_matching(KeyPattern::around(pattern))?;
     out.deferred(Aggregate::Array, |out| {
         let mut count = 0;
         keyspace::each_key(view, |name| {
@@ -150,6 +156,7 @@ fn keys(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 
 fn scan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let scan = Scan::parse(scan::cursor(&mut args)?, args, scan::Extra::Type)?;
+    view.lock_matching(scan.pattern.map_or(KeyPattern::ANY, KeyPattern::around))?;
     scan.reply(out, |found| {
         Ok(keyspace::scan_keys(view, scan.cursor, scan.count, |name, kind| {
             if scan.type_name.is_none_or(|wanted| {
@@ -162,6 +169,7 @@ fn scan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 }
 
 fn randomkey(view: &mut View<'_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    view.lock_matching(KeyPattern::ANY)?;
     out.bulk_or_null(thermocline_storage::random_key(view)?);
     Ok(())
 }

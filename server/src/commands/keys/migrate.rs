@@ -122,7 +122,7 @@ impl<'a> Migration<'a> {
 fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     txn.replication().drop_draft();
     let mut migration = Migration::parse(args)?;
-    if txn.is_alone() {
+    if txn.is_nested() {
         return Err("ERR MIGRATE is not allowed inside a transaction or a script".into());
     } else if txn.is_inline() {
         return Err(Stop::Detach.into());

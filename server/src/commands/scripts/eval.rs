@@ -2,8 +2,8 @@
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::scripting::{Cache, Digest, Invocation, Kind};
-use crate::state::command::integer;
+use crate::scripting::{Cache, Digest, Invocation, Kind, run_script};
+use crate::state::command::{Scope, integer};
 
 pub const KEYS: &[Keys] = &[Keys::counted(2, Access::ReadWrite)];
 pub const KEYS_READ: &[Keys] = &[Keys::counted(2, Access::Read)];
@@ -11,16 +11,16 @@ pub const COST: &str = "That of its commands";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("eval", -3, eval)
+    Command::detachable("eval", -3, eval)
         .no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
-        .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script alone, as one transaction.", COST),
-    Command::control("eval_ro", -3, eval)
+        .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script, as one transaction.", COST),
+    Command::detachable("eval_ro", -3, eval)
         .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("script numkeys [key [key ...]] [arg [arg ...]]", "Runs a Lua script that may not write.", COST),
-    Command::control("evalsha", -3, evalsha)
+    Command::detachable("evalsha", -3, evalsha)
         .no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script.", COST),
-    Command::control("evalsha_ro", -3, evalsha)
+    Command::detachable("evalsha_ro", -3, evalsha)
         .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script that may not write.", COST),
     Command::control("script|load", 3, load).no_script().flags(Flags::IN_STREAM).served_when_stale()
@@ -37,46 +37,37 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Lists the subcommands.", ""),
 ];
 
-fn with_cache<T>(
-    context: &mut Context<'_, '_>,
-    work: impl FnOnce(&mut Context<'_, '_>, &mut Cache) -> T,
-) -> T {
-    let server = context.server;
-    server.scripting.with_engines(&server.settings(), |engines| work(context, &mut engines.cache))
+fn with_cache<T>(context: &Context<'_, '_>, work: impl FnOnce(&mut Cache) -> T) -> T {
+    context.server.scripting.with_cache(&context.server.settings(), work)
 }
 
 /// Returns the script's text or digest, and the rest of the request.
-fn prepare<'a>(txn: &mut LockedTxn<'_>, args: Args<'a>) -> Outcome<(&'a [u8], Invocation<'a>)> {
+fn parse(args: Args<'_>) -> Outcome<(&[u8], Invocation<'_>)> {
     let mut first = args.clone();
     let script = first.bytes()?;
-    let invocation = Invocation::new(args, integer(first.bytes()?)?)?;
-    invocation.preload(txn)?;
-    Ok((script, invocation))
+    Ok((script, Invocation::new(args, integer(first.bytes()?)?)?))
 }
 
-fn eval(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let (source, invocation) = prepare(context.txn, args)?;
-    with_cache(context, |context, cache| {
-        let digest = cache.remember(source)?;
-        cache.run(context, digest, invocation, out)
-    })
+fn eval(scope: &mut Scope<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let (source, invocation) = parse(args)?;
+    run_script(scope, |cache| cache.remember(source), invocation, out)
 }
 
-fn evalsha(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+fn evalsha(scope: &mut Scope<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let digest = args.peek().and_then(Digest::parse).ok_or(Cache::NO_SCRIPT)?;
-    let (_, invocation) = prepare(context.txn, args)?;
-    with_cache(context, |context, cache| cache.run(context, digest, invocation, out))
+    let (_, invocation) = parse(args)?;
+    run_script(scope, |_| Ok(digest), invocation, out)
 }
 
 fn load(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let source = args.bytes()?;
-    out.bulk(with_cache(context, |_, cache| cache.load(source))?.0);
+    out.bulk(with_cache(context, |cache| cache.load(source))?.0);
     Ok(())
 }
 
 fn exists(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
     out.array(args.len() as u64);
-    with_cache(context, |_, cache| {
+    with_cache(context, |cache| {
         // Unlike `EVALSHA`, this is case-sensitive.
         for text in args {
             out.flag(text.try_into().is_ok_and(|it| cache.contains(&Digest(it))));
@@ -88,8 +79,8 @@ fn exists(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Ou
 fn flush(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let _ = args.eat("SYNC") || args.eat("ASYNC");
     args.end().map_err(|_| "ERR SCRIPT FLUSH only support SYNC|ASYNC option")?;
-    let old = with_cache(context, |_, cache| cache.flush());
-    context.on_rollback(|context| with_cache(context, |_, cache| *cache = old));
+    let old = with_cache(context, |cache| cache.flush());
+    context.on_rollback(|context| with_cache(context, |cache| *cache = old));
     out.ok();
     Ok(())
 }

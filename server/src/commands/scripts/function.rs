@@ -2,20 +2,22 @@
 
 use thermocline_proto::number::parse_i64;
 use thermocline_proto::{glob, rdb};
+use thermocline_storage::libraries;
 
 use super::eval::{COST, KEYS, KEYS_READ};
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::scripting::{Collision, Functions, Invocation, Kind};
+use crate::scripting::{Collision, Functions, Invocation, Kind, run_function, with_libraries};
 use crate::state::clients::Client;
+use crate::state::command::Scope;
 use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("fcall", -3, fcall)
+    Command::detachable("fcall", -3, fcall)
         .no_script().flags(Flags::MAY_WRITE).keys(KEYS).flags(Flags::RUNS_SCRIPT).served_when_stale()
-        .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function alone, as one transaction.", COST),
-    Command::control("fcall_ro", -3, fcall)
+        .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function, as one transaction.", COST),
+    Command::detachable("fcall_ro", -3, fcall)
         .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function that has the flag no-writes.", COST),
     Command::control("function|load", -3, load).no_script().flags(Flags::WRITE).grows()
@@ -40,26 +42,23 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Lists the subcommands.", ""),
 ];
 
-fn with_functions<T>(
-    context: &mut Context<'_, '_>,
-    work: impl FnOnce(&mut Context<'_, '_>, &mut Functions) -> Outcome<T>,
+/// Like [`with_libraries`], for `work` that changes them.
+fn edit<T>(
+    Context { server, txn, .. }: &mut Context<'_, '_>,
+    work: impl FnOnce(&mut LockedTxn<'_>, &mut Functions) -> Outcome<T>,
 ) -> Outcome<T> {
-    let server = context.server;
-    server.scripting.with_engines(&server.settings(), |engines| {
-        engines.functions.catch_up(context.txn)?;
-        work(context, &mut engines.functions)
-    })
+    libraries::admit_editor(txn)?;
+    with_libraries(server, txn, work)
 }
 
-fn fcall(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    with_functions(context, |context, functions| {
-        let mut first = args.clone();
-        let function = functions.find(first.bytes()?)?;
-        let key_count = parse_i64(first.bytes()?).ok_or("ERR Bad number of keys provided")?;
-        let invocation = Invocation::new(args, key_count)?;
-        invocation.preload(context.txn)?;
-        functions.run(context, &function, invocation, out)
-    })
+fn fcall(scope: &mut Scope<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let mut first = args.clone();
+    let name = first.bytes()?;
+    let invocation = match parse_i64(first.bytes()?) {
+        Some(key_count) => Invocation::new(args, key_count),
+        None => Err("ERR Bad number of keys provided".into()),
+    };
+    run_function(scope, name, invocation, out)
 }
 
 fn load(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
@@ -71,12 +70,12 @@ fn load(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
         collision = Collision::Replace;
     }
     let source = args.bytes()?;
-    out.bulk(with_functions(context, |it, functions| functions.load(it.txn, source, collision))?);
+    out.bulk(edit(context, |txn, functions| functions.load(txn, source, collision))?);
     Ok(())
 }
 
 fn delete(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    with_functions(context, |context, functions| functions.delete(context.txn, args.bytes()?))?;
+    edit(context, |txn, functions| functions.delete(txn, args.bytes()?))?;
     out.ok();
     Ok(())
 }
@@ -91,7 +90,9 @@ fn flush(
     }
     let _ = args.eat("SYNC") || args.eat("ASYNC");
     args.end().map_err(|_| "ERR FUNCTION FLUSH only supports SYNC|ASYNC option")?;
-    server.scripting.with_engines(&server.settings(), |engines| engines.functions.flush(txn))?;
+    libraries::admit_editor(txn)?;
+    libraries::lock_interpreter(txn)?;
+    server.scripting.with_functions(&server.settings(), |functions| functions.flush(txn))?;
     out.ok();
     Ok(())
 }
@@ -109,7 +110,7 @@ fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
             _ => return Err(Error::quoting("ERR Unknown argument ", option, "")),
         }
     }
-    with_functions(context, |_, functions| {
+    with_libraries(context.server, context.txn, |_, functions| {
         let is_wanted =
             |name: &[u8]| pattern.is_none_or(|it| glob::matches_ignoring_case(it, name));
         let libraries: Vec<_> = functions.libraries().filter(|it| is_wanted(&it.name)).collect();
@@ -144,7 +145,7 @@ fn list(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> 
 }
 
 fn dump(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    with_functions(context, |_, functions| {
+    with_libraries(context.server, context.txn, |_, functions| {
         out.bulk(rdb::dump_libraries(functions.libraries().map(|library| &*library.source)));
         Ok(())
     })
@@ -167,7 +168,7 @@ fn restore(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) 
     let refuse = |error| Error::from(format!("ERR {error}"));
     let sources =
         rdb::read_libraries(payload).map_err(refuse)?.map(|source| source.map_err(refuse));
-    with_functions(context, |Context { txn, .. }, functions| {
+    edit(context, |txn, functions| {
         functions.restore(txn, sources, collision)?;
         // Replicas get a fresh dump of all libraries, since they may refuse the RDB version of the
         // client's payload.

@@ -2,8 +2,9 @@
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
-use crate::state::command;
+use crate::state::command::{self, Scope};
 use crate::state::events::channels::Topic::{self, Channel, Pattern, Shard};
+use crate::state::events::notifications;
 use crate::state::limits::{client_memory, expect_room_for_names};
 
 #[rustfmt::skip]
@@ -26,10 +27,10 @@ pub const COMMANDS: &[Command] = &[
     Command::control("sunsubscribe", -1, |c, args, out| unsubscribe(c, Shard, args, out))
         .changes_subscriptions().routed_by(1, -1).always_served()
         .doc("[shardchannel [shardchannel ...]]", "Stops listening to some shard channels, or to all.", ""),
-    Command::control("publish", 3, |c, args, out| publish(c, Channel, args, out))
+    Command::detachable("publish", 3, |c, args, out| publish(c, Channel, args, out))
         .fast().publishes(Channel).served_when_stale()
         .doc("channel message", "Sends a message to a channel's subscribers.", ""),
-    Command::control("spublish", 3, |c, args, out| publish(c, Shard, args, out))
+    Command::detachable("spublish", 3, |c, args, out| publish(c, Shard, args, out))
         .fast().publishes(Shard).routed_by(1, 1).served_when_stale()
         .doc("shardchannel message", "Sends a message to a shard channel's subscribers.", ""),
     Command::control("pubsub|channels", -2, |c, args, out| list(c, Channel, args, out)).always_served()
@@ -108,19 +109,32 @@ fn confirm(
 }
 
 fn publish(
-    Context { server, client, txn }: &mut Context<'_, '_>,
+    Scope { server, client, txn }: &mut Scope<'_, '_>,
     topic: Topic,
     mut args: Args<'_>,
     out: &mut Output,
 ) -> Outcome {
+    let (channel, message) = (args.bytes()?, args.bytes()?);
     let before = client.outbox.len();
-    // A script's or transaction's messages are held in memory until it ends, so they need a limit.
-    let waiting = size_of_val(&client.outbox[..]) + client_memory::held();
-    if before > 0 && waiting > client_memory::limit() {
+    // A script's or transaction's messages all reach memory by its end, so they need a limit.
+    let own = size_of_val(&client.outbox[..]) + client.deferred_bytes;
+    if own > 0 && client.is_nested() && own + client_memory::held() > client_memory::limit() {
         return Err("ERR the messages that are waiting to be sent take too much memory".into());
     }
-    server.channels.publish(topic, args.bytes()?, args.bytes()?, |mailbox, push| {
-        client.outbox.push((mailbox.clone(), push, txn.changes().len()));
+    if txn.is_detached() {
+        // Clients may subscribe before the commit, so the receivers are only found then.
+        txn.expect_to_lock()?;
+        notifications::defer_message(txn, topic, channel, message);
+        let mut receivers = 0usize;
+        server.channels.publish(topic, channel, message, |_, _| receivers += 1);
+        if receivers > 0 {
+            client.deferred_bytes += channel.len() + message.len();
+        }
+        out.integer(receivers);
+        return Ok(());
+    }
+    server.channels.publish(topic, channel, message, |mailbox, push| {
+        client.outbox.push((mailbox.clone(), push, txn.change_count()));
     });
     out.integer(client.outbox.len() - before);
     Ok(())

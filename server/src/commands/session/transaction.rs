@@ -1,11 +1,12 @@
 //! `MULTI` and `WATCH`. The executor does the queueing.
 
+use thermocline_proto::request::Request;
 use thermocline_storage::{Entry, Stop};
 
 use crate::commands::prelude::*;
 use crate::state::acl::{self, Occasion};
 use crate::state::clients::Client;
-use crate::state::command::Queue;
+use crate::state::command::{self, Queue, Scope};
 use crate::state::limits::{expect_room_for_names, name_weight};
 use crate::state::server::Server;
 
@@ -13,8 +14,8 @@ use crate::state::server::Server;
 pub const COMMANDS: &[Command] = &[
     Command::local("multi", 1, multi).fast().flags(Flags::UNQUEUED).always_served()
         .doc("", "Starts queueing commands for EXEC.", ""),
-    Command::control("exec", 1, exec).flags(Flags::UNQUEUED).flags(Flags::RUNS_QUEUE).always_served()
-        .doc("", "Runs the queued commands alone, and saves all their writes or none.", "That of its commands"),
+    Command::detachable("exec", 1, exec).flags(Flags::UNQUEUED).flags(Flags::RUNS_QUEUE).always_served()
+        .doc("", "Runs the queued commands as one, and saves all their writes or none.", "That of its commands"),
     Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED).always_served()
         .doc("", "Drops the queued commands, and all watches.", ""),
     Command::control("watch", -2, watch)
@@ -34,51 +35,82 @@ fn multi(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) ->
     Ok(())
 }
 
-fn exec(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    let queue = context.client.queue.take().ok_or("ERR EXEC without MULTI")?;
-    let outcome = context.atomically(out, |context, out| run_queue(context, &queue, out));
+fn exec(scope: &mut Scope<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
+    let queue = scope.client.queue.take().ok_or("ERR EXEC without MULTI")?;
+    let outcome = scope.atomically(out, |scope, out| run_queue(scope, &queue, out));
     if outcome.as_ref().is_err_and(Error::is_retry) {
-        context.client.queue = Some(queue);
+        scope.client.queue = Some(queue);
+    } else if scope.txn.is_detached() {
+        // A detached transaction may yet be refused its commit, and start again.
+        scope.client.queue = Some(queue);
+        scope.client.effects.push(Box::new(|server, client| client.end_transaction(server)));
     } else {
-        context.client.end_transaction(context.server);
+        scope.client.end_transaction(scope.server);
     }
     outcome
 }
 
-fn run_queue(context: &mut Context<'_, '_>, queue: &Queue, out: &mut Output) -> Outcome {
+fn run_queue(scope: &mut Scope<'_, '_>, queue: &Queue, out: &mut Output) -> Outcome {
     if queue.is_doomed {
         return Err("EXECABORT Transaction discarded because of previous errors.".into());
     }
-    let now = context.txn.now();
-    if context.client.watched.as_ref().is_some_and(|watched| watched.has_changed(now)) {
-        context.txn.observe_all();
+    if has_watched_key_changed(scope)? {
+        scope.txn.observe_all();
         out.null_array();
         return Ok(());
     }
     if queue.writes() {
-        context.txn.admit_writer()?;
+        scope.txn.admit_writer()?;
     }
-    let mut commands = queue.iter();
-    out.array(commands.len() as u64);
-    while let Some((command, request)) = commands.next() {
-        let access = acl::check(context.server, context.client, (command, request), Occasion::Exec);
-        match access.and_then(|()| context.call(command, request, out)) {
-            Ok(()) => {}
-            Err(Error::Stop(Stop::Miss)) => {
-                // A dry run finds the rows that the later commands miss, so that one load brings them all.
-                for (command, request) in commands {
-                    if !context.dry_run(command, request, out) {
-                        break;
-                    }
-                }
-                return Err(Stop::Miss.into());
-            }
-            Err(error) if error.stops_transaction() => return Err(error),
-            Err(error) => error.reply(command.name, out),
+    if queue.commands().any(Command::is_write) {
+        scope.txn.expect_to_write()?;
+    }
+    if !queue.spooled.is_empty() && scope.txn.is_inline() {
+        return Err(Stop::Detach.into());
+    }
+    out.array(queue.len() as u64);
+    for batch in queue.spooled.batches() {
+        let batch = batch?;
+        for request in (0..batch.len()).map(|index| batch.get(index)) {
+            run_queued(scope, command::resolve(request)?, request, out)?;
         }
-        out.check()?;
     }
-    Ok(())
+    let mut commands = queue.held();
+    let outcome =
+        commands.try_for_each(|(command, request)| run_queued(scope, command, request, out));
+    if let (Err(Error::Stop(Stop::Miss)), Some(txn)) = (&outcome, scope.txn.locked()) {
+        // A dry run finds the rows that the later commands miss, so that one load brings them all.
+        let mut context = Context { server: scope.server, client: scope.client, txn };
+        commands.all(|(command, request)| context.dry_run(command, request, out));
+    }
+    outcome
+}
+
+fn has_watched_key_changed(Scope { client, txn, .. }: &mut Scope<'_, '_>) -> Outcome<bool> {
+    let Some(watched) = &client.watched else { return Ok(false) };
+    // The keys must stay as they are until the commit, and no commit to them may be halfway done.
+    if txn.may_meet_locks() {
+        for (db, key) in watched.keys() {
+            txn.depend_on(db, key)?;
+        }
+    }
+    Ok(watched.has_changed(txn.now()))
+}
+
+/// Runs one command of the queue, and writes its reply or its error.
+fn run_queued(
+    scope: &mut Scope<'_, '_>,
+    command: &'static Command,
+    request: Request<'_>,
+    out: &mut Output,
+) -> Outcome {
+    let access = acl::check(scope.server, scope.client, (command, request), Occasion::Exec);
+    match access.and_then(|()| scope.call(command, request, out)) {
+        Ok(()) => {}
+        Err(error) if error.stops_transaction() => return Err(error),
+        Err(error) => error.reply(command.name, out),
+    }
+    out.check()
 }
 
 fn discard(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) -> Outcome {
@@ -110,7 +142,7 @@ fn watch(
         txn.prefetch_keys(args.clone())?;
         args.clone().map(|key| txn.open(key)).collect()
     };
-    let entries = match txn.nested(open) {
+    let entries = match txn.with_savepoint(open) {
         Err(Stop::Detach) => {
             txn.run_alone();
             open(txn)

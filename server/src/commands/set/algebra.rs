@@ -6,6 +6,7 @@ use thermocline_storage::types::{Algebra, SetBuilder};
 use crate::commands::collections::algebra::{
     CARD, COUNTED, INTERSECTING, SUBTRACTING, UNITING, count, limit,
 };
+use crate::commands::collections::stored::store_result;
 use crate::commands::prelude::*;
 
 const ALL: &[Keys] = &[Keys::from(1, Access::Read)];
@@ -50,11 +51,11 @@ fn list(view: &mut View<'_>, keys: Args<'_>, out: &mut Output, operation: Operat
 fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
     let target = args.bytes()?;
     let algebra = Algebra::open(txn, operation, args, false)?;
-    let mut target = txn.open_target(target)?;
-    let mut result = SetBuilder::new(txn);
-    algebra.run(txn, |txn, member, _| result.add(txn, member))?;
-    out.integer(result.store(txn, &mut target)?);
-    Ok(())
+    store_result(txn, target, out, |txn, target| {
+        let mut result = SetBuilder::new(txn);
+        algebra.run(txn, |txn, member, _| result.add(txn, member))?;
+        Ok(result.store(txn, target)?)
+    })
 }
 
 fn sintercard(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {

@@ -8,6 +8,7 @@ use super::listing::Listing;
 use crate::commands::collections::algebra::{
     CARD, COUNTED, INTERSECTING, SUBTRACTING, UNITING, count, limit,
 };
+use crate::commands::collections::stored::store_result;
 use crate::commands::prelude::*;
 
 const TARGET_AND_COUNTED: &[Keys] = &[Keys::at(1, Access::Write), Keys::counted(2, Access::Read)];
@@ -118,7 +119,5 @@ fn list(view: &mut View<'_>, args: Args<'_>, out: &mut Output, operation: Operat
 fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
     let target = args.bytes()?;
     let (algebra, _) = parse(txn, args, operation, false)?;
-    let mut target = txn.open_target(target)?;
-    out.integer(gather(txn, algebra)?.1.store(txn, &mut target)?);
-    Ok(())
+    store_result(txn, target, out, |txn, target| Ok(gather(txn, algebra)?.1.store(txn, target)?))
 }

@@ -8,6 +8,7 @@ use thermocline_storage::types::{LexBound, ScoreBound, SortedSet, SortedSetBuild
 
 use super::listing::Listing;
 use crate::commands::collections::ordered;
+use crate::commands::collections::stored::store_result;
 use crate::commands::prelude::*;
 use crate::state::command::integer;
 
@@ -228,22 +229,22 @@ fn zrangestore(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outco
     let key = args.bytes()?;
     let query = Query::parse(args, None, false)?;
     let set = SortedSet::open(txn, key)?;
-    let mut target = txn.open_target(target)?;
     let ranks = query.ranks(txn, &set)?;
     txn.expect_work(ranks.end - ranks.start)?;
     match inclusive(&ranks) {
         Some((first, last)) => {
-            propagate_as!(txn, b"ZRANGESTORE", target.name(), key, digits(first), digits(last))
+            propagate_as!(txn, b"ZRANGESTORE", target, key, digits(first), digits(last))
         }
-        None => propagate_as!(txn, b"DEL", target.name()),
+        None => propagate_as!(txn, b"DEL", target),
     }
-    let mut members = set.members(ranks, Forward);
-    let mut result = SortedSetBuilder::new(txn);
-    while let Some((member, score)) = members.next(txn)? {
-        result.add(txn, member, score)?;
-    }
-    out.integer(result.store(txn, &mut target)?);
-    Ok(())
+    store_result(txn, target, out, |txn, target| {
+        let mut members = set.members(ranks, Forward);
+        let mut result = SortedSetBuilder::new(txn);
+        while let Some((member, score)) = members.next(txn)? {
+            result.add(txn, member, score)?;
+        }
+        Ok(result.store(txn, target)?)
+    })
 }
 
 /// Reads `key min max`, and replies with the number of members between them.

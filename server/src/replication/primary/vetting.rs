@@ -57,7 +57,7 @@ fn needs_valkey(source: &[u8], settings: &Settings) -> bool {
         respelled[at] = b'z';
     }
     respelled != source
-        && Scripting::default().with_engines(settings, |it| it.functions.vet(&respelled)).is_err()
+        && Scripting::default().with_functions(settings, |it| it.vet(&respelled)).is_err()
 }
 
 /// Reads the stream on its way to one replica.

@@ -11,6 +11,7 @@
 //! 4. **Indexes, types and stack space are checked.** Misuse panics, as with a slice.
 
 mod buffer;
+mod bytecode;
 mod calls;
 mod errors;
 mod heap;
@@ -45,8 +46,9 @@ const GARBAGE_KEPT_MAX: usize = 1 << 20;
 /// many runs.
 const RUNS_PER_STEP: c_int = 50;
 
-/// A callback that is polled while a script runs, and returns whether it may continue.
-pub type KeepRunning<'a> = dyn FnMut() -> bool + 'a;
+/// A callback that is polled with the heap's size while a script runs, and returns whether it may
+/// continue.
+pub type KeepRunning<'a> = dyn FnMut(usize) -> bool + 'a;
 
 /// The state that the allocator, the hook and native functions share.
 #[derive(Default)]
@@ -129,7 +131,7 @@ impl Vm {
 
     /// Does the server's own work, which runs no script. It has no memory limit, so it cannot fail.
     pub fn maintain<T>(&mut self, body: impl FnOnce(&mut Lua<'_>) -> Result<T>) -> T {
-        let result = self.enter(usize::MAX, None, &mut || true, body);
+        let result = self.enter(usize::MAX, None, &mut |_| true, body);
         result.unwrap_or_else(|failure| unreachable!("maintaining Lua failed: {failure:?}"))
     }
 
@@ -247,7 +249,7 @@ impl Budget<'_> {
         let Some(mut keep_running) = self.shared.keep_running.get() else { return true };
         // SAFETY: `Vm::enter` lends the callback for the whole run. The callback cannot reach the
         // `Vm`, which is borrowed, so it is never called from within itself.
-        let may_continue = unsafe { keep_running.as_mut() }();
+        let may_continue = unsafe { keep_running.as_mut() }(self.shared.heap.used());
         if !may_continue {
             self.shared.is_aborted.set(true);
         }

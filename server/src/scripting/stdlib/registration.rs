@@ -60,8 +60,7 @@ fn register(lua: &mut Lua<'_>, registered: &mut Registrations) -> Result<()> {
     }
     lua.push_copy(CALLBACK);
     let callback = lua.retain()?;
-    let function =
-        Function { name: name.into(), description: description.map(Vec::from), flags, callback };
+    let function = Function::new(name.into(), description.map(Vec::from), flags, callback);
     registered.functions.insert(name.to_ascii_lowercase(), Arc::new(function));
     Ok(())
 }

@@ -47,8 +47,12 @@ pub struct Client {
     /// The messages that the current command has published, which are posted when it commits. Each
     /// comes with the number of changes made before it, which orders it among the notifications.
     pub outbox: Vec<(Arc<Mailbox>, Push, usize)>,
+    /// The bytes of the messages with receivers that a detached transaction has listed instead.
+    pub deferred_bytes: usize,
     /// The steps that undo changes outside the data. Present while commands run inside another.
     pub undo: Option<Vec<Undo>>,
+    /// Those steps of a detached transaction that has run to its end, until it commits.
+    pub uncommitted: Vec<Undo>,
     /// What the current command does to other clients once it commits.
     pub effects: Vec<Effect>,
     /// The next replies wait for an fsync, whatever the policy.
@@ -81,7 +85,9 @@ impl Client {
             subscriptions: Subscriptions::default(),
             caching: Caching::default(),
             outbox: Vec::new(),
+            deferred_bytes: 0,
             undo: None,
+            uncommitted: Vec::new(),
             effects: Vec::new(),
             awaits_sync: false,
             written_offset: 0,

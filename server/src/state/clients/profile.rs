@@ -53,7 +53,7 @@ impl ClientState {
             command: client.last_command,
             active_at: client.active_at,
             subscriptions: Topic::ALL.map(|topic| client.subscriptions.len_of(topic)),
-            queued: client.queue.as_ref().map(|queue| (queue.iter().len(), queue.bytes())),
+            queued: client.queue.as_ref().map(|queue| (queue.len(), queue.bytes())),
             watched: client.watched.as_ref().map_or(0, |watched| watched.key_count()),
             is_monitor: client.is_monitor,
             no_evict: client.no_evict,

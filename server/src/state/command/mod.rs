@@ -16,7 +16,7 @@ mod table;
 
 use parking_lot::MutexGuard;
 use thermocline_proto::request::Request;
-use thermocline_storage::{LockedTxn, Txn, View};
+use thermocline_storage::{LockedTxn, Stop, Txn, View};
 
 pub use self::args::{Args, Keyword, float, integer, pattern};
 pub use self::category::Categories;
@@ -25,7 +25,7 @@ pub use self::error::{Error, Outcome};
 pub use self::flags::Flags;
 pub use self::group::{DataType, Group};
 pub use self::keys::{Access, Keys, Place};
-pub use self::nested::Undo;
+pub use self::nested::{Scope, Undo, undo_uncommitted};
 pub use self::queue::Queue;
 pub use self::secrets::public_name;
 pub use self::table::{
@@ -55,8 +55,7 @@ impl<'a> Context<'a, '_> {
 pub type ReadHandler = fn(&mut View<'_>, Args<'_>, &mut Output) -> Outcome;
 pub type WriteHandler = fn(&mut Txn<'_>, Args<'_>, &mut Output) -> Outcome;
 pub type ControlHandler = fn(&mut Context<'_, '_>, Args<'_>, &mut Output) -> Outcome;
-pub type DetachableHandler =
-    fn(&Server, &mut Client, &mut View<'_>, Args<'_>, &mut Output) -> Outcome;
+pub type DetachableHandler = fn(&mut Scope<'_, '_>, Args<'_>, &mut Output) -> Outcome;
 pub type UnlockedHandler = fn(&Server, &mut Client, Args<'_>, &mut Output) -> Outcome;
 
 /// A command's handler, and so what the command may do.
@@ -69,8 +68,9 @@ pub enum Run {
     Write(WriteHandler),
     /// Runs under the lock. A miss makes it run again, so it must do nothing unrepeatable until its
     /// last read. It registers [`Context::on_rollback`] for what it changes outside its transaction.
+    /// Within a detached transaction it takes the lock for itself: see [`Command::needs_all_to_wait`].
     Control(ControlHandler),
-    /// Like [`Run::Control`], but it only reads, and may ask to run again off the lock.
+    /// Like [`Run::Control`], but it also runs off the lock.
     Detachable(DetachableHandler),
     /// Like [`Run::Control`] but without a transaction, so it can also be served during recovery,
     /// and while a busy script holds the lock.
@@ -101,11 +101,13 @@ impl Command {
         match self.run {
             Run::Read(handler) => handler(txn, args, out)?,
             Run::Write(handler) => handler(txn, args, out)?,
-            Run::Control(handler) => {
-                let txn = txn.locked().expect("a control command is never detached");
-                handler(&mut Context { server, client, txn }, args, out)?
+            Run::Control(_) if txn.is_detached() && self.needs_all_to_wait() => {
+                return Err(Stop::Detach.into());
             }
-            Run::Detachable(handler) => handler(server, client, txn, args, out)?,
+            Run::Control(handler) => {
+                txn.under_lock(|txn| handler(&mut Context { server, client, txn }, args, out))?
+            }
+            Run::Detachable(handler) => handler(&mut Scope { server, client, txn }, args, out)?,
             Run::Local(handler) => handler(server, client, args, out)?,
             Run::Unlocked(_) => return Err(Error::NOT_IN_TRANSACTION),
         }
@@ -114,5 +116,20 @@ impl Command {
             tracking::note_reads(self, request, txn);
         }
         out.check()
+    }
+
+    /// Whether a control command uses keys, or changes what others can see before its transaction
+    /// commits. A long transaction with such a command runs alone.
+    fn needs_all_to_wait(&self) -> bool {
+        self.flags.intersects(Flags::WRITE | Flags::ADMIN | Flags::PUSH_REPLY)
+            || !self.keys.is_empty()
+    }
+
+    /// Whether a command that may write is likely not to, as with `SORT` without `STORE`.
+    #[inline]
+    pub fn may_only_read(&self, request: Request<'_>) -> bool {
+        let is_only_read = |keys: &Keys| keys.access == Access::Read || keys.of(request).len() == 0;
+        self.flags.contains(Flags::RUNS_SCRIPT)
+            || (self.keys.len() > 1 && self.keys.iter().all(is_only_read))
     }
 }

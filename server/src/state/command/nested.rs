@@ -1,22 +1,41 @@
 //! Running commands inside another, as `EXEC` does. They share its transaction.
 //!
-//! Until it commits, that transaction may have to wait for a key and start again. So an inner
+//! Until it commits, that transaction may have to start again. So an inner
 //! command's effects outside the data are either deferred (the client's outbox) or undone.
 
 use std::time::Instant;
 
 use thermocline_proto::request::Request;
-use thermocline_storage::Stop;
+use thermocline_storage::{LockedTxn, Session, Txn};
 
 use super::{Command, Context, Error, Flags, Outcome};
+use crate::state::clients::Client;
 use crate::state::clients::output::Output;
 use crate::state::events::tracking;
+use crate::state::server::Server;
 use crate::state::stats::Sample;
 
 pub type Undo = Box<dyn FnOnce(&mut Context<'_, '_>) + Send>;
 
-impl Context<'_, '_> {
-    /// Runs `body`, which may [`Context::call`] commands. If it fails, all that they did to the
+/// Like a [`Context`], for a handler that runs on or off the execution lock.
+pub struct Scope<'a, 't> {
+    pub server: &'a Server,
+    pub client: &'a mut Client,
+    pub txn: &'a mut Txn<'t>,
+}
+
+/// Takes back what a detached transaction's commands did outside the data, after it was refused its
+/// commit. The caller must not hold the execution lock, unless there is nothing to take back.
+pub fn undo_uncommitted(server: &Server, client: &mut Client) {
+    let steps = std::mem::take(&mut client.uncommitted);
+    if !steps.is_empty() {
+        let undo = |txn: &mut LockedTxn<'_>| Context { server, client, txn }.undo(steps);
+        server.store.lock().dry_run(&mut Session::default(), undo);
+    }
+}
+
+impl Scope<'_, '_> {
+    /// Runs `body`, which may [`Scope::call`] commands. If it fails, all that they did to the
     /// client and the server is undone. The error must then be passed up, to undo their writes.
     pub fn atomically(
         &mut self,
@@ -24,29 +43,45 @@ impl Context<'_, '_> {
         body: impl FnOnce(&mut Self, &mut Output) -> Outcome,
     ) -> Outcome {
         let outer = self.client.undo.replace(Vec::new());
+        if outer.is_none() {
+            self.client.deferred_bytes = 0;
+        }
         let db = self.txn.db();
         let protocol = out.protocol;
         let published = self.client.outbox.len();
         let outcome = body(self, out).and_then(|()| out.check());
-        let outcome = outcome.and_then(|()| Ok(self.txn.check_journal_space()?));
+        let outcome = outcome.and_then(|()| match self.txn.locked() {
+            Some(txn) => Ok(txn.check_journal_space()?),
+            None => Ok(()),
+        });
         let steps = std::mem::replace(&mut self.client.undo, outer).unwrap_or_default();
         if outcome.is_err() {
-            for undo in steps.into_iter().rev() {
-                undo(self);
+            if !steps.is_empty() {
+                let Self { server, client, txn } = self;
+                txn.under_lock(|txn| Context { server, client, txn }.undo(steps));
             }
             self.txn.select(db);
             out.protocol = protocol;
             self.client.outbox.truncate(published);
-        } else if let Some(outer) = &mut self.client.undo {
-            outer.extend(steps);
+        } else if let Some(later_steps) = self.undo_steps() {
+            later_steps.extend(steps);
         }
         outcome
     }
 
-    /// Says how to take back a change, should a command around this one fail or start again. The
-    /// database, the protocol and the outbox need no such step.
+    /// Where to say how to take back a change, unless the transaction is sure to commit now.
+    fn undo_steps(&mut self) -> Option<&mut Vec<Undo>> {
+        match &mut self.client.undo {
+            Some(steps) => Some(steps),
+            None => self.txn.is_detached().then_some(&mut self.client.uncommitted),
+        }
+    }
+
+    /// See [`Context::on_rollback`].
     pub fn on_rollback(&mut self, undo: impl FnOnce(&mut Context<'_, '_>) + Send + 'static) {
-        self.client.on_rollback(undo);
+        if let Some(steps) = self.undo_steps() {
+            steps.push(Box::new(undo));
+        }
     }
 
     /// Runs one inner command, which never blocks. If it fails it leaves neither writes nor a
@@ -78,6 +113,9 @@ impl Context<'_, '_> {
     }
 
     fn try_call(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> Outcome {
+        if command.is_write() && !command.may_only_read(request) {
+            self.txn.expect_to_write()?;
+        }
         self.txn.take_lookups();
         let mark = out.mark();
         let Self { server, client, txn } = self;
@@ -90,12 +128,20 @@ impl Context<'_, '_> {
                 tracking::note_reads(command, request, self.txn);
             }
         }
-        match outcome {
-            Err(Error::Stop(Stop::Detach)) if self.txn.is_inline() => {
-                self.txn.run_alone();
-                self.try_call(command, request, out)
-            }
-            outcome => outcome,
+        outcome
+    }
+}
+
+impl Context<'_, '_> {
+    /// Says how to take back a change, should a command around this one fail or start again. The
+    /// database, the protocol and the outbox need no such step.
+    pub fn on_rollback(&mut self, undo: impl FnOnce(&mut Context<'_, '_>) + Send + 'static) {
+        self.client.on_rollback(undo);
+    }
+
+    fn undo(&mut self, steps: Vec<Undo>) {
+        for undo in steps.into_iter().rev() {
+            undo(self);
         }
     }
 

@@ -29,6 +29,11 @@ impl Watched {
         self.keys.len()
     }
 
+    /// Each key with its database.
+    pub fn keys(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        self.keys.iter().map(|(db, key)| (*db, &**key))
+    }
+
     pub fn weight(&self) -> usize {
         self.weight
     }

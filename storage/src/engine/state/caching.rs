@@ -83,6 +83,7 @@ impl State {
     pub fn freeze(&mut self, seed: u64, next: DirtyRows) -> Checkpoint {
         assert!(self.is_between_transactions(), "a checkpoint holds only whole transactions");
         self.note_checkpoint();
+        self.read_views.begin_checkpoint();
         let uses = std::mem::take(&mut self.uses);
         let mut catalog = self.catalog.stored(seed, self.position());
         catalog.replication = Some(self.log_writer.stored());
@@ -91,6 +92,7 @@ impl State {
 
     /// Notes that the frozen rows have reached the cold tier.
     pub fn advance_epoch(&mut self) {
+        self.read_views.end_checkpoint();
         self.hot.advance_epoch();
     }
 

@@ -15,7 +15,7 @@ use crate::cold::ColdTier;
 use crate::engine::state::{Expired, State};
 use crate::hot::{CommandId, OnDisk};
 use crate::journal::{BUFFER_KEPT_MAX, Journal};
-use crate::replication::{ReplicationLog, RoleChange};
+use crate::replication::{OutgoingMark, ReplicationLog, RoleChange};
 
 pub(super) enum Undo {
     Dirtied,
@@ -43,7 +43,7 @@ pub(crate) struct Savepoint {
     undo: usize,
     unqueued: usize,
     changes: usize,
-    outgoing: usize,
+    outgoing: OutgoingMark,
     expired: Expired,
 }
 
@@ -76,6 +76,7 @@ impl State {
         if row.table() == Table::Expiry && !value.is_empty() {
             self.note_due(row.due());
         }
+        self.preserve(row, on_disk);
         let index = self.hot.dirty_index(row).unwrap_or_else(|| self.make_dirty(row, on_disk));
         let value = value.into_owned();
         EffectRef::Put { row, value: &value }.append_to(&mut self.unqueued);
@@ -87,6 +88,7 @@ impl State {
     /// Returns the new value, or does nothing and returns `None` if the row is cold.
     #[inline]
     pub fn splice(&mut self, row: &RowKey, range: Range<usize>, inserted: &[u8]) -> Option<&Value> {
+        self.preserve(row, OnDisk::Unknown);
         let index = match self.hot.dirty_index(row) {
             Some(index) => index,
             None => {
@@ -109,6 +111,14 @@ impl State {
         let inserted = offset..offset + inserted.len();
         self.undo.push(Undo::Splice { index, position, inserted, removed });
         Some(self.hot.dirty_value(index))
+    }
+
+    /// Keeps a row that is about to change for the long readers, if there are any.
+    #[inline]
+    fn preserve(&mut self, row: &RowKey, on_disk: OnDisk) {
+        if !self.read_views.is_empty() {
+            self.read_views.preserve(&self.hot, row, on_disk);
+        }
     }
 
     #[inline]
@@ -155,7 +165,7 @@ impl State {
             undo: self.undo.len(),
             unqueued: self.unqueued.len(),
             changes: self.changes.len(),
-            outgoing: self.outgoing.len(),
+            outgoing: self.outgoing.mark(),
             expired: self.counters.expired,
         }
     }
@@ -258,6 +268,7 @@ impl State {
                 EffectRef::Database(database) => self.set_database(database),
                 EffectRef::NextId(id) => self.skip_ids_below(id),
                 EffectRef::Stream { bytes, db } => self.log_writer.replay(bytes, db),
+                EffectRef::SpilledStream(spilled) => self.log_writer.push_spilled(spilled),
                 EffectRef::Replication(stored) => self.log_writer.restore(stored),
             }
             self.commit();

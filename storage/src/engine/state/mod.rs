@@ -26,6 +26,7 @@ use crate::compression::Dictionaries;
 use crate::engine::catalog::Catalog;
 use crate::engine::changes::Changes;
 use crate::engine::key_locks::KeyLocks;
+use crate::engine::read_view::ReadViews;
 use crate::hot::{CommandId, HotTier};
 use crate::replication::{LogWriter, Outgoing};
 
@@ -53,6 +54,7 @@ pub(crate) struct State {
     hot: HotTier,
     catalog: Catalog,
     key_locks: KeyLocks,
+    read_views: ReadViews,
     options: Arc<Options>,
     pressure: Pressure,
     counters: Counters,
@@ -87,6 +89,7 @@ impl State {
             hot: HotTier::new(budget.hot, dictionaries),
             catalog: Catalog::new(stored, databases),
             key_locks: KeyLocks::default(),
+            read_views: ReadViews::default(),
             options: Arc::new(options),
             pressure: Pressure::new(budget, stored.position),
             counters: Counters::default(),
@@ -133,6 +136,22 @@ impl State {
         &mut self.key_locks
     }
 
+    pub fn read_views(&self) -> &ReadViews {
+        &self.read_views
+    }
+
+    pub fn read_views_mut(&mut self) -> &mut ReadViews {
+        &mut self.read_views
+    }
+
+    /// Tells the long readers, if there are any, which keys the latest transaction has changed.
+    #[inline]
+    pub fn note_changes(&mut self) {
+        if !self.read_views.is_empty() {
+            self.read_views.note_changes(&self.changes);
+        }
+    }
+
     #[inline]
     pub fn changes(&self) -> &Changes {
         &self.changes
@@ -171,8 +190,7 @@ impl State {
         self.counters.lock_held += duration;
     }
 
-    pub fn begin_long_command(&mut self) {
-        self.key_locks.begin_long_command();
+    pub fn count_long_command(&mut self) {
         self.counters.long_commands += 1;
     }
 

@@ -128,6 +128,7 @@ impl State {
         self.hot.dirty_bytes() >= self.pressure.checkpoint_size
             || self.position() - self.pressure.checkpoint_at >= self.pressure.budget.journal
             || self.uses.len() >= self.uses_per_checkpoint()
+            || (self.read_views.need_checkpoint() && self.has_unsaved_changes())
     }
 
     /// How many recorded uses make a checkpoint due: about as many as a checkpoint of tiny rows

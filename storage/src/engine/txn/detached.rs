@@ -1,106 +1,288 @@
-//! Long commands: how they start, commit and, for bulk removals, commit in steps.
+//! Long commands: how they start and commit, and how a commit that is too large comes in steps.
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::MutexGuard;
-
+use super::reader::Reader;
 use super::view::Access;
-use super::workspace::Workspace;
+use super::workspace::{Base, Workspace};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::row::{PendingWork, RowKey, Value, read_u64};
 use crate::base::units::{Millis, clock};
+use crate::engine::changes::Changes;
 use crate::engine::entry::Entry;
 use crate::engine::lock::Locked;
-use crate::engine::pattern::{KeyPattern, Matcher};
 use crate::engine::session::{Intent, Obstacle, QueuePosition, Session};
+use crate::engine::state::State;
 use crate::engine::store::Store;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
-use crate::replication::RoleChange;
+use crate::replication::{Role, RoleChange};
+
+const READER_POLL: Duration = Duration::from_millis(5);
+
+/// A transaction that runs off the lock, blocking on the disk as needed. It has its key locks or its
+/// read view until [`LongCommand::finish`] or [`LongCommand::abandon`].
+pub(crate) struct LongCommand<'s> {
+    store: &'s Store,
+    workspace: Workspace,
+    now: Millis,
+}
+
+impl<'s> LongCommand<'s> {
+    /// With [`Intent::Read`] it gets a read view, unless an earlier try has found that it needs locks.
+    pub fn begin(store: &'s Store, session: &mut Session, intent: Intent) -> Result<Self> {
+        let mut locked = store.lock();
+        let is_read_only = locked.state.log_writer().role == Role::Replica && !session.is_applying;
+        let locking = match intent {
+            Intent::Write if !is_read_only => Some(Intent::Write),
+            // A blocked client must not miss the write that it waits for.
+            _ if session.queue_position != QueuePosition::MAX => session.locking.or(Some(intent)),
+            _ => session.locking,
+        };
+        if let Some(intent) = locking {
+            admit(&locked, session, intent)?;
+            let workspace = begin_locking(&mut locked, session, intent);
+            return Ok(Self { store, workspace, now: clock() });
+        }
+        locked.state.count_long_command();
+        drop(locked);
+        let reader = Reader::open(store, session, Intent::Read);
+        let now = reader.now;
+        let workspace = Workspace::new(Base::View(reader), &store.state(), Intent::Read);
+        Ok(Self { store, workspace, now })
+    }
+
+    /// Runs `body`, and commits if that succeeds. The lock is then returned still held.
+    pub fn run<T, E: From<Stop>>(
+        &mut self,
+        session: &mut Session,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
+    ) -> Result<(T, Locked<'s>), E> {
+        session.loads = session.loads.max(1);
+        // A detached transaction counts no hot-tier hits, so no loads are left to deduct from them.
+        session.unused_loads = 0;
+        let db = session.db;
+        let outcome = body(&mut Txn::detached(self.store, &mut self.workspace, session, self.now));
+        // Free this memory now, since the workspace is dropped under the lock.
+        self.workspace.forget_reads();
+        if let Some(reader) = self.workspace.reader() {
+            reader.view.give_up();
+        }
+        let outcome = outcome.and_then(|output| Ok((output, self.commit(session)?)));
+        if outcome.is_err() {
+            session.db = db;
+        }
+        outcome
+    }
+
+    fn commit(&mut self, session: &mut Session) -> Result<Locked<'s>> {
+        let (store, workspace) = (self.store, &mut self.workspace);
+        let is_reader = matches!(workspace.base, Base::View(_));
+        if is_reader && workspace.has_first_writes() {
+            session.locking = Some(Intent::Write);
+            return Err(session.detach_again());
+        }
+        workspace.prepare(store)?;
+        if workspace.commits_in_steps() && !is_reader {
+            drop(store.removal_gate.lock());
+        }
+        let mut locked = store.lock();
+        if workspace.is_spoiled() {
+            return Err(session.keep_sources());
+        }
+        // An eviction must not commit if the options have changed since it began, because the new
+        // cap or policy may already have been acknowledged.
+        let is_overruled =
+            session.is_evictor && !Arc::ptr_eq(&workspace.options, locked.state.options());
+        if is_overruled || !may_commit(&locked, workspace, session) {
+            return Err(session.start_again());
+        }
+        let state = &mut *locked.state;
+        state.key_locks_mut().withdraw_claims(session);
+        let Base::Live(ticket) = workspace.base else { return Ok(locked) };
+        let start = state.position();
+        if let Some(work) = workspace.removal.take() {
+            state.put(&work, Value::ABSENT, OnDisk::Unknown);
+        }
+        workspace.commit(state);
+        if workspace.commits_in_steps() {
+            state.key_locks_mut().hide_all(ticket);
+        }
+        if state.position() > start {
+            session.observed = state.position();
+        }
+        Ok(locked)
+    }
+
+    /// Completes the commit. A long list of changes comes in pieces: `announce` is called with each
+    /// but the last as [`Locked::changes`], and the lock is returned with the last.
+    pub fn finish(
+        mut self,
+        mut locked: Locked<'s>,
+        announce: impl FnMut(&mut Locked<'_>),
+    ) -> Locked<'s> {
+        if self.workspace.commits_in_steps() {
+            drop(locked);
+            // The transaction has committed, so only recovery can complete it after a failure.
+            self.take_steps(announce).unwrap_or_else(|failure| failure.fatal());
+            locked = self.store.lock();
+        }
+        let changes = std::mem::take(&mut self.workspace.changes);
+        self.show(&mut locked, changes);
+        self.release(&mut locked);
+        locked
+    }
+
+    fn take_steps(&self, mut announce: impl FnMut(&mut Locked<'_>)) -> Result<(), Failure> {
+        if let Some(spill) = self.workspace.writes.spill() {
+            spill.apply(&self.store.cold, |rows| {
+                let mut locked = self.store.lock();
+                locked.wait_out_write_stall();
+                for (row, value) in rows {
+                    locked.state.put(&row, value, OnDisk::Unknown);
+                }
+                locked.state.commit();
+                Ok(())
+            })?;
+        }
+        for changes in self.workspace.earlier_changes.pieces() {
+            let changes = changes?;
+            let mut locked = self.store.lock();
+            self.show(&mut locked, changes);
+            announce(&mut locked);
+        }
+        Ok(())
+    }
+
+    /// Makes `changes` those of the latest transaction.
+    fn show(&self, locked: &mut Locked<'_>, mut changes: Changes) {
+        if let Base::View(reader) = &self.workspace.base {
+            let views = locked.state.read_views();
+            changes.mark_outdated(|name| views.may_have_changed(&reader.view, name));
+        }
+        *locked.state.changes_mut() = changes;
+        locked.state.note_changes();
+    }
+
+    /// Ends a command that has not committed.
+    pub fn abandon(mut self) {
+        self.workspace.abandon(self.store);
+        let mut locked = self.store.lock();
+        // A removal's committed steps are valid, and resuming the rest would fail again.
+        if let Some(work) = self.workspace.removal.take() {
+            locked.state.put(&work, Value::ABSENT, OnDisk::Unknown);
+            // Replicas were sent the whole removal, so they now differ. End their stream.
+            locked.state.outgoing_mut().change_role(RoleChange::End);
+            locked.state.commit();
+        }
+        self.release(&mut locked);
+    }
+
+    fn release(&self, locked: &mut Locked<'_>) {
+        locked.state.count_disk_reads(self.workspace.disk_reads);
+        if let Base::Live(ticket) = self.workspace.base {
+            locked.state.key_locks_mut().end_long_command(ticket);
+        }
+        if let Some(reader) = self.workspace.reader() {
+            locked.state.read_views_mut().close(&reader.view);
+        }
+        locked.wake_blocked();
+    }
+
+    /// Runs `body` to the end of its commit, for a transaction whose changes need not come in pieces.
+    pub fn run_whole<T, E: From<Stop>>(
+        mut self,
+        session: &mut Session,
+        body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
+    ) -> Result<(T, Locked<'s>), E> {
+        match self.run(session, body) {
+            Ok((output, locked)) => Ok((output, self.finish(locked, |_| {}))),
+            Err(error) => {
+                self.abandon();
+                Err(error)
+            }
+        }
+    }
+}
+
+/// Stops a command that may not begin to lock keys now.
+fn admit(locked: &Locked<'_>, session: &mut Session, intent: Intent) -> Result<()> {
+    if !locked.state.key_locks().admits_long_command() && !session.is_evictor {
+        return Err(session.wait_for(Obstacle::LongCommands));
+    }
+    if intent == Intent::Read {
+        return Ok(());
+    }
+    // The evictor is exempt, since it would retry at once. It checks for a pause itself.
+    if locked.store.pauses(session) && !session.is_evictor {
+        return Err(session.start_again());
+    }
+    locked.state.admit_writer(session)
+}
+
+fn begin_locking(locked: &mut Locked<'_>, session: &mut Session, intent: Intent) -> Workspace {
+    locked.state.count_long_command();
+    let ticket = locked.state.key_locks_mut().begin_long_command(session);
+    let mut workspace = Workspace::new(Base::Live(ticket), &locked.state, intent);
+    workspace.may_spill = !session.is_evictor;
+    workspace
+}
 
 impl Store {
-    /// Runs a transaction off the lock, blocking on the disk as needed. On success the lock is
-    /// returned still held from the commit, with [`Locked::changes`] set.
-    pub fn run_detached<T, E: From<Stop>>(
+    /// Tries a transaction once as a long command. On success the lock is returned still held.
+    #[cfg(test)]
+    pub(crate) fn run_detached<T, E: From<Stop>>(
         &self,
         session: &mut Session,
         intent: Intent,
         body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
     ) -> Result<(T, Locked<'_>), E> {
-        let mut locked = self.lock();
-        if !locked.state.key_locks().admits_long_command() && !session.is_evictor {
-            return Err(session.wait_for(Obstacle::LongCommands).into());
-        }
-        if intent == Intent::Write {
-            // The evictor is exempt, since it would retry at once. It checks for a pause itself.
-            if self.pauses(session) && !session.is_evictor {
-                return Err(session.start_again().into());
-            }
-            locked.state.admit_writer(session)?;
-        }
-        let workspace = begin(&mut locked, intent);
-        drop(locked);
-        self.run_in(workspace, session, body)
-    }
-
-    fn run_in<T, E: From<Stop>>(
-        &self,
-        mut workspace: Workspace,
-        session: &mut Session,
-        body: impl FnOnce(&mut Txn<'_>) -> Result<T, E>,
-    ) -> Result<(T, Locked<'_>), E> {
-        session.loads = session.loads.max(1);
-        // A detached transaction counts no hot-tier hits, so no loads are left to deduct from them.
-        session.unused_loads = 0;
-        let mut txn = Txn::detached(self, &mut workspace, session, clock());
-        let mut result = body(&mut txn).and_then(|value| {
-            workspace.prepare(self).map_err(Stop::from)?;
-            Ok(value)
-        });
-        if result.is_err() {
-            workspace.abandon(self);
-        }
-
-        let mut locked = self.lock();
-        // An eviction must not commit if the options have changed since it began, because the new
-        // cap or policy may already have been acknowledged.
-        let is_overruled =
-            session.is_evictor && !Arc::ptr_eq(&workspace.options, locked.state.options());
-        if result.is_ok() && (is_overruled || !may_commit(&locked, &workspace, session)) {
-            result = Err(session.start_again().into());
-            MutexGuard::unlocked(&mut locked.state, || workspace.abandon(self));
-        }
-        let state = &mut *locked.state;
-        let start = state.position();
-        // The removal's pending work is deleted even after a failure: the committed steps are
-        // valid, and resuming the rest would fail again.
-        if let Some(work) = workspace.removal.take() {
-            state.put(&work, Value::ABSENT, OnDisk::Unknown);
-            if result.is_err() {
-                // Replicas were sent the whole removal, so they now differ. End their stream.
-                state.outgoing_mut().change_role(RoleChange::End);
-            }
-            state.commit();
-        }
-        if result.is_ok() {
-            workspace.commit(state);
-            std::mem::swap(state.changes_mut(), &mut workspace.changes);
-        }
-        if state.position() > start {
-            session.observed = state.position();
-        }
-        state.key_locks_mut().patterns.release(&workspace.patterns);
-        state.key_locks_mut().end_long_command(workspace.locked_keys.drain());
-        locked.wake_blocked();
-        result.map(|value| (value, locked))
+        LongCommand::begin(self, session, intent)?.run_whole(session, body)
     }
 
     /// Whether writes are paused for `session`. A replica goes on following its primary, and a
     /// blocked client is served as part of the write that woke it, which came before the pause.
     fn pauses(&self, session: &Session) -> bool {
         !session.is_applying && session.queue_position == QueuePosition::MAX && self.is_paused()
+    }
+
+    /// Whether a snapshot keeps deleted rows on the disk for an unknown time. Those of long readers do
+    /// not count, since there may always be some: see [`Store::outlast_readers`].
+    pub(crate) fn is_pinned(&self, state: &State) -> bool {
+        self.cold.snapshot_count() > state.read_views().readers_snapshots()
+    }
+
+    /// Blocks until every long read that is pinned by now has ended. Until then, compacting what has
+    /// been deleted may free nothing.
+    pub(crate) fn outlast_readers(&self) {
+        let mut state = self.state();
+        let pinned = state
+            .read_views()
+            .of_readers()
+            .filter(|it| it.before_checkpoint().or(it.after_checkpoint()).is_some());
+        let views = Vec::from_iter(pinned.map(Arc::downgrade));
+        let is_open = |view: &Arc<_>| views.iter().any(|it| it.as_ptr() == Arc::as_ptr(view));
+        while state.read_views().of_readers().any(is_open) && !self.is_closing() {
+            self.unblocked.wait_for(&mut state, READER_POLL);
+        }
+    }
+
+    /// Blocks until no long reader can need the rows that the cold tier has as garbage by now.
+    pub(crate) fn await_pins(&self) {
+        while self.state().read_views().are_being_pinned() && !self.is_closing() {
+            std::thread::sleep(READER_POLL);
+        }
+    }
+
+    /// Lets the claims on keys lapse whose commands no longer wait. See [`crate::engine::key_locks`].
+    pub(crate) fn review_claims(&self) {
+        let mut state = self.state();
+        if state.key_locks_mut().review_claims() {
+            self.wake_blocked(&mut state);
+        }
     }
 }
 
@@ -116,6 +298,7 @@ fn may_commit(locked: &Locked<'_>, workspace: &Workspace, session: &Session) -> 
 pub(crate) struct InterruptedRemoval {
     store: Arc<Store>,
     workspace: Workspace,
+    session: Session,
     db: u32,
     key: RowKey,
     /// What [`Txn::removal_step`] saved last.
@@ -133,34 +316,35 @@ impl InterruptedRemoval {
         for (row, left) in store.cold.rows(&prefix, &prefix, usize::MAX)? {
             let key = RowKey::from_parts(&[&row[prefix.len()..]]);
             let mut locked = store.lock();
-            let mut workspace = begin(&mut locked, Intent::Write);
-            let locks = locked.state.key_locks_mut();
-            assert!(locks.try_lock(&key, Intent::Write), "a key has one removal at a time");
-            locks.hide(&key);
-            workspace.locked_keys.insert(key.clone());
+            // The stream got the whole removal with its first step, so nothing is propagated.
+            let mut session = Session::applying();
+            let mut workspace = begin_locking(&mut locked, &mut session, Intent::Write);
+            if let Base::Live(ticket) = workspace.base {
+                let locks = locked.state.key_locks_mut();
+                assert!(
+                    locks.try_lock(ticket, &key, None).is_ok(),
+                    "a key has one removal at a time"
+                );
+                locks.hide(ticket, &key);
+            }
             workspace.removal = Some(row);
             let db = locked.state.catalog().number_of(key.owner()).unwrap_or_default();
-            removals.push(Self { store: store.clone(), workspace, db, key, left });
+            removals.push(Self { store: store.clone(), workspace, session, db, key, left });
         }
         Ok(removals)
     }
 
     pub fn finish(self, resume: ResumeRemoval) {
-        let Self { store, workspace, db, key, left } = self;
+        let Self { store, workspace, mut session, db, key, left } = self;
         let finish = |txn: &mut Txn<'_>| {
             let entry = txn.open_row(db, key)?;
             resume(txn, entry, &left[16..], read_u64(&left)..read_u64(&left[8..]))
         };
-        // The stream got the whole removal with its first step, so nothing is propagated.
-        if let Err(stop) = store.run_in(workspace, &mut Session::applying(), finish) {
+        let command = LongCommand { store: &store, workspace, now: clock() };
+        if let Err(stop) = command.run_whole(&mut session, finish) {
             tracing::error!("cannot finish an interrupted removal: {stop:?}");
         }
     }
-}
-
-fn begin(locked: &mut Locked<'_>, intent: Intent) -> Workspace {
-    locked.state.begin_long_command();
-    Workspace::new(&locked.state, intent)
 }
 
 impl<'a> Txn<'a> {
@@ -174,23 +358,6 @@ impl<'a> Txn<'a> {
     }
 }
 
-impl View<'_> {
-    /// Keeps others from writing the matching keys of the selected database, for [`View::peek`].
-    /// Call it before opening any key. Under the execution lock it does nothing.
-    pub fn lock_matching(&mut self, pattern: KeyPattern<'_>) -> Result<()> {
-        let keyspace = self.keyspace(self.db());
-        let Access::Detached(workspace) = &mut self.access else { return Ok(()) };
-        assert!(workspace.locked_keys.is_empty(), "a pattern is locked before any key");
-        if workspace.patterns.iter().any(|own| own.is(keyspace, pattern)) {
-            return Ok(());
-        }
-        let matcher = Matcher::new(keyspace, pattern);
-        let outcome = self.store.lock().state.key_locks_mut().try_lock_matching(&matcher);
-        let outcome = outcome.map(|()| workspace.patterns.push(matcher));
-        outcome.map_err(|key| self.session.wait_for(Obstacle::KeyLock(key)))
-    }
-}
-
 impl Txn<'_> {
     /// Marks a point at which a removal from `key` has only `ranks` of `tree` left to do.
     ///
@@ -198,32 +365,37 @@ impl Txn<'_> {
     /// work from which recovery can finish the removal. The key stays hidden until the end. So
     /// nothing that the command does after the removal may stop it. Replicas are sent the whole
     /// command with its first step.
+    ///
+    /// A nested command cannot commit before those after it, so its rows spill instead.
     pub(crate) fn removal_step(
         &mut self,
         key: &RowKey,
         tree: &[u8],
         ranks: Range<u64>,
     ) -> Result<()> {
-        if !matches!(&self.access, Access::Detached(it) if it.is_full()) || ranks.is_empty() {
+        let is_due = |it: &Workspace| it.writes.shared_exceed(1) && it.writes.spill().is_none();
+        let is_due = matches!(&self.access, Access::Detached(workspace) if is_due(workspace));
+        if !is_due || self.is_nested() || ranks.is_empty() {
             return Ok(());
         }
         self.replication().send_draft();
         let View { store, access: Access::Detached(workspace), session, .. } = &mut self.0 else {
             return Ok(());
         };
+        let Base::Live(ticket) = workspace.base else { return Ok(()) };
         if workspace.removal.is_none() {
             drop(store.removal_gate.lock());
         }
         let work = PendingWork::Removal.prefix().join(&[key]);
         let left = Value::from_parts(&[&ranks.start.to_be_bytes(), &ranks.end.to_be_bytes(), tree]);
-        workspace.put(store, &work, left)?;
-        workspace.prepare(store)?;
+        workspace.writes.put(&work, left);
+        workspace.prepare_step(store)?;
         let mut locked = store.lock();
         locked.wait_out_write_stall();
         if !may_commit(&locked, workspace, session) {
             return Err(session.start_again());
         }
-        locked.state.key_locks_mut().hide(key);
+        locked.state.key_locks_mut().hide(ticket, key);
         workspace.commit(&mut locked.state);
         workspace.removal = Some(work);
         Ok(())
@@ -270,6 +442,7 @@ mod tests {
         let outcome = store.run_detached(&mut client, Intent::Write, |_| Ok(())).map(drop);
         assert!(matches!(outcome, Err(Stop::Wait)));
 
+        client.end_command();
         let read = |txn: &mut Txn<'_>| txn.open(b"k").map(drop);
         assert!(store.run_detached(&mut client, Intent::Read, read).is_ok());
         assert!(store.run_detached(&mut Session::applying(), Intent::Write, set).is_ok());

@@ -59,6 +59,11 @@ impl<'t, 'a> Events<'t, 'a> {
         }
     }
 
+    /// Lists a message, to be published in its order among the keyspace events.
+    pub fn note_message(self, message: &[u8]) {
+        self.record(Cause::Message, 0, message);
+    }
+
     #[inline]
     pub(crate) fn record(self, cause: Cause, db: u32, key: &[u8]) {
         self.0.changes_mut().push(cause, db, key);
@@ -91,6 +96,11 @@ impl<'t, 'a> Events<'t, 'a> {
 }
 
 impl View<'_> {
+    /// How many changes the transaction has listed so far.
+    pub fn change_count(&mut self) -> usize {
+        self.changes_mut().len()
+    }
+
     /// Says whether the keys that are opened from here on count as keyspace hits and misses. Returns
     /// whether they did so far.
     #[inline]

@@ -4,13 +4,13 @@ use std::ops::{Deref, DerefMut};
 
 use ref_cast::{RefCastCustom, ref_cast_custom};
 
+use super::admission::wait_for_long_commands;
 use super::view::{Access, Hold};
 use crate::base::disk::Space;
 use crate::base::error::Result;
 use crate::base::options::Options;
 use crate::base::units::{Millis, Position};
-use crate::engine::changes::Changes;
-use crate::engine::session::{Intent, Obstacle, Session};
+use crate::engine::session::{Intent, Session};
 use crate::engine::state::State;
 use crate::engine::store::{Stats, Store};
 use crate::engine::txn::Txn;
@@ -36,6 +36,27 @@ impl<'a> DerefMut for LockedTxn<'a> {
     #[inline]
     fn deref_mut(&mut self) -> &mut Txn<'a> {
         &mut self.0
+    }
+}
+
+impl Txn<'_> {
+    /// Runs `body` under the execution lock, for what needs the lock but no key. A detached
+    /// transaction takes the lock just for `body`, which then sees none of its writes and must make
+    /// none.
+    #[inline]
+    pub fn under_lock<T>(&mut self, body: impl FnOnce(&mut LockedTxn<'_>) -> T) -> T {
+        if let Some(txn) = self.locked() {
+            return body(txn);
+        }
+        let View { store, session, now, .. } = &mut self.0;
+        let mut locked = store.lock();
+        locked.state.changes_mut().clear();
+        let start = locked.state.savepoint();
+        let mut txn = LockedTxn::begin(store, &mut locked.state, session, *now, Intent::Read);
+        txn.run_alone();
+        let output = body(&mut txn);
+        assert!(locked.state.logged_since(start) == 0, "a detached transaction writes elsewhere");
+        output
     }
 }
 
@@ -101,7 +122,10 @@ impl<'a> LockedTxn<'a> {
     /// is for work that a rollback cannot undo.
     pub fn rule_out_waits(&mut self) -> Result<()> {
         // Nobody can lock a key while this transaction holds the execution lock.
-        self.exclusive()?;
+        let View { access: Access::Locked(hold), session, .. } = &mut self.0.0 else {
+            unreachable!("both constructors make sure of the lock")
+        };
+        wait_for_long_commands(hold.state.key_locks_mut(), session)?;
         self.await_eviction()?;
         if !self.state().is_out_of_space() {
             self.admit_writer()?;
@@ -111,7 +135,10 @@ impl<'a> LockedTxn<'a> {
     }
 
     /// Runs `body`, and undoes its changes if it fails.
-    pub fn nested<T, E>(&mut self, body: impl FnOnce(&mut Self) -> Result<T, E>) -> Result<T, E> {
+    pub fn with_savepoint<T, E>(
+        &mut self,
+        body: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
         let savepoint = self.state().savepoint();
         let outcome = body(self);
         if outcome.is_err() {
@@ -139,27 +166,11 @@ impl<'a> LockedTxn<'a> {
         self.state().take_back_hits(hits, u64::MAX);
     }
 
-    /// Selects a database for the session. A rollback does not undo this.
-    pub fn select(&mut self, db: u32) {
-        assert!(db < self.database_count());
-        self.session.db = db;
-    }
-
     /// Fails unless the volume can take what the transaction has written.
     pub fn check_journal_space(&mut self) -> Result<()> {
         let Hold { state, start, .. } = self.hold();
         let bytes = state.logged_since(*start) as u64;
         Ok(self.store.check_journal_space(bytes)?)
-    }
-
-    /// What the transaction has changed so far.
-    pub fn changes(&mut self) -> &Changes {
-        self.state().changes()
-    }
-
-    /// Makes the reply wait for every write so far.
-    pub fn observe_all(&mut self) {
-        self.observe(|_| ());
     }
 
     /// See [`Session::observed`].
@@ -184,16 +195,5 @@ impl<'a> LockedTxn<'a> {
     /// Resets the statistics. A rollback does not undo this.
     pub fn reset_counters(&mut self) {
         self.state().reset_counters();
-    }
-
-    /// The state, for changing whole databases. Stops until no other transaction is using any.
-    pub(in crate::engine) fn exclusive(&mut self) -> Result<&mut State> {
-        if self.state().key_locks().has_reservations() {
-            return Err(self.session.wait_for(Obstacle::Reservations));
-        }
-        if !self.state().key_locks_mut().drain() {
-            return Err(self.session.wait_for(Obstacle::LongCommands));
-        }
-        Ok(self.state())
     }
 }

@@ -6,35 +6,47 @@
 //! |---|---|
 //! | [`View`] | Read |
 //! | [`Txn`] | Also write keys, on or off the execution lock |
-//! | [`LockedTxn`] | Also do what needs the lock: nest transactions, change whole databases, read statistics |
+//! | [`LockedTxn`] | Also do what needs the lock: dry runs, changing options, reading statistics |
 //!
 //! The same code then runs in three ways:
 //!
 //! - *Inline*, under the execution lock. A cold row or too much work stops it, it is rolled back,
 //!   and the driver runs it again. So a handler is straight-line code that passes errors up.
-//! - *Alone*, under the lock, reading cold rows in place. This is for scripts and a long `EXEC`.
-//! - *Detached*, off the lock, with its keys locked and its writes private until it commits.
+//! - *Detached*, off the lock. A writer locks its keys, and its writes are private until it commits.
+//!   A reader has a read view instead.
+//! - *Alone*, under the lock, reading cold rows in place. This is for the few long transactions that
+//!   also change the server.
 
+mod admission;
+mod change_spool;
 pub mod detached;
 pub mod events;
+mod lending;
 pub mod locked;
 pub mod propagation;
+mod reader;
 pub mod scan;
 pub mod snapshot;
+pub mod spill;
 pub mod staging;
+#[cfg(test)]
+mod tests;
 pub mod view;
 mod workspace;
+mod writes;
 
 use std::ops::{Deref, DerefMut, Range};
 
 use ref_cast::{RefCastCustom, ref_cast_custom};
+use thermocline_proto::schema::Database;
 
 use self::view::{Access, Hold};
 use crate::base::disk::Space;
 use crate::base::error::{Result, Stop};
 use crate::base::row::{Id, RowKey, Value};
 use crate::base::units::MB;
-use crate::engine::session::Obstacle;
+use crate::engine::driver::TaskError;
+use crate::engine::session::{Intent, Obstacle};
 use crate::engine::state::Expired;
 use crate::engine::txn::events::Events;
 use crate::engine::txn::locked::LockedTxn;
@@ -85,6 +97,35 @@ impl<'a> Txn<'a> {
         if self.is_detached() { None } else { Some(LockedTxn::of(self)) }
     }
 
+    /// Runs `body` as one of several commands, and undoes its changes if it fails. An error that asks
+    /// for a retry must be passed up.
+    #[inline]
+    pub fn nested<T, E: TaskError>(
+        &mut self,
+        body: impl FnOnce(&mut Self) -> Result<T, E>,
+    ) -> Result<T, E> {
+        let counted = |txn: &mut Self| {
+            txn.depth += 1;
+            let outcome = body(txn);
+            txn.depth -= 1;
+            outcome
+        };
+        let Access::Detached(workspace) = &mut self.access else {
+            return LockedTxn::of(self).with_savepoint(|txn| counted(txn));
+        };
+        let savepoint = workspace.begin_nested();
+        let outcome = counted(self);
+        if let View { store, access: Access::Detached(workspace), .. } = &mut self.0 {
+            match &outcome {
+                Ok(_) => workspace.keep_nested(store).map_err(Stop::from)?,
+                // The whole workspace is about to be abandoned.
+                Err(error) if error.retry().is_some() => {}
+                Err(_) => workspace.roll_back(store, savepoint).map_err(Stop::from)?,
+            }
+        }
+        outcome
+    }
+
     /// What the transaction tells watchers of keys.
     #[inline]
     pub fn events(&mut self) -> Events<'_, 'a> {
@@ -127,7 +168,7 @@ impl<'a> Txn<'a> {
 
     /// Whether this is a long command whose writes to existing rows have outgrown its workspace.
     pub(crate) fn is_workspace_full(&self) -> bool {
-        matches!(&self.access, Access::Detached(workspace) if workspace.is_full())
+        matches!(&self.access, Access::Detached(workspace) if workspace.writes.shared_exceed(1))
     }
 
     pub(crate) fn expired(&mut self) -> &mut Expired {
@@ -150,6 +191,14 @@ impl<'a> Txn<'a> {
         self.session.new_deadlines += 1;
     }
 
+    /// Changes what a database stands for. The transaction must hold every key.
+    pub(in crate::engine) fn set_database(&mut self, database: Database) {
+        match &mut self.access {
+            Access::Locked(hold) => hold.state.set_database(database),
+            Access::Detached(workspace) => workspace.set_database(database),
+        }
+    }
+
     pub(crate) fn allocate_id(&mut self) -> Id {
         let View { store, access, .. } = &mut self.0;
         match access {
@@ -168,6 +217,9 @@ impl<'a> Txn<'a> {
                 let on_disk = if hold.is_new(row) { OnDisk::No } else { on_disk };
                 hold.state.put(row, value, on_disk);
                 Ok(())
+            }
+            Access::Detached(workspace) if workspace.intent == Intent::Read => {
+                self.expect_to_write()
             }
             Access::Detached(workspace) => Ok(workspace.put(store, row, value)?),
         }
@@ -188,7 +240,7 @@ impl<'a> Txn<'a> {
         self.spend_on_write(inserted.len())?;
         let spliced = match &mut self.access {
             Access::Locked(hold) => hold.state.splice(row, range.clone(), inserted).cloned(),
-            Access::Detached(workspace) => workspace.splice(row, range.clone(), inserted),
+            Access::Detached(workspace) => workspace.writes.splice(row, range.clone(), inserted),
         };
         if let Some(value) = spliced {
             return Ok(value);

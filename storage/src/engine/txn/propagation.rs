@@ -6,6 +6,7 @@
 use thermocline_proto::request::OwnedRequest;
 
 use super::view::Access;
+use crate::base::error::Result;
 use crate::base::units::KB;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
@@ -96,9 +97,18 @@ impl<'t, 'a> Propagation<'t, 'a> {
     /// Passes on to this server's replicas the bytes of the primary's stream that this transaction
     /// applies. After those bytes, the stream has the session's database selected. Call this before
     /// anything that could commit a step of a bulk removal.
-    pub fn relay(self, bytes: &[u8]) {
+    pub fn relay(self, bytes: &[u8]) -> Result<()> {
         let db = self.0.db();
-        self.outgoing().relay(bytes, db);
+        match &mut self.0.access {
+            Access::Locked(hold) => hold.state.outgoing_mut().relay(bytes, db),
+            Access::Detached(workspace) => {
+                for piece in bytes.chunks(BATCH_SIZE_MAX) {
+                    workspace.outgoing.relay(piece, db);
+                    workspace.spill_excess(self.0.store)?;
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Keeps a long command from running again because a replication stream began or ended
@@ -163,5 +173,9 @@ impl<'w> CommandBatch<'w> {
         txn.replication().outgoing().push_command(self.db, words);
         self.words.clear();
         self.size = 0;
+        if let View { store, access: Access::Detached(workspace), .. } = &mut txn.0 {
+            // The commit tries again, and reports any failure.
+            let _ = workspace.spill_outgoing(store);
+        }
     }
 }

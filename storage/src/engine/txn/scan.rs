@@ -6,11 +6,11 @@ use std::ops::ControlFlow;
 use rocksdb::{PerfContext, PerfMetric, ReadOptions};
 
 use super::view::Access;
-use super::workspace::{Base, Workspace};
 use crate::base::error::{Failure, Result, Stop};
-use crate::base::row::{RowKey, U48_MAX, Value, read_u48, u48};
+use crate::base::row::{RowKey, Table, U48_MAX, Value, read_u48, u48};
 use crate::base::units::{MB, Position};
 use crate::cold::ColdTier;
+use crate::engine::key_locks::Hidden;
 use crate::engine::store::Store;
 use crate::engine::txn::view::View;
 use crate::hot::HotTier;
@@ -22,6 +22,7 @@ const PAGE_BYTES_MAX: usize = MB / 2;
 const SORTED_PER_HOLD: usize = 4096;
 
 /// All rows in one range of keys. A page may be empty although more pages follow.
+#[derive(Default)]
 pub(crate) struct Page {
     pub rows: BTreeMap<RowKey, Value>,
     /// Where the next page starts, unless this is the last.
@@ -40,7 +41,7 @@ impl Page {
         Self::read_with(ReadOptions::default(), cold, prefix, from, most)
     }
 
-    fn read_with(
+    pub(super) fn read_with(
         options: ReadOptions,
         cold: &ColdTier,
         prefix: &RowKey,
@@ -61,8 +62,14 @@ impl Page {
         Ok(Self { rows: rows.into_iter().collect(), resume: end.break_value(), deleted })
     }
 
+    /// Leaves the rows from `end` on to the next page.
+    pub(super) fn end_at(&mut self, end: &RowKey) {
+        self.rows.split_off(end);
+        self.resume = Some(end.clone());
+    }
+
     /// Lays `newer` rows over the page, which ends early if there are more than `most`.
-    fn overlay<'a>(
+    pub(super) fn overlay<'a>(
         &mut self,
         prefix: &RowKey,
         newer: impl Iterator<Item = (&'a RowKey, &'a Value)>,
@@ -73,9 +80,7 @@ impl Page {
                 return;
             }
             if index >= most {
-                self.rows.split_off(key);
-                self.resume = Some(key.clone());
-                return;
+                return self.end_at(key);
             }
             if value.is_empty() {
                 self.rows.remove(key);
@@ -154,26 +159,23 @@ impl View<'_> {
     /// transaction is detached first.
     pub(crate) fn scan(&mut self, prefix: &RowKey, from: &RowKey, most: usize) -> Result<Page> {
         let most = most.clamp(1, PAGE_ROWS_MAX);
-        let (page, position) = match &mut self.access {
+        let page = match &mut self.access {
             Access::Locked(hold) if !hold.is_alone => return Err(Stop::Detach),
             Access::Locked(hold) => {
+                let obstacle = hold.state.key_locks().hidden().find_map(Hidden::obstacle_to_scans);
+                if let Some(obstacle) = obstacle.filter(|_| prefix.table() == Table::Keys) {
+                    return Err(self.session.wait_for(obstacle));
+                }
                 let mut page = Page::read(&self.store.cold, prefix, from, most)?;
                 hold.state.sort_new_keys(prefix.table(), usize::MAX);
                 page.overlay_hot(hold.state.hot(), prefix, from, most);
-                (page, hold.state.position())
-            }
-            Access::Detached(Workspace { base: Base::Snapshot(view), .. }) => {
-                (Page::read_with(view.new_reads(), &self.store.cold, prefix, from, most)?, 0)
+                self.session.observe(hold.state.position());
+                page
             }
             Access::Detached(workspace) => {
-                let (mut page, position) = self.store.scan(prefix, from, most)?;
-                for writes in [&workspace.shared, &workspace.private] {
-                    page.overlay(prefix, writes.rows.range(from..), most);
-                }
-                (page, position)
+                workspace.scan(self.store, self.session, (prefix, from), most)?
             }
         };
-        self.session.observed = self.session.observed.max(position);
         let end = page.resume.as_ref().unwrap_or(prefix);
         if self.store.dead_ranges.note(from, end, page.rows.len() as u64, page.deleted) {
             self.store.alarms.sweeper.ring();

@@ -1,12 +1,14 @@
 //! The reading side of a transaction.
 
+use thermocline_proto::schema::Database;
+
 use super::events::Notes;
-use super::workspace::Workspace;
+use super::workspace::{Base, Workspace};
 use crate::base::error::{Result, Stop};
 use crate::base::options::Options;
 use crate::base::row::{Id, RowKey, Table, Value, one_batch};
 use crate::base::units::Millis;
-use crate::engine::session::{Intent, Lookups, Obstacle, Session};
+use crate::engine::session::{Intent, Lookups, Session};
 use crate::engine::state::{Savepoint, State};
 use crate::engine::store::Store;
 use crate::hot::{CommandId, HotTier};
@@ -28,6 +30,8 @@ pub struct View<'a> {
     pub(super) work_done: usize,
     pub(super) work_max: usize,
     pub(super) notes: Notes,
+    /// How many calls of [`super::Txn::nested`] are running.
+    pub(super) depth: u32,
 }
 
 /// Where a transaction's rows come from and go to.
@@ -66,7 +70,8 @@ impl<'a> View<'a> {
     ) -> Self {
         session.lookups = Lookups::default();
         let rng = fastrand::Rng::with_seed(session.seed);
-        Self { store, access, session, now, rng, work_done: 0, work_max, notes: Notes::default() }
+        let notes = Notes::default();
+        Self { store, access, session, now, rng, work_done: 0, work_max, notes, depth: 0 }
     }
 
     /// The time at which the transaction began. It stands still, so no key expires midway.
@@ -89,6 +94,12 @@ impl<'a> View<'a> {
 
     pub fn db(&self) -> u32 {
         self.session.db
+    }
+
+    /// Selects a database for the session. A rollback does not undo this.
+    pub fn select(&mut self, db: u32) {
+        assert!(db < self.database_count());
+        self.session.db = db;
     }
 
     pub fn database_count(&self) -> u32 {
@@ -150,8 +161,18 @@ impl<'a> View<'a> {
     }
 
     #[inline]
-    pub(crate) fn is_detached(&self) -> bool {
+    pub fn is_detached(&self) -> bool {
         matches!(self.access, Access::Detached(_))
+    }
+
+    /// Whether the transaction is detached, and keeps the keys that it uses from changing.
+    pub(in crate::engine) fn locks_keys(&self) -> bool {
+        matches!(self.access, Access::Detached(Workspace { base: Base::Live(_), .. }))
+    }
+
+    /// Whether the running command is one of several in its transaction.
+    pub fn is_nested(&self) -> bool {
+        self.depth > 0
     }
 
     /// Whether the command may still stop to have rows loaded.
@@ -194,6 +215,19 @@ impl<'a> View<'a> {
         result
     }
 
+    /// Makes the reply wait for every write so far.
+    pub fn observe_all(&mut self) {
+        self.observe(|_| ());
+    }
+
+    /// A database as the transaction sees it.
+    pub(in crate::engine) fn database(&mut self, db: u32) -> Database {
+        match &self.access {
+            Access::Locked(_) => self.observe(|state| state.catalog().databases[db as usize]),
+            Access::Detached(workspace) => workspace.database(self.store, self.session, db),
+        }
+    }
+
     /// The keyspace that a database stands for.
     #[inline]
     pub(crate) fn keyspace(&mut self, db: u32) -> Id {
@@ -203,27 +237,6 @@ impl<'a> View<'a> {
                 state.catalog().databases[db as usize].keyspace
             }
             Access::Detached(workspace) => workspace.keyspace(self.store, self.session, db),
-        }
-    }
-
-    /// Stops if another transaction is in the way of using `key`. A detached transaction locks it.
-    #[inline]
-    pub(crate) fn admit(&mut self, key: &RowKey, intent: Intent) -> Result<()> {
-        let position = self.session.queue_position;
-        let is_admitted = match &mut self.access {
-            Access::Locked(Hold { state, .. }) => {
-                let locks = state.key_locks_mut();
-                !locks.is_reserved_before(key, position) && locks.allows(key, intent)
-            }
-            Access::Detached(workspace) => {
-                assert!(intent == Intent::Read || workspace.intent == Intent::Write);
-                workspace.lock_key(self.store, key, position)
-            }
-        };
-        if is_admitted {
-            Ok(())
-        } else {
-            Err(self.session.wait_for(Obstacle::KeyLock(key.clone())))
         }
     }
 

@@ -1,160 +1,186 @@
-//! What a detached transaction has locked, read and written.
+//! What a detached transaction reads from, and all that it has done so far.
 //!
-//! The transaction's locked keys cannot change, so a row that the hot tier lacks is current on
-//! disk, and what was read once stays right. Rows of collections that it created are invisible to
-//! everyone else. When they outgrow the budget they *spill* straight to the cold tier, with a row
-//! of pending work that makes them garbage unless the commit deletes it.
+//! No row that the transaction may read changes under it: a writer has locked its keys, and a reader
+//! has a read view. So what was read once stays right. Memory is bounded however much it does, since
+//! its rows, its list of changes and its commands for replicas all *spill* to the disk.
 
-use std::collections::{BTreeMap, HashSet};
-use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use lru::LruCache;
+use smallvec::SmallVec;
+use thermocline_proto::schema::Database;
 
+use super::change_spool::ChangeSpool;
+use super::lending::Lent;
+use super::reader::Reader;
+use super::scan::Page;
 use super::staging::Blocks;
+use super::writes::{Writes, begin_construction, make_room, weight};
 use crate::base::budget::Budget;
-use crate::base::error::Failure;
+use crate::base::error::{Failure, Result};
 use crate::base::options::Options;
 use crate::base::row::{Id, PendingWork, RowHasher, RowKey, Table, Value};
-use crate::base::units::KB;
+use crate::base::units::{KB, Position};
 use crate::cold::{ColdSnapshot, NEIGHBOURS_MIN, mark_dead};
 use crate::engine::changes::Changes;
-use crate::engine::pattern::Matcher;
-use crate::engine::session::{Intent, QueuePosition, Session};
+use crate::engine::session::{Intent, Session, Ticket};
 use crate::engine::state::{Expired, State};
 use crate::engine::store::Store;
 use crate::hot::{CommandId, OnDisk};
-use crate::replication::{Outgoing, Role};
+use crate::replication::{Outgoing, OutgoingMark, Role};
 
-/// Bounds the pause of a commit, which applies every row under the lock.
-const ROWS_MAX: usize = 16 * KB;
-
-fn weight(row: &RowKey, value: &Value) -> usize {
-    128 + row.heap_size() + value.heap_size()
-}
-
-#[derive(Default)]
-pub(super) struct Writes {
-    pub rows: BTreeMap<RowKey, Value>,
-    bytes: usize,
-}
-
-impl Writes {
-    fn insert(&mut self, row: &RowKey, value: Value) {
-        self.bytes += weight(row, &value);
-        if let Some(old) = self.rows.insert(row.clone(), value) {
-            self.bytes -= weight(row, &old);
-        }
-    }
-
-    fn exceeds(&self, budget: usize) -> bool {
-        self.bytes > budget || self.rows.len() > ROWS_MAX
-    }
-}
+/// Bounds the changes that one hold of the lock announces.
+const CHANGES_BYTES_MAX: usize = 512 * KB;
 
 /// The data that a detached transaction works on.
 pub(super) enum Base {
-    Live,
+    /// The live data, of which it locks the keys that it uses.
+    Live(Ticket),
+    /// The data as it was when the transaction began.
+    View(Reader),
     Snapshot(Arc<ColdSnapshot>),
     /// Databases that start out empty, and that nobody else can see.
     Staging(Blocks),
 }
 
+/// What the transaction has done to the catalog.
+#[derive(Clone, Default)]
+struct Databases {
+    /// Those that it has flushed or swapped.
+    replaced: Vec<Database>,
+    /// What it has since added to each one's counts of keys and of expiring keys.
+    counts: SmallVec<[(u32, i64, i64); 2]>,
+}
+
+/// A point in a detached transaction to which it can roll back.
+pub(super) struct Savepoint {
+    changes: usize,
+    outgoing: OutgoingMark,
+    expired: Expired,
+    databases: Databases,
+}
+
 pub(super) struct Workspace {
     pub base: Base,
+    pub lent: Option<Lent>,
     pub intent: Intent,
     pub options: Arc<Options>,
+    pub budget: usize,
+    pub writes: Writes,
     pub changes: Changes,
+    pub earlier_changes: ChangeSpool,
     pub outgoing: Outgoing,
     /// The replication stream's role and term when the transaction began.
     pub role: Role,
     pub term: u64,
+    /// The catalog's [`crate::engine::catalog::Catalog::rebound_at`] when the transaction began.
+    pub rebound_at: Position,
     /// See [`super::propagation::Propagation::make_unrepeatable`].
     pub is_unrepeatable: bool,
+    /// False for the evictor, since spilling may wait for it.
+    pub may_spill: bool,
     pub expired: Expired,
-    pub locked_keys: HashSet<RowKey, RowHasher>,
-    pub patterns: Vec<Arc<Matcher>>,
     /// The row of pending work that records a partly committed removal.
     pub removal: Option<RowKey>,
-    budget: usize,
+    /// The keyspaces of the databases when the transaction began, as far as it has asked.
     pub keyspaces: Vec<(u32, Id)>,
-    counts: Vec<(u32, i64, i64)>,
-    /// Writes to rows that others can see, and writes to new collections.
-    pub shared: Writes,
-    pub private: Writes,
-    /// The new collections, each with whether it has spilled.
-    new_ids: BTreeMap<Id, bool>,
+    databases: Databases,
     reads: LruCache<RowKey, Value, RowHasher>,
     read_bytes: usize,
-    disk_reads: u64,
+    pub disk_reads: u64,
 }
 
 impl Workspace {
-    pub fn new(state: &State, intent: Intent) -> Self {
-        let workspace = Self::on(Base::Live, state.options().clone(), state.budget(), intent);
-        Self { role: state.log_writer().role, term: state.log_writer().term, ..workspace }
+    pub fn new(base: Base, state: &State, intent: Intent) -> Self {
+        Self {
+            role: state.log_writer().role,
+            term: state.log_writer().term,
+            rebound_at: state.catalog().rebound_at,
+            ..Self::on(base, state.options().clone(), state.budget(), intent)
+        }
+    }
+
+    pub fn budget_within(budget: Budget) -> usize {
+        budget.workspace.min(budget.dirty)
     }
 
     pub fn on(base: Base, options: Arc<Options>, budget: Budget, intent: Intent) -> Self {
+        let budget = Self::budget_within(budget);
         Self {
+            may_spill: matches!(base, Base::Live(_)),
             base,
+            lent: None,
             intent,
-            budget: budget.workspace.min(budget.dirty),
             options,
+            budget,
+            writes: Writes::new(budget),
             changes: Changes::default(),
+            earlier_changes: ChangeSpool::default(),
             outgoing: Outgoing::default(),
             role: Role::Standalone,
             term: 0,
+            rebound_at: 0,
             is_unrepeatable: false,
             expired: Expired::default(),
-            locked_keys: HashSet::default(),
-            patterns: Vec::new(),
             removal: None,
             keyspaces: Vec::new(),
-            counts: Vec::new(),
-            shared: Writes::default(),
-            private: Writes::default(),
-            new_ids: BTreeMap::new(),
+            databases: Databases::default(),
             reads: LruCache::unbounded_with_hasher(RowHasher::default()),
             read_bytes: 0,
             disk_reads: 0,
         }
     }
 
-    fn is_live(&self) -> bool {
-        matches!(self.base, Base::Live)
-    }
-
-    /// The keyspace of `db`. It can be cached, since no database is flushed or swapped while a long
-    /// command runs.
+    /// The keyspace of `db`. It can be cached, since nobody else flushes or swaps a database while
+    /// the transaction holds locks.
     pub fn keyspace(&mut self, store: &Store, session: &mut Session, db: u32) -> Id {
+        if let Some(database) = self.databases.replaced.iter().find(|it| it.number == db) {
+            return database.keyspace;
+        }
         if let Some((_, keyspace)) = self.keyspaces.iter().find(|(known, _)| *known == db) {
             return *keyspace;
         }
-        let state = store.state();
-        let catalog = state.catalog();
-        session.observed = session.observed.max(catalog.rebound_at);
-        let keyspace = catalog.databases[db as usize].keyspace;
+        session.observe(self.rebound_at);
+        let keyspace = match &self.base {
+            Base::View(reader) => reader.databases[db as usize].keyspace,
+            _ => store.state().catalog().databases[db as usize].keyspace,
+        };
         self.keyspaces.push((db, keyspace));
         keyspace
     }
 
-    pub fn lock_key(&mut self, store: &Store, key: &RowKey, position: QueuePosition) -> bool {
-        if !self.is_live() || self.locked_keys.contains(key) {
-            return true;
+    /// A database as the transaction sees it, with its own changes.
+    pub fn database(&self, store: &Store, session: &mut Session, db: u32) -> Database {
+        let replaced = self.databases.replaced.iter().find(|it| it.number == db);
+        let mut database = match (replaced, &self.base) {
+            (Some(database), _) => *database,
+            (None, Base::View(reader)) => reader.databases[db as usize],
+            (None, _) => {
+                let locked = store.lock();
+                session.observe(locked.state.position());
+                locked.state.catalog().databases[db as usize]
+            }
+        };
+        if let Some((_, keys, expiring_keys)) = self.databases.counts.iter().find(|it| it.0 == db) {
+            database.keys = database.keys.saturating_add_signed(*keys);
+            database.expiring_keys = database.expiring_keys.saturating_add_signed(*expiring_keys);
         }
-        let mut locked = store.lock();
-        let locks = locked.state.key_locks_mut();
-        !locks.is_reserved_before(key, position)
-            && (self.intent == Intent::Read || locks.patterns.allows_writing(key, &self.patterns))
-            && locks.try_lock(key, self.intent)
-            && self.locked_keys.insert(key.clone())
+        database
+    }
+
+    /// The transaction must hold every key.
+    pub fn set_database(&mut self, database: Database) {
+        let Databases { replaced, counts } = &mut self.databases;
+        counts.retain(|(db, ..)| *db != database.number);
+        replaced.retain(|known| known.number != database.number);
+        replaced.push(database);
     }
 
     pub fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
-        match self.counts.iter_mut().find(|(known, ..)| *known == db) {
+        match self.databases.counts.iter_mut().find(|(known, ..)| *known == db) {
             Some(count) => *count = (db, count.1 + keys, count.2 + expiring_keys),
-            None => self.counts.push((db, keys, expiring_keys)),
+            None => self.databases.counts.push((db, keys, expiring_keys)),
         }
     }
 
@@ -163,84 +189,134 @@ impl Workspace {
             Base::Staging(blocks) => blocks.allocate_id(store),
             _ => store.lock().state.allocate_ids(1),
         };
-        self.new_ids.insert(id, false);
+        self.writes.note_new_id(id);
         id
     }
 
-    /// Whether the row's collection has spilled, or `None` if this transaction did not create it.
-    fn has_spilled(&self, row: &RowKey) -> Option<bool> {
-        (row.table() == Table::Elements).then(|| self.new_ids.get(&row.owner()).copied()).flatten()
+    /// The read view, if the transaction has one.
+    pub fn reader(&self) -> Option<&Reader> {
+        match &self.base {
+            Base::View(reader) => Some(reader),
+            _ => self.lent.as_ref().map(|lent| &lent.reader),
+        }
     }
 
-    fn known(&mut self, row: &RowKey) -> Option<Value> {
-        let written = match self.has_spilled(row) {
-            Some(false) => return Some(self.private.rows.get(row).cloned().unwrap_or_default()),
-            Some(true) => self.private.rows.get(row),
-            None => self.shared.rows.get(row),
-        };
-        written.or_else(|| self.reads.get(row)).cloned()
+    /// The read view in which to find `row`. Private rows may have spilled since any view began.
+    fn reader_of(&self, row: &RowKey) -> Option<&Reader> {
+        self.reader().filter(|_| !self.writes.is_private(row))
     }
 
-    pub fn get(
-        &mut self,
-        store: &Store,
-        session: &mut Session,
-        row: &RowKey,
-    ) -> Result<Value, Failure> {
-        if let Some(value) = self.known(row) {
+    /// See [`super::lending`].
+    pub fn is_spoiled(&self) -> bool {
+        self.lent.as_ref().is_some_and(|lent| lent.is_spoiled.load(Relaxed))
+    }
+
+    /// The row's value, unless only the base has it.
+    fn known(&mut self, store: &Store, row: &RowKey) -> Result<Option<Value>, Failure> {
+        if let Some(value) = self.writes.in_memory(row).or_else(|| self.reads.get(row).cloned()) {
+            return Ok(Some(value));
+        }
+        let spilled = self.writes.on_disk(store, row)?;
+        if let Some(value) = &spilled {
+            self.remember(row.clone(), value.clone());
+        }
+        Ok(spilled)
+    }
+
+    pub fn get(&mut self, store: &Store, session: &mut Session, row: &RowKey) -> Result<Value> {
+        if let Some(value) = self.known(store, row)? {
             return Ok(value);
         }
-        let held = match &self.base {
-            Base::Live => store.state().hot().get(row, CommandId::NONE),
-            Base::Snapshot(snapshot) => Some((store.cold.get_with(row, snapshot.reads())?, 0)),
-            Base::Staging(_) if row.table() == Table::Elements => None,
-            Base::Staging(_) => return Ok(Value::ABSENT),
-        };
-        let value = match held {
-            Some((value, position)) => {
-                session.observed = session.observed.max(position);
-                value.into_owned()
+        if self.is_spoiled() {
+            return Err(session.keep_sources());
+        }
+        let (value, is_from_disk) = match (self.reader_of(row), &self.base) {
+            (Some(reader), _) => reader.get(store, session, row)?,
+            (None, Base::Live(_) | Base::View(_)) => {
+                // The row's key is locked, so a row that the hot tier lacks is current on disk.
+                let held = store.state().hot().get(row, CommandId::NONE);
+                match held {
+                    Some((value, position)) => {
+                        session.observe(position);
+                        (value.into_owned(), false)
+                    }
+                    None => (store.cold.get(row)?, true),
+                }
             }
-            None => {
-                self.disk_reads += 1;
-                store.cold.get(row)?
+            (None, Base::Snapshot(snapshot)) => (store.cold.get_with(row, snapshot.reads())?, true),
+            (None, Base::Staging(_)) if row.table() == Table::Elements => {
+                (store.cold.get(row)?, true)
             }
+            (None, Base::Staging(_)) => return Ok(Value::ABSENT),
         };
+        self.disk_reads += u64::from(is_from_disk);
         self.remember(row.clone(), value.clone());
         Ok(value)
     }
 
-    /// Reads `rows` ahead of need. They must belong to locked keys, or they could change before
-    /// use.
+    /// Reads rows ahead of need. They must belong to one open key, or they could change before use.
     pub fn prefetch(
         &mut self,
         store: &Store,
-        mut rows: Vec<RowKey>,
+        wanted: Vec<RowKey>,
         are_neighbours: bool,
     ) -> Result<(), Failure> {
-        rows.retain(|row| row.table() == Table::Elements && self.known(row).is_none());
+        let mut rows = Vec::with_capacity(wanted.len());
+        for row in wanted {
+            if row.table() == Table::Elements && self.known(store, &row)?.is_none() {
+                rows.push(row);
+            }
+        }
         if rows.len() < 2 {
             return Ok(());
-        }
-        if self.is_live() {
-            let state = store.state();
-            rows.retain(|row| !state.hot().contains(row));
         }
         rows.sort_unstable();
         rows.dedup();
         let bytes_max = self.read_budget() / 2;
-        let snapshot = match &self.base {
-            Base::Snapshot(snapshot) => Some(&**snapshot),
-            _ => None,
+        let read = |rows: &[RowKey], snapshot: Option<&ColdSnapshot>| {
+            if are_neighbours && rows.len() >= NEIGHBOURS_MIN {
+                store.cold.get_neighbours(rows, bytes_max, snapshot)
+            } else {
+                store.cold.read_ahead(rows, bytes_max, snapshot)
+            }
         };
-        let values = if are_neighbours && rows.len() >= NEIGHBOURS_MIN {
-            store.cold.get_neighbours(&rows, bytes_max, snapshot)?
-        } else {
-            store.cold.read_ahead(&rows, bytes_max, snapshot)?
+        let values = match (self.reader_of(&rows[0]), &self.base) {
+            (Some(reader), _) => reader.read_ahead(store, &mut rows, read)?,
+            (None, Base::Live(_) | Base::View(_)) => {
+                let state = store.state();
+                rows.retain(|row| !state.hot().contains(row));
+                drop(state);
+                read(&rows, None)?
+            }
+            (None, Base::Snapshot(snapshot)) => read(&rows, Some(&**snapshot))?,
+            (None, Base::Staging(_)) => read(&rows, None)?,
         };
         self.disk_reads += values.len() as u64;
         rows.into_iter().zip(values).for_each(|(row, value)| self.remember(row, value));
         Ok(())
+    }
+
+    /// About `most` rows under `prefix`, from `from` on.
+    pub fn scan(
+        &self,
+        store: &Store,
+        session: &mut Session,
+        (prefix, from): (&RowKey, &RowKey),
+        most: usize,
+    ) -> Result<Page> {
+        let mut page = match (self.reader_of(prefix), &self.base) {
+            (Some(reader), _) => reader.scan(store, session, (prefix, from), most)?,
+            (None, Base::Snapshot(snapshot)) => {
+                Page::read_with(snapshot.new_reads(), &store.cold, prefix, from, most)?
+            }
+            (None, _) => {
+                let (page, position) = store.scan(prefix, from, most)?;
+                session.observe(position);
+                page
+            }
+        };
+        self.writes.overlay(store, &mut page, (prefix, from), most)?;
+        Ok(page)
     }
 
     fn read_budget(&self) -> usize {
@@ -257,43 +333,70 @@ impl Workspace {
         self.reads.put(row, value);
     }
 
-    fn writes_for(&mut self, row: &RowKey) -> &mut Writes {
-        if self.has_spilled(row).is_some() { &mut self.private } else { &mut self.shared }
+    pub fn forget_reads(&mut self) {
+        self.reads.clear();
+        self.read_bytes = 0;
     }
 
     pub fn put(&mut self, store: &Store, row: &RowKey, value: Value) -> Result<(), Failure> {
         if let Some((row, old)) = self.reads.pop_entry(row) {
             self.read_bytes -= weight(&row, &old);
         }
-        self.writes_for(row).insert(row, value);
-        if self.private.exceeds(self.budget) { self.spill(store) } else { Ok(()) }
+        self.writes.put(row, value);
+        self.spill_excess(store)
     }
 
-    /// Does nothing and returns `None` unless the row is among the writes.
-    pub fn splice(&mut self, row: &RowKey, range: Range<usize>, inserted: &[u8]) -> Option<Value> {
-        let writes = self.writes_for(row);
-        let value = writes.rows.get_mut(row)?;
-        writes.bytes -= value.heap_size();
-        value.splice(range, inserted);
-        writes.bytes += value.heap_size();
-        Some(value.clone())
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.shared.exceeds(self.budget)
-    }
-
-    pub fn spill(&mut self, store: &Store) -> Result<(), Failure> {
-        store.check_space(self.private.bytes as u64)?;
-        store.cold.pace();
-        let mut batch = store.cold.batch(self.private.bytes);
-        for (row, value) in std::mem::take(&mut self.private).rows {
-            if self.new_ids.insert(row.owner(), true) == Some(false) && self.is_live() {
-                batch.put(&PendingWork::Construction.row(row.owner()), &Value::MARK);
-            }
-            batch.put(&row, &value);
+    /// Spills the rows and the commands for replicas, if they have outgrown their share of memory.
+    pub fn spill_excess(&mut self, store: &Store) -> Result<(), Failure> {
+        if self.writes.private_exceed() {
+            self.writes.spill_private(store, matches!(self.base, Base::Staging(_)))?;
         }
-        batch.commit()
+        // A bulk removal commits a step at half this size, and then never spills.
+        if self.may_spill && self.removal.is_none() && self.writes.shared_exceed(2) {
+            self.writes.spill_shared(store)?;
+        }
+        self.spill_outgoing(store)
+    }
+
+    pub fn spill_outgoing(&mut self, store: &Store) -> Result<(), Failure> {
+        if self.may_spill && self.outgoing.should_spill(self.budget) {
+            make_room(store, self.budget)?;
+            self.outgoing.spill(&store.cold, || begin_construction(store))?;
+        }
+        Ok(())
+    }
+
+    pub fn begin_nested(&mut self) -> Savepoint {
+        self.writes.begin_layer();
+        Savepoint {
+            changes: self.changes.len(),
+            outgoing: self.outgoing.mark(),
+            expired: self.expired,
+            databases: self.databases.clone(),
+        }
+    }
+
+    /// Keeps what the innermost nested command has done.
+    pub fn keep_nested(&mut self, store: &Store) -> Result<(), Failure> {
+        self.writes.keep_layer();
+        // Changes spill only between commands, since a running one may still amend its own.
+        if self.changes.size() > CHANGES_BYTES_MAX.min(self.budget) {
+            self.earlier_changes.take_from(&mut self.changes, store.path())?;
+        }
+        self.spill_excess(store)
+    }
+
+    /// Takes back what the innermost nested command has done.
+    pub fn roll_back(&mut self, store: &Store, to: Savepoint) -> Result<(), Failure> {
+        if self.writes.drop_layer(store)? {
+            self.forget_reads();
+        }
+        self.earlier_changes.truncate(&mut self.changes, to.changes);
+        self.expired = to.expired;
+        self.databases = to.databases;
+        self.outgoing.read_back(&store.cold, to.outgoing)?;
+        self.outgoing.truncate(to.outgoing);
+        Ok(())
     }
 
     /// Only in a staged load.
@@ -303,55 +406,47 @@ impl Workspace {
     }
 
     /// Ends the transaction of one staged key, and returns the key's row if it has one. Counts and
-    /// the expiry index are later derived from that row. The key's other rows wait for the next
-    /// spill.
+    /// the expiry index are later derived from that row.
     pub fn take_staged_key(&mut self) -> Option<(RowKey, Value)> {
-        let mut key = None;
-        while let Some((row, value)) = self.shared.rows.pop_first() {
-            match row.table() {
-                Table::Keys => key = value.present().map(|value| (row, value)),
-                Table::Expiry | Table::Uses => {}
-                Table::Elements | Table::PendingWork => self.private.insert(&row, value),
-            }
-        }
-        self.shared.bytes = 0;
-        self.new_ids.clear();
-        self.counts.clear();
-        self.changes.truncate(0);
-        key
+        self.databases.counts.clear();
+        self.changes.clear();
+        self.writes.take_staged_key()
     }
 
-    fn spilled_ids(&self) -> impl Iterator<Item = Id> {
-        self.new_ids.iter().filter(|(_, has_spilled)| **has_spilled).map(|(id, _)| *id)
+    /// The collections in the cold tier that are garbage unless the transaction commits.
+    fn constructions(&self) -> impl Iterator<Item = Id> {
+        self.writes.constructions().chain(self.outgoing.spill_id())
     }
 
-    /// Makes spilled rows durable, as they must be before the journal refers to them.
+    /// Makes what has spilled durable, as it must be before the journal refers to it.
     pub fn prepare(&mut self, store: &Store) -> Result<(), Failure> {
-        // A step of a bulk removal stays below this size, so it is never refused for lack of space.
-        if self.shared.bytes > 2 * self.budget {
-            store.check_journal_space(self.shared.bytes as u64)?;
-        }
-        if self.spilled_ids().next().is_none() {
-            return Ok(());
-        }
-        self.spill(store)?;
-        store.cold.flush()
+        self.spill_excess(store)?;
+        self.prepare_step(store)
     }
 
-    /// Applies what was prepared, as one transaction.
+    /// Like [`Workspace::prepare`], but it begins no spill of rows, since a step cannot have one.
+    pub fn prepare_step(&mut self, store: &Store) -> Result<(), Failure> {
+        self.spill_outgoing(store)?;
+        self.writes.finish_spilling(store)?;
+        // A step of a bulk removal stays below this size, so it is never refused for lack of space.
+        if self.writes.shared_bytes() > 2 * self.budget {
+            store.check_journal_space(self.writes.shared_bytes() as u64)?;
+        }
+        if self.constructions().next().is_some() {
+            store.cold.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Commits what was prepared, as one transaction. The rows of a spill are yet to be applied.
     pub fn commit(&mut self, state: &mut State) {
-        assert!(self.is_live(), "only live data is changed by a commit");
-        for id in self.spilled_ids() {
-            state.put(&PendingWork::Construction.row(id), Value::ABSENT, OnDisk::Unknown);
+        assert!(matches!(self.base, Base::Live(_)), "only live data is changed by a commit");
+        self.writes.commit(state);
+        let Databases { replaced, counts } = std::mem::take(&mut self.databases);
+        for database in replaced {
+            state.set_database(database);
         }
-        self.new_ids.clear();
-        for (row, value) in std::mem::take(&mut self.private).rows {
-            state.put(&row, value, OnDisk::No);
-        }
-        for (row, value) in std::mem::take(&mut self.shared).rows {
-            state.put(&row, value, OnDisk::Unknown);
-        }
-        for (db, keys, expiring_keys) in self.counts.drain(..) {
+        for (db, keys, expiring_keys) in counts {
             state.count(db, keys, expiring_keys);
         }
         let Expired { keys, fields, evicted_keys } = std::mem::take(&mut self.expired);
@@ -359,12 +454,22 @@ impl Workspace {
         expired.keys += keys;
         expired.fields += fields;
         expired.evicted_keys += evicted_keys;
-        state.count_disk_reads(std::mem::take(&mut self.disk_reads));
+        if let Some(id) = self.outgoing.spill_id() {
+            // The sweeper meets this only after a checkpoint, which first writes the backlog.
+            state.put(&PendingWork::Construction.row(id), Value::ABSENT, OnDisk::Unknown);
+            state.put(&PendingWork::DeadCollection.row(id), Value::MARK, OnDisk::No);
+        }
+        let outgoing = std::mem::take(&mut self.outgoing);
         let is_unwanted = self.is_unrepeatable && state.log_writer().role == Role::Standalone;
-        if !self.outgoing.is_empty() && !is_unwanted {
-            *state.outgoing_mut() = std::mem::take(&mut self.outgoing);
+        if !outgoing.is_empty() && !is_unwanted {
+            *state.outgoing_mut() = outgoing;
         }
         state.commit();
+    }
+
+    /// Whether rows or changes have spilled, and so take further holds of the lock after the commit.
+    pub fn commits_in_steps(&self) -> bool {
+        self.writes.spill().is_some() || !self.earlier_changes.is_empty()
     }
 
     /// Whether the replication term has changed since the transaction began, so that it must run
@@ -377,12 +482,15 @@ impl Workspace {
 
     /// Whether there are writes to commit, and no earlier step has committed.
     pub fn has_first_writes(&self) -> bool {
-        (!self.shared.rows.is_empty() || !self.outgoing.is_empty()) && self.removal.is_none()
+        let has_writes = self.writes.has_shared_rows()
+            || !self.outgoing.is_empty()
+            || !self.databases.replaced.is_empty();
+        has_writes && self.removal.is_none()
     }
 
     /// Hands whatever has spilled to the sweeper.
     pub fn abandon(&self, store: &Store) {
-        if let Err(failure) = mark_dead(&store.cold, self.spilled_ids()) {
+        if let Err(failure) = mark_dead(&store.cold, self.constructions()) {
             tracing::warn!("an abandoned result stays on disk until the next start: {failure}");
         }
     }

@@ -95,7 +95,7 @@ fn the_expirer_removes_fields_in_steps_and_says_so() {
     assert_eq!(steps, 4);
     store.write_locked(|txn| {
         let hash = Hash::open(txn, KEY)?;
-        assert!(txn.changes().is_empty());
+        assert!(txn.change_count() == 0);
         assert_eq!(hash.stored_len(), live.len() as u64);
         assert!(hash.entry.element_deadline() > Some(txn.now()));
         assert_holds(txn, &live)

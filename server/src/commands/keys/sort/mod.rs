@@ -151,7 +151,12 @@ fn refuse_patterns(mut args: Args<'_>, form: Form) -> Outcome {
 }
 
 /// Parses the request, and opens its source.
-fn begin<'a>(view: &mut View<'_>, mut args: Args<'a>, form: Form) -> Outcome<(Sort<'a>, Source)> {
+fn begin<'a>(
+    view: &mut View<'_>,
+    mut args: Args<'a>,
+    form: Form,
+    out: &Output,
+) -> Outcome<(Sort<'a>, Source)> {
     let key = args.bytes()?;
     let mut sort = Sort::parse(args, form, true)?;
     for pattern in sort.gets.iter().chain(sort.is_sorted.then_some(&sort.by)) {
@@ -161,8 +166,8 @@ fn begin<'a>(view: &mut View<'_>, mut args: Args<'a>, form: Form) -> Outcome<(So
     }
     let source = Source::of(view.open(key)?)?;
     // A set has no order of its own. So, as in Redis, it is sorted alphabetically even if `BY`
-    // turned sorting off, when the result is stored or the command runs alone, as in a script.
-    let must_repeat = sort.target_key.is_some() || view.is_alone();
+    // turned sorting off, when the result is stored or a script asks.
+    let must_repeat = sort.target_key.is_some() || out.is_for_script();
     if !sort.is_sorted && matches!(source, Source::Set(_)) && must_repeat {
         sort.is_sorted = true;
         sort.is_alphabetical = true;
@@ -184,14 +189,15 @@ fn reply(view: &mut View<'_>, sort: &Sort<'_>, source: &Source, out: &mut Output
 }
 
 fn sort_ro(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let (sort, source) = begin(view, args, Form::ReadOnly)?;
+    let (sort, source) = begin(view, args, Form::ReadOnly, out)?;
     reply(view, &sort, &source, out)
 }
 
 fn sort(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    let (mut sort, source) = begin(txn, args, Form::MayStore)?;
+    let (mut sort, source) = begin(txn, args, Form::MayStore, out)?;
     let Some(target_key) = sort.target_key else { return reply(txn, &sort, &source, out) };
     let mut target = txn.open_target(target_key)?;
+    txn.lend_sources(&target);
     sort.old_target = Some(target.clone());
     target.delete(txn)?;
     // Replicas get the result rather than the `SORT`, since their order could differ with the

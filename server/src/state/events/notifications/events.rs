@@ -61,7 +61,8 @@ pub fn each<'a>(
                 emit(event(Classes::MISS, "keymiss"));
                 continue;
             }
-            Cause::Replaced | Cause::Read | Cause::ReadOthers => continue,
+            Cause::Replaced | Cause::Message => continue,
+            Cause::Read | Cause::Outdated | Cause::ReadOthers => continue,
         };
         let Some(kind) = after.or(before) else { continue };
         let name = Some(name).filter(|name| !name.is_empty());

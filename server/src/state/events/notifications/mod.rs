@@ -1,11 +1,12 @@
 //! Keyspace notifications. They derive from a transaction's list of changes once it has committed,
-//! so no handler publishes any, and what is rolled back is never published.
+//! so no handler publishes any, and what is rolled back is never published. A detached
+//! transaction's own messages are in that list too.
 
 mod events;
 
 use std::ops::Range;
 
-use thermocline_storage::{Locked, Txn};
+use thermocline_storage::{Cause, Locked, Txn};
 
 use self::events::Event;
 use crate::settings::keyspace_events::Classes;
@@ -23,12 +24,48 @@ pub fn begin(command: &Command, txn: &mut Txn<'_>) {
     txn.count_lookups(command.flags.contains(Flags::COUNTS_LOOKUPS));
 }
 
+/// Lists a message among the transaction's changes, as `topic (1) | channel length (8) | channel |
+/// message`.
+pub fn defer_message(txn: &mut Txn<'_>, topic: Topic, channel: &[u8], message: &[u8]) {
+    let len = channel.len().to_le_bytes();
+    txn.events().note_message(&[&[topic as u8][..], &len, channel, message].concat());
+}
+
 /// Publishes the events for the range `stretch` of the latest transaction's list of changes.
 #[inline]
-pub fn publish(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) {
+pub fn publish(server: &Server, locked: &mut Locked<'_>, mut stretch: Range<usize>) {
+    if locked.changes().may_have_messages() {
+        stretch.start = publish_messages(server, locked, stretch.clone());
+    }
     if !stretch.is_empty() && locked.options().notes_writes {
         publish_events(server, locked, stretch);
     }
+}
+
+/// Publishes the deferred messages in `stretch`, each after the events that came before it. Returns
+/// the place after the last.
+#[cold]
+fn publish_messages(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) -> usize {
+    let position = locked.queue_log();
+    let mut start = stretch.start.max(locked.changes().places().start);
+    for place in start..stretch.end {
+        let is_message = |(cause, ..): &(Cause, u32, &[u8])| *cause == Cause::Message;
+        let Some((.., listed)) = locked.changes().causes(place..place + 1).find(is_message) else {
+            continue;
+        };
+        let listed = listed.to_vec();
+        if locked.options().notes_writes {
+            publish_events(server, locked, start..place);
+        }
+        start = place + 1;
+        let (len, rest) = listed[1..].split_first_chunk().expect("it was listed with a length");
+        let (channel, message) = rest.split_at(usize::from_le_bytes(*len));
+        let topic = Topic::ALL[usize::from(listed[0])];
+        server.channels.publish(topic, channel, message, |mailbox, push| {
+            mailbox.post(Letter::Push(push), position);
+        });
+    }
+    start
 }
 
 fn publish_events(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) {

@@ -2,7 +2,7 @@
 //!
 //! A tracked read is recorded in its transaction's list of changes, which is processed in order
 //! within the hold of the lock that commits it. So no write can slip in before the read is
-//! remembered. An invalidation goes through the mailbox, so it follows the reply that it
+//! remembered, except beside a long reader, whose read is then invalidated at once. An invalidation goes through the mailbox, so it follows the reply that it
 //! invalidates.
 
 mod prefixes;
@@ -212,6 +212,9 @@ impl Table {
                 (Cause::Replaced, _) if !is_just_flushed => self.invalidate_all(|_| true, due),
                 (Cause::Read, Some(id)) => {
                     self.readers.add(key, id, |id| self.trackers.contains_key(&id));
+                }
+                (Cause::Outdated, Some(id)) => {
+                    due.push((id, Push::invalidation([key].into_iter())))
                 }
                 (Cause::ReadOthers, _) => has_read_others = true,
                 _ => {}

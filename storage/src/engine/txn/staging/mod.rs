@@ -129,7 +129,7 @@ impl Staging {
         let Self { mut staged, keys, .. } = self;
         let Staged { store, workspace, databases } = &mut staged;
         if !databases.is_empty() {
-            workspace.spill(store)?;
+            workspace.writes.spill_private(store, true)?;
             // A table file is durable as soon as it is added, so the blocks' marks must be durable
             // first.
             store.cold.flush()?;
