@@ -171,8 +171,12 @@ pub trait ReplyWriter {
                 Protocol::Resp3 => self.raw(&Line::new(b',', number as i64)),
             };
         }
-        let text = format_f64(number);
-        if self.is_resp3() { text_line(self, b",", &text) } else { self.bulk(&*text) }
+        self.double_text(&format_f64(number));
+    }
+
+    /// A double that has been formatted already.
+    fn double_text(&mut self, text: &[u8]) {
+        if self.is_resp3() { text_line(self, b",", text) } else { self.bulk(text) }
     }
 
     fn boolean(&mut self, value: bool) {

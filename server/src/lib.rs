@@ -37,4 +37,4 @@ pub use state::command;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The Redis whose commands are served, for clients that check.
-const REDIS_VERSION: &str = "7.4.0";
+const REDIS_VERSION: &str = "8.8.0";

@@ -27,6 +27,15 @@ impl Point {
         self.longitude.abs() <= LONGITUDE_MAX && self.latitude.abs() <= LATITUDE_MAX
     }
 
+    /// The nearest point that lies in a cell of the grid.
+    pub fn within_the_grid(self) -> Self {
+        let inside = |degrees: f64, max: f64| degrees.clamp(-max, max - 1e-9);
+        Self {
+            longitude: inside(self.longitude, LONGITUDE_MAX),
+            latitude: inside(self.latitude, LATITUDE_MAX),
+        }
+    }
+
     pub fn score(self) -> f64 {
         Cell::around(self, LEVEL_MAX).hash() as f64
     }
@@ -68,6 +77,14 @@ impl Cell {
     pub fn around(point: Point, level: u32) -> Self {
         let column = index(point.longitude, LONGITUDE_MAX, level);
         Self { column, row: index(point.latitude, LATITUDE_MAX, level), level }
+    }
+
+    /// Whether both points lie in this cell or its eight neighbours, without wrapping around.
+    pub fn adjoins_both(self, first: Point, second: Point) -> bool {
+        [first, second].into_iter().all(|point| {
+            let other = Self::around(point, self.level);
+            self.column.abs_diff(other.column) <= 1 && self.row.abs_diff(other.row) <= 1
+        })
     }
 
     /// The cell so many steps away. The grid wraps around in both directions.

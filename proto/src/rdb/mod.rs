@@ -41,7 +41,10 @@ pub use self::libraries::{LibrariesError, dump_libraries, read_libraries};
 pub use self::module::ModuleWriter;
 pub use self::packed::{Text, Texts};
 pub use self::payload::{Payload, PayloadWriter};
-pub use self::piece::{Consumer, Fields, Group, History, Kind, Node, Pending, Piece, StreamId};
+pub use self::piece::{
+    Consumer, Fields, Group, History, Kind, MessageCounts, Node, Pending, Piece, ProducerLimits,
+    StreamId,
+};
 pub use self::reader::{Reader, Record};
 pub use self::stream_writer::StreamWriter;
 pub use self::value_reader::Value;

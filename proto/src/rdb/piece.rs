@@ -48,7 +48,8 @@ pub enum Piece<'a> {
     Chain(&'a Chain),
 
     // A stream is: { Entry ..., Node } ..., History, { Group, Pending ...,
-    // { Consumer, Owned ... } ..., Released ... } ..., and then perhaps Producers.
+    // { Consumer, Owned ... } ..., Released ... } ..., and then perhaps ProducerLimits,
+    // Message ..., MessageCounts.
     Entry {
         id: StreamId,
         fields: Fields<'a>,
@@ -66,8 +67,14 @@ pub enum Piece<'a> {
     Owned(StreamId),
     /// A pending entry that belongs to nobody.
     Released(StreamId),
-    /// How many producers had ids recorded by `XADD IDMP`. The ids are not passed on.
-    Producers(u64),
+    ProducerLimits(ProducerLimits),
+    /// The entry that an idempotent producer added under a `name` of its own.
+    Message {
+        producer: &'a [u8],
+        name: &'a [u8],
+        id: StreamId,
+    },
+    MessageCounts(MessageCounts),
 }
 
 /// The name and the value of each field of a stream's entry.
@@ -129,4 +136,29 @@ pub struct Consumer<'a> {
     pub name: &'a [u8],
     pub seen_at: u64,
     pub active_at: Option<u64>,
+}
+
+/// How long a stream remembers an idempotent producer's messages, and how many of each producer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProducerLimits {
+    pub seconds: u64,
+    pub messages: u64,
+}
+
+impl ProducerLimits {
+    /// The greatest that Redis allows. The least are 1.
+    pub const MAX: Self = Self { seconds: 86_400, messages: 10_000 };
+}
+
+impl Default for ProducerLimits {
+    fn default() -> Self {
+        Self { seconds: 100, messages: 100 }
+    }
+}
+
+/// How many messages of idempotent producers a stream has ever added, and refused as repeated.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct MessageCounts {
+    pub added: u64,
+    pub duplicates: u64,
 }

@@ -17,7 +17,10 @@ use std::io::BufRead;
 use super::error::Problem;
 use super::input::Input;
 use super::packed::{Container, Items};
-use super::{Consumer, Fields, Group, History, Node, Pending, Piece, StreamId, codes};
+use super::{
+    Consumer, Fields, Group, History, MessageCounts, Node, Pending, Piece, ProducerLimits,
+    StreamId, codes,
+};
 
 const IS_DELETED: i64 = 1;
 pub(super) const HAS_SAME_NAMES: i64 = 2;
@@ -72,10 +75,7 @@ pub(super) fn read<E: From<Problem>>(
     visit(Piece::History(history))?;
     (0..input.length()?).try_for_each(|_| read_group(input, code, buffer, visit))?;
     if code >= codes::STREAM_4 {
-        let producers = skip_producers(input, buffer)?;
-        if producers > 0 {
-            visit(Piece::Producers(producers))?;
-        }
+        read_producers(input, buffer, visit)?;
     }
     Ok(())
 }
@@ -164,15 +164,27 @@ fn read_group<E: From<Problem>>(
     Ok(())
 }
 
-fn skip_producers(input: &mut Input<impl BufRead>, buffer: &mut Vec<u8>) -> Result<u64, Problem> {
-    input.skip_lengths(2)?;
-    let producers = input.length()?;
-    for _ in 0..producers {
-        input.string(buffer)?;
+fn read_producers<E: From<Problem>>(
+    input: &mut Input<impl BufRead>,
+    buffer: &mut Vec<u8>,
+    visit: &mut impl FnMut(Piece<'_>) -> Result<(), E>,
+) -> Result<(), E> {
+    let limits = ProducerLimits { seconds: input.length()?, messages: input.length()? };
+    let most = ProducerLimits::MAX;
+    if !(1..=most.seconds).contains(&limits.seconds)
+        || !(1..=most.messages).contains(&limits.messages)
+    {
+        return Err(Problem::Damaged("a stream's limits for producers are out of range").into());
+    }
+    visit(Piece::ProducerLimits(limits))?;
+    for _ in 0..input.length()? {
+        let producer = input.owned_string()?;
         for _ in 0..input.length()? {
-            input.string(buffer)?;
-            input.id()?;
+            let name = input.string(buffer)?;
+            visit(Piece::Message { producer: &producer, name, id: input.id()? })?;
         }
     }
-    input.skip_lengths(2).map(|()| producers)
+    let added = input.length()?.min(COUNT_MAX);
+    let duplicates = input.length()?.min(COUNT_MAX);
+    visit(Piece::MessageCounts(MessageCounts { added, duplicates }))
 }

@@ -5,10 +5,7 @@ use std::io::{self, Write};
 use super::listpack::Listpack;
 use super::output::Output;
 use super::stream_reader::{HAS_SAME_NAMES, halves};
-use super::{Consumer, Group, History, Pending, StreamId, codes};
-
-/// Redis's `stream-idmp-duration` and `stream-idmp-maxsize`, no producers, and two counts of zero.
-const NO_PRODUCERS: [u64; 5] = [100, 100, 0, 0, 0];
+use super::{Consumer, Group, History, MessageCounts, Pending, ProducerLimits, StreamId, codes};
 
 pub struct StreamWriter<'w, W> {
     out: &'w mut Output<W>,
@@ -137,13 +134,29 @@ impl<'w, W: Write> StreamWriter<'w, W> {
         self.out.bytes(&id.to_be_bytes())
     }
 
-    /// Ends the stream, after its last group.
-    pub fn finish(self) {
-        if self.code >= codes::STREAM_4 {
-            for number in NO_PRODUCERS {
-                self.out.length(number);
-            }
+    /// Whether the stream's last group is followed by its idempotent producers.
+    pub fn has_producers(&self) -> bool {
+        self.code >= codes::STREAM_4
+    }
+
+    pub fn producers(&mut self, limits: ProducerLimits, count: u64) {
+        for number in [limits.seconds, limits.messages, count] {
+            self.out.length(number);
         }
+    }
+
+    pub fn producer(&mut self, name: &[u8], messages: u64) -> io::Result<()> {
+        self.out.string(name).map(|()| self.out.length(messages))
+    }
+
+    pub fn message(&mut self, name: &[u8], id: StreamId) -> io::Result<()> {
+        self.out.string(name).map(|()| self.id(id))
+    }
+
+    /// Ends the stream, after its last producer.
+    pub fn message_counts(&mut self, counts: MessageCounts) {
+        self.out.length(counts.added);
+        self.out.length(counts.duplicates);
     }
 
     fn id(&mut self, id: StreamId) {

@@ -10,7 +10,7 @@ pub enum Version {
     Redis72 = 11,
     /// Adds the deadlines of hash fields.
     Redis74 = 12,
-    /// Adds pending entries that belong to no consumer.
+    /// Adds pending entries that belong to no consumer, and idempotent producers.
     Redis88 = 14,
     /// Holds what [`Version::Redis74`] does, for Valkey alone.
     Valkey9 = 80,

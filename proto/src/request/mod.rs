@@ -92,6 +92,23 @@ impl<'a> Request<'a> {
         Request { bytes: self.bytes, spans: &self.spans[bounds] }
     }
 
+    /// The bytes that [`encode`] makes of it.
+    pub fn encoded_len(&self) -> usize {
+        let header = |number: usize| number.checked_ilog10().unwrap_or(0) as usize + 4;
+        header(self.len())
+            + self.iter().map(|word| header(word.len()) + word.len() + 2).sum::<usize>()
+    }
+
+    /// No less than [`Request::encoded_len`], and found in constant time.
+    #[inline]
+    pub fn encoded_len_bound(&self) -> usize {
+        /// A header with ten digits, and the line end after a word.
+        const FRAMING_MAX: usize = 15;
+        let ends = self.spans.first().zip(self.spans.last());
+        let words = ends.map_or(0, |(first, last)| last.end.saturating_sub(first.start));
+        words + FRAMING_MAX * (self.len() + 1)
+    }
+
     pub fn to_owned(&self) -> OwnedRequest {
         let mut owned = OwnedRequest {
             bytes: Vec::with_capacity(self.spans.iter().map(Span::len).sum()),

@@ -10,7 +10,6 @@ mod json;
 mod keys;
 mod list;
 mod modules;
-mod primary_only;
 pub mod scripts;
 pub mod session;
 mod set;

@@ -49,7 +49,7 @@ pub fn choose_version(snapshot: &Snapshot, contents: &Contents) -> Result<Versio
         });
         outcome.map_err(explain)?;
     }
-    if contents.is_for_valkey && version >= Version::Redis74 {
+    if contents.is_for_valkey && version == Version::Redis74 {
         version = Version::Valkey9;
     }
     Ok(version)

@@ -10,7 +10,7 @@ use crate::io::reply_buffer::Mark;
 use crate::state::clients::Replies;
 use crate::state::clients::profile::ClientState;
 use crate::state::command::{self, Command, Flags, Outcome};
-use crate::state::stats::{Sample, Tier, Trace};
+use crate::state::stats::{self, Sample, Tier, Trace};
 
 /// Times a pipeline's commands with one reading of the clock each: the end of one command is the
 /// start of the next. A command that has to run again is timed from its first try.
@@ -104,6 +104,8 @@ impl Executor<'_> {
     #[inline]
     fn advance(&mut self, mark: Mark, is_push: bool) {
         self.count_errors();
+        let request = self.requests.get(self.next);
+        stats::note_sizes(self.server, &self.client.mailbox, request, self.output.len_since(mark));
         self.is_muted = self.client.replies != Replies::On;
         if self.is_muted {
             if !is_push {

@@ -33,6 +33,7 @@ impl Executor<'_> {
                     self.end_wait(mark);
                 }
                 Letter::Turn(key) => self.wait.give_turn(key),
+                Letter::Retry(time) => self.wait.retry_at = Some(time),
                 Letter::Dismissal => self.client.is_closing = true,
             }
         }

@@ -16,12 +16,17 @@ use crate::state::command::{self, Command, Error, Flags, Outcome};
 use crate::state::events::blocking::{Attempt, Block, Waiter};
 use crate::state::server::Server;
 
+/// How long a timed retry is put off while writes are paused.
+const PAUSED_RETRY_DELAY: Duration = Duration::from_millis(100);
+
 /// The command that the client is blocked in, if any. No other runs meanwhile.
 #[derive(Default)]
 pub struct Wait {
     waiter: Option<Arc<Waiter>>,
     /// The key that is reserved for the command, which now has to run on the client's own task.
     turn: Option<Box<[u8]>>,
+    /// See [`Block::retried_after`].
+    pub retry_at: Option<Instant>,
 }
 
 impl Wait {
@@ -110,10 +115,21 @@ impl Executor<'_> {
         block: Block,
     ) {
         assert!(!self.wait.is_on(), "a blocked client runs no command");
+        self.wait.retry_at = block.retry_time();
         let Self { client, session, requests, output, .. } = &*self;
         let request = requests.get(self.next);
         let waiter = Waiter::new(command, request, block, session.db, output.protocol, client);
         self.wait.waiter = Some(self.server.waiters.join(locked, waiter));
+    }
+
+    /// Tries the blocked command again, if the time for that has come. Its reply comes by mail.
+    pub fn retry_if_due(&mut self) {
+        let Some(waiter) = &self.wait.waiter else { return };
+        if self.wait.retry_at.take_if(|time| *time <= Instant::now()).is_some()
+            && !self.server.waiters.retry(self.server, waiter)
+        {
+            self.wait.retry_at = Some(Instant::now() + PAUSED_RETRY_DELAY);
+        }
     }
 
     pub fn time_out(&mut self) {

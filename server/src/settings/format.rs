@@ -214,8 +214,9 @@ pub(super) struct EventClasses;
 
 impl Format<Classes> for EventClasses {
     fn parse(&self, text: &[u8]) -> Result<Classes, String> {
-        Classes::parse(text)
-            .ok_or_else(|| "Invalid event class character. Use 'Ag$lshzxeKEtmdn'.".to_owned())
+        Classes::parse(text).ok_or_else(|| {
+            "Invalid event class character. Use 'Ag$lshzxeKEtmdnocaSTIV'.".to_owned()
+        })
     }
 
     fn print(&self, classes: &Classes) -> String {

@@ -243,6 +243,12 @@ settings! {
         slowlog_log_slower_than: i64 = 10_000, Changeable, Integer(-1..=i64::MAX);
     "slowlog-max-len" | "commandlog-slow-execution-max-len" =>
         slowlog_max_len: usize = 128, Changeable, COUNT;
+    "commandlog-request-larger-than" =>
+        commandlog_request_larger_than: i64 = 1 << 20, Changeable, Integer(-1..=i64::MAX);
+    "commandlog-reply-larger-than" =>
+        commandlog_reply_larger_than: i64 = 1 << 20, Changeable, Integer(-1..=i64::MAX);
+    "commandlog-large-request-max-len" => commandlog_large_request_max_len: usize = 128, Changeable, COUNT;
+    "commandlog-large-reply-max-len" => commandlog_large_reply_max_len: usize = 128, Changeable, COUNT;
     "slowlog-entry-max-argc" =>
         slowlog_entry_max_argc: usize = 32, Changeable, Integer(2..=i32::MAX as i64);
     "slowlog-entry-max-string-len" =>
@@ -273,6 +279,8 @@ settings! {
         Changeable, Integer(i32::MIN as i64..=i32::MAX as i64);
     "stream-node-max-entries" => stream_node_max_entries: u64 = 100, Changeable, COUNT;
     "stream-node-max-bytes" => stream_node_max_bytes: u64 = 4096, Changeable, SIZE;
+    "stream-idmp-duration" => stream_idmp_duration: u64 = 100, Changeable, Integer(1..=86_400);
+    "stream-idmp-maxsize" => stream_idmp_maxsize: u64 = 100, Changeable, Integer(1..=10_000);
     "hll-sparse-max-bytes" => hll_sparse_max_bytes: usize = 3000, Changeable, SIZE;
 
     /// The bytes in one node of the on-disk index of a large collection.

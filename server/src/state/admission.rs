@@ -63,6 +63,7 @@ pub fn check(
     candidate.check_scriptable()?;
     candidate.check_access()?;
     candidate.check_script_terms()?;
+    candidate.check_redirection()?;
     candidate.check_role()?;
     candidate.check_disk_space()?;
     candidate.check_replication()?;
@@ -136,6 +137,24 @@ impl Candidate<'_> {
             return Err("ERR Write commands are not allowed from read-only scripts.".into());
         }
         terms.refusals.check_in_script(self.command)
+    }
+
+    /// A replica sends a client that follows redirects to its primary.
+    #[inline]
+    fn check_redirection(&self) -> Outcome {
+        if !self.client.follows_redirects || matches!(self.caller, Caller::Script(_)) {
+            return Ok(());
+        }
+        let needs_primary = |command: &Command| {
+            let is_read = command.flags.contains(Flags::READONLY);
+            command.is_write() || (is_read && !self.client.reads_from_replica)
+        };
+        match self.runs_any(needs_primary).then(|| self.server.replication.upstream()).flatten() {
+            Some(upstream) => {
+                Err(format!("REDIRECT {}:{}", upstream.primary.host, upstream.primary.port).into())
+            }
+            None => Ok(()),
+        }
     }
 
     /// A replica refuses writes.

@@ -219,5 +219,10 @@ pub fn store_options(settings: &Settings) -> Options {
             .filter(|it| !it.is_zero()),
         notes_writes: settings.notify_keyspace_events.are_on(),
         notes_misses: settings.notify_keyspace_events.contains(Classes::MISS),
+        notes_fields: settings.notify_keyspace_events.name_fields(),
+        producer_limits: thermocline_proto::rdb::ProducerLimits {
+            seconds: settings.stream_idmp_duration,
+            messages: settings.stream_idmp_maxsize,
+        },
     }
 }

@@ -60,6 +60,8 @@ pub struct Options {
     /// means no limit.
     pub stream_block_entries: u64,
     pub stream_block_size: u64,
+    /// What a new stream remembers of idempotent producers.
+    pub producer_limits: thermocline_proto::rdb::ProducerLimits,
     pub sparse_hyperloglog_size: usize,
     /// Bytes in a leaf of a ranked index. An inner node holds twice as many.
     pub node_size: usize,
@@ -73,10 +75,12 @@ pub struct Options {
     pub backlog_size: u64,
     /// How long a primary keeps up its stream without a replica; for ever if `None`.
     pub backlog_lifetime: Option<Duration>,
-    /// Whether a transaction's changes should list each write's keyspace event, and (the next
-    /// field) the keys that were looked up and absent.
+    /// Whether a transaction's changes should list each write's keyspace event.
     pub notes_writes: bool,
+    /// Whether they should also list the keys that were looked up and absent.
     pub notes_misses: bool,
+    /// Whether they should also list the hash fields that each event concerns.
+    pub notes_fields: bool,
 }
 
 impl Default for Options {
@@ -94,6 +98,7 @@ impl Default for Options {
             packed_list_size: -2,
             stream_block_entries: 100,
             stream_block_size: 4096,
+            producer_limits: Default::default(),
             sparse_hyperloglog_size: 3000,
             node_size: 1024,
             string_inline_size: 32 * KB,
@@ -104,6 +109,7 @@ impl Default for Options {
             backlog_lifetime: None,
             notes_writes: false,
             notes_misses: false,
+            notes_fields: false,
         }
     }
 }

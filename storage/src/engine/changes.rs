@@ -20,6 +20,8 @@ pub enum Change<'a> {
     FieldsExpired { db: u32, key: &'a [u8], were_last: bool },
     /// The database was flushed or swapped.
     Replaced { db: u32 },
+    /// Clients that are blocked on the key should try again, though its watchers see no change.
+    Signalled { db: u32, key: &'a [u8] },
 }
 
 /// The name of a keyspace event, or empty for none.
@@ -48,6 +50,10 @@ pub enum Cause {
     /// A write that watchers do not see, such as one to a consumer group, or an additional keyspace
     /// event for an earlier write.
     Noted(Write),
+    /// See [`Change::Signalled`].
+    Signalled,
+    /// Not a key, but a hash field that the write or the expiry before it concerns.
+    Field,
     /// The key was looked up, and absent.
     Missed,
     /// A long command has published a message, which takes the key's place. Storage does not read it.
@@ -91,7 +97,8 @@ impl Changes {
                 Some(Change::FieldsExpired { db, key, were_last })
             }
             Cause::Replaced => Some(Change::Replaced { db }),
-            Cause::Noted(_) | Cause::Missed | Cause::Message => None,
+            Cause::Signalled => Some(Change::Signalled { db, key }),
+            Cause::Noted(_) | Cause::Field | Cause::Missed | Cause::Message => None,
             Cause::Read | Cause::Outdated | Cause::ReadOthers => None,
         })
     }
@@ -132,13 +139,21 @@ impl Changes {
         self.len() - 1
     }
 
-    /// Like [`Changes::push`] for a read or a miss. Tells whether there was room.
+    /// Like [`Changes::push`] for a read, a miss or an expired field. Tells whether there was room.
     pub(crate) fn push_read(&mut self, cause: Cause, db: u32, key: &[u8]) -> bool {
         let has_room = self.size() + key.len() <= READS_SIZE_MAX;
         if has_room {
             self.push(cause, db, key);
         }
         has_room
+    }
+
+    /// Lists a signal, unless that would repeat the last thing listed.
+    pub(crate) fn push_signal(&mut self, db: u32, key: &[u8]) {
+        let last = self.causes(self.len().saturating_sub(1)..self.len()).next();
+        if last != Some((Cause::Signalled, db, key)) {
+            self.push(Cause::Signalled, db, key);
+        }
     }
 
     pub(crate) fn push_other_reads(&mut self) {

@@ -28,6 +28,8 @@ pub(crate) struct ExpiringElements {
     /// The elements that are stored, expired or not.
     pub len: fn(&Entry) -> u64,
     pub count_expired: fn(&mut View<'_>, &Entry) -> Result<u64>,
+    /// Names every element in the latest event, before a key whose elements have all expired goes.
+    pub name_all: fn(&mut Txn<'_>, &Entry) -> Result<()>,
     /// Removes about so many of the expired elements, and updates [`Entry::expired_elements`].
     pub remove_expired: fn(&mut Txn<'_>, &mut Entry, u64) -> Result<()>,
 }
@@ -282,6 +284,9 @@ impl Entry {
                 _ => txn.expired().fields += self.expired_elements,
             }
             txn.events().record(cause, self.db, self.name());
+            if cause != Cause::Expired && txn.options().notes_fields {
+                (self.expiring_elements(txn)?.name_all)(txn, self)?;
+            }
             self.propagate(txn, b"DEL", None);
             self.unrecorded(|entry| entry.delete(txn).map(drop))
         } else {

@@ -224,6 +224,7 @@ impl ReadViews {
                         changed[word] |= bit;
                     }
                     Change::Replaced { .. } => changed.fill(u64::MAX),
+                    Change::Signalled { .. } => {}
                 }
             }
         }

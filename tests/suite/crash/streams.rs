@@ -158,6 +158,11 @@ fn xgroup_destroy() -> Result<()> {
     is_atomic("XGROUP DESTROY target g")
 }
 
+#[test]
+fn xcfgset() -> Result<()> {
+    is_atomic("XCFGSET target IDMP-MAXSIZE 1")
+}
+
 /// Kills the server during `command`, which must then have changed `target` wholly or not at all.
 fn is_atomic(command: &str) -> Result<()> {
     let settings = [("index-node-size", "128"), ("stream-node-max-entries", "2")];
@@ -166,10 +171,15 @@ fn is_atomic(command: &str) -> Result<()> {
     let adds = (1..=ENTRIES).map(|order| format!("XADD source 0-{order} order {order}"));
     let reads = (0..ENTRIES / 400).flat_map(|turn| {
         [("greedy".into(), 390), (format!("worker{turn}"), 10)].map(|(name, count)| {
-            format!("XREADGROUP GROUP g {name} COUNT {count} STREAMS source >")
+            format!("XREADGROUP GROUP g {name} COUNT {count} CLAIM 999999999 STREAMS source >")
         })
     });
-    let lines: Vec<_> = adds.chain(["XGROUP CREATE source g 0".into()]).chain(reads).collect();
+    let mut lines: Vec<_> = adds.chain(["XGROUP CREATE source g 0".into()]).chain(reads).collect();
+    if command.starts_with("XCFGSET") {
+        lines.push("XCFGSET source IDMP-DURATION 86400".into());
+        lines
+            .extend((0..ENTRIES / 4).map(|it| format!("XADD source IDMP {} {it} * a b", it % 500)));
+    }
     for lines in lines.chunks(500) {
         let replies = client.pipeline(lines.iter().map(|it| Vec::from_iter(it.split(' '))))?;
         ensure!(!replies.iter().any(Reply::is_error), "cannot fill the stream");
@@ -184,7 +194,7 @@ fn is_atomic(command: &str) -> Result<()> {
     };
     let before = client.run("XINFO STREAM source FULL COUNT 0")?;
     let started_at = start(&mut client)?;
-    ensure!(client.read()?.integer()? > 0, "{command} did nothing");
+    ensure!(!client.read()?.is_error(), "{command} failed");
     let (duration, after) = (started_at.elapsed(), read(&mut client)?);
     ensure!(before != after, "{command} changed nothing");
 

@@ -6,10 +6,12 @@ mod access;
 mod dataset;
 mod draft;
 mod generators;
+mod newest;
 mod notifications;
 mod pair;
 mod replication;
 mod rules;
+mod valkey;
 
 use std::collections::BTreeMap;
 

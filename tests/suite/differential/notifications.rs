@@ -17,7 +17,7 @@ use super::rules::Rule;
 use super::{COMMANDS_DEFAULT, CONFIGURATIONS, SMALL_STREAM_NODES};
 use crate::support::{NO_FSYNC, TINY, abridged, id_of, knob, seed};
 
-const ALL_EVENTS: Settings = &[("notify-keyspace-events", "KEAnm")];
+const ALL_EVENTS: Settings = &[("notify-keyspace-events", "KEAnmocSTIV")];
 const MARK: [&str; 3] = ["PUBLISH", "mark", ""];
 
 #[test]

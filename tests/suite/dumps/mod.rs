@@ -126,7 +126,6 @@ fn what_only_redis_8_has_is_kept_or_refused_by_name() -> Result<()> {
     };
     let before = groups(&mut redis)?;
     copy("s", &mut redis, &mut ours)?;
-    assert!(server.log()?.contains("leaving out the ids of 1 producers"));
     server.kill_and_check()?;
     server.start_again()?;
     let mut ours = server.client()?;
@@ -135,6 +134,8 @@ fn what_only_redis_8_has_is_kept_or_refused_by_name() -> Result<()> {
     }
     copy("s", &mut ours, &mut redis)?;
     assert_eq!(groups(&mut redis)?, before);
+    let repeated = "XADD s IDMP producer message * a 2";
+    assert_eq!(ours.run(repeated)?, redis.run(repeated)?);
     expect(&mut ours, "XCLAIM s g c 0 1-1 JUSTID", r#"["1-1"]"#)?;
 
     for (key, what) in [("array", "the type array"), ("vectors", "the module type vectorset")] {

@@ -11,6 +11,9 @@ use crate::support::expect;
 const FLAGS: &str = "write readonly denyoom admin pubsub noscript blocking stale skip_slowlog fast \
     no_auth movablekeys";
 
+/// Our own command, and those of Redis 8.10.
+const UNKNOWN: [&str; 5] = ["backup", "lmovem", "blmovem", "sunioncard", "sdiffcard"];
+
 /// By name: the arity, flags, key positions and categories.
 fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Result<()> {
     for entry in entries {
@@ -33,18 +36,20 @@ fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Res
 
 #[test]
 fn every_command_is_declared_as_in_redis() -> Result<()> {
-    if skip_without(Program::Redis)? {
+    if skip_without(Program::Redis)? || skip_without(Program::Valkey)? {
         return Ok(());
     }
-    let [ours, theirs] = [Program::Thermocline, Program::Redis].map(|program| -> Result<_> {
-        let (server, mut summaries) = (Server::start(program, &[])?, BTreeMap::new());
-        summarize(server.client()?.run("COMMAND")?.items()?, &mut summaries)?;
-        Ok(summaries)
-    });
-    let (ours, theirs) = (ours?, theirs?);
+    let [ours, redis, valkey] =
+        [Program::Thermocline, Program::Redis, Program::Valkey].map(|program| -> Result<_> {
+            let (server, mut summaries) = (Server::start(program, &[])?, BTreeMap::new());
+            summarize(server.client()?.run("COMMAND")?.items()?, &mut summaries)?;
+            Ok(summaries)
+        });
+    let (ours, mut theirs) = (ours?, valkey?);
+    theirs.extend(redis?);
     // Redis declares no subcommands of DEBUG, and this build of it has no modules.
     let is_ours_alone =
-        |name: &str| name.starts_with("debug") || name == "backup" || name.contains('.');
+        |name: &str| name.starts_with("debug") || UNKNOWN.contains(&name) || name.contains('.');
     let differences: Vec<_> = (ours.iter())
         .filter(|(name, summary)| !is_ours_alone(name) && theirs.get(*name) != Some(summary))
         .map(|(name, summary)| {

@@ -40,6 +40,15 @@ impl LongDouble {
         (!is_out_of_range(text, value.is_infinite(), value.is_zero())).then_some(Self(value))
     }
 
+    /// The greatest finite number.
+    pub fn largest() -> Self {
+        Self(X87DoubleExtended::largest())
+    }
+
+    pub fn negated(self) -> Self {
+        Self(-self.0)
+    }
+
     pub fn is_finite(self) -> bool {
         self.0.is_finite()
     }

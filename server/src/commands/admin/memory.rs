@@ -43,6 +43,7 @@ fn stats(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcom
         ("allocator.resident", allocator.resident),
     ];
     let ratios = [
+        ("dataset.percentage", 100.0 * tiers.hot_bytes as f64 / allocated as f64),
         ("peak.percentage", 100.0 * allocated as f64 / peak as f64),
         ("fragmentation", resident as f64 / allocated as f64),
     ];

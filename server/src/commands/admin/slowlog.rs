@@ -1,13 +1,16 @@
-//! `SLOWLOG` and `MONITOR`, which show the commands that clients have run.
+//! `SLOWLOG`, `COMMANDLOG` and `MONITOR`, which show the commands that clients have run.
 
 use thermocline_proto::number::parse_i64;
 
 use crate::commands::help::help;
 use crate::commands::prelude::*;
+use crate::state::stats::Excess;
+
+const LOG: &str = "<SLOW | LARGE-REQUEST | LARGE-REPLY>";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("slowlog|get", -2, get).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+    Command::control("slowlog|get", -2, get_slow).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
         .doc("[count]", "Returns the latest slow commands: 10 by default, and all for -1.", ""),
     Command::control("slowlog|len", 2, len).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
         .doc("", "Counts the slow commands that are kept.", ""),
@@ -15,44 +18,69 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Forgets the slow commands.", ""),
     Command::control("slowlog|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
+    Command::control("commandlog|get", 4, get).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .doc("count <SLOW | LARGE-REQUEST | LARGE-REPLY>", "Returns the latest commands of a log, and all for -1.", ""),
+    Command::control("commandlog|len", 3, len).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .doc(LOG, "Counts the commands that a log keeps.", ""),
+    Command::control("commandlog|reset", 3, reset).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .doc(LOG, "Empties a log.", ""),
+    Command::control("commandlog|help", 2, help).uncategorized().always_served()
+        .doc("", "Lists the subcommands.", ""),
     Command::control("monitor", 1, monitor).flags(Flags::ADMIN).always_served()
         .doc("", "Shows every command from now on, once the journal holds what it wrote.", ""),
 ];
 
+/// Reads which log is meant. `SLOWLOG` has no such argument.
+fn excess(mut args: Args<'_>) -> Outcome<Excess> {
+    match args.keyword().as_deref() {
+        None | Some(b"SLOW") => Ok(Excess::Time),
+        Some(b"LARGE-REQUEST") => Ok(Excess::Request),
+        Some(b"LARGE-REPLY") => Ok(Excess::Reply),
+        _ => {
+            Err("ERR type should be one of the following: slow, large-request, large-reply".into())
+        }
+    }
+}
+
+fn get_slow(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    if args.len() > 1 { Err(args.bad_subcommand()) } else { get(context, args, out) }
+}
+
 fn get(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let count = match args.next().map(parse_i64) {
-        _ if !args.is_empty() => return Err(args.bad_subcommand()),
         None => 10,
         Some(Some(count @ -1..)) => usize::try_from(count).unwrap_or(usize::MAX),
         Some(_) => return Err("ERR count should be greater than or equal to -1".into()),
     };
     context.txn.observe_all();
-    let slowlog = context.server.stats.slowlog.lock();
-    out.array(slowlog.entries.len().min(count) as u64);
-    for (id, slow) in slowlog.entries.iter().take(count) {
+    let log = context.server.stats.command_log(excess(args)?);
+    out.array(log.entries.len().min(count) as u64);
+    for (id, logged) in log.entries.iter().take(count) {
         out.array(6);
-        for number in [*id, slow.unix_seconds, slow.micros] {
+        for number in [*id, logged.unix_seconds, logged.amount] {
             out.integer(number);
         }
-        let words = slow.words.as_request();
+        let words = logged.words.as_request();
         out.array(words.len() as u64);
         for word in words.iter() {
             out.bulk(word);
         }
-        out.bulk(&slow.peer);
-        out.bulk(&slow.client_name);
+        out.bulk(&logged.peer);
+        out.bulk(&logged.client_name);
     }
     Ok(())
 }
 
-fn len(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    out.integer(context.server.stats.slowlog.lock().entries.len());
+fn len(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    out.integer(context.server.stats.command_log(excess(args)?).entries.len());
     Ok(())
 }
 
-fn reset(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    let old = std::mem::take(&mut context.server.stats.slowlog.lock().entries);
-    context.on_rollback(|context| context.server.stats.slowlog.lock().entries.extend(old));
+fn reset(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outcome {
+    let excess = excess(args)?;
+    let old = std::mem::take(&mut context.server.stats.command_log(excess).entries);
+    context
+        .on_rollback(move |context| context.server.stats.command_log(excess).entries.extend(old));
     out.ok();
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! What the unions, intersections and differences of sets and of sorted sets share.
 
-use thermocline_storage::types::Algebra;
+use thermocline_storage::types::{Algebra, Operation};
 
 use crate::commands::prelude::*;
 
@@ -12,13 +12,18 @@ pub const COUNTED: &[Keys] = &[Keys::counted(1, Access::Read)];
 
 pub const CARD: &str = "numkeys key [key ...] [LIMIT limit]";
 
-/// Reads any number of `LIMIT limit`, of which the last counts.
-pub fn limit(mut args: Args<'_>) -> Outcome<u64> {
+/// Reads any number of `LIMIT limit`, of which the last counts. A union may also have `APPROX`,
+/// which the exact count satisfies.
+pub fn limit(mut args: Args<'_>, operation: Operation) -> Outcome<u64> {
     let mut limit = 0;
-    while args.len() >= 2 && args.eat("LIMIT") {
-        limit = args.at_least(0, "ERR LIMIT can't be negative")?;
+    while let Some(keyword) = args.keyword() {
+        match &*keyword {
+            b"LIMIT" => limit = args.at_least(0, "ERR LIMIT can't be negative")?,
+            b"APPROX" if operation == Operation::Union => {}
+            _ => return Err(Error::SYNTAX),
+        }
     }
-    args.end().map(|()| if limit == 0 { u64::MAX } else { limit })
+    Ok(if limit == 0 { u64::MAX } else { limit })
 }
 
 pub fn count(

@@ -15,6 +15,7 @@ pub enum Extra {
     None,
     Type,
     NoValues,
+    NoScores,
 }
 
 pub struct Scan<'a> {
@@ -39,7 +40,9 @@ impl<'a> Scan<'a> {
                     scan.pattern = Some(crate::state::command::pattern(args.bytes()?)?)
                 }
                 (b"TYPE", Extra::Type) => scan.type_name = Some(args.bytes()?),
-                (b"NOVALUES", Extra::NoValues) => scan.omits_values = true,
+                (b"NOVALUES", Extra::NoValues) | (b"NOSCORES", Extra::NoScores) => {
+                    scan.omits_values = true
+                }
                 (b"NOVALUES", _) => {
                     return Err("ERR NOVALUES option can only be used in HSCAN".into());
                 }

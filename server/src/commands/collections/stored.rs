@@ -21,17 +21,30 @@ pub fn store_result(
     txn.lend_sources(&entry);
     out.integer(compute(txn, &mut entry)?);
     if txn.is_propagating() && !txn.take_back_sources() {
-        send_result(txn, target, entry)?;
+        // Replicas' sources will have changed before they could compute the result.
+        let room = txn.options().backlog_size;
+        send_result(txn, target, entry, room)?;
     }
     Ok(())
 }
 
-/// Sends replicas the result, since their sources will have changed before they could compute it.
-fn send_result(txn: &mut Txn<'_>, target: &[u8], result: Entry) -> Outcome {
+/// Like [`store_result`], for a command that replicas may lack. They are always sent its result.
+pub fn store_and_send_result(
+    txn: &mut Txn<'_>,
+    target: &[u8],
+    out: &mut Output,
+    compute: impl FnOnce(&mut Txn<'_>, &mut Entry) -> Outcome<u64>,
+) -> Outcome {
+    let mut entry = txn.open_target(target)?;
+    out.integer(compute(txn, &mut entry)?);
+    if txn.is_propagating() { send_result(txn, target, entry, u64::MAX) } else { Ok(()) }
+}
+
+/// Sends replicas the result. If that takes more than `room` bytes, the command starts again.
+fn send_result(txn: &mut Txn<'_>, target: &[u8], result: Entry, mut room: u64) -> Outcome {
     let is_scored = result.kind() == Some(Kind::SortedSet);
     let head = [if is_scored { &b"ZADD"[..] } else { b"SADD" }, target];
     let mut commands = CommandBatch::replacing(txn, &head);
-    let mut room = txn.options().backlog_size;
     let mut send = |txn: &mut Txn<'_>, words: &[&[u8]]| {
         let size = MEMBER_OVERHEAD + words.iter().map(|word| word.len() as u64).sum::<u64>();
         // A result that overflows the backlog could cost every replica a full copy.

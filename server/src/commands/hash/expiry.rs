@@ -1,6 +1,7 @@
 //! Deadlines of hash fields.
 
-use thermocline_proto::number::parse_i64;
+use std::collections::BTreeMap;
+
 use thermocline_proto::rdb::Version;
 use thermocline_storage::Millis;
 use thermocline_storage::types::Hash;
@@ -39,6 +40,13 @@ pub const COMMANDS: &[Command] = &[
 /// The latest deadline that Redis allows a field, which is in the year 4199.
 const DEADLINE_MAX: i64 = (1 << 46) - 1;
 
+/// The latest that can be stored. Valkey allows later deadlines than Redis, so a primary may send one.
+const STORED_DEADLINE_MAX: i64 = (1 << 48) - 1;
+
+pub(super) const REPEATED_FIELDS: Error =
+    Error::fixed("ERR FIELDS keyword specified multiple times");
+pub(super) const TOO_FEW_FIELDS: Error = Error::fixed("ERR wrong number of arguments");
+
 // The codes that a reply gives for each field.
 const NO_FIELD: i64 = -2;
 const NO_DEADLINE: i64 = -1;
@@ -47,7 +55,7 @@ const CHANGED: i64 = 1;
 const DELETED: i64 = 2;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Condition {
+pub(super) enum Condition {
     HasNone,
     HasOne,
     Later,
@@ -75,16 +83,14 @@ fn condition_and_fields(mut args: Args<'_>) -> Outcome<(Option<Condition>, Args<
             b"XX" => Condition::HasOne,
             b"GT" => Condition::Later,
             b"LT" => Condition::Earlier,
-            b"FIELDS" if fields.is_some() => {
-                return Err("ERR FIELDS keyword specified multiple times".into());
-            }
+            b"FIELDS" if fields.is_some() => return Err(REPEATED_FIELDS),
             b"FIELDS" if args.len() < 2 => {
                 return Err("ERR FIELDS requires at least numfields and one field argument".into());
             }
             b"FIELDS" => {
-                let count = parse_i64(args.bytes()?).filter(|it| (1..1 << 31).contains(it));
-                let count = count.ok_or("ERR Parameter `numFields` should be greater than 0")?;
-                fields = Some(args.split(count as usize).ok_or("ERR wrong number of arguments")?);
+                let given =
+                    args.counted(1, "ERR Parameter `numFields` should be greater than 0")?;
+                fields = Some(given.ok_or(TOO_FEW_FIELDS)?);
                 continue;
             }
             _ => return Err(Error::quoting("ERR unknown argument: ", word, "")),
@@ -98,43 +104,93 @@ fn condition_and_fields(mut args: Args<'_>) -> Outcome<(Option<Condition>, Args<
     Ok((condition, fields))
 }
 
-fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let key = args.bytes()?;
-    let mut hash = Hash::open(txn, key)?;
+/// Reads an amount of `unit`, and returns the deadline that it means.
+pub(super) fn read_deadline(view: &View<'_>, args: &mut Args<'_>, unit: Unit) -> Outcome<Millis> {
     let amount = args.integer()?;
     if amount < 0 {
         return Err("ERR invalid expire time, must be >= 0".into());
     }
-    let new = unit.deadline(amount, txn.now()).filter(|deadline| *deadline <= DEADLINE_MAX);
-    let new = new.ok_or_else(|| invalid_time(args.command))? as Millis;
-    let (condition, fields) = condition_and_fields(args)?;
-    let has_come = new <= txn.expiry_time();
-    let mut changed = Vec::new();
-    if has_come {
-        txn.events().set("hdel");
+    let latest = if view.is_applying() { STORED_DEADLINE_MAX } else { DEADLINE_MAX };
+    let deadline = unit.deadline(amount, view.now()).filter(|deadline| *deadline <= latest);
+    Ok(deadline.ok_or_else(|| invalid_time(args.command))? as Millis)
+}
+
+/// Gives fields of one hash a new deadline, or none, and tells subscribers and replicas.
+pub(super) struct Rescheduling<'a> {
+    new: Option<Millis>,
+    /// The new deadline has passed, so the fields are deleted.
+    has_come: bool,
+    changed: Vec<&'a [u8]>,
+}
+
+impl<'a> Rescheduling<'a> {
+    pub fn to(txn: &mut Txn<'_>, new: Option<Millis>) -> Self {
+        let has_come = new.is_some_and(|new| new <= txn.expiry_time());
+        txn.events().set(match new {
+            None => "hpersist",
+            Some(_) if has_come => "hdel",
+            Some(_) => "hexpire",
+        });
+        Self { new, has_come, changed: Vec::new() }
     }
+
+    /// Returns the field's code in a reply.
+    pub fn apply(
+        &mut self,
+        txn: &mut Txn<'_>,
+        hash: &mut Hash,
+        field: &'a [u8],
+        condition: Option<Condition>,
+    ) -> Outcome<i64> {
+        let Some(old) = hash.deadline(txn, field)? else { return Ok(NO_FIELD) };
+        let code = match self.new {
+            None if old.is_none() => return Ok(NO_DEADLINE),
+            Some(new) if condition.is_some_and(|it| !it.allows(old, new)) => return Ok(REFUSED),
+            _ if self.has_come => hash.remove(txn, field).map(|_| DELETED)?,
+            new => hash.set_deadline(txn, field, new).map(|()| CHANGED)?,
+        };
+        txn.events().name_field(field);
+        self.changed.extend(txn.is_propagating().then_some(field));
+        Ok(code)
+    }
+
+    pub fn finish(self, txn: &mut Txn<'_>, key: &[u8]) {
+        if self.has_come {
+            propagate_as!(txn, b"HDEL", key; self.changed.iter());
+        } else {
+            propagate_deadline(txn, key, self.new, &self.changed);
+        }
+    }
+}
+
+/// Changes the deadlines of `fields`, and replies with a code for each.
+fn reschedule(
+    txn: &mut Txn<'_>,
+    (key, mut hash): (&[u8], Hash),
+    fields: Args<'_>,
+    (new, condition): (Option<Millis>, Option<Condition>),
+    out: &mut Output,
+) -> Outcome {
+    let mut rescheduling = Rescheduling::to(txn, new);
     hash.prefetch(txn, fields.clone())?;
     out.array(fields.len() as u64);
     for field in fields {
-        let fate = match hash.deadline(txn, field)? {
-            None => NO_FIELD,
-            Some(old) if condition.is_some_and(|condition| !condition.allows(old, new)) => REFUSED,
-            Some(_) if has_come => hash.remove(txn, field).map(|_| DELETED)?,
-            Some(_) => hash.set_deadline(txn, field, Some(new)).map(|()| CHANGED)?,
-        };
-        out.integer(fate);
-        changed.extend((fate >= CHANGED && txn.is_propagating()).then_some(field));
+        out.integer(rescheduling.apply(txn, &mut hash, field, condition)?);
     }
-    if has_come {
-        propagate_as!(txn, b"HDEL", key; changed.iter());
-    } else {
-        propagate_deadline(txn, key, Some(new), &changed);
-    }
+    rescheduling.finish(txn, key);
     Ok(())
 }
 
+fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
+    let key = args.bytes()?;
+    let hash = Hash::open(txn, key)?;
+    let new = read_deadline(txn, &mut args, unit)?;
+    let (condition, fields) = condition_and_fields(args)?;
+    reschedule(txn, (key, hash), fields, (Some(new), condition), out)
+}
+
 /// Reads `FIELDS numfields`, and returns the remaining arguments, which must number `numfields`.
-fn fields(mut args: Args<'_>) -> Outcome<Args<'_>> {
+pub(super) fn fields(mut args: Args<'_>) -> Outcome<Args<'_>> {
     if !args.eat("FIELDS") {
         return Err("ERR Mandatory argument FIELDS is missing or not at the right position".into());
     }
@@ -161,22 +217,33 @@ fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) ->
 
 fn persist(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
-    let mut hash = Hash::open(txn, key)?;
-    let fields = fields(args)?;
-    let mut changed = Vec::new();
-    hash.prefetch(txn, fields.clone())?;
-    out.array(fields.len() as u64);
-    for field in fields {
-        out.integer(match hash.deadline(txn, field)? {
-            None => NO_FIELD,
-            Some(None) => NO_DEADLINE,
-            Some(Some(_)) => {
-                changed.extend(txn.is_propagating().then_some(field));
-                hash.set_deadline(txn, field, None).map(|()| CHANGED)?
-            }
-        });
+    let hash = Hash::open(txn, key)?;
+    reschedule(txn, (key, hash), fields(args)?, (None, None), out)
+}
+
+/// Sends replicas `fields` as they now are. They get `HSET`, which every version has, and then each
+/// deadline, which that clears.
+pub(super) fn propagate_fields<'f>(
+    txn: &mut Txn<'_>,
+    (key, hash): (&[u8], &Hash),
+    fields: impl Iterator<Item = (&'f [u8], &'f [u8])> + Clone,
+) -> Outcome {
+    if !txn.is_propagating() {
+        return Ok(());
     }
-    propagate_deadline(txn, key, None, &changed);
+    let words = fields.clone().flat_map(<[_; 2]>::from);
+    propagate_as!(txn, b"HSET", key; words);
+    txn.replication().send_draft();
+    let mut by_deadline = BTreeMap::<_, Vec<_>>::new();
+    for (field, _) in fields {
+        if let Some(deadline) = hash.deadline(txn, field)?.flatten() {
+            by_deadline.entry(deadline).or_default().push(field);
+        }
+    }
+    for (deadline, fields) in by_deadline {
+        propagate_deadline(txn, key, Some(deadline), &fields);
+        txn.replication().send_draft();
+    }
     Ok(())
 }
 

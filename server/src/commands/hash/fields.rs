@@ -3,7 +3,7 @@
 use thermocline_proto::number::{LongDouble, parse_i64};
 use thermocline_storage::types::Hash;
 
-use super::expiry::propagate_deadline;
+use super::expiry::propagate_fields;
 use crate::commands::collections::random::Picks;
 use crate::commands::collections::scan::{self, Scan};
 use crate::commands::prelude::*;
@@ -57,6 +57,7 @@ fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
     hash.prefetch_for_setting(txn, pairs.clone().map(|(field, _)| field))?;
     for (field, value) in pairs {
         added += u64::from(hash.set(txn, field, value)?);
+        txn.events().name_field(field);
     }
     Ok(added)
 }
@@ -64,7 +65,12 @@ fn set_all(txn: &mut Txn<'_>, mut args: Args<'_>) -> Outcome<u64> {
 fn hsetnx(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut hash = Hash::open(txn, args.bytes()?)?;
     let field = args.bytes()?;
-    out.flag(hash.value_len(txn, field)?.is_none() && hash.set(txn, field, args.bytes()?)?);
+    let is_new = hash.value_len(txn, field)?.is_none();
+    if is_new {
+        hash.set(txn, field, args.bytes()?)?;
+        txn.events().name_field(field);
+    }
+    out.flag(is_new);
     Ok(())
 }
 
@@ -88,7 +94,10 @@ fn hdel(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut removed = 0;
     hash.prefetch(txn, args.clone())?;
     for field in args {
-        removed += u64::from(hash.remove(txn, field)?);
+        if hash.remove(txn, field)? {
+            txn.events().name_field(field);
+            removed += 1;
+        }
     }
     out.integer(removed);
     Ok(())
@@ -116,6 +125,7 @@ fn hincrby(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let new =
         old.ok_or("ERR hash value is not an integer")?.checked_add(increment).ok_or(OVERFLOW)?;
     hash.update(txn, field, itoa::Buffer::new().format(new).as_bytes())?;
+    txn.events().name_field(field);
     out.integer(new);
     Ok(())
 }
@@ -132,14 +142,8 @@ fn hincrbyfloat(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outc
     let old = old.ok_or("ERR hash value is not a float")?;
     let new = old.checked_add(increment).ok_or(NOT_FINITE)?.to_text();
     hash.update(txn, field, &new)?;
-    if txn.is_propagating() {
-        txn.replication().drop_draft();
-        txn.replication().send(&[b"HSET", key, field, &new]);
-        let deadline = hash.deadline(txn, field)?.flatten();
-        if deadline.is_some() {
-            propagate_deadline(txn, key, deadline, &[field]);
-        }
-    }
+    txn.events().name_field(field);
+    propagate_fields(txn, (key, &hash), std::iter::once((field, &new[..])))?;
     out.bulk(new);
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! Hashes.
 
+mod combined;
 pub mod expiry;
 mod fields;
-mod primary_only;
 
 use thermocline_storage::types::Hash;
 use thermocline_storage::{Entry, Kind};
@@ -14,8 +14,8 @@ pub const GROUP: Group = Group {
     name: "hash",
     title: "Hashes",
     categories: Categories::HASH,
-    commands: &[fields::COMMANDS, expiry::COMMANDS],
-    primary_only: primary_only::COMMANDS,
+    commands: &[fields::COMMANDS, expiry::COMMANDS, combined::COMMANDS],
+    primary_only: &[],
     data_type: Some(DataType { kind: Kind::Hash, event_class: Classes::HASH, encoding }),
 };
 

@@ -45,8 +45,13 @@ pub(super) fn end(args: &mut Args<'_>) -> Outcome<End> {
 }
 
 /// The keyspace event of a pop.
-fn popping(end: End) -> &'static str {
+pub(super) fn popping(end: End) -> &'static str {
     if end == Front { "lpop" } else { "rpop" }
+}
+
+/// The keyspace event of a push.
+pub(super) fn pushing(end: End) -> &'static str {
+    if end == Front { "lpush" } else { "rpush" }
 }
 
 #[inline]
@@ -161,7 +166,7 @@ pub(super) fn move_element(
     if source.is_empty() {
         return Ok(false);
     }
-    txn.events().set(if to == Front { "lpush" } else { "rpush" });
+    txn.events().set(pushing(to));
     if source_key == target_key {
         let element = copy(&source.get(txn, source.ranks_at(from, 1).start)?);
         // Push before popping. Otherwise rotating a list of one element would delete its key.

@@ -1,5 +1,6 @@
 //! Lists.
 
+mod batches;
 mod blocking;
 mod elements;
 mod ends;
@@ -13,7 +14,7 @@ pub const GROUP: Group = Group {
     name: "list",
     title: "Lists",
     categories: Categories::LIST,
-    commands: &[ends::COMMANDS, elements::COMMANDS, blocking::COMMANDS],
+    commands: &[ends::COMMANDS, elements::COMMANDS, blocking::COMMANDS, batches::COMMANDS],
     primary_only: &[],
     data_type: Some(DataType { kind: Kind::List, event_class: Classes::LIST, encoding }),
 };

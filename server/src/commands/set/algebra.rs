@@ -34,8 +34,12 @@ pub const COMMANDS: &[Command] = &[
     Command::write("sdiffstore", -3, |txn, args, out| store(txn, args, out, Difference))
         .emits("sdiffstore").grows().keys(TARGET_AND_ALL).counts_lookups()
         .doc(STORE, "Stores the difference of sets.", SUBTRACTING),
-    Command::read("sintercard", -3, sintercard).keys(COUNTED)
+    Command::read("sunioncard", -3, |view, args, out| card(view, args, out, Union)).keys(COUNTED)
+        .doc("numkeys key [key ...] [APPROX] [LIMIT limit]", "Counts the members that are in any of the sets, exactly even with APPROX.", UNITING),
+    Command::read("sintercard", -3, |view, args, out| card(view, args, out, Intersection)).keys(COUNTED)
         .doc(CARD, "Counts the members that are in all the sets.", INTERSECTING),
+    Command::read("sdiffcard", -3, |view, args, out| card(view, args, out, Difference)).keys(COUNTED)
+        .doc(CARD, "Counts the members that only the first set has.", SUBTRACTING),
 ];
 
 fn list(view: &mut View<'_>, keys: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
@@ -58,12 +62,17 @@ fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Ope
     })
 }
 
-fn sintercard(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn card(
+    view: &mut View<'_>,
+    mut args: Args<'_>,
+    out: &mut Output,
+    operation: Operation,
+) -> Outcome {
     let key_count = args.at_least(1, "ERR numkeys should be greater than 0")?;
     let keys = args
         .split(key_count as usize)
         .ok_or("ERR Number of keys can't be greater than number of args")?;
-    let limit = limit(args)?;
-    let algebra = Algebra::open(view, Intersection, keys, false)?;
+    let limit = limit(args, operation)?;
+    let algebra = Algebra::open(view, operation, keys, false)?;
     count(view, out, limit, algebra)
 }

@@ -1,6 +1,7 @@
 //! Union, intersection and difference of sorted sets.
 
 use thermocline_proto::number::{parse_f64, parse_i64};
+use thermocline_storage::Entry;
 use thermocline_storage::types::Operation::{self, Difference, Intersection, Union};
 use thermocline_storage::types::{Algebra, Combine, SortedSetBuilder};
 
@@ -8,14 +9,13 @@ use super::listing::Listing;
 use crate::commands::collections::algebra::{
     CARD, COUNTED, INTERSECTING, SUBTRACTING, UNITING, count, limit,
 };
-use crate::commands::collections::stored::store_result;
+use crate::commands::collections::stored::{store_and_send_result, store_result};
 use crate::commands::prelude::*;
 
 const TARGET_AND_COUNTED: &[Keys] = &[Keys::at(1, Access::Write), Keys::counted(2, Access::Read)];
 
-const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>] [WITHSCORES]";
-const WEIGHTED_STORE: &str =
-    "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX>]";
+const WEIGHTED: &str = "numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX | COUNT>] [WITHSCORES]";
+const WEIGHTED_STORE: &str = "destination numkeys key [key ...] [WEIGHTS weight [weight ...]] [AGGREGATE <SUM | MIN | MAX | COUNT>]";
 
 /// Marks the weights as floats to send to replicas in decimal. They follow `numkeys` and the keys.
 const DECIMAL_WEIGHTS: Rewrite = Rewrite::InDecimal(|request, place| {
@@ -46,7 +46,7 @@ pub const COMMANDS: &[Command] = &[
 
 fn zintercard(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let algebra = open(view, &mut args, Intersection)?;
-    count(view, out, limit(args)?, algebra)
+    count(view, out, limit(args, Intersection)?, algebra)
 }
 
 /// Reads `numkeys key [key ...]`. As in Redis, a wrong type is reported before a bad option.
@@ -88,9 +88,7 @@ fn parse<'a>(
                     Some(b"SUM") => Combine::Sum,
                     Some(b"MIN") => Combine::Min,
                     Some(b"MAX") => Combine::Max,
-                    // Only newer servers let clients use `AGGREGATE COUNT`, so only a primary may
-                    // send it.
-                    Some(b"COUNT") if view.is_applying() => Combine::Count,
+                    Some(b"COUNT") => Combine::Count,
                     _ => return Err(Error::SYNTAX),
                 }
             }
@@ -117,7 +115,15 @@ fn list(view: &mut View<'_>, args: Args<'_>, out: &mut Output, operation: Operat
 }
 
 fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Operation) -> Outcome {
-    let target = args.bytes()?;
+    let key = args.bytes()?;
     let (algebra, _) = parse(txn, args, operation, false)?;
-    store_result(txn, target, out, |txn, target| Ok(gather(txn, algebra)?.1.store(txn, target)?))
+    let is_counting = algebra.combine == Combine::Count;
+    let compute =
+        |txn: &mut Txn<'_>, target: &mut Entry| Ok(gather(txn, algebra)?.1.store(txn, target)?);
+    if is_counting {
+        // Valkey and Redis before 8.8 lack `AGGREGATE COUNT`.
+        store_and_send_result(txn, key, out, compute)
+    } else {
+        store_result(txn, key, out, compute)
+    }
 }

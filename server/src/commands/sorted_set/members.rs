@@ -39,7 +39,7 @@ pub const COMMANDS: &[Command] = &[
     Command::read("zrandmember", -2, zrandmember).flags(Flags::RANDOM)
         .doc("key [count [WITHSCORES]]", "Returns random members.", "O(log n) for each pick"),
     Command::read("zscan", -3, zscan)
-        .doc("key cursor [MATCH pattern] [COUNT count]", "Walks the members, a few at a time.", "O(log n + count)"),
+        .doc("key cursor [MATCH pattern] [COUNT count] [NOSCORES]", "Walks the members, a few at a time.", "O(log n + count)"),
 ];
 
 #[derive(Default)]
@@ -220,9 +220,12 @@ fn zscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let key = args.bytes()?;
     let cursor = scan::cursor(&mut args)?;
     let set = SortedSet::open(view, key)?;
-    let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::None)?;
+    let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::NoScores)?;
     scan.reply(out, |found| {
-        let offer = |member: &[u8], score| found.pair(member, &format_f64(score));
+        let offer = |member: &[u8], score| match scan.omits_values {
+            true => found.name(member),
+            false => found.pair(member, &format_f64(score)),
+        };
         Ok(set.scan(view, scan.cursor, scan.count, offer)?)
     })
 }

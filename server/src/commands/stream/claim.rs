@@ -5,6 +5,7 @@ use thermocline_storage::Millis;
 use thermocline_storage::types::stream::{ConsumerNumber, Group, Pending, Stream, StreamId};
 
 use super::pending::idle_time;
+use super::propagation::propagate_acknowledgement;
 use super::{Names, as_consumer, id, open_group, reply_entry};
 use crate::commands::prelude::*;
 
@@ -63,7 +64,7 @@ impl<'a> Claim<'a> {
     ) -> Outcome<Fate> {
         let Some(entry) = stream.get(txn, id)? else {
             if stream.acknowledge(txn, group, id)? {
-                self.names.propagate_release(txn, id);
+                propagate_acknowledgement(txn, self.names.key, self.names.group, id);
             }
             return Ok(Fate::Dropped);
         };

@@ -4,7 +4,7 @@ use thermocline_storage::Direction;
 use thermocline_storage::types::stream::{ConsumerNumber, Group, Stream, StreamId};
 
 use super::pending::reply_pending;
-use super::{existing_group, first_of, id, limit_of, reply_entries, reply_entry};
+use super::{existing_group, existing_stream, first_of, id, limit_of, reply_entries, reply_entry};
 use crate::commands::help::help;
 use crate::commands::prelude::*;
 
@@ -13,7 +13,7 @@ const KEY: &[Keys] = &[Keys::at(2, Access::Read)];
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::read("xinfo|stream", -3, stream).keys(KEY)
-        .doc("key [FULL [COUNT count]]", "Describes a stream, and with FULL its groups and consumers.", "O(log n), and with FULL that for each item listed"),
+        .doc("key [FULL [COUNT count]]", "Describes a stream, and with FULL its groups and consumers.", "O(log n) for each producer, and with FULL for each item listed"),
     Command::read("xinfo|groups", 3, groups).keys(KEY)
         .doc("key", "Describes a stream's consumer groups.", "O(groups)"),
     Command::read("xinfo|consumers", 4, consumers).keys(KEY)
@@ -24,21 +24,6 @@ pub const COMMANDS: &[Command] = &[
 
 /// The length of each list in `FULL`, unless `COUNT` says otherwise.
 const FULL_COUNT: u64 = 10;
-
-/// Redis 8's fields about idempotent producers. This server has no such producers, and stores
-/// nothing for them.
-const IDEMPOTENCE_FIELDS: [&str; 6] = [
-    "idmp-duration",
-    "idmp-maxsize",
-    "pids-tracked",
-    "iids-tracked",
-    "iids-added",
-    "iids-duplicates",
-];
-
-fn existing_stream(view: &mut View<'_>, key: &[u8]) -> Outcome<Stream> {
-    Some(Stream::open(view, key)?).filter(Stream::exists).ok_or(Error::NO_SUCH_KEY)
-}
 
 fn number_field(out: &mut Output, name: &str, number: impl itoa::Integer) {
     out.bulk(name);
@@ -72,9 +57,14 @@ fn stream(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
     text_field(out, "max-deleted-entry-id", id::text(summary.max_deleted_id));
     number_field(out, "entries-added", summary.entries_added);
     text_field(out, "recorded-first-entry-id", id::text(summary.first_id));
-    for name in IDEMPOTENCE_FIELDS {
-        number_field(out, name, 0);
-    }
+    let idempotence = stream.idempotence(view)?;
+    let (producers, messages) = stream.remembered_counts(view)?;
+    number_field(out, "idmp-duration", idempotence.limits.seconds);
+    number_field(out, "idmp-maxsize", idempotence.limits.messages);
+    number_field(out, "pids-tracked", producers);
+    number_field(out, "iids-tracked", messages);
+    number_field(out, "iids-added", idempotence.counts.added);
+    number_field(out, "iids-duplicates", idempotence.counts.duplicates);
     if let Some(count) = full_count {
         out.bulk("entries");
         let ranks = first_of(0..summary.len, count, Direction::Forward);
@@ -128,7 +118,7 @@ fn full_group(
         for _ in 0..len {
             let Some(pending) = walk.next(view, stream)? else { break };
             if owner.is_none() {
-                reply_pending(view, stream, pending, pending.delivered_at, out)?;
+                reply_pending(view, stream, pending, pending.delivery_time(), out)?;
             } else {
                 out.array(3);
                 id::reply(out, pending.id);

@@ -6,9 +6,11 @@ mod group;
 mod id;
 mod info;
 mod pending;
-mod primary_only;
+mod producers;
 mod propagation;
 mod read;
+mod references;
+mod trim;
 
 use std::ops::Range;
 
@@ -26,13 +28,16 @@ pub const GROUP: command::Group = command::Group {
     categories: Categories::STREAM,
     commands: &[
         entries::COMMANDS,
+        trim::COMMANDS,
         read::COMMANDS,
         group::COMMANDS,
         pending::COMMANDS,
         claim::COMMANDS,
+        references::COMMANDS,
+        producers::COMMANDS,
         info::COMMANDS,
     ],
-    primary_only: primary_only::COMMANDS,
+    primary_only: &[],
     data_type: Some(DataType {
         kind: Kind::Stream,
         event_class: Classes::STREAM,
@@ -55,11 +60,23 @@ fn first_of(ranks: Range<u64>, count: u64, direction: Direction) -> Range<u64> {
 }
 
 fn reply_entry(out: &mut Output, entry: StreamEntry<impl AsRef<[u8]>>) -> Outcome {
-    out.array(2);
+    reply_entry_with(out, entry, &[])
+}
+
+/// Replies with an entry's id and fields, followed by `numbers`.
+fn reply_entry_with(
+    out: &mut Output,
+    entry: StreamEntry<impl AsRef<[u8]>>,
+    numbers: &[u64],
+) -> Outcome {
+    out.array(2 + numbers.len() as u64);
     id::reply(out, entry.id());
     out.array(entry.texts().count() as u64);
     for text in entry.texts() {
         out.bulk(text);
+    }
+    for number in numbers {
+        out.integer(*number);
     }
     out.check()
 }
@@ -73,6 +90,10 @@ fn reply_entries(
 ) -> Outcome {
     out.array(ranks.end - ranks.start);
     stream.each_entry(view, ranks, direction, |entry| reply_entry(out, entry))
+}
+
+fn existing_stream(view: &mut View<'_>, key: &[u8]) -> Outcome<Stream> {
+    Some(Stream::open(view, key)?).filter(Stream::exists).ok_or(Error::NO_SUCH_KEY)
 }
 
 /// Opens a stream and one of its groups. If either is missing, the error ends with `context`.

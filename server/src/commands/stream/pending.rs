@@ -1,5 +1,6 @@
-//! Acknowledging and listing pending entries.
+//! Acknowledging, releasing and listing pending entries.
 
+use thermocline_proto::rdb::Version;
 use thermocline_storage::types::stream::{ConsumerNumber, Group, Pending, Stream};
 
 use super::{id, open_group};
@@ -10,6 +11,8 @@ use crate::state::command::integer;
 pub const COMMANDS: &[Command] = &[
     Command::write("xack", -4, xack).emits_only_by_handler().fast().counts_lookups()
         .doc("key group id [id ...]", "Acknowledges entries, which are then no longer pending.", "O(log n) for each id"),
+    Command::write("xnack", -7, xnack).emits_only_by_handler().fast().replica_needs(|_| Version::Redis88)
+        .doc("key group <SILENT | FAIL | FATAL> IDS numids id [id ...] [RETRYCOUNT count] [FORCE]", "Takes pending entries from their consumers, so that any may claim them at once.", "O(log n) for each id"),
     Command::read("xpending", -3, xpending)
         .doc("key group [[IDLE min-idle-time] start end count [consumer]]", "Sums up or lists a group's pending entries.", "O(log n) for each consumer, or for each entry looked at"),
 ];
@@ -32,6 +35,46 @@ fn xack(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         }
     }
     out.integer(acknowledged);
+    Ok(())
+}
+
+fn xnack(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let (mut stream, group) = open_group(txn, args.bytes()?, args.bytes()?, "")?;
+    let recount: fn(u64) -> u64 = match args.keyword().as_deref() {
+        Some(b"SILENT") => |count| count.saturating_sub(1),
+        Some(b"FAIL") => |count| count,
+        Some(b"FATAL") => |_| i64::MAX as u64,
+        _ => return Err("ERR mode must be SILENT, FAIL, or FATAL".into()),
+    };
+    let mut ids = None;
+    let mut given = None;
+    let mut is_forced = false;
+    while let Some(word) = args.next() {
+        match (&*Keyword::of(word), args.len()) {
+            (b"IDS", 1..) => {
+                let listed = args.counted(1, "ERR numids must be a positive integer")?;
+                ids = Some(listed.ok_or("ERR number of IDs doesn't match numids")?);
+            }
+            (b"RETRYCOUNT", 1..) => {
+                let count = u64::try_from(args.integer()?);
+                given = Some(count.map_err(|_| "ERR Invalid RETRYCOUNT value, must be >= 0")?);
+            }
+            (b"FORCE", _) => is_forced = true,
+            _ => return Err(Error::quoting("ERR Unrecognized XNACK option '", word, "'")),
+        }
+    }
+    let mut released = 0;
+    for id in ids.ok_or("ERR syntax error, expected IDS keyword")? {
+        let id = id::parse(id)?;
+        let count = match stream.pending(txn, &group, id)? {
+            Some(pending) => pending.deliveries,
+            None if is_forced && stream.get(txn, id)?.is_some() => 0,
+            None => continue,
+        };
+        stream.release(txn, &group, id, given.unwrap_or(recount(count)))?;
+        released += 1;
+    }
+    out.integer(released);
     Ok(())
 }
 

@@ -71,10 +71,10 @@ impl Names<'_> {
             claims.flush(txn);
         }
     }
+}
 
-    pub fn propagate_release(self, txn: &mut Txn<'_>, id: StreamId) {
-        txn.replication().send(&[b"XACK", self.key, self.group, id::text(id).as_ref()]);
-    }
+pub fn propagate_acknowledgement(txn: &mut Txn<'_>, key: &[u8], group: &[u8], id: StreamId) {
+    txn.replication().send(&[b"XACK", key, group, id::text(id).as_ref()]);
 }
 
 /// Drafts a subcommand of `XGROUP` with its resolved position, since Valkey reads the original

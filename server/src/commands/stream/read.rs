@@ -1,12 +1,17 @@
 //! Reading what is new in several streams, alone or as one of a group.
 
 use std::ops::Range;
+use std::time::Duration;
 
+use thermocline_proto::number::parse_i64;
 use thermocline_proto::request::Request;
-use thermocline_storage::types::stream::{Consumer, Group, Stream, StreamId};
+use thermocline_storage::types::stream::{Consumer, Group, Pending, Stream, StreamId};
 use thermocline_storage::{Direction, Kind};
 
-use super::{Names, as_consumer, first_of, id, limit_of, open_group, reply_entries, reply_entry};
+use super::{
+    Names, as_consumer, first_of, id, limit_of, open_group, reply_entries, reply_entry,
+    reply_entry_with,
+};
 use crate::commands::prelude::*;
 use crate::state::events::blocking::{Block, Timeout};
 
@@ -16,7 +21,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("[COUNT count] [BLOCK milliseconds] STREAMS key [key ...] id [id ...]", "Returns the entries after given ids, or waits for some.", "O(log n + entries returned) for each key"),
     Command::write("xreadgroup", -7, xreadgroup)
         .emits_only_by_handler().keys(&[Keys::found_by(key_indexes, Access::Read)]).blocking()
-        .doc("GROUP group consumer [COUNT count] [BLOCK milliseconds] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer new entries or its pending ones, or waits for some.", "O(log n) for each key and entry"),
+        .doc("GROUP group consumer [COUNT count] [BLOCK milliseconds] [CLAIM min-idle-time] [NOACK] STREAMS key [key ...] id [id ...]", "Gives a consumer new entries, its pending ones or others' idle ones, or waits for some.", "O(log n) for each key and entry"),
 ];
 
 /// A group or a consumer may itself be called `STREAMS`, so the options have to be skipped.
@@ -26,7 +31,7 @@ fn key_indexes(request: Request<'_>) -> Range<usize> {
         index += match &*Keyword::of(word) {
             b"STREAMS" => return index + 1..index + 1 + (request.len() - index - 1) / 2,
             b"GROUP" => 3,
-            b"COUNT" | b"BLOCK" => 2,
+            b"COUNT" | b"BLOCK" | b"CLAIM" => 2,
             _ => 1,
         };
     }
@@ -39,6 +44,8 @@ struct Read<'a> {
     /// The group and the consumer.
     reader: Option<(&'a [u8], &'a [u8])>,
     needs_ack: bool,
+    /// Pending entries that have been idle for this many milliseconds are claimed first.
+    idle_min: Option<u64>,
     keys: Args<'a>,
     ids: Args<'a>,
 }
@@ -49,6 +56,7 @@ impl<'a> Read<'a> {
         let mut timeout = None;
         let mut reader = None;
         let mut needs_ack = true;
+        let mut idle_min = None;
         let needs_group = |option: &str| {
             let text = "option is only supported by XREADGROUP. You called XREAD instead.";
             if has_group { Ok(()) } else { Err(format!("ERR The {option} {text}")) }
@@ -62,6 +70,15 @@ impl<'a> Read<'a> {
                     needs_group("GROUP")?;
                 }
                 b"NOACK" => needs_ack = needs_group("NOACK").map(|()| false)?,
+                b"CLAIM" => {
+                    let text = args.bytes()?;
+                    needs_group("CLAIM")?;
+                    let time = parse_i64(text)
+                        .ok_or("ERR min-idle-time is not an integer or out of range")?;
+                    let time = u64::try_from(time);
+                    idle_min =
+                        Some(time.map_err(|_| "ERR min-idle-time must be a positive integer")?);
+                }
                 b"STREAMS" if !args.is_empty() => break,
                 _ => return Err(Error::SYNTAX),
             }
@@ -75,7 +92,7 @@ impl<'a> Read<'a> {
                  specified."
             )
         })?;
-        Ok(Self { count, timeout, reader, needs_ack, keys, ids: args })
+        Ok(Self { count, timeout, reader, needs_ack, idle_min, keys, ids: args })
     }
 
     /// Calls `serve` for each key and id; it returns whether it wrote a reply for that stream. If
@@ -158,6 +175,8 @@ fn xread(view: &mut View<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
 fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let read = Read::parse(args, true)?;
     let (group, consumer) = read.reader.ok_or("ERR Missing GROUP option for XREADGROUP")?;
+    // The earliest time at which a pending entry that is left could be claimed.
+    let mut next_claim = None;
     let is_served = read.serve_each(txn, out, |txn, key, after, out| {
         let mut opened = open_group(txn, key, group, " in XREADGROUP with GROUP option")?;
         let history_start = history_start(after)?;
@@ -169,34 +188,62 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
                 return reply_history(txn, stream, group, (consumer, names), from, read.count, out)
                     .map(|()| false);
             }
+            let mut idle = Vec::new();
+            if let Some(idle_min) = read.idle_min {
+                let next;
+                (idle, next) =
+                    stream.longest_idle(txn, group, txn.now().checked_sub(idle_min), read.count)?;
+                let due = next.map(|delivered_at| delivered_at.saturating_add(idle_min));
+                next_claim = next_claim.into_iter().chain(due).min();
+            }
             let unread = stream.ranks_after(txn, group.progress.last_id)?;
-            let ranks = first_of(unread, read.count, Direction::Forward);
-            if ranks.is_empty() {
+            let ranks = first_of(unread, read.count - idle.len() as u64, Direction::Forward);
+            if idle.is_empty() && ranks.is_empty() {
                 return Ok(false);
             }
             begin_stream(out, key);
-            out.array(ranks.end - ranks.start);
+            out.array(idle.len() as u64 + ranks.end - ranks.start);
+            for old in &idle {
+                claim(txn, (stream, group), (consumer, names), *old, out)?;
+            }
             let owner = read.needs_ack.then(|| consumer.number());
             let is_listed = read.needs_ack && txn.is_propagating();
+            // With `CLAIM`, a new entry too has an idle time and a count of earlier deliveries.
+            let numbers: &[u64] = if read.idle_min.is_some() { &[0, 0] } else { &[] };
             let mut ids = Vec::new();
             stream.deliver(txn, group, owner, ranks, |entry| {
                 if is_listed {
                     ids.push(entry.id());
                 }
-                reply_entry(out, entry)
+                reply_entry_with(out, entry, numbers)
             })?;
             names.propagate_claims(txn, (txn.now(), 1), &ids);
-            Ok(read.needs_ack)
+            Ok(read.needs_ack || !idle.is_empty())
         })?;
         Ok(out.mark() > start)
     })?;
     if is_served {
         return Ok(());
     }
-    match read.block(out) {
-        Some(block) => block.needs_keys().wait(out),
-        None => Ok(()),
-    }
+    let Some(block) = read.block(out) else { return Ok(()) };
+    let delay = next_claim.map(|due| Duration::from_millis(due.saturating_sub(txn.now())));
+    block.needs_keys().retried_after(delay).wait(out)
+}
+
+/// Gives an idle entry to `consumer`, and replies with it.
+fn claim(
+    txn: &mut Txn<'_>,
+    (stream, group): (&mut Stream, &Group),
+    (consumer, names): (&Consumer, Names<'_>),
+    old: Pending,
+    out: &mut Output,
+) -> Outcome {
+    let entry = stream.get(txn, old.id)?.expect("only an entry that exists is found idle");
+    reply_entry_with(out, entry, &[txn.now() - old.delivery_time(), old.deliveries])?;
+    let new = Pending { owner: consumer.number(), ..old.redelivered(txn.now()) };
+    stream.set_pending(txn, group, new)?;
+    names.propagate_claims(txn, (new.delivered_at, new.deliveries), &[new.id]);
+    Ok(())
 }
 
 /// The id from which an argument asks for pending entries, or `None` if it asks for new entries. As

@@ -24,7 +24,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key bit [start [end [BYTE | BIT]]]", "Finds the first bit that is set, or clear.", IN_RANGE),
     Command::write("bitop", -4, bitop)
         .emits("set").grows().keys(&[Keys::at(2, Access::Write), Keys::from(3, Access::Read)]).counts_lookups()
-        .doc("<AND | OR | XOR | NOT> destination key [key ...]", "Combines strings bit by bit, and stores the result.", "O(keys), plus their stored chunks; NOT writes every chunk"),
+        .doc("<AND | OR | XOR | NOT | DIFF | DIFF1 | ANDOR | ONE> destination key [key ...]", "Combines strings bit by bit, and stores the result.", "O(keys), plus their stored chunks; NOT writes every chunk"),
 ];
 
 /// The offset of a bit, given as a number of `unit`s.
@@ -111,21 +111,50 @@ fn bitpos(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome 
 }
 
 fn bitop(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    let operation = match args.keyword().as_deref() {
-        Some(b"AND") => BitOperation::And,
-        Some(b"OR") => BitOperation::Or,
-        Some(b"XOR") => BitOperation::Xor,
-        Some(b"NOT") if args.len() == 2 => BitOperation::Not,
-        Some(b"NOT") => return Err("ERR BITOP NOT must be called with a single source key.".into()),
-        // These operations are Redis 8's, and only a primary may send them.
-        Some(b"DIFF") if txn.is_applying() => BitOperation::Diff,
-        Some(b"DIFF1") if txn.is_applying() => BitOperation::Diff1,
-        Some(b"ANDOR") if txn.is_applying() => BitOperation::AndOr,
-        Some(b"ONE") if txn.is_applying() => BitOperation::One,
+    let name = args.keyword().ok_or(Error::SYNTAX)?;
+    let has_one_source = args.len() == 2;
+    let operation = match &*name {
+        b"AND" => BitOperation::And,
+        b"OR" => BitOperation::Or,
+        b"XOR" => BitOperation::Xor,
+        b"NOT" if has_one_source => BitOperation::Not,
+        b"NOT" => return Err("ERR BITOP NOT must be called with a single source key.".into()),
+        b"DIFF" | b"DIFF1" | b"ANDOR" if has_one_source => {
+            let after = " must be called with at least two source keys.";
+            return Err(Error::quoting("ERR BITOP ", &name, after));
+        }
+        b"DIFF" => BitOperation::Diff,
+        b"DIFF1" => BitOperation::Diff1,
+        b"ANDOR" => BitOperation::AndOr,
+        b"ONE" => BitOperation::One,
         _ => return Err(Error::SYNTAX),
     };
     txn.prefetch_keys(args.clone())?;
     let target = args.bytes()?;
     out.integer(combine_bitmaps(txn, operation, target, args)?);
+    if txn.is_propagating() && !matches!(&*name, b"AND" | b"OR" | b"XOR" | b"NOT") {
+        propagate_value(txn, target)?;
+    }
+    Ok(())
+}
+
+/// Sends replicas a string itself, for an operation that Valkey and Redis before 8.2 lack. It goes
+/// in pieces, and those in the middle that are all zeros are left out.
+fn propagate_value(txn: &mut Txn<'_>, key: &[u8]) -> Outcome {
+    const PIECE_LEN: u64 = 64 << 10;
+    let text = StringValue::of(txn.open_target(key)?)?;
+    propagate_as!(txn, b"DEL", key);
+    let mut piece = Vec::new();
+    for start in (0..text.len()).step_by(PIECE_LEN as usize) {
+        let end = text.len().min(start + PIECE_LEN);
+        piece.clear();
+        text.read(txn, start..end, |bytes| piece.extend_from_slice(bytes))?;
+        if start == 0 {
+            txn.replication().drop_draft();
+            txn.replication().send(&[b"SET", key, &piece]);
+        } else if end == text.len() || piece.iter().any(|byte| *byte != 0) {
+            txn.replication().send(&[b"SETRANGE", key, &digits(start), &piece]);
+        }
+    }
     Ok(())
 }

@@ -29,7 +29,7 @@ pub const NOT_FINITE: Error = Error::fixed("ERR increment would produce NaN or I
 
 /// The number that a string holds: `zero` if the key is missing, `None` if it is no number.
 #[inline]
-fn number<T>(
+pub(super) fn number<T>(
     view: &mut View<'_>,
     text: &StringValue,
     zero: T,

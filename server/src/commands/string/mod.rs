@@ -2,10 +2,11 @@
 
 mod bitfield;
 mod bitmap;
+mod bounded;
+mod conditions;
 pub mod counters;
 mod hyperloglog;
 mod lcs;
-mod primary_only;
 mod ranges;
 mod values;
 
@@ -20,8 +21,15 @@ pub const GROUP: Group = Group {
     name: "string",
     title: "Strings",
     categories: Categories::STRING,
-    commands: &[values::COMMANDS, ranges::COMMANDS, counters::COMMANDS, lcs::COMMANDS],
-    primary_only: primary_only::COMMANDS,
+    commands: &[
+        values::COMMANDS,
+        conditions::COMMANDS,
+        ranges::COMMANDS,
+        counters::COMMANDS,
+        bounded::COMMANDS,
+        lcs::COMMANDS,
+    ],
+    primary_only: &[],
     data_type: Some(DataType { kind: Kind::String, event_class: Classes::STRING, encoding }),
 };
 

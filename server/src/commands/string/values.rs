@@ -4,14 +4,19 @@ use thermocline_proto::request::Request;
 use thermocline_storage::types::StringValue;
 use thermocline_storage::{Entry, Kind, Millis};
 
+use super::conditions::Comparison;
 use super::ranges::reply_range;
 use crate::commands::keys::expiry::{self, Unit};
 use crate::commands::prelude::*;
 use crate::state::command::integer;
+use crate::state::events::notifications::OVERWRITTEN;
 
 const PAIRED_KEYS: &[Keys] = &[Keys::span(1, -1, 2, Access::Write)];
-const SET_SYNTAX: &str = "key value [NX | XX] [GET] [EX seconds | PX milliseconds | \
-    EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]";
+const SET_SYNTAX: &str = "key value \
+    [NX | XX | IFEQ value | IFNE value | IFDEQ digest | IFDNE digest] [GET] \
+    [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]";
+const MSETEX_SYNTAX: &str = "numkeys key value [key value ...] [NX | XX] \
+    [EX seconds | PX milliseconds | EXAT unix-time-seconds | PXAT unix-time-milliseconds | KEEPTTL]";
 const GETEX_SYNTAX: &str = "key [EX seconds | PX milliseconds | EXAT unix-time-seconds | \
     PXAT unix-time-milliseconds | PERSIST]";
 const WHOLE: &str = "O(1), plus the value's chunks";
@@ -40,6 +45,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("key value [key value ...]", "Sets several keys at once.", "O(keys), read together"),
     Command::write("msetnx", -3, msetnx).emits("set").grows().keys(PAIRED_KEYS)
         .doc("key value [key value ...]", "Sets several keys if none exists.", "O(keys), read together"),
+    Command::write("msetex", -4, msetex).emits("set").grows().keys(&[Keys::counted_pairs(1, Access::Write)])
+        .doc(MSETEX_SYNTAX, "Sets several keys with one lifetime, perhaps only if none or all exist.", "O(keys), read together"),
 ];
 
 /// Replies with the whole string, or with null.
@@ -64,18 +71,18 @@ fn get(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     reply_text(view, &text, out)
 }
 
-/// What `SET` or `GETEX` is told to do with the deadline.
+/// What a command is told to do with the deadline.
 #[derive(Clone, Copy)]
-enum Lifetime<'a> {
-    /// `KEEPTTL` for `SET`, which otherwise clears the deadline, or `PERSIST` for `GETEX`, which
-    /// otherwise keeps it.
+pub(super) enum Lifetime<'a> {
+    /// `KEEPTTL` for a command that otherwise clears the deadline, as `SET` does, or `PERSIST` for
+    /// one that otherwise keeps it.
     Flag,
     Timed(Unit, &'a [u8]),
 }
 
 impl<'a> Lifetime<'a> {
     /// Reads the option `keyword`, which may repeat an earlier one but not contradict it.
-    fn parse(
+    pub fn parse(
         earlier: Option<Self>,
         keyword: &[u8],
         flag: &[u8],
@@ -89,6 +96,46 @@ impl<'a> Lifetime<'a> {
             }
             _ => Err(Error::SYNTAX),
         }
+    }
+
+    /// The deadline that `lifetime` gives, if it gives one.
+    #[inline]
+    pub fn deadline(
+        lifetime: Option<Self>,
+        view: &View<'_>,
+        command: &str,
+    ) -> Outcome<Option<Millis>> {
+        match lifetime {
+            Some(Self::Timed(unit, amount)) => deadline(view, unit, amount, command).map(Some),
+            _ => Ok(None),
+        }
+    }
+}
+
+/// Reads `NX` or `XX` into `must_exist`, and tells whether `keyword` is one that may come now.
+#[inline]
+fn read_existence(keyword: &[u8], must_exist: &mut Option<bool>) -> bool {
+    match keyword {
+        b"NX" if *must_exist != Some(true) => *must_exist = Some(false),
+        b"XX" if *must_exist != Some(false) => *must_exist = Some(true),
+        _ => return false,
+    }
+    true
+}
+
+/// Drafts a `SET` without conditions, which any replica can run. Without a `given` deadline, the key
+/// loses its own unless it `keeps_deadline`.
+#[inline]
+pub(super) fn propagate_set(
+    txn: &mut Txn<'_>,
+    (key, value): (&[u8], &[u8]),
+    given: Option<Millis>,
+    keeps_deadline: bool,
+) {
+    match given {
+        Some(deadline) => propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline)),
+        None if keeps_deadline => propagate_as!(txn, b"SET", key, value, b"KEEPTTL"),
+        None => propagate_as!(txn, b"SET", key, value),
     }
 }
 
@@ -108,25 +155,29 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut must_exist = None;
     let mut returns_old = false;
     let mut lifetime = None;
+    let mut comparison = None;
     while let Some(keyword) = args.keyword() {
-        match &*keyword {
-            b"NX" if must_exist != Some(true) => must_exist = Some(false),
-            b"XX" if must_exist != Some(false) => must_exist = Some(true),
-            b"GET" => returns_old = true,
-            // A primary has tested these conditions, which only newer servers offer.
-            b"IFEQ" | b"IFNE" | b"IFDEQ" | b"IFDNE" if txn.is_applying() => drop(args.bytes()?),
-            other => lifetime = Some(Lifetime::parse(lifetime, other, b"KEEPTTL", &mut args)?),
+        match (&*keyword, Comparison::of_keyword(&keyword)) {
+            (word, _) if read_existence(word, &mut must_exist) => {}
+            (b"GET", _) => returns_old = true,
+            // As in Redis, `NX` or `XX` may follow a comparison, but not come before it.
+            (_, Some(new))
+                if must_exist.is_none() && comparison.is_none_or(|(old, _)| old == new) =>
+            {
+                comparison = Some((new, args.bytes()?));
+            }
+            (other, _) => lifetime = Some(Lifetime::parse(lifetime, other, b"KEEPTTL", &mut args)?),
         }
     }
-    let given = match lifetime {
-        Some(Lifetime::Timed(unit, amount)) => Some(deadline(txn, unit, amount, args.command)?),
-        _ => None,
-    };
+    let given = Lifetime::deadline(lifetime, txn, args.command)?;
     if returns_old {
         txn.count_lookups(true);
     }
     let mut entry = txn.open(key)?;
-    let is_allowed = must_exist.is_none_or(|must_exist| must_exist == entry.exists());
+    let mut is_allowed = must_exist.is_none_or(|must_exist| must_exist == entry.exists());
+    if is_allowed && let Some((comparison, operand)) = comparison {
+        is_allowed = comparison.holds(txn, &entry, operand)?;
+    }
     match (returns_old, is_allowed) {
         (true, _) => entry = reply_entry(txn, entry, out)?,
         (false, true) => out.ok(),
@@ -136,14 +187,15 @@ fn set(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         propagate_as!(txn, b"DEL", key);
         entry.delete(txn)?;
     } else if is_allowed {
-        let deadline = if let Some(Lifetime::Flag) = lifetime { entry.deadline() } else { given };
+        let keeps_deadline = matches!(lifetime, Some(Lifetime::Flag));
+        let deadline = if keeps_deadline { entry.deadline() } else { given };
         StringValue::set(txn, entry, value, deadline)?;
-        if let Some(deadline) = given {
-            propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
+        // Redis 6.2 refuses `NX` together with `GET`.
+        if given.is_some() || comparison.is_some() || (returns_old && must_exist == Some(false)) {
+            propagate_set(txn, (key, value), given, keeps_deadline);
+        }
+        if given.is_some() {
             txn.events().add("expire");
-        } else if returns_old && must_exist == Some(false) {
-            // Replicas get a plain `SET`, since Redis 6.2 refuses `NX` together with `GET`.
-            propagate_as!(txn, b"SET", key, value);
         }
     }
     Ok(())
@@ -164,7 +216,7 @@ fn setex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) ->
     let entry = txn.open(key)?;
     let value = args.bytes()?;
     StringValue::set(txn, entry, value, Some(deadline))?;
-    propagate_as!(txn, b"SET", key, value, b"PXAT", digits(deadline));
+    propagate_set(txn, (key, value), Some(deadline), false);
     txn.events().add("expire");
     out.ok();
     Ok(())
@@ -219,13 +271,26 @@ fn mget(view: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-fn set_all(txn: &mut Txn<'_>, args: Args<'_>, only_if_new: bool) -> Outcome<bool> {
-    let pairs = args.pairs().ok_or(Error::Arity)?;
-    txn.prefetch_keys(pairs.clone().map(|(key, _)| key))?;
-    for (key, _) in pairs.clone().filter(|_| only_if_new) {
-        if txn.open(key)?.exists() {
+/// Loads the keys of `pairs`, and tells whether they all exist, or are all absent, as `must_exist` asks.
+fn may_set_all<'a>(
+    view: &mut View<'_>,
+    pairs: impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])> + Clone,
+    must_exist: Option<bool>,
+) -> Outcome<bool> {
+    view.prefetch_keys(pairs.clone().map(|(key, _)| key))?;
+    let Some(must_exist) = must_exist else { return Ok(true) };
+    for (key, _) in pairs {
+        if view.open(key)?.exists() != must_exist {
             return Ok(false);
         }
+    }
+    Ok(true)
+}
+
+fn set_all(txn: &mut Txn<'_>, args: Args<'_>, must_exist: Option<bool>) -> Outcome<bool> {
+    let pairs = args.pairs().ok_or(Error::Arity)?;
+    if !may_set_all(txn, pairs.clone(), must_exist)? {
+        return Ok(false);
     }
     for (key, value) in pairs {
         let entry = txn.open(key)?;
@@ -235,9 +300,42 @@ fn set_all(txn: &mut Txn<'_>, args: Args<'_>, only_if_new: bool) -> Outcome<bool
 }
 
 fn mset(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    set_all(txn, args, false).map(|_| out.ok())
+    set_all(txn, args, None).map(|_| out.ok())
 }
 
 fn msetnx(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
-    set_all(txn, args, true).map(|is_set| out.flag(is_set))
+    set_all(txn, args, Some(false)).map(|is_set| out.flag(is_set))
+}
+
+fn msetex(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    let pairs = args.counted(2, "ERR invalid numkeys value")?.and_then(Args::pairs);
+    let pairs = pairs.ok_or("ERR wrong number of key-value pairs")?;
+    let mut must_exist = None;
+    let mut lifetime = None;
+    while let Some(keyword) = args.keyword() {
+        if !read_existence(&keyword, &mut must_exist) {
+            lifetime = Some(Lifetime::parse(lifetime, &keyword, b"KEEPTTL", &mut args)?);
+        }
+    }
+    let given = Lifetime::deadline(lifetime, txn, args.command)?;
+    let keeps_deadline = matches!(lifetime, Some(Lifetime::Flag));
+    let is_allowed = may_set_all(txn, pairs.clone(), must_exist)?;
+    out.flag(is_allowed);
+    if !is_allowed {
+        return Ok(());
+    }
+    // Unlike for `SET`, Redis publishes `expire` before `set`.
+    txn.events().set(OVERWRITTEN);
+    for (key, value) in pairs {
+        let entry = txn.open(key)?;
+        let deadline = if keeps_deadline { entry.deadline() } else { given };
+        StringValue::set(txn, entry, value, deadline)?;
+        if given.is_some() {
+            txn.events().add("expire");
+        }
+        txn.events().add("set");
+        propagate_set(txn, (key, value), given, keeps_deadline);
+        txn.replication().send_draft();
+    }
+    Ok(())
 }

@@ -215,9 +215,10 @@ impl<S: Stream> Connection<'_, S> {
             let share = client_memory::fair_share(self.executor.server);
             let input_max = input_len + BLOCKED_INPUT_MAX.min(share);
             let deadline = self.executor.wait.deadline();
+            let alarm = deadline.into_iter().chain(self.executor.wait.retry_at).min();
             let event = poll_fn(|cx| self.poll_event(cx, input_max));
-            let event = match deadline {
-                Some(deadline) => timeout_at(deadline, event).await.ok(),
+            let event = match alarm {
+                Some(alarm) => timeout_at(alarm, event).await.ok(),
                 None => Some(event.await),
             };
             event.transpose()?;
@@ -230,6 +231,8 @@ impl<S: Stream> Connection<'_, S> {
                 self.executor.take_turn().await;
             } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
                 self.executor.time_out();
+            } else {
+                self.executor.retry_if_due();
             }
             self.release_output().await?;
         }

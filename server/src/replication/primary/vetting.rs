@@ -41,7 +41,13 @@ pub fn check_copy(
 ) -> Result<()> {
     if replconf.is_valkey() {
         let is_held = version == announced(replconf) || announced(replconf).holds(version);
-        ensure!(is_held, "the deadlines of hash fields need Valkey 9");
+        let need = match version {
+            Version::Redis88 => {
+                "a stream's idempotent producers or released entries need Redis 8.8"
+            }
+            _ => "the deadlines of hash fields need Valkey 9",
+        };
+        ensure!(is_held, need);
     } else if replconf.is_redis_8 {
         ensure!(!libraries.iter().any(|(_, source)| needs_valkey(source, settings)), NEEDS_VALKEY);
     }

@@ -154,8 +154,6 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["proc-title-template"], "{title} {listen-addr} {server-mode}", Text),
     unused(&["server-cpulist", "server_cpulist"], "", Text).immutable(),
     unused(&["set-proc-title"], "yes", Flag).immutable(),
-    unused(&["stream-idmp-duration"], "100", Number(1, 86400)),
-    unused(&["stream-idmp-maxsize"], "100", Number(1, 10000)),
     unused(&["syslog-facility"], "local0", SYSLOG_FACILITIES).immutable(),
     unused(&["syslog-ident"], "redis", Text).immutable(),
     unused(&["tls-dh-params-file"], "", Text),

@@ -34,10 +34,6 @@ pub static SETTINGS: &[Setting] = &[
 
     // Valkey's logs of large requests and replies. Its log of slow commands is this server's slow
     // log, so those settings are aliases in the main table.
-    unused(&["commandlog-large-reply-max-len"], "128", Number(0, LONG)),
-    unused(&["commandlog-large-request-max-len"], "128", Number(0, LONG)),
-    unused(&["commandlog-reply-larger-than"], "1048576", Number(-1, LONG)),
-    unused(&["commandlog-request-larger-than"], "1048576", Number(-1, LONG)),
 
     // Valkey's process, memory and threads.
     unused(&["active-defrag-cycle-us"], "500", Number(0, 100_000)),

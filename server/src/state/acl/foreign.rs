@@ -14,14 +14,11 @@ pub const COMMANDS: &str = "
     cluster|getkeysinslot cluster|help cluster|info cluster|keyslot cluster|links cluster|meet
     cluster|migration cluster|myid cluster|myshardid cluster|nodes cluster|replicas
     cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch cluster|setslot
-    cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots delex digest
-    hgetdel hgetex hotkeys|get hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop
-    hsetex increx module|help module|list module|load module|loadex module|unload
-    msetex pfdebug pfselftest restore-asking
-    trimslots vadd vcard vdim vemb vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr
-    vsim xackdel xcfgset xdelex xidmprecord xnack
+    cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots hotkeys|get
+    hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop module|help module|list module|load
+    module|loadex module|unload pfdebug pfselftest restore-asking trimslots vadd vcard vdim vemb
+    vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr vsim
 
-    client|capa client|import-source cluster|cancelslotmigrations cluster|flushslot
-    cluster|getslotmigrations cluster|migrateslots clusterscan commandlog|get commandlog|help
-    commandlog|len commandlog|reset delifeq script|show
+    client|import-source cluster|cancelslotmigrations cluster|flushslot cluster|getslotmigrations
+    cluster|migrateslots clusterscan script|show
 ";

@@ -67,6 +67,10 @@ pub struct Client {
     pub replies: Replies,
     pub no_evict: bool,
     pub no_touch: bool,
+    /// A replica sends it to the primary with `REDIRECT`, as `CLIENT CAPA redirect` asks.
+    pub follows_redirects: bool,
+    /// It has said `READONLY`, so only its writes are redirected.
+    pub reads_from_replica: bool,
     pub is_monitor: bool,
     pub last_command: Option<&'static str>,
     pub active_at: Option<Instant>,
@@ -97,6 +101,8 @@ impl Client {
             replies: Replies::On,
             no_evict: false,
             no_touch: false,
+            follows_redirects: false,
+            reads_from_replica: false,
             is_monitor: false,
             last_command: None,
             active_at: None,
@@ -211,6 +217,7 @@ impl Client {
         self.replies = Replies::On;
         self.no_evict = false;
         self.no_touch = false;
+        self.reads_from_replica = false;
         server.stats.monitors.set(self, false);
         self.end_transaction(server);
         server.channels.unsubscribe_all(self);

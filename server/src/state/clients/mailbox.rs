@@ -107,6 +107,8 @@ pub enum Letter {
     Served(Vec<u8>),
     /// This key is reserved for the blocked client, which must run its command itself.
     Turn(Box<[u8]>),
+    /// The blocked command is to be tried again at this time.
+    Retry(tokio::time::Instant),
     /// The connection is to close, once its replies are sent.
     Dismissal,
 }

@@ -30,7 +30,7 @@ pub enum Label {
 /// A client's state as of its latest batch of commands.
 #[derive(Clone, Copy, Default)]
 pub struct ClientState {
-    db: u32,
+    pub db: u32,
     protocol: Protocol,
     command: Option<&'static str>,
     active_at: Option<Instant>,
@@ -42,6 +42,8 @@ pub struct ClientState {
     is_monitor: bool,
     pub no_evict: bool,
     no_touch: bool,
+    follows_redirects: bool,
+    reads_from_replica: bool,
 }
 
 impl ClientState {
@@ -58,6 +60,8 @@ impl ClientState {
             is_monitor: client.is_monitor,
             no_evict: client.no_evict,
             no_touch: client.no_touch,
+            follows_redirects: client.follows_redirects,
+            reads_from_replica: client.reads_from_replica,
         }
     }
 
@@ -69,6 +73,11 @@ impl ClientState {
     #[inline]
     pub fn is_subscriber(&self) -> bool {
         self.subscriptions != [0; 3]
+    }
+
+    /// A letter for each capability that the client has declared.
+    pub fn capabilities(&self) -> &'static str {
+        if self.follows_redirects { "r" } else { "" }
     }
 }
 
@@ -197,8 +206,11 @@ impl Mailbox {
         field("fd", &self.endpoints.descriptor());
         field("name", &name);
         field("age", &connected_at.elapsed().as_secs());
-        field("idle", &state.active_at.unwrap_or(*connected_at).elapsed().as_secs());
+        field("idle", &self.idle_seconds(state));
         field("flags", &self.flags(state, is_blocked, tracker.as_ref()));
+        if !state.capabilities().is_empty() {
+            field("capa", &state.capabilities());
+        }
         field("db", &state.db);
         field("sub", &channels);
         field("psub", &patterns);
@@ -224,7 +236,12 @@ impl Mailbox {
         line
     }
 
-    fn flags(&self, state: ClientState, is_blocked: bool, tracker: Option<&Tracker>) -> String {
+    pub fn idle_seconds(&self, state: ClientState) -> u64 {
+        state.active_at.unwrap_or(self.profile.connected_at).elapsed().as_secs()
+    }
+
+    /// The client's flags in `CLIENT LIST`.
+    pub fn flags(&self, state: ClientState, is_blocked: bool, tracker: Option<&Tracker>) -> String {
         let flags = [
             ('O', state.is_monitor),
             ('S', self.profile.peer() == Some(Peer::Replica)),
@@ -236,6 +253,7 @@ impl Mailbox {
             ('R', tracker.is_some_and(|tracker| tracker.is_redirect_broken)),
             ('B', tracker.is_some_and(|tracker| tracker.mode == Mode::Broadcast)),
             ('U', matches!(self.endpoints, Endpoints::Unix { .. })),
+            ('r', state.reads_from_replica),
             ('e', state.no_evict),
             ('T', state.no_touch),
         ];

@@ -161,6 +161,15 @@ impl<'a> Args<'a> {
         Some(Self { command: self.command, request: self.request.slice(..end), next })
     }
 
+    /// Reads a positive count, or fails with `message`. Then takes that many items of `words` words
+    /// each, if there are so many.
+    pub fn counted(&mut self, words: usize, message: &'static str) -> Outcome<Option<Self>> {
+        match self.at_least(1, message)? {
+            count if count <= i32::MAX as u64 => Ok(self.split(count as usize * words)),
+            _ => Err(message.into()),
+        }
+    }
+
     /// The rest, two at a time; `None` if their number is odd.
     #[inline]
     pub fn pairs(self) -> Option<impl ExactSizeIterator<Item = (&'a [u8], &'a [u8])> + Clone> {

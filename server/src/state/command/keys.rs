@@ -24,8 +24,11 @@ pub enum Place {
         last: isize,
         step: usize,
     },
-    /// The argument at this index says how many keys follow it.
-    Counted(usize),
+    /// The argument at `index` says how many keys follow it.
+    Counted {
+        index: usize,
+        step: usize,
+    },
     Found(fn(Request<'_>) -> Range<usize>),
 }
 
@@ -54,7 +57,12 @@ impl Keys {
     }
 
     pub const fn counted(count_index: usize, access: Access) -> Self {
-        Self { place: Place::Counted(count_index), access, narrowing: None }
+        Self { place: Place::Counted { index: count_index, step: 1 }, access, narrowing: None }
+    }
+
+    /// Like [`Keys::counted`], where a value follows each key.
+    pub const fn counted_pairs(count_index: usize, access: Access) -> Self {
+        Self { place: Place::Counted { index: count_index, step: 2 }, access, narrowing: None }
     }
 
     /// For keys that follow a keyword.
@@ -73,7 +81,7 @@ impl Keys {
 
     /// Whether the request's count of keys, if it has one, is a number, and that many keys follow.
     pub fn fits(&self, request: Request<'_>) -> bool {
-        let Place::Counted(index) = self.place else { return true };
+        let Place::Counted { index, .. } = self.place else { return true };
         request.get(index).and_then(parse_i64) == Some(self.of(request).len() as i64)
     }
 
@@ -87,9 +95,9 @@ impl Keys {
             Place::Span { first, last, step } => {
                 (first..request.len().saturating_add_signed(last + 1), step)
             }
-            Place::Counted(index) => {
+            Place::Counted { index, step } => {
                 let count = request.get(index).and_then(parse_i64).unwrap_or(0).max(0);
-                (index + 1..(index + 1).saturating_add(count as usize), 1)
+                (index + 1..(index + 1).saturating_add(step.saturating_mul(count as usize)), step)
             }
             Place::Found(find) => (find(request), 1),
         };

@@ -110,6 +110,7 @@ impl Watches {
                     end_watches(keys, db, key, false)
                 }
                 Change::Replaced { db } => replaced.push(db),
+                Change::Signalled { .. } => {}
             }
         }
         for db in replaced {

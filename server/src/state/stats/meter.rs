@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use thermocline_proto::request::Request;
 use thermocline_storage::Lookups;
 
-use super::slowlog::{self, SlowCommand};
+use super::command_log::{Excess, LoggedCommand};
 use super::{Ledger, ServerStats, Tier};
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::command::{Command, Flags};
@@ -39,7 +39,7 @@ pub struct Meter {
 #[derive(Default)]
 struct Rare {
     sums: Ledger,
-    slow: VecDeque<SlowCommand>,
+    slow: VecDeque<LoggedCommand>,
 }
 
 impl Meter {
@@ -95,22 +95,30 @@ impl Meter {
     #[cold]
     fn note_slow(&mut self, server: &Server, client: &Mailbox, run: &Sample, request: Request<'_>) {
         let settings = server.settings();
-        if run.nanos >= slowlog::threshold_nanos(&settings) && run.command.is_in_slowlog() {
+        if run.nanos >= Excess::Time.threshold(&settings) && run.command.is_in_slowlog() {
             let slow = &mut self.rare.get_or_insert_default().slow;
-            slow.push_back(SlowCommand::new(run, request, client, &settings));
+            slow.push_back(LoggedCommand::new(
+                (run.command, request),
+                run.nanos / 1000,
+                client,
+                &settings,
+            ));
             slow.drain(..slow.len().saturating_sub(settings.slowlog_max_len));
         }
     }
 
     #[cold]
     fn note_rare(&mut self, server: &Server, client: &Mailbox, run: &Sample, request: Request<'_>) {
-        let ServerStats { ledger, slowlog, events, .. } = &server.stats;
+        let ServerStats { ledger, events, .. } = &server.stats;
         let is_fast = run.command.flags.contains(Flags::FAST);
         events.note(if is_fast { "fast-command" } else { "command" }, run.nanos);
         self.note_slow(server, client, run, request);
         if let Some(rare) = self.rare.take() {
             ledger.lock().merge(&rare.sums);
-            slowlog.lock().extend(rare.slow, server.settings().slowlog_max_len);
+            server
+                .stats
+                .command_log(Excess::Time)
+                .extend(rare.slow, server.settings().slowlog_max_len);
         }
     }
 }

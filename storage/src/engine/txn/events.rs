@@ -50,6 +50,26 @@ impl<'t, 'a> Events<'t, 'a> {
         }
     }
 
+    /// Names a hash field in the latest event. It must follow the write to that field.
+    #[inline]
+    pub fn name_field(self, field: &[u8]) {
+        if self.0.options().notes_fields {
+            self.0.changes_mut().push(Cause::Field, 0, field);
+        }
+    }
+
+    /// Like [`Events::name_field`] for an expired field. No request bounds their number, so this
+    /// tells whether more may be named.
+    pub(crate) fn name_expired_field(self, field: &[u8]) -> bool {
+        self.0.options().notes_fields && self.0.changes_mut().push_read(Cause::Field, 0, field)
+    }
+
+    /// Has the clients that are blocked on a key of the selected database try again.
+    pub(crate) fn signal(self, key: &[u8]) {
+        let db = self.0.db();
+        self.0.changes_mut().push_signal(db, key);
+    }
+
     /// Lists a key of the selected database as one that the client may cache.
     pub fn note_read(self, key: &[u8]) {
         let db = self.0.db();

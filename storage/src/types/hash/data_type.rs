@@ -31,6 +31,7 @@ impl DataType for Hash {
     const EXPIRING_ELEMENTS: Option<ExpiringElements> = Some(ExpiringElements {
         count_expired: Self::count_expired,
         len: Tree::len_of_key,
+        name_all: Self::name_all_expired,
         remove_expired: Self::remove_expired,
     });
 

@@ -23,6 +23,12 @@ fn packed_deadline(item: &[u8]) -> Option<Millis> {
     deadline_of(split_packed(item).1)
 }
 
+/// Tells replicas and subscribers that a field has expired.
+fn announce_expiry(txn: &mut Txn<'_>, entry: &Entry, field: &[u8]) {
+    entry.propagate(txn, b"HDEL", Some(field));
+    txn.events().name_expired_field(field);
+}
+
 impl Hash {
     /// Updates the tree of deadlines and the key's header after a field's deadline has changed.
     #[inline]
@@ -79,6 +85,21 @@ impl Hash {
         Ok(deadlines.filter(|deadline| has_passed(*deadline, now)).count() as u64)
     }
 
+    /// Names the fields of a hash, which have all expired, in the latest event.
+    pub(crate) fn name_all_expired(txn: &mut Txn<'_>, entry: &Entry) -> Result<()> {
+        if !entry.is_sub_keyed() {
+            for item in Tree::packed_items(entry.body()) {
+                txn.events().name_expired_field(split_packed(item).0);
+            }
+            return Ok(());
+        }
+        let mut items = DEADLINES.cursor(0..entry.expired_elements, Direction::Forward);
+        while let Some(item) = items.next(txn, entry)?
+            && txn.events().name_expired_field(names::name_of(&item[U48_LEN..]))
+        {}
+        Ok(())
+    }
+
     /// Removes up to `most` expired fields, or all if the hash is packed. At least one field must
     /// be alive.
     pub(crate) fn remove_expired(txn: &mut Txn<'_>, entry: &mut Entry, most: u64) -> Result<()> {
@@ -89,7 +110,7 @@ impl Hash {
             for _ in 0..count {
                 let spot = DEADLINES.at(txn, entry, 0)?;
                 let item = spot.item().ok_or_else(|| Stop::inconsistent("a deadline is lost"))?;
-                entry.propagate(txn, b"HDEL", Some(names::name_of(&item[U48_LEN..])));
+                announce_expiry(txn, entry, names::name_of(&item[U48_LEN..]));
                 remove_sub_keyed(txn, entry, &item[U48_LEN..])?;
                 DEADLINES.remove(txn, entry, spot)?;
             }
@@ -100,7 +121,7 @@ impl Hash {
             for _ in 0..std::mem::take(&mut entry.expired_elements) {
                 let is_expired = |item: &[u8]| has_passed(packed_deadline(item), now);
                 let spot = PACKED.search_packed(txn, entry, is_expired)?;
-                entry.propagate(txn, b"HDEL", spot.item().map(|item| split_packed(item).0));
+                announce_expiry(txn, entry, spot.item().map_or(&[], |item| split_packed(item).0));
                 PACKED.remove(txn, entry, spot)?;
             }
             Tree::packed_items(entry.body()).filter_map(packed_deadline).min()

@@ -54,18 +54,60 @@ fn cosine(degrees: f64) -> f64 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Shape {
-    Circle { radius: f64 },
-    Box { width: f64, height: f64 },
+pub enum Shape<'a> {
+    Circle {
+        radius: f64,
+    },
+    Box {
+        width: f64,
+        height: f64,
+    },
+    /// Its edges are straight lines in degrees, so none crosses the 180th meridian.
+    Polygon {
+        vertices: &'a [Point],
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Area {
+pub struct Area<'a> {
     pub center: Point,
-    pub shape: Shape,
+    pub shape: Shape<'a>,
 }
 
-impl Area {
+/// Whether a line from `point` to the east crosses an odd number of the polygon's edges.
+fn encloses(vertices: &[Point], point: Point) -> bool {
+    let previous = vertices.last().into_iter().chain(vertices);
+    let crossed = vertices.iter().zip(previous).filter(|(from, to)| {
+        let run = (to.longitude - from.longitude) * (point.latitude - from.latitude);
+        (from.latitude > point.latitude) != (to.latitude > point.latitude)
+            && point.longitude < run / (to.latitude - from.latitude) + from.longitude
+    });
+    crossed.count() % 2 == 1
+}
+
+impl<'a> Area<'a> {
+    /// A polygon, whose center lies in the mean direction of its vertices from the earth's center.
+    pub fn polygon(vertices: &'a [Point]) -> Self {
+        let [mut x, mut y, mut z] = [0.0; 3];
+        for Point { longitude, latitude } in vertices {
+            x += cosine(*latitude) * cosine(*longitude);
+            y += cosine(*latitude) * (longitude * RADIANS_PER_DEGREE).sin();
+            z += (latitude * RADIANS_PER_DEGREE).sin();
+        }
+        let longitude = f64::atan2(y, x) / RADIANS_PER_DEGREE;
+        let latitude = f64::atan2(z, f64::hypot(x, y)) / RADIANS_PER_DEGREE;
+        Self { center: Point { longitude, latitude }, shape: Shape::Polygon { vertices } }
+    }
+
+    /// The work of testing one place.
+    fn work(self) -> u64 {
+        if let Shape::Polygon { vertices } = self.shape {
+            1 + vertices.len() as u64 / 64
+        } else {
+            1
+        }
+    }
+
     /// How far `point` is from the center, if it is inside.
     #[inline]
     fn distance_to(self, point: Point) -> Option<f64> {
@@ -78,30 +120,67 @@ impl Area {
                     && distance(point, abreast) <= width / 2.0;
                 is_inside.then(|| distance(center, point))
             }
+            Shape::Polygon { vertices } => {
+                encloses(vertices, point).then(|| distance(center, point))
+            }
         }
     }
 
-    fn cells(self) -> SmallVec<[Cell; 9]> {
+    /// The south-western and north-eastern corners of a rectangle around the area, and how far the
+    /// area reaches from its center.
+    fn bounds(self) -> ([Point; 2], f64) {
         let Point { longitude, latitude } = self.center;
         let (across, up, reach) = match self.shape {
             Shape::Circle { radius } => (radius, radius, radius),
             Shape::Box { width, height } => (width / 2.0, height / 2.0, width.hypot(height) / 2.0),
+            Shape::Polygon { vertices } => {
+                let [low, high] = [f64::min, f64::max].map(|pick| {
+                    let corner = vertices.iter().copied().reduce(|a, b| Point {
+                        longitude: pick(a.longitude, b.longitude),
+                        latitude: pick(a.latitude, b.latitude),
+                    });
+                    corner.unwrap_or(self.center)
+                });
+                let others = [
+                    Point { latitude: high.latitude, ..low },
+                    Point { latitude: low.latitude, ..high },
+                ];
+                let distances =
+                    [low, high].into_iter().chain(others).map(|it| distance(self.center, it));
+                return ([low, high], distances.fold(0.0, f64::max));
+            }
         };
         let rise = up / EARTH_RADIUS / RADIANS_PER_DEGREE;
         // The area spans the most degrees on its side that is nearer a pole.
         let run = across / EARTH_RADIUS / cosine(latitude.abs() + rise) / RADIANS_PER_DEGREE;
-        let (west, east) = (longitude - run, longitude + run);
-        let (south, north) = (latitude - rise, latitude + rise);
+        let corner = |sign: f64| Point {
+            longitude: longitude + sign * run,
+            latitude: latitude + sign * rise,
+        };
+        ([corner(-1.0), corner(1.0)], reach)
+    }
 
-        let mut level = level_for(reach, latitude);
-        let middle = Cell::around(self.center, level);
+    fn cells(self) -> SmallVec<[Cell; 9]> {
+        let ([low, high], reach) = self.bounds();
+        let (west, east) = (low.longitude, high.longitude);
+        let (south, north) = (low.latitude, high.latitude);
+        let is_polygon = matches!(self.shape, Shape::Polygon { .. });
+        // The center of a polygon near a pole may lie beyond the map.
+        let center = if is_polygon { self.center.within_the_grid() } else { self.center };
+
+        let mut level = level_for(reach, center.latitude);
+        let middle = Cell::around(center, level);
         let falls_short = middle.shifted(0, 1).latitudes().end < north
             || middle.shifted(0, -1).latitudes().start > south
             || middle.shifted(1, 0).longitudes().end < east
             || middle.shifted(-1, 0).longitudes().start > west;
         level -= u32::from(falls_short && level > 1);
+        // A polygon that goes the long way round the globe spans more cells than its reach suggests.
+        while is_polygon && level > 1 && !Cell::around(center, level).adjoins_both(low, high) {
+            level -= 1;
+        }
 
-        let middle = Cell::around(self.center, level);
+        let middle = Cell::around(center, level);
         let (longitudes, latitudes) = (middle.longitudes(), middle.latitudes());
         let mut cells = SmallVec::new();
         for (eastward, northward) in NEIGHBOURS {
@@ -131,8 +210,8 @@ fn level_for(reach: f64, latitude: f64) -> u32 {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Search {
-    pub area: Area,
+pub struct Search<'a> {
+    pub area: Area<'a>,
     /// The search ends once it has found this many.
     pub found_max: u64,
     /// How to sort by distance, if at all. Places at equal distances stay in the order of finding.
@@ -147,7 +226,7 @@ pub struct Place<'a> {
     pub distance: f64,
 }
 
-impl Search {
+impl Search<'_> {
     /// Visits the places that the search keeps, and returns their number.
     pub fn run<'v, T: Reads<'v>, E: From<Stop>>(
         self,
@@ -199,7 +278,7 @@ impl Search {
             let mut members =
                 set.members(set.ranks_by_score(txn.view(), min, max)?, Direction::Forward);
             while let Some((member, score)) = members.next(txn.view())? {
-                txn.view().spend(1)?;
+                txn.view().spend(self.area.work())?;
                 let Some(distance) = self.area.distance_to(Point::of_score(score)) else {
                     continue;
                 };

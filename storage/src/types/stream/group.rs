@@ -13,18 +13,23 @@ use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
+/// The words in a group's row. One more marks a group that keeps its `Idle` tree.
+const GROUP_WORDS: usize = 4;
+
 /// A consumer group. Changes to its fields are stored only by [`Stream::save_group`].
 pub struct Group {
     row: RowKey,
     pub(super) number: u64,
     pub progress: Progress,
+    /// Whether it keeps its `Idle` tree.
+    pub(super) tracks_idle: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConsumerNumber(pub(super) u64);
 
 impl ConsumerNumber {
-    /// The owner of pending entries that Redis's `XNACK` had released. Its name is empty.
+    /// The owner of pending entries that `XNACK` has released. Its name is empty.
     pub const NOBODY: Self = Self(0);
 }
 
@@ -89,7 +94,8 @@ impl Stream {
             let [number, ms, seq, entries_read] = read_words(&value);
             let last_id = StreamId::new(ms, seq);
             let entries_read = read_optional(entries_read);
-            Group { row, number, progress: Progress { last_id, entries_read } }
+            let tracks_idle = value.len() > 8 * GROUP_WORDS;
+            Group { row, number, progress: Progress { last_id, entries_read }, tracks_idle }
         }))
     }
 
@@ -102,14 +108,15 @@ impl Stream {
     ) -> Result<Group> {
         self.create(txn)?;
         let number = self.add_name(txn, GROUPS, name)?;
-        let group = Group { row: self.group_row(name), number, progress };
+        let group = Group { row: self.group_row(name), number, progress, tracks_idle: false };
         self.save_group(txn, &group).map(|()| group)
     }
 
     pub fn save_group(&mut self, txn: &mut Txn<'_>, group: &Group) -> Result<()> {
         let Progress { last_id, entries_read } = group.progress;
-        let words = [group.number, last_id.ms, last_id.seq, optional_word(entries_read)];
-        self.put_quietly(txn, &group.row, Words::of(words).as_ref().into())
+        let words = [group.number, last_id.ms, last_id.seq, optional_word(entries_read), 1];
+        let len = 8 * (GROUP_WORDS + usize::from(group.tracks_idle));
+        self.put_quietly(txn, &group.row, Words::of(words).as_ref()[..len].into())
     }
 
     /// Removes a group, and returns whether it existed. This may commit in steps, so a command must
@@ -118,7 +125,7 @@ impl Stream {
         let Some(group) = self.group(txn, name)? else { return Ok(false) };
         self.entry.put_part(txn, &group.row, Value::ABSENT)?;
         self.remove_name(txn, GROUPS, name)?;
-        self.purge_down_to(txn, Index::Pending, group.number, 0).map(|()| true)
+        self.purge_down_to(txn, Index::Idle, group.number, 0).map(|()| true)
     }
 
     /// The number of groups. The stream must exist.
@@ -212,7 +219,12 @@ impl Stream {
     }
 
     /// Writes a row without counting that as a change of the key for `WATCH` and blocked clients.
-    fn put_quietly(&mut self, txn: &mut Txn<'_>, row: &RowKey, value: Value) -> Result<()> {
+    pub(super) fn put_quietly(
+        &mut self,
+        txn: &mut Txn<'_>,
+        row: &RowKey,
+        value: Value,
+    ) -> Result<()> {
         self.entry.keep_quiet(txn)?;
         self.entry.put_part(txn, row, value)
     }

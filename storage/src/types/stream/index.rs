@@ -18,10 +18,13 @@ pub(super) enum Index {
     Entries,
     Blocks,
     Groups,
-    /// Each group has its own `Pending`, `Consumers` and `Owned` tree.
+    /// Each group has its own `Pending`, `Consumers`, `Owned` and `Idle` tree.
     Pending,
     Consumers,
     Owned,
+    Idle,
+    Messages,
+    Producers,
 }
 
 /// An [`Index`], then the number of its group or 0.
@@ -30,10 +33,21 @@ pub(super) struct TreeName([u8; 1 + U48_LEN]);
 pub(super) const ENTRIES: Tree<'_> = const { &Index::Entries.of(0) }.tree();
 pub(super) const BLOCKS: Tree<'_> = const { &Index::Blocks.of(0) }.tree();
 pub(super) const GROUPS: Tree<'_> = const { &Index::Groups.of(0) }.tree();
+pub(super) const MESSAGES: Tree<'_> = const { &Index::Messages.of(0) }.tree();
+pub(super) const PRODUCERS: Tree<'_> = const { &Index::Producers.of(0) }.tree();
 
 impl Index {
-    const ALL: [Self; 6] =
-        [Self::Entries, Self::Blocks, Self::Groups, Self::Pending, Self::Consumers, Self::Owned];
+    const ALL: [Self; 9] = [
+        Self::Entries,
+        Self::Blocks,
+        Self::Groups,
+        Self::Pending,
+        Self::Consumers,
+        Self::Owned,
+        Self::Idle,
+        Self::Messages,
+        Self::Producers,
+    ];
 
     pub const fn of(self, group: u64) -> TreeName {
         let [a, b, c, d, e, f] = u48(group);
@@ -72,6 +86,7 @@ impl Stream {
             Index::Entries => super::item::discard(txn, entry, item),
             Index::Consumers => super::group::forget_consumer(txn, entry, group, item),
             Index::Owned => super::pending::forget_owned(txn, entry, group, item),
+            Index::Messages => super::producers::forget_message(txn, entry, item),
             _ => Ok(()),
         };
         index.of(group).tree().remove_range(txn, &mut self.entry, ranks, forget)?;
@@ -79,7 +94,9 @@ impl Stream {
             Index::Blocks => self.purge_down_to(txn, Index::Entries, group, self.summary.len),
             Index::Pending => self.purge_down_to(txn, Index::Consumers, group, 0),
             Index::Consumers => self.purge_down_to(txn, Index::Owned, group, 0),
-            Index::Entries | Index::Groups | Index::Owned => Ok(()),
+            Index::Idle => self.purge_down_to(txn, Index::Pending, group, 0),
+            Index::Messages => self.purge_down_to(txn, Index::Producers, group, 0),
+            Index::Entries | Index::Groups | Index::Owned | Index::Producers => Ok(()),
         }
     }
 

@@ -9,7 +9,8 @@ use thermocline_proto::rdb::{self, Piece};
 use super::id::{Words, read_words};
 use super::pending::owned_item;
 use super::{
-    ConsumerNumber, ENTRIES, Group, Index, Pending, Progress, Stream, StreamId, StreamSummary, item,
+    ConsumerNumber, ENTRIES, Group, Idempotence, Index, Message, Pending, Progress, Stream,
+    StreamId, StreamSummary, item,
 };
 use crate::base::row::Id;
 use crate::engine::entry::Entry;
@@ -43,6 +44,7 @@ impl Stream {
         let id = stream.entry.id().expect("a stream always has an id");
         let mut entries = ENTRIES.builder(id);
         let mut open = None;
+        let mut idempotence = Idempotence::default();
         value.read(|piece| match piece {
             Piece::Entry { id: number, fields } => {
                 let item = item::store(txn, id, StreamId::of_number(number), fields.flatten())?;
@@ -64,14 +66,25 @@ impl Stream {
                 stream.close_group(txn, id, open.take())?;
                 stream.open_group(txn, group, is_estimated).map(|group| open = Some(group))
             }
-            Piece::Producers(count) => {
-                let key = stream.entry.name().escape_ascii();
-                tracing::warn!(%key, "XADD has no IDMP: leaving out the ids of {count} producers");
+            Piece::ProducerLimits(limits) => {
+                idempotence.limits = limits;
+                Ok(())
+            }
+            Piece::Message { producer, name, id } => {
+                let id = StreamId::of_number(id);
+                Ok(stream.add_message(txn, Message { producer, name }, id, idempotence.limits)?)
+            }
+            Piece::MessageCounts(counts) => {
+                idempotence.counts = counts;
+                if idempotence != stream.idempotence(txn)? {
+                    stream.save_idempotence(txn, idempotence)?;
+                }
                 Ok(())
             }
             _ => stream.add_to_group(txn, open.as_mut().expect("a group comes first"), piece),
         })?;
         stream.close_group(txn, id, open)?;
+        stream.save(txn)?;
         entries.finish(txn)?;
         Ok(stream.entry)
     }
@@ -105,7 +118,10 @@ impl Stream {
         let (id, words) = match piece {
             Piece::Pending(it) => (it.id, [DELIVERY, it.delivered_at, it.deliveries]),
             Piece::Owned(id) => (id, [OWNER, open.latest_consumer.0, 0]),
-            Piece::Released(id) => (id, [OWNER, ConsumerNumber::NOBODY.0, 0]),
+            Piece::Released(id) => {
+                self.last_number += 1;
+                (id, [OWNER, ConsumerNumber::NOBODY.0, self.last_number])
+            }
             Piece::Consumer(rdb::Consumer { name, seen_at, active_at }) => {
                 if self.consumer(txn, &open.group, name)?.is_some() {
                     return Err(self.refusal("a consumer comes twice"));
@@ -137,10 +153,14 @@ impl Stream {
         };
         while let Some(delivery) = next()? {
             let pending = match (delivery, next()?) {
-                ((id, [DELIVERY, delivered_at, deliveries]), Some((same, [OWNER, owner, _])))
-                    if id == same && previous.replace(id) != Some(id) =>
-                {
-                    Pending { id, owner: ConsumerNumber(owner), delivered_at, deliveries }
+                (
+                    (id, [DELIVERY, delivered_at, deliveries]),
+                    Some((same, [OWNER, owner, order])),
+                ) if id == same && previous.replace(id) != Some(id) => {
+                    let owner = ConsumerNumber(owner);
+                    let delivered_at =
+                        if owner == ConsumerNumber::NOBODY { order } else { delivered_at };
+                    Pending { id, owner, delivered_at, deliveries }
                 }
                 _ => return Err(self.refusal("a pending entry does not have exactly one owner")),
             };

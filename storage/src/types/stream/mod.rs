@@ -9,23 +9,30 @@
 //! trees       Entries    id | { length (varint) | field name or value } ...
 //!             Blocks     first id | hash of field names | last id | entries | size
 //!             Groups     name
+//!             Messages   length (varint) | producer | 0 (1) | id | message's name
+//!             Producers  id of its latest message | producer
 //! per group   Pending    id | consumer number | delivery time | deliveries
 //!             Consumers  name
 //!             Owned      consumer number | id
+//!             Idle       whether it has an owner | delivery time | id
 //!
-//! sub-keys    'g' | name                    number | last delivered id | entries read
+//! sub-keys    'g' | name                    number | last delivered id | entries read | [1, with `Idle`]
 //!             'c' | group number | name     number | time last seen | time last active
 //!             'n' | consumer number         0 (1) | name
+//!             'p'                           seconds | messages | added | duplicates
+//!             'm' | length (varint) | producer | message's name      id
 //! ```
 
 mod block;
 mod data_type;
 mod group;
 mod id;
+mod idle;
 mod index;
 mod item;
 mod load;
 mod pending;
+mod producers;
 mod save;
 mod summary;
 #[cfg(test)]
@@ -41,8 +48,9 @@ pub use self::id::StreamId;
 use self::id::{ID_LEN, Words, read_words};
 use self::index::{BLOCKS, ENTRIES, GROUPS, Index};
 pub use self::pending::{Pending, PendingWalk};
+pub use self::producers::{Idempotence, Message};
 pub use self::summary::{Progress, StreamSummary};
-pub use self::trim::{Precision, Threshold};
+pub use self::trim::{Precision, Threshold, TrimPlan, Verdict};
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
@@ -120,7 +128,13 @@ impl Stream {
             return Ok(());
         }
         let header = Header { id: Some(txn.allocate_id()), ..Header::new(Kind::Stream, None) };
-        self.entry.replace(txn, header, self.body().as_ref())
+        self.entry.replace(txn, header, self.body().as_ref())?;
+        self.adopt_producer_limits(txn)
+    }
+
+    /// Records the key as changed now, for a command whose first writes, to a group, would not.
+    pub fn begin_writing(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.entry.record(txn)
     }
 
     /// Adds an entry, whose `id` must be greater than the last id.

@@ -24,6 +24,7 @@ const PAGE_LEN_MAX: u64 = 256;
 pub struct Pending {
     pub id: StreamId,
     pub owner: ConsumerNumber,
+    /// Without an owner, a number that gives the order of release. See [`Pending::delivery_time`].
     pub delivered_at: Millis,
     pub deliveries: u64,
 }
@@ -34,7 +35,12 @@ impl Pending {
         Self { delivered_at, deliveries: super::summary::incremented(self.deliveries), ..self }
     }
 
-    fn read(item: &[u8]) -> Self {
+    /// When it was delivered, which is 0 once it has been released.
+    pub fn delivery_time(self) -> Millis {
+        if self.owner == ConsumerNumber::NOBODY { 0 } else { self.delivered_at }
+    }
+
+    pub(super) fn read(item: &[u8]) -> Self {
         let [ms, seq, owner, delivered_at, deliveries] = read_words(item);
         Self { id: StreamId::new(ms, seq), owner: ConsumerNumber(owner), delivered_at, deliveries }
     }
@@ -53,8 +59,8 @@ fn read_owned(item: &[u8]) -> (ConsumerNumber, StreamId) {
     (ConsumerNumber(owner), StreamId::new(ms, seq))
 }
 
-/// Removes the `Pending` item that matches the `Owned` `item`. There is none if the `Pending` tree
-/// was purged first.
+/// Removes the `Pending` and `Idle` items that match the `Owned` `item`. There are none if those
+/// trees were purged first.
 pub(super) fn forget_owned(
     txn: &mut Txn<'_>,
     entry: &mut Entry,
@@ -62,10 +68,10 @@ pub(super) fn forget_owned(
     item: &[u8],
 ) -> Result<()> {
     let name = Index::Pending.of(group);
-    match find_id(name.tree(), txn, entry, read_owned(item).1)? {
-        Ok(spot) => name.tree().remove(txn, entry, spot),
-        Err(_) => Ok(()),
-    }
+    let Ok(spot) = find_id(name.tree(), txn, entry, read_owned(item).1)? else { return Ok(()) };
+    let pending = spot.item().map(Pending::read);
+    name.tree().remove(txn, entry, spot)?;
+    pending.map_or(Ok(()), |pending| super::idle::forget(txn, entry, group, pending))
 }
 
 impl Stream {
@@ -114,15 +120,37 @@ impl Stream {
             Ok(spot) => {
                 let old = spot.item().map_or(new, Pending::read);
                 name.tree().replace(txn, &mut self.entry, spot, &[item.as_ref()])?;
+                self.track_idle(txn, group, Some(old), Some(new))?;
                 if old.owner == new.owner {
                     return Ok(());
                 }
                 self.disown(txn, group, old)?;
             }
-            Err(spot) => name.tree().insert(txn, &mut self.entry, spot, &[item.as_ref()])?,
+            Err(spot) => {
+                name.tree().insert(txn, &mut self.entry, spot, &[item.as_ref()])?;
+                self.track_idle(txn, group, None, Some(new))?;
+            }
         }
         let owned = [owned_item(new.owner, new.id)];
         Index::Owned.of(group.number).tree().insert_sorted(txn, &mut self.entry, &owned)
+    }
+
+    /// Makes an id pending without an owner, behind those that were released earlier.
+    pub fn release(
+        &mut self,
+        txn: &mut Txn<'_>,
+        group: &Group,
+        id: StreamId,
+        deliveries: u64,
+    ) -> Result<()> {
+        self.last_number += 1;
+        let owner = ConsumerNumber::NOBODY;
+        self.set_pending(
+            txn,
+            group,
+            Pending { id, owner, delivered_at: self.last_number, deliveries },
+        )?;
+        self.save(txn)
     }
 
     /// Removes an id from the pending entries, and returns whether it was there.
@@ -132,6 +160,7 @@ impl Stream {
         let Some(pending) = spot.item().map(Pending::read) else { return Ok(false) };
         self.entry.keep_quiet(txn)?;
         name.tree().remove(txn, &mut self.entry, spot)?;
+        self.track_idle(txn, group, Some(pending), None)?;
         self.disown(txn, group, pending).map(|()| true)
     }
 
@@ -186,6 +215,9 @@ impl Stream {
         self.entry.keep_quiet(txn)?;
         let items: SmallVec<[_; BATCH_LEN]> = batch.iter().map(|it| it.item()).collect();
         pending.tree().insert_sorted(txn, &mut self.entry, &items)?;
+        for each in batch {
+            self.track_idle(txn, group, None, Some(*each))?;
+        }
         let items: SmallVec<[_; BATCH_LEN]> =
             batch.iter().map(|it| owned_item(it.owner, it.id)).collect();
         owned.tree().insert_sorted(txn, &mut self.entry, &items)

@@ -6,7 +6,9 @@ use thermocline_proto::rdb::{self, StreamWriter, ValueWriter, Version};
 
 use super::{ConsumerNumber, Group, Stream, StreamId};
 use crate::base::error::{Result, Stop};
+use crate::base::units::clock;
 use crate::btree::Direction;
+use crate::engine::sorter::Sorter;
 use crate::engine::txn::view::View;
 use crate::types::rdb::Transfer;
 
@@ -20,6 +22,8 @@ impl Stream {
         };
         require(summary.entries_added != summary.len, Version::Redis7);
         require(summary.max_deleted_id != StreamId::ZERO, Version::Redis7);
+        // A snapshot's own clock stands at zero, and would keep every message for ever.
+        require(self.has_producers(view, clock())?, Version::Redis88);
         self.each_group(view, |view, _, group| {
             let estimate = summary.estimate_read(group.progress.last_id);
             require(group.progress.entries_read != estimate, Version::Redis7);
@@ -64,7 +68,9 @@ impl Stream {
         };
         out.history(history, self.group_count(view)?);
         self.each_group(view, |view, name, group| self.write_group(view, name, &group, &mut out))?;
-        out.finish();
+        if out.has_producers() {
+            self.write_producers(view, clock(), &mut out)?;
+        }
         Ok(())
     }
 
@@ -81,10 +87,18 @@ impl Stream {
         let entries_read = progress.entries_read;
         out.group(rdb::Group { name, last_id, entries_read }, count)?;
         let mut walk = group.pending(None, StreamId::ZERO..=StreamId::MAX, count);
-        while let Some(super::Pending { id, delivered_at, deliveries, .. }) =
-            walk.next(view, self)?
-        {
-            out.pending(rdb::Pending { id: id.number(), delivered_at, deliveries })?;
+        let mut released = Sorter::new(view);
+        while let Some(pending) = walk.next(view, self)? {
+            let id = pending.id.number();
+            let delivered_at = pending.delivery_time();
+            out.pending(rdb::Pending { id, delivered_at, deliveries: pending.deliveries })?;
+            if pending.owner == ConsumerNumber::NOBODY {
+                released.push(
+                    view,
+                    &[&pending.delivered_at.to_be_bytes(), &pending.id.bytes()],
+                    &[],
+                )?;
+            }
         }
         out.consumers(self.consumer_count(view, group)?);
         self.each_consumer(view, group, |view, name, consumer| -> Transfer {
@@ -95,7 +109,11 @@ impl Stream {
             out.consumer(rdb::Consumer { name, seen_at, active_at }, owned)?;
             self.each_owned(view, group, owner, |id| Ok(out.listed(id.number())?))
         })?;
-        out.released(self.pending_count(view, group, Some(ConsumerNumber::NOBODY))?);
-        self.each_owned(view, group, ConsumerNumber::NOBODY, |id| Ok(out.listed(id.number())?))
+        out.released(released.len());
+        let mut released = released.finish(view)?;
+        while let Some((order_and_id, _)) = released.next_record()? {
+            out.listed(StreamId::read(&order_and_id[8..]).number())?;
+        }
+        Ok(())
     }
 }

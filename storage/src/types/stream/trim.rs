@@ -1,7 +1,8 @@
 //! Removing a stream's oldest entries.
 
-use super::{BLOCKS, Index, Stream, StreamId};
+use super::{BLOCKS, ENTRIES, Index, Stream, StreamId};
 use crate::base::error::Result;
+use crate::btree::Direction;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
@@ -20,7 +21,70 @@ pub enum Precision {
     },
 }
 
+/// What is to become of an entry that a trim has reached.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Remove,
+    Keep,
+    /// It is kept, and so are all later entries.
+    KeepRest,
+}
+
+/// The entries that a trim would remove.
+#[derive(Default)]
+pub struct TrimPlan {
+    /// The number of the oldest entries.
+    pub oldest: u64,
+    /// Those that come after an entry which is kept.
+    pub scattered: Vec<StreamId>,
+}
+
 impl Stream {
+    /// Plans a trim in which `judge` may spare entries. As in Redis, it ends before a block that
+    /// could take it past `limit` entries, and after one that it would not have removed whole.
+    pub fn plan_trim(
+        &self,
+        view: &mut View<'_>,
+        threshold: Threshold,
+        limit: u64,
+        mut judge: impl FnMut(&mut View<'_>, StreamId) -> Result<Verdict>,
+    ) -> Result<TrimPlan> {
+        let mut plan = TrimPlan::default();
+        let mut removed = 0;
+        let mut rank = 0;
+        for index in 0..self.block_count(view)? {
+            let ranks = rank..self.block_start(view, index + 1)?;
+            let block_len = ranks.end - ranks.start;
+            if removed + block_len > limit {
+                break;
+            }
+            let is_passed = match threshold {
+                Threshold::MaxLen(most) => self.summary.len - removed - block_len >= most,
+                Threshold::MinId(id) => self.block(view, index)?.is_some_and(|it| it.last_id < id),
+            };
+            let mut cursor = ENTRIES.cursor(ranks, Direction::Forward);
+            while let Some(id) = cursor.next(view, &self.entry)?.map(StreamId::read) {
+                view.spend(1)?;
+                let is_reached = match threshold {
+                    Threshold::MaxLen(most) => self.summary.len - removed <= most,
+                    Threshold::MinId(least) => id >= least,
+                };
+                match if is_reached { Verdict::KeepRest } else { judge(view, id)? } {
+                    Verdict::KeepRest => return Ok(plan),
+                    Verdict::Keep => {}
+                    Verdict::Remove if removed == rank => plan.oldest += 1,
+                    Verdict::Remove => plan.scattered.push(id),
+                }
+                removed = plan.oldest + plan.scattered.len() as u64;
+                rank += 1;
+            }
+            if !is_passed {
+                break;
+            }
+        }
+        Ok(plan)
+    }
+
     /// Removes the oldest entries, and returns their number. This may commit in steps, so a command
     /// must read or write nothing afterwards.
     pub fn trim(

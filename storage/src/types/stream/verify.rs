@@ -1,4 +1,4 @@
-//! Verifies a stream: its entries, blocks, groups, consumers and pending entries.
+//! Verifies a stream: its entries, blocks, groups, consumers, pending entries and producers.
 //!
 //! A bulk removal first unlists what it removes, and then purges it from one tree after another. So
 //! while one is unfinished, the trees may hold more than the stream says.
@@ -18,6 +18,9 @@ const GROUPS: u8 = 2;
 const PENDING: u8 = 3;
 const CONSUMERS: u8 = 4;
 const OWNED: u8 = 5;
+const IDLE: u8 = 6;
+const MESSAGES: u8 = 7;
+const PRODUCERS: u8 = 8;
 
 fn tree_name(tree: u8, group: u64) -> Vec<u8> {
     [&[tree][..], &u48(group)].concat()
@@ -90,22 +93,27 @@ pub(super) fn verify(
     let is_covered = earliest_block.or(open_block).is_some_and(|start| start <= first_id);
     require!(len == 0 || is_covered, "its first entry is in no block");
 
-    let mut purged_group = purged.filter(|_| !is_trimming).map(|(_, group)| group);
+    let is_forgetting = matches!(purged, Some((MESSAGES | PRODUCERS, _)));
+    producers(parts, is_forgetting)?;
+
+    let mut purged_group =
+        purged.filter(|_| !is_trimming && !is_forgetting).map(|(_, group)| group);
     walk_named(parts, &tree_name(GROUPS, 0), &mut |name| {
         let row = listed(parts.visit(Part::SubKey, b"g", name)?, name)?;
         let row = &mut Fields(&row);
         let number = numbered(row, last_number)?;
         let _delivered = id(row)?;
         let _read = row.word()?;
+        let tracks_idle = !row.is_empty() && row.word()? == 1;
         row.end()?;
         let loses_consumer = purged_group.take_if(|group| *group == number).is_some();
         consumers(parts, number, last_number)
-            .and_then(|()| pending(parts, number, loses_consumer))
+            .and_then(|()| pending(parts, number, loses_consumer, tracks_idle))
             .map_err(|failure| Failure::new(format_args!("group {}: {failure}", quoted(name))))
     })?;
     if let Some(destroyed) = purged_group {
         consumers(parts, destroyed, last_number)?;
-        for tree in [PENDING, OWNED] {
+        for tree in [PENDING, OWNED, IDLE] {
             walk_named(parts, &tree_name(tree, destroyed), &mut |_| Ok(()))?;
         }
     }
@@ -141,23 +149,69 @@ fn consumers(parts: &Parts<'_>, group: u64, last_number: u64) -> Result<(), Fail
     .map(drop)
 }
 
-/// Verifies a group's `Pending` and `Owned` trees. They hold the same pairs of id and owner in
-/// different orders, so they are compared by sums of hashes.
-fn pending(parts: &Parts<'_>, group: u64, loses_consumer: bool) -> Result<(), Failure> {
+/// Verifies the messages of idempotent producers, and that each producer is listed under its latest.
+fn producers(parts: &Parts<'_>, is_forgetting: bool) -> Result<(), Failure> {
+    if let Some(row) = parts.visit(Part::SubKey, b"p", &[])? {
+        require!(row.len() == 32, "its limits for producers are malformed");
+    }
+    let mut difference = 0u128;
+    let mut previous: Option<(Vec<u8>, u128)> = None;
+    walk_named(parts, &tree_name(MESSAGES, 0), &mut |item| {
+        let rest = &mut Fields(item);
+        let producer = rest.sized()?;
+        let prefix = [b"m", &item[..item.len() - rest.0.len()]].concat();
+        require!(rest.byte()? == 0, "a producer's message is malformed");
+        let id = rest.bytes(16)?;
+        let row = listed(parts.visit(Part::SubKey, &prefix, rest.0)?, rest.0)?;
+        require!(*row == *id, "the message {} has two ids", quoted(rest.0));
+        if let Some((_, earlier)) = previous.take().filter(|(name, _)| name == producer) {
+            difference = difference.wrapping_sub(earlier);
+        }
+        let hash = xxh3_128(&[id, producer].concat());
+        difference = difference.wrapping_add(hash);
+        previous = Some((producer.to_vec(), hash));
+        Ok(())
+    })?;
+    walk_named(parts, &tree_name(PRODUCERS, 0), &mut |item| {
+        difference = difference.wrapping_sub(xxh3_128(item));
+        Ok(())
+    })?;
+    require!(difference == 0 || is_forgetting, "its producers differ from those of its messages");
+    Ok(())
+}
+
+/// Verifies a group's `Pending`, `Owned` and `Idle` trees. They hold the same entries in different
+/// orders, so they are compared by sums of hashes.
+fn pending(
+    parts: &Parts<'_>,
+    group: u64,
+    loses_consumer: bool,
+    tracks_idle: bool,
+) -> Result<(), Failure> {
     let hash =
         |id: StreamId, owner| xxh3_128([id.ms, id.seq, owner].map(u64::to_be_bytes).as_flattened());
     let mut difference = 0u128;
+    let mut idle_difference = 0u128;
     let mut previous = None;
     walk_named(parts, &tree_name(PENDING, group), &mut |item| {
         let item = &mut Fields(item);
         let id = id(item)?;
         let owner = item.word()?;
-        let _time = item.word()?;
+        let time = item.word()?;
         let _deliveries = item.word()?;
         require!(previous.replace(id) < Some(id), "an entry is pending twice");
         difference = difference.wrapping_add(hash(id, owner));
+        if tracks_idle {
+            let words = [u64::from(owner != 0), time, id.ms, id.seq].map(u64::to_be_bytes);
+            idle_difference = idle_difference.wrapping_add(xxh3_128(words.as_flattened()));
+        }
         item.end()
     })?;
+    walk_named(parts, &tree_name(IDLE, group), &mut |item| {
+        idle_difference = idle_difference.wrapping_sub(xxh3_128(item));
+        Ok(())
+    })?;
+    require!(idle_difference == 0, "its idle entries differ from those that are pending");
     // Consumer number 0 marks a pending entry that has no owner.
     let mut known_owner = 0;
     walk_named(parts, &tree_name(OWNED, group), &mut |item| {

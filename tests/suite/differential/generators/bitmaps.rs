@@ -6,6 +6,8 @@ use crate::differential::rules::Rule::Exact;
 /// A few bits in long strings, so that there are empty stretches to skip.
 const SPARSE: Pool = Pool::Private("sparse");
 
+const OPERATIONS: &[&str] = &["AND", "OR", "XOR", "DIFF", "DIFF1", "ANDOR", "ONE"];
+
 pub const GROUP: CommandGroup = CommandGroup {
     name: "bitmaps",
     pool: STRINGS,
@@ -27,10 +29,8 @@ pub const GROUP: CommandGroup = CommandGroup {
         (10, "BITPOS", Exact, |d| {
             bitmap(d).integer(0..=1).maybe(80, |d| bound(d).maybe(70, |d| unit(bound(d))))
         }),
-        (5, "BITOP", Exact, |d| {
-            d.word_of(&["AND", "OR", "XOR"]).key(STRINGS).few(|d| d.key(STRINGS))
-        }),
-        (2, "BITOP", Exact, |d| d.word_of(&["AND", "OR", "XOR"]).key(SPARSE).few(bitmap)),
+        (5, "BITOP", Exact, |d| d.word_of(OPERATIONS).key(STRINGS).few(|d| d.key(STRINGS))),
+        (2, "BITOP", Exact, |d| d.word_of(OPERATIONS).key(SPARSE).few(bitmap)),
         (2, "BITOP NOT", Exact, |d| d.key(STRINGS).key(STRINGS).maybe(5, |d| d.key(STRINGS))),
         (12, "BITFIELD", Exact, |d| d.key(STRINGS).maybe(95, |d| d.few(step))),
         (4, "BITFIELD_RO", Exact, |d| {

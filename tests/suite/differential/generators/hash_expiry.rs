@@ -18,6 +18,13 @@ pub const GROUP: CommandGroup = CommandGroup {
         (3, "HEXPIRETIME", Deadline(Seconds), key_and_fields),
         (4, "HPEXPIRETIME", Deadline(Milliseconds), key_and_fields),
         (3, "HPERSIST", Exact, key_and_fields),
+        (3, "HGETDEL", Exact, key_and_fields),
+        (5, "HGETEX", Exact, |d| fields(d.key(HASHES).options(80, &[|d| expiry(d, "PERSIST")]))),
+        (8, "HSETEX", Exact, |d| {
+            let count = d.pick(&[1, 1, 2, 3, 20]);
+            d.key(HASHES).flag(40, &["FNX", "FXX"]).options(70, &[|d| expiry(d, "KEEPTTL")]);
+            d.word("FIELDS").integer(count..=count).times(count as usize, |d| d.member().value())
+        }),
     ],
 };
 
@@ -25,6 +32,17 @@ pub const GROUP: CommandGroup = CommandGroup {
 fn lifetime(d: &mut Draft, unit: Unit) -> &mut Draft {
     let scale = unit as i64;
     d.integer_or(YEAR_2100 * scale..=60_000_000_000 * scale, &[0, -1, 1 << 46, i64::MAX, i64::MIN])
+}
+
+/// One of the options that set a deadline, or `alternative`.
+fn expiry<'a>(d: &'a mut Draft, alternative: &str) -> &'a mut Draft {
+    match d.rng.u8(..5) {
+        0 => lifetime(d.word("EX"), Seconds),
+        1 => lifetime(d.word("PX"), Milliseconds),
+        2 => d.word("EXAT").deadline(Seconds),
+        3 => d.word("PXAT").deadline(Milliseconds),
+        _ => d.word(alternative),
+    }
 }
 
 fn fields(d: &mut Draft) -> &mut Draft {

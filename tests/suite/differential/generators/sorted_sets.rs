@@ -154,5 +154,5 @@ fn inputs(d: &mut Draft) -> &mut Draft {
 fn weighted_inputs(d: &mut Draft) -> &mut Draft {
     let count = d.counted_keys(input);
     d.maybe(40, |d| d.word("WEIGHTS").times(count, Draft::float))
-        .options(50, &[|d| d.word("AGGREGATE").word_of(&["SUM", "MIN", "MAX"])])
+        .options(50, &[|d| d.word("AGGREGATE").word_of(&["SUM", "MIN", "MAX", "COUNT"])])
 }

@@ -12,6 +12,10 @@ const STREAMS: Pool = Pool::Shared("stream");
 /// One huge id makes a stream useless, so only these get them, and they are deleted often.
 const EXTREME: Pool = Pool::Private("extreme");
 
+/// These end so far in the future that `*` gives both servers the same id, and no message expires.
+const PRODUCED: Pool = Pool::Private("produced");
+const FUTURE_ID: &str = "99999999999999-0";
+
 const TIMED: Rule = Custom(agree_but_for_time);
 
 /// Times are compared in these units.
@@ -29,6 +33,9 @@ pub const GROUP: CommandGroup = CommandGroup {
         }),
         (2, "XTRIM", Exact, |d| trim(d.key(STREAMS))),
         (6, "XDEL", Exact, |d| d.key(STREAMS).few(id)),
+        (3, "XDELEX", Exact, |d| counted_ids(references(d.key(STREAMS), 70), id)),
+        (4, "XACKDEL", Exact, |d| counted_ids(references(group(d.key(STREAMS)), 70), id)),
+        (3, "XNACK", Exact, |d| release(group(d.key(STREAMS)), id)),
         (2, "XLEN", Exact, |d| d.key(STREAMS)),
         (4, "XRANGE", Exact, |d| count(bound(bound(d.key(STREAMS), "-"), "+"))),
         (4, "XREVRANGE", Exact, |d| count(bound(bound(d.key(STREAMS), "+"), "-"))),
@@ -107,6 +114,43 @@ pub const GROUP: CommandGroup = CommandGroup {
         }),
         (4, "XACK", Exact, |d| d.key(EXTREME).arg("g").times(4, extreme_id)),
         (4, "XINFO STREAM", TIMED, |d| d.key(EXTREME).word("FULL")),
+        (2, "XACKDEL", Exact, |d| counted_ids(references(d.key(EXTREME).arg("g"), 70), extreme_id)),
+        (4, "XNACK", Exact, |d| release(d.key(EXTREME).arg("g"), extreme_id)),
+        // Only released entries are claimed here. Among those with one time, Redis has its own order.
+        (4, "XREADGROUP GROUP g d", TIMED, |d| {
+            count(d.spared()).word("CLAIM").arg_of(&["1000000000", "1000000000", "-1", "x"]);
+            d.flag(15, &["NOACK"]).word("STREAMS").key(EXTREME).arg_of(&[">", ">", ">", "0"])
+        }),
+        (2, "XADD", Exact, |d| fields(d.spared().key(PRODUCED).arg(FUTURE_ID))),
+        (10, "XADD", Exact, |d| {
+            d.spared().key(PRODUCED).word("NOMKSTREAM").maybe(20, |d| d.word("MAXLEN").arg("20"));
+            let producer = d.pick(&["p", "p", "p", "q\0", ""]);
+            let name = d.rng.u8(..8).to_string();
+            d.either(
+                60,
+                |d| d.word("IDMP").arg(producer).arg(&name),
+                |d| d.word("IDMPAUTO").arg(producer),
+            );
+            d.arg_of(&["*", "*", "*", "*", "*", "5"])
+                .few(|d| d.arg_of(&["a", "b"]).arg_of(&["1", ""]))
+        }),
+        (1, "XIDMPRECORD", Exact, |d| {
+            d.spared()
+                .key(PRODUCED)
+                .arg("r")
+                .arg_of(&["a", "b", ""])
+                .arg_of(&[FUTURE_ID, FUTURE_ID, "1", "x"])
+        }),
+        (1, "XCFGSET", Exact, |d| {
+            d.key(PRODUCED).options(
+                60,
+                &[
+                    |d| d.word("IDMP-DURATION").integer_or(200..=201, &[0, 86_400, 86_401]),
+                    |d| d.word("IDMP-MAXSIZE").integer_or(3..=5, &[0, 10_000, 10_001]),
+                ],
+            )
+        }),
+        (2, "XINFO STREAM", TIMED, |d| d.key(PRODUCED)),
     ],
 };
 
@@ -175,6 +219,7 @@ fn fields(d: &mut Draft) -> &mut Draft {
 }
 
 fn trim(d: &mut Draft) -> &mut Draft {
+    references(d, 50);
     let (is_by_length, is_approximate) = (d.chance(50), d.chance(60));
     d.word(if is_by_length { "MAXLEN" } else { "MINID" });
     if is_approximate {
@@ -193,6 +238,22 @@ fn trim(d: &mut Draft) -> &mut Draft {
         let most = d.pick(&[12, 250]);
         d.word("LIMIT").integer_or(0..=most, &[0, -1])
     })
+}
+
+fn references(d: &mut Draft, percent: u32) -> &mut Draft {
+    d.flag(percent, &["KEEPREF", "DELREF", "ACKED", "ACKED"])
+}
+
+fn counted_ids(d: &mut Draft, id: fn(&mut Draft) -> &mut Draft) -> &mut Draft {
+    let count = d.pick(&[1, 2, 3, 8]);
+    d.word("IDS").integer(count..=count).times(count as usize, id)
+}
+
+fn release(d: &mut Draft, id: fn(&mut Draft) -> &mut Draft) -> &mut Draft {
+    counted_ids(d.word_of(&["SILENT", "FAIL", "FATAL"]), id).options(
+        30,
+        &[|d| d.word("RETRYCOUNT").integer_or(0..=9, &[-1, 1 << 40]), |d| d.word("FORCE")],
+    )
 }
 
 fn count(d: &mut Draft) -> &mut Draft {
@@ -241,10 +302,8 @@ fn agree_but_for_time(command: &Command, expected: &Reply, actual: &Reply) -> bo
         let leaves = reply.leaves();
         let before = std::iter::once(None).chain(leaves.iter().map(|leaf| leaf.bytes().ok()));
         let leaves = leaves.iter().zip(before).map(|(leaf, before)| match (*leaf, before) {
-            // These describe Redis's radix tree, and a feature of Redis 8.
-            (Reply::Integer(_), Some(b"radix-tree-nodes" | b"idmp-duration" | b"idmp-maxsize")) => {
-                Reply::Null
-            }
+            // This describes Redis's radix tree.
+            (Reply::Integer(_), Some(b"radix-tree-nodes")) => Reply::Null,
             (&Reply::Integer(time), Some(name))
                 if time > EPOCH_MS
                     || matches!(name, b"idle" | b"inactive")

@@ -1,6 +1,6 @@
 use super::CommandGroup;
 use crate::differential::draft::Unit::{Milliseconds, Seconds};
-use crate::differential::draft::{Draft, Pool};
+use crate::differential::draft::{Draft, Pool, YEAR_2100};
 use crate::differential::rules::Rule::Exact;
 
 pub const STRINGS: Pool = Pool::Shared("string");
@@ -10,6 +10,9 @@ const COUNTERS: Pool = Pool::Private("counter");
 
 /// Short texts only, since LCS takes quadratic time.
 const TEXTS: Pool = Pool::Private("text");
+
+/// Few values, so that comparisons often hold.
+const LOCKS: Pool = Pool::Private("lock");
 
 pub const GROUP: CommandGroup = CommandGroup {
     name: "strings",
@@ -21,6 +24,49 @@ pub const GROUP: CommandGroup = CommandGroup {
             d.key(STRINGS).value().options(
                 45,
                 &[|d| d.flag(100, &["NX", "XX"]), |d| d.word("GET"), |d| expiry(d, "KEEPTTL")],
+            )
+        }),
+        (6, "SET", Exact, |d| {
+            // Redis replies twice to a `GET` with a digest of the wrong length.
+            comparison(d.spared().key(LOCKS).arg_of(&["hello", "12"])).options(
+                30,
+                &[|d| d.word("GET"), |d| expiry(d, "KEEPTTL"), |d| d.flag(20, &["NX", "XX"])],
+            )
+        }),
+        (2, "SET", Exact, |d| d.key(STRINGS).value().word_of(&["IFEQ", "IFNE", "IFDNE"]).value()),
+        (3, "DELEX", Exact, |d| {
+            d.either(70, |d| d.key(LOCKS), |d| d.key(STRINGS)).maybe(80, comparison)
+        }),
+        (3, "DIGEST", Exact, |d| d.key(STRINGS)),
+        (4, "MSETEX", Exact, |d| {
+            d.counted_keys(|d| d.key(STRINGS).value());
+            // Redis keeps a key whose deadline has passed until something comes across it.
+            d.flag(30, &["NX", "XX"]).maybe(70, |d| match d.rng.u8(..3) {
+                0 => d.word("EX").time_to_live(Seconds),
+                1 => d.word("PXAT").integer_or(YEAR_2100 * 1000..=YEAR_2100 * 1000, &[0, -1]),
+                _ => d.word("KEEPTTL"),
+            })
+        }),
+        (6, "INCREX", Exact, |d| {
+            counter(d).options(
+                40,
+                &[
+                    |d| d.word("BYINT").integer(-50..=50),
+                    |d| d.word("LBOUND").integer(-60..=10),
+                    |d| d.word("UBOUND").integer(-10..=60),
+                    |d| d.word("SATURATE"),
+                    |d| expiry(d, "PERSIST").flag(30, &["ENX"]),
+                ],
+            )
+        }),
+        (3, "INCREX", Exact, |d| {
+            d.key(STRINGS).word("BYFLOAT").float().options(
+                40,
+                &[
+                    |d| d.word("LBOUND").float(),
+                    |d| d.word("UBOUND").float(),
+                    |d| d.word("SATURATE"),
+                ],
             )
         }),
         (3, "SETNX", Exact, |d| d.key(STRINGS).value()),
@@ -60,6 +106,14 @@ pub const GROUP: CommandGroup = CommandGroup {
         }),
     ],
 };
+
+fn comparison(d: &mut Draft) -> &mut Draft {
+    d.either(
+        50,
+        |d| d.word_of(&["IFEQ", "IFNE"]).arg_of(&["hello", "12", "012"]),
+        |d| d.word_of(&["IFDEQ", "IFDNE"]).arg_of(&["9555e8555c62dcfd", "7ECD2E572C949F74"]),
+    )
+}
 
 fn counter(d: &mut Draft) -> &mut Draft {
     d.either(60, |d| d.key(COUNTERS), |d| d.key(STRINGS))

@@ -113,6 +113,10 @@ fn repeated(fields: &Reply) -> Result<Reply> {
                 let items = value.items()?.iter().map(repeated).collect::<Result<_>>()?;
                 kept.extend([name.clone(), Reply::Array(items)]);
             }
+            // `XSETID` cannot bring a replica's greatest deleted id back to `0-0`.
+            "max-deleted-entry-id" if *value == Reply::bulk("0-1") => {
+                kept.extend([name.clone(), Reply::bulk("0-0")])
+            }
             known if REPEATED_OF_STREAMS.contains(&known) => {
                 kept.extend([name.clone(), value.clone()])
             }

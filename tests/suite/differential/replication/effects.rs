@@ -239,3 +239,72 @@ fn a_command_that_cannot_be_applied_brings_a_full_copy() -> Result<()> {
     assert!(group.0[2].server.log()?.contains("cannot apply 'ARSET'"), "{}", group.logs());
     Ok(())
 }
+
+#[test]
+fn a_promoted_replica_knows_the_messages_of_idempotent_producers() -> Result<()> {
+    if skip_without(Redis)? {
+        return Ok(());
+    }
+    let adds = |name| {
+        [format!("XADD s IDMP p {name} * a 1"), format!("XADD s IDMPAUTO p * {name} 1 long 23")]
+    };
+    for (from, to) in [(Redis, Thermocline), (Thermocline, Redis), (Thermocline, Thermocline)] {
+        let mut group = Group::led_by(from, &[("stream-idmp-duration", "9000")])?;
+        let mut ids = Vec::new();
+        for line in adds("copied") {
+            ids.push(group.primary().run(&line)?);
+        }
+        group.add(0, to, &[])?;
+        for line in adds("streamed") {
+            ids.push(group.primary().run(&line)?);
+        }
+        group.expect_equal()?;
+        let promoted = &mut group.0[1].client;
+        promoted.run_ok("REPLICAOF NO ONE")?;
+        for (line, id) in [adds("copied"), adds("streamed")].concat().iter().zip(ids) {
+            assert_eq!(promoted.run(line)?, id, "{line}, from {from:?} to {to:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_replica_that_lacks_xnack_is_not_sent_it() -> Result<()> {
+    if skip_without(Valkey)? {
+        return Ok(());
+    }
+    let mut group = Group::led_by(Thermocline, &[])?;
+    group.add(0, Valkey, &[])?;
+    for line in ["XADD s 1 a b", "XGROUP CREATE s g 0", "XNACK s g FAIL IDS 1 1 FORCE"] {
+        group.primary().run(line)?;
+    }
+    wait_for("the refusal", || {
+        Ok(group.0[0].server.log()?.contains("need Redis 8.8").then_some(()))
+    })?;
+    assert!(!group.0[1].server.log()?.contains("== CRITICAL =="));
+    Ok(())
+}
+
+#[test]
+fn messages_are_forgotten_in_time_and_then_hold_back_no_replica() -> Result<()> {
+    if skip_without(Valkey)? {
+        return Ok(());
+    }
+    let mut group = pair(&[])?;
+    for producer in ["p", "q", "r"] {
+        group.primary().run("XADD s 1-* a b")?;
+        group.primary().run_ok(&format!("XIDMPRECORD s {producer} old 1-0"))?;
+    }
+    group.add(0, Valkey, &[])?;
+    group.expect_equal()?;
+    group.0.pop();
+    let first = group.primary().run("XADD s IDMP p old * a b")?;
+    assert_ne!(first.text()?, "1-0");
+    group.primary().run_ok("XCFGSET s IDMP-DURATION 1")?;
+    let second = group.primary().run("XADD s IDMP p new * a b")?;
+    wait_for("the message to be forgotten", || {
+        Ok((group.primary().run("XADD s IDMP p new * a b")? != second).then_some(()))
+    })?;
+    group.expect_equal()?;
+    group.0.iter_mut().try_for_each(|member| member.server.kill_and_check())
+}

@@ -59,6 +59,9 @@ pub const BLOCKING: &[&str] = &[
     "XREADGROUP GROUP g waiter BLOCK 0 STREAMS t:stream >",
 ];
 
+/// The words of the commands that only Redis 8.8 can be sent.
+pub const NEED_REDIS_88: &[&str] = &["XNACK", "XCFGSET", "XIDMPRECORD", "IDMP", "IDMPAUTO"];
+
 /// A server answers those that it lacks with an error.
 pub const NEWER: &[&str] = &[
     "SET t:string 1|2 IFEQ|IFNE 1|2",
@@ -74,6 +77,8 @@ pub const NEWER: &[&str] = &[
     "HGETDEL t:hash FIELDS 2 FIELD FIELD",
     "ZUNIONSTORE|ZINTERSTORE t:counts 2 t:set t:board WEIGHTS 2 3 AGGREGATE COUNT",
     "BITOP DIFF|DIFF1|ANDOR|ONE t:bits t:string t:other t:bits",
+    "LMOVEM t:list|t:moved t:list|t:moved LEFT|RIGHT LEFT|RIGHT COUNT|EXACTLY 1|2|5 OBO|BULK",
+    "GEOSEARCHSTORE t:inside t:places BYPOLYGON 3 0 0 4 0 0|2 4",
     "XADD t:jobs 0-* a 1",
     "XADD t:jobs 0-* a 2",
     "XADD t:jobs 0-* a 3",

@@ -58,6 +58,21 @@ fn redis_and_valkey_end_equal_as_replicas() -> Result<()> {
     group.run("peers")
 }
 
+/// The first copy has a stream with limits of its own, so loading it shows that Redis is new enough. A
+/// restart of the primary would forget that.
+#[test]
+fn redis_ends_equal_as_a_replica_of_what_needs_its_version() -> Result<()> {
+    if skip_without(Redis)? {
+        return Ok(());
+    }
+    let mut group = Group::led_by(Thermocline, &[])?;
+    group.primary().run("XADD proof 1 a b")?;
+    group.primary().run_ok("XCFGSET proof IDMP-MAXSIZE 1")?;
+    group.add(0, Redis, &[])?;
+    group.0[0].may_be_killed = false;
+    group.run("newest")
+}
+
 #[test]
 fn a_replica_of_redis_ends_equal() -> Result<()> {
     follow_peer(Redis)
@@ -88,12 +103,13 @@ struct Member {
     client: Client,
     /// The full copies that it has had to give since it started.
     copies: usize,
+    may_be_killed: bool,
 }
 
 impl Member {
     fn start(program: Program, settings: Settings) -> Result<Self> {
         let server = Server::start(program, &[NO_FSYNC, PROMPT, settings].concat())?;
-        Ok(Self { program, client: server.client()?, server, copies: 0 })
+        Ok(Self { program, client: server.client()?, server, copies: 0, may_be_killed: true })
     }
 
     fn info(&mut self, field: &str) -> Result<String> {
@@ -215,8 +231,7 @@ impl Group {
 
     fn batch(&self, source: &mut Source, rng: &mut Rng) -> Result<Vec<Vec<Vec<u8>>>> {
         let (mut commands, mut bytes, depth) = (Vec::new(), 0, rng.usize(1..40));
-        let newer = if self.0[0].program == Thermocline { &[] } else { extras::NEWER };
-        let mut templates = [extras::TIMED, newer, newer].concat();
+        let mut templates = [extras::TIMED, extras::NEWER, extras::NEWER].concat();
         // Those servers pass on a range of names among unequal scores, whose result is undefined.
         templates.retain(|it| self.0[0].program == Thermocline || !it.contains("t:mixed ["));
         if self.0[0].program == Valkey {
@@ -234,6 +249,9 @@ impl Group {
             // Their order of equal weights cannot always be repeated, and then costs a full copy.
             commands.retain(|command| !["BY", "ALPHA", "STORE"].iter().all(|it| has(command, it)));
         }
+        if self.0[0].program == Thermocline && self.0.iter().any(|it| it.program == Valkey) {
+            commands.retain(|command| !extras::NEED_REDIS_88.iter().any(|it| has(command, it)));
+        }
         if self.0[0].program == Valkey {
             // It takes a count that cannot be right as it is, where Redis lowers it.
             commands.retain(|command| !has(command, "ENTRIESREAD"));
@@ -250,7 +268,7 @@ impl Group {
         let ours = (0..self.0.len()).filter(|index| self.0[*index].program == Thermocline);
         let ours: Vec<_> = ours.collect();
         let victim = ours[lap / 2 % ours.len()];
-        if lap.is_multiple_of(2) {
+        if lap.is_multiple_of(2) && self.0[victim].may_be_killed {
             return self.0[victim].kill_and_restart().map(|()| victim == 0);
         }
         let mut client = self.0[victim].server.client()?;

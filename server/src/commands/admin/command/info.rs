@@ -123,9 +123,13 @@ fn write_key_spec(keys: &Keys, out: &mut Output) {
                 &[("lastkey", last), ("keystep", stride as isize), ("limit", 0)],
             );
         }
-        Place::Counted(index) => {
+        Place::Counted { index, step: stride } => {
             step("begin_search", "index", &[("index", index as isize)]);
-            step("find_keys", "keynum", &[("keynumidx", 0), ("firstkey", 1), ("keystep", 1)]);
+            step(
+                "find_keys",
+                "keynum",
+                &[("keynumidx", 0), ("firstkey", 1), ("keystep", stride as isize)],
+            );
         }
         // These keys have no fixed place, so the client has to ask `COMMAND GETKEYS` for them.
         Place::Found(_) => {

@@ -1,5 +1,6 @@
 //! `CLIENT`: what a connection says of itself, and how it wants to be served.
 
+mod filter;
 pub mod others;
 
 use crate::commands::help::help;
@@ -18,6 +19,8 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Returns the connection's name.", ""),
     Command::storeless("client|setinfo", 4, setinfo).no_script().always_served()
         .doc("<LIB-NAME libname | LIB-VER libver>", "Names the client library, for CLIENT LIST.", ""),
+    Command::local("client|capa", -3, capa).always_served()
+        .doc("capability [capability ...]", "With redirect, has a replica answer data commands with its primary's address.", ""),
     Command::control("client|reply", 3, reply).no_script().always_served()
         .doc("<ON | OFF | SKIP>", "Turns replies on or off, or drops the next one.", ""),
     Command::control("client|no-evict", 3, |context, args, out| switch(context, args, out, |client| &mut client.no_evict))
@@ -82,6 +85,16 @@ fn setinfo(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output
         Error::quoting("ERR ", option, " cannot contain spaces, newlines or special characters.")
     })?;
     client.set_label(label, text);
+    out.ok();
+    Ok(())
+}
+
+/// As in Valkey, a capability that is not known is ignored, since it asks nothing of this server.
+fn capa(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    if args.any(|word| *Keyword::of(word) == *b"REDIRECT") && !client.follows_redirects {
+        client.follows_redirects = true;
+        client.on_rollback(|context| context.client.follows_redirects = false);
+    }
     out.ok();
     Ok(())
 }

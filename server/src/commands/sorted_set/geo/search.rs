@@ -1,9 +1,9 @@
-//! Places: searches in a circle or a box.
+//! Places: searches in a circle, a box or a polygon.
 
 use std::ops::Range;
 
 use thermocline_proto::geohash::Point;
-use thermocline_proto::number::{format_f64, parse_f64};
+use thermocline_proto::number::{format_f64, parse_f64, parse_i64};
 use thermocline_proto::request::Request;
 use thermocline_storage::types::geo::{Area, Place, Search, Shape};
 use thermocline_storage::types::{SortedSet, SortedSetBuilder};
@@ -26,13 +26,13 @@ const COST: &str = "O(log n + members in the area's cells), and a sort of those 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::read("geosearch", -7, |view, args, out| search(view, args, out, Form::Search))
-        .doc(syntax!("key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
-            "Returns the places in a circle or a box.", COST),
+        .doc(syntax!("key <<FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit> | BYPOLYGON num-vertices longitude latitude [longitude latitude ...]>", "[WITHCOORD] [WITHDIST] [WITHHASH]"),
+            "Returns the places in a circle, a box or a polygon.", COST),
     Command::write("geosearchstore", -8, |txn, args, out| search_or_store(txn, args, out, Form::Search))
         .emits("geosearchstore").grows().counts_lookups()
         .keys(&[Keys::at(1, Access::Write), Keys::at(2, Access::Read)])
-        .doc(syntax!("destination key <FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit>", "[STOREDIST]"),
-            "Stores the places in a circle or a box.", COST),
+        .doc(syntax!("destination key <<FROMMEMBER member | FROMLONLAT longitude latitude> <BYRADIUS radius unit | BYBOX width height unit> | BYPOLYGON num-vertices longitude latitude [longitude latitude ...]>", "[STOREDIST]"),
+            "Stores the places in a circle, a box or a polygon.", COST),
     Command::write("georadius", -6, |txn, args, out| search_or_store(txn, args, out, Form::AroundPoint))
         .emits("georadiusstore").grows().counts_lookups()
         .keys(&[Keys::at(1, Access::Read), Keys::found_by(|request| target_index(request, 6), Access::Write)])
@@ -90,7 +90,7 @@ impl Center {
 }
 
 /// A shape, and the meters in the unit that it was given in.
-type Extent = (Shape, f64);
+type Extent = (Shape<'static>, f64);
 
 fn length(args: &mut Args<'_>, name: &str) -> Outcome<f64> {
     parse_f64(args.bytes()?).ok_or_else(|| format!("ERR need numeric {name}").into())
@@ -113,10 +113,21 @@ fn rectangle(args: &mut Args<'_>) -> Outcome<Extent> {
         .map(|unit| (Shape::Box { width: width * unit, height: height * unit }, unit))
 }
 
+fn vertices(args: &mut Args<'_>) -> Outcome<Vec<Point>> {
+    let count = parse_i64(args.bytes()?).and_then(|count| i32::try_from(count).ok());
+    let count = count.ok_or("ERR invalid number of vertices")?;
+    if count < 3 || count as usize > args.len() / 2 {
+        return Err("ERR GEOSEARCH BYPOLYGON must have at least 3 vertices".into());
+    }
+    (0..count).map(|_| point(args)).collect()
+}
+
 #[derive(Default)]
 struct Query<'a> {
     center: Option<Center>,
     extent: Option<Extent>,
+    /// The vertices of a polygon, which takes the place of both the center and the extent.
+    polygon: Option<Vec<Point>>,
     order: Option<Direction>,
     count: Option<u64>,
     takes_any: bool,
@@ -147,7 +158,7 @@ impl<'a> Query<'a> {
     }
 
     /// Reads an option that gives the center or the shape. It may be repeated, but `FROMMEMBER`
-    /// excludes `FROMLONLAT`, and `BYRADIUS` excludes `BYBOX`.
+    /// excludes `FROMLONLAT`, `BYRADIUS` excludes `BYBOX`, and `BYPOLYGON` excludes all four.
     fn read_area(
         &mut self,
         view: &mut View<'_>,
@@ -156,6 +167,8 @@ impl<'a> Query<'a> {
         args: &mut Args<'a>,
     ) -> Outcome {
         match (keyword, args.len(), self.center, self.extent) {
+            (b"BYPOLYGON", 2.., None, None) => self.polygon = Some(vertices(args)?),
+            _ if self.polygon.is_some() => return Err(Error::SYNTAX),
             (b"FROMMEMBER", 1.., None | Some(Center::Member(_)), _) => {
                 self.center = Some(Center::of_member(view, set, args.bytes()?)?);
             }
@@ -182,6 +195,7 @@ impl<'a> Query<'a> {
             let before = format!("ERR exactly one of {choice} can be specified for ");
             Err(Error::quoting(&before, args.name_as_sent(), ""))
         };
+        let needs_area = form == Form::Search && self.polygon.is_none();
         if self.target.is_some() && self.details() > 0 {
             let what =
                 if form == Form::Search { "GEOSEARCHSTORE" } else { "STORE option in GEORADIUS" };
@@ -189,9 +203,9 @@ impl<'a> Query<'a> {
                 "ERR {what} is not compatible with WITHDIST, WITHHASH and WITHCOORD options"
             )
             .into())
-        } else if form == Form::Search && self.center.is_none() {
+        } else if needs_area && self.center.is_none() {
             lacking("FROMMEMBER or FROMLONLAT")
-        } else if form == Form::Search && self.extent.is_none() {
+        } else if needs_area && self.extent.is_none() {
             lacking("BYRADIUS and BYBOX")
         } else if self.takes_any && self.count.is_none() {
             Err("ERR the ANY argument requires COUNT argument".into())
@@ -207,10 +221,14 @@ impl<'a> Query<'a> {
         set: &SortedSet,
         mut visit: impl FnMut(&mut T, Place<'_>) -> Outcome,
     ) -> Outcome<u64> {
-        let (Some(Center::Point(center) | Center::Member(Some(center))), Some((shape, unit))) =
-            (self.center, self.extent)
-        else {
-            return Ok(0);
+        let (area, unit) = match (&self.polygon, self.center, self.extent) {
+            (Some(vertices), ..) => (Area::polygon(vertices), 1.0),
+            (
+                _,
+                Some(Center::Point(center) | Center::Member(Some(center))),
+                Some((shape, unit)),
+            ) => (Area { center, shape }, unit),
+            _ => return Ok(0),
         };
         let order = match (self.count, self.takes_any) {
             (Some(_), false) => self.order.or(Some(Direction::Forward)),
@@ -219,7 +237,7 @@ impl<'a> Query<'a> {
         };
         let kept_max = self.count.unwrap_or(u64::MAX);
         let found_max = if self.takes_any { kept_max } else { u64::MAX };
-        let search = Search { area: Area { center, shape }, found_max, order, kept_max };
+        let search = Search { area, found_max, order, kept_max };
         let visit = |txn: &mut T, place: Place<'_>| {
             visit(txn, Place { distance: place.distance / unit, ..place })
         };
@@ -251,7 +269,7 @@ impl<'a> Query<'a> {
 }
 
 /// Whether the last place that `search` keeps is as far away as the first that it leaves out.
-fn depends_on_ties(view: &mut View<'_>, set: &SortedSet, search: Search) -> Outcome<bool> {
+fn depends_on_ties(view: &mut View<'_>, set: &SortedSet, search: Search<'_>) -> Outcome<bool> {
     if search.order.is_none() || search.kept_max >= search.found_max.min(set.len()) {
         return Ok(false);
     }
@@ -270,7 +288,7 @@ fn depends_on_ties(view: &mut View<'_>, set: &SortedSet, search: Search) -> Outc
 fn run_as_redis<'v, T: Reads<'v>>(
     txn: &mut T,
     set: &SortedSet,
-    search: Search,
+    search: Search<'_>,
     mut visit: impl FnMut(&mut T, Place<'_>) -> Outcome,
 ) -> Outcome<u64> {
     let all = Search { order: None, kept_max: u64::MAX, ..search };
@@ -359,9 +377,12 @@ fn search_or_store(
     let head = [b"ZADD", target];
     let mut target = txn.open_target(target)?;
     let mut result = SortedSetBuilder::new(txn);
-    // Ties, `ANY` and the last digits of a distance may come out differently on a replica.
-    let is_repeatable =
-        query.count.is_none() && !query.stores_distance && !words.any(looks_hexadecimal);
+    // Ties, `ANY` and the last digits of a distance may come out differently on a replica. Redis
+    // has no polygons.
+    let is_repeatable = query.polygon.is_none()
+        && query.count.is_none()
+        && !query.stores_distance
+        && !words.any(looks_hexadecimal);
     let mut copy =
         (!is_repeatable && txn.is_propagating()).then(|| CommandBatch::replacing(txn, &head));
     query.run(txn, &set, |txn, place| {

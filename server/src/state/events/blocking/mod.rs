@@ -25,6 +25,7 @@ use std::time::Duration;
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_proto::request::OwnedRequest;
 use thermocline_storage::Kind;
+use tokio::time::Instant;
 
 pub use self::timeout::Timeout;
 pub use self::waiter::{Attempt, Waiter};
@@ -50,6 +51,7 @@ pub struct Block {
     timeout: Timeout,
     rewritten: Option<OwnedRequest>,
     needs_keys: bool,
+    retry_delay: Option<Duration>,
     is_null_if_nested: bool,
     lapse: Lapse,
 }
@@ -65,6 +67,7 @@ impl Block {
             timeout,
             rewritten: None,
             needs_keys: false,
+            retry_delay: None,
             is_null_if_nested: false,
             lapse,
         }
@@ -113,6 +116,16 @@ impl Block {
     /// Also runs again once a key is gone or holds another type, so that `XREADGROUP` can fail.
     pub fn needs_keys(self) -> Self {
         Self { needs_keys: true, ..self }
+    }
+
+    /// Also runs again after `delay`, for a command that the passing of time alone can serve. Each
+    /// attempt that blocks sets this anew.
+    pub fn retried_after(self, delay: Option<Duration>) -> Self {
+        Self { retry_delay: delay, ..self }
+    }
+
+    pub fn retry_time(&self) -> Option<Instant> {
+        Instant::now().checked_add(self.retry_delay?)
     }
 
     /// Blocks the client. This must be the last thing that the handler does.

@@ -12,7 +12,7 @@ use super::Block;
 use crate::io::reply_buffer::Mark;
 use crate::state::acl;
 use crate::state::clients::Client;
-use crate::state::clients::mailbox::Mailbox;
+use crate::state::clients::mailbox::{Letter, Mailbox};
 use crate::state::clients::output::Output;
 use crate::state::command::{Args, Command, Error, Outcome, Run, propagation};
 use crate::state::events::{notifications, tracking};
@@ -118,6 +118,9 @@ impl Waiter {
             tracking::note_reads(self.command, self.request.as_request(), txn);
         }
         out.check()?;
+        if let Some(time) = out.block.as_ref().and_then(|block| block.retry_time()) {
+            self.mailbox.post(Letter::Retry(time), 0);
+        }
         Ok(if out.block.is_some() { Attempt::Unserved } else { Attempt::Served })
     }
 

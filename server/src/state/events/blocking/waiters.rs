@@ -174,6 +174,18 @@ impl Waiters {
         self.change(server, locked, |lines, locked| lines.note(locked, |_, _| true));
     }
 
+    /// Runs again the commands that are blocked on `waiter`'s keys. Returns false, and does nothing,
+    /// while writes are paused.
+    pub fn retry(&self, server: &Server, waiter: &Waiter) -> bool {
+        self.change(server, &mut server.store.lock(), |lines, _| {
+            let may_write = server.pause.remaining().is_none();
+            for key in waiter.block.keys.as_request().iter().filter(|_| may_write) {
+                lines.start(waiter.db, key);
+            }
+            may_write
+        })
+    }
+
     /// Ends a wait, and returns whether it was still in progress. If it was not, the reply is
     /// already in the client's mailbox.
     pub fn leave(&self, server: &Server, waiter: &Waiter) -> bool {
@@ -222,8 +234,10 @@ impl Lines {
     fn note(&mut self, locked: &Locked<'_>, counts: impl Fn(u32, &[u8]) -> bool) {
         for change in locked.changes().iter() {
             match change {
-                Change::Written { db, key } if !counts(db, key) => {}
+                Change::Written { db, key } | Change::Signalled { db, key } if !counts(db, key) => {
+                }
                 Change::Written { db, key }
+                | Change::Signalled { db, key }
                 | Change::Expired { db, key }
                 | Change::FieldsExpired { db, key, .. } => self.start(db, key),
                 Change::Replaced { db } => {

@@ -17,6 +17,10 @@ pub struct Event<'a> {
     pub key: &'a [u8],
 }
 
+/// The event for a key whose value was replaced. A write that is listed under this name has no other
+/// event, except those that its handler adds.
+pub const OVERWRITTEN: &str = "overwritten";
+
 /// Whether the event is that of a command which replaces its target with a result.
 fn is_storing(name: &str) -> bool {
     name.ends_with("store") && name != "restore"
@@ -31,14 +35,23 @@ fn departure_of(name: &str) -> Option<&'static str> {
     }
 }
 
-/// Calls `emit` with each event, in order. `causes` must be those of whole commands.
+/// Calls `emit` with each event and the hash fields that it concerns, in order. `causes` must be those of whole commands.
 pub fn each<'a>(
     causes: impl Iterator<Item = (Cause, u32, &'a [u8])>,
-    mut emit: impl FnMut(Event<'a>),
+    mut emit_with_fields: impl FnMut(Event<'a>, &[&'a [u8]]),
 ) {
     // A move's source is written first, but its event comes after the target's `new`.
     let mut departure = None;
-    for (cause, db, key) in causes {
+    let mut causes = causes.peekable();
+    let mut fields = Vec::new();
+    while let Some((cause, db, key)) = causes.next() {
+        fields.clear();
+        while let Some((.., field)) = causes.next_if(|(cause, ..)| *cause == Cause::Field) {
+            fields.push(field);
+        }
+        let mut emit = |event: Event<'a>| {
+            emit_with_fields(event, if event.class == Classes::HASH { &fields } else { &[] });
+        };
         let event = |class, name| Event { class, name, db, key };
         let Write { event: name, before, after } = match cause {
             Cause::Written(write) | Cause::Noted(write) => write,
@@ -61,7 +74,7 @@ pub fn each<'a>(
                 emit(event(Classes::MISS, "keymiss"));
                 continue;
             }
-            Cause::Replaced | Cause::Message => continue,
+            Cause::Replaced | Cause::Message | Cause::Signalled | Cause::Field => continue,
             Cause::Read | Cause::Outdated | Cause::ReadOthers => continue,
         };
         let Some(kind) = after.or(before) else { continue };
@@ -77,9 +90,19 @@ pub fn each<'a>(
             if let Some(departure) = departure.take() {
                 emit(departure);
             }
-            if let Some(name) = name {
-                emit(event(class, name));
-            }
+            let own = name.filter(|name| *name != OVERWRITTEN).map(|name| event(class, name));
+            let is_replacing = is_arrival
+                || name.is_some_and(|name| matches!(name, "set" | OVERWRITTEN) || is_storing(name));
+            let is_overwritten =
+                is_replacing && before.is_some() && matches!(cause, Cause::Written(_));
+            let in_order = [
+                own.filter(|_| is_arrival),
+                is_overwritten.then(|| event(Classes::OVERWRITTEN, OVERWRITTEN)),
+                (is_overwritten && before != after)
+                    .then(|| event(Classes::TYPE_CHANGED, "type_changed")),
+                own.filter(|_| !is_arrival),
+            ];
+            in_order.into_iter().flatten().for_each(emit);
         } else if let Some(name) = name.and_then(departure_of) {
             departure = Some(event(class, name));
         } else {

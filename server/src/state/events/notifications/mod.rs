@@ -9,6 +9,7 @@ use std::ops::Range;
 use thermocline_storage::{Cause, Locked, Txn};
 
 use self::events::Event;
+pub use self::events::OVERWRITTEN;
 use crate::settings::keyspace_events::Classes;
 use crate::state::clients::mailbox::Letter;
 use crate::state::command::{Command, Flags};
@@ -76,21 +77,55 @@ fn publish_events(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize
     let position = locked.queue_log();
     let mut channel = Vec::new();
     let mut digits = itoa::Buffer::new();
-    events::each(locked.changes().causes(stretch), |Event { class, name, db, key }| {
-        for (wanted, prefix, subject, message) in [
-            (Classes::KEYSPACE, "__keyspace@", key, name.as_bytes()),
-            (Classes::KEYEVENT, "__keyevent@", name.as_bytes(), key),
-        ] {
-            if classes.contains(wanted | class) {
-                channel.clear();
-                let parts = [prefix.as_bytes(), digits.format(db).as_bytes(), b"__:", subject];
-                for part in parts {
-                    channel.extend_from_slice(part);
-                }
-                server.channels.publish(Topic::Channel, &channel, message, |mailbox, push| {
-                    mailbox.post(Letter::Push(push), position);
-                });
+    events::each(locked.changes().causes(stretch), |Event { class, name, db, key }, fields| {
+        let mut publish = |wanted: Classes, prefix: &str, subject: &[&[u8]], message: &[u8]| {
+            if !classes.contains(wanted | class) {
+                return;
+            }
+            channel.clear();
+            for part in
+                [prefix.as_bytes(), digits.format(db).as_bytes(), b"__:"].iter().chain(subject)
+            {
+                channel.extend_from_slice(part);
+            }
+            server.channels.publish(Topic::Channel, &channel, message, |mailbox, push| {
+                mailbox.post(Letter::Push(push), position);
+            });
+        };
+        let name = name.as_bytes();
+        publish(Classes::KEYSPACE, "__keyspace@", &[key], name);
+        publish(Classes::KEYEVENT, "__keyevent@", &[name], key);
+        if fields.is_empty() {
+            return;
+        }
+        let list = listed(fields);
+        publish(Classes::SUBKEYSPACE, "__subkeyspace@", &[key], &[name, &list].join(&b'|'));
+        let of_key = [&listed(&[key])[..], &list].join(&b'|');
+        publish(Classes::SUBKEYEVENT, "__subkeyevent@", &[name], &of_key);
+        // A line feed ends the key in these channels' names, so a key that has one gets none.
+        if !key.contains(&b'\n') {
+            for field in fields {
+                publish(
+                    Classes::SUBKEYSPACE_ITEM,
+                    "__subkeyspaceitem@",
+                    &[key, b"\n", field],
+                    name,
+                );
             }
         }
+        publish(Classes::SUBKEYSPACE_EVENT, "__subkeyspaceevent@", &[name, b"|", key], &list);
     });
+}
+
+/// Joins names with commas. Each follows its length and a colon, so it may hold any bytes.
+fn listed(names: &[&[u8]]) -> Vec<u8> {
+    let mut list = Vec::new();
+    let mut digits = itoa::Buffer::new();
+    for name in names {
+        for part in [digits.format(name.len()).as_bytes(), b":", name, b","] {
+            list.extend_from_slice(part);
+        }
+    }
+    list.pop();
+    list
 }

@@ -1,47 +1,70 @@
-//! The latest commands that took longer than `slowlog-log-slower-than`.
+//! The latest commands that were slow, or had a large request or reply.
 
 use std::collections::VecDeque;
 
 use thermocline_proto::request::{OwnedRequest, Request};
 use thermocline_storage::clock;
 
-use super::Sample;
 use crate::settings::Settings;
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::clients::profile::Label;
+use crate::state::command::Command;
 
-pub(super) fn threshold_nanos(settings: &Settings) -> u64 {
-    let micros = u64::try_from(settings.slowlog_log_slower_than);
-    micros.map_or(u64::MAX, |micros| micros.saturating_mul(1000))
+/// What a command can have too much of. Each has its own log.
+#[derive(Clone, Copy)]
+pub enum Excess {
+    Time,
+    Request,
+    Reply,
 }
 
-pub struct SlowCommand {
+impl Excess {
+    /// The least that is logged, in nanoseconds or bytes.
+    pub(super) fn threshold(self, settings: &Settings) -> u64 {
+        let (setting, scale) = match self {
+            Self::Time => (settings.slowlog_log_slower_than, 1000),
+            Self::Request => (settings.commandlog_request_larger_than, 1),
+            Self::Reply => (settings.commandlog_reply_larger_than, 1),
+        };
+        u64::try_from(setting).map_or(u64::MAX, |amount| amount.saturating_mul(scale))
+    }
+
+    pub(super) fn len_max(self, settings: &Settings) -> usize {
+        match self {
+            Self::Time => settings.slowlog_max_len,
+            Self::Request => settings.commandlog_large_request_max_len,
+            Self::Reply => settings.commandlog_large_reply_max_len,
+        }
+    }
+}
+
+pub struct LoggedCommand {
     pub unix_seconds: u64,
-    pub micros: u64,
+    /// Microseconds or bytes.
+    pub amount: u64,
     /// Abridged, and without secrets.
     pub words: OwnedRequest,
     pub peer: String,
     pub client_name: Vec<u8>,
 }
 
-impl SlowCommand {
+impl LoggedCommand {
     pub(super) fn new(
-        run: &Sample,
-        request: Request<'_>,
+        (command, request): (&Command, Request<'_>),
+        amount: u64,
         by: &Mailbox,
         settings: &Settings,
     ) -> Self {
         let words_max = settings.slowlog_entry_max_argc;
         let kept = if request.len() > words_max { words_max - 1 } else { request.len() };
         let abridged = |word: &[u8]| abridged(word, settings.slowlog_entry_max_string_len);
-        let mut words: OwnedRequest =
-            run.command.redacted(request).take(kept).map(abridged).collect();
+        let mut words: OwnedRequest = command.redacted(request).take(kept).map(abridged).collect();
         if kept < request.len() {
             words.push(format!("... ({} more arguments)", request.len() - kept).as_bytes());
         }
         Self {
             unix_seconds: clock() / 1000,
-            micros: run.nanos / 1000,
+            amount,
             words,
             peer: by.endpoints.peer(),
             client_name: abridged(by.profile.label(Label::Name).as_bytes()),
@@ -59,14 +82,18 @@ fn abridged(word: &[u8], len_max: usize) -> Vec<u8> {
 }
 
 #[derive(Default)]
-pub struct SlowLog {
+pub struct CommandLog {
     /// With their ids, newest first.
-    pub entries: VecDeque<(u64, SlowCommand)>,
+    pub entries: VecDeque<(u64, LoggedCommand)>,
     next_id: u64,
 }
 
-impl SlowLog {
-    pub(super) fn extend(&mut self, commands: VecDeque<SlowCommand>, len_max: usize) {
+impl CommandLog {
+    pub(super) fn extend(
+        &mut self,
+        commands: impl IntoIterator<Item = LoggedCommand>,
+        len_max: usize,
+    ) {
         for command in commands {
             self.entries.push_front((self.next_id, command));
             self.next_id += 1;
