@@ -12,6 +12,7 @@ mod hot;
 mod import;
 mod ingest;
 mod isolation;
+mod modules;
 mod profiles;
 mod replication;
 mod stock;
@@ -50,6 +51,7 @@ pub const SCENARIOS: &[Scenario] = &[
     board::RANK,
     board::HUGE,
     collections::SCENARIO,
+    modules::SCENARIO,
     churn::SCENARIO,
     replication::SCENARIO,
 ];
@@ -62,6 +64,7 @@ pub const NOT_QUICK: &[&str] = &[
     growth::SCENARIO.name,
     import::SCENARIO.name,
     collections::SCENARIO.name,
+    modules::SCENARIO.name,
 ];
 
 const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];

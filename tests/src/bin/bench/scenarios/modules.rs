@@ -27,7 +27,7 @@ fn run(stage: &mut Stage) -> Result<()> {
          evenly: among 10,000 documents of 1 KB, or among 20 of 1 MB. Filters have an error rate of \
          1%: 1,000 for 10,000 items each, or one for a million. Half of the lookups find their \
          item, and nearly every item that is added is new. There are 50 clients, 16 requests deep \
-         except on the large values."
+         except on the large documents and in adding to the large filter."
             .into(),
     );
     measure_json(stage, "json-1kb", 10_000, 10, Load::PIPELINED, 2.0);
@@ -76,7 +76,7 @@ fn measure_json(stage: &mut Stage, prefix: &str, keys: u64, orders: u64, load: L
     }
 }
 
-fn measure_filters(stage: &mut Stage, prefix: &str, keys: u64, capacity: u64, load: Load) {
+fn measure_filters(stage: &mut Stage, prefix: &str, keys: u64, capacity: u64, adding: Load) {
     if !stage.wants(prefix) {
         return;
     }
@@ -88,7 +88,8 @@ fn measure_filters(stage: &mut Stage, prefix: &str, keys: u64, capacity: u64, lo
         })?;
         subject.fill_each("BF.MADD", keys, user, present, |request, _, item| _ = request.arg(item))
     });
-    for (row, command, items) in [("exists", "BF.EXISTS", 2 * present), ("add", "BF.ADD", u64::MAX)]
+    for (row, command, items, load) in
+        [("exists", "BF.EXISTS", 2 * present, Load::PIPELINED), ("add", "BF.ADD", u64::MAX, adding)]
     {
         let load = load.lasting(stage.plan.trial_time());
         stage.measure(&format!("{prefix}-{row}"), &[Target::rate(2.0, Kvrocks)], |subject| {
