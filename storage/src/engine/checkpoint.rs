@@ -150,10 +150,9 @@ impl CheckpointGuard<'_> {
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
             return;
         }
-        // The batch takes one block of memory. The memtables, to which it is copied, take many small
-        // ones, for which scattered free pages will partly do.
-        let copy = locked.state.hot().dirty_copy_bytes();
-        let size_max = locked.options().memory.saturating_sub(copy + copy / 2);
+        // The rows are copied twice: into the batch, and from there into the memtables.
+        let size_max =
+            locked.options().memory.saturating_sub(2 * locked.state.hot().dirty_copy_bytes());
         let mut checkpoint = locked.state.freeze(store.seed, next);
         locked.wake_blocked();
         drop(locked);

@@ -123,9 +123,16 @@ impl State {
         self.pressure.checkpoint_size = checkpoint_size(budget, self.hot.limit, headroom);
     }
 
+    /// What the dirty rows count for against the size of a checkpoint. Long rows count for more than
+    /// they take now, since their copies on the way to the disk will be as long.
+    #[inline]
+    fn dirty_load(&self) -> usize {
+        self.hot.dirty_bytes().max(self.hot.dirty_copy_bytes() / 2 * 3)
+    }
+
     #[inline]
     pub fn needs_checkpoint(&self) -> bool {
-        self.hot.dirty_bytes() >= self.pressure.checkpoint_size
+        self.dirty_load() >= self.pressure.checkpoint_size
             || self.position() - self.pressure.checkpoint_at >= self.pressure.budget.journal
             || self.uses.len() >= self.uses_per_checkpoint()
             || (self.read_views.need_checkpoint() && self.has_unsaved_changes())
@@ -142,7 +149,7 @@ impl State {
     #[inline]
     pub fn is_write_stalled(&self) -> bool {
         let Pressure { budget, checkpoint_size, durable_at, is_journal_full, .. } = &self.pressure;
-        self.hot.dirty_bytes() > checkpoint_size + budget.dirty.min(*checkpoint_size) / 2
+        self.dirty_load() > checkpoint_size + budget.dirty.min(*checkpoint_size) / 2
             || self.position() - durable_at > 3 * budget.journal
             || *is_journal_full
     }

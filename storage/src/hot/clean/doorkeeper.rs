@@ -10,16 +10,16 @@ const FREE: u16 = 0;
 /// The table has a slot for so many bytes of the tier.
 const BYTES_PER_SLOT: usize = 256;
 
-const SURELY_NOTED_LEN_MAX: usize = 1024;
-
 pub(super) struct Doorkeeper {
     fingerprints: Vec<u16>,
+    /// The next slot to be freed for its age, in [`BYTES_PER_SLOT`] parts of a slot.
+    hand: usize,
     coin: fastrand::Rng,
 }
 
 impl Default for Doorkeeper {
     fn default() -> Self {
-        Self { fingerprints: Vec::new(), coin: fastrand::Rng::with_seed(1) }
+        Self { fingerprints: Vec::new(), hand: 0, coin: fastrand::Rng::with_seed(1) }
     }
 }
 
@@ -40,7 +40,7 @@ impl Doorkeeper {
         self.fingerprints.get(self.place_of(key)).map_or(0, |slot| (*slot).into())
     }
 
-    /// Tells whether `key` was read lately, or else may note it. Its value has `len` bytes, and the
+    /// Tells whether `key` was read lately, or else notes it. Its value has `len` bytes, and the
     /// tier holds `held` bytes.
     pub fn has_seen(&mut self, key: &RowKey, len: usize, held: usize) -> bool {
         // Resizing forgets every key, so the table is kept through changes in the tier's size.
@@ -50,6 +50,7 @@ impl Doorkeeper {
         {
             self.fingerprints = vec![FREE; wanted];
         }
+        self.age(len);
         let hash = key.hash_word();
         let place = self.place_of(key);
         let slot = &mut self.fingerprints[place];
@@ -58,14 +59,24 @@ impl Doorkeeper {
             *slot = FREE;
             return true;
         }
-        // A long row takes the place of many short ones, so it must return more often to stay.
-        let is_noted = self.coin.usize(..len.max(1)) < SURELY_NOTED_LEN_MAX;
         // A coin decides collisions. If the newer key always won, two keys that are read in turn
         // would keep replacing each other, and neither would ever be recognized.
-        if is_noted && (*slot == FREE || self.coin.bool()) {
+        if *slot == FREE || self.coin.bool() {
             *slot = fingerprint;
         }
         false
+    }
+
+    /// Frees slots in turn, once round for as many bytes as the tier holds. Long rows are too few to
+    /// displace each other here, and would otherwise be remembered for ever.
+    fn age(&mut self, len: usize) {
+        let first = self.hand / BYTES_PER_SLOT;
+        self.hand += len;
+        let end = (self.hand / BYTES_PER_SLOT).min(self.fingerprints.len());
+        self.fingerprints[first.min(end)..end].fill(FREE);
+        if end == self.fingerprints.len() {
+            self.hand = 0;
+        }
     }
 
     pub fn forget(&mut self) {

@@ -22,8 +22,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use self::doorkeeper::Doorkeeper;
-use self::index::{Found, Index};
-use self::segment::{Queue, Segment, Stored};
+use self::index::{Found, Index, Place};
+use self::segment::{Queue, Segment, Stored, is_large};
 use self::segments::Segments;
 pub(super) use self::shrinking::PROBATION_BYTES_MIN;
 use self::shrinking::Victim;
@@ -32,7 +32,7 @@ use crate::base::units::MB;
 use crate::compression::{Compressor, Dictionaries, is_compressed};
 use crate::hot::mark::{CommandId, Mark};
 
-/// A full tier soon drops most rows from the disk again, so it does not copy a longer one yet.
+/// A full tier soon drops or moves a row on probation, so it does not copy a longer one there.
 const COPIED_LEN_MAX: usize = 512;
 
 /// Bounds the burst of compressing that earlier loads may pay for.
@@ -151,9 +151,8 @@ impl CleanRows {
     /// Reads the start of what is nearly always the key's record.
     #[inline]
     pub fn touch_record(&self, key: &RowKey) -> u64 {
-        let first_byte = |place: index::Place| {
-            Some(self.segments.get(place.segment).bytes()[place.offset].into())
-        };
+        let first_byte =
+            |place: Place| Some(self.segments.get(place.segment).bytes()[place.offset].into());
         self.index.find(key.hash_word(), first_byte).map_or(0, |(_, byte)| byte)
     }
 
@@ -169,14 +168,8 @@ impl CleanRows {
     pub fn admit(&mut self, key: &RowKey, stored: &Value) {
         if self.has_been_full {
             self.loaded_bytes = (self.loaded_bytes + stored.len()).min(LOADED_BYTES_MAX);
-            if self.doorkeeper.has_seen(key, stored.len(), self.segments.bytes()) {
-                self.insert(key, stored, Mark::REUSED);
-            } else if stored.len() > COPIED_LEN_MAX {
-                let place = self.segments.append_beside(Queue::Probation, key.identity(), stored);
-                self.index.insert(key.hash_word(), Mark::UNUSED, place);
-            } else {
-                self.insert(key, stored, Mark::UNUSED);
-            }
+            let has_returned = self.doorkeeper.has_seen(key, stored.len(), self.segments.bytes());
+            self.insert(key, stored, if has_returned { Mark::REUSED } else { Mark::UNUSED });
         } else if let Ok(plain) = self.dictionaries.into_plain(key.table(), stored.clone()) {
             self.insert(key, &plain, Mark::UNUSED);
         }
@@ -184,8 +177,17 @@ impl CleanRows {
 
     fn insert(&mut self, key: &RowKey, value: &Value, mark: Mark) {
         debug_assert!(self.find(key).is_none());
-        let place = self.segments.append(Queue::Probation, key.identity(), value);
+        let place = self.put_on_probation(key, value);
         self.index.insert(key.hash_word(), mark, place);
+    }
+
+    fn put_on_probation(&mut self, key: &RowKey, value: &Value) -> Place {
+        let is_soon_gone = self.has_been_full && self.is_protected_full;
+        if is_large(value.len()) || (is_soon_gone && value.len() > COPIED_LEN_MAX) {
+            self.segments.append_beside(Queue::Probation, key.identity(), value)
+        } else {
+            self.segments.append(Queue::Probation, key.identity(), value)
+        }
     }
 
     /// Takes the value that a checkpoint has written, in place of any older one.
@@ -206,7 +208,7 @@ impl CleanRows {
         }
         self.segments.retire(old_place);
         if is_worth_holding {
-            let place = self.segments.append(Queue::Probation, key.identity(), value);
+            let place = self.put_on_probation(key, value);
             self.index.update(found, mark, place);
         } else {
             self.index.remove(found);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use lru::LruCache;
 
 use super::index::{Place, SEGMENT_BITS};
-use super::segment::{Queue, SEGMENT_BYTES, Segment, is_large, record_len_max};
+use super::segment::{Queue, SEGMENT_BYTES, Segment, record_len_max};
 use crate::base::row::{Identity, Value};
 
 const SEGMENTS_MAX: usize = 1 << SEGMENT_BITS;
@@ -82,15 +82,6 @@ impl Segments {
         result
     }
 
-    /// Adds a record to the front of `queue`.
-    pub fn append(&mut self, queue: Queue, identity: Identity<'_>, value: &Value) -> Place {
-        if is_large(value.len()) {
-            self.append_beside(queue, identity, value)
-        } else {
-            self.append_small(queue, identity, value)
-        }
-    }
-
     /// Like [`Segments::append`], but the value stays where it is, beside the segment.
     pub fn append_beside(&mut self, queue: Queue, identity: Identity<'_>, value: &Value) -> Place {
         let segment = self.open_segment(queue, record_len_max(identity, 0));
@@ -98,7 +89,8 @@ impl Segments {
         Place { segment, offset }
     }
 
-    pub fn append_small(&mut self, queue: Queue, identity: Identity<'_>, value: &[u8]) -> Place {
+    /// Adds a record to the front of `queue`.
+    pub fn append(&mut self, queue: Queue, identity: Identity<'_>, value: &[u8]) -> Place {
         let segment = self.open_segment(queue, record_len_max(identity, value.len()));
         Place { segment, offset: self.change(segment, |open| open.append(identity, value)) }
     }

@@ -164,7 +164,7 @@ impl CleanRows {
                 if is_eligible(table, value) && self.may_compress(value.len(), target != queue) {
                     value = self.compressor.stored_form(table, value);
                 }
-                self.segments.append_small(target, record.identity, value)
+                self.segments.append(target, record.identity, value)
             };
             self.index.update(found, mark, new_place);
         }
