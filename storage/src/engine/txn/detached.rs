@@ -21,7 +21,7 @@ use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
 use crate::replication::{Role, RoleChange};
 
-const READER_POLL: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_millis(5);
 
 /// A transaction that runs off the lock, blocking on the disk as needed. It has its key locks or its
 /// read view until [`LongCommand::finish`] or [`LongCommand::abandon`].
@@ -139,8 +139,7 @@ impl<'s> LongCommand<'s> {
     fn take_steps(&self, mut announce: impl FnMut(&mut Locked<'_>)) -> Result<(), Failure> {
         if let Some(spill) = self.workspace.writes.spill() {
             spill.apply(&self.store.cold, |rows| {
-                let mut locked = self.store.lock();
-                locked.wait_out_write_stall();
+                let mut locked = self.store.lock_for_step();
                 for (row, value) in rows {
                     locked.state.put(&row, value, OnDisk::Unknown);
                 }
@@ -243,6 +242,16 @@ impl Store {
         LongCommand::begin(self, session, intent)?.run_whole(session, body)
     }
 
+    /// Takes the lock for a step of a commit, once no checkpoint is due. That is well before a write
+    /// stall, which the steps would otherwise keep causing for all other writers.
+    fn lock_for_step(&self) -> Locked<'_> {
+        let mut state = self.state();
+        while state.needs_checkpoint() || state.is_write_stalled() {
+            self.unblocked.wait_for(&mut state, POLL);
+        }
+        Locked::new(self, state)
+    }
+
     /// Whether writes are paused for `session`. A replica goes on following its primary, and a
     /// blocked client is served as part of the write that woke it, which came before the pause.
     fn pauses(&self, session: &Session) -> bool {
@@ -266,14 +275,14 @@ impl Store {
         let views = Vec::from_iter(pinned.map(Arc::downgrade));
         let is_open = |view: &Arc<_>| views.iter().any(|it| it.as_ptr() == Arc::as_ptr(view));
         while state.read_views().of_readers().any(is_open) && !self.is_closing() {
-            self.unblocked.wait_for(&mut state, READER_POLL);
+            self.unblocked.wait_for(&mut state, POLL);
         }
     }
 
     /// Blocks until no long reader can need the rows that the cold tier has as garbage by now.
     pub(crate) fn await_pins(&self) {
         while self.state().read_views().are_being_pinned() && !self.is_closing() {
-            std::thread::sleep(READER_POLL);
+            std::thread::sleep(POLL);
         }
     }
 
@@ -390,8 +399,7 @@ impl Txn<'_> {
         let left = Value::from_parts(&[&ranks.start.to_be_bytes(), &ranks.end.to_be_bytes(), tree]);
         workspace.writes.put(&work, left);
         workspace.prepare_step(store)?;
-        let mut locked = store.lock();
-        locked.wait_out_write_stall();
+        let mut locked = store.lock_for_step();
         if !may_commit(&locked, workspace, session) {
             return Err(session.start_again());
         }

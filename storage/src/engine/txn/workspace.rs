@@ -435,7 +435,8 @@ impl Workspace {
         if self.constructions().next().is_some() {
             store.cold.flush()?;
         }
-        Ok(())
+        // Once committed, a spill has to be applied whether or not the volume has room.
+        store.check_journal_space(self.writes.spilled_bytes())
     }
 
     /// Commits what was prepared, as one transaction. The rows of a spill are yet to be applied.

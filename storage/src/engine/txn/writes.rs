@@ -71,6 +71,8 @@ pub(super) struct Writes {
     /// The collections that have private rows in the cold tier.
     constructions: Vec<Id>,
     spill: Option<Spill>,
+    /// The bytes of all the rows that were added to the spill.
+    spilled_bytes: u64,
     budget: usize,
 }
 
@@ -97,6 +99,7 @@ impl Writes {
             new_ids: BTreeMap::new(),
             constructions: Vec::new(),
             spill: None,
+            spilled_bytes: 0,
             budget,
         }
     }
@@ -175,6 +178,10 @@ impl Writes {
         self.spill
     }
 
+    pub fn spilled_bytes(&self) -> u64 {
+        self.spilled_bytes
+    }
+
     pub fn has_shared_rows(&self) -> bool {
         self.spill.is_some() || self.layers.iter().any(|layer| !layer.rows.map.is_empty())
     }
@@ -218,6 +225,8 @@ impl Writes {
             if depth > 0 && layer.spill_before.is_none() {
                 layer.spill_before = Some(ColdSnapshot::take(store.cold.clone()));
             }
+            let sizes = layer.rows.map.iter().map(|(row, value)| (row.len() + value.len()) as u64);
+            self.spilled_bytes += sizes.sum::<u64>();
             spill.write(&store.cold, std::mem::take(&mut layer.rows).map)?;
         }
         Ok(())
