@@ -53,6 +53,11 @@ impl Budget {
         }
     }
 
+    /// Whether this is a cache that is at or near the limit of its disk.
+    pub fn is_full_cache(self) -> bool {
+        self.is_cache && self.is_disk_tight
+    }
+
     /// What a staged load may sort in memory. The hot tier makes way for it.
     pub fn sorting(self) -> usize {
         (self.workspace * 2).max(self.dirty.min(64 * MB))

@@ -25,6 +25,10 @@ const RESERVE_DIVISOR: u64 = 5;
 /// option bounds the compaction of level 0 into the first level. Under steady writes that level
 /// grows to several times the size of level 0, so 8 units of input can give nearly 40 of output.
 const UNITS_PER_RESERVE: u64 = 64;
+
+/// A cache stays at its limit, where small files cost most of its speed. So it has larger units, and
+/// its writes are paced to keep that compaction within 18 of them.
+const UNITS_PER_CACHE_RESERVE: u64 = 32;
 const UNIT_MIN: u64 = 256 * KB as u64;
 
 /// What sets the capacity.
@@ -86,6 +90,8 @@ pub struct Disk {
     /// The directory's size plus the volume's free space.
     pub(crate) volume: u64,
     pub(crate) cap: Option<u64>,
+    /// The cap that sets the [`Disk::unit`]. It follows a lowered cap with some delay.
+    pub(crate) sizing_cap: Option<u64>,
     /// Keys may be evicted to stay within the capacity.
     pub(crate) is_cache: bool,
     /// A snapshot is keeping deleted rows on disk, so neither evicting nor compacting frees
@@ -102,7 +108,11 @@ impl Disk {
     /// Measures the disk before the cold tier is open, by counting all of that tier's files as
     /// data.
     pub(crate) fn estimate(directory: &Directory, cap: Option<u64>) -> Result<Self, Failure> {
-        Ok(Self { cap, ..Self::measure(directory, files(directory.cold()).map(size).sum())? })
+        Ok(Self {
+            cap,
+            sizing_cap: cap,
+            ..Self::measure(directory, files(directory.cold()).map(size).sum())?
+        })
     }
 
     /// `data` is the size of the table files.
@@ -149,9 +159,15 @@ impl Disk {
     }
 
     /// The most bytes that a memtable, a checkpoint or a file should hold. The unit shrinks with
-    /// the space that is left, until the disk is tight. It is a power of two, so it seldom changes.
+    /// the space that is left, until the disk is tight. It is rounded, so it seldom changes.
     pub(crate) fn unit(self) -> u64 {
-        let spare = (self.capacity().saturating_sub(self.data) / 2).max(self.reserve());
+        let disk = Self { cap: self.sizing_cap, ..self };
+        let spare = (disk.capacity().saturating_sub(self.data) / 2).max(disk.reserve());
+        if self.is_cache && self.is_tight() {
+            let unit = (disk.reserve() / UNITS_PER_CACHE_RESERVE).max(UNIT_MIN);
+            let step = 1 << (unit.ilog2() - 2);
+            return unit / step * step;
+        }
         1 << (spare / UNITS_PER_RESERVE).max(UNIT_MIN).ilog2()
     }
 

@@ -82,6 +82,8 @@ pub(crate) struct ColdTier {
     longest_loaded: [AtomicUsize; Table::ALL.len()],
     /// The latest [`pacing::flushes_max`].
     flushes_max: AtomicU64,
+    /// See [`ColdTier::set_pace`].
+    upper_units: AtomicU64,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
 }
@@ -139,6 +141,7 @@ impl ColdTier {
             tunings: Mutex::default(),
             longest_loaded: Default::default(),
             flushes_max: Default::default(),
+            upper_units: Default::default(),
             freed: Default::default(),
         };
         tier.load_dictionaries()?;
@@ -309,6 +312,11 @@ impl ColdTier {
 
     pub fn freed_bytes(&self, table: Table) -> u64 {
         self.freed[table as usize].load(Relaxed)
+    }
+
+    /// Notes that a compaction of part of a table has given back about `bytes` that were freed.
+    pub fn note_reclaimed(&self, table: Table, bytes: u64) {
+        self.freed[table as usize].update(Relaxed, Relaxed, |freed| freed.saturating_sub(bytes));
     }
 
     /// Deletes a table, if it has any files.

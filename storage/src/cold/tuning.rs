@@ -114,7 +114,7 @@ impl ColdTier {
     pub fn tune(&self, budget: Budget) -> Result<(), Failure> {
         let size = self.size(0);
         self.memtables.set_buffer_size(budget.memtables);
-        self.flushes_max.store(flushes_max(budget), Relaxed);
+        self.set_pace(budget);
         self.fit_block_cache(budget, size);
         for (table, tuning) in Table::ALL.into_iter().zip(&mut *self.tunings.lock()) {
             let mut options = table_options(table, self.table_bytes(table), budget, size);
@@ -228,10 +228,15 @@ fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String
     let (first_level, files_due) = if is_tiered(table, budget, bytes) {
         let whole = (bytes + bytes / 2).next_power_of_two();
         (whole.min(192 * memtable).min(8 * unit), TIERED_FILES_DUE)
+    } else if budget.is_full_cache() {
+        ((8 * memtable).max(64 * MB as u64).min(4 * unit), 5)
     } else {
         let files_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
         ((8 * memtable).max(64 * MB as u64).min(3 * unit), files_due)
     };
+    // The evictor's compactions keep the last level but one below a sixth of the last, so in a full
+    // cache they are the only ones that rewrite the last.
+    let multiplier = if budget.is_full_cache() { 6 } else { 10 };
     // Level 0 and the first level are soon rewritten, so they are usually not compressed. But near
     // the disk limit their raw size would cause needless refusals or evictions.
     let upper = if budget.is_disk_tight { "kLZ4Compression" } else { "kNoCompression" };
@@ -245,6 +250,7 @@ fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String
         "compression_per_level={upper}:{upper}:kLZ4Compression; \
          compression_opts={{max_compressed_bytes_per_kb={shrunk}}}; \
          write_buffer_size={memtable}; max_bytes_for_level_base={first_level}; \
+         max_bytes_for_level_multiplier={multiplier}; \
          target_file_size_base={file}; max_compaction_bytes={compaction}; \
          level0_file_num_compaction_trigger={files_due}; \
          level0_slowdown_writes_trigger={flushes_max}; level0_stop_writes_trigger={flushes_max}; \

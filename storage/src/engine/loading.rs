@@ -41,6 +41,11 @@ pub struct Misses {
 }
 
 impl Misses {
+    /// Rows that a scan of the cold tier has read, which began at `epoch`.
+    pub(super) fn scanned(loaded: Vec<(RowKey, Value)>, epoch: Epoch) -> Self {
+        Self { loaded, epoch, ..Self::default() }
+    }
+
     /// The rows that are yet to be loaded.
     pub fn row_count(&self) -> usize {
         self.wanted.len()

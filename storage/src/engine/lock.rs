@@ -177,6 +177,7 @@ impl<'a> Locked<'a> {
     /// hold ends. Returns the journal's end.
     #[inline]
     pub fn queue_log(&mut self) -> Position {
+        self.store.spend_ration(self.state.unqueued_len() as i64);
         self.state.queue_effects(&self.store.journal, &self.store.replication);
         self.state.position()
     }

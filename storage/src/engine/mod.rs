@@ -27,6 +27,7 @@ pub mod lock;
 pub mod memory;
 pub mod pattern;
 pub mod random_key;
+mod ration;
 pub mod read_view;
 pub mod session;
 pub mod sorter;

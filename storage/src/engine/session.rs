@@ -1,10 +1,10 @@
 //! What the store knows of one client, and of its current command across retries.
 
 use crate::base::error::Stop;
-use crate::base::row::RowKey;
+use crate::base::row::{RowKey, Value};
 use crate::base::units::Position;
 use crate::engine::loading::Misses;
-use crate::hot::CommandId;
+use crate::hot::{CommandId, Epoch};
 
 /// Whether a command may write. Readers are never held back by a write stall.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,6 +131,11 @@ impl Default for Session {
 impl Session {
     pub(crate) fn for_evictor() -> Self {
         Self { no_touch: true, is_evictor: true, ..Self::default() }
+    }
+
+    /// Spares the next command loading `rows`, which a scan that began at `epoch` has read.
+    pub(crate) fn with_scanned(self, rows: Vec<(RowKey, Value)>, epoch: Epoch) -> Self {
+        Self { loaded: Some(Misses::scanned(rows, epoch)), ..self }
     }
 
     /// A session for commands that ran elsewhere. See [`Session::is_applying`].

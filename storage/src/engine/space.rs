@@ -1,14 +1,15 @@
 //! Measures the disk, and tells writers whether the data may grow. [`Disk`] has the arithmetic.
 
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU8};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use crate::base::disk::{Disk, Limit, Space, free_bytes_at, shared_bytes};
 use crate::base::error::Failure;
 use crate::base::units::MB;
+use crate::engine::ration::Ration;
 use crate::engine::state::State;
 use crate::engine::store::Store;
 
@@ -24,6 +25,12 @@ pub(super) struct SpaceGauge {
     verdict: AtomicU8,
     /// Keeps an older measurement from replacing a newer one.
     measuring: Mutex<()>,
+    /// Present while a cache is over its limit.
+    ration: Mutex<Option<Ration>>,
+    /// Whether there is a ration, and the bytes that are left of its latest grant. They change only
+    /// under the execution lock.
+    is_rationed: AtomicBool,
+    unused: AtomicI64,
 }
 
 impl Store {
@@ -44,6 +51,10 @@ impl Store {
         let mut state = self.state();
         while self.space() == Space::Evicting && !self.is_closing() {
             self.unblocked.wait_for(&mut state, EVICTION_POLL);
+        }
+        if self.space.is_rationed.load(Relaxed) {
+            self.spend_ration(more as i64);
+            return Ok(());
         }
         match state.disk().space(more) {
             Space::Overfull(limit) => Err(limit.into()),
@@ -101,18 +112,49 @@ impl Store {
         // A replica must hold whatever its primary does, so it ignores the cap and never evicts.
         let is_primary = !self.replication.is_replica();
         disk.cap = state.options().disk_max.filter(|_| is_primary);
+        // A smaller unit allows fewer files in level 0. If there are more already, writes would stop
+        // until they have been compacted.
+        let before = state.disk();
+        let is_lowered = before.volume > 0
+            && disk.cap.unwrap_or(u64::MAX) < before.sizing_cap.unwrap_or(u64::MAX);
+        let must_wait = is_lowered && !self.cold.has_few_flushed_files();
+        disk.sizing_cap = if must_wait { before.sizing_cap } else { disk.cap };
         disk.is_cache = is_primary && state.options().eviction.is_some();
         disk.is_pinned = self.is_pinned(state);
         self.ease_stall(state, |state| state.set_disk(disk));
 
         let mut space = disk.space(0);
+        let mut ration = self.space.ration.lock();
         if space != Space::Ample && state.can_evict() && disk.is_evictable() {
-            space = Space::Evicting;
+            let now = Instant::now();
+            let unused = self.space.unused.load(Relaxed);
+            let granted = ration.get_or_insert(Ration::new(disk, now)).grant(disk, unused, now);
+            self.space.unused.store(granted, Relaxed);
+            space = if granted > 0 { Space::Ample } else { Space::Evicting };
+        } else {
+            *ration = None;
+            self.space.unused.store(0, Relaxed);
         }
-        let index = Space::ALL.iter().position(|known| *known == space).unwrap_or_default() as u8;
-        let has_changed = self.space.verdict.swap(index, Relaxed) != index;
-        if has_changed || disk.is_starved() {
+        self.space.is_rationed.store(ration.is_some(), Relaxed);
+        if self.set_space(space) || disk.is_starved() {
             self.wake_blocked(state);
         }
+    }
+
+    /// Counts bytes against the ration, if there is one. Once it is spent, growing writes wait for
+    /// the next measurement. The caller holds the execution lock.
+    #[inline]
+    pub(crate) fn spend_ration(&self, bytes: i64) {
+        if self.space.is_rationed.load(Relaxed)
+            && self.space.unused.fetch_sub(bytes, Relaxed) <= bytes
+        {
+            self.set_space(Space::Evicting);
+        }
+    }
+
+    /// Tells whether that is a change.
+    fn set_space(&self, space: Space) -> bool {
+        let index = Space::ALL.iter().position(|known| *known == space).unwrap_or_default() as u8;
+        self.space.verdict.swap(index, Relaxed) != index
     }
 }

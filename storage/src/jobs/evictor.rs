@@ -13,7 +13,7 @@ use std::time::Duration;
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
 use crate::base::options::{Eviction, Ranking};
-use crate::base::row::{BATCH_KEY_BYTES_MAX, RowKey, Table, U48_MAX, u48};
+use crate::base::row::{RowKey, Table, U48_MAX, Value, u48};
 use crate::base::units::MB;
 use crate::cold::usage::{Usage, usage_row};
 use crate::engine::changes::Cause;
@@ -23,18 +23,21 @@ use crate::engine::session::Session;
 use crate::engine::state::State;
 use crate::engine::store::Store;
 use crate::engine::txn::Txn;
+use crate::hot::Epoch;
 use crate::jobs::compactor::compact_table;
 use crate::jobs::sweeper::Sweeper;
 use crate::types::value;
 
 /// One key in this many is evicted as the hand passes. So freeing a byte rewrites about this many.
-const EVICTED_ONE_IN: usize = 4;
+/// More go if the data is further than that above its limit.
+const EVICTED_ONE_IN: u64 = 4;
 
 const BLOB_POLL: Duration = Duration::from_millis(20);
 
 const SAMPLE_SPOTS: usize = 64;
 const KEYS_PER_SPOT: usize = 32;
 const KEYS_PER_PAGE: usize = 1024;
+const PAGE_BYTES_MAX: u64 = MB as u64 / 2;
 
 /// The most bytes of keys in one stretch, which bounds the time between measurements of the disk.
 const STRETCH_BYTES_MAX: u64 = 128 * MB as u64;
@@ -50,8 +53,11 @@ pub struct Evictor {
 
 /// Keys that follow each other on disk.
 struct Page {
-    /// Those that the policy may evict, each with a number that is lower for an earlier victim.
-    ranked: Vec<(RowKey, f64)>,
+    /// The rows of those that the policy may evict, each with a number that is lower for an earlier
+    /// victim.
+    ranked: Vec<((RowKey, Value), f64)>,
+    /// The hot tier's epoch before they were read.
+    epoch: Epoch,
     bytes: u64,
     /// The key after them, unless they are the last.
     resume: Option<RowKey>,
@@ -118,14 +124,16 @@ impl Evictor {
         if owed == 0 {
             return Ok(());
         }
-        let threshold = self.sample_threshold(policy)?;
+        let owed_at_first = owed;
+        let threshold = self.sample_threshold(policy, owed)?;
         let (keys, start) = (Table::Keys.prefix(), self.hand.clone());
         let (mut from, mut passed, mut has_evicted) = (Some(start.clone()), 0, false);
         while let Some(next) = from.as_ref().filter(|_| owed > 0 && passed < STRETCH_BYTES_MAX) {
             let mut page = self.rank_page(policy, &keys, next, KEYS_PER_PAGE)?;
             page.ranked.retain(|(_, rank)| *rank <= threshold);
+            let victims = page.ranked.into_iter().map(|(row, _)| row).collect();
             let owed_before = owed;
-            let spared = self.evict_keys(policy, &page.ranked, &mut owed, committed)?;
+            let spared = self.evict_keys(policy, victims, page.epoch, &mut owed, committed)?;
             has_evicted |= owed < owed_before;
             (from, passed) = (spared.or(page.resume), passed + page.bytes);
         }
@@ -136,6 +144,7 @@ impl Evictor {
             self.store.cold.flush()?;
             self.store.outlast_readers();
             self.store.cold.compact_stretch(&start, from.as_ref());
+            self.store.cold.note_reclaimed(Table::Keys, owed_at_first - owed);
         }
         self.hand = from.unwrap_or(keys);
         self.store.measure_disk()
@@ -157,8 +166,8 @@ impl Evictor {
         self.store.measure_disk()
     }
 
-    /// The highest rank that is to be evicted.
-    fn sample_threshold(&self, policy: Eviction) -> Result<f64, Failure> {
+    /// The highest rank that is to be evicted, if `owed` bytes are to go.
+    fn sample_threshold(&self, policy: Eviction, owed: u64) -> Result<f64, Failure> {
         let weights = weights(&self.store.state(), policy);
         let total: u64 = weights.iter().map(|(_, keys)| keys).sum();
         let mut ranks = Vec::new();
@@ -173,7 +182,9 @@ impl Evictor {
             }
         }
         ranks.sort_unstable_by(f64::total_cmp);
-        Ok(ranks.get(ranks.len() / EVICTED_ONE_IN).copied().unwrap_or(f64::INFINITY))
+        let data = self.store.disk().data.max(1);
+        let evicted = ranks.len() as u64 * owed.max(data / EVICTED_ONE_IN) / data;
+        Ok(ranks.get(evicted as usize).copied().unwrap_or(f64::INFINITY))
     }
 
     /// Up to `most` keys of the cold tier under `prefix`, from `from` on.
@@ -184,17 +195,18 @@ impl Evictor {
         from: &RowKey,
         most: usize,
     ) -> Result<Page, Failure> {
-        let (mut keys, mut key_bytes, mut bytes) = (Vec::new(), 0, 0);
+        let epoch = self.store.state().hot().epoch();
+        let (mut keys, mut bytes) = (Vec::new(), 0);
         let end = self.store.cold.scan(prefix, from, |key, value| {
-            if keys.len() == most || key_bytes >= BATCH_KEY_BYTES_MAX {
+            if keys.len() == most || bytes >= PAGE_BYTES_MAX {
                 return ControlFlow::Break(key);
             }
-            key_bytes += key.len();
             bytes += (key.len() + value.len()) as u64;
-            keys.push((key, Header::read(value).0.deadline));
+            keys.push((key, Value::from(value)));
             ControlFlow::Continue(())
         })?;
-        keys.retain(|(_, deadline)| deadline.is_some() || !policy.needs_deadline);
+        let deadline = |value: &[u8]| Header::read(value).0.deadline;
+        keys.retain(|(_, value)| deadline(value).is_some() || !policy.needs_deadline);
         let mut uses = HashMap::new();
         if let (Some((first, _)), Some((last, _))) = (keys.first(), keys.last()) {
             let last = usage_row(last);
@@ -205,40 +217,45 @@ impl Evictor {
                     if is_last { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
                 })?;
         }
-        let ranked = keys.into_iter().map(|(key, deadline)| {
+        let ranked = keys.into_iter().map(|(key, value)| {
             let usage = uses.get(&usage_row(&key)).copied().unwrap_or_default();
             let rank = match policy.ranking {
                 Ranking::LastUse | Ranking::LastWrite => usage.last as f64,
                 Ranking::Frequency => usage.heat,
-                Ranking::Deadline => deadline.unwrap_or_default() as f64,
+                Ranking::Deadline => deadline(&value).unwrap_or_default() as f64,
                 Ranking::Chance => fastrand::f64(),
             };
-            (key, rank)
+            ((key, value), rank)
         });
-        Ok(Page { ranked: ranked.collect(), bytes, resume: end.break_value() })
+        Ok(Page { ranked: ranked.collect(), epoch, bytes, resume: end.break_value() })
     }
 
-    /// Evicts `keys` in one transaction until `owed` bytes are freed. Returns the first key not
-    /// reached.
+    /// Evicts the keys of `rows`, which were read at `epoch`, in one transaction until `owed` bytes
+    /// are freed. Returns the first key not reached.
     fn evict_keys(
         &self,
         policy: Eviction,
-        keys: &[(RowKey, f64)],
+        rows: Vec<(RowKey, Value)>,
+        epoch: Epoch,
         owed: &mut u64,
         committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
     ) -> Result<Option<RowKey>, Failure> {
-        if keys.is_empty() || self.store.is_closing() {
+        if rows.is_empty() || self.store.is_closing() {
             return Ok(None);
         }
+        let keys = Vec::from_iter(rows.iter().map(|(key, _)| key.clone()));
+        let has_collections = rows.iter().any(|(_, value)| Header::read(value).0.id.is_some());
         let evict_all = |txn: &mut Txn<'_>| {
-            // Nearly all of these keys are cold.
-            if txn.is_inline() {
+            // Sizing a collection reads cold rows one by one. Other keys go faster under the lock,
+            // which a long command would have to take several times for each.
+            if has_collections && txn.is_inline() {
                 return Err(Stop::Detach);
             }
+            txn.prefetch(keys.iter().cloned())?;
             let is_due =
                 |state: &State| state.options().eviction == Some(policy) && excess(state) > 0;
             let mut left = if txn.observe(is_due) && !self.store.is_paused() { *owed } else { 0 };
-            let mut keys = keys.iter().map(|(key, _)| key);
+            let mut keys = keys.iter();
             while left > 0
                 && let Some(key) = keys.next()
             {
@@ -247,8 +264,13 @@ impl Evictor {
             Ok((left, keys.next().cloned()))
         };
         let mut may_go_on = false;
-        let committed = |locked: &mut Locked<'_>| may_go_on = committed(locked);
-        match run_to_end(&self.store, Session::for_evictor(), evict_all, committed) {
+        let committed = |locked: &mut Locked<'_>| {
+            // Evictions do not count against the writers' ration.
+            self.store.spend_ration(-(locked.state.unqueued_len() as i64));
+            may_go_on = committed(locked);
+        };
+        let session = Session::for_evictor().with_scanned(rows, epoch);
+        match run_to_end(&self.store, session, evict_all, committed) {
             Ok((left, spared)) => {
                 *owed = if may_go_on { left } else { 0 };
                 Ok(spared)
@@ -275,7 +297,7 @@ fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
         let is_recent = policy.ranking != Ranking::Frequency && state.is_used_since_checkpoint(key);
         (state.catalog().number_of(key.owner()), is_recent)
     });
-    let Some(db) = db.filter(|_| !is_recent && !txn.is_replica()) else { return Ok(0) };
+    let Some(db) = db.filter(|_| !is_recent && txn.can_write(key)) else { return Ok(0) };
     let mut entry = match txn.open_row(db, key.clone()) {
         // A long command has locked the key, so it is skipped.
         Err(Stop::Wait) => return Ok(0),

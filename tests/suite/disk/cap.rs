@@ -195,3 +195,26 @@ fn collections_are_evicted_whole_and_announced() -> Result<()> {
     assert_eq!(client.pipeline((0..HASHES).map(|it| [b"HLEN".to_vec(), key(it)]))?, lengths);
     Ok(())
 }
+
+#[test]
+fn writes_go_on_while_the_data_sinks_to_a_lowered_cap() -> Result<()> {
+    let (server, mut client) = start("allkeys-lru")?;
+    client.run_ok("CONFIG SET maxdisk 0")?;
+    for first in (0..2 * KEYS).step_by(500) {
+        set(&mut client, first..first + 500, VALUE_BYTES, &[])?;
+    }
+    let data = |client: &mut Client| Ok(client.info("tiers", "disk_data_bytes")?.parse::<u64>()?);
+    wait_for("a flush", || data(&mut client).map(|data| (data > 2 * CAP).then_some(())))?;
+    client.run_ok("CONFIG SET maxdisk 32mb")?;
+    client.run_ok("SET first 1")?;
+    assert!(data(&mut client)? > CAP, "the write has waited for the evictor");
+    let mut next = 3 * KEYS;
+    wait_for("the data to fit", || {
+        client.run_ok(&format!("SET key:{next} 1"))?;
+        next += 1;
+        Ok((directory_bytes(&server.dir().join("thermocline/cold"))? < CAP).then_some(()))
+    })?;
+    assert!(kept(&mut client, 0..KEYS)? < 0.05);
+    assert!(kept(&mut client, 2 * KEYS - 500..2 * KEYS)? > 0.9);
+    Ok(())
+}

@@ -159,7 +159,11 @@ impl<'a> Txn<'a> {
     /// Stops while the evictor is freeing space, for a command that may make the data larger.
     #[inline]
     pub fn await_eviction(&mut self) -> Result<()> {
-        let never_waits = || matches!(&self.access, Access::Locked(hold) if hold.never_waits);
+        let never_waits = || match &self.access {
+            Access::Locked(hold) => hold.never_waits,
+            // Starting again for each spent ration, it might never end. Its spills wait instead.
+            Access::Detached(workspace) => workspace.has_first_writes(),
+        };
         if self.store.space() == Space::Evicting && !never_waits() {
             return Err(self.session.wait_for(Obstacle::Eviction));
         }

@@ -16,6 +16,12 @@ impl Argument for &str {
     }
 }
 
+impl Argument for &[u8] {
+    fn write(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(self);
+    }
+}
+
 impl Argument for u64 {
     fn write(&self, out: &mut Vec<u8>) {
         itoa::Buffer::new().format(*self).write(out);

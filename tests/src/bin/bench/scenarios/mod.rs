@@ -12,6 +12,7 @@ mod hot;
 mod import;
 mod ingest;
 mod isolation;
+mod maxdisk;
 mod modules;
 mod profiles;
 mod replication;
@@ -53,6 +54,7 @@ pub const SCENARIOS: &[Scenario] = &[
     collections::SCENARIO,
     modules::SCENARIO,
     churn::SCENARIO,
+    maxdisk::SCENARIO,
     replication::SCENARIO,
 ];
 
@@ -65,6 +67,7 @@ pub const NOT_QUICK: &[&str] = &[
     import::SCENARIO.name,
     collections::SCENARIO.name,
     modules::SCENARIO.name,
+    maxdisk::SCENARIO.name,
 ];
 
 const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];
