@@ -38,6 +38,7 @@ mod scenes;
 mod scripting;
 mod service;
 mod settings;
+mod soak;
 mod support;
 mod tls;
 mod tracking;
