@@ -40,7 +40,7 @@ impl ColdTier {
     /// Merges the newest files of a table's level 0, if enough of them are small. Blocks, and tells
     /// whether it has merged any.
     pub fn merge_newest_files(&self, table: Table, budget: Budget) -> Result<bool, Failure> {
-        if self.property(table, &properties::num_files_at_level(0)) < MERGED_FILES as u64
+        if self.property(table, properties::num_files_at_level(0)) < MERGED_FILES as u64
             || !is_tiered(table, budget, self.table_bytes(table))
         {
             return Ok(false);
@@ -127,7 +127,7 @@ mod tests {
             merges += u32::from(cold.merge_newest_files(Table::Keys, budget).unwrap());
         }
         assert_eq!(merges, 2);
-        assert!(cold.property(Table::Keys, &properties::num_files_at_level(0)) <= 2);
+        assert!(cold.property(Table::Keys, properties::num_files_at_level(0)) <= 2);
         let rounds = [0, 90, 98, 99].map(|number| cold.get(&row(number)).unwrap()[1]);
         assert_eq!(rounds, [12, 9, 1, 0]);
     }

@@ -36,7 +36,7 @@ impl ColdTier {
     }
 
     pub fn get_with(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
-        self.dictionaries().into_plain(key.table(), self.get_stored(key, options)?)
+        self.dictionaries().plain_value(key.table(), self.get_stored(key, options)?)
     }
 
     fn get_stored(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
@@ -83,7 +83,7 @@ impl ColdTier {
     ) -> Result<Vec<Value>, Failure> {
         let options = snapshot.map_or_else(|| self.point_reads(), ColdSnapshot::reads);
         let rows = keys.iter().zip(self.get_in_batches(keys, bytes_max, 1, options)?);
-        rows.map(|(key, stored)| self.dictionaries().into_plain(key.table(), stored)).collect()
+        rows.map(|(key, stored)| self.dictionaries().plain_value(key.table(), stored)).collect()
     }
 
     /// Like [`ColdTier::read_ahead`], for keys of one table with few other rows between them. One walk

@@ -136,7 +136,7 @@ impl Dictionaries {
 
     /// Like [`Dictionaries::plain`], without a copy of a row that is not compressed.
     #[inline]
-    pub fn into_plain(&self, table: Table, stored: Value) -> Result<Value, Failure> {
+    pub fn plain_value(&self, table: Table, stored: Value) -> Result<Value, Failure> {
         if is_compressed(table, &stored) { self.plain(table, &stored) } else { Ok(stored) }
     }
 

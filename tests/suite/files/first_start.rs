@@ -322,7 +322,7 @@ fn the_server_refuses_to_start_until_the_files_can_be_loaded() -> Result<()> {
         (files([two(), (first, log.clone())]), "i2: No such file"),
         (files([(MANIFEST, b"file i1\n".into())]), "manifest: line 1"),
         (files([(first, log.clone())]), "manifest is missing"),
-        (single(&commands("JSON.SET k $ 1")), "JSON.SET"),
+        (single(&commands("TS.ADD k 1 1")), "TS.ADD"),
         (single(&commands("SELECT 99")), "out of range"),
     ] {
         fs::remove_dir_all(server.dir())?;

@@ -170,7 +170,7 @@ impl CleanRows {
             self.loaded_bytes = (self.loaded_bytes + stored.len()).min(LOADED_BYTES_MAX);
             let has_returned = self.doorkeeper.has_seen(key, stored.len(), self.segments.bytes());
             self.insert(key, stored, if has_returned { Mark::REUSED } else { Mark::UNUSED });
-        } else if let Ok(plain) = self.dictionaries.into_plain(key.table(), stored.clone()) {
+        } else if let Ok(plain) = self.dictionaries.plain_value(key.table(), stored.clone()) {
             self.insert(key, &plain, Mark::UNUSED);
         }
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::CleanRows;
-use super::index::Place;
+use super::index::{Index, Place};
 use super::segment::{Queue, Record, Stored, is_large};
 use crate::base::units::MB;
 use crate::compression::{SHORT_ROW_LEN_MAX, is_eligible};
@@ -88,9 +88,11 @@ impl CleanRows {
             }
         }
         let oldest = self.segments.oldest(Queue::Probation);
+        // With no segment left, the tier starts afresh.
         if oldest.is_none() {
             self.has_been_full = false;
             self.doorkeeper.forget();
+            self.index = Index::default();
         }
         oldest
     }
