@@ -41,10 +41,16 @@ fn within_line(byte: u8) -> char {
     if matches!(byte, b'\r' | b'\n') { ' ' } else { char::from(byte) }
 }
 
+/// A header with ten digits, and the line end after a word.
+const FRAMING_MAX: usize = 15;
+
 /// Appends a request as clients and primaries send it.
 pub fn encode<'w>(words: impl Iterator<Item = &'w [u8]> + Clone, bytes: &mut Vec<u8>) {
+    let (count, len) = words.clone().fold((0, 0), |(count, len), it| (count + 1, len + it.len()));
+    // Growing after a huge word would copy it.
+    bytes.reserve(len + FRAMING_MAX * (count + 1));
     let mut writer = (Protocol::Resp2, std::mem::take(bytes));
-    writer.array(words.clone().count() as u64);
+    writer.array(count as u64);
     for word in words {
         writer.bulk(word);
     }
@@ -102,8 +108,6 @@ impl<'a> Request<'a> {
     /// No less than [`Request::encoded_len`], and found in constant time.
     #[inline]
     pub fn encoded_len_bound(&self) -> usize {
-        /// A header with ten digits, and the line end after a word.
-        const FRAMING_MAX: usize = 15;
         let ends = self.spans.first().zip(self.spans.last());
         let words = ends.map_or(0, |(first, last)| last.end.saturating_sub(first.start));
         words + FRAMING_MAX * (self.len() + 1)

@@ -102,10 +102,10 @@ impl Settings {
         (!path.as_os_str().is_empty()).then(|| self.dir.join(path))
     }
 
-    /// `limit` on a request or a transaction, or less if the machine's memory cannot hold that.
+    /// `client-query-buffer-limit`, or less if the machine's memory cannot hold that.
     #[inline]
-    pub fn fit_to_machine(&self, limit: usize) -> usize {
-        limit.min(machine::request_bytes_max(self.maxmemory))
+    pub fn request_bytes_max(&self) -> usize {
+        self.client_query_buffer_limit.min(machine::request_bytes_max(self.maxmemory))
     }
 
     /// Every line of the repeatable directive `name`, in order.

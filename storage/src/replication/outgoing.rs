@@ -70,6 +70,7 @@ impl Outgoing {
         self.db = mark.db;
         self.role_changes.truncate(mark.role_changes);
         self.draft.clear();
+        self.draft.shrink_to(BUFFER_KEPT_MAX);
     }
 
     /// Empties it for the next transaction.
@@ -77,7 +78,6 @@ impl Outgoing {
         self.spilled = None;
         self.truncate(OutgoingMark::default());
         self.bytes.shrink_to(BUFFER_KEPT_MAX);
-        self.draft.shrink_to(BUFFER_KEPT_MAX);
     }
 
     pub fn change_role(&mut self, change: RoleChange) {

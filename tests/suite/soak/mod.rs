@@ -134,7 +134,10 @@ impl Soak {
                 is_over.fetch_or(start.elapsed() >= duration, Relaxed);
                 self.watch(&mut ours, &mut replica, rng)
             });
-            clients.into_iter().try_for_each(|client| client.join().expect("a client panicked")).and(watched)
+            clients
+                .into_iter()
+                .try_for_each(|client| client.join().expect("a client panicked"))
+                .and(watched)
         })?;
         for field in ["total_commands_processed", "expired_keys", "evicted_keys"] {
             let count = ours.info("stats", field)?;

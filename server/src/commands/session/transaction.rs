@@ -29,8 +29,7 @@ fn multi(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) ->
     if client.queue.is_some() {
         return Err("ERR MULTI calls can not be nested".into());
     }
-    let settings = server.settings();
-    client.queue = Some(Queue::new(settings.fit_to_machine(settings.multi_max_size)));
+    client.queue = Some(Queue::new(server.settings().multi_max_size));
     out.ok();
     Ok(())
 }

@@ -101,8 +101,7 @@ impl<'s> Limits<'s> {
     #[inline]
     pub fn apply_to(&mut self, requests: &mut RequestQueue) {
         let settings = self.settings();
-        let request_bytes = settings.fit_to_machine(settings.client_query_buffer_limit);
-        requests.set_limits(settings.proto_max_bulk_len, request_bytes);
+        requests.set_limits(settings.proto_max_bulk_len, settings.request_bytes_max());
     }
 
     /// Restarts the client's idle time, after a read or a write.
