@@ -90,6 +90,7 @@ impl Queue {
         Ok(())
     }
 
+    #[expect(clippy::len_without_is_empty, reason = "an empty queue runs like any other")]
     pub fn len(&self) -> usize {
         self.len
     }

@@ -48,8 +48,9 @@ pub fn publish(server: &Server, locked: &mut Locked<'_>, mut stretch: Range<usiz
 #[cold]
 fn publish_messages(server: &Server, locked: &mut Locked<'_>, stretch: Range<usize>) -> usize {
     let position = locked.queue_log();
-    let mut start = stretch.start.max(locked.changes().places().start);
-    for place in start..stretch.end {
+    let first = stretch.start.max(locked.changes().places().start);
+    let mut start = first;
+    for place in first..stretch.end {
         let is_message = |(cause, ..): &(Cause, u32, &[u8])| *cause == Cause::Message;
         let Some((.., listed)) = locked.changes().causes(place..place + 1).find(is_message) else {
             continue;
