@@ -177,9 +177,10 @@ pub(super) fn family_options(
     // Indexes and filters grow with the data, so they live in the cache.
     table.set_cache_index_and_filter_blocks(true);
     table.set_pin_top_level_index_and_filter(true);
-    // Preallocation is off, since btrfs never gives back the part that a file did not use.
-    let mut options =
-        rocksdb::Options::default().get_options_from_string("db_host_id=;allow_fallocate=false")?;
+    // Preallocation is off, since btrfs never gives back the part that a file did not use. A
+    // deleted file's blocks leave the cache at once, or it would seem full to the reads that follow.
+    let mut options = rocksdb::Options::default()
+        .get_options_from_string("db_host_id=;allow_fallocate=false;uncache_aggressiveness=300")?;
     options.set_bottommost_compression_type(DBCompressionType::Lz4);
     options.set_block_based_table_factory(&table);
     options.set_soft_pending_compaction_bytes_limit(DEBT_MAX as usize);
