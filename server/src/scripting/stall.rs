@@ -85,6 +85,11 @@ impl Stall {
         self.is_on.load(Relaxed)
     }
 
+    /// Whether clients are told `BUSY`.
+    pub fn is_busy(&self) -> bool {
+        self.slow.borrow().stalling().is_some()
+    }
+
     /// Waits until there is no stall, so that the task may block on the execution lock.
     pub async fn passed(&self) {
         if self.is_on() {

@@ -88,7 +88,7 @@ fn a_library_that_only_valkey_loads_takes_the_link_of_redis_down() -> Result<()>
     load(&mut primary, "special", "server")?;
     valkey.catch_up(&mut primary)?;
     primary.wait_for_log("its copy has failed: a function library uses the name `server`")?;
-    assert_eq!(redis.info("master_link_status")?, "down");
+    redis.wait_for_info("master_link_status", "down")?;
     redis.expect("GET key", r#""1""#)?;
     primary.client.run_ok("FUNCTION DELETE special")?;
     redis.catch_up(&mut primary)

@@ -88,6 +88,9 @@ async fn accept_forever(listener: TcpListener, seats: Arc<Semaphore>, subject: S
 
 /// The text for `/health`. It is an `Err` if the server cannot answer reads.
 fn health(server: &Server) -> Result<String, String> {
+    if server.scripting.stall.is_busy() {
+        return Err("busy".into());
+    }
     let _locked = server.store.try_lock_for(LOCK_PATIENCE).ok_or("busy")?;
     let refusals = server.replication.refusals();
     let mut troubles = Vec::new();
