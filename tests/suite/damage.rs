@@ -217,6 +217,12 @@ fn a_damaged_blob_file_is_named() -> Result<()> {
         bytes[at] ^= 0x20;
         bytes
     };
+    // A crash may leave an unfinished file, to which nothing refers.
+    let mut with_torn = files.clone();
+    with_torn.insert(path.with_file_name("000999.blob"), flipped(35));
+    write_files(server.dir(), &with_torn)?;
+    server.check()?;
+
     let harms = [1, 35, intact.len() / 2, intact.len() - 32].map(flipped);
     for bytes in harms.into_iter().chain([intact[..intact.len() / 2].to_vec()]) {
         let mut files = files.clone();

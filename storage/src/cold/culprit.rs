@@ -44,19 +44,15 @@ pub(super) fn find(folder: &Path, text: &str) -> Option<PathBuf> {
     })
 }
 
-/// The oldest damaged blob file in `folder` that can be found within `patience`. A file without its
-/// footer counts only if `is_damage_known`, since it may be one that is still being written.
-pub(super) fn find_blob_file(
-    folder: &Path,
-    patience: Duration,
-    is_damage_known: bool,
-) -> Option<PathBuf> {
+/// The oldest damaged blob file in `folder` that can be found within `patience`. A newer one may
+/// only be unfinished.
+pub(super) fn find_blob_file(folder: &Path, patience: Duration) -> Option<PathBuf> {
     let start = Instant::now();
     let mut files = Vec::from_iter(fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path()));
     files.sort_unstable();
     let is_damaged = |file: &PathBuf| match is_intact_blob_file(file) {
         Ok(is_intact) => !is_intact,
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => is_damage_known,
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => true,
         // It has just been collected.
         Err(_) => false,
     };
@@ -109,7 +105,7 @@ impl ColdTier {
         latest.take_if(|(known, _)| known != text);
         let folder = self.db.path();
         let search = || match text.to_ascii_lowercase().contains("blob") {
-            true => find_blob_file(folder, BLOB_SEARCH_MAX, true),
+            true => find_blob_file(folder, BLOB_SEARCH_MAX),
             false => find(folder, text),
         };
         let (_, file) = latest.get_or_insert_with(|| (text.into(), search()));

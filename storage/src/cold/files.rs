@@ -160,9 +160,19 @@ impl ColdTier {
         if let Some(error) = error {
             return Err(self.explain(error));
         }
-        match culprit::find_blob_file(self.db.path(), Duration::MAX, false) {
-            Some(file) => Err(Failure::at(&file)("damaged")),
-            None => Ok(()),
+        // RocksDB verifies a blob only as its row is read. Reading the files themselves would also
+        // find those that a crash has torn, and that nothing refers to.
+        for table in Table::ALL.into_iter().filter(|table| self.blobs(*table).live_bytes() > 0) {
+            let mut rows = self.db.raw_iterator_cf(self.family(table));
+            rows.seek_to_first();
+            while rows.valid() {
+                rows.next();
+            }
+            if let Err(error) = rows.status() {
+                let file = culprit::find_blob_file(self.db.path(), Duration::MAX);
+                return Err(Failure::at(file.as_deref().unwrap_or(self.db.path()))(error));
+            }
         }
+        Ok(())
     }
 }

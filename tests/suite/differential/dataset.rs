@@ -35,9 +35,11 @@ pub fn compare(pair: &mut Pair) -> Result<()> {
             for &(template, rule) in common.iter().chain(reads.1) {
                 steps.push(Step::Both(Command::on_key(template, key, rule)));
             }
+            let is_unused = kind == "stream" && is_unused_stream(pair, key)?;
             pair.restore_from_each_other(key, COPY)?;
             let digest = ("DEBUG DIGEST-VALUE KEY", Rule::Exact);
-            let reads = reads.1.iter().chain([&digest, &("DEL KEY", Rule::Exact)]);
+            let reads =
+                reads.1.iter().filter(|_| !is_unused).chain([&digest, &("DEL KEY", Rule::Exact)]);
             let reads = reads.map(|&(template, rule)| Command::on_key(template, COPY, rule));
             pair.pipeline(reads.map(Step::Both).collect())
                 .with_context(|| format!("in the copy of {}", key.escape_ascii()))?;
@@ -45,4 +47,16 @@ pub fn compare(pair: &mut Pair) -> Result<()> {
         pair.pipeline(steps)?;
     }
     pair.run(Command::new(&["SELECT", &selected], Rule::Exact))
+}
+
+/// Whether a stream has never had an entry. Its dump may be of an old version, on loading which
+/// Redis records the highest id as the first.
+fn is_unused_stream(pair: &mut Pair, key: &[u8]) -> Result<bool> {
+    let info = pair.oracle.call(&[&b"XINFO"[..], b"STREAM", key])?;
+    for (name, value) in info.pairs()? {
+        if name.text()? == "entries-added" {
+            return Ok(value.integer()? == 0);
+        }
+    }
+    Ok(false)
 }
