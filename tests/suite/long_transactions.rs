@@ -303,3 +303,18 @@ fn lua_may_take_half_of_maxmemory() -> Result<()> {
     ensure!(client.call(&["EVAL", script, "0", "40"])?.to_string().contains("lua-memory-limit"));
     Ok(())
 }
+
+#[test]
+fn figures_within_a_long_transaction_count_its_own_keys() -> Result<()> {
+    let server = Server::start(Program::Thermocline, CRAMPED)?;
+    let mut client = server.client()?;
+    for (line, expected) in
+        [("INFO keyspace", "keys=300,"), ("MEMORY STATS", r#""keys.count", 300"#)]
+    {
+        client.run_ok("FLUSHALL")?;
+        let pairs: String = (0..300).map(|number| format!(" key:{number} v")).collect();
+        let reply = transact(&mut client, &[format!("MSET{pairs}"), line.into()])?.to_string();
+        ensure!(reply.contains(expected), "{line} => {reply}");
+    }
+    Ok(())
+}
