@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use crate::base::header::Header;
 use crate::base::row::RowKey;
 use crate::btree::touch_lines;
-use crate::engine::lock::Locked;
+use crate::engine::shared::Glance;
 use crate::hot::HotTier;
 use crate::types::data_type::{Guess, LikelyRow};
 use crate::types::value;
@@ -18,7 +18,7 @@ pub const WARMED_MAX: usize = 16;
 
 type Rows = SmallVec<[RowKey; WARMED_MAX]>;
 
-pub fn warm<'a>(locked: &Locked<'_>, guesses: impl Iterator<Item = Guess<'a>>) {
+pub fn warm<'a>(data: Glance<'_>, guesses: impl Iterator<Item = Guess<'a>>) {
     let mut keys = Rows::new();
     // Each distinct guess, with the index of its key.
     let mut indexed = SmallVec::<[(usize, Guess<'_>); WARMED_MAX]>::new();
@@ -26,11 +26,11 @@ pub fn warm<'a>(locked: &Locked<'_>, guesses: impl Iterator<Item = Guess<'a>>) {
         match indexed.last() {
             Some((_, last)) if *last == guess => continue,
             Some((_, last)) if (last.db, last.key) == (guess.db, guess.key) => {}
-            _ => keys.push(locked.key_row(guess.db, guess.key)),
+            _ => keys.push(data.key_row(guess.db, guess.key)),
         }
         indexed.push((keys.len() - 1, guess));
     }
-    let hot = locked.state.hot();
+    let hot = data.state.hot();
     let values = touch(hot, &keys);
 
     let mut sub_keys = Rows::new();
@@ -39,7 +39,7 @@ pub fn warm<'a>(locked: &Locked<'_>, guesses: impl Iterator<Item = Guess<'a>>) {
         let Some((Header { kind, id: Some(id), .. }, len)) = Header::parse(values[index]) else {
             continue;
         };
-        match value::likely_row(kind, locked.store.seed, id, &values[index][len..], guess) {
+        match value::likely_row(kind, data.store.seed, id, &values[index][len..], guess) {
             LikelyRow::SubKey(row) => sub_keys.push(row),
             LikelyRow::Node(row) => nodes.push(row),
             LikelyRow::Unknown => {}

@@ -60,6 +60,7 @@ pub use engine::memory::HotUsage;
 pub use engine::pattern::KeyPattern;
 pub use engine::random_key::random_key;
 pub use engine::session::{Intent, Lookups, QueuePosition, Session};
+pub use engine::shared::{Glance, Shared};
 pub use engine::sorter::{Sorted, Sorter, scratch_space};
 pub use engine::state::Counters;
 pub use engine::store::{Stats, Store};

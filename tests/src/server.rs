@@ -99,7 +99,10 @@ impl Server {
         let root = TempDir::with_prefix("thermocline-test-")?;
         let dir = root.path().join("data");
         fs::create_dir(&dir)?;
-        let settings = (program.base_settings().iter().chain(settings))
+        let workers = std::env::var("THERMOCLINE_WORKERS").ok();
+        let workers = workers.as_deref().filter(|_| program == Program::Thermocline);
+        let workers = workers.map(|count| ("io-threads", count));
+        let settings = (program.base_settings().iter().chain(&workers).chain(settings))
             .map(|&(name, value)| (name.to_owned(), value.to_owned()))
             .collect();
         let launch = Launch {

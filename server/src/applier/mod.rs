@@ -241,7 +241,7 @@ impl Task for Applier<'_> {
         }
         if index.is_multiple_of(WARMED_MAX) && session.db < self.server.settings().databases {
             let coming = (unit.start..run.requests.len()).map(|index| run.requests.get(index));
-            warm(locked, coming.map(|request| guess(session.db, request)));
+            warm(locked.glance(), coming.map(|request| guess(session.db, request)));
         }
         run.current = unit.start;
         run.failed_name = None;

@@ -9,6 +9,7 @@ mod lockless;
 mod mail;
 mod memory;
 mod pipeline;
+mod sharing;
 mod stray_http;
 mod waiting;
 mod warming;
@@ -46,6 +47,8 @@ pub struct Executor<'s> {
     is_muted: bool,
     stopwatch: Stopwatch,
     look_ahead: LookAhead,
+    /// How many more commands that may write are not even tried in a shared hold.
+    sharing_pause: u8,
 }
 
 impl<'s> Executor<'s> {
@@ -65,6 +68,7 @@ impl<'s> Executor<'s> {
             is_muted: false,
             stopwatch: Stopwatch::default(),
             look_ahead: LookAhead::default(),
+            sharing_pause: 0,
         }
     }
 

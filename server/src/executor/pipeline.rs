@@ -2,17 +2,22 @@
 
 use thermocline_proto::reply::Protocol;
 use thermocline_storage::driver::{self, Next, Retry, Task};
-use thermocline_storage::{Intent, Locked, Session, Txn, WARMED_MAX};
+use thermocline_storage::{Glance, Intent, Locked, Session, Shared, Txn, WARMED_MAX};
 
 use super::worker::Worker;
 use super::{Executor, warming};
 use crate::io::reply_buffer::Mark;
 use crate::scripting::rejoin_workers;
-use crate::state::command::{self, Command, Context, Error, Outcome, Run, undo_uncommitted};
-use crate::state::server::Author;
+use crate::state::command::{
+    self, Command, Context, Error, Outcome, Run, Sharing, undo_uncommitted,
+};
+use crate::state::server::{Author, Server};
 
 /// After a miss, this many later commands get a dry run, so that one load serves them too.
 const LOOK_AHEAD_MAX: usize = 128;
+
+/// The requests that a client may run before the other tasks of its thread get their turn.
+const REQUESTS_PER_STEP: usize = 256;
 
 pub(super) struct Pipeline<'e, 's> {
     executor: &'e mut Executor<'s>,
@@ -20,19 +25,32 @@ pub(super) struct Pipeline<'e, 's> {
     current: Option<(&'static Command, Mark)>,
     /// The client's protocol before that command.
     protocol: Protocol,
+    /// The index of the first request whose rows have not been warmed.
+    warmed_end: usize,
+    /// The exclusive hold keeps the reads too, since rows were loaded for them.
+    is_after_load: bool,
+    /// The latest hold has ended only because the next request wants one of the other kind.
+    is_changing_holds: bool,
 }
 
 impl<'e, 's> Pipeline<'e, 's> {
     pub fn new(executor: &'e mut Executor<'s>) -> Self {
-        Self { protocol: executor.output.protocol, executor, current: None }
+        Self {
+            protocol: executor.output.protocol,
+            current: None,
+            warmed_end: 0,
+            is_after_load: executor.session.has_met_cold_tier(),
+            is_changing_holds: false,
+            executor,
+        }
     }
 
-    /// Runs commands for one hold of the lock, and then deals with what ended the hold, such as a
-    /// miss that needs a load.
+    /// Runs some commands under the lock, and then deals with what stopped them, such as a miss that
+    /// needs a load.
     #[inline]
     pub async fn step(mut self) {
         let server = self.executor.server;
-        let Some((retry, has_stalled)) = self.hold_lock() else {
+        let Some((retry, has_stalled)) = self.run_holds() else {
             self.account_memory();
             return self.executor.sit_out_stall().await;
         };
@@ -56,19 +74,115 @@ impl<'e, 's> Pipeline<'e, 's> {
         }
     }
 
-    /// Runs one hold of the lock. Returns why the current command has to run again, if it does, and
-    /// whether a script of this client stalled the server meanwhile. Returns `None` without running
-    /// anything if a slow script has the lock.
-    fn hold_lock(&mut self) -> Option<(Option<Retry>, bool)> {
-        let server = self.executor.server;
-        let mut locked = server.scripting.stall.lock(&server.store)?;
-        self.executor.stopwatch.start();
-        let retry = driver::run_hold(&mut locked, self);
-        if self.current.is_none() {
-            self.executor.stopwatch.stop();
+    /// Runs reads in shared holds of the lock and all else in exclusive ones. Returns why the current
+    /// command has to run again, if it does, and whether a script of this client stalled the server
+    /// meanwhile. Returns `None` if a slow script has the lock.
+    fn run_holds(&mut self) -> Option<(Option<Retry>, bool)> {
+        let Server { store, scripting, .. } = self.executor.server;
+        let end = self.executor.next + REQUESTS_PER_STEP;
+        let mut is_shared = self.executor.should_share();
+        loop {
+            if is_shared {
+                let mut shared = scripting.stall.share(store)?;
+                self.executor.stopwatch.start();
+                self.run_reads(&mut shared, end);
+                if !self.is_changing_holds {
+                    self.executor.end_batch();
+                    return Some((None, false));
+                }
+            } else {
+                let mut locked = scripting.stall.lock(store)?;
+                self.executor.stopwatch.start();
+                let retry = driver::run_hold(&mut locked, self);
+                let has_stalled = scripting.stall.end(&locked);
+                if !self.is_changing_holds || has_stalled || self.executor.next >= end {
+                    if self.current.is_none() {
+                        self.executor.stopwatch.stop();
+                    }
+                    self.executor.publish();
+                    return Some((retry, has_stalled));
+                }
+            }
+            self.is_changing_holds = false;
+            is_shared = !is_shared;
         }
-        self.executor.publish();
-        Some((retry, server.scripting.stall.end(&locked)))
+    }
+
+    /// Runs the requests before `end`, as far as they can run in a shared hold. At least one gets its
+    /// try even if a writer is waiting, or else a reader could starve.
+    #[inline]
+    fn run_reads(&mut self, shared: &mut Shared<'_>, end: usize) {
+        self.is_changing_holds = !self.executor.may_share();
+        self.executor.session.spares_expired = false;
+        while !self.is_changing_holds && self.get_ready(shared.glance()) {
+            match self.admit() {
+                Some(command)
+                    if self.executor.sharing(command, self.executor.next) == Sharing::Never =>
+                {
+                    self.is_changing_holds = true;
+                }
+                Some(command) => self.read(shared, command),
+                None => self.executor.session.end_command(),
+            }
+            if shared.is_overdue() || self.executor.next >= end {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn read(&mut self, shared: &mut Shared<'_>, command: &'static Command) {
+        self.begin(command);
+        let (session, _, body) = self.transaction();
+        match shared.run(session, body) {
+            Ok(()) => self.finish(Ok(())),
+            Err(error) if error.is_retry() => {
+                self.rolled_back();
+                self.current = None;
+                self.executor.note_wasted_try(command);
+                self.is_changing_holds = true;
+                return;
+            }
+            Err(error) => self.failed(error),
+        }
+        self.executor.session.end_command();
+    }
+
+    /// Warms rows and collects mail. Tells whether the next request is to be admitted.
+    #[inline]
+    fn get_ready(&mut self, data: Glance<'_>) -> bool {
+        let executor = &mut *self.executor;
+        if !executor.can_go_on() {
+            return false;
+        }
+        if executor.next >= self.warmed_end {
+            warming::warm_coming(data, &executor.requests, executor.next, executor.session.db);
+            self.warmed_end = executor.next + WARMED_MAX;
+        }
+        executor.collect_mail();
+        executor.client.is_closing |= executor.client.mailbox.is_killed();
+        !executor.client.is_closing
+    }
+
+    /// The next request's command, or `None` if the request has been queued or refused.
+    #[inline]
+    fn admit(&mut self) -> Option<&'static Command> {
+        let executor = &mut *self.executor;
+        let mark = executor.output.mark();
+        let command = executor.admit_next(None);
+        if command.is_none() {
+            executor.client.end_request("");
+            executor.pass_over(mark);
+        }
+        command
+    }
+
+    #[inline]
+    fn begin(&mut self, command: &'static Command) {
+        let output = &mut self.executor.output;
+        self.protocol = output.protocol;
+        // A data command with a huge reply leaves the lock; any other has to spool under it.
+        self.current = Some((command, output.begin_reply(!command.is_data())));
     }
 
     #[inline]
@@ -108,18 +222,10 @@ impl Task for Pipeline<'_, '_> {
 
     #[inline]
     fn prepare(&mut self, locked: &mut Locked<'_>, index: usize) -> Next {
+        if !self.get_ready(locked.glance()) {
+            return Next::Stop;
+        }
         let executor = &mut *self.executor;
-        if !executor.can_go_on() {
-            return Next::Stop;
-        }
-        if index.is_multiple_of(WARMED_MAX) {
-            warming::warm_coming(locked, &executor.requests, executor.next, executor.session.db);
-        }
-        executor.collect_mail();
-        executor.client.is_closing |= executor.client.mailbox.is_killed();
-        if executor.client.is_closing {
-            return Next::Stop;
-        }
         let pause = executor.server.pause.remaining();
         if pause.is_some_and(|pause| executor.hold_back(locked, pause)) {
             return Next::Stop;
@@ -127,16 +233,13 @@ impl Task for Pipeline<'_, '_> {
         // Expired keys are not deleted during a pause, since a change of primaries relies on the
         // pause to keep the replication offset still.
         executor.session.spares_expired = pause.is_some();
-        let mark = executor.output.mark();
-        let Some(command) = executor.admit_next(None) else {
-            executor.client.end_request("");
-            executor.pass_over(mark);
-            return Next::Skip;
-        };
-        // A data command with a huge reply leaves the lock; any other has to spool under it.
-        executor.output.begin_reply(!command.is_data());
-        self.protocol = executor.output.protocol;
-        self.current = Some((command, mark));
+        let Some(command) = self.admit() else { return Next::Skip };
+        if index > 0 && !self.is_after_load && self.executor.should_leave_for(command) {
+            self.is_changing_holds = true;
+            return Next::Stop;
+        }
+        self.executor.note_exclusive_run(command);
+        self.begin(command);
         if let Run::Unlocked(_) = command.run { Next::Stop } else { Next::Run }
     }
 
@@ -151,7 +254,8 @@ impl Task for Pipeline<'_, '_> {
             }
             command.execute(server, client, txn, request, output)?;
             if output.block.is_some() {
-                // A long reader could miss the write that the command is to wait for.
+                // Other readers could miss the write that the command is to wait for.
+                txn.stop_sharing()?;
                 txn.expect_to_lock()?;
             }
             Ok(())

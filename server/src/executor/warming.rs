@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use thermocline_proto::request::RequestQueue;
-use thermocline_storage::{Guess, Locked, WARMED_MAX, warm};
+use thermocline_storage::{Glance, Guess, WARMED_MAX, warm};
 
 use crate::state::guess::guess;
 use crate::state::limits::client_memory;
@@ -54,10 +54,10 @@ impl Gathering {
         true
     }
 
-    fn warm(&mut self, locked: &Locked<'_>) {
+    fn warm(&mut self, data: Glance<'_>) {
         for chunk in self.guesses.chunks(WARMED_MAX) {
             warm(
-                locked,
+                data,
                 chunk.iter().map(|(rest, places)| {
                     let [key, field, member] = places.clone().map(|place| &self.names[place]);
                     Guess { key, field, member, ..*rest }
@@ -101,12 +101,12 @@ pub async fn gather(requests: &RequestQueue, db: u32) {
 
 /// Warms the rows of up to [`WARMED_MAX`] requests from `next` on, or else those that were gathered.
 #[inline]
-pub fn warm_coming(locked: &Locked<'_>, requests: &RequestQueue, next: usize, db: u32) {
+pub fn warm_coming(data: Glance<'_>, requests: &RequestQueue, next: usize, db: u32) {
     let coming = next..requests.len();
     if coming.len() >= WARMED_MIN {
-        warm(locked, coming.map(|index| guess(db, requests.get(index))));
+        warm(data, coming.map(|index| guess(db, requests.get(index))));
     } else {
-        GATHERING.with_borrow_mut(|it| it.warm(locked));
+        GATHERING.with_borrow_mut(|it| it.warm(data));
     }
 }
 

@@ -1,8 +1,8 @@
 //! Lua scripts and function libraries. `docs/scripting.md` gives the behaviour and the limits.
 //!
 //! A script is one transaction, which starts again after a miss and is detached if it is long, like any
-//! command. Under the execution lock, `EVAL` and functions each have an interpreter, as in Redis. A
-//! detached script runs in a *spare* one, so that other scripts go on meanwhile.
+//! command. In exclusive holds of the lock, `EVAL` and functions each have an interpreter, as in Redis.
+//! A script that is detached or shares the lock runs in a *spare* one, so that others go on meanwhile.
 
 mod cache;
 mod calls;
@@ -44,7 +44,7 @@ pub enum Host<'h, 'c, 't> {
 
 #[derive(Default)]
 pub struct Scripting {
-    /// A detached script locks this only to find its source.
+    /// A script that runs in a spare interpreter locks this only to find its source.
     cache: Mutex<Cache>,
     /// Whoever locks this must have passed [`libraries::lock_interpreter`], so nobody waits for it.
     functions: Mutex<Functions>,
@@ -102,7 +102,7 @@ pub fn run_script(
 ) -> Outcome {
     let server = scope.server;
     let (scripting, settings) = (&server.scripting, server.settings());
-    if !scope.txn.is_detached() {
+    if scope.txn.locked().is_some() {
         return scripting.with_cache(&settings, |cache| {
             let digest = find(cache)?;
             invocation.preload(scope.txn)?;
@@ -143,17 +143,22 @@ pub fn run_function(
     }
     libraries::keep_sources(txn)?;
     let version = Some(libraries::version(txn)?);
-    let (function, source) = txn.under_lock(|txn| {
-        with_libraries(server, txn, |txn, functions| {
-            // A read view may show older libraries.
-            if functions.version != version {
-                return Err(txn.start_again().into());
-            }
-            let function = functions.find(name)?;
-            let source = functions.portable_source(&function);
-            Ok((function, source))
-        })
-    })?;
+    let find = |functions: &mut Functions| {
+        // A read view may show older libraries, and a reader cannot compile newer ones.
+        if functions.version != version {
+            return Ok(None);
+        }
+        let function = functions.find(name)?;
+        let source = functions.portable_source(&function);
+        Ok(Some((function, source)))
+    };
+    let found = if txn.is_shared() {
+        // No long command has the interpreter, or `keep_sources` would have stopped this one.
+        find(&mut server.scripting.functions.lock())?.filter(|(_, source)| source.is_some())
+    } else {
+        txn.under_lock(|txn| with_libraries(server, txn, |_, functions| find(functions)))?
+    };
+    let (function, source) = found.ok_or_else(|| txn.start_again())?;
     let (server, invocation) = (*server, invocation?);
     let (scripting, settings) = (&server.scripting, server.settings());
     let Some(source) = source else {

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use thermocline_proto::request::OwnedRequest;
-use thermocline_storage::{Locked, Store};
+use thermocline_storage::{Locked, Shared, Store};
 use tokio::sync::watch;
 use tokio::task::block_in_place;
 
@@ -147,9 +147,20 @@ impl Stall {
     /// The execution lock, unless there is a stall or one begins during the wait.
     #[inline]
     pub fn lock<'s>(&self, store: &'s Store) -> Option<Locked<'s>> {
+        self.unless_on(|patience| store.try_lock_for(patience))
+    }
+
+    /// Like [`Stall::lock`], for a shared hold.
+    #[inline]
+    pub fn share<'s>(&self, store: &'s Store) -> Option<Shared<'s>> {
+        self.unless_on(|patience| store.try_share_for(patience))
+    }
+
+    #[inline]
+    fn unless_on<Hold>(&self, try_for: impl Fn(Duration) -> Option<Hold>) -> Option<Hold> {
         while !self.is_on() {
-            if let Some(locked) = store.try_lock_for(STALL_AFTER / 4) {
-                return Some(locked);
+            if let Some(hold) = try_for(STALL_AFTER / 4) {
+                return Some(hold);
             }
         }
         None

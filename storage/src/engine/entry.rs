@@ -95,7 +95,7 @@ impl View<'_> {
         &mut self,
         names: impl ExactSizeIterator<Item = &'k [u8]>,
     ) -> Result<()> {
-        if names.len() < 2 || !self.is_inline() {
+        if names.len() < 2 || !self.is_inline() || self.is_shared() {
             return Ok(());
         }
         self.expect_work(names.len() as u64)?;
@@ -137,6 +137,9 @@ impl View<'_> {
             (entry.value, entry.header, entry.body_start) = (value, Some(header), body_start);
             if header.due().is_some_and(|due| due < self.expiry_time()) {
                 let removes_expired = removes_expired && !self.spares_expired();
+                if removes_expired {
+                    self.stop_sharing()?;
+                }
                 if removes_expired && header.is_expired(self.now()) && !self.is_detached() {
                     // Wait for any long command on the key: it may have begun before the deadline,
                     // and may yet remove the deadline.
@@ -155,7 +158,7 @@ impl View<'_> {
                 }
             }
         }
-        self.note_lookup(db, &entry);
+        self.note_lookup(db, &entry)?;
         self.note_use(&entry, false);
         Ok(entry)
     }

@@ -254,6 +254,12 @@ impl KeyLocks {
         self.holders.iter().any(|holder| holder.covers(key))
     }
 
+    /// Whether `key` is neither locked nor reserved.
+    #[inline]
+    pub fn ignores(&self, key: &RowKey) -> bool {
+        !self.is_locked(key) && !self.is_reserved_before(key, QueuePosition::MAX)
+    }
+
     /// Whether a command under the execution lock may use `key`.
     #[inline]
     pub fn allows(&self, key: &RowKey, intent: Intent, ticket: Option<Ticket>) -> bool {

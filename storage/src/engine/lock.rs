@@ -1,21 +1,21 @@
-//! The execution lock. Transactions under it have one order, as in Redis.
+//! Exclusive holds of the execution lock. The transactions in them have one order, as in Redis.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use parking_lot::MutexGuard;
+use parking_lot::{Condvar, Mutex, RwLockWriteGuard};
 
 use crate::base::disk::Space;
 use crate::base::error::Stop;
 use crate::base::options::Options;
-use crate::base::row::{RowKey, key_row};
+use crate::base::row::RowKey;
 use crate::base::units::{Millis, Position, clock};
 use crate::engine::changes::Changes;
 use crate::engine::session::{Intent, Obstacle, QueuePosition, Session};
+use crate::engine::shared::Glance;
 use crate::engine::state::State;
 use crate::engine::store::Store;
 use crate::engine::txn::locked::LockedTxn;
-use crate::hot::CommandId;
 use crate::journal::BUFFER_KEPT_MAX;
 use crate::replication::{History, RoleChange};
 
@@ -24,12 +24,39 @@ use crate::replication::{History, RoleChange};
 pub(super) const DROPPED_PER_HOLD: usize = 4096;
 
 /// A hold ends after this much work, in rows or the like, so that others get the lock.
-const WORK_PER_HOLD: usize = 4096;
+pub(super) const WORK_PER_HOLD: usize = 4096;
 
-/// A hold of the execution lock. Its effects go to the journal when it ends.
+/// A condition variable for the execution lock, which `parking_lot` has only for mutexes.
+#[derive(Default)]
+pub(super) struct Signal {
+    /// A waiter takes this before it lets go of the execution lock, so it misses no notification.
+    sleeping: Mutex<()>,
+    condition: Condvar,
+}
+
+impl Signal {
+    pub fn wait(&self, state: &mut RwLockWriteGuard<'_, State>) {
+        self.wait_for(state, Duration::MAX);
+    }
+
+    pub fn wait_for(&self, state: &mut RwLockWriteGuard<'_, State>, patience: Duration) {
+        let sleeping = self.sleeping.lock();
+        RwLockWriteGuard::unlocked(state, move || {
+            let mut sleeping = sleeping;
+            self.condition.wait_for(&mut sleeping, patience);
+        });
+    }
+
+    fn notify_all(&self) {
+        let _sleeping = self.sleeping.lock();
+        self.condition.notify_all();
+    }
+}
+
+/// An exclusive hold of the execution lock. Its effects go to the journal when it ends.
 pub struct Locked<'a> {
     pub(crate) store: &'a Store,
-    pub(crate) state: MutexGuard<'a, State>,
+    pub(crate) state: RwLockWriteGuard<'a, State>,
     since: Instant,
     now: Millis,
     work: usize,
@@ -41,7 +68,7 @@ impl Store {
     }
 
     pub fn try_lock_for(&self, patience: Duration) -> Option<Locked<'_>> {
-        self.try_state_for(patience).map(|state| Locked::new(self, state))
+        self.state.try_write_for(patience).map(|state| Locked::new(self, state))
     }
 
     /// Wakes every task and thread that waits for a key lock or for the disk, so that it checks
@@ -95,7 +122,7 @@ impl Store {
 }
 
 impl<'a> Locked<'a> {
-    pub(super) fn new(store: &'a Store, mut state: MutexGuard<'a, State>) -> Self {
+    pub(super) fn new(store: &'a Store, mut state: RwLockWriteGuard<'a, State>) -> Self {
         // Writers can fill the journal's last segment long before the disk monitor next checks.
         if store.journal.lacks_spare() {
             state.set_journal_full(true);
@@ -116,20 +143,18 @@ impl<'a> Locked<'a> {
         if intent == Intent::Write {
             state.admit_writer(session)?;
         }
-        if session.command == CommandId::NONE {
-            session.command = state.next_command_id();
-        }
+        session.begin_try();
         state.changes_mut().clear();
         let start = state.savepoint();
         let start_position = state.position();
-        let hits = state.counters().hot_hits;
 
         let mut txn = LockedTxn::begin(self.store, state, session, self.now, intent);
         let result = body(&mut txn);
         self.work += txn.work_done();
+        let hits = txn.hits();
 
         if result.is_ok() {
-            session.unused_loads -= state.take_back_hits(hits, session.unused_loads);
+            state.count_hits(session.true_hits(hits));
             state.commit();
             state.note_changes();
             if !session.claims.is_empty() {
@@ -137,8 +162,6 @@ impl<'a> Locked<'a> {
                 self.store.wake_blocked(state);
             }
         } else {
-            // Only the hot-tier hits of a command's last try count in the statistics.
-            state.take_back_hits(hits, u64::MAX);
             state.roll_back(start);
             session.misses.is_for_write = intent == Intent::Write;
         }
@@ -216,9 +239,13 @@ impl<'a> Locked<'a> {
         self.wake_blocked();
     }
 
+    fn key_row(&self, db: u32, name: &[u8]) -> RowKey {
+        self.glance().key_row(db, name)
+    }
+
     #[inline]
-    pub(crate) fn key_row(&self, db: u32, name: &[u8]) -> RowKey {
-        key_row(self.store.seed, self.state.catalog().databases[db as usize].keyspace, name)
+    pub fn glance(&self) -> Glance<'_> {
+        Glance { store: self.store, state: &self.state }
     }
 
     /// Adds the rows that were loaded for `session` to the hot tier. None is dropped before this hold
@@ -251,7 +278,7 @@ impl<'a> Locked<'a> {
     /// Lets a waiting thread have the lock next, for background work that comes in slices.
     pub(crate) fn yield_to_clients(&mut self) {
         self.end_hold();
-        MutexGuard::bump(&mut self.state);
+        RwLockWriteGuard::bump(&mut self.state);
         self.restart_clocks();
     }
 

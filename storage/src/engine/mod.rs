@@ -3,8 +3,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`store`], [`state`], [`lock`] | What all threads share, the part that the execution lock guards, and a hold of that lock |
-//! | [`txn`], [`entry`] | Transactions in their three modes, and the open key through which all writes go |
+//! | [`store`], [`state`], [`lock`], [`shared`] | What all threads share, the part that the execution lock guards, and exclusive and shared holds of that lock |
+//! | [`txn`], [`entry`] | Transactions in their four modes, and the open key through which all writes go |
 //! | [`driver`], [`session`], [`loading`] | Running a transaction again until its rows are loaded and its way is clear |
 //! | [`key_locks`], [`pattern`] | Keeping a long writer's keys still while it runs off the lock |
 //! | [`read_view`] | Showing a long reader the data as it was when the reader began |
@@ -30,6 +30,7 @@ pub mod random_key;
 mod ration;
 pub mod read_view;
 pub mod session;
+pub mod shared;
 pub mod sorter;
 pub mod space;
 pub mod state;

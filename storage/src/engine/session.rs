@@ -154,6 +154,27 @@ impl Session {
         self.observed = self.observed.max(position);
     }
 
+    #[inline]
+    pub(super) fn begin_try(&mut self) {
+        if self.command == CommandId::NONE {
+            self.command = CommandId::new();
+        }
+    }
+
+    /// Whether the current command has been tried before.
+    #[inline]
+    pub fn is_retrying(&self) -> bool {
+        self.command != CommandId::NONE
+    }
+
+    /// How many of the hot-tier hits of a command's last try were not of rows loaded for the session.
+    #[inline]
+    pub(super) fn true_hits(&mut self, hits: u64) -> u64 {
+        let loaded = hits.min(self.unused_loads);
+        self.unused_loads -= loaded;
+        hits - loaded
+    }
+
     /// Ends a command: the next transaction is not a retry.
     #[inline]
     pub fn end_command(&mut self) {

@@ -2,9 +2,8 @@
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use crate::base::alarm::Alarm;
 use crate::base::directory::Directory;
@@ -15,6 +14,7 @@ use crate::cold::ColdTier;
 use crate::engine::checkpoint::Checkpoints;
 use crate::engine::dead_ranges::DeadRanges;
 use crate::engine::entry::FindExpiringElements;
+use crate::engine::lock::Signal;
 use crate::engine::random_key::Surveys;
 use crate::engine::space::SpaceGauge;
 use crate::engine::state::{Counters, State};
@@ -22,10 +22,10 @@ use crate::journal::Journal;
 use crate::replication::{LogReader, ReplicationId, ReplicationLog};
 
 pub struct Store {
-    /// The execution lock.
-    state: Mutex<State>,
+    /// The execution lock. It is fair: once a writer waits for it, no new reader gets it.
+    pub(super) state: RwLock<State>,
     /// Notified, with `state`, when a key lock is released or a write stall ends.
-    pub(super) unblocked: Condvar,
+    pub(super) unblocked: Signal,
     pub(crate) journal: Arc<Journal>,
     pub(crate) replication: Arc<ReplicationLog>,
     pub(crate) cold: Arc<ColdTier>,
@@ -92,8 +92,8 @@ impl Store {
         let Recovered { directory, cold, journal, replication, state, seed } = recovered;
         assert!(state.catalog().databases.len() >= database_count as usize);
         Self {
-            state: Mutex::new(state),
-            unblocked: Condvar::new(),
+            state: RwLock::new(state),
+            unblocked: Signal::default(),
             journal: Arc::new(journal),
             replication: Arc::new(replication),
             cold,
@@ -122,15 +122,17 @@ impl Store {
         self.is_paused.get().is_some_and(|is_paused| is_paused())
     }
 
-    /// Takes the execution lock for a look or for bookkeeping. Whatever writes rows needs
-    /// [`Store::lock`] instead, which hands the effects to the journal when it ends.
+    /// Takes the execution lock for bookkeeping. Whatever writes rows needs [`Store::lock`] instead,
+    /// which hands the effects to the journal when it ends.
     #[inline]
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock()
+    pub(crate) fn state(&self) -> RwLockWriteGuard<'_, State> {
+        self.state.write()
     }
 
-    pub(super) fn try_state_for(&self, patience: Duration) -> Option<MutexGuard<'_, State>> {
-        self.state.try_lock_for(patience)
+    /// Shares the execution lock for a look.
+    #[inline]
+    pub(crate) fn look(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
     }
 
     /// The data directory, which is also the place for temporary files.
@@ -145,7 +147,7 @@ impl Store {
 
     /// The keys in all databases. It takes the lock itself.
     pub fn key_count(&self) -> u64 {
-        self.state().catalog().databases.iter().map(|database| database.keys).sum()
+        self.look().catalog().databases.iter().map(|database| database.keys).sum()
     }
 
     pub fn journal(&self) -> &Journal {

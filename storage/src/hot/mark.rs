@@ -1,5 +1,7 @@
 //! How much a row has been used, in three bits.
 
+use std::cell::Cell;
+
 /// Identifies a command, so that its retries and repeated reads of a row count as one use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct CommandId(u32);
@@ -7,6 +9,14 @@ pub(crate) struct CommandId(u32);
 impl CommandId {
     /// For reads that must not count as a use of the row.
     pub const NONE: Self = Self(0);
+
+    /// An id that differs from those of this thread's recent commands.
+    #[inline]
+    pub fn new() -> Self {
+        thread_local!(static LAST: Cell<CommandId> = const { Cell::new(CommandId::NONE) });
+        LAST.set(LAST.get().next());
+        LAST.get()
+    }
 
     pub fn next(self) -> Self {
         Self(self.0.wrapping_add(1).max(1))

@@ -89,7 +89,8 @@ fn record(server: &Server, disturbance: &str, rng: &mut Rng) -> Result<History> 
 }
 
 fn is_linearizable(settings: Settings) -> Result<()> {
-    let (seed, mut server) = (seed()?, Server::start(Program::Thermocline, settings)?);
+    let settings = [settings, &[("io-threads", "3")]].concat();
+    let (seed, mut server) = (seed()?, Server::start(Program::Thermocline, &settings)?);
     let mut rng = Rng::with_seed(seed);
     let (histories, mut client) = (knob("THERMOCLINE_HISTORIES", 1)?, server.client()?);
     // On a busy machine, one history may meet too few disturbances.

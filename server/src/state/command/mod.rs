@@ -79,7 +79,37 @@ pub enum Run {
     Unlocked(UnlockedHandler),
 }
 
+/// Whether a request can run in a shared hold of the lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    Reads,
+    /// It may find out as it runs that it writes.
+    MayRead,
+    /// It touches no data, so a hold of either kind will do.
+    Indifferent,
+    Never,
+}
+
 impl Command {
+    #[inline]
+    pub fn sharing(&self, request: Request<'_>, client: &Client) -> Sharing {
+        let only_reads = |queue: &Queue| queue.commands().all(|it| matches!(it.run, Run::Read(_)));
+        match self.run {
+            Run::Read(_) => Sharing::Reads,
+            Run::Write(_) if self.flags.contains(Flags::CACHES) || self.may_only_read(request) => {
+                Sharing::MayRead
+            }
+            Run::Detachable(_) if self.flags.contains(Flags::RUNS_SCRIPT) => Sharing::MayRead,
+            Run::Detachable(_)
+                if self.runs_queue() && client.queue.as_ref().is_some_and(only_reads) =>
+            {
+                Sharing::Reads
+            }
+            Run::Local(_) if !self.flags.contains(Flags::ADMIN) => Sharing::Indifferent,
+            _ => Sharing::Never,
+        }
+    }
+
     /// Runs the command within a transaction. `request` must have passed [`resolve`].
     #[inline]
     pub fn execute(
@@ -91,6 +121,9 @@ impl Command {
         out: &mut Output,
     ) -> Outcome {
         debug_assert!(self.takes(request.len()), "the arity of {} was not checked", self.name);
+        if txn.is_shared() && self.sharing(request, client) == Sharing::Never {
+            txn.stop_sharing()?;
+        }
         propagation::begin(self, request, txn)?;
         if self.grows_data() && !txn.is_applying() {
             txn.await_eviction()?;

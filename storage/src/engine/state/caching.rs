@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use crate::base::error::Failure;
 use crate::base::row::{RowKey, Table, Value};
-use crate::base::units::Position;
 use crate::cold::ColdTier;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
-use crate::hot::{CommandId, DirtyRows, Epoch};
+use crate::hot::{DirtyRows, Epoch};
 
 /// How much shrinking of the hot tier, in rows, is done for each row that is loaded under the lock.
 /// This keeps up with the loads, whereas shrinking without a bound could move every row of the
@@ -16,24 +15,6 @@ use crate::hot::{CommandId, DirtyRows, Epoch};
 const SHRINKING_PER_LOAD: usize = 256;
 
 impl State {
-    /// Looks a row up on behalf of `user`, and returns it with the journal position that it depends
-    /// on.
-    #[inline]
-    pub fn get(&mut self, row: &RowKey, user: CommandId) -> Option<(Value, Position)> {
-        let found = self.hot.get(row, user);
-        self.counters.hot_hits += u64::from(found.is_some());
-        found
-    }
-
-    /// Subtracts up to `most` of the hits counted since the counter was `before`. Returns how many.
-    #[inline]
-    pub fn take_back_hits(&mut self, before: u64, most: u64) -> u64 {
-        // The command may have reset the counters.
-        let taken = self.counters.hot_hits.saturating_sub(before).min(most);
-        self.counters.hot_hits -= taken;
-        taken
-    }
-
     pub fn count_disk_reads(&mut self, rows: u64) {
         self.counters.hot_misses += rows;
     }
@@ -76,7 +57,7 @@ impl State {
 
     /// Whether the cold tier lacks anything that a checkpoint would bring.
     pub fn has_unsaved_changes(&self) -> bool {
-        self.position() != self.checkpoint_at() || self.uses.len() > 0
+        self.position() != self.checkpoint_at() || self.uses.lock().len() > 0
     }
 
     /// Begins a checkpoint. `next` is the empty map for later writes, allocated off the lock.
@@ -84,7 +65,7 @@ impl State {
         assert!(self.is_between_transactions(), "a checkpoint holds only whole transactions");
         self.note_checkpoint();
         self.read_views.begin_checkpoint();
-        let uses = std::mem::take(&mut self.uses);
+        let uses = std::mem::take(self.uses.get_mut());
         let mut catalog = self.catalog.stored(seed, self.position());
         catalog.replication = Some(self.log_writer.stored());
         Checkpoint::new(self.hot.freeze(next), catalog, self.options.tracks_uses().then_some(uses))

@@ -9,9 +9,12 @@ mod expiry;
 mod pressure;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use thermocline_proto::schema;
 
 pub(crate) use self::effects::Savepoint;
@@ -27,7 +30,7 @@ use crate::engine::catalog::Catalog;
 use crate::engine::changes::Changes;
 use crate::engine::key_locks::KeyLocks;
 use crate::engine::read_view::ReadViews;
-use crate::hot::{CommandId, HotTier};
+use crate::hot::HotTier;
 use crate::replication::{LogWriter, Outgoing};
 
 /// Totals since the store was opened, or since they were reset.
@@ -39,6 +42,7 @@ pub struct Counters {
     pub hot_misses: u64,
     pub long_commands: u64,
     pub expired: Expired,
+    /// The time in exclusive holds.
     pub lock_held: Duration,
 }
 
@@ -58,11 +62,13 @@ pub(crate) struct State {
     options: Arc<Options>,
     pressure: Pressure,
     counters: Counters,
-    last_command: CommandId,
+    /// The hot-tier hits of shared holds, which `counters` lacks.
+    shared_hits: AtomicU64,
     /// Tasks to wake when a key lock is released or a write stall ends.
     blocked: Vec<Waker>,
     expiry: Expiry,
-    uses: RecentUses,
+    /// Readers that share the execution lock add to these too.
+    uses: Mutex<RecentUses>,
     log_writer: LogWriter,
     /// The effects of this hold of the lock, which the journal has yet to be handed.
     unqueued: Vec<u8>,
@@ -93,10 +99,10 @@ impl State {
             options: Arc::new(options),
             pressure: Pressure::new(budget, stored.position),
             counters: Counters::default(),
-            last_command: CommandId::NONE,
+            shared_hits: AtomicU64::new(0),
             blocked: Vec::new(),
             expiry: Expiry::default(),
-            uses: RecentUses::default(),
+            uses: Mutex::default(),
             log_writer,
             unqueued: Vec::new(),
             unqueued_start: stored.position,
@@ -174,11 +180,25 @@ impl State {
 
     #[inline]
     pub fn counters(&self) -> Counters {
-        self.counters
+        Counters {
+            hot_hits: self.counters.hot_hits + self.shared_hits.load(Relaxed),
+            ..self.counters
+        }
     }
 
     pub fn reset_counters(&mut self) {
         self.counters = Counters::default();
+        self.shared_hits = AtomicU64::new(0);
+    }
+
+    #[inline]
+    pub fn count_hits(&mut self, hits: u64) {
+        self.counters.hot_hits += hits;
+    }
+
+    #[inline]
+    pub fn count_shared_hits(&self, hits: u64) {
+        self.shared_hits.fetch_add(hits, Relaxed);
     }
 
     /// The running transaction counts its removals here, so a rollback takes them back.
@@ -194,12 +214,6 @@ impl State {
         self.counters.long_commands += 1;
     }
 
-    #[inline]
-    pub fn next_command_id(&mut self) -> CommandId {
-        self.last_command = self.last_command.next();
-        self.last_command
-    }
-
     pub fn add_blocked(&mut self, task: Waker) {
         self.blocked.push(task);
     }
@@ -212,13 +226,14 @@ impl State {
 
     /// Notes a use for the evictor. Reads never wait for a checkpoint, so they go unnoted while one
     /// is overdue.
-    pub fn note_use(&mut self, key: &RowKey, now: Millis, is_write: bool) {
-        if is_write || self.uses.len() < 2 * self.uses_per_checkpoint() {
-            self.uses.note(key, now);
+    pub fn note_use(&self, key: &RowKey, now: Millis, is_write: bool) {
+        let mut uses = self.uses.lock();
+        if is_write || uses.len() < 2 * self.uses_per_checkpoint() {
+            uses.note(key, now);
         }
     }
 
     pub fn is_used_since_checkpoint(&self, key: &RowKey) -> bool {
-        self.uses.contains(key)
+        self.uses.lock().contains(key)
     }
 }

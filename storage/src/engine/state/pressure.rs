@@ -134,7 +134,7 @@ impl State {
     pub fn needs_checkpoint(&self) -> bool {
         self.dirty_load() >= self.pressure.checkpoint_size
             || self.position() - self.pressure.checkpoint_at >= self.pressure.budget.journal
-            || self.uses.len() >= self.uses_per_checkpoint()
+            || (self.options.tracks_uses() && self.uses.lock().len() >= self.uses_per_checkpoint())
             || (self.read_views.need_checkpoint() && self.has_unsaved_changes())
     }
 

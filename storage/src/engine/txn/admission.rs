@@ -62,8 +62,15 @@ impl View<'_> {
     /// Stops if another transaction is in the way of using `key`. A long writer locks it.
     #[inline]
     pub(crate) fn admit(&mut self, key: &RowKey, intent: Intent) -> Result<()> {
-        let Access::Locked(hold) = &mut self.access else {
-            return self.admit_detached(key, intent);
+        let hold = match &mut self.access {
+            Access::Locked(hold) => hold,
+            Access::Shared(state, _)
+                if intent == Intent::Read && state.key_locks().ignores(key) =>
+            {
+                return Ok(());
+            }
+            Access::Shared(..) => return self.stop_sharing(),
+            Access::Detached(_) => return self.admit_detached(key, intent),
         };
         let locks = hold.state.key_locks_mut();
         if locks.is_reserved_before(key, self.session.queue_position)
@@ -102,7 +109,7 @@ impl View<'_> {
     /// Whether the transaction takes key locks, or another's could stop it.
     #[inline]
     pub fn may_meet_locks(&self) -> bool {
-        !matches!(&self.access, Access::Locked(hold) if hold.state.key_locks().is_empty())
+        self.held_state().is_none_or(|state| !state.key_locks().is_empty())
     }
 
     /// Orders the transaction with the writers of a key, as if it had opened the key.
@@ -115,6 +122,7 @@ impl View<'_> {
     #[inline]
     pub fn expect_to_write(&mut self) -> Result<()> {
         self.session.locking = Some(Intent::Write);
+        self.stop_sharing()?;
         match &self.access {
             Access::Detached(workspace) if workspace.intent == Intent::Read => {
                 Err(self.session.detach_again())
@@ -161,6 +169,7 @@ impl View<'_> {
                 }
                 Ok(())
             }
+            Access::Shared(..) => self.stop_sharing(),
             Access::Detached(Workspace { base: Base::View(reader), .. }) => {
                 reader.admit_matching(self.store, self.session, |key| matcher.matches(key))
             }
@@ -179,6 +188,7 @@ impl View<'_> {
             Access::Detached(workspace) => {
                 acquire(self.store, self.session, workspace, KeyLocks::try_lock_all)
             }
+            Access::Shared(..) => self.stop_sharing(),
             Access::Locked(hold) => {
                 wait_for_long_commands(hold.state.key_locks_mut(), self.session)
             }

@@ -1,6 +1,7 @@
 //! How a transaction adds to its list of [`Changes`], and counts the keys that it uses.
 
 use super::view::Access;
+use crate::base::error::Result;
 use crate::base::kind::Kind;
 use crate::base::options::Ranking;
 use crate::engine::changes::{Cause, Changes, Event, Write};
@@ -140,15 +141,17 @@ impl View<'_> {
     }
 
     #[inline]
-    pub(in crate::engine) fn note_lookup(&mut self, db: u32, entry: &Entry) {
+    pub(in crate::engine) fn note_lookup(&mut self, db: u32, entry: &Entry) -> Result<()> {
         if !self.notes.counts_lookups {
-            return;
+            return Ok(());
         }
         self.session.lookups.hits += u64::from(entry.exists());
         self.session.lookups.misses += u64::from(!entry.exists());
         if !entry.exists() && self.notes.lists_all && self.options().notes_misses {
+            self.stop_sharing()?;
             self.changes_mut().push_read(Cause::Missed, db, entry.name());
         }
+        Ok(())
     }
 
     /// Tells the evictor that a key was opened, or is about to be written.
@@ -164,9 +167,9 @@ impl View<'_> {
         if !is_use {
             return;
         }
-        match &mut self.access {
-            Access::Locked(hold) => hold.state.note_use(entry.row(), self.now, is_write),
-            Access::Detached(_) => self.store.state().note_use(entry.row(), self.now, is_write),
+        match self.held_state() {
+            Some(state) => state.note_use(entry.row(), self.now, is_write),
+            None => self.store.look().note_use(entry.row(), self.now, is_write),
         }
     }
 
@@ -174,6 +177,7 @@ impl View<'_> {
     fn changes_mut(&mut self) -> &mut Changes {
         match &mut self.access {
             Access::Locked(hold) => hold.state.changes_mut(),
+            Access::Shared(_, scratch) => &mut scratch.changes,
             Access::Detached(workspace) => &mut workspace.changes,
         }
     }

@@ -1,4 +1,4 @@
-//! What a transaction can do only while it holds the execution lock.
+//! What a transaction can do only in an exclusive hold of the execution lock.
 
 use std::ops::{Deref, DerefMut};
 
@@ -42,12 +42,13 @@ impl<'a> DerefMut for LockedTxn<'a> {
 impl Txn<'_> {
     /// Runs `body` under the execution lock, for what needs the lock but no key. A detached
     /// transaction takes the lock just for `body`, which then sees none of its writes and must make
-    /// none.
+    /// none. One that may be sharing the lock must call [`View::stop_sharing`] first.
     #[inline]
     pub fn under_lock<T>(&mut self, body: impl FnOnce(&mut LockedTxn<'_>) -> T) -> T {
         if let Some(txn) = self.locked() {
             return body(txn);
         }
+        assert!(!self.is_shared(), "a reader would wait for its own share of the lock");
         let View { store, session, now, .. } = &mut self.0;
         let mut locked = store.lock();
         locked.state.changes_mut().clear();
@@ -92,16 +93,12 @@ impl<'a> LockedTxn<'a> {
     fn hold(&mut self) -> &mut Hold<'a> {
         match &mut self.access {
             Access::Locked(hold) => hold,
-            Access::Detached(_) => unreachable!("both constructors make sure of the lock"),
+            _ => unreachable!("both constructors make sure of the lock"),
         }
     }
 
     pub(crate) fn state(&mut self) -> &mut State {
         self.hold().state
-    }
-
-    pub(in crate::engine) fn work_done(&self) -> usize {
-        self.work_done
     }
 
     /// Keeps the lock from here to the end: no [`Stop::Miss`] or [`Stop::Detach`] follows.
@@ -151,7 +148,7 @@ impl<'a> LockedTxn<'a> {
     /// rows of many commands.
     pub fn dry_run(&mut self, body: impl FnOnce(&mut Self)) {
         let savepoint = self.state().savepoint();
-        let hits = self.state().counters().hot_hits;
+        let hits = self.hits;
         let Session { db, observed, .. } = *self.session;
         let rng = self.rng.clone();
         let command = std::mem::replace(&mut self.session.command, CommandId::NONE);
@@ -163,7 +160,7 @@ impl<'a> LockedTxn<'a> {
         self.session.observed = observed;
         self.rng = rng;
         self.state().roll_back(savepoint);
-        self.state().take_back_hits(hits, u64::MAX);
+        self.hits = hits;
     }
 
     /// Fails unless the volume can take what the transaction has written.

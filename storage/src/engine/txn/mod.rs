@@ -8,8 +8,10 @@
 //! | [`Txn`] | Also write keys, on or off the execution lock |
 //! | [`LockedTxn`] | Also do what needs the lock: dry runs, changing options, reading statistics |
 //!
-//! The same code then runs in three ways:
+//! The same code then runs in four ways:
 //!
+//! - *Shared*, under the execution lock beside other readers. All that is more than a read of hot
+//!   rows stops it, and it runs again inline.
 //! - *Inline*, under the execution lock. A cold row or too much work stops it, it is rolled back,
 //!   and the driver runs it again. So a handler is straight-line code that passes errors up.
 //! - *Detached*, off the lock. A writer locks its keys, and its writes are private until it commits.
@@ -40,14 +42,15 @@ use std::ops::{Deref, DerefMut, Range};
 use ref_cast::{RefCastCustom, ref_cast_custom};
 use thermocline_proto::schema::Database;
 
-use self::view::{Access, Hold};
+use self::view::{Access, Hold, Scratch};
 use crate::base::disk::Space;
 use crate::base::error::{Result, Stop};
 use crate::base::row::{Id, RowKey, Value};
-use crate::base::units::MB;
+use crate::base::units::{MB, Millis};
 use crate::engine::driver::TaskError;
-use crate::engine::session::{Intent, Obstacle};
-use crate::engine::state::Expired;
+use crate::engine::session::{Intent, Obstacle, Session};
+use crate::engine::state::{Expired, State};
+use crate::engine::store::Store;
 use crate::engine::txn::events::Events;
 use crate::engine::txn::locked::LockedTxn;
 use crate::engine::txn::propagation::Propagation;
@@ -56,6 +59,9 @@ use crate::hot::OnDisk;
 
 /// The bytes of effects that an inline command may produce.
 const INLINE_EFFECTS_MAX: usize = MB;
+
+/// What code that follows a successful write may rely on.
+const HAS_WRITTEN: &str = "a transaction that shares the lock stops at its first write";
 
 /// A transaction that may write.
 #[derive(RefCastCustom)]
@@ -86,15 +92,27 @@ impl<'a> Reads<'a> for Txn<'a> {
 }
 
 impl<'a> Txn<'a> {
+    #[inline]
+    pub(in crate::engine) fn sharing(
+        store: &'a Store,
+        state: &'a State,
+        scratch: &'a mut Scratch,
+        session: &'a mut Session,
+        now: Millis,
+    ) -> Self {
+        let work_max = state.options().inline_work;
+        Self(View::new(store, Access::Shared(state, scratch), session, now, work_max))
+    }
+
     /// Lets the engine delete what a reader has found expired. No other code can write through a
     /// view.
     #[ref_cast_custom]
     pub(in crate::engine) fn for_expiry(view: &mut <Self as Deref>::Target) -> &mut Self;
 
-    /// This transaction, if it holds the execution lock.
+    /// This transaction, if it has an exclusive hold of the execution lock.
     #[inline]
     pub fn locked(&mut self) -> Option<&mut LockedTxn<'a>> {
-        if self.is_detached() { None } else { Some(LockedTxn::of(self)) }
+        matches!(self.access, Access::Locked(_)).then(|| LockedTxn::of(self))
     }
 
     /// Runs `body` as one of several commands, and undoes its changes if it fails. An error that asks
@@ -110,8 +128,10 @@ impl<'a> Txn<'a> {
             txn.depth -= 1;
             outcome
         };
-        let Access::Detached(workspace) = &mut self.access else {
-            return LockedTxn::of(self).with_savepoint(|txn| counted(txn));
+        let workspace = match &mut self.access {
+            Access::Locked(_) => return LockedTxn::of(self).with_savepoint(|txn| counted(txn)),
+            Access::Shared(..) => return counted(self),
+            Access::Detached(workspace) => workspace,
         };
         let savepoint = workspace.begin_nested();
         let outcome = counted(self);
@@ -152,6 +172,7 @@ impl<'a> Txn<'a> {
                 hold.is_admitted = true;
                 Ok(())
             }
+            Access::Shared(..) => Err(session.start_again()),
             Access::Detached(_) => Ok(()),
         }
     }
@@ -161,6 +182,7 @@ impl<'a> Txn<'a> {
     pub fn await_eviction(&mut self) -> Result<()> {
         let never_waits = || match &self.access {
             Access::Locked(hold) => hold.never_waits,
+            Access::Shared(..) => false,
             // Starting again for each spent ration, it might never end. Its spills wait instead.
             Access::Detached(workspace) => workspace.has_first_writes(),
         };
@@ -178,6 +200,7 @@ impl<'a> Txn<'a> {
     pub(crate) fn expired(&mut self) -> &mut Expired {
         match &mut self.access {
             Access::Locked(hold) => hold.state.expired_mut(),
+            Access::Shared(..) => unreachable!("{HAS_WRITTEN}"),
             Access::Detached(workspace) => &mut workspace.expired,
         }
     }
@@ -186,6 +209,7 @@ impl<'a> Txn<'a> {
     pub(in crate::engine) fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
         match &mut self.access {
             Access::Locked(hold) => hold.state.count(db, keys, expiring_keys),
+            Access::Shared(..) => unreachable!("{HAS_WRITTEN}"),
             Access::Detached(workspace) => workspace.count(db, keys, expiring_keys),
         }
     }
@@ -199,6 +223,7 @@ impl<'a> Txn<'a> {
     pub(in crate::engine) fn set_database(&mut self, database: Database) {
         match &mut self.access {
             Access::Locked(hold) => hold.state.set_database(database),
+            Access::Shared(..) => unreachable!("{HAS_WRITTEN}"),
             Access::Detached(workspace) => workspace.set_database(database),
         }
     }
@@ -207,6 +232,8 @@ impl<'a> Txn<'a> {
         let View { store, access, .. } = &mut self.0;
         match access {
             Access::Locked(hold) => hold.state.allocate_ids(1),
+            // The first write under this id will stop the transaction.
+            Access::Shared(state, _) => state.catalog().next_id,
             Access::Detached(workspace) => workspace.allocate_id(store),
         }
     }
@@ -222,6 +249,7 @@ impl<'a> Txn<'a> {
                 hold.state.put(row, value, on_disk);
                 Ok(())
             }
+            Access::Shared(..) => self.stop_sharing(),
             Access::Detached(workspace) if workspace.intent == Intent::Read => {
                 self.expect_to_write()
             }
@@ -244,6 +272,7 @@ impl<'a> Txn<'a> {
         self.spend_on_write(inserted.len())?;
         let spliced = match &mut self.access {
             Access::Locked(hold) => hold.state.splice(row, range.clone(), inserted).cloned(),
+            Access::Shared(..) => None,
             Access::Detached(workspace) => workspace.writes.splice(row, range.clone(), inserted),
         };
         if let Some(value) = spliced {

@@ -28,6 +28,7 @@ impl<'t, 'a> Propagation<'t, 'a> {
     fn outgoing(self) -> &'t mut Outgoing {
         match &mut self.0.access {
             Access::Locked(hold) => hold.state.outgoing_mut(),
+            Access::Shared(_, scratch) => &mut scratch.outgoing,
             Access::Detached(workspace) => &mut workspace.outgoing,
         }
     }
@@ -36,6 +37,7 @@ impl<'t, 'a> Propagation<'t, 'a> {
     pub fn term(self) -> u64 {
         match &self.0.access {
             Access::Locked(hold) => hold.state.log_writer().term,
+            Access::Shared(state, _) => state.log_writer().term,
             Access::Detached(workspace) => workspace.term,
         }
     }
@@ -101,6 +103,7 @@ impl<'t, 'a> Propagation<'t, 'a> {
         let db = self.0.db();
         match &mut self.0.access {
             Access::Locked(hold) => hold.state.outgoing_mut().relay(bytes, db),
+            Access::Shared(..) => return self.0.stop_sharing(),
             Access::Detached(workspace) => {
                 for piece in bytes.chunks(BATCH_SIZE_MAX) {
                     workspace.outgoing.relay(piece, db);

@@ -96,7 +96,7 @@ impl Reader {
     pub fn get(&self, store: &Store, session: &mut Session, row: &RowKey) -> Result<(Value, bool)> {
         let mut hot = None;
         if self.view.after_checkpoint().is_none() {
-            hot = store.state().hot().get(row, CommandId::NONE);
+            hot = store.look().hot().get(row, CommandId::NONE);
         }
         let pinned = self.view.after_checkpoint();
         let image = self.view.with_images(|images| images.get(row).cloned());
@@ -121,7 +121,7 @@ impl Reader {
         read: impl Fn(&[RowKey], Option<&ColdSnapshot>) -> Result<Vec<Value>, Failure>,
     ) -> Result<Vec<Value>, Failure> {
         if self.view.after_checkpoint().is_none() {
-            let state = store.state();
+            let state = store.look();
             rows.retain(|row| !state.hot().contains(row));
         }
         let pinned = self.view.after_checkpoint();

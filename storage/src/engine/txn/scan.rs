@@ -117,7 +117,7 @@ impl Store {
     ) -> Result<(Page, Position), Failure> {
         let mut _checkpoints_held_off = None;
         loop {
-            let epoch = self.state().hot().epoch();
+            let epoch = self.look().hot().epoch();
             let mut page = Page::read(&self.cold, prefix, from, most)?;
             let mut locked = self.lock();
             while !locked.state.sort_new_keys(prefix.table(), SORTED_PER_HOLD) {
@@ -161,6 +161,7 @@ impl View<'_> {
         let most = most.clamp(1, PAGE_ROWS_MAX);
         let page = match &mut self.access {
             Access::Locked(hold) if !hold.is_alone => return Err(Stop::Detach),
+            Access::Shared(..) => return Err(Stop::Detach),
             Access::Locked(hold) => {
                 let obstacle = hold.state.key_locks().hidden().find_map(Hidden::obstacle_to_scans);
                 if let Some(obstacle) = obstacle.filter(|_| prefix.table() == Table::Keys) {

@@ -8,11 +8,12 @@ use crate::base::error::{Result, Stop};
 use crate::base::options::Options;
 use crate::base::row::{Id, RowKey, Table, Value, one_batch};
 use crate::base::units::Millis;
+use crate::engine::changes::Changes;
 use crate::engine::session::{Intent, Lookups, Session};
 use crate::engine::state::{Savepoint, State};
 use crate::engine::store::Store;
 use crate::hot::{CommandId, HotTier};
-use crate::replication::Role;
+use crate::replication::{Outgoing, Role};
 
 /// A command that is still missing rows after this many loads is detached.
 const LOADS_MAX: u32 = 12;
@@ -29,6 +30,8 @@ pub struct View<'a> {
     pub(super) rng: fastrand::Rng,
     pub(super) work_done: usize,
     pub(super) work_max: usize,
+    /// The lookups that the hot tier has answered.
+    pub(super) hits: u64,
     pub(super) notes: Notes,
     /// How many calls of [`super::Txn::nested`] are running.
     pub(super) depth: u32,
@@ -37,7 +40,22 @@ pub struct View<'a> {
 /// Where a transaction's rows come from and go to.
 pub(super) enum Access<'a> {
     Locked(Hold<'a>),
+    Shared(&'a State, &'a mut Scratch),
     Detached(&'a mut Workspace),
+}
+
+/// Stands in for the state's lists in a shared hold, for code that asks for their length or clears
+/// them. Nothing is ever added.
+#[derive(Default)]
+pub(in crate::engine) struct Scratch {
+    pub changes: Changes,
+    pub outgoing: Outgoing,
+}
+
+impl Scratch {
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty() && self.outgoing.is_empty()
+    }
 }
 
 pub(super) struct Hold<'a> {
@@ -71,7 +89,7 @@ impl<'a> View<'a> {
         session.lookups = Lookups::default();
         let rng = fastrand::Rng::with_seed(session.seed);
         let notes = Notes::default();
-        Self { store, access, session, now, rng, work_done: 0, work_max, notes, depth: 0 }
+        Self { store, access, session, now, rng, work_done: 0, work_max, hits: 0, notes, depth: 0 }
     }
 
     /// The time at which the transaction began. It stands still, so no key expires midway.
@@ -110,6 +128,7 @@ impl<'a> View<'a> {
     pub fn options(&self) -> &Options {
         match &self.access {
             Access::Locked(hold) => hold.state.options(),
+            Access::Shared(state, _) => state.options(),
             Access::Detached(workspace) => &workspace.options,
         }
     }
@@ -135,13 +154,14 @@ impl<'a> View<'a> {
     /// Whether replicas must be told what the transaction writes.
     #[inline]
     pub fn is_propagating(&self) -> bool {
-        self.role() == Role::Primary && !self.is_applying()
+        self.role() == Role::Primary && !self.is_applying() && !self.is_shared()
     }
 
     #[inline]
     fn role(&self) -> Role {
         match &self.access {
             Access::Locked(hold) => hold.state.log_writer().role,
+            Access::Shared(state, _) => state.log_writer().role,
             Access::Detached(workspace) => workspace.role,
         }
     }
@@ -152,7 +172,27 @@ impl<'a> View<'a> {
 
     /// Whether the transaction holds the lock and can still be stopped with [`Stop::Detach`].
     pub fn is_inline(&self) -> bool {
-        matches!(&self.access, Access::Locked(hold) if !hold.is_alone)
+        !self.is_alone() && !self.is_detached()
+    }
+
+    /// Whether other readers may be running beside the transaction, under the same lock.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        matches!(self.access, Access::Shared(..))
+    }
+
+    /// Stops a transaction that shares the lock, so that it runs again in an exclusive hold.
+    #[inline]
+    pub fn stop_sharing(&mut self) -> Result<()> {
+        if self.is_shared() { Err(self.session.start_again()) } else { Ok(()) }
+    }
+
+    pub(in crate::engine) fn work_done(&self) -> usize {
+        self.work_done
+    }
+
+    pub(in crate::engine) fn hits(&self) -> u64 {
+        self.hits
     }
 
     /// Whether the transaction keeps the lock to its end.
@@ -195,21 +235,28 @@ impl<'a> View<'a> {
         if work as usize > self.work_max - self.work_done { Err(Stop::Detach) } else { Ok(()) }
     }
 
+    /// What the execution lock guards, if the transaction has a hold of either kind.
+    #[inline]
+    pub(super) fn held_state(&self) -> Option<&State> {
+        match &self.access {
+            Access::Locked(hold) => Some(hold.state),
+            Access::Shared(state, _) => Some(state),
+            Access::Detached(_) => None,
+        }
+    }
+
     /// The hot tier, if the transaction holds the lock.
     #[inline]
     pub(crate) fn hot(&self) -> Option<&HotTier> {
-        match &self.access {
-            Access::Locked(hold) => Some(hold.state.hot()),
-            Access::Detached(_) => None,
-        }
+        self.held_state().map(State::hot)
     }
 
     /// Calls `read` under the lock. The reply then waits for every write so far.
     pub(crate) fn observe<T>(&mut self, read: impl FnOnce(&State) -> T) -> T {
         let observe = |state: &State| (read(state), state.position());
-        let (result, position) = match &self.access {
-            Access::Locked(hold) => observe(hold.state),
-            Access::Detached(_) => observe(&self.store.lock().state),
+        let (result, position) = match self.held_state() {
+            Some(state) => observe(state),
+            None => observe(&self.store.look()),
         };
         self.session.observed = position;
         result
@@ -223,21 +270,21 @@ impl<'a> View<'a> {
     /// A database as the transaction sees it.
     pub(in crate::engine) fn database(&mut self, db: u32) -> Database {
         match &self.access {
-            Access::Locked(_) => self.observe(|state| state.catalog().databases[db as usize]),
             Access::Detached(workspace) => workspace.database(self.store, self.session, db),
+            _ => self.observe(|state| state.catalog().databases[db as usize]),
         }
     }
 
     /// The keyspace that a database stands for.
     #[inline]
     pub(crate) fn keyspace(&mut self, db: u32) -> Id {
-        match &mut self.access {
-            Access::Locked(Hold { state, .. }) => {
-                self.session.observe(state.catalog().rebound_at);
-                state.catalog().databases[db as usize].keyspace
-            }
-            Access::Detached(workspace) => workspace.keyspace(self.store, self.session, db),
-        }
+        let catalog = match &mut self.access {
+            Access::Locked(hold) => hold.state.catalog(),
+            Access::Shared(state, _) => state.catalog(),
+            Access::Detached(workspace) => return workspace.keyspace(self.store, self.session, db),
+        };
+        self.session.observe(catalog.rebound_at);
+        catalog.databases[db as usize].keyspace
     }
 
     /// Whether an admitted key can be written without waiting.
@@ -247,6 +294,7 @@ impl<'a> View<'a> {
             Access::Locked(Hold { state, .. }) => {
                 !state.key_locks().is_locked(key) && !state.is_journal_full()
             }
+            Access::Shared(..) => false,
             Access::Detached(workspace) => workspace.intent == Intent::Write,
         }
     }
@@ -254,17 +302,24 @@ impl<'a> View<'a> {
     #[inline]
     pub(crate) fn get(&mut self, row: &RowKey) -> Result<Option<Value>> {
         self.spend(1)?;
-        let hold = match &mut self.access {
-            Access::Locked(hold) => hold,
+        let hot = match &mut self.access {
+            Access::Locked(hold) => hold.state.hot(),
+            Access::Shared(state, _) => state.hot(),
             Access::Detached(workspace) => {
                 return Ok(workspace.get(self.store, self.session, row)?.present());
             }
         };
         let user = if self.session.no_touch { CommandId::NONE } else { self.session.command };
-        if let Some((value, position)) = hold.state.get(row, user) {
-            self.session.observe(position);
-            Ok(value.present())
-        } else if hold.is_new(row) {
+        let Some((value, position)) = hot.get(row, user) else { return self.get_cold(row) };
+        self.hits += 1;
+        self.session.observe(position);
+        Ok(value.present())
+    }
+
+    /// Deals with a row that a transaction under the lock has not found in the hot tier.
+    fn get_cold(&mut self, row: &RowKey) -> Result<Option<Value>> {
+        let Access::Locked(hold) = &mut self.access else { return Err(Stop::Miss) };
+        if hold.is_new(row) {
             Ok(None)
         } else if hold.is_alone {
             self.session.loads = self.session.loads.max(1);
@@ -292,6 +347,8 @@ impl<'a> View<'a> {
     ) -> Result<()> {
         let hold = match &mut self.access {
             Access::Locked(hold) if hold.is_alone => return Ok(()),
+            // The first miss ends this try, and the next one prefetches.
+            Access::Shared(..) => return Ok(()),
             Access::Locked(hold) => hold,
             Access::Detached(workspace) => {
                 return Ok(workspace.prefetch(

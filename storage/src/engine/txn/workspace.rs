@@ -144,7 +144,7 @@ impl Workspace {
         session.observe(self.rebound_at);
         let keyspace = match &self.base {
             Base::View(reader) => reader.databases[db as usize].keyspace,
-            _ => store.state().catalog().databases[db as usize].keyspace,
+            _ => store.look().catalog().databases[db as usize].keyspace,
         };
         self.keyspaces.push((db, keyspace));
         keyspace
@@ -234,7 +234,7 @@ impl Workspace {
             (Some(reader), _) => reader.get(store, session, row)?,
             (None, Base::Live(_) | Base::View(_)) => {
                 // The row's key is locked, so a row that the hot tier lacks is current on disk.
-                let held = store.state().hot().get(row, CommandId::NONE);
+                let held = store.look().hot().get(row, CommandId::NONE);
                 match held {
                     Some((value, position)) => {
                         session.observe(position);
@@ -283,7 +283,7 @@ impl Workspace {
         let values = match (self.reader_of(&rows[0]), &self.base) {
             (Some(reader), _) => reader.read_ahead(store, &mut rows, read)?,
             (None, Base::Live(_) | Base::View(_)) => {
-                let state = store.state();
+                let state = store.look();
                 rows.retain(|row| !state.hot().contains(row));
                 drop(state);
                 read(&rows, None)?
