@@ -7,3 +7,4 @@ pub mod hyperloglog;
 mod murmur;
 pub mod number;
 pub mod slot;
+mod slot_set;

@@ -3,6 +3,8 @@
 use crc::{CRC_16_XMODEM, Crc, Table};
 use memchr::memchr;
 
+pub use super::slot_set::{InvalidSlots, SlotSet};
+
 pub const SLOT_COUNT: u16 = 16384;
 
 static CRC: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_16_XMODEM);
