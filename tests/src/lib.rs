@@ -2,6 +2,7 @@
 
 pub mod client;
 pub mod greedy;
+pub mod identity;
 pub mod peers;
 #[expect(unsafe_code, reason = "ties a child to this process with `pre_exec`")]
 pub mod process;

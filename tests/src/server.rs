@@ -178,6 +178,15 @@ impl Server {
         self.wait().map(drop)
     }
 
+    /// Stops all its threads until [`Server::resume`].
+    pub fn pause(&mut self) -> Result<()> {
+        self.process.signal(Signal::STOP)
+    }
+
+    pub fn resume(&mut self) -> Result<()> {
+        self.process.signal(Signal::CONT)
+    }
+
     /// Sends SIGTERM, and expects exit code 0.
     pub fn stop(&mut self) -> Result<()> {
         self.process.signal(Signal::TERM)?;

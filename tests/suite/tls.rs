@@ -4,47 +4,18 @@ use std::fs;
 use std::io::{BufReader, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::Command;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{
-    CipherSuite, ClientConfig, ClientConnection, ProtocolVersion, RootCertStore, StreamOwned,
-};
-use tempfile::TempDir;
+use rustls::{CipherSuite, ClientConnection, ProtocolVersion, StreamOwned};
 use thermocline_tests::client::encode;
+use thermocline_tests::identity::Identity;
 use thermocline_tests::peers::{redis_tool, skip_without};
 use thermocline_tests::process::{Port, wait_for};
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Reply, Server};
 
 use crate::support::noise;
-
-/// A folder with `ca.crt`, and `leaf.crt` and `leaf.key` that it signed for localhost.
-pub struct Identity(TempDir);
-
-impl Identity {
-    pub fn new() -> Result<Self> {
-        let mut authority = CertificateParams::new([])?;
-        authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(rcgen::DnType::CommonName, "Test authority");
-        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
-        let key = KeyPair::generate()?;
-        let leaf = CertificateParams::new(["localhost".into()])?.signed_by(&key, &authority)?;
-        let identity = Self(TempDir::new()?);
-        fs::write(identity.path("ca.crt"), authority.pem())?;
-        fs::write(identity.path("leaf.crt"), leaf.pem())?;
-        fs::write(identity.path("leaf.key"), key.serialize_pem())?;
-        Ok(identity)
-    }
-
-    pub fn path(&self, name: &str) -> String {
-        self.0.path().join(name).display().to_string()
-    }
-}
 
 struct Secured {
     server: Server,
@@ -83,18 +54,8 @@ impl Secured {
 
     /// A session that trusts the server's current authority, and shows the certificate of `client`.
     fn connect(&self, client: Option<&Identity>) -> Result<Session> {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_file(self.identity.path("ca.crt"))?)?;
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange, as in the server")]
-        let builder = ClientConfig::builder().with_root_certificates(roots);
-        let config = match client {
-            Some(client) => builder.with_client_auth_cert(
-                vec![CertificateDer::from_pem_file(client.path("leaf.crt"))?],
-                PrivateKeyDer::from_pem_file(client.path("leaf.key"))?,
-            )?,
-            None => builder.with_no_client_auth(),
-        };
-        let connection = ClientConnection::new(Arc::new(config), "localhost".try_into()?)?;
+        let config = self.identity.client_config(client)?;
+        let connection = ClientConnection::new(config, "localhost".try_into()?)?;
         let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port.number))?;
         socket.set_read_timeout(Some(Duration::from_secs(60)))?;
         Ok(Session(BufReader::new(StreamOwned::new(connection, socket))))

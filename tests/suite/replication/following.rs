@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use thermocline_tests::client::encode;
+use thermocline_tests::identity::Identity;
 use thermocline_tests::process::{Port, wait_for};
 use thermocline_tests::{Program, Reply};
 
 use super::Node;
 use crate::support::expect;
-use crate::tls::Identity;
 
 const ID: &str = "0123456789abcdef0123456789abcdef01234567";
 

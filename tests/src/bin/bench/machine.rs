@@ -58,12 +58,28 @@ pub fn written_bytes(pid: u32) -> Result<f64> {
     Ok(proc_field(&format!("/proc/{pid}/io"), "write_bytes")?.parse()?)
 }
 
-/// User and system time of all threads, and of children that have ended. It moves in 10 ms steps.
+/// User and system time of all threads, and of children that have ended. The children's moves in
+/// 10 ms steps.
 pub fn cpu_seconds(pid: u32) -> Result<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let (_, after_name) = stat.rsplit_once(") ").context("a malformed stat file")?;
-    let ticks = after_name.split(' ').skip(11).take(4).map(str::parse::<u64>);
-    Ok(ticks.sum::<Result<u64, _>>()? as f64 / rustix::param::clock_ticks_per_second() as f64)
+    let ticks = after_name.split(' ').skip(13).take(2).map(str::parse::<u64>);
+    let children =
+        ticks.sum::<Result<u64, _>>()? as f64 / rustix::param::clock_ticks_per_second() as f64;
+    Ok(own_cpu_seconds(pid)? + children)
+}
+
+#[expect(unsafe_code, reason = "rustix cannot read another process's clock")]
+fn own_cpu_seconds(pid: u32) -> Result<f64> {
+    let mut clock = 0;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: each call writes only to the variable that it is lent.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid as libc::pid_t, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    ensure!(is_read, "cannot read the CPU time of process {pid}");
+    Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
 }
 
 /// Allocated bytes, so preallocated files count and holes do not.

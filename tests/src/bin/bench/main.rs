@@ -27,6 +27,9 @@ use crate::report::{chart, markdown};
 use crate::scenarios::SCENARIOS;
 use crate::stage::Stage;
 
+/// The saved tables have all the rows of a ranking.
+const PRINTED_RANKS_MAX: usize = 40;
+
 fn main() -> Result<ExitCode> {
     let plan = Plan::parse();
     if plan.list {
@@ -51,9 +54,8 @@ fn main() -> Result<ExitCode> {
         if section.rows.is_empty() && !section.failed() {
             continue;
         }
-        let table = markdown::section(&section);
-        print!("{table}");
-        text += &table;
+        print!("{}", markdown::section(&section, PRINTED_RANKS_MAX));
+        text += &markdown::section(&section, usize::MAX);
         sections.push(section);
         // Saved as it goes, so that an interrupted run keeps what it measured.
         fs::write(&tables, text.clone() + &markdown::summary(&sections))?;

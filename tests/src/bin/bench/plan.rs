@@ -25,12 +25,18 @@ pub struct Plan {
     /// Runs every scenario, at full size and longer, with the peers that no target needs. Takes hours
     #[arg(long)]
     pub full: bool,
-    /// Rounds to take the median of [default: 3, or 5 with --full]
+    /// Rounds to take the median of [default: 3, or 5 with --full; in `wide` scenarios 1, or 3]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: Option<u32>,
     /// Adds rounds until each row has run this long, to give a profiler time
     #[arg(long, default_value_t = 0)]
     pub seconds: u64,
+    /// How long a round of a `wide` scenario lasts, in milliseconds [default: 50, or 300 with --full]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    millis: Option<u64>,
+    /// Picks the names and sizes of the `wide` scenarios' data [default: a new one each run]
+    #[arg(long, default_value_t = fastrand::u64(..1_000_000), hide_default_value = true)]
+    pub seed: u64,
     /// Shrinks all data to this percentage, to try a scenario out. Targets then mean little
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u64).range(1..=100))]
     pub percent: u64,
@@ -94,6 +100,11 @@ impl Plan {
     /// How long a timed trial lasts.
     pub fn trial_time(&self) -> Duration {
         Duration::from_millis(self.pick(400, 2000))
+    }
+
+    /// How long a trial lasts in a survey, which has hundreds of rows.
+    pub fn survey_time(&self) -> Duration {
+        Duration::from_millis(self.millis.unwrap_or(self.pick(50, 300)))
     }
 
     /// A partial run has a name of its own, so that it never overwrites a whole one.

@@ -1,6 +1,6 @@
 //! Runs one scenario: its servers take turns, and one's failure does not stop the others.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use thermocline_tests::Program::{self, Thermocline};
@@ -9,8 +9,11 @@ use crate::plan::Plan;
 use crate::report::{Outcome, Row, Section};
 use crate::sample::{Metric, Sample};
 use crate::scenarios::Scenario;
-use crate::subject::{Setup, Subject};
+use crate::subject::{MoreSettings, Setup, Subject};
 use crate::target::{Base, Target, Verdict};
+
+/// A survey's row that misses its target gets this many rounds, since one can be noise.
+const DOUBTFUL_ROUNDS: u32 = 3;
 
 pub struct Stage<'a> {
     pub plan: &'a Plan,
@@ -18,6 +21,7 @@ pub struct Stage<'a> {
     /// In the order of `programs`. A server that could not be prepared leaves the reason.
     subjects: Vec<Result<Subject, String>>,
     settings: String,
+    is_survey: bool,
     section: Section,
 }
 
@@ -28,10 +32,12 @@ impl<'a> Stage<'a> {
             programs: plan.programs(scenario.peers, scenario.extras),
             subjects: Vec::new(),
             settings: String::new(),
+            is_survey: false,
             section: Section { name: scenario.name, ..Section::default() },
         };
         if !stage.programs.is_empty() {
             stage.section.failure = (scenario.run)(&mut stage).err().map(|it| explain(&it));
+            stage.rank();
             stage.judge_memory();
         }
         stage.section
@@ -40,6 +46,19 @@ impl<'a> Stage<'a> {
     /// Says what the scenario does, with the sizes of this run.
     pub fn describe(&mut self, text: String) {
         self.section.description = text;
+    }
+
+    /// Makes the scenario a survey: many brief rows of one round, reported worst first.
+    ///
+    /// A first round does not wait for a server to settle. It is paused between its turns instead, so that its
+    /// background work falls on its own rows.
+    pub fn survey(&mut self) {
+        self.is_survey = true;
+    }
+
+    /// Says how much data the next rows have, in place of the servers' settings.
+    pub fn note_size(&mut self, text: String) {
+        self.settings = text;
     }
 
     /// Whether the filters leave any row whose name starts with `prefix`.
@@ -58,8 +77,14 @@ impl<'a> Stage<'a> {
 
     /// Replaces the servers with empty ones.
     pub fn start(&mut self, setup: Setup) {
+        self.start_with(setup, |_| Vec::new());
+    }
+
+    pub fn start_with(&mut self, setup: Setup, mut more: impl FnMut(Program) -> MoreSettings) {
         self.subjects.clear();
-        let start = |&program| Subject::start(program, setup).map_err(|it| explain(&it));
+        let start = |&program| {
+            Subject::start_with(program, setup, more(program)).map_err(|it| explain(&it))
+        };
         self.subjects = self.programs.iter().map(start).collect();
         self.settings = format!("{}mb, {}", setup.memory_mb, setup.fsync.name());
     }
@@ -82,7 +107,8 @@ impl<'a> Stage<'a> {
         targets: &[Target],
         trial: impl FnMut(&mut Subject) -> Result<Sample>,
     ) {
-        self.measure_rounds(name, targets, self.plan.rounds(), trial);
+        let rounds = if self.is_survey { self.plan.rounds_or(1, 3) } else { self.plan.rounds() };
+        self.measure_rounds(name, targets, rounds, trial);
     }
 
     /// Measures a row whose trial cannot be repeated.
@@ -92,7 +118,7 @@ impl<'a> Stage<'a> {
         targets: &[Target],
         trial: impl FnMut(&mut Subject) -> Result<Sample>,
     ) {
-        self.take_turns(name, targets, |round| round < 1, trial);
+        self.take_turns(name, targets, |round, _| round < 1, trial);
     }
 
     /// Like `measure_once`, for a trial that later rows build on: it runs whatever the filters say.
@@ -122,7 +148,13 @@ impl<'a> Stage<'a> {
         trial: impl FnMut(&mut Subject) -> Result<Sample>,
     ) {
         let (started, seconds) = (Instant::now(), self.plan.seconds);
-        let is_due = |round| round < rounds || started.elapsed().as_secs() < seconds;
+        let is_survey = self.is_survey;
+        let is_due = |round, so_far: &Row| {
+            let misses = |target: &Target| Verdict::on(so_far, target, &[]).is_met() == Some(false);
+            round < rounds
+                || started.elapsed().as_secs() < seconds
+                || is_survey && round < DOUBTFUL_ROUNDS && targets.iter().any(misses)
+        };
         self.take_turns(name, targets, is_due, trial);
     }
 
@@ -130,7 +162,7 @@ impl<'a> Stage<'a> {
         &mut self,
         name: &str,
         targets: &[Target],
-        is_due: impl Fn(u32) -> bool,
+        is_due: impl Fn(u32, &Row) -> bool,
         mut trial: impl FnMut(&mut Subject) -> Result<Sample>,
     ) {
         if !self.wants_row(name) {
@@ -140,7 +172,7 @@ impl<'a> Stage<'a> {
             .map(|slot| slot.as_ref().map(|_| Vec::new()).map_err(String::clone))
             .collect();
         let mut round = 0;
-        while is_due(round) && results.iter().any(Result::is_ok) {
+        while is_due(round, &self.combine(name, &results)) && results.iter().any(Result::is_ok) {
             let mut turns: Vec<_> = self.subjects.iter_mut().zip(&mut results).collect();
             // Nobody always goes first.
             if round % 2 == 1 {
@@ -150,23 +182,29 @@ impl<'a> Stage<'a> {
             for (slot, result) in turns {
                 let (Ok(subject), Ok(samples)) = (slot, &mut *result) else { continue };
                 let (program, pid) = (subject.program, subject.server.pid());
-                eprintln!("  {name}, round {round}: {program:?} (pid {pid})");
-                match trial(subject).and_then(|sample| subject.add_footprint(sample)) {
+                if !self.is_survey || self.plan.seconds > 0 && round == 1 {
+                    eprintln!("  {name}, round {round}: {program:?} (pid {pid})");
+                }
+                match take_turn(subject, self.is_survey, round, &mut trial) {
                     Ok(sample) => samples.push(sample),
                     Err(error) => *result = Err(explain_with_log(&error, subject)),
                 }
             }
         }
+        let row = self.combine(name, &results);
+        let Section { rows, verdicts, ranking, .. } = &mut self.section;
+        let verdicts = if self.is_survey { ranking } else { verdicts };
+        verdicts.extend(targets.iter().map(|target| Verdict::on(&row, target, rows)));
+        rows.push(row);
+    }
+
+    /// Makes a row of each server's rounds.
+    fn combine(&self, name: &str, results: &[Result<Vec<Sample>, String>]) -> Row {
         let outcomes = (self.programs.iter().zip(results)).map(|(&program, rounds)| Outcome {
             program,
-            result: rounds.map(|samples| Sample::combine(&samples)),
+            result: rounds.as_deref().map(Sample::combine).map_err(String::clone),
         });
-        let (name, settings) = (name.to_owned(), self.settings.clone());
-        let row = Row { name, settings, outcomes: outcomes.collect() };
-        for target in targets {
-            self.judge(row.name.clone(), target.clone(), target.value(&row, &self.section.rows));
-        }
-        self.section.rows.push(row);
+        Row { name: name.to_owned(), settings: self.settings.clone(), outcomes: outcomes.collect() }
     }
 
     fn judge(&mut self, row: String, target: Target, value: Option<f64>) {
@@ -178,9 +216,29 @@ impl<'a> Stage<'a> {
         let rows = &self.section.rows;
         let chosen: Vec<_> = rows.iter().filter(|it| names.contains(&&*it.name)).collect();
         if chosen.len() == names.len() {
-            let product: Option<f64> = chosen.iter().map(|row| target.value(row, rows)).product();
-            let mean = product.map(|product| product.powf(1.0 / names.len() as f64));
+            let values: Option<Vec<_>> = chosen.iter().map(|row| target.value(row, rows)).collect();
+            let mean = values.map(|values| geometric_mean(&values));
             self.judge(format!("geometric mean of {}", names.len()), target, mean);
+        }
+    }
+
+    /// Holds the geometric mean of a survey's ratios against a target.
+    pub fn judge_ranked_mean(&mut self, target: Target) {
+        let values: Vec<_> = self.section.ranking.iter().filter_map(|it| it.value).collect();
+        if !values.is_empty() {
+            let mean = geometric_mean(&values);
+            self.judge(format!("geometric mean of {}", values.len()), target, Some(mean));
+        }
+    }
+
+    /// Sorts a survey's rows. The worst stands for them all in the summary.
+    fn rank(&mut self) {
+        let Section { ranking, verdicts, .. } = &mut self.section;
+        ranking.sort_by(|a, b| {
+            a.margin().total_cmp(&b.margin()).then(b.value.is_some().cmp(&a.value.is_some()))
+        });
+        if let Some(worst) = ranking.first() {
+            verdicts.push(Verdict { row: format!("worst: {}", worst.row), ..worst.clone() });
         }
     }
 
@@ -195,6 +253,28 @@ impl<'a> Stage<'a> {
             self.judge("every row".to_owned(), target, worst);
         }
     }
+}
+
+fn take_turn(
+    subject: &mut Subject,
+    is_survey: bool,
+    round: u32,
+    trial: impl FnOnce(&mut Subject) -> Result<Sample>,
+) -> Result<Sample> {
+    subject.server.resume()?;
+    if is_survey && round == 2 {
+        // What earlier rows left to the background may be why this one is in doubt.
+        subject.wait_until_idle(Duration::from_millis(15))?;
+    }
+    let sample = trial(subject).and_then(|sample| subject.add_footprint(sample));
+    if is_survey {
+        subject.server.pause()?;
+    }
+    sample
+}
+
+fn geometric_mean(values: &[f64]) -> f64 {
+    (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
 
 /// Prints an error at once, and returns it for the report.

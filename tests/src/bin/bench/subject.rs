@@ -31,11 +31,15 @@ pub struct Setup {
     pub fsync: Fsync,
 }
 
+/// Settings of one program, beyond those of its [`Setup`].
+pub type MoreSettings = Vec<(&'static str, String)>;
+
 impl Setup {
     /// The nearest that each server has to these settings. Redis holds all its data in memory.
-    fn start(self, program: Program) -> Result<Server> {
+    fn start(self, program: Program, more: &MoreSettings) -> Result<Server> {
         let (memory, fsync) = (self.memory_mb, self.fsync.name());
-        let start = |settings: &[(&str, &str)]| Server::start(program, settings);
+        let more: Vec<_> = more.iter().map(|(name, value)| (*name, value.as_str())).collect();
+        let start = |settings: &[(&str, &str)]| Server::start(program, &[settings, &more].concat());
         match program {
             Program::Thermocline => {
                 start(&[("maxmemory", &format!("{memory}mb")), ("appendfsync", fsync)])
@@ -60,6 +64,7 @@ pub struct Subject {
     pub program: Program,
     pub server: Server,
     setup: Setup,
+    more: MoreSettings,
     loads: u64,
     /// Survives restarts, which the kernel's figure does not.
     peak_rss: f64,
@@ -67,13 +72,28 @@ pub struct Subject {
 
 impl Subject {
     pub fn start(program: Program, setup: Setup) -> Result<Self> {
-        Ok(Self { program, server: setup.start(program)?, setup, loads: 0, peak_rss: 0.0 })
+        Self::start_with(program, setup, Vec::new())
+    }
+
+    pub fn start_with(program: Program, setup: Setup, more: MoreSettings) -> Result<Self> {
+        let server = setup.start(program, &more)?;
+        Ok(Self { program, server, setup, more, loads: 0, peak_rss: 0.0 })
+    }
+
+    pub fn has_setting(&self, name: &str) -> bool {
+        self.more.iter().any(|(known, _)| *known == name)
+    }
+
+    /// Makes the next reads go to the server's files. Redis has no such thing.
+    pub fn empty_caches(&self) -> Result<()> {
+        let is_ours = self.program == Program::Thermocline;
+        self.ask(if is_ours { "DEBUG EVICT" } else { "FLUSHBLOCKCACHE" }).map(drop)
     }
 
     /// Replaces a server that has had any load with one on an empty directory.
     pub fn renew(&mut self) -> Result<()> {
         if self.loads > 0 {
-            (self.server, self.peak_rss) = (self.setup.start(self.program)?, 0.0);
+            (self.server, self.peak_rss) = (self.setup.start(self.program, &self.more)?, 0.0);
         }
         Ok(())
     }
@@ -190,7 +210,7 @@ impl Subject {
 
         let growth = |field: fn(&Usage) -> Option<f64>| Some(field(&after)? - field(&before)?);
         let quotient = |part: Option<f64>, whole: Option<f64>| Some(part? / whole?);
-        // Fewer than five of the kernel's ticks say nothing.
+        // Less than this is mostly what the server does while idle.
         let cpu = |field| growth(field).filter(|&seconds| seconds > 0.045);
         let (server_cpu, client_cpu) =
             (cpu(|it| Some(it.server_cpu)), cpu(|it| Some(it.client_cpu)));
@@ -219,11 +239,17 @@ impl Subject {
 
     /// Waits for background work to end, so that it never runs in another server's turn.
     pub fn settle(&self) -> Result<()> {
+        self.wait_until_idle(Duration::from_millis(100))
+    }
+
+    /// Waits until the server has done next to nothing for a whole `period`.
+    pub fn wait_until_idle(&self, period: Duration) -> Result<()> {
         let started = Instant::now();
         while started.elapsed() < PATIENCE {
             let before = machine::cpu_seconds(self.server.pid())?;
-            thread::sleep(Duration::from_millis(100));
-            if machine::cpu_seconds(self.server.pid())? - before < 0.015 && !self.is_rewriting()? {
+            thread::sleep(period);
+            let busy = machine::cpu_seconds(self.server.pid())? - before;
+            if busy < 0.15 * period.as_secs_f64() && !self.is_rewriting()? {
                 return Ok(());
             }
         }

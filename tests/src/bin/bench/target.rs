@@ -58,6 +58,7 @@ impl Target {
     }
 }
 
+#[derive(Clone)]
 pub struct Verdict {
     pub row: String,
     pub target: Target,
@@ -65,6 +66,18 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    pub fn on(row: &Row, target: &Target, earlier: &[Row]) -> Self {
+        Self { row: row.name.clone(), target: target.clone(), value: target.value(row, earlier) }
+    }
+
+    /// How many times better than its bound the figure is. Infinite if it was not measured.
+    pub fn margin(&self) -> f64 {
+        self.value.map_or(f64::INFINITY, |value| match self.target.bound {
+            Bound::AtLeast(bound) => value / bound,
+            Bound::AtMost(bound) => bound / value,
+        })
+    }
+
     pub fn is_met(&self) -> Option<bool> {
         self.value.map(|value| match self.target.bound {
             Bound::AtLeast(bound) => value >= bound,

@@ -1,5 +1,8 @@
 //! Commands, encoded into buffers that are reused.
 
+/// A command's name and arguments.
+pub type Command = Vec<Vec<u8>>;
+
 pub trait Argument {
     fn write(&self, out: &mut Vec<u8>);
 
@@ -41,6 +44,9 @@ pub struct Request {
     count: u64,
     body: Vec<u8>,
     scratch: Vec<u8>,
+    /// The commands that have been ended, and how many they are.
+    frames: Vec<u8>,
+    commands: u64,
 }
 
 impl Request {
@@ -54,10 +60,23 @@ impl Request {
         self
     }
 
-    /// Moves the command's frame to `out`, and starts the next.
-    pub(super) fn finish(&mut self, out: &mut Vec<u8>) {
-        ("*", (self.count, "\r\n")).write(out);
-        out.append(&mut self.body);
-        self.count = 0;
+    /// Starts the next command, unless this one has no arguments yet.
+    pub fn end_command(&mut self) {
+        if self.count > 0 {
+            ("*", (self.count, "\r\n")).write(&mut self.frames);
+            self.frames.append(&mut self.body);
+            self.count = 0;
+            self.commands += 1;
+        }
+    }
+
+    pub(super) fn commands(&self) -> u64 {
+        self.commands
+    }
+
+    /// Swaps the ended commands into the empty `out`, and returns how many they are.
+    pub fn take(&mut self, out: &mut Vec<u8>) -> u64 {
+        std::mem::swap(&mut self.frames, out);
+        std::mem::take(&mut self.commands)
     }
 }

@@ -5,7 +5,7 @@ use thermocline_tests::Program::Thermocline;
 use super::{Outcome, Row, Section};
 use crate::plan::Plan;
 use crate::sample::{Metric, Sample, figure};
-use crate::target::{Base, Bound, Verdict};
+use crate::target::{Base, Bound, Target, Verdict};
 
 pub fn preamble(plan: &Plan, machine: &str) -> String {
     let size = plan.pick("Quick", "Full");
@@ -25,9 +25,12 @@ pub fn preamble(plan: &Plan, machine: &str) -> String {
     )
 }
 
-pub fn section(section: &Section) -> String {
+/// Of a ranking, it shows only the worst `ranks_max` rows.
+pub fn section(section: &Section, ranks_max: usize) -> String {
     let mut text = format!("## {}\n\n{}\n\n", section.name, section.description);
-    if !section.rows.is_empty() {
+    if !section.ranking.is_empty() {
+        text += &ranking(section, ranks_max);
+    } else if !section.rows.is_empty() {
         let mut metrics = Sample::metrics(section.outcomes().flat_map(|it| &it.result));
         metrics.remove(&Metric::MaxMemory);
         let metrics = Vec::from_iter(metrics);
@@ -36,6 +39,46 @@ pub fn section(section: &Section) -> String {
         text += &table(header.chain(metrics.iter().map(|it| it.name())).collect(), lines.collect());
     }
     text
+}
+
+/// A line per row, with Thermocline's figures and those that they are held against.
+fn ranking(section: &Section, ranks_max: usize) -> String {
+    let Section { ranking, rows, .. } = section;
+    let mut columns = vec![(Thermocline, Metric::Rate), (Thermocline, Metric::ServerCpu)];
+    match ranking[0].target.base {
+        Base::Peer(peer) => columns.extend([(peer, Metric::Rate), (peer, Metric::ServerCpu)]),
+        Base::Own(metric) => columns.push((Thermocline, metric)),
+        Base::Nothing | Base::Row(_) => {}
+    }
+    let titles = columns.iter().map(|&(program, metric)| match program {
+        Thermocline => metric.name().to_owned(),
+        peer => format!("{peer:?}'s {}", metric.name().trim_start_matches("server ")),
+    });
+    let titles: Vec<_> = titles.collect();
+    let mut header = vec!["row", "ratio", "target", "data"];
+    header.extend(titles.iter().map(String::as_str));
+
+    let mut lines = Vec::new();
+    for verdict in ranking.iter().take(ranks_max) {
+        let Some(row) = rows.iter().find(|row| row.name == verdict.row) else { continue };
+        let ratio = match verdict.value.map(times) {
+            Some(ratio) if verdict.is_met() == Some(false) => format!("**{ratio}**"),
+            ratio => ratio.unwrap_or_default(),
+        };
+        let mut line = vec![row.name.clone(), ratio, bound(&verdict.target), row.settings.clone()];
+        for &(program, metric) in &columns {
+            line.push(row.get(program, metric).map(|it| metric.format(it)).unwrap_or_default());
+        }
+        lines.push(line);
+    }
+    let count = |state| ranking.iter().filter(|verdict| verdict.is_met() == state).count();
+    let (met, missed, unknown) = (count(Some(true)), count(Some(false)), count(None));
+    format!(
+        "{missed} rows miss their target, {met} meet it, and {unknown} have no ratio. \
+         The worst {} follow.\n\n{}",
+        lines.len(),
+        table(header, lines)
+    )
 }
 
 /// A line per server, then one per peer with Thermocline's figures divided by that peer's.
@@ -88,24 +131,30 @@ pub fn summary(sections: &[Section]) -> String {
 fn verdict_line(scenario: &str, verdict: &Verdict) -> Vec<String> {
     let Verdict { row, target, value } = verdict;
     let metric = target.metric.name();
-    let show = |value| match target.base {
-        Base::Nothing => target.metric.format(value),
-        _ => times(value),
-    };
     let what = match &target.base {
         Base::Nothing => metric.to_owned(),
         Base::Peer(peer) => format!("{metric} ÷ {peer:?}'s"),
         Base::Own(other) => format!("{metric} ÷ {}", other.name()),
         Base::Row(other) => format!("{metric} ÷ that of {other}"),
     };
-    let bound = match target.bound {
-        Bound::AtLeast(bound) => format!("≥ {}", show(bound)),
-        Bound::AtMost(bound) => format!("≤ {}", show(bound)),
-    };
     let state =
         verdict.is_met().map_or("not measured", |met| if met { "met" } else { "**MISSED**" });
-    let value = value.map(show).unwrap_or_default();
-    vec![format!("{scenario}/{row}"), what, value, bound, state.to_owned()]
+    let value = value.map(|value| show(target, value)).unwrap_or_default();
+    vec![format!("{scenario}/{row}"), what, value, bound(target), state.to_owned()]
+}
+
+fn show(target: &Target, value: f64) -> String {
+    match target.base {
+        Base::Nothing => target.metric.format(value),
+        _ => times(value),
+    }
+}
+
+fn bound(target: &Target) -> String {
+    match target.bound {
+        Bound::AtLeast(bound) => format!("≥ {}", show(target, bound)),
+        Bound::AtMost(bound) => format!("≤ {}", show(target, bound)),
+    }
 }
 
 fn times(ratio: f64) -> String {

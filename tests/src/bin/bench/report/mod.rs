@@ -15,6 +15,8 @@ pub struct Section {
     pub description: String,
     pub rows: Vec<Row>,
     pub verdicts: Vec<Verdict>,
+    /// The verdicts on a survey's rows, worst first. They are too many for the summary.
+    pub ranking: Vec<Verdict>,
     /// Why the scenario stopped, if that was no server's fault.
     pub failure: Option<String>,
 }

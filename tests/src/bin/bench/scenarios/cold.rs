@@ -5,7 +5,7 @@ use thermocline_tests::Program::Kvrocks;
 
 use super::Scenario;
 use crate::data::{self, Job, Name, Text, counter, player};
-use crate::load::{Load, Request, Turn};
+use crate::load::{Load, Nulls, Request, Turn};
 use crate::machine::PageCache;
 use crate::stage::Stage;
 use crate::subject::{Fsync, Setup, Subject};
@@ -106,7 +106,8 @@ fn run(stage: &mut Stage) -> Result<()> {
     // Long enough for writes to pay for their checkpoints and flushes.
     let load = Load::PIPELINED.lasting(3 * plan.trial_time());
     for (name, data, work) in ROWS {
-        let load = load.accepting_null(name == "get-absent");
+        let load =
+            load.with_nulls(if name == "get-absent" { Nulls::Accepted } else { Nulls::Refused });
         let make = |request: &mut Request, turn: &mut Turn| {
             work(request, turn.below(count(data)), turn.below(1 << 32));
         };

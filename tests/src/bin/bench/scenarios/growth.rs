@@ -5,7 +5,7 @@ use thermocline_tests::Program::Kvrocks;
 
 use super::Scenario;
 use crate::data::{self, Text, user};
-use crate::load::{Argument, Load, Request, Turn};
+use crate::load::{Argument, Load, Nulls, Request, Turn};
 use crate::machine::{self, PageCache};
 use crate::random::Shuffle;
 use crate::sample::{Metric, Sample};
@@ -90,7 +90,7 @@ fn small_values(stage: &mut Stage) {
         });
         steps_done = steps;
         stage.prepare("filling the page cache", |it| PageCache::Warm.apply(it.server.dir()));
-        let load = Load::PIPELINED.lasting(3 * plan.trial_time()).accepting_null(true);
+        let load = Load::PIPELINED.lasting(3 * plan.trial_time()).with_nulls(Nulls::Accepted);
         stage.measure(&get_row, std::slice::from_ref(&rate), |subject| {
             subject.run(load, |request, turn| _ = request.arg("GET").arg(user(turn.below(names))))
         });

@@ -82,7 +82,8 @@ fn compare(
     stage.measure_once(name, &targets, |subject| import(subject, items));
 }
 
-fn import(subject: &mut Subject, items: f64) -> Result<Sample> {
+/// Replaces the server's data with that of its last SAVE, which must be the same.
+pub fn import(subject: &mut Subject, items: f64) -> Result<Sample> {
     let (digest, dump) = (subject.ask("DEBUG DIGEST")?, subject.server.dir().join("dump.rdb"));
     subject.server.stop()?;
     fs::remove_dir_all(subject.server.dir().join("thermocline"))?;

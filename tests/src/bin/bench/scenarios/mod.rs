@@ -13,10 +13,10 @@ mod import;
 mod ingest;
 mod isolation;
 mod maxdisk;
-mod modules;
 mod profiles;
 mod replication;
 mod stock;
+mod wide;
 mod zipf;
 
 use anyhow::Result;
@@ -52,10 +52,16 @@ pub const SCENARIOS: &[Scenario] = &[
     board::RANK,
     board::HUGE,
     collections::SCENARIO,
-    modules::SCENARIO,
     churn::SCENARIO,
     maxdisk::SCENARIO,
     replication::SCENARIO,
+    wide::HOT,
+    wide::MODULES,
+    wide::COLD,
+    wide::WAYS,
+    wide::GROWTH,
+    wide::WORKERS,
+    wide::CEILING,
 ];
 
 /// A quick run stays under ten minutes by leaving these out, unless they are asked for by name.
@@ -66,8 +72,14 @@ pub const NOT_QUICK: &[&str] = &[
     growth::SCENARIO.name,
     import::SCENARIO.name,
     collections::SCENARIO.name,
-    modules::SCENARIO.name,
     maxdisk::SCENARIO.name,
+    wide::HOT.name,
+    wide::MODULES.name,
+    wide::COLD.name,
+    wide::WAYS.name,
+    wide::GROWTH.name,
+    wide::WORKERS.name,
+    wide::CEILING.name,
 ];
 
 const BOTH_PEERS: &[Program] = &[Redis, Kvrocks];

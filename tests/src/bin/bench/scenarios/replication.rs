@@ -90,7 +90,7 @@ fn measure_copy(stage: &mut Stage, setup: Setup, keys: u64) {
 }
 
 /// Returns once `replica` has its copy.
-fn attach(primary: &Subject, replica: Subject) -> Result<Subject> {
+pub fn attach(primary: &Subject, replica: Subject) -> Result<Subject> {
     primary.ask("CONFIG SET repl-diskless-sync-delay 0")?;
     replica.ask(&format!("REPLICAOF 127.0.0.1 {}", primary.server.port()))?;
     let (mut client, started) = (replica.client()?, Instant::now());
