@@ -12,7 +12,12 @@ use crate::base::disk_key::join_value;
 use crate::base::error::Failure;
 use crate::base::row::{Id, PendingWork, RowKey, Table, Value};
 
+/// The most that a row takes in a batch beside its key and value, with a long key's digest.
+pub(crate) const BATCH_ROW_OVERHEAD: usize = 48;
+
 impl ColdTier {
+    /// A batch that outgrows `capacity` is copied, and so takes twice its memory. Capacity that
+    /// stays unused takes none.
     pub fn batch(&self, capacity: usize) -> Batch<'_> {
         let families = Table::ALL.map(|table| self.family(table));
         Batch {

@@ -37,7 +37,7 @@ use rocksdb::{
 };
 use thermocline_proto::schema;
 
-pub(crate) use self::batch::{Batch, mark_dead};
+pub(crate) use self::batch::{BATCH_ROW_OVERHEAD, Batch, mark_dead};
 use self::dictionaries::StoredDictionaries;
 pub(crate) use self::reads::NEIGHBOURS_MIN;
 pub(crate) use self::snapshot::ColdSnapshot;

@@ -61,12 +61,15 @@ impl ColdTier {
     /// Gives a running flush a moment to bring the memtables down to `bytes`.
     pub fn await_flush(&self, bytes: usize) {
         let start = Instant::now();
-        while self.memtable_bytes() > bytes
-            && self.highest(properties::NUM_IMMUTABLE_MEM_TABLE) > 0
-            && start.elapsed() < PAUSE_MAX / 2
+        while self.memtable_bytes() > bytes && self.is_flushing() && start.elapsed() < PAUSE_MAX / 2
         {
             std::thread::sleep(POLL / 5);
         }
+    }
+
+    /// Whether some memtables are on their way to the disk, and will then be freed.
+    pub fn is_flushing(&self) -> bool {
+        self.highest(properties::NUM_IMMUTABLE_MEM_TABLE) > 0 && !self.is_out_of_space()
     }
 
     fn headroom(&self) -> f64 {

@@ -5,13 +5,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use prost::Message;
 use thermocline_proto::schema;
 
 use crate::base::error::Failure;
 use crate::base::row::Table;
 use crate::base::units::clock;
-use crate::cold::ColdTier;
 use crate::cold::usage::{RecentUses, usage_row};
+use crate::cold::{BATCH_ROW_OVERHEAD, ColdTier};
 use crate::compression::Compressor;
 use crate::engine::lock::Locked;
 use crate::engine::state::State;
@@ -58,14 +59,20 @@ impl Checkpoint {
         Ok(())
     }
 
+    fn batch_size_max(&self) -> usize {
+        let bytes: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len()).sum();
+        // Each row may delete a record of uses.
+        let rows = 2 * self.rows.len() + self.uses.as_ref().map_or(0, RecentUses::len) + 1;
+        bytes + rows * BATCH_ROW_OVERHEAD + self.catalog.encoded_len()
+    }
+
     fn write(&mut self, cold: &ColdTier, compressor: &mut Compressor) -> Result<(), Failure> {
         let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
         // The leading bytes decide nearly every comparison without a visit to the row.
         let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
         rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
-        let size: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len() + 8).sum();
         cold.learn_from(rows.iter().map(|(_, key, row)| (key.table(), &*row.value)))?;
-        let mut batch = cold.batch(size + 4096);
+        let mut batch = cold.batch(self.batch_size_max());
         for (_, key, row) in rows {
             batch.put(key, compressor.stored_form(key.table(), &row.value));
             let old_len = (row.on_disk != OnDisk::Unknown).then_some(row.disk_len as usize);
@@ -99,8 +106,8 @@ pub(super) struct Checkpoints {
     running: Mutex<()>,
     /// Kept from one checkpoint to the next, since it is costly to set up.
     compressor: Mutex<Option<Compressor>>,
-    /// See [`Store::announce_checkpoints`].
-    listener: OnceLock<Box<dyn Fn(usize) + Send + Sync>>,
+    /// See [`Store::watch_memory`].
+    pub(super) shrink_process: OnceLock<Box<dyn Fn(usize) -> usize + Send + Sync>>,
 }
 
 /// The sole right to take checkpoints. While it is held, no other thread's checkpoint changes the
@@ -118,12 +125,6 @@ impl Store {
 
     pub(crate) fn hold_checkpoints(&self) -> CheckpointGuard<'_> {
         CheckpointGuard { store: self, _running: self.checkpoints.running.lock() }
-    }
-
-    /// Has `listener` called, off the lock, before each checkpoint copies its rows. It is told how
-    /// large the process may be if the copies are to fit. Only the first listener counts.
-    pub fn announce_checkpoints(&self, listener: impl Fn(usize) + Send + Sync + 'static) {
-        self.checkpoints.listener.get_or_init(|| Box::new(listener));
     }
 
     /// Pauses if the cold tier has failed for lack of space. RocksDB resumes by itself once there is
@@ -150,9 +151,7 @@ impl CheckpointGuard<'_> {
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
             return;
         }
-        // The rows are copied twice: into the batch, and from there into the memtables.
-        let size_max =
-            locked.options().memory.saturating_sub(2 * locked.state.hot().dirty_copy_bytes());
+        let copy_bytes = locked.state.hot().dirty_copy_bytes();
         let mut checkpoint = locked.state.freeze(store.seed, next);
         locked.wake_blocked();
         drop(locked);
@@ -164,15 +163,16 @@ impl CheckpointGuard<'_> {
         // Recovery can rebuild the backlog only from the checkpoint on, so the earlier part is
         // written now.
         store.replication.write();
-        if let Some(listener) = store.checkpoints.listener.get() {
-            listener(size_max);
-        }
+        // The rows are copied twice: into the batch, and from there into the memtables.
+        store.make_way_for(2 * copy_bytes);
         let mut compressor = store.checkpoints.compressor.lock();
         let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
         while let Err(failure) = checkpoint.write(&store.cold, compressor) {
             store.wait_out_full_disk(failure);
         }
 
+        // Thawing copies them once more, before any frozen row is freed.
+        store.make_way_for(copy_bytes);
         let len = checkpoint.rows.len();
         let mut locked = store.lock();
         locked.state.advance_epoch();

@@ -33,12 +33,11 @@ pub async fn let_catch_up(server: &Server) {
     }
 }
 
-/// Arranges to return free pages to the OS before a checkpoint that would not fit otherwise. A
-/// checkpoint allocates between two ticks of the governor, in one block that cannot reuse free
-/// pages.
+/// Lets the store free memory before a checkpoint or a spill that would not fit otherwise. Those
+/// allocate between two ticks of the governor, in blocks too large to reuse free pages.
 pub fn make_way_for_checkpoints(store: &Store) -> std::io::Result<()> {
     let resident_size = ResidentSize::open()?;
-    store.announce_checkpoints(move |size_max| _ = shrink_towards(&resident_size, size_max));
+    store.watch_memory(move |size_max| shrink_towards(&resident_size, size_max));
     Ok(())
 }
 

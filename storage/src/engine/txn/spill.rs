@@ -19,7 +19,7 @@ use super::scan::Page;
 use crate::base::error::Failure;
 use crate::base::row::{Id, PendingWork, RowKey, U48_LEN, Value};
 use crate::base::units::KB;
-use crate::cold::{ColdSnapshot, ColdTier};
+use crate::cold::{BATCH_ROW_OVERHEAD, ColdSnapshot, ColdTier};
 
 /// The longest key that the cold tier would store in order, after the collection's id and a table.
 const KEY_LEN_MAX: usize = 256 - U48_LEN - 1;
@@ -61,7 +61,8 @@ impl Spill {
 
     /// Adds rows, in place of any earlier values.
     pub fn write(self, cold: &ColdTier, rows: BTreeMap<RowKey, Value>) -> Result<(), Failure> {
-        let mut batch = cold.batch(0);
+        let bytes: usize = rows.iter().map(|(row, value)| row.len() + value.len()).sum();
+        let mut batch = cold.batch(bytes + rows.len() * (KEY_LEN_MAX + BATCH_ROW_OVERHEAD));
         let mut stored = Vec::new();
         for (row, value) in rows {
             let (place, is_shortened) = self.place_of(&row);

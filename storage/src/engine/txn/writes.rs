@@ -88,6 +88,7 @@ pub(super) fn begin_construction(store: &Store) -> Result<Id, Failure> {
 pub(super) fn make_room(store: &Store, bytes: usize) -> Result<(), Failure> {
     store.check_space(bytes as u64)?;
     store.cold.pace();
+    store.make_way_for(2 * bytes);
     Ok(())
 }
 
