@@ -85,6 +85,8 @@ impl Space {
 pub struct Disk {
     /// The table files.
     pub data: u64,
+    /// The part of `data` that is garbage in blob files.
+    pub(crate) blob_garbage: u64,
     /// What the volume has left.
     pub free: u64,
     /// The directory's size plus the volume's free space.

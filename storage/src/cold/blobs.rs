@@ -106,6 +106,10 @@ impl ColdTier {
         Table::ALL.map(|table| self.blobs(table).bytes).iter().sum()
     }
 
+    pub fn blob_garbage(&self) -> u64 {
+        Table::ALL.map(|table| self.blobs(table).garbage).iter().sum()
+    }
+
     /// Has a table's blobs collected in the background, if more than the share `most` of the table
     /// is their garbage.
     pub fn collect_blobs(&self, table: Table, most: f64) {

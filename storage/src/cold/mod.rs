@@ -110,7 +110,8 @@ impl ColdTier {
         // One thread writes at a time, and sorted batches insert faster when it is alone.
         options.set_allow_concurrent_memtable_write(false);
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
-        options.set_max_background_jobs(cores.clamp(2, 8) as i32);
+        // One job flushes. Of two that compact, the second runs only while the first is behind.
+        options.set_max_background_jobs(cores.clamp(3, 8) as i32);
         options.set_max_open_files(open_tables_max() as i32);
         options.set_bytes_per_sync(MB as u64);
         options.set_max_manifest_file_size(MANIFEST_BYTES_MAX);
@@ -403,6 +404,11 @@ fn families(options: &rocksdb::Options) -> impl Iterator<Item = ColumnFamilyDesc
         // Only these tables have many point reads. A memtable's filter takes memory even while it is empty.
         if !Table::ALL.get(number).is_some_and(|table| table.is_cached()) {
             options.set_memtable_prefix_bloom_ratio(0.0);
+        }
+        // A file that is half tombstones is compacted without waiting for more writes. In a full
+        // cache, that would be every file of uses.
+        if number != Table::Uses as usize {
+            options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
         }
         ColumnFamilyDescriptor::new(name, options)
     })

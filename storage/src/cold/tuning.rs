@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, MergeOperands, ReadOptions};
 
-use super::ColdTier;
 use super::blobs::Collecting;
 use super::pacing::{DEBT_MAX, flushes_max};
+use super::{ColdTier, LAST_LEVEL};
 use crate::base::budget::Budget;
 use crate::base::error::Failure;
 use crate::base::row::Table;
@@ -45,12 +45,24 @@ const TIERED_FROM_MEMTABLES: u64 = 8;
 /// The files in a tiered table's level 0 at which they are compacted into the level below.
 const TIERED_FILES_DUE: u64 = 12;
 
+/// The ratios of raw to stored bytes at which compressing is wasted. RocksDB reports a lower one for
+/// files that it has not looked at yet.
+const INCOMPRESSIBLE: RangeInclusive<f64> = 0.9..=1.05;
+
 /// How large all the data is.
 #[derive(Clone, Copy, Default)]
 struct Size {
     /// The bytes of the table files.
     bytes: u64,
     rows: u64,
+}
+
+/// What the options of one table follow.
+#[derive(Clone, Copy, Default)]
+struct Shape {
+    bytes: u64,
+    /// LZ4 has gained next to nothing in the last level.
+    is_incompressible: bool,
 }
 
 /// A table's options as they were last set.
@@ -117,7 +129,7 @@ impl ColdTier {
         self.set_pace(budget);
         self.fit_block_cache(budget, size);
         for (table, tuning) in Table::ALL.into_iter().zip(&mut *self.tunings.lock()) {
-            let mut options = table_options(table, self.table_bytes(table), budget, size);
+            let mut options = table_options(table, self.shape(table), budget, size);
             if table.is_cached() {
                 options += "; ";
                 options += &tuning.collecting.options(self.blobs(table), budget);
@@ -136,10 +148,18 @@ impl ColdTier {
         let mut options = family_options(&self.block_cache.lock(), budget)?;
         Ok(options.get_options_from_string(table_options(
             Table::Keys,
-            0,
+            Shape::default(),
             budget,
             self.size(rows),
         ))?)
+    }
+
+    fn shape(&self, table: Table) -> Shape {
+        let name = format!("rocksdb.compression-ratio-at-level{LAST_LEVEL}");
+        let ratio = self.db.property_value_cf(self.family(table), name.as_str()).ok().flatten();
+        let ratio = ratio.and_then(|text| text.parse::<f64>().ok());
+        let is_incompressible = ratio.is_some_and(|ratio| INCOMPRESSIBLE.contains(&ratio));
+        Shape { bytes: self.table_bytes(table), is_incompressible }
     }
 
     fn size(&self, more_rows: u64) -> Size {
@@ -194,8 +214,6 @@ pub(super) fn family_options(
     options.set_max_write_buffer_number(3);
     options.set_compaction_readahead_size(256 * KB);
     options.set_writable_file_max_buffer_size(256 * KB as u64);
-    // A file that is half tombstones is compacted without waiting for more writes.
-    options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
     options.set_merge_operator_associative(
         "usage",
         |_: &[u8], old: Option<&[u8]>, new: &MergeOperands| {
@@ -209,16 +227,17 @@ pub(super) fn family_options(
     )?;
     Ok(options.get_options_from_string(table_options(
         Table::PendingWork,
-        0,
+        Shape::default(),
         budget,
         Size::default(),
     ))?)
 }
 
-/// The options of a table of `bytes` that follow the budget and the size of the data. A compaction
+/// The options of a table that follow the budget and the size of the data. A compaction
 /// needs room for its output before it frees its input, so on a small disk they keep each within the
 /// reserve. A space follows each semicolon that is not within an option.
-fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String {
+fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> String {
+    let Shape { bytes, is_incompressible } = shape;
     let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
     let file = file_bytes(budget, size.bytes);
     let compaction = (25 * file).min(5 * unit);
@@ -229,6 +248,9 @@ fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String
     let (first_level, files_due) = if is_tiered(table, budget, bytes) {
         let whole = (bytes + bytes / 2).next_power_of_two();
         (whole.min(192 * memtable).min(8 * unit), TIERED_FILES_DUE)
+    } else if budget.is_full_cache() && table == Table::Uses {
+        // Its flushes are tiny, and would rewrite the whole table unless it had levels to match.
+        ((bytes / 16).next_power_of_two().max(64 * KB as u64).min(4 * unit), 7)
     } else if budget.is_full_cache() {
         ((8 * memtable).max(64 * MB as u64).min(4 * unit), 5)
     } else {
@@ -240,7 +262,11 @@ fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String
     let multiplier = if budget.is_full_cache() { 6 } else { 10 };
     // Level 0 and the first level are soon rewritten, so they are usually not compressed. But near
     // the disk limit their raw size would cause needless refusals or evictions.
-    let upper = if budget.is_disk_tight { "kLZ4Compression" } else { "kNoCompression" };
+    let compression = |is_on| if is_on { "kLZ4Compression" } else { "kNoCompression" };
+    // A full cache is rewritten all the time, so only its last level keeps trying in vain.
+    let is_futile = budget.is_full_cache() && is_incompressible;
+    let upper = compression(budget.is_disk_tight && !is_futile);
+    let middle = compression(!is_futile);
     // A block is kept compressed only if it shrinks to this many bytes in 1,024. Most rows of keys
     // are tiny or compressed already, and a small gain is not worth slowing every read.
     let shrunk = if table == Table::Keys && !budget.is_disk_tight { 720 } else { 896 };
@@ -248,7 +274,7 @@ fn table_options(table: Table, bytes: u64, budget: Budget, size: Size) -> String
     let index = if lookups.has_whole_indexes { "kBinarySearch" } else { "kTwoLevelIndexSearch" };
     let Lookups { filter_bits, has_whole_filters, .. } = lookups;
     format!(
-        "compression_per_level={upper}:{upper}:kLZ4Compression; \
+        "compression_per_level={upper}:{upper}:{middle}; \
          compression_opts={{max_compressed_bytes_per_kb={shrunk}}}; \
          write_buffer_size={memtable}; max_bytes_for_level_base={first_level}; \
          max_bytes_for_level_multiplier={multiplier}; \

@@ -83,6 +83,7 @@ impl Store {
             // Writers must not resume before RocksDB has, or their checkpoint would stop them again.
             self.cold.probe_space();
         }
+        disk.blob_garbage = self.cold.blob_garbage();
         disk.is_exhausted = self.cold.is_out_of_space();
         self.replication.fit_within(disk.volume);
 

@@ -2,13 +2,13 @@
 //!
 //! A deletion frees nothing until it is compacted. So a cursor, the *hand*, cycles through the keys
 //! in their order on disk. In each stretch of keys the evictor deletes those among the coldest
-//! quarter of all keys, compacts just that stretch, and measures the disk again. Keys lie in the
-//! order of their hashes, so a few samples tell where the coldest quarter ends.
+//! quarter of all keys, and has just that stretch compacted while it goes on to the next. Keys lie in
+//! the order of their hashes, so a few samples tell where the coldest quarter ends.
 
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::Duration;
+use std::thread::JoinHandle;
 
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
@@ -32,7 +32,8 @@ use crate::types::value;
 /// More go if the data is further than that above its limit.
 const EVICTED_ONE_IN: u64 = 4;
 
-const BLOB_POLL: Duration = Duration::from_millis(20);
+/// Takes its place while writers are slowed, since then speed matters more than the best choice.
+const EVICTED_ONE_IN_WHEN_BEHIND: u64 = 3;
 
 const SAMPLE_SPOTS: usize = 64;
 const KEYS_PER_SPOT: usize = 32;
@@ -49,6 +50,14 @@ pub struct Evictor {
     hand: RowKey,
     /// How often the hand has reached the last key since it last evicted one.
     idle_rounds: u32,
+    compaction: Option<Compaction>,
+}
+
+/// The compaction of the latest stretch, on a thread of its own.
+struct Compaction {
+    thread: JoinHandle<()>,
+    /// About the bytes that it will have freed.
+    freed: u64,
 }
 
 /// Keys that follow each other on disk.
@@ -63,19 +72,19 @@ struct Page {
     resume: Option<RowKey>,
 }
 
-/// The bytes to free.
-fn excess(state: &State) -> u64 {
-    match state.disk().data.saturating_sub(state.disk().eviction_start()) {
-        excess if excess > 0 && state.disk().is_evictable() => {
-            excess.max(state.disk().data_max() / 32)
-        }
-        _ => 0,
-    }
+/// The bytes to free, given that `pending` will be freed without further evictions.
+///
+/// A store that has become a cache is giving up its blob files, so their garbage is as good as freed.
+fn excess(state: &State, pending: u64) -> u64 {
+    let disk = state.disk();
+    let excess = disk.data.saturating_sub(disk.eviction_start() + disk.blob_garbage + pending);
+    if excess > 0 && disk.is_evictable() { excess.max(disk.data_max() / 32) } else { 0 }
 }
 
 impl Evictor {
     pub(crate) fn new(store: Arc<Store>, sweeper: Arc<Sweeper>) -> Self {
-        let evictor = Self { store, sweeper, hand: Table::Keys.prefix(), idle_rounds: 0 };
+        let evictor =
+            Self { store, sweeper, hand: Table::Keys.prefix(), idle_rounds: 0, compaction: None };
         evictor.set_can_evict(true);
         evictor
     }
@@ -88,7 +97,7 @@ impl Evictor {
     ) -> Result<(), Failure> {
         let state = self.store.state();
         let policy = state.options().eviction;
-        let is_due = excess(&state) > 0;
+        let is_due = excess(&state, 0) > 0;
         let has_victims = policy.is_some_and(|policy| !weights(&state, policy).is_empty());
         drop(state);
         let outcome = match policy {
@@ -114,15 +123,13 @@ impl Evictor {
         policy: Eviction,
         committed: &mut impl FnMut(&mut Locked<'_>) -> bool,
     ) -> Result<(), Failure> {
-        // Evicting frees nothing in blob files. A store that has become a cache is giving them up.
-        if self.store.cold.blob_bytes() > 0 {
-            std::thread::sleep(BLOB_POLL);
-            return self.store.measure_disk();
-        }
+        // This comes before the disk is measured, so what a compaction frees is never missed.
+        self.compaction.take_if(|it| it.thread.is_finished());
+        let pending = self.compaction.as_ref().map_or(0, |it| it.freed);
         self.collect_garbage()?;
-        let mut owed = excess(&self.store.state());
+        let mut owed = excess(&self.store.state(), pending);
         if owed == 0 {
-            return Ok(());
+            return self.await_compaction();
         }
         let owed_at_first = owed;
         let threshold = self.sample_threshold(policy, owed)?;
@@ -139,14 +146,27 @@ impl Evictor {
         }
         self.idle_rounds =
             if has_evicted { 0 } else { self.idle_rounds + u32::from(from.is_none()) };
-        if has_evicted {
-            self.store.checkpoint_now();
-            self.store.cold.flush()?;
-            self.store.outlast_readers();
-            self.store.cold.compact_stretch(&start, from.as_ref());
-            self.store.cold.note_reclaimed(Table::Keys, owed_at_first - owed);
+        self.hand = from.clone().unwrap_or(keys);
+        if !has_evicted {
+            return self.await_compaction();
         }
-        self.hand = from.unwrap_or(keys);
+        self.store.checkpoint_now();
+        self.store.cold.flush()?;
+        self.store.outlast_readers();
+        self.await_compaction()?;
+        let (cold, freed) = (self.store.cold.clone(), owed_at_first - owed);
+        cold.note_reclaimed(Table::Keys, freed);
+        let compact = move || cold.compact_stretch(&start, from.as_ref());
+        let thread = std::thread::Builder::new().name("evictor".into()).spawn(compact);
+        self.compaction = Some(Compaction { thread: thread.map_err(Failure::new)?, freed });
+        Ok(())
+    }
+
+    fn await_compaction(&mut self) -> Result<(), Failure> {
+        if let Some(compaction) = self.compaction.take() {
+            // A panic has ended the process already.
+            let _ = compaction.thread.join();
+        }
         self.store.measure_disk()
     }
 
@@ -182,8 +202,11 @@ impl Evictor {
             }
         }
         ranks.sort_unstable_by(f64::total_cmp);
-        let data = self.store.disk().data.max(1);
-        let evicted = ranks.len() as u64 * owed.max(data / EVICTED_ONE_IN) / data;
+        let disk = self.store.disk();
+        let one_in =
+            if disk.data > disk.data_max() { EVICTED_ONE_IN_WHEN_BEHIND } else { EVICTED_ONE_IN };
+        let data = disk.data.saturating_sub(disk.blob_garbage).max(1);
+        let evicted = ranks.len() as u64 * owed.max(data / one_in) / data;
         Ok(ranks.get(evicted as usize).copied().unwrap_or(f64::INFINITY))
     }
 
@@ -253,7 +276,7 @@ impl Evictor {
             }
             txn.prefetch(keys.iter().cloned())?;
             let is_due =
-                |state: &State| state.options().eviction == Some(policy) && excess(state) > 0;
+                |state: &State| state.options().eviction == Some(policy) && excess(state, 0) > 0;
             let mut left = if txn.observe(is_due) && !self.store.is_paused() { *owed } else { 0 };
             let mut keys = keys.iter();
             while left > 0
