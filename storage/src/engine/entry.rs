@@ -82,8 +82,19 @@ impl View<'_> {
     /// Opens for reading the key that is named by `pattern`'s prefix, `middle` and its suffix. The
     /// pattern must have been passed to [`View::lock_matching`]. Unlike [`View::open`], this keeps
     /// nothing in memory for the key.
-    pub fn peek(&mut self, pattern: KeyPattern<'_>, middle: &[u8]) -> Result<Entry> {
+    ///
+    /// `replaced` is a key as it was before the command began to write it, and is found as such.
+    pub fn peek(
+        &mut self,
+        pattern: KeyPattern<'_>,
+        middle: &[u8],
+        replaced: Option<&Entry>,
+    ) -> Result<Entry> {
         let row = self.key_row(self.db(), &[pattern.prefix, middle, pattern.suffix].concat());
+        if let Some(entry) = replaced.filter(|entry| entry.row == row) {
+            self.note_lookup(entry.db, entry)?;
+            return Ok(entry.clone());
+        }
         if !self.locks_keys() {
             self.admit(&row, Intent::Read)?;
         }

@@ -72,7 +72,9 @@ mod tests {
         store.write(|txn| set(txn, b"w:1:n"));
         let holder = |txn: &mut Txn<'_>| {
             txn.lock_matching(WEIGHTS)?;
-            assert!(txn.peek(WEIGHTS, b"1")?.exists() && !txn.peek(WEIGHTS, b"2")?.exists());
+            assert!(
+                txn.peek(WEIGHTS, b"1", None)?.exists() && !txn.peek(WEIGHTS, b"2", None)?.exists()
+            );
             assert!(store.write(|txn| Ok(txn.open(b"w:1:n")?.exists())));
             store.write(|txn| set(txn, b"w:1:other"));
             detached(&|txn| txn.lock_matching(WEIGHTS))?;

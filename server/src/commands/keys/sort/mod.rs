@@ -132,10 +132,7 @@ impl<'a> Sort<'a> {
             Pattern::Nothing => return Ok(view.spend(1).map(|()| None)?),
             Pattern::Key(keys, field) => (keys, field),
         };
-        let mut entry = view.peek(keys, element)?;
-        if let Some(old) = self.old_target.as_ref().filter(|old| old.name() == entry.name()) {
-            entry = old.clone();
-        }
+        let entry = view.peek(keys, element, self.old_target.as_ref())?;
         Ok(match (entry.kind(), field) {
             (Some(Kind::String), None) => Some(Found::String(StringValue::of(entry)?)),
             (Some(Kind::Hash), Some(field)) => Hash::of(entry)?.get(view, field)?.map(Found::Field),
