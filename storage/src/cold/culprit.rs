@@ -26,7 +26,7 @@ use super::files::{is_blob, is_table};
 use crate::base::error::Failure;
 
 /// A command waits no longer than this to learn a file's name. `thermocline check` reads them all.
-const BLOB_SEARCH_MAX: Duration = Duration::from_secs(1);
+pub(super) const BLOB_SEARCH_MAX: Duration = Duration::from_secs(1);
 
 /// Caches the latest error that was searched for and its file, since many commands may meet it.
 static LATEST: Mutex<Option<(String, Option<PathBuf>)>> = Mutex::new(None);
@@ -46,7 +46,7 @@ pub(super) fn find(folder: &Path, text: &str) -> Option<PathBuf> {
 
 /// The oldest damaged blob file in `folder` that can be found within `patience`. A newer one may
 /// only be unfinished.
-pub(super) fn find_blob_file(folder: &Path, patience: Duration) -> Option<PathBuf> {
+fn find_blob_file(folder: &Path, patience: Duration) -> Option<PathBuf> {
     let start = Instant::now();
     let mut files = Vec::from_iter(fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path()));
     files.sort_unstable();
@@ -104,8 +104,9 @@ impl ColdTier {
         let mut latest = LATEST.lock();
         latest.take_if(|(known, _)| known != text);
         let folder = self.db.path();
+        // Damage to tables and to blobs has one status code, so only the words tell them apart.
         let search = || match text.to_ascii_lowercase().contains("blob") {
-            true => find_blob_file(folder, BLOB_SEARCH_MAX),
+            true => find_blob_file(folder, self.blob_search_max),
             false => find(folder, text),
         };
         let (_, file) = latest.get_or_insert_with(|| (text.into(), search()));

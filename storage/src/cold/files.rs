@@ -137,7 +137,8 @@ impl ColdTier {
     /// Opens a folder of links to another tier's table files. Compactions would copy those files,
     /// so they are off for all but the small table of pending work.
     pub fn open_shadow(path: &Path, budget: Budget) -> Result<Self, Failure> {
-        let tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
+        let mut tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
+        tier.blob_search_max = Duration::MAX;
         let compacts = [("disable_auto_compactions", "false")];
         tier.db.set_options_cf(tier.family(Table::PendingWork), &compacts)?;
         Ok(tier)
@@ -149,7 +150,7 @@ impl ColdTier {
         durable_level(&self.db).map(|level| self.flushed.raise(level))
     }
 
-    /// Reads every table file and blob file, and verifies their checksums.
+    /// Reads every table file, and verifies its checksums. A blob is verified as its row is read.
     pub fn verify_files(&self) -> Result<(), Failure> {
         let mut error = std::ptr::null_mut();
         // SAFETY: the database is open.
@@ -157,22 +158,6 @@ impl ColdTier {
             rocksdb_verify_checksum(self.db.as_raw_ptr().cast(), &raw mut error);
             take_error(error)
         };
-        if let Some(error) = error {
-            return Err(self.explain(error));
-        }
-        // RocksDB verifies a blob only as its row is read. Reading the files themselves would also
-        // find those that a crash has torn, and that nothing refers to.
-        for table in Table::ALL.into_iter().filter(|table| self.blobs(*table).live_bytes() > 0) {
-            let mut rows = self.db.raw_iterator_cf(self.family(table));
-            rows.seek_to_first();
-            while rows.valid() {
-                rows.next();
-            }
-            if let Err(error) = rows.status() {
-                let file = culprit::find_blob_file(self.db.path(), Duration::MAX);
-                return Err(Failure::at(file.as_deref().unwrap_or(self.db.path()))(error));
-            }
-        }
-        Ok(())
+        error.map_or(Ok(()), |error| Err(self.explain(error)))
     }
 }

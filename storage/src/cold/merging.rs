@@ -9,15 +9,15 @@ use std::ptr::{null, null_mut};
 
 use rocksdb::{AsColumnFamilyRef, AsRawPtr, properties};
 
+use super::ColdTier;
 use super::files::take_error;
 use super::tuning::is_tiered;
-use super::{ColdTier, FAMILY_NAMES};
 use crate::base::budget::Budget;
 use crate::base::error::Failure;
 use crate::base::row::Table;
 
 /// The files that become one.
-pub(super) const MERGED_FILES: usize = 6;
+const MERGED_FILES: usize = 6;
 
 // The `rocksdb` crate has no wrapper for `rocksdb_compact_files_cf`.
 unsafe extern "C" {
@@ -46,8 +46,8 @@ impl ColdTier {
             return Ok(false);
         }
         // RocksDB lists level 0 from its newest file to its oldest.
-        let mut files = self.db.live_files()?;
-        files.retain(|it| it.level == 0 && it.column_family_name == FAMILY_NAMES[table as usize]);
+        let mut files = self.files_of(table);
+        files.retain(|file| file.level == 0);
         let Some(newest) = files.get(..MERGED_FILES) else { return Ok(false) };
         let bytes: usize = newest.iter().map(|file| file.size).sum();
         let are_alike = newest.iter().all(|file| file.size <= bytes / 3);
@@ -91,9 +91,10 @@ impl ColdTier {
     }
 }
 
+/// Goes by the status code, with which the C interface starts its message. The only argument that
+/// can be invalid is a file that has moved or gone.
 fn is_conflict(error: &str) -> bool {
-    let signs = ["Operation aborted", "does not exist in column family", "to up level"];
-    signs.iter().any(|sign| error.contains(sign))
+    error.starts_with("Operation aborted") || error.starts_with("Invalid argument")
 }
 
 #[cfg(test)]
@@ -130,5 +131,10 @@ mod tests {
         assert!(cold.property(Table::Keys, properties::num_files_at_level(0)) <= 2);
         let rounds = [0, 90, 98, 99].map(|number| cold.get(&row(number)).unwrap()[1]);
         assert_eq!(rounds, [12, 9, 1, 0]);
+
+        let name = CString::new(cold.files_of(Table::Keys)[0].name.as_str()).unwrap();
+        cold.compact_table(Table::Keys);
+        let error = cold.compact_within_level_0(Table::Keys, &[name]).unwrap();
+        assert!(is_conflict(&error), "{error}");
     }
 }

@@ -86,6 +86,8 @@ pub(crate) struct ColdTier {
     upper_units: AtomicU64,
     /// Bytes deleted from each table since it was last compacted whole.
     freed: [AtomicU64; Table::ALL.len()],
+    /// How long to search for the blob file that has caused an error.
+    blob_search_max: Duration,
 }
 
 impl ColdTier {
@@ -144,6 +146,7 @@ impl ColdTier {
             flushes_max: Default::default(),
             upper_units: Default::default(),
             freed: Default::default(),
+            blob_search_max: culprit::BLOB_SEARCH_MAX,
         };
         tier.load_dictionaries()?;
         tier.tune(budget)?;
