@@ -318,3 +318,21 @@ fn figures_within_a_long_transaction_count_its_own_keys() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn large_scripts_that_run_at_once_stay_within_maxmemory() -> Result<()> {
+    let server = Server::start(Program::Thermocline, &[CRAMPED[0], ("maxmemory", "128mb")])?;
+    let script = "for i = 1, 1200 do redis.call('SET', ARGV[1] .. i, ARGV[2]) end";
+    let mut clients = Vec::new();
+    for number in 0..8 {
+        let mut client = server.client()?;
+        client.send(&["EVAL", script, "0", &format!("{number}:"), &noise(12_000, number)]);
+        client.flush()?;
+        clients.push(client);
+    }
+    for client in &mut clients {
+        ensure!(client.read()?.is_null());
+    }
+    expect(&mut clients[0], "DBSIZE", "9600")?;
+    server.expect_peak_memory(128 << 20)
+}

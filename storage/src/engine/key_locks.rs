@@ -146,6 +146,11 @@ impl KeyLocks {
         self.is_draining &= !self.holders.is_empty();
     }
 
+    /// How many long commands can lock keys.
+    pub fn holder_count(&self) -> usize {
+        self.holders.len()
+    }
+
     pub fn is_running(&self, ticket: Ticket) -> bool {
         self.holders.iter().any(|holder| holder.ticket == ticket)
     }

@@ -29,6 +29,9 @@ const DELETED_MAX: f64 = 1.0 / 4.0;
 /// Steady deletions would otherwise keep it going.
 const REST_PER_WORK: u32 = 19;
 
+/// With this share deleted, a compaction frees far more than it writes. It waits only for a tick.
+const DELETED_MAX_WHILE_RESTING: f64 = 3.0 / 4.0;
+
 pub(crate) struct Compactor {
     store: Arc<Store>,
 }
@@ -50,7 +53,8 @@ impl Compactor {
         if let Err(failure) = store.cold.learn_from_stored_keys() {
             tracing::warn!("cannot train a dictionary on the stored keys: {failure}");
         }
-        let mut rested_at = Instant::now();
+        let mut allowed_at = Instant::now();
+        let mut rested_at = allowed_at;
         while store.alarms.compactor.wait(TICK) {
             let tracks_uses = store.state().options().tracks_uses();
             if !tracks_uses && let Err(failure) = store.cold.clear(Table::Uses) {
@@ -66,10 +70,12 @@ impl Compactor {
                 }
             }
             let start = Instant::now();
-            if start >= rested_at {
-                match self.compact_deleted() {
+            if start >= allowed_at {
+                let most = if start >= rested_at { DELETED_MAX } else { DELETED_MAX_WHILE_RESTING };
+                match self.compact_deleted(most) {
                     Ok(true) => {
-                        rested_at = Instant::now() + TICK.max(start.elapsed() * REST_PER_WORK)
+                        allowed_at = Instant::now() + TICK;
+                        rested_at = Instant::now() + start.elapsed() * REST_PER_WORK;
                     }
                     Ok(false) => {}
                     Err(_) if store.is_closing() => {}
@@ -79,10 +85,10 @@ impl Compactor {
         }
     }
 
-    /// Tells whether any table was due.
-    fn compact_deleted(&self) -> Result<bool, Failure> {
+    /// Compacts the tables of which more than the share `most` is deleted. Tells whether there were any.
+    fn compact_deleted(&self, most: f64) -> Result<bool, Failure> {
         let store = &*self.store;
-        let is_due = |table: &Table| store.cold.deleted_share(*table) > DELETED_MAX;
+        let is_due = |table: &Table| store.cold.deleted_share(*table) > most;
         let tables = Vec::from_iter(Table::ALL.into_iter().filter(is_due));
         if tables.is_empty() || store.disk().is_starved() || store.disk().is_pinned {
             return Ok(false);

@@ -227,6 +227,7 @@ fn begin_locking(locked: &mut Locked<'_>, session: &mut Session, intent: Intent)
     let ticket = locked.state.key_locks_mut().begin_long_command(session);
     let mut workspace = Workspace::new(Base::Live(ticket), &locked.state, intent);
     workspace.may_spill = !session.is_evictor;
+    workspace.writes.share_budget(locked.state.key_locks().holder_count());
     workspace
 }
 

@@ -23,6 +23,9 @@ use crate::hot::OnDisk;
 /// Bounds the pause of a commit, which applies the rows in memory in one hold of the lock.
 const ROWS_MAX: usize = 16 * KB;
 
+/// Smaller spills would cost much time, and save little memory.
+const SHARED_BUDGET_MIN: usize = 256 * KB;
+
 pub(super) fn weight(row: &RowKey, value: &Value) -> usize {
     128 + row.heap_size() + value.heap_size()
 }
@@ -103,6 +106,12 @@ impl Writes {
             spilled_bytes: 0,
             budget,
         }
+    }
+
+    /// Leaves the command its part of the budget, as the latest of `writers` that run at once. Eight
+    /// then take less than three whole budgets together.
+    pub fn share_budget(&mut self, writers: usize) {
+        self.budget = (self.budget / writers).max(self.budget.min(SHARED_BUDGET_MIN));
     }
 
     fn top(&mut self) -> &mut Layer {
