@@ -52,7 +52,7 @@ pub use cpu_cache::{WARMED_MAX, warm};
 pub use engine::average_ttl::AverageTtls;
 pub use engine::changes::{Cause, Change, Changes, Event, Write};
 pub use engine::entry::Entry;
-pub use engine::external::Element;
+pub use engine::external::{Element, MemoryTurn};
 pub use engine::keyspace::KeyCounts;
 pub use engine::loading::Misses;
 pub use engine::lock::Locked;

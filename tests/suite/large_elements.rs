@@ -9,7 +9,8 @@ use thermocline_tests::process::wait_for;
 use thermocline_tests::{Client, Program, Reply, Server};
 
 use crate::disk::directory_bytes;
-use crate::support::{NO_FSYNC, TINY, noise, seed};
+use crate::replication::Node;
+use crate::support::{NO_FSYNC, TINY, expect, noise, seed};
 
 /// What a collection holds in place of a large element, here with a made-up number and length.
 const STAND_IN: &[u8] =
@@ -155,4 +156,23 @@ fn clients_with_elements_of_a_few_megabytes_do_not_add_up() -> Result<()> {
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())
     })?;
     server.expect_peak_memory(128 << 20)
+}
+
+#[test]
+fn a_huge_request_is_held_once_in_a_transaction_and_on_its_way_to_a_replica() -> Result<()> {
+    const LEN: usize = 60 << 20;
+    let start = || Node::start(Program::Thermocline, &[NO_FSYNC[0], ("maxmemory", "64mb")]);
+    let (mut primary, mut replica, element) = (start()?, start()?, random_bytes(LEN));
+    replica.follow(&mut primary)?;
+    primary.client.run_ok("MULTI")?;
+    primary.client.run("SET before 1")?;
+    write(&mut primary.client, &["HSET", "hash", "field"], &element)?;
+    primary.client.run("SET after 1")?;
+    expect(&mut primary.client, "EXEC", "[+OK, 1, +OK]")?;
+    replica.catch_up(&mut primary)?;
+    expect(&mut replica.client, "DBSIZE", "3")?;
+    ensure!(replica.client.run("HGET hash field")?.bytes()? == element);
+    ensure!(primary.client.info("stats", "sync_full")? == "1");
+    primary.server.expect_peak_memory((64 << 20) + LEN as u64).context("the primary")?;
+    replica.server.expect_peak_memory((64 << 20) + LEN as u64).context("the replica")
 }

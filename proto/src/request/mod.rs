@@ -4,8 +4,8 @@ mod queue;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
 use std::ops::{Range, RangeBounds};
+use std::{fmt, io};
 
 pub use queue::RequestQueue;
 
@@ -55,6 +55,20 @@ pub fn encode<'w>(words: impl Iterator<Item = &'w [u8]> + Clone, bytes: &mut Vec
         writer.bulk(word);
     }
     *bytes = writer.1;
+}
+
+/// Like [`encode`], for a request that is too large to copy in memory.
+pub fn write<'w>(
+    words: impl Iterator<Item = &'w [u8]> + Clone,
+    file: &mut dyn io::Write,
+) -> io::Result<()> {
+    write!(file, "*{}\r\n", words.clone().count())?;
+    for word in words {
+        write!(file, "${}\r\n", word.len())?;
+        file.write_all(word)?;
+        file.write_all(b"\r\n")?;
+    }
+    Ok(())
 }
 
 /// Where one argument lies in a buffer.

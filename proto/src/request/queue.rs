@@ -139,7 +139,7 @@ impl RequestQueue {
     /// Hands `keep` the partial request as far as it is parsed, and then frees that. There must be
     /// no parsed requests. Parsing goes on, but only to find the request's end.
     pub fn set_aside<E>(&mut self, keep: impl FnOnce(&[u8]) -> Result<(), E>) -> Result<(), E> {
-        debug_assert!(self.is_empty() && self.partial_start == 0);
+        debug_assert!(self.is_empty());
         let mut len = self.cursor;
         let mut state = self.state;
         if let State::Bulk { length, .. } = &mut state {
@@ -151,6 +151,7 @@ impl RequestQueue {
             keep(&self.buffer[..len])?;
             self.buffer.drain(..len);
             self.state = state;
+            self.partial_start = 0;
             self.cursor = 0;
             self.aside += len;
             self.spans = Vec::new();

@@ -2,8 +2,8 @@
 //!
 //! A *unit* is one command, or everything from `MULTI` to `EXEC`. It runs as one transaction, which
 //! also appends the unit's bytes to this server's own replication stream. So the stream's offset
-//! always matches the data, and a unit that fails changes neither. The start of a large unit waits on
-//! the disk until its end has arrived.
+//! always matches the data, and a unit that fails changes neither. The start of a large unit or request
+//! waits on the disk until its end has arrived.
 
 mod names;
 mod unit;
@@ -18,12 +18,14 @@ use thermocline_storage::{Intent, Locked, Position, Session, Stop, Txn, WARMED_M
 
 use self::names::Meaning;
 use self::unit::Run;
-use crate::io::request_spool::{BATCH_BYTES, RequestSpool};
+use crate::io::request_spool::{BATCH_BYTES, RequestSpool, set_aside};
+use crate::io::spool::Spool;
 use crate::state::clients::Client;
 use crate::state::clients::output::Output;
 use crate::state::clients::profile::ClientState;
 use crate::state::command::{Context, Error, Flags, Outcome, integer, undo_uncommitted};
 use crate::state::guess::guess;
+use crate::state::limits::client_memory;
 use crate::state::server::{Author, Server};
 
 /// After a miss, this many commands get a dry run, and their rows are read in parallel. The
@@ -45,6 +47,8 @@ pub enum Halt {
     Superseded,
     #[error("the commands cannot be read: {0}")]
     Unreadable(#[from] ProtocolError),
+    #[error("cannot read a large request back from the disk: {0}")]
+    Spool(std::io::Error),
     /// The same command may succeed later.
     #[error("cannot apply '{command}' for now: {reason}")]
     Deferred { command: String, reason: String },
@@ -56,6 +60,8 @@ pub struct Applier<'s> {
     server: &'s Server,
     run: Run<'s>,
     session: Session,
+    /// The start of a large request. A buffer that grew as the request came would be copied.
+    arriving: Option<Spool>,
     /// The requests of the current unit. It is empty until the unit's end has been found.
     unit: Range<usize>,
     /// How many requests from the unit's start have been searched for `EXEC` without finding it.
@@ -102,6 +108,7 @@ impl<'s> Applier<'s> {
             server,
             run,
             session: Session::applying(),
+            arriving: None,
             unit: 0..0,
             searched: 0,
             unit_db: 0,
@@ -127,12 +134,16 @@ impl<'s> Applier<'s> {
 
     /// Applies every whole unit of the input. Tells whether the primary asked to be told the offset.
     pub fn apply(&mut self) -> Result<bool, Halt> {
-        let parsed = self.run.requests.parse();
+        let mut parsed = self.run.requests.parse();
+        if self.run.requests.needs_restoring() {
+            self.restore_request()?;
+            parsed = self.run.requests.parse();
+        }
         let outcome = self.apply_parsed().and_then(|()| Ok(parsed?));
         self.run.requests.forget(self.unit.start);
         self.unit = 0..0;
         if outcome.is_ok() {
-            self.spool_unfinished_unit();
+            self.spool_unfinished();
         }
         self.look_ahead = LookAhead::default();
         // Resuming from the same offset would only meet the same commands again.
@@ -144,14 +155,31 @@ impl<'s> Applier<'s> {
         outcome.map(|()| std::mem::take(&mut self.run.is_asked_for_ack))
     }
 
-    /// Moves the requests that wait for their `EXEC` to the disk, if they are many and it has room.
-    fn spool_unfinished_unit(&mut self) {
+    /// Moves the requests that wait for their `EXEC`, and the start of the next, to the disk if they
+    /// are large and it has room.
+    fn spool_unfinished(&mut self) {
         let Run { server, spooled, requests, .. } = &mut self.run;
-        let bytes = requests.bytes_of(0..requests.len());
-        if bytes.len() >= BATCH_BYTES && spooled.append(server.store.path(), bytes).is_ok() {
-            requests.forget(requests.len());
-            self.searched = 0;
+        let directory = server.store.path();
+        if !requests.is_empty() && requests.buffered_bytes() >= BATCH_BYTES {
+            let bytes = requests.bytes_of(0..requests.len());
+            if spooled.append(directory, |file| file.write_all(bytes)).is_ok() {
+                requests.forget(requests.len());
+                self.searched = 0;
+            }
         }
+        let kept_max = if self.arriving.is_some() { 0 } else { client_memory::request_kept_max() };
+        if requests.is_empty()
+            && requests.buffered_bytes() > kept_max
+            && let Err(error) = set_aside(requests, &mut self.arriving, directory)
+        {
+            tracing::debug!("cannot spool a large request: {error}");
+        }
+    }
+
+    #[cold]
+    fn restore_request(&mut self) -> Result<(), Halt> {
+        let Some(spool) = self.arriving.take() else { return Ok(()) };
+        self.run.requests.restore(|bytes| spool.read(bytes, 0)).map_err(Halt::Spool)
     }
 
     fn apply_parsed(&mut self) -> Result<(), Halt> {

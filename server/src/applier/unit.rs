@@ -63,7 +63,7 @@ impl Run<'_> {
         let Self { server, client, spooled, requests, output, is_asked_for_ack, .. } = self;
         let mut step = Step { server, client, output, is_asked_for_ack, may_take_steps };
         for batch in spooled.batches() {
-            let batch = batch?;
+            let batch = batch.read()?;
             for index in 0..batch.len() {
                 let request = batch.get(index);
                 let outcome = step.run(txn, &batch, index);
@@ -94,7 +94,7 @@ impl Run<'_> {
             return Ok(());
         }
         for batch in self.spooled.batches() {
-            let batch = batch?;
+            let batch = batch.read()?;
             txn.replication().relay(batch.bytes_of(0..batch.len()))?;
         }
         Ok(txn.replication().relay(self.requests.bytes_of(unit))?)

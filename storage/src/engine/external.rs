@@ -41,17 +41,28 @@ const READ_AHEAD: u64 = 16;
 /// A longer element is not read under the execution lock, if that can be helped.
 const INLINE_LEN_MAX: u64 = MB as u64;
 
-/// Held while an element that is too large for a workspace is in memory, so that long commands take
-/// turns with those. A command may hold several.
 static TURN: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// The holder of the turn may be waiting for another server, so nobody waits for it for longer.
 const TURN_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Held while an element or a queued request that is too large for a workspace is in memory, so that
+/// long commands take turns with those. A command may hold several.
+pub struct MemoryTurn {
+    _guard: Option<ReentrantMutexGuard<'static, ()>>,
+}
+
+impl MemoryTurn {
+    /// Blocks, so the caller must be detached.
+    pub fn take() -> Self {
+        Self { _guard: TURN.try_lock_for(TURN_PATIENCE) }
+    }
+}
+
 /// The bytes of an element, external or not.
 pub struct Element {
     bytes: Slice,
-    _turn: Option<ReentrantMutexGuard<'static, ()>>,
+    _turn: Option<MemoryTurn>,
 }
 
 impl Deref for Element {
@@ -233,7 +244,7 @@ impl StandIn {
         let (_, link) = self.follow(view, entry)?;
         let len = self.len() as usize;
         let needs_turn = view.is_detached() && len > view.options().workspace_len() / 2;
-        let turn = if needs_turn { TURN.try_lock_for(TURN_PATIENCE) } else { None };
+        let turn = needs_turn.then(MemoryTurn::take);
         let mut bytes = Value::with_capacity(len);
         let count = self.len().div_ceil(link.chunk_size);
         for index in 0..count {

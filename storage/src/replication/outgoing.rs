@@ -1,6 +1,10 @@
 //! What a transaction adds to the stream. It is part of the transaction, so a rollback takes it back.
 
-use thermocline_proto::request::encode;
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek};
+use std::path::Path;
+
+use thermocline_proto::request::{self, encode};
 use thermocline_proto::schema::SpilledStream;
 
 use super::RoleChange;
@@ -35,6 +39,8 @@ pub(crate) struct Outgoing {
     /// The running command, encoded, which joins the others if it writes. It is encoded before it
     /// runs, since a bulk removal commits before its command ends.
     draft: Vec<u8>,
+    /// Takes the place of a `draft` that is too large for memory.
+    long_draft: Option<File>,
 }
 
 pub(super) fn encode_select(db: u32, bytes: &mut Vec<u8>) {
@@ -69,7 +75,7 @@ impl Outgoing {
         self.commands = mark.commands;
         self.db = mark.db;
         self.role_changes.truncate(mark.role_changes);
-        self.draft.clear();
+        self.drop_draft();
         self.draft.shrink_to(BUFFER_KEPT_MAX);
     }
 
@@ -106,13 +112,41 @@ impl Outgoing {
 
     #[inline]
     pub fn set_draft<'w>(&mut self, words: impl Iterator<Item = &'w [u8]> + Clone) {
-        self.draft.clear();
+        self.drop_draft();
         encode(words, &mut self.draft);
+    }
+
+    /// Like [`Outgoing::set_draft`], in an unnamed file in `directory`. Such a draft is sent by
+    /// [`Outgoing::begin_long_draft`].
+    #[cold]
+    pub fn set_long_draft<'w>(
+        &mut self,
+        words: impl Iterator<Item = &'w [u8]> + Clone,
+        directory: &Path,
+    ) -> io::Result<()> {
+        self.drop_draft();
+        let mut writer = BufWriter::new(tempfile::tempfile_in(directory)?);
+        request::write(words, &mut writer)?;
+        let mut file = writer.into_inner()?;
+        file.rewind()?;
+        self.long_draft = Some(file);
+        Ok(())
+    }
+
+    /// Begins to send a long draft, if there is one. [`Outgoing::send_piece`] must read all of it.
+    pub fn begin_long_draft(&mut self, db: u32) -> Option<File> {
+        self.long_draft.take().inspect(|_| self.begin_command(db))
+    }
+
+    /// Sends the next bytes of a long draft, and tells whether there were any.
+    pub fn send_piece(&mut self, draft: &File) -> io::Result<bool> {
+        Ok(draft.take(CHUNK_LEN as u64).read_to_end(&mut self.bytes)? > 0)
     }
 
     #[inline]
     pub fn drop_draft(&mut self) {
         self.draft.clear();
+        self.long_draft = None;
     }
 
     pub fn send_draft(&mut self, db: u32) {

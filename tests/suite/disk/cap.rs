@@ -218,3 +218,22 @@ fn writes_go_on_while_the_data_sinks_to_a_lowered_cap() -> Result<()> {
     assert!(kept(&mut client, 2 * KEYS - 500..2 * KEYS)? > 0.9);
     Ok(())
 }
+
+#[test]
+fn a_store_with_blob_files_that_becomes_a_cache_keeps_what_fits() -> Result<()> {
+    let (server, mut client) = start("noeviction")?;
+    client.run_ok("CONFIG SET maxdisk 0")?;
+    for first in (0..KEYS).step_by(500) {
+        set(&mut client, first..first + 500, VALUE_BYTES, &[])?;
+    }
+    let cold = server.dir().join("thermocline/cold");
+    wait_for("a flush", || Ok((directory_bytes(&cold)? > CAP).then_some(())))?;
+    client.run_ok("CONFIG SET maxmemory-policy allkeys-lru maxdisk 32mb")?;
+    wait_for("the data to fit", || {
+        client.run_ok("SET probe 1")?;
+        let data: u64 = client.info("tiers", "disk_data_bytes")?.parse()?;
+        Ok((data < DATA_MAX).then_some(()))
+    })?;
+    assert!(kept(&mut client, 0..KEYS)? > 0.15);
+    Ok(())
+}

@@ -1,7 +1,7 @@
 //! `MULTI` and `WATCH`. The executor does the queueing.
 
 use thermocline_proto::request::Request;
-use thermocline_storage::{Entry, Stop};
+use thermocline_storage::{Entry, MemoryTurn, Stop};
 
 use crate::commands::prelude::*;
 use crate::state::acl::{self, Occasion};
@@ -69,7 +69,8 @@ fn run_queue(scope: &mut Scope<'_, '_>, queue: &Queue, out: &mut Output) -> Outc
     }
     out.array(queue.len() as u64);
     for batch in queue.spooled.batches() {
-        let batch = batch?;
+        let _turn = (batch.is_oversized() && scope.txn.is_detached()).then(MemoryTurn::take);
+        let batch = batch.read()?;
         for request in (0..batch.len()).map(|index| batch.get(index)) {
             run_queued(scope, command::resolve(request)?, request, out)?;
         }

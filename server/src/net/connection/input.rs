@@ -12,7 +12,7 @@ use tokio::task::block_in_place;
 
 use super::{Connection, Stream};
 use crate::executor::Executor;
-use crate::io::spool::{Share, Spool};
+use crate::io::request_spool::set_aside;
 use crate::scripting::rejoin_workers;
 use crate::state::limits::{client_memory, governor};
 
@@ -30,13 +30,13 @@ impl<S: Stream> Connection<'_, S> {
             let share = client_memory::fair_share(server);
             (share / 2, share)
         } else {
-            (usize::MAX, client_memory::comfortable() / 4)
+            (usize::MAX, client_memory::request_kept_max())
         };
         requests.set_read_max(read_max);
         // Once the start of a request is in the spool, the rest follows it there.
         let kept_max = if self.arriving.is_some() { 0 } else { kept_max };
         if requests.buffered_bytes() > kept_max {
-            if let Err(error) = self.spool_input() {
+            if let Err(error) = set_aside(requests, &mut self.arriving, &server.data_path) {
                 tracing::debug!("cannot spool a large request: {error}");
             }
             self.executor.account_memory();
@@ -56,20 +56,6 @@ impl<S: Stream> Connection<'_, S> {
         let mut wait = pin!(governor::let_catch_up(server));
         poll_fn(|cx| if mailbox.is_killed() { Poll::Ready(()) } else { wait.as_mut().poll(cx) })
             .await;
-    }
-
-    #[cold]
-    fn spool_input(&mut self) -> io::Result<()> {
-        let Executor { server, requests, .. } = &mut self.executor;
-        requests.set_aside(|bytes| match &mut self.arriving {
-            Some(spool) => spool.append(&[bytes], Share::Half),
-            none => {
-                let mut spool = Spool::create(&server.data_path)?;
-                spool.append(&[bytes], Share::Half)?;
-                *none = Some(spool);
-                Ok(())
-            }
-        })
     }
 
     /// Reads a spooled request back into memory, now that all of it has arrived.

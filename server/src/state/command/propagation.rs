@@ -6,11 +6,14 @@
 
 use thermocline_proto::number::{format_f64, parse_f64};
 use thermocline_proto::request::{OwnedRequest, Request};
-use thermocline_storage::Txn;
+use thermocline_storage::{Stop, Txn};
 
 use crate::state::command::{Command, Error, Flags, Outcome};
 
 pub const READ_ONLY: Error = Error::fixed("READONLY You can't write against a read only replica.");
+
+/// A longer request is detached before it is drafted, since its draft can then wait on the disk.
+const INLINE_DRAFT_MAX: usize = 2 << 20;
 
 /// How a request is changed on its way to replicas.
 #[derive(Clone, Copy)]
@@ -36,6 +39,9 @@ pub fn begin(command: &Command, request: Request<'_>, txn: &mut Txn<'_>) -> Outc
         if command.flags.contains(Flags::PUBLISHES) {
             // The replication stream is journaled, so even `PUBLISH` has to wait out a write stall.
             txn.admit_writer()?;
+        }
+        if request.encoded_len_bound() > INLINE_DRAFT_MAX && command.is_data() && txn.is_inline() {
+            return Err(Stop::Detach.into());
         }
         draft(command, request, txn);
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
-use thermocline_proto::request::{OwnedRequest, Request, encode};
+use thermocline_proto::request::{self, OwnedRequest, Request, encode};
 use thermocline_storage::Intent;
 
 use super::{Command, Error, Outcome, Run};
@@ -78,8 +78,10 @@ impl Queue {
         for (_, held) in self.held() {
             encode(held.iter(), &mut bytes);
         }
-        encode(request.iter(), &mut bytes);
-        self.spooled.append(directory, &bytes)?;
+        self.spooled.append(directory, |file| {
+            file.write_all(&bytes)?;
+            request::write(request.iter(), file)
+        })?;
         for command in self.commands.drain(..).map(|(command, _)| command).chain([command]) {
             if !self.spooled_commands.iter().any(|known| known.index == command.index) {
                 self.spooled_commands.push(command);

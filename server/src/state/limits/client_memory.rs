@@ -49,6 +49,12 @@ pub fn comfortable() -> usize {
     limit() / 8 * 3
 }
 
+/// A request that is larger than this waits on the disk until its end has arrived.
+#[inline]
+pub fn request_kept_max() -> usize {
+    comfortable() / 4
+}
+
 #[inline]
 pub fn is_tight() -> bool {
     held() > comfortable()

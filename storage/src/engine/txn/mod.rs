@@ -241,7 +241,7 @@ impl<'a> Txn<'a> {
     /// Writes a row without reading it. `on_disk` is what the caller knows of the old one.
     #[inline]
     pub(crate) fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) -> Result<()> {
-        self.spend_on_write(value.len())?;
+        self.spend_on_write(row.len() + value.len())?;
         let View { store, access, .. } = &mut self.0;
         match access {
             Access::Locked(hold) => {

@@ -79,8 +79,12 @@ impl<'t, 'a> Propagation<'t, 'a> {
     /// Says how replicas are to repeat the running command, in place of any earlier draft.
     #[inline]
     pub fn draft<'w>(self, words: impl IntoIterator<Item = &'w [u8], IntoIter: Clone>) {
-        if self.0.is_propagating() {
-            self.outgoing().set_draft(words.into_iter());
+        if !self.0.is_propagating() {
+            return;
+        }
+        match &mut self.0.access {
+            Access::Detached(workspace) => workspace.draft(self.0.store, words.into_iter()),
+            _ => self.outgoing().set_draft(words.into_iter()),
         }
     }
 
@@ -93,7 +97,10 @@ impl<'t, 'a> Propagation<'t, 'a> {
     /// Sends the draft now, for the selected database.
     pub fn send_draft(self) {
         let db = self.0.db();
-        self.outgoing().send_draft(db);
+        match &mut self.0.access {
+            Access::Detached(workspace) => workspace.send_draft(self.0.store, db),
+            _ => self.outgoing().send_draft(db),
+        }
     }
 
     /// Passes on to this server's replicas the bytes of the primary's stream that this transaction

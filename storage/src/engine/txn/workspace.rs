@@ -33,6 +33,13 @@ use crate::replication::{Outgoing, OutgoingMark, Role};
 /// Bounds the changes that one hold of the lock announces.
 const CHANGES_BYTES_MAX: usize = 512 * KB;
 
+/// A command for replicas stays in memory up to this size, however small the budget is.
+const LONG_DRAFT_MIN: usize = 64 * KB;
+
+/// Only a name makes a row longer than this. On its way to the disk it is held about so many times.
+const LONG_ROW_MIN: usize = 1024 * KB;
+const LONG_ROW_COPIES: usize = 8;
+
 /// The data that a detached transaction works on.
 pub(super) enum Base {
     /// The live data, of which it locks the keys that it uses.
@@ -71,6 +78,8 @@ pub(super) struct Workspace {
     pub changes: Changes,
     pub earlier_changes: ChangeSpool,
     pub outgoing: Outgoing,
+    /// Why `outgoing` lacks the end of a command, if it does.
+    draft_failure: Option<Failure>,
     /// The replication stream's role and term when the transaction began.
     pub role: Role,
     pub term: u64,
@@ -118,6 +127,7 @@ impl Workspace {
             changes: Changes::default(),
             earlier_changes: ChangeSpool::default(),
             outgoing: Outgoing::default(),
+            draft_failure: None,
             role: Role::Standalone,
             term: 0,
             rebound_at: 0,
@@ -342,6 +352,9 @@ impl Workspace {
         if let Some((row, old)) = self.reads.pop_entry(row) {
             self.read_bytes -= weight(&row, &old);
         }
+        if row.len() + value.len() > LONG_ROW_MIN {
+            store.make_way_for(LONG_ROW_COPIES * (row.len() + value.len()));
+        }
         self.writes.put(row, value);
         self.spill_excess(store)
     }
@@ -362,6 +375,34 @@ impl Workspace {
         if self.may_spill && self.outgoing.should_spill(self.budget) {
             make_room(store, self.budget)?;
             self.outgoing.spill(&store.cold, || begin_construction(store))?;
+        }
+        Ok(())
+    }
+
+    /// See [`super::propagation::Propagation::draft`]. A long draft goes to the disk if that has room.
+    pub fn draft<'w>(&mut self, store: &Store, words: impl Iterator<Item = &'w [u8]> + Clone) {
+        let len: usize = words.clone().map(<[u8]>::len).sum();
+        let is_long = self.may_spill && len > self.budget.max(LONG_DRAFT_MIN);
+        if !is_long
+            || store.check_journal_space(len as u64).is_err()
+            || self.outgoing.set_long_draft(words.clone(), store.path()).is_err()
+        {
+            self.outgoing.set_draft(words);
+        }
+    }
+
+    /// A failure is kept for the commit to report.
+    pub fn send_draft(&mut self, store: &Store, db: u32) {
+        if let Err(failure) = self.send_long_draft(store, db) {
+            self.draft_failure = Some(failure);
+        }
+        self.outgoing.send_draft(db);
+    }
+
+    fn send_long_draft(&mut self, store: &Store, db: u32) -> Result<(), Failure> {
+        let Some(draft) = self.outgoing.begin_long_draft(db) else { return Ok(()) };
+        while self.outgoing.send_piece(&draft).map_err(Failure::at(store.path()))? {
+            self.spill_outgoing(store)?;
         }
         Ok(())
     }
@@ -426,6 +467,9 @@ impl Workspace {
 
     /// Like [`Workspace::prepare`], but it begins no spill of rows, since a step cannot have one.
     pub fn prepare_step(&mut self, store: &Store) -> Result<(), Failure> {
+        if let Some(failure) = self.draft_failure.take() {
+            return Err(failure);
+        }
         self.spill_outgoing(store)?;
         self.writes.finish_spilling(store)?;
         // A step of a bulk removal stays below this size, so it is never refused for lack of space.
