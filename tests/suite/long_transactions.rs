@@ -154,7 +154,9 @@ fn a_long_script_holds_only_the_keys_that_it_has_used() -> Result<()> {
     );
     client.call(&["FUNCTION", "LOAD", &library])?;
     client.run_ok("MSET held old read old")?;
-    let writer = format!("redis.call('SET', 'held', 'new') redis.call('KEYS', 'p:*') {SPIN}");
+    let writer = format!(
+        "redis.call('SET', 'held', 'new') redis.call('KEYS', 'p:*') redis.call('INFO') {SPIN}"
+    );
     let mut endless = server.client()?;
     endless.send(&["EVAL", &writer, "0"]);
     endless.flush()?;

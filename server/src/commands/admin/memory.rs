@@ -7,7 +7,7 @@ use crate::sys::memory::{self, AllocatorFigures};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("memory|stats", 2, stats).flags(Flags::COUNTS_KEYS).uncategorized()
+    Command::control("memory|stats", 2, stats).uncategorized()
         .doc("", "Tells what the memory is used for.", ""),
     Command::control("memory|doctor", 2, doctor).uncategorized()
         .doc("", "Reports what is wrong with the use of memory.", ""),

@@ -66,7 +66,5 @@ bitflags::bitflags! {
         const UNORDERED_REPLY = 1 << 27;
         /// Its arguments, from the third word on, are another request, which may hold a password.
         const QUOTES_REQUEST = 1 << 28;
-        /// It reports the numbers of keys, in which its own transaction's writes must show.
-        const COUNTS_KEYS = 1 << 29;
     }
 }

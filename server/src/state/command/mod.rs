@@ -134,7 +134,7 @@ impl Command {
         match self.run {
             Run::Read(handler) => handler(txn, args, out)?,
             Run::Write(handler) => handler(txn, args, out)?,
-            Run::Control(_) if txn.is_detached() && self.needs_all_to_wait(request) => {
+            Run::Control(_) if txn.is_detached() && self.needs_all_to_wait() => {
                 return Err(Stop::Detach.into());
             }
             Run::Control(handler) => {
@@ -151,20 +151,11 @@ impl Command {
         out.check()
     }
 
-    /// Whether a control command uses or counts keys, or changes what others can see before its
-    /// transaction commits. A long transaction with such a command runs alone.
-    fn needs_all_to_wait(&self, request: Request<'_>) -> bool {
+    /// Whether a control command uses keys, or changes what others can see before its transaction
+    /// commits. A long transaction with such a command runs alone.
+    fn needs_all_to_wait(&self) -> bool {
         self.flags.intersects(Flags::WRITE | Flags::ADMIN | Flags::PUSH_REPLY)
             || !self.keys.is_empty()
-            || (self.flags.contains(Flags::COUNTS_KEYS) && !self.names_other_sections(request))
-    }
-
-    /// Whether this is an `INFO` without the keyspace, as when a script asks for the version.
-    fn names_other_sections(&self, request: Request<'_>) -> bool {
-        const WITH_KEYSPACE: [&[u8]; 4] = [b"keyspace", b"default", b"all", b"everything"];
-        let has_keyspace =
-            |word: &[u8]| WITH_KEYSPACE.iter().any(|it| word.eq_ignore_ascii_case(it));
-        self.name == "info" && request.len() > 1 && !request.iter().skip(1).any(has_keyspace)
     }
 
     /// Whether a command that may write is likely not to, as with `SORT` without `STORE`.

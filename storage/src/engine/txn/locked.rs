@@ -41,20 +41,23 @@ impl<'a> DerefMut for LockedTxn<'a> {
 
 impl Txn<'_> {
     /// Runs `body` under the execution lock, for what needs the lock but no key. A detached
-    /// transaction takes the lock just for `body`, which then sees none of its writes and must make
-    /// none. One that may be sharing the lock must call [`View::stop_sharing`] first.
+    /// transaction takes the lock just for `body`, which must not write, and sees its writes only in
+    /// the counts of keys. One that may be sharing the lock must call [`View::stop_sharing`] first.
     #[inline]
     pub fn under_lock<T>(&mut self, body: impl FnOnce(&mut LockedTxn<'_>) -> T) -> T {
         if let Some(txn) = self.locked() {
             return body(txn);
         }
         assert!(!self.is_shared(), "a reader would wait for its own share of the lock");
-        let View { store, session, now, .. } = &mut self.0;
+        let View { store, access, session, now, .. } = &mut self.0;
         let mut locked = store.lock();
         locked.state.changes_mut().clear();
         let start = locked.state.savepoint();
         let mut txn = LockedTxn::begin(store, &mut locked.state, session, *now, Intent::Read);
         txn.run_alone();
+        if let Access::Detached(workspace) = access {
+            txn.hold().outer = Some(workspace);
+        }
         let output = body(&mut txn);
         assert!(locked.state.logged_since(start) == 0, "a detached transaction writes elsewhere");
         output
@@ -81,6 +84,7 @@ impl<'a> LockedTxn<'a> {
             is_alone: false,
             never_waits: false,
             is_admitted: intent == Intent::Write,
+            outer: None,
         });
         Self(Txn(View::new(store, access, session, now, work_max)))
     }

@@ -69,6 +69,8 @@ pub(super) struct Hold<'a> {
     /// The transaction has passed the check for a write stall, so any stall now is due to its own
     /// writes.
     pub is_admitted: bool,
+    /// The detached transaction for which [`super::Txn::under_lock`] has taken the lock.
+    pub outer: Option<&'a Workspace>,
 }
 
 impl Hold<'_> {
@@ -270,7 +272,15 @@ impl<'a> View<'a> {
     /// A database as the transaction sees it.
     pub(in crate::engine) fn database(&mut self, db: u32) -> Database {
         match &self.access {
-            Access::Detached(workspace) => workspace.database(self.store, self.session, db),
+            Access::Detached(workspace) => workspace.database(db, || {
+                let locked = self.store.lock();
+                self.session.observe(locked.state.position());
+                locked.state.catalog().databases[db as usize]
+            }),
+            Access::Locked(Hold { state, outer: Some(workspace), .. }) => {
+                self.session.observe(state.position());
+                workspace.database(db, || state.catalog().databases[db as usize])
+            }
             _ => self.observe(|state| state.catalog().databases[db as usize]),
         }
     }

@@ -160,17 +160,13 @@ impl Workspace {
         keyspace
     }
 
-    /// A database as the transaction sees it, with its own changes.
-    pub fn database(&self, store: &Store, session: &mut Session, db: u32) -> Database {
+    /// A database as the transaction sees it, with its own changes. `live` finds it in the catalog.
+    pub fn database(&self, db: u32, live: impl FnOnce() -> Database) -> Database {
         let replaced = self.databases.replaced.iter().find(|it| it.number == db);
         let mut database = match (replaced, &self.base) {
             (Some(database), _) => *database,
             (None, Base::View(reader)) => reader.databases[db as usize],
-            (None, _) => {
-                let locked = store.lock();
-                session.observe(locked.state.position());
-                locked.state.catalog().databases[db as usize]
-            }
+            (None, _) => live(),
         };
         if let Some((_, keys, expiring_keys)) = self.databases.counts.iter().find(|it| it.0 == db) {
             database.keys = database.keys.saturating_add_signed(*keys);

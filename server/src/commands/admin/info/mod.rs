@@ -16,7 +16,7 @@ use crate::sys::memory;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("info", -1, info).flags(Flags::COUNTS_KEYS).in_categories(Categories::DANGEROUS).always_served()
+    Command::control("info", -1, info).in_categories(Categories::DANGEROUS).always_served()
         .recovery_handler(without_store)
         .doc("[section [section ...]]", "Returns the server's figures.", ""),
     Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN).always_served()
