@@ -338,3 +338,20 @@ fn large_scripts_that_run_at_once_stay_within_maxmemory() -> Result<()> {
     expect(&mut clients[0], "DBSIZE", "9600")?;
     server.expect_peak_memory(128 << 20)
 }
+
+#[test]
+fn a_watch_of_many_cold_keys_is_a_long_command() -> Result<()> {
+    let server = Server::start(Program::Thermocline, CRAMPED)?;
+    let (mut watcher, mut writer) = (server.client()?, server.client()?);
+    fill(&mut writer, "MSET", (0..300).map(|it| [format!("k{it}"), "v".into()]))?;
+    let keys: String = (0..400).map(|number| format!(" k{number}")).collect();
+    for (write, reply) in [("DEL k299", "nil-array"), ("DEL k399", "[+PONG]")] {
+        writer.run_ok("DEBUG EVICT")?;
+        let before = writer.info("tiers", "long_commands")?;
+        watcher.run_ok(&format!("WATCH{keys}"))?;
+        ensure!(writer.info("tiers", "long_commands")? != before);
+        writer.run(write)?;
+        assert_eq!(transact(&mut watcher, &["PING".into()])?.to_string(), reply);
+    }
+    Ok(())
+}

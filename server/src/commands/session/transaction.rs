@@ -1,12 +1,13 @@
 //! `MULTI` and `WATCH`. The executor does the queueing.
 
 use thermocline_proto::request::Request;
-use thermocline_storage::{Entry, MemoryTurn, Stop};
+use thermocline_storage::{MemoryTurn, Stop};
 
 use crate::commands::prelude::*;
 use crate::state::acl::{self, Occasion};
 use crate::state::clients::Client;
 use crate::state::command::{self, Queue, Scope};
+use crate::state::events::watches::Sighting;
 use crate::state::limits::{expect_room_for_names, name_weight};
 use crate::state::server::Server;
 
@@ -18,7 +19,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Runs the queued commands as one, and saves all their writes or none.", "That of its commands"),
     Command::local("discard", 1, discard).fast().flags(Flags::UNQUEUED).always_served()
         .doc("", "Drops the queued commands, and all watches.", ""),
-    Command::control("watch", -2, watch)
+    Command::detachable("watch", -2, watch)
         .fast().flags(Flags::UNQUEUED).keys(&[Keys::from(1, Access::Metadata)]).served_when_stale()
         .doc("key [key ...]", "Makes the next EXEC run nothing if one of the keys changes or expires.", "O(keys)"),
     Command::local("unwatch", 1, unwatch).fast().always_served()
@@ -123,7 +124,7 @@ fn discard(server: &Server, client: &mut Client, _: Args<'_>, out: &mut Output) 
 }
 
 fn watch(
-    Context { server, client, txn }: &mut Context<'_, '_>,
+    Scope { server, client, txn }: &mut Scope<'_, '_>,
     args: Args<'_>,
     out: &mut Output,
 ) -> Outcome {
@@ -138,20 +139,18 @@ fn watch(
         watched.spoil();
         return Err(error);
     }
-    let open = |txn: &mut LockedTxn<'_>| -> Result<Vec<Entry>, Stop> {
-        txn.prefetch_keys(args.clone())?;
-        args.clone().map(|key| txn.open(key)).collect()
-    };
-    let entries = match txn.with_savepoint(open) {
-        Err(Stop::Detach) => {
-            txn.run_alone();
-            open(txn)
-        }
-        entries => entries,
-    };
-    for entry in &entries? {
-        server.watches.watch(client, txn.db(), entry);
+    // No write may come between reading a key and watching it.
+    txn.expect_to_lock()?;
+    txn.prefetch_keys(args.clone())?;
+    let mut sightings = Vec::new();
+    for key in args.clone() {
+        sightings.push(Sighting::of(&txn.open(key)?));
     }
+    txn.under_lock(|txn| {
+        for (key, sighting) in args.zip(sightings) {
+            server.watches.watch(client, (txn.db(), key), sighting);
+        }
+    });
     out.ok();
     Ok(())
 }

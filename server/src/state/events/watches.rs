@@ -48,6 +48,19 @@ impl Watched {
     }
 }
 
+/// What a watch records of its key.
+#[derive(Clone, Copy)]
+pub struct Sighting {
+    exists: bool,
+    deadline: Option<Millis>,
+}
+
+impl Sighting {
+    pub fn of(entry: &Entry) -> Self {
+        Self { exists: entry.exists(), deadline: entry.deadline() }
+    }
+}
+
 struct Watch {
     key_existed: bool,
     is_touched: Arc<AtomicBool>,
@@ -66,15 +79,15 @@ impl Watches {
         self.keys.lock().len()
     }
 
-    pub fn watch(&self, client: &mut Client, db: u32, entry: &Entry) {
+    pub fn watch(&self, client: &mut Client, (db, key): (u32, &[u8]), sighting: Sighting) {
         let (id, watched) = (client.id(), client.watched.get_or_insert_default());
         let mut keys = self.keys.lock();
-        keys.get_or_default(db, entry.name()).entry(id).or_insert_with(|| {
-            watched.keys.push((db, entry.name().into()));
-            watched.weight += name_weight(entry.name());
+        keys.get_or_default(db, key).entry(id).or_insert_with(|| {
+            watched.keys.push((db, key.into()));
+            watched.weight += name_weight(key);
             watched.first_deadline =
-                watched.first_deadline.into_iter().chain(entry.deadline()).min();
-            Watch { key_existed: entry.exists(), is_touched: watched.is_touched.clone() }
+                watched.first_deadline.into_iter().chain(sighting.deadline).min();
+            Watch { key_existed: sighting.exists, is_touched: watched.is_touched.clone() }
         });
         self.has_any.store(true, Relaxed);
     }
