@@ -11,6 +11,8 @@ use thermocline_tests::process::wait_for;
 use thermocline_tests::{Program, Reply, Server};
 
 use super::*;
+use crate::long_names;
+use crate::sample::{read_files, write_files};
 use crate::support::{expect, fill};
 
 const FULL: &str = "-OOM command not allowed when the disk is full.";
@@ -186,5 +188,30 @@ fn nightly_backups_are_refused_before_they_fill_the_volume() -> Result<()> {
         assert_eq!(fs::read_dir(server.dir().join("backups"))?.count(), night);
         assert!(server.client()?.run("BACKUP urgent FORCE")?.text()?.ends_with("urgent"));
         Ok(())
+    })
+}
+
+#[test]
+fn an_upgrade_that_lacks_space_is_refused_and_loses_nothing() -> Result<()> {
+    on_volume(64, || {
+        let mut server = Server::start(Program::Thermocline, &[])?;
+        server.kill()?;
+        let files = read_files(&long_names::fixture("killed"))?;
+        let hog = env::temp_dir().join("hog");
+        // With too little space, RocksDB fails to open before the upgrade can be refused.
+        for free in (1..40).map(|step| step * (16 << 10)) {
+            write_files(server.dir(), &files)?;
+            let mut file = File::create(&hog)?;
+            while file.write_all(&[1; 64 << 10]).is_ok() {}
+            file.set_len(file.metadata()?.len() - free)?;
+            ensure!(server.start_again().is_err(), "it has started in {free} bytes");
+            file.set_len(0)?;
+            if server.log()?.contains("upgrading its long names needs 1 MB of free disk space") {
+                assert_eq!(fs::read_to_string(server.dir().join("thermocline/FORMAT"))?, "1\n");
+                server.start_again()?;
+                return long_names::verify_killed(&server);
+            }
+        }
+        Err(anyhow!("no upgrade was refused. {}", server.log_tail()))
     })
 }
