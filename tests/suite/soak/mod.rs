@@ -81,10 +81,13 @@ impl Soak {
     fn start(maxdisk: u64) -> Result<Self> {
         let clock = Clock::new()?;
         let (memory, disk) = (MAXMEMORY.to_string(), maxdisk.to_string());
+        // On a busy machine, the replica may be far behind for a while.
+        let backlog = (8 * maxdisk).to_string();
         let settings = [
             ("maxmemory", &*memory),
             ("maxdisk", &*disk),
             ("maxmemory-policy", "volatile-lru"),
+            ("repl-backlog-size", &*backlog),
             ("io-threads", "4"),
             ("appendfsync", "everysec"),
         ];
