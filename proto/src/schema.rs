@@ -15,6 +15,8 @@ pub enum EffectRef<'a> {
     Stream { bytes: &'a [u8], db: u32 },
     Replication(&'a Replication),
     SpilledStream(SpilledStream),
+    Slots(&'a Slots),
+    SlotCounts(SlotCounts),
 }
 
 impl Effect {
@@ -33,6 +35,8 @@ impl Effect {
             effect::Change::Stream(Stream { bytes, db }) => EffectRef::Stream { bytes, db: *db },
             effect::Change::Replication(replication) => EffectRef::Replication(replication),
             effect::Change::SpilledStream(spilled) => EffectRef::SpilledStream(*spilled),
+            effect::Change::Slots(slots) => EffectRef::Slots(slots),
+            effect::Change::SlotCounts(counts) => EffectRef::SlotCounts(*counts),
         })
     }
 }
@@ -76,6 +80,14 @@ impl EffectRef<'_> {
             Self::SpilledStream(spilled) => {
                 begin_effect(record, 7, spilled.encoded_len());
                 spilled.encode_raw(record);
+            }
+            Self::Slots(slots) => {
+                begin_effect(record, 8, slots.encoded_len());
+                slots.encode_raw(record);
+            }
+            Self::SlotCounts(counts) => {
+                begin_effect(record, 9, counts.encoded_len());
+                counts.encode_raw(record);
             }
         }
     }
@@ -130,6 +142,8 @@ mod tests {
             EffectRef::Database(Database::default()),
             EffectRef::Database(Database { number: 3, keyspace: 9, keys: 999, expiring_keys: 1 }),
             EffectRef::NextId(1 << 40),
+            EffectRef::Slots(&Slots { keys: vec![0, 300], ..Slots::default() }),
+            EffectRef::SlotCounts(SlotCounts { slot: 16383, keys: 2, expiring_keys: 1 }),
             EffectRef::SpilledStream(SpilledStream { id: 70_000, len: 1 << 33 }),
             EffectRef::Stream { bytes: &long, db: 200 },
             EffectRef::Replication(&Replication { history: Some(History::default()) }),

@@ -35,10 +35,11 @@ impl TestStore {
         Self::open(directory, options)
     }
 
-    /// Returns once the cold tier holds no dead keyspace or collection.
+    /// Returns once the cold tier holds no dead keyspace, slot or collection.
     pub fn wait_for_sweeper(&self) {
         let start = Instant::now();
-        for work in [PendingWork::DeadKeyspace, PendingWork::DeadCollection] {
+        for work in [PendingWork::DeadKeyspace, PendingWork::DeadSlots, PendingWork::DeadCollection]
+        {
             while !self.cold.rows(&work.prefix(), &work.prefix(), 1).unwrap().is_empty() {
                 assert!(start.elapsed().as_secs() < 60, "the sweeper is stuck");
                 std::thread::sleep(Duration::from_millis(10));

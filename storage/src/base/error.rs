@@ -15,6 +15,8 @@ pub enum Stop {
     Wait,
     /// The key holds another type.
     WrongType,
+    /// The key's slot is not served here.
+    ForeignSlot,
     Failed(Failure),
 }
 

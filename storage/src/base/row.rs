@@ -16,11 +16,11 @@
 use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::hash::{BuildHasher, BuildHasherDefault, Hash, Hasher};
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::LazyLock;
 
 use smallvec::SmallVec;
-use thermocline_proto::slot::key_slot;
+use thermocline_proto::slot::{SLOT_COUNT, key_slot};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::base::disk_key;
@@ -71,6 +71,8 @@ pub(crate) enum PendingWork {
     Staging,
     /// The spilled rows of a transaction that has committed, which are being copied to their places.
     Commit,
+    /// Slots that have left a keyspace. See [`Stretch::work_row`].
+    DeadSlots,
 }
 
 impl PendingWork {
@@ -103,11 +105,69 @@ impl Part {
     }
 }
 
-/// Keys sort by cluster slot (14 bits) and then by hash (34 bits): their `SCAN` position.
+/// Keys sort by cluster slot (14 bits) and then by this many bits of hash: their `SCAN` position.
+pub(crate) const HASH_BITS: u32 = 34;
+
 #[inline]
 pub(crate) fn key_row(seed: u64, keyspace: Id, name: &[u8]) -> RowKey {
-    let position = u64::from(key_slot(name)) << 34 | xxh3_64_with_seed(name, seed) >> 30;
-    RowKey::from_parts(&[&[Table::Keys as u8], &u48(keyspace), &u48(position), name])
+    key_row_by_slot(seed, |_| keyspace, name)
+}
+
+/// Like [`key_row`], where the keyspace depends on the key's slot.
+#[inline(always)]
+pub(crate) fn key_row_by_slot(seed: u64, keyspace: impl FnOnce(u16) -> Id, name: &[u8]) -> RowKey {
+    let slot = key_slot(name);
+    let position = u64::from(slot) << HASH_BITS | xxh3_64_with_seed(name, seed) >> (64 - HASH_BITS);
+    RowKey::from_parts(&[&[Table::Keys as u8], &u48(keyspace(slot)), &u48(position), name])
+}
+
+/// Consecutive slots of one keyspace, whose keys' rows follow each other on disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Stretch {
+    pub keyspace: Id,
+    pub slots: Range<u16>,
+}
+
+impl Stretch {
+    pub fn whole(keyspace: Id) -> Self {
+        Self { keyspace, slots: 0..SLOT_COUNT }
+    }
+
+    pub fn prefix(&self) -> RowKey {
+        RowKey::keyspace(self.keyspace)
+    }
+
+    pub fn positions(&self) -> Range<u64> {
+        u64::from(self.slots.start) << HASH_BITS..u64::from(self.slots.end) << HASH_BITS
+    }
+
+    /// Where the keys from `position` on begin.
+    pub fn row_at(&self, position: u64) -> RowKey {
+        if position > U48_MAX {
+            return RowKey::keyspace(self.keyspace + 1);
+        }
+        self.prefix().join(&[&u48(position)])
+    }
+
+    pub fn rows(&self) -> Range<RowKey> {
+        self.row_at(self.positions().start)..self.row_at(self.positions().end)
+    }
+
+    /// The row of pending work that makes the stretch garbage: its keyspace, its first slot (2) and
+    /// the slot after its last (2).
+    pub fn work_row(&self) -> RowKey {
+        let [start, end] = [self.slots.start, self.slots.end].map(u16::to_be_bytes);
+        PendingWork::DeadSlots.row(self.keyspace).join(&[&start, &end])
+    }
+
+    /// The inverse of [`Stretch::work_row`].
+    pub fn from_work_row(row: &RowKey) -> Option<Self> {
+        let (keyspace, slots) = row.get(2..)?.split_at_checked(U48_LEN)?;
+        let ([start, end], []) = slots.as_chunks() else { return None };
+        let slots = u16::from_be_bytes(*start)..u16::from_be_bytes(*end);
+        (!slots.is_empty() && slots.end <= SLOT_COUNT)
+            .then(|| Self { keyspace: read_u48(keyspace), slots })
+    }
 }
 
 /// The row of the key that a row of the expiry index lists.
@@ -270,6 +330,19 @@ impl RowKey {
     pub fn key_name(&self) -> &[u8] {
         debug_assert_eq!(self.table(), Table::Keys);
         &self.bytes[1 + 2 * U48_LEN..]
+    }
+
+    /// The position in a row of [`Table::Keys`].
+    #[inline]
+    pub fn position(&self) -> u64 {
+        debug_assert_eq!(self.table(), Table::Keys);
+        read_u48(&self.bytes[1 + U48_LEN..])
+    }
+
+    /// The cluster slot of a row of [`Table::Keys`].
+    #[inline]
+    pub fn slot(&self) -> u16 {
+        (self.position() >> HASH_BITS) as u16
     }
 
     /// The deadline in a row of [`Table::Expiry`].

@@ -5,9 +5,12 @@ use super::{Data, Report};
 use crate::base::error::Failure;
 use crate::base::header::Header;
 use crate::base::progress::Progress;
-use crate::base::row::{Id, PendingWork, RowKey, Table, U48_LEN, Value, key_row, read_u64, u48};
+use crate::base::row::{
+    HASH_BITS, Id, PendingWork, RowKey, Stretch, Table, U48_LEN, Value, key_row, read_u64, u48,
+};
 use crate::engine::external::Link;
 use crate::engine::libraries::LIBRARIES;
+use crate::engine::slot_table::KeyCounts;
 use crate::types::value;
 use crate::types::verify::fields::Fields;
 use crate::types::verify::{Parts, Stored, each_row, quoted, require};
@@ -40,15 +43,26 @@ impl Data<'_> {
         Ok(!self.cold.get(row)?.is_empty())
     }
 
-    /// The database of a keyspace. The catalog leaves out those that were never used.
-    fn database(self, keyspace: Id) -> Option<u32> {
-        self.catalog.number_of(keyspace)
+    /// Whether pending work will delete the row of a key.
+    fn is_garbage(self, key: &RowKey) -> Result<bool, Failure> {
+        let prefix = PendingWork::DeadSlots.row(key.owner());
+        let dead = self.cold.rows(&prefix, &prefix, usize::MAX)?;
+        let mut dead = dead.iter().filter_map(|(row, _)| Stretch::from_work_row(row));
+        Ok(dead.any(|stretch| stretch.slots.contains(&key.slot()))
+            || self.has(&PendingWork::DeadKeyspace.row(key.owner()))?)
     }
 
-    fn describe(self, keyspace: Id, name: &[u8]) -> String {
-        match self.database(keyspace) {
-            Some(number) => format!("key {} in database {number}", quoted(name)),
-            None => format!("key {} in keyspace {keyspace}", quoted(name)),
+    /// Whether any slot of a stretch is part of a database.
+    fn is_live(self, stretch: &Stretch) -> bool {
+        let row_in = |slot| stretch.row_at(u64::from(slot) << HASH_BITS);
+        stretch.slots.clone().any(|slot| self.catalog.database_of(&row_in(slot)).is_some())
+    }
+
+    fn describe(self, key: &RowKey) -> String {
+        let name = quoted(key.key_name());
+        match self.catalog.database_of(key) {
+            Some(number) => format!("key {name} in database {number}"),
+            None => format!("key {name} in keyspace {}", key.owner()),
         }
     }
 }
@@ -72,20 +86,21 @@ fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
     let total = key_count + data.cold.estimate_rows(Table::Elements);
     let progress = Progress::start("checking keys", "rows", Some(total));
     let mut counts = vec![(0, 0); databases.len()];
-    // The keyspace of the last row, with its database.
+    let mut slot_counts = KeyCounts::by_slot();
+    // The keyspace and the slot of the last row, with its database.
     let mut last = None;
     each_row(data.cold, &Table::Keys.prefix(), |row, value| {
         if row.len() < 1 + 2 * U48_LEN {
             report.problem(format_args!("the key row {} is too short", quoted(row)));
             return Ok(());
         }
-        let keyspace = row.owner();
-        if last.is_none_or(|(last, _)| last != keyspace) {
-            last = Some((keyspace, data.database(keyspace)));
-            if data.database(keyspace).is_none()
-                && !data.has(&PendingWork::DeadKeyspace.row(keyspace))?
-            {
-                let key = data.describe(keyspace, row.key_name());
+        // Without a slot table, all the slots of a keyspace belong together.
+        let place = (row.owner(), data.catalog.slots.as_ref().map(|_| row.slot()));
+        if last.is_none_or(|(last, _)| last != place) {
+            let database = data.catalog.database_of(row);
+            last = Some((place, database));
+            if database.is_none() && !data.is_garbage(row)? {
+                let key = data.describe(row);
                 report.problem(format_args!("{key}: the keyspace is no database's, nor garbage"));
             }
         }
@@ -95,10 +110,13 @@ fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
             // rows.
             let Some((_, Some(database))) = last else { return Ok(()) };
             counts[database as usize].1 += u64::from(header.deadline.is_some());
+            if database == 0 {
+                slot_counts[usize::from(row.slot())] += KeyCounts::of(header);
+            }
             live_key(data, &progress, row, header, body)
         });
         if let Err(failure) = outcome {
-            report.failure(&format!("{}: ", data.describe(keyspace, row.key_name())), failure);
+            report.failure(&format!("{}: ", data.describe(row)), failure);
         }
         if let Some((_, Some(database))) = last {
             counts[database as usize].0 += 1;
@@ -115,13 +133,24 @@ fn keys(data: Data<'_>, report: &mut Report<'_>) -> Result<(), Failure> {
             ));
         }
     }
+    if let Some(slots) = &data.catalog.slots {
+        for (slot, held) in (0..).zip(slot_counts) {
+            let KeyCounts { keys, expiring_keys } = slots.counts(slot);
+            if slots.counts(slot) != held {
+                report.problem(format_args!(
+                    "slot {slot} counts {keys} keys, {expiring_keys} with a deadline, but holds {} and {}",
+                    held.keys, held.expiring_keys
+                ));
+            }
+        }
+    }
     Ok(())
 }
 
 fn note_owner(data: Data<'_>, id: Id, key: &RowKey) -> Result<(), Failure> {
     if let Some(other) = data.cold.get(&owner_row(id))?.present() {
         let other = RowKey::from_parts(&[&other]);
-        let other = data.describe(other.owner(), other.key_name());
+        let other = data.describe(&other);
         return Err(Failure::new(format_args!("it shares its collection with {other}")));
     }
     let mut batch = data.cold.batch(0);
@@ -183,18 +212,13 @@ fn expiry_row(data: Data<'_>, row: &RowKey) -> Result<(), Failure> {
     let mut fields = Fields(row.in_table());
     let due = fields.word()?;
     let keyspace = fields.u48()?;
-    let name = fields.0;
-    let is_right = if data.database(keyspace).is_some() {
-        let key = data.cold.get(&key_row(data.seed, keyspace, name))?;
-        Header::parse(&key).is_some_and(|(header, _)| header.due() == Some(due))
+    let key = key_row(data.seed, keyspace, fields.0);
+    let is_right = if data.catalog.database_of(&key).is_some() {
+        Header::parse(&data.cold.get(&key)?).is_some_and(|(header, _)| header.due() == Some(due))
     } else {
-        data.has(&PendingWork::DeadKeyspace.row(keyspace))?
+        data.is_garbage(&key)?
     };
-    require!(
-        is_right,
-        "{}: the expiry index has a stray row for it",
-        data.describe(keyspace, name)
-    );
+    require!(is_right, "{}: the expiry index has a stray row for it", data.describe(&key));
     Ok(())
 }
 
@@ -208,7 +232,9 @@ fn pending_work(data: Data<'_>, row: &RowKey, value: &[u8]) -> Result<(), Failur
     {
         subject.len() == U48_LEN && subject != u48(LIBRARIES)
     } else if is(PendingWork::DeadKeyspace) {
-        subject.len() == U48_LEN && data.database(Fields(subject).u48()?).is_none()
+        subject.len() == U48_LEN && !data.is_live(&Stretch::whole(Fields(subject).u48()?))
+    } else if is(PendingWork::DeadSlots) {
+        Stretch::from_work_row(row).is_some_and(|stretch| !data.is_live(&stretch))
     } else if is(PendingWork::Removal) {
         subject.len() > 2 * U48_LEN
             && subject[0] == Table::Keys as u8

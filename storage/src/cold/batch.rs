@@ -71,8 +71,12 @@ impl Batch<'_> {
     }
 
     pub fn delete_under(&mut self, prefix: &RowKey) {
-        let family = self.families[prefix.table() as usize];
-        self.rows.delete_range_cf(family, prefix.in_table(), &end_of(prefix));
+        self.delete_between(prefix, &end_of(prefix));
+    }
+
+    /// Deletes the rows from `start`, which must be short, up to the disk key `end`.
+    pub fn delete_between(&mut self, start: &RowKey, end: &[u8]) {
+        self.rows.delete_range_cf(self.families[start.table() as usize], start.in_table(), end);
     }
 
     pub fn put_catalog(&mut self, catalog: &schema::Catalog) {

@@ -253,9 +253,14 @@ impl ColdTier {
 
     /// About the bytes that table files hold under `prefix`, deleted rows included.
     pub fn bytes_under(&self, prefix: &RowKey) -> u64 {
-        let (start, end) = (prefix.disk_key(), end_of(prefix));
-        let range = rocksdb::Range::new(&start, &end);
-        self.db.get_approximate_sizes_cf(self.family(prefix.table()), &[range]).iter().sum()
+        self.bytes_between(prefix, &end_of(prefix))
+    }
+
+    /// Like [`ColdTier::bytes_under`], for the rows from `start` up to the disk key `end`.
+    pub fn bytes_between(&self, start: &RowKey, end: &[u8]) -> u64 {
+        let key = start.disk_key();
+        let range = rocksdb::Range::new(&key, end);
+        self.db.get_approximate_sizes_cf(self.family(start.table()), &[range]).iter().sum()
     }
 
     /// About the rows of a table.
@@ -274,7 +279,8 @@ impl ColdTier {
         self.compact_between(start, &end);
     }
 
-    fn compact_between(&self, start: &RowKey, end: &[u8]) {
+    /// Like [`ColdTier::compact`], for the rows from `start` up to the disk key `end`.
+    pub fn compact_between(&self, start: &RowKey, end: &[u8]) {
         let mut options = CompactOptions::default();
         options.set_exclusive_manual_compaction(false);
         options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
@@ -424,7 +430,7 @@ fn durable_reads() -> ReadOptions {
 }
 
 /// The first disk key after every one under `prefix`.
-fn end_of(prefix: &RowKey) -> Vec<u8> {
+pub(crate) fn end_of(prefix: &RowKey) -> Vec<u8> {
     let key = prefix.disk_key();
     match key.iter().rposition(|byte| *byte != u8::MAX) {
         Some(last) => [&key[..last], &[key[last] + 1]].concat(),

@@ -179,24 +179,35 @@ impl ColdTier {
 
     pub fn scan_with<B>(
         &self,
-        mut options: ReadOptions,
+        options: ReadOptions,
         prefix: &RowKey,
         from: &RowKey,
+        visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        self.scan_between(options, from, end_of(prefix), visit)
+    }
+
+    /// Visits the rows from `from` up to the disk key `end`.
+    pub fn scan_between<B>(
+        &self,
+        mut options: ReadOptions,
+        from: &RowKey,
+        end: Vec<u8>,
         mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
     ) -> Result<ControlFlow<B>, Failure> {
         options.fill_cache(false);
-        options.set_iterate_upper_bound(end_of(prefix));
-        let mut rows = self.db.raw_iterator_cf_opt(self.family(prefix.table()), options);
+        options.set_iterate_upper_bound(end);
+        let mut rows = self.db.raw_iterator_cf_opt(self.family(from.table()), options);
         rows.seek(from.disk_key());
         while let Some((key, stored)) = rows.item() {
             let (rest, mut value) = split_value(key, stored)?;
             let plain;
-            if is_compressed(prefix.table(), value) {
-                plain = self.dictionaries().plain(prefix.table(), value)?;
+            if is_compressed(from.table(), value) {
+                plain = self.dictionaries().plain(from.table(), value)?;
                 value = &plain;
             }
             if let stop @ ControlFlow::Break(_) =
-                visit(RowKey::from_disk(prefix.table(), key, rest), value)
+                visit(RowKey::from_disk(from.table(), key, rest), value)
             {
                 return Ok(stop);
             }

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use rocksdb::{ReadOptions, properties};
-use thermocline_proto::schema;
 
 use super::ColdTier;
-use crate::base::error::Failure;
 use crate::base::row::Table;
 
 struct Pinned<'a> {
@@ -54,10 +52,5 @@ impl ColdSnapshot {
     /// does.
     pub fn new_reads(&self) -> ReadOptions {
         reads_of(&self.borrow_dependent().snapshot)
-    }
-
-    pub fn catalog(&self) -> Result<schema::Catalog, Failure> {
-        let catalog = self.borrow_owner().catalog_with(self.reads())?;
-        catalog.ok_or_else(|| Failure::new("the cold tier has no catalog"))
     }
 }

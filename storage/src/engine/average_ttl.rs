@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
-use crate::base::row::{Id, RowKey, Table, U48_MAX, expiring_key, u48};
+use crate::base::row::{Id, Table, expiring_key};
 use crate::base::units::{Millis, clock};
 use crate::engine::keyspace;
 use crate::engine::store::Store;
@@ -36,13 +36,13 @@ impl AverageTtls {
 
     /// Samples each database that has deadlines. Blocks on the disk, but not under the lock.
     pub fn refresh(&self, store: &Store) -> Result<(), Failure> {
-        let mut databases = store.state().catalog().databases.to_vec();
+        let mut databases = store.state().catalog().all_served();
         databases.retain(|database| database.expiring_keys > 0);
         let (previous, mut estimates) = (self.0.lock().clone(), HashMap::new());
         for database in databases {
-            let mut deadlines = sample_keys(store, database.keyspace, database.keys)?;
+            let mut deadlines = sample_keys(store, database.number)?;
             if deadlines.is_empty() {
-                deadlines = sample_index(store, database.keyspace)?;
+                deadlines = sample_index(store, database.number)?;
             }
             let now = clock();
             deadlines.retain(|deadline| *deadline > now);
@@ -63,18 +63,27 @@ impl AverageTtls {
 
 /// The deadlines of some neighbouring keys. Keys lie in the order of their hashes, so those are a
 /// random sample.
-fn sample_keys(store: &Store, keyspace: Id, keys: u64) -> Result<Vec<Millis>, Failure> {
-    let prefix = RowKey::keyspace(keyspace);
-    let position = if keys <= KEYS_PER_SAMPLE as u64 { 0 } else { fastrand::u64(..=U48_MAX) };
-    let (mut page, _) = store.scan(&prefix, &prefix.join(&[&u48(position)]), KEYS_PER_SAMPLE)?;
-    if page.rows.is_empty() {
-        (page, _) = store.scan(&prefix, &prefix, KEYS_PER_SAMPLE)?;
+fn sample_keys(store: &Store, db: u32) -> Result<Vec<Millis>, Failure> {
+    let mut stretches = store.state().catalog().served_stretches(db);
+    stretches.retain(|(_, counts)| counts.expiring_keys > 0);
+    let Some((stretch, counts)) = fastrand::choice(stretches) else { return Ok(Vec::new()) };
+    let read = |position| {
+        let (mut page, _) =
+            store.scan(&stretch.prefix(), &stretch.row_at(position), KEYS_PER_SAMPLE)?;
+        page.rows.split_off(&stretch.rows().end);
+        Ok::<_, Failure>(page.rows)
+    };
+    let first = stretch.positions().start;
+    let is_small = counts.keys <= KEYS_PER_SAMPLE as u64;
+    let mut rows = read(if is_small { first } else { fastrand::u64(stretch.positions()) })?;
+    if rows.is_empty() {
+        rows = read(first)?;
     }
-    Ok(page.rows.values().filter_map(|value| Header::read(value).0.deadline).collect())
+    Ok(rows.values().filter_map(|value| Header::read(value).0.deadline).collect())
 }
 
 /// The deadlines of some keys in a short index. The start of a longer one would be a biased sample.
-fn sample_index(store: &Store, keyspace: Id) -> Result<Vec<Millis>, Failure> {
+fn sample_index(store: &Store, db: u32) -> Result<Vec<Millis>, Failure> {
     let index = Table::Expiry.prefix();
     let (page, _) = store.scan(&index, &index, SHORT_INDEX_MAX)?;
     let mut deadlines = Vec::new();
@@ -82,7 +91,7 @@ fn sample_index(store: &Store, keyspace: Id) -> Result<Vec<Millis>, Failure> {
         return Ok(deadlines);
     }
     let keys = page.rows.keys().map(|row| expiring_key(store.seed, row));
-    let keys = keys.filter(|key| key.owner() == keyspace);
+    let keys = keys.filter(|key| store.look().catalog().served_database_of(key) == Some(db));
     for key in fastrand::choose_multiple(keys, TRUSTED_DEADLINES as usize) {
         // The index also lists a hash for the deadlines of its fields, so the key's own row decides.
         let (found, _) = store.scan(&key, &key, 1)?;

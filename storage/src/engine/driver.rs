@@ -68,7 +68,7 @@ impl TaskError for Stop {
             Self::Miss => Some(Retry::Load),
             Self::Wait => Some(Retry::Wait),
             Self::Detach => Some(Retry::Detach),
-            Self::WrongType | Self::Failed(_) => None,
+            Self::WrongType | Self::ForeignSlot | Self::Failed(_) => None,
         }
     }
 }

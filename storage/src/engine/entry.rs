@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::{Id, Part, PendingWork, RowKey, Slice, Value, key_row};
+use crate::base::row::{Id, Part, PendingWork, RowKey, Slice, Value, key_row_by_slot};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
 use crate::engine::external::Link;
@@ -95,6 +95,7 @@ impl View<'_> {
             self.note_lookup(entry.db, entry)?;
             return Ok(entry.clone());
         }
+        self.admit_slot(self.db(), &row)?;
         if !self.locks_keys() {
             self.admit(&row, Intent::Read)?;
         }
@@ -111,16 +112,21 @@ impl View<'_> {
         }
         self.expect_work(names.len() as u64)?;
         let (keyspace, seed) = (self.keyspace(self.db()), self.store.seed);
-        self.prefetch(names.map(|name| key_row(seed, keyspace, name)))
+        let slots = self.slot_map(self.db()).cloned();
+        let keyspace_of = |slot| slots.as_ref().map_or(keyspace, |slots| slots.keyspace(slot));
+        self.prefetch(names.map(|name| key_row_by_slot(seed, keyspace_of, name)))
     }
 
     #[inline]
-    fn key_row(&mut self, db: u32, name: &[u8]) -> RowKey {
-        key_row(self.store.seed, self.keyspace(db), name)
+    pub(in crate::engine) fn key_row(&mut self, db: u32, name: &[u8]) -> RowKey {
+        let keyspace = self.keyspace(db);
+        let keyspace_of = |slot| self.slot_map(db).map_or(keyspace, |slots| slots.keyspace(slot));
+        key_row_by_slot(self.store.seed, keyspace_of, name)
     }
 
     #[inline]
     pub(crate) fn open_row(&mut self, db: u32, row: RowKey) -> Result<Entry> {
+        self.admit_slot(db, &row)?;
         self.admit(&row, Intent::Read)?;
         self.read_entry(db, row, true)
     }
@@ -518,7 +524,7 @@ impl Entry {
         };
         let (before, after) = (counts(old), counts(new));
         if before != after {
-            txn.count(self.db, after.0 - before.0, after.1 - before.1);
+            txn.count(self.db, &self.row, after.0 - before.0, after.1 - before.1);
         }
         let (old_due, new_due) = (old.and_then(Header::due), new.and_then(Header::due));
         if old_due != new_due {

@@ -5,19 +5,13 @@ use thermocline_proto::schema::Database;
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::{PendingWork, RowKey, Value};
+use crate::base::row::{PendingWork, Value};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
+use crate::engine::slot_table::KeyCounts;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
-
-/// How many keys a database holds, counting expired ones that nobody has noticed yet.
-#[derive(Clone, Copy, Debug)]
-pub struct KeyCounts {
-    pub keys: u64,
-    pub expiring_keys: u64,
-}
 
 pub(super) fn live_kind(value: &[u8], now: Millis) -> Option<Kind> {
     let (header, _) = Header::read(value);
@@ -29,21 +23,31 @@ pub fn key_counts(view: &mut View<'_>, db: u32) -> KeyCounts {
     KeyCounts { keys, expiring_keys }
 }
 
-/// Empties a database in constant time, and returns how many keys it had.
+/// Empties a database in constant time, and returns how many keys it had. The slots that are not
+/// served are emptied too, since a replica may not yet know which those are.
 pub fn flush(txn: &mut Txn<'_>, db: u32) -> Result<u64> {
     txn.lock_all()?;
     let old = txn.database(db);
-    if old.keys > 0 {
+    let of_slots = txn.slot_map(db).map(|slots| slots.keyspaces());
+    if old.keys > 0 || of_slots.is_some() {
         let keyspace = txn.allocate_id();
         txn.set_database(Database { number: db, keyspace, ..Database::default() });
-        txn.put(&PendingWork::DeadKeyspace.row(old.keyspace), Value::MARK, OnDisk::No)?;
+        for dead in of_slots.unwrap_or([old.keyspace].into()) {
+            txn.put(&PendingWork::DeadKeyspace.row(dead), Value::MARK, OnDisk::No)?;
+        }
     }
     txn.events().record(Cause::Replaced, db, &[]);
     Ok(old.keys)
 }
 
+/// Whether a database has a slot table, and so cannot be swapped.
+pub fn has_slots(view: &View<'_>, db: u32) -> bool {
+    view.slot_map(db).is_some()
+}
+
 /// Exchanges two databases in constant time.
 pub fn swap(txn: &mut Txn<'_>, first: u32, second: u32) -> Result<()> {
+    assert!(!has_slots(txn, first) && !has_slots(txn, second));
     txn.lock_all()?;
     let [a, b] = [first, second].map(|db| txn.database(db));
     txn.set_database(Database { number: first, ..b });
@@ -51,10 +55,6 @@ pub fn swap(txn: &mut Txn<'_>, first: u32, second: u32) -> Result<()> {
     txn.events().record(Cause::Replaced, first, &[]);
     txn.events().record(Cause::Replaced, second, &[]);
     Ok(())
-}
-
-fn key_prefix(view: &mut View<'_>) -> RowKey {
-    RowKey::keyspace(view.keyspace(view.db()))
 }
 
 /// One step of `SCAN`. Returns the next cursor, or 0 at the end.
@@ -67,20 +67,28 @@ pub fn scan_keys(
     if key_counts(view, view.db()).keys == 0 {
         return Ok(0);
     }
-    let prefix = key_prefix(view);
     let now = view.expiry_time();
-    view.scan_step(&prefix, cursor, count, |row, value| {
-        if let Some(kind) = live_kind(value, now) {
+    let stretches = view.stretches(view.db());
+    let mut stretches = stretches.iter().skip_while(|stretch| stretch.positions().end <= cursor);
+    let Some(stretch) = stretches.next() else { return Ok(0) };
+    let positions = stretch.positions();
+    let start = cursor.max(positions.start);
+    let next = view.scan_step(&stretch.prefix(), start, count, |row, value| {
+        if let Some(kind) = live_kind(value, now).filter(|_| row.position() < positions.end) {
             visit(row.key_name(), kind);
         }
-    })
+    })?;
+    if next != 0 && next < positions.end {
+        return Ok(next);
+    }
+    Ok(stretches.next().map_or(0, |stretch| stretch.positions().start))
 }
 
 /// Visits the name of every key. A long writer needs [`View::lock_matching`] for those that matter.
 pub fn each_key(view: &mut View<'_>, mut visit: impl FnMut(&[u8])) -> Result<()> {
-    let prefix = key_prefix(view);
+    let stretches = view.stretches(view.db());
     let now = view.expiry_time();
-    view.scan_all(&prefix, |_, row, value| {
+    view.scan_stretches(&stretches, |_, row, value| {
         if live_kind(&value, now).is_some() {
             visit(row.key_name());
         }

@@ -107,6 +107,7 @@ impl Store {
             }
             Some(Obstacle::LongCommand(ticket)) => locks.is_running(*ticket),
             Some(Obstacle::Reservations) => locks.has_reservations(),
+            Some(Obstacle::HeldSlots) => state.catalog().holds_slots(),
             Some(Obstacle::LongCommands) => !locks.admits_long_command(),
             Some(Obstacle::WriteStall) => state.is_write_stalled() && !state.is_out_of_space(),
             Some(Obstacle::Eviction) => self.space() == Space::Evicting,

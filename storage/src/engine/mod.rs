@@ -8,6 +8,7 @@
 //! | [`driver`], [`session`], [`loading`] | Running a transaction again until its rows are loaded and its way is clear |
 //! | [`key_locks`], [`pattern`] | Keeping a long writer's keys still while it runs off the lock |
 //! | [`read_view`] | Showing a long reader the data as it was when the reader began |
+//! | [`slot_table`], [`slots`] | Where the slots of a cluster node lie, who may use them, and replacing them whole |
 //! | [`checkpoint`], [`space`], [`memory`] | Moving dirty rows to the cold tier, and staying within the disk and `maxmemory` |
 
 pub mod average_ttl;
@@ -31,6 +32,8 @@ mod ration;
 pub mod read_view;
 pub mod session;
 pub mod shared;
+pub mod slot_table;
+pub mod slots;
 pub mod sorter;
 pub mod space;
 pub mod state;

@@ -3,7 +3,11 @@
 //!
 //! Such a lock holds back writers of the matching keys, present or not, and nobody else.
 
-use crate::base::row::{Id, RowKey};
+use crate::base::row::{Id, RowKey, U48_MAX};
+
+/// Stands for the keyspaces of a database that has a slot table. It matches every id below itself,
+/// which leaves out the one through which function libraries are locked.
+pub(crate) const EVERY_KEYSPACE: Id = U48_MAX - 1;
 
 /// The names that consist of `prefix`, anything, and `suffix`.
 #[derive(Clone, Copy)]
@@ -41,7 +45,11 @@ impl Matcher {
 
     pub fn matches(&self, key: &RowKey) -> bool {
         let rest = key.key_name().strip_prefix(&*self.prefix);
-        key.owner() == self.keyspace && rest.is_some_and(|rest| rest.ends_with(&self.suffix))
+        let is_in_keyspace = match self.keyspace {
+            EVERY_KEYSPACE => key.owner() < EVERY_KEYSPACE,
+            keyspace => key.owner() == keyspace,
+        };
+        is_in_keyspace && rest.is_some_and(|rest| rest.ends_with(&self.suffix))
     }
 }
 

@@ -3,7 +3,7 @@
 //! Keys lie in the order of their cluster slots, and within a slot in the order of their hashes.
 //! Hash tags can put any share of them in one slot. So a pick first chooses a slot by how many keys
 //! it holds, and then a position in it. Those counts come from a *survey* that goes round the slots,
-//! a page for each pick, and faster while it meets surprises.
+//! a page for each pick, and faster while it meets surprises. A slot table has them exactly.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use thermocline_proto::slot::SLOT_COUNT;
 
 use crate::base::error::Result;
-use crate::base::row::{Id, RowKey, U48_LEN, U48_MAX, read_u48, u48};
-use crate::engine::keyspace::{key_counts, live_kind};
+use crate::base::row::{Id, RowKey, Stretch, U48_MAX, u48};
+use crate::engine::keyspace::{has_slots, key_counts, live_kind};
 use crate::engine::txn::view::View;
 
 const SLOTS: usize = SLOT_COUNT as usize;
@@ -85,19 +85,37 @@ impl Survey {
     }
 }
 
-fn position_of(row: &RowKey) -> u64 {
-    read_u48(&row.in_table()[U48_LEN..])
-}
-
-fn slot_of(row: &RowKey) -> usize {
-    (position_of(row) / POSITIONS_PER_SLOT) as usize
-}
-
 /// A key of the selected database, unless that has none.
 pub fn random_key(view: &mut View<'_>) -> Result<Option<Vec<u8>>> {
     let keys = key_counts(view, view.db()).keys;
     if keys == 0 {
         return Ok(None);
+    }
+    let slot = choose_slot(view, keys)?;
+    let mut stretches = view.stretches(view.db());
+    // The other stretches are there in case the slot turns out to be empty.
+    if let Some(stretch) = stretches.iter().find(|stretch| stretch.slots.contains(&slot)) {
+        stretches.insert(0, Stretch { keyspace: stretch.keyspace, slots: slot..slot + 1 });
+    }
+    for stretch in stretches {
+        let (prefix, positions) = (stretch.prefix(), stretch.positions());
+        let start = view.rng().u64(positions.clone());
+        let mut candidates = Vec::new();
+        gather(view, &prefix, start..positions.end, &mut candidates)?;
+        gather(view, &prefix, positions.start..start, &mut candidates)?;
+        if let Some(row) = view.rng().choice(candidates) {
+            return Ok(Some(row.key_name().to_vec()));
+        }
+    }
+    Ok(None)
+}
+
+/// Chooses a slot of the selected database, which has `keys`, by how many of them it holds.
+fn choose_slot(view: &mut View<'_>, keys: u64) -> Result<u16> {
+    let fraction = view.rng().f64();
+    if has_slots(view, view.db()) {
+        let slot = view.observe(|state| state.catalog().slots.as_ref()?.slot_at(fraction));
+        return Ok(slot.unwrap_or(0));
     }
     let keyspace = view.keyspace(view.db());
     let prefix = RowKey::keyspace(keyspace);
@@ -109,27 +127,14 @@ pub fn random_key(view: &mut View<'_>) -> Result<Option<Vec<u8>>> {
             break;
         }
     }
-    let fraction = view.rng().f64();
-    let slot = surveys.with(keyspace, keys, |survey| survey.slot_at(fraction)) as u64;
-    let slot = slot * POSITIONS_PER_SLOT..(slot + 1) * POSITIONS_PER_SLOT;
-    let start = view.rng().u64(slot.clone());
-    // The slot may turn out to be empty.
-    for positions in [slot, 0..U48_MAX + 1] {
-        let mut candidates = Vec::new();
-        gather(view, &prefix, start..positions.end, &mut candidates)?;
-        gather(view, &prefix, positions.start..start, &mut candidates)?;
-        if let Some(row) = view.rng().choice(candidates) {
-            return Ok(Some(row.key_name().to_vec()));
-        }
-    }
-    Ok(None)
+    Ok(surveys.with(keyspace, keys, |survey| survey.slot_at(fraction)) as u16)
 }
 
 /// Reads one page, and returns the numbers of keys in one or more slots from `first` on.
 fn count_slots(view: &mut View<'_>, prefix: &RowKey, first: usize) -> Result<Vec<f32>> {
     let start = first as u64 * POSITIONS_PER_SLOT;
     let page = view.scan(prefix, &prefix.join(&[&u48(start)]), SURVEY_PAGE_LEN)?;
-    let end = page.resume.as_ref().map_or(U48_MAX + 1, position_of);
+    let end = page.resume.as_ref().map_or(U48_MAX + 1, RowKey::position);
     let whole_slots = ((end - start) / POSITIONS_PER_SLOT) as usize;
     if whole_slots == 0 {
         // Hashes are spread evenly, so the start of a slot tells how full all of it is.
@@ -138,7 +143,7 @@ fn count_slots(view: &mut View<'_>, prefix: &RowKey, first: usize) -> Result<Vec
     }
     let mut counts = vec![0.0; whole_slots];
     for row in page.rows.keys() {
-        if let Some(count) = counts.get_mut(slot_of(row) - first) {
+        if let Some(count) = counts.get_mut(usize::from(row.slot()) - first) {
             *count += 1.0;
         }
     }
@@ -153,7 +158,7 @@ fn gather(
     candidates: &mut Vec<RowKey>,
 ) -> Result<()> {
     let now = view.expiry_time();
-    let is_within = |row: &RowKey| position_of(row) < positions.end;
+    let is_within = |row: &RowKey| row.position() < positions.end;
     let mut from = Some(prefix.join(&[&u48(positions.start)]));
     while let Some(start) = from.filter(|row| is_within(row) && candidates.len() < CANDIDATES) {
         let page = view.scan(prefix, &start, CANDIDATES)?;

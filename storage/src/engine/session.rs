@@ -31,6 +31,8 @@ pub(crate) enum Obstacle {
     LongCommand(Ticket),
     LongCommands,
     Reservations,
+    /// Slots are held, for a handover.
+    HeldSlots,
     WriteStall,
     Eviction,
     Expiry,
@@ -93,6 +95,8 @@ pub struct Session {
     pub(super) reads_at_checkpoint: bool,
     /// The command's stored result has been spoiled once, so it no longer lends its sources.
     pub(super) keeps_sources: bool,
+    /// The command has started again once because a slot was no longer served.
+    pub(super) has_lost_slot: bool,
     pub(super) ticket: Option<Ticket>,
     /// The hashes of the keys that the command has claimed.
     pub(super) claims: Vec<u64>,
@@ -122,6 +126,7 @@ impl Default for Session {
             locking: None,
             reads_at_checkpoint: false,
             keeps_sources: false,
+            has_lost_slot: false,
             ticket: None,
             claims: Vec::new(),
         }
@@ -186,6 +191,7 @@ impl Session {
         self.locking = None;
         self.reads_at_checkpoint = false;
         self.keeps_sources = false;
+        self.has_lost_slot = false;
         self.ticket = None;
         self.claims.clear();
     }

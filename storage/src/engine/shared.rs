@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
 
-use crate::base::row::{RowKey, key_row};
+use crate::base::row::RowKey;
 use crate::base::units::{Millis, clock};
 use crate::engine::driver::{Retry, TaskError};
 use crate::engine::lock::WORK_PER_HOLD;
@@ -32,7 +32,7 @@ pub struct Glance<'a> {
 impl Glance<'_> {
     #[inline]
     pub(crate) fn key_row(self, db: u32, name: &[u8]) -> RowKey {
-        key_row(self.store.seed, self.state.catalog().databases[db as usize].keyspace, name)
+        self.state.catalog().key_row(self.store.seed, db, name)
     }
 }
 

@@ -13,7 +13,7 @@ use std::thread::JoinHandle;
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
 use crate::base::options::{Eviction, Ranking};
-use crate::base::row::{RowKey, Table, U48_MAX, Value, u48};
+use crate::base::row::{RowKey, Stretch, Table, Value};
 use crate::base::units::MB;
 use crate::cold::usage::{Usage, usage_row};
 use crate::engine::changes::Cause;
@@ -191,12 +191,13 @@ impl Evictor {
         let weights = weights(&self.store.state(), policy);
         let total: u64 = weights.iter().map(|(_, keys)| keys).sum();
         let mut ranks = Vec::new();
-        for (keyspace, keys) in weights {
+        for (stretch, keys) in weights {
+            let (keyspace, first) = (stretch.prefix(), stretch.rows().start);
             for _ in 0..(keys * SAMPLE_SPOTS as u64).div_ceil(total) {
-                let spot = keyspace.join(&[&u48(fastrand::u64(..=U48_MAX))]);
+                let spot = stretch.row_at(fastrand::u64(stretch.positions()));
                 let mut page = self.rank_page(policy, &keyspace, &spot, KEYS_PER_SPOT)?;
                 if page.bytes == 0 {
-                    page = self.rank_page(policy, &keyspace, &keyspace, KEYS_PER_SPOT)?;
+                    page = self.rank_page(policy, &keyspace, &first, KEYS_PER_SPOT)?;
                 }
                 ranks.extend(page.ranked.into_iter().map(|(_, rank)| rank));
             }
@@ -304,13 +305,14 @@ impl Evictor {
     }
 }
 
-/// The keyspaces that have keys which the policy may evict, and how many.
-fn weights(state: &State, policy: Eviction) -> Vec<(RowKey, u64)> {
-    let counts = state.catalog().databases.iter().map(|database| {
-        let keys = if policy.needs_deadline { database.expiring_keys } else { database.keys };
-        (database.keyspace, keys)
+/// The stretches that have keys which the policy may evict, and how many.
+fn weights(state: &State, policy: Eviction) -> Vec<(Stretch, u64)> {
+    let databases = state.catalog().databases.iter().filter(|database| database.keys > 0);
+    let stretches = databases.flat_map(|it| state.catalog().served_stretches(it.number));
+    let counts = stretches.map(|(stretch, counts)| {
+        (stretch, if policy.needs_deadline { counts.expiring_keys } else { counts.keys })
     });
-    counts.filter(|(_, keys)| *keys > 0).map(|(id, keys)| (RowKey::keyspace(id), keys)).collect()
+    counts.filter(|(_, keys)| *keys > 0).collect()
 }
 
 /// Evicts a key, unless it has been used or changed since its page was read so that it should stay.
@@ -318,12 +320,12 @@ fn weights(state: &State, policy: Eviction) -> Vec<(RowKey, u64)> {
 fn evict_key(txn: &mut Txn<'_>, policy: Eviction, key: &RowKey) -> Result<u64> {
     let (db, is_recent) = txn.observe(|state| {
         let is_recent = policy.ranking != Ranking::Frequency && state.is_used_since_checkpoint(key);
-        (state.catalog().number_of(key.owner()), is_recent)
+        (state.catalog().served_database_of(key), is_recent)
     });
     let Some(db) = db.filter(|_| !is_recent && txn.can_write(key)) else { return Ok(0) };
     let mut entry = match txn.open_row(db, key.clone()) {
-        // A long command has locked the key, so it is skipped.
-        Err(Stop::Wait) => return Ok(0),
+        // A long command has locked the key, or its slot is being handed over, so it is skipped.
+        Err(Stop::Wait | Stop::ForeignSlot) => return Ok(0),
         entry => entry?,
     };
     if !entry.exists() || (policy.needs_deadline && entry.deadline().is_none()) {

@@ -227,8 +227,8 @@ impl<Committed: FnMut(&mut Locked<'_>)> Task for Expirer<Committed> {
 }
 
 fn expire(txn: &mut Txn<'_>, Due { key, deadline }: &Due) -> Result<Step> {
-    let Some(db) = txn.observe(|state| state.catalog().number_of(key.owner())) else {
-        // The keyspace is staged, or was flushed and the sweeper has yet to get here.
+    let Some(db) = txn.observe(|state| state.catalog().served_database_of(key)) else {
+        // The key is staged, its slot is not served, or it is garbage that the sweeper has yet to reach.
         return Ok(Step::Done(0));
     };
     // The clock may have gone back, or a long command may be using the key.

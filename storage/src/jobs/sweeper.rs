@@ -1,5 +1,5 @@
-//! The sweeper: gives back the space of deleted collections and flushed keyspaces, and compacts the
-//! deleted rows that are in the way of scans.
+//! The sweeper: gives back the space of deleted collections, flushed keyspaces and discarded slots, and
+//! compacts the deleted rows that are in the way of scans.
 //!
 //! It reads its pending work from the cold tier alone. So it learns of a deletion only after the
 //! checkpoint that holds it, and its own writes cannot become durable before that checkpoint. Ids
@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
-use crate::base::row::{Id, PendingWork, RowKey, Value, read_u48};
+use crate::base::row::{Id, PendingWork, RowKey, Stretch, Table, Value, read_u48};
 use crate::base::units::MB;
-use crate::cold::Batch;
 use crate::cold::usage::usage_row;
+use crate::cold::{Batch, ColdTier, end_of};
 use crate::engine::external::Link;
 use crate::engine::store::Store;
 
@@ -33,6 +33,32 @@ const TICK: Duration = Duration::from_secs(5);
 /// Compactions for scans pause for this many times as long as they took, since steady deletions
 /// would keep them going.
 const REST_PER_WORK: u32 = 4;
+
+/// Rows that are garbage: those from `start` up to `end`, or without that all under the prefix `start`.
+struct Dead {
+    start: RowKey,
+    end: Option<RowKey>,
+}
+
+impl Dead {
+    /// The range that a row of [`PendingWork::Compaction`] names.
+    fn noted(subject: &[u8], value: &[u8]) -> Self {
+        let end = (*value != *Value::MARK).then(|| RowKey::from_parts(&[value]));
+        Self { start: RowKey::from_parts(&[subject]), end }
+    }
+
+    fn disk_end(&self) -> Vec<u8> {
+        self.end.as_ref().map_or_else(|| end_of(&self.start), |end| end.disk_key().into())
+    }
+
+    fn scan<B>(
+        &self,
+        cold: &ColdTier,
+        visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        cold.scan_between(Default::default(), &self.start, self.disk_end(), visit)
+    }
+}
 
 pub(crate) struct Sweeper {
     store: Arc<Store>,
@@ -106,9 +132,12 @@ impl Sweeper {
         let _sweeping = self.sweeping.lock();
         let mut has_swept = false;
         // The order matters, since each kind of work can create work of the later kinds.
-        for work in
-            [PendingWork::DeadKeyspace, PendingWork::DeadCollection, PendingWork::Compaction]
-        {
+        for work in [
+            PendingWork::DeadKeyspace,
+            PendingWork::DeadSlots,
+            PendingWork::DeadCollection,
+            PendingWork::Compaction,
+        ] {
             let (prefix, mut from) = (work.prefix(), work.prefix());
             while let rows @ [.., (last, _)] =
                 &self.store.cold.rows(&prefix, &from, WORK_ROWS_PER_SCAN)?[..]
@@ -117,15 +146,16 @@ impl Sweeper {
                 if work == PendingWork::Compaction {
                     self.store.cold.flush()?;
                 }
-                for (row, _) in rows {
+                for (row, value) in rows {
                     if self.is_closed() {
                         return Ok(has_swept);
                     }
                     let subject = &row[prefix.len()..];
                     match work {
                         PendingWork::Compaction => {
-                            self.compact(row, &RowKey::from_parts(&[subject]))?
+                            self.compact(row, &Dead::noted(subject, value))?
                         }
+                        PendingWork::DeadSlots => self.sweep_slots(row)?,
                         _ => self.sweep_one(work, read_u48(subject))?,
                     }
                 }
@@ -136,15 +166,26 @@ impl Sweeper {
     }
 
     fn sweep_one(&self, work: PendingWork, id: Id) -> Result<(), Failure> {
-        let dead = if work == PendingWork::DeadKeyspace {
-            self.release_keys(id)?;
-            RowKey::keyspace(id)
-        } else {
-            RowKey::collection(id)
-        };
+        let is_keyspace = work == PendingWork::DeadKeyspace;
+        let prefix = if is_keyspace { RowKey::keyspace(id) } else { RowKey::collection(id) };
+        self.delete(&work.row(id), &Dead { start: prefix, end: None })
+    }
+
+    fn sweep_slots(&self, work: &RowKey) -> Result<(), Failure> {
+        let stretch = Stretch::from_work_row(work);
+        let rows = stretch.ok_or_else(|| Failure::new("a record of dead slots is invalid"))?.rows();
+        self.delete(work, &Dead { start: rows.start, end: Some(rows.end) })
+    }
+
+    /// Deletes the rows of keys or of a collection, and then `work`, their row of pending work.
+    fn delete(&self, work: &RowKey, dead: &Dead) -> Result<(), Failure> {
+        let is_collection = dead.start.table() == Table::Elements;
+        if !is_collection {
+            self.release_keys(dead)?;
+        }
         let (mut batch, mut rows, mut bytes) = (self.store.cold.batch(0), 0, 0);
         let mut has_links = false;
-        let scan = self.store.cold.scan(&dead, &dead, |row, value| {
+        let scan = dead.scan(&self.store.cold, |row, value| {
             has_links |= Link::parse(&row, value).is_some();
             batch.delete(&row);
             batch.note_freed(&row, value.len());
@@ -152,39 +193,40 @@ impl Sweeper {
             let is_small = rows <= SMALL_ROWS_MAX && bytes <= SMALL_BYTES_MAX;
             if is_small { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
-        if work == PendingWork::DeadCollection && (has_links || scan.is_break()) {
-            self.release_external_elements(id)?;
+        if is_collection && (has_links || scan.is_break()) {
+            self.release_external_elements(dead.start.owner())?;
         }
         if scan.is_break() {
             batch = self.store.cold.batch(0);
-            batch.delete_under(&dead);
-            batch.put(&PendingWork::Compaction.prefix().join(&[&dead]), &Value::MARK);
+            batch.delete_between(&dead.start, &dead.disk_end());
+            let compaction = PendingWork::Compaction.prefix().join(&[&dead.start]);
+            batch.put(&compaction, dead.end.as_deref().unwrap_or(&Value::MARK));
         }
-        batch.delete(&work.row(id));
+        batch.delete(work);
         batch.commit()
     }
 
     /// Compacts the deleted range `dead`, which RocksDB would not do by itself. The row of pending
     /// work, `work`, is deleted only once the space is back.
-    fn compact(&self, work: &RowKey, dead: &RowKey) -> Result<(), Failure> {
+    fn compact(&self, work: &RowKey, dead: &Dead) -> Result<(), Failure> {
         if !self.can_compact() {
             return Ok(());
         }
-        self.store.cold.compact(dead);
+        let (cold, end) = (&self.store.cold, dead.disk_end());
+        cold.compact_between(&dead.start, &end);
         // RocksDB does not say whether a compaction has failed, or was cut short by closing.
-        if self.is_closed() || self.store.cold.bytes_under(dead) > REMNANT_BYTES_MAX {
+        if self.is_closed() || cold.bytes_between(&dead.start, &end) > REMNANT_BYTES_MAX {
             return Ok(());
         }
-        let mut batch = self.store.cold.batch(0);
+        let mut batch = cold.batch(0);
         batch.delete(work);
         batch.commit()
     }
 
-    /// Deletes the expiry and usage rows of a dead keyspace's keys, and marks their collections
-    /// dead.
-    fn release_keys(&self, keyspace: Id) -> Result<(), Failure> {
+    /// Deletes the expiry and usage rows of dead keys, and marks their collections dead.
+    fn release_keys(&self, keys: &Dead) -> Result<(), Failure> {
         let has_uses = self.store.state().options().tracks_uses();
-        self.release_under(&RowKey::keyspace(keyspace), |batch, key, value| {
+        self.release_each(keys, |batch, key, value| {
             release_key(batch, key, Header::read(value).0);
             if has_uses {
                 batch.delete(&usage_row(key));
@@ -194,7 +236,7 @@ impl Sweeper {
 
     /// Marks the external elements of a dead collection dead.
     fn release_external_elements(&self, id: Id) -> Result<(), Failure> {
-        self.release_under(&Link::prefix(id), |batch, row, value| {
+        self.release_each(&Dead { start: Link::prefix(id), end: None }, |batch, row, value| {
             if let Some(link) = Link::parse(row, value) {
                 batch.put(&PendingWork::DeadCollection.row(link.id), &Value::MARK);
                 // This round may have passed the element's id.
@@ -203,14 +245,14 @@ impl Sweeper {
         })
     }
 
-    /// Commits what `release` adds to a batch for each row under `prefix`.
-    fn release_under(
+    /// Commits what `release` adds to a batch for each of `rows`.
+    fn release_each(
         &self,
-        prefix: &RowKey,
+        rows: &Dead,
         release: impl Fn(&mut Batch<'_>, &RowKey, &[u8]),
     ) -> Result<(), Failure> {
         let mut batch = self.store.cold.batch(0);
-        let scan = self.store.cold.scan(prefix, prefix, |row, value| {
+        let scan = rows.scan(&self.store.cold, |row, value| {
             release(&mut batch, &row, value);
             if batch.size() > MB
                 && let Err(failure) =

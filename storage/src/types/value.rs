@@ -11,11 +11,12 @@ use super::{Bloom, Hash, List, Set, SortedSet, StringValue};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::{Id, RowKey};
+use crate::base::row::Id;
 use crate::base::units::Millis;
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::keyspace::key_counts;
 use crate::engine::session::Intent;
+use crate::engine::slots;
 use crate::engine::txn::Txn;
 use crate::engine::txn::locked::LockedTxn;
 use crate::engine::txn::view::View;
@@ -90,6 +91,22 @@ pub fn estimate_size(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result
     Ok(entry.row_size() + parts)
 }
 
+/// Estimates the bytes of a served slot's keys, as [`estimate_size`] counts them, from a sample.
+pub fn estimate_slot_size(view: &mut View<'_>, slot: u16) -> Result<u64> {
+    const SAMPLED_KEYS_MAX: u64 = 64;
+    const SAMPLED_ELEMENTS: u64 = 2;
+    let keys = slots::counts(view, slot).keys;
+    let (mut sampled, mut bytes) = (0, 0);
+    slots::each_stored(view, slot, keys.min(SAMPLED_KEYS_MAX), |view, entry| {
+        // Its rows may be halfway through a bulk removal.
+        view.admit(entry.row(), Intent::Read)?;
+        sampled += 1;
+        bytes += estimate_size(view, &entry, SAMPLED_ELEMENTS)?;
+        Ok(())
+    })?;
+    Ok((bytes as f64 * keys as f64 / f64::from(sampled.max(1))) as u64)
+}
+
 /// The digest of one value. That of an absent key is zero.
 pub fn digest(view: &mut View<'_>, entry: &Entry) -> Result<Digest> {
     extend_digest(view, entry, Digest::default())
@@ -116,9 +133,9 @@ pub fn digest_all(txn: &mut LockedTxn<'_>) -> Result<Digest> {
         if key_counts(txn, db).keys == 0 {
             continue;
         }
-        let prefix = RowKey::keyspace(txn.keyspace(db));
+        let stretches = txn.stretches(db);
         let mut is_first = true;
-        txn.scan_all(&prefix, |view, row, value| {
+        txn.scan_stretches(&stretches, |view, row, value| {
             view.admit(&row, Intent::Read)?;
             let entry = view.entry_of(db, row, Some(value), false)?;
             if entry.exists() {

@@ -85,6 +85,11 @@ fn swapdb(Scope { txn, .. }: &mut Scope<'_, '_>, mut args: Args<'_>, out: &mut O
         (index("ERR invalid first DB index")?, index("ERR invalid second DB index")?);
     let (first, second) = (existing(txn, first)?, existing(txn, second)?);
     if first != second {
+        if keyspace::has_slots(txn, first) || keyspace::has_slots(txn, second) {
+            return Err(
+                "ERR SWAPDB cannot swap a database that a cluster has moved slots of".into()
+            );
+        }
         keyspace::swap(txn, first, second)?;
     }
     out.ok();

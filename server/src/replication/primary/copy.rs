@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use thermocline_proto::rdb::Version;
+use thermocline_proto::slot::SlotSet;
 use thermocline_storage::{
     History, LogReader, ReplicationId, RoleChange, Snapshot, Store, scratch_space,
 };
@@ -66,7 +67,11 @@ fn make(
         drop(locked);
         stream = Some(store.log_reader(id, offset, u64::MAX).context(CHANGED)?);
     }
-    let (snapshot, history) = Snapshot::take(store, |locked| locked.history().cloned())?;
+    let (mut snapshot, history) = Snapshot::take(store, |locked| locked.history().cloned())?;
+    // A node of this shard also needs the slots that are arriving, since the stream writes to them.
+    if replconf.is_thermocline {
+        snapshot.show_slots(SlotSet::all());
+    }
     let (id, offset) = history.as_ref().map_or((ReplicationId::NONE, 0), |it| (it.id, it.offset));
     if let Some(stream) = &mut stream {
         ensure!(stream.id() == id, CHANGED);

@@ -74,6 +74,9 @@ impl Error {
             Self::Stop(Stop::WrongType) => {
                 out.error("WRONGTYPE Operation against a key holding the wrong kind of value");
             }
+            Self::Stop(Stop::ForeignSlot) => {
+                out.error("ERR This node does not serve the key's slot")
+            }
             Self::Stop(Stop::Failed(failure)) if failure.is_refusal() => {
                 out.error(format!("OOM {failure}"));
             }

@@ -5,13 +5,15 @@
 
 use std::ops::Range;
 
-use thermocline_proto::schema::{Database, EffectRef};
+use thermocline_proto::schema::{Database, EffectRef, SlotCounts};
+use thermocline_proto::slot::SlotSet;
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
 use crate::base::row::{Id, RowKey, Table, U48_MAX, Value};
 use crate::base::units::Position;
 use crate::cold::ColdTier;
+use crate::engine::slot_table::{KeyCounts, SlotTable};
 use crate::engine::state::{Expired, State};
 use crate::hot::{CommandId, OnDisk};
 use crate::journal::{BUFFER_KEPT_MAX, Journal};
@@ -34,6 +36,14 @@ pub(super) enum Undo {
     Database {
         database: Database,
         rebound_at: Position,
+    },
+    Slots {
+        table: Option<Box<SlotTable>>,
+        rebound_at: Position,
+    },
+    SlotCounts {
+        slot: u16,
+        counts: KeyCounts,
     },
 }
 
@@ -132,10 +142,55 @@ impl State {
         EffectRef::Database(new).append_to(&mut self.unqueued);
         let rebound_at = self.catalog.rebound_at;
         let database = self.catalog.set(new);
+        self.undo.push(Undo::Database { database, rebound_at });
         if database.keyspace != new.keyspace {
             self.catalog.rebound_at = self.position();
+            if let Some(slots) = self.catalog.slots_of(new.number) {
+                let emptied =
+                    slots.rebound(&SlotSet::all(), new.keyspace, |_| KeyCounts::default());
+                self.replace_slots(Some(emptied));
+            }
         }
-        self.undo.push(Undo::Database { database, rebound_at });
+    }
+
+    /// Replaces or removes the slot table. Database 0's own counts are left to the caller.
+    pub fn set_slots(&mut self, table: Option<SlotTable>) {
+        let stored = table.as_ref().map(SlotTable::stored).unwrap_or_default();
+        EffectRef::Slots(&stored).append_to(&mut self.unqueued);
+        self.replace_slots(table);
+    }
+
+    fn replace_slots(&mut self, table: Option<SlotTable>) {
+        let table = std::mem::replace(&mut self.catalog.slots, table).map(Box::new);
+        self.undo.push(Undo::Slots { table, rebound_at: self.catalog.rebound_at });
+        self.catalog.rebound_at = self.position();
+    }
+
+    /// Says who may use the slots, between two transactions. This is no effect, since it is not saved.
+    pub fn set_slot_access(&mut self, served: SlotSet, held: SlotSet) {
+        let Some(slots) = &mut self.catalog.slots else { return };
+        let has_gained = !served.is_subset(&slots.map.served);
+        *slots = slots.with_access(served, held);
+        if has_gained {
+            // The expirer may have passed the deadlines of the slots that were not served.
+            self.note_due(0);
+        }
+    }
+
+    fn set_slot_counts(&mut self, slot: u16, new: KeyCounts) {
+        let Some(slots) = &mut self.catalog.slots else { return };
+        let KeyCounts { keys, expiring_keys } = new;
+        let effect = SlotCounts { slot: slot.into(), keys, expiring_keys };
+        EffectRef::SlotCounts(effect).append_to(&mut self.unqueued);
+        self.undo.push(Undo::SlotCounts { slot, counts: slots.set_counts(slot, new) });
+    }
+
+    /// Adds to the counts of a slot of `db`, if that has a slot table.
+    #[inline]
+    pub fn count_in_slot(&mut self, db: u32, slot: u16, keys: i64, expiring_keys: i64) {
+        if let Some(slots) = self.catalog.slots_of(db) {
+            self.set_slot_counts(slot, slots.counts(slot).plus(keys, expiring_keys));
+        }
     }
 
     /// Adds to a database's counts.
@@ -193,6 +248,15 @@ impl State {
                 Undo::Database { database, rebound_at } => {
                     self.catalog.set(database);
                     self.catalog.rebound_at = rebound_at;
+                }
+                Undo::Slots { table, rebound_at } => {
+                    self.catalog.slots = table.map(|table| *table);
+                    self.catalog.rebound_at = rebound_at;
+                }
+                Undo::SlotCounts { slot, counts } => {
+                    if let Some(slots) = &mut self.catalog.slots {
+                        slots.set_counts(slot, counts);
+                    }
                 }
             }
         }
@@ -266,6 +330,10 @@ impl State {
                     self.splice(&row, offset..offset + removed, inserted);
                 }
                 EffectRef::Database(database) => self.set_database(database),
+                EffectRef::Slots(stored) => self.set_slots(SlotTable::from_stored(stored)),
+                EffectRef::SlotCounts(SlotCounts { slot, keys, expiring_keys }) => {
+                    self.set_slot_counts(slot as u16, KeyCounts { keys, expiring_keys });
+                }
                 EffectRef::NextId(id) => self.skip_ids_below(id),
                 EffectRef::Stream { bytes, db } => self.log_writer.replay(bytes, db),
                 EffectRef::SpilledStream(spilled) => self.log_writer.push_spilled(spilled),

@@ -6,9 +6,9 @@
 use super::view::{Access, View};
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Result, Stop};
-use crate::base::row::{RowKey, key_row};
+use crate::base::row::RowKey;
 use crate::engine::key_locks::{Conflict, KeyLocks};
-use crate::engine::pattern::{KeyPattern, Matcher};
+use crate::engine::pattern::{EVERY_KEYSPACE, KeyPattern, Matcher};
 use crate::engine::session::{Intent, Obstacle, QueuePosition, Session, Ticket};
 use crate::engine::store::Store;
 use crate::hot::CommandId;
@@ -59,6 +59,32 @@ fn wait_under_lock(
 }
 
 impl View<'_> {
+    /// Stops unless the slot of `key` is open to clients. A long writer must find it so again when it
+    /// commits.
+    #[inline]
+    pub(in crate::engine) fn admit_slot(&mut self, db: u32, key: &RowKey) -> Result<()> {
+        let Some(slots) = self.slot_map(db).filter(|_| !self.is_applying()) else { return Ok(()) };
+        if !slots.is_open(key.slot()) {
+            return Err(self.stop_for_slot(slots.held.contains(key.slot())));
+        }
+        if let Access::Detached(workspace) = &mut self.access {
+            workspace.slot_use.note_opened(key.slot());
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn stop_for_slot(&mut self, is_held: bool) -> Stop {
+        if is_held {
+            return self.session.wait_for(Obstacle::HeldSlots);
+        }
+        // The slot may have gone since a long command was admitted. Its next try is admitted anew.
+        if self.is_detached() && !std::mem::replace(&mut self.session.has_lost_slot, true) {
+            return self.session.start_again();
+        }
+        Stop::ForeignSlot
+    }
+
     /// Stops if another transaction is in the way of using `key`. A long writer locks it.
     #[inline]
     pub(crate) fn admit(&mut self, key: &RowKey, intent: Intent) -> Result<()> {
@@ -114,7 +140,7 @@ impl View<'_> {
 
     /// Orders the transaction with the writers of a key, as if it had opened the key.
     pub fn depend_on(&mut self, db: u32, name: &[u8]) -> Result<()> {
-        let key = key_row(self.store.seed, self.keyspace(db), name);
+        let key = self.key_row(db, name);
         self.admit(&key, Intent::Read)
     }
 
@@ -149,7 +175,10 @@ impl View<'_> {
     /// Keeps others from writing the matching keys of the selected database, present or not. This is
     /// for [`View::peek`], and for listing or counting keys. Only a long writer takes a lock.
     pub fn lock_matching(&mut self, pattern: KeyPattern<'_>) -> Result<()> {
-        self.lock_pattern(|view| Matcher::new(view.keyspace(view.db()), pattern))
+        self.lock_pattern(|view| {
+            let has_slots = view.slot_map(view.db()).is_some();
+            Matcher::new(if has_slots { EVERY_KEYSPACE } else { view.keyspace(view.db()) }, pattern)
+        })
     }
 
     pub(in crate::engine) fn lock_pattern(

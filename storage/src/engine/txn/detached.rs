@@ -296,12 +296,14 @@ impl Store {
     }
 }
 
-/// Whether a long command may commit, given any pause or change of replication role since it began.
-/// If not, it starts again, and the server can then hold it back or refuse it.
+/// Whether a long command may commit, given any pause, handover of slots or change of replication role
+/// since it began. If not, it starts again, and the server can then hold it back or refuse it.
 fn may_commit(locked: &Locked<'_>, workspace: &Workspace, session: &Session) -> bool {
     let is_held_back =
         workspace.has_first_writes() && !workspace.is_unrepeatable && locked.store.pauses(session);
-    !is_held_back && !workspace.is_outdated(&locked.state)
+    let can_start_again = workspace.removal.is_none() && !workspace.is_unrepeatable;
+    let has_lost_slots = can_start_again && workspace.slot_use.is_outdated(&locked.state);
+    !is_held_back && !has_lost_slots && !workspace.is_outdated(&locked.state)
 }
 
 /// A bulk removal that a crash has interrupted. Its key is hidden until it is finished.
@@ -338,7 +340,7 @@ impl InterruptedRemoval {
                 locks.hide(ticket, &key);
             }
             workspace.removal = Some(row);
-            let db = locked.state.catalog().number_of(key.owner()).unwrap_or_default();
+            let db = locked.state.catalog().database_of(&key).unwrap_or_default();
             removals.push(Self { store: store.clone(), workspace, session, db, key, left });
         }
         Ok(removals)

@@ -10,7 +10,7 @@ use crate::base::disk::Space;
 use crate::base::error::Result;
 use crate::base::options::Options;
 use crate::base::units::{Millis, Position};
-use crate::engine::session::{Intent, Session};
+use crate::engine::session::{Intent, Obstacle, Session};
 use crate::engine::state::State;
 use crate::engine::store::{Stats, Store};
 use crate::engine::txn::Txn;
@@ -116,7 +116,8 @@ impl<'a> LockedTxn<'a> {
         let is_evicting = self.store.space() == Space::Evicting;
         let Hold { state, never_waits, is_admitted, .. } = self.hold();
         let is_stalled = !*is_admitted && state.is_write_stalled() && !state.is_out_of_space();
-        !*never_waits && (is_evicting || is_stalled || !state.key_locks().is_empty())
+        let has_obstacles = !state.key_locks().is_empty() || state.catalog().holds_slots();
+        !*never_waits && (is_evicting || is_stalled || has_obstacles)
     }
 
     /// Waits for all that could stop the transaction later, so that no [`Stop::Wait`] follows. This
@@ -126,6 +127,9 @@ impl<'a> LockedTxn<'a> {
         let View { access: Access::Locked(hold), session, .. } = &mut self.0.0 else {
             unreachable!("both constructors make sure of the lock")
         };
+        if hold.state.catalog().holds_slots() && !session.is_applying {
+            return Err(session.wait_for(Obstacle::HeldSlots));
+        }
         wait_for_long_commands(hold.state.key_locks_mut(), session)?;
         self.await_eviction()?;
         if !self.state().is_out_of_space() {

@@ -28,6 +28,7 @@ pub mod locked;
 pub mod propagation;
 mod reader;
 pub mod scan;
+mod slot_use;
 pub mod snapshot;
 pub mod spill;
 pub mod staging;
@@ -205,12 +206,21 @@ impl<'a> Txn<'a> {
         }
     }
 
-    /// Adds to a database's counts of keys.
-    pub(in crate::engine) fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+    /// Adds to the counts of keys in `key`'s database and slot.
+    pub(in crate::engine) fn count(
+        &mut self,
+        db: u32,
+        key: &RowKey,
+        keys: i64,
+        expiring_keys: i64,
+    ) {
         match &mut self.access {
-            Access::Locked(hold) => hold.state.count(db, keys, expiring_keys),
+            Access::Locked(hold) => {
+                hold.state.count(db, keys, expiring_keys);
+                hold.state.count_in_slot(db, key.slot(), keys, expiring_keys);
+            }
             Access::Shared(..) => unreachable!("{HAS_WRITTEN}"),
-            Access::Detached(workspace) => workspace.count(db, keys, expiring_keys),
+            Access::Detached(workspace) => workspace.count(db, key, keys, expiring_keys),
         }
     }
 

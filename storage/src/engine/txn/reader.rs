@@ -18,6 +18,7 @@ use crate::engine::key_locks::Hidden;
 use crate::engine::lock::Locked;
 use crate::engine::read_view::{Image, ReadView};
 use crate::engine::session::{Intent, Obstacle, Session};
+use crate::engine::slot_table::SlotMap;
 use crate::engine::store::Store;
 use crate::hot::CommandId;
 
@@ -26,6 +27,7 @@ pub(super) struct Reader {
     // The rest is as it was when the view began.
     pub now: Millis,
     pub databases: Vec<Database>,
+    pub slots: Option<Arc<SlotMap>>,
     /// See [`crate::engine::key_locks::KeyLocks::overdue_targets`].
     overdue_targets: Vec<RowKey>,
     hidden: Vec<Hidden>,
@@ -62,7 +64,8 @@ impl Reader {
         Self {
             view: state.read_views_mut().open(locked.store.cold.clone(), intent, budget),
             now: clock(),
-            databases: state.catalog().databases.clone(),
+            databases: state.catalog().all_served(),
+            slots: state.catalog().slots.as_ref().map(|slots| slots.map.clone()),
             overdue_targets: state.key_locks().overdue_targets().cloned().collect(),
             hidden: state.key_locks().hidden().cloned().collect(),
             reserved: state.key_locks().reserved_keys().cloned().collect(),

@@ -7,7 +7,7 @@ use rocksdb::{PerfContext, PerfMetric, ReadOptions};
 
 use super::view::Access;
 use crate::base::error::{Failure, Result, Stop};
-use crate::base::row::{RowKey, Table, U48_MAX, Value, read_u48, u48};
+use crate::base::row::{RowKey, Stretch, Table, U48_MAX, Value, read_u48, u48};
 use crate::base::units::{MB, Position};
 use crate::cold::ColdTier;
 use crate::engine::key_locks::Hidden;
@@ -194,6 +194,27 @@ impl View<'_> {
         while let Some(rows) = pages.next(self)? {
             for (row, value) in rows {
                 visit(self, row, value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Visits every key's row in `stretches`.
+    pub(crate) fn scan_stretches<E: From<Stop>>(
+        &mut self,
+        stretches: &[Stretch],
+        mut visit: impl FnMut(&mut Self, RowKey, Value) -> Result<(), E>,
+    ) -> Result<(), E> {
+        for stretch in stretches {
+            let (prefix, rows) = (stretch.prefix(), stretch.rows());
+            let mut from = Some(rows.start);
+            while let Some(start) = from.filter(|start| *start < rows.end) {
+                let mut page = self.scan(&prefix, &start, PAGE_ROWS_MAX)?;
+                page.rows.split_off(&rows.end);
+                for (row, value) in page.rows {
+                    visit(self, row, value)?;
+                }
+                from = page.resume;
             }
         }
         Ok(())

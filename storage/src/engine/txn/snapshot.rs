@@ -6,19 +6,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use thermocline_proto::schema;
+use thermocline_proto::slot::SlotSet;
 
 use super::Txn;
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::options::Options;
-use crate::base::row::{RowKey, Slice};
+use crate::base::row::Slice;
 use crate::cold::ColdSnapshot;
+use crate::engine::catalog::Catalog;
 use crate::engine::entry::Entry;
-use crate::engine::keyspace::KeyCounts;
 use crate::engine::libraries;
 use crate::engine::lock::Locked;
 use crate::engine::session::{Intent, Session};
+use crate::engine::slot_table::KeyCounts;
 use crate::engine::store::Store;
 use crate::engine::txn::view::View;
 
@@ -27,7 +28,7 @@ const REMOVAL_POLL: Duration = Duration::from_millis(5);
 pub struct Snapshot {
     store: Arc<Store>,
     rows: Arc<ColdSnapshot>,
-    catalog: schema::Catalog,
+    catalog: Catalog,
     options: Arc<Options>,
 }
 
@@ -48,16 +49,15 @@ impl Snapshot {
                 // a partial result that no client may see.
                 if let Some(at_point) = at_point.take_if(|_| !locked.state.key_locks().hides_any())
                 {
-                    seen = Some((at_point(locked), locked.state.options().clone()));
+                    let value = at_point(locked);
+                    let state = &locked.state;
+                    seen = Some((value, state.catalog().clone(), state.options().clone()));
                 }
                 seen.is_some()
             });
-            if let Some((value, options)) = seen {
+            if let Some((value, catalog, options)) = seen {
                 let rows = Arc::new(ColdSnapshot::take(store.cold.clone()));
-                return Ok((
-                    Self { store: store.clone(), catalog: rows.catalog()?, rows, options },
-                    value,
-                ));
+                return Ok((Self { store: store.clone(), catalog, rows, options }, value));
             }
             // The removal may need checkpoints to go on.
             drop(checkpoints);
@@ -68,9 +68,17 @@ impl Snapshot {
         }
     }
 
+    /// Makes the snapshot show `slots`, rather than those that were served. Without a slot table it
+    /// shows them all.
+    pub fn show_slots(&mut self, slots: SlotSet) {
+        if let Some(table) = &mut self.catalog.slots {
+            *table = table.with_access(slots, SlotSet::default());
+        }
+    }
+
     /// The databases that hold keys, in order.
     pub fn databases(&self) -> impl Iterator<Item = (u32, KeyCounts)> {
-        let used = self.catalog.databases.iter().filter(|database| database.keys > 0);
+        let used = self.catalog.all_served().into_iter().filter(|database| database.keys > 0);
         used.map(|it| (it.number, KeyCounts { keys: it.keys, expiring_keys: it.expiring_keys }))
     }
 
@@ -86,8 +94,10 @@ impl Snapshot {
         mut visit: impl FnMut(&mut View<'_>, Entry) -> Result<(), E>,
     ) -> Result<(), E> {
         self.read(|txn| {
-            let prefix = RowKey::keyspace(txn.keyspace(db));
-            txn.scan_all(&prefix, |txn, row, value| visit(txn, Entry::stored(db, row, value)))
+            let stretches = txn.stretches(db);
+            txn.scan_stretches(&stretches, |txn, row, value| {
+                visit(txn, Entry::stored(db, row, value))
+            })
         })
     }
 
@@ -98,6 +108,7 @@ impl Snapshot {
             Workspace::on(base, self.options.clone(), self.options.budget(), Intent::Read);
         let databases = self.catalog.databases.iter();
         workspace.keyspaces = databases.map(|it| (it.number, it.keyspace)).collect();
+        workspace.slots = self.catalog.slots.as_ref().map(|slots| slots.map.clone());
         body(&mut Txn::detached(&self.store, &mut workspace, &mut Session::default(), 0))
     }
 }

@@ -1,15 +1,18 @@
 //! The reading side of a transaction.
 
+use std::sync::Arc;
+
 use thermocline_proto::schema::Database;
 
 use super::events::Notes;
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Result, Stop};
 use crate::base::options::Options;
-use crate::base::row::{Id, RowKey, Table, Value, one_batch};
+use crate::base::row::{Id, RowKey, Stretch, Table, Value, one_batch};
 use crate::base::units::Millis;
 use crate::engine::changes::Changes;
 use crate::engine::session::{Intent, Lookups, Session};
+use crate::engine::slot_table::SlotMap;
 use crate::engine::state::{Savepoint, State};
 use crate::engine::store::Store;
 use crate::hot::{CommandId, HotTier};
@@ -275,19 +278,35 @@ impl<'a> View<'a> {
             Access::Detached(workspace) => workspace.database(db, || {
                 let locked = self.store.lock();
                 self.session.observe(locked.state.position());
-                locked.state.catalog().databases[db as usize]
+                locked.state.catalog().served(db)
             }),
             Access::Locked(Hold { state, outer: Some(workspace), .. }) => {
                 self.session.observe(state.position());
-                workspace.database(db, || state.catalog().databases[db as usize])
+                workspace.database(db, || state.catalog().served(db))
             }
-            _ => self.observe(|state| state.catalog().databases[db as usize]),
+            _ => self.observe(|state| state.catalog().served(db)),
         }
     }
 
-    /// The keyspace that a database stands for.
+    /// The slot map of a database, if it has one.
     #[inline]
-    pub(crate) fn keyspace(&mut self, db: u32) -> Id {
+    pub(in crate::engine) fn slot_map(&self, db: u32) -> Option<&Arc<SlotMap>> {
+        let map = match &self.access {
+            Access::Detached(workspace) => workspace.slots.as_ref(),
+            _ => self.held_state()?.catalog().slots.as_ref().map(|slots| &slots.map),
+        };
+        map.filter(|_| db == 0)
+    }
+
+    /// Where the served keys of a database lie, in the order of their positions.
+    pub(crate) fn stretches(&mut self, db: u32) -> Vec<Stretch> {
+        let whole = Stretch::whole(self.keyspace(db));
+        self.slot_map(db).map_or_else(|| vec![whole], |slots| slots.stretches(&slots.served))
+    }
+
+    /// The keyspace that a database stands for. Its keys lie there unless it has a slot map.
+    #[inline]
+    pub(in crate::engine) fn keyspace(&mut self, db: u32) -> Id {
         let catalog = match &mut self.access {
             Access::Locked(hold) => hold.state.catalog(),
             Access::Shared(state, _) => state.catalog(),

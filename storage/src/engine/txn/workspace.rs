@@ -10,11 +10,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use lru::LruCache;
 use smallvec::SmallVec;
 use thermocline_proto::schema::Database;
+use thermocline_proto::slot::SlotSet;
 
 use super::change_spool::ChangeSpool;
 use super::lending::Lent;
 use super::reader::Reader;
 use super::scan::Page;
+use super::slot_use::SlotUse;
 use super::staging::Blocks;
 use super::writes::{Writes, begin_construction, make_room, weight};
 use crate::base::budget::Budget;
@@ -25,6 +27,7 @@ use crate::base::units::{KB, Position};
 use crate::cold::{ColdSnapshot, NEIGHBOURS_MIN, mark_dead};
 use crate::engine::changes::Changes;
 use crate::engine::session::{Intent, Session, Ticket};
+use crate::engine::slot_table::SlotMap;
 use crate::engine::state::{Expired, State};
 use crate::engine::store::Store;
 use crate::hot::{CommandId, OnDisk};
@@ -66,6 +69,7 @@ pub(super) struct Savepoint {
     outgoing: OutgoingMark,
     expired: Expired,
     databases: Databases,
+    slots: Option<Arc<SlotMap>>,
 }
 
 pub(super) struct Workspace {
@@ -95,6 +99,9 @@ pub(super) struct Workspace {
     /// The keyspaces of the databases when the transaction began, as far as it has asked.
     pub keyspaces: Vec<(u32, Id)>,
     databases: Databases,
+    /// The slot map when the transaction began, or since it flushed database 0.
+    pub slots: Option<Arc<SlotMap>>,
+    pub slot_use: SlotUse,
     reads: LruCache<RowKey, Value, RowHasher>,
     read_bytes: usize,
     pub disk_reads: u64,
@@ -102,7 +109,12 @@ pub(super) struct Workspace {
 
 impl Workspace {
     pub fn new(base: Base, state: &State, intent: Intent) -> Self {
+        let slots = match &base {
+            Base::View(reader) => reader.slots.clone(),
+            _ => state.catalog().slots.as_ref().map(|slots| slots.map.clone()),
+        };
         Self {
+            slots,
             role: state.log_writer().role,
             term: state.log_writer().term,
             rebound_at: state.catalog().rebound_at,
@@ -136,6 +148,8 @@ impl Workspace {
             removal: None,
             keyspaces: Vec::new(),
             databases: Databases::default(),
+            slots: None,
+            slot_use: SlotUse::default(),
             reads: LruCache::unbounded_with_hasher(RowHasher::default()),
             read_bytes: 0,
             disk_reads: 0,
@@ -181,9 +195,15 @@ impl Workspace {
         counts.retain(|(db, ..)| *db != database.number);
         replaced.retain(|known| known.number != database.number);
         replaced.push(database);
+        if let Some(slots) = self.slots.as_mut().filter(|_| database.number == 0) {
+            *slots = Arc::new(slots.rebound(&SlotSet::all(), database.keyspace));
+        }
     }
 
-    pub fn count(&mut self, db: u32, keys: i64, expiring_keys: i64) {
+    pub fn count(&mut self, db: u32, key: &RowKey, keys: i64, expiring_keys: i64) {
+        if db == 0 && self.slots.is_some() {
+            self.slot_use.count(key, keys, expiring_keys);
+        }
         match self.databases.counts.iter_mut().find(|(known, ..)| *known == db) {
             Some(count) => *count = (db, count.1 + keys, count.2 + expiring_keys),
             None => self.databases.counts.push((db, keys, expiring_keys)),
@@ -405,17 +425,20 @@ impl Workspace {
 
     pub fn begin_nested(&mut self) -> Savepoint {
         self.writes.begin_layer();
+        self.slot_use.begin_nested();
         Savepoint {
             changes: self.changes.len(),
             outgoing: self.outgoing.mark(),
             expired: self.expired,
             databases: self.databases.clone(),
+            slots: self.slots.clone(),
         }
     }
 
     /// Keeps what the innermost nested command has done.
     pub fn keep_nested(&mut self, store: &Store) -> Result<(), Failure> {
         self.writes.keep_layer();
+        self.slot_use.keep_nested();
         // Changes spill only between commands, since a running one may still amend its own.
         if self.changes.size() > CHANGES_BYTES_MAX.min(self.budget) {
             self.earlier_changes.take_from(&mut self.changes, store.path())?;
@@ -431,6 +454,8 @@ impl Workspace {
         self.earlier_changes.truncate(&mut self.changes, to.changes);
         self.expired = to.expired;
         self.databases = to.databases;
+        self.slots = to.slots;
+        self.slot_use.roll_back();
         self.outgoing.read_back(&store.cold, to.outgoing)?;
         self.outgoing.truncate(to.outgoing);
         Ok(())
@@ -490,6 +515,7 @@ impl Workspace {
         for (db, keys, expiring_keys) in counts {
             state.count(db, keys, expiring_keys);
         }
+        self.slot_use.commit(state);
         let Expired { keys, fields, evicted_keys } = std::mem::take(&mut self.expired);
         let expired = state.expired_mut();
         expired.keys += keys;

@@ -16,12 +16,13 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
 
 use thermocline_proto::schema::Database;
+use thermocline_proto::slot::SlotSet;
 
 use crate::base::disk_key::{self, ABBREVIATED_LEN};
 use crate::base::error::{Failure, Result};
 use crate::base::header::Header;
 use crate::base::progress::Progress;
-use crate::base::row::{RowKey, Table, U48_LEN, Value, u48};
+use crate::base::row::{HASH_BITS, RowKey, Table, U48_LEN, Value, read_u48, u48};
 use crate::base::units::{KB, MB};
 use crate::cold::Tables;
 use crate::engine::sorter::{Sorted, Sorter};
@@ -51,6 +52,8 @@ pub(super) struct Keys {
     sorting: Option<Sorting>,
     directory: PathBuf,
     budget: usize,
+    /// The slots that the lanes divide evenly among them.
+    slots: SlotSet,
 }
 
 struct Sorting {
@@ -59,9 +62,11 @@ struct Sorting {
 }
 
 impl Sorting {
-    fn start(directory: PathBuf, budget: usize) -> Result<Self> {
+    fn start(directory: PathBuf, budget: usize, slots: &SlotSet) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let count = cores.min(budget / LANE_MEMORY).clamp(1, LANES_MAX);
+        let firsts = slots.iter().step_by(slots.len().div_ceil(count).max(1));
+        let starts = Vec::from_iter(firsts.skip(1).map(|slot| u64::from(slot) << HASH_BITS));
         // The channel holds enough parcels for the load to go on reading while a sorter spills.
         let (parcels, received) = mpsc::sync_channel::<Parcel>(budget / 4 / PARCEL_BYTES);
         let sort = move || {
@@ -71,7 +76,8 @@ impl Sorting {
                 let mut rest = &bytes[..];
                 for (key_len, value_len) in lengths {
                     let (key, value) = rest[..key_len + value_len].split_at(key_len);
-                    let lane = (usize::from(key[2]) * count) >> u8::BITS;
+                    let position = read_u48(&key[2..]);
+                    let lane = starts.partition_point(|start| *start <= position);
                     lanes[lane].push_off_the_lock(&directory, &[key], value)?;
                     rest = &rest[key_len + value_len..];
                 }
@@ -89,8 +95,9 @@ impl Sorting {
 }
 
 impl Keys {
-    pub fn new(directory: &Path, budget: usize) -> Self {
-        Self { parcel: Parcel::default(), sorting: None, directory: directory.to_owned(), budget }
+    pub fn new(directory: &Path, budget: usize, slots: SlotSet) -> Self {
+        let directory = directory.to_owned();
+        Self { parcel: Parcel::default(), sorting: None, directory, budget, slots }
     }
 
     #[inline]
@@ -106,7 +113,7 @@ impl Keys {
     }
 
     fn send(&mut self) -> Result<()> {
-        let start = || Sorting::start(self.directory.clone(), self.budget);
+        let start = || Sorting::start(self.directory.clone(), self.budget, &self.slots);
         let sorting = self.sorting.take().map_or_else(start, Ok)?;
         let next = Parcel {
             bytes: Vec::with_capacity(PARCEL_BYTES),

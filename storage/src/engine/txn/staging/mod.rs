@@ -1,4 +1,5 @@
-//! A staged load: builds every database anew beside the live ones, then swaps them in at once.
+//! A staged load: builds every database anew beside the live ones, or some slots of database 0, and
+//! then swaps them in at once.
 //!
 //! Nothing of it passes through the hot tier or the journal. Collections spill to the cold tier as
 //! a large result does. Keys come in no useful order, so their rows are sorted on disk, and then
@@ -13,20 +14,24 @@ mod keys;
 use std::sync::Arc;
 
 use thermocline_proto::schema::Database;
+use thermocline_proto::slot::SlotSet;
 
 use self::keys::Keys;
 pub(crate) use self::keys::remove_drafts;
 use super::Txn;
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Failure, Result, Stop};
+use crate::base::header::Header;
 use crate::base::row::{Id, PendingWork, Table, Value, u48};
 use crate::cold::ColdTier;
 use crate::engine::entry::Entry;
-use crate::engine::keyspace;
 use crate::engine::lock::Locked;
 use crate::engine::session::{Intent, Session};
+use crate::engine::slot_table::KeyCounts;
+use crate::engine::state::State;
 use crate::engine::store::Store;
 use crate::engine::txn::locked::LockedTxn;
+use crate::engine::{keyspace, slots};
 use crate::hot::OnDisk;
 
 const BLOCK_LEN: Id = 1 << 16;
@@ -71,17 +76,26 @@ pub struct Staged {
     workspace: Workspace,
     /// In the order of their keyspaces.
     databases: Vec<Database>,
+    /// The slots that the keys may be in, and what each holds in database 0.
+    slots: SlotSet,
+    slot_counts: Vec<KeyCounts>,
 }
 
 impl Staging {
     /// Starts a load. The clock of its transactions stands at zero, so they keep what has expired.
     pub fn new(store: &Arc<Store>) -> Self {
+        Self::of_slots(store, SlotSet::all())
+    }
+
+    /// Starts a load whose keys are all in `slots`.
+    pub fn of_slots(store: &Arc<Store>, slots: SlotSet) -> Self {
         let state = store.state();
         let options = state.options().clone();
-        let keys = Keys::new(store.path(), options.budget().sorting());
+        let keys = Keys::new(store.path(), options.budget().sorting(), slots.clone());
         let base = Base::Staging(Blocks::default());
         let workspace = Workspace::on(base, options, state.budget(), Intent::Write);
-        let staged = Staged { store: store.clone(), workspace, databases: Vec::new() };
+        let (databases, slot_counts) = (Vec::new(), KeyCounts::by_slot());
+        let staged = Staged { store: store.clone(), workspace, databases, slots, slot_counts };
         Self { staged, session: Session::default(), keys, place: 0 }
     }
 
@@ -96,18 +110,22 @@ impl Staging {
         if self.staged.databases.get(self.place).is_none_or(|latest| latest.number != db) {
             self.select(db)?;
         }
-        let Staged { store, workspace, .. } = &mut self.staged;
+        let Staged { store, workspace, slots, slot_counts, .. } = &mut self.staged;
         let mut txn = Txn::detached(store, workspace, &mut self.session, 0);
         let entry = txn.open(name)?;
         fill(&mut txn, entry)?;
         if let Some((row, value)) = workspace.take_staged_key() {
+            assert!(slots.contains(row.slot()), "the load has only keys of its own slots");
+            if db == 0 {
+                slot_counts[usize::from(row.slot())] += KeyCounts::of(Header::read(&value).0);
+            }
             self.keys.push(self.place as u16, &row, &value)?;
         }
         Ok(())
     }
 
     fn select(&mut self, db: u32) -> Result<()> {
-        let Staged { store, workspace, databases } = &mut self.staged;
+        let Staged { store, workspace, databases, .. } = &mut self.staged;
         if db >= store.database_count {
             let least = u64::from(db) + 1;
             let reason =
@@ -127,7 +145,7 @@ impl Staging {
     /// Puts all that was added on the disk.
     pub fn finish(self) -> Result<Staged> {
         let Self { mut staged, keys, .. } = self;
-        let Staged { store, workspace, databases } = &mut staged;
+        let Staged { store, workspace, databases, .. } = &mut staged;
         if !databases.is_empty() {
             workspace.writes.spill_private(store, true)?;
             // A table file is durable as soon as it is added, so the blocks' marks must be durable
@@ -157,7 +175,6 @@ impl Staged {
             store.unblocked.wait(&mut state);
         }
         let mut locked = Locked::new(store, state);
-        let blocks = &mut self.workspace.blocks().firsts;
         // `Intent::Read` skips the check for a write stall, which need not delay these few writes.
         locked.run(&mut Session::default(), Intent::Read, |txn| {
             txn.run_alone();
@@ -166,15 +183,42 @@ impl Staged {
             }
             let state = txn.state();
             self.databases.iter().for_each(|database| state.set_database(*database));
-            for first in &*blocks {
-                state.put(&PendingWork::Staging.row(*first), Value::ABSENT, OnDisk::Unknown);
+            if let Some(table) = &state.catalog().slots {
+                let keyspace = state.catalog().databases[0].keyspace;
+                let counts_of = |slot| self.slot_counts[usize::from(slot)];
+                state.set_slots(Some(table.rebound(&SlotSet::all(), keyspace, counts_of)));
             }
-            // The expirer may have passed the new deadlines while they were in no database.
-            state.note_due(0);
+            self.unmark(state);
             more(txn)
         })?;
-        blocks.clear();
+        self.workspace.blocks().firsts.clear();
         Ok(locked)
+    }
+
+    pub fn slots(&self) -> &SlotSet {
+        &self.slots
+    }
+
+    /// Replaces the keys of the load's slots in database 0. No change is listed. After a success the
+    /// load is spent: if the transaction is rolled back, only the next start frees its space.
+    pub fn attach(&mut self, txn: &mut LockedTxn<'_>) -> Result<()> {
+        assert!(self.databases.iter().all(|database| database.number == 0));
+        txn.lock_all()?;
+        let keyspace = self.databases.first().map_or_else(|| txn.allocate_id(), |it| it.keyspace);
+        let counts_of = |slot| self.slot_counts[usize::from(slot)];
+        slots::rebind(txn.state(), &self.slots, keyspace, counts_of)?;
+        self.unmark(txn.state());
+        self.workspace.blocks().firsts.clear();
+        Ok(())
+    }
+
+    /// Makes the load's rows live ones, as part of the transaction that swaps them in.
+    fn unmark(&mut self, state: &mut State) {
+        for first in &self.workspace.blocks().firsts {
+            state.put(&PendingWork::Staging.row(*first), Value::ABSENT, OnDisk::Unknown);
+        }
+        // The expirer may have passed the new deadlines while they were in no database.
+        state.note_due(0);
     }
 }
 
