@@ -164,11 +164,14 @@ fn a_huge_request_is_held_once_in_a_transaction_and_on_its_way_to_a_replica() ->
     let start = || Node::start(Program::Thermocline, &[NO_FSYNC[0], ("maxmemory", "64mb")]);
     let (mut primary, mut replica, element) = (start()?, start()?, random_bytes(LEN));
     replica.follow(&mut primary)?;
-    primary.client.run_ok("MULTI")?;
-    primary.client.run("SET before 1")?;
-    write(&mut primary.client, &["HSET", "hash", "field"], &element)?;
-    primary.client.run("SET after 1")?;
-    expect(&mut primary.client, "EXEC", "[+OK, 1, +OK]")?;
+    let replies = primary.client.pipeline([
+        &[b"MULTI".as_slice()][..],
+        &[b"SET", b"before", b"1"],
+        &[b"HSET", b"hash", b"field", &element],
+        &[b"SET", b"after", b"1"],
+        &[b"EXEC"],
+    ])?;
+    assert_eq!(replies[4].to_string(), "[+OK, 1, +OK]");
     replica.catch_up(&mut primary)?;
     expect(&mut replica.client, "DBSIZE", "3")?;
     ensure!(replica.client.run("HGET hash field")?.bytes()? == element);

@@ -123,6 +123,13 @@ impl RequestQueue {
         Ok(())
     }
 
+    /// Parses only the request that was restored, so that its memory can be freed before the next one
+    /// runs. An `EXEC` would read a second copy back.
+    pub fn parse_restored(&mut self) -> Result<(), ProtocolError> {
+        while self.is_empty() && self.parse_request()? {}
+        Ok(())
+    }
+
     /// Sets the longest argument and the longest request.
     #[inline]
     pub fn set_limits(&mut self, bulk_bytes: usize, request_bytes: usize) {

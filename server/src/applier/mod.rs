@@ -137,8 +137,16 @@ impl<'s> Applier<'s> {
         let mut parsed = self.run.requests.parse();
         if self.run.requests.needs_restoring() {
             self.restore_request()?;
+            let restored = self.run.requests.parse_restored();
+            self.apply_batch(restored)?;
             parsed = self.run.requests.parse();
         }
+        self.apply_batch(parsed)?;
+        Ok(std::mem::take(&mut self.run.is_asked_for_ack))
+    }
+
+    /// Applies and forgets the whole units that were parsed. `parsed` is how the parsing ended.
+    fn apply_batch(&mut self, parsed: Result<(), ProtocolError>) -> Result<(), Halt> {
         let outcome = self.apply_parsed().and_then(|()| Ok(parsed?));
         self.run.requests.forget(self.unit.start);
         self.unit = 0..0;
@@ -152,7 +160,7 @@ impl<'s> Applier<'s> {
         {
             self.server.store.replication().insist_on_full_copy();
         }
-        outcome.map(|()| std::mem::take(&mut self.run.is_asked_for_ack))
+        outcome
     }
 
     /// Moves the requests that wait for their `EXEC`, and the start of the next, to the disk if they

@@ -95,6 +95,8 @@ struct Batch {
     input_len: usize,
     /// Whether the client had authenticated when the input was parsed.
     is_authenticated: bool,
+    /// It is one request, which was read back from a spool.
+    is_restored: bool,
     /// What made the input unreadable after the last request.
     error: Option<ProtocolError>,
 }
@@ -123,12 +125,13 @@ impl<S: Stream> Connection<'_, S> {
         self.limits.apply_to(requests);
         requests.set_authenticated(is_authenticated);
         let mut parsed = requests.parse();
-        if requests.needs_restoring() {
+        let is_restored = requests.needs_restoring();
+        if is_restored {
             self.restore_input().await?;
-            parsed = self.executor.requests.parse();
+            parsed = self.executor.requests.parse_restored();
         }
         let input_len = self.executor.requests.buffered_bytes();
-        Ok(Batch { input_len, is_authenticated, error: parsed.err() })
+        Ok(Batch { input_len, is_authenticated, is_restored, error: parsed.err() })
     }
 
     /// Runs all requests that were parsed, unless one of them shuts the server down.
@@ -160,9 +163,10 @@ impl<S: Stream> Connection<'_, S> {
     #[inline]
     async fn end_batch(&mut self, batch: Batch) -> io::Result<bool> {
         let requests = &self.executor.requests;
-        // Unparsed input may remain, since more is read while a client is blocked, and an
-        // unauthenticated client's input is parsed only a little at a time.
+        // Unparsed input may remain: more is read while a client is blocked, a restored request is
+        // parsed alone, and an unauthenticated client's input only a little at a time.
         let has_more_input = requests.buffered_bytes() > batch.input_len
+            || batch.is_restored
             || (!batch.is_authenticated && !requests.is_empty());
         self.executor.clear();
         if !batch.is_authenticated
