@@ -36,8 +36,11 @@ pub const STREAM_4: u8 = 26;
 /// Adds the pending entries that `XNACK` has released.
 pub const STREAM_5: u8 = 27;
 pub const ARRAY: u8 = 28;
-pub const TEMPLATED_HASH_FIRST: u8 = 29;
-pub const TEMPLATED_HASH_LAST: u8 = 32;
+/// A compact hash brings its template along, and a templated one refers to one of its file.
+pub const COMPACT_HASH_LISTPACK: u8 = 29;
+pub const TEMPLATED_HASH_LISTPACK: u8 = 30;
+pub const COMPACT_HASH: u8 = 31;
+pub const TEMPLATED_HASH: u8 = 32;
 pub const VALKEY_PATH_HASH: u8 = 23;
 
 pub const HASH_TEMPLATE: u8 = 242;

@@ -27,6 +27,7 @@ mod piece;
 mod reader;
 mod stream_reader;
 mod stream_writer;
+mod template;
 #[cfg(test)]
 mod tests;
 mod value_reader;

@@ -18,7 +18,8 @@ impl<'p> Payload<'p> {
         let (body, version) = checked.split_last_chunk()?;
         let version = u16::from_le_bytes(*version);
         let dialect = Dialect::of(version)?;
-        (CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum))
+        // Zero stands for no checksum, as in the `RESTORE` by which Redis passes `HIMPORT` on.
+        (*checksum == [0; 8] || CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum))
             .then(|| Self(Source::new(Input::new(body), dialect), Version::up_to(version)))
     }
 

@@ -75,7 +75,7 @@ impl<R: BufRead> Reader<R> {
     }
 
     fn read_head(&mut self) -> Result<Head, Problem> {
-        let Source { input, key, dialect, .. } = &mut self.source;
+        let Source { input, key, dialect, templates, .. } = &mut self.source;
         let mut name_buffer = key.take().unwrap_or_default();
         let mut deadline = None;
         let mut has_metadata = false;
@@ -107,7 +107,7 @@ impl<R: BufRead> Reader<R> {
                     }
                 }
                 codes::HASH_TEMPLATE if *dialect == Dialect::Redis => {
-                    return unsupported("the templates of hashes");
+                    templates.read_template(input)?;
                 }
                 codes::VALKEY_SLOT_IMPORT if *dialect == Dialect::Valkey => {
                     return unsupported("slots that Valkey was halfway through importing");

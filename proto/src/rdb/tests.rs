@@ -95,10 +95,48 @@ fn old_encodings_are_read() {
     assert_eq!(read(&b"REDIS0004\x00\x01k\x01v\xff"[..]).unwrap(), ["0 k None", "v"]);
 }
 
+/// A listpack as a string of an RDB.
+fn packed(items: &[&str]) -> Vec<u8> {
+    let mut listpack = Listpack::default();
+    items.iter().for_each(|item| listpack.push_text(item.as_bytes()));
+    let bytes = Listpack::default().joined(&listpack, |parts| parts.concat()).unwrap();
+    [&[bytes.len() as u8], &bytes[..]].concat()
+}
+
+#[test]
+fn compact_hashes_are_read_as_plain_ones() {
+    let templates: &[u8] = b"\xf2\x00\x01\x01x\xf2\x41\x00\x02\xc0\x07\x04name";
+    let hash =
+        |code, parts: &[&[u8]]| file("REDIS0015", &[templates, &[code], b"\x01k", &parts.concat()]);
+    let (plain_names, plain_values) = (b"\x01\x02\x017\x04name", b"\xc0\x2a\x03Ada");
+    let packed_names = &[b"\x00", &packed(&["7", "name"])[..]].concat();
+    for bytes in [
+        hash(29, &[packed_names, &packed(&["0", "42", "Ada"])]),
+        hash(29, &[plain_names, &packed(&["9", "42", "Ada"])]),
+        hash(30, &[&packed(&["256", "42", "Ada"])]),
+        hash(31, &[packed_names, plain_values]),
+        hash(31, &[plain_names, plain_values]),
+        hash(32, &[b"\x41\x00", plain_values]),
+    ] {
+        assert_eq!(read(&bytes[..]).unwrap(), ["0 k None", "7=42@0", "name=Ada@0"]);
+        (0..bytes.len()).for_each(|len| assert!(check(&bytes[..len]).is_err()));
+    }
+    for (bytes, expected) in [
+        (hash(30, &[&packed(&["1", "42"])]), r#"template is missing, in key "k""#),
+        (hash(32, &[b"\x01\x01v"]), "template is missing"),
+        (hash(30, &[&packed(&["256", "42"])]), "does not match its template"),
+        (hash(30, &[&packed(&["0", "42", "Ada"])]), "does not match its template"),
+        (hash(31, &[b"\x02"]), "of no known kind"),
+        (file("REDIS0015", &[templates, templates]), "declared twice"),
+    ] {
+        assert!(refusal(&bytes).contains(expected), "{}", refusal(&bytes));
+    }
+}
+
 #[test]
 fn what_cannot_be_held_is_refused_by_key_and_name() {
     let module = b"\x81\x30\x16\xe5\xa2\x89\x82\x14\x04";
-    let cases: [(_, &[&[u8]], _); 13] = [
+    let cases: [(_, &[&[u8]], _); 11] = [
         ("REDIS0009", &[b"\x07\x03doc", module], r#"the module type MBbloomCF, in key "doc""#),
         ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x02\x01\x00"], "the module MBbloomCF"),
         ("REDIS0009", &[b"\xf7", module, b"\x02\x01\x05\x01x\x00"], "the module MBbloomCF"),
@@ -106,8 +144,6 @@ fn what_cannot_be_held_is_refused_by_key_and_name() {
         ("REDIS0013", &[b"\xf3\x01name\x05\x01x\x00\x00\x01k"], r#"metadata, in key "k""#),
         ("VALKEY080", &[b"\xf3"], "halfway through importing"),
         ("VALKEY080", &[b"\x18\x01k"], r#"type 24 is unknown, in key "k""#),
-        ("REDIS0015", &[b"\xf2"], "the templates of hashes"),
-        ("REDIS0015", &[b"\x1e\x01k"], r#"a hash with a template, in key "k""#),
         ("VALKEY081", &[b"\x17\x01k"], r#"the type path hash, in key "k""#),
         ("REDIS0016", &[], "RDB version 16 is unknown"),
         ("VALKEY082", &[], "RDB version 82 is unknown"),
@@ -151,7 +187,7 @@ fn any_cut_and_any_flipped_bit_is_an_error() {
 #[test]
 fn a_declared_length_allocates_nothing() {
     let (huge, large) = (b"\x81\x7f\xff\xff\xff\xff\xff\xff\xff", b"\x80\x3f\xff\xff\xff");
-    for code in (0..=codes::STREAM_5).filter(|code| ![6, 7, 8].contains(code)) {
+    for code in (0..=codes::TEMPLATED_HASH).filter(|code| ![6, 7, 8].contains(code)) {
         for length in [&huge[..], large] {
             for value in [length.repeat(3), [b"\xc3", length, length].concat()] {
                 assert!(check(&[b"REDIS0014", &[code][..], b"\x01k", &value].concat()).is_err());
@@ -256,7 +292,7 @@ fn mutated_records_never_panic() {
         for _ in 0..rng.u8(1..4) {
             let (at, other) = (rng.usize(..record.len()), keys[rng.usize(..keys.len())].1);
             match rng.u8(..6) {
-                0 => record[0] = rng.u8(..30),
+                0 => record[0] = rng.u8(..34),
                 1 => record[at] ^= 1 << rng.u8(..8),
                 2 => record[at] = rng.u8(..),
                 3 => record[at] = *rng.choice(b"\0\x01\x7f\x80\x81\xc3\xf0\xf4\xfe\xff").unwrap(),

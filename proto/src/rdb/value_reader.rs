@@ -5,6 +5,7 @@ use std::io::BufRead;
 use super::error::{Error, Halt, Problem};
 use super::input::Input;
 use super::packed::{Container, Item, Items};
+use super::template::Templates;
 use super::version::Dialect;
 use super::{Kind, Piece, codes, module, stream_reader};
 use crate::number::parse_f64_bound;
@@ -23,6 +24,7 @@ const KEPT_CAPACITY_MAX: usize = 1 << 20;
 pub(super) struct Source<R> {
     pub input: Input<R>,
     pub dialect: Dialect,
+    pub templates: Templates,
     /// The key that is being read, for messages.
     pub key: Option<Vec<u8>>,
     /// The type of the value that comes next, if one does. For a module's value, the code is the
@@ -40,7 +42,8 @@ pub struct Value<'r, R> {
 
 impl<R: BufRead> Source<R> {
     pub fn new(input: Input<R>, dialect: Dialect) -> Self {
-        Self { input, dialect, key: None, unread: None, buffers: Default::default() }
+        let templates = Templates::default();
+        Self { input, dialect, templates, key: None, unread: None, buffers: Default::default() }
     }
 
     pub fn locate(&self, problem: Problem) -> Error {
@@ -61,9 +64,6 @@ impl<R: BufRead> Source<R> {
             }
             (_, codes::ARRAY, Dialect::Redis) => {
                 return Err(Problem::Unsupported("the type array".into()));
-            }
-            (_, codes::TEMPLATED_HASH_FIRST..=codes::TEMPLATED_HASH_LAST, Dialect::Redis) => {
-                return Err(Problem::Unsupported("a hash with a template".into()));
             }
             (_, codes::VALKEY_PATH_HASH, Dialect::Valkey) => {
                 return Err(Problem::Unsupported("the type path hash".into()));
@@ -91,6 +91,8 @@ fn kind_of(code: u8, dialect: Dialect) -> Option<Kind> {
         HASH | HASH_ZIPMAP | HASH_ZIPLIST | HASH_LISTPACK => Kind::Hash,
         EXPIRING_HASH | EXPIRING_HASH_EARLY => Kind::Hash,
         EXPIRING_HASH_LISTPACK | EXPIRING_HASH_LISTPACK_EARLY => Kind::Hash,
+        COMPACT_HASH | COMPACT_HASH_LISTPACK => Kind::Hash,
+        TEMPLATED_HASH | TEMPLATED_HASH_LISTPACK => Kind::Hash,
         STREAM | STREAM_2 | STREAM_3 | STREAM_4 | STREAM_5 => Kind::Stream,
         _ => return None,
     })
@@ -115,6 +117,9 @@ impl<R: BufRead> Value<'_, R> {
                 .pieces(&mut buffers[0], |bytes, is_last| visit(Piece::Text { bytes, is_last })),
             Kind::List | Kind::Set => read_elements(input, code, &mut buffers[0], &mut visit),
             Kind::SortedSet => read_scored(input, code, buffers, &mut visit),
+            Kind::Hash if code >= codes::COMPACT_HASH_LISTPACK => {
+                source.templates.read_hash(input, code, &mut buffers[0], &mut visit)
+            }
             Kind::Hash => read_fields(input, code, source.dialect, buffers, &mut visit),
             Kind::Stream => stream_reader::read(input, code, &mut buffers[0], &mut visit),
             Kind::Json => module::read_json(input, code, &mut buffers[0], &mut visit),

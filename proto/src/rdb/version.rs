@@ -43,7 +43,7 @@ impl Dialect {
     /// `None` if the version is newer than any that is known.
     pub fn of(version: u16) -> Option<Self> {
         match version {
-            // Redis 8.10 and Valkey 9.2 only add types, which are refused where they occur.
+            // Redis 8.10 and Valkey 9.2 only add types. One that cannot be held is refused where it occurs.
             ..=15 => Some(Self::Redis),
             80..=81 => Some(Self::Valkey),
             _ => None,

@@ -148,6 +148,20 @@ fn what_only_redis_8_has_is_kept_or_refused_by_name() -> Result<()> {
     expect(&mut ours, "XLEN s", "2")
 }
 
+#[test]
+fn a_checksum_of_zero_is_not_checked_and_a_wrong_one_is_refused() -> Result<()> {
+    let Some(servers) = start_with(Program::Redis, &[])? else { return Ok(()) };
+    for server in servers {
+        let client = &mut server.client()?;
+        for (checksum, is_taken) in [([0; 8], true), ([1; 8], false)] {
+            let payload = Reply::bulk([b"\x00\x01v\x09\x00".as_slice(), &checksum].concat());
+            assert_eq!(restore(client, "key", &payload)? == Reply::ok(), is_taken);
+        }
+        expect(client, "GET key", r#""v""#)?;
+    }
+    Ok(())
+}
+
 /// Each value is many times the workspace, so it is sorted on disk and spills.
 #[test]
 fn large_values_pass_both_ways() -> Result<()> {
