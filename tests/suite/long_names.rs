@@ -111,6 +111,39 @@ fn long_names_with_one_prefix_and_one_deadline_stay_within_maxmemory() -> Result
     server.expect_peak_memory(128 << 20)
 }
 
+#[test]
+fn a_name_stays_within_maxmemory_up_to_its_limit_and_is_refused_beyond() -> Result<()> {
+    const LIMIT: usize = 4 << 20;
+    let settings = [NO_FSYNC, &[("maxmemory", "128mb")]].concat();
+    let server = Server::start(Program::Thermocline, &settings)?;
+    let mut client = server.client()?;
+    let mut run = |line: &str, name: &str| {
+        client.call(&Vec::from_iter(line.split(' ').map(|it| if it == "@" { name } else { it })))
+    };
+    let longest = noise(LIMIT, 1);
+    let too_long = format!("{longest}x");
+    for line in [
+        "MSET a 1 @ 2",
+        "GET @",
+        "HSET hash a 1 @ 2",
+        "HSETEX hash EX 1000 FIELDS 1 @ 2",
+        "HGET hash @",
+        "SADD set @",
+        "ZADD zset 1 @",
+        "GEOADD places 1 1 @",
+        "XGROUP CREATE stream @ 0 MKSTREAM",
+    ] {
+        let reply = run(line, &too_long)?.to_string();
+        assert!(reply.ends_with("only 1/32 of maxmemory (4194304 bytes)"), "{line} => {reply}");
+        assert!(!run(line, &longest)?.is_error(), "{line}");
+    }
+    for line in ["SET a @", "HSET hash a @", "HSETEX hash FIELDS 1 a @", "XADD stream * @ @"] {
+        assert!(!run(line, &too_long)?.is_error(), "{line}");
+    }
+    assert_eq!(run("HLEN hash", "")?, Reply::Integer(2));
+    server.expect_peak_memory((128 << 20) + 2 * LIMIT as u64)
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/format-1-long-names").join(name)
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::LazyLock;
 
-pub(super) const MAXMEMORY_MIN: u64 = 64 << 20;
+pub const MAXMEMORY_MIN: u64 = 64 << 20;
 
 pub(super) fn default_maxmemory() -> u64 {
     budget(installed(), own_cgroup_limit())

@@ -30,6 +30,7 @@ pub use command_line::{Invocation, USAGE, from_command_line};
 pub use eviction::policy_name;
 pub use file::Directive;
 use format::{Format, Size};
+pub use machine::MAXMEMORY_MIN;
 pub use output_limits::{OutputLimit, OutputLimits};
 pub use primary::{Primary, host_name};
 pub use rewrite::{UserEdit, UserEdits};

@@ -7,6 +7,7 @@ mod error;
 mod flags;
 mod group;
 mod keys;
+mod names;
 mod nested;
 pub mod propagation;
 mod queue;
@@ -123,6 +124,9 @@ impl Command {
         debug_assert!(self.takes(request.len()), "the arity of {} was not checked", self.name);
         if txn.is_shared() && self.sharing(request, client) == Sharing::Never {
             txn.stop_sharing()?;
+        }
+        if !txn.is_applying() {
+            self.check_names(server, request)?;
         }
         propagation::begin(self, request, txn)?;
         if self.grows_data() && !txn.is_applying() {
