@@ -19,7 +19,7 @@ pub use self::first_start::{Holding, import_redis_files, settle};
 pub use self::load::{Expired, Loaded, load_rdb};
 pub use self::redis_files::RedisFiles;
 pub use self::saves::{Save, discard_unfinished_save, save_at_exit, save_if_due, save_in_turn};
-pub use self::write::{Contents, choose_version, write_rdb};
+pub use self::write::{Contents, find_needs, write_rdb};
 
 /// Turns an error into a message for an operator. No transaction here is ever retried, so every
 /// `Stop` is a failure.

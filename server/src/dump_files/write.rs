@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use thermocline_proto::rdb::{Version, Writer};
 use thermocline_storage::types::value;
-use thermocline_storage::{Progress, Slice, Snapshot, Stop, TransferError, clock};
+use thermocline_storage::{Kind, Progress, Slice, Snapshot, Stop, TransferError, clock};
 
 use super::explain;
 
@@ -18,7 +18,7 @@ pub struct Contents {
     pub omits_libraries: bool,
     /// Whether Valkey will read the file. It has its own format for the deadlines of hash fields.
     pub is_for_valkey: bool,
-    /// The RDB version to write. If it is `None`, [`choose_version`] decides.
+    /// The RDB version to write. If it is `None`, it is the oldest that will do.
     pub version: Option<Version>,
 }
 
@@ -35,16 +35,26 @@ impl Contents {
     }
 }
 
-/// The oldest RDB version that can hold the data. Finding it takes a pass over the keys.
-pub fn choose_version(snapshot: &Snapshot, contents: &Contents) -> Result<Version> {
+/// What a server must have to load an RDB.
+pub struct Needs {
+    /// The oldest version that can hold the data.
+    pub version: Version,
+    /// The types that occur.
+    pub kinds: Vec<Kind>,
+}
+
+/// This takes a pass over the keys.
+pub fn find_needs(snapshot: &Snapshot, contents: &Contents) -> Result<Needs> {
     let libraries = contents.libraries(snapshot).map_err(explain)?;
     let (databases, key_count) = contents.databases(snapshot);
     let progress = Progress::start("choosing the RDB's version", "keys", Some(key_count));
     let mut version = if libraries.is_empty() { Version::OLDEST } else { Version::FOR_LIBRARIES };
+    let mut kinds = Vec::new();
     for db in databases {
         let outcome = snapshot.each_key(db, |txn, entry| -> Result<(), Stop> {
             progress.advance(1);
             version = version.max(value::rdb_version(txn, &entry)?);
+            kinds.extend(entry.kind().filter(|kind| !kinds.contains(kind)));
             Ok(())
         });
         outcome.map_err(explain)?;
@@ -52,14 +62,14 @@ pub fn choose_version(snapshot: &Snapshot, contents: &Contents) -> Result<Versio
     if contents.is_for_valkey && version == Version::Redis74 {
         version = Version::Valkey9;
     }
-    Ok(version)
+    Ok(Needs { version, kinds })
 }
 
 /// Writes the data, and flushes.
 pub fn write_rdb(snapshot: &Snapshot, contents: &Contents, out: impl Write) -> Result<()> {
     let version = match contents.version {
         Some(version) => version,
-        None => choose_version(snapshot, contents)?,
+        None => find_needs(snapshot, contents)?.version,
     };
     write(snapshot, contents, version, out).map_err(explain)
 }

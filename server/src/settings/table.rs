@@ -206,6 +206,9 @@ settings! {
         replica_announce_ip: String = String::new(), Changeable, TEXT;
     "replica-announce-port" | "slave-announce-port" =>
         replica_announce_port: u16 = 0, Changeable, PORT;
+    /// The modules that all Redis and Valkey replicas have.
+    "replica-modules" => replica_modules: Vec<&'static str> = vec!["none"],
+        Changeable, SeveralOf(&["none", "json", "bloom"]);
     "repl-timeout" => repl_timeout: u64 = 60, Changeable, Integer(1..=i32::MAX as i64);
     "repl-ping-replica-period" | "repl-ping-slave-period" =>
         repl_ping_period: u64 = 10, Changeable, Integer(1..=i32::MAX as i64);

@@ -93,3 +93,51 @@ fn a_library_that_only_valkey_loads_takes_the_link_of_redis_down() -> Result<()>
     primary.client.run_ok("FUNCTION DELETE special")?;
     redis.catch_up(&mut primary)
 }
+
+#[test]
+fn a_redis_that_may_lack_a_module_keeps_its_data_and_confirms_none_of_that_module() -> Result<()> {
+    if skip_without(Redis)? {
+        return Ok(());
+    }
+    let (mut primary, mut redis) = (Node::ours()?, Node::start(Redis, &[])?);
+    primary.client.run_ok("SET key 1")?;
+    redis.follow(&mut primary)?;
+    primary.client.run_ok("JSON.SET document $ 1")?;
+    primary.wait_for_log("its copy has failed: JSON documents need a module")?;
+    primary.expect("WAIT 1 1", "0")?;
+    redis.wait_for_info("master_link_status", "down")?;
+    redis.expect("GET key", r#""1""#)
+}
+
+#[test]
+fn a_module_s_writes_reach_only_replicas_that_are_said_to_have_it() -> Result<()> {
+    let mut primary = Node::ours()?;
+    primary.expect("BF.ADD filter a", "1")?;
+    let payload = primary.client.run("DUMP filter")?;
+    let restore = [b"RESTORE".as_slice(), b"filter", b"0", payload.bytes()?];
+    let (add, set) =
+        ([b"BF.ADD".as_slice(), b"k", b"a"], [b"JSON.SET".as_slice(), b"k", b"$", b"1"]);
+    let cases: [(_, _, &[&[u8]], _); 7] = [
+        ("json", "", &set, true),
+        ("json", "", &add, false),
+        ("json", "", &restore, false),
+        ("bloom", "", &restore, true),
+        ("bloom", "", &set, false),
+        ("json bloom", "version 9.1.0", &set, true),
+        ("json bloom", "version 9.1.0", &add, false),
+    ];
+    for (number, (modules, version, request, is_sent)) in cases.into_iter().enumerate() {
+        primary.client.run_ok("FLUSHALL")?;
+        primary.client.run_ok(&format!("CONFIG SET replica-modules '{modules}'"))?;
+        let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, primary.server.port()))?;
+        socket.set_read_timeout(Some(Duration::from_secs(60)))?;
+        let port = number + 1;
+        write!(socket, "REPLCONF capa psync2 listening-port {port} {version}\r\nPSYNC ? -1\r\n")?;
+        let mut link = BufReader::new(socket);
+        link.skip_until(b'$')?;
+        assert!(!primary.client.call(request)?.is_error());
+        let mut lines = link.split(b'\n').map(|line| line.unwrap().to_ascii_uppercase());
+        assert_eq!(lines.any(|line| line.starts_with(request[0])), is_sent, "case {number}");
+    }
+    Ok(())
+}

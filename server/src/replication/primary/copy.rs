@@ -16,7 +16,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use super::vetting;
-use crate::dump_files::{Contents, choose_version, explain, write_rdb};
+use crate::dump_files::{Contents, explain, find_needs, write_rdb};
 use crate::settings::Settings;
 use crate::state::replication::ReplconfOptions;
 use crate::state::server::Server;
@@ -80,7 +80,9 @@ fn make(
     let (mut contents, mut out) =
         (contents(history, replconf), ToReplica { pieces, heading: None });
     out.send(Piece::Point(id, offset))?;
-    let version = choose_version(&snapshot, &contents)?.max(version_min);
+    let needs = find_needs(&snapshot, &contents)?;
+    needs.kinds.into_iter().try_for_each(|kind| vetting::check_kind(kind, replconf, settings))?;
+    let version = needs.version.max(version_min);
     vetting::check_copy(replconf, version, &snapshot.libraries().map_err(explain)?, settings)?;
     contents.version = Some(version);
     if replconf.takes_mark {

@@ -4,16 +4,19 @@
 //! a command that it is not known to have, and it gets a full copy instead. Redis does not report
 //! its version. But loading that copy proves that it is new enough, so the same command does not
 //! end its link again.
+//!
+//! Its modules cannot be proved that way, since a copy with a type that it lacks ends its process.
+//! So only the setting `replica-modules` vouches for them.
 
 use anyhow::{Result, bail, ensure};
 use thermocline_proto::rdb::{self, Version};
 use thermocline_proto::request::{Request, RequestQueue};
-use thermocline_storage::Slice;
+use thermocline_storage::{Kind, Slice};
 use tokio::task::block_in_place;
 
 use crate::scripting::Scripting;
 use crate::settings::Settings;
-use crate::state::command::{self, Keyword};
+use crate::state::command::{self, Categories, Command, Keyword};
 use crate::state::replication::{Record, Records, ReplconfOptions, Replica};
 
 /// The first Valkey with deadlines of hash fields.
@@ -52,6 +55,36 @@ pub fn check_copy(
         ensure!(!libraries.iter().any(|(_, source)| needs_valkey(source, settings)), NEEDS_VALKEY);
     }
     Ok(())
+}
+
+/// Fails if the replica may lack the module that holds values of this kind.
+pub fn check_kind(kind: Kind, replconf: &ReplconfOptions, settings: &Settings) -> Result<()> {
+    let (module, data) = match kind {
+        _ if !replconf.may_skip_commands() => return Ok(()),
+        Kind::Json => ("json", "JSON documents"),
+        Kind::Bloom if replconf.is_valkey() => bail!("Valkey cannot load RedisBloom's filters"),
+        Kind::Bloom => ("bloom", "Bloom filters"),
+        _ => return Ok(()),
+    };
+    ensure!(
+        settings.replica_modules.contains(&module),
+        "{data} need a module: if every replica has it, add `{module}` to replica-modules"
+    );
+    Ok(())
+}
+
+/// The kind of value that a request writes, if that is a module's.
+fn module_kind(command: &Command, request: Request<'_>) -> Option<Kind> {
+    if command.name.starts_with("restore") {
+        return match rdb::Payload::open(request.get(3)?)?.value().ok()?.kind() {
+            rdb::Kind::Json => Some(Kind::Json),
+            rdb::Kind::Bloom => Some(Kind::Bloom),
+            _ => None,
+        };
+    }
+    let kinds = [(Categories::JSON, Kind::Json), (Categories::BLOOM, Kind::Bloom)];
+    let subjects = command.subjects?;
+    kinds.into_iter().find(|(category, _)| subjects.contains(*category)).map(|(_, kind)| kind)
 }
 
 /// Whether a library uses Valkey's global `server` while it loads. To find out, the library is
@@ -104,7 +137,13 @@ impl<'a> Vetter<'a> {
     fn check_request(&self, request: Request<'_>, settings: &Settings) -> Result<()> {
         let name = Keyword::of(request.get(0).unwrap_or_default());
         let is_valkey = self.replica.replconf.is_valkey();
-        let needed_version = command::find_in_stream(request).and_then(|it| it.needed_version);
+        let command = command::find_in_stream(request);
+        if let Some(kind) = command.and_then(|it| module_kind(it, request)) {
+            check_kind(kind, &self.replica.replconf, settings).inspect_err(|_| {
+                self.records.put(self.replica, Record::Stopped(Version::OLDEST));
+            })?;
+        }
+        let needed_version = command.and_then(|it| it.needed_version);
         let needed = needed_version.map_or(Version::OLDEST, |version_for| version_for(request));
         if !self.known.iter().any(|known| known.holds(needed)) {
             // A Redis replica must prove its version by loading a copy in the `needed` RDB version.
