@@ -25,6 +25,8 @@ try {
   const before = await line.getAttribute('d');
   while ((await line.getAttribute('d')) === before) await page.waitForTimeout(100);
 
+  assert.equal(await page.getByRole('img', { name: 'What memory would buy' }).locator('circle').count(), 8);
+
   if (screenshot) {
     await page.waitForTimeout(1000 * Number(seconds));
     await page.screenshot({ path: screenshot, fullPage: true });
@@ -45,6 +47,22 @@ try {
   const link = 'thermocline_primary_link_up 0\nthermocline_primary_link_error_info{error="a \\"<b>\\" c"} 1\n';
   await page.route('**/metrics', (route) => route.fulfill({ body: full + link }));
   await page.locator('#link-verdict.bad', { hasText: 'Last error: a "<b>" c' }).waitFor();
+
+  // A full tier of 128mb that finds half of all rows, with two curves.
+  let lookups = 1e9;
+  for (const [curve, advice] of [
+    [[0.25, 0.5, 0.75, 0.93, 0.99, 1, 1, 1], 'Set maxmemory 256mb to find about 93%.'],
+    [[0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 0.51], 'Eight times the memory would find 51%.'],
+  ]) {
+    await page.route('**/metrics', (route) => {
+      lookups += 1e9;
+      const samples = [0.5, 1, 1.5, 2, 3, 4, 6, 8].map((it, at) => `estimated_hit_ratio{factor="${it}"} ${curve[at]}`);
+      samples.push(`hot_hits_total ${lookups}`, `hot_misses_total ${lookups}`, `memory_max_bytes ${2 ** 27}`);
+      samples.push('memory_hot_bytes 9e7', 'memory_hot_max_bytes 9e7');
+      return route.fulfill({ body: full + samples.map((it) => `thermocline_${it}\n`).join('') });
+    });
+    await page.locator('#hot-verdict', { hasText: advice }).waitFor();
+  }
 } finally {
   await browser.close();
 }

@@ -14,6 +14,7 @@ mod files;
 mod fuzz;
 mod geo;
 mod greedy;
+mod insight;
 mod inspection;
 mod installing;
 mod introspection;

@@ -49,6 +49,7 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
     }
     replication::role::assume(&server)?;
     app.ticks.start_maintenance()?;
+    server.store.start_preloading()?;
 
     app.http.get_or_init(|| server.clone());
     disk::log_limits(&server);

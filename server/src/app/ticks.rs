@@ -45,7 +45,10 @@ impl Ticks {
         self.repeat("evictor", disk::EVICTION_TICK, move |server| {
             disk::evict(server, &mut evictor)
         })?;
-        self.repeat("sampler", SAMPLING_TICK, take_reading)?;
+        self.repeat("sampler", SAMPLING_TICK, |server| {
+            take_reading(server);
+            server.store.update_curve(governor::target);
+        })?;
         self.repeat("ttl-sampler", TTL_SAMPLING_TICK, sample_ttls)?;
         let mut last_reload = Instant::now();
         self.repeat("scheduler", SCHEDULE_TICK, move |server| {

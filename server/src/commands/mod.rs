@@ -9,7 +9,7 @@ mod help;
 mod json;
 mod keys;
 mod list;
-mod modules;
+pub mod modules;
 pub mod scripts;
 pub mod session;
 mod set;

@@ -10,7 +10,7 @@ use crate::io::reply_buffer::Mark;
 use crate::state::clients::Replies;
 use crate::state::clients::profile::ClientState;
 use crate::state::command::{self, Command, Flags, Outcome};
-use crate::state::stats::{self, Sample, Tier, Trace};
+use crate::state::stats::{self, Charge, Cost, Sample, Tier, Trace};
 
 /// Times a pipeline's commands with one reading of the clock each: the end of one command is the
 /// start of the next. A command that has to run again is timed from its first try.
@@ -77,9 +77,22 @@ impl Executor<'_> {
             has_failed: self.output.is_error_at(mark),
             tier: is_about_data.then_some(tier),
         };
+        if self.server.stats.key_traffic.is_watched() {
+            self.charge_keys(command, sample.nanos, mark);
+        }
         let client = &mut self.client;
         client.note_activity(command.name, now);
         client.meter.note(self.server, &client.mailbox, (sample, self.requests.get(self.next)));
+    }
+
+    /// Charges a command's cost to its keys. The commands inside `EXEC` are charged one by one.
+    #[cold]
+    fn charge_keys(&self, command: &Command, nanos: u64, mark: Mark) {
+        if !command.runs_queue() {
+            let request = self.requests.get(self.next);
+            let cost = Cost::new(nanos, request, self.output.len_since(mark));
+            self.server.stats.key_traffic.charge(&Charge::<&[u8]>::new((command, request), cost));
+        }
     }
 
     /// Counts a request that may not run.

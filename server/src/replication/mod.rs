@@ -4,8 +4,9 @@
 //! replica, it keeps one link to its primary, in [`follow`]. A replica may have replicas of its own.
 
 mod primary;
-mod replica;
+pub mod replica;
 pub mod role;
+pub mod working_set;
 
 use std::time::Duration;
 

@@ -15,6 +15,9 @@ Usage: thermocline [FILE] [--name value ...]
        thermocline check DIR
        thermocline import FILE [--replace] [--dir PATH]
        thermocline export FILE [--dir PATH]
+       thermocline usage HOST:PORT
+       thermocline preflight HOST:PORT
+       thermocline ping HOST:PORT
 
 A Redis-compatible server whose data lives on disk.
 

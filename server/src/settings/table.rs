@@ -140,6 +140,8 @@ settings! {
     /// size limits them.
     "maxdisk" => maxdisk: u64 = 0, Changeable, DiskCap;
     "maxmemory-policy" => maxmemory_policy: Option<Eviction> = None, Changeable, Choice(POLICIES);
+    "warm-start" => warm_start: bool = true, Changeable, YesNo;
+    "hit-rate-curve" => hit_rate_curve: bool = true, Changeable, YesNo;
     "backup-dir" => backup_dir: PathBuf = "backups".into(), Protected, FilePath;
     "appendfsync" => appendfsync: Fsync = Fsync::Always, Changeable, FSYNC_POLICIES;
     "dbfilename" => dbfilename: PathBuf = "dump.rdb".into(), Protected, FileName;

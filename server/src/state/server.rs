@@ -198,6 +198,8 @@ pub fn store_options(settings: &Settings) -> Options {
         disk_max: Some(settings.maxdisk).filter(|size| *size > 0),
         eviction: settings.maxmemory_policy,
         fsync: settings.appendfsync,
+        starts_warm: settings.warm_start,
+        estimates_hit_rates: settings.hit_rate_curve,
         packed_hash: limit(settings.hash_max_listpack_entries, settings.hash_max_listpack_value),
         packed_sorted_set: limit(
             settings.zset_max_listpack_entries,

@@ -49,6 +49,9 @@ pub struct Options {
     /// How keys are evicted when the disk is full. If `None`, growing writes are refused instead.
     pub eviction: Option<Eviction>,
     pub fsync: Fsync,
+    /// Whether the working set is saved, and preloaded after a start or a promotion.
+    pub starts_warm: bool,
+    pub estimates_hit_rates: bool,
     pub packed_hash: PackedLimit,
     pub packed_sorted_set: PackedLimit,
     pub packed_set: PackedLimit,
@@ -91,6 +94,8 @@ impl Default for Options {
             disk_max: None,
             eviction: None,
             fsync: Fsync::Always,
+            starts_warm: true,
+            estimates_hit_rates: true,
             packed_hash: packed,
             packed_sorted_set: packed,
             packed_set: packed,

@@ -228,6 +228,11 @@ impl<'a> Identity<'a> {
         Table::ALL[self.head as usize % (1 << Self::TABLE_BITS)]
     }
 
+    /// The keyspace of a key, or the collection of an element.
+    pub fn owner(self) -> Id {
+        self.head >> Self::TABLE_BITS
+    }
+
     #[inline(always)]
     pub fn hash_word(self) -> u64 {
         let mut hasher = HASHER.build_hasher();

@@ -52,11 +52,16 @@ impl Usage {
         Self { last: read_u64(bytes), heat: f64::from_bits(read_u64(&bytes[8..])) }
     }
 
+    /// The uses as they count at `now`.
+    pub fn count_at(self, now: Millis) -> f64 {
+        (self.heat - now as f64 / HALF_LIFE_MS).exp2()
+    }
+
     fn bytes(self) -> Vec<u8> {
         [self.last.to_be_bytes(), self.heat.to_be_bytes()].concat()
     }
 
-    fn and(self, other: Self) -> Self {
+    pub fn and(self, other: Self) -> Self {
         let (high, low) = (self.heat.max(other.heat), self.heat.min(other.heat));
         Self { last: self.last.max(other.last), heat: high + (1.0 + (low - high).exp2()).log2() }
     }
@@ -85,6 +90,10 @@ impl RecentUses {
         self.0.contains_key(&place_of(key))
     }
 
+    pub fn get(&self, key: &RowKey) -> Option<Usage> {
+        self.0.get(&place_of(key)).map(|(last, count)| Usage::of(*last, *count))
+    }
+
     /// Leaves out a key that was deleted.
     pub fn forget(&mut self, key: &RowKey) {
         self.0.remove(&place_of(key));
@@ -110,5 +119,6 @@ mod tests {
         let merged = Usage::read(&Usage::merge(rows.iter().map(Vec::as_slice)));
         assert_eq!(merged.last, now);
         assert!((merged.heat - Usage::of(now, 8).heat).abs() < 1e-6);
+        assert!((merged.count_at(now + HALF_LIFE_MS as u64) - 4.0).abs() < 1e-6);
     }
 }

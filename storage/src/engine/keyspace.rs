@@ -5,7 +5,7 @@ use thermocline_proto::schema::Database;
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::{PendingWork, Value};
+use crate::base::row::{PendingWork, RowKey, Value};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
 use crate::engine::slot_table::KeyCounts;
@@ -64,6 +64,16 @@ pub fn scan_keys(
     count: u64,
     mut visit: impl FnMut(&[u8], Kind),
 ) -> Result<u64> {
+    scan_key_rows(view, cursor, count, |row, _, kind| visit(row.key_name(), kind))
+}
+
+/// Like [`scan_keys`], with each key's row and its value.
+pub(crate) fn scan_key_rows(
+    view: &mut View<'_>,
+    cursor: u64,
+    count: u64,
+    mut visit: impl FnMut(&RowKey, &Value, Kind),
+) -> Result<u64> {
     if key_counts(view, view.db()).keys == 0 {
         return Ok(0);
     }
@@ -75,7 +85,7 @@ pub fn scan_keys(
     let start = cursor.max(positions.start);
     let next = view.scan_step(&stretch.prefix(), start, count, |row, value| {
         if let Some(kind) = live_kind(value, now).filter(|_| row.position() < positions.end) {
-            visit(row.key_name(), kind);
+            visit(row, value, kind);
         }
     })?;
     if next != 0 && next < positions.end {

@@ -10,6 +10,7 @@
 //! | [`read_view`] | Showing a long reader the data as it was when the reader began |
 //! | [`slot_table`], [`slots`] | Where the slots of a cluster node lie, who may use them, and replacing them whole |
 //! | [`checkpoint`], [`space`], [`memory`] | Moving dirty rows to the cold tier, and staying within the disk and `maxmemory` |
+//! | [`working_set`], [`preload`], [`forecast`] | Listing the hot rows, bringing rows in ahead of need, and sizing the hit-rate curve |
 
 pub mod average_ttl;
 pub mod catalog;
@@ -19,6 +20,7 @@ pub mod dead_ranges;
 pub mod driver;
 pub mod entry;
 pub mod external;
+mod forecast;
 pub mod key_locks;
 mod key_set;
 pub mod keyspace;
@@ -27,6 +29,7 @@ pub mod loading;
 pub mod lock;
 pub mod memory;
 pub mod pattern;
+pub mod preload;
 pub mod random_key;
 mod ration;
 pub mod read_view;
@@ -39,3 +42,4 @@ pub mod space;
 pub mod state;
 pub mod store;
 pub mod txn;
+pub mod working_set;

@@ -18,6 +18,8 @@ use crate::engine::lock::Signal;
 use crate::engine::random_key::Surveys;
 use crate::engine::space::SpaceGauge;
 use crate::engine::state::{Counters, State};
+use crate::engine::working_set::WarmStart;
+use crate::hot::PerFactor;
 use crate::journal::Journal;
 use crate::replication::{LogReader, ReplicationId, ReplicationLog};
 
@@ -34,6 +36,7 @@ pub struct Store {
     pub(crate) seed: u64,
     pub(crate) database_count: u32,
     pub(crate) alarms: Alarms,
+    pub warm_start: WarmStart,
     pub(super) checkpoints: Checkpoints,
     pub(super) space: SpaceGauge,
     pub(crate) dead_ranges: DeadRanges,
@@ -52,6 +55,7 @@ pub(crate) struct Alarms {
     pub sweeper: Alarm,
     pub compactor: Alarm,
     pub merger: Alarm,
+    pub preloader: Alarm,
     pub disk_monitor: Alarm,
 }
 
@@ -73,6 +77,8 @@ pub struct Stats {
     /// All rows in memory, dirty ones included.
     pub hot_bytes: usize,
     pub hot_bytes_max: usize,
+    /// The estimates for each of [`crate::CURVE_FACTORS`], once a row has been looked up.
+    pub hit_rates: Option<PerFactor<f64>>,
     pub dirty_bytes: usize,
     pub memtable_bytes: usize,
     pub block_cache_bytes: usize,
@@ -101,6 +107,7 @@ impl Store {
             seed,
             database_count,
             alarms: Alarms::default(),
+            warm_start: WarmStart::default(),
             checkpoints: Checkpoints::default(),
             space: SpaceGauge::default(),
             dead_ranges: DeadRanges::default(),
@@ -194,6 +201,7 @@ impl Store {
             checkpoints: state.hot().epoch(),
             hot_bytes: state.hot().bytes(),
             hot_bytes_max: state.hot().limit,
+            hit_rates: state.hot().curve().hit_rates(state.lookups()),
             dirty_bytes: state.hot().unsaved_bytes(),
             memtable_bytes: self.cold.memtable_bytes(),
             block_cache_bytes: self.cold.block_cache_bytes(),

@@ -31,6 +31,8 @@ pub(super) struct Mark(pub u8);
 impl Mark {
     pub const BITS: u32 = 3;
     pub const UNUSED: Self = Self(0);
+    /// As after one command's use.
+    pub const USED: Self = Self(1);
     /// More than one command has used the row.
     pub const REUSED: Self = Self((1 << Self::BITS) - 1);
 
@@ -42,5 +44,11 @@ impl Mark {
         let hash = u64::from(user.0.wrapping_mul(0x9e37_79b9));
         let own = Self(1 + ((hash * u64::from(Self::REUSED.0 - 1)) >> 32) as u8);
         if self == Self::UNUSED || self == own { own } else { Self::REUSED }
+    }
+
+    /// Whether a row with this mark stays when its turn to be dropped comes.
+    #[inline]
+    pub fn is_kept(self, needs_reuse: bool) -> bool {
+        if needs_reuse { self == Self::REUSED } else { self != Self::UNUSED }
     }
 }

@@ -20,12 +20,14 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
-use self::clean::{CleanRows, PROBATION_BYTES_MIN};
+pub use self::clean::{CURVE_FACTORS, PerFactor};
+use self::clean::{CleanRows, PROBATION_BYTES_MIN, Source};
+pub(crate) use self::clean::{Curve, Heat, Listed, row_weight};
 use self::dirty::{DirtyRow, NewKeys};
 pub(crate) use self::dirty::{DirtyRows, OnDisk};
 pub(crate) use self::mark::CommandId;
 use self::mark::Mark;
-use crate::base::row::{RowKey, Table, Value};
+use crate::base::row::{Identity, RowKey, Table, Value};
 use crate::base::units::Position;
 use crate::compression::Dictionaries;
 
@@ -34,6 +36,9 @@ pub(crate) type Epoch = u64;
 
 /// Rows are added in batches of this many, so that the processor's cache misses overlap.
 const BATCH_LEN: usize = 16;
+
+/// Clean rows may take this much, however little the limit leaves them.
+const CLEAN_BYTES_MIN: usize = 2 * PROBATION_BYTES_MIN;
 
 /// About what a row takes in a batch or a memtable, beside its value.
 const COPIED_ROW_OVERHEAD: usize = 64;
@@ -96,12 +101,19 @@ impl HotTier {
     /// A value that is to be kept needs [`Value::into_owned`].
     #[inline]
     pub fn get(&self, key: &RowKey, user: CommandId) -> Option<(Value, Position)> {
+        let (curve, hash) = (&self.clean.curve, key.hash_word());
         if let Some(row) = self.unsaved_row(key) {
             row.note_use(user);
+            if curve.wants(hash, user) && key.table().is_cached() {
+                curve.note_use(hash, user, (key.identity(), &row.value), Source::Unsaved);
+            }
             return Some((row.value.clone(), row.position));
         }
         let held = self.clean.find(key)?;
         held.note_use(user);
+        if curve.wants(hash, user) {
+            curve.note_use(hash, user, (key.identity(), held.stored()), Source::Clean);
+        }
         Some((held.value()?, 0))
     }
 
@@ -174,6 +186,50 @@ impl HotTier {
             }
         }
         added
+    }
+
+    /// Makes sure that a row stays for a round, and returns its bytes. `None` if it is not held.
+    pub fn keep(&self, key: &RowKey) -> Option<usize> {
+        let unsaved = || Some(row_weight(key.identity(), self.unsaved(key)?.len()));
+        self.clean.keep(key).or_else(unsaved)
+    }
+
+    /// Like [`HotTier::fill`], for a row that is to stay for a round although nothing uses it. The
+    /// caller must check the epoch. Returns the row's bytes.
+    pub fn preload(&mut self, key: &RowKey, stored: &Value) -> usize {
+        debug_assert!(key.table().is_cached(), "no checkpoint would replace this row");
+        self.keep(key).unwrap_or_else(|| {
+            self.clean.preload(key, stored);
+            row_weight(key.identity(), stored.len())
+        })
+    }
+
+    /// The bytes that a row takes here, if any.
+    pub fn bytes_of(&self, key: &RowKey) -> usize {
+        let clean = self.clean.find(key).map(|held| row_weight(key.identity(), held.stored_len()));
+        clean.unwrap_or(0) + self.unsaved(key).map_or(0, |value| dirty::weight(key, value))
+    }
+
+    /// Visits about `most` clean rows from `cursor` on, and returns the next cursor unless that was
+    /// all. A walk starts at 0.
+    pub fn list(&self, cursor: u32, most: usize, visit: impl FnMut(Listed<'_>)) -> Option<u32> {
+        self.clean.list(cursor, most, visit)
+    }
+
+    /// The dirty rows with their bytes, from the one at `index` on.
+    pub fn list_dirty(&self, index: usize) -> impl Iterator<Item = (Identity<'_>, usize)> {
+        let rows = self.dirty.iter().skip(index);
+        rows.map(|(key, row)| (key.identity(), dirty::weight(key, &row.value)))
+    }
+
+    pub fn curve(&self) -> &Curve {
+        &self.clean.curve
+    }
+
+    /// Gives the curve the bytes that clean rows would have at each of its sizes, and the store's
+    /// count of lookups.
+    pub fn update_curve(&mut self, limits: PerFactor<usize>, lookups: u64) {
+        self.clean.update_curve(limits.map(|limit| limit.max(CLEAN_BYTES_MIN)), lookups);
     }
 
     /// Pins a row that is not dirty for writing, and returns its index. Its value starts out absent.
@@ -267,12 +323,16 @@ impl HotTier {
     #[inline]
     pub fn shrink(&mut self, work: usize) -> bool {
         let limit = self.limit.saturating_sub(self.unsaved_bytes());
-        self.clean.shrink(limit.max(2 * PROBATION_BYTES_MIN), work)
+        self.clean.shrink(limit.max(CLEAN_BYTES_MIN), work)
     }
 
     /// Does about `work` rows' work, and tells whether no clean row is left.
     pub fn drop_clean(&mut self, work: usize) -> bool {
-        self.clean.shrink(0, work)
+        let is_empty = self.clean.shrink(0, work);
+        if is_empty {
+            self.clean.curve.drop_rows();
+        }
+        is_empty
     }
 
     /// Does up to `most` rows' work to get [`HotTier::new_keys`] ready, and tells whether it is.

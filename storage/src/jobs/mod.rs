@@ -1,7 +1,7 @@
 //! The background work. Each job has a thread of its own, and takes the execution lock only briefly.
 //!
 //! The owner of the store drives the [`evictor`] and the [`expirer`], since clients must hear of what
-//! they delete. The store starts the others itself.
+//! they delete, and says when the [`preloader`] starts. The store starts the others itself.
 
 pub mod backlog_writer;
 pub mod checkpointer;
@@ -10,4 +10,5 @@ pub mod disk_monitor;
 pub mod evictor;
 pub mod expirer;
 pub mod merger;
+pub mod preloader;
 pub mod sweeper;

@@ -24,6 +24,7 @@ use crate::jobs::compactor::Compactor;
 use crate::jobs::disk_monitor::DiskMonitor;
 use crate::jobs::evictor::Evictor;
 use crate::jobs::merger;
+use crate::jobs::preloader::Preloader;
 use crate::jobs::sweeper::Sweeper;
 use crate::types::value;
 
@@ -40,6 +41,7 @@ struct Threads {
     saving: Vec<JoinHandle<()>>,
     /// These may be waiting for a compaction, and so end only once the cold tier has stopped.
     others: Vec<JoinHandle<()>>,
+    preloader: Option<JoinHandle<Preloader>>,
 }
 
 impl Deref for Storage {
@@ -74,13 +76,25 @@ impl Storage {
         for removal in InterruptedRemoval::resume_all(&store)? {
             spawn("removal", removal, |removal| removal.finish(value::resume_removal))?;
         }
-        Ok(Self { store, sweeper, threads: Mutex::new(Threads { saving, others }) })
+        Ok(Self {
+            store,
+            sweeper,
+            threads: Mutex::new(Threads { saving, others, preloader: None }),
+        })
     }
 
     /// The evictor for this store, which the caller must keep running. From here on, writers at the
     /// limit of the disk wait for it.
     pub fn start_evicting(&self) -> Evictor {
         Evictor::new(self.store.clone(), self.sweeper.clone())
+    }
+
+    /// Starts to preload the working set, and then to keep its list. The server must have its role, and
+    /// not yet serve clients or follow a primary.
+    pub fn start_preloading(&self) -> Result<(), Failure> {
+        let preloader = spawn("preloader", Preloader::new(self.store.clone()), Preloader::run)?;
+        self.threads.lock().preloader = Some(preloader);
+        Ok(())
     }
 
     /// Blocks until the space of all that was deleted is free.
@@ -93,17 +107,21 @@ impl Storage {
     /// Saves everything to the cold tier, so that the next start has nothing to replay, and ends
     /// the background threads. A transaction after this is never synced.
     pub fn close(&self) -> Result<(), Failure> {
-        let Threads { saving, others } = std::mem::take(&mut *self.threads.lock());
+        let Threads { saving, others, preloader } = std::mem::take(&mut *self.threads.lock());
         self.alarms.disk_monitor.close();
         self.replication.writer.close();
         self.alarms.compactor.close();
         self.alarms.merger.close();
+        self.alarms.preloader.close();
         self.alarms.sweeper.close();
         self.alarms.checkpointer.close();
         self.journal.close();
         join(saving);
         self.checkpoint_now();
         self.cold.flush()?;
+        if let Some(Ok(preloader)) = preloader.map(JoinHandle::join) {
+            preloader.finish();
+        }
         self.cold.stop();
         join(others);
         Ok(())
@@ -115,11 +133,11 @@ impl Storage {
     }
 }
 
-fn spawn<Job: Send + 'static>(
+fn spawn<Job: Send + 'static, T: Send + 'static>(
     name: &str,
     job: Job,
-    run: fn(Job),
-) -> Result<JoinHandle<()>, Failure> {
+    run: fn(Job) -> T,
+) -> Result<JoinHandle<T>, Failure> {
     std::thread::Builder::new().name(name.into()).spawn(move || run(job)).map_err(Failure::new)
 }
 

@@ -16,6 +16,7 @@ mod string;
 mod algebra;
 pub(crate) mod data_type;
 pub(crate) mod digest;
+pub mod footprint;
 pub(crate) mod names;
 pub(crate) mod rdb;
 mod size;

@@ -11,8 +11,8 @@ use crate::support::expect;
 const FLAGS: &str = "write readonly denyoom admin pubsub noscript blocking stale skip_slowlog fast \
     no_auth movablekeys";
 
-/// Our own command, and those of Redis 8.10.
-const UNKNOWN: [&str; 5] = ["backup", "lmovem", "blmovem", "sunioncard", "sdiffcard"];
+/// Our own commands, and those of Redis 8.10.
+const UNKNOWN: &[&str] = &["backup", "preload", "lmovem", "blmovem", "sunioncard", "sdiffcard"];
 
 /// By name: the arity, flags, key positions and categories.
 fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Result<()> {
@@ -48,8 +48,11 @@ fn every_command_is_declared_as_in_redis() -> Result<()> {
     let (ours, mut theirs) = (ours?, valkey?);
     theirs.extend(redis?);
     // Redis declares no subcommands of DEBUG, and this build of it has no modules.
-    let is_ours_alone =
-        |name: &str| name.starts_with("debug") || UNKNOWN.contains(&name) || name.contains('.');
+    let is_ours_alone = |name: &str| {
+        ["debug", "usage"].iter().any(|it| name.starts_with(it))
+            || UNKNOWN.contains(&name)
+            || name.contains('.')
+    };
     let differences: Vec<_> = (ours.iter())
         .filter(|(name, summary)| !is_ours_alone(name) && theirs.get(*name) != Some(summary))
         .map(|(name, summary)| {

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use thermocline_storage::{Intent, Lookups, Session, Stats, Stop, keyspace};
+use thermocline_storage::{CURVE_FACTORS, Intent, Lookups, Session, Stats, Stop, keyspace};
 
 use crate::state::limits::client_memory;
 use crate::state::replication::{Phase, Status};
@@ -68,6 +68,10 @@ fn server_metrics<'a>() -> Vec<Metric<Sources<'a>>> {
             |it| it.store.counters.hot_hits as f64),
         ("hot_misses_total", "Rows read from the cold tier.",
             |it| it.store.counters.hot_misses as f64),
+        ("preloading", "1 while the working set is being read into memory.",
+            |it| it.server.store.warm_start.is_preloading.load(Relaxed).into()),
+        ("preloaded_rows_total", "Rows of the working set that were brought in after a start or a promotion.",
+            |it| it.server.store.warm_start.preloaded_rows.load(Relaxed) as f64),
         ("memory_max_bytes", "The setting maxmemory.",
             |it| it.server.settings().maxmemory as f64),
         ("memory_resident_bytes", "The memory of the whole process.",
@@ -179,6 +183,17 @@ pub fn render(server: &Server, patience: Duration) -> Option<String> {
         replication_offset,
     };
     out.metrics(&server_metrics(), &sources);
+    if let Some(rates) = store.hit_rates {
+        let name = "estimated_hit_ratio";
+        out.family(
+            name,
+            "gauge",
+            "The recent hit rate, had maxmemory been `factor` times as large.",
+        );
+        for (factor, rate) in CURVE_FACTORS.into_iter().zip(rates) {
+            out.sample(format_args!("{name}{{factor=\"{factor}\"}}"), format_args!("{rate:.4}"));
+        }
+    }
     if let Some(link) = &link {
         from_link(&mut out, link);
     }

@@ -3,6 +3,8 @@
 const TICK_MS = 1000;
 const HISTORY_MS = 300_000;
 const VERDICT_MS = 60_000;
+const GOOD_HIT_RATE = 0.9;
+const MAXMEMORY_MIN = 64 * 2 ** 20;
 
 /** @typedef {{ at: number, values: Map<string, number> }} Reading */
 /** @typedef {(now: Reading, before: Reading) => number} Figure NaN where there is none. */
@@ -169,9 +171,18 @@ function gridOf(chart, values, now) {
   return [0, top / 2, top];
 }
 
+/** The edges of a chart's plot. */
+const PLOT = { left: 52, right: 368, top: 8, bottom: 130 };
+
+/** @type {(svg: Element, y: number, label: string) => void} */
+function drawRule(svg, y, label) {
+  draw(svg, 'line', { x1: PLOT.left, x2: PLOT.right, y1: y, y2: y });
+  draw(svg, 'text', { x: PLOT.left - 5, y: y + 4, 'text-anchor': 'end' }).textContent = label;
+}
+
 /** @type {(chart: Chart, card: Element) => void} */
 function drawChart(chart, card) {
-  const [left, right, top, bottom] = [52, 368, 8, 130];
+  const { left, right, top, bottom } = PLOT;
   const [now, points] = [readings[readings.length - 1], readings.slice(1)];
   const figures = chart.series.map(([, , figure]) => points.map((it, index) => Math.max(0, figure(it, readings[index]))));
   const heights = figures.map((own, layer) =>
@@ -187,10 +198,7 @@ function drawChart(chart, card) {
   const [, note, svg, legend] = card.children;
   note.textContent = chart.note(now);
   svg.replaceChildren();
-  for (const value of grid) {
-    draw(svg, 'line', { x1: left, x2: right, y1: y(value), y2: y(value) });
-    draw(svg, 'text', { x: left - 5, y: y(value) + 4, 'text-anchor': 'end' }).textContent = chart.format(value);
-  }
+  grid.forEach((value) => drawRule(svg, y(value), chart.format(value)));
   draw(svg, 'text', { x: left, y: 146 }).textContent = `${Math.round(span / 1000)} s ago`;
   draw(svg, 'text', { x: right, y: 146, 'text-anchor': 'end' }).textContent = 'now';
   legend.replaceChildren();
@@ -213,6 +221,38 @@ function drawChart(chart, card) {
   }
 }
 
+/** @typedef {{ factor: number, size: number, hits: number }} Estimate */
+
+/**
+ * The hit-rate curve, from the smallest `maxmemory` up. It is empty before the first lookup.
+ * @type {(now: Reading) => Estimate[]}
+ */
+const curveOf = (now) =>
+  [...now.values].flatMap(([name, hits]) => {
+    const factor = Number(/^estimated_hit_ratio\{factor="(.+)"\}$/.exec(name)?.[1]);
+    return factor ? [{ factor, size: factor * get(now, 'memory_max_bytes'), hits }] : [];
+  });
+
+/** @type {(now: Reading, card: Element) => void} */
+function drawCurve(now, card) {
+  const [{ left, right, top, bottom }, [, note, svg], curve] = [PLOT, card.children, curveOf(now)];
+  const x = (/** @type {number} */ factor) => left + ((right - left - 24) * Math.log2(2 * factor)) / 4;
+  const y = (/** @type {number} */ hits) => bottom - (bottom - top) * hits;
+  note.textContent = 'The hit rate that recent traffic would get with another maxmemory';
+  svg.replaceChildren();
+  [0, 0.5, 1].forEach((hits) => drawRule(svg, y(hits), percent(hits)));
+  const points = curve.map((it) => `${x(it.factor)},${y(it.hits)}`).join(' ');
+  draw(svg, 'polyline', { points, fill: 'none', stroke: 'var(--cold)', 'stroke-width': 2 });
+  for (const { factor, size, hits } of curve) {
+    const [fill, r] = factor === 1 ? ['var(--hot)', 5] : ['var(--cold)', 3];
+    const dot = draw(svg, 'circle', { cx: x(factor), cy: y(hits), r, fill });
+    draw(dot, 'title', {}).textContent = `${percent(hits)} with ${bytes(size)}`;
+    if (!Number.isInteger(Math.log2(factor))) continue;
+    const label = draw(svg, 'text', { x: x(factor), y: 146, 'text-anchor': 'middle' });
+    label.textContent = factor === 1 ? `${bytes(size)} now` : bytes(size);
+  }
+}
+
 /** @typedef {[mood: '' | 'good' | 'bad', answer: string, reason: string]} Verdict */
 
 /** @type {(now: Reading, before: Reading) => Verdict} */
@@ -220,11 +260,24 @@ function judgeHotTier(now, before) {
   const hits = hitRate(now, before);
   if (Number.isNaN(hits)) return ['', 'No traffic', 'No row has been looked up lately.'];
   const found = `${percent(hits)} of rows were found in memory.`;
-  if (hits >= 0.9) return ['good', 'Yes', found];
+  if (get(now, 'preloading')) return ['', 'It is warming up', `${found} The working set is being read from the disk.`];
+  const curve = curveOf(now);
+  const [present, best] = [curve.find((it) => it.factor === 1)?.hits ?? hits, curve.at(-1)?.hits ?? hits];
+  const setting = (/** @type {Estimate} */ it) => `maxmemory ${Math.ceil(it.size / 2 ** 20)}mb`;
+  if (hits >= GOOD_HIT_RATE) {
+    const half = curve.find((it) => it.factor < 1 && it.size >= MAXMEMORY_MIN && it.hits >= present - 0.01);
+    return ['good', 'Yes', half ? `${found} So far, ${setting(half)} would do as well.` : found];
+  }
   if (get(now, 'memory_hot_bytes') < 0.8 * get(now, 'memory_hot_max_bytes')) {
     return ['good', 'Yes, so far', `${found} The tier still has room, so the others were first uses.`];
   }
-  return ['bad', 'No', `${found} The tier is full: raise maxmemory, unless most keys are used only once.`];
+  // The smallest size that is good, or else nearly as good as the largest.
+  const enough = curve.find((it) => it.hits >= Math.min(GOOD_HIT_RATE, best - 0.02));
+  if (enough && enough.factor > 1) {
+    return ['bad', 'No', `${found} Set ${setting(enough)} to find about ${Math.round(100 * enough.hits)}%.`];
+  }
+  if (present >= GOOD_HIT_RATE) return ['good', 'Yes, by now', `${found} Lately it has found ${percent(present)}.`];
+  return ['', 'More would not help', `${found} Eight times the memory would find ${percent(best)}.`];
 }
 
 /** @type {(now: Reading, before: Reading) => Verdict} */
@@ -267,7 +320,8 @@ function render() {
     byId(id).className = `verdict ${mood}`;
     [byId(id).children[1].textContent, byId(id).children[2].textContent] = [answer, reason];
   }
-  CHARTS.forEach((chart, index) => drawChart(chart, byId('charts').children[index]));
+  drawCurve(now, byId('charts').children[0]);
+  CHARTS.forEach((chart, index) => drawChart(chart, byId('charts').children[index + 1]));
 }
 
 /** @type {() => Promise<Reading>} */
@@ -287,7 +341,7 @@ function remember(reading) {
   readings = [...(hasFallen ? [] : readings.filter((it) => reading.at - it.at <= HISTORY_MS)), reading];
 }
 
-for (const { title } of CHARTS) {
+for (const { title } of [{ title: 'What memory would buy' }, ...CHARTS]) {
   byId('charts').append(/** @type {HTMLTemplateElement} */ (byId('chart')).content.cloneNode(true));
   const [heading, , svg] = /** @type {Element} */ (byId('charts').lastElementChild).children;
   heading.textContent = title;

@@ -1,4 +1,5 @@
-//! The subcommands, which work on a data directory that no server is using.
+//! The subcommands. Some work on a data directory that no server is using, and others ask a running
+//! server.
 //!
 //! ```text
 //! thermocline TOOL OPERAND [CONFIG] [--flag ...] [--name value ...]
@@ -7,23 +8,29 @@
 mod check;
 mod export;
 mod import;
+mod ping;
+mod preflight;
+mod remote;
+mod usage;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use thermocline_storage::{Storage, locate_data};
 
 use crate::settings::{Invocation, Settings, from_command_line};
 use crate::state::server::store_options;
 use crate::sys::memory;
 
-const TOOLS: &[Tool] = &[check::TOOL, export::TOOL, import::TOOL];
+const TOOLS: &[Tool] =
+    &[check::TOOL, export::TOOL, import::TOOL, ping::TOOL, preflight::TOOL, usage::TOOL];
 
 pub struct Tool {
     name: &'static str,
     pub usage: &'static str,
-    /// The tool's own options, none of which takes a value. All other options are server settings.
+    /// The tool's own options. One that takes a value is given as `--name VALUE`. All other options are
+    /// server settings.
     flags: &'static [&'static str],
     run: fn(Job) -> Result<()>,
 }
@@ -31,8 +38,24 @@ pub struct Tool {
 /// What a tool was asked to do.
 struct Job {
     operand: PathBuf,
-    flags: Vec<OsString>,
+    /// The tool's own options, each with its value or an empty one.
+    flags: Vec<(&'static str, OsString)>,
     settings: Settings,
+}
+
+impl Job {
+    fn has(&self, name: &str) -> bool {
+        self.value_of(name).is_some()
+    }
+
+    fn value_of(&self, name: &str) -> Option<&OsStr> {
+        self.flags.iter().rfind(|(given, _)| *given == name).map(|(_, value)| &**value)
+    }
+
+    fn number(&self, name: &str, default: u32) -> Result<usize> {
+        let number = self.value_of(name).map_or(Some(default), |it| it.to_str()?.parse().ok());
+        Ok(number.with_context(|| format!("{name} takes a whole number"))? as usize)
+    }
 }
 
 pub fn find(name: &OsStr) -> Option<&'static Tool> {
@@ -41,14 +64,26 @@ pub fn find(name: &OsStr) -> Option<&'static Tool> {
 
 impl Tool {
     /// Runs the tool with the arguments that follow its name.
-    pub fn run(&self, args: impl Iterator<Item = OsString>) -> Result<()> {
-        let (flags, args): (Vec<_>, Vec<_>) =
-            args.partition(|arg| self.flags.iter().any(|flag| arg == flag));
-        if args.iter().any(|arg| arg == "-h" || arg == "--help") {
+    pub fn run(&self, mut args: impl Iterator<Item = OsString>) -> Result<()> {
+        let (mut flags, mut others) = (Vec::new(), Vec::new());
+        while let Some(arg) = args.next() {
+            let mut known = self.flags.iter().map(|it| it.split_once(' ').unwrap_or((it, "")));
+            match known.find(|(name, _)| arg == *name) {
+                Some((name, "")) => flags.push((name, OsString::new())),
+                Some((name, value)) => {
+                    flags.push((
+                        name,
+                        args.next().with_context(|| format!("{name} needs {value}"))?,
+                    ));
+                }
+                None => others.push(arg),
+            }
+        }
+        if others.iter().any(|arg| arg == "-h" || arg == "--help") {
             print!("{}", self.usage);
             return Ok(());
         }
-        let mut args = args.into_iter();
+        let mut args = others.into_iter();
         let operand = args.next().filter(|arg| !arg.as_encoded_bytes().starts_with(b"--"));
         let (Some(operand), Invocation::Serve(settings)) = (operand, from_command_line(args)?)
         else {

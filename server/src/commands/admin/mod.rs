@@ -5,6 +5,7 @@ pub mod backup;
 pub mod cluster;
 pub mod command;
 pub mod config;
+pub mod hot_keys;
 pub mod info;
 pub mod latency;
 pub mod memory;
@@ -12,6 +13,7 @@ pub mod replication;
 pub mod save;
 pub mod server;
 pub mod slowlog;
+pub mod usage;
 
 use super::keys;
 use crate::state::command::{Categories, Group};
@@ -35,6 +37,8 @@ pub const GROUP: Group = Group {
         command::COMMANDS,
         slowlog::COMMANDS,
         latency::COMMANDS,
+        hot_keys::COMMANDS,
+        usage::COMMANDS,
         replication::COMMANDS,
         cluster::COMMANDS,
     ],

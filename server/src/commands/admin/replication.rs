@@ -5,7 +5,7 @@ use std::time::Duration;
 use thermocline_proto::number::parse_u64;
 
 use crate::commands::prelude::*;
-use crate::replication::{failover, role};
+use crate::replication::{failover, role, working_set};
 use crate::settings::{Primary, host_name};
 use crate::state::clients::Client;
 use crate::state::events::blocking::{Block, Timeout};
@@ -144,6 +144,7 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             }
             b"RDB-ONLY" => replconf.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(replconf, args.bytes()?)?,
+            b"WORKING-SET" => replconf.known_working_set = Some(args.integer()?),
             // These options let the primary skip compression or the checksum. This server skips
             // neither.
             b"RDB-NO-COMPRESS" | b"RDB-NO-CHECKSUM" => drop(args.within(0, 1)?),
@@ -152,7 +153,7 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             _ => return Err(Error::quoting("ERR Unrecognized REPLCONF option: ", option, "")),
         }
     }
-    out.ok();
+    out.status(if replconf.is_thermocline { working_set::OFFER } else { "OK" });
     Ok(())
 }
 
@@ -167,8 +168,11 @@ fn filter(replconf: &mut ReplconfOptions, parts: &[u8]) -> Outcome {
     Ok(())
 }
 
-fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, _: &mut Output) -> Outcome {
+fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let (id, next) = (args.bytes()?, args.integer()?);
+    if let Some(known) = client.replconf.as_mut().and_then(|it| it.known_working_set.take()) {
+        return working_set::send(server, known, out);
+    }
     if args.eat("FAILOVER") {
         take_over(server, id)?;
     }

@@ -71,14 +71,21 @@ impl<'a> Scan<'a> {
         out: &mut Output,
         step: impl FnOnce(&mut Found<'_>) -> Outcome<u64>,
     ) -> Outcome {
-        out.array(2);
-        let mark = out.mark();
-        let mut found = Found { pattern: self.pattern, out, len: 0 };
-        let cursor = step(&mut found)?.to_string();
-        let len = found.len;
-        out.insert(mark, format!("${}\r\n{cursor}\r\n*{len}\r\n", cursor.len()).as_bytes());
-        Ok(())
+        page(out, |out| {
+            let mut found = Found { pattern: self.pattern, out, len: 0 };
+            Ok((step(&mut found)?, found.len))
+        })
     }
+}
+
+/// Writes a cursor and a list. `step` writes the items, and returns that cursor and their number.
+pub fn page(out: &mut Output, step: impl FnOnce(&mut Output) -> Outcome<(u64, u64)>) -> Outcome {
+    out.array(2);
+    let mark = out.mark();
+    let (cursor, len) = step(out)?;
+    let cursor = cursor.to_string();
+    out.insert(mark, format!("${}\r\n{cursor}\r\n*{len}\r\n", cursor.len()).as_bytes());
+    Ok(())
 }
 
 /// Adds to the reply those names that match the pattern.

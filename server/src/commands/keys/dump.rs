@@ -103,7 +103,7 @@ struct Restore {
 }
 
 impl Restore {
-    /// Reads the options. `IDLETIME` and `FREQ` are only checked, since neither is kept for a key.
+    /// Reads the options. `IDLETIME` and `FREQ` are only checked: a restored key counts as used once, now.
     fn parse(mut args: Args<'_>) -> Outcome<Self> {
         let mut options = Self::default();
         let mut has_idle_time = false;

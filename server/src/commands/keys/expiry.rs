@@ -111,7 +111,7 @@ fn expire(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -
 }
 
 fn ttl(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output, unit: Unit) -> Outcome {
-    let entry = view.open(args.bytes()?)?;
+    let entry = view.inspect(args.bytes()?)?;
     match entry.deadline() {
         Some(at) => out.integer((at - unit.origin(view.now()) + unit.millis() / 2) / unit.millis()),
         None => out.integer(if entry.exists() { -1 } else { -2 }),

@@ -1,7 +1,7 @@
 //! The commands that delete, rename, copy and list keys.
 
 use thermocline_proto::glob;
-use thermocline_storage::{Entry, Kind, keyspace};
+use thermocline_storage::{Kind, keyspace};
 
 use super::{DANGEROUS_KEYSPACE, database};
 use crate::commands::collections::scan::{self, Scan};
@@ -21,7 +21,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [key ...]", "The same as DEL.", EACH),
     Command::read("exists", -2, exists).fast().keys(CHECK_ALL)
         .doc("key [key ...]", "Counts the keys that exist.", EACH),
-    Command::read("touch", -2, exists).fast().keys(CHECK_ALL).flags(Flags::ALWAYS_TOUCHES)
+    Command::read("touch", -2, touch).fast().keys(CHECK_ALL).flags(Flags::ALWAYS_TOUCHES)
         .doc("key [key ...]", "Counts the keys that exist, and marks them as used.", EACH),
     Command::read("type", 2, type_).fast().metadata()
         .doc("key", "Returns a key's type.", "O(1)"),
@@ -48,28 +48,31 @@ fn count_keys<'v, T: Reads<'v>>(
     txn: &mut T,
     keys: Args<'_>,
     out: &mut Output,
-    counts: impl Fn(&mut T, Entry) -> Outcome<bool>,
+    counts: impl Fn(&mut T, &[u8]) -> Outcome<bool>,
 ) -> Outcome {
     txn.view().prefetch_keys(keys.clone())?;
     let mut count = 0;
     for key in keys {
-        let entry = txn.view().open(key)?;
-        count += u64::from(counts(txn, entry)?);
+        count += u64::from(counts(txn, key)?);
     }
     out.integer(count);
     Ok(())
 }
 
 fn del(txn: &mut Txn<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
-    count_keys(txn, keys, out, |txn, mut entry| Ok(entry.delete(txn)?))
+    count_keys(txn, keys, out, |txn, key| Ok(txn.open(key)?.delete(txn)?))
 }
 
 fn exists(view: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
-    count_keys(view, keys, out, |_, entry| Ok(entry.exists()))
+    count_keys(view, keys, out, |view, key| Ok(view.inspect(key)?.exists()))
+}
+
+fn touch(view: &mut View<'_>, keys: Args<'_>, out: &mut Output) -> Outcome {
+    count_keys(view, keys, out, |view, key| Ok(view.open(key)?.exists()))
 }
 
 fn type_(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    out.status(view.open(args.bytes()?)?.kind().map_or("none", Kind::name));
+    out.status(view.inspect(args.bytes()?)?.kind().map_or("none", Kind::name));
     Ok(())
 }
 

@@ -6,6 +6,7 @@ pub mod expiry;
 mod generic;
 mod migrate;
 pub mod object;
+mod preload;
 mod sort;
 
 use crate::state::command::{Categories, Group};
@@ -19,6 +20,7 @@ pub const GROUP: Group = Group {
         expiry::COMMANDS,
         sort::COMMANDS,
         object::COMMANDS,
+        preload::COMMANDS,
         dump::COMMANDS,
         migrate::COMMANDS,
     ],

@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 use super::within_timeout;
 use crate::io::Stream;
 use crate::io::tls;
+use crate::replication::working_set;
 use crate::settings::text_file::printable;
 use crate::settings::{Primary, Settings};
 use crate::state::server::Server;
@@ -60,9 +61,8 @@ pub fn encode(words: &[&str]) -> Vec<u8> {
     bytes
 }
 
-pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
-    let settings = server.settings();
-    let Settings { masteruser: user, masterauth: password, .. } = &*settings;
+pub async fn log_in(server: &Server, socket: &mut Socket) -> Result<()> {
+    let Settings { masteruser: user, masterauth: password, .. } = &*server.settings();
     if !password.is_empty() {
         let words = ["AUTH", user, password].into_iter().filter(|word| !word.is_empty());
         let reply = ask(server, socket, &words.collect::<Vec<_>>()).await?;
@@ -70,8 +70,13 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
         let reason = reply.split("with args").next().unwrap_or_default();
         ensure!(reply.starts_with('+'), "AUTH was answered with {reason}");
     }
-    // The answers to the `REPLCONF` commands below are ignored: a primary that lacks an option does
-    // without it.
+    Ok(())
+}
+
+/// Tells the primary about this replica. Returns whether the primary offers its working set.
+pub async fn introduce(server: &Server, socket: &mut Socket) -> Result<bool> {
+    let settings = server.settings();
+    // Errors in answer to `REPLCONF` are ignored: a primary that lacks an option does without it.
     let port = match settings.replica_announce_port {
         0 if settings.tls_replication && settings.tls_port != 0 => settings.tls_port,
         0 => server.port,
@@ -81,10 +86,13 @@ pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
     if !settings.replica_announce_ip.is_empty() {
         ask(server, socket, &["REPLCONF", "ip-address", &settings.replica_announce_ip]).await?;
     }
-    ask(server, socket, &["REPLCONF", "capa", "eof", "capa", "psync2", "capa", "thermocline"])
-        .await?;
+    let capabilities = ["REPLCONF", "capa", "eof", "capa", "psync2", "capa", "thermocline"];
+    let answer = ask(server, socket, &capabilities).await?;
     ask(server, socket, &["REPLCONF", "version", VALKEY_VERSION]).await?;
+    Ok(answer.strip_prefix('+') == Some(working_set::OFFER))
+}
 
+pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
     if server.replication.failover.is_in_progress()
         && let Some(offer) = ask_to_take_over(server, socket).await?
     {
@@ -132,7 +140,7 @@ fn read_offer(reply: &str, known: Option<ReplicationId>) -> Option<Offer> {
 
 /// Sends a command and returns its one-line reply, escaped for the log. A busy primary sends empty
 /// lines first, as heartbeats.
-async fn ask(server: &Server, socket: &mut Socket, words: &[&str]) -> Result<String> {
+pub async fn ask(server: &Server, socket: &mut Socket, words: &[&str]) -> Result<String> {
     socket.write_all(&encode(words)).await?;
     socket.flush().await?;
     loop {

@@ -3,7 +3,7 @@
 //! An async task owns the socket, and the link's thread applies what comes in. So heartbeats go out
 //! on time however long applying takes.
 
-mod handshake;
+pub mod handshake;
 mod intake;
 mod receiving;
 
@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 
 use self::handshake::{Offer, encode};
 use self::receiving::{Applied, Chunk, Receiver};
-use super::{HEARTBEAT, TICK, failover};
+use super::{HEARTBEAT, TICK, failover, working_set};
 use crate::applier::Halt;
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::replication::{Peer, Phase, Upstream};
@@ -137,6 +137,8 @@ impl Follower<'_> {
         let connecting = handshake::connect(&settings, &upstream.primary);
         let (mut socket, endpoints) = within_timeout(server, connecting).await?;
         upstream.enter(server, Phase::Handshake);
+        handshake::log_in(server, &mut socket).await?;
+        let offers_working_set = handshake::introduce(server, &mut socket).await?;
         let offer = handshake::negotiate(server, &mut socket).await?;
         failover::conclude(server, upstream, None).await;
         if let Offer::Copy { .. } = offer {
@@ -163,6 +165,7 @@ impl Follower<'_> {
             end = end => end?,
             never = self.pump(reading, chunks) => Ok(never),
             never = self.report(writing, reports) => Ok(never),
+            never = working_set::keep_fetching(server, upstream), if offers_working_set => Ok(never),
             silence = time_out(server, || upstream.status().starved_since) => Err(silence),
             () = mailbox.killed() => Err(anyhow!("it was killed")),
         }

@@ -107,6 +107,10 @@ impl RedisOnly {
         matches!(self.handling, Handling::Remembered)
     }
 
+    pub fn is_default(&self, value: &str) -> bool {
+        value == self.default
+    }
+
     /// Why `value` is not what the server does.
     pub fn objection(&self, value: &str) -> Option<&'static str> {
         match self.handling {

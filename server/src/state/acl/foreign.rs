@@ -14,8 +14,8 @@ pub const COMMANDS: &str = "
     cluster|getkeysinslot cluster|help cluster|info cluster|keyslot cluster|links cluster|meet
     cluster|migration cluster|myid cluster|myshardid cluster|nodes cluster|replicas
     cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch cluster|setslot
-    cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots hotkeys|get
-    hotkeys|help hotkeys|reset hotkeys|start hotkeys|stop module|help module|list module|load
+    cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots
+    module|help module|list module|load
     module|loadex module|unload pfdebug pfselftest restore-asking trimslots vadd vcard vdim vemb
     vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr vsim
 

@@ -13,7 +13,7 @@ use crate::state::clients::Client;
 use crate::state::clients::output::Output;
 use crate::state::events::tracking;
 use crate::state::server::Server;
-use crate::state::stats::Sample;
+use crate::state::stats::{Cost, Sample};
 
 pub type Undo = Box<dyn FnOnce(&mut Context<'_, '_>) + Send>;
 
@@ -102,6 +102,11 @@ impl Scope<'_, '_> {
         let lookups = txn.take_lookups();
         let sample = Sample { command, nanos, lookups, has_failed, tier: None };
         client.meter.note_inner(server, &client.mailbox, (sample, request));
+        // As in Redis, a script is charged as a whole, to the keys that it declares.
+        if server.stats.key_traffic.is_watched() && !out.is_for_script() {
+            let cost = Cost::new(nanos, request, out.len_since(mark));
+            client.meter.note_inner_cost(server, (command, request), cost);
+        }
         if server.stats.monitors.has_any() {
             if outcome.is_err() {
                 client.trace.truncate(traced);

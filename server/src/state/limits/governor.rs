@@ -63,13 +63,11 @@ struct Reading {
     free_pages: usize,
 }
 
-impl Reading {
-    /// The resident size to aim for. The margin covers what can grow between two ticks.
-    fn target(self) -> usize {
-        // Growth per tick hardly depends on `maxmemory`, so the margin is fixed, within bounds.
-        const USUAL_MARGIN: usize = 12 << 20;
-        self.maxmemory - USUAL_MARGIN.clamp(self.maxmemory / 40, self.maxmemory / 20)
-    }
+/// The resident size to aim for. The margin covers what can grow between two ticks.
+pub fn target(maxmemory: usize) -> usize {
+    // Growth per tick hardly depends on `maxmemory`, so the margin is fixed, within bounds.
+    const USUAL_MARGIN: usize = 12 << 20;
+    maxmemory - USUAL_MARGIN.clamp(maxmemory / 40, maxmemory / 20)
 }
 
 #[derive(Default)]
@@ -96,7 +94,7 @@ impl Governor {
         }
         let returned = reading
             .resident
-            .saturating_sub(shrink_towards(&server.resident_size, reading.target()));
+            .saturating_sub(shrink_towards(&server.resident_size, target(reading.maxmemory)));
         // Pages that had to be returned were mostly in use since the last tick, and will be again.
         self.churn = (self.churn - self.churn / Self::FADING).max(returned.min(maxmemory / 16));
         reading.resident -= returned;
@@ -111,7 +109,7 @@ impl Governor {
         let outside = reading.resident.saturating_sub(usage.bytes + reading.free_pages);
         let faded = self.overhead - self.overhead / Self::FADING;
         self.overhead = faded.max(outside + usage.write_reserve.max(self.churn));
-        let limit = reading.target().saturating_sub(self.overhead);
+        let limit = target(reading.maxmemory).saturating_sub(self.overhead);
         match reading.resident.checked_sub(reading.maxmemory) {
             Some(excess) => limit.min(usage.bytes.saturating_sub(excess / 2)),
             None => limit,

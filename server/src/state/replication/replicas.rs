@@ -33,6 +33,8 @@ pub struct ReplconfOptions {
     pub wants_no_stream: bool,
     pub wants_no_keys: bool,
     pub wants_no_functions: bool,
+    /// It wants the list of the working set in place of a copy, unless that has this stamp.
+    pub known_working_set: Option<i64>,
 }
 
 impl ReplconfOptions {

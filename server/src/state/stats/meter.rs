@@ -9,7 +9,7 @@ use thermocline_proto::request::Request;
 use thermocline_storage::Lookups;
 
 use super::command_log::{Excess, LoggedCommand};
-use super::{Ledger, ServerStats, Tier};
+use super::{Charge, Cost, Ledger, ServerStats, Tier};
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::command::{Command, Flags};
 use crate::state::server::Server;
@@ -40,6 +40,15 @@ pub struct Meter {
 struct Rare {
     sums: Ledger,
     slow: VecDeque<LoggedCommand>,
+    key_costs: Vec<Charge<Box<[u8]>>>,
+}
+
+impl Rare {
+    fn charge_keys(&mut self, server: &Server) {
+        for charge in self.key_costs.drain(..) {
+            server.stats.key_traffic.charge(&charge);
+        }
+    }
 }
 
 impl Meter {
@@ -60,6 +69,17 @@ impl Meter {
             for sample in self.samples.drain(self.certain..) {
                 sums.enter(sample);
             }
+        }
+    }
+
+    /// Notes what a command inside `EXEC` has cost its keys.
+    #[cold]
+    pub fn note_inner_cost(&mut self, server: &Server, run: (&Command, Request<'_>), cost: Cost) {
+        let rare = self.rare.get_or_insert_default();
+        rare.key_costs.push(Charge::new(run, cost));
+        // Should so long a transaction start again, these count twice.
+        if rare.key_costs.len() >= SAMPLES_MAX {
+            rare.charge_keys(server);
         }
     }
 
@@ -113,7 +133,8 @@ impl Meter {
         let is_fast = run.command.flags.contains(Flags::FAST);
         events.note(if is_fast { "fast-command" } else { "command" }, run.nanos);
         self.note_slow(server, client, run, request);
-        if let Some(rare) = self.rare.take() {
+        if let Some(mut rare) = self.rare.take() {
+            rare.charge_keys(server);
             ledger.lock().merge(&rare.sums);
             server
                 .stats

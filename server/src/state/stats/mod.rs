@@ -7,10 +7,12 @@
 mod command_log;
 mod errors;
 mod events;
+mod key_traffic;
 mod ledger;
 mod meter;
 mod monitors;
 mod stalls;
+mod top_keys;
 mod traffic;
 
 use std::sync::atomic::AtomicU64;
@@ -25,10 +27,12 @@ use self::command_log::LoggedCommand;
 pub use self::command_log::{CommandLog, Excess};
 pub use self::errors::ErrorCounts;
 pub use self::events::{Events, History};
+pub use self::key_traffic::{Charge, Cost, KeyTraffic, Tracking, TrackingOptions};
 pub use self::ledger::{Calls, Ledger, Tier, TierLatency};
 pub use self::meter::{Meter, Sample};
 pub use self::monitors::{Monitors, Trace};
 pub use self::stalls::WriteStalls;
+pub use self::top_keys::TopKeys;
 pub use self::traffic::{SAMPLING_TICK, Traffic, sample_buffers, take_reading};
 use crate::settings::Settings;
 use crate::state::clients::mailbox::Mailbox;
@@ -53,6 +57,7 @@ pub struct ServerStats {
     command_logs: [Mutex<CommandLog>; 3],
     pub events: Events,
     pub monitors: Monitors,
+    pub key_traffic: KeyTraffic,
     pub write_stalls: WriteStalls,
     pub average_ttls: AverageTtls,
     /// The store's count of checkpoints at the last `CONFIG RESETSTAT`.
@@ -75,6 +80,7 @@ impl ServerStats {
             command_logs: Default::default(),
             events: Events::default(),
             monitors: Monitors::default(),
+            key_traffic: KeyTraffic::default(),
             write_stalls: WriteStalls::default(),
             average_ttls: AverageTtls::default(),
             checkpoints_at_reset: AtomicU64::default(),

@@ -106,6 +106,11 @@ pub fn generation(view: &View<'_>, slot: u16) -> Option<u64> {
     Some(view.slot_map(0)?.keyspace(slot))
 }
 
+/// The slots that are served, on a node of a cluster.
+pub fn served(view: &View<'_>) -> Option<SlotSet> {
+    Some(view.slot_map(0)?.served.clone())
+}
+
 /// What a slot holds by now, or nothing if it is not served. A long command's own writes do not count.
 pub fn counts(view: &mut View<'_>, slot: u16) -> KeyCounts {
     view.observe(|state| match &state.catalog().slots {

@@ -12,7 +12,7 @@ use crate::engine::txn::snapshot::Snapshot;
 use crate::engine::txn::staging::{Staged, Staging};
 use crate::jobs::expirer::expire_due;
 use crate::testing::TestStore;
-use crate::types::StringValue;
+use crate::types::{StringValue, footprint};
 
 const FAR: u64 = 1 << 45;
 const KEYS: u32 = 300;
@@ -86,7 +86,16 @@ fn assert_shows(store: &TestStore, slots: &SlotSet) {
         Ok::<_, Stop>(())
     };
     snapshot.each_key(0, save).unwrap();
-    for mut names in [scanned, listed, saved] {
+    let mut weighed = Vec::new();
+    loop {
+        cursor = store.write(|txn| {
+            footprint::of_keys(txn, cursor, 200, |key| weighed.push(key.name.to_vec()))
+        });
+        if cursor == 0 {
+            break;
+        }
+    }
+    for mut names in [scanned, listed, saved, weighed] {
         names.sort();
         assert!(names.iter().eq(&expected));
     }
@@ -240,4 +249,25 @@ fn the_space_of_discarded_slots_comes_back() {
     let mut listed = 0;
     store.write(|txn| keyspace::each_key(txn, |_| listed += 1));
     assert_eq!([listed, store.key_count() as usize], [(0..12_000).filter(is_kept).count(); 2]);
+}
+
+#[test]
+fn the_working_set_returns_from_the_keyspaces_of_all_slots() {
+    let store = filled_store();
+    let mut staged = stage(&store, &slots("3000-9000"), FAR);
+    store.write_locked(|txn| staged.attach(txn));
+    drop(staged);
+    let read_all = |store: &TestStore| (0..KEYS).for_each(|it| drop(get(store, &name(it))));
+    read_all(&store);
+    store.checkpoint_now();
+    store.save_list(|| false).unwrap();
+
+    let store = store.reopen();
+    store.start_preloading().unwrap();
+    while store.warm_start.is_preloading.load(std::sync::atomic::Ordering::Relaxed) {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
+    let misses = store.look().counters().hot_misses;
+    read_all(&store);
+    assert_eq!(store.look().counters().hot_misses, misses);
 }

@@ -7,7 +7,7 @@ use crate::base::row::{RowKey, Table, Value};
 use crate::cold::ColdTier;
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
-use crate::hot::{DirtyRows, Epoch};
+use crate::hot::{DirtyRows, Epoch, PerFactor};
 
 /// How much shrinking of the hot tier, in rows, is done for each row that is loaded under the lock.
 /// This keeps up with the loads, whereas shrinking without a bound could move every row of the
@@ -15,23 +15,35 @@ use crate::hot::{DirtyRows, Epoch};
 const SHRINKING_PER_LOAD: usize = 256;
 
 impl State {
+    /// Counts a long command's reads, which add nothing to the hot tier.
     pub fn count_disk_reads(&mut self, rows: u64) {
         self.counters.hot_misses += rows;
+        self.hot.curve().note_passing_reads(rows);
     }
 
     /// Adds rows that were read from the cold tier at `epoch`, and returns how many were still of use.
     pub fn fill(&mut self, rows: &[(RowKey, Value)], epoch: Epoch) -> u64 {
-        self.count_disk_reads(rows.len() as u64);
+        self.counters.hot_misses += rows.len() as u64;
         self.hot.fill(rows, epoch)
     }
 
     /// Reads a cold row into the hot tier without letting go of the lock.
     pub fn load(&mut self, cold: &ColdTier, row: &RowKey) -> Result<Value, Failure> {
         let value = cold.get(row)?;
-        self.count_disk_reads(1);
+        self.counters.hot_misses += 1;
         self.hot.shrink(SHRINKING_PER_LOAD);
         self.hot.fill(&[(row.clone(), value.clone())], self.hot.epoch());
         Ok(value)
+    }
+
+    /// See [`HotTier::preload`].
+    pub fn preload(&mut self, row: &RowKey, stored: &Value) -> usize {
+        self.hot.preload(row, stored)
+    }
+
+    /// See [`HotTier::update_curve`].
+    pub fn update_curve(&mut self, limits: PerFactor<usize>) {
+        self.hot.update_curve(limits, self.lookups());
     }
 
     pub fn set_hot_limit(&mut self, bytes: usize) {

@@ -23,8 +23,8 @@ use self::expiry::Expiry;
 use self::pressure::Pressure;
 use crate::base::options::Options;
 use crate::base::row::RowKey;
-use crate::base::units::{Millis, Position};
-use crate::cold::usage::RecentUses;
+use crate::base::units::{Millis, Position, clock};
+use crate::cold::usage::{RecentUses, Usage};
 use crate::compression::Dictionaries;
 use crate::engine::catalog::Catalog;
 use crate::engine::changes::Changes;
@@ -69,6 +69,7 @@ pub(crate) struct State {
     expiry: Expiry,
     /// Readers that share the execution lock add to these too.
     uses: Mutex<RecentUses>,
+    records_uses_since: Millis,
     log_writer: LogWriter,
     /// The effects of this hold of the lock, which the journal has yet to be handed.
     unqueued: Vec<u8>,
@@ -103,6 +104,7 @@ impl State {
             blocked: Vec::new(),
             expiry: Expiry::default(),
             uses: Mutex::default(),
+            records_uses_since: clock(),
             log_writer,
             unqueued: Vec::new(),
             unqueued_start: stored.position,
@@ -129,6 +131,9 @@ impl State {
     }
 
     pub fn set_options(&mut self, options: Options) {
+        if !self.options.tracks_uses() {
+            self.records_uses_since = clock();
+        }
         self.options = Arc::new(options);
     }
 
@@ -186,7 +191,13 @@ impl State {
         }
     }
 
+    /// The hot tier's hits and misses together.
+    pub fn lookups(&self) -> u64 {
+        self.counters().hot_hits + self.counters.hot_misses
+    }
+
     pub fn reset_counters(&mut self) {
+        self.hot.curve().restart_count(self.lookups());
         self.counters = Counters::default();
         self.shared_hits = AtomicU64::new(0);
     }
@@ -231,6 +242,16 @@ impl State {
         if is_write || uses.len() < 2 * self.uses_per_checkpoint() {
             uses.note(key, now);
         }
+    }
+
+    /// A key's uses since the last checkpoint began.
+    pub fn recent_usage(&self, key: &RowKey) -> Option<Usage> {
+        self.uses.lock().get(key)
+    }
+
+    /// When the store was opened, or later got an eviction policy that needs the uses of keys.
+    pub fn records_uses_since(&self) -> Millis {
+        self.records_uses_since
     }
 
     pub fn is_used_since_checkpoint(&self, key: &RowKey) -> bool {

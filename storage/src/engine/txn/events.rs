@@ -17,6 +17,8 @@ pub(super) struct Notes {
     /// Quiet writes and further events are listed too, since keyspace events are on.
     lists_all: bool,
     counts_lookups: bool,
+    /// See [`View::inspect`].
+    pub is_inspecting: bool,
     /// Where the command's latest write is in the list.
     latest: Option<usize>,
     /// Whether the command has written a key, other than to remove what had expired.
@@ -162,7 +164,7 @@ impl View<'_> {
             Some(Ranking::LastWrite) => is_write,
             // A key that exists was counted when it was opened.
             Some(_) if is_write => !entry.exists(),
-            Some(_) => entry.exists() && !self.session.no_touch,
+            Some(_) => entry.exists() && !self.session.no_touch && !self.notes.is_inspecting,
         };
         if !is_use {
             return;

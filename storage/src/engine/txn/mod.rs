@@ -23,6 +23,7 @@ mod admission;
 mod change_spool;
 pub mod detached;
 pub mod events;
+pub mod inspection;
 mod lending;
 pub mod locked;
 pub mod propagation;

@@ -3,8 +3,6 @@
 //! If the working set is larger than the probation queue, its rows are dropped before their second
 //! use. So being read from the disk again soon counts as a second use.
 
-use crate::base::row::RowKey;
-
 const FREE: u16 = 0;
 
 /// The table has a slot for so many bytes of the tier.
@@ -30,19 +28,19 @@ impl Doorkeeper {
     }
 
     #[inline]
-    fn place_of(&self, key: &RowKey) -> usize {
-        ((u128::from(key.hash_word()) * self.fingerprints.len() as u128) >> 64) as usize
+    fn place_of(&self, hash: u64) -> usize {
+        ((u128::from(hash) * self.fingerprints.len() as u128) >> 64) as usize
     }
 
-    /// Brings the key's slot into the processor's cache.
+    /// Brings a row's slot into the processor's cache.
     #[inline]
-    pub fn touch(&self, key: &RowKey) -> u64 {
-        self.fingerprints.get(self.place_of(key)).map_or(0, |slot| (*slot).into())
+    pub fn touch(&self, hash: u64) -> u64 {
+        self.fingerprints.get(self.place_of(hash)).map_or(0, |slot| (*slot).into())
     }
 
-    /// Tells whether `key` was read lately, or else notes it. Its value has `len` bytes, and the
-    /// tier holds `held` bytes.
-    pub fn has_seen(&mut self, key: &RowKey, len: usize, held: usize) -> bool {
+    /// Tells whether the row with `hash` was read lately, or else notes it. Its value has `len`
+    /// bytes, and the tier holds `held` bytes.
+    pub fn has_seen(&mut self, hash: u64, len: usize, held: usize) -> bool {
         // Resizing forgets every key, so the table is kept through changes in the tier's size.
         let wanted = held / BYTES_PER_SLOT + 1;
         if !(wanted / 3..=wanted * 3).contains(&self.fingerprints.len())
@@ -51,8 +49,7 @@ impl Doorkeeper {
             self.fingerprints = vec![FREE; wanted];
         }
         self.age(len);
-        let hash = key.hash_word();
-        let place = self.place_of(key);
+        let place = self.place_of(hash);
         let slot = &mut self.fingerprints[place];
         let fingerprint = hash as u16 | 1;
         if *slot == fingerprint {

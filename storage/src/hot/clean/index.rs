@@ -207,6 +207,30 @@ impl Index {
         }
     }
 
+    /// Visits about `most` slots from `cursor` on, and returns the next cursor unless that was all. A
+    /// cursor is a shard's number and a tag, so it stays valid however the index changes.
+    pub fn walk(&self, cursor: u32, most: usize, mut visit: impl FnMut(Found)) -> Option<u32> {
+        const _: () = assert!(SHARD_BITS + TAG_BITS == u32::BITS);
+        let mut tag = u64::from(cursor & ((1 << TAG_BITS) - 1));
+        let mut left = most;
+        for (number, shard) in self.shards.iter().enumerate().skip((cursor >> TAG_BITS) as usize) {
+            for at in shard.seek(tag)..shard.slots.len() {
+                let slot = shard.slots[at].load(Relaxed);
+                if slot == EMPTY {
+                    continue;
+                }
+                if left == 0 && slot >> TAG_SHIFT != tag {
+                    return Some((number as u32) << TAG_BITS | (slot >> TAG_SHIFT) as u32);
+                }
+                tag = slot >> TAG_SHIFT;
+                left = left.saturating_sub(1);
+                visit(Found { shard: number, at, slot });
+            }
+            tag = 0;
+        }
+        None
+    }
+
     /// Concurrent readers may race to set a mark. One of their marks is then lost, which does no
     /// harm.
     #[inline]
@@ -267,6 +291,16 @@ mod tests {
                 assert!(find(&index, row).is_none());
             }
             assert_eq!(index.len(), held.len());
+            if step == 20_000 {
+                let (mut walked, mut cursor) = (Vec::new(), Some(0));
+                while let Some(from) = cursor {
+                    cursor = index.walk(from, 7, |found| walked.push(found.place().segment));
+                }
+                let mut expected = Vec::from_iter(held.iter().map(|(_, place)| place.segment));
+                walked.sort_unstable();
+                expected.sort_unstable();
+                assert_eq!(walked, expected);
+            }
         }
         assert!(held.iter().all(|row| find(&index, *row).is_some()));
     }

@@ -10,8 +10,10 @@
 //!
 //! A hit only updates the row's [`Mark`], so it needs no exclusive access.
 
+mod curve;
 mod doorkeeper;
 mod index;
+mod listing;
 mod segment;
 mod segments;
 mod shrinking;
@@ -21,13 +23,17 @@ mod tests;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub(crate) use self::curve::Curve;
+pub(super) use self::curve::Source;
+pub use self::curve::{CURVE_FACTORS, PerFactor};
 use self::doorkeeper::Doorkeeper;
 use self::index::{Found, Index, Place};
+pub(crate) use self::listing::{Heat, Listed};
 use self::segment::{Queue, Segment, Stored, is_large};
 use self::segments::Segments;
 pub(super) use self::shrinking::PROBATION_BYTES_MIN;
 use self::shrinking::Victim;
-use crate::base::row::{RowKey, Value};
+use crate::base::row::{Identity, RowKey, Value};
 use crate::base::units::MB;
 use crate::compression::{Compressor, Dictionaries, is_compressed};
 use crate::hot::mark::{CommandId, Mark};
@@ -37,6 +43,14 @@ const COPIED_LEN_MAX: usize = 512;
 
 /// Bounds the burst of compressing that earlier loads may pay for.
 const LOADED_BYTES_MAX: usize = 32 * MB;
+
+/// About what a row takes, with its slot in the index, if its value is held in `stored_len` bytes.
+pub(crate) fn row_weight(identity: Identity<'_>, stored_len: usize) -> usize {
+    const OVERHEAD: usize = 14;
+    // The allocator rounds up the size of a value that lies beside its segment.
+    let rounding = if is_large(stored_len) { stored_len / 8 } else { 0 };
+    OVERHEAD + identity.tail.len() + stored_len + rounding
+}
 
 pub(super) struct CleanRows {
     index: Index,
@@ -53,6 +67,7 @@ pub(super) struct CleanRows {
     /// The bytes that have come from the disk into the full tier, less what compressing long rows has
     /// used up.
     loaded_bytes: usize,
+    pub curve: Curve,
 }
 
 /// A row that is held.
@@ -65,9 +80,13 @@ pub(super) struct Held<'a> {
 }
 
 impl Held<'_> {
-    /// The length of the value as it is held. It is zero for an absent row.
+    /// The value as it is held. It is empty for an absent row.
+    pub fn stored(&self) -> &[u8] {
+        self.segment.stored(&self.value)
+    }
+
     pub fn stored_len(&self) -> usize {
-        self.segment.stored(&self.value).len()
+        self.stored().len()
     }
 
     /// The mark to give the row if a write puts it back on probation. A protected row counts as
@@ -112,6 +131,7 @@ impl CleanRows {
             compressor: Compressor::new(dictionaries.clone()),
             dictionaries,
             loaded_bytes: 0,
+            curve: Curve::new(),
         }
     }
 
@@ -145,7 +165,7 @@ impl CleanRows {
     /// Like [`CleanRows::touch`], for all that [`CleanRows::admit`] will look up.
     #[inline]
     pub fn touch_for_admitting(&self, key: &RowKey) -> u64 {
-        self.touch(key) ^ self.doorkeeper.touch(key)
+        self.touch(key) ^ self.doorkeeper.touch(key.hash_word())
     }
 
     /// Reads the start of what is nearly always the key's record.
@@ -168,7 +188,8 @@ impl CleanRows {
     pub fn admit(&mut self, key: &RowKey, stored: &Value) {
         if self.has_been_full {
             self.loaded_bytes = (self.loaded_bytes + stored.len()).min(LOADED_BYTES_MAX);
-            let has_returned = self.doorkeeper.has_seen(key, stored.len(), self.segments.bytes());
+            let has_returned =
+                self.doorkeeper.has_seen(key.hash_word(), stored.len(), self.segments.bytes());
             self.insert(key, stored, if has_returned { Mark::REUSED } else { Mark::UNUSED });
         } else if let Ok(plain) = self.dictionaries.plain_value(key.table(), stored.clone()) {
             self.insert(key, &plain, Mark::UNUSED);
@@ -177,21 +198,34 @@ impl CleanRows {
 
     fn insert(&mut self, key: &RowKey, value: &Value, mark: Mark) {
         debug_assert!(self.find(key).is_none());
-        let place = self.put_on_probation(key, value);
+        let place = self.put(Queue::Probation, key, value);
         self.index.insert(key.hash_word(), mark, place);
     }
 
-    fn put_on_probation(&mut self, key: &RowKey, value: &Value) -> Place {
-        let is_soon_gone = self.has_been_full && self.is_protected_full;
+    fn put(&mut self, queue: Queue, key: &RowKey, value: &Value) -> Place {
+        let is_soon_gone =
+            queue == Queue::Probation && self.has_been_full && self.is_protected_full;
         if is_large(value.len()) || (is_soon_gone && value.len() > COPIED_LEN_MAX) {
-            self.segments.append_beside(Queue::Probation, key.identity(), value)
+            self.segments.append_beside(queue, key.identity(), value)
         } else {
-            self.segments.append(Queue::Probation, key.identity(), value)
+            self.segments.append(queue, key.identity(), value)
         }
+    }
+
+    /// Gives the curve the bytes that clean rows would have at each of its sizes, and the store's
+    /// count of lookups.
+    pub fn update_curve(&mut self, limits: PerFactor<usize>, lookups: u64) {
+        // A nearly empty tier's share of garbage says little about a full one's.
+        let bytes = self.bytes().max(limits[0]).max(1) as f64;
+        let wasted = (self.segments.garbage() + self.doorkeeper.bytes()) as f64 / bytes;
+        let rooms = limits.map(|limit| (limit as f64 * (1.0 - wasted.min(1.0 / 3.0))) as usize);
+        let compressor = self.dictionaries.latest_number().map(|_| &mut self.compressor);
+        self.curve.update(rooms, lookups, compressor);
     }
 
     /// Takes the value that a checkpoint has written, in place of any older one.
     pub fn replace(&mut self, key: &RowKey, value: &Value, mark: Mark) {
+        self.curve.note_stored(key.hash_word(), (key.identity(), value), mark);
         let held = self.find(key).map(|held| (held.found, held.value));
         // Few deleted keys are asked for again, so their absence is cached only if they were
         // reused.
@@ -208,7 +242,7 @@ impl CleanRows {
         }
         self.segments.retire(old_place);
         if is_worth_holding {
-            let place = self.put_on_probation(key, value);
+            let place = self.put(Queue::Probation, key, value);
             self.index.update(found, mark, place);
         } else {
             self.index.remove(found);

@@ -64,6 +64,11 @@ impl Segments {
         self.orders[queue as usize].bytes
     }
 
+    /// The bytes of the records that the index no longer points to.
+    pub fn garbage(&self) -> usize {
+        self.garbage
+    }
+
     #[inline]
     pub fn is_short_of_numbers(&self) -> bool {
         self.by_number.len() - self.free_numbers.len() > SEGMENTS_MAX - SPARE_NUMBERS

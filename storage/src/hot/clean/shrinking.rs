@@ -27,6 +27,18 @@ const LARGE_ROW_WORK: usize = 16;
 /// For each byte of a long row that is compressed, this many must have come from the disk.
 const LOADED_PER_COMPRESSED_BYTE: usize = 32;
 
+/// The bytes that probation keeps in a full tier of `limit` bytes.
+pub(super) fn probation_share(limit: usize) -> usize {
+    (limit / 32).max(PROBATION_BYTES_MIN)
+}
+
+/// Whether protected rows fill a tier that has reached its `limit`.
+pub(super) fn is_protected_full(on_probation: usize, limit: usize, was_full: bool) -> bool {
+    // Probation grows and shrinks with every checkpoint, so a little room counts as none.
+    let room_min = if was_full { limit / 2 } else { 0 };
+    on_probation <= room_min.max(probation_share(limit) / 2 * 3)
+}
+
 /// A segment that is being emptied, over several holds of the lock if need be.
 #[derive(Clone, Copy)]
 pub(super) struct Victim {
@@ -71,11 +83,8 @@ impl CleanRows {
     fn least_recently_used(&mut self, limit: usize) -> Option<usize> {
         self.has_been_full = true;
         let on_probation = self.segments.bytes_in(Queue::Probation);
-        let share = (limit / 32).max(PROBATION_BYTES_MIN);
-        // Probation grows and shrinks with every checkpoint, so a little room counts as none.
-        let room_min = if self.is_protected_full { limit / 2 } else { 0 };
-        self.is_protected_full = on_probation <= room_min.max(share + share / 2);
-        if on_probation <= share {
+        self.is_protected_full = is_protected_full(on_probation, limit, self.is_protected_full);
+        if on_probation <= probation_share(limit) {
             while let Some(oldest) = self.segments.oldest(Queue::Protected) {
                 let segment = self.segments.get(oldest);
                 let unused_rows = segment.live_rows.saturating_sub(segment.used_rows.load(Relaxed));
@@ -138,12 +147,7 @@ impl CleanRows {
             let is_here = |indexed| (indexed == place).then_some(());
             let Some((found, ())) = self.index.find(hash, is_here) else { continue };
             let large = self.segments.retire(place);
-            let is_kept = if needs_reuse {
-                found.mark() == Mark::REUSED
-            } else {
-                found.mark() != Mark::UNUSED
-            };
-            if is_urgent || !(is_kept || victim.is_wasteful) {
+            if is_urgent || !(found.mark().is_kept(needs_reuse) || victim.is_wasteful) {
                 self.index.remove(found);
                 continue;
             }

@@ -17,10 +17,14 @@ pub enum Metric {
     ServerCpu,
     /// Server CPU on keys of a tenth the size.
     TenthSizeCpu,
+    /// Server CPU, over that without the feature that the row is about.
+    CpuRatio,
     ClientCpu,
     /// How long the work beside the measured requests took.
     OtherWork,
     Recovery,
+    /// The time until 90% of reads need no disk.
+    Warming,
     Differences,
     PeakRss,
     ReplicaPeakRss,
@@ -33,6 +37,9 @@ pub enum Metric {
     DataPerByte,
     HitRate,
     HitRateBefore,
+    /// The hit rate that the server had foreseen, and how far that was off.
+    Estimate,
+    EstimateError,
     LockShare,
     /// The rate at which the execution lock would be held all the time, given enough cores.
     LockCeiling,
@@ -73,6 +80,10 @@ impl Metric {
             Self::DataPerByte => ("data per byte", Unit::Count),
             Self::HitRate => ("hot hits", Unit::Share),
             Self::HitRateBefore => ("hot hits before", Unit::Share),
+            Self::Estimate => ("estimate", Unit::Share),
+            Self::EstimateError => ("error", Unit::Share),
+            Self::CpuRatio => ("CPU over that without", Unit::Count),
+            Self::Warming => ("until 90% hits", Unit::Time),
             Self::LockShare => ("CPU under lock", Unit::Share),
             Self::LockCeiling => ("ceiling/s", Unit::Count),
         }

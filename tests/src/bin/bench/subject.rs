@@ -80,6 +80,12 @@ impl Subject {
         Ok(Self { program, server, setup, more, loads: 0, peak_rss: 0.0 })
     }
 
+    pub fn set_memory(&mut self, memory_mb: u64) -> Result<()> {
+        self.ask(&format!("CONFIG SET maxmemory {memory_mb}mb"))?;
+        self.setup.memory_mb = memory_mb;
+        self.forget_peak_rss()
+    }
+
     pub fn has_setting(&self, name: &str) -> bool {
         self.more.iter().any(|(known, _)| *known == name)
     }
@@ -98,8 +104,11 @@ impl Subject {
         Ok(())
     }
 
-    /// A clean restart, which leaves nothing to replay into the server's caches.
+    /// A clean restart, which leaves nothing to replay or preload into the server's caches.
     pub fn restart(&mut self) -> Result<()> {
+        if self.program == Program::Thermocline {
+            self.ask("CONFIG SET warm-start no")?;
+        }
         self.note_peak_rss()?;
         self.server.restart()
     }

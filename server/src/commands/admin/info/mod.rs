@@ -34,6 +34,7 @@ const SECTIONS: &[(&str, Section, bool)] = &[
     ("Stats", activity::stats, true),
     ("Replication", replication::section, true),
     ("CPU", |_, report| process::cpu(report), true),
+    ("Hotkeys", |context, report| hot_keys(context.server, report), true),
     ("Modules", |_, report| modules(report), true),
     ("Commandstats", activity::commands, false),
     ("Errorstats", activity::errors, true),
@@ -52,6 +53,12 @@ const STORELESS_SECTIONS: &[(&str, StorelessSection)] = &[
     ("Persistence", storage::loading),
     ("CPU", |_, report| process::cpu(report)),
 ];
+
+fn hot_keys(server: &Server, report: &mut Report) {
+    if let Some(tracking) = &*server.stats.key_traffic.tracking() {
+        report.field("hotkeys-tracking-active", u8::from(tracking.is_active()));
+    }
+}
 
 fn modules(report: &mut Report) {
     const REST: &str = "api=1,filters=0,usedby=[],using=[],options=[]";

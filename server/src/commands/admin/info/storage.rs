@@ -1,8 +1,9 @@
 //! The sections about the data.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use thermocline_storage::keyspace;
+use thermocline_storage::{CURVE_FACTORS, keyspace};
 
 use super::Report;
 use crate::state::command::Context;
@@ -41,6 +42,14 @@ pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Rep
     report.field("hot_misses", stats.counters.hot_misses);
     report.field("hot_bytes", stats.hot_bytes);
     report.field("hot_bytes_max", stats.hot_bytes_max);
+    for (factor, rate) in CURVE_FACTORS.into_iter().zip(stats.hit_rates.into_iter().flatten()) {
+        report.field(format_args!("hit_rate_at_{factor}x"), format_args!("{rate:.4}"));
+    }
+    let warm_start = &server.store.warm_start;
+    report.field("preloading", u8::from(warm_start.is_preloading.load(Relaxed)));
+    report.field("preloaded_rows", warm_start.preloaded_rows.load(Relaxed));
+    report.field("working_set_rows", warm_start.listed_rows.load(Relaxed));
+    report.field("working_sets_received", warm_start.received_lists.load(Relaxed));
     report.field("dirty_bytes", stats.dirty_bytes);
     report.field("memtable_bytes", stats.memtable_bytes);
     report.field("block_cache_bytes", stats.block_cache_bytes);

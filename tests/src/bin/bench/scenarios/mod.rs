@@ -5,6 +5,7 @@ mod capacity;
 mod churn;
 mod cold;
 mod collections;
+mod curve;
 mod debian;
 mod greedy;
 mod growth;
@@ -16,6 +17,7 @@ mod maxdisk;
 mod profiles;
 mod replication;
 mod stock;
+mod warm;
 mod wide;
 mod zipf;
 
@@ -55,6 +57,8 @@ pub const SCENARIOS: &[Scenario] = &[
     churn::SCENARIO,
     maxdisk::SCENARIO,
     replication::SCENARIO,
+    curve::SCENARIO,
+    warm::SCENARIO,
     wide::HOT,
     wide::MODULES,
     wide::COLD,
@@ -73,6 +77,8 @@ pub const NOT_QUICK: &[&str] = &[
     import::SCENARIO.name,
     collections::SCENARIO.name,
     maxdisk::SCENARIO.name,
+    curve::SCENARIO.name,
+    warm::SCENARIO.name,
     wide::HOT.name,
     wide::MODULES.name,
     wide::COLD.name,
