@@ -7,6 +7,7 @@
 #   make lint                      Check the Rust, shell, Python and JavaScript sources
 #   make docs                      Regenerate docs/commands.md from the command table
 #   make dist                      Build a .deb and a tarball in target/dist
+#   make image                     Build a container image in target/image
 #   make bench ARGS=--help         Measure the server beside Redis and Kvrocks
 
 DIR = data
@@ -17,7 +18,7 @@ RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 PYTHON_LINTERS = scripts/linters/.venv/bin
 NODE_LINTERS = scripts/linters/node_modules/.bin
 
-.PHONY: build install run test lint docs dist bench
+.PHONY: build install run test lint docs dist image bench
 .NOTPARALLEL:
 
 build:
@@ -42,7 +43,7 @@ lint:
 	@scripts/setup lint
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/setup scripts/bundle scripts/install scripts/dist \
+	shellcheck --external-sources .ci/run scripts/setup scripts/bundle scripts/install scripts/dist scripts/image \
 		scripts/lib/*.sh scripts/deb/*
 	$(PYTHON_LINTERS)/ruff check
 	$(PYTHON_LINTERS)/ruff format --check
@@ -57,6 +58,10 @@ docs:
 dist:
 	@scripts/setup dist
 	scripts/dist
+
+image: build
+	@scripts/setup image
+	scripts/image "$(RELEASE)/thermocline" "$(RELEASE)/../image"
 
 bench: build
 	@scripts/setup bench

@@ -34,6 +34,12 @@ install_build_tools() {
     fi
 }
 
+install_image_tools() {
+    if ! { has umoci && has jq && [[ -e /etc/ssl/certs/ca-certificates.crt ]]; }; then
+        apt_install umoci jq ca-certificates
+    fi
+}
+
 install_linters() {
     has shellcheck || apt_install shellcheck
     if ! { cargo fmt --version && cargo clippy --version; } &>/dev/null; then

@@ -27,6 +27,32 @@ pub fn redis_tool(name: &str) -> Result<PathBuf> {
     installed(REDIS, name)
 }
 
+pub fn prometheus() -> Result<PathBuf> {
+    installed("prometheus-2.34.0", "prometheus")
+}
+
+pub fn compose() -> Result<PathBuf> {
+    installed("docker-compose-5.5.1", "docker-compose")
+}
+
+pub fn kubectl() -> Result<PathBuf> {
+    installed("kubernetes-client-1.34.3", "kubectl")
+}
+
+pub fn kube_apiserver() -> Result<PathBuf> {
+    installed("kubernetes-server-1.34.3", "kube-apiserver")
+}
+
+pub fn etcd() -> Result<PathBuf> {
+    installed("etcd-3.4.16", "etcd")
+}
+
+pub fn on_path(name: &str) -> Result<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).map(|folder| folder.join(name)).find(|it| it.is_file());
+    found.with_context(|| format!("{name} is not on the PATH"))
+}
+
 /// Whether the calling test must be skipped for lack of `peer`. In CI that is an error instead.
 pub fn skip_without(peer: Program) -> Result<bool> {
     skip_unless(binary(peer))

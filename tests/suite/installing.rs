@@ -4,16 +4,11 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use tempfile::TempDir;
 use thermocline_tests::{Program, peers};
 
-fn output_of(command: &mut Command) -> Result<String> {
-    // Cargo sets this for the programs that it runs.
-    let output = command.env_remove("LD_LIBRARY_PATH").output()?;
-    ensure!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(String::from_utf8(output.stdout)?)
-}
+use crate::deployment::output_of;
 
 fn install(root: &Path) -> Result<()> {
     let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/install"));

@@ -6,6 +6,7 @@ mod apps;
 mod blocking;
 mod crash;
 mod damage;
+mod deployment;
 mod differential;
 mod disk;
 mod docs;

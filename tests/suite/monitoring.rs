@@ -4,10 +4,10 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::path::Path;
 use std::process::Command;
-use std::{env, thread};
+use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use thermocline_tests::peers::{installed_at, skip_unless};
+use thermocline_tests::peers::{installed_at, on_path, skip_unless};
 use thermocline_tests::process::{Port, wait_for};
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Program, Server};
@@ -21,12 +21,12 @@ fn start(settings: Settings) -> Result<(Server, Port)> {
     Ok((Server::start(Program::Thermocline, &settings)?, port))
 }
 
-/// Returns the status and the body.
+/// Returns the status and the body, which HTTP/1.0 keeps from coming in chunks.
 pub fn ask(port: &Port, method_and_path: &str) -> Result<(u16, String)> {
     let (mut socket, mut text) =
         (TcpStream::connect((Ipv4Addr::LOCALHOST, port.number))?, String::new());
     socket
-        .write_all(format!("{method_and_path} HTTP/1.1\r\nHost: localhost\r\n\r\n").as_bytes())?;
+        .write_all(format!("{method_and_path} HTTP/1.0\r\nHost: localhost\r\n\r\n").as_bytes())?;
     socket.read_to_string(&mut text)?;
     let (head, body) = text.split_once("\r\n\r\n").context("no response")?;
     Ok((head["HTTP/1.1 ".len()..][..3].parse()?, body.into()))
@@ -118,11 +118,7 @@ fn health_tells_of_a_stuck_server_and_nothing_else_is_served() -> Result<()> {
 fn the_status_page_draws_live_charts_in_a_browser() -> Result<()> {
     let folder = Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/browser"));
     let node = folder.join("node_modules/.bin/node");
-    let path = env::var_os("PATH").unwrap_or_default();
-    let chromium = env::split_paths(&path).map(|it| it.join("chromium")).find(|it| it.is_file());
-    if skip_unless(installed_at(node.clone()))?
-        || skip_unless(chromium.clone().context("chromium is not on the PATH"))?
-    {
+    if skip_unless(installed_at(node.clone()))? || skip_unless(on_path("chromium"))? {
         return Ok(());
     }
     let (server, port) = start(&[])?;
@@ -131,7 +127,7 @@ fn the_status_page_draws_live_charts_in_a_browser() -> Result<()> {
     let mut browser = Command::new(node);
     browser
         .arg(folder.join("status.mjs"))
-        .args(chromium)
+        .arg(on_path("chromium")?)
         .arg(format!("http://127.0.0.1:{}/", port.number));
     let watcher = thread::spawn(move || browser.output());
     while !watcher.is_finished() {

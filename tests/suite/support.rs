@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use thermocline_tests::peers::skip_without;
+use thermocline_tests::peers::{skip_unless, skip_without};
 use thermocline_tests::process::wait_for;
 use thermocline_tests::server::Settings;
 use thermocline_tests::{Client, Program, Reply, Server};
@@ -135,6 +135,18 @@ pub fn build_preload(folder: &Path, source: &str) -> Result<PathBuf> {
     let status = cc.current_dir(folder).status().context("cannot run cc")?;
     ensure!(status.success(), "cannot build a library to preload");
     Ok(folder.join("preload.so"))
+}
+
+/// Runs a program as root of a namespace in which it may mount.
+pub fn unshare() -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount"]);
+    command
+}
+
+pub fn skip_without_namespaces() -> Result<bool> {
+    let is_allowed = unshare().arg("true").status().is_ok_and(|status| status.success());
+    skip_unless(is_allowed.then(|| "unshare".into()).context("`unshare` is not allowed"))
 }
 
 pub fn files_under(dir: &Path) -> Result<Vec<PathBuf>> {

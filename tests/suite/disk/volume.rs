@@ -2,18 +2,16 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::process::Command;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use thermocline_tests::peers::skip_unless;
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Program, Reply, Server};
 
 use super::*;
 use crate::long_names;
 use crate::sample::{read_files, write_files};
-use crate::support::{expect, fill};
+use crate::support::{expect, fill, skip_without_namespaces, unshare};
 
 const FULL: &str = "-OOM command not allowed when the disk is full.";
 const VALUE_BYTES: usize = 16_000;
@@ -25,14 +23,7 @@ fn on_volume(megabytes: u64, test: impl FnOnce() -> Result<()>) -> Result<()> {
     if env::var_os(INSIDE).is_some() {
         return test();
     }
-    let unshare = || {
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--mount"]);
-        command
-    };
-    let is_allowed = unshare().arg("true").status().is_ok_and(|status| status.success());
-    if skip_unless(is_allowed.then(|| "unshare".into()).ok_or(anyhow!("`unshare` is not allowed")))?
-    {
+    if skip_without_namespaces()? {
         return Ok(());
     }
     let (folder, thread) = (tempfile::tempdir()?, thread::current());
