@@ -164,6 +164,13 @@ fn a_huge_request_is_held_once_in_a_transaction_and_on_its_way_to_a_replica() ->
     let start = || Node::start(Program::Thermocline, &[NO_FSYNC[0], ("maxmemory", "64mb")]);
     let (mut primary, mut replica, element) = (start()?, start()?, random_bytes(LEN));
     replica.follow(&mut primary)?;
+    // What goes to Redis is read on its way, to see that it has each command.
+    let mut peers = Vec::new();
+    for _ in 0..if skip_without(Program::Redis)? { 0 } else { 2 } {
+        let mut redis = Node::start(Program::Redis, &[])?;
+        redis.follow(&mut primary)?;
+        peers.push(redis);
+    }
     let replies = primary.client.pipeline([
         &[b"MULTI".as_slice()][..],
         &[b"SET", b"before", b"1"],
@@ -172,10 +179,12 @@ fn a_huge_request_is_held_once_in_a_transaction_and_on_its_way_to_a_replica() ->
         &[b"EXEC"],
     ])?;
     assert_eq!(replies[4].to_string(), "[+OK, 1, +OK]");
-    replica.catch_up(&mut primary)?;
-    expect(&mut replica.client, "DBSIZE", "3")?;
+    for node in peers.iter_mut().chain([&mut replica]) {
+        node.catch_up(&mut primary)?;
+        expect(&mut node.client, "DBSIZE", "3")?;
+    }
     ensure!(replica.client.run("HGET hash field")?.bytes()? == element);
-    ensure!(primary.client.info("stats", "sync_full")? == "1");
+    ensure!(primary.client.info("stats", "sync_full")? == (1 + peers.len()).to_string());
     primary.server.expect_peak_memory((64 << 20) + LEN as u64).context("the primary")?;
     replica.server.expect_peak_memory((64 << 20) + LEN as u64).context("the replica")
 }

@@ -95,12 +95,15 @@ fn long_names_with_one_prefix_and_one_deadline_stay_within_maxmemory() -> Result
     let settings = [NO_FSYNC, &[("maxmemory", "128mb")]].concat();
     let mut server = Server::start(Program::Thermocline, &settings)?;
     let mut client = server.client()?;
-    for (len, count) in [(4000, 10_000), (500_000, 100)] {
+    for (len, count, depth) in [(4000, 10_000, 50), (500_000, 100, 1)] {
         let prefix = noise(len, 1);
-        for number in 0..count {
+        for number in 1..=count {
             let name = format!("{prefix}{number}");
-            client.call(&["SET", &name, "v", "PXAT", DEADLINE])?;
-            client.call(&["HSET", "hash", &name, "v"])?;
+            client.send(&["SET", &name, "v", "PXAT", DEADLINE]);
+            client.send(&["HSET", "hash", &name, "v"]);
+            if number % depth == 0 {
+                (0..2 * depth).try_for_each(|_| client.read().map(drop))?;
+            }
         }
     }
     client.run_ok("DEBUG EVICT")?;

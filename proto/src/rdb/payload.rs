@@ -15,12 +15,17 @@ impl<'p> Payload<'p> {
     /// Opens a payload, or returns `None` if its version is unknown or its checksum is wrong.
     pub fn open(payload: &'p [u8]) -> Option<Self> {
         let (checked, checksum) = payload.split_last_chunk()?;
-        let (body, version) = checked.split_last_chunk()?;
-        let version = u16::from_le_bytes(*version);
-        let dialect = Dialect::of(version)?;
         // Zero stands for no checksum, as in the `RESTORE` by which Redis passes `HIMPORT` on.
-        (*checksum == [0; 8] || CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum))
-            .then(|| Self(Source::new(Input::new(body), dialect), Version::up_to(version)))
+        Self::open_unchecked(payload).filter(|_| {
+            *checksum == [0; 8] || CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum)
+        })
+    }
+
+    /// Ignores the checksum, so the two ends of a payload tell its version and its value's kind.
+    pub fn open_unchecked(payload: &'p [u8]) -> Option<Self> {
+        let (body, [low, high, ..]) = payload.split_last_chunk::<10>()?;
+        let version = u16::from_le_bytes([*low, *high]);
+        Some(Self(Source::new(Input::new(body), Dialect::of(version)?), Version::up_to(version)))
     }
 
     pub fn version(&self) -> Version {

@@ -167,6 +167,30 @@ impl RequestQueue {
         Ok(())
     }
 
+    /// The first argument of the partial request, once that has arrived.
+    pub fn partial_name(&self) -> Option<&[u8]> {
+        self.spans.get(self.parsed_spans()).map(|span| &self.buffer[span.clone()])
+    }
+
+    /// Discards much of a long partial request, for a reader that only skims. Its first `count`
+    /// arguments stay, each with at least its first and its last `count` bytes.
+    pub fn abridge(&mut self, count: usize) {
+        let kept_spans = self.parsed_spans() + count;
+        if self.spans.len() > kept_spans {
+            self.spans.truncate(kept_spans);
+            let kept_end = self.spans.last().map_or(0, |span| span.end);
+            self.buffer.drain(kept_end..self.cursor);
+            self.cursor = kept_end;
+        }
+        if let State::Bulk { length, .. } = &mut self.state {
+            let end = length.saturating_sub(count).min(self.buffer.len() - self.cursor);
+            if end > count {
+                self.buffer.drain(self.cursor + count..self.cursor + end);
+                *length -= end - count;
+            }
+        }
+    }
+
     /// Whether parsing has reached the end of a request that was set aside.
     #[inline]
     pub fn needs_restoring(&self) -> bool {

@@ -44,6 +44,33 @@ fn parse_with_spool(input: &[u8], read_bytes: usize) -> Parsed {
     (requests, outcome)
 }
 
+#[test]
+fn an_abridged_request_keeps_its_first_arguments_and_their_ends() {
+    let long = format!("head{}tail", "x".repeat(5000));
+    let mut input = Vec::new();
+    for words in [&["A", &long, "b"][..], &["many"; 1000], &["C", "d"]] {
+        input.extend(format!("*{}\r\n", words.len()).bytes());
+        input.extend(words.iter().flat_map(|it| format!("${}\r\n{it}\r\n", it.len()).into_bytes()));
+    }
+    for read_bytes in [1, 7, 100] {
+        let (mut queue, mut requests) = (RequestQueue::default(), Vec::new());
+        for read in input.chunks(read_bytes) {
+            feed(&mut queue, read).unwrap();
+            requests.extend((0..queue.len()).map(|index| queue.get(index).to_owned()));
+            queue.clear();
+            queue.abridge(4);
+            assert!(queue.buffered_bytes() < 200);
+        }
+        let [first, second, third] = &requests[..] else { panic!("{requests:?}") };
+        let [b"A", long, b"b"] = first.as_request().iter().collect::<Vec<_>>()[..] else {
+            panic!()
+        };
+        assert!(long.starts_with(b"head") && long.ends_with(b"tail"));
+        assert_eq!(second.as_request().slice(..4).to_owned(), request(&["many"; 4]));
+        assert_eq!(*third, request(&["C", "d"]));
+    }
+}
+
 /// Fills all spare capacity from `input` at every read. Returns the capacities seen.
 fn read_greedily(queue: &mut RequestQueue, mut input: &[u8]) -> Vec<usize> {
     let mut capacities = Vec::new();

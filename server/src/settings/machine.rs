@@ -21,8 +21,8 @@ pub(super) fn request_bytes_max(maxmemory: u64) -> usize {
     room_for_request(*USABLE, maxmemory) as usize
 }
 
-/// The replication stream holds a request a second time. A sixteenth of `maxmemory` is within what
-/// clients may hold anyway.
+/// Half is left for a command that holds its element twice. A sixteenth of `maxmemory` is within
+/// what clients may hold anyway.
 fn room_for_request(usable: u64, maxmemory: u64) -> u64 {
     (usable.saturating_sub(maxmemory) / 2).max(maxmemory / 16)
 }

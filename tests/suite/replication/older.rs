@@ -112,7 +112,8 @@ fn a_redis_that_may_lack_a_module_keeps_its_data_and_confirms_none_of_that_modul
 #[test]
 fn a_module_s_writes_reach_only_replicas_that_are_said_to_have_it() -> Result<()> {
     let mut primary = Node::ours()?;
-    primary.expect("BF.ADD filter a", "1")?;
+    // Its payload is long enough to be only skimmed.
+    primary.client.run_ok("BF.RESERVE filter 0.01 1000000")?;
     let payload = primary.client.run("DUMP filter")?;
     let restore = [b"RESTORE".as_slice(), b"filter", b"0", payload.bytes()?];
     let (add, set) =
@@ -136,8 +137,10 @@ fn a_module_s_writes_reach_only_replicas_that_are_said_to_have_it() -> Result<()
         let mut link = BufReader::new(socket);
         link.skip_until(b'$')?;
         assert!(!primary.client.call(request)?.is_error());
-        let mut lines = link.split(b'\n').map(|line| line.unwrap().to_ascii_uppercase());
-        assert_eq!(lines.any(|line| line.starts_with(request[0])), is_sent, "case {number}");
+        // The link ends before the last bytes of a command that is withheld.
+        primary.client.run_ok("SET next 1")?;
+        let mut lines = link.split(b'\n');
+        assert_eq!(lines.any(|line| line.unwrap() == b"next\r"), is_sent, "case {number}");
     }
     Ok(())
 }

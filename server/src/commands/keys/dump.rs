@@ -44,7 +44,7 @@ const BAD_FORMAT: &str = "ERR Bad data format";
 /// The RDB version of a `RESTORE` payload that holds a stream. Other types need no check: they are
 /// sent in the oldest version, or as commands.
 fn version_of_stream(payload: &[u8]) -> Option<Version> {
-    let mut payload = Payload::open(payload)?;
+    let mut payload = Payload::open_unchecked(payload)?;
     let is_stream = payload.value().ok()?.kind() == rdb::Kind::Stream;
     is_stream.then(|| payload.version())
 }

@@ -22,6 +22,9 @@ use crate::state::replication::{Record, Records, ReplconfOptions, Replica};
 /// The first Valkey with deadlines of hash fields.
 const VALKEY_WITH_FIELD_DEADLINES: u64 = 9;
 
+/// So many arguments of a long command, and bytes at each end of those, tell what it needs.
+const SKIMMED: usize = 32;
+
 const NEEDS_VALKEY: &str = "a function library uses the name `server`, which only Valkey has";
 
 /// The newest RDB version that the replica's handshake proves it to support.
@@ -76,7 +79,7 @@ pub fn check_kind(kind: Kind, replconf: &ReplconfOptions, settings: &Settings) -
 /// The kind of value that a request writes, if that is a module's.
 fn module_kind(command: &Command, request: Request<'_>) -> Option<Kind> {
     if command.name.starts_with("restore") {
-        return match rdb::Payload::open(request.get(3)?)?.value().ok()?.kind() {
+        return match rdb::Payload::open_unchecked(request.get(3)?)?.value().ok()?.kind() {
             rdb::Kind::Json => Some(Kind::Json),
             rdb::Kind::Bloom => Some(Kind::Bloom),
             _ => None,
@@ -131,6 +134,11 @@ impl<'a> Vetter<'a> {
             self.check_request(self.requests.get(index), settings)?;
         }
         self.requests.clear();
+        // Each replica would otherwise hold a huge command once more. Only libraries are read whole.
+        if self.requests.partial_name().is_some_and(|name| !name.eq_ignore_ascii_case(b"FUNCTION"))
+        {
+            self.requests.abridge(SKIMMED);
+        }
         Ok(())
     }
 

@@ -40,7 +40,8 @@ pub struct Command {
     /// How it is sent to replicas, unless its handler uses `propagate_as!`.
     pub rewrite: Rewrite,
     /// Gives the RDB version of the first Redis that can run a request, if not every Redis can. A
-    /// replica that may be older gets a full copy instead, since it would skip the command.
+    /// replica that may be older gets a full copy instead, since it would skip the command. A
+    /// long request comes with only its first arguments, and only the ends of those.
     pub needed_version: Option<fn(Request<'_>) -> Version>,
     /// The ACL categories that do not follow from its flags. The table fills in its group's.
     pub subjects: Option<Categories>,
