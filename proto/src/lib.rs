@@ -11,4 +11,4 @@ pub mod request;
 pub mod schema;
 pub mod words;
 
-pub use compat::{bloom, geohash, glob, hyperloglog, number, slot};
+pub use compat::{bits, bloom, geohash, glob, hyperloglog, number, slot};

@@ -1,5 +1,6 @@
 //! Algorithms whose results clients can see, and which must therefore match Redis's bit for bit.
 
+pub mod bits;
 pub mod bloom;
 pub mod geohash;
 pub mod glob;

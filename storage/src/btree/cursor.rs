@@ -76,6 +76,18 @@ impl<'n> Tree<'n> {
 impl Cursor<'_> {
     #[inline]
     pub fn next(&mut self, view: &mut View<'_>, entry: &Entry) -> Result<Option<&[u8]>> {
+        Ok(self.advance(view, entry)?.map(|item| &self.leaf[item]))
+    }
+
+    /// The leaf of the latest item.
+    #[inline]
+    pub fn leaf(&self) -> &[u8] {
+        &self.leaf
+    }
+
+    /// Like [`Cursor::next`], but returns the item's place in [`Cursor::leaf`].
+    #[inline]
+    pub fn advance(&mut self, view: &mut View<'_>, entry: &Entry) -> Result<Option<Range<usize>>> {
         if self.ranks.is_empty() {
             return Ok(None);
         }
@@ -97,7 +109,7 @@ impl Cursor<'_> {
                 sized_at(&self.leaf, self.earlier.pop().unwrap_or_default())
             }
         };
-        Ok(Some(&self.leaf[item]))
+        Ok(Some(item))
     }
 
     fn enter_leaf(&mut self, view: &mut View<'_>, entry: &Entry, rank: u64) -> Result<()> {

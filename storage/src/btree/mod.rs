@@ -301,9 +301,15 @@ impl<'n> Tree<'n> {
         RootHeader::read(entry.body()).last_number
     }
 
+    /// The items of a packed tree as [`push_sized`] has written them, given its key's body.
+    #[inline]
+    pub fn packed_leaf(body: &[u8]) -> &[u8] {
+        body.get(ROOT_HEADER_LEN..).unwrap_or_default()
+    }
+
     /// The items of a packed tree, given its key's body.
     pub fn packed_items(body: &[u8]) -> impl Iterator<Item = &[u8]> {
-        let leaf = body.get(ROOT_HEADER_LEN..).unwrap_or_default();
+        let leaf = Self::packed_leaf(body);
         node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
     }
 

@@ -4,6 +4,7 @@
 //! A name's *position* is six bytes of seeded hash. Sub-keys are keyed by position and name, and
 //! the index of a large hash or set holds those same bytes as its items.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -25,6 +26,12 @@ pub(super) fn item(view: &View<'_>, name: &[u8]) -> Buffer {
     let mut item = Buffer::from_slice(&position(view.store.seed, name));
     item.extend_from_slice(name);
     item
+}
+
+/// Compares two items. Their positions nearly always decide, without a call to `memcmp`.
+#[inline]
+pub(super) fn compare_items(a: &[u8], b: &[u8]) -> Ordering {
+    read_u48(a).cmp(&read_u48(b)).then_with(|| a.cmp(b))
 }
 
 pub(super) fn name_of(item: &[u8]) -> &[u8] {

@@ -18,6 +18,12 @@ impl Default for Histogram {
 }
 
 impl Histogram {
+    pub fn of(registers: &[u8; REGISTERS]) -> Self {
+        let mut histogram = Self::default();
+        crate::bits::count_values(registers, &mut histogram.0);
+        histogram
+    }
+
     #[inline]
     pub fn add(&mut self, value: u8, registers: usize) {
         self.0[usize::from(value & 0x3f)] += registers as u32;

@@ -17,6 +17,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use self::estimate::Histogram;
+use super::bits;
 
 const INDEX_BITS: u32 = 14;
 const REGISTERS: usize = 1 << INDEX_BITS;
@@ -131,26 +132,21 @@ impl<'a> Sketch<'a> {
 
     /// Works the estimate out, and caches it.
     pub fn estimate(&mut self) -> Result<i64, Invalid> {
-        let mut histogram = Histogram::default();
-        self.for_each_run(|run, value| histogram.add(value, run.len()))?;
-        let estimate = histogram.estimate();
+        let estimate = if self.is_dense() {
+            let mut own = Union::default();
+            own.add(self)?;
+            own.estimate()
+        } else {
+            let mut histogram = Histogram::default();
+            sparse::for_each_run(self.registers(), |run, value| histogram.add(value, run.len()))?;
+            histogram.estimate()
+        };
         self.splice(ESTIMATE_AT..HEADER_LEN, &estimate.to_le_bytes());
         Ok(estimate)
     }
 
-    #[inline]
-    fn for_each_run(&self, mut visit: impl FnMut(Range<usize>, u8)) -> Result<(), Invalid> {
-        if !self.is_dense() {
-            return sparse::for_each_run(&self.bytes[HEADER_LEN..], visit);
-        }
-        for (group, &[a, b, c]) in self.bytes[HEADER_LEN..].as_chunks().0.iter().enumerate() {
-            let word = u32::from_le_bytes([a, b, c, 0]);
-            for lane in 0..4 {
-                let index = group * 4 + lane;
-                visit(index..index + 1, (word >> (6 * lane)) as u8 & 0x3f);
-            }
-        }
-        Ok(())
+    fn registers(&self) -> &[u8] {
+        &self.bytes[HEADER_LEN..]
     }
 
     fn raise(&mut self, index: usize, value: u8, sparse_len_max: usize) -> Result<bool, Invalid> {
@@ -173,12 +169,12 @@ impl<'a> Sketch<'a> {
     }
 
     fn make_dense(&mut self, registers: &[u8; REGISTERS]) {
-        let mut bytes = Vec::with_capacity(DENSE_LEN);
-        bytes.extend_from_slice(&self.bytes[..HEADER_LEN]);
+        let mut bytes = vec![0; DENSE_LEN];
+        bytes[..HEADER_LEN].copy_from_slice(&self.bytes[..HEADER_LEN]);
         bytes[ENCODING_AT] = DENSE;
-        for group in registers.as_chunks::<4>().0 {
-            let word = group.iter().rev().fold(0, |word, value| word << 6 | u32::from(*value));
-            bytes.extend_from_slice(&word.to_le_bytes()[..3]);
+        let packed = bytes[HEADER_LEN..].as_chunks_mut().0;
+        for (three, &[a, b, c, d]) in packed.iter_mut().zip(registers.as_chunks().0) {
+            *three = [a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2];
         }
         self.bytes = bytes.into();
         self.edits = None;
@@ -209,8 +205,12 @@ impl Default for Union {
 
 impl Union {
     pub fn add(&mut self, sketch: &Sketch<'_>) -> Result<(), Invalid> {
-        self.has_dense |= sketch.is_dense();
-        sketch.for_each_run(|run, value| {
+        if sketch.is_dense() {
+            self.has_dense = true;
+            bits::raise_to_packed(&mut self.registers, sketch.registers());
+            return Ok(());
+        }
+        sparse::for_each_run(sketch.registers(), |run, value| {
             if value > 0 {
                 for own in &mut self.registers[run] {
                     *own = value.max(*own);
@@ -220,15 +220,10 @@ impl Union {
     }
 
     pub fn estimate(&self) -> i64 {
-        let mut histogram = Histogram::default();
-        for value in self.registers.iter() {
-            histogram.add(*value, 1);
-        }
-        histogram.estimate()
+        Histogram::of(&self.registers).estimate()
     }
 }
 
-/// Austin Appleby's MurmurHash64A, with the seed that the format fixes.
 #[cfg(test)]
 mod tests {
     use super::*;

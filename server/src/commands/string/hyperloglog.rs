@@ -21,7 +21,7 @@ pub const PRIMARY_ONLY: &[Command] = &[Command::write("pfdebug", 3, pfdebug)
     .keys(&[Keys::at(2, Access::ReadWrite)])];
 
 /// Scanning this many bytes of registers counts as one unit of work, like finding a row.
-const BYTES_PER_WORK: usize = 128;
+const BYTES_PER_WORK: usize = 256;
 
 impl From<Invalid> for Error {
     fn from(invalid: Invalid) -> Self {

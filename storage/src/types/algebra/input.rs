@@ -60,6 +60,14 @@ impl<'k> Input<'k> {
         Ok(Self { len, weight: 1.0, is_packed, key, held })
     }
 
+    /// The input, if it is an open set whose members come in hash order.
+    pub fn ordered_set(&self) -> Option<&Set> {
+        match &self.held {
+            Some(Collection::Set(set)) if !self.is_packed => Some(set),
+            _ => None,
+        }
+    }
+
     fn with<T>(
         &self,
         view: &mut View<'_>,

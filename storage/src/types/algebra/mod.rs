@@ -4,12 +4,13 @@
 //! brings each member's occurrences together. What comes out are *candidates*, which are then
 //! looked up, a batch at a time, in the *probed* inputs. A union merges everything. The other
 //! operations probe any input that is much larger than the first, so their cost follows the first
-//! input's size.
+//! input's size. Large sets are in the sorter's order already, so a few of them are merged without it.
 //!
 //! Either way a member's scores are combined in the order of the inputs, which is Redis's order.
 
 mod input;
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 use indexmap::IndexMap;
@@ -28,6 +29,9 @@ const MERGED_PER_PROBE: u64 = 8;
 
 const BATCH_LEN_MAX: usize = PREFETCH_MAX;
 const BATCH_BYTES_MAX: usize = 128 * KB;
+
+/// The most sets that are walked side by side. Each member is compared with every set's next one.
+const WALKED_INPUTS_MAX: usize = 16;
 
 /// A union of packed inputs with up to this many members needs no sorting.
 const SMALL_UNION_MAX: u64 = 4096;
@@ -102,7 +106,11 @@ impl<'k> Algebra<'k> {
             return Ok(0);
         }
         self.inputs.retain(|input| input.len > 0);
-        let merged_count = arrange(&mut self.inputs, self.operation, self.limit);
+        let are_ordered = self.inputs.len() <= WALKED_INPUTS_MAX
+            && self.inputs.iter().all(|input| input.ordered_set().is_some());
+        let merges =
+            are_ordered || self.inputs.first().is_some_and(|it| is_worth_sorting(it, self.limit));
+        let merged_count = arrange(&mut self.inputs, self.operation, merges);
         let (merged, probed) = self.inputs.split_at(merged_count);
         let mut candidates = Candidates {
             algebra: &self,
@@ -116,11 +124,12 @@ impl<'k> Algebra<'k> {
         let total: u64 = merged.iter().map(|input| input.len).sum();
         match merged {
             [] => {}
-            [only] if probed.is_empty() || !is_worth_sorting(only, self.limit) => {
+            [only] if probed.is_empty() || are_ordered || !merges => {
                 only.each(view, |view, member, score| {
                     candidates.offer(view, member, self.fold(None, only, score))
                 })?;
             }
+            _ if are_ordered => self.walk_together(view, merged, &mut candidates)?,
             _ if self.operation == Operation::Union
                 && total <= SMALL_UNION_MAX
                 && merged.iter().all(|input| input.is_packed) =>
@@ -172,6 +181,59 @@ impl<'k> Algebra<'k> {
         })
     }
 
+    /// Whether a member qualifies that is in so many of `inputs`, of which the last has `last_index`.
+    #[inline]
+    fn is_candidate(&self, inputs: &[Input<'_>], occurrences: usize, last_index: usize) -> bool {
+        match self.operation {
+            Operation::Union => true,
+            Operation::Intersection => occurrences == inputs.len(),
+            Operation::Difference => last_index == 0,
+        }
+    }
+
+    /// Like [`Algebra::merge`], for inputs that are each an [`Input::ordered_set`].
+    fn walk_together(
+        &self,
+        view: &mut View<'_>,
+        inputs: &[Input<'_>],
+        candidates: &mut Candidates<'_>,
+    ) -> Result<()> {
+        let sets = inputs.iter().filter_map(Input::ordered_set);
+        let mut walks = Vec::from_iter(sets.map(|set| set.members(0..set.len())));
+        // The walks that stand at the least item, a bit for each. At first all have yet to begin.
+        let mut at_least = (1u32 << walks.len()) - 1;
+        loop {
+            for (index, walk) in walks.iter_mut().enumerate() {
+                if at_least & 1 << index != 0 {
+                    walk.advance(view)?;
+                }
+            }
+            let mut least: Option<&[u8]> = None;
+            for (index, walk) in walks.iter().enumerate() {
+                let Some(item) = walk.item() else { continue };
+                match least.map_or(Ordering::Less, |least| names::compare_items(item, least)) {
+                    Ordering::Less => {
+                        least = Some(item);
+                        at_least = 1 << index;
+                    }
+                    Ordering::Equal => at_least |= 1 << index,
+                    Ordering::Greater => {}
+                }
+            }
+            let Some(item) = least else { return Ok(()) };
+            if self.is_candidate(inputs, at_least.count_ones() as usize, at_least.ilog2() as usize)
+            {
+                let holders =
+                    inputs.iter().enumerate().filter(|(index, _)| at_least & 1 << index != 0);
+                let score =
+                    holders.fold(None, |score, (_, input)| Some(self.fold(score, input, 1.0)));
+                if !candidates.offer(view, names::name_of(item), score.unwrap_or_default())? {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
     /// Sorts the members of `inputs` together, and offers each that qualifies as a candidate. They
     /// come in hash order, which is also the order of a large input's rows.
     fn merge(
@@ -204,12 +266,8 @@ impl<'k> Algebra<'k> {
                 occurrences += 1;
                 record = records.next_record()?;
             }
-            let is_candidate = match self.operation {
-                Operation::Union => true,
-                Operation::Intersection => occurrences == inputs.len(),
-                Operation::Difference => last_index == 0,
-            };
-            if let Some(score) = score.filter(|_| is_candidate)
+            if let Some(score) =
+                score.filter(|_| self.is_candidate(inputs, occurrences, last_index))
                 && !candidates.offer(view, names::name_of(&item), score)?
             {
                 break;
@@ -226,12 +284,12 @@ fn is_worth_sorting(first: &Input<'_>, limit: u64) -> bool {
 }
 
 /// Puts the inputs that are to be merged before those to be probed, and returns their number.
-fn arrange(inputs: &mut [Input<'_>], operation: Operation, limit: u64) -> usize {
+fn arrange(inputs: &mut [Input<'_>], operation: Operation, merges: bool) -> usize {
     let Some((first, others)) = inputs.split_first_mut() else { return 0 };
     let mut affordable = first.len * MERGED_PER_PROBE;
     1 + match operation {
         Operation::Union => others.len(),
-        _ if !is_worth_sorting(first, limit) => 0,
+        _ if !merges => 0,
         // Each input thins out the candidates, which makes probing the next one cheaper. So all
         // merged inputs share one budget.
         Operation::Intersection => others
@@ -261,6 +319,10 @@ impl Candidates<'_> {
     /// Adds a candidate to the batch, and returns whether the result still needs more members.
     #[inline]
     fn offer(&mut self, view: &mut View<'_>, member: &[u8], score: f64) -> Result<bool> {
+        if self.probed.is_empty() {
+            self.found += 1;
+            return (self.visit)(view, member, score).map(|()| self.found < self.algebra.limit);
+        }
         self.batch.push((self.bytes.len()..self.bytes.len() + member.len(), score));
         self.bytes.extend_from_slice(member);
         self.offered += 1;

@@ -14,6 +14,7 @@ mod data_type;
 use std::cmp::Ordering;
 use std::ops::Range;
 
+use memchr::{memchr, memmem};
 use smallvec::SmallVec;
 use thermocline_proto::number::parse_i64;
 
@@ -23,7 +24,7 @@ use crate::base::kind::Kind;
 use crate::base::options::Options;
 use crate::base::row::{U48_LEN, read_u64};
 use crate::base::sample::{SHUFFLED_MAX, sample};
-use crate::btree::{Builder, Cursor, Direction, Order, Spot, Tree};
+use crate::btree::{Buffer, Builder, Cursor, Direction, Order, Spot, Tree, push_sized};
 use crate::engine::entry::Entry;
 use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
@@ -35,6 +36,12 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::Set, Order::Sorted);
 
 const IN_NUMERIC_ORDER: u8 = 0;
 const APPENDED: u8 = 1;
+
+/// Up to this many integers are searched one by one.
+const WALKED_MAX: u64 = 32;
+
+/// The length of the lowest integer.
+const INTEGER_LEN_MAX: usize = 20;
 
 /// What determines the members that a pop picks: its seed, the size of the set and the count.
 type Draw = [u64; 3];
@@ -100,37 +107,51 @@ impl Set {
         view.prefetch_searches(0, members, |view, member| self.contains(view, member).map(drop))
     }
 
-    /// Whether the set is packed as integers.
+    /// Whether the set is packed as integers. Those have no byte that equals [`APPENDED`].
     pub fn is_in_numeric_order(&self) -> bool {
         !self.entry.is_sub_keyed()
-            && Tree::packed_items(self.entry.body()).all(|item| item[0] == IN_NUMERIC_ORDER)
+            && memchr(APPENDED, Tree::packed_leaf(self.entry.body())).is_none()
     }
 
     pub fn contains(&self, view: &mut View<'_>, member: &[u8]) -> Result<bool> {
-        Ok(self.locate(view, member)?.is_some())
+        match self.search_integers(member) {
+            Some(is_found) => Ok(is_found),
+            None => Ok(self.locate(view, member)?.is_some()),
+        }
+    }
+
+    /// Tells whether a set that is packed as many integers has `member`, faster than a walk can.
+    #[inline]
+    fn search_integers(&self, member: &[u8]) -> Option<bool> {
+        if self.len() <= WALKED_MAX || !self.is_in_numeric_order() {
+            return None;
+        }
+        // Neither a length nor a digit equals the tag, so a match can only be a whole item.
+        let mut item = Buffer::new();
+        push_sized(
+            &mut item,
+            &[&[IN_NUMERIC_ORDER], &member[..member.len().min(INTEGER_LEN_MAX + 1)]],
+        );
+        Some(memmem::find(Tree::packed_leaf(self.entry.body()), &item).is_some())
     }
 
     /// Adds a member, and returns whether it is new.
     pub fn add(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
         if !self.entry.is_sub_keyed() {
-            let mut is_numeric = true;
-            let mut spot = PACKED.search_packed(txn, &self.entry, |item| {
-                is_numeric &= item[0] == IN_NUMERIC_ORDER;
-                names::is_same(&item[1..], member)
-            })?;
-            if spot.item().is_some() {
+            if self.contains(txn, member)? {
                 return Ok(false);
             }
-            let are_integers = is_numeric && parse_i64(member).is_some();
+            let are_integers = parse_i64(member).is_some() && self.is_in_numeric_order();
             if let Some(tag) = packed_tag(txn.options(), self.len() + 1, are_integers, member.len())
             {
-                if tag == IN_NUMERIC_ORDER {
+                let spot = if tag == IN_NUMERIC_ORDER {
                     let is_later = |item: &[u8]| compare_integers(&item[1..], member).is_gt();
-                    spot = PACKED.search_packed(txn, &self.entry, is_later)?;
-                }
+                    PACKED.search_packed(txn, &self.entry, is_later)?
+                } else {
+                    PACKED.at(txn, &self.entry, self.len())?
+                };
                 return PACKED.insert(txn, &mut self.entry, spot, &[&[tag], member]).map(|()| true);
             }
-            drop(spot);
             let body = INDEX.restart_unpacked(txn, &mut self.entry)?;
             for item in Tree::packed_items(&body) {
                 self.add(txn, &item[1..])?;
@@ -210,7 +231,7 @@ impl Set {
 
     /// The members with `ranks`, in an order that only a write changes.
     pub fn members(&self, ranks: Range<u64>) -> Members<'_> {
-        Members { set: self, items: INDEX.cursor(ranks, Direction::Forward) }
+        Members { set: self, items: INDEX.cursor(ranks, Direction::Forward), item: None }
     }
 
     /// The ranks of one step of `SSCAN`, and the next cursor.
@@ -246,9 +267,24 @@ impl Set {
 pub struct Members<'a> {
     set: &'a Set,
     items: Cursor<'static>,
+    /// Where the latest [`Members::advance`] has stopped in the cursor's leaf.
+    item: Option<Range<usize>>,
 }
 
 impl Members<'_> {
+    /// Moves on to the next [`Members::item`].
+    #[inline]
+    pub(super) fn advance(&mut self, view: &mut View<'_>) -> Result<()> {
+        self.item = self.items.advance(view, &self.set.entry)?;
+        Ok(())
+    }
+
+    /// Those of a sub-keyed set ascend. See [`names::item`].
+    #[inline]
+    pub(super) fn item(&self) -> Option<&[u8]> {
+        self.item.clone().map(|item| &self.items.leaf()[item])
+    }
+
     #[inline]
     pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<&[u8]>> {
         Ok(self.items.next(view, &self.set.entry)?.map(|item| &item[self.set.member_start()..]))

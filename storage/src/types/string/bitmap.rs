@@ -3,6 +3,8 @@
 
 use std::ops::{ControlFlow, Range};
 
+use thermocline_proto::bits::count_ones;
+
 use super::{BYTES_PER_WORK, StringValue};
 use crate::base::error::Result;
 use crate::engine::txn::Txn;
@@ -211,16 +213,16 @@ impl BitOperation {
 
     /// Combines a window's result with the bytes that were kept `aside`.
     fn finish(self, combined: &mut Vec<u8>, aside: &mut Vec<u8>) {
-        let join: fn(u8, u8) -> u8 = match self {
-            Self::Diff => |others, first| first & !others,
-            Self::Diff1 | Self::One => |combined, aside| combined & !aside,
-            Self::AndOr => |others, first| first & others,
-            Self::And | Self::Or | Self::Xor | Self::Not => return,
-        };
+        if matches!(self, Self::And | Self::Or | Self::Xor | Self::Not) {
+            return;
+        }
         combined.resize(combined.len().max(aside.len()), 0);
         aside.resize(combined.len(), 0);
-        for (into, byte) in combined.iter_mut().zip(aside) {
-            *into = join(*into, *byte);
+        let pairs = combined.iter_mut().zip(aside);
+        match self {
+            Self::Diff => pairs.for_each(|(others, first)| *others = *first & !*others),
+            Self::AndOr => pairs.for_each(|(others, first)| *others &= *first),
+            _ => pairs.for_each(|(combined, aside)| *combined &= !*aside),
         }
     }
 
@@ -268,10 +270,4 @@ fn place_in_word(bits: &Range<u64>) -> (u64, u128) {
 fn bits_within(bits: &Range<u64>, offset: u64) -> u8 {
     let from = |bit: u64| (0xff_u16 >> bit.saturating_sub(offset * 8).min(8)) as u8;
     from(bits.start) & !from(bits.end)
-}
-
-fn count_ones(bytes: &[u8]) -> u64 {
-    let (words, rest) = bytes.as_chunks();
-    let words = words.iter().map(|word| u64::from_ne_bytes(*word).count_ones());
-    words.chain(rest.iter().map(|byte| byte.count_ones())).map(u64::from).sum()
 }
