@@ -104,23 +104,25 @@ fn nested_len(len: usize) -> usize {
     number_len(len as u64) + len
 }
 
-#[inline]
+#[inline(always)]
 fn begin_effect(record: &mut Vec<u8>, change_field: u8, change_len: usize) {
     put_field(record, 1, DELIMITED, nested_len(change_len) as u64);
     put_field(record, change_field, DELIMITED, change_len as u64);
 }
 
-#[inline]
+#[inline(always)]
 fn put_bytes(record: &mut Vec<u8>, field: u8, bytes: &[u8]) {
     put_field(record, field, DELIMITED, bytes.len() as u64);
     record.extend_from_slice(bytes);
 }
 
-#[inline]
+#[inline(always)]
 fn put_field(record: &mut Vec<u8>, field: u8, wire_type: u8, number: u64) {
     let tag = field << 3 | wire_type;
     if number < 0x80 {
         record.extend_from_slice(&[tag, number as u8]);
+    } else if number < 0x4000 {
+        record.extend_from_slice(&[tag, number as u8 | 0x80, (number >> 7) as u8]);
     } else {
         record.push(tag);
         prost::encoding::encode_varint(number, record);

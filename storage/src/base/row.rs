@@ -224,6 +224,12 @@ impl<'a> Identity<'a> {
         Self { head: read_u48(owner) << Self::TABLE_BITS | u64::from(*table), tail }
     }
 
+    /// That of a key's row, without the work of finding its position.
+    #[inline]
+    pub fn of_key(keyspace: Id, name: &'a [u8]) -> Self {
+        Self { head: keyspace << Self::TABLE_BITS | Table::Keys as u64, tail: name }
+    }
+
     pub fn table(self) -> Table {
         Table::ALL[self.head as usize % (1 << Self::TABLE_BITS)]
     }

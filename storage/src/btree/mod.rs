@@ -230,8 +230,8 @@ impl<'n> Tree<'n> {
                 && let Some(hot) = view.hot()
             {
                 let leaf = |side: usize| parents[side].child(indexes[side]).number;
-                for leaf in hot.guess_all::<2>(&[0, 1].map(|side| self.node_row(entry, leaf(side))))
-                {
+                let hashes = [0, 1].map(|side| self.node_row(entry, leaf(side)).hash_word());
+                for leaf in hot.guess_all::<2>(&hashes).into_iter().flatten() {
                     touch_lines(leaf);
                 }
             }

@@ -5,10 +5,12 @@
 
 use std::ops::Range;
 
+use thermocline_proto::slot::key_slot;
+
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::base::row::{Id, Part, PendingWork, RowKey, Slice, Value, key_row_by_slot};
+use crate::base::row::{Id, Identity, Part, PendingWork, RowKey, Slice, Value, key_row_by_slot};
 use crate::base::units::Millis;
 use crate::engine::changes::Cause;
 use crate::engine::external::Link;
@@ -107,14 +109,18 @@ impl View<'_> {
         &mut self,
         names: impl ExactSizeIterator<Item = &'k [u8]>,
     ) -> Result<()> {
-        if names.len() < 2 || !self.is_inline() || self.is_shared() {
+        if names.len() < 2 || !self.is_inline() {
             return Ok(());
         }
         self.expect_work(names.len() as u64)?;
         let (keyspace, seed) = (self.keyspace(self.db()), self.store.seed);
         let slots = self.slot_map(self.db()).cloned();
+        let hash = |name: &&[u8]| {
+            let keyspace = slots.as_ref().map_or(keyspace, |slots| slots.keyspace(key_slot(name)));
+            Identity::of_key(keyspace, name).hash_word()
+        };
         let keyspace_of = |slot| slots.as_ref().map_or(keyspace, |slots| slots.keyspace(slot));
-        self.prefetch(names.map(|name| key_row_by_slot(seed, keyspace_of, name)))
+        self.prefetch_hot(names, hash, |name| key_row_by_slot(seed, keyspace_of, name), false)
     }
 
     #[inline]

@@ -7,8 +7,9 @@
 use std::time::Duration;
 
 use parking_lot::RwLockReadGuard;
+use thermocline_proto::slot::key_slot;
 
-use crate::base::row::RowKey;
+use crate::base::row::{Identity, RowKey};
 use crate::base::units::{Millis, clock};
 use crate::engine::driver::{Retry, TaskError};
 use crate::engine::lock::WORK_PER_HOLD;
@@ -33,6 +34,17 @@ impl Glance<'_> {
     #[inline]
     pub(crate) fn key_row(self, db: u32, name: &[u8]) -> RowKey {
         self.state.catalog().key_row(self.store.seed, db, name)
+    }
+
+    /// The hash of a key's row.
+    #[inline]
+    pub(crate) fn key_hash(self, db: u32, name: &[u8]) -> u64 {
+        let catalog = self.state.catalog();
+        let keyspace = match catalog.slots_of(db) {
+            None => catalog.databases[db as usize].keyspace,
+            Some(slots) => slots.map.keyspace(key_slot(name)),
+        };
+        Identity::of_key(keyspace, name).hash_word()
     }
 }
 

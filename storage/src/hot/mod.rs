@@ -20,6 +20,8 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 pub use self::clean::{CURVE_FACTORS, PerFactor};
 use self::clean::{CleanRows, PROBATION_BYTES_MIN, Source};
 pub(crate) use self::clean::{Curve, Heat, Listed, row_weight};
@@ -122,31 +124,54 @@ impl HotTier {
         self.unsaved_row(key).is_some() || self.clean.find(key).is_some()
     }
 
-    /// Finds up to `N` rows with their cache misses overlapped. A value may be compressed, and
-    /// rarely it is another row's.
+    /// Finds up to `N` rows by their keys' hashes, and draws the start of each into the processor's
+    /// cache, with the misses overlapped. A value may be compressed, and rarely it is another row's.
     #[inline]
-    pub fn guess_all<const N: usize>(&self, keys: &[RowKey]) -> [&[u8]; N] {
-        let mut guesses = [None; N];
-        let mut sum = keys.iter().fold(0, |sum, key| sum ^ self.dirty.touch(key));
-        for (guess, key) in guesses.iter_mut().zip(keys) {
-            *guess = self.dirty.guess(key).or_else(|| self.frozen.as_ref()?.guess(key));
+    pub fn guess_all<const N: usize>(&self, hashes: &[u64]) -> [Option<&[u8]>; N] {
+        let mut unsaved = [None; N];
+        let mut sum = hashes.iter().fold(0, |sum, hash| sum ^ self.dirty.touch(*hash));
+        for (guess, &hash) in unsaved.iter_mut().zip(hashes) {
+            *guess = self.dirty.guess(hash).or_else(|| self.frozen.as_ref()?.guess(hash));
             sum ^= match guess {
                 Some((key, row)) => key.hash_word() ^ row.position,
-                None => self.clean.touch(key),
+                None => self.clean.touch(hash),
             };
         }
-        for (_, key) in guesses.iter().zip(keys).filter(|(guess, _)| guess.is_none()) {
-            sum ^= self.clean.touch_record(key);
+        for (_, &hash) in unsaved.iter().zip(hashes).filter(|(guess, _)| guess.is_none()) {
+            sum ^= self.clean.touch_record(hash);
+        }
+        let mut values = [None; N];
+        for ((value, guess), &hash) in values.iter_mut().zip(unsaved).zip(hashes) {
+            *value = match guess {
+                Some((_, row)) => Some(&*row.value),
+                None => self.clean.guess(hash),
+            };
+        }
+        for value in values.iter().flatten().filter(|value| !value.is_empty()) {
+            // A fixed number of reads leaves no branch to mispredict between the misses.
+            let lines = (0..5).map(|line| value[(line * 64).min(value.len() - 1)]);
+            sum ^= u64::from(lines.fold(0, |sum, byte| sum ^ byte));
         }
         black_box(sum);
-        let mut values = [&[][..]; N];
-        for ((value, guess), key) in values.iter_mut().zip(guesses).zip(keys) {
-            *value = match guess {
-                Some((_, row)) => &row.value,
-                None => self.clean.guess(key).unwrap_or_default(),
-            };
-        }
         values
+    }
+
+    /// Those of `items` whose rows are cold, and it draws the others into the processor's cache. It
+    /// goes by the `hash` of each row's key, so it rarely leaves a cold one out.
+    #[inline]
+    pub fn likely_cold<T>(
+        &self,
+        mut items: impl Iterator<Item = T>,
+        hash: impl Fn(&T) -> u64,
+    ) -> impl Iterator<Item = T> {
+        let batches = std::iter::from_fn(move || {
+            let mut batch = SmallVec::<[T; BATCH_LEN]>::from_iter(items.by_ref().take(BATCH_LEN));
+            let hashes = SmallVec::<[u64; BATCH_LEN]>::from_iter(batch.iter().map(&hash));
+            let mut guesses = self.guess_all::<BATCH_LEN>(&hashes).into_iter();
+            batch.retain(|_| guesses.next().flatten().is_none());
+            (!hashes.is_empty()).then_some(batch)
+        });
+        batches.flatten()
     }
 
     /// The row's value if it is dirty or frozen, in which case the cold tier's may be out of date.
@@ -300,9 +325,10 @@ impl HotTier {
         let Some(frozen) = &self.frozen else { return };
         for batch in frozen[indexes].chunks(BATCH_LEN) {
             let cached = || batch.iter().filter(|(key, _)| key.table().is_cached());
-            black_box(cached().fold(0, |sum, (key, _)| sum ^ self.clean.touch(key)));
+            black_box(cached().fold(0, |sum, (key, _)| sum ^ self.clean.touch(key.hash_word())));
             black_box(cached().fold(0, |sum, (key, row)| {
-                sum ^ self.clean.touch_record(key) ^ u64::from(*row.value.first().unwrap_or(&0))
+                sum ^ self.clean.touch_record(key.hash_word())
+                    ^ u64::from(*row.value.first().unwrap_or(&0))
             }));
             for (key, row) in cached() {
                 self.clean.replace(key, &row.value, row.mark());

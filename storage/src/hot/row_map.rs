@@ -57,16 +57,16 @@ impl<V> RowMap<V> {
         }
     }
 
-    /// Reads the slot where a lookup of `key` starts, to bring it into the processor's cache.
+    /// Reads the slot where a lookup starts, to bring it into the processor's cache.
     #[inline]
-    pub fn touch(&self, key: &RowKey) -> u64 {
-        self.slots[self.home(key.hash_word())]
+    pub fn touch(&self, hash: u64) -> u64 {
+        self.slots[self.home(hash)]
     }
 
     /// Finds an entry by hash alone, which avoids reading its memory. Rarely, it is another key's.
     #[inline]
-    pub fn guess(&self, key: &RowKey) -> Option<&(RowKey, V)> {
-        self.probe(key.hash_word(), |_| true).1.map(|index| &self.entries[index])
+    pub fn guess(&self, hash: u64) -> Option<&(RowKey, V)> {
+        self.probe(hash, |_| true).1.map(|index| &self.entries[index])
     }
 
     #[inline]

@@ -28,12 +28,7 @@ impl Keyword {
     #[inline]
     pub fn of(argument: &[u8]) -> Self {
         let end = argument.iter().take(33).position(|byte| *byte == 0);
-        Self::whole(&argument[..end.unwrap_or(argument.len())])
-    }
-
-    /// Like [`Keyword::of`], but a zero byte does not end the word. Command names are matched so.
-    #[inline]
-    pub(super) fn whole(argument: &[u8]) -> Self {
+        let argument = &argument[..end.unwrap_or(argument.len())];
         let mut bytes = [0; 32];
         let len = if argument.len() <= bytes.len() { argument.len() } else { 0 };
         bytes[..len].copy_from_slice(&argument[..len]);

@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 
 use anyhow::{Result, bail, ensure};
 
+use super::Name;
 use crate::settings::Directive;
 
 /// The commands that hardened configuration files often disable. Renaming one that this server lacks
@@ -13,24 +14,22 @@ const OPERATORS_COMMANDS: &str = "ACL ASKING BGREWRITEAOF BGSAVE CLUSTER FAILOVE
     MODULE MONITOR PFDEBUG PFSELFTEST PSYNC REPLCONF REPLICAOF RESTORE RESTORE-ASKING ROLE SAVE \
     SLAVEOF SYNC WAIT WAITAOF";
 
-/// Applies one `rename-command` line. The keys of `table` are names in upper case.
+/// Applies one `rename-command` line.
 pub(super) fn apply<T>(
-    table: &mut HashMap<Box<[u8]>, T, impl BuildHasher>,
+    table: &mut HashMap<&'static Name, T, impl BuildHasher>,
     Directive { origin, values, .. }: &Directive,
 ) -> Result<()> {
     let [old, new] = values.as_slice() else {
         bail!("{origin}: rename-command needs a command and its new name, or \"\" to disable it");
     };
-    let old = old.to_ascii_uppercase();
-    let new = new.to_ascii_uppercase();
-    match table.remove(&*old) {
+    match table.remove(Name::of(old)) {
         Some(_) if new.is_empty() => {}
         Some(entry) => ensure!(
-            table.insert(new.into(), entry).is_none(),
+            table.insert(Name::of(new.to_vec().leak()), entry).is_none(),
             "{origin}: rename-command: another command has that new name"
         ),
         None => ensure!(
-            OPERATORS_COMMANDS.split(' ').any(|name| name.as_bytes() == old),
+            OPERATORS_COMMANDS.split(' ').any(|name| name.as_bytes().eq_ignore_ascii_case(old)),
             "{origin}: rename-command: there is no such command"
         ),
     }

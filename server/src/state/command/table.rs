@@ -7,17 +7,17 @@ use thermocline_proto::request::Request;
 use thermocline_storage::Kind;
 
 use super::secrets::may_hold_secrets;
-use super::{Command, DataType, Error, Flags, Group, Keyword, Outcome, renames};
+use super::{Command, DataType, Error, Flags, Group, Name, Outcome, renames};
 use crate::settings::Settings;
 
 /// What a first word names. `COMMAND` is both a command and a container of subcommands.
 #[derive(Default)]
 pub struct Entry {
     pub command: Option<&'static Command>,
-    pub subcommands: HashMap<Box<[u8]>, &'static Command>,
+    pub subcommands: HashMap<&'static Name, &'static Command>,
 }
 
-type Table = HashMap<Box<[u8]>, Entry>;
+type Table = HashMap<&'static Name, Entry>;
 
 /// What the groups declare.
 struct Declarations {
@@ -66,7 +66,7 @@ pub fn data_type(kind: Kind) -> &'static DataType {
 
 /// The commands by their declared names.
 fn declared() -> Table {
-    let key = |name: &str| Box::from(&*Keyword::whole(name.as_bytes()));
+    let key = |name: &'static str| Name::of(name.as_bytes());
     let mut table = HashMap::<_, Entry>::default();
     for command in all() {
         let replaced = match command.name.split_once('|') {
@@ -94,10 +94,7 @@ pub fn entries() -> impl Iterator<Item = &'static Entry> {
 
 #[inline]
 pub fn entry(name: &[u8]) -> Option<&'static Entry> {
-    let table = TABLE.get_or_init(declared);
-    // A renamed command may be too long for a keyword.
-    let long = || table.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|it| it.1);
-    table.get(&*Keyword::whole(name)).or_else(long)
+    TABLE.get_or_init(declared).get(Name::of(name))
 }
 
 /// The command that `request` names.
@@ -106,7 +103,7 @@ pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
     let name = request.get(0).unwrap_or_default();
     let entry = entry(name).ok_or_else(|| unknown_command(request))?;
     match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
-        Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied().ok_or_else(|| {
+        Some(sub) => entry.subcommands.get(Name::of(sub)).copied().ok_or_else(|| {
             let after = format!("'. Try {} HELP.", String::from_utf8_lossy(name).to_uppercase());
             Error::quoting("ERR unknown subcommand '", &sub[..sub.len().min(QUOTED_MAX)], &after)
         }),
@@ -119,9 +116,9 @@ pub fn find(request: Request<'_>) -> Outcome<&'static Command> {
 /// The command that `request` would name without `rename-command`.
 fn find_declared(request: Request<'_>) -> Option<&'static Command> {
     static DECLARED: OnceLock<Table> = OnceLock::new();
-    let entry = DECLARED.get_or_init(declared).get(&*Keyword::whole(request.get(0)?))?;
+    let entry = DECLARED.get_or_init(declared).get(Name::of(request.get(0)?))?;
     match request.get(1).filter(|_| !entry.subcommands.is_empty()) {
-        Some(sub) => entry.subcommands.get(&*Keyword::whole(sub)).copied(),
+        Some(sub) => entry.subcommands.get(Name::of(sub)).copied(),
         None => entry.command,
     }
 }

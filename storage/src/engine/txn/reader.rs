@@ -110,7 +110,7 @@ impl Reader {
         Ok(match (image.ok_or_else(|| start_at_checkpoint(session))?, pinned, hot) {
             (Some(Image::Known(value)), ..) => (value, false),
             (None, Some(_), _) => (read(pinned)?, true),
-            (None, None, Some((value, _))) => (value.into_owned(), false),
+            (None, None, Some((value, _))) => (value, false),
             (Some(Image::Cold), ..) | (None, None, None) => (self.read_cold(read)?, true),
         })
     }
@@ -179,7 +179,7 @@ impl Reader {
         let mut images = Vec::new();
         for row in changed.ok_or_else(|| start_at_checkpoint(session))? {
             let (value, _) = self.get(store, session, &row)?;
-            images.push((row, value));
+            images.push((row, value.into_owned()));
         }
         page.overlay(prefix, images.iter().map(|(row, value)| (row, value)), most);
         Ok(page)

@@ -374,24 +374,46 @@ impl<'a> View<'a> {
         rows: impl Iterator<Item = RowKey>,
         are_neighbours: bool,
     ) -> Result<()> {
-        let hold = match &mut self.access {
-            Access::Locked(hold) if hold.is_alone => return Ok(()),
-            // The first miss ends this try, and the next one prefetches.
-            Access::Shared(..) => return Ok(()),
-            Access::Locked(hold) => hold,
-            Access::Detached(workspace) => {
-                return Ok(workspace.prefetch(
-                    self.store,
-                    one_batch(rows).take(PREFETCH_MAX).collect(),
-                    are_neighbours,
-                )?);
+        let Access::Detached(workspace) = &mut self.access else {
+            return self.prefetch_hot(rows, RowKey::hash_word, |row| row, are_neighbours);
+        };
+        Ok(workspace.prefetch(self.store, one_batch(rows).take(PREFETCH_MAX), are_neighbours)?)
+    }
+
+    /// Prefetches under the lock: the rows of `items` into the processor's cache, or else from the
+    /// disk. The first try goes by their keys' `hash`, and so needs no `row` for an item that is hot.
+    #[inline]
+    pub(in crate::engine) fn prefetch_hot<T>(
+        &mut self,
+        items: impl Iterator<Item = T>,
+        hash: impl Fn(&T) -> u64,
+        row: impl Fn(T) -> RowKey,
+        are_neighbours: bool,
+    ) -> Result<()> {
+        let items = items.take(self.work_max - self.work_done);
+        let hold = match &self.access {
+            Access::Locked(hold) if !hold.is_alone => hold,
+            Access::Shared(state, _) => {
+                return state
+                    .hot()
+                    .likely_cold(items, hash)
+                    .next()
+                    .map_or(Ok(()), |_| Err(Stop::Miss));
             }
+            _ => return Ok(()),
         };
         let hot = hold.state.hot();
         let before = self.session.miss_count();
-        let cold = rows.take(self.work_max - self.work_done).filter(|row| !hot.contains(row));
-        for row in one_batch(cold.filter(|row| !hold.is_new(row))).take(PREFETCH_MAX) {
-            self.session.misses.push(row, hot.epoch());
+        let is_first_try = self.session.loads == 0;
+        let mut miss = |cold: &mut dyn Iterator<Item = RowKey>| {
+            for row in one_batch(cold.filter(|row| !hold.is_new(row))).take(PREFETCH_MAX) {
+                self.session.misses.push(row, hot.epoch());
+            }
+        };
+        if is_first_try {
+            miss(&mut hot.likely_cold(items, hash).map(row));
+        } else {
+            miss(&mut items.map(row).filter(|row| !hot.contains(row)));
         }
         if are_neighbours {
             self.session.misses.note_neighbours(before);

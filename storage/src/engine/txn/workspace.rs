@@ -264,7 +264,7 @@ impl Workspace {
                 match held {
                     Some((value, position)) => {
                         session.observe(position);
-                        (value.into_owned(), false)
+                        (value, false)
                     }
                     None => (store.cold.get(row)?, true),
                 }
@@ -276,6 +276,11 @@ impl Workspace {
             (None, Base::Staging(_)) => return Ok(Value::ABSENT),
         };
         self.disk_reads += u64::from(is_from_disk);
+        // Finding a hot element again costs less than keeping a copy of it.
+        if !is_from_disk && row.table() == Table::Elements {
+            return Ok(value);
+        }
+        let value = value.into_owned();
         self.remember(row.clone(), value.clone());
         Ok(value)
     }
@@ -284,9 +289,15 @@ impl Workspace {
     pub fn prefetch(
         &mut self,
         store: &Store,
-        wanted: Vec<RowKey>,
+        wanted: impl Iterator<Item = RowKey>,
         are_neighbours: bool,
     ) -> Result<(), Failure> {
+        let mut wanted = Vec::from_iter(wanted);
+        let is_pinned = self.reader().is_some_and(|it| it.view.after_checkpoint().is_some());
+        if matches!(self.base, Base::Live(_) | Base::View(_)) && !is_pinned {
+            wanted =
+                store.look().hot().likely_cold(wanted.into_iter(), RowKey::hash_word).collect();
+        }
         let mut rows = Vec::with_capacity(wanted.len());
         for row in wanted {
             if row.table() == Table::Elements && self.known(store, &row)?.is_none() {
@@ -371,7 +382,7 @@ impl Workspace {
         if row.len() + value.len() > LONG_ROW_MIN {
             store.make_way_for(LONG_ROW_COPIES * (row.len() + value.len()));
         }
-        self.writes.put(row, value);
+        self.writes.put(row, value.into_owned());
         self.spill_excess(store)
     }
 

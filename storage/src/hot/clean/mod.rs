@@ -156,30 +156,30 @@ impl CleanRows {
         Some(Held { rows: self, key, found, segment, value })
     }
 
-    /// Reads the index slot where a lookup of `key` starts, to bring it into the processor's cache.
+    /// Reads the index slot where a lookup starts, to bring it into the processor's cache.
     #[inline]
-    pub fn touch(&self, key: &RowKey) -> u64 {
-        self.index.touch(key.hash_word())
+    pub fn touch(&self, hash: u64) -> u64 {
+        self.index.touch(hash)
     }
 
     /// Like [`CleanRows::touch`], for all that [`CleanRows::admit`] will look up.
     #[inline]
     pub fn touch_for_admitting(&self, key: &RowKey) -> u64 {
-        self.touch(key) ^ self.doorkeeper.touch(key.hash_word())
+        self.touch(key.hash_word()) ^ self.doorkeeper.touch(key.hash_word())
     }
 
-    /// Reads the start of what is nearly always the key's record.
+    /// Reads the start of what is nearly always the record of the key with `hash`.
     #[inline]
-    pub fn touch_record(&self, key: &RowKey) -> u64 {
+    pub fn touch_record(&self, hash: u64) -> u64 {
         let first_byte =
             |place: Place| Some(self.segments.get(place.segment).bytes()[place.offset].into());
-        self.index.find(key.hash_word(), first_byte).map_or(0, |(_, byte)| byte)
+        self.index.find(hash, first_byte).map_or(0, |(_, byte)| byte)
     }
 
     /// Finds a value by its key's hash alone. It may be compressed, and rarely it is another row's.
     #[inline]
-    pub fn guess(&self, key: &RowKey) -> Option<&[u8]> {
-        let (_, place) = self.index.find(key.hash_word(), Some)?;
+    pub fn guess(&self, hash: u64) -> Option<&[u8]> {
+        let (_, place) = self.index.find(hash, Some)?;
         let segment = self.segments.get(place.segment);
         Some(segment.stored(&segment.record(place.offset).value))
     }

@@ -80,7 +80,7 @@ fn has_command(name: &str) -> bool {
     command::entry(name.as_bytes()).is_some_and(|entry| {
         subcommand.is_empty()
             || entry.subcommands.is_empty()
-            || entry.subcommands.keys().any(|it| it.eq_ignore_ascii_case(subcommand.as_bytes()))
+            || entry.subcommands.contains_key(command::Name::of(subcommand.as_bytes()))
     })
 }
 

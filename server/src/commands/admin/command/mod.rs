@@ -60,7 +60,9 @@ impl Subject {
         let mut words = name.splitn(2, |byte| *byte == b'|');
         let entry = command::entry(words.next()?)?;
         match words.next() {
-            Some(sub) => entry.subcommands.get(&*Keyword::of(sub)).copied().map(Self::of),
+            Some(sub) => {
+                entry.subcommands.get(command::Name::of(&Keyword::of(sub))).copied().map(Self::of)
+            }
             None => Some(Self::of_entry(entry)),
         }
     }
