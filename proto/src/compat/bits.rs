@@ -26,26 +26,34 @@ pub(super) fn raise_to_packed(registers: &mut [u8], packed: &[u8]) {
     }
 }
 
-/// Sets `counts[value]` to the number of `bytes` that have that value. None may be 64 or more.
+/// Adds to `counts[value]` the number of bytes in `blocks` that have that value. None may be 64 or
+/// more.
 #[multiversion(targets("x86_64+avx2"))]
-pub(super) fn count_values(bytes: &[u8], counts: &mut [u32; 64]) {
-    let mut left = bytes.len() as u32;
-    let greatest = bytes.iter().copied().fold(0, u8::max);
-    // There are few distinct values, and a pass of comparisons for each beats one pass of increments.
-    for value in bytes.iter().copied().fold(greatest, u8::min)..greatest {
-        let (blocks, rest) = bytes.as_chunks::<64>();
-        let mut count = rest.iter().filter(|byte| **byte == value).count() as u32;
-        for stretch in blocks.chunks(u8::MAX.into()) {
-            let mut lanes = [0u8; 64];
-            for block in stretch {
-                for (lane, byte) in lanes.iter_mut().zip(block) {
-                    *lane += u8::from(*byte == value);
-                }
-            }
-            count += lanes.iter().map(|lane| u32::from(*lane)).sum::<u32>();
+pub(super) fn count_values(blocks: &[[u8; 128]], counts: &mut [u32; 64]) {
+    // A block has few distinct values, and a pass of comparisons for each beats one of increments.
+    for block in blocks {
+        let (mut least, mut greatest) = (u8::MAX, 0);
+        for byte in block {
+            least = least.min(*byte);
+            greatest = greatest.max(*byte);
         }
-        counts[usize::from(value)] = count;
-        left -= count;
+        let mut left = block.len() as u32;
+        for value in least..greatest {
+            let mut count = 0u8;
+            for byte in block {
+                count += u8::from(*byte == value);
+            }
+            counts[usize::from(value)] += u32::from(count);
+            left -= u32::from(count);
+        }
+        counts[usize::from(greatest)] += left;
     }
-    counts[usize::from(greatest)] = left;
+}
+
+/// The inverse of [`raise_to_packed`].
+#[multiversion(targets("x86_64+avx2"))]
+pub(super) fn pack(registers: &[u8], packed: &mut [u8]) {
+    for (three, &[a, b, c, d]) in packed.as_chunks_mut().0.iter_mut().zip(registers.as_chunks().0) {
+        *three = [a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2];
+    }
 }

@@ -83,6 +83,12 @@ impl PendingWork {
     pub fn row(self, id: Id) -> RowKey {
         self.prefix().join(&[&u48(id)])
     }
+
+    /// What follows the prefix in `row`, if that is a row of this kind of work.
+    #[inline]
+    pub fn subject(self, row: &RowKey) -> Option<&[u8]> {
+        row.strip_prefix(&[Table::PendingWork as u8, self as u8])
+    }
 }
 
 /// The byte after a collection's id, which keeps the rows of its structures apart.
@@ -335,6 +341,19 @@ impl RowKey {
     /// The keyspace of a key, or the collection of an element.
     pub fn owner(&self) -> Id {
         read_u48(self.in_table())
+    }
+
+    /// What follows the [`Part`] in a row of a collection.
+    #[inline]
+    pub fn in_part(&self) -> &[u8] {
+        &self.bytes[2 + U48_LEN..]
+    }
+
+    /// The same row of another collection.
+    #[inline]
+    pub fn moved_to(&self, id: Id) -> Self {
+        debug_assert_eq!(self.table(), Table::Elements);
+        Self::from_parts(&[&[Table::Elements as u8], &u48(id), &self.bytes[1 + U48_LEN..]])
     }
 
     /// The name in a row of [`Table::Keys`].

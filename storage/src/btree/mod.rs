@@ -6,6 +6,7 @@
 //! key has no id, that root is one leaf that never splits: the packed form of a small collection.
 
 mod build;
+mod copy;
 mod cursor;
 mod edit;
 mod node;
@@ -19,7 +20,7 @@ use smallvec::SmallVec;
 pub(crate) use self::build::Builder;
 pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
-pub(crate) use self::node::{Buffer, push_sized, sized_at, touch_lines};
+pub(crate) use self::node::{Buffer, push_sized, sized_at, sized_items, touch_lines};
 use self::node::{Child, Inner, POSITIONAL_CHILD_LEN, ROOT_HEADER_LEN, RootHeader, Target};
 pub use self::push::End;
 pub(crate) use self::push::Pusher;
@@ -309,8 +310,7 @@ impl<'n> Tree<'n> {
 
     /// The items of a packed tree, given its key's body.
     pub fn packed_items(body: &[u8]) -> impl Iterator<Item = &[u8]> {
-        let leaf = Self::packed_leaf(body);
-        node::offsets(leaf, 0).map(|offset| &leaf[sized_at(leaf, offset)])
+        sized_items(Self::packed_leaf(body))
     }
 
     /// The row of the first or last child of a positional root, for prefetching. `body` was found

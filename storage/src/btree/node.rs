@@ -87,6 +87,17 @@ pub(crate) fn sized_at(bytes: &[u8], mut offset: usize) -> Range<usize> {
     }
 }
 
+/// All that [`push_sized`] has written to `bytes`.
+#[inline]
+pub(crate) fn sized_items(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let item = (!bytes.is_empty()).then(|| sized_at(bytes, 0))?;
+        let (item, rest) = bytes[item.start..].split_at(item.len());
+        bytes = rest;
+        Some(item)
+    })
+}
+
 /// The offset of a leaf's item that has `count` items before it.
 #[inline]
 pub(super) fn skip(leaf: &[u8], count: u64) -> usize {

@@ -14,6 +14,7 @@ use crate::base::units::clock;
 use crate::cold::usage::{RecentUses, usage_row};
 use crate::cold::{BATCH_ROW_OVERHEAD, ColdTier};
 use crate::compression::Compressor;
+use crate::engine::garbage::{Garbage, Horizon};
 use crate::engine::lock::Locked;
 use crate::engine::state::State;
 use crate::engine::store::Store;
@@ -30,6 +31,7 @@ pub(crate) struct Checkpoint {
     catalog: schema::Catalog,
     /// The recent uses of keys, if the eviction policy needs them.
     uses: Option<RecentUses>,
+    horizon: Horizon,
 }
 
 impl Checkpoint {
@@ -37,8 +39,9 @@ impl Checkpoint {
         rows: Arc<DirtyRows>,
         catalog: schema::Catalog,
         uses: Option<RecentUses>,
+        horizon: Horizon,
     ) -> Self {
-        Self { rows, catalog, uses }
+        Self { rows, catalog, uses, horizon }
     }
 
     /// Takes a checkpoint during recovery, when no other thread uses `state`.
@@ -51,12 +54,17 @@ impl Checkpoint {
                 uses.note(key, now);
             }
         }
-        checkpoint.write(cold, &mut cold.compressor())?;
+        let garbage = checkpoint.garbage();
+        checkpoint.write(cold, &mut cold.compressor(), &garbage)?;
         state.advance_epoch();
-        state.thaw(0..checkpoint.rows.len());
+        state.thaw(0..checkpoint.rows.len(), |row| garbage.contains(row));
         state.end_checkpoint();
         state.shrink_hot(usize::MAX);
         Ok(())
+    }
+
+    fn garbage(&self) -> Garbage {
+        Garbage::among(&self.rows, self.horizon)
     }
 
     fn batch_size_max(&self) -> usize {
@@ -66,8 +74,14 @@ impl Checkpoint {
         bytes + rows * BATCH_ROW_OVERHEAD + self.catalog.encoded_len()
     }
 
-    fn write(&mut self, cold: &ColdTier, compressor: &mut Compressor) -> Result<(), Failure> {
-        let changed = self.rows.iter().filter(|(_, row)| row.needs_writing());
+    fn write(
+        &mut self,
+        cold: &ColdTier,
+        compressor: &mut Compressor,
+        garbage: &Garbage,
+    ) -> Result<(), Failure> {
+        let changed =
+            self.rows.iter().filter(|(key, row)| row.needs_writing() && !garbage.contains(key));
         // The leading bytes decide nearly every comparison without a visit to the row.
         let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
         rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
@@ -167,7 +181,8 @@ impl CheckpointGuard<'_> {
         store.make_way_for(2 * copy_bytes);
         let mut compressor = store.checkpoints.compressor.lock();
         let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
-        while let Err(failure) = checkpoint.write(&store.cold, compressor) {
+        let garbage = checkpoint.garbage();
+        while let Err(failure) = checkpoint.write(&store.cold, compressor, &garbage) {
             store.wait_out_full_disk(failure);
         }
 
@@ -177,7 +192,7 @@ impl CheckpointGuard<'_> {
         let mut locked = store.lock();
         locked.state.advance_epoch();
         for start in (0..len).step_by(THAWED_PER_HOLD) {
-            locked.state.thaw(start..len.min(start + THAWED_PER_HOLD));
+            locked.state.thaw(start..len.min(start + THAWED_PER_HOLD), |row| garbage.contains(row));
             locked.yield_to_clients();
         }
         let _freed_off_the_lock = locked.state.end_checkpoint();

@@ -187,20 +187,20 @@ impl View<'_> {
     }
 }
 
-/// Copies the rows under `id`, with their external elements, and returns the id of the copy.
-fn copy_collection(txn: &mut Txn<'_>, id: Id) -> Result<Id> {
-    let copy_id = txn.allocate_id();
-    let (source, copy) = (RowKey::collection(id), RowKey::collection(copy_id));
+/// Copies the rows under `id`, with their external elements, to the new collection `to`. It needs
+/// to know no type, and reads the disk in order. But it always reads the disk.
+pub(crate) fn copy_by_scanning(txn: &mut Txn<'_>, id: Id, to: Id) -> Result<()> {
+    let (source, copy) = (RowKey::collection(id), RowKey::collection(to));
     let mut pages = Pages::under(&source);
     while let Some(rows) = pages.next(txn)? {
         for (row, mut value) in rows {
             if let Some(link) = Link::parse(&row, &value) {
-                value = Link { id: copy_collection(txn, link.id)?, ..link }.value();
+                value = link.copy(txn)?.value();
             }
             txn.put(&copy.join(&[&row[source.len()..]]), value, OnDisk::No)?;
         }
     }
-    Ok(copy_id)
+    Ok(())
 }
 
 impl Entry {
@@ -276,11 +276,18 @@ impl Entry {
         target.write(txn, header, &body)
     }
 
-    /// Copies the value and its deadline to another key, replacing that.
-    pub fn copy_to(&self, txn: &mut Txn<'_>, target: &mut Self) -> Result<()> {
+    /// Copies the value and its deadline to another key, replacing that. `copy_parts` copies the rows
+    /// under the value's id, if it has one, to a new id.
+    pub(crate) fn copy_to(
+        &self,
+        txn: &mut Txn<'_>,
+        target: &mut Self,
+        copy_parts: impl FnOnce(&mut Txn<'_>, Id, Id) -> Result<()>,
+    ) -> Result<()> {
         let mut header = self.header;
         if let Some(Header { id: Some(id), .. }) = &mut header {
-            *id = copy_collection(txn, *id)?;
+            let original = std::mem::replace(id, txn.allocate_id());
+            copy_parts(txn, original, *id)?;
         }
         target.discard_parts(txn)?;
         target.write(txn, header, self.body())

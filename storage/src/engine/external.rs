@@ -22,7 +22,7 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use crate::base::error::{Result, Stop};
 use crate::base::row::{Id, Part, PendingWork, RowKey, Slice, U48_LEN, Value, read_u48, u48};
 use crate::base::units::{KB, MB};
-use crate::engine::entry::Entry;
+use crate::engine::entry::{Entry, copy_by_scanning};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 use crate::hot::OnDisk;
@@ -228,6 +228,14 @@ impl StandIn {
         Ok((row, link.ok_or_else(lost)?))
     }
 
+    /// Gives the collection `to` a copy of the element, under the same stand-in.
+    #[cold]
+    pub fn copy(self, txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<()> {
+        let (_, link) = self.follow(txn, entry)?;
+        let link = link.copy(txn)?;
+        txn.put(&Part::Link.row(to, self.number(), &[]), link.value(), OnDisk::No)
+    }
+
     #[cold]
     fn discard(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<()> {
         let (row, link) = self.follow(txn, entry)?;
@@ -272,13 +280,24 @@ impl Link {
         Part::Link.row(id, &[], &[])
     }
 
+    /// Whether a row of a collection is that of a link.
+    #[inline]
+    pub fn is_row(row: &RowKey) -> bool {
+        row.in_table().get(U48_LEN) == Some(&(Part::Link as u8))
+    }
+
     /// The link that a row of a collection holds, if it is one.
     pub fn parse(row: &RowKey, value: &[u8]) -> Option<Self> {
-        let is_link = row.in_table().get(U48_LEN) == Some(&(Part::Link as u8));
-        if !is_link || value.len() != 2 * U48_LEN {
+        if !Self::is_row(row) || value.len() != 2 * U48_LEN {
             return None;
         }
         Some(Self { id: read_u48(value), chunk_size: read_u48(&value[U48_LEN..]).max(1) })
+    }
+
+    /// Copies the element, and returns the link to the copy.
+    pub fn copy(self, txn: &mut Txn<'_>) -> Result<Self> {
+        let id = txn.allocate_id();
+        copy_by_scanning(txn, self.id, id).map(|()| Self { id, ..self })
     }
 
     pub fn value(self) -> Value {

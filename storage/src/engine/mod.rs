@@ -21,6 +21,7 @@ pub mod driver;
 pub mod entry;
 pub mod external;
 mod forecast;
+mod garbage;
 pub mod key_locks;
 mod key_set;
 pub mod keyspace;

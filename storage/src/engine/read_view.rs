@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::base::row::{RowKey, Value};
-use crate::base::units::{KB, MB};
+use crate::base::units::{KB, MB, Position};
 use crate::cold::{ColdSnapshot, ColdTier};
 use crate::engine::changes::{Change, Changes};
 use crate::engine::session::Intent;
@@ -80,6 +80,8 @@ impl ReadView {
 
 struct Registered {
     view: Arc<ReadView>,
+    /// The end of the journal when the view began.
+    position: Position,
     /// False for a view that begins at a checkpoint, and so needs no before-images.
     takes_images: bool,
     image_bytes: usize,
@@ -125,6 +127,7 @@ impl ReadViews {
         &mut self,
         cold: Arc<ColdTier>,
         intent: Intent,
+        position: Position,
         budget: Option<usize>,
     ) -> Arc<ReadView> {
         let view = Arc::new(ReadView {
@@ -136,12 +139,18 @@ impl ReadViews {
         });
         self.0.push(Registered {
             view: view.clone(),
+            position,
             takes_images: budget.is_some(),
             image_bytes: 0,
             budget: budget.unwrap_or(0),
             changed: Vec::new(),
         });
         view
+    }
+
+    /// Where the journal ended when the oldest view began.
+    pub fn oldest_position(&self) -> Option<Position> {
+        self.0.iter().map(|it| it.position).min()
     }
 
     pub fn close(&mut self, view: &Arc<ReadView>) {

@@ -36,8 +36,8 @@ use crate::compression::Dictionaries;
 /// The number of checkpoints that have reached the cold tier.
 pub(crate) type Epoch = u64;
 
-/// Rows are added in batches of this many, so that the processor's cache misses overlap.
-const BATCH_LEN: usize = 16;
+/// Rows are found and added in batches of this many, so that the processor's cache misses overlap.
+pub(crate) const BATCH_LEN: usize = 16;
 
 /// Clean rows may take this much, however little the limit leaves them.
 const CLEAN_BYTES_MIN: usize = 2 * PROBATION_BYTES_MIN;
@@ -117,6 +117,40 @@ impl HotTier {
             curve.note_use(hash, user, (key.identity(), held.stored()), Source::Clean);
         }
         Some((held.value()?, 0))
+    }
+
+    /// Like [`HotTier::get`] for a batch of rows, whose values go to `found`. Returns the latest
+    /// position that any depends on.
+    pub fn get_all(
+        &self,
+        keys: &[RowKey],
+        user: CommandId,
+        found: &mut [Option<Value>],
+    ) -> Position {
+        let hashes = || keys.iter().map(RowKey::hash_word);
+        black_box(
+            hashes().fold(0, |sum, hash| sum ^ self.dirty.touch(hash) ^ self.clean.touch(hash)),
+        );
+        black_box(hashes().fold(0, |sum, hash| {
+            sum ^ match self.dirty.guess(hash) {
+                Some((key, row)) => key.hash_word() ^ row.position,
+                None => self.clean.touch_record(hash),
+            }
+        }));
+        let mut latest = 0;
+        for (key, found) in keys.iter().zip(found) {
+            *found = self.get(key, user).map(|(value, position)| {
+                latest = position.max(latest);
+                value
+            });
+        }
+        latest
+    }
+
+    /// Draws into the processor's cache what it takes to make new rows dirty.
+    #[inline]
+    pub fn expect_writes<'k>(&self, keys: impl Iterator<Item = &'k RowKey>) {
+        black_box(keys.fold(0, |sum, key| sum ^ self.dirty.touch(key.hash_word())));
     }
 
     #[inline]
@@ -267,6 +301,7 @@ impl HotTier {
         let row = if let Some(frozen) = self.frozen_row(key) {
             known(frozen.position, frozen.value.len(), frozen.mark())
         } else if key.table().is_cached()
+            && on_disk != OnDisk::No
             && let Some(held) = self.clean.find(key)
         {
             known(0, held.stored_len(), held.standing())
@@ -320,11 +355,13 @@ impl HotTier {
         self.epoch += 1;
     }
 
-    /// Keeps some of the frozen rows, now on disk, as clean ones.
-    pub fn thaw(&mut self, indexes: Range<usize>) {
+    /// Keeps some of the frozen rows, now on disk, as clean ones. Garbage is not kept.
+    pub fn thaw(&mut self, indexes: Range<usize>, is_garbage: impl Fn(&RowKey) -> bool) {
         let Some(frozen) = &self.frozen else { return };
         for batch in frozen[indexes].chunks(BATCH_LEN) {
-            let cached = || batch.iter().filter(|(key, _)| key.table().is_cached());
+            let kept = batch.iter().filter(|(key, _)| key.table().is_cached() && !is_garbage(key));
+            let kept = SmallVec::<[_; BATCH_LEN]>::from_iter(kept);
+            let cached = || kept.iter();
             black_box(cached().fold(0, |sum, (key, _)| sum ^ self.clean.touch(key.hash_word())));
             black_box(cached().fold(0, |sum, (key, row)| {
                 sum ^ self.clean.touch_record(key.hash_word())

@@ -30,6 +30,10 @@ pub(crate) trait DataType {
     /// The bytes of the rows under the value's id, judging by `samples` of each structure.
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64>;
 
+    /// Copies the rows under the value's id to the new id `to`, if finding them one by one is better
+    /// than a scan of the disk.
+    fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied>;
+
     /// Mixes the value into `digest`, as Redis's `DEBUG DIGEST` does.
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()>;
 
@@ -75,6 +79,15 @@ pub struct Guess<'a> {
     /// Whether a list command works at the tail rather than the head.
     pub is_at_back: bool,
 }
+
+/// What [`DataType::copy_parts`] has done.
+pub(crate) enum Copied {
+    All,
+    Nothing,
+}
+
+/// A collection with more elements is copied by a scan, which reads and writes the disk in order.
+pub(super) const WALKED_COPY_MAX: u64 = 32 * KB as u64;
 
 pub(crate) enum LikelyRow {
     SubKey(RowKey),

@@ -13,14 +13,14 @@ use crate::base::header::Header;
 use crate::base::kind::Kind;
 use crate::base::row::Id;
 use crate::base::units::Millis;
-use crate::engine::entry::{Entry, ExpiringElements};
+use crate::engine::entry::{Entry, ExpiringElements, copy_by_scanning};
 use crate::engine::keyspace::key_counts;
 use crate::engine::session::Intent;
 use crate::engine::slots;
 use crate::engine::txn::Txn;
 use crate::engine::txn::locked::LockedTxn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow};
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow};
 use crate::types::digest::Digest;
 use crate::types::rdb::Transfer;
 use crate::types::verify::{Parts, Stored, require};
@@ -79,6 +79,17 @@ pub fn set_deadline(txn: &mut Txn<'_>, mut entry: Entry, deadline: Millis) -> Re
     }
     entry.set_deadline(txn, Some(deadline))?;
     Ok(entry)
+}
+
+/// Copies a key that exists, with its deadline, to another, replacing that.
+pub fn copy(txn: &mut Txn<'_>, source: &Entry, target: &mut Entry) -> Result<()> {
+    let kind = source.kind().expect("the source exists");
+    source.copy_to(txn, target, |txn, id, to| {
+        match with_type!(kind, T => T::copy_parts(txn, source, to)?) {
+            Copied::All => Ok(()),
+            Copied::Nothing => copy_by_scanning(txn, id, to),
+        }
+    })
 }
 
 /// Estimates the bytes of a key's rows before compression, with the same result on every tier.

@@ -20,7 +20,7 @@ impl Default for Histogram {
 impl Histogram {
     pub fn of(registers: &[u8; REGISTERS]) -> Self {
         let mut histogram = Self::default();
-        crate::bits::count_values(registers, &mut histogram.0);
+        crate::bits::count_values(registers.as_chunks().0, &mut histogram.0);
         histogram
     }
 

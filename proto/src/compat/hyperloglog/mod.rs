@@ -104,8 +104,19 @@ impl<'a> Sketch<'a> {
         if union.has_dense {
             self.make_dense(&union.registers);
         } else {
-            for (index, value) in union.registers.iter().enumerate().filter(|(_, v)| **v > 0) {
-                self.raise(index, *value, sparse_len_max)?;
+            // Most registers stay as they are, and comparing them in blocks is the quickest.
+            let mut own = Union::default();
+            own.add(self)?;
+            let blocks =
+                union.registers.as_chunks::<32>().0.iter().zip(own.registers.as_chunks::<32>().0);
+            for (start, (new, old)) in
+                (0..).step_by(32).zip(blocks).filter(|(_, (new, old))| new != old)
+            {
+                for (index, (new, _)) in
+                    (start..).zip(new.iter().zip(old)).filter(|(_, (new, old))| new > old)
+                {
+                    self.raise(index, *new, sparse_len_max)?;
+                }
             }
         }
         self.mark_stale();
@@ -172,12 +183,11 @@ impl<'a> Sketch<'a> {
         let mut bytes = vec![0; DENSE_LEN];
         bytes[..HEADER_LEN].copy_from_slice(&self.bytes[..HEADER_LEN]);
         bytes[ENCODING_AT] = DENSE;
-        let packed = bytes[HEADER_LEN..].as_chunks_mut().0;
-        for (three, &[a, b, c, d]) in packed.iter_mut().zip(registers.as_chunks().0) {
-            *three = [a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2];
+        bits::pack(registers, &mut bytes[HEADER_LEN..]);
+        if bytes != *self.bytes {
+            self.edits = None;
         }
         self.bytes = bytes.into();
-        self.edits = None;
     }
 
     fn splice(&mut self, range: Range<usize>, inserted: &[u8]) {

@@ -137,7 +137,7 @@ fn copy(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
         if !txn.is_propagating() {
             txn.lend_sources(&target);
         }
-        source.copy_to(txn, &mut target)?;
+        thermocline_storage::types::value::copy(txn, &source, &mut target)?;
     }
     Ok(())
 }

@@ -56,7 +56,7 @@ fn store(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output, operation: Ope
     let target = args.bytes()?;
     let algebra = Algebra::open(txn, operation, args, false)?;
     store_result(txn, target, out, |txn, target| {
-        let mut result = SetBuilder::new(txn);
+        let mut result = SetBuilder::default();
         algebra.run(txn, |txn, member, _| result.add(txn, member))?;
         Ok(result.store(txn, target)?)
     })

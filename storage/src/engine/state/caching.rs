@@ -6,6 +6,7 @@ use crate::base::error::Failure;
 use crate::base::row::{RowKey, Table, Value};
 use crate::cold::ColdTier;
 use crate::engine::checkpoint::Checkpoint;
+use crate::engine::garbage::Horizon;
 use crate::engine::state::State;
 use crate::hot::{DirtyRows, Epoch, PerFactor};
 
@@ -80,7 +81,12 @@ impl State {
         let uses = std::mem::take(self.uses.get_mut());
         let mut catalog = self.catalog.stored(seed, self.position());
         catalog.replication = Some(self.log_writer.stored());
-        Checkpoint::new(self.hot.freeze(next), catalog, self.options.tracks_uses().then_some(uses))
+        let horizon = Horizon {
+            unseen_until: self.read_views.oldest_position().unwrap_or(self.position()),
+            first_new_id: std::mem::replace(&mut self.first_new_id, self.catalog.next_id),
+        };
+        let uses = self.options.tracks_uses().then_some(uses);
+        Checkpoint::new(self.hot.freeze(next), catalog, uses, horizon)
     }
 
     /// Notes that the frozen rows have reached the cold tier.
@@ -90,8 +96,8 @@ impl State {
     }
 
     /// See [`HotTier::thaw`].
-    pub fn thaw(&mut self, indexes: Range<usize>) {
-        self.hot.thaw(indexes);
+    pub fn thaw(&mut self, indexes: Range<usize>, is_garbage: impl Fn(&RowKey) -> bool) {
+        self.hot.thaw(indexes, is_garbage);
     }
 
     /// See [`HotTier::end_checkpoint`].

@@ -22,7 +22,7 @@ use self::effects::Undo;
 use self::expiry::Expiry;
 use self::pressure::Pressure;
 use crate::base::options::Options;
-use crate::base::row::RowKey;
+use crate::base::row::{Id, RowKey};
 use crate::base::units::{Millis, Position, clock};
 use crate::cold::usage::{RecentUses, Usage};
 use crate::compression::Dictionaries;
@@ -57,6 +57,8 @@ pub struct Expired {
 pub(crate) struct State {
     hot: HotTier,
     catalog: Catalog,
+    /// The catalog's next id at the latest checkpoint.
+    first_new_id: Id,
     key_locks: KeyLocks,
     read_views: ReadViews,
     options: Arc<Options>,
@@ -92,9 +94,11 @@ impl State {
         let budget = options.budget();
         let mut log_writer = LogWriter::default();
         log_writer.restore(&stored.replication.clone().unwrap_or_default());
+        let catalog = Catalog::new(stored, databases);
         Self {
             hot: HotTier::new(budget.hot, dictionaries),
-            catalog: Catalog::new(stored, databases),
+            first_new_id: catalog.next_id,
+            catalog,
             key_locks: KeyLocks::default(),
             read_views: ReadViews::default(),
             options: Arc::new(options),

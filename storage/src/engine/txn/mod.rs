@@ -20,6 +20,7 @@
 //!   also change the server.
 
 mod admission;
+pub mod batches;
 mod change_spool;
 pub mod detached;
 pub mod events;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use thermocline_proto::schema::Database;
 
+use super::batches::Found;
 use super::scan::Page;
 use super::workspace::Workspace;
 use crate::base::error::{Failure, Result, Stop};
@@ -60,9 +61,10 @@ impl Reader {
         budget: Option<usize>,
     ) -> Self {
         let state = &mut *locked.state;
-        session.observe(state.position());
+        let position = state.position();
+        session.observe(position);
         Self {
-            view: state.read_views_mut().open(locked.store.cold.clone(), intent, budget),
+            view: state.read_views_mut().open(locked.store.cold.clone(), intent, position, budget),
             now: clock(),
             databases: state.catalog().all_served(),
             slots: state.catalog().slots.as_ref().map(|slots| slots.map.clone()),
@@ -113,6 +115,19 @@ impl Reader {
             (None, None, Some((value, _))) => (value, false),
             (Some(Image::Cold), ..) | (None, None, None) => (self.read_cold(read)?, true),
         })
+    }
+
+    /// Leaves only those of the live rows that the view shows too.
+    pub fn forget_changed(&self, rows: &[RowKey], live: &mut Found) {
+        let is_pinned = self.view.after_checkpoint().is_some();
+        let checked = self.view.with_images(|images| {
+            for (row, value) in rows.iter().zip(&mut *live) {
+                value.take_if(|_| images.contains_key(row));
+            }
+        });
+        if is_pinned || checked.is_none() {
+            live.fill(None);
+        }
     }
 
     /// Has `read` read those of `rows` that are neither in memory nor changed, from the snapshot that

@@ -218,7 +218,9 @@ fn a_stored_result_lets_writers_at_its_source_unless_its_target_is_seen_meanwhil
             if is_target_seen {
                 target();
             }
-            source.copy_to(txn, &mut entry).map(|()| write.is_ok())
+            source
+                .copy_to(txn, &mut entry, crate::engine::entry::copy_by_scanning)
+                .map(|()| write.is_ok())
         });
         outcome.map(|(was_overtaken, _)| was_overtaken)
     };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use thermocline_proto::schema::Database;
 
+use super::batches::Placement;
 use super::events::Notes;
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Result, Stop};
@@ -361,19 +362,20 @@ impl<'a> View<'a> {
 
     /// Has `rows` loaded together, rather than one miss at a time.
     pub(crate) fn prefetch(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
-        self.prefetch_rows(rows, false)
+        self.prefetch_rows(rows, Placement::Scattered)
     }
 
     /// Like [`View::prefetch`], for rows that ascend with no others between them.
     pub(crate) fn prefetch_neighbours(&mut self, rows: impl Iterator<Item = RowKey>) -> Result<()> {
-        self.prefetch_rows(rows, true)
+        self.prefetch_rows(rows, Placement::Neighbours)
     }
 
-    fn prefetch_rows(
+    pub(super) fn prefetch_rows(
         &mut self,
         rows: impl Iterator<Item = RowKey>,
-        are_neighbours: bool,
+        placement: Placement,
     ) -> Result<()> {
+        let are_neighbours = placement == Placement::Neighbours;
         let Access::Detached(workspace) = &mut self.access else {
             return self.prefetch_hot(rows, RowKey::hash_word, |row| row, are_neighbours);
         };

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use thermocline_proto::schema::Database;
 use thermocline_proto::slot::SlotSet;
 
+use super::batches::Found;
 use super::change_spool::ChangeSpool;
 use super::lending::Lent;
 use super::reader::Reader;
@@ -283,6 +284,33 @@ impl Workspace {
         let value = value.into_owned();
         self.remember(row.clone(), value.clone());
         Ok(value)
+    }
+
+    /// Finds those of a few elements of one key whose hot rows are what [`Workspace::get`] would
+    /// return, in one look at the hot tier.
+    pub fn find_hot(
+        &self,
+        store: &Store,
+        session: &mut Session,
+        rows: &[RowKey],
+        found: &mut Found,
+    ) {
+        if !matches!(self.base, Base::Live(_) | Base::View(_))
+            || self.writes.spill().is_some()
+            || self.is_spoiled()
+        {
+            return;
+        }
+        let position = store.look().hot().get_all(rows, CommandId::NONE, found);
+        match self.reader_of(&rows[0]) {
+            Some(reader) => reader.forget_changed(rows, found),
+            None => session.observe(position),
+        }
+        for (row, found) in rows.iter().zip(found) {
+            if let Some(own) = self.writes.in_memory(row) {
+                *found = Some(own);
+            }
+        }
     }
 
     /// Reads rows ahead of need. They must belong to one open key, or they could change before use.

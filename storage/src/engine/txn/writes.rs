@@ -10,17 +10,20 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use indexmap::IndexMap;
+
 use super::scan::Page;
 use super::spill::Spill;
 use crate::base::error::Failure;
-use crate::base::row::{Id, PendingWork, RowKey, Table, Value};
+use crate::base::row::{Id, PendingWork, RowHasher, RowKey, Table, Value};
 use crate::base::units::KB;
 use crate::cold::{ColdSnapshot, mark_dead};
 use crate::engine::state::State;
 use crate::engine::store::Store;
-use crate::hot::OnDisk;
+use crate::hot::{BATCH_LEN, OnDisk};
 
-/// Bounds the pause of a commit, which applies the rows in memory in one hold of the lock.
+/// Bounds the pause of a commit, which applies the rows in memory in one hold of the lock: three times
+/// this many at most.
 const ROWS_MAX: usize = 16 * KB;
 
 /// Smaller spills would cost much time, and save little memory.
@@ -56,6 +59,24 @@ impl Rows {
     }
 }
 
+/// Like [`Rows`], but in no order, since a command seldom scans what it is building.
+#[derive(Default)]
+struct PrivateRows {
+    map: IndexMap<RowKey, Value, RowHasher>,
+    bytes: usize,
+}
+
+impl PrivateRows {
+    #[inline]
+    fn insert(&mut self, row: RowKey, value: Value) {
+        let key_weight = weight(&row, &Value::ABSENT);
+        self.bytes += key_weight + value.heap_size();
+        if let Some(old) = self.map.insert(row, value) {
+            self.bytes -= key_weight + old.heap_size();
+        }
+    }
+}
+
 #[derive(Default)]
 struct Layer {
     rows: Rows,
@@ -68,7 +89,7 @@ struct Layer {
 pub(super) struct Writes {
     /// The transaction's own layer, and then one for each nested command that is running.
     layers: Vec<Layer>,
-    private: Rows,
+    private: PrivateRows,
     /// The running command's new collections, each with whether it has spilled.
     new_ids: BTreeMap<Id, bool>,
     /// The collections that have private rows in the cold tier.
@@ -99,7 +120,7 @@ impl Writes {
     pub fn new(budget: usize) -> Self {
         Self {
             layers: vec![Layer::default()],
-            private: Rows::default(),
+            private: PrivateRows::default(),
             new_ids: BTreeMap::new(),
             constructions: Vec::new(),
             spill: None,
@@ -160,27 +181,39 @@ impl Writes {
         if let Some(spill) = self.spill {
             spill.overlay(&store.cold, page, (prefix, from), most)?;
         }
-        for rows in self.layers.iter().map(|layer| &layer.rows).chain([&self.private]) {
-            page.overlay(prefix, rows.map.range(from..), most);
+        for layer in &self.layers {
+            page.overlay(prefix, layer.rows.map.range(from..), most);
+        }
+        if self.is_private(prefix) {
+            let rows = self.private.map.iter();
+            let mut rows =
+                Vec::from_iter(rows.filter(|(row, _)| row.starts_with(prefix) && *row >= from));
+            rows.sort_unstable_by_key(|(row, _)| *row);
+            page.overlay(prefix, rows.into_iter(), most);
         }
         Ok(())
     }
 
-    fn rows_for(&mut self, row: &RowKey) -> &mut Rows {
-        if self.is_private(row) { &mut self.private } else { &mut self.top().rows }
-    }
-
+    #[inline]
     pub fn put(&mut self, row: &RowKey, value: Value) {
-        self.rows_for(row).insert(row.clone(), value);
+        if self.is_private(row) {
+            self.private.insert(row.clone(), value);
+        } else {
+            self.top().rows.insert(row.clone(), value);
+        }
     }
 
     /// Does nothing and returns `None` unless the running command has the row in memory.
     pub fn splice(&mut self, row: &RowKey, range: Range<usize>, inserted: &[u8]) -> Option<Value> {
-        let rows = self.rows_for(row);
-        let value = rows.map.get_mut(row)?;
-        rows.bytes -= value.heap_size();
+        let (value, bytes) = if self.is_private(row) {
+            (self.private.map.get_mut(row)?, &mut self.private.bytes)
+        } else {
+            let rows = &mut self.top().rows;
+            (rows.map.get_mut(row)?, &mut rows.bytes)
+        };
+        *bytes -= value.heap_size();
         value.splice(range, inserted);
-        rows.bytes += value.heap_size();
+        *bytes += value.heap_size();
         Some(value.clone())
     }
 
@@ -200,21 +233,29 @@ impl Writes {
         self.layers.iter().map(|layer| layer.rows.bytes).sum()
     }
 
+    fn shared_len(&self) -> usize {
+        self.layers.iter().map(|layer| layer.rows.map.len()).sum()
+    }
+
     /// Whether the rows in memory that are not private take more than so many budgets.
     pub fn shared_exceed(&self, budgets: usize) -> bool {
-        let len: usize = self.layers.iter().map(|layer| layer.rows.map.len()).sum();
-        self.shared_bytes() > budgets * self.budget || len > budgets * ROWS_MAX
+        self.shared_bytes() > budgets * self.budget || self.shared_len() > budgets * ROWS_MAX
     }
 
     pub fn private_exceed(&self) -> bool {
-        self.private.bytes > self.budget || self.private.map.len() > ROWS_MAX
+        let len = self.private.map.len();
+        self.private.bytes > self.budget
+            || (len > ROWS_MAX && len + self.shared_len() > 3 * ROWS_MAX)
     }
 
     /// Moves the private rows to the cold tier. A staged load has marked their ids already.
     pub fn spill_private(&mut self, store: &Store, is_staged: bool) -> Result<(), Failure> {
         make_room(store, self.private.bytes)?;
         let mut batch = store.cold.batch(self.private.bytes);
-        for (row, value) in std::mem::take(&mut self.private).map {
+        let mut rows = Vec::from_iter(std::mem::take(&mut self.private).map);
+        // Rows mostly come in long ascending runs, which this sort only has to merge.
+        rows.sort_by(|a, b| a.0.cmp(&b.0));
+        for (row, value) in rows {
             if self.new_ids.insert(row.owner(), true) == Some(false) && !is_staged {
                 batch.put(&PendingWork::Construction.row(row.owner()), &Value::MARK);
                 self.constructions.push(row.owner());
@@ -246,8 +287,10 @@ impl Writes {
     /// to them may have to be taken back.
     fn share_private(&mut self) {
         self.new_ids.clear();
-        let private = std::mem::take(&mut self.private);
-        self.top().rows.absorb(private);
+        if !self.private.map.is_empty() {
+            let PrivateRows { map, bytes } = std::mem::take(&mut self.private);
+            self.top().rows.absorb(Rows { map: map.into_iter().collect(), bytes });
+        }
     }
 
     pub fn begin_layer(&mut self) {
@@ -265,7 +308,7 @@ impl Writes {
     /// Takes back the top layer. Tells whether that has changed rows in the cold tier.
     pub fn drop_layer(&mut self, store: &Store) -> Result<bool, Failure> {
         self.new_ids.clear();
-        self.private = Rows::default();
+        self.private = PrivateRows::default();
         let layer = self.layers.pop().unwrap_or_default();
         mark_dead(&store.cold, self.constructions.drain(layer.constructions_before..))?;
         let (Some(spill), Some(earlier)) = (self.spill, layer.spill_before) else {
@@ -317,8 +360,12 @@ impl Writes {
         }
         self.constructions.clear();
         self.new_ids.clear();
-        for (row, value) in std::mem::take(&mut self.private).map {
-            state.put(&row, value, OnDisk::No);
+        let mut private = std::mem::take(&mut self.private).map.into_iter();
+        while private.len() > 0 {
+            state.hot().expect_writes(private.as_slice().keys().take(BATCH_LEN));
+            for (row, value) in private.by_ref().take(BATCH_LEN) {
+                state.put(&row, value, OnDisk::No);
+            }
         }
         for (row, value) in std::mem::take(&mut self.top().rows).map {
             state.put(&row, value, OnDisk::Unknown);

@@ -11,7 +11,7 @@ use crate::types::{Set, SortedSet};
 
 /// To look up more members than this in a packed collection, a hash table is built from it. For
 /// fewer, it is searched once for each.
-const SEARCHES_MAX: usize = 16;
+pub(super) const SEARCHES_MAX: usize = 16;
 
 /// An input's value. The members of a plain set all count as having the score 1.
 enum Collection {

@@ -1,22 +1,23 @@
 //! Union, intersection and difference of sets and sorted sets, within a bound on memory.
 //!
-//! An input is used in one of two ways. *Merged* inputs are read whole into a [`Sorter`], which
-//! brings each member's occurrences together. What comes out are *candidates*, which are then
-//! looked up, a batch at a time, in the *probed* inputs. A union merges everything. The other
-//! operations probe any input that is much larger than the first, so their cost follows the first
-//! input's size. Large sets are in the sorter's order already, so a few of them are merged without it.
+//! An input is used in one of two ways. *Merged* inputs are read whole, to bring each member's
+//! occurrences together. What comes out are *candidates*, which are then looked up, a batch at a
+//! time, in the *probed* inputs. A union merges everything. The other operations probe any input
+//! that is much larger than the first, so their cost follows the first input's size.
+//!
+//! Large sets are all in one order, so a few of them are merged by walking them side by side. Other
+//! inputs are merged in a [`Table`] if they fit in memory, and otherwise by a [`Sorter`].
 //!
 //! Either way a member's scores are combined in the order of the inputs, which is Redis's order.
 
 mod input;
+mod table;
 
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use indexmap::IndexMap;
-use thermocline_proto::number::parse_i64;
-
-use self::input::Input;
+use self::input::{Input, SEARCHES_MAX};
+use self::table::{MEMBER_OVERHEAD, Table};
 use super::names;
 use crate::base::error::Result;
 use crate::base::row::read_u64;
@@ -33,8 +34,8 @@ const BATCH_BYTES_MAX: usize = 128 * KB;
 /// The most sets that are walked side by side. Each member is compared with every set's next one.
 const WALKED_INPUTS_MAX: usize = 16;
 
-/// A union of packed inputs with up to this many members needs no sorting.
-const SMALL_UNION_MAX: u64 = 4096;
+/// A table may take this much however small the workspace is, so that small results keep Redis's order.
+const TABLE_BYTES_MIN: usize = 256 * KB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
@@ -109,7 +110,7 @@ impl<'k> Algebra<'k> {
         let are_ordered = self.inputs.len() <= WALKED_INPUTS_MAX
             && self.inputs.iter().all(|input| input.ordered_set().is_some());
         let merges =
-            are_ordered || self.inputs.first().is_some_and(|it| is_worth_sorting(it, self.limit));
+            are_ordered || self.inputs.first().is_some_and(|it| is_worth_merging(it, self.limit));
         let merged_count = arrange(&mut self.inputs, self.operation, merges);
         let (merged, probed) = self.inputs.split_at(merged_count);
         let mut candidates = Candidates {
@@ -121,25 +122,16 @@ impl<'k> Algebra<'k> {
             found: 0,
             visit: &mut visit,
         };
-        let total: u64 = merged.iter().map(|input| input.len).sum();
         match merged {
             [] => {}
-            [only] if probed.is_empty() || are_ordered || !merges => {
-                only.each(view, |view, member, score| {
-                    candidates.offer(view, member, self.fold(None, only, score))
-                })?;
-            }
+            [only] => only.each(view, |view, member, score| {
+                candidates.offer(view, member, self.fold(None, only, score))
+            })?,
             _ if are_ordered => self.walk_together(view, merged, &mut candidates)?,
-            _ if self.operation == Operation::Union
-                && total <= SMALL_UNION_MAX
-                && merged.iter().all(|input| input.is_packed) =>
-            {
-                self.unite_in_memory(view, &mut candidates)?;
-            }
-            _ => {
-                view.expect_work(total)?;
-                self.merge(view, merged, &mut candidates)?;
-            }
+            _ => match self.tabulate(view, merged)? {
+                Some(table) => self.offer_table(view, merged, table, &mut candidates)?,
+                None => self.merge(view, merged, &mut candidates)?,
+            },
         }
         candidates.flush(view)?;
         Ok(candidates.found)
@@ -162,23 +154,60 @@ impl<'k> Algebra<'k> {
         }
     }
 
-    /// Unites small inputs in a hash table. Members come out as from a packed set: in order of
-    /// insertion, or of value if all are integers.
-    fn unite_in_memory(&self, view: &mut View<'_>, candidates: &mut Candidates<'_>) -> Result<()> {
-        let mut union = IndexMap::<Box<[u8]>, Option<f64>, foldhash::fast::RandomState>::default();
-        for input in &self.inputs {
+    /// Merges `inputs` in a table, unless that would take more memory than a sorter may.
+    fn tabulate(&self, view: &mut View<'_>, inputs: &[Input<'_>]) -> Result<Option<Table>> {
+        let total: u64 = inputs.iter().map(|input| input.len).sum();
+        let is_union = self.operation == Operation::Union;
+        let len_max = if is_union { total } else { inputs[0].len } as usize;
+        let budget = (view.options().budget().workspace / 2).max(TABLE_BYTES_MIN);
+        let Some(name_bytes_max) = budget.checked_sub(len_max.saturating_mul(MEMBER_OVERHEAD))
+        else {
+            return Ok(None);
+        };
+        // The walk spends as much again.
+        view.expect_work(total / 2)?;
+        view.spend(total / 4)?;
+        let mut table = Table::with_capacity(len_max);
+        let mut fits = true;
+        for (index, input) in (0..).zip(inputs) {
+            let adds = is_union || index == 0;
             input.each(view, |_, member, score| {
-                let so_far = union.entry(member.into()).or_default();
-                *so_far = Some(self.fold(*so_far, input, score));
-                Ok(true)
+                fits = !adds || table.name_bytes() + member.len() <= name_bytes_max;
+                let tally =
+                    if adds && fits { Some(table.find_or_add(member)) } else { table.find(member) };
+                if let Some(tally) = tally {
+                    tally.score = Some(self.fold(tally.score, input, score));
+                    tally.occurrences += 1;
+                    tally.last_index = index;
+                }
+                Ok(fits)
             })?;
+            if !fits {
+                return Ok(None);
+            }
         }
-        if !self.is_scored && union.keys().all(|member| parse_i64(member).is_some()) {
-            union.sort_by_cached_key(|member, _| parse_i64(member));
+        Ok(Some(table))
+    }
+
+    /// Members come out as from a packed set: in order of arrival, or a union of integers by value.
+    fn offer_table(
+        &self,
+        view: &mut View<'_>,
+        inputs: &[Input<'_>],
+        mut table: Table,
+        candidates: &mut Candidates<'_>,
+    ) -> Result<()> {
+        if self.operation == Operation::Union && !self.is_scored {
+            table.sort_if_integers();
         }
-        union.iter().try_for_each(|(member, score)| {
-            candidates.offer(view, member, score.unwrap_or_default()).map(drop)
-        })
+        for (member, tally) in table.iter() {
+            if self.is_candidate(inputs, tally.occurrences as usize, tally.last_index as usize)
+                && !candidates.offer(view, member, tally.score.unwrap_or_default())?
+            {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Whether a member qualifies that is in so many of `inputs`, of which the last has `last_index`.
@@ -242,6 +271,7 @@ impl<'k> Algebra<'k> {
         inputs: &[Input<'_>],
         candidates: &mut Candidates<'_>,
     ) -> Result<()> {
+        view.expect_work(inputs.iter().map(|input| input.len).sum())?;
         let mut sorter = Sorter::new(view);
         for (index, input) in (0u64..).zip(inputs) {
             input.each(view, |view, member, score| {
@@ -277,10 +307,10 @@ impl<'k> Algebra<'k> {
     }
 }
 
-/// Whether merging can beat probing. A sort must read all its inputs first, which does not pay if
-/// `first` fits in one batch or `limit` is low.
-fn is_worth_sorting(first: &Input<'_>, limit: u64) -> bool {
-    first.len > BATCH_LEN_MAX as u64 && limit > first.len / MERGED_PER_PROBE
+/// Whether merging can beat probing. It must read all its inputs first, which does not pay if `first`
+/// is tiny or `limit` is low.
+fn is_worth_merging(first: &Input<'_>, limit: u64) -> bool {
+    first.len > SEARCHES_MAX as u64 && limit > first.len / MERGED_PER_PROBE
 }
 
 /// Puts the inputs that are to be merged before those to be probed, and returns their number.

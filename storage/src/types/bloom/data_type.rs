@@ -13,7 +13,7 @@ use crate::base::units::Millis;
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow, MODULE_NUMBER, no_such_removal};
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, MODULE_NUMBER, no_such_removal};
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, misplaced};
 use crate::types::size::extrapolate;
@@ -34,6 +34,10 @@ impl DataType for Bloom {
     }
 
     /// RedisBloom adds nothing to a digest.
+    fn copy_parts(_: &mut Txn<'_>, _: &Entry, _: Id) -> Result<Copied> {
+        Ok(Copied::Nothing)
+    }
+
     fn add_to_digest(_: &mut View<'_>, _: Entry, _: &mut Digest) -> Result<()> {
         Ok(())
     }

@@ -7,7 +7,7 @@ use crate::base::header::Header;
 use crate::base::kind::Kind;
 use crate::base::row::{Part, U48_MAX, u48};
 use crate::base::units::Millis;
-use crate::btree::{Buffer, Builder, Tree, push_sized, sized_at};
+use crate::btree::{Buffer, Builder, Tree, push_sized, sized_items};
 use crate::engine::entry::Entry;
 use crate::engine::external::{self, StandIn};
 use crate::engine::sorter::Sorter;
@@ -25,15 +25,6 @@ pub(crate) struct HashBuilder {
     /// contents.
     fields: Option<Sorter>,
     earliest: Option<Millis>,
-}
-
-fn items(leaf: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let mut offset = 0;
-    std::iter::from_fn(move || {
-        let item = (offset < leaf.len()).then(|| sized_at(leaf, offset))?;
-        offset = item.end;
-        Some(&leaf[item])
-    })
 }
 
 impl HashBuilder {
@@ -66,7 +57,9 @@ impl HashBuilder {
             }
             none => {
                 let fields = none.insert(Sorter::new(txn));
-                for (field, content) in items(&std::mem::take(&mut self.packed)).map(split_packed) {
+                for (field, content) in
+                    sized_items(&std::mem::take(&mut self.packed)).map(split_packed)
+                {
                     let item = names::item(txn, field);
                     fields.push(txn, &[&item], content)?;
                 }
@@ -97,13 +90,13 @@ impl HashBuilder {
 }
 
 fn build_packed(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Option<Builder<'static>>> {
-    let mut fields: Vec<_> = items(leaf).map(|item| split_packed(item).0).collect();
+    let mut fields: Vec<_> = sized_items(leaf).map(|item| split_packed(item).0).collect();
     fields.sort_unstable();
     if fields.windows(2).any(|pair| pair[0] == pair[1]) {
         return Ok(None);
     }
     let mut tree = Builder::new(None);
-    items(leaf).try_for_each(|item| tree.push(txn, &[item])).map(|()| Some(tree))
+    sized_items(leaf).try_for_each(|item| tree.push(txn, &[item])).map(|()| Some(tree))
 }
 
 fn build_sub_keyed(txn: &mut Txn<'_>, fields: Sorter) -> Result<Option<Builder<'static>>> {

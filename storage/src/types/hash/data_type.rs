@@ -15,9 +15,13 @@ use crate::base::row::{Id, Part, U48_LEN};
 use crate::base::units::Millis;
 use crate::btree::{Order, Tree};
 use crate::engine::entry::{Entry, ExpiringElements};
+use crate::engine::external::StandIn;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow, no_such_removal};
+use crate::hot::OnDisk;
+use crate::types::data_type::{
+    Copied, DataType, Guess, LikelyRow, WALKED_COPY_MAX, no_such_removal,
+};
 use crate::types::digest::Digest;
 use crate::types::names;
 use crate::types::rdb::{Transfer, finish_load, misplaced};
@@ -39,6 +43,24 @@ impl DataType for Hash {
         let fields = Tree::of_key(Kind::Hash, Order::Sorted);
         Ok(estimate_tree(view, entry, fields, samples, Some(U48_LEN))?
             + estimate_tree(view, entry, DEADLINES, samples, None)?)
+    }
+
+    fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied> {
+        let len = Tree::len_of_key(entry);
+        if len > WALKED_COPY_MAX {
+            return Ok(Copied::Nothing);
+        }
+        txn.expect_work(2 * len)?;
+        for tree in [super::INDEX, DEADLINES] {
+            tree.copy(txn, entry, to, |_, _| Ok(()))?;
+        }
+        Self::of(entry.clone())?.each_sub_key(txn, 0..len, |txn, row, content| {
+            if let Some(stand_in) = StandIn::parse(super::value_of(&content)) {
+                stand_in.copy(txn, entry, to)?;
+            }
+            txn.put(&row.moved_to(to), content, OnDisk::No)
+        })?;
+        Ok(Copied::All)
     }
 
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::{Hash, INDEX, deadline_of, has_passed, split_packed, value_of};
 use crate::base::error::{Result, Stop};
-use crate::base::row::{BATCH_KEY_BYTES_MAX, Part, RowKey};
+use crate::base::row::{BATCH_KEY_BYTES_MAX, Part, RowKey, Value};
 use crate::base::units::Millis;
 use crate::btree::Direction;
 use crate::engine::external;
-use crate::engine::txn::view::{PREFETCH_MAX, View};
+use crate::engine::txn::batches::{Placement, read_each};
+use crate::engine::txn::view::{PREFETCH_MAX, Reads, View};
 use crate::types::names;
 
 /// The most blocks into which a [`Picker`] divides the stored fields, which bounds its memory.
@@ -83,35 +84,50 @@ impl Hash {
         ranks: Range<u64>,
         mut visit: impl FnMut(&mut View<'_>, &[u8], &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let mut items = INDEX.cursor(ranks.clone(), Direction::Forward);
         if !self.entry.is_sub_keyed() {
+            let mut items = INDEX.cursor(ranks, Direction::Forward);
             while let Some((field, content)) = items.next(view, &self.entry)?.map(split_packed) {
                 visit(view, field, content)?;
             }
             return Ok(());
         }
-        view.expect_work(ranks.end - ranks.start)?;
-        let prefix = self.entry.part_row(Part::SubKey, &[], &[]);
-        let mut rows = Vec::<RowKey>::new();
+        self.each_sub_key(view, ranks, |view, row, content| {
+            visit(view, names::name_of(row.in_part()), &content)
+        })
+    }
+
+    /// Visits the sub-keys of the fields with `ranks`, each with its content.
+    #[inline]
+    pub(super) fn each_sub_key<'a, R: Reads<'a>, E: From<Stop>>(
+        &self,
+        txn: &mut R,
+        ranks: Range<u64>,
+        mut visit: impl FnMut(&mut R, &RowKey, Value) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let len = ranks.end - ranks.start;
+        txn.view().expect_work(len)?;
+        let mut items = INDEX.cursor(ranks, Direction::Forward);
+        let mut rows = Vec::with_capacity(PREFETCH_MAX.min(len as usize));
         loop {
+            rows.clear();
             let mut key_bytes = 0;
             while rows.len() < PREFETCH_MAX
                 && key_bytes < BATCH_KEY_BYTES_MAX
-                && let Some(item) = items.next(view, &self.entry)?
+                && let Some(item) = items.next(txn.view(), &self.entry)?
             {
-                key_bytes += prefix.len() + item.len();
-                rows.push(prefix.join(&[item]));
+                key_bytes += item.len();
+                rows.push(self.entry.part_row(Part::SubKey, &[], item));
             }
             if rows.is_empty() {
                 return Ok(());
             }
-            view.prefetch_neighbours(rows.iter().cloned())?;
-            for row in rows.drain(..) {
-                let content =
-                    view.get(&row)?.ok_or_else(|| Stop::inconsistent("a hash lacks a field"))?;
-                view.spend(content.len() as u64 / 1024)?;
-                visit(view, names::name_of(&row[prefix.len()..]), &content)?;
-            }
+            read_each(txn, &rows, Placement::Neighbours, |txn, row, content| {
+                if content.is_empty() {
+                    return Err(Stop::inconsistent("a hash lacks a field").into());
+                }
+                txn.view().spend(content.len() as u64 / 1024)?;
+                visit(txn, row, content)
+            })?;
         }
     }
 

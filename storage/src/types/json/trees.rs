@@ -10,7 +10,7 @@ use super::{Edit, Json};
 use crate::base::error::Result;
 use crate::base::row::{U48_LEN, Value, read_u48, u48};
 use crate::btree::End;
-use crate::engine::entry::Entry;
+use crate::engine::entry::{Entry, copy_by_scanning};
 use crate::engine::txn::Txn;
 
 /// About what a row takes in a workspace, besides its value.
@@ -28,7 +28,7 @@ impl Json {
         // The workspace may also be full of other keys' rows, which a copy would not help.
         if txn.is_workspace_full() && *written > txn.options().workspace_len() / 4 {
             self.written = None;
-            self.entry.clone().copy_to(txn, &mut self.entry)?;
+            self.entry.clone().copy_to(txn, &mut self.entry, copy_by_scanning)?;
         }
         Ok(())
     }

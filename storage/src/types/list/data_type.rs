@@ -12,9 +12,10 @@ use crate::base::row::Id;
 use crate::base::units::{KB, Millis};
 use crate::btree::{Direction, End, Order, Tree};
 use crate::engine::entry::{Entry, ExpiringElements};
+use crate::engine::external::StandIn;
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow};
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, WALKED_COPY_MAX};
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, finish_load, misplaced};
 use crate::types::size::estimate_tree;
@@ -27,6 +28,17 @@ impl DataType for List {
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
         estimate_tree(view, entry, Tree::of_key(Kind::List, Order::Positional), samples, None)
+    }
+
+    fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied> {
+        let len = Tree::len_of_key(entry);
+        if len > WALKED_COPY_MAX {
+            return Ok(Copied::Nothing);
+        }
+        super::ITEMS.copy(txn, entry, to, |txn, item| {
+            StandIn::parse(item).map_or(Ok(()), |stand_in| stand_in.copy(txn, entry, to))
+        })?;
+        Ok(Copied::All)
     }
 
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::btree::{Order, Tree};
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow};
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, WALKED_COPY_MAX};
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, finish_load, misplaced};
 use crate::types::size::estimate_tree;
@@ -29,6 +29,15 @@ impl DataType for Set {
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
         estimate_tree(view, entry, Tree::of_key(Kind::Set, Order::Sorted), samples, None)
+    }
+
+    fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied> {
+        let len = Tree::len_of_key(entry);
+        if len > WALKED_COPY_MAX {
+            return Ok(Copied::Nothing);
+        }
+        super::INDEX.copy(txn, entry, to, |_, _| Ok(()))?;
+        Ok(Copied::All)
     }
 
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {
@@ -61,7 +70,7 @@ impl DataType for Set {
         value: rdb::Value<'_, impl BufRead>,
         deadline: Option<Millis>,
     ) -> Transfer {
-        let mut set = SetBuilder::new(txn);
+        let mut set = SetBuilder::default();
         value.read(|piece| -> Transfer {
             let Piece::Element(member) = piece else { misplaced(piece) };
             Ok(set.add(txn, member)?)

@@ -9,6 +9,7 @@
 //! other keeps the order of insertion. A large set has no row for each member: its tree is sorted by
 //! the members' positions, which is enough to find one.
 
+mod build;
 mod data_type;
 
 use std::cmp::Ordering;
@@ -18,15 +19,15 @@ use memchr::{memchr, memmem};
 use smallvec::SmallVec;
 use thermocline_proto::number::parse_i64;
 
+pub use self::build::SetBuilder;
 use super::names;
 use crate::base::error::{Result, Stop};
 use crate::base::kind::Kind;
 use crate::base::options::Options;
-use crate::base::row::{U48_LEN, read_u64};
+use crate::base::row::U48_LEN;
 use crate::base::sample::{SHUFFLED_MAX, sample};
-use crate::btree::{Buffer, Builder, Cursor, Direction, Order, Spot, Tree, push_sized};
+use crate::btree::{Buffer, Cursor, Direction, Order, Spot, Tree, push_sized};
 use crate::engine::entry::Entry;
-use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
 use crate::engine::txn::propagation::CommandBatch;
 use crate::engine::txn::view::View;
@@ -288,59 +289,5 @@ impl Members<'_> {
     #[inline]
     pub fn next(&mut self, view: &mut View<'_>) -> Result<Option<&[u8]>> {
         Ok(self.items.next(view, &self.set.entry)?.map(|item| &item[self.set.member_start()..]))
-    }
-}
-
-/// Gathers distinct members in any order and any number, to store them as a set.
-pub struct SetBuilder {
-    /// Keys are index items. Values are the order of arrival, which a packed set keeps.
-    items: Sorter,
-    are_integers: bool,
-    member_len_max: usize,
-}
-
-impl SetBuilder {
-    pub fn new(view: &View<'_>) -> Self {
-        Self { items: Sorter::new(view), are_integers: true, member_len_max: 0 }
-    }
-
-    #[inline]
-    pub fn add(&mut self, view: &mut View<'_>, member: &[u8]) -> Result<()> {
-        self.are_integers = self.are_integers && parse_i64(member).is_some();
-        self.member_len_max = self.member_len_max.max(member.len());
-        self.items.push(view, &[&names::item(view, member)], &self.items.len().to_be_bytes())
-    }
-
-    /// Replaces whatever `target` holds, and returns the number of members. `target` may be a key
-    /// that the members were read from.
-    pub fn store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<u64> {
-        self.try_store(txn, target)?.ok_or_else(|| Stop::inconsistent("a member repeats"))
-    }
-
-    /// Like [`SetBuilder::store`], but `None` if a member was added twice. The transaction must
-    /// then fail.
-    pub(crate) fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
-        let len = self.items.len();
-        let mut repeats = names::Repeats::default();
-        let tag = packed_tag(txn.options(), len, self.are_integers, self.member_len_max);
-        let mut tree = Builder::new(tag.is_none().then(|| txn.allocate_id()));
-        let mut items = self.items.finish(txn)?;
-        let mut packed = Vec::new();
-        while let Some((item, arrival)) = items.next_record()? {
-            if repeats.is_repeat(item) {
-                return Ok(None);
-            }
-            match tag {
-                Some(tag) => packed.push((tag, read_u64(arrival), names::name_of(item).to_vec())),
-                None => tree.push(txn, &[item])?,
-            }
-        }
-        if tag == Some(IN_NUMERIC_ORDER) {
-            packed.sort_unstable_by(|a, b| compare_integers(&a.2, &b.2));
-        } else {
-            packed.sort_unstable();
-        }
-        packed.iter().try_for_each(|(tag, _, member)| tree.push(txn, &[&[*tag], member]))?;
-        tree.store(txn, target, Kind::Set).map(|()| Some(len))
     }
 }

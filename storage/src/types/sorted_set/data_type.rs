@@ -15,7 +15,8 @@ use crate::btree::{Direction, Order, Tree};
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow};
+use crate::hot::OnDisk;
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, WALKED_COPY_MAX};
 use crate::types::digest::Digest;
 use crate::types::names;
 use crate::types::rdb::{Transfer, finish_load, misplaced};
@@ -31,6 +32,19 @@ impl DataType for SortedSet {
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
         let tree = Tree::of_key(Kind::SortedSet, Order::Sorted);
         estimate_tree(view, entry, tree, samples, Some(SCORE_LEN))
+    }
+
+    fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied> {
+        let len = Tree::len_of_key(entry);
+        if len > WALKED_COPY_MAX {
+            return Ok(Copied::Nothing);
+        }
+        txn.expect_work(len)?;
+        super::INDEX.copy(txn, entry, to, |txn, item| {
+            let (score, member) = item.split_at(SCORE_LEN);
+            txn.put(&names::sub_key_in(txn.store.seed, to, member), score.into(), OnDisk::No)
+        })?;
+        Ok(Copied::All)
     }
 
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {

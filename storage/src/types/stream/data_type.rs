@@ -13,7 +13,7 @@ use crate::btree::{Direction, Order, Tree};
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow};
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow};
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, finish_load};
 use crate::types::size::estimate_tree;
@@ -39,6 +39,10 @@ impl DataType for Stream {
             }
         }
         Ok(size)
+    }
+
+    fn copy_parts(_: &mut Txn<'_>, _: &Entry, _: Id) -> Result<Copied> {
+        Ok(Copied::Nothing)
     }
 
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {

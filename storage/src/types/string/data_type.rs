@@ -12,8 +12,10 @@ use crate::base::row::{Id, Part};
 use crate::base::units::{KB, Millis};
 use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
+use crate::engine::txn::batches::{Placement, read_each};
 use crate::engine::txn::view::View;
-use crate::types::data_type::{DataType, Guess, LikelyRow, no_such_removal};
+use crate::hot::OnDisk;
+use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, no_such_removal};
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, misplaced};
 use crate::types::verify::fields::Fields;
@@ -25,6 +27,19 @@ impl DataType for StringValue {
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
         Self::of(entry.clone())?.estimate_chunks(view, samples)
+    }
+
+    fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied> {
+        let text = Self::of(entry.clone())?;
+        let count = text.len().div_ceil(text.chunk_size());
+        if count > super::SPARSE_REST {
+            return Ok(Copied::Nothing);
+        }
+        let chunks = Vec::from_iter((0..count).map(|index| text.chunk_row(index)));
+        read_each(txn, &chunks, Placement::Scattered, |txn, row, chunk| {
+            chunk.present().map_or(Ok(()), |chunk| txn.put(&row.moved_to(to), chunk, OnDisk::No))
+        })?;
+        Ok(Copied::All)
     }
 
     fn add_to_digest(view: &mut View<'_>, entry: Entry, digest: &mut Digest) -> Result<()> {
