@@ -241,6 +241,7 @@ impl<'a> Identity<'a> {
     }
 
     /// The keyspace of a key, or the collection of an element.
+    #[inline]
     pub fn owner(self) -> Id {
         self.head >> Self::TABLE_BITS
     }

@@ -295,6 +295,13 @@ impl<'n> Tree<'n> {
         Ok(spot)
     }
 
+    /// In a packed tree, the spot at `offset` of [`Tree::packed_leaf`]. Its rank is not counted.
+    #[inline]
+    pub fn packed_spot(self, view: &mut View<'_>, entry: &Entry, offset: usize) -> Result<Spot> {
+        view.spend(1)?;
+        Ok(Spot { offset, ..self.start(view, entry)? })
+    }
+
     /// A number that a type may keep with a packed tree, which has no nodes to number. It starts
     /// out as zero.
     #[inline]

@@ -15,7 +15,7 @@ use crate::hot::DirtyRows;
 pub(super) struct Horizon {
     /// No long reader sees a collection that had died by this position.
     pub unseen_until: Position,
-    /// The ids from this one up were given out after the previous checkpoint.
+    /// The cold tier has no rows under the ids from this one up.
     pub first_new_id: Id,
 }
 
@@ -32,22 +32,14 @@ impl Garbage {
     pub fn among(rows: &DirtyRows, horizon: Horizon) -> Self {
         let mut dead = HashMap::new();
         let mut linking = Vec::new();
-        // These write rows straight to the cold tier, and their marks go when they commit.
-        let bypasses = [PendingWork::Construction, PendingWork::Staging];
-        let mut has_bypass = false;
         for (key, row) in rows.iter() {
             if let Some(id) = dead_id(key) {
                 if !row.value.is_empty() && row.position <= horizon.unseen_until {
                     dead.insert(id, id < horizon.first_new_id);
                 }
-            } else if key.table() == Table::PendingWork {
-                has_bypass |= bypasses.iter().any(|work| work.subject(key).is_some());
             } else if key.table() == Table::Elements && Link::is_row(key) {
                 linking.push(key.owner());
             }
-        }
-        if has_bypass {
-            dead.values_mut().for_each(|needs_sweeping| *needs_sweeping = true);
         }
         for id in linking {
             dead.entry(id).and_modify(|needs_sweeping| *needs_sweeping = true);

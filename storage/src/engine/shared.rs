@@ -164,6 +164,9 @@ mod tests {
     #[test]
     fn a_write_a_miss_and_an_expired_key_each_need_an_exclusive_hold() {
         let store = TestStore::with(|_| {});
+        store.write(|txn| set(txn, b"cold", None));
+        store.checkpoint_now();
+        while !store.lock().state.drop_clean(usize::MAX) {}
         store.write(|txn| set(txn, b"hot", None));
         store.write(|txn| set(txn, b"expired", Some(1)));
         let bodies: [fn(&mut Txn<'_>) -> Result<(), Stop>; 3] = [

@@ -12,6 +12,7 @@
 //! row and the epoch has not changed.
 
 mod clean;
+mod coverage;
 mod dirty;
 mod mark;
 mod row_map;
@@ -29,7 +30,7 @@ use self::dirty::{DirtyRow, NewKeys};
 pub(crate) use self::dirty::{DirtyRows, OnDisk};
 pub(crate) use self::mark::CommandId;
 use self::mark::Mark;
-use crate::base::row::{Identity, RowKey, Table, Value};
+use crate::base::row::{Id, Identity, RowKey, Table, Value};
 use crate::base::units::Position;
 use crate::compression::Dictionaries;
 
@@ -111,7 +112,9 @@ impl HotTier {
             }
             return Some((row.value.clone(), row.position));
         }
-        let held = self.clean.find(key)?;
+        let Some(held) = self.clean.find(key) else {
+            return self.is_covered(key).then_some((Value::ABSENT, 0));
+        };
         held.note_use(user);
         if curve.wants(hash, user) {
             curve.note_use(hash, user, (key.identity(), held.stored()), Source::Clean);
@@ -153,9 +156,21 @@ impl HotTier {
         black_box(keys.fold(0, |sum, key| sum ^ self.dirty.touch(key.hash_word())));
     }
 
+    /// Whether the row's value is known without the disk.
     #[inline]
     pub fn contains(&self, key: &RowKey) -> bool {
-        self.unsaved_row(key).is_some() || self.clean.find(key).is_some()
+        self.is_covered(key) || self.unsaved_row(key).is_some() || self.clean.find(key).is_some()
+    }
+
+    /// Whether the row is absent unless it is held. See [`coverage`].
+    #[inline]
+    pub fn is_covered(&self, key: &RowKey) -> bool {
+        self.clean.coverage.includes(key.identity())
+    }
+
+    /// Notes that the cold tier may have rows of `table` that never were here, under ids below `end`.
+    pub fn note_cold_rows(&mut self, table: Table, end: Id) {
+        self.clean.coverage.exclude_below(table, end);
     }
 
     /// Finds up to `N` rows by their keys' hashes, and draws the start of each into the processor's
@@ -306,6 +321,7 @@ impl HotTier {
         {
             known(0, held.stored_len(), held.standing())
         } else {
+            let on_disk = if self.is_covered(key) { OnDisk::No } else { on_disk };
             DirtyRow::new(0, on_disk, 0, Mark::UNUSED)
         };
         self.dirty_bytes += dirty::weight(key, &row.value);

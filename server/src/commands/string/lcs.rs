@@ -92,43 +92,75 @@ fn reply_matches(matches: &[Match], with_lens: bool, out: &mut Output) {
     }
 }
 
+/// Tells, for a byte of `a` and one of `b`, whether the prefixes that end with them have more in common
+/// than they would without that byte of `b`.
+///
+/// This is the bit-parallel form of the usual table, with 64 bytes of the longer string in a word.
+fn gains(a: &[u8], b: &[u8]) -> impl Fn(usize, usize) -> bool + use<> {
+    let is_b_long = a.len() < b.len();
+    let (long, short) = if is_b_long { (b, a) } else { (a, b) };
+    let mut table = Vec::with_capacity(long.len().div_ceil(64) * short.len());
+    let mut carries = vec![false; short.len()];
+    let mut places = [0u64; 256];
+    for stretch in long.chunks(64) {
+        stretch.iter().zip(0..).for_each(|(byte, bit)| places[usize::from(*byte)] |= 1 << bit);
+        // A bit is clear where its byte of the longer string is a gain. A carry out of it means that
+        // the latest byte of the shorter string is one.
+        let mut level = u64::MAX;
+        for (byte, carry) in short.iter().zip(&mut carries) {
+            let matching = level & places[usize::from(*byte)];
+            let (sum, carry_out) = level.carrying_add(matching, *carry);
+            let carried = matching | (level & !sum);
+            level = sum | (level & !matching);
+            *carry = carry_out;
+            table.push(if is_b_long { !level } else { carried });
+        }
+        stretch.iter().for_each(|byte| places[usize::from(*byte)] = 0);
+    }
+    let short_len = short.len();
+    move |in_a, in_b| {
+        let (in_long, in_short) = if is_b_long { (in_b, in_a) } else { (in_a, in_b) };
+        table[in_long / 64 * short_len + in_short] >> (in_long % 64) & 1 == 1
+    }
+}
+
 /// The subsequence, last stretch first. Among equals it is the one that Redis picks.
 fn common_stretches(a: &[u8], b: &[u8]) -> Vec<Match> {
-    // For each pair of prefixes that end differently: whether dropping `a`'s last byte is better.
-    let mut drops_a = vec![0u64; (a.len() * b.len()).div_ceil(64)];
-    // The table is filled along the shorter string, whose length the limit keeps within a u16.
-    let is_swapped = a.len() < b.len();
-    let (long, short) = if is_swapped { (b, a) } else { (a, b) };
-    let mut lens = vec![0u16; short.len() + 1];
-    for (row, long_byte) in long.iter().enumerate() {
-        let mut diagonal = 0;
-        for (column, short_byte) in short.iter().enumerate() {
-            let above = lens[column + 1];
-            let left = lens[column];
-            lens[column + 1] = if long_byte == short_byte { diagonal + 1 } else { above.max(left) };
-            diagonal = above;
-            let (cell, is_better) = match is_swapped {
-                true => (column * b.len() + row, left > above),
-                false => (row * b.len() + column, above > left),
-            };
-            drops_a[cell / 64] |= u64::from(is_better) << (cell % 64);
-        }
-    }
-
+    let is_gain = gains(a, b);
     let mut matches = Vec::<Match>::new();
     let mut i = a.len();
     let mut j = b.len();
     while i > 0 && j > 0 {
-        let cell = (i - 1) * b.len() + j - 1;
         if a[i - 1] == b[j - 1] {
             let len = matches.pop_if(|last| last.starts == [i, j]).map_or(0, |last| last.len) + 1;
             (i, j) = (i - 1, j - 1);
             matches.push(Match { starts: [i, j], len });
-        } else if drops_a[cell / 64] >> (cell % 64) & 1 == 1 {
+        } else if is_gain(i - 1, j - 1) {
             i -= 1;
         } else {
             j -= 1;
         }
     }
     matches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn gains_match_the_usual_table_across_words() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..30 {
+            let mut text = || Vec::from_iter((0..rng.usize(..200)).map(|_| rng.u8(..4)));
+            let (a, b) = (text(), text());
+            let is_gain = gains(&a, &b);
+            let mut lens = vec![vec![0; b.len() + 1]; a.len() + 1];
+            for (i, j) in (0..a.len()).flat_map(|i| (0..b.len()).map(move |j| (i, j))) {
+                let with_both = lens[i][j] + usize::from(a[i] == b[j]);
+                lens[i + 1][j + 1] = with_both.max(lens[i][j + 1]).max(lens[i + 1][j]);
+                assert_eq!(is_gain(i, j), lens[i + 1][j + 1] > lens[i + 1][j]);
+            }
+        }
+    }
 }

@@ -10,7 +10,7 @@ use thermocline_proto::slot::SlotSet;
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
-use crate::base::row::{Id, RowKey, Table, U48_MAX, Value};
+use crate::base::row::{Id, PendingWork, RowKey, Table, U48_MAX, Value};
 use crate::base::units::Position;
 use crate::cold::ColdTier;
 use crate::engine::slot_table::{KeyCounts, SlotTable};
@@ -85,6 +85,8 @@ impl State {
         );
         if row.table() == Table::Expiry && !value.is_empty() {
             self.note_due(row.due());
+        } else if row.table() == Table::PendingWork {
+            self.note_work(row);
         }
         self.preserve(row, on_disk);
         let index = self.hot.dirty_index(row).unwrap_or_else(|| self.make_dirty(row, on_disk));
@@ -121,6 +123,23 @@ impl State {
         let inserted = offset..offset + inserted.len();
         self.undo.push(Undo::Splice { index, position, inserted, removed });
         Some(self.hot.dirty_value(index))
+    }
+
+    /// Rows that go straight to the cold tier have a mark of pending work, which their commit deletes.
+    /// `work` may be such a mark.
+    fn note_work(&mut self, work: &RowKey) {
+        if PendingWork::Staging.subject(work).is_some() {
+            self.hot.note_cold_rows(Table::Keys, self.catalog.next_id);
+            self.note_bypass();
+        } else if PendingWork::Construction.subject(work).is_some() {
+            self.note_bypass();
+        }
+    }
+
+    /// Notes that any collection so far may have rows that have gone straight to the cold tier.
+    pub fn note_bypass(&mut self) {
+        self.hot.note_cold_rows(Table::Elements, self.catalog.next_id);
+        self.first_new_id = self.catalog.next_id;
     }
 
     /// Keeps a row that is about to change for the long readers, if there are any.

@@ -22,7 +22,7 @@ use self::effects::Undo;
 use self::expiry::Expiry;
 use self::pressure::Pressure;
 use crate::base::options::Options;
-use crate::base::row::{Id, RowKey};
+use crate::base::row::{Id, RowKey, Table};
 use crate::base::units::{Millis, Position, clock};
 use crate::cold::usage::{RecentUses, Usage};
 use crate::compression::Dictionaries;
@@ -57,7 +57,7 @@ pub struct Expired {
 pub(crate) struct State {
     hot: HotTier,
     catalog: Catalog,
-    /// The catalog's next id at the latest checkpoint.
+    /// The cold tier has no rows under the ids from this one up, even after a running checkpoint.
     first_new_id: Id,
     key_locks: KeyLocks,
     read_views: ReadViews,
@@ -95,8 +95,14 @@ impl State {
         let mut log_writer = LogWriter::default();
         log_writer.restore(&stored.replication.clone().unwrap_or_default());
         let catalog = Catalog::new(stored, databases);
+        let mut hot = HotTier::new(budget.hot, dictionaries);
+        // Only the catalog of a new directory has no next id.
+        if stored.next_id > 0 {
+            hot.note_cold_rows(Table::Keys, catalog.next_id);
+            hot.note_cold_rows(Table::Elements, catalog.next_id);
+        }
         Self {
-            hot: HotTier::new(budget.hot, dictionaries),
+            hot,
             first_new_id: catalog.next_id,
             catalog,
             key_locks: KeyLocks::default(),

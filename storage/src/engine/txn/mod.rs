@@ -298,13 +298,21 @@ impl<'a> Txn<'a> {
 
     #[inline]
     fn spend_on_write(&mut self, len: usize) -> Result<()> {
+        self.expect_to_journal(len)?;
+        self.spend(1)
+    }
+
+    /// Stops with [`Stop::Detach`] now, rather than midway, if `len` more bytes of effects would be
+    /// too many for an inline command.
+    #[inline]
+    pub(crate) fn expect_to_journal(&self, len: usize) -> Result<()> {
         match &self.access {
             Access::Locked(Hold { state, start, is_alone: false, .. })
                 if state.logged_since(*start) + len > INLINE_EFFECTS_MAX =>
             {
                 Err(Stop::Detach)
             }
-            _ => self.spend(1),
+            _ => Ok(()),
         }
     }
 }

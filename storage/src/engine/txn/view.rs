@@ -349,9 +349,7 @@ impl<'a> View<'a> {
     /// Deals with a row that a transaction under the lock has not found in the hot tier.
     fn get_cold(&mut self, row: &RowKey) -> Result<Option<Value>> {
         let Access::Locked(hold) = &mut self.access else { return Err(Stop::Miss) };
-        if hold.is_new(row) {
-            Ok(None)
-        } else if hold.is_alone {
+        if hold.is_alone {
             self.session.loads = self.session.loads.max(1);
             Ok(hold.state.load(&self.store.cold, row)?.present())
         } else {
@@ -396,11 +394,10 @@ impl<'a> View<'a> {
         let hold = match &self.access {
             Access::Locked(hold) if !hold.is_alone => hold,
             Access::Shared(state, _) => {
-                return state
-                    .hot()
-                    .likely_cold(items, hash)
-                    .next()
-                    .map_or(Ok(()), |_| Err(Stop::Miss));
+                let hot = state.hot();
+                let is_all_hot =
+                    hot.likely_cold(items, hash).all(|item| hot.is_covered(&row(item)));
+                return if is_all_hot { Ok(()) } else { Err(Stop::Miss) };
             }
             _ => return Ok(()),
         };
@@ -408,7 +405,7 @@ impl<'a> View<'a> {
         let before = self.session.miss_count();
         let is_first_try = self.session.loads == 0;
         let mut miss = |cold: &mut dyn Iterator<Item = RowKey>| {
-            for row in one_batch(cold.filter(|row| !hold.is_new(row))).take(PREFETCH_MAX) {
+            for row in one_batch(cold.filter(|row| !hot.is_covered(row))).take(PREFETCH_MAX) {
                 self.session.misses.push(row, hot.epoch());
             }
         };

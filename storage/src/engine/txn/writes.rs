@@ -251,6 +251,9 @@ impl Writes {
     /// Moves the private rows to the cold tier. A staged load has marked their ids already.
     pub fn spill_private(&mut self, store: &Store, is_staged: bool) -> Result<(), Failure> {
         make_room(store, self.private.bytes)?;
+        if !is_staged {
+            store.state().note_bypass();
+        }
         let mut batch = store.cold.batch(self.private.bytes);
         let mut rows = Vec::from_iter(std::mem::take(&mut self.private).map);
         // Rows mostly come in long ascending runs, which this sort only has to merge.

@@ -36,6 +36,7 @@ use self::shrinking::Victim;
 use crate::base::row::{Identity, RowKey, Value};
 use crate::base::units::MB;
 use crate::compression::{Compressor, Dictionaries, is_compressed};
+use crate::hot::coverage::Coverage;
 use crate::hot::mark::{CommandId, Mark};
 
 /// A full tier soon drops or moves a row on probation, so it does not copy a longer one there.
@@ -68,6 +69,7 @@ pub(super) struct CleanRows {
     /// used up.
     loaded_bytes: usize,
     pub curve: Curve,
+    pub coverage: Coverage,
 }
 
 /// A row that is held.
@@ -132,6 +134,7 @@ impl CleanRows {
             dictionaries,
             loaded_bytes: 0,
             curve: Curve::new(),
+            coverage: Coverage::default(),
         }
     }
 
@@ -229,7 +232,8 @@ impl CleanRows {
         let held = self.find(key).map(|held| (held.found, held.value));
         // Few deleted keys are asked for again, so their absence is cached only if they were
         // reused.
-        let is_worth_holding = !value.is_empty() || mark == Mark::REUSED;
+        let is_worth_holding =
+            !value.is_empty() || (mark == Mark::REUSED && !self.coverage.includes(key.identity()));
         let Some((found, old)) = held else {
             if is_worth_holding {
                 self.insert(key, value, mark);

@@ -149,6 +149,10 @@ impl CleanRows {
             let large = self.segments.retire(place);
             if is_urgent || !(found.mark().is_kept(needs_reuse) || victim.is_wasteful) {
                 self.index.remove(found);
+                if !matches!(&record.value, Stored::Here(absent) if absent.is_empty()) {
+                    self.coverage
+                        .exclude_below(record.identity.table(), record.identity.owner() + 1);
+                }
                 continue;
             }
             let (target, mark) = if victim.is_wasteful {

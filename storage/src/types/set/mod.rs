@@ -15,7 +15,7 @@ mod data_type;
 use std::cmp::Ordering;
 use std::ops::Range;
 
-use memchr::{memchr, memmem};
+use memchr::memchr;
 use smallvec::SmallVec;
 use thermocline_proto::number::parse_i64;
 
@@ -26,7 +26,7 @@ use crate::base::kind::Kind;
 use crate::base::options::Options;
 use crate::base::row::U48_LEN;
 use crate::base::sample::{SHUFFLED_MAX, sample};
-use crate::btree::{Buffer, Cursor, Direction, Order, Spot, Tree, push_sized};
+use crate::btree::{Cursor, Direction, Order, Spot, Tree, sized_at};
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 use crate::engine::txn::propagation::CommandBatch;
@@ -37,12 +37,6 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::Set, Order::Sorted);
 
 const IN_NUMERIC_ORDER: u8 = 0;
 const APPENDED: u8 = 1;
-
-/// Up to this many integers are searched one by one.
-const WALKED_MAX: u64 = 32;
-
-/// The length of the lowest integer.
-const INTEGER_LEN_MAX: usize = 20;
 
 /// What determines the members that a pop picks: its seed, the size of the set and the count.
 type Draw = [u64; 3];
@@ -115,44 +109,25 @@ impl Set {
     }
 
     pub fn contains(&self, view: &mut View<'_>, member: &[u8]) -> Result<bool> {
-        match self.search_integers(member) {
-            Some(is_found) => Ok(is_found),
-            None => Ok(self.locate(view, member)?.is_some()),
-        }
-    }
-
-    /// Tells whether a set that is packed as many integers has `member`, faster than a walk can.
-    #[inline]
-    fn search_integers(&self, member: &[u8]) -> Option<bool> {
-        if self.len() <= WALKED_MAX || !self.is_in_numeric_order() {
-            return None;
-        }
-        // Neither a length nor a digit equals the tag, so a match can only be a whole item.
-        let mut item = Buffer::new();
-        push_sized(
-            &mut item,
-            &[&[IN_NUMERIC_ORDER], &member[..member.len().min(INTEGER_LEN_MAX + 1)]],
-        );
-        Some(memmem::find(Tree::packed_leaf(self.entry.body()), &item).is_some())
+        Ok(self.locate(view, member)?.is_some())
     }
 
     /// Adds a member, and returns whether it is new.
     pub fn add(&mut self, txn: &mut Txn<'_>, member: &[u8]) -> Result<bool> {
         if !self.entry.is_sub_keyed() {
-            if self.contains(txn, member)? {
+            let are_integers = parse_i64(member).is_some() && self.is_in_numeric_order();
+            let mut spot = self.search_packed(txn, member)?;
+            if spot.item().is_some_and(|item| item[1..] == *member) {
                 return Ok(false);
             }
-            let are_integers = parse_i64(member).is_some() && self.is_in_numeric_order();
             if let Some(tag) = packed_tag(txn.options(), self.len() + 1, are_integers, member.len())
             {
-                let spot = if tag == IN_NUMERIC_ORDER {
-                    let is_later = |item: &[u8]| compare_integers(&item[1..], member).is_gt();
-                    PACKED.search_packed(txn, &self.entry, is_later)?
-                } else {
-                    PACKED.at(txn, &self.entry, self.len())?
-                };
+                if tag == APPENDED {
+                    spot = PACKED.at(txn, &self.entry, self.len())?;
+                }
                 return PACKED.insert(txn, &mut self.entry, spot, &[&[tag], member]).map(|()| true);
             }
+            drop(spot);
             let body = INDEX.restart_unpacked(txn, &mut self.entry)?;
             for item in Tree::packed_items(&body) {
                 self.add(txn, &item[1..])?;
@@ -251,12 +226,36 @@ impl Set {
         if self.entry.is_sub_keyed() { U48_LEN } else { 1 }
     }
 
+    /// The spot of `member` in a packed set. Among integers, that is also where a new one belongs.
+    #[inline]
+    fn search_packed(&self, view: &mut View<'_>, member: &[u8]) -> Result<Spot> {
+        let leaf = Tree::packed_leaf(self.entry.body());
+        if leaf.get(1) != Some(&IN_NUMERIC_ORDER)
+            || member.is_empty()
+            || !self.is_in_numeric_order()
+        {
+            let is_member = |item: &[u8]| names::is_same(&item[1..], member);
+            return PACKED.search_packed(view, &self.entry, is_member);
+        }
+        // Neither a length nor a digit equals the tag, so an item can be found from any of its bytes.
+        let mut span = 0..leaf.len();
+        while !span.is_empty() {
+            let before = &leaf[..span.start.midpoint(span.end) + 2];
+            let start = before.iter().rposition(|byte| *byte == IN_NUMERIC_ORDER).unwrap_or(1) - 1;
+            let item = sized_at(leaf, start);
+            match compare_integers(&leaf[item.start + 1..item.end], member) {
+                Ordering::Less => span.start = item.end,
+                _ => span.end = start,
+            }
+        }
+        PACKED.packed_spot(view, &self.entry, span.start)
+    }
+
     #[inline]
     fn locate(&self, view: &mut View<'_>, member: &[u8]) -> Result<Option<Spot>> {
         if !self.entry.is_sub_keyed() {
-            let is_member = |item: &[u8]| names::is_same(&item[1..], member);
-            let spot = PACKED.search_packed(view, &self.entry, is_member)?;
-            return Ok(spot.item().is_some().then_some(spot));
+            let spot = self.search_packed(view, member)?;
+            return Ok(spot.item().is_some_and(|item| item[1..] == *member).then_some(spot));
         }
         let item = names::item(view, member);
         let spot = INDEX.find_unranked(view, &self.entry, &item)?;

@@ -150,6 +150,7 @@ pub fn combine_bitmaps<'k>(
     if len == 0 {
         return entry.delete(txn).map(|_| 0);
     }
+    txn.expect_to_journal(len as usize)?;
     let mut result = StringValue::set(txn, entry, &[], None)?;
     let mut done = 0;
     let mut combined = Vec::new();
