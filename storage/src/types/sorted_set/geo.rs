@@ -13,7 +13,7 @@ use crate::base::error::Stop;
 use crate::base::row::read_u64;
 use crate::btree::Direction;
 use crate::engine::sorter::Sorter;
-use crate::engine::txn::view::Reads;
+use crate::engine::txn::view::{Reads, View};
 
 /// The earth's radius. Like all lengths in this file, it is in meters.
 const EARTH_RADIUS: f64 = 6_372_797.560_856;
@@ -197,6 +197,45 @@ impl<'a> Area<'a> {
     }
 }
 
+/// Rules out most places that are farther than some distance from a center, without trigonometry.
+struct Sieve {
+    center: Point,
+    /// The haversine of that distance, with a margin for rounding.
+    haversine_max: f64,
+    /// The least that the product of the two latitudes' cosines can be within it.
+    cosines_min: f64,
+}
+
+impl Sieve {
+    fn new(area: Area<'_>) -> Self {
+        let reach = match area.shape {
+            Shape::Circle { radius } => radius,
+            // A place in a box is reached along a meridian, and then across.
+            Shape::Box { width, height } => (width + height) / 2.0,
+            Shape::Polygon { .. } => f64::INFINITY,
+        };
+        let angle = reach / EARTH_RADIUS * 1.001 + 1e-9;
+        let latitude = area.center.latitude;
+        let farthest = (latitude.abs() + angle / RADIANS_PER_DEGREE).min(90.0);
+        Self {
+            center: area.center,
+            haversine_max: (angle / 2.0).powi(2),
+            cosines_min: cosine(latitude) * cosine(farthest),
+        }
+    }
+
+    #[inline]
+    fn rules_out(&self, point: Point) -> bool {
+        let sine_min = |from, to| {
+            let half = radians_between(from, to).abs() / 2.0;
+            (half - half.powi(3) / 6.0).max(0.0)
+        };
+        let north = sine_min(self.center.latitude, point.latitude);
+        let east = sine_min(self.center.longitude, point.longitude);
+        north * north + self.cosines_min * east * east > self.haversine_max
+    }
+}
+
 /// The geohash level whose cells are about twice as wide as `reach`. It depends on `latitude`,
 /// since cells get narrow towards the poles.
 fn level_for(reach: f64, latitude: f64) -> u32 {
@@ -273,13 +312,24 @@ impl Search<'_> {
         mut visit: impl FnMut(&mut T, Place<'_>) -> Result<(), E>,
     ) -> Result<u64, E> {
         let mut found = 0;
-        for scores in self.area.cells().into_iter().map(Cell::scores) {
+        let sieve = Sieve::new(self.area);
+        let cells = self.area.cells();
+        let ranks_of = |view: &mut View<'_>, cell: &Cell| {
+            let scores = cell.scores();
             let (min, max) = (ScoreBound::Included(scores.start), ScoreBound::Excluded(scores.end));
-            let mut members =
-                set.members(set.ranks_by_score(txn.view(), min, max)?, Direction::Forward);
+            set.ranks_by_score(view, min, max)
+        };
+        if most == u64::MAX {
+            txn.view().prefetch_searches(0, cells.iter(), |view, cell| {
+                set.members(ranks_of(view, cell)?, Direction::Forward).next(view).map(drop)
+            })?;
+        }
+        for cell in &cells {
+            let mut members = set.members(ranks_of(txn.view(), cell)?, Direction::Forward);
             while let Some((member, score)) = members.next(txn.view())? {
                 txn.view().spend(self.area.work())?;
-                let Some(distance) = self.area.distance_to(Point::of_score(score)) else {
+                let point = Some(Point::of_score(score)).filter(|point| !sieve.rules_out(*point));
+                let Some(distance) = point.and_then(|point| self.area.distance_to(point)) else {
                     continue;
                 };
                 visit(txn, Place { member, score, distance })?;
@@ -290,5 +340,35 @@ impl Search<'_> {
             }
         }
         Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sieve_keeps_every_place_on_the_edge_and_few_well_beyond_it() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut ruled_out = 0;
+        for _ in 0..20_000 {
+            let scale = 0.1f64.powi(rng.i32(0..8));
+            let mut within = |most: f64| (2.0 * rng.f64() - 1.0) * most;
+            let center = Point { longitude: within(180.0), latitude: within(85.0) };
+            let place = Point {
+                longitude: (center.longitude + within(360.0 * scale) + 180.0).rem_euclid(360.0)
+                    - 180.0,
+                latitude: (center.latitude + within(170.0 * scale)).clamp(-85.0, 85.0),
+            };
+            let rules_out = |shape| Sieve::new(Area { center, shape }).rules_out(place);
+            let (radius, abreast) =
+                (distance(center, place), Point { longitude: center.longitude, ..place });
+            let (width, height) = (2.0 * distance(place, abreast), 2.0 * distance(center, abreast));
+            assert!(
+                !rules_out(Shape::Circle { radius }) && !rules_out(Shape::Box { width, height })
+            );
+            ruled_out += usize::from(rules_out(Shape::Circle { radius: radius * 0.9 }));
+        }
+        assert!(ruled_out > 14_000, "{ruled_out}");
     }
 }
