@@ -56,6 +56,23 @@ groups:
           summary: "The replica {{ $labels.instance }} has lost its primary"
           description: The label of thermocline_primary_link_error_info says why.
 
+      - alert: ThermoclineDataDamaged
+        expr: >-
+          thermocline_data_damaged == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses writes, since its data is damaged"
+          description: Promote a replica, restore from the archive, or salvage the directory.
+
+      - alert: ThermoclineArchiveBehind
+        expr: >-
+          thermocline_archive_lag_seconds > 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The archive of {{ $labels.instance }} is {{ $value | humanizeDuration }} behind"
+          description: It is slow or absent, or awaits a base copy. Its status page says which.
+
       - alert: ThermoclineClientsRefused
         expr: >-
           increase(thermocline_rejected_connections_total[5m]) + increase(thermocline_evicted_clients_total[5m]) > 0

@@ -1,9 +1,13 @@
-//! The protobuf messages of `schema/storage.proto`, and a borrowed form of their effects.
+//! The protobuf messages of `schema/`, and a borrowed form of the journal's effects.
 
 use prost::Message;
-use prost::encoding::encoded_len_varint;
+use prost::encoding::{decode_varint, encoded_len_varint};
 
 include!(concat!(env!("OUT_DIR"), "/thermocline.rs"));
+
+pub mod archive {
+    include!(concat!(env!("OUT_DIR"), "/thermocline.archive.rs"));
+}
 
 /// An [`Effect`] that borrows its bytes, so that journaling a write allocates nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,6 +21,8 @@ pub enum EffectRef<'a> {
     SpilledStream(SpilledStream),
     Slots(&'a Slots),
     SlotCounts(SlotCounts),
+    Time(u64),
+    Bypass(Bypass),
 }
 
 impl Effect {
@@ -37,6 +43,8 @@ impl Effect {
             effect::Change::SpilledStream(spilled) => EffectRef::SpilledStream(*spilled),
             effect::Change::Slots(slots) => EffectRef::Slots(slots),
             effect::Change::SlotCounts(counts) => EffectRef::SlotCounts(*counts),
+            effect::Change::Time(time) => EffectRef::Time(*time),
+            effect::Change::Bypass(bypass) => EffectRef::Bypass(Bypass::try_from(*bypass).ok()?),
         })
     }
 }
@@ -89,11 +97,53 @@ impl EffectRef<'_> {
                 begin_effect(record, 9, counts.encoded_len());
                 counts.encode_raw(record);
             }
+            Self::Time(time) => {
+                record.extend_from_slice(&[EFFECT_TAG, 1 + size_of::<u64>() as u8, TIME_TAG]);
+                record.extend_from_slice(&time.to_le_bytes());
+            }
+            Self::Bypass(bypass) => {
+                record.extend_from_slice(&[EFFECT_TAG, 2, BYPASS_TAG, bypass as u8]);
+            }
         }
     }
 }
 
+/// The effects of an encoded [`Record`] up to an [`EffectRef::Time`]: whole transactions.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Timed<'a> {
+    pub effects: &'a [u8],
+    pub time: u64,
+    pub bypass: Option<Bypass>,
+}
+
+impl<'a> Timed<'a> {
+    /// Takes effects off the front of `record` without decoding them. It takes none and returns
+    /// `None` if `record` ends, even within an effect, before there is a time.
+    pub fn split_off(record: &mut &'a [u8]) -> Option<Self> {
+        let mut rest = *record;
+        let mut bypass = None;
+        loop {
+            rest = rest.strip_prefix(&[EFFECT_TAG])?;
+            let len = decode_varint(&mut rest).ok()?;
+            match rest.split_off(..len as usize)? {
+                [TIME_TAG, time @ ..] => {
+                    let time = u64::from_le_bytes(time.try_into().ok()?);
+                    let effects = record.split_off(..record.len() - rest.len())?;
+                    return Some(Self { effects, time, bypass });
+                }
+                [BYPASS_TAG, kind] => bypass = Bypass::try_from(i32::from(*kind)).ok(),
+                _ => {}
+            }
+        }
+    }
+}
+
+const EFFECT_TAG: u8 = 1 << 3 | DELIMITED;
+const TIME_TAG: u8 = 14 << 3 | FIXED_64;
+const BYPASS_TAG: u8 = 15 << 3 | VARINT;
+
 const VARINT: u8 = 0;
+const FIXED_64: u8 = 1;
 const DELIMITED: u8 = 2;
 
 fn number_len(number: u64) -> usize {
@@ -149,11 +199,20 @@ mod tests {
             EffectRef::SpilledStream(SpilledStream { id: 70_000, len: 1 << 33 }),
             EffectRef::Stream { bytes: &long, db: 200 },
             EffectRef::Replication(&Replication { history: Some(History::default()) }),
+            EffectRef::Bypass(Bypass::Recovery),
+            EffectRef::Bypass(Bypass::StagedLoad),
+            EffectRef::Time(1 << 50),
         ];
         let mut bytes = Vec::new();
         effects.iter().for_each(|effect| effect.append_to(&mut bytes));
         let record = Record::decode(&bytes[..]).unwrap();
         let decoded: Vec<_> = record.effects.iter().filter_map(Effect::borrowed).collect();
         assert_eq!(decoded, effects);
+
+        let timed = Timed { effects: &bytes, time: 1 << 50, bypass: Some(Bypass::StagedLoad) };
+        let more = [&bytes[..], &bytes[..bytes.len() - 1]].concat();
+        let mut rest = &more[..];
+        assert_eq!(Timed::split_off(&mut rest), Some(timed));
+        assert_eq!((Timed::split_off(&mut rest), rest.len()), (None, bytes.len() - 1));
     }
 }

@@ -14,6 +14,8 @@ mod executor;
 mod commands;
 // Serving replicas, and following a primary.
 mod replication;
+// The continuous copy in a folder or on S3, and restoring from it.
+mod archive;
 // Reading and writing Redis's RDB and append-only files.
 mod dump_files;
 // Running a stream of commands from a primary or a file.

@@ -6,9 +6,9 @@
 //!
 //! The modules are layers: each imports only those that are declared after it.
 
-// Verifying a directory that no server is using.
+// Verifying or salvaging a directory that no server is using.
 mod check;
-// Opening, recovering, backing up and closing.
+// Opening, recovering, backing up, restoring and closing.
 mod lifecycle;
 // The background threads.
 mod jobs;
@@ -45,8 +45,9 @@ pub use base::options::{Eviction, Fsync, Options, PackedLimit, Ranking};
 pub use base::progress::Progress;
 pub use base::row::Slice;
 pub use base::sample::sample;
-pub use base::units::{Millis, Position, clock};
+pub use base::units::{Micros, Millis, Position, clock, fine_clock};
 pub use btree::{Direction, End};
+pub use check::salvage::{Salvaged, salvage};
 pub use check::{Findings, check};
 pub use cpu_cache::{WARMED_MAX, warm};
 pub use engine::average_ttl::AverageTtls;
@@ -77,8 +78,10 @@ pub use engine::{driver, keyspace, libraries, slots};
 pub use hot::{CURVE_FACTORS, PerFactor};
 pub use jobs::evictor::Evictor;
 pub use jobs::expirer::expire_due;
-pub use journal::Journal;
+pub use journal::{Journal, Tail, TailEnd};
 pub use lifecycle::Storage;
+pub use lifecycle::archiving::{BaseCopy, Moment};
+pub use lifecycle::restore::{NewDirectory, Restoration};
 pub use replication::{History, LogReader, ReplicationId, ReplicationLog, RoleChange};
 pub use types::data_type::Guess;
 pub use types::digest::Digest;

@@ -48,6 +48,14 @@ try {
   await page.route('**/metrics', (route) => route.fulfill({ body: full + link }));
   await page.locator('#link-verdict.bad', { hasText: 'Last error: a "<b>" c' }).waitFor();
 
+  assert.ok(await page.locator('#archive-verdict').isHidden());
+  const lag = 'thermocline_archive_lag_seconds 1.5\n';
+  await page.route('**/metrics', (route) => route.fulfill({ body: full + lag }));
+  await page.locator('#archive-verdict.good', { hasText: 'It is 2 s behind.' }).waitFor();
+  const failure = 'thermocline_archive_error_info{error="no <b>"} 1\n';
+  await page.route('**/metrics', (route) => route.fulfill({ body: full + lag + failure }));
+  await page.locator('#archive-verdict.bad', { hasText: 'Last error: no <b>' }).waitFor();
+
   // A full tier of 128mb that finds half of all rows, with two curves.
   let lookups = 1e9;
   for (const [curve, advice] of [

@@ -11,6 +11,7 @@ use crate::Program;
 const REDIS: &str = "redis-server-8.8.0";
 const VALKEY: &str = "valkey-server-9.1.0";
 const KVROCKS: &str = "kvrocks-2.14.0";
+const SEAWEEDFS: &str = "seaweedfs-4.18";
 
 /// The path of a program's binary, or an error that says how to get it.
 pub fn binary(program: Program) -> Result<PathBuf> {
@@ -25,6 +26,11 @@ pub fn binary(program: Program) -> Result<PathBuf> {
 /// The path of a tool that comes with Redis, such as `redis-cli` or `redis-benchmark`.
 pub fn redis_tool(name: &str) -> Result<PathBuf> {
     installed(REDIS, name)
+}
+
+/// The path of SeaweedFS, which serves S3.
+pub fn seaweedfs() -> Result<PathBuf> {
+    installed(SEAWEEDFS, "weed")
 }
 
 pub fn prometheus() -> Result<PathBuf> {

@@ -53,17 +53,12 @@ impl Patient {
 
         let (logged, mut errors) = (server.log()?.len(), Vec::new());
         if server.start_again().is_ok() {
-            match server.client().and_then(|mut client| sample::read(&mut client)) {
-                Ok(replies) => {
-                    for (line, reply) in replies.iter().filter(|it| self.replies[it.0] != *it.1) {
-                        ensure!(reply.is_error(), "{line} => {reply}");
-                        errors.push(reply.to_string());
-                    }
-                }
-                // A compaction met the damage, so nothing more could be saved.
-                Err(_) => errors.push(server.wait().and_then(|_| server.log())?.split_off(logged)),
+            let replies = sample::read(&mut server.client()?)?;
+            for (line, reply) in replies.iter().filter(|it| self.replies[it.0] != *it.1) {
+                ensure!(reply.is_error(), "{line} => {reply}");
+                errors.push(reply.to_string());
             }
-            server.kill().or_else(|_| server.wait().map(drop))?;
+            server.kill()?;
         } else {
             errors.push(server.log()?.split_off(logged));
             let left = read_files(server.dir())?;
@@ -144,7 +139,7 @@ fn a_table_with_unreadable_properties_is_named() -> Result<()> {
 }
 
 /// Flips a byte in the data of the largest table file, and returns its name.
-fn damage_largest_table(server: &Server) -> Result<String> {
+pub fn damage_largest_table(server: &Server) -> Result<String> {
     let mut tables = files_under(server.dir())?;
     tables.retain(|path| name_of(path).ends_with(".sst"));
     let size = |path: &PathBuf| fs::metadata(path).map_or(0, |it| it.len());
@@ -261,27 +256,6 @@ fn other_keys_expire_around_the_damage() -> Result<()> {
     let left = server.client()?.run("DBSIZE")?.integer()?;
     assert!((1..KEYS as i64 / 4).contains(&left), "{left} keys are left");
     Ok(())
-}
-
-/// As `docs/operations.md` tells it.
-#[test]
-fn a_damaged_journal_can_be_given_up_from_the_named_byte() -> Result<()> {
-    let mut server = Server::start(Program::Thermocline, &[])?;
-    for key in ["early", "damaged", "late"] {
-        server.client()?.run_ok(&format!("SET {key} 1"))?;
-    }
-    server.kill()?;
-    let path = server.dir().join("thermocline/journal/000000000001.journal");
-    let mut bytes = fs::read(&path)?;
-    let at = bytes.windows(7).position(|it| it == b"damaged").context("the write is missing")?;
-    bytes[at] ^= 1;
-    fs::write(&path, &bytes)?;
-    let report = server.check().err().context("the check passed")?.to_string();
-    let end = report.split("at byte ").nth(1).and_then(|rest| rest.split(',').next());
-    fs::write(&path, &bytes[..end.context("no byte is named")?.parse()?])?;
-    fs::remove_file(server.dir().join("thermocline/SYNCED"))?;
-    server.start_again()?;
-    expect(&mut server.client()?, "MGET early damaged late", r#"["1", nil, nil]"#)
 }
 
 #[test]

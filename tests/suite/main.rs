@@ -3,6 +3,7 @@
 mod access;
 mod algebra;
 mod apps;
+mod archive;
 mod blocking;
 mod crash;
 mod damage;
@@ -34,6 +35,7 @@ mod protocol;
 mod pubsub;
 mod reclaiming;
 mod replication;
+mod salvage;
 mod sample;
 mod scans;
 mod scenes;

@@ -32,7 +32,7 @@ pub fn ask(port: &Port, method_and_path: &str) -> Result<(u16, String)> {
     Ok((head["HTTP/1.1 ".len()..][..3].parse()?, body.into()))
 }
 
-fn metric(port: &Port, name: &str) -> Result<f64> {
+pub fn metric(port: &Port, name: &str) -> Result<f64> {
     let (text, start) = (ask(port, "GET /metrics")?.1, format!("thermocline_{name} "));
     let value = text.lines().find_map(|line| line.strip_prefix(&start));
     Ok(value.with_context(|| format!("no {name} in:\n{text}"))?.parse()?)

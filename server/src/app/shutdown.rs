@@ -13,7 +13,7 @@ use crate::state::clients::pause::Scope;
 use crate::state::server::Server;
 use crate::state::shutdown::{ask, wants_save};
 use crate::sys::process::exit_now;
-use crate::{dump_files, replication};
+use crate::{archive, dump_files, replication};
 
 /// How long clients are paused for the final save: in effect for ever, since only the save's
 /// outcome may end the pause.
@@ -101,6 +101,7 @@ pub fn shut_down(app: App) -> ! {
     if let Err(error) = &saved {
         tracing::error!("{error:#}");
     }
+    archive::finish(&server);
     let closed = server.store.close();
     match &closed {
         Ok(()) => tracing::info!("all data is saved"),

@@ -21,7 +21,7 @@ use crate::state::command;
 use crate::state::limits::{self, client_memory, disk};
 use crate::state::server::{self, LONG_COMMANDS_MAX, Server, store_options};
 use crate::sys::{descriptors, memory};
-use crate::{VERSION, commands, dump_files, executor, replication, scripting};
+use crate::{VERSION, archive, commands, dump_files, executor, replication, scripting};
 
 /// Returns once the server is ready. A signal or `SHUTDOWN` before that ends the process.
 pub fn start(settings: Settings) -> anyhow::Result<App> {
@@ -50,6 +50,7 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
     replication::role::assume(&server)?;
     app.ticks.start_maintenance()?;
     server.store.start_preloading()?;
+    archive::start(&server)?;
 
     app.http.get_or_init(|| server.clone());
     disk::log_limits(&server);
@@ -66,6 +67,7 @@ fn listen(mut settings: Settings) -> anyhow::Result<App> {
     command::declare(commands::GROUPS);
     command::install_names(&settings)?;
     let tls = tls::load(&settings)?;
+    archive::check_settings(&settings)?;
     let acl = Acl::new(acl::file::configured_users(&settings)?);
     let logging = Logging::start(&settings)?;
     let service = Service::start(&settings)?;

@@ -234,7 +234,7 @@ impl<'s> Applier<'s> {
         if self.run.is_superseded {
             return Halt::Superseded;
         }
-        let may_pass = matches!(&error, Error::Stop(Stop::Failed(failure)) if failure.is_refusal());
+        let may_pass = matches!(&error, Error::Stop(Stop::Failed(failure)) if failure.is_refusal() || failure.is_read_only());
         let held_name = self.run.requests.get(self.run.current).get(0).unwrap_or_default();
         let command = quoted(self.run.failed_name.as_deref().unwrap_or(held_name));
         let mut reply = Output::in_memory();

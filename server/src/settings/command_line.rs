@@ -15,6 +15,8 @@ Usage: thermocline [FILE] [--name value ...]
        thermocline check DIR
        thermocline import FILE [--replace] [--dir PATH]
        thermocline export FILE [--dir PATH]
+       thermocline restore LOCATION [--list] [--until TIME] [--dir PATH]
+       thermocline salvage DAMAGED [--dir PATH]
        thermocline usage HOST:PORT
        thermocline preflight HOST:PORT
        thermocline ping HOST:PORT

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, fmt, reload};
@@ -19,7 +20,7 @@ pub enum LogFormat {
 }
 
 pub struct Logging {
-    level: reload::Handle<LevelFilter, Registry>,
+    level: reload::Handle<Targets, Registry>,
 }
 
 impl Logging {
@@ -40,7 +41,7 @@ impl Logging {
                 _ => Box::new(io::stdout()),
             }
         };
-        let (filter, level) = reload::Layer::new(settings.loglevel);
+        let (filter, level) = reload::Layer::new(own_lines(settings.loglevel));
         let lines = fmt::layer().with_target(false).with_writer(writer);
         let lines = match settings.log_format {
             LogFormat::Text => lines.boxed(),
@@ -52,8 +53,13 @@ impl Logging {
 
     pub fn set_level(&self, level: LevelFilter) {
         // This fails only if the subscriber has been dropped, which the global one never is.
-        let _ = self.level.reload(level);
+        let _ = self.level.reload(own_lines(level));
     }
+}
+
+/// Leaves out the lines of libraries, which may hold the headers of a request to S3.
+pub fn own_lines(level: LevelFilter) -> Targets {
+    Targets::new().with_target("thermocline", level)
 }
 
 fn append_to(path: &Path) -> io::Result<File> {

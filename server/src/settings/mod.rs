@@ -4,6 +4,7 @@
 //! All four go through the same tables, so a setting has one spelling and one range everywhere.
 //! `table` has those that this server uses, and `redis_only` has the rest of Redis's and Valkey's.
 
+mod archive;
 mod carry_over;
 mod command_line;
 mod eviction;
@@ -27,6 +28,7 @@ pub mod text_file;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
+pub use archive::Location;
 pub use carry_over::{Fate, fate_of};
 pub use command_line::{Invocation, USAGE, from_command_line};
 pub use eviction::policy_name;

@@ -8,6 +8,7 @@ use thermocline_storage::Eviction;
 use tracing::level_filters::LevelFilter;
 
 use super::LUA_MEMORY_LIMIT_MAX;
+use super::archive::{ArchiveLocation, Location, Period};
 use super::eviction::POLICIES;
 use super::format::*;
 use super::output_limits::ByClass;
@@ -155,6 +156,17 @@ settings! {
     "loglevel" => loglevel: LevelFilter = LevelFilter::INFO, Changeable, LOG_LEVELS;
     /// 0 means chosen from the core count.
     "io-threads" => io_threads: usize = 0, Immutable, Integer(0..=256);
+
+    "archive" => archive: Option<Location> = None, Protected, ArchiveLocation;
+    /// In seconds. 0 means for ever.
+    "archive-retention" => archive_retention: u64 = 7 * 86_400, Changeable, Period;
+    /// In milliseconds.
+    "archive-interval" => archive_interval: u64 = 2000, Changeable, Integer(10..=3_600_000);
+    "archive-journal-size" => archive_journal_size: u64 = 1 << 30, Changeable, SIZE;
+    "archive-s3-endpoint" => archive_s3_endpoint: String = String::new(), Protected, TEXT;
+    "archive-s3-region" => archive_s3_region: String = String::new(), Protected, TEXT;
+    "archive-s3-access-key" => archive_s3_access_key: String = String::new(), Changeable, PASSWORD;
+    "archive-s3-secret-key" => archive_s3_secret_key: String = String::new(), Changeable, PASSWORD;
 
     "tcp-backlog" => tcp_backlog: u32 = 511, Immutable, Integer(0..=i32::MAX as i64);
     "tcp-keepalive" => tcp_keepalive: u64 = 300, Changeable, SECONDS;

@@ -4,6 +4,8 @@
 pub mod acl;
 // Whether a command may run now.
 pub mod admission;
+// How far the archive has got.
+pub mod archive;
 // What is kept for each connection.
 pub mod clients;
 // What a command's declaration says, and what its handler is given.

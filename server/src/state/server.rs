@@ -18,6 +18,7 @@ use crate::settings::Settings;
 use crate::settings::keyspace_events::Classes;
 use crate::settings::logging::Logging;
 use crate::state::acl::Acl;
+use crate::state::archive::Archive;
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::clients::pause::ClientPause;
 use crate::state::events::blocking::Waiters;
@@ -60,6 +61,7 @@ pub struct Server {
     pub channels: Channels,
     pub scripting: Scripting,
     pub saves: Late<Arc<Saves>>,
+    pub archive: Archive,
     pub tracking: Tracking,
     pub replication: Replication,
     pub resident_size: ResidentSize,
@@ -95,6 +97,7 @@ impl Server {
             channels: Channels::default(),
             scripting: Scripting::default(),
             saves: Late::new(),
+            archive: Archive::default(),
             tracking: Tracking::default(),
             replication: Replication::default(),
             stats: ServerStats::new(&settings),
@@ -219,6 +222,8 @@ pub fn store_options(settings: &Settings) -> Options {
         backlog_size: settings.repl_backlog_size,
         backlog_lifetime: Some(Duration::from_secs(settings.repl_backlog_ttl))
             .filter(|it| !it.is_zero()),
+        is_archived: settings.archive.is_some(),
+        archive_journal_size: settings.archive_journal_size,
         notes_writes: settings.notify_keyspace_events.are_on(),
         notes_misses: settings.notify_keyspace_events.contains(Classes::MISS),
         notes_fields: settings.notify_keyspace_events.name_fields(),

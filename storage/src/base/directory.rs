@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::base::error::Failure;
 
-const FORMAT_VERSION: &str = "2";
+pub(crate) const FORMAT_VERSION: &str = "2";
 
 /// A start upgrades a directory of this format.
 const PREVIOUS_FORMAT_VERSION: &str = "1";
@@ -17,6 +17,8 @@ const UPGRADING_VERSION: &str = "1, being upgraded to 2";
 
 /// The data has a folder of its own, since the server's `dir` may hold Redis's files or any others.
 pub const DATA_FOLDER: &str = "thermocline";
+
+pub(crate) const ARCHIVE_FOLDER: &str = "unarchived";
 
 const FORMAT_FILE: &str = "FORMAT";
 
@@ -156,6 +158,16 @@ impl Directory {
 
     pub fn backlog(&self) -> PathBuf {
         self.path.join("backlog")
+    }
+
+    /// Holds the journal's segments that wait for the archive.
+    pub fn archive(&self) -> PathBuf {
+        self.path.join(ARCHIVE_FOLDER)
+    }
+
+    /// Holds links to the files of a base copy, while they are sent to the archive.
+    pub fn base_copy(&self) -> PathBuf {
+        self.archive().join("base")
     }
 
     pub fn cold(&self) -> PathBuf {

@@ -125,8 +125,9 @@ impl Disk {
         // only worth its cost near the limit. Free space is read again afterwards, so that a file
         // deleted meanwhile is counted twice rather than missed.
         if free < RESERVE_MAX * RESERVE_DIVISOR {
-            own = [directory.cold(), directory.journal()].iter().flat_map(files).map(size).sum();
-            own += SCRATCH_BYTES.load(Relaxed);
+            let folders = [directory.cold(), directory.journal(), directory.archive()];
+            own = folders.iter().flat_map(files).map(size).sum();
+            own += SCRATCH_BYTES.load(Relaxed) + base_copy_bytes(directory);
             free = free_bytes_at(directory.path())?;
         }
         Ok(Self { data, free, volume: own + free, ..Self::default() })
@@ -153,6 +154,15 @@ impl Disk {
     /// writers not to wait.
     pub fn eviction_start(self) -> u64 {
         self.data_max() - self.data_max() / 16
+    }
+
+    /// What the journal that waits for an archive may take, and likewise the files that only a base
+    /// copy still holds. It shrinks as the data grows, so neither keeps the data from growing.
+    pub(crate) fn archive_share(self) -> u64 {
+        if self.is_starved() {
+            return 0;
+        }
+        self.data_max().saturating_sub(self.data) / 4 + self.reserve() / 16
     }
 
     /// Whether the data is within one more reserve of its limit.
@@ -222,6 +232,11 @@ fn size(file: Metadata) -> u64 {
 /// The bytes of the table files that a backup shares. Replacing those frees nothing.
 pub(crate) fn shared_bytes(directory: &Directory) -> u64 {
     files(directory.cold()).filter(|file| file.nlink() > 1).map(size).sum()
+}
+
+/// The bytes of the files that only a base copy still holds.
+pub(crate) fn base_copy_bytes(directory: &Directory) -> u64 {
+    files(directory.base_copy()).filter(|file| file.nlink() == 1).map(size).sum()
 }
 
 #[cfg(test)]

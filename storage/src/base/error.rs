@@ -27,21 +27,43 @@ pub type Result<T, E = Stop> = std::result::Result<T, E>;
 #[error("{message}")]
 pub struct Failure {
     message: Box<str>,
-    is_refusal: bool,
+    refusal: Option<Refusal>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Refusal {
+    NoRoom,
+    Damage,
 }
 
 impl Failure {
     pub fn new(message: impl Display) -> Self {
-        Self { message: message.to_string().into(), is_refusal: false }
+        Self { message: message.to_string().into(), refusal: None }
     }
 
     pub(crate) fn no_room(message: &str) -> Self {
-        Self { message: message.into(), is_refusal: true }
+        Self { message: message.into(), refusal: Some(Refusal::NoRoom) }
+    }
+
+    /// Refuses a write to a store whose cold tier has stopped at `damage`.
+    pub(crate) fn read_only(damage: &str) -> Self {
+        let message = format!("writes are refused, since the data is damaged: {damage}");
+        Self { message: message.into(), refusal: Some(Refusal::Damage) }
     }
 
     /// Whether a write was refused for lack of room, and nothing is wrong with the data.
     pub fn is_refusal(&self) -> bool {
-        self.is_refusal
+        self.refusal == Some(Refusal::NoRoom)
+    }
+
+    /// Whether a write was refused because of damage, which the log has told of already.
+    pub fn is_read_only(&self) -> bool {
+        self.refusal == Some(Refusal::Damage)
+    }
+
+    /// Whether RocksDB has met a bad checksum, or a sector that cannot be read.
+    pub(crate) fn is_damage(&self) -> bool {
+        self.mentions(&["Corruption", "While pread"])
     }
 
     /// Whether the volume or a quota ran out of space. RocksDB tells that only in words.

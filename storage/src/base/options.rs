@@ -78,6 +78,10 @@ pub struct Options {
     pub backlog_size: u64,
     /// How long a primary keeps up its stream without a replica; for ever if `None`.
     pub backlog_lifetime: Option<Duration>,
+    /// Whether the journal is kept whole and timed, for an archive. Only its value at opening counts.
+    pub is_archived: bool,
+    /// The most bytes of journal that wait for the archive.
+    pub archive_journal_size: u64,
     /// Whether a transaction's changes should list each write's keyspace event.
     pub notes_writes: bool,
     /// Whether they should also list the keys that were looked up and absent.
@@ -112,6 +116,8 @@ impl Default for Options {
             inline_work: 8192,
             backlog_size: 64 << 20,
             backlog_lifetime: None,
+            is_archived: false,
+            archive_journal_size: 1 << 30,
             notes_writes: false,
             notes_misses: false,
             notes_fields: false,

@@ -73,7 +73,7 @@ fn owner_row(id: Id) -> RowKey {
 }
 
 /// The header of a key's row, and its body.
-fn split_header(value: &[u8]) -> Result<(Header, &[u8]), Failure> {
+pub(super) fn split_header(value: &[u8]) -> Result<(Header, &[u8]), Failure> {
     let (header, len) =
         Header::parse(value).ok_or_else(|| Failure::new("its header is invalid"))?;
     Ok((header, &value[len..]))

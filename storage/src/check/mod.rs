@@ -5,11 +5,11 @@
 //! it must remember. It decodes rows by itself, from the documented format, and trusts no byte.
 
 mod keys;
+pub(crate) mod salvage;
 #[cfg(test)]
 mod tests;
 
 use std::fmt::Display;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::base::directory::Directory;
@@ -37,10 +37,8 @@ pub struct Findings {
 /// keeps the check from continuing is returned as an error instead.
 pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failure> {
     let directory = Directory::open_existing(path)?;
-    let shadow = tempfile::TempDir::with_prefix("thermocline-check-")
-        .map_err(Failure::at(&std::env::temp_dir()))?;
     let original = std::path::absolute(directory.cold()).map_err(Failure::at(path))?;
-    create_shadow(&original, shadow.path())?;
+    let shadow = files::create_shadow(&original)?;
     let findings = Findings::default();
     let mut report =
         Report { tell, findings, shadow: shadow.path().into(), original, obstacle: None };
@@ -53,27 +51,6 @@ pub fn check(path: &Path, tell: &mut dyn FnMut(&str)) -> Result<Findings, Failur
         Ok(()) => Ok(report.findings),
         Err(failure) => Err(Failure::new(report.in_original(failure))),
     }
-}
-
-fn create_shadow(cold: &Path, shadow: &Path) -> Result<(), Failure> {
-    // A crash during the first start may leave no cold tier.
-    if !cold.exists() {
-        return Ok(());
-    }
-    for entry in fs::read_dir(cold).map_err(Failure::at(cold))? {
-        let entry = entry.map_err(Failure::at(cold))?;
-        let file = entry.path();
-        let twin = shadow.join(entry.file_name());
-        // A link is enough for a file that RocksDB never changes.
-        if files::holds_rows(&file) {
-            std::os::unix::fs::symlink(&file, twin).map_err(Failure::at(&file))?;
-        } else if file.is_file() {
-            // Avoid `fs::copy`, which would make the copy read-only if the original is.
-            let copy = || std::io::copy(&mut fs::File::open(&file)?, &mut fs::File::create(twin)?);
-            copy().map_err(Failure::at(&file))?;
-        }
-    }
-    Ok(())
 }
 
 fn recover_and_verify(

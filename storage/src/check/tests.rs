@@ -1,11 +1,14 @@
 use std::collections::BTreeMap;
 
+use thermocline_proto::slot::SlotSet;
+
 use super::*;
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::options::PackedLimit;
 use crate::base::row::{Id, Part, RowKey, Table, Value, key_row, u48};
 use crate::btree::End;
+use crate::engine::slots;
 use crate::engine::txn::locked::LockedTxn;
 use crate::testing::TestStore;
 use crate::types::stream::{Pending, Progress, Stream, StreamId};
@@ -215,4 +218,33 @@ fn any_lost_row_is_noticed_and_no_bytes_cause_a_panic() {
             if rng.bool() { value[at] = rng.u8(..) } else { value.truncate(at) }
         }));
     }
+}
+
+#[test]
+fn salvage_keeps_a_slot_table_and_leaves_out_discarded_slots() {
+    let store = TestStore::with(|options| options.string_inline_size = 4);
+    store.alarms.sweeper.close();
+    store.enable_slots().unwrap();
+    let set_all = |count: u32| {
+        for name in (0..count).map(u32::to_be_bytes) {
+            store.write(|txn| {
+                let entry = txn.open(&name)?;
+                StringValue::set(txn, entry, b"in chunks", Some(DEADLINE)).map(drop)
+            });
+        }
+    };
+    set_all(200);
+    store.write_locked(|txn| slots::discard(txn, &"3000-9000".parse().unwrap()));
+    store.lock().set_slot_access(SlotSet::all(), SlotSet::default());
+    set_all(50);
+    let keys = store.key_count();
+    assert!((51..200).contains(&keys));
+
+    let folder = tempfile::tempdir().unwrap();
+    let (copy, dir) = (folder.path().join("copy"), folder.path().join("new"));
+    store.back_up(&copy).unwrap();
+    let mut fail = |problem: &str| panic!("{problem}");
+    let salvaged = salvage::salvage(&copy, &dir, Options::default(), &mut fail).unwrap();
+    assert_eq!((salvaged.keys, salvaged.lost_keys), (keys, 0));
+    assert_eq!(check(&salvaged.path, &mut fail).unwrap().keys, keys);
 }

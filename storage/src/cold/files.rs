@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use prost::Message;
 use rocksdb::{AsRawPtr, DB};
+use tempfile::TempDir;
 use thermocline_proto::schema::Catalog;
 
 use super::manifest::find_tear;
@@ -26,7 +27,7 @@ use crate::base::watermark::Watermark;
 pub(super) const WATERMARK: &str = "FLUSHED";
 
 /// Whether the file holds rows. RocksDB never changes such a file.
-pub(crate) fn holds_rows(file: &Path) -> bool {
+fn holds_rows(file: &Path) -> bool {
     is_table(file) || is_blob(file)
 }
 
@@ -100,7 +101,41 @@ fn durable_level(db: &DB) -> Result<u64, Failure> {
     Ok(catalog.position + read(FLUSH_KEY)?.try_into().map_or(0, u64::from_be_bytes))
 }
 
-fn current_manifest(folder: &Path) -> Result<PathBuf, Failure> {
+/// Makes a *shadow* of the tier at the absolute path `cold`: a temporary folder with links to the
+/// files that hold rows, and copies of the rest.
+pub(crate) fn create_shadow(cold: &Path) -> Result<TempDir, Failure> {
+    let shadow =
+        TempDir::with_prefix("thermocline-shadow-").map_err(Failure::at(&std::env::temp_dir()))?;
+    // A crash during the first start may leave no cold tier.
+    if !cold.exists() {
+        return Ok(shadow);
+    }
+    for entry in fs::read_dir(cold).map_err(Failure::at(cold))? {
+        let entry = entry.map_err(Failure::at(cold))?;
+        let file = entry.path();
+        let twin = shadow.path().join(entry.file_name());
+        // A link is enough for a file that RocksDB never changes.
+        if holds_rows(&file) {
+            std::os::unix::fs::symlink(&file, twin).map_err(Failure::at(&file))?;
+        } else if file.is_file() {
+            // Avoid `fs::copy`, which would make the copy read-only if the original is.
+            let copy = || std::io::copy(&mut fs::File::open(&file)?, &mut fs::File::create(twin)?);
+            copy().map_err(Failure::at(&file))?;
+        }
+    }
+    Ok(shadow)
+}
+
+/// The catalog of the copy of a tier in `folder`.
+pub(crate) fn catalog_in(folder: &Path) -> Result<Catalog, Failure> {
+    let mut options = rocksdb::Options::default();
+    options.set_max_open_files(32);
+    let db = DB::open_for_read_only(&options, folder, false)?;
+    let stored = db.get(CATALOG_KEY)?.ok_or_else(|| Failure::at(folder)("it has no catalog"))?;
+    Catalog::decode(&*stored).map_err(Failure::at(folder))
+}
+
+pub(super) fn current_manifest(folder: &Path) -> Result<PathBuf, Failure> {
     let current = folder.join("CURRENT");
     let line = fs::read_to_string(&current).map_err(Failure::at(&current))?;
     let name = line.strip_suffix('\n').ok_or_else(|| Failure::at(&current)("damaged"))?;
@@ -137,11 +172,19 @@ impl ColdTier {
     /// Opens a folder of links to another tier's table files. Compactions would copy those files,
     /// so they are off for all but the small table of pending work.
     pub fn open_shadow(path: &Path, budget: Budget) -> Result<Self, Failure> {
-        let mut tier = Self::open_with(path, budget, |it| it.set_disable_auto_compactions(true))?;
+        let mut tier = Self::open_without_compactions(path, budget)?;
         tier.blob_search_max = Duration::MAX;
         let compacts = [("disable_auto_compactions", "false")];
         tier.db.set_options_cf(tier.family(Table::PendingWork), &compacts)?;
         Ok(tier)
+    }
+
+    /// Opens a shadow even if some of its table files are missing or cannot be opened.
+    pub fn open_damaged(path: &Path, budget: Budget) -> Result<Self, Failure> {
+        Self::open_with(path, budget, |options| {
+            options.set_disable_auto_compactions(true);
+            options.set_paranoid_checks(false);
+        })
     }
 
     /// Raises the watermark to what is durable now. Call this before relying on a flush, as

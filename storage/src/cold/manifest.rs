@@ -1,4 +1,4 @@
-//! Finds where a power cut tore RocksDB's `MANIFEST`.
+//! Finds where a power cut tore RocksDB's `MANIFEST`, and adds to a copy of it.
 //!
 //! RocksDB accepts a file that ends early, but not one that grew before all its sectors were
 //! written. The file is a run of records, none of which crosses a multiple of 32 KB:
@@ -30,6 +30,16 @@ pub(super) fn find_tear(mut file: impl Read) -> io::Result<Option<u64>> {
         block.clear();
     }
     Ok(None)
+}
+
+/// The bytes that add a short `payload` to a file of `len` bytes.
+pub(super) fn record_at(len: u64, payload: &[u8]) -> Vec<u8> {
+    const WHOLE: u8 = 1;
+    let left = BLOCK - len as usize % BLOCK;
+    let padding = vec![0; if left < HEADER_LEN + payload.len() { left } else { 0 }];
+    let covered = [&[WHOLE], payload].concat();
+    let payload_len = (payload.len() as u16).to_le_bytes();
+    [&padding[..], &masked_checksum(&covered), &payload_len, &covered].concat()
 }
 
 /// The range of the first bad record, as its header gives it. It may reach beyond the block.

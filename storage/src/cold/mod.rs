@@ -17,12 +17,14 @@ mod manifest;
 mod merging;
 mod pacing;
 mod reads;
+pub(crate) mod sifting;
 mod snapshot;
 mod tables;
 mod tuning;
 pub(crate) mod usage;
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::thread::sleep;
@@ -72,6 +74,8 @@ pub(crate) struct ColdTier {
     is_cache_full: AtomicBool,
     /// The latest write or flush was refused for lack of space.
     is_out_of_space: AtomicBool,
+    /// The damage that a compaction has met. RocksDB takes no write after that.
+    damage: OnceLock<String>,
     caching_reads: ReadOptions,
     passing_reads: ReadOptions,
     memory_reads: ReadOptions,
@@ -93,6 +97,11 @@ pub(crate) struct ColdTier {
 impl ColdTier {
     pub fn open(path: &Path, budget: Budget) -> Result<Self, Failure> {
         Self::open_with(path, budget, |_| {})
+    }
+
+    /// Opens a tier in which a compaction would meet damage, and stop all writes.
+    pub fn open_without_compactions(path: &Path, budget: Budget) -> Result<Self, Failure> {
+        Self::open_with(path, budget, |options| options.set_disable_auto_compactions(true))
     }
 
     fn open_with(
@@ -136,6 +145,7 @@ impl ColdTier {
             memtables,
             is_cache_full: false.into(),
             is_out_of_space: false.into(),
+            damage: OnceLock::new(),
             caching_reads: ReadOptions::default(),
             passing_reads,
             memory_reads,
@@ -235,12 +245,35 @@ impl ColdTier {
     fn note_write(&self, outcome: Result<(), rocksdb::Error>) -> Result<(), Failure> {
         let outcome = outcome.map_err(|error| self.explain(error));
         self.is_out_of_space.store(outcome.as_ref().is_err_and(Failure::is_out_of_space), Relaxed);
-        outcome
+        outcome.inspect_err(|failure| {
+            if failure.is_damage() {
+                self.note_damage(failure);
+            }
+        })
     }
 
-    /// Brings [`ColdTier::is_out_of_space`] up to date with an empty write. A flush that nobody waits
-    /// for fails unseen, and RocksDB takes some seconds to notice that there is space again.
-    pub fn probe_space(&self) {
+    pub fn note_damage(&self, failure: &Failure) {
+        if self.damage.set(failure.to_string()).is_ok() {
+            tracing::error!(
+                "the data is damaged, so writes are refused while reads go on. Promote a replica, \
+                 or stop the server and use `thermocline restore` or `thermocline salvage`: {failure}"
+            );
+        }
+    }
+
+    pub fn damage(&self) -> Option<&str> {
+        self.damage.get().map(String::as_str)
+    }
+
+    /// Whether a flush or a compaction has ever failed.
+    pub fn has_had_background_errors(&self) -> bool {
+        self.db.property_int_value(properties::BACKGROUND_ERRORS).is_ok_and(|count| count > Some(0))
+    }
+
+    /// Brings [`ColdTier::is_out_of_space`] and [`ColdTier::damage`] up to date with an empty write.
+    /// A flush or compaction that nobody waits for fails unseen, and RocksDB takes some seconds to
+    /// notice that there is space again.
+    pub fn probe(&self) {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
         options.set_no_slowdown(true);

@@ -107,6 +107,6 @@ impl Catalog {
         let databases = used.copied().collect();
         let slots = self.slots.as_ref().map(SlotTable::stored);
         let next_id = self.next_id;
-        schema::Catalog { position, seed, next_id, databases, replication: None, slots }
+        schema::Catalog { position, seed, next_id, databases, slots, ..Default::default() }
     }
 }

@@ -1,6 +1,8 @@
 //! Checkpoints move the dirty rows to the cold tier, which is then the whole database as of one
 //! journal position.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use thermocline_proto::schema;
 
 use crate::base::error::Failure;
 use crate::base::row::Table;
-use crate::base::units::clock;
+use crate::base::units::{clock, fine_clock};
 use crate::cold::usage::{RecentUses, usage_row};
 use crate::cold::{BATCH_ROW_OVERHEAD, ColdTier};
 use crate::compression::Compressor;
@@ -118,6 +120,8 @@ fn leading(key: &[u8]) -> u128 {
 #[derive(Default)]
 pub(super) struct Checkpoints {
     running: Mutex<()>,
+    /// Damage has kept a checkpoint from ending. Its rows stay frozen, so no other can begin.
+    is_stuck: AtomicBool,
     /// Kept from one checkpoint to the next, since it is costly to set up.
     compressor: Mutex<Option<Compressor>>,
     /// See [`Store::watch_memory`].
@@ -132,7 +136,7 @@ pub(crate) struct CheckpointGuard<'a> {
 }
 
 impl Store {
-    /// Blocks until the cold tier holds every write that came before the call.
+    /// Blocks until the cold tier holds every write that came before the call, unless it is damaged.
     pub(crate) fn checkpoint_now(&self) {
         self.hold_checkpoints().take_if(|_| true);
     }
@@ -141,20 +145,42 @@ impl Store {
         CheckpointGuard { store: self, _running: self.checkpoints.running.lock() }
     }
 
-    /// Pauses if the cold tier has failed for lack of space. RocksDB resumes by itself once there is
-    /// some, and the journal holds everything meanwhile. Any other failure ends the process.
-    pub(crate) fn wait_out_full_disk(&self, failure: Failure) {
-        if !failure.is_out_of_space() || self.is_closing() {
+    /// Deals with a failure to save, while the journal holds everything. Damage makes the store
+    /// read-only. A lack of space brings a pause, since RocksDB resumes by itself once there is some.
+    /// Any other failure ends the process.
+    pub(crate) fn endure(&self, failure: Failure) {
+        if failure.is_damage() {
+            self.cold.note_damage(&failure);
+            self.refuse_writes_if_damaged();
+        } else if failure.is_out_of_space() && !self.is_closing() {
+            std::thread::sleep(FULL_DISK_PAUSE);
+        } else {
             failure.fatal();
         }
-        std::thread::sleep(FULL_DISK_PAUSE);
+    }
+
+    /// What has made the store read-only, if anything has.
+    pub fn damage(&self) -> Option<&str> {
+        self.cold.damage()
+    }
+
+    pub(super) fn refuse_writes_if_damaged(&self) {
+        if let Some(damage) = self.damage() {
+            let mut state = self.state();
+            state.set_damage(damage);
+            self.wake_blocked(&mut state);
+        }
     }
 }
 
 impl CheckpointGuard<'_> {
     /// Takes a checkpoint if `is_wanted`, which is asked under the lock at the checkpoint's position.
-    pub fn take_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) {
+    /// Returns false if damage has made that impossible, and then may not have asked.
+    pub fn take_if(&self, is_wanted: impl FnOnce(&mut Locked<'_>) -> bool) -> bool {
         let store = self.store;
+        if store.checkpoints.is_stuck.load(Relaxed) {
+            return false;
+        }
         let state = store.state();
         // Room for the next dirty rows is preallocated only if heavy writing forced this
         // checkpoint, since only then are as many rows likely to follow.
@@ -163,10 +189,11 @@ impl CheckpointGuard<'_> {
         let next = DirtyRows::with_capacity(expected_len);
         let mut locked = store.lock();
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
-            return;
+            return true;
         }
         let copy_bytes = locked.state.hot().dirty_copy_bytes();
         let mut checkpoint = locked.state.freeze(store.seed, next);
+        checkpoint.catalog.time = fine_clock();
         locked.wake_blocked();
         drop(locked);
 
@@ -183,7 +210,11 @@ impl CheckpointGuard<'_> {
         let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
         let garbage = checkpoint.garbage();
         while let Err(failure) = checkpoint.write(&store.cold, compressor, &garbage) {
-            store.wait_out_full_disk(failure);
+            store.endure(failure);
+            if store.damage().is_some() {
+                store.checkpoints.is_stuck.store(true, Relaxed);
+                return false;
+            }
         }
 
         // Thawing copies them once more, before any frozen row is freed.
@@ -200,5 +231,6 @@ impl CheckpointGuard<'_> {
         if checkpoint.rows.iter().any(|(row, _)| row.table() == Table::PendingWork) {
             store.alarms.sweeper.ring();
         }
+        true
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::base::disk::{Disk, Limit, Space, free_bytes_at, shared_bytes};
+use crate::base::disk::{Disk, Limit, Space, base_copy_bytes, free_bytes_at, shared_bytes};
 use crate::base::error::Failure;
 use crate::base::units::MB;
 use crate::engine::ration::Ration;
@@ -79,10 +79,11 @@ impl Store {
     pub fn measure_disk(&self) -> Result<(), Failure> {
         let _measuring = self.space.measuring.lock();
         let mut disk = Disk::measure(&self.directory, self.cold.live_bytes())?;
-        if self.disk().is_starved() {
+        if self.disk().is_starved() || self.cold.has_had_background_errors() {
             // Writers must not resume before RocksDB has, or their checkpoint would stop them again.
-            self.cold.probe_space();
+            self.cold.probe();
         }
+        self.refuse_writes_if_damaged();
         disk.blob_garbage = self.cold.blob_garbage();
         disk.is_exhausted = self.cold.is_out_of_space();
         self.replication.fit_within(disk.volume);
@@ -96,11 +97,19 @@ impl Store {
         });
         self.judge(&mut state, disk);
         let budget = state.budget();
+        let archive_journal_size = state.options().archive_journal_size;
         drop(state);
 
         self.journal.set_segment_size_max(budget.disk_unit);
+        if self.journal.is_archived() {
+            // `disk` has no cap: like the backlog, what waits for the archive comes on top of `maxdisk`.
+            self.journal.set_kept_max(disk.archive_share().min(archive_journal_size));
+            if base_copy_bytes(&self.directory) > disk.archive_share() {
+                let _ = std::fs::remove_dir_all(self.directory.base_copy());
+            }
+        }
         // RocksDB saves its options in a file, which takes space.
-        if disk.is_starved() { Ok(()) } else { self.cold.tune(budget) }
+        if disk.is_starved() || self.damage().is_some() { Ok(()) } else { self.cold.tune(budget) }
     }
 
     /// Recomputes [`Store::space`] after a change to the options or to whether the evictor can

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::base::budget::Budget;
+use crate::base::error::Failure;
 use crate::base::units::Position;
 use crate::engine::store::Store;
 
@@ -44,7 +45,7 @@ impl Checkpointer {
     }
 
     pub fn run(mut self) {
-        while self.store.alarms.checkpointer.wait(TICK) {
+        while self.store.alarms.checkpointer.wait(TICK) && self.store.damage().is_none() {
             self.tick();
         }
     }
@@ -70,8 +71,10 @@ impl Checkpointer {
         if needs_flush || (needs_checkpoint && are_memtables_full()) {
             self.start_flush();
         }
-        if durable_at < position {
-            self.trim_journal(durable_at);
+        if durable_at < position
+            && let Err(failure) = self.trim_journal(durable_at)
+        {
+            self.store.endure(failure);
         }
     }
 
@@ -108,24 +111,25 @@ impl Checkpointer {
             // A later tick tries again. Waiting here would stop all writers until a compaction
             // ends.
             Ok(false) => {}
-            Err(failure) => self.store.wait_out_full_disk(failure),
+            Err(failure) => self.store.endure(failure),
         }
     }
 
     /// Deletes the journal up to the latest flushed checkpoint, whichever thread caused the flush.
-    fn trim_journal(&self, known: Position) {
+    fn trim_journal(&self, known: Position) -> Result<(), Failure> {
         let store = &self.store;
-        let catalog = store.cold.durable_catalog().unwrap_or_else(|failure| failure.fatal());
+        let catalog = store.cold.durable_catalog()?;
         let durable_at = catalog.map_or(0, |catalog| catalog.position);
         if durable_at > known {
             let mut locked = store.lock();
             locked.state.note_durable(durable_at);
             locked.wake_blocked();
             drop(locked);
-            store.cold.note_flushed().unwrap_or_else(|failure| failure.fatal());
+            store.cold.note_flushed()?;
             store.journal.trim(durable_at);
             store.alarms.merger.ring();
             store.alarms.compactor.ring();
         }
+        Ok(())
     }
 }

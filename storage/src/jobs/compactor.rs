@@ -55,7 +55,7 @@ impl Compactor {
         }
         let mut allowed_at = Instant::now();
         let mut rested_at = allowed_at;
-        while store.alarms.compactor.wait(TICK) {
+        while store.alarms.compactor.wait(TICK) && store.damage().is_none() {
             let tracks_uses = store.state().options().tracks_uses();
             if !tracks_uses && let Err(failure) = store.cold.clear(Table::Uses) {
                 tracing::warn!("cannot delete the record of uses: {failure}");

@@ -11,7 +11,7 @@ use crate::engine::store::Store;
 const TICK: Duration = Duration::from_secs(60);
 
 pub(crate) fn run(store: Arc<Store>) {
-    while store.alarms.merger.wait(TICK) {
+    while store.alarms.merger.wait(TICK) && store.damage().is_none() {
         let budget = store.state().budget();
         for table in Table::ALL {
             match store.cold.merge_newest_files(table, budget) {

@@ -78,7 +78,7 @@ impl Sweeper {
     pub fn run(&self) {
         let mut needs_flush = false;
         let mut rested_at = Instant::now();
-        loop {
+        while self.store.damage().is_none() {
             match self.sweep() {
                 Ok(true) => needs_flush = true,
                 // Deletions free nothing while they sit in a memtable.

@@ -74,15 +74,19 @@ pub(super) fn seal(buffer: &mut Vec<u8>, place: Place, start: Position, synced: 
     debug_assert!(Frame::read(buffer, place).is_some_and(|frame| frame.start == start));
 }
 
+/// The length of the payload that follows, if `bytes` start with an intact header.
+pub(super) fn payload_len(bytes: &[u8], place: Place) -> Option<usize> {
+    let header = bytes.first_chunk::<HEADER_LEN>()?;
+    let is_intact = header.starts_with(MAGIC) && place.checksum(&header[..32]) == header[32..];
+    is_intact.then(|| u64::from_le_bytes(header[4..].as_chunks().0[2]) as usize)
+}
+
 impl<'a> Frame<'a> {
     /// The frame at the start of `bytes`, if an intact one was written there.
     pub fn read(bytes: &'a [u8], place: Place) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
-        if !header.starts_with(MAGIC) || place.checksum(&header[..32]) != header[32..] {
-            return None;
-        }
+        let payload = rest.get(..payload_len(header, place)?)?;
         let number = |index: usize| u64::from_le_bytes(header[4..].as_chunks().0[index]);
-        let payload = rest.get(..number(2) as usize)?;
         let frame = Self { start: number(0), synced: number(1), payload, codec: header[3] };
         (crc32fast::hash(payload).to_le_bytes() == header[28..32]).then_some(frame)
     }

@@ -5,8 +5,10 @@
 //! writes and fsyncs, and a frame never holds part of a transaction.
 
 mod frame;
+mod kept;
 mod replay;
 mod segment;
+mod tail;
 #[cfg(test)]
 mod tests;
 
@@ -22,8 +24,10 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use self::frame::{HEADER_LEN, Place};
+use self::kept::Kept;
 pub(crate) use self::replay::{exists, replay};
 use self::segment::Segment;
+pub use self::tail::{Tail, TailEnd};
 use crate::base::directory::Directory;
 use crate::base::error::Failure;
 use crate::base::options::Fsync;
@@ -53,6 +57,8 @@ pub struct Journal {
     replies_wait_for_sync: AtomicBool,
     tasks: Mutex<Tasks>,
     tasks_changed: Condvar,
+    /// Present if the server is archived.
+    kept: Option<Kept>,
 }
 
 struct Writer {
@@ -97,21 +103,21 @@ struct Tasks {
 }
 
 impl Journal {
-    /// Starts an empty journal at `position`, deleting the old one. The cold tier must be durable.
+    /// Starts an empty journal at `position`, in place of the old one. The cold tier must be durable.
+    /// If it `is_archived`, the old segments wait for the archive.
     pub(crate) fn create(
         directory: &Directory,
         seed: u64,
         position: Position,
         fsync: Fsync,
         segment_size_max: u64,
+        is_archived: bool,
     ) -> Result<Self, Failure> {
         let watermark = Watermark::open(&directory.journal_watermark())?;
+        let old = [segment::list(&directory.archive())?, segment::list(&directory.journal())?];
+        let number = old.iter().flatten().map(|(number, _)| number + 1).max().unwrap_or(1);
+        let kept = Kept::take_over(directory, position, is_archived)?;
         let directory = &directory.journal();
-        let mut number = 1;
-        for (old_number, path) in segment::list(directory)? {
-            std::fs::remove_file(&path).map_err(Failure::at(&path))?;
-            number = old_number + 1;
-        }
         segment::forbid_copy_on_write(directory);
         let current = Arc::new(Segment::create(directory, number, segment_size_max)?);
         let writer = Writer {
@@ -137,7 +143,47 @@ impl Journal {
             replies_wait_for_sync: (fsync == Fsync::Always).into(),
             tasks: Mutex::new(tasks),
             tasks_changed: Condvar::new(),
+            kept,
         })
+    }
+
+    #[inline]
+    pub(crate) fn is_archived(&self) -> bool {
+        self.kept.is_some()
+    }
+
+    /// The most bytes of segments that may wait for the archive.
+    pub fn kept_max(&self) -> u64 {
+        self.kept.as_ref().map_or(0, |kept| kept.bytes_max.load(Acquire))
+    }
+
+    pub(crate) fn set_kept_max(&self, bytes: u64) {
+        if let Some(kept) = &self.kept {
+            kept.bytes_max.store(bytes, Release);
+            kept.trim();
+        }
+    }
+
+    /// Notes that the archive needs nothing before `position`.
+    pub fn release(&self, position: Position) {
+        if let Some(kept) = &self.kept {
+            kept.release(position);
+        }
+    }
+
+    pub(crate) fn note_staged_load(&self) {
+        if let Some(kept) = &self.kept {
+            kept.has_staged_load.store(true, Release);
+        }
+    }
+
+    /// Whether a staged load was swapped in since the last call, so that a base copy is urgent.
+    pub fn has_new_staged_load(&self) -> bool {
+        self.kept.as_ref().is_some_and(|kept| kept.has_staged_load.swap(false, Acquire))
+    }
+
+    pub fn written(&self) -> Position {
+        self.written.load(Acquire)
     }
 
     pub(crate) fn set_fsync(&self, fsync: Fsync) {
@@ -206,7 +252,7 @@ impl Journal {
     }
 
     /// Writes all that is queued, unless `position` is written already.
-    fn write(&self, position: Position) {
+    pub(crate) fn write(&self, position: Position) {
         if position <= self.written.load(Acquire) {
             return;
         }
@@ -281,12 +327,16 @@ impl Journal {
         self.synced.store(written, Release);
     }
 
-    /// Deletes the segments that hold nothing after `position`.
+    /// Deletes the segments that hold nothing after `position`, or keeps them for the archive.
     pub(crate) fn trim(&self, position: Position) {
         assert!(self.is_synced(position), "a checkpoint follows the journal's sync");
         let next = || self.writer.lock().full.pop_front_if(|full| full.end <= position);
         while let Some(segment) = next() {
-            if let Err(error) = std::fs::remove_file(&segment.path) {
+            let outcome = match &self.kept {
+                Some(kept) => kept.take(&segment.path, segment.end),
+                None => std::fs::remove_file(&segment.path),
+            };
+            if let Err(error) = outcome {
                 tracing::warn!("cannot remove {}: {error}", segment.path.display());
             }
         }
@@ -295,7 +345,8 @@ impl Journal {
     pub(crate) fn disk_bytes(&self) -> u64 {
         let writer = self.writer.lock();
         let full: u64 = writer.full.iter().map(|segment| segment.size).sum();
-        full + writer.current.size + writer.spare.as_ref().map_or(0, |spare| spare.size)
+        let kept = self.kept.as_ref().map_or(0, |kept| kept.bytes.load(Acquire));
+        kept + full + writer.current.size + writer.spare.as_ref().map_or(0, |spare| spare.size)
     }
 
     /// The background thread: syncs for waiting replies and by the clock, and prepares segments.

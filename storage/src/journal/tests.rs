@@ -7,7 +7,8 @@ use super::*;
 const SEED: u64 = 7;
 
 fn create(path: &Path) -> Journal {
-    Journal::create(&Directory::open(path).unwrap(), SEED, 0, Fsync::Never, SEGMENT_SIZE).unwrap()
+    Journal::create(&Directory::open(path).unwrap(), SEED, 0, Fsync::Never, SEGMENT_SIZE, false)
+        .unwrap()
 }
 
 /// Writes `one`, `two` and `three` as a frame each, and syncs them one by one if asked.
@@ -72,7 +73,7 @@ fn a_missing_or_emptied_segment_is_named() {
     for (number, is_removed) in (1..=3).flat_map(|number| [(number, true), (number, false)]) {
         let directory = tempfile::tempdir().unwrap();
         let locked = Directory::open(directory.path()).unwrap();
-        let journal = Journal::create(&locked, SEED, 0, Fsync::Never, 1000).unwrap();
+        let journal = Journal::create(&locked, SEED, 0, Fsync::Never, 1000, false).unwrap();
         drop(locked);
         while journal.writer.lock().full.len() < 2 || journal.writer.lock().offset == 0 {
             journal.append(&[1; 200]);

@@ -9,12 +9,16 @@ use crate::base::directory::{Directory, sync_directory};
 use crate::base::error::Failure;
 
 impl Storage {
+    pub(super) fn shares_volume_with(&self, folder: &Path) -> Result<bool, Failure> {
+        let volume = |path| fs::metadata(path).map(|it| it.dev()).map_err(Failure::at(path));
+        Ok(volume(folder)? == volume(self.path())?)
+    }
+
     /// The bytes that the data's volume would eventually lack if a new backup were made in
     /// `folder`. A backup on that volume grows to the size of the data, as the files that it shares
     /// are replaced.
     pub fn new_backup_shortfall(&self, folder: &Path) -> Result<Option<u64>, Failure> {
-        let volume = |path| fs::metadata(path).map(|it| it.dev()).map_err(Failure::at(path));
-        if volume(folder)? != volume(self.path())? {
+        if !self.shares_volume_with(folder)? {
             return Ok(None);
         }
         self.measure_disk()?;

@@ -1,9 +1,11 @@
 //! The life of a store: opening its directory, starting its background jobs, and closing.
 
+pub(crate) mod archiving;
 mod backup;
 pub(crate) mod recovery;
 #[cfg(test)]
 mod replication_tests;
+pub(crate) mod restore;
 
 use std::ops::Deref;
 use std::path::Path;
@@ -11,6 +13,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use thermocline_proto::schema::Bypass;
 
 use crate::base::directory::Directory;
 use crate::base::error::Failure;
@@ -59,6 +62,9 @@ impl Storage {
         let recovered = recovery::recover(Directory::open(path)?, databases, options)?;
         let store = Arc::new(Store::new(recovered, databases, value::expiring_elements));
         store.measure_disk()?;
+        if store.journal.is_archived() {
+            store.lock().state.note_bypass(Bypass::Recovery);
+        }
 
         let sweeper = Arc::new(Sweeper::new(store.clone()));
         let saving = vec![
@@ -118,7 +124,8 @@ impl Storage {
         self.journal.close();
         join(saving);
         self.checkpoint_now();
-        self.cold.flush()?;
+        // A damaged cold tier takes nothing more, and the journal has it all.
+        self.cold.flush().or_else(|failure| self.damage().map(drop).ok_or(failure))?;
         if let Some(Ok(preloader)) = preloader.map(JoinHandle::join) {
             preloader.finish();
         }

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message;
 use thermocline_proto::schema::{self, EffectRef, Record};
 
+use super::archiving::remove_base_copy;
 use crate::base::directory::Directory;
 use crate::base::disk::Disk;
 use crate::base::error::Failure;
 use crate::base::options::Options;
 use crate::base::progress::Progress;
 use crate::base::row::{Id, PendingWork, read_u48};
+use crate::base::units::Position;
 use crate::cold::{ColdTier, format_1, mark_dead};
 use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
@@ -29,23 +32,23 @@ pub(super) fn recover(
 ) -> Result<Recovered, Failure> {
     let opening = Progress::uncounted("opening the table files");
     let disk = Disk::estimate(&directory, options.disk_max)?;
-    let cold = Arc::new(ColdTier::open(&directory.cold(), options.budget().within(disk))?);
+    let budget = options.budget().within(disk);
+    let mut cold = Arc::new(ColdTier::open(&directory.cold(), budget)?);
     drop(opening);
     if directory.is_of_previous_format {
         format_1::upgrade(&directory, &cold)?;
     }
-
-    let fsync = options.fsync;
-    let stored = cold.catalog()?.and_then(|catalog| catalog.replication).unwrap_or_default();
-    let replication = ReplicationLog::open(directory.backlog(), cold.clone(), &stored, &options)?;
-    let (mut state, seed) = replay(&directory, &cold, databases, options, Some(&replication))?;
-    discard_unfinished(&mut state, &cold, seed)?;
-
-    let saving = Progress::uncounted("saving what was replayed");
-    remove_drafts(directory.path())?;
-    cold.flush()?;
-    state.note_durable(state.position());
-    drop(saving);
+    let (replication, state, seed) = match catch_up(&directory, &cold, databases, &options) {
+        // A compaction has met damage. Without compactions, what is readable can still be served.
+        Err(failure) if cold.damage().is_some() => {
+            drop(cold);
+            cold = Arc::new(ColdTier::open_without_compactions(&directory.cold(), budget)?);
+            let recovered = catch_up(&directory, &cold, databases, &options)?;
+            cold.note_damage(&failure);
+            recovered
+        }
+        outcome => outcome?,
+    };
 
     let beyond = &state.catalog().databases[databases as usize..];
     if let Some(database) = beyond.iter().rfind(|database| database.keys > 0) {
@@ -60,8 +63,32 @@ pub(super) fn recover(
     // The old journal is deleted next, so the cold tier must hold all of it.
     let durable_at = cold.durable_catalog()?.map(|catalog| catalog.position);
     assert_eq!(durable_at, Some(state.position()));
-    let journal = Journal::create(&directory, seed, state.position(), fsync, disk.unit())?;
+    let Options { fsync, is_archived, .. } = options;
+    let journal =
+        Journal::create(&directory, seed, state.position(), fsync, disk.unit(), is_archived)?;
     Ok(Recovered { directory, cold, journal, replication, state, seed })
+}
+
+/// Durably brings the cold tier to the end of the journal. Returns what [`replay`] does, and the
+/// replication log.
+fn catch_up(
+    directory: &Directory,
+    cold: &Arc<ColdTier>,
+    databases: u32,
+    options: &Options,
+) -> Result<(ReplicationLog, State, u64), Failure> {
+    let stored = cold.catalog()?.and_then(|catalog| catalog.replication).unwrap_or_default();
+    let replication = ReplicationLog::open(directory.backlog(), cold.clone(), &stored, options)?;
+    let (mut state, seed) =
+        replay(directory, cold, databases, options.clone(), Some(&replication))?;
+    discard_unfinished(&mut state, cold, seed)?;
+
+    let _saving = Progress::uncounted("saving what was replayed");
+    remove_drafts(directory.path())?;
+    remove_base_copy(directory)?;
+    cold.flush()?;
+    state.note_durable(state.position());
+    Ok((replication, state, seed))
 }
 
 /// Brings the cold tier, and any replication log, to the end of the journal, though not yet durably.
@@ -84,23 +111,47 @@ pub(crate) fn replay(
     let seed = stored.seed;
     let mut state = State::new(&stored, databases, options, cold.dictionaries().clone());
     journal::replay(directory, seed, stored.position, |record, end| {
-        let unreadable = || Failure::at(&directory.journal())("a record cannot be read");
-        let record = Record::decode(bytes::Bytes::from(record)).map_err(|_| unreadable())?;
-        if record.effects.iter().any(|effect| effect.change.is_none()) {
-            return Err(unreadable());
-        }
-        let effects = record.effects.iter().filter_map(schema::Effect::borrowed);
-        state.replay(cold, replication, effects, end)?;
-        checkpoint_if_due(&mut state, cold, seed)
+        replay_record(&mut state, cold, seed, replication, record.into(), end)
     })?;
-    Checkpoint::take_in_recovery(&mut state, cold, seed)?;
-    for id in pending_ids(cold, PendingWork::Commit, 0)? {
-        finish_commit(&mut state, cold, seed, Spill(id))?;
-    }
+    finish_replay(&mut state, cold, seed)?;
     Ok((state, seed))
 }
 
-fn checkpoint_if_due(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {
+pub(crate) fn decode_record(record: Bytes) -> Result<Record, Failure> {
+    let is_known = |it: &Record| it.effects.iter().all(|effect| effect.borrowed().is_some());
+    let record = Record::decode(record).ok().filter(is_known);
+    record.ok_or_else(|| Failure::new("a record of the journal cannot be read"))
+}
+
+/// Applies a record that ends at `end`.
+pub(super) fn replay_record(
+    state: &mut State,
+    cold: &ColdTier,
+    seed: u64,
+    replication: Option<&ReplicationLog>,
+    record: Bytes,
+    end: Position,
+) -> Result<(), Failure> {
+    let record = decode_record(record)?;
+    let effects = record.effects.iter().filter_map(schema::Effect::borrowed);
+    state.replay(cold, replication, effects, end)?;
+    checkpoint_if_due(state, cold, seed)
+}
+
+/// Moves what was replayed to the cold tier, and completes the commits that came in steps.
+pub(crate) fn finish_replay(state: &mut State, cold: &ColdTier, seed: u64) -> Result<(), Failure> {
+    Checkpoint::take_in_recovery(state, cold, seed)?;
+    for id in pending_ids(cold, PendingWork::Commit, 0)? {
+        finish_commit(state, cold, seed, Spill(id))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn checkpoint_if_due(
+    state: &mut State,
+    cold: &ColdTier,
+    seed: u64,
+) -> Result<(), Failure> {
     if state.hot().dirty_bytes() >= state.budget().dirty {
         Checkpoint::take_in_recovery(state, cold, seed)?;
     }

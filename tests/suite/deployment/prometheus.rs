@@ -35,9 +35,9 @@ fn the_dashboard_has_data_and_the_alerts_follow_the_servers() -> Result<()> {
     }
     let (folder, port) = (TempDir::new()?, Port::reserve()?);
     let http = [Port::reserve()?, Port::reserve()?];
-    let [primary, replica] = http
-        .each_ref()
-        .map(|it| Node::start(Thermocline, &[("http-port", &it.number.to_string())]));
+    let [primary, replica] = http.each_ref().map(|it| {
+        Node::start(Thermocline, &[("http-port", &it.number.to_string()), ("archive", "archive")])
+    });
     let (mut primary, mut replica) = (primary?, replica?);
     let targets = http.each_ref().map(|it| format!("127.0.0.1:{}", it.number));
     let settings = json!({

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use thermocline_storage::{CURVE_FACTORS, Intent, Lookups, Session, Stats, Stop, keyspace};
 
+use crate::state::archive;
 use crate::state::limits::client_memory;
 use crate::state::replication::{Phase, Status};
 use crate::state::server::Server;
@@ -98,6 +99,8 @@ fn server_metrics<'a>() -> Vec<Metric<Sources<'a>>> {
             |it| it.store.disk.free as f64),
         ("disk_full", "1 while growing writes are refused.",
             |it| it.server.store.space().limit_reached().is_some().into()),
+        ("data_damaged", "1 once damage has made the server refuse writes.",
+            |it| it.server.store.damage().is_some().into()),
         ("journaled_bytes_total", "Bytes journaled since the directory was created.",
             |it| it.store.journal_position as f64),
         ("cuts_total", "Batches of changed rows moved to the cold tier.",
@@ -126,6 +129,19 @@ const LINK_METRICS: &[Metric<Status>] = &[
         |it| it.awaits_first_copy.into()),
 ];
 
+/// Only an archived server has these. They are read from its status and its lag.
+#[rustfmt::skip]
+const ARCHIVE_METRICS: &[Metric<(archive::Status, Duration)>] = &[
+    ("archive_lag_seconds", "For how long there may have been writes that cannot be restored.",
+        |it| seconds(it.1)),
+    ("archive_base_copy_in_progress", "1 while a base copy is sent to the archive.",
+        |it| it.0.is_sending_base.into()),
+    ("archive_gaps_total", "Times that the archive fell too far behind, and missed writes.",
+        |it| it.0.gaps as f64),
+    ("archive_errors_total", "Failed tries to send to the archive, or to prune it.",
+        |it| it.0.errors as f64),
+];
+
 /// Converts to seconds, rounded down to whole microseconds to match the times in `INFO`.
 fn seconds(time: Duration) -> f64 {
     time.as_micros() as f64 / 1e6
@@ -143,6 +159,15 @@ impl Exposition {
 
     fn sample(&mut self, name_and_labels: impl Display, value: impl Display) {
         self.0 += &format!("thermocline_{name_and_labels} {value}\n");
+    }
+
+    /// A metric that is there only while there is an error, which is its label.
+    fn error(&mut self, name: &str, help: &str, error: Option<&str>) {
+        if let Some(error) = error {
+            let error = error.replace('\\', r"\\").replace('"', r#"\""#);
+            self.family(name, "gauge", help);
+            self.sample(format_args!("{name}{{error=\"{error}\"}}"), 1);
+        }
     }
 
     fn metrics<T>(&mut self, metrics: &[Metric<T>], source: &T) {
@@ -197,6 +222,7 @@ pub fn render(server: &Server, patience: Duration) -> Option<String> {
     if let Some(link) = &link {
         from_link(&mut out, link);
     }
+    from_archive(&mut out, server);
     out.family("keys", "gauge", "Keys in each database that has any.");
     for (db, keys) in key_counts.into_iter().enumerate().filter(|(_, keys)| *keys > 0) {
         out.sample(format_args!("keys{{db=\"{db}\"}}"), keys);
@@ -207,11 +233,15 @@ pub fn render(server: &Server, patience: Duration) -> Option<String> {
 
 fn from_link(out: &mut Exposition, link: &Status) {
     out.metrics(LINK_METRICS, link);
-    if let Some(error) = &link.last_error {
-        let error = error.replace('\\', r"\\").replace('"', r#"\""#);
-        out.family("primary_link_error_info", "gauge", "Always 1. Why a replica's link is down.");
-        out.sample(format_args!("primary_link_error_info{{error=\"{error}\"}}"), 1);
-    }
+    let help = "Always 1. Why a replica's link is down.";
+    out.error("primary_link_error_info", help, link.last_error.as_deref());
+}
+
+fn from_archive(out: &mut Exposition, server: &Server) {
+    let Some(status) = server.archive_status() else { return };
+    out.error("archive_error_info", "Always 1. Why archiving is failing.", status.last_error());
+    let lag = status.lag(server);
+    out.metrics(ARCHIVE_METRICS, &(status, lag));
 }
 
 fn from_ledger(out: &mut Exposition, ledger: &Ledger) {

@@ -100,6 +100,9 @@ fn health(server: &Server) -> Result<String, String> {
     if server.store.space().limit_reached().is_some() {
         troubles.push("disk full".to_owned());
     }
+    if server.store.damage().is_some() {
+        troubles.push("damaged".to_owned());
+    }
     if let Some(link) = server.replication.upstream().map(|upstream| upstream.status())
         && link.phase != Phase::Connected
     {

@@ -286,17 +286,32 @@ function judgeDisk(now, before) {
   const [stalled, slow] = [stalledShare(now, before), latency('cold', 0.99)(now, before)];
   const reads = slow > 0 ? ` 99% of cold commands took under ${time(slow)}.` : '';
   const rest = `${reads} The disk is ${percent(fill)} full.`;
+  if (get(now, 'data_damaged')) return ['bad', 'The data is damaged', 'Writes are refused. The log names the file.'];
   if (get(now, 'disk_full')) return ['bad', 'It is full', 'Growing writes are refused. Delete keys, or add space.'];
   if (stalled > 0.05) return ['bad', 'No', `Writers waited for it ${percent(stalled)} of the time.${rest}`];
   return ['good', 'Yes', `Writers waited for it ${percent(stalled)} of the time.${rest}`];
 }
 
+/** @type {(now: Reading, metric: string) => string} */
+function lastError(now, metric) {
+  const prefix = `${metric}{error="`;
+  const label = [...now.values.keys()].find((it) => it.startsWith(prefix));
+  return label ? ` Last error: ${label.slice(prefix.length, -2).replace(/\\(.)/g, '$1')}` : '';
+}
+
+/** @type {(now: Reading) => Verdict} */
+function judgeArchive(now) {
+  const [lag, error] = [get(now, 'archive_lag_seconds'), lastError(now, 'archive_error_info')];
+  const behind = lag > 0 ? `It is ${Math.ceil(lag)} s behind.` : 'It has every write.';
+  if (error) return ['bad', 'It is failing', `${behind}${error}`];
+  if (lag <= 10) return ['good', 'Yes', behind];
+  return get(now, 'archive_base_copy_in_progress') ? ['', 'It is getting a base copy', behind] : ['bad', 'No', behind];
+}
+
 /** @type {(now: Reading) => Verdict} */
 function judgeLink(now) {
   if (get(now, 'primary_link_up')) return ['good', 'Yes', 'The link is up.'];
-  const prefix = 'primary_link_error_info{error="';
-  const label = [...now.values.keys()].find((it) => it.startsWith(prefix));
-  const error = label ? ` Last error: ${label.slice(prefix.length, -2).replace(/\\(.)/g, '$1')}` : '';
+  const error = lastError(now, 'primary_link_error_info');
   const data = get(now, 'primary_first_copy_pending') ? 'It has no data yet.' : 'Its data may be out of date.';
   if (get(now, 'primary_copy_in_progress')) return ['', 'It is receiving a copy', `${data}${error}`];
   return ['bad', 'No', `The link is down. ${data}${error}`];
@@ -314,7 +329,13 @@ function render() {
   if (readings.length < 2) return;
   const before = readings.find((it) => it !== now && now.at - it.at <= VERDICT_MS) ?? readings[readings.length - 2];
   byId('link-verdict').hidden = !now.values.has('primary_link_up');
-  const judges = { 'hot-verdict': judgeHotTier, 'disk-verdict': judgeDisk, 'link-verdict': judgeLink };
+  byId('archive-verdict').hidden = !now.values.has('archive_lag_seconds');
+  const judges = {
+    'hot-verdict': judgeHotTier,
+    'disk-verdict': judgeDisk,
+    'link-verdict': judgeLink,
+    'archive-verdict': judgeArchive,
+  };
   for (const [id, judge] of Object.entries(judges)) {
     const [mood, answer, reason] = judge(now, before);
     byId(id).className = `verdict ${mood}`;

@@ -11,20 +11,33 @@ mod import;
 mod ping;
 mod preflight;
 mod remote;
+mod restore;
+mod salvage;
 mod usage;
 
 use std::ffi::{OsStr, OsString};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use thermocline_storage::{Storage, locate_data};
+use thermocline_storage::{Options, Storage, locate_data};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::settings::logging::own_lines;
 use crate::settings::{Invocation, Settings, from_command_line};
 use crate::state::server::store_options;
 use crate::sys::memory;
 
-const TOOLS: &[Tool] =
-    &[check::TOOL, export::TOOL, import::TOOL, ping::TOOL, preflight::TOOL, usage::TOOL];
+const TOOLS: &[Tool] = &[
+    check::TOOL,
+    export::TOOL,
+    import::TOOL,
+    ping::TOOL,
+    preflight::TOOL,
+    restore::TOOL,
+    salvage::TOOL,
+    usage::TOOL,
+];
 
 pub struct Tool {
     name: &'static str,
@@ -93,7 +106,7 @@ impl Tool {
         // Log to standard error: standard output may be carrying data, and `logfile` belongs to the
         // server.
         let logs = tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr);
-        logs.with_max_level(settings.loglevel).init();
+        logs.with_max_level(settings.loglevel).finish().with(own_lines(settings.loglevel)).init();
         crate::sys::descriptors::raise_open_files_limit()?;
         (self.run)(Job { operand: operand.into(), flags, settings: *settings })
     }
@@ -102,7 +115,9 @@ impl Tool {
 /// Runs `work` on the data in `dir`, which is created if there is none.
 fn with_store<T>(settings: &Settings, work: impl FnOnce(&Storage) -> Result<T>) -> Result<T> {
     let path = locate_data(&settings.dir)?;
-    let store = Storage::open(&path, settings.databases, store_options(settings))?;
+    // The archive goes on at the next start, even if the tool was not told of it.
+    let options = Options { is_archived: Storage::was_archived(&path), ..store_options(settings) };
+    let store = Storage::open(&path, settings.databases, options)?;
     let result = work(&store);
     let closed = store.close();
     let value = result?;

@@ -44,6 +44,14 @@ fn is_hello_secret(request: Request<'_>, index: usize) -> bool {
 }
 
 fn ping(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
+    // As with Redis after a failed save, this makes Sentinel promote a replica.
+    let Server { store, replication, .. } = context.server;
+    if store.damage().is_some()
+        && replication.upstream().is_none()
+        && !replication.replicas.list().is_empty()
+    {
+        return Err("MISCONF The data is damaged, so writes are refused".into());
+    }
     match (args.next(), args.next()) {
         (message, None) if !context.client.subscriptions.is_empty() && !out.is_resp3() => {
             out.array(2);

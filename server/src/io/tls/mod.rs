@@ -141,7 +141,7 @@ fn versions(names: &str) -> Result<Vec<&'static SupportedProtocolVersion>> {
 }
 
 /// `names` chooses and orders the suites of TLS 1.3. As in OpenSSL, unknown ones are skipped.
-fn provider(names: &str) -> Result<CryptoProvider> {
+pub fn provider(names: &str) -> Result<CryptoProvider> {
     #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds quickly")]
     let mut provider = ring::default_provider();
     if !names.is_empty() {

@@ -80,6 +80,9 @@ impl Error {
             Self::Stop(Stop::Failed(failure)) if failure.is_refusal() => {
                 out.error(format!("OOM {failure}"));
             }
+            Self::Stop(Stop::Failed(failure)) if failure.is_read_only() => {
+                out.error(format!("IOERR {failure}"));
+            }
             Self::Stop(Stop::Failed(failure)) => {
                 tracing::error!(command, "{failure}");
                 out.error(format!("IOERR {failure}"));

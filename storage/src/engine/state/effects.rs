@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use thermocline_proto::schema::{Database, EffectRef, SlotCounts};
+use thermocline_proto::schema::{Bypass, Database, EffectRef, SlotCounts};
 use thermocline_proto::slot::SlotSet;
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
 use crate::base::row::{Id, PendingWork, RowKey, Table, U48_MAX, Value};
-use crate::base::units::Position;
+use crate::base::units::{Position, fine_clock};
 use crate::cold::ColdTier;
 use crate::engine::slot_table::{KeyCounts, SlotTable};
 use crate::engine::state::{Expired, State};
@@ -307,11 +307,24 @@ impl State {
         }
     }
 
+    /// Journals effects that are in the cold tier already, between two transactions.
+    pub fn journal_spilled(&mut self, effects: &[u8]) {
+        self.unqueued.extend_from_slice(effects);
+    }
+
+    pub fn note_bypass(&mut self, bypass: Bypass) {
+        EffectRef::Bypass(bypass).append_to(&mut self.unqueued);
+    }
+
     /// Hands the committed effects to the journal, and the stream's new bytes to its log.
     #[inline]
     pub fn queue_effects(&mut self, journal: &Journal, replication: &ReplicationLog) {
         debug_assert!(self.is_between_transactions(), "a frame holds only whole transactions");
         if !self.unqueued.is_empty() {
+            // This time lies after every request that these effects stem from, and before any reply.
+            if journal.is_archived() {
+                EffectRef::Time(fine_clock()).append_to(&mut self.unqueued);
+            }
             journal.append(&self.unqueued);
             self.unqueued_start = self.position();
             self.unqueued.clear();
@@ -357,6 +370,7 @@ impl State {
                 EffectRef::Stream { bytes, db } => self.log_writer.replay(bytes, db),
                 EffectRef::SpilledStream(spilled) => self.log_writer.push_spilled(spilled),
                 EffectRef::Replication(stored) => self.log_writer.restore(stored),
+                EffectRef::Time(_) | EffectRef::Bypass(_) => {}
             }
             self.commit();
             self.unqueued.clear();

@@ -16,6 +16,8 @@ pub(super) struct Pressure {
     disk: Disk,
     /// The journal is at the end of its files, and the volume has no space for more.
     is_journal_full: bool,
+    /// Why the cold tier takes no more writes, if it has met damage.
+    damage: Option<Box<str>>,
     /// An evictor is running, and has not run out of keys.
     can_evict: bool,
     /// The position of the latest checkpoint.
@@ -34,6 +36,7 @@ impl Pressure {
             budget,
             disk: Disk::default(),
             is_journal_full: false,
+            damage: None,
             can_evict: false,
             checkpoint_at: position,
             durable_at: position,
@@ -84,6 +87,10 @@ impl State {
     #[inline]
     pub fn set_journal_full(&mut self, is_full: bool) {
         self.pressure.is_journal_full = is_full;
+    }
+
+    pub fn set_damage(&mut self, damage: &str) {
+        self.pressure.damage = Some(damage.into());
     }
 
     pub fn can_evict(&self) -> bool {
@@ -152,11 +159,22 @@ impl State {
         self.dirty_load() > checkpoint_size + budget.dirty.min(*checkpoint_size) / 2
             || self.position() - durable_at > 3 * budget.journal
             || *is_journal_full
+            || self.pressure.damage.is_some()
     }
 
-    /// Whether a write stall cannot end, since the cold tier has no space to catch up in.
+    /// Whether a write stall cannot end, since the cold tier is damaged or has no space to catch up in.
     pub fn is_out_of_space(&self) -> bool {
-        self.pressure.disk.is_starved() || self.pressure.is_journal_full
+        let Pressure { disk, is_journal_full, damage, .. } = &self.pressure;
+        disk.is_starved() || *is_journal_full || damage.is_some()
+    }
+
+    /// Fails if a writer would wait for ever for the current write stall to end.
+    pub fn refuse_endless_stall(&self) -> Result<(), Failure> {
+        match &self.pressure.damage {
+            Some(damage) => Err(Failure::read_only(damage)),
+            None if self.is_out_of_space() => Err(Limit::Volume.into()),
+            None => Ok(()),
+        }
     }
 
     /// Stops a writer during a write stall. It is told to wait, unless that would be for ever.
@@ -165,9 +183,7 @@ impl State {
         if !self.is_write_stalled() {
             return Ok(());
         }
-        if self.is_out_of_space() {
-            return Err(Failure::from(Limit::Volume).into());
-        }
+        self.refuse_endless_stall()?;
         Err(session.wait_for(Obstacle::WriteStall))
     }
 }

@@ -33,6 +33,7 @@ pub mod scan;
 mod slot_use;
 pub mod snapshot;
 pub mod spill;
+mod spill_batch;
 pub mod staging;
 #[cfg(test)]
 mod tests;

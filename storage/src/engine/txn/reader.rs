@@ -44,10 +44,18 @@ impl Reader {
         }
         let checkpoints = store.hold_checkpoints();
         let mut reader = None;
-        checkpoints.take_if(|locked| {
+        let is_taken = checkpoints.take_if(|locked| {
             reader = Some(Self::open_at(locked, session, intent, None));
             true
         });
+        if !is_taken {
+            // The store is read-only now, so before-images will do.
+            if let Some(reader) = reader {
+                store.state().read_views_mut().close(&reader.view);
+            }
+            session.reads_at_checkpoint = false;
+            return Self::open(store, session, intent);
+        }
         let reader = reader.expect("a checkpoint always asks whether it is wanted");
         reader.view.pin();
         reader

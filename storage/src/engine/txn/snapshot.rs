@@ -44,7 +44,7 @@ impl Snapshot {
         loop {
             let checkpoints = store.hold_checkpoints();
             let mut seen = None;
-            checkpoints.take_if(|locked| {
+            let is_taken = checkpoints.take_if(|locked| {
                 // A snapshot must not fall between the steps of a bulk removal, when the key holds
                 // a partial result that no client may see.
                 if let Some(at_point) = at_point.take_if(|_| !locked.state.key_locks().hides_any())
@@ -55,6 +55,9 @@ impl Snapshot {
                 }
                 seen.is_some()
             });
+            if !is_taken {
+                return Err(Failure::read_only(store.damage().unwrap_or_default()));
+            }
             if let Some((value, catalog, options)) = seen {
                 let rows = Arc::new(ColdSnapshot::take(store.cold.clone()));
                 return Ok((Self { store: store.clone(), catalog, rows, options }, value));

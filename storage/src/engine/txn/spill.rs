@@ -16,10 +16,12 @@ use std::ops::ControlFlow;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 
 use super::scan::Page;
+use super::spill_batch::SpillBatch;
 use crate::base::error::Failure;
 use crate::base::row::{Id, PendingWork, RowKey, U48_LEN, Value};
 use crate::base::units::KB;
 use crate::cold::{BATCH_ROW_OVERHEAD, ColdSnapshot, ColdTier};
+use crate::engine::store::Store;
 
 /// The longest key that the cold tier would store in order, after the collection's id and a table.
 const KEY_LEN_MAX: usize = 256 - U48_LEN - 1;
@@ -60,9 +62,10 @@ impl Spill {
     }
 
     /// Adds rows, in place of any earlier values.
-    pub fn write(self, cold: &ColdTier, rows: BTreeMap<RowKey, Value>) -> Result<(), Failure> {
+    pub fn write(self, store: &Store, rows: BTreeMap<RowKey, Value>) -> Result<(), Failure> {
         let bytes: usize = rows.iter().map(|(row, value)| row.len() + value.len()).sum();
-        let mut batch = cold.batch(bytes + rows.len() * (KEY_LEN_MAX + BATCH_ROW_OVERHEAD));
+        let capacity = bytes + rows.len() * (KEY_LEN_MAX + BATCH_ROW_OVERHEAD);
+        let mut batch = SpillBatch::new(store, capacity, false);
         let mut stored = Vec::new();
         for (row, value) in rows {
             let (place, is_shortened) = self.place_of(&row);
@@ -71,7 +74,7 @@ impl Spill {
             stored.extend((key.len() as u32).to_be_bytes());
             stored.extend_from_slice(key);
             stored.extend_from_slice(&value);
-            batch.put(&place, &stored);
+            batch.put(&place, &stored)?;
         }
         batch.commit()
     }
@@ -149,13 +152,13 @@ impl Spill {
     }
 
     /// Takes back what was written since `earlier` was taken.
-    pub fn restore(self, cold: &ColdTier, earlier: &ColdSnapshot) -> Result<(), Failure> {
-        self.each_step(cold, |rows| {
-            let mut batch = cold.batch(0);
+    pub fn restore(self, store: &Store, earlier: &ColdSnapshot) -> Result<(), Failure> {
+        self.each_step(&store.cold, |rows| {
+            let mut batch = SpillBatch::new(store, 0, false);
             for (place, stored) in rows {
-                let old = cold.get_with(&place, earlier.reads())?;
+                let old = store.cold.get_with(&place, earlier.reads())?;
                 if *old != *stored {
-                    batch.put(&place, &old);
+                    batch.put(&place, &old)?;
                 }
             }
             batch.commit()

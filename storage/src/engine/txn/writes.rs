@@ -14,6 +14,7 @@ use indexmap::IndexMap;
 
 use super::scan::Page;
 use super::spill::Spill;
+use super::spill_batch::SpillBatch;
 use crate::base::error::Failure;
 use crate::base::row::{Id, PendingWork, RowHasher, RowKey, Table, Value};
 use crate::base::units::KB;
@@ -254,16 +255,16 @@ impl Writes {
         if !is_staged {
             store.state().note_bypass();
         }
-        let mut batch = store.cold.batch(self.private.bytes);
+        let mut batch = SpillBatch::new(store, self.private.bytes, is_staged);
         let mut rows = Vec::from_iter(std::mem::take(&mut self.private).map);
         // Rows mostly come in long ascending runs, which this sort only has to merge.
         rows.sort_by(|a, b| a.0.cmp(&b.0));
         for (row, value) in rows {
             if self.new_ids.insert(row.owner(), true) == Some(false) && !is_staged {
-                batch.put(&PendingWork::Construction.row(row.owner()), &Value::MARK);
+                batch.mark(row.owner());
                 self.constructions.push(row.owner());
             }
-            batch.put(&row, &value);
+            batch.put(&row, &value)?;
         }
         batch.commit()
     }
@@ -281,7 +282,7 @@ impl Writes {
             }
             let sizes = layer.rows.map.iter().map(|(row, value)| (row.len() + value.len()) as u64);
             self.spilled_bytes += sizes.sum::<u64>();
-            spill.write(&store.cold, std::mem::take(&mut layer.rows).map)?;
+            spill.write(store, std::mem::take(&mut layer.rows).map)?;
         }
         Ok(())
     }
@@ -317,7 +318,7 @@ impl Writes {
         let (Some(spill), Some(earlier)) = (self.spill, layer.spill_before) else {
             return Ok(false);
         };
-        spill.restore(&store.cold, &earlier).map(|()| true)
+        spill.restore(store, &earlier).map(|()| true)
     }
 
     /// Ends the transaction of one staged key, and returns the key's row if it has one. The key's

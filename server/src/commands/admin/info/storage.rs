@@ -3,9 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use thermocline_storage::{CURVE_FACTORS, keyspace};
+use thermocline_storage::{CURVE_FACTORS, Moment, keyspace};
 
 use super::Report;
+use crate::state::archive::timestamp;
 use crate::state::command::Context;
 use crate::state::replication::Refusals;
 use crate::state::server::Server;
@@ -34,6 +35,22 @@ pub fn persistence(Context { server, txn, .. }: &mut Context<'_, '_>, report: &m
     report.field("aof_rewrite_scheduled", 0);
     report.field("aof_last_write_status", "ok");
     report.field("aof_current_size", txn.stats().journal_bytes);
+    report.field("data_damaged", u8::from(server.store.damage().is_some()));
+    archive(server, report);
+}
+
+fn archive(server: &Server, report: &mut Report) {
+    let status = server.archive_status();
+    report.field("archive_enabled", u8::from(status.is_some()));
+    let Some(status) = status else { return };
+    let time = |moment: Option<Moment>| moment.map(|it| timestamp(it.time)).unwrap_or_default();
+    report.decimal("archive_lag_seconds", status.lag(server).as_secs_f64());
+    report.field("archive_restorable_until", time(status.restorable));
+    report.field("archive_last_base_copy", time(status.base));
+    report.field("archive_base_copy_in_progress", u8::from(status.is_sending_base));
+    report.field("archive_gaps", status.gaps);
+    report.field("archive_errors", status.errors);
+    report.field("archive_last_error", status.last_error().unwrap_or_default());
 }
 
 pub fn tiers(Context { server, txn, .. }: &mut Context<'_, '_>, report: &mut Report) {

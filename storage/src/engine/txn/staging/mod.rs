@@ -13,7 +13,7 @@ mod keys;
 
 use std::sync::Arc;
 
-use thermocline_proto::schema::Database;
+use thermocline_proto::schema::{Bypass, Database};
 use thermocline_proto::slot::SlotSet;
 
 use self::keys::Keys;
@@ -216,6 +216,10 @@ impl Staged {
     fn unmark(&mut self, state: &mut State) {
         for first in &self.workspace.blocks().firsts {
             state.put(&PendingWork::Staging.row(*first), Value::ABSENT, OnDisk::Unknown);
+        }
+        if self.store.journal.is_archived() {
+            state.note_bypass(Bypass::StagedLoad);
+            self.store.journal.note_staged_load();
         }
         // The expirer may have passed the new deadlines while they were in no database.
         state.note_due(0);

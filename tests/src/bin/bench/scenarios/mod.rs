@@ -1,5 +1,6 @@
 //! The scenarios, in the order in which they run.
 
+mod archive;
 mod board;
 mod capacity;
 mod churn;
@@ -59,6 +60,7 @@ pub const SCENARIOS: &[Scenario] = &[
     replication::SCENARIO,
     curve::SCENARIO,
     warm::SCENARIO,
+    archive::SCENARIO,
     wide::HOT,
     wide::MODULES,
     wide::COLD,
@@ -79,6 +81,7 @@ pub const NOT_QUICK: &[&str] = &[
     maxdisk::SCENARIO.name,
     curve::SCENARIO.name,
     warm::SCENARIO.name,
+    archive::SCENARIO.name,
     wide::HOT.name,
     wide::MODULES.name,
     wide::COLD.name,
