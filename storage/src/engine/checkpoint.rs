@@ -145,6 +145,12 @@ impl Store {
         CheckpointGuard { store: self, _running: self.checkpoints.running.lock() }
     }
 
+    /// `None` if a checkpoint goes on for longer than `patience`, as one does on a full disk.
+    pub(crate) fn try_hold_checkpoints(&self, patience: Duration) -> Option<CheckpointGuard<'_>> {
+        let _running = self.checkpoints.running.try_lock_for(patience)?;
+        Some(CheckpointGuard { store: self, _running })
+    }
+
     /// Deals with a failure to save, while the journal holds everything. Damage makes the store
     /// read-only. A lack of space brings a pause, since RocksDB resumes by itself once there is some.
     /// Any other failure ends the process.

@@ -76,7 +76,7 @@ impl Store {
     }
 
     /// Measures the disk, and fits the journal, the backlog and the cold tier to it.
-    pub fn measure_disk(&self) -> Result<(), Failure> {
+    pub(crate) fn measure_disk(&self) -> Result<(), Failure> {
         let _measuring = self.space.measuring.lock();
         let mut disk = Disk::measure(&self.directory, self.cold.live_bytes())?;
         if self.disk().is_starved() || self.cold.has_had_background_errors() {

@@ -1,10 +1,15 @@
 //! What a transaction can learn about the use of keys, without itself counting as a use.
 
+use std::time::Duration;
+
 use super::view::{Access, View};
 use crate::base::error::{Result, Stop};
 use crate::base::units::Millis;
 use crate::cold::usage::{Usage, usage_row};
 use crate::engine::entry::Entry;
+
+/// Rather than wait longer for a checkpoint, an answer leaves out the uses that it is writing.
+const CHECKPOINT_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How a key has been used, as far as the eviction policy has recorded that.
 pub struct KeyUse {
@@ -34,7 +39,8 @@ impl View<'_> {
         }
         // The uses that a checkpoint is writing are in neither place.
         let store = self.store;
-        let _checkpoints_held_off = self.is_detached().then(|| store.hold_checkpoints());
+        let _checkpoints_held_off =
+            self.is_detached().then(|| store.try_hold_checkpoints(CHECKPOINT_PATIENCE));
         let stored = store.cold.get(&usage_row(entry.row()))?.present();
         let (recent, since) =
             self.observe(|state| (state.recent_usage(entry.row()), state.records_uses_since()));
