@@ -1,6 +1,7 @@
 # Each target first installs what it lacks, and says so (scripts/setup).
 #
 #   make run ARGS="--port 6380"    Build and serve, with the data in DIR
+#   make cluster                   Run a local cluster of SHARDS with REPLICAS each, from PORT on
 #   make build                     Leave the server at target/release/thermocline, its libraries in lib
 #   sudo make install              Install that build as a service, under PREFIX (/usr/local)
 #   make test                      Run every test
@@ -12,13 +13,16 @@
 
 DIR = data
 ARGS =
+SHARDS = 3
+REPLICAS = 1
+PORT = 7000
 
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 
 PYTHON_LINTERS = scripts/linters/.venv/bin
 NODE_LINTERS = scripts/linters/node_modules/.bin
 
-.PHONY: build install run test lint docs dist image bench
+.PHONY: build install run cluster test lint docs dist image bench
 .NOTPARALLEL:
 
 build:
@@ -34,6 +38,10 @@ run: build
 	@mkdir -p "$(DIR)"
 	"$(RELEASE)/thermocline" --dir "$(DIR)" $(ARGS)
 
+cluster: build
+	@scripts/setup cluster
+	@scripts/cluster "$(RELEASE)/thermocline" "$(DIR)/cluster" $(SHARDS) $(REPLICAS) $(PORT) $(ARGS)
+
 test:
 	@scripts/setup test
 	cargo build -p thermocline
@@ -43,7 +51,7 @@ lint:
 	@scripts/setup lint
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
-	shellcheck --external-sources .ci/run scripts/setup scripts/bundle scripts/install scripts/dist scripts/image \
+	shellcheck --external-sources .ci/run scripts/setup scripts/bundle scripts/cluster scripts/install scripts/dist scripts/image \
 		scripts/lib/*.sh scripts/deb/*
 	$(PYTHON_LINTERS)/ruff check
 	$(PYTHON_LINTERS)/ruff format --check

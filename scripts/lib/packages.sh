@@ -72,3 +72,8 @@ conda_install() {
         return 1
     fi
 }
+
+# An etcd on the PATH will do. Debian's package is not installed, since it would start a service.
+install_etcd() {
+    has etcd || conda_install etcd "$ETCD_VERSION"
+}

@@ -12,6 +12,8 @@ mod net;
 mod executor;
 // The commands: a declaration and a handler each.
 mod commands;
+// The tasks of a cluster's node: following etcd, failing over and moving slots.
+mod cluster;
 // Serving replicas, and following a primary.
 mod replication;
 // The continuous copy in a folder or on S3, and restoring from it.
@@ -24,7 +26,7 @@ mod applier;
 mod scripting;
 // The shared `Server`, each `Client`, and what a command's declaration says.
 mod state;
-// Reply buffers and TLS.
+// Reply buffers, TLS and etcd.
 mod io;
 // The configuration.
 pub mod settings;

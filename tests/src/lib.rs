@@ -1,6 +1,7 @@
 //! A harness that drives Thermocline and its peers from outside, as processes on loopback ports.
 
 pub mod client;
+pub mod cluster;
 pub mod greedy;
 pub mod identity;
 pub mod peers;

@@ -12,6 +12,7 @@ const REDIS: &str = "redis-server-8.8.0";
 const VALKEY: &str = "valkey-server-9.1.0";
 const KVROCKS: &str = "kvrocks-2.14.0";
 const SEAWEEDFS: &str = "seaweedfs-4.18";
+const ETCD: &str = "etcd-3.4.16";
 
 /// The path of a program's binary, or an error that says how to get it.
 pub fn binary(program: Program) -> Result<PathBuf> {
@@ -49,8 +50,9 @@ pub fn kube_apiserver() -> Result<PathBuf> {
     installed("kubernetes-server-1.34.3", "kube-apiserver")
 }
 
+/// The etcd on the `PATH`, or else the one that the set-up installs.
 pub fn etcd() -> Result<PathBuf> {
-    installed("etcd-3.4.16", "etcd")
+    on_path("etcd").or_else(|_| installed(ETCD, "etcd"))
 }
 
 pub fn on_path(name: &str) -> Result<PathBuf> {

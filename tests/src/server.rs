@@ -129,6 +129,11 @@ impl Server {
         &self.launch.dir
     }
 
+    /// Changes a setting for later starts.
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.launch.settings.push((name.into(), value.into()));
+    }
+
     /// Sets an environment variable for later starts.
     pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) {
         self.launch.variables.push((name.into(), value.into()));

@@ -5,6 +5,7 @@ mod algebra;
 mod apps;
 mod archive;
 mod blocking;
+mod cluster;
 mod crash;
 mod damage;
 mod deployment;

@@ -25,7 +25,7 @@ pub fn key_slot(key: &[u8]) -> u16 {
     digest.finalize() % SLOT_COUNT
 }
 
-fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+pub fn hash_tag(key: &[u8]) -> Option<&[u8]> {
     let rest = &key[memchr(b'{', key)? + 1..];
     Some(&rest[..memchr(b'}', rest)?]).filter(|tag| !tag.is_empty())
 }

@@ -18,6 +18,7 @@ pub enum Version {
 
 impl Version {
     pub const OLDEST: Self = Self::Redis5;
+    pub const NEWEST: Self = Self::Redis88;
     pub const FOR_LIBRARIES: Self = Self::Redis7;
 
     /// The newest of these that a reader of version `number` also reads.

@@ -13,7 +13,7 @@ use crate::state::clients::pause::Scope;
 use crate::state::server::Server;
 use crate::state::shutdown::{ask, wants_save};
 use crate::sys::process::exit_now;
-use crate::{archive, dump_files, replication};
+use crate::{archive, cluster, dump_files, replication};
 
 /// How long clients are paused for the final save: in effect for ever, since only the save's
 /// outcome may end the pause.
@@ -43,6 +43,7 @@ pub async fn wait_until_final(server: &Arc<Server>, signals: &mut Signals) {
 
 /// Waits for the replicas and then saves, if that is wanted. Tells whether the server may stop.
 async fn prepare(server: &Arc<Server>) -> bool {
+    cluster::failover::step_aside(server).await;
     // If the shutdown is cancelled, a client's earlier `CLIENT PAUSE` must be restored. A
     // failover's pause is kept separately, and needs no restoring.
     let earlier_pause = server.pause.remaining().filter(|_| !server.replication.failover.is_on());

@@ -21,7 +21,7 @@ use crate::state::command;
 use crate::state::limits::{self, client_memory, disk};
 use crate::state::server::{self, LONG_COMMANDS_MAX, Server, store_options};
 use crate::sys::{descriptors, memory};
-use crate::{VERSION, archive, commands, dump_files, executor, replication, scripting};
+use crate::{VERSION, archive, cluster, commands, dump_files, executor, scripting};
 
 /// Returns once the server is ready. A signal or `SHUTDOWN` before that ends the process.
 pub fn start(settings: Settings) -> anyhow::Result<App> {
@@ -47,7 +47,7 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
         let _ = server.store.close();
         return Err(error);
     }
-    replication::role::assume(&server)?;
+    cluster::assume_role(&server, app.runtime.handle())?;
     app.ticks.start_maintenance()?;
     server.store.start_preloading()?;
     archive::start(&server)?;
@@ -62,6 +62,7 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
 
 /// Sets the process up and starts to accept connections, with the store still closed.
 fn listen(mut settings: Settings) -> anyhow::Result<App> {
+    cluster::fit_settings(&mut settings)?;
     memory::choose_page_size(settings.maxmemory);
     client_memory::set_maxmemory(settings.maxmemory);
     command::declare(commands::GROUPS);

@@ -17,7 +17,7 @@ use thermocline_storage::driver::{self, LookAhead, Next, OwnThread, Task};
 use thermocline_storage::{Intent, Locked, Position, Session, Stop, Txn, WARMED_MAX, warm};
 
 use self::names::Meaning;
-use self::unit::Run;
+use self::unit::{Origin, Run};
 use crate::io::request_spool::{BATCH_BYTES, RequestSpool, set_aside};
 use crate::io::spool::Spool;
 use crate::state::clients::Client;
@@ -78,11 +78,19 @@ impl<'s> Applier<'s> {
     pub fn new(server: &'s Server, client: Client) -> Self {
         let mut applier = Self::for_file(server, client);
         let locked = server.store.lock();
-        applier.run.term = Some(locked.term());
+        applier.run.origin = Origin::Primary { term: locked.term() };
         if let Some(history) = locked.history() {
             applier.run.offset = history.offset;
             applier.session.db = history.db;
         }
+        applier
+    }
+
+    /// Makes an applier with which a primary writes slots that it is importing. The commands go on to
+    /// its replicas as they are.
+    pub fn for_import(server: &'s Server, client: Client, era: u64) -> Self {
+        let mut applier = Self::for_file(server, client);
+        applier.run.origin = Origin::Import { era };
         applier
     }
 
@@ -96,7 +104,7 @@ impl<'s> Applier<'s> {
             spooled: RequestSpool::default(),
             requests,
             output: Output::new(server.store.path()),
-            term: None,
+            origin: Origin::File,
             offset: 0,
             is_superseded: false,
             current: 0,
@@ -155,7 +163,7 @@ impl<'s> Applier<'s> {
         }
         self.look_ahead = LookAhead::default();
         // Resuming from the same offset would only meet the same commands again.
-        if self.run.term.is_some()
+        if matches!(self.run.origin, Origin::Primary { .. })
             && matches!(outcome, Err(Halt::Unreadable(_) | Halt::Refused { .. }))
         {
             self.server.store.replication().insist_on_full_copy();
@@ -271,7 +279,9 @@ impl Task for Applier<'_> {
             return Next::Stop;
         }
         let Self { run, session, unit, .. } = self;
-        if run.term.is_some() && locked.history().is_none_or(|it| it.offset != run.offset) {
+        if matches!(run.origin, Origin::Primary { .. })
+            && locked.history().is_none_or(|it| it.offset != run.offset)
+        {
             self.halt = Some(Halt::Superseded);
             return Next::Stop;
         }

@@ -14,6 +14,17 @@ use crate::state::command::{Command, Error, Flags, Outcome};
 use crate::state::server::Server;
 use crate::state::stats::Sample;
 
+/// Where the commands come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    /// They belong to no replication stream.
+    File,
+    /// The store had this term when the stream began. A later change of role gives it another.
+    Primary { term: u64 },
+    /// They write slots that this primary is importing, for as long as the cluster's era lasts.
+    Import { era: u64 },
+}
+
 /// What a unit's transaction works with.
 pub(super) struct Run<'s> {
     pub server: &'s Server,
@@ -22,9 +33,7 @@ pub(super) struct Run<'s> {
     pub spooled: RequestSpool,
     pub requests: RequestQueue,
     pub output: Output,
-    /// The store's term when the stream began, by which a later change of role is detected. It is
-    /// `None` for a file.
-    pub term: Option<u64>,
+    pub origin: Origin,
     /// How much of the stream has been applied.
     pub offset: u64,
     /// The server's role has changed since the stream began.
@@ -40,8 +49,13 @@ pub(super) struct Run<'s> {
 
 impl Run<'_> {
     pub fn unit(&mut self, txn: &mut Txn<'_>, unit: Range<usize>) -> Outcome {
-        self.is_superseded =
-            self.term.is_some_and(|term| term != txn.replication().term() || !txn.is_replica());
+        self.is_superseded = match self.origin {
+            Origin::File => false,
+            Origin::Primary { term } => term != txn.replication().term() || !txn.is_replica(),
+            Origin::Import { era } => {
+                txn.is_replica() || self.server.cluster().is_none_or(|it| it.import_era() != era)
+            }
+        };
         if self.is_superseded {
             return Err("ERR the role has changed".into());
         }
@@ -90,7 +104,7 @@ impl Run<'_> {
     }
 
     fn relay(&self, txn: &mut Txn<'_>, unit: Range<usize>) -> Outcome {
-        if self.term.is_none() {
+        if self.origin == Origin::File {
             return Ok(());
         }
         for batch in self.spooled.batches() {

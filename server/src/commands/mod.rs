@@ -3,6 +3,7 @@
 
 pub mod admin;
 mod bloom;
+mod cluster;
 pub mod collections;
 mod hash;
 mod help;
@@ -53,6 +54,7 @@ pub static GROUPS: &[Group] = &[
     scripts::GROUP,
     session::CONNECTION_GROUP,
     admin::GROUP,
+    cluster::GROUP,
 ];
 
 const _: () = assert!(

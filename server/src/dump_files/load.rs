@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
 use thermocline_proto::rdb::{Reader, Record};
+use thermocline_proto::slot::{SlotSet, key_slot};
 use thermocline_storage::types::value;
 use thermocline_storage::{
     Locked, LockedTxn, RoleChange, Staged, Staging, Stop, Store, Txn, clock, libraries,
@@ -44,8 +45,20 @@ pub fn load_rdb(
     input: impl BufRead,
     expired: Expired,
 ) -> Result<Loaded> {
+    load_slots(store, settings, input, expired, &SlotSet::all())
+}
+
+/// Like [`load_rdb`], but passes over the keys that are not in `slots`.
+pub fn load_slots(
+    store: &Arc<Store>,
+    settings: &Settings,
+    input: impl BufRead,
+    expired: Expired,
+    slots: &SlotSet,
+) -> Result<Loaded> {
     let mut reader = Reader::open(input)?;
-    let mut staging = Staging::new(store);
+    let mut staging = Staging::of_slots(store, slots.clone());
+    let is_partial = *slots != SlotSet::all();
     let (mut libraries, mut aux, mut expired_keys) = (Vec::new(), Vec::new(), 0);
     let scripting = Scripting::default();
     let now = clock();
@@ -63,6 +76,7 @@ pub fn load_rdb(
             Record::Key { deadline: Some(at), .. } if expired == Expired::Drop && at < now => {
                 expired_keys += 1;
             }
+            Record::Key { name, .. } if is_partial && !slots.contains(key_slot(&name)) => {}
             Record::Key { db, name, deadline, value } => staging
                 .add(db, &name, |txn, mut entry| value::load(txn, &mut entry, value, deadline))
                 .map_err(explain)?,
@@ -92,6 +106,11 @@ impl Loaded {
 
     pub fn key_count(&self) -> u64 {
         self.staged.key_count()
+    }
+
+    /// The keys, and the sources of the function libraries.
+    pub fn into_parts(self) -> (Staged, Vec<Vec<u8>>) {
+        (self.staged, self.libraries.into_iter().map(|(_, source)| source).collect())
     }
 
     /// Commits data that did not come from a primary, and ends the replication stream so that no

@@ -16,7 +16,7 @@ use anyhow::anyhow;
 use thermocline_storage::{Stop, TransferError};
 
 pub use self::first_start::{Holding, import_redis_files, settle};
-pub use self::load::{Expired, Loaded, load_rdb};
+pub use self::load::{Expired, Loaded, load_rdb, load_slots};
 pub use self::redis_files::RedisFiles;
 pub use self::saves::{Save, discard_unfinished_save, save_at_exit, save_if_due, save_in_turn};
 pub use self::write::{Contents, find_needs, write_rdb};

@@ -4,6 +4,7 @@ use thermocline_proto::reply::ReplyWriter;
 
 use super::{Executor, stray_http};
 use crate::state::admission::{self, Caller};
+use crate::state::cluster::routing::is_redirection;
 use crate::state::command::{self, Command, Error, Flags, Outcome};
 
 impl Executor<'_> {
@@ -56,6 +57,9 @@ impl Executor<'_> {
             && let Error::Reply(text) = &error
         {
             self.client.end_transaction(self.server);
+            if is_redirection(text) {
+                return self.output.error(text);
+            }
             let reason = text.strip_prefix(b"ERR ").unwrap_or(text);
             self.output.error([b"EXECABORT Transaction discarded because of: ", reason].concat());
             return;

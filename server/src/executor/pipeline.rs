@@ -232,7 +232,7 @@ impl Task for Pipeline<'_, '_> {
         }
         // Expired keys are not deleted during a pause, since a change of primaries relies on the
         // pause to keep the replication offset still.
-        executor.session.spares_expired = pause.is_some();
+        executor.session.spares_expired = pause.is_some() || executor.server.pause.is_read_only();
         let Some(command) = self.admit() else { return Next::Skip };
         if index > 0 && !self.is_after_load && self.executor.should_leave_for(command) {
             self.is_changing_holds = true;

@@ -153,6 +153,9 @@ impl Executor<'_> {
         let server = self.server;
         let mark = self.output.mark();
         self.session.queue_position = waiter.queue_position;
+        if let Some(cluster) = server.cluster() {
+            cluster.gate.note_request(&mut self.client.arrival, &server.store);
+        }
         let mut turn = Turn { executor: self, waiter: &waiter, key: &key, mark, has_failed: false };
         let retry = driver::run_hold(&mut server.store.lock(), &mut turn);
         if let Some(retry) = retry {

@@ -1,5 +1,6 @@
-//! Buffers for replies, what overflows from them and from transactions to the disk, and TLS.
+//! Buffers for replies, what overflows from them and from transactions to the disk, TLS and etcd.
 
+pub mod etcd;
 pub mod reply_buffer;
 pub mod request_spool;
 pub mod spool;

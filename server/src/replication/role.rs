@@ -135,8 +135,11 @@ pub fn switch(
 }
 
 /// Writes the note. A failure is only logged, because a full disk must not stop a failover.
+/// A node of a cluster has none, since it asks etcd.
 fn save(server: &Server, primary: &Option<Primary>) {
-    if let Err(error) = write_note(server, primary) {
+    if server.cluster().is_none()
+        && let Err(error) = write_note(server, primary)
+    {
         tracing::warn!("the new role may not outlast a restart: {error:#}");
     }
 }

@@ -9,6 +9,7 @@ use thermocline_proto::request::OwnedRequest;
 use crate::state::acl;
 use crate::state::admission::{self, Caller, ScriptTerms};
 use crate::state::clients::output::Output;
+use crate::state::cluster::routing::Slots;
 use crate::state::command::{self, Command, Error, Flags, Outcome, Scope};
 
 /// The buffer of a longer reply is freed rather than used again.
@@ -99,6 +100,9 @@ impl<'c, 't> Calls<'c, 't> {
         let caller = Caller::Script(self.terms);
         admission::check(server, client, (command, self.request.as_request()), caller)?;
         self.terms.is_past_limit_check |= command.is_write();
+        if self.terms.slots == Slots::None && server.cluster().is_some() {
+            self.terms.slots = Slots::of(command, self.request.as_request());
+        }
         Ok(command)
     }
 

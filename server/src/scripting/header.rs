@@ -4,7 +4,7 @@ use thermocline_proto::words;
 
 use crate::state::command::{Error, Outcome};
 
-/// The flags that a script can declare. The last two concern cluster mode, and have no effect.
+/// The flags that a script can declare.
 const FLAG_NAMES: [&str; 5] =
     ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
 
@@ -16,6 +16,8 @@ impl ScriptFlags {
     const NO_WRITES: u8 = 1 << 0;
     const ALLOW_OOM: u8 = 1 << 1;
     const ALLOW_STALE: u8 = 1 << 2;
+    const NO_CLUSTER: u8 = 1 << 3;
+    const ALLOW_CROSS_SLOT_KEYS: u8 = 1 << 4;
 
     /// Adds the flag whose name satisfies `is_wanted`. Returns `None` if there is no such flag.
     pub fn with(self, is_wanted: impl Fn(&[u8]) -> bool) -> Option<Self> {
@@ -33,6 +35,14 @@ impl ScriptFlags {
 
     pub fn allows_stale(self) -> bool {
         self.0 & Self::ALLOW_STALE != 0
+    }
+
+    pub fn forbids_cluster(self) -> bool {
+        self.0 & Self::NO_CLUSTER != 0
+    }
+
+    pub fn allows_cross_slot_keys(self) -> bool {
+        self.0 & Self::ALLOW_CROSS_SLOT_KEYS != 0
     }
 
     pub fn names(self) -> impl Iterator<Item = &'static str> + Clone {

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use thermocline_proto::reply::ReplyWriter;
+use thermocline_proto::slot::key_slot;
 use thermocline_storage::Txn;
 
 use super::calls::Calls;
@@ -14,6 +15,7 @@ use super::watchdog::Watchdog;
 use super::{Host, replies};
 use crate::state::admission::ScriptTerms;
 use crate::state::clients::output::Output;
+use crate::state::cluster::routing::Slots;
 use crate::state::command::{Args, Error, Outcome, Scope, propagation};
 use crate::state::limits::disk;
 
@@ -67,7 +69,7 @@ impl Sandbox {
         invocation: Invocation<'_>,
         out: &mut Output,
     ) -> Outcome {
-        let terms = admit(scope, callee.flags, invocation.is_read_only)?;
+        let terms = admit(scope, callee.flags, &invocation)?;
         scope.atomically(out, |scope, out| {
             let Self { vm, globals, limit } = self;
             let db = scope.txn.db();
@@ -108,13 +110,16 @@ impl Sandbox {
     }
 }
 
-/// Refuses a script whose header asks for what the server cannot give now. `flags` are the header's
-/// flags, and `is_read_only` says that the script was called with an `_RO` command.
+/// Refuses a script whose header asks for what the server cannot give now. `flags` are the header's.
 fn admit(
     Scope { server, txn, .. }: &Scope<'_, '_>,
     flags: Option<ScriptFlags>,
-    is_read_only: bool,
+    &Invocation { ref keys, is_read_only, .. }: &Invocation<'_>,
 ) -> Outcome<ScriptTerms> {
+    let is_in_cluster = server.cluster().is_some();
+    if is_in_cluster && flags.is_some_and(ScriptFlags::forbids_cluster) {
+        return Err("ERR Can not run script on cluster, 'no-cluster' flag is set.".into());
+    }
     let declares_writes = flags.is_some_and(|flags| !flags.forbids_writes());
     if declares_writes && is_read_only {
         return Err("ERR Can not execute a script with write flag using *_ro command.".into());
@@ -135,6 +140,11 @@ fn admit(
         is_on_replica: txn.is_read_only(),
         is_past_limit_check: flags.is_some(),
         refusals,
+        slots: keys
+            .peek()
+            .filter(|_| is_in_cluster)
+            .map_or(Slots::None, |key| Slots::One(key_slot(key))),
+        may_cross_slots: flags.is_none_or(ScriptFlags::allows_cross_slot_keys),
     })
 }
 

@@ -13,6 +13,7 @@ use super::{Settings, text_file};
 pub const USAGE: &str = "\
 Usage: thermocline [FILE] [--name value ...]
        thermocline check DIR
+       thermocline cluster ACTION NODE...
        thermocline import FILE [--replace] [--dir PATH]
        thermocline export FILE [--dir PATH]
        thermocline restore LOCATION [--list] [--until TIME] [--dir PATH]

@@ -6,6 +6,7 @@
 
 mod archive;
 mod carry_over;
+mod cluster;
 mod command_line;
 mod eviction;
 mod file;

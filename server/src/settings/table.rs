@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::LUA_MEMORY_LIMIT_MAX;
 use super::archive::{ArchiveLocation, Location, Period};
+use super::cluster::{EtcdUrls, PlainName};
 use super::eviction::POLICIES;
 use super::format::*;
 use super::output_limits::ByClass;
@@ -82,6 +83,7 @@ const COUNT: Integer = Integer(0..=i64::MAX);
 const SIZE: Size = Size(0..=i64::MAX);
 const PORT: Integer = Integer(0..=65535);
 const SECONDS: Integer = Integer(0..=i32::MAX as i64);
+const HOST: PlainName = PlainName { may_be_empty: true };
 
 const LOOPBACK: [BindAddress; 2] = [
     BindAddress { ip: IpAddr::V4(Ipv4Addr::LOCALHOST), optional: false },
@@ -235,6 +237,29 @@ settings! {
         shutdown_on_sigterm: Vec<&'static str> = vec!["default"], Changeable, SHUTDOWN_OPTIONS;
     "shutdown-on-sigint" =>
         shutdown_on_sigint: Vec<&'static str> = vec!["default"], Changeable, SHUTDOWN_OPTIONS;
+
+    "cluster-enabled" => cluster_enabled: bool = false, Immutable, YesNo;
+    "cluster-etcd" => cluster_etcd: Vec<String> = Vec::new(), Immutable, EtcdUrls;
+    "cluster-name" => cluster_name: String = "default".into(), Immutable, PlainName { may_be_empty: false };
+    "cluster-etcd-user" => cluster_etcd_user: String = String::new(), Immutable, TEXT;
+    "cluster-etcd-password" => cluster_etcd_password: String = String::new(), Immutable, PASSWORD;
+    "cluster-etcd-ca-file" => cluster_etcd_ca_file: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "cluster-etcd-cert-file" => cluster_etcd_cert_file: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "cluster-etcd-key-file" => cluster_etcd_key_file: PathBuf = PathBuf::new(), Immutable, FilePath;
+    "cluster-replication" => cluster_is_lossless: bool = true,
+        Changeable, Choice(&[("lossless", true), ("async", false)]);
+    /// In milliseconds.
+    "cluster-node-timeout" => cluster_node_timeout: u64 = 2000, Changeable, Integer(100..=3_600_000);
+    "cluster-replica-no-failover" | "cluster-slave-no-failover" =>
+        cluster_replica_no_failover: bool = false, Changeable, YesNo;
+    "cluster-announce-ip" => cluster_announce_ip: String = String::new(), Immutable, HOST;
+    "cluster-announce-hostname" => cluster_announce_hostname: String = String::new(), Immutable, HOST;
+    "cluster-announce-port" => cluster_announce_port: u16 = 0, Immutable, PORT;
+    "cluster-announce-tls-port" => cluster_announce_tls_port: u16 = 0, Immutable, PORT;
+    "tls-cluster" => tls_cluster: bool = false, Changeable, YesNo;
+    "cluster-source-user" => cluster_source_user: String = String::new(), Changeable, TEXT;
+    "cluster-source-password" => cluster_source_password: String = String::new(), Changeable, PASSWORD;
+    "cluster-source-tls" => cluster_source_tls: bool = false, Changeable, YesNo;
 
     "daemonize" => daemonize: bool = false, Immutable, YesNo;
     "supervised" => supervised: Supervision = Supervision::None, Immutable, SUPERVISORS;

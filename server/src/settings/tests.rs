@@ -246,7 +246,7 @@ fn settings_that_only_redis_uses_never_misreport_the_server() {
         assert_eq!(config_get(&settings, name), format!("{name}={value};"));
     }
     for (line, cause) in [
-        ("cluster-enabled yes", "no cluster mode"),
+        ("cluster-etcd http://al:pw@host:2379", "without a user or a path"),
         ("slaveof 127.0.0.1:6380", "a host, a space and a port"),
         ("loadmodule search.so", "no modules"),
         ("loadmodule /opt/redisbloom.so ERROR_RATE 0.1", "no modules"),

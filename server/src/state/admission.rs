@@ -14,7 +14,9 @@ use thermocline_proto::request::Request;
 
 use crate::state::acl::{self, Occasion};
 use crate::state::clients::Client;
-use crate::state::command::{Command, Flags, Outcome, Queue, Run, propagation};
+use crate::state::cluster::routing::{self, Slots};
+use crate::state::cluster::{Cluster, Standing};
+use crate::state::command::{Args, Command, Flags, Outcome, Queue, Run, propagation};
 use crate::state::limits::disk;
 use crate::state::replication::Refusals;
 use crate::state::server::Server;
@@ -43,6 +45,38 @@ pub struct ScriptTerms {
     pub is_past_limit_check: bool,
     /// What the state of replication refused when the script started.
     pub refusals: Refusals,
+    /// On a node of a cluster, the slot of the script's keys: those that it declares, or else the
+    /// first that it has used.
+    pub slots: Slots,
+    pub may_cross_slots: bool,
+}
+
+impl ScriptTerms {
+    fn check_slots(
+        &self,
+        cluster: &Cluster,
+        command: &Command,
+        slots: Slots,
+        may_use_replica: bool,
+    ) -> Outcome {
+        match slots {
+            Slots::None => Ok(()),
+            // If the script's own slot leaves meanwhile, storage has the script start again.
+            Slots::One(_) if slots == self.slots => Ok(()),
+            Slots::Several => {
+                let name = command.name;
+                let text = "in script attempted to access keys that don't hash to the same slot";
+                Err(format!("ERR Command '{name}' {text}").into())
+            }
+            Slots::One(slot) if !cluster.serves(slot, may_use_replica) => {
+                Err("ERR Script attempted to access a non local key in a cluster node".into())
+            }
+            Slots::One(_) if self.slots == Slots::None || self.may_cross_slots => Ok(()),
+            Slots::One(_) => {
+                Err("ERR Script attempted to access keys that do not hash to the same slot".into())
+            }
+        }
+    }
 }
 
 /// Fails with the reply to a command that may not run, or not be queued after `MULTI`.
@@ -64,6 +98,7 @@ pub fn check(
     candidate.check_access()?;
     candidate.check_script_terms()?;
     candidate.check_redirection()?;
+    candidate.check_slots()?;
     candidate.check_role()?;
     candidate.check_disk_space()?;
     candidate.check_replication()?;
@@ -157,6 +192,31 @@ impl Candidate<'_> {
         }
     }
 
+    /// A node of a cluster sends a client to the owner of its keys.
+    #[inline]
+    fn check_slots(&mut self) -> Outcome {
+        let Some(cluster) = self.server.cluster() else { return Ok(()) };
+        let Self { command, request, .. } = *self;
+        let slots = self.queue_to_run().map_or_else(|| Slots::of(command, request), |it| it.slots);
+        // A replica takes shard channels without `READONLY`.
+        let may_use_replica = command.routing.is_some()
+            || (self.client.reads_from_replica && !self.runs_any(Command::is_write));
+        if let Caller::Script(terms) = self.caller {
+            terms.check_slots(cluster, command, slots, may_use_replica)?;
+        } else {
+            cluster.route(slots, may_use_replica, &self.client.mailbox.endpoints)?;
+            if let Some(queue) = self.client.queue.as_mut().filter(|_| !command.runs_queue()) {
+                queue.slots = queue.slots.and(slots);
+            } else if command.uses_data() {
+                if slots == Slots::None && cluster.view().standing == Standing::Unknown {
+                    return Err(routing::DOWN);
+                }
+                cluster.gate.note_request(&mut self.client.arrival, &self.server.store);
+            }
+        }
+        command.refuse_in_cluster.map_or(Ok(()), |refuse| refuse(Args::new(command, request)))
+    }
+
     /// A replica refuses writes.
     #[inline]
     fn check_role(&self) -> Outcome {
@@ -166,6 +226,13 @@ impl Candidate<'_> {
         };
         if self.runs_any(Command::is_write) && is_on_replica() {
             return Err(propagation::READ_ONLY);
+        }
+        if self.server.pause.is_read_only()
+            && self.runs_any(|it| it.flags.intersects(Flags::WRITE | Flags::CACHES))
+        {
+            return Err(
+                "READONLY This cluster takes no writes until 'thermocline cluster switch'.".into(),
+            );
         }
         Ok(())
     }

@@ -8,6 +8,8 @@ pub mod admission;
 pub mod archive;
 // What is kept for each connection.
 pub mod clients;
+// A cluster's map, and this node's place in it.
+pub mod cluster;
 // What a command's declaration says, and what its handler is given.
 pub mod command;
 // What follows a commit: blocked clients, watches, messages and invalidations.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -21,6 +21,7 @@ use crate::state::acl::Acl;
 use crate::state::archive::Archive;
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::clients::pause::ClientPause;
+use crate::state::cluster::Cluster;
 use crate::state::events::blocking::Waiters;
 use crate::state::events::channels::Channels;
 use crate::state::events::notifications;
@@ -38,6 +39,9 @@ use crate::sys::memory::ResidentSize;
 
 /// Each long command may hold a workspace, so their number is part of the memory bound.
 pub const LONG_COMMANDS_MAX: usize = 8;
+
+/// `MIGRATE` may use only half the long command slots, so that hung targets cannot take all.
+pub const MIGRATIONS_MAX: usize = LONG_COMMANDS_MAX / 2;
 
 pub struct Server {
     pub loading: Loading,
@@ -64,6 +68,7 @@ pub struct Server {
     pub archive: Archive,
     pub tracking: Tracking,
     pub replication: Replication,
+    cluster: OnceLock<Cluster>,
     pub resident_size: ResidentSize,
     pub last_client_id: AtomicU64,
     pub pause: Arc<ClientPause>,
@@ -72,7 +77,6 @@ pub struct Server {
     /// The port that is being listened on.
     pub port: u16,
     pub long_command_slots: Semaphore,
-    /// `MIGRATE` may use only half the long command slots, so that hung targets cannot take all.
     pub migration_slots: Semaphore,
     pub shutdown: Shutdown,
 }
@@ -100,6 +104,7 @@ impl Server {
             archive: Archive::default(),
             tracking: Tracking::default(),
             replication: Replication::default(),
+            cluster: OnceLock::new(),
             stats: ServerStats::new(&settings),
             loader: Late::new(),
             store: Late::new(),
@@ -116,7 +121,7 @@ impl Server {
             pause: Arc::default(),
             started_at: Instant::now(),
             port,
-            migration_slots: Semaphore::new(LONG_COMMANDS_MAX / 2),
+            migration_slots: Semaphore::new(MIGRATIONS_MAX),
             long_command_slots: Semaphore::new(LONG_COMMANDS_MAX),
             shutdown: Shutdown::default(),
         })
@@ -127,8 +132,18 @@ impl Server {
         self.saves.set(Saves::new(&self.settings()));
         self.loader.set(Loader::new(store.clone(), cores()));
         let pause = self.pause.clone();
-        store.obey_pauses(move || pause.remaining().is_some());
+        store.obey_pauses(move || pause.remaining().is_some() || pause.is_read_only());
         self.store.set(store);
+    }
+
+    /// Present on a node of a cluster, once the data is loaded.
+    #[inline]
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.get()
+    }
+
+    pub fn join(&self, cluster: Cluster) {
+        assert!(self.cluster.set(cluster).is_ok(), "a server joins once");
     }
 
     pub fn settings(&self) -> Arc<Settings> {

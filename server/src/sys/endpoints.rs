@@ -33,6 +33,10 @@ impl Endpoints {
         *descriptor
     }
 
+    pub fn is_tls(&self) -> bool {
+        matches!(self, Self::Tcp { is_tls: true, .. })
+    }
+
     /// Whether the client came over loopback or the Unix socket.
     pub fn is_local(&self) -> bool {
         match self {

@@ -2,7 +2,7 @@
 //! journal position.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -200,6 +200,7 @@ impl CheckpointGuard<'_> {
         let copy_bytes = locked.state.hot().dirty_copy_bytes();
         let mut checkpoint = locked.state.freeze(store.seed, next);
         checkpoint.catalog.time = fine_clock();
+        store.checkpoint_position.store(checkpoint.catalog.position, SeqCst);
         locked.wake_blocked();
         drop(locked);
 

@@ -26,6 +26,7 @@ pub fn key_counts(view: &mut View<'_>, db: u32) -> KeyCounts {
 /// Empties a database in constant time, and returns how many keys it had. The slots that are not
 /// served are emptied too, since a replica may not yet know which those are.
 pub fn flush(txn: &mut Txn<'_>, db: u32) -> Result<u64> {
+    txn.admit_all_slots(db)?;
     txn.lock_all()?;
     let old = txn.database(db);
     let of_slots = txn.slot_map(db).map(|slots| slots.keyspaces());

@@ -1,6 +1,8 @@
 //! The store: the tiers and the journal, as all threads share them.
 
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -38,6 +40,8 @@ pub struct Store {
     pub(crate) alarms: Alarms,
     pub warm_start: WarmStart,
     pub(super) checkpoints: Checkpoints,
+    /// See [`Store::checkpoint_position`].
+    pub(super) checkpoint_position: AtomicU64,
     pub(super) space: SpaceGauge,
     pub(crate) dead_ranges: DeadRanges,
     pub(super) surveys: Surveys,
@@ -98,6 +102,7 @@ impl Store {
         let Recovered { directory, cold, journal, replication, state, seed } = recovered;
         assert!(state.catalog().databases.len() >= database_count as usize);
         Self {
+            checkpoint_position: state.position().into(),
             state: RwLock::new(state),
             unblocked: Signal::default(),
             journal: Arc::new(journal),
@@ -155,6 +160,12 @@ impl Store {
     /// The keys in all databases. It takes the lock itself.
     pub fn key_count(&self) -> u64 {
         self.look().catalog().databases.iter().map(|database| database.keys).sum()
+    }
+
+    /// The journal position of the latest checkpoint. A read may show any write up to it without having
+    /// observed that write's position.
+    pub fn checkpoint_position(&self) -> Position {
+        self.checkpoint_position.load(SeqCst)
     }
 
     pub fn journal(&self) -> &Journal {

@@ -13,7 +13,7 @@ use thermocline_proto::schema;
 const EARLIER_MAX: usize = 8;
 
 /// Forty hexadecimal digits.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReplicationId([u8; 40]);
 
 impl ReplicationId {
@@ -69,7 +69,7 @@ impl History {
     }
 
     /// Whether the first `offset` bytes of the stream called `id` are also those of this one.
-    pub(super) fn shares(&self, id: ReplicationId, offset: u64) -> bool {
+    pub fn shares(&self, id: ReplicationId, offset: u64) -> bool {
         let mut ends = self.earlier.iter().copied().chain([(self.id, self.offset)]);
         ends.any(|(known, end)| known == id && offset <= end)
     }

@@ -15,7 +15,7 @@ use crate::sys::process::{CpuTime, cpu_time};
 
 /// A metric's name, its help, and how its value is read. As Prometheus has it, a counter's name ends
 /// in `_total`.
-type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
+pub(super) type Metric<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 /// What the metrics of [`server_metrics`] are read from.
 struct Sources<'a> {
@@ -150,14 +150,14 @@ fn seconds(time: Duration) -> f64 {
 /// The text of the response. Label values are not escaped here, so each must be a word that the
 /// server chose, or be escaped already.
 #[derive(Default)]
-struct Exposition(String);
+pub(super) struct Exposition(String);
 
 impl Exposition {
-    fn family(&mut self, name: &str, kind: &str, help: &str) {
+    pub(super) fn family(&mut self, name: &str, kind: &str, help: &str) {
         self.0 += &format!("# HELP thermocline_{name} {help}\n# TYPE thermocline_{name} {kind}\n");
     }
 
-    fn sample(&mut self, name_and_labels: impl Display, value: impl Display) {
+    pub(super) fn sample(&mut self, name_and_labels: impl Display, value: impl Display) {
         self.0 += &format!("thermocline_{name_and_labels} {value}\n");
     }
 
@@ -170,7 +170,7 @@ impl Exposition {
         }
     }
 
-    fn metrics<T>(&mut self, metrics: &[Metric<T>], source: &T) {
+    pub(super) fn metrics<T>(&mut self, metrics: &[Metric<T>], source: &T) {
         for (name, help, read) in metrics {
             self.family(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
             self.sample(name, read(source));
@@ -223,6 +223,9 @@ pub fn render(server: &Server, patience: Duration) -> Option<String> {
         from_link(&mut out, link);
     }
     from_archive(&mut out, server);
+    if let Some(cluster) = server.cluster() {
+        super::cluster_metrics::write(&mut out, cluster);
+    }
     out.family("keys", "gauge", "Keys in each database that has any.");
     for (db, keys) in key_counts.into_iter().enumerate().filter(|(_, keys)| *keys > 0) {
         out.sample(format_args!("keys{{db=\"{db}\"}}"), keys);

@@ -3,6 +3,7 @@
 //!
 //! It has a thread of its own, so it also answers during recovery and while a script runs long.
 
+mod cluster_metrics;
 mod metrics;
 
 use std::convert::Infallible;
@@ -22,6 +23,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::settings::Settings;
+use crate::state::cluster::Standing;
 use crate::state::replication::{Phase, Refusals};
 use crate::state::server::Server;
 
@@ -92,10 +94,17 @@ fn health(server: &Server) -> Result<String, String> {
         return Err("busy".into());
     }
     let _locked = server.store.try_lock_for(LOCK_PATIENCE).ok_or("busy")?;
+    let cluster = server.cluster().filter(|cluster| cluster.registry.is_some());
+    if cluster.is_some_and(|cluster| cluster.view().standing == Standing::Unknown) {
+        return Err("waiting for its role from etcd".into());
+    }
     let refusals = server.replication.refusals();
     let mut troubles = Vec::new();
     if refusals.contains(Refusals::LOADING) {
         troubles.push("loading".to_owned());
+    }
+    if cluster.and_then(|cluster| cluster.registry.as_ref()?.trouble()).is_some() {
+        troubles.push("etcd down".to_owned());
     }
     if server.store.space().limit_reached().is_some() {
         troubles.push("disk full".to_owned());

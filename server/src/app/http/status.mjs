@@ -320,12 +320,34 @@ function judgeLink(now) {
 /** @type {(id: string) => HTMLElement} */
 const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
+/** @type {(now: Reading) => void} */
+function renderShards(now) {
+  byId('shards').hidden = !now.values.has('cluster_member');
+  const [, note, table] = byId('shards').children[0].children;
+  const role = get(now, 'cluster_primary') ? 'a primary' : 'a replica';
+  const etcd = get(now, 'cluster_etcd_up') ? '' : ' It is out of touch with etcd, so this may be out of date.';
+  note.textContent = get(now, 'cluster_member') ? `This node is ${role}.${etcd}` : 'This node is in no cluster.';
+  const prefix = 'cluster_shard_slots';
+  const rows = [...now.values.keys()].filter((it) => it.startsWith(`${prefix}{`)).map((name) => {
+    const of = (/** @type {string} */ figure) => get(now, `cluster_shard_${figure}${name.slice(prefix.length)}`);
+    const [row, primary] = [document.createElement('tr'), name.match(/primary="(.*)"/)?.[1]];
+    row.classList.toggle('bad', !of('up') || of('synced_replicas') < of('replicas'));
+    const replicas = `${of('synced_replicas')} of ${of('replicas')}`;
+    for (const cell of [primary, of('up') ? 'Up' : 'Down', of('slots'), of('importing_slots'), replicas]) {
+      row.insertCell().textContent = String(cell);
+    }
+    return row;
+  });
+  table.children[1].replaceChildren(...rows);
+}
+
 function render() {
   const now = readings[readings.length - 1];
   const keys = [...now.values].filter(([name]) => name.startsWith('keys{')).reduce((sum, [, it]) => sum + it, 0);
   const minutes = Math.floor(get(now, 'uptime_seconds') / 60);
   const uptime = minutes < 120 ? `${minutes} min` : `${Math.floor(minutes / 60)} h`;
   byId('summary').textContent = `${count(keys)} keys · ${get(now, 'clients')} clients · up ${uptime}`;
+  renderShards(now);
   if (readings.length < 2) return;
   const before = readings.find((it) => it !== now && now.at - it.at <= VERDICT_MS) ?? readings[readings.length - 2];
   byId('link-verdict').hidden = !now.values.has('primary_link_up');

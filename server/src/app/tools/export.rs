@@ -31,7 +31,7 @@ For a running server, use BGSAVE or `redis-cli --rdb`.
 CONFIG and the other options are the server's.
 ";
 
-fn run(Job { operand, flags, settings }: Job) -> Result<()> {
+fn run(Job { operand, flags, settings, .. }: Job) -> Result<()> {
     let (folder, started) = (locate_data(&settings.dir)?, Instant::now());
     ensure!(folder.is_dir(), "there is no {}: is --dir the server's?", folder.display());
     let keys = with_store(&settings, |store| {

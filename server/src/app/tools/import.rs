@@ -36,7 +36,7 @@ CONFIG and the other options are the server's.
 /// cannot remove from its output.
 const END_MARK_LEN: usize = 40;
 
-fn run(Job { operand, flags, settings }: Job) -> Result<()> {
+fn run(Job { operand, flags, settings, .. }: Job) -> Result<()> {
     let name = if operand == Path::new("-") { Path::new("standard input") } else { &operand };
     let (named, started) = (|| name.display().to_string(), Instant::now());
     let file = open(&operand).with_context(named)?;

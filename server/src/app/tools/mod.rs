@@ -6,6 +6,7 @@
 //! ```
 
 mod check;
+mod cluster;
 mod export;
 mod import;
 mod ping;
@@ -30,6 +31,7 @@ use crate::sys::memory;
 
 const TOOLS: &[Tool] = &[
     check::TOOL,
+    cluster::TOOL,
     export::TOOL,
     import::TOOL,
     ping::TOOL,
@@ -51,6 +53,7 @@ pub struct Tool {
 /// What a tool was asked to do.
 struct Job {
     operand: PathBuf,
+    more_operands: Vec<OsString>,
     /// The tool's own options, each with its value or an empty one.
     flags: Vec<(&'static str, OsString)>,
     settings: Settings,
@@ -96,8 +99,12 @@ impl Tool {
             print!("{}", self.usage);
             return Ok(());
         }
-        let mut args = others.into_iter();
-        let operand = args.next().filter(|arg| !arg.as_encoded_bytes().starts_with(b"--"));
+        let mut args = others.into_iter().peekable();
+        let mut next_operand = || args.next_if(|arg| !arg.as_encoded_bytes().starts_with(b"--"));
+        let operand = next_operand();
+        // After any other tool's operand, a word is the configuration file.
+        let takes_more = self.name == cluster::TOOL.name;
+        let more_operands = std::iter::from_fn(|| takes_more.then(&mut next_operand)?).collect();
         let (Some(operand), Invocation::Serve(settings)) = (operand, from_command_line(args)?)
         else {
             bail!("{}", self.usage.lines().next().unwrap_or_default());
@@ -108,7 +115,7 @@ impl Tool {
         let logs = tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr);
         logs.with_max_level(settings.loglevel).finish().with(own_lines(settings.loglevel)).init();
         crate::sys::descriptors::raise_open_files_limit()?;
-        (self.run)(Job { operand: operand.into(), flags, settings: *settings })
+        (self.run)(Job { operand: operand.into(), more_operands, flags, settings: *settings })
     }
 }
 

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::remote::{Remote, Reply, connection_help};
+use super::remote::{Remote, connection_help};
+use crate::replication::peer::Reply;
 use super::{Job, Tool};
 
 pub(super) const TOOL: Tool =

@@ -1,19 +1,16 @@
 //! The connection by which a tool asks a running server.
 
-use std::collections::BTreeMap;
 use std::env;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use thermocline_proto::request;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use anyhow::{Context, Result, ensure};
 use tokio::runtime::Runtime;
 
 use super::Job;
-use crate::replication::replica::handshake::{self, LINE_BYTES_MAX, Socket};
-use crate::settings::Primary;
+use crate::replication::peer::{Info, Peer, Reply};
 use crate::settings::text_file::printable;
+use crate::settings::{Primary, Settings};
 
 /// The end of the help text of each tool that connects.
 macro_rules! connection_help {
@@ -29,135 +26,67 @@ pub(super) use connection_help;
 /// How long the server may take over one pipeline.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// No reply that a tool asks for has more levels of arrays.
-const DEPTH_MAX: usize = 4;
-
-/// A reply in RESP2.
-pub enum Reply {
-    Null,
-    Integer(i64),
-    Text(Vec<u8>),
-    /// It is escaped for printing.
-    Error(String),
-    List(Vec<Reply>),
-}
-
-impl Reply {
-    pub fn number(&self) -> Result<u64> {
-        match self {
-            Self::Integer(number @ 0..) => Ok(*number as u64),
-            _ => Err(self.instead_of("a number")),
-        }
-    }
-
-    pub fn text(&self) -> Result<&[u8]> {
-        if let Self::Text(text) = self { Ok(text) } else { Err(self.instead_of("a string")) }
-    }
-
-    pub fn list(&self) -> Result<&[Self]> {
-        if let Self::List(items) = self { Ok(items) } else { Err(self.instead_of("an array")) }
-    }
-
-    pub fn fields<const N: usize>(&self) -> Result<&[Self; N]> {
-        self.list()?.try_into().map_err(|_| self.instead_of("an array of another length"))
-    }
-
-    fn instead_of(&self, expected: &str) -> anyhow::Error {
-        match self {
-            Self::Error(error) => anyhow!("the server says: {error}"),
-            _ => anyhow!("the server's reply should have been {expected}"),
-        }
-    }
-}
-
-/// The fields of `INFO`, escaped for printing. Only `module` may have several values.
-pub struct Info(Vec<(String, String)>);
-
-impl Info {
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.iter().find(|(known, _)| known == name).map(|(_, value)| &**value)
-    }
-
-    pub fn number(&self, name: &str) -> u64 {
-        self.get(name).and_then(|value| value.parse().ok()).unwrap_or(0)
-    }
-
-    /// The fields whose names start with `prefix`: the rest of each name, and the `name=value` pairs
-    /// of its value.
-    pub fn records(&self, prefix: &str) -> impl Iterator<Item = (&str, BTreeMap<&str, &str>)> {
-        self.0.iter().filter_map(move |(name, value)| {
-            let pairs = value.split(',').filter_map(|pair| pair.split_once('='));
-            Some((name.strip_prefix(prefix)?, pairs.collect()))
-        })
-    }
-
-    /// The keys in each database that has any.
-    pub fn databases(&self) -> BTreeMap<u32, u64> {
-        let counts = self.records("db").map(|(number, record)| {
-            Some((number.parse().ok()?, record.get("keys")?.parse().ok()?))
-        });
-        counts.flatten().collect()
-    }
-}
-
 pub struct Remote {
-    socket: Socket,
+    peer: Peer,
     runtime: Runtime,
     db: u32,
 }
 
-impl Remote {
-    /// Connects to the job's operand, and logs in if there is a password or a user.
-    pub fn connect(job: &Job) -> Result<Self> {
-        let operand = job.operand.as_os_str().as_bytes();
-        let address = address(operand).context("the server must be given as HOST:PORT")?;
-        let mut settings = job.settings.clone();
-        settings.tls_replication = job.has("--tls");
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let (socket, _) = (runtime.block_on(in_time(handshake::connect(&settings, &address))))
-            .with_context(|| format!("cannot connect to {}", printable(operand)))?;
-        let mut remote = Self { socket, runtime, db: 0 };
+/// The settings with which a job connects and logs in.
+pub fn link_settings(job: &Job) -> Settings {
+    let mut settings = job.settings.clone();
+    settings.tls_replication = job.has("--tls");
+    settings.masteruser = job.value_of("--user").unwrap_or_default().to_string_lossy().into_owned();
+    settings.masterauth = env::var("REDISCLI_AUTH").unwrap_or_default();
+    settings
+}
 
-        let password = env::var_os("REDISCLI_AUTH").unwrap_or_default();
-        let user = job.value_of("--user").map(OsStrExt::as_bytes);
-        if user.is_some() || !password.is_empty() {
-            let words = [&b"AUTH"[..]].into_iter().chain(user).chain([password.as_bytes()]);
-            if let Reply::Error(error) = remote.call(&Vec::from_iter(words))? {
-                // A server without AUTH quotes the password back.
-                bail!("cannot log in: {}", error.split("with args").next().unwrap_or_default());
-            }
+/// Reads `HOST:PORT`, where an IPv6 address may be in brackets.
+pub fn parse_address(text: &OsStr) -> Result<Primary> {
+    let read = |text: &str| {
+        let (host, port) = text.trim().rsplit_once(':')?;
+        Primary::parse(host.trim_matches(['[', ']']).as_bytes(), port.as_bytes()).ok()?
+    };
+    text.to_str().and_then(read).with_context(|| format!("{text:?} is not of the form HOST:PORT"))
+}
+
+impl Remote {
+    /// Connects to the job's operand.
+    pub fn connect(job: &Job) -> Result<Self> {
+        Self::at(&link_settings(job), &parse_address(job.operand.as_os_str())?)
+    }
+
+    /// Connects, and logs in if there is a password or a user.
+    pub fn at(settings: &Settings, address: &Primary) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let mut peer = runtime.block_on(Peer::of_server(settings, address))?;
+        peer.patience = PATIENCE;
+        if settings.masterauth.is_empty() && !settings.masteruser.is_empty() {
+            runtime.block_on(peer.log_in(&["AUTH", &settings.masteruser, ""]))?;
         }
-        Ok(remote)
+        Ok(Self { peer, runtime, db: 0 })
+    }
+
+    pub fn with_peer<T>(&mut self, work: impl AsyncFnOnce(&mut Peer) -> T) -> T {
+        self.runtime.block_on(work(&mut self.peer))
     }
 
     pub fn call(&mut self, words: &[impl AsRef<[u8]>]) -> Result<Reply> {
-        let words = Vec::from_iter(words.iter().map(AsRef::as_ref));
-        Ok(self.pipeline([words])?.remove(0))
+        self.runtime.block_on(self.peer.call(words))
     }
 
     pub fn pipeline<'w>(
         &mut self,
         requests: impl IntoIterator<Item = Vec<&'w [u8]>>,
     ) -> Result<Vec<Reply>> {
-        let mut bytes = Vec::new();
-        let requests = requests.into_iter();
-        let count = requests.map(|words| request::encode(words.into_iter(), &mut bytes)).count();
-        let socket = &mut self.socket;
-        self.runtime.block_on(in_time(async {
-            socket.write_all(&bytes).await?;
-            socket.flush().await?;
-            read_replies(socket, count, 0).await
-        }))
+        self.runtime.block_on(self.peer.pipeline(&Vec::from_iter(requests)))
     }
 
     pub fn info(&mut self) -> Result<Info> {
         let reply = self.call(&["INFO", "all"])?;
-        if matches!(&reply, Reply::Error(error) if error.starts_with("NOAUTH")) {
-            bail!("the server needs a password: put it in $REDISCLI_AUTH");
-        }
-        let lines = reply.text()?.split(|byte| b"\r\n".contains(byte)).map(printable);
-        let fields = lines.map(|it| it.split_once(':').map(|(a, b)| (a.to_owned(), b.to_owned())));
-        Ok(Info(fields.flatten().collect()))
+        let is_refused = matches!(&reply, Reply::Error(error) if error.starts_with("NOAUTH"));
+        ensure!(!is_refused, "the server needs a password: put it in $REDISCLI_AUTH");
+        Info::read(&reply)
     }
 
     /// A node of a cluster has only database 0, and is never asked for another.
@@ -186,44 +115,4 @@ impl Remote {
             }
         }
     }
-}
-
-/// Reads `HOST:PORT`, where an IPv6 address may be in brackets.
-fn address(text: &[u8]) -> Option<Primary> {
-    let (host, port) = str::from_utf8(text).ok()?.trim().rsplit_once(':')?;
-    Primary::parse(host.trim_matches(['[', ']']).as_bytes(), port.as_bytes()).ok()?
-}
-
-async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let outcome = tokio::time::timeout(PATIENCE, work).await;
-    outcome.map_err(|_| anyhow!("the server has not answered in {PATIENCE:?}"))?
-}
-
-async fn read_replies(socket: &mut Socket, count: usize, depth: usize) -> Result<Vec<Reply>> {
-    let mut replies = Vec::new();
-    for _ in 0..count {
-        let mut line = Vec::new();
-        (&mut *socket).take(LINE_BYTES_MAX).read_until(b'\n', &mut line).await?;
-        ensure!(!line.is_empty(), "the server has closed the connection");
-        let foreign = || anyhow!("this is no reply of a Redis: {}", printable(&line));
-        let (kind, rest) =
-            line.strip_suffix(b"\r\n").and_then(<[u8]>::split_first).ok_or_else(foreign)?;
-        replies.push(match (kind, thermocline_proto::number::parse_i64(rest)) {
-            (b'+', _) => Reply::Text(rest.to_vec()),
-            (b'-', _) => Reply::Error(printable(rest)),
-            (b':', Some(number)) => Reply::Integer(number),
-            (b'$' | b'*', Some(-1)) => Reply::Null,
-            (b'$', Some(len @ 0..)) => {
-                let mut text = Vec::new();
-                (&mut *socket).take(len as u64).read_to_end(&mut text).await?;
-                socket.read_exact(&mut [0; 2]).await?;
-                Reply::Text(text)
-            }
-            (b'*', Some(len @ 0..)) if depth < DEPTH_MAX => {
-                Reply::List(Box::pin(read_replies(socket, len as usize, depth + 1)).await?)
-            }
-            _ => return Err(foreign()),
-        });
-    }
-    Ok(replies)
 }

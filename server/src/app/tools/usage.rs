@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use thermocline_storage::Progress;
 
-use super::remote::{Remote, Reply, connection_help};
+use super::remote::{Remote, connection_help};
+use crate::replication::peer::Reply;
 use super::{Job, Tool};
 use crate::settings::text_file::printable;
 use crate::sys::memory::for_people;

@@ -79,7 +79,9 @@ fn set(context: &mut Context<'_, '_>, args: Args<'_>, out: &mut Output) -> Outco
 }
 
 fn rewrite(context: &mut Context<'_, '_>, _: Args<'_>, out: &mut Output) -> Outcome {
-    let settings = context.server.settings();
+    let mut settings = (*context.server.settings()).clone();
+    // A node of a cluster has its role from etcd.
+    settings.replicaof.take_if(|_| settings.cluster_enabled);
     let file = settings.file.as_ref().ok_or("ERR The server is running without a config file")?;
     let users = context.server.acl.users();
     settings.rewrite(file, |saved| acl::rewrite::user_edits(saved, &users)).map_err(|error| {

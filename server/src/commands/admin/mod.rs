@@ -2,7 +2,6 @@
 
 pub mod acl;
 pub mod backup;
-pub mod cluster;
 pub mod command;
 pub mod config;
 pub mod hot_keys;
@@ -40,7 +39,6 @@ pub const GROUP: Group = Group {
         hot_keys::COMMANDS,
         usage::COMMANDS,
         replication::COMMANDS,
-        cluster::COMMANDS,
     ],
     primary_only: &[],
     data_type: None,

@@ -3,23 +3,29 @@
 use std::time::Duration;
 
 use thermocline_proto::number::parse_u64;
+use thermocline_storage::ReplicationId;
 
 use crate::commands::prelude::*;
 use crate::replication::{failover, role, working_set};
 use crate::settings::{Primary, host_name};
 use crate::state::clients::Client;
+use crate::state::cluster::map::Id;
 use crate::state::events::blocking::{Block, Timeout};
 use crate::state::replication::{AcceptedPsync, AckWait, Confirmation, Phase, ReplconfOptions};
 use crate::state::server::Server;
 
+const REPLICAOF_IN_CLUSTER: Error = Error::fixed("ERR REPLICAOF not allowed in cluster mode.");
+const FAILOVER_IN_CLUSTER: Error =
+    Error::fixed("ERR FAILOVER not allowed in cluster mode. Use CLUSTER FAILOVER command instead.");
+
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     // It runs under the lock, since Sentinel sends it within a transaction.
-    Command::control("replicaof", 3, replicaof).flags(Flags::ADMIN).served_when_stale()
+    Command::control("replicaof", 3, replicaof).flags(Flags::ADMIN).served_when_stale().in_cluster(|_| Err(REPLICAOF_IN_CLUSTER))
         .doc("<host port | NO ONE>", "Copies and then follows a primary, or stops following and takes writes.", ""),
-    Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN).served_when_stale()
+    Command::control("slaveof", 3, replicaof).flags(Flags::ADMIN).served_when_stale().in_cluster(|_| Err(REPLICAOF_IN_CLUSTER))
         .doc("<host port | NO ONE>", "The old name of REPLICAOF.", ""),
-    Command::control("failover", -1, failover).flags(Flags::ADMIN).served_when_stale()
+    Command::control("failover", -1, failover).flags(Flags::ADMIN).served_when_stale().in_cluster(|_| Err(FAILOVER_IN_CLUSTER))
         .doc("[TO host port [FORCE]] [ABORT] [TIMEOUT milliseconds]", "Pauses writes until a replica has them all, and then changes places with it.", ""),
     Command::control("role", 1, role).fast().no_script().always_served()
         .doc("", "Tells whether the server is a primary or a replica, and how far its links are.", ""),
@@ -119,7 +125,7 @@ fn role(
     Ok(())
 }
 
-fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
+fn replconf(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Output) -> Outcome {
     if args.len() % 2 == 1 {
         return Err(Error::SYNTAX);
     }
@@ -141,6 +147,18 @@ fn replconf(_: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Outpu
             b"VERSION" => {
                 let release = args.bytes()?.split(|byte| *byte == b'.').next();
                 replconf.valkey_release = release.and_then(parse_u64);
+            }
+            // A node names the primary that it expects, since another server may have taken its address.
+            b"PRIMARY-ID" => {
+                let led = server.cluster().and_then(|cluster| cluster.led_shard());
+                if led.is_none() || led.map(|it| it.primary) != Id::parse(args.bytes()?) {
+                    return Err("ERR this server is not that primary".into());
+                }
+            }
+            b"NODE-ID" => replconf.node = Some(Id::parse(args.bytes()?).ok_or(Error::SYNTAX)?),
+            b"SLOTS" => {
+                let slots = String::from_utf8_lossy(args.bytes()?).parse();
+                replconf.slots = Some(slots.map_err(|error| format!("ERR {error}"))?);
             }
             b"RDB-ONLY" => replconf.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(replconf, args.bytes()?)?,
@@ -177,13 +195,36 @@ fn psync(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
         take_over(server, id)?;
     }
     expect_current_data(server)?;
+    expect_replica_behind(server, client, (id, next))?;
     hand_over(server, client, Some((id, next)));
+    Ok(())
+}
+
+/// Refuses a full copy to a synced replica that has writes which this primary has lost, as after a power
+/// cut or a return to an older disk. That replica is made the primary instead.
+fn expect_replica_behind(server: &Server, client: &Client, (id, next): (&[u8], i64)) -> Outcome {
+    let replica = client.replconf.as_ref().and_then(|replconf| replconf.node);
+    let Some((cluster, replica)) = server.cluster().zip(replica) else { return Ok(()) };
+    let follower = cluster.gate.followers().get(&replica).copied();
+    let is_shared = |id| {
+        let history = server.store.replication().history();
+        history.is_some_and(|history| history.shares(id, next.max(1) as u64 - 1))
+    };
+    if follower.is_some_and(|it| it.is_awaited && it.saved.is_none())
+        && ReplicationId::parse(id).is_some_and(|id| !is_shared(id))
+    {
+        *cluster.replica_ahead.lock() = Some(replica);
+        return Err("NOMASTERLINK The replica is ahead of this primary".into());
+    }
     Ok(())
 }
 
 /// Promotes this replica, as the last step of its primary's `FAILOVER`. It blocks on the execution
 /// lock.
 fn take_over(server: &Server, id: &[u8]) -> Outcome {
+    if server.cluster().is_some() {
+        return Err(FAILOVER_IN_CLUSTER);
+    }
     let mut locked = server.store.lock();
     if server.replication.upstream().is_none() {
         return Err("ERR PSYNC FAILOVER can't be sent to a master.".into());

@@ -16,6 +16,7 @@ pub const COMMANDS: &[Command] = &[
     Command::detachable("flushall", -1, flushall).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .doc("[ASYNC | SYNC]", "Deletes every key of every database.", "O(databases)"),
     Command::detachable("swapdb", 3, swapdb).fast().flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
+        .in_cluster(|_| Err("ERR SWAPDB is not allowed in cluster mode".into()))
         .doc("index1 index2", "Exchanges two databases.", "O(1)"),
 ];
 
@@ -53,7 +54,9 @@ fn flush(
     if txn.is_applying() {
         tracing::info!(db = only, keys, "{command} from the primary or an append-only file");
     } else {
-        client.on_commit(move |_, client| {
+        client.on_commit(move |server, client| {
+            // The slots that were arriving have been emptied too.
+            server.cluster().inspect(|cluster| cluster.end_imports());
             tracing::info!(
                 db = only,
                 keys,

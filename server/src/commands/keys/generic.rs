@@ -30,6 +30,7 @@ pub const COMMANDS: &[Command] = &[
     Command::write("renamenx", 3, renamenx).emits("rename_to").fast().keys(MOVED)
         .doc("key newkey", "Renames a key if the new name is free.", "O(1)"),
     Command::write("move", 3, move_).emits("move_to").fast().also_reads()
+        .in_cluster(|_| Err("ERR MOVE is not allowed in cluster mode".into()))
         .doc("key db", "Moves a key to another database.", "O(1)"),
     Command::write("copy", -3, copy)
         .emits("copy_to").grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)]).counts_lookups()

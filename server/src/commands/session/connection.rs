@@ -20,6 +20,7 @@ pub const COMMANDS: &[Command] = &[
     Command::storeless("echo", 2, echo).fast().always_served()
         .doc("message", "Replies with the message.", ""),
     Command::control("select", 2, select).fast().flags(Flags::SELECTS_DB).flags(Flags::IN_STREAM).always_served()
+        .in_cluster(|mut args| if args.integer()? == 0 { Ok(()) } else { Err("ERR SELECT is not allowed in cluster mode".into()) })
         .doc("index", "Chooses the database.", ""),
     Command::local("auth", -2, auth).fast().flags(Flags::NO_AUTH).secrets(|_, index| index >= 1).always_served()
         .doc("[username] password", "Logs in, as the default user if none is named.", ""),
@@ -137,7 +138,7 @@ fn hello(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut Out
     out.bulk("id");
     out.integer(client.id());
     let role = if server.settings().replicaof.is_some() { "replica" } else { "master" };
-    for text in ["mode", "standalone", "role", role, "modules"] {
+    for text in ["mode", server.settings().mode(), "role", role, "modules"] {
         out.bulk(text);
     }
     crate::commands::modules::list(out);

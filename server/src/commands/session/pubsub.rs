@@ -1,7 +1,10 @@
 //! Publishing and subscribing.
 
+use thermocline_proto::request::encode;
+
 use crate::commands::help::help;
 use crate::commands::prelude::*;
+use crate::state::cluster::Publication;
 use crate::state::command::{self, Scope};
 use crate::state::events::channels::Topic::{self, Channel, Pattern, Shard};
 use crate::state::events::notifications;
@@ -108,7 +111,23 @@ fn confirm(
     out.integer(context.client.subscriptions.count(topic));
 }
 
-fn publish(
+/// On a node of a cluster the message goes straight to the other nodes, and so not to replicas.
+fn publish(scope: &mut Scope<'_, '_>, topic: Topic, args: Args<'_>, out: &mut Output) -> Outcome {
+    deliver(scope, topic, args.clone(), out)?;
+    if scope.server.cluster().is_some() {
+        scope.txn.replication().drop_draft();
+        let (mut request, is_for_shard) = (Vec::new(), topic == Shard);
+        let head = [&b"CLUSTER"[..], b"DELIVER", if is_for_shard { b"SHARD" } else { b"CHANNEL" }];
+        encode(head.into_iter().chain(args), &mut request);
+        scope.client.deferred_bytes += request.len() + size_of::<Publication>();
+        let publication = Publication { request, is_for_shard };
+        scope.client.on_commit(|_, client| client.publications.push(publication));
+    }
+    Ok(())
+}
+
+/// Sends a message to this server's own subscribers.
+pub fn deliver(
     Scope { server, client, txn }: &mut Scope<'_, '_>,
     topic: Topic,
     mut args: Args<'_>,

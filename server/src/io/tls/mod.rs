@@ -22,7 +22,7 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsAcceptor;
 
-pub use self::outgoing::{connector, explain};
+pub use self::outgoing::{connector, explain, for_etcd};
 use self::trust::{Authorities, Clients};
 use crate::io::Stream;
 use crate::settings::{ClientCertificates, Settings};
@@ -87,7 +87,7 @@ impl AsyncRead for Metered {
 
 /// Reads the certificates and the key afresh.
 pub fn load(settings: &Settings) -> Result<Config> {
-    if settings.tls_replication {
+    if settings.links_use_tls() {
         connector(settings)?;
     }
     if settings.tls_port == 0 {

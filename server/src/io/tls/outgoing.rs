@@ -1,15 +1,21 @@
 //! TLS for the connections that this server opens.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::verify_server_cert_signed_by_trust_anchor;
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::client::{WantsClientCert, verify_server_cert_signed_by_trust_anchor};
+use rustls::crypto::{
+    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{AlertDescription, ClientConfig, DigitallySignedStruct, Error, SignatureScheme};
+use rustls::{
+    AlertDescription, ClientConfig, ConfigBuilder, DigitallySignedStruct, Error, RootCertStore,
+    SignatureScheme,
+};
 use tokio_rustls::TlsConnector;
 
 use super::{Authorities, KEY_KINDS, authorities, certificates, private_key, provider, versions};
@@ -30,16 +36,40 @@ pub fn connector(settings: &Settings) -> Result<TlsConnector> {
         Some(chain) => Some((chain, &settings.tls_client_key_file)),
         None => settings.locate(&settings.tls_cert_file).map(|it| (it, &settings.tls_key_file)),
     };
-    let config = match own_files {
-        Some((chain, key)) => {
-            let key = settings.locate(key).with_context(|| format!("{chain:?} needs its key"))?;
-            builder
-                .with_client_auth_cert(certificates(&chain)?, private_key(&key, &provider)?)
-                .with_context(|| format!("{chain:?} must hold a certificate for {key:?}"))?
-        }
-        None => builder.with_no_client_auth(),
-    };
-    Ok(Arc::new(config).into())
+    let own_files = own_files.map(|(chain, key)| (chain, settings.locate(key)));
+    Ok(Arc::new(identify(builder, own_files, &provider)?).into())
+}
+
+/// The configuration for etcd, whose certificate must also name its host.
+pub fn for_etcd(settings: &Settings) -> Result<ClientConfig> {
+    let (provider, mut roots) = (Arc::new(provider("")?), RootCertStore::empty());
+    if settings.cluster_etcd.iter().any(|url| url.starts_with("https:")) {
+        let file = (settings.locate(&settings.cluster_etcd_ca_file))
+            .context("an https URL in cluster-etcd needs cluster-etcd-ca-file")?;
+        roots.add_parsable_certificates(certificates(&file)?);
+    }
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
+    let chain = settings.locate(&settings.cluster_etcd_cert_file);
+    identify(
+        builder,
+        chain.map(|it| (it, settings.locate(&settings.cluster_etcd_key_file))),
+        &provider,
+    )
+}
+
+/// Has the client show the certificate in the first file, with the key in the second.
+fn identify(
+    builder: ConfigBuilder<ClientConfig, WantsClientCert>,
+    files: Option<(PathBuf, Option<PathBuf>)>,
+    provider: &CryptoProvider,
+) -> Result<ClientConfig> {
+    let Some((chain, key)) = files else { return Ok(builder.with_no_client_auth()) };
+    let key = key.with_context(|| format!("{chain:?} needs its key"))?;
+    builder
+        .with_client_auth_cert(certificates(&chain)?, private_key(&key, provider)?)
+        .with_context(|| format!("{chain:?} must hold a certificate for {key:?}"))
 }
 
 /// Adds the likely causes to a failed handshake, since the other server's alert names none.

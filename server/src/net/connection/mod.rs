@@ -19,6 +19,7 @@ use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use self::held_input::HeldInput;
+use crate::cluster::{self, Node};
 use crate::executor::Executor;
 use crate::io::Stream;
 use crate::io::spool::Spool;
@@ -75,6 +76,10 @@ pub async fn serve(stream: impl Stream, server: &Server, endpoints: Endpoints) -
         connection.executor.requests = Default::default();
         // The future is boxed, or its size would be added to every connection's task.
         Box::pin(replication::serve_replica(server, *psync, &mut connection.stream)).await;
+    } else if let Some((node, takeover)) =
+        Node::of(server).zip(connection.executor.client.takeover.take())
+    {
+        Box::pin(cluster::serve(node, *takeover, &mut connection.stream)).await;
     }
     connection.executor.let_stall_pass().await;
     if connection.executor.client.shutdown.is_some() { Closing::AtExit } else { Closing::Now }
@@ -265,6 +270,9 @@ impl<S: Stream> Connection<'_, S> {
             return Err(io::ErrorKind::QuotaExceeded.into());
         }
         self.hold_replies().await;
+        if let Some(node) = Node::of(self.executor.server) {
+            self.hold_replies_for_shard(node).await?;
+        }
         if self.executor.output.is_long() {
             let _ = poll_fn(|cx| Poll::Ready(self.poll_make_room(cx))).await?;
         }
@@ -294,6 +302,20 @@ impl<S: Stream> Connection<'_, S> {
             // Yield so that replies leave together, and wake a client with many connections once.
             tokio::task::yield_now().await;
         }
+    }
+
+    /// Waits until no failover can contradict the replies, and passes published messages on.
+    async fn hold_replies_for_shard(&mut self, node: Node<'_>) -> io::Result<()> {
+        let Executor { client, session, .. } = &mut self.executor;
+        if let Some(arrival) = client.arrival.take() {
+            let passed = node.cluster.gate.pass(&node.server.store, arrival, session.observed());
+            passed.await.map_err(io::Error::other)?;
+        }
+        if !client.publications.is_empty() {
+            Box::pin(cluster::messages::forward(node, std::mem::take(&mut client.publications)))
+                .await;
+        }
+        Ok(())
     }
 
     /// Sends replies until there is input, mail or a turn. Many clients write a whole pipeline before

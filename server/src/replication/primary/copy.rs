@@ -68,9 +68,9 @@ fn make(
         stream = Some(store.log_reader(id, offset, u64::MAX).context(CHANGED)?);
     }
     let (mut snapshot, history) = Snapshot::take(store, |locked| locked.history().cloned())?;
-    // A node of this shard also needs the slots that are arriving, since the stream writes to them.
-    if replconf.is_thermocline {
-        snapshot.show_slots(SlotSet::all());
+    // A replica also needs the slots that are arriving, since the stream writes to them.
+    if !replconf.wants_no_stream {
+        snapshot.show_slots(replconf.slots.clone().unwrap_or_else(SlotSet::all));
     }
     let (id, offset) = history.as_ref().map_or((ReplicationId::NONE, 0), |it| (it.id, it.offset));
     if let Some(stream) = &mut stream {
@@ -80,9 +80,16 @@ fn make(
     let (mut contents, mut out) =
         (contents(history, replconf), ToReplica { pieces, heading: None });
     out.send(Piece::Point(id, offset))?;
-    let needs = find_needs(&snapshot, &contents)?;
-    needs.kinds.into_iter().try_for_each(|kind| vetting::check_kind(kind, replconf, settings))?;
-    let version = needs.version.max(version_min);
+    // A node of the same cluster reads everything, so no pass is spent on what the data needs.
+    let mut version = Version::NEWEST;
+    if replconf.node.is_none() && replconf.slots.is_none() {
+        let needs = find_needs(&snapshot, &contents)?;
+        needs
+            .kinds
+            .into_iter()
+            .try_for_each(|kind| vetting::check_kind(kind, replconf, settings))?;
+        version = needs.version.max(version_min);
+    }
     vetting::check_copy(replconf, version, &snapshot.libraries().map_err(explain)?, settings)?;
     contents.version = Some(version);
     if replconf.takes_mark {

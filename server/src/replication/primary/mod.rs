@@ -57,6 +57,9 @@ pub async fn serve_replica(server: &Server, mut psync: AcceptedPsync, socket: im
         Ok(()) => tracing::info!(replica = name, "the link to a replica is closed"),
         Err(why) => tracing::warn!(replica = name, "a replica is dropped: {why:#}"),
     }
+    if let Some((cluster, node)) = server.cluster().zip(replica.replconf.node) {
+        cluster.gate.forget_saved(node);
+    }
     drop(psync);
     server.replication.review_refusals(server);
 }
@@ -213,6 +216,11 @@ impl Link<'_> {
         progress.applied = progress.applied.max(Some(applied));
         progress.synced = progress.synced.max(offset_after(3, b"FACK"));
         drop(progress);
+        if let Some((cluster, node)) = self.server.cluster().zip(self.replica.replconf.node)
+            && !self.replica.mailbox.is_killed()
+        {
+            cluster.gate.note_saved(node, applied);
+        }
         self.has_acked.notify_one();
         self.server.waiters.release_acknowledged();
     }
@@ -241,6 +249,7 @@ impl Link<'_> {
         if pinged_at.elapsed() >= period
             && self.replica.progress().needs.is_some()
             && let Some(mut locked) = scripting.stall.lock(store)
+            && !self.server.pause.is_failing_over()
         {
             locked.send_to_replicas(&[b"PING"]);
             *pinged_at = Instant::now();

@@ -16,6 +16,7 @@ use tokio::task::block_in_place;
 
 use crate::scripting::Scripting;
 use crate::settings::Settings;
+use crate::state::cluster::{ATTACH, DISCARD};
 use crate::state::command::{self, Categories, Command, Keyword};
 use crate::state::replication::{Record, Records, ReplconfOptions, Replica};
 
@@ -159,6 +160,10 @@ impl<'a> Vetter<'a> {
             let to_show = if is_valkey { Version::OLDEST } else { needed };
             self.records.put(self.replica, Record::Stopped(to_show));
             bail!("it may be too old for this {}, so it needs a full copy", name.escape_ascii());
+        }
+        if [ATTACH, DISCARD].iter().any(|own| name.eq_ignore_ascii_case(own.as_bytes())) {
+            self.records.put(self.replica, Record::Stopped(Version::OLDEST));
+            bail!("slots have moved, so it needs a full copy");
         }
         if *name == *b"FUNCTION"
             && !is_valkey

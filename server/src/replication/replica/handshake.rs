@@ -44,7 +44,7 @@ pub async fn connect(settings: &Settings, primary: &Primary) -> Result<(Socket, 
     let socket = TcpStream::connect((&*primary.host, primary.port)).await?;
     socket.set_nodelay(true)?;
     let (peer, local, is_tls) =
-        (socket.peer_addr()?, socket.local_addr()?, settings.tls_replication);
+        (socket.peer_addr()?, socket.local_addr()?, settings.links_use_tls());
     let endpoints = Endpoints::Tcp { peer, local, is_tls, descriptor: socket.as_raw_fd() };
     let socket: Box<dyn Stream + Send> = if is_tls {
         let name = ServerName::try_from(primary.host.clone()).unwrap_or(peer.ip().into());
@@ -62,10 +62,8 @@ pub fn encode(words: &[&str]) -> Vec<u8> {
 }
 
 pub async fn log_in(server: &Server, socket: &mut Socket) -> Result<()> {
-    let Settings { masteruser: user, masterauth: password, .. } = &*server.settings();
-    if !password.is_empty() {
-        let words = ["AUTH", user, password].into_iter().filter(|word| !word.is_empty());
-        let reply = ask(server, socket, &words.collect::<Vec<_>>()).await?;
+    if let Some(words) = server.settings().login() {
+        let reply = ask(server, socket, &words).await?;
         // A server without `AUTH` quotes the arguments in its error, and the password must not be logged.
         let reason = reply.split("with args").next().unwrap_or_default();
         ensure!(reply.starts_with('+'), "AUTH was answered with {reason}");
@@ -78,7 +76,7 @@ pub async fn introduce(server: &Server, socket: &mut Socket) -> Result<bool> {
     let settings = server.settings();
     // Errors in answer to `REPLCONF` are ignored: a primary that lacks an option does without it.
     let port = match settings.replica_announce_port {
-        0 if settings.tls_replication && settings.tls_port != 0 => settings.tls_port,
+        0 if settings.links_use_tls() && settings.tls_port != 0 => settings.tls_port,
         0 => server.port,
         announced => announced,
     };
@@ -93,12 +91,26 @@ pub async fn introduce(server: &Server, socket: &mut Socket) -> Result<bool> {
 }
 
 pub async fn negotiate(server: &Server, socket: &mut Socket) -> Result<Offer> {
+    if let Some(cluster) = server.cluster() {
+        let [primary, own] = [cluster.view().shard.primary, cluster.node].map(|id| id.to_string());
+        let reply =
+            ask(server, socket, &["REPLCONF", "primary-id", &primary, "node-id", &own]).await?;
+        ensure!(reply.starts_with('+'), "it does not lead this shard, and says {reply}");
+    }
     if server.replication.failover.is_in_progress()
         && let Some(offer) = ask_to_take_over(server, socket).await?
     {
         return Ok(offer);
     }
-    let known = server.store.replication().resumable();
+    ask_to_resume(server, socket, server.store.replication().resumable()).await
+}
+
+/// Sends `PSYNC`. Without a `known` id and offset, that asks for a full copy.
+pub async fn ask_to_resume(
+    server: &Server,
+    socket: &mut Socket,
+    known: Option<(ReplicationId, u64)>,
+) -> Result<Offer> {
     let (id, next) = match known {
         Some((id, offset)) => (id.to_string(), (offset + 1).to_string()),
         None => ("?".into(), "-1".into()),

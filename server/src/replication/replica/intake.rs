@@ -4,16 +4,25 @@
 //! input meanwhile. Redis drops a replica that reads nothing for `repl-timeout`. So the socket is
 //! still read into a spool, slowly enough not to fill the disk.
 
-use std::io;
+use std::io::{self, BufRead, Read, Take};
 use std::path::Path;
 use std::time::Duration;
 
+use anyhow::{Result, bail, ensure};
+use thermocline_proto::number::parse_i64;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc::Sender;
 use tokio::time::{Instant, sleep_until};
 
-use super::receiving::Chunk;
+use super::handshake::LINE_BYTES_MAX;
 use crate::io::spool::{Share, Spool};
+use crate::replication::MARK_LEN;
+use crate::settings::text_file::printable;
+
+/// What one read of the socket gave.
+pub type Chunk = io::Result<Vec<u8>>;
+
+pub const CHUNKS_AHEAD: usize = 8;
 
 const CHUNK_LEN: usize = 64 << 10;
 
@@ -107,6 +116,85 @@ pub async fn pump(
             return;
         }
     }
+}
+
+/// Reads the chunks that a function gives. Their end is an error, since a primary's stream never ends.
+pub struct Input<F> {
+    next: F,
+    chunk: Vec<u8>,
+    consumed: usize,
+}
+
+impl<F: FnMut() -> Chunk> Input<F> {
+    pub fn new(next: F) -> Self {
+        Self { next, chunk: Vec::new(), consumed: 0 }
+    }
+
+    /// What has arrived and is unread.
+    pub fn into_rest(mut self) -> Vec<u8> {
+        self.chunk.split_off(self.consumed)
+    }
+
+    #[cold]
+    fn refill(&mut self) -> io::Result<()> {
+        self.chunk = (self.next)()?;
+        self.consumed = 0;
+        if self.chunk.is_empty() {
+            return Err(io::Error::other("the primary has closed the connection"));
+        }
+        Ok(())
+    }
+}
+
+impl<F: FnMut() -> Chunk> BufRead for Input<F> {
+    #[inline]
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.consumed == self.chunk.len() {
+            self.refill()?;
+        }
+        Ok(&self.chunk[self.consumed..])
+    }
+
+    #[inline]
+    fn consume(&mut self, len: usize) {
+        self.consumed += len;
+    }
+}
+
+impl<F: FnMut() -> Chunk> Read for Input<F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = Read::read(&mut self.fill_buf()?, buffer)?;
+        self.consume(len);
+        Ok(len)
+    }
+}
+
+/// Reads a full copy, whose RDB goes to `load`. If the copy begins with its length, `note_len` gets that.
+pub fn read_copy<R: BufRead, T>(
+    input: &mut R,
+    note_len: impl FnOnce(u64),
+    load: impl FnOnce(&mut Take<&mut R>) -> Result<T>,
+) -> Result<T> {
+    let mut line = Vec::new();
+    while line.trim_ascii().is_empty() {
+        line.clear();
+        input.take(LINE_BYTES_MAX).read_until(b'\n', &mut line)?;
+    }
+    let heading = line.trim_ascii();
+    if let Some(mark) = heading.strip_prefix(b"$EOF:").filter(|it| it.len() == MARK_LEN) {
+        let loaded = load(&mut input.take(u64::MAX))?;
+        let mut end = [0; MARK_LEN];
+        input.read_exact(&mut end)?;
+        ensure!(end == mark, "it does not end with its mark");
+        return Ok(loaded);
+    }
+    let len = heading.strip_prefix(b"$").and_then(parse_i64).map(u64::try_from);
+    let Some(Ok(len)) = len else { bail!("it begins with {}", printable(heading)) };
+    note_len(len);
+    let mut file = input.take(len);
+    let loaded = load(&mut file)?;
+    ensure!(file.limit() == 0, "it is shorter than was announced");
+    Ok(loaded)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@
 //! on time however long applying takes.
 
 pub mod handshake;
-mod intake;
+pub mod intake;
 mod receiving;
 
 use std::convert::Infallible;
@@ -20,16 +20,17 @@ use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use self::handshake::{Offer, encode};
-use self::receiving::{Applied, Chunk, Receiver};
+use self::intake::{CHUNKS_AHEAD, Chunk};
+use self::receiving::{Applied, Receiver};
 use super::{HEARTBEAT, TICK, failover, working_set};
 use crate::applier::Halt;
 use crate::state::clients::mailbox::Mailbox;
 use crate::state::replication::{Peer, Phase, Upstream};
 use crate::state::server::Server;
 
-const CHUNKS_AHEAD: usize = 8;
-
 const RETRY: Duration = Duration::from_millis(500);
+/// After a switchover replies wait for the link, so a node of a cluster first tries again sooner.
+const RETRY_IN_CLUSTER: Duration = Duration::from_millis(5);
 const RETRY_ON_FULL_DISK: Duration = Duration::from_secs(3);
 
 /// The longest pause before reconnecting. A full copy is costly to the primary, so the pause
@@ -117,6 +118,9 @@ impl Follower<'_> {
         let can_resume = self.server.store.replication().resumable().is_some();
         match phase {
             _ if matches!(error.downcast_ref(), Some(Halt::Deferred { .. })) => RETRY_ON_FULL_DISK,
+            Phase::Connecting | Phase::Handshake if self.server.cluster().is_some() => {
+                RETRY.min(RETRY_IN_CLUSTER * (1 << self.upstream.status().attempts.min(16)))
+            }
             Phase::Connected if can_resume || lasted > RETRY_MAX => {
                 self.copies_in_a_row = 0;
                 RETRY.saturating_sub(lasted)

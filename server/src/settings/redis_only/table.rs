@@ -12,7 +12,6 @@ const SYSLOG_FACILITIES: Kind = OneOf(&[
 pub static SETTINGS: &[Setting] = &[
     // These accept only the listed values. Silently ignoring another would weaken security or
     // durability, or change what commands mean.
-    required(&["cluster-enabled"], &["no"], Flag, "there is no cluster mode").immutable(),
     required(&["replica-read-only", "slave-read-only"], &["yes"], Flag,
         "a replica never takes writes of its own"),
     required(&["syslog-enabled"], &["no"], Flag,
@@ -73,21 +72,15 @@ pub static SETTINGS: &[Setting] = &[
     unused(&["cluster-allow-reads-when-down"], "no", Flag),
     unused(&["cluster-allow-replica-migration"], "yes", Flag),
     unused(&["cluster-announce-bus-port"], "0", Number(0, 65535)),
-    unused(&["cluster-announce-hostname"], "", Text),
     unused(&["cluster-announce-human-nodename"], "", Text),
-    unused(&["cluster-announce-ip"], "", Text),
-    unused(&["cluster-announce-port"], "0", Number(0, 65535)),
-    unused(&["cluster-announce-tls-port"], "0", Number(0, 65535)),
     unused(&["cluster-compatibility-sample-ratio"], "0", Number(0, 100)),
     unused(&["cluster-config-file"], "nodes.conf", Text).immutable(),
     unused(&["cluster-link-sendbuf-limit"], "0", Bytes(0, LONG)),
     unused(&["cluster-migration-barrier"], "1", Number(0, INT)),
-    unused(&["cluster-node-timeout"], "15000", Number(0, LONG)),
     unused(&["cluster-ping-interval"], "0", Number(0, LONG)).hidden(),
     unused(&["cluster-port"], "0", Number(0, 65535)).immutable(),
     unused(&["cluster-preferred-endpoint-type"], "ip",
         OneOf(&["ip", "hostname", "unknown-endpoint"])),
-    unused(&["cluster-replica-no-failover", "cluster-slave-no-failover"], "no", Flag),
     unused(&["cluster-replica-validity-factor", "cluster-slave-validity-factor"], "10",
         Number(0, INT)),
     unused(&["cluster-require-full-coverage"], "yes", Flag),
@@ -97,7 +90,6 @@ pub static SETTINGS: &[Setting] = &[
         Number(0, LONG)).hidden(),
     unused(&["cluster-slot-migration-write-pause-timeout"], "10000", Number(0, LONG)),
     unused(&["cluster-slot-stats-enabled"], "no", Several(&["no", "yes", "cpu", "net", "mem"])),
-    unused(&["tls-cluster"], "no", Flag),
 
     // Redis's memory: eviction, freeing, defragmenting and encodings.
     unused(&["active-defrag-cycle-max"], "25", Number(1, 99)),

@@ -8,14 +8,8 @@ pub const WITHOUT_SUBCOMMANDS: &[&str] = &["debug"];
 
 pub const COMMANDS: &str = "
     arcount ardel ardelrange arget argetrange argrep arinfo arinsert arlastitems arlen armget armset
-    arnext arop arring arscan arseek arset asking bgrewriteaof cluster|addslots
-    cluster|addslotsrange cluster|bumpepoch cluster|count-failure-reports cluster|countkeysinslot
-    cluster|delslots cluster|delslotsrange cluster|failover cluster|flushslots cluster|forget
-    cluster|getkeysinslot cluster|help cluster|info cluster|keyslot cluster|links cluster|meet
-    cluster|migration cluster|myid cluster|myshardid cluster|nodes cluster|replicas
-    cluster|replicate cluster|reset cluster|saveconfig cluster|set-config-epoch cluster|setslot
-    cluster|shards cluster|slaves cluster|slot-stats cluster|slots cluster|syncslots
-    module|help module|list module|load
+    arnext arop arring arscan arseek arset bgrewriteaof cluster|bumpepoch cluster|delslotsrange
+    cluster|flushslots cluster|set-config-epoch cluster|syncslots module|help module|list module|load
     module|loadex module|unload pfdebug pfselftest restore-asking trimslots vadd vcard vdim vemb
     vgetattr vinfo vismember vlinks vrandmember vrange vrem vsetattr vsim
 

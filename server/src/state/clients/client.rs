@@ -5,11 +5,15 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
+use thermocline_proto::slot::SlotSet;
 use thermocline_storage::{Locked, Position};
 
 use crate::state::acl::Account;
 use crate::state::clients::mailbox::{Letter, Mailbox, Push};
 use crate::state::clients::profile::Label;
+use crate::state::cluster::Publication;
+use crate::state::cluster::gate::Arrival;
+use crate::state::cluster::map::Id;
 use crate::state::command::{Context, Queue, Undo};
 use crate::state::events::channels::Subscriptions;
 use crate::state::events::notifications;
@@ -29,6 +33,12 @@ pub enum Replies {
     /// The replies to this request and the next are skipped.
     SkipTwo,
     SkipOne,
+}
+
+/// What another node of the cluster has turned its connection to.
+pub enum Takeover {
+    Probes { primary: Id },
+    Load { id: Id, slots: SlotSet },
 }
 
 pub type Effect = Box<dyn FnOnce(&Server, &mut Client) + Send>;
@@ -62,6 +72,11 @@ pub struct Client {
     pub replconf: Option<Box<ReplconfOptions>>,
     /// Present once the client's `PSYNC` or `SYNC` is accepted. It then serves only as a replica.
     pub accepted_psync: Option<Box<AcceptedPsync>>,
+    pub takeover: Option<Box<Takeover>>,
+    /// On a node of a cluster, what the output that has yet to leave depends on.
+    pub arrival: Option<Arrival>,
+    /// The messages that it has published, which go to other nodes as its replies leave.
+    pub publications: Vec<Publication>,
     /// Present from `SHUTDOWN` until its outcome is known.
     pub shutdown: Option<Ticket>,
     pub replies: Replies,
@@ -97,6 +112,9 @@ impl Client {
             written_offset: 0,
             replconf: None,
             accepted_psync: None,
+            takeover: None,
+            arrival: None,
+            publications: Vec::new(),
             shutdown: None,
             replies: Replies::On,
             no_evict: false,
@@ -120,6 +138,12 @@ impl Client {
 
     pub fn id(&self) -> u64 {
         self.mailbox.id
+    }
+
+    /// Has the connection run no further command.
+    pub fn give_over_to(&mut self, takeover: Takeover) {
+        self.takeover = Some(takeover.into());
+        self.is_closing = true;
     }
 
     /// Returns the account that the client had.

@@ -109,6 +109,8 @@ pub enum Letter {
     Turn(Box<[u8]>),
     /// The blocked command is to be tried again at this time.
     Retry(tokio::time::Instant),
+    /// The slot of this shard channel has left, and with it the subscription.
+    ChannelGone(Box<[u8]>),
     /// The connection is to close, once its replies are sent.
     Dismissal,
 }

@@ -6,4 +6,4 @@ pub mod output;
 pub mod pause;
 pub mod profile;
 
-pub use self::client::{Client, Replies};
+pub use self::client::{Client, Replies, Takeover};

@@ -27,6 +27,9 @@ pub struct ClientPause {
     /// Whether a failover pauses clients. It is separate from `current`, so that `CLIENT UNPAUSE`
     /// cannot end a failover's pause, and the end of a failover cannot end a `CLIENT PAUSE`.
     is_failing_over: AtomicBool,
+    /// The server is a primary that copies a Redis Cluster. It refuses writes rather than pause them,
+    /// but as in a pause no key expires.
+    is_read_only: AtomicBool,
 }
 
 impl ClientPause {
@@ -46,10 +49,23 @@ impl ClientPause {
         remaining
     }
 
+    pub fn is_failing_over(&self) -> bool {
+        self.is_failing_over.load(Relaxed)
+    }
+
     pub fn set_failing_over(&self, is_on: bool) {
         let _current = self.current.lock();
         self.is_failing_over.store(is_on, Relaxed);
         self.may_be_on.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn is_read_only(&self) -> bool {
+        self.is_read_only.load(Relaxed)
+    }
+
+    pub fn set_read_only(&self, is_on: bool) {
+        self.is_read_only.store(is_on, Relaxed);
     }
 
     /// Begins or extends a pause, under the execution lock. A pause in progress never becomes

@@ -52,6 +52,8 @@ pub struct Command {
     pub refuse_key_patterns: Option<fn(Args<'_>) -> Outcome>,
     /// The first and last argument by which a cluster's client picks a node, if `keys` does not say.
     pub routing: Option<(isize, isize)>,
+    /// Fails if a node of a cluster cannot serve the request, wherever its keys are.
+    pub refuse_in_cluster: Option<fn(Args<'_>) -> Outcome>,
     /// Answers in place of `run` while the store is being recovered.
     pub during_recovery: Option<UnlockedHandler>,
     /// Tells whether a request is served even while a script is busy. Only for [`Run::Unlocked`].
@@ -98,6 +100,7 @@ impl Command {
             is_secret: None,
             refuse_key_patterns: None,
             routing: None,
+            refuse_in_cluster: None,
             during_recovery: None,
             overrides_busy_script: None,
             syntax: "",
@@ -229,6 +232,11 @@ impl Command {
         Self { routing: Some((first, last)), ..self }
     }
 
+    /// Sets [`Command::refuse_in_cluster`].
+    pub const fn in_cluster(self, refuse: fn(Args<'_>) -> Outcome) -> Self {
+        Self { refuse_in_cluster: Some(refuse), ..self }
+    }
+
     /// Sets [`Command::rewrite`].
     pub const fn propagated(self, rewrite: Rewrite) -> Self {
         Self { rewrite, ..self }
@@ -326,6 +334,13 @@ impl Command {
             || self.intent() == Intent::Write
             || self.flags.intersects(Flags::PUBLISHES | Flags::IN_STREAM);
         concerns_data && !self.flags.contains(Flags::CONNECTS_OUT)
+    }
+
+    /// Whether it reads or writes the data, or runs commands that may.
+    #[inline]
+    pub fn uses_data(&self) -> bool {
+        let flags = Flags::READONLY | Flags::WRITE | Flags::RUNS_QUEUE | Flags::RUNS_SCRIPT;
+        self.flags.intersects(flags) || !self.keys.is_empty()
     }
 
     pub fn may_propagate(&self) -> bool {

@@ -8,6 +8,7 @@ use thermocline_storage::Intent;
 
 use super::{Command, Error, Outcome, Run};
 use crate::io::request_spool::{BATCH_BYTES, RequestSpool};
+use crate::state::cluster::routing::Slots;
 
 #[derive(Default)]
 pub struct Queue {
@@ -24,6 +25,8 @@ pub struct Queue {
     bytes_max: usize,
     /// A command was refused while it was being queued, so `EXEC` will run none.
     pub is_doomed: bool,
+    /// On a node of a cluster, the slots that the requests use.
+    pub slots: Slots,
 }
 
 impl Queue {

@@ -114,6 +114,14 @@ impl Watches {
         }
     }
 
+    /// Ends the watches on the keys of database 0 that have left with their slot.
+    pub fn touch_matching(&self, has_left: impl Fn(&[u8]) -> bool) {
+        let keys = &mut *self.keys.lock();
+        for key in keys.names(0).iter().filter(|key| has_left(key)) {
+            end_watches(keys, 0, key, true);
+        }
+    }
+
     fn touch_changed(&self, locked: &mut Locked<'_>) {
         let (keys, mut replaced) = (&mut *self.keys.lock(), Vec::new());
         for change in locked.changes().iter() {

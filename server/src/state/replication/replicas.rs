@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
+use thermocline_proto::slot::SlotSet;
 use tokio::sync::Semaphore;
 
 use super::Records;
 use crate::settings::Settings;
 use crate::state::clients::mailbox::Mailbox;
+use crate::state::cluster::map::Id;
 use crate::sys::endpoints::Endpoints;
 
 /// Each copy holds a snapshot and a thread, so further replicas wait their turn.
@@ -35,6 +37,10 @@ pub struct ReplconfOptions {
     pub wants_no_functions: bool,
     /// It wants the list of the working set in place of a copy, unless that has this stamp.
     pub known_working_set: Option<i64>,
+    /// Its id, if it is a replica in this node's shard.
+    pub node: Option<Id>,
+    /// It is another shard's primary, which imports these slots. It does not count as a replica.
+    pub slots: Option<SlotSet>,
 }
 
 impl ReplconfOptions {
@@ -192,7 +198,7 @@ impl Default for Replicas {
 
 impl Replicas {
     pub fn list(&self) -> Vec<Arc<Replica>> {
-        self.all.lock().values().cloned().collect()
+        self.all.lock().values().filter(|it| it.replconf.slots.is_none()).cloned().collect()
     }
 
     pub fn online(&self) -> impl Iterator<Item = Arc<Replica>> + use<> {
@@ -200,7 +206,8 @@ impl Replicas {
     }
 
     pub fn count(&self, counts: impl Fn(&Progress) -> bool) -> usize {
-        self.all.lock().values().filter(|replica| counts(&replica.progress())).count()
+        let all = self.all.lock();
+        all.values().filter(|it| it.replconf.slots.is_none() && counts(&it.progress())).count()
     }
 
     /// The number of replicas that count towards `min-replicas-to-write`, or `None` if that is off.

@@ -94,16 +94,6 @@ impl Locked<'_> {
         let Some(table) = &self.state.catalog().slots else { return 0 };
         slots.iter().map(|slot| table.counts(slot).keys).sum()
     }
-
-    /// See [`generation`].
-    pub fn slot_generation(&self, slot: u16) -> Option<u64> {
-        Some(self.state.catalog().slots.as_ref()?.map.keyspace(slot))
-    }
-}
-
-/// A number that changes whenever the slot's keys are replaced whole, as by a flush or a full copy.
-pub fn generation(view: &View<'_>, slot: u16) -> Option<u64> {
-    Some(view.slot_map(0)?.keyspace(slot))
 }
 
 /// The slots that are served, on a node of a cluster.
@@ -142,17 +132,11 @@ pub fn each_stored(
     Ok(())
 }
 
-/// Deletes every key of `slots`, in constant time, and stops serving them. No change is listed.
+/// Deletes every key of `slots`, in constant time. No change is listed.
 pub fn discard(txn: &mut LockedTxn<'_>, slots: &SlotSet) -> Result<()> {
     txn.lock_all()?;
     let keyspace = txn.allocate_id();
-    let state = txn.state();
-    rebind(state, slots, keyspace, |_| KeyCounts::default())?;
-    // A rollback puts the earlier table back, and with it this setting.
-    if let Some(map) = state.catalog().slots.as_ref().map(|table| table.map.clone()) {
-        state.set_slot_access(map.served.difference(slots), map.held.clone());
-    }
-    Ok(())
+    rebind(txn.state(), slots, keyspace, |_| KeyCounts::default())
 }
 
 /// Leaves the keys of `slots` to the sweeper, and gives the slots `keyspace`, in which each holds what

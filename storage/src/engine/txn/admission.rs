@@ -73,6 +73,18 @@ impl View<'_> {
         Ok(())
     }
 
+    /// Like [`View::admit_slot`], for a flush. The slots that are being handed over must not change.
+    pub(in crate::engine) fn admit_all_slots(&mut self, db: u32) -> Result<()> {
+        let Some(slots) = self.slot_map(db).filter(|_| !self.is_applying()) else { return Ok(()) };
+        if !slots.held.is_empty() {
+            return Err(self.stop_for_slot(true));
+        }
+        if let Access::Detached(workspace) = &mut self.access {
+            workspace.slot_use.has_flushed = true;
+        }
+        Ok(())
+    }
+
     #[cold]
     fn stop_for_slot(&mut self, is_held: bool) -> Stop {
         if is_held {

@@ -14,6 +14,8 @@ type Counts = BTreeMap<(Id, u16), (i64, i64)>;
 pub(super) struct SlotUse {
     /// The slots of the keys that it has opened. They must still be open when it commits.
     opened: Option<SlotSet>,
+    /// It has emptied every slot, so none may be held when it commits.
+    pub has_flushed: bool,
     /// The counts of the innermost nested command, or of the transaction itself.
     counts: Counts,
     /// The counts of the commands around that one, from the outermost.
@@ -33,6 +35,9 @@ impl SlotUse {
 
     /// Whether a slot that it has used is held by now, or no longer served.
     pub fn is_outdated(&self, state: &State) -> bool {
+        if self.has_flushed && state.catalog().holds_slots() {
+            return true;
+        }
         let Some((opened, slots)) = self.opened.as_ref().zip(state.catalog().slots.as_ref()) else {
             return false;
         };

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use thermocline_storage::Progress;
 
-use crate::app::tools::remote::{Info, Remote, Reply};
+use crate::app::tools::remote::Remote;
+use crate::replication::peer::{Info, Reply};
 use crate::settings::text_file::printable;
 use crate::sys::memory::for_people;
 

@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use thermocline_storage::Kind;
 
 use self::census::Census;
-use super::remote::{Info, Remote, Reply, connection_help};
+use super::remote::{Remote, connection_help};
+use crate::replication::peer::{Info, Reply};
 use super::{Job, Tool};
 use crate::commands::{self, modules};
 use crate::settings::text_file::printable;

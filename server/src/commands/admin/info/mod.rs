@@ -39,7 +39,7 @@ const SECTIONS: &[(&str, Section, bool)] = &[
     ("Commandstats", activity::commands, false),
     ("Errorstats", activity::errors, true),
     ("Latencystats", activity::latencies, false),
-    ("Cluster", |_, report| report.field("cluster_enabled", 0), true),
+    ("Cluster", |context, report| cluster(context.server, report), true),
     ("Tiers", storage::tiers, true),
     ("Keyspace", storage::keyspace, true),
 ];
@@ -58,6 +58,10 @@ fn hot_keys(server: &Server, report: &mut Report) {
     if let Some(tracking) = &*server.stats.key_traffic.tracking() {
         report.field("hotkeys-tracking-active", u8::from(tracking.is_active()));
     }
+}
+
+fn cluster(server: &Server, report: &mut Report) {
+    report.field("cluster_enabled", u8::from(server.settings().cluster_enabled));
 }
 
 fn modules(report: &mut Report) {

@@ -22,7 +22,7 @@ pub fn server(server: &Server, report: &mut Report) {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     report.field("redis_version", REDIS_VERSION);
     report.field("thermocline_version", VERSION);
-    report.field("redis_mode", "standalone");
+    report.field("redis_mode", server.settings().mode());
     report.field("os", system.map(|word| word.to_string_lossy()).join(" "));
     report.field("arch_bits", usize::BITS);
     report.field("multiplexing_api", "epoll");

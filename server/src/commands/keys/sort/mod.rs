@@ -8,6 +8,7 @@ mod source;
 use std::ops::Range;
 
 use thermocline_proto::request::Request;
+use thermocline_proto::slot::{hash_tag, key_slot};
 use thermocline_storage::types::{Hash, List, StringValue};
 use thermocline_storage::{CommandBatch, Direction, End, Entry, Kind};
 
@@ -26,9 +27,11 @@ pub const COMMANDS: &[Command] = &[
     Command::write("sort", -2, sort)
         .emits("sortstore").grows().keys(&[Keys::at(1, Access::Read), Keys::found_by(target_index, Access::Write)]).counts_lookups()
         .in_categories(CATEGORIES).key_patterns(|args| refuse_patterns(args, Form::MayStore))
+        .in_cluster(refuse_other_slots)
         .doc("key [BY pattern] [LIMIT offset count] [GET pattern ...] [ASC | DESC] [ALPHA] [STORE destination]", "Sorts a list, set or sorted set.", COST),
     Command::read("sort_ro", -2, sort_ro)
         .in_categories(CATEGORIES).key_patterns(|args| refuse_patterns(args, Form::ReadOnly))
+        .in_cluster(refuse_other_slots)
         .doc("key [BY pattern] [LIMIT offset count] [GET pattern ...] [ASC | DESC] [ALPHA]", "SORT without STORE.", COST),
 ];
 
@@ -145,6 +148,24 @@ impl<'a> Sort<'a> {
 fn refuse_patterns(mut args: Args<'_>, form: Form) -> Outcome {
     args.bytes()?;
     Sort::parse(args, form, false).map(drop)
+}
+
+/// Fails unless the hash tags of the patterns keep their keys in the source's slot.
+fn refuse_other_slots(mut args: Args<'_>) -> Outcome {
+    let slot = key_slot(args.bytes()?);
+    let Ok(sort) = Sort::parse(args, Form::MayStore, true) else { return Ok(()) };
+    for (option, pattern) in
+        [("BY", &sort.by)].into_iter().chain(sort.gets.iter().map(|it| ("GET", it)))
+    {
+        if matches!(pattern, Pattern::Key(keys, _) if hash_tag(keys.prefix).map(key_slot) != Some(slot))
+        {
+            let reason = "when keys formed by the pattern may be in different slots";
+            return Err(
+                format!("ERR {option} option of SORT denied in Cluster mode {reason}.").into()
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Parses the request, and opens its source.

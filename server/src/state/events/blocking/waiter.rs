@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use thermocline_proto::reply::{Protocol, ReplyWriter};
 use thermocline_proto::request::{OwnedRequest, Request};
+use thermocline_proto::slot::key_slot;
 use thermocline_storage::driver::TaskError;
 use thermocline_storage::{QueuePosition, Stop, Txn, keyspace};
 use tokio::time::Instant;
@@ -14,6 +15,7 @@ use crate::state::acl;
 use crate::state::clients::Client;
 use crate::state::clients::mailbox::{Letter, Mailbox};
 use crate::state::clients::output::Output;
+use crate::state::cluster::routing::Slots;
 use crate::state::command::{Args, Command, Error, Outcome, Run, propagation};
 use crate::state::events::{notifications, tracking};
 use crate::state::server::Server;
@@ -94,6 +96,10 @@ impl Waiter {
         key: &[u8],
         out: &mut Output,
     ) -> Outcome<Attempt> {
+        if let Some(cluster) = server.cluster() {
+            let slot = Slots::One(key_slot(key));
+            cluster.route(slot, !self.command.is_write(), &self.mailbox.endpoints)?;
+        }
         if !self.block.needs_keys {
             // After a flush every awaited key is cold, but need not be read.
             let is_flushed = txn.is_inline() && keyspace::key_counts(txn, self.db).keys == 0;

@@ -23,6 +23,7 @@ use crate::state::clients::mailbox::Letter;
 use crate::state::clients::output::Output;
 use crate::state::replication::AckWait;
 use crate::state::server::{Author, Server};
+use crate::sys::endpoints::Endpoints;
 use crate::sys::key_map::KeyMap;
 
 /// All blocked clients. The line for each key is changed only under the execution lock.
@@ -131,6 +132,18 @@ impl Waiters {
         for waiter in all.iter().filter(|waiter| !waiter.block.is_pause()) {
             self.release(waiter.mailbox.id, Some(error));
             waiter.mailbox.post(Letter::Dismissal, 0);
+        }
+    }
+
+    /// Ends each wait for keys to which `error_for` its first key gives an error. Only under the
+    /// execution lock.
+    pub fn dismiss(&self, error_for: impl Fn(&[u8], &Endpoints) -> Option<String>) {
+        let all: Vec<_> = self.lines.lock().all.values().cloned().collect();
+        for waiter in all {
+            let key = waiter.block.keys.as_request().get(0);
+            if let Some(error) = key.and_then(|key| error_for(key, &waiter.mailbox.endpoints)) {
+                self.release(waiter.mailbox.id, Some(&error));
+            }
         }
     }
 

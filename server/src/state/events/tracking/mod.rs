@@ -175,19 +175,30 @@ impl Tracking {
         }
         table.apply(locked.changes(), author, &mut due);
         table.trim(server, TRIMMED_KEYS_MAX + locked.changes().len(), &mut due);
+        table.send(server, locked, due);
+    }
+
+    /// Has every client drop its whole cache, since this node will not hear of changes to some keys.
+    pub fn invalidate_all(&self, server: &Server, locked: &mut Locked<'_>) {
+        let (table, mut due) = (&mut *self.table.lock(), Due::new());
+        table.invalidate_all(|_| true, &mut due);
+        table.send(server, locked, due);
+    }
+}
+
+impl Table {
+    fn send(&mut self, server: &Server, locked: &mut Locked<'_>, due: Due) {
         if due.is_empty() {
             return;
         }
         let position = locked.queue_log();
         for (id, push) in due {
-            if let Some((mailbox, push)) = table.address(server, id, push) {
+            if let Some((mailbox, push)) = self.address(server, id, push) {
                 mailbox.post(Letter::Push(push), position);
             }
         }
     }
-}
 
-impl Table {
     fn apply(&mut self, changes: &Changes, author: Option<u64>, due: &mut Due) {
         // For each prefix, its changed keys and who last wrote each.
         let mut broadcasts = BTreeMap::<&[u8], BTreeMap<&[u8], Option<u64>>>::new();
