@@ -36,6 +36,7 @@ mod sys;
 pub use app::serve;
 pub use app::tools;
 pub use commands::GROUPS;
+pub use state::cluster::{map as cluster_map, registry as cluster_registry};
 pub use state::command;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

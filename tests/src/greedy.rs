@@ -7,7 +7,6 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::client::encode;
 use crate::process::wait_for;
@@ -47,8 +46,7 @@ impl Scene {
 
     /// Connections that only write.
     fn sockets(self, count: usize) -> Result<Vec<TcpStream>> {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        crate::process::raise_open_files_limit()?;
         (0..count).map(|_| Ok(TcpStream::connect((Ipv4Addr::LOCALHOST, self.port))?)).collect()
     }
 

@@ -10,7 +10,10 @@ use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
-use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, getrlimit, kill_process, set_parent_process_death_signal,
+    setrlimit,
+};
 
 /// How long a test waits for something that should happen. It only turns a hang into a failure.
 pub static PATIENCE: LazyLock<Duration> = LazyLock::new(|| {
@@ -28,6 +31,11 @@ pub fn wait_for<T>(what: &str, mut poll: impl FnMut() -> Result<Option<T>>) -> R
         ensure!(start.elapsed() < *PATIENCE, "waited {:?} for {what}", *PATIENCE);
         thread::sleep(Duration::from_millis(1) + start.elapsed() / 20);
     }
+}
+
+pub fn raise_open_files_limit() -> Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 /// A child that is killed when this is dropped, or when this process dies.

@@ -36,8 +36,10 @@ fn get_all(client: &mut Client) -> Result<Vec<Reply>> {
 
 #[test]
 fn a_bad_block_leaves_the_rest_readable_and_salvage_brings_back_no_old_value() -> Result<()> {
-    let mut server =
-        Server::start(Program::Thermocline, &[NO_FSYNC, &[("max-dirty-size", "8kb"), ("warm-start", "no")]].concat())?;
+    let mut server = Server::start(
+        Program::Thermocline,
+        &[NO_FSYNC, &[("max-dirty-size", "8kb"), ("warm-start", "no")]].concat(),
+    )?;
     // Older values lie in another file, under those that are damaged.
     let value = |key, is_old| if is_old { "old".to_owned() } else { noise(200, key) };
     for is_old in [true, false] {

@@ -123,10 +123,12 @@ fn every_setting_of_redis_is_known() -> Result<()> {
     if skip_without(Program::Redis)? {
         return Ok(());
     }
-    let other_default =
-        "port dir bind maxmemory io-threads appendfsync appendonly maxclients repl-backlog-size";
-    let start_up_only = "port tls-port bind";
-    let other_range = "maxmemory maxclients proto-max-bulk-len client-query-buffer-limit";
+    let other_default = "port dir bind maxmemory io-threads appendfsync appendonly maxclients \
+        repl-backlog-size cluster-node-timeout";
+    let start_up_only = "port tls-port bind cluster-announce-ip cluster-announce-hostname \
+        cluster-announce-port cluster-announce-tls-port";
+    let other_range =
+        "maxmemory maxclients proto-max-bulk-len client-query-buffer-limit cluster-node-timeout";
     let is_in = |list: &str, name: &str| list.split(' ').any(|listed| listed == name);
 
     let redis = Server::start(Program::Redis, &[("enable-debug-command", "no")])?;

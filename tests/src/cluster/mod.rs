@@ -11,7 +11,7 @@ use self::etcd::Etcd;
 use self::router::{Router, redirection};
 use crate::process::wait_for;
 use crate::server::Settings;
-use crate::{Program, Server, peers};
+use crate::{Client, Program, Server, peers};
 
 pub struct Cluster {
     pub nodes: Vec<Server>,
@@ -110,7 +110,7 @@ impl Cluster {
 
 /// Starts a Redis Cluster of as many primaries, with evenly divided slots.
 pub fn start_redis_cluster(count: usize, settings: Settings) -> Result<Vec<Server>> {
-    let (mut nodes, mut first_bus) = (Vec::new(), None);
+    let (mut nodes, mut clients, mut buses) = (Vec::new(), Vec::new(), Vec::new());
     for index in 0..count {
         let bus = crate::process::Port::reserve()?;
         let own = [("cluster-enabled", "yes"), ("cluster-port", &bus.number.to_string())];
@@ -121,14 +121,26 @@ pub fn start_redis_cluster(count: usize, settings: Settings) -> Result<Vec<Serve
         }
         let [first, end] = [index, index + 1].map(|it| it * 16384 / count);
         client.run_ok(&format!("CLUSTER ADDSLOTSRANGE {first} {}", end - 1))?;
-        client.run_ok(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1))?;
-        let (port, bus) = *first_bus.get_or_insert((node.port(), bus.number));
-        client.run_ok(&format!("CLUSTER MEET 127.0.0.1 {port} {bus}"))?;
-        nodes.push((node, client));
+        nodes.push(node);
+        clients.push(client);
+        buses.push(bus);
     }
-    for (_, client) in &mut nodes {
-        let mut is_ready = || Ok(client.run("CLUSTER INFO")?.text()?.contains("cluster_state:ok"));
-        wait_for("Redis Cluster to form", || is_ready().map(|it: bool| it.then_some(())))?;
+    join_redis_cluster(&mut clients, nodes[0].port(), buses[0].number)?;
+    Ok(nodes)
+}
+
+/// Has nodes of Redis that have their slots meet the one with these ports, and waits for their cluster.
+pub fn join_redis_cluster(nodes: &mut [Client], port: u16, bus: u16) -> Result<()> {
+    for (index, node) in nodes.iter_mut().enumerate() {
+        node.run_ok(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1))?;
+        node.run_ok(&format!("CLUSTER MEET 127.0.0.1 {port} {bus}"))?;
     }
-    Ok(nodes.into_iter().map(|(node, _)| node).collect())
+    let marks = ["cluster_state:ok".to_owned(), format!("cluster_known_nodes:{}", nodes.len())];
+    nodes.iter_mut().try_for_each(|node| {
+        wait_for("Redis Cluster to form", || {
+            let info = node.run("CLUSTER INFO")?;
+            let info = info.text()?;
+            Ok(marks.iter().all(|mark| info.contains(mark)).then_some(()))
+        })
+    })
 }

@@ -12,7 +12,9 @@ const FLAGS: &str = "write readonly denyoom admin pubsub noscript blocking stale
     no_auth movablekeys";
 
 /// Our own commands, and those of Redis 8.10.
-const UNKNOWN: &[&str] = &["backup", "preload", "lmovem", "blmovem", "sunioncard", "sdiffcard"];
+const UNKNOWN: &str = "backup preload lmovem blmovem sunioncard sdiffcard cluster|change \
+    cluster|deliver cluster|hold-shard cluster|hold-slots cluster|probes cluster|report \
+    cluster|slot-sizes cluster|stage";
 
 /// By name: the arity, flags, key positions and categories.
 fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Result<()> {
@@ -27,6 +29,9 @@ fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Res
             flags.into_iter().filter(|flag| FLAGS.split(' ').any(|it| it == *flag)).collect();
         // Only data that grows is ever refused for lack of disk space.
         flags.retain(|flag| *flag != "denyoom" || !categories.to_string().contains("@pubsub"));
+        // A script may not administer a cluster, since that waits for etcd.
+        let runs_cluster = name.text()?.starts_with("cluster|") && flags.contains(&"admin");
+        flags.retain(|flag| *flag != "noscript" || !runs_cluster);
         let summary = format!("{arity} {flags:?} {first} {last} {step} {categories}");
         summaries.insert(name.text()?.into(), summary);
         summarize(subcommands.items()?, summaries)?;
@@ -50,7 +55,7 @@ fn every_command_is_declared_as_in_redis() -> Result<()> {
     // Redis declares no subcommands of DEBUG, and this build of it has no modules.
     let is_ours_alone = |name: &str| {
         ["debug", "usage"].iter().any(|it| name.starts_with(it))
-            || UNKNOWN.contains(&name)
+            || UNKNOWN.split(' ').any(|it| it == name)
             || name.contains('.')
     };
     let differences: Vec<_> = (ours.iter())

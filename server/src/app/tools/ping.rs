@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::remote::{Remote, connection_help};
-use crate::replication::peer::Reply;
 use super::{Job, Tool};
+use crate::replication::peer::Reply;
 
 pub(super) const TOOL: Tool =
     Tool { name: "ping", usage: USAGE, flags: &["--user NAME", "--tls"], run };

@@ -11,8 +11,8 @@ use anyhow::{Context, Result, ensure};
 use thermocline_storage::Progress;
 
 use super::remote::{Remote, connection_help};
-use crate::replication::peer::Reply;
 use super::{Job, Tool};
+use crate::replication::peer::Reply;
 use crate::settings::text_file::printable;
 use crate::sys::memory::for_people;
 

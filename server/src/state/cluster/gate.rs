@@ -26,6 +26,8 @@ pub struct Follower {
     pub is_awaited: bool,
     /// The offset that it has saved, once it has said so on its present link.
     pub saved: Option<u64>,
+    /// The same, on any link. A replica that reconnects and says it again has not advanced.
+    last_saved: Option<u64>,
     /// When it last saved more, or lacked nothing.
     pub advanced_at: Instant,
     /// The latest probe that it has echoed, and when.
@@ -187,6 +189,7 @@ impl Gate {
         let new = Follower {
             is_awaited: false,
             saved: None,
+            last_saved: None,
             advanced_at: now,
             echoed: 0,
             heard_at: now,
@@ -216,7 +219,8 @@ impl Gate {
 
     pub fn note_saved(&self, node: Id, offset: u64) {
         self.change_follower(node, |follower| {
-            if follower.saved.replace(offset) < Some(offset) {
+            follower.saved = Some(offset);
+            if follower.last_saved.replace(offset) < Some(offset) {
                 follower.advanced_at = Instant::now();
             }
         });

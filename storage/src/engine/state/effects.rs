@@ -130,14 +130,14 @@ impl State {
     fn note_work(&mut self, work: &RowKey) {
         if PendingWork::Staging.subject(work).is_some() {
             self.hot.note_cold_rows(Table::Keys, self.catalog.next_id);
-            self.note_bypass();
+            self.note_cold_elements();
         } else if PendingWork::Construction.subject(work).is_some() {
-            self.note_bypass();
+            self.note_cold_elements();
         }
     }
 
     /// Notes that any collection so far may have rows that have gone straight to the cold tier.
-    pub fn note_bypass(&mut self) {
+    pub fn note_cold_elements(&mut self) {
         self.hot.note_cold_rows(Table::Elements, self.catalog.next_id);
         self.first_new_id = self.catalog.next_id;
     }

@@ -253,7 +253,7 @@ impl Writes {
     pub fn spill_private(&mut self, store: &Store, is_staged: bool) -> Result<(), Failure> {
         make_room(store, self.private.bytes)?;
         if !is_staged {
-            store.state().note_bypass();
+            store.state().note_cold_elements();
         }
         let mut batch = SpillBatch::new(store, self.private.bytes, is_staged);
         let mut rows = Vec::from_iter(std::mem::take(&mut self.private).map);

@@ -80,6 +80,11 @@ impl Subject {
         Ok(Self { program, server, setup, more, loads: 0, peak_rss: 0.0 })
     }
 
+    /// Starts another server with the same settings.
+    pub fn start_another(&self) -> Result<Self> {
+        Self::start_with(self.program, self.setup, self.more.clone())
+    }
+
     pub fn set_memory(&mut self, memory_mb: u64) -> Result<()> {
         self.ask(&format!("CONFIG SET maxmemory {memory_mb}mb"))?;
         self.setup.memory_mb = memory_mb;

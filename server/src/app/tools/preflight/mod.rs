@@ -9,9 +9,9 @@ use thermocline_storage::Kind;
 
 use self::census::Census;
 use super::remote::{Remote, connection_help};
-use crate::replication::peer::{Info, Reply};
 use super::{Job, Tool};
 use crate::commands::{self, modules};
+use crate::replication::peer::{Info, Reply};
 use crate::settings::text_file::printable;
 use crate::settings::{Fate, fate_of};
 use crate::state::command;

@@ -4,6 +4,7 @@ mod archive;
 mod board;
 mod capacity;
 mod churn;
+mod cluster;
 mod cold;
 mod collections;
 mod curve;
@@ -58,6 +59,7 @@ pub const SCENARIOS: &[Scenario] = &[
     churn::SCENARIO,
     maxdisk::SCENARIO,
     replication::SCENARIO,
+    cluster::SCENARIO,
     curve::SCENARIO,
     warm::SCENARIO,
     archive::SCENARIO,
@@ -79,6 +81,7 @@ pub const NOT_QUICK: &[&str] = &[
     import::SCENARIO.name,
     collections::SCENARIO.name,
     maxdisk::SCENARIO.name,
+    cluster::SCENARIO.name,
     curve::SCENARIO.name,
     warm::SCENARIO.name,
     archive::SCENARIO.name,
