@@ -155,7 +155,7 @@ const KEYS: u64 = 400;
 
 /// A server whose keys are all on disk.
 fn cold_server() -> Result<Server> {
-    let mut server = Server::start(Program::Thermocline, &[])?;
+    let mut server = Server::start(Program::Thermocline, &[("warm-start", "no")])?;
     let pairs = (0..KEYS).map(|key| [key.to_string(), noise(200, key)]);
     fill(&mut server.client()?, "MSET", pairs)?;
     server.restart()?;

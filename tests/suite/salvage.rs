@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
@@ -154,6 +155,27 @@ fn salvage_copies_each_key_of_any_type_whole_or_not_at_all() -> Result<()> {
             assert!(digest == *intact || is_gone, "{key} has changed: {report}");
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_stream_is_not_salvaged_without_its_groups() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    server.client()?.pipeline((0..300).map(|_| ["XADD", "jobs", "*", "job", "one of many"]))?;
+    server.restart()?;
+    let older = read_files(server.dir())?;
+    server.client()?.run_ok("XGROUP CREATE jobs workers 0")?;
+    server.client()?.run("XREADGROUP GROUP workers first STREAMS jobs >")?;
+    server.stop()?;
+    let mut files = read_files(server.dir())?;
+    let is_new_table = |path: &PathBuf| {
+        !older.contains_key(path) && path.extension().is_some_and(|it| it == "sst")
+    };
+    let tables = files.iter_mut().filter(|(path, _)| is_new_table(path));
+    tables.max_by_key(|(_, bytes)| bytes.len()).context("there is no table")?.1[20] ^= 1;
+    write_files(server.dir(), &files)?;
+    let report = salvage(&server, &mut Server::start(Program::Thermocline, NO_FSYNC)?)?;
+    assert!(report.contains(r#"lost key "jobs""#), "{report}");
     Ok(())
 }
 

@@ -152,12 +152,27 @@ fn latest<'a>(inventory: &Inventory, family: &[&'a Head]) -> Result<&'a Head> {
     let tips = tips(family);
     let rank = |tip: &&Head| (inventory.ancestry(tip).map(current_until).max(), tip.end_time);
     let best = tips.iter().copied().max_by_key(rank).context("there is no archive here")?;
+    // A primary that has never followed another may have come back unaware of that one's writes.
+    let has_followed = |tip: &Head| {
+        let mut own = family.iter().filter(|head| head.origin == best.origin);
+        tip.origin == best.origin
+            || own.any(|head| head.role() == Role::Replica && head.role_until >= tip.role_since)
+    };
     let is_rival = |tip: &&Head| {
-        tip.id != best.id && tip.role() == Role::Primary && tip.role_until > best.role_since
+        tip.id != best.id
+            && [tip.role(), best.role()] == [Role::Primary; 2]
+            && (tip.role_until > best.role_since || !has_followed(tip))
     };
     if let Some(rival) = tips.iter().copied().find(is_rival) {
         let [one, other] = [best, rival].map(|head| head.server.escape_debug());
         bail!("{one} and {other} were both primaries at the end: {CHOOSE}");
+    }
+    let is_later = |tip: &&&Head| tip.role() == Role::Replica && tip.role_until > best.end_time;
+    if let Some(later) = tips.iter().filter(is_later).max_by_key(|tip| tip.role_until) {
+        let (span, end) = (hex(later.id), timestamp(later.role_until));
+        tracing::warn!(
+            "a replica has archived until {end}, and may have more: --span {span} takes that"
+        );
     }
     Ok(best)
 }

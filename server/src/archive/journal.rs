@@ -21,6 +21,7 @@ use super::layout::{self, PIECE_LEN, SpanId};
 use super::objects::Uploads;
 use super::{Inventory, Job, Objects};
 use crate::state::archive::Status;
+use crate::state::cluster::{Standing, View};
 use crate::state::replication::Phase;
 use crate::state::server::Server;
 
@@ -42,7 +43,10 @@ struct Term {
 
 impl Term {
     fn now(server: &Server) -> Self {
+        let is_outside =
+            |view: &View| view.standing != Standing::Member && view.shard.slots.is_empty();
         let role = match server.replication.upstream().map(|upstream| upstream.status().phase) {
+            None if server.cluster().is_some_and(|it| is_outside(&it.view())) => Role::Detached,
             None => Role::Primary,
             Some(Phase::Connected) => Role::Replica,
             Some(_) => Role::Detached,
@@ -84,7 +88,7 @@ impl Job for Sender {
 
     fn work(&mut self, objects: &Objects) -> Result<()> {
         self.sent_at = Some(Instant::now());
-        let head = self.server.archive.status.lock().head.clone();
+        let head = self.current_head(objects)?;
         let mut head = head.map_or_else(|| self.first_span(objects), Ok)?;
         let now = self.server.store.synced_moment();
         self.watch_role();
@@ -147,6 +151,20 @@ impl Sender {
             anyhow::Ok(ControlFlow::Continue(()))
         })?;
         Ok(stamp)
+    }
+
+    /// The current span's head, unless the location has lost it, as when a volume is exchanged.
+    fn current_head(&self, objects: &Objects) -> Result<Option<Head>> {
+        let Some(head) = self.server.archive.status.lock().head.clone() else { return Ok(None) };
+        if objects.has(layout::head(head.id))? {
+            return Ok(Some(head));
+        }
+        // A folder that is merely absent fails here, and its span goes on once it is back.
+        Objects::for_server(&self.server)?;
+        tracing::warn!("the archive has lost what was sent to it, and begins again");
+        let mut status = self.server.archive.status.lock();
+        (status.head, status.restorable, status.gaps) = (None, None, status.gaps + 1);
+        Ok(None)
     }
 
     /// Goes on from the furthest span whose end is in this server's journal, if there is one.

@@ -84,14 +84,16 @@ impl Objects {
         Ok(Self { store, runtime, in_flight_max, folder: None })
     }
 
-    /// Opens a server's archive. A missing folder is created, but not its parent, which may be a
-    /// volume that has yet to be mounted.
+    /// Opens a server's archive. A missing folder may be on a volume that is not mounted. So its parent
+    /// is never created, nor is the folder once this process has used it.
     pub fn for_server(server: &Arc<Server>) -> Result<Self> {
         let settings = server.settings();
         let location = settings.archive.as_ref().context("there is no archive")?;
         let Location::Folder(path) = location else { return Self::open(location, &settings) };
         let path = settings.dir.join(path);
-        create_folder(&path)?;
+        if server.archive.status.lock().breaks == 0 {
+            create_folder(&path)?;
+        }
         let objects = Self::open(&Location::Folder(path.clone()), &settings)?;
         Ok(Self { folder: Some((path, server.clone())), ..objects })
     }
@@ -108,6 +110,13 @@ impl Objects {
 
     pub fn get(&self, name: String) -> Result<Vec<u8>> {
         self.runtime.block_on(get(self.store.clone(), name))
+    }
+
+    pub fn has(&self, name: String) -> Result<bool> {
+        match self.runtime.block_on(self.store.head(&name.into())) {
+            Err(Error::NotFound { .. }) => Ok(false),
+            found => found.map(|_| true).map_err(explain),
+        }
     }
 
     /// The bytes of each object, in order. The next few are fetched ahead.

@@ -42,7 +42,7 @@ pub fn prune(objects: &Objects, inventory: &Inventory, own: &Head, with_files: b
     let retention =
         |head: &&Head| if head.retention == 0 { Micros::MAX } else { head.retention * SECOND };
     let retention = running.iter().map(retention).max().unwrap_or(Micros::MAX);
-    let needs = needs(inventory, &family, cutoff(&family, retention));
+    let needs = needs(inventory, &family, cutoff(inventory, &family, retention));
 
     // This order leaves no base copy without its files or its journal, and nothing without a head.
     let bases = family.iter().flat_map(|head| inventory.bases_of(head.id));
@@ -82,10 +82,12 @@ pub fn prune(objects: &Objects, inventory: &Inventory, own: &Head, with_files: b
     Ok(())
 }
 
-/// The earliest moment that must stay restorable. Only the time in which a server was archiving
-/// counts, so that a start after a long pause deletes nothing at once.
-fn cutoff(family: &[&Head], mut retention: Micros) -> Micros {
-    let mut times = Vec::from_iter(family.iter().map(|head| head.role_since..head.end_time));
+/// The earliest moment that must stay restorable. Only time that can be restored counts. So nothing
+/// is deleted at once after a long pause, or while new base copies keep failing.
+fn cutoff(inventory: &Inventory, family: &[&Head], mut retention: Micros) -> Micros {
+    let restorable =
+        family.iter().filter(|head| inventory.routes(head, Micros::MAX).next().is_some());
+    let mut times = Vec::from_iter(restorable.map(|head| head.role_since..head.end_time));
     times.sort_by_key(|time| time.end);
     let mut reached = Micros::MAX;
     for time in times.into_iter().rev() {
@@ -141,7 +143,9 @@ mod tests {
             faults: Vec::new(),
         };
         let family = Vec::from_iter(&heads);
-        assert_eq!([5, 30, 200].map(|retention| cutoff(&family, retention)), [905, 80, 0]);
+        assert_eq!([5, 30, 200].map(|it| cutoff(&inventory, &family, it)), [905, 80, 0]);
+        let without_base = span(4, 0, 910, 910, 2000);
+        assert_eq!(cutoff(&inventory, &[&family[..], &[&without_base]].concat(), 5), 905);
         let spans = [(1, 50), (2, 100)].into();
         let bases = [base(1, 50), base(1, 90)].into();
         assert_eq!(needs(&inventory, &family, 80), Needs { bases, spans });

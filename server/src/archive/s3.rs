@@ -44,6 +44,12 @@ pub fn open(bucket: &str, prefix: &str, settings: &Settings) -> Result<Arc<dyn O
     let secret_key = value("secret key", secret_key, &[Key::SecretAccessKey])?;
     let has_keys = key_id.is_some();
     ensure!(has_keys == secret_key.is_some(), "S3 needs both an access key and a secret key");
+    // A role's credentials come from a metadata address, and then go to whatever the endpoint is.
+    ensure!(
+        has_keys || settings.archive_s3_machine_role,
+        "S3 needs archive-s3-access-key and archive-s3-secret-key, their AWS_ variables, \
+        or archive-s3-machine-role yes"
+    );
     if let Some((key_id, secret_key)) = key_id.zip(secret_key) {
         let token = value("session token", "", &[Key::Token])?.filter(|_| access_key.is_empty());
         let credential = AwsCredential { key_id, secret_key, token };
@@ -98,6 +104,16 @@ fn without_body(text: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_role_is_used_only_if_it_is_asked_for() {
+        // Opening makes no request.
+        let mut settings = Settings::default();
+        settings.archive_s3_endpoint = "http://127.0.0.1:1".into();
+        let has_keys = std::env::var_os("AWS_ACCESS_KEY_ID").is_some();
+        let refusal = open("bucket", "", &settings).err().map(|it| it.to_string());
+        assert!(has_keys || refusal.is_some_and(|it| it.contains("archive-s3-machine-role")));
+    }
 
     #[test]
     fn only_the_code_is_kept_of_a_body() {

@@ -49,7 +49,10 @@ pub(super) fn own_shard(map: &Map, identity: Identity) -> Result<Option<&Arc<Sha
         );
     }
     let shard = map.shard_of(identity.node);
-    let is_current = shard.is_none_or(|shard| shard.epoch >= identity.epoch);
+    let is_current = match shard {
+        Some(shard) => shard.epoch >= identity.epoch,
+        None => identity.cluster.is_none() || map.membership_revision > identity.membership,
+    };
     ensure!(is_current, "the map is older than one that it has seen, as if etcd had been restored");
     Ok(shard)
 }
@@ -65,7 +68,7 @@ fn interpret(node: Node<'_>, local: &mut Local, map: &Arc<Map>) -> Result<Option
         let kept = if shard.primary == cluster.node { &shard.slots } else { &SlotSet::default() };
         let fits = server.store.lock().occupied_slots().is_subset(kept);
         ensure!(fits, "it holds keys that joining would delete");
-        let joined = Identity { cluster: map.id, epoch: shard.epoch, ..identity };
+        let joined = identity.as_member(map, shard);
         joined.write(server.store.path())?;
         local.identity = joined;
     }
@@ -112,8 +115,9 @@ fn install(node: Node<'_>, local: &mut Local, view: View) {
         server.waiters.release_paused();
     }
     drop(locked);
-    if new.standing == Standing::Member && new.shard.epoch != local.identity.epoch {
-        local.identity.epoch = new.shard.epoch;
+    let identity = local.identity.as_member(&new.map, &new.shard);
+    if new.standing == Standing::Member && identity != local.identity {
+        local.identity = identity;
         if let Err(error) = local.identity.write(server.store.path()) {
             tracing::warn!("{error:#}");
         }

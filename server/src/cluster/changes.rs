@@ -24,6 +24,12 @@ pub enum Change {
         address: Address,
         shard: Option<Id>,
     },
+    /// Makes a node the only one of a shard whose nodes are all down.
+    Replace {
+        node: Id,
+        address: Address,
+        shard: Id,
+    },
     Remove(Id),
     /// Has a shard import these slots too.
     Import {
@@ -67,12 +73,25 @@ impl Change {
                     shards.map(|(shard, epoch)| Write::Shard(Shard { epoch, ..shard.clone() }));
                 shards.chain([membership(Id::random())]).collect()
             }
-            Self::Add { node, .. } if map.shard_of(*node).is_some() => Vec::new(),
+            Self::Add { node, .. } | Self::Replace { node, .. }
+                if map.shard_of(*node).is_some() =>
+            {
+                Vec::new()
+            }
             Self::Add { node, address, shard } => {
                 let first = || Ok(Shard::new(*node, address.clone(), SlotSet::default()));
                 let mut shard = shard.as_ref().map_or_else(first, edit)?;
                 shard.nodes.insert(*node, address.clone());
                 vec![Write::Shard(Shard { epoch, ..shard }), membership(cluster()?)]
+            }
+            Self::Replace { node, address, shard } => {
+                let old = edit(shard)?;
+                if let Some((_, running)) = old.members().find(|(id, _)| map.is_present(*id)) {
+                    bail!("{running} is still running: stop every node of the shard first");
+                }
+                let new = Shard::new(*node, address.clone(), old.slots);
+                let new = Shard { id: old.id, epoch, revision: old.revision, ..new };
+                vec![Write::Shard(new), membership(cluster()?)]
             }
             Self::Remove(node) => match map.shard_of(*node) {
                 Some(shard) => vec![removal(shard, *node)?, membership(cluster()?)],

@@ -84,7 +84,9 @@ pub fn hold_slots(
         ensure!(shard.follows.is_none(), "this shard is still following a Redis Cluster");
         let history = locked.history().filter(|history| history.id == stream);
         end = history.context("this node's replication stream has changed")?.offset;
-        Ok(end <= offset_max)
+        // After a restart, a synced replica may yet turn out to have writes that this node has lost.
+        let mut followers = node.cluster.gate.followers().into_values();
+        Ok(end <= offset_max && followers.all(|it| !it.is_awaited || it.saved.is_some()))
     })?;
     Ok(shard.map(|shard| (shard.revision, end)))
 }

@@ -45,8 +45,17 @@ async fn carry(
     mut parcels: UnboundedReceiver<Parcel>,
 ) {
     let connecting = Peer::of_node(&settings, &address);
-    // Publishers must not wait for a node that is probably dead.
-    let peer = if is_present { connecting.await } else { dropping(&mut parcels, connecting).await };
+    let peer = if is_present {
+        connecting.await
+    } else {
+        // Publishers must not wait for a node that is probably dead. A frozen one's kernel still
+        // accepts connections, so it has to answer.
+        let answering = async {
+            let mut peer = connecting.await?;
+            peer.call(&["PING"]).await.map(|_| peer)
+        };
+        dropping(&mut parcels, answering).await
+    };
     let sent = async { send(&settings, peer?, &mut parcels).await };
     if let Err(error) = sent.await {
         tracing::debug!(node = %address, "messages for another node are dropped: {error:#}");

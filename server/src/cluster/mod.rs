@@ -84,7 +84,8 @@ pub fn assume_role(server: &Arc<Server>, workers: &Handle) -> Result<()> {
         return role::assume(server);
     }
     server.store.enable_slots()?;
-    let identity = known.unwrap_or(Identity { node: Id::random(), cluster: None, epoch: 0 });
+    let identity =
+        known.unwrap_or(Identity { node: Id::random(), cluster: None, epoch: 0, membership: 0 });
     if known.is_none() {
         identity.write(directory)?;
     }

@@ -105,8 +105,14 @@ impl Etcd {
         let mut request = range(prefix);
         request["start_revision"] = (revision + 1).into();
         let body = json!({"create_request": request});
+        let endpoint = self.current.load(Relaxed);
         let response = self.attempt(async |endpoint| self.post(endpoint, "watch", &body).await);
-        Ok(Watch { response: response.await?, unread: Vec::new() })
+        Ok(Watch { response: response.await?, endpoint, unread: Vec::new() })
+    }
+
+    /// Whether other calls still go to the watch's endpoint. If not, nothing would show that it froze.
+    pub fn vouches_for(&self, watch: &Watch) -> bool {
+        self.current.load(Relaxed) == watch.endpoint
     }
 
     async fn call(&self, path: &str, body: &Value) -> Result<Value> {
@@ -160,6 +166,7 @@ impl Etcd {
 
 pub struct Watch {
     response: Response,
+    endpoint: usize,
     unread: Vec<u8>,
 }
 

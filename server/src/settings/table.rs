@@ -169,6 +169,7 @@ settings! {
     "archive-s3-region" => archive_s3_region: String = String::new(), Protected, TEXT;
     "archive-s3-access-key" => archive_s3_access_key: String = String::new(), Changeable, PASSWORD;
     "archive-s3-secret-key" => archive_s3_secret_key: String = String::new(), Changeable, PASSWORD;
+    "archive-s3-machine-role" => archive_s3_machine_role: bool = false, Protected, YesNo;
 
     "tcp-backlog" => tcp_backlog: u32 = 511, Immutable, Integer(0..=i32::MAX as i64);
     "tcp-keepalive" => tcp_keepalive: u64 = 300, Changeable, SECONDS;

@@ -307,6 +307,10 @@ impl Copier<'_> {
                 }
                 Ok(())
             })?;
+            // Nothing counts a stream's groups, so its checks would not miss them.
+            if let Some(cause) = cause.take_if(|_| header.kind == Kind::Stream) {
+                return Ok(Err(cause));
+            }
             if cause.is_some()
                 && let Err(cause) = self.probe_chunks(id, header, body)
             {

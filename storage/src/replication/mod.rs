@@ -189,6 +189,12 @@ impl ReplicationLog {
         self.shared.lock().end()
     }
 
+    /// The stream's end, and the journal position that must be safe before all of it can be sent.
+    pub fn end(&self) -> (u64, Position) {
+        let shared = self.shared.lock();
+        (shared.end(), shared.position)
+    }
+
     /// The offsets from which a replica can resume.
     pub fn backlog(&self) -> Range<u64> {
         let shared = self.shared.lock();

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -37,6 +38,11 @@ impl Member {
         self.process.id()
     }
 
+    /// The folder of its data.
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
     pub fn signal(&mut self, signal: Signal) -> Result<()> {
         self.process.signal(signal)
     }
@@ -53,7 +59,7 @@ impl Member {
 
     /// Starts a member that was killed, with nothing of what it held.
     pub fn start_empty(&mut self) -> Result<()> {
-        std::fs::remove_dir_all(self.folder.path().join("data"))?;
+        std::fs::remove_dir_all(self.data())?;
         self.start_again()
     }
 

@@ -22,7 +22,7 @@ fn without_archive<T>(
     fs::rename(path, &away)?;
     fs::write(path, "")?;
     server.resume()?;
-    wait_until(server, "archive_last_error", |error| error.contains("cannot create"))?;
+    wait_until(server, "archive_last_error", |error| error.contains("there is no folder"))?;
     let outcome = outage(server)?;
     server.pause()?;
     fs::remove_file(path)?;
@@ -75,6 +75,29 @@ fn an_absent_archive_is_shown_and_caught_up_with_but_takes_only_so_much_disk() -
     archive.expect_moment(&bridged)?;
     archive.expect_refusal(&["--until", &lost.time], "it has a gap from")?;
     archive.expect(&[], &after)
+}
+
+#[test]
+fn an_unmounted_volume_leaves_no_hole() -> Result<()> {
+    let mut archive = Archive::in_folder()?;
+    let mut server = archive.start(&[])?;
+    let (path, away) = (archive.location.clone(), format!("{}.away", archive.location));
+    write(&server, &["SET a 1"])?;
+
+    // A folder inside the mount point vanishes, and the journal waits for it.
+    fs::rename(&path, &away)?;
+    server.client()?.run_ok("SET b 2")?;
+    wait_until(&server, "archive_last_error", |error| error.contains("there is no folder"))?;
+    fs::rename(&away, &path)?;
+    archive.expect(&[], &archived(&server)?)?;
+    assert_eq!(info(&server, "archive_gaps")?, "0");
+
+    // The mount point itself stays, and is empty.
+    server.pause()?;
+    fs::rename(&path, &away).and_then(|()| fs::create_dir(&path))?;
+    server.resume()?;
+    wait_until(&server, "archive_gaps", |gaps| gaps == "1")?;
+    archive.expect(&[], &write(&server, &["SET c 3"])?)
 }
 
 #[test]

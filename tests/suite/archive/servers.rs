@@ -3,8 +3,13 @@
 use std::fs;
 
 use anyhow::Result;
+use thermocline_tests::cluster::Cluster;
+use thermocline_tests::cluster::etcd::{self, Etcd};
+use thermocline_tests::peers::{self, skip_unless};
+use thermocline_tests::process::wait_for;
 
 use super::{Archive, archived, copy_folder, data_of, wait_until, write};
+use crate::support::NO_FSYNC;
 
 #[test]
 fn the_archive_follows_a_failover() -> Result<()> {
@@ -46,6 +51,58 @@ fn the_archive_follows_a_failover() -> Result<()> {
         archive.expect_moment(moment)?;
     }
     archive.expect(&[], &last)
+}
+
+#[test]
+fn a_primary_that_starts_after_its_successor_has_died_is_not_taken_for_the_latest() -> Result<()> {
+    let mut archive = Archive::in_folder()?;
+    let mut primary = archive.start(&[])?;
+    let mut replica = archive.start(&[("replicaof", &format!("127.0.0.1 {}", primary.port()))])?;
+    wait_until(&replica, "master_link_status", |status| status == "up")?;
+    archived(&primary)?;
+    primary.kill()?;
+    let newest = write(&replica, &["REPLICAOF NO ONE", "SET promoted 1"])?;
+    replica.kill()?;
+    primary.start_again()?;
+    archived(&primary)?;
+    archive.expect_refusal(&[], "were both primaries")?;
+    archive.expect(&["--span", &archive.span_of(&replica)?], &newest)
+}
+
+#[test]
+fn a_shard_is_restored_into_its_running_cluster_and_a_removed_node_does_not_count() -> Result<()> {
+    if skip_unless(peers::etcd())? {
+        return Ok(());
+    }
+    let mut archive = Archive::in_folder()?;
+    let mut cluster = Cluster::on(Etcd::start(1, etcd::QUICK)?, NO_FSYNC);
+    let archiving = [("archive", &*archive.location), ("archive-interval", "20")];
+    for settings in [&archiving[..], &[], &archiving, &[]] {
+        cluster.start_node(settings)?;
+    }
+    cluster.run("create #0 #1")?;
+    cluster.run("add-node #2 #0 --replica-of #0")?;
+    cluster.router(0).run("SET foo moves")?;
+    cluster.nodes[0].client()?.run("CLUSTER MIGRATION IMPORT 12182 12182")?;
+    wait_for("the slot to move", || Ok((cluster.owner(1, "foo")? == 0).then_some(())))?;
+    cluster.run("del-node #2")?;
+    let last = write(&cluster.nodes[0], &["APPEND foo !", "SET bar 1"])?;
+    archived(&cluster.nodes[2])?;
+
+    let replace = "add-node #3 #1 --replace #0";
+    assert!(cluster.run(replace).is_err_and(|it| format!("{it:#}").contains("is still running")));
+    cluster.nodes[0].kill()?;
+    archive.expect(&[], &last)?;
+    archive.restored.stop()?;
+    cluster.nodes[3].kill()?;
+    fs::remove_dir_all(data_of(&cluster.nodes[3]))?;
+    copy_folder(&data_of(&archive.restored), &data_of(&cluster.nodes[3]))?;
+    cluster.nodes[3].start_again()?;
+    cluster.wait_for_info(1, "slots_fail", "8193")?;
+    cluster.run(replace)?;
+    cluster.run(replace)?;
+    assert_eq!(cluster.router(1).run("GET foo")?.text()?, "moves!");
+    Ok(())
 }
 
 #[test]

@@ -4,14 +4,17 @@ use std::fs;
 use std::process::Command;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
+use tempfile::TempDir;
+use thermocline_tests::cluster::etcd::{self, Etcd};
 use thermocline_tests::cluster::{Cluster, output_of};
 use thermocline_tests::process::wait_for;
 use thermocline_tests::{Reply, Server};
 
 use super::{PATIENT, expect_refusal, expect_routed, lacks_etcd, wait_for_equal_data};
-use crate::support::{expect, wait_for_info};
+use crate::support::{build_preload, expect, wait_for_info};
 
 const HASTY: &[(&str, &str)] = &[("cluster-node-timeout", "1000")];
 
@@ -120,6 +123,88 @@ fn a_primary_that_comes_back_with_an_older_disk_yields_to_its_replica() -> Resul
     wait_for_role(&cluster.nodes[1], "master")?;
     expect_routed(&mut cluster.router(1), "GET acknowledged", r#""1""#)?;
     wait_for_equal_data(&cluster, 0, 1)
+}
+
+/// Makes each `fdatasync` wait for as long as the file `$STALL` exists.
+const STALLING_DISK: &str = r#"
+    #include <stdlib.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    int fdatasync(int file) {
+        while (access(getenv("STALL"), F_OK) == 0) usleep(10000);
+        return syscall(SYS_fdatasync, file);
+    }"#;
+
+#[test]
+fn a_primary_whose_disk_stalls_does_not_blame_its_replica_and_yields_to_it() -> Result<()> {
+    if lacks_etcd()? {
+        return Ok(());
+    }
+    let (mut cluster, folder) = (Cluster::on(Etcd::start(1, etcd::QUICK)?, HASTY), TempDir::new()?);
+    let (primary, replica) = (cluster.start_node(&[])?, cluster.start_node(&[])?);
+    let stall = folder.path().join("stall");
+    cluster.nodes[primary].set_variable("LD_PRELOAD", build_preload(folder.path(), STALLING_DISK)?);
+    cluster.nodes[primary].set_variable("STALL", &stall);
+    cluster.nodes[primary].kill_and_restart()?;
+    cluster.run("create #0 #1 --replicas 1")?;
+    let mut client = cluster.nodes[primary].client()?;
+    client.run_ok("SET saved 1")?;
+    fs::write(&stall, "")?;
+    client.send(&["SET", "saved", "2"]);
+    client.flush()?;
+    wait_for_role(&cluster.nodes[replica], "master")?;
+    fs::remove_file(&stall)?;
+    assert!(client.is_closed()?);
+    expect_routed(&mut cluster.router(replica), "GET saved", r#""1""#)
+}
+
+#[test]
+fn a_shard_that_a_restored_etcd_lacks_keeps_its_slots() -> Result<()> {
+    if lacks_etcd()? {
+        return Ok(());
+    }
+    let mut cluster = Cluster::create(1, 0, PATIENT)?;
+    let (data, older) = (cluster.etcd.members[0].data(), TempDir::new()?);
+    cluster.etcd.members[0].kill()?;
+    let mut copy = Command::new("cp");
+    copy.arg("-a").arg(&data).arg(older.path().join("data"));
+    output_of(copy)?;
+    cluster.etcd.members[0].start_again()?;
+    cluster.wait_for_info(0, "etcd_connected", "1")?;
+    cluster.start_node(&[])?;
+    cluster.run("add-node #1 #0")?;
+    cluster.router(0).run("SET foo 1")?;
+    cluster.nodes[1].client()?.run("CLUSTER MIGRATION IMPORT 12182 12182")?;
+    wait_for("the slot to move", || Ok((cluster.owner(0, "foo")? == 1).then_some(())))?;
+
+    cluster.etcd.members[0].kill()?;
+    fs::remove_dir_all(&data).and_then(|()| fs::rename(older.path().join("data"), &data))?;
+    cluster.etcd.members[0].start_again()?;
+    wait_for("the old map to be refused", || {
+        Ok(cluster.nodes[1].log()?.contains("as if etcd had been restored").then_some(()))
+    })?;
+    expect_routed(&mut cluster.router(0), "INCR foo", "2")
+}
+
+#[test]
+fn a_replica_that_is_not_synced_cannot_stop_a_shard_while_etcd_is_away() -> Result<()> {
+    if lacks_etcd()? {
+        return Ok(());
+    }
+    let mut cluster = Cluster::create(1, 1, HASTY)?;
+    cluster.nodes[1].pause()?;
+    cluster.wait_for_info(0, "synced_replicas", "0")?;
+    cluster.etcd.members[0].kill()?;
+    cluster.wait_for_info(0, "etcd_connected", "0")?;
+    cluster.nodes[1].resume()?;
+    let mut client = cluster.nodes[0].client()?;
+    for _ in 0..10 {
+        client.run("INCR n")?;
+        expect(&mut client, "WAIT 1 0", "1")?;
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    cluster.nodes[1].kill()?;
+    expect(&mut client, "INCR n", "11")
 }
 
 #[test]

@@ -304,3 +304,23 @@ fn without_fencing_the_same_check_fails() -> Result<()> {
     assert!(flaw.to_string().contains("lost"), "{flaw}");
     Ok(())
 }
+
+#[test]
+fn a_replica_without_etcd_never_says_that_a_key_which_has_moved_is_absent() -> Result<()> {
+    if lacks_etcd()? {
+        return Ok(());
+    }
+    let rig = Rig::start(&[("cluster-node-timeout", "30000")])?;
+    rig.router().run("SET foo 1")?;
+    (2..5).for_each(|replica| rig.network.cut(End::Node(replica), End::Etcd));
+    rig.cluster.nodes[0].client()?.run("CLUSTER MIGRATION IMPORT 12182 12182")?;
+    (2..5).try_for_each(|replica| {
+        let mut client = rig.cluster.nodes[replica].client()?;
+        client.run_ok("READONLY")?;
+        wait_for("the replica to redirect", || {
+            let reply = client.run("GET foo")?;
+            ensure!(reply.is_error() || reply == Reply::bulk("1"), "{reply}");
+            Ok(reply.is_error().then_some(()))
+        })
+    })
+}

@@ -74,7 +74,8 @@ fn sections_and_fields_have_redis_s_names() -> Result<()> {
     for sections in ["", "everything", "CPU commandstats"] {
         let (mut ours, theirs) =
             (names(Program::Thermocline, sections)?, names(Program::Redis, sections)?);
-        ours.retain(|name| !theirs.contains(name) && name != "thermocline_version");
+        let own = ["thermocline_version", "data_damaged", "archive_enabled"];
+        ours.retain(|name| !theirs.contains(name) && !own.contains(&name.as_str()));
         assert!(ours.is_empty(), "INFO {sections}: {ours:?}");
     }
     Ok(())

@@ -134,6 +134,7 @@ impl<'s> Attempt<'s> {
             return Ok(());
         }
         let foreign = SlotSet::all().difference(&shard.slots);
-        self.apply(&[DISCARD.as_bytes(), foreign.to_string().as_bytes()])
+        let [slots, epoch] = [foreign.to_string(), shard.epoch.to_string()];
+        self.apply(&[DISCARD.as_bytes(), slots.as_bytes(), epoch.as_bytes()])
     }
 }

@@ -30,7 +30,7 @@ pub const COMMANDS: &[Command] = &[
 
 pub const PRIMARY_ONLY: &[Command] = &[
     Command::control(ATTACH, 2, attach).flags(Flags::WRITE),
-    Command::control(DISCARD, 2, discard).flags(Flags::WRITE),
+    Command::control(DISCARD, -2, discard).flags(Flags::WRITE),
 ];
 
 fn id(args: &mut Args<'_>) -> Outcome<Id> {
@@ -103,7 +103,13 @@ fn attach(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -
 }
 
 fn discard(context: &mut Context<'_, '_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
-    slots::discard(context.txn, &slot_set(&mut args)?)?;
+    let (cluster, gone) = (member(context.server)?.cluster, slot_set(&mut args)?);
+    slots::discard(context.txn, &gone)?;
+    // Slots that have left come with the shard's epoch. A replica that has yet to hear of that from
+    // etcd must not answer that their keys are absent.
+    if !args.is_empty() && args.within(0, i64::MAX)? as u64 > cluster.view().shard.epoch {
+        cluster.close_routes(&gone);
+    }
     out.ok();
     Ok(())
 }

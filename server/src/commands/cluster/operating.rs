@@ -16,7 +16,7 @@ const GOSSIP: &str = "Refused, since etcd holds the map: use thermocline cluster
 pub const COMMANDS: &[Command] = &[
     Command::unlocked("cluster|failover", -2, take_over).served_when_stale()
         .doc("[FORCE | TAKEOVER]", "Makes this replica its shard's primary, and returns once it is.", ""),
-    Command::unlocked("cluster|migration", -3, migration).served_when_stale()
+    Command::unlocked("cluster|migration", -4, migration).served_when_stale()
         .doc("<IMPORT start-slot end-slot [start-slot end-slot ...] | STATUS <ALL | ID task-id> | CANCEL <ALL | ID task-id>>", "Moves slots to this primary's shard, in the background.", ""),
     Command::unlocked("cluster|report", 2, report).served_when_stale()
         .doc("", "For thermocline cluster: describes the node and the map, in JSON.", ""),

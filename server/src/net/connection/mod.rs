@@ -39,6 +39,9 @@ const BLOCKED_INPUT_MAX: usize = 1 << 20;
 const UNAUTHENTICATED_OUTPUT_MAX: u64 = 1 << 10;
 const UNAUTHENTICATED_PATIENCE: Duration = Duration::from_secs(2);
 
+/// In a cluster, a reply waits for its shard for at most this many node timeouts.
+const GATE_TIMEOUTS: u32 = 10;
+
 /// When a socket that has been served is to close.
 #[derive(PartialEq, Eq)]
 pub enum Closing {
@@ -309,7 +312,9 @@ impl<S: Stream> Connection<'_, S> {
         let Executor { client, session, .. } = &mut self.executor;
         if let Some(arrival) = client.arrival.take() {
             let passed = node.cluster.gate.pass(&node.server.store, arrival, session.observed());
-            passed.await.map_err(io::Error::other)?;
+            // Clients that give up and connect again must not pile up. Closing without a reply is safe.
+            let patience = GATE_TIMEOUTS * node.server.settings().node_timeout();
+            tokio::time::timeout(patience, passed).await?.map_err(io::Error::other)?;
         }
         if !client.publications.is_empty() {
             Box::pin(cluster::messages::forward(node, std::mem::take(&mut client.publications)))

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use thermocline_storage::{Position, Store};
 use tokio::sync::watch;
@@ -58,6 +58,10 @@ struct State {
     /// The latest term that ended with replies in doubt, and its writes that replicas may lack.
     lost_term: u64,
     lost_writes: Range<Position>,
+    /// How much of the stream this node has saved, and so can have sent.
+    sendable: u64,
+    /// An end of the stream that it had yet to save, with its journal position and its time.
+    unsaved: Option<((u64, Position), Instant)>,
 }
 
 impl State {
@@ -207,14 +211,25 @@ impl Gate {
         self.change_follower(node, |follower| follower.is_awaited = true);
     }
 
-    /// Notes which replicas have all of a stream that ends at `end`, and whether replies are to wait.
-    pub fn review(&self, end: u64, is_strict: bool) {
+    /// Notes which replicas have all that could be sent, and whether replies are to wait.
+    pub fn review(&self, store: &Store, is_strict: bool) {
+        let (end, now) = (store.replication().end(), Instant::now());
         self.change(|state| {
             state.is_strict = is_strict;
-            for follower in state.followers.values_mut().filter(|it| it.saved >= Some(end)) {
-                follower.advanced_at = Instant::now();
+            let saved =
+                state.unsaved.take_if(|((_, position), _)| store.journal().is_safe(*position));
+            state.sendable = saved.map_or(state.sendable, |((offset, _), _)| offset);
+            state.unsaved.get_or_insert((end, now));
+            let sendable = Some(state.sendable.min(end.0));
+            for follower in state.followers.values_mut().filter(|it| it.saved >= sendable) {
+                follower.advanced_at = now;
             }
         });
+    }
+
+    /// For how long this node's own disk has kept the stream back, as of the last review.
+    pub fn disk_delay(&self) -> Duration {
+        self.state.borrow().unsaved.map_or(Duration::ZERO, |(_, since)| since.elapsed())
     }
 
     pub fn note_saved(&self, node: Id, offset: u64) {
@@ -261,6 +276,7 @@ impl Gate {
                 state.lost_writes = saved + 1..end + 1;
             }
             state.followers.clear();
+            state.unsaved = None;
         });
     }
 }

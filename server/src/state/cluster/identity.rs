@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::map::Id;
+use super::map::{Id, Map, Shard};
 use crate::settings::text_file;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,9 +16,15 @@ pub struct Identity {
     pub cluster: Option<Id>,
     /// The latest epoch of the node's shard. A map with an earlier one is out of date.
     pub epoch: u64,
+    /// A membership revision at which the node was a member. Only a later map can show its removal.
+    pub membership: u64,
 }
 
 impl Identity {
+    pub fn as_member(self, map: &Map, shard: &Shard) -> Self {
+        Self { cluster: map.id, epoch: shard.epoch, membership: map.membership_revision, ..self }
+    }
+
     pub fn path(directory: &Path) -> PathBuf {
         directory.join("CLUSTER")
     }

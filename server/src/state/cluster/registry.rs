@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::map::{Id, Map, Presence, Shard};
 use crate::io::etcd::{Etcd, Pair};
@@ -173,7 +173,11 @@ impl Registry {
     async fn follow(&self) -> Result<Infallible> {
         let mut watch = self.etcd.watch(&self.prefix, self.map().revision).await?;
         loop {
-            let (changes, mut outcome) = (watch.next().await?, Ok(()));
+            if !self.etcd.vouches_for(&watch) {
+                watch = self.etcd.watch(&self.prefix, self.map().revision).await?;
+            }
+            let Ok(changes) = timeout(self.lease_time, watch.next()).await else { continue };
+            let (changes, mut outcome) = (changes?, Ok(()));
             self.map.send_if_modified(|map| {
                 let known = map.revision;
                 let Some(last) = changes.last().map(|it| it.revision).filter(|it| *it > known)

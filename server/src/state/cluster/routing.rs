@@ -75,6 +75,11 @@ impl Cluster {
         (0..SLOT_COUNT).filter(becomes_foreign).collect()
     }
 
+    /// Redirects the requests for `slots`, until the routes are next set.
+    pub fn close_routes(&self, slots: &SlotSet) {
+        slots.iter().for_each(|slot| self.routes.0[usize::from(slot)].store(FOREIGN, Relaxed));
+    }
+
     #[inline]
     pub fn serves(&self, slot: u16, may_use_replica: bool) -> bool {
         let least = if may_use_replica { REPLICATED } else { OPEN };

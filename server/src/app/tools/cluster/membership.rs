@@ -149,6 +149,42 @@ pub(super) fn add(
     Ok(())
 }
 
+/// Gives the slots of the shard of the node `dead` to a new node, which keeps its data.
+pub(super) fn replace(
+    nodes: &mut Nodes,
+    new: &Primary,
+    existing: &Primary,
+    dead: &str,
+) -> Result<()> {
+    let (map, report) = (nodes.map(existing)?, nodes.sound_report(new)?);
+    expect_same_registry(new, &report, &nodes.sound_report(existing)?)?;
+    let old = nodes.identify(&map, dead).ok().and_then(|id| map.shard_of(id));
+    match (map.shard_of(report.node), old) {
+        (None, None) => bail!("the cluster has no node {dead}"),
+        (None, Some(shard)) => {
+            let foreign = report.occupied.difference(&shard.slots);
+            ensure!(
+                foreign.is_empty(),
+                "{} has keys of {} slots of other shards",
+                name(new),
+                foreign.len()
+            );
+            let address = report.address(&new.host);
+            nodes.change(
+                existing,
+                &Change::Replace { node: report.node, address, shard: shard.id },
+            )?;
+        }
+        (Some(own), old) => {
+            ensure!(old.is_none_or(|it| it.id == own.id), "{} is in another shard", name(new))
+        }
+    }
+    wait_until_joined(nodes, existing, report.node)?;
+    nodes.wait_for_agreement(existing)?;
+    println!("{} is the shard's primary, with {} keys and no replica.", name(new), report.keys);
+    Ok(())
+}
+
 pub(super) fn remove(nodes: &mut Nodes, existing: &Primary, text: &str) -> Result<()> {
     let map = nodes.map(existing)?;
     let id = nodes.identify(&map, text)?;

@@ -9,7 +9,7 @@ mod nodes;
 mod plan;
 mod status;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use self::nodes::Nodes;
 use super::remote::{connection_help, parse_address};
@@ -22,6 +22,7 @@ pub(super) const TOOL: Tool = Tool {
         "--replicas COUNT",
         "--keep-data",
         "--replica-of NODE",
+        "--replace NODE",
         "--force",
         "--takeover",
         "--user NAME",
@@ -40,8 +41,9 @@ Runs a cluster whose nodes were started with --cluster-enabled yes and
   create NODE... [--replicas COUNT] [--keep-data]
       Makes a cluster, with COUNT replicas for each primary. Only the first node
       may hold data. With --keep-data each primary keeps the slots of its keys
-  add-node NEW EXISTING [--replica-of NODE]
-      Adds a shard without slots, or a replica to NODE's shard
+  add-node NEW EXISTING [--replica-of NODE | --replace NODE]
+      Adds a shard without slots, or a replica to NODE's shard. With --replace,
+      NEW keeps its data and takes over NODE's shard, whose nodes are all down
   rebalance EXISTING
       Moves slots until the shards hold equally many bytes
   del-node [EXISTING] NODE
@@ -71,6 +73,10 @@ fn run(job: Job) -> Result<()> {
             let addresses = (0..count).map(address).collect::<Result<Vec<_>>>()?;
             let replicas = job.number("--replicas", 0)?;
             membership::create(&mut nodes, &addresses, replicas, job.has("--keep-data"))
+        }
+        ("add-node", 2) if let Some(dead) = job.value_of("--replace") => {
+            ensure!(!job.has("--replica-of"), "give either --replace or --replica-of");
+            membership::replace(&mut nodes, &address(0)?, &address(1)?, &dead.to_string_lossy())
         }
         ("add-node", 2) => {
             let beside = job.value_of("--replica-of").map(|it| it.to_string_lossy());
