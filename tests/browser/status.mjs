@@ -26,6 +26,7 @@ try {
   while ((await line.getAttribute('d')) === before) await page.waitForTimeout(100);
 
   assert.equal(await page.getByRole('img', { name: 'What memory would buy' }).locator('circle').count(), 8);
+  await page.locator('#shards td', { hasText: /^16,?384$/ }).waitFor();
 
   if (screenshot) {
     await page.waitForTimeout(1000 * Number(seconds));

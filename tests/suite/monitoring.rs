@@ -121,9 +121,9 @@ fn the_status_page_draws_live_charts_in_a_browser() -> Result<()> {
     if skip_unless(installed_at(node.clone()))? || skip_unless(on_path("chromium"))? {
         return Ok(());
     }
-    let (server, port) = start(&[])?;
+    let (server, port) = start(&[("cluster-enabled", "yes")])?;
     let mut client = server.client()?;
-    fill(&mut client, "MSET", (0..100).map(|it| [format!("secret:{it}"), "secret".into()]))?;
+    fill(&mut client, "MSET", (0..100).map(|it| [format!("{{secret}}{it}"), "secret".into()]))?;
     let mut browser = Command::new(node);
     browser
         .arg(folder.join("status.mjs"))
@@ -132,7 +132,7 @@ fn the_status_page_draws_live_charts_in_a_browser() -> Result<()> {
     let watcher = thread::spawn(move || browser.output());
     while !watcher.is_finished() {
         client.run_ok("DEBUG EVICT")?;
-        (0..50).try_for_each(|it| client.run(&format!("GET secret:{}", it % 10)).map(drop))?;
+        (0..50).try_for_each(|it| client.run(&format!("GET {{secret}}{}", it % 10)).map(drop))?;
         thread::sleep(std::time::Duration::from_millis(50));
     }
     let output = watcher.join().unwrap()?;

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use thermocline_tests::peers::skip_without;
@@ -16,10 +16,10 @@ const UNKNOWN: &str = "backup preload lmovem blmovem sunioncard sdiffcard cluste
     cluster|deliver cluster|hold-shard cluster|hold-slots cluster|probes cluster|report \
     cluster|slot-sizes cluster|stage";
 
-/// By name: the arity, flags, key positions and categories.
+/// By name: the arity, flags, key positions, categories and tips.
 fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Result<()> {
     for entry in entries {
-        let [name, arity, flags, first, last, step, categories, _, _, subcommands] =
+        let [name, arity, flags, first, last, step, categories, tips, _, subcommands] =
             entry.items()?
         else {
             panic!("{entry}")
@@ -32,7 +32,8 @@ fn summarize(entries: &[Reply], summaries: &mut BTreeMap<String, String>) -> Res
         // A script may not administer a cluster, since that waits for etcd.
         let runs_cluster = name.text()?.starts_with("cluster|") && flags.contains(&"admin");
         flags.retain(|flag| *flag != "noscript" || !runs_cluster);
-        let summary = format!("{arity} {flags:?} {first} {last} {step} {categories}");
+        let tips = BTreeSet::from_iter(tips.items()?.iter().map(Reply::to_string));
+        let summary = format!("{arity} {flags:?} {first} {last} {step} {categories} {tips:?}");
         summaries.insert(name.text()?.into(), summary);
         summarize(subcommands.items()?, summaries)?;
     }

@@ -125,6 +125,9 @@ fn with_store<T>(settings: &Settings, work: impl FnOnce(&Storage) -> Result<T>) 
     // The archive goes on at the next start, even if the tool was not told of it.
     let options = Options { is_archived: Storage::was_archived(&path), ..store_options(settings) };
     let store = Storage::open(&path, settings.databases, options)?;
+    #[expect(unsafe_code, reason = "only start-up knows that no file is being unmapped")]
+    // SAFETY: only looking up a name maps or unmaps a file, and a tool on a directory looks up none.
+    unsafe { memory::release_code_pages() }.unwrap_or_default();
     let result = work(&store);
     let closed = store.close();
     let value = result?;

@@ -14,10 +14,12 @@ use crate::state::command::{self, Categories};
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::control("acl|setuser", -3, setuser).flags(Flags::ADMIN).secrets(all_arguments).always_served()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("username [rule [rule ...]]", "Creates or changes a user, by all the rules or none.", ""),
     Command::control("acl|getuser", 3, getuser).flags(Flags::ADMIN).secrets(all_arguments).always_served()
         .doc("username", "Describes a user.", ""),
     Command::control("acl|deluser", -3, deluser).flags(Flags::ADMIN).secrets(all_arguments).always_served()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("username [username ...]", "Deletes users, and disconnects their clients.", ""),
     Command::control("acl|list", 2, list).flags(Flags::ADMIN).always_served()
         .doc("", "Lists the users, with their rules.", ""),
@@ -35,7 +37,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("[count | RESET]", "Lists the latest denials and failed logins, or forgets them.", ""),
     Command::control("acl|load", 2, load).flags(Flags::ADMIN).always_served()
         .doc("", "Replaces the users with those in the ACL file, if all of that is valid.", ""),
-    Command::control("acl|save", 2, save).flags(Flags::ADMIN).always_served()
+    Command::control("acl|save", 2, save).flags(Flags::ADMIN).always_served().fans_out("all_nodes", "all_succeeded")
         .doc("", "Writes the users to the ACL file.", ""),
     Command::control("acl|help", 2, help).uncategorized().always_served()
         .doc("", "Describes the subcommands.", ""),

@@ -15,9 +15,11 @@ pub const COMMANDS: &[Command] = &[
     Command::control("config|get", -3, get).flags(Flags::ADMIN).always_served()
         .doc("parameter [parameter ...]", "Returns the settings that match patterns.", ""),
     Command::control("config|set", -4, set).flags(Flags::ADMIN).secrets(is_secret).always_served()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("parameter value [parameter value ...]", "Changes settings, all or none.", ""),
     // It runs under the lock, since Sentinel sends it within a transaction.
     Command::control("config|rewrite", 2, rewrite).flags(Flags::ADMIN).served_when_stale()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("", "Saves the current settings to the file that the server started with.", ""),
     Command::control("config|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),

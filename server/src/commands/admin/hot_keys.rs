@@ -12,13 +12,13 @@ use crate::state::stats::{Cost, TopKeys, Tracking, TrackingOptions};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("hotkeys|start", -2, start).flags(Flags::ADMIN)
+    Command::control("hotkeys|start", -2, start).flags(Flags::ADMIN).fans_out("special", "")
         .doc("METRICS count [CPU] [NET] [COUNT k] [DURATION seconds] [SAMPLE ratio] [SLOTS count slot [slot ...]]", "Starts to charge the time and bytes of commands to their keys.", ""),
-    Command::control("hotkeys|stop", 2, stop).flags(Flags::ADMIN)
+    Command::control("hotkeys|stop", 2, stop).flags(Flags::ADMIN).fans_out("special", "")
         .doc("", "Stops charging keys, and keeps the results.", ""),
-    Command::control("hotkeys|get", 2, get).flags(Flags::ADMIN)
+    Command::control("hotkeys|get", 2, get).flags(Flags::ADMIN).varies().fans_out("special", "special")
         .doc("", "Returns the keys that were charged the most.", ""),
-    Command::control("hotkeys|reset", 2, reset).flags(Flags::ADMIN)
+    Command::control("hotkeys|reset", 2, reset).flags(Flags::ADMIN).fans_out("special", "")
         .doc("", "Forgets the results.", ""),
     Command::control("hotkeys|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),

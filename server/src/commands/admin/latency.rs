@@ -11,16 +11,20 @@ use crate::state::stats::{Calls, History};
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::control("latency|latest", 2, latest).flags(Flags::ADMIN).always_served()
+        .varies().fans_out("all_nodes", "special")
         .doc("", "Returns the latest and the worst spike of each event.", ""),
     Command::control("latency|history", 3, history).flags(Flags::ADMIN).always_served()
+        .varies().fans_out("all_nodes", "special")
         .doc("event", "Returns the times and milliseconds of an event's spikes.", ""),
-    Command::control("latency|graph", 3, graph).flags(Flags::ADMIN).always_served()
+    Command::control("latency|graph", 3, graph).flags(Flags::ADMIN).always_served().varies().fans_out("all_nodes", "special")
         .doc("event", "Draws an event's spikes.", ""),
     Command::control("latency|doctor", 2, doctor).flags(Flags::ADMIN).always_served()
+        .varies().fans_out("all_nodes", "special")
         .doc("", "Explains the spikes.", ""),
-    Command::control("latency|reset", -2, reset).flags(Flags::ADMIN).always_served()
+    Command::control("latency|reset", -2, reset).flags(Flags::ADMIN).always_served().fans_out("all_nodes", "agg_sum")
         .doc("[event [event ...]]", "Forgets the spikes of some events, or of all.", ""),
     Command::control("latency|histogram", -2, histogram).flags(Flags::ADMIN).always_served()
+        .varies().fans_out("all_nodes", "special")
         .doc("[command [command ...]]", "Counts the calls of commands that took at most 1, 2, 4... microseconds.", ""),
     Command::control("latency|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),

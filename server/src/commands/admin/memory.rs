@@ -7,13 +7,13 @@ use crate::sys::memory::{self, AllocatorFigures};
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("memory|stats", 2, stats).uncategorized()
+    Command::control("memory|stats", 2, stats).uncategorized().varies().fans_out("all_shards", "special")
         .doc("", "Tells what the memory is used for.", ""),
-    Command::control("memory|doctor", 2, doctor).uncategorized()
+    Command::control("memory|doctor", 2, doctor).uncategorized().varies().fans_out("all_shards", "special")
         .doc("", "Reports what is wrong with the use of memory.", ""),
-    Command::control("memory|purge", 2, purge).uncategorized()
+    Command::control("memory|purge", 2, purge).uncategorized().fans_out("all_shards", "all_succeeded")
         .doc("", "Returns free pages to the operating system.", ""),
-    Command::control("memory|malloc-stats", 2, malloc_stats).uncategorized()
+    Command::control("memory|malloc-stats", 2, malloc_stats).uncategorized().varies().fans_out("all_shards", "special")
         .doc("", "Returns jemalloc's own report.", ""),
 ];
 

@@ -39,9 +39,9 @@ pub const COMMANDS: &[Command] = &[
 
 #[rustfmt::skip]
 pub const WAIT_COMMANDS: &[Command] = &[
-    Command::control("wait", 3, wait).blocking()
+    Command::control("wait", 3, wait).blocking().fans_out("all_shards", "agg_min")
         .doc("numreplicas timeout", "Waits until so many replicas have the connection's writes, and counts those that do.", ""),
-    Command::control("waitaof", 4, waitaof).blocking()
+    Command::control("waitaof", 4, waitaof).blocking().fans_out("all_shards", "agg_min")
         .doc("numlocal numreplicas timeout", "Syncs the connection's writes to disk, whatever appendfsync is, and waits until so many replicas have too.", "One fsync"),
 ];
 

@@ -16,7 +16,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("", "Writes the data as it is now to `dbfilename`, as an RDB. Only the caller waits.", "O(data)"),
     Command::detachable("bgsave", -1, bgsave).flags(Flags::ADMIN)
         .doc("[SCHEDULE]", "Does the same in the background.", "O(dirty rows)"),
-    Command::control("lastsave", 1, lastsave).fast().always_served()
+    Command::control("lastsave", 1, lastsave).fast().always_served().varies()
         .doc("", "Returns the Unix time of the last successful SAVE or BGSAVE, or of the start.", ""),
 ];
 

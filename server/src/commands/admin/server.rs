@@ -10,13 +10,13 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::storeless("time", 1, time).fast().uncategorized().always_served()
+    Command::storeless("time", 1, time).fast().uncategorized().always_served().varies()
         .doc("", "Returns the Unix time, in seconds and microseconds.", ""),
     Command::control("lolwut", -1, lolwut).fast().flags(Flags::READONLY).uncategorized()
         .doc("[VERSION version]", "Draws a thermocline, and tells the version.", ""),
     Command::unlocked("shutdown", -1, shutdown).served_when_busy_if(has_nosave).always_served()
         .doc("[NOSAVE | SAVE] [NOW] [FORCE] [ABORT]", "Stops the server. No option loses data, and SAVE also writes an RDB.", "O(dirty rows)"),
-    Command::control("module|list", 2, module_list).flags(Flags::ADMIN)
+    Command::control("module|list", 2, module_list).flags(Flags::ADMIN).unordered()
         .doc("", "Lists the modules of Redis whose types are built in.", ""),
     Command::control("module|help", 2, crate::commands::help::help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),

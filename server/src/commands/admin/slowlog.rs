@@ -11,18 +11,24 @@ const LOG: &str = "<SLOW | LARGE-REQUEST | LARGE-REPLY>";
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::control("slowlog|get", -2, get_slow).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .varies().fans_out("all_nodes", "")
         .doc("[count]", "Returns the latest slow commands: 10 by default, and all for -1.", ""),
     Command::control("slowlog|len", 2, len).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .varies().fans_out("all_nodes", "agg_sum")
         .doc("", "Counts the slow commands that are kept.", ""),
     Command::control("slowlog|reset", 2, reset).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("", "Forgets the slow commands.", ""),
     Command::control("slowlog|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),
     Command::control("commandlog|get", 4, get).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .varies().fans_out("all_nodes", "")
         .doc("count <SLOW | LARGE-REQUEST | LARGE-REPLY>", "Returns the latest commands of a log, and all for -1.", ""),
     Command::control("commandlog|len", 3, len).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .varies().fans_out("all_nodes", "agg_sum")
         .doc(LOG, "Counts the commands that a log keeps.", ""),
     Command::control("commandlog|reset", 3, reset).flags(Flags::ADMIN).flags(Flags::SCRIPTABLE).always_served()
+        .fans_out("all_nodes", "all_succeeded")
         .doc(LOG, "Empties a log.", ""),
     Command::control("commandlog|help", 2, help).uncategorized().always_served()
         .doc("", "Lists the subcommands.", ""),

@@ -16,9 +16,9 @@ pub const COMMANDS: &[Command] = &[
         .doc("key", "Returns a key's slot.", ""),
     Command::control("cluster|countkeysinslot", 3, count_keys).served_when_stale()
         .doc("slot", "Counts the keys in a slot, exactly.", "O(1)"),
-    Command::detachable("cluster|getkeysinslot", 4, get_keys).served_when_stale()
+    Command::detachable("cluster|getkeysinslot", 4, get_keys).served_when_stale().varies()
         .doc("slot count", "Lists keys in a slot.", "O(count)"),
-    Command::control("cluster|slot-stats", -4, slot_stats).served_when_stale()
+    Command::control("cluster|slot-stats", -4, slot_stats).served_when_stale().varies().fans_out("all_shards", "")
         .doc("<SLOTSRANGE start-slot end-slot | ORDERBY metric [LIMIT limit] [ASC | DESC]>", "Gives the key-count of each of the shard's slots.", "O(slots)"),
     Command::detachable("cluster|slot-sizes", 4, slot_sizes).flags(Flags::ADMIN).served_when_stale()
         .doc("start-slot end-slot", "Estimates the bytes in each slot of a range, before compression.", "Up to 64 keys for each slot"),

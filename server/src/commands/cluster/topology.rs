@@ -14,25 +14,28 @@ use crate::sys::endpoints::Endpoints;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("cluster|slots", 2, slots).served_when_stale()
+    Command::control("cluster|slots", 2, slots).served_when_stale().varies()
         .doc("", "Lists each range of slots, with its primary and its synced replicas.", ""),
-    Command::control("cluster|shards", 2, shards).served_when_stale()
+    Command::control("cluster|shards", 2, shards).served_when_stale().varies()
         .doc("", "Lists each shard, with its slots and nodes.", ""),
-    Command::control("cluster|nodes", 2, nodes).served_when_stale()
+    Command::control("cluster|nodes", 2, nodes).served_when_stale().varies()
         .doc("", "Describes each node in a line of text.", ""),
-    Command::control("cluster|replicas", 3, replicas).flags(Flags::ADMIN).served_when_stale()
+    Command::control("cluster|replicas", 3, replicas).flags(Flags::ADMIN).served_when_stale().varies()
         .doc("node-id", "Describes the replicas of a primary.", ""),
-    Command::control("cluster|slaves", 3, replicas).flags(Flags::ADMIN).served_when_stale()
+    Command::control("cluster|slaves", 3, replicas).flags(Flags::ADMIN).served_when_stale().varies()
         .doc("node-id", "The old name of CLUSTER REPLICAS.", ""),
-    Command::control("cluster|info", 2, info).served_when_stale()
+    Command::control("cluster|info", 2, info).served_when_stale().varies()
         .doc("", "Returns the cluster's state, as this node sees it.", ""),
     Command::control("cluster|myid", 2, |context, _, out| Chart::of(context).map(|it| out.bulk(it.own.to_string()))).served_when_stale()
         .doc("", "Returns the node's id.", ""),
     Command::control("cluster|myshardid", 2, |context, _, out| Chart::of(context).map(|it| out.bulk(it.view.shard.id.to_string()))).served_when_stale()
+        .varies()
         .doc("", "Returns the id of the node's shard.", ""),
     Command::control("cluster|links", 2, |context, _, out| member(context.server).map(|_| out.array(0))).served_when_stale()
+        .varies()
         .doc("", "Lists the links of Redis's cluster bus, of which there are none.", ""),
     Command::control("cluster|count-failure-reports", 3, count_failure_reports).flags(Flags::ADMIN).served_when_stale()
+        .varies()
         .doc("node-id", "Returns 1 if the node's lease in etcd has ended, and otherwise 0.", ""),
     Command::control("cluster|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),

@@ -24,9 +24,9 @@ pub const COMMANDS: &[Command] = &[
     Command::write("hpexpireat", -6, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("hexpire").fast()
         .replica_needs(|_| Version::Redis74)
         .doc("key unix-time-milliseconds [NX | XX | GT | LT] FIELDS numfields field [field ...]", "Sets fields' deadline in milliseconds.", CHANGING),
-    Command::read("httl", -5, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast()
+    Command::read("httl", -5, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast().varies()
         .doc(FIELDS, "Returns fields' remaining seconds.", READING),
-    Command::read("hpttl", -5, |view, args, out| ttl(view, args, out, Unit::Millis)).fast()
+    Command::read("hpttl", -5, |view, args, out| ttl(view, args, out, Unit::Millis)).fast().varies()
         .doc(FIELDS, "Returns fields' remaining milliseconds.", READING),
     Command::read("hexpiretime", -5, |view, args, out| ttl(view, args, out, Unit::UnixSeconds)).fast()
         .doc(FIELDS, "Returns fields' deadlines in seconds.", READING),

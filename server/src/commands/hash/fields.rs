@@ -36,15 +36,15 @@ pub const COMMANDS: &[Command] = &[
         .doc("key field increment", "Adds to a field's integer.", SETTING),
     Command::write("hincrbyfloat", 4, hincrbyfloat).emits("hincrbyfloat").fast().grows().also_reads()
         .doc("key field increment", "Adds to a field's number.", SETTING),
-    Command::read("hgetall", 2, hgetall).flags(Flags::UNORDERED_REPLY)
+    Command::read("hgetall", 2, hgetall).flags(Flags::UNORDERED_REPLY).unordered()
         .doc("key", "Returns every field with its value.", "O(n)"),
-    Command::read("hkeys", 2, hkeys).flags(Flags::UNORDERED_REPLY)
+    Command::read("hkeys", 2, hkeys).flags(Flags::UNORDERED_REPLY).unordered()
         .doc("key", "Returns every field.", "O(n)"),
-    Command::read("hvals", 2, hvals).flags(Flags::UNORDERED_REPLY)
+    Command::read("hvals", 2, hvals).flags(Flags::UNORDERED_REPLY).unordered()
         .doc("key", "Returns every value.", "O(n)"),
-    Command::read("hrandfield", -2, hrandfield).flags(Flags::RANDOM)
+    Command::read("hrandfield", -2, hrandfield).flags(Flags::RANDOM).varies()
         .doc("key [count [WITHVALUES]]", "Returns random fields.", "O(log n) for each pick"),
-    Command::read("hscan", -3, hscan)
+    Command::read("hscan", -3, hscan).varies()
         .doc("key cursor [MATCH pattern] [COUNT count] [NOVALUES]", "Walks the fields, a few at a time.", "O(log n + count)"),
 ];
 

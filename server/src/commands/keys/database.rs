@@ -9,11 +9,13 @@ use crate::state::command::Scope;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("dbsize", 1, dbsize).fast().keys(&[]).in_categories(Categories::KEYSPACE)
+    Command::read("dbsize", 1, dbsize).fast().keys(&[]).in_categories(Categories::KEYSPACE).fans_out("all_shards", "agg_sum")
         .doc("", "Counts the keys, exactly.", "O(1)"),
     Command::detachable("flushdb", -1, flushdb).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
+        .fans_out("all_shards", "all_succeeded")
         .doc("[ASYNC | SYNC]", "Deletes every key of the selected database.", "O(1)"),
     Command::detachable("flushall", -1, flushall).flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
+        .fans_out("all_shards", "all_succeeded")
         .doc("[ASYNC | SYNC]", "Deletes every key of every database.", "O(databases)"),
     Command::detachable("swapdb", 3, swapdb).fast().flags(Flags::WRITE).in_categories(DANGEROUS_KEYSPACE)
         .in_cluster(|_| Err("ERR SWAPDB is not allowed in cluster mode".into()))

@@ -16,7 +16,7 @@ const RESTORE_SYNTAX: &str =
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::read("dump", 2, dump)
+    Command::read("dump", 2, dump).varies()
         .doc("key", "Returns a value in the oldest version of Redis's format that holds it.", "O(n)"),
     Command::write("restore", -4, restore).emits("restore").grows().in_categories(DANGEROUS_KEYSPACE)
         .replica_needs(|request| request.get(3).and_then(version_of_stream).unwrap_or(Version::OLDEST))

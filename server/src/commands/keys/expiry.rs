@@ -15,9 +15,9 @@ pub const COMMANDS: &[Command] = &[
         .doc("key unix-time-seconds [NX | XX | GT | LT]", "Sets a key's deadline in seconds.", "O(1)"),
     Command::write("pexpireat", -3, |txn, args, out| expire(txn, args, out, Unit::UnixMillis)).emits("expire").fast()
         .doc("key unix-time-milliseconds [NX | XX | GT | LT]", "Sets a key's deadline in milliseconds.", "O(1)"),
-    Command::read("ttl", 2, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast()
+    Command::read("ttl", 2, |view, args, out| ttl(view, args, out, Unit::Seconds)).fast().varies()
         .doc("key", "Returns a key's remaining seconds.", "O(1)"),
-    Command::read("pttl", 2, |view, args, out| ttl(view, args, out, Unit::Millis)).fast()
+    Command::read("pttl", 2, |view, args, out| ttl(view, args, out, Unit::Millis)).fast().varies()
         .doc("key", "Returns a key's remaining milliseconds.", "O(1)"),
     Command::read("expiretime", 2, |view, args, out| ttl(view, args, out, Unit::UnixSeconds)).fast()
         .doc("key", "Returns a key's deadline in seconds.", "O(1)"),

@@ -15,13 +15,13 @@ const EACH: &str = "O(keys), whatever their size";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("del", -2, del).emits("del").keys(WRITE_ALL)
+    Command::write("del", -2, del).emits("del").keys(WRITE_ALL).fans_out("multi_shard", "agg_sum")
         .doc("key [key ...]", "Deletes keys.", EACH),
-    Command::write("unlink", -2, del).emits("del").fast().keys(WRITE_ALL)
+    Command::write("unlink", -2, del).emits("del").fast().keys(WRITE_ALL).fans_out("multi_shard", "agg_sum")
         .doc("key [key ...]", "The same as DEL.", EACH),
-    Command::read("exists", -2, exists).fast().keys(CHECK_ALL)
+    Command::read("exists", -2, exists).fast().keys(CHECK_ALL).fans_out("multi_shard", "agg_sum")
         .doc("key [key ...]", "Counts the keys that exist.", EACH),
-    Command::read("touch", -2, touch).fast().keys(CHECK_ALL).flags(Flags::ALWAYS_TOUCHES)
+    Command::read("touch", -2, touch).fast().keys(CHECK_ALL).flags(Flags::ALWAYS_TOUCHES).fans_out("multi_shard", "agg_sum")
         .doc("key [key ...]", "Counts the keys that exist, and marks them as used.", EACH),
     Command::read("type", 2, type_).fast().metadata()
         .doc("key", "Returns a key's type.", "O(1)"),
@@ -36,10 +36,11 @@ pub const COMMANDS: &[Command] = &[
         .emits("copy_to").grows().keys(&[Keys::at(1, Access::Read), Keys::at(2, Access::Write)]).counts_lookups()
         .doc("source destination [DB destination-db] [REPLACE]", "Copies a key.", "O(n), read in order"),
     Command::read("keys", 2, keys).keys(&[]).flags(Flags::UNORDERED_REPLY).in_categories(DANGEROUS_KEYSPACE)
+        .unordered().fans_out("all_shards", "")
         .doc("pattern", "Returns the names that match a pattern.", "O(keys in the database), read in order"),
-    Command::read("scan", -2, scan).keys(&[])
+    Command::read("scan", -2, scan).keys(&[]).varies().fans_out("special", "special")
         .doc("cursor [MATCH pattern] [COUNT count] [TYPE type]", "Walks the keys, a few at a time.", "O(count), read in order"),
-    Command::read("randomkey", 1, randomkey).keys(&[]).flags(Flags::RANDOM)
+    Command::read("randomkey", 1, randomkey).keys(&[]).flags(Flags::RANDOM).varies().fans_out("all_shards", "special")
         .doc("", "Returns a random key's name.", "O(1)"),
 ];
 

@@ -21,7 +21,7 @@ const SYNTAX: &str = "host port key destination-db timeout [COPY] [REPLACE] \
 pub const COMMANDS: &[Command] = &[
     Command::write("migrate", -6, migrate)
         .emits("del").keys(&[Keys::found_by(find_keys, Access::ReadWrite)]).counts_lookups().flags(Flags::CONNECTS_OUT)
-        .routed_by(3, 3).secrets(is_secret).in_categories(DANGEROUS_KEYSPACE)
+        .routed_by(3, 3).secrets(is_secret).in_categories(DANGEROUS_KEYSPACE).varies()
         .doc(SYNTAX, "Moves or copies keys to another server.", "O(n)"),
 ];
 

@@ -12,16 +12,16 @@ const KEY: &[Keys] = &[Keys::at(2, Access::Metadata)];
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::read("object|encoding", 3, |view, args, out| describe(view, args, out, encoding))
-        .keys(KEY).counts_no_lookups()
+        .keys(KEY).counts_no_lookups().varies()
         .doc("key", "Tells whether a value is packed in its key's row, by Redis's names for encodings.", "O(1)"),
     Command::read("object|refcount", 3, |view, args, out| describe(view, args, out, refcount))
-        .keys(KEY).counts_no_lookups()
+        .keys(KEY).counts_no_lookups().varies()
         .doc("key", "Returns 1, since keys never share a value.", "O(1)"),
     Command::read("object|freq", 3, |view, args, out| describe(view, args, out, frequency))
-        .keys(KEY).counts_no_lookups()
+        .keys(KEY).counts_no_lookups().varies()
         .doc("key", "Returns how often a key is used, on Redis's logarithmic scale. It needs an `lfu` policy.", "O(1)"),
     Command::read("object|idletime", 3, |view, args, out| describe(view, args, out, idle_time))
-        .keys(KEY).counts_no_lookups()
+        .keys(KEY).counts_no_lookups().varies()
         .doc("key", "Returns the seconds since a key was used. It needs an `lru` or `lrm` policy.", "O(1)"),
     Command::control("object|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),

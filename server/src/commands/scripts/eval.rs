@@ -24,12 +24,14 @@ pub const COMMANDS: &[Command] = &[
         .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("sha1 numkeys [key [key ...]] [arg [arg ...]]", "Runs a cached script that may not write.", COST),
     Command::control("script|load", 3, load).no_script().flags(Flags::IN_STREAM).served_when_stale()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("script", "Caches a script until the next flush or restart, and returns its SHA-1.", ""),
-    Command::control("script|exists", -3, exists).no_script()
+    Command::control("script|exists", -3, exists).no_script().fans_out("all_shards", "agg_logical_and")
         .doc("sha1 [sha1 ...]", "Tells which scripts are cached.", ""),
-    Command::control("script|flush", -2, flush).no_script().flags(Flags::IN_STREAM)
+    Command::control("script|flush", -2, flush).no_script().flags(Flags::IN_STREAM).fans_out("all_nodes", "all_succeeded")
         .doc("[ASYNC | SYNC]", "Empties the script cache.", ""),
     Command::local("script|kill", 2, |server, _, _, out| server.scripting.stall.kill(Kind::Script).map(|()| out.ok()))
+        .fans_out("all_shards", "one_succeeded")
         .doc("", "Ends the busy script, and takes back its writes.", ""),
     Command::control("script|debug", 3, debug).no_script()
         .doc("NO", "Confirms that scripts are not being debugged. There is no debugger.", ""),

@@ -21,22 +21,23 @@ pub const COMMANDS: &[Command] = &[
         .no_script().flags(Flags::READONLY).keys(KEYS_READ).flags(Flags::RUNS_SCRIPT).served_when_stale()
         .doc("function numkeys [key [key ...]] [arg [arg ...]]", "Runs a function that has the flag no-writes.", COST),
     Command::control("function|load", -3, load).no_script().flags(Flags::WRITE).grows()
-        .replica_needs(|_| rdb::Version::FOR_LIBRARIES)
+        .replica_needs(|_| rdb::Version::FOR_LIBRARIES).fans_out("all_shards", "all_succeeded")
         .doc("[REPLACE] function-code", "Saves a library, and returns its name.", ""),
-    Command::control("function|delete", 3, delete).no_script().flags(Flags::WRITE)
+    Command::control("function|delete", 3, delete).no_script().flags(Flags::WRITE).fans_out("all_shards", "all_succeeded")
         .doc("library-name", "Deletes a library.", ""),
-    Command::control("function|flush", -2, flush).no_script().flags(Flags::WRITE)
+    Command::control("function|flush", -2, flush).no_script().flags(Flags::WRITE).fans_out("all_shards", "all_succeeded")
         .doc("[ASYNC | SYNC]", "Deletes all libraries.", "O(libraries)"),
-    Command::control("function|list", -2, list).no_script()
+    Command::control("function|list", -2, list).no_script().unordered()
         .doc("[LIBRARYNAME library-name-pattern] [WITHCODE]", "Describes the libraries and their functions.", ""),
     Command::control("function|dump", 2, dump).no_script()
         .doc("", "Returns all libraries, in Redis's serialized form.", ""),
     Command::control("function|restore", -3, restore).no_script().flags(Flags::WRITE).grows()
-        .replica_needs(|_| rdb::Version::FOR_LIBRARIES)
+        .replica_needs(|_| rdb::Version::FOR_LIBRARIES).fans_out("all_shards", "all_succeeded")
         .doc("serialized-value [FLUSH | APPEND | REPLACE]", "Saves the libraries of a dump, all or none.", ""),
-    Command::local("function|stats", 2, stats)
+    Command::local("function|stats", 2, stats).varies().fans_out("all_shards", "special")
         .doc("", "Describes the busy function, and counts libraries and functions.", ""),
     Command::local("function|kill", 2, |server, _, _, out| server.scripting.stall.kill(Kind::Function).map(|()| out.ok()))
+        .fans_out("all_shards", "one_succeeded")
         .doc("", "Ends the busy function, and takes back its writes.", ""),
     Command::control("function|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),

@@ -15,7 +15,7 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("ping", -1, ping).fast().flags(Flags::WHILE_SUBSCRIBED)
+    Command::control("ping", -1, ping).fast().flags(Flags::WHILE_SUBSCRIBED).fans_out("all_shards", "all_succeeded")
         .doc("[message]", "Replies PONG, or with the message.", ""),
     Command::storeless("echo", 2, echo).fast().always_served()
         .doc("message", "Replies with the message.", ""),

@@ -18,12 +18,13 @@ const STORE: &str = "destination key [key ...]";
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::read("sunion", -2, |view, args, out| list(view, args, out, Union)).keys(ALL).flags(Flags::UNORDERED_REPLY)
+        .unordered()
         .doc(KEYS, "Returns the members that are in any of the sets.", UNITING),
     Command::read("sinter", -2, |view, args, out| list(view, args, out, Intersection))
-        .keys(ALL).flags(Flags::UNORDERED_REPLY)
+        .keys(ALL).flags(Flags::UNORDERED_REPLY).unordered()
         .doc(KEYS, "Returns the members that are in all the sets.", INTERSECTING),
     Command::read("sdiff", -2, |view, args, out| list(view, args, out, Difference))
-        .keys(ALL).flags(Flags::UNORDERED_REPLY)
+        .keys(ALL).flags(Flags::UNORDERED_REPLY).unordered()
         .doc(KEYS, "Returns the members that only the first set has.", SUBTRACTING),
     Command::write("sunionstore", -3, |txn, args, out| store(txn, args, out, Union))
         .emits("sunionstore").grows().keys(TARGET_AND_ALL).counts_lookups()

@@ -19,9 +19,9 @@ pub const COMMANDS: &[Command] = &[
     Command::write("smove", 4, smove)
         .emits_only_by_handler().fast().keys(&[Keys::at(1, Access::ReadWrite), Keys::at(2, Access::Write)])
         .doc("source destination member", "Moves a member to another set.", "O(log n)"),
-    Command::write("spop", -2, spop).emits("spop").fast().flags(Flags::RANDOM).also_reads()
+    Command::write("spop", -2, spop).emits("spop").fast().flags(Flags::RANDOM).also_reads().varies()
         .doc("key [count]", "Removes and returns random members.", EACH),
-    Command::read("srandmember", -2, srandmember).flags(Flags::RANDOM)
+    Command::read("srandmember", -2, srandmember).flags(Flags::RANDOM).varies()
         .doc("key [count]", "Returns random members.", "O(log n) for each pick"),
     Command::read("scard", 2, scard).fast().metadata()
         .doc("key", "Counts the members.", "O(1)"),
@@ -29,9 +29,9 @@ pub const COMMANDS: &[Command] = &[
         .doc("key member", "Tells whether a member is in the set.", "O(log n)"),
     Command::read("smismember", -3, smismember).fast()
         .doc("key member [member ...]", "Tells which members are in the set.", EACH),
-    Command::read("smembers", 2, smembers).flags(Flags::UNORDERED_REPLY)
+    Command::read("smembers", 2, smembers).flags(Flags::UNORDERED_REPLY).unordered()
         .doc("key", "Returns every member.", "O(n)"),
-    Command::read("sscan", -3, sscan)
+    Command::read("sscan", -3, sscan).varies()
         .doc("key cursor [MATCH pattern] [COUNT count]", "Walks the members, a few at a time.", "O(log n + count)"),
 ];
 

@@ -36,9 +36,9 @@ pub const COMMANDS: &[Command] = &[
         .doc("key member [WITHSCORE]", "Returns a member's position, lowest score first.", "O(log n)"),
     Command::read("zrevrank", -3, |view, args, out| rank(view, args, out, Backward)).fast()
         .doc("key member [WITHSCORE]", "Returns a member's position, highest score first.", "O(log n)"),
-    Command::read("zrandmember", -2, zrandmember).flags(Flags::RANDOM)
+    Command::read("zrandmember", -2, zrandmember).flags(Flags::RANDOM).varies()
         .doc("key [count [WITHSCORES]]", "Returns random members.", "O(log n) for each pick"),
-    Command::read("zscan", -3, zscan)
+    Command::read("zscan", -3, zscan).varies()
         .doc("key cursor [MATCH pattern] [COUNT count] [NOSCORES]", "Walks the members, a few at a time.", "O(log n + count)"),
 ];
 

@@ -11,9 +11,9 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xclaim", -6, xclaim).emits_only_by_handler().fast()
+    Command::write("xclaim", -6, xclaim).emits_only_by_handler().fast().varies()
         .doc("key group consumer min-idle-time id [id ...] [IDLE ms] [TIME unix-time-milliseconds] [RETRYCOUNT count] [FORCE] [JUSTID] [LASTID lastid]", "Gives pending entries to a consumer.", "O(log n) for each id"),
-    Command::write("xautoclaim", -6, xautoclaim).emits_only_by_handler().fast()
+    Command::write("xautoclaim", -6, xautoclaim).emits_only_by_handler().fast().varies()
         .doc("key group consumer min-idle-time start [COUNT count] [JUSTID]", "Gives the next idle pending entries to a consumer.", "O(count * log n)"),
 ];
 

@@ -12,7 +12,7 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xadd", -5, xadd).emits("xadd").fast().grows()
+    Command::write("xadd", -5, xadd).emits("xadd").fast().grows().varies()
         .doc("key [NOMKSTREAM] [KEEPREF | DELREF | ACKED] [IDMPAUTO producer | IDMP producer message] [<MAXLEN | MINID> [= | ~] threshold [LIMIT count]] <* | id> field value [field value ...]", "Appends an entry, and optionally trims the stream.", "O(log n + entries trimmed)"),
     Command::read("xlen", 2, xlen).fast().metadata()
         .doc("key", "Counts the entries.", "O(1)"),

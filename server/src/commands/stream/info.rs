@@ -16,7 +16,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key [FULL [COUNT count]]", "Describes a stream, and with FULL its groups and consumers.", "O(log n) for each producer, and with FULL for each item listed"),
     Command::read("xinfo|groups", 3, groups).keys(KEY)
         .doc("key", "Describes a stream's consumer groups.", "O(groups)"),
-    Command::read("xinfo|consumers", 4, consumers).keys(KEY)
+    Command::read("xinfo|consumers", 4, consumers).keys(KEY).varies()
         .doc("key group", "Describes a group's consumers.", "O(log n) for each consumer"),
     Command::control("xinfo|help", 2, help).always_served()
         .doc("", "Lists the subcommands.", ""),

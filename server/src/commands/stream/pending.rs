@@ -13,7 +13,7 @@ pub const COMMANDS: &[Command] = &[
         .doc("key group id [id ...]", "Acknowledges entries, which are then no longer pending.", "O(log n) for each id"),
     Command::write("xnack", -7, xnack).emits_only_by_handler().fast().replica_needs(|_| Version::Redis88)
         .doc("key group <SILENT | FAIL | FATAL> IDS numids id [id ...] [RETRYCOUNT count] [FORCE]", "Takes pending entries from their consumers, so that any may claim them at once.", "O(log n) for each id"),
-    Command::read("xpending", -3, xpending)
+    Command::read("xpending", -3, xpending).varies()
         .doc("key group [[IDLE min-idle-time] start end count [consumer]]", "Sums up or lists a group's pending entries.", "O(log n) for each consumer, or for each entry looked at"),
 ];
 

@@ -12,7 +12,7 @@ use crate::commands::prelude::*;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::write("xtrim", -4, xtrim).emits("xtrim")
+    Command::write("xtrim", -4, xtrim).emits("xtrim").varies()
         .doc("key <MAXLEN | MINID> [= | ~] threshold [LIMIT count] [KEEPREF | DELREF | ACKED]", "Removes the oldest entries.", "O(log n + entries trimmed); with ACKED, O(log n) for each group and entry looked at"),
 ];
 

@@ -39,13 +39,14 @@ pub const COMMANDS: &[Command] = &[
         .doc("key", "Deletes a string and returns it.", WHOLE),
     Command::write("getex", -2, getex).emits_only_by_handler().fast().also_reads().counts_lookups()
         .doc(GETEX_SYNTAX, "Returns a string and changes its deadline.", WHOLE),
-    Command::read("mget", -2, mget).fast().keys(&[Keys::from(1, Access::Read)])
+    Command::read("mget", -2, mget).fast().keys(&[Keys::from(1, Access::Read)]).fans_out("multi_shard", "")
         .doc("key [key ...]", "Returns several strings.", "O(keys), read together"),
-    Command::write("mset", -3, mset).emits("set").grows().keys(PAIRED_KEYS)
+    Command::write("mset", -3, mset).emits("set").grows().keys(PAIRED_KEYS).fans_out("multi_shard", "all_succeeded")
         .doc("key value [key value ...]", "Sets several keys at once.", "O(keys), read together"),
     Command::write("msetnx", -3, msetnx).emits("set").grows().keys(PAIRED_KEYS)
         .doc("key value [key value ...]", "Sets several keys if none exists.", "O(keys), read together"),
     Command::write("msetex", -4, msetex).emits("set").grows().keys(&[Keys::counted_pairs(1, Access::Write)])
+        .fans_out("multi_shard", "all_succeeded")
         .doc(MSETEX_SYNTAX, "Sets several keys with one lifetime, perhaps only if none or all exist.", "O(keys), read together"),
 ];
 

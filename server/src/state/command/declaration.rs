@@ -54,6 +54,11 @@ pub struct Command {
     pub routing: Option<(isize, isize)>,
     /// Fails if a node of a cluster cannot serve the request, wherever its keys are.
     pub refuse_in_cluster: Option<fn(Args<'_>) -> Outcome>,
+    /// The nodes to which a cluster's client sends it, and how it joins their replies, in the words of
+    /// Redis's command tips. Each is empty where the client's default is right.
+    pub policies: (&'static str, &'static str),
+    /// The command tip that says how its reply may vary although the data is the same.
+    pub variation: Option<&'static str>,
     /// Answers in place of `run` while the store is being recovered.
     pub during_recovery: Option<UnlockedHandler>,
     /// Tells whether a request is served even while a script is busy. Only for [`Run::Unlocked`].
@@ -101,6 +106,8 @@ impl Command {
             refuse_key_patterns: None,
             routing: None,
             refuse_in_cluster: None,
+            policies: ("", ""),
+            variation: None,
             during_recovery: None,
             overrides_busy_script: None,
             syntax: "",
@@ -230,6 +237,20 @@ impl Command {
     /// Sets [`Command::routing`].
     pub const fn routed_by(self, first: isize, last: isize) -> Self {
         Self { routing: Some((first, last)), ..self }
+    }
+
+    /// Sets [`Command::policies`].
+    pub const fn fans_out(self, request: &'static str, response: &'static str) -> Self {
+        Self { policies: (request, response), ..self }
+    }
+
+    /// Its reply is random or depends on the time, so clients must not cache it.
+    pub const fn varies(self) -> Self {
+        Self { variation: Some("nondeterministic_output"), ..self }
+    }
+
+    pub const fn unordered(self) -> Self {
+        Self { variation: Some("nondeterministic_output_order"), ..self }
     }
 
     /// Sets [`Command::refuse_in_cluster`].

@@ -18,6 +18,18 @@ pub fn info(_: &Server, _: &mut Client, args: Args<'_>, out: &mut Output) -> Out
     })
 }
 
+/// Cluster clients route by the tips, and clients with a cache learn from them what they may keep.
+fn write_tips(command: Option<&Command>, out: &mut Output) {
+    let (request, response) = command.map_or(("", ""), |it| it.policies);
+    let policies = [("request", request), ("response", response)].into_iter();
+    let policies =
+        policies.filter(|(_, it)| !it.is_empty()).map(|(kind, it)| format!("{kind}_policy:{it}"));
+    let tips =
+        Vec::from_iter(policies.chain(command.and_then(|it| it.variation).map(str::to_owned)));
+    out.aggregate(Aggregate::Set, tips.len() as u64);
+    tips.iter().for_each(|tip| out.bulk(tip));
+}
+
 fn describe(subject: &Subject, out: &mut Output) {
     let Subject { name, command, subcommands } = subject;
     let keys = command.map_or(&[][..], |command| command.keys);
@@ -37,8 +49,7 @@ fn describe(subject: &Subject, out: &mut Output) {
         out.integer(number);
     }
     write_set(&categories.names().map(|name| format!("@{name}")).collect::<Vec<_>>(), out);
-    // The set of command tips is empty, since only a cluster's proxies use them.
-    out.aggregate(Aggregate::Set, 0);
+    write_tips(*command, out);
     out.aggregate(Aggregate::Set, keys.len() as u64);
     for keys in keys {
         write_key_spec(keys, out);

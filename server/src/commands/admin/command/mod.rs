@@ -16,15 +16,15 @@ use crate::state::server::Server;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::storeless("command", -1, info::info).in_categories(Categories::CONNECTION).always_served()
+    Command::storeless("command", -1, info::info).in_categories(Categories::CONNECTION).always_served().unordered()
         .doc("", "Returns the arity, flags and key positions of every command.", ""),
     Command::storeless("command|count", 2, count).in_categories(Categories::CONNECTION).always_served()
         .doc("", "Counts the commands.", ""),
-    Command::storeless("command|info", -2, info::info).in_categories(Categories::CONNECTION).always_served()
+    Command::storeless("command|info", -2, info::info).in_categories(Categories::CONNECTION).always_served().unordered()
         .doc("[command-name [command-name ...]]", "Returns the arity, flags and key positions of commands.", ""),
-    Command::storeless("command|docs", -2, docs::docs).in_categories(Categories::CONNECTION).always_served()
+    Command::storeless("command|docs", -2, docs::docs).in_categories(Categories::CONNECTION).always_served().unordered()
         .doc("[command-name [command-name ...]]", "Returns the summaries and arguments of commands.", ""),
-    Command::control("command|list", -2, list).in_categories(Categories::CONNECTION).always_served()
+    Command::control("command|list", -2, list).in_categories(Categories::CONNECTION).always_served().unordered()
         .doc("[FILTERBY <MODULE module-name | ACLCAT category | PATTERN pattern>]", "Returns the names of commands and subcommands.", ""),
     Command::control("command|getkeys", -3, |_, args, out| keys(args, false, out))
         .flags(Flags::QUOTES_REQUEST).in_categories(Categories::CONNECTION).always_served()

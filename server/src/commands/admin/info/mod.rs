@@ -17,9 +17,10 @@ use crate::sys::memory;
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
     Command::control("info", -1, info).in_categories(Categories::DANGEROUS).always_served()
-        .recovery_handler(without_store)
+        .recovery_handler(without_store).varies().fans_out("all_shards", "special")
         .doc("[section [section ...]]", "Returns the server's figures.", ""),
     Command::control("config|resetstat", 2, activity::reset).flags(Flags::ADMIN).always_served()
+        .fans_out("all_nodes", "all_succeeded")
         .doc("", "Sets the totals of INFO to zero.", ""),
 ];
 

@@ -13,11 +13,11 @@ use crate::state::server::Server;
 pub const COMMANDS: &[Command] = &[
     Command::storeless("client|id", 2, id).no_script().always_served()
         .doc("", "Returns the connection's id.", ""),
-    Command::storeless("client|setname", 3, setname).no_script().always_served()
+    Command::storeless("client|setname", 3, setname).no_script().always_served().fans_out("all_nodes", "all_succeeded")
         .doc("connection-name", "Names the connection.", ""),
     Command::storeless("client|getname", 2, getname).no_script().always_served()
         .doc("", "Returns the connection's name.", ""),
-    Command::storeless("client|setinfo", 4, setinfo).no_script().always_served()
+    Command::storeless("client|setinfo", 4, setinfo).no_script().always_served().fans_out("all_nodes", "all_succeeded")
         .doc("<LIB-NAME libname | LIB-VER libver>", "Names the client library, for CLIENT LIST.", ""),
     Command::local("client|capa", -3, capa).always_served()
         .doc("capability [capability ...]", "With redirect, has a replica answer data commands with its primary's address.", ""),

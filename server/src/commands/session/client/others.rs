@@ -13,9 +13,9 @@ use crate::state::events::blocking::Timeout;
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
-    Command::control("client|info", 2, info).no_script().always_served()
+    Command::control("client|info", 2, info).no_script().always_served().varies()
         .doc("", "Describes this connection.", ""),
-    Command::control("client|list", -2, list).flags(Flags::ADMIN).always_served()
+    Command::control("client|list", -2, list).flags(Flags::ADMIN).always_served().varies()
         .doc(filters!(), "Describes the connections that pass every filter.", ""),
     Command::control("client|kill", -3, kill).flags(Flags::ADMIN).always_served()
         .doc(concat!("<ip:port | ", filters!(), ">"), "Closes the connections that pass every filter.", ""),

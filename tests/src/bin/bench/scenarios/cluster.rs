@@ -11,7 +11,7 @@ use thermocline_tests::cluster::{address, join_redis_cluster, output_of, tool};
 use thermocline_tests::process::{Port, wait_for};
 
 use super::{BOTH_PEERS, Scenario};
-use crate::data::{self, Profile, user};
+use crate::data::{Profile, user};
 use crate::load::{Load, PATIENCE};
 use crate::sample::{Metric, Sample};
 use crate::stage::Stage;
@@ -74,6 +74,11 @@ fn add_node(known: &Subject, primary: Option<&Subject>) -> Result<Subject> {
     Ok(node)
 }
 
+/// Sends each key by itself, since they are of different slots.
+fn fill(node: &mut Subject, keys: u64) -> Result<()> {
+    node.fill_each("SET", keys, user, 1, |request, id, _| _ = request.arg(Profile(id)))
+}
+
 fn create(first: &Subject) -> Result<()> {
     run_tool(&format!("create {}", address(&first.server)))
 }
@@ -94,7 +99,7 @@ fn measure_moves(stage: &mut Stage, etcd: &Etcd, keys: u64) -> Result<()> {
         Kvrocks => vec![
             ("cluster-enabled", "yes".into()),
             ("migrate-type", "raw-key-value".into()),
-            ("migrate-batch-rate-limit-mb", "0".into()),
+            ("migrate-batch-rate-limit-mb", "100000".into()),
         ],
     };
     // Each program's target, and the moves to it so far.
@@ -110,7 +115,7 @@ fn measure_moves(stage: &mut Stage, etcd: &Etcd, keys: u64) -> Result<()> {
             target
         };
         targets.push((target, 0));
-        data::fill_profiles(source, keys)
+        fill(source, keys)
     });
     let twice = [Target::rate(2.0, Redis), Target::rate(2.0, Kvrocks)];
     stage.measure_rounds("move", &twice, MOVES, |source| {
@@ -199,7 +204,7 @@ fn measure_handover(stage: &mut Stage, etcd: &Etcd, keys: u64) {
         let target = add_node(source, None)?;
         let replicas = [add_node(source, Some(source))?, add_node(source, Some(&target))?];
         nodes.extend([target].into_iter().chain(replicas));
-        data::fill_profiles(source, keys)
+        fill(source, keys)
     });
     let target = [Target::at_most(Metric::Slowest, 0.1, Base::Nothing)];
     stage.measure_rounds("handover", &target, MOVES, |source| {
@@ -236,7 +241,7 @@ fn measure_failovers(stage: &mut Stage, etcd: &Etcd) {
         stage.prepare("joining", |first| {
             create(first)?;
             others.push(add_node(first, Some(first))?);
-            data::fill_profiles(first, 100_000)
+            fill(first, 100_000)
         });
         stage.measure(name, &[Target::at_most(Metric::Slowest, 5.0, Base::Nothing)], |replica| {
             let primary = &mut others[0];
@@ -269,7 +274,7 @@ fn measure_modes(stage: &mut Stage, etcd: &Etcd) {
     stage.prepare("loading", |primary| {
         create(primary)?;
         replicas.push(add_node(primary, Some(primary))?);
-        data::fill_profiles(primary, keys)
+        fill(primary, keys)
     });
     for command in ["set", "get"] {
         let base = Base::Row(format!("{command}-async"));
