@@ -37,7 +37,7 @@ mod base;
 mod testing;
 
 pub use base::descriptors::reserved_descriptors;
-pub use base::directory::{DATA_FOLDER, locate_data, sync_directory};
+pub use base::directory::{DATA_FOLDER, FORMAT_VERSION, locate_data, sync_directory};
 pub use base::disk::{Disk, Limit, SCRATCH_BYTES, Space};
 pub use base::error::{Failure, Result, Stop};
 pub use base::kind::Kind;
@@ -70,7 +70,7 @@ pub use engine::txn::events::Events;
 pub use engine::txn::inspection::KeyUse;
 pub use engine::txn::locked::LockedTxn;
 pub use engine::txn::propagation::{CommandBatch, Propagation};
-pub use engine::txn::snapshot::Snapshot;
+pub use engine::txn::snapshot::{Cargo, Snapshot};
 pub use engine::txn::staging::{Staged, Staging};
 pub use engine::txn::view::{Reads, View};
 pub use engine::working_set::{ListDraft, ListOf, WarmStart, list_interval};

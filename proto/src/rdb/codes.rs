@@ -43,6 +43,8 @@ pub const COMPACT_HASH: u8 = 31;
 pub const TEMPLATED_HASH: u8 = 32;
 pub const VALKEY_PATH_HASH: u8 = 23;
 
+/// Our own, and only between the nodes of a cluster: keys in the form in which they are stored.
+pub const SHIPMENT: u8 = 200;
 pub const HASH_TEMPLATE: u8 = 242;
 pub const VALKEY_SLOT_IMPORT: u8 = 243;
 pub const KEY_METADATA: u8 = 243;

@@ -19,6 +19,8 @@ pub enum Record<'r, R> {
     },
     /// The source of a function library.
     Library(Vec<u8>),
+    /// Keys that another node has sent as it stores them.
+    Shipment(Vec<u8>),
     /// A key. If its value is left unread, it is checked and skipped.
     Key {
         db: u32,
@@ -32,6 +34,7 @@ pub enum Record<'r, R> {
 enum Head {
     Aux(Vec<u8>, Vec<u8>),
     Library(Vec<u8>),
+    Shipment(Vec<u8>),
     Key(Vec<u8>, Option<u64>),
     End,
 }
@@ -43,6 +46,7 @@ pub struct Reader<R> {
     version: u16,
     db: u32,
     has_ended: bool,
+    accepts_shipments: bool,
 }
 
 impl<R: BufRead> Reader<R> {
@@ -50,7 +54,18 @@ impl<R: BufRead> Reader<R> {
         let mut input = Input::with_checksum(input);
         let (version, dialect) =
             read_header(&mut input).map_err(|problem| Error::new(problem, None, None))?;
-        Ok(Self { source: Source::new(input, dialect), version, db: 0, has_ended: false })
+        Ok(Self {
+            source: Source::new(input, dialect),
+            version,
+            db: 0,
+            has_ended: false,
+            accepts_shipments: false,
+        })
+    }
+
+    /// The keys in a shipment are not checked as others are, so the input must be a trusted node's.
+    pub fn accept_shipments(&mut self) {
+        self.accepts_shipments = true;
     }
 
     /// The number of bytes read.
@@ -66,6 +81,7 @@ impl<R: BufRead> Reader<R> {
         Ok(match self.read_head().map_err(|problem| self.source.locate(problem))? {
             Head::Aux(name, value) => Some(Record::Aux { name, value }),
             Head::Library(source) => Some(Record::Library(source)),
+            Head::Shipment(bytes) => Some(Record::Shipment(bytes)),
             Head::Key(name, deadline) => {
                 let db = self.db;
                 self.source.value().map(|value| Record::Key { db, name, deadline, value })
@@ -95,6 +111,9 @@ impl<R: BufRead> Reader<R> {
                 codes::SLOT_INFO => input.skip_lengths(3)?,
                 codes::AUX => return Ok(Head::Aux(input.owned_string()?, input.owned_string()?)),
                 codes::LIBRARY => return Ok(Head::Library(input.owned_string()?)),
+                codes::SHIPMENT if self.accepts_shipments => {
+                    return Ok(Head::Shipment(input.owned_string()?));
+                }
                 codes::FUNCTION_EARLY => {
                     return unsupported("the functions of a release candidate of Redis 7.0");
                 }

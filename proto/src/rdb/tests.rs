@@ -29,6 +29,7 @@ fn read(input: impl BufRead) -> Result<Vec<String>, Error> {
     while let Some(record) = reader.next_record()? {
         match record {
             Record::Aux { name, value } => lines.push(format!("{name:?} {value:?}")),
+            Record::Shipment(_) => unreachable!("none is accepted"),
             Record::Library(source) => lines.push(format!("{source:?}")),
             Record::Key { db, name, deadline, value } => {
                 lines.push(format!("{db} {} {deadline:?}", name.escape_ascii()));

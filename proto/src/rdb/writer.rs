@@ -34,6 +34,12 @@ impl<W: Write> Writer<W> {
         self.out.string(source)
     }
 
+    /// Only a reader [that expects them](super::Reader::accept_shipments) takes shipments.
+    pub fn shipment(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.out.buffer.push(codes::SHIPMENT);
+        self.out.string(bytes)
+    }
+
     /// Starts a key. Nothing is written until its value is.
     pub fn key<'w>(
         &'w mut self,

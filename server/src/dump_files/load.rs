@@ -45,18 +45,28 @@ pub fn load_rdb(
     input: impl BufRead,
     expired: Expired,
 ) -> Result<Loaded> {
-    load_slots(store, settings, input, expired, &SlotSet::all())
+    load(store, settings, Reader::open(input)?, expired, &SlotSet::all())
 }
 
-/// Like [`load_rdb`], but passes over the keys that are not in `slots`.
+/// Loads a copy of `slots` from another shard or a Redis Cluster, and passes over any other keys.
 pub fn load_slots(
     store: &Arc<Store>,
     settings: &Settings,
     input: impl BufRead,
-    expired: Expired,
     slots: &SlotSet,
 ) -> Result<Loaded> {
     let mut reader = Reader::open(input)?;
+    reader.accept_shipments();
+    load(store, settings, reader, Expired::Keep, slots)
+}
+
+fn load(
+    store: &Arc<Store>,
+    settings: &Settings,
+    mut reader: Reader<impl BufRead>,
+    expired: Expired,
+    slots: &SlotSet,
+) -> Result<Loaded> {
     let mut staging = Staging::of_slots(store, slots.clone());
     let is_partial = *slots != SlotSet::all();
     let (mut libraries, mut aux, mut expired_keys) = (Vec::new(), Vec::new(), 0);
@@ -73,6 +83,7 @@ pub fn load_slots(
                 let name = scripting.with_functions(settings, |it| it.vet(&source));
                 libraries.push((name.map_err(|error| refused(&source, error))?, source));
             }
+            Record::Shipment(bytes) => staging.add_shipment(&bytes).map_err(explain)?,
             Record::Key { deadline: Some(at), .. } if expired == Expired::Drop && at < now => {
                 expired_keys += 1;
             }

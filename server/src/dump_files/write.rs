@@ -5,7 +5,9 @@ use std::io::Write;
 use anyhow::Result;
 use thermocline_proto::rdb::{Version, Writer};
 use thermocline_storage::types::value;
-use thermocline_storage::{Kind, Progress, Slice, Snapshot, Stop, TransferError, clock};
+use thermocline_storage::{
+    Cargo, Entry, Kind, Progress, Slice, Snapshot, Stop, TransferError, View, clock,
+};
 
 use super::explain;
 
@@ -20,6 +22,8 @@ pub struct Contents {
     pub is_for_valkey: bool,
     /// The RDB version to write. If it is `None`, it is the oldest that will do.
     pub version: Option<Version>,
+    /// Packed keys go as they are stored, to a node that has the same format.
+    pub ships_rows: bool,
 }
 
 impl Contents {
@@ -93,11 +97,22 @@ fn write(
         writer.aux(name.as_bytes(), value.as_bytes())?;
     }
     libraries.iter().try_for_each(|(_, source)| writer.library(source))?;
+    let save = |writer: &mut Writer<_>, txn: &mut View<'_>, db, entry: Entry| {
+        progress.advance(1);
+        value::save(txn, &entry, writer.key(db, entry.name(), entry.deadline()))
+    };
     for db in databases {
-        snapshot.each_key(db, |txn, entry| {
-            progress.advance(1);
-            value::save(txn, &entry, writer.key(db, entry.name(), entry.deadline()))
-        })?;
+        if contents.ships_rows && db == 0 {
+            snapshot.ship(|txn, cargo| match cargo {
+                Cargo::Shipment { bytes, keys } => {
+                    progress.advance(keys);
+                    Ok(writer.shipment(bytes)?)
+                }
+                Cargo::Key(entry) => save(&mut writer, txn, db, entry),
+            })?;
+        } else {
+            snapshot.each_key(db, |txn, entry| save(&mut writer, txn, db, entry))?;
+        }
     }
     Ok(writer.finish().map(drop)?)
 }

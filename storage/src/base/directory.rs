@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::base::error::Failure;
 
-pub(crate) const FORMAT_VERSION: &str = "2";
+pub const FORMAT_VERSION: &str = "2";
 
 /// A start upgrades a directory of this format.
 const PREVIOUS_FORMAT_VERSION: &str = "1";

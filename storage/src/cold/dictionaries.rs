@@ -12,7 +12,7 @@ use rocksdb::ReadOptions;
 use super::ColdTier;
 use crate::base::error::Failure;
 use crate::base::row::Table;
-use crate::compression::{Compressor, Dictionaries, SHORT_ROW_LEN_MAX, Trainer};
+use crate::compression::{Compressor, DICTIONARIES_MAX, Dictionaries, SHORT_ROW_LEN_MAX, Trainer};
 
 /// The rows that a search of the stored keys looks at.
 const SEARCHED_ROWS_MAX: usize = 100_000;
@@ -114,17 +114,32 @@ impl ColdTier {
         Ok(())
     }
 
+    /// The number of another store's dictionary in this one, to which it is added if need be. It is
+    /// refused once half the numbers are taken, so that training can go on.
+    pub fn adopt_dictionary(&self, bytes: &[u8]) -> Result<Option<u8>, Failure> {
+        let _only_adder = self.dictionaries.trainer.lock();
+        let (dictionaries, half) = (self.dictionaries(), DICTIONARIES_MAX as u8 / 2);
+        if let Some(known) = (0..2 * half).find(|it| dictionaries.bytes_of(*it) == Some(bytes)) {
+            return Ok(Some(known));
+        }
+        let number = dictionaries.next_number().filter(|number| *number < half);
+        number.map(|number| self.add_dictionary(number, bytes).map(|()| number)).transpose()
+    }
+
     fn train(&self, trainer: &mut Trainer) -> Result<(), Failure> {
-        let dictionaries = self.dictionaries();
-        let trained = trainer.train(dictionaries);
-        let Some((number, bytes)) = dictionaries.next_number().zip(trained) else {
+        let trained = trainer.train(self.dictionaries());
+        let Some((number, bytes)) = self.dictionaries().next_number().zip(trained) else {
             return Ok(());
         };
-        let mut batch = self.batch(0);
-        batch.rows.put(key_of(number), &bytes);
-        batch.commit()?;
-        dictionaries.add(number, &bytes);
         tracing::debug!(number, bytes = bytes.len(), "trained a dictionary");
+        self.add_dictionary(number, &bytes)
+    }
+
+    fn add_dictionary(&self, number: u8, bytes: &[u8]) -> Result<(), Failure> {
+        let mut batch = self.batch(0);
+        batch.rows.put(key_of(number), bytes);
+        batch.commit()?;
+        self.dictionaries().add(number, bytes);
         Ok(())
     }
 }

@@ -190,24 +190,35 @@ impl ColdTier {
     /// Visits the rows from `from` up to the disk key `end`.
     pub fn scan_between<B>(
         &self,
-        mut options: ReadOptions,
+        options: ReadOptions,
         from: &RowKey,
         end: Vec<u8>,
         mut visit: impl FnMut(RowKey, &[u8]) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B>, Failure> {
+        self.scan_stored(options, from, end, |key, stored| {
+            if !is_compressed(from.table(), stored) {
+                return Ok(visit(key, stored));
+            }
+            Ok(visit(key, &self.dictionaries().plain(from.table(), stored)?))
+        })
+    }
+
+    /// Like [`ColdTier::scan_between`], but rows stay compressed.
+    pub fn scan_stored<B>(
+        &self,
+        mut options: ReadOptions,
+        from: &RowKey,
+        end: Vec<u8>,
+        mut visit: impl FnMut(RowKey, &[u8]) -> Result<ControlFlow<B>, Failure>,
     ) -> Result<ControlFlow<B>, Failure> {
         options.fill_cache(false);
         options.set_iterate_upper_bound(end);
         let mut rows = self.db.raw_iterator_cf_opt(self.family(from.table()), options);
         rows.seek(from.disk_key());
         while let Some((key, stored)) = rows.item() {
-            let (rest, mut value) = split_value(key, stored)?;
-            let plain;
-            if is_compressed(from.table(), value) {
-                plain = self.dictionaries().plain(from.table(), value)?;
-                value = &plain;
-            }
+            let (rest, value) = split_value(key, stored)?;
             if let stop @ ControlFlow::Break(_) =
-                visit(RowKey::from_disk(from.table(), key, rest), value)
+                visit(RowKey::from_disk(from.table(), key, rest), value)?
             {
                 return Ok(stop);
             }

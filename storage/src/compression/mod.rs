@@ -51,11 +51,23 @@ fn frame_head(len: usize) -> [u8; FRAME_HEAD_LEN] {
     [a, b, c, d, 0, WINDOW_OF_128_KB, low, middle, high]
 }
 
-const DICTIONARIES_MAX: usize = COMPRESSED as usize;
+pub(crate) const DICTIONARIES_MAX: usize = COMPRESSED as usize;
 
 #[inline]
 pub(crate) fn is_compressed(table: Table, stored: &[u8]) -> bool {
     table == Table::Keys && stored.first().is_some_and(|tag| tag & COMPRESSED != 0)
+}
+
+/// The number of the dictionary with which a key's row is compressed, if it is.
+#[inline]
+pub(crate) fn dictionary_of(stored: &[u8]) -> Option<u8> {
+    is_compressed(Table::Keys, stored).then(|| stored[0] & !COMPRESSED)
+}
+
+/// Changes a compressed row to name its dictionary by another number.
+#[inline]
+pub(crate) fn renumber(stored: &mut [u8], number: u8) {
+    stored[0] = COMPRESSED | number;
 }
 
 /// Whether a row is one that may be compressed. That of a key with an id is not: it is the root of
@@ -120,6 +132,10 @@ impl Dictionaries {
 
     fn get(&self, number: u8) -> Option<&Dictionary> {
         self.by_number[usize::from(number)].get()
+    }
+
+    pub fn bytes_of(&self, number: u8) -> Option<&[u8]> {
+        self.get(number).map(|dictionary| &*dictionary.bytes)
     }
 
     /// Returns the original row, decompressing `stored` if it is compressed.

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::Attempt;
 use super::filter::Filter;
 use super::replicas::Stagers;
-use crate::dump_files::{Expired, load_slots};
+use crate::dump_files::load_slots;
 use crate::replication::peer::Peer;
 use crate::replication::replica::handshake::{self, Offer, encode};
 use crate::replication::replica::intake::{self, CHUNKS_AHEAD, Chunk, Input, read_copy};
@@ -73,9 +73,8 @@ impl<'a, 's> Feed<'a, 's> {
             Ok(chunk)
         });
         let settings = server.settings();
-        let loaded = read_copy(&mut input, drop, |rdb| {
-            load_slots(&server.store, &settings, rdb, Expired::Keep, slots)
-        });
+        let loaded =
+            read_copy(&mut input, drop, |rdb| load_slots(&server.store, &settings, rdb, slots));
         let (staged, libraries) = loaded.context("cannot load the copy")?.into_parts();
         let start_of_stream = input.into_rest();
         acknowledged.send_replace(Some(offset));

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use thermocline_proto::slot::SlotSet;
+use thermocline_storage::FORMAT_VERSION;
 
 use super::Attempt;
 use super::feed::Feed;
@@ -37,7 +38,9 @@ pub(super) fn move_in(mut attempt: Attempt<'_>, shard: &Shard) -> Result<()> {
     let (settings, slots_text) = (server.settings(), slots.to_string());
     let connect = || attempt.wait(Peer::of_node(&settings, source.primary_address()));
     let mut link = connect()?;
-    let words = ["REPLCONF", "primary-id", &source.primary.to_string(), "slots", &slots_text];
+    let primary = source.primary.to_string();
+    let words =
+        ["REPLCONF", "primary-id", &primary, "slots", &slots_text, "format", FORMAT_VERSION];
     attempt.wait(link.call(&words))?.text()?;
     // Clients send functions only to shards that have slots.
     let mut feed = Feed::load(&attempt, link, &slots, shard.slots.is_empty())?;

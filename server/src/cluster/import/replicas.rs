@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Attempt;
 use crate::cluster::{Node, TICK};
-use crate::dump_files::{Expired, load_slots};
+use crate::dump_files::load_slots;
 use crate::io::Stream;
 use crate::replication::peer::Peer;
 use crate::replication::replica::intake::{self, CHUNKS_AHEAD, Input, read_copy};
@@ -87,9 +87,7 @@ pub async fn stage_for_primary(
     let ((sender, mut chunks), (ended, end)) = (mpsc::channel(CHUNKS_AHEAD), oneshot::channel());
     std::thread::Builder::new().name("import".into()).spawn(move || {
         let mut input = Input::new(|| chunks.blocking_recv().unwrap_or(Ok(Vec::new())));
-        let loaded = read_copy(&mut input, drop, |rdb| {
-            load_slots(&store, &settings, rdb, Expired::Keep, &slots)
-        });
+        let loaded = read_copy(&mut input, drop, |rdb| load_slots(&store, &settings, rdb, &slots));
         let _ = ended.send(loaded);
     })?;
     let pump = async {

@@ -160,6 +160,10 @@ fn replconf(server: &Server, client: &mut Client, mut args: Args<'_>, out: &mut 
                 let slots = String::from_utf8_lossy(args.bytes()?).parse();
                 replconf.slots = Some(slots.map_err(|error| format!("ERR {error}"))?);
             }
+            b"FORMAT" => {
+                replconf.shares_format =
+                    args.bytes()? == thermocline_storage::FORMAT_VERSION.as_bytes()
+            }
             b"RDB-ONLY" => replconf.wants_no_stream = args.within(0, 1)? == 1,
             b"RDB-FILTER-ONLY" => filter(replconf, args.bytes()?)?,
             b"WORKING-SET" => replconf.known_working_set = Some(args.integer()?),

@@ -122,6 +122,7 @@ fn contents(history: Option<History>, replconf: &ReplconfOptions) -> Contents {
         omits_libraries: replconf.wants_no_functions,
         is_for_valkey: replconf.is_valkey(),
         version: None,
+        ships_rows: replconf.slots.is_some() && replconf.shares_format,
     }
 }
 

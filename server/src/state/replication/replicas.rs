@@ -39,6 +39,8 @@ pub struct ReplconfOptions {
     pub known_working_set: Option<i64>,
     /// Its id, if it is a replica in this node's shard.
     pub node: Option<Id>,
+    /// It stores data in the same format as this server.
+    pub shares_format: bool,
     /// It is another shard's primary, which imports these slots. It does not count as a replica.
     pub slots: Option<SlotSet>,
 }

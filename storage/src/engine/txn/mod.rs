@@ -30,6 +30,7 @@ pub mod locked;
 pub mod propagation;
 mod reader;
 pub mod scan;
+mod shipment;
 mod slot_use;
 pub mod snapshot;
 pub mod spill;

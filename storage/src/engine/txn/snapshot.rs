@@ -9,6 +9,7 @@ use std::time::Duration;
 use thermocline_proto::slot::SlotSet;
 
 use super::Txn;
+use super::shipment::Packer;
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::options::Options;
@@ -24,6 +25,14 @@ use crate::engine::store::Store;
 use crate::engine::txn::view::View;
 
 const REMOVAL_POLL: Duration = Duration::from_millis(5);
+
+/// What [`Snapshot::ship`] gives.
+pub enum Cargo<'a> {
+    /// Packed keys, for [`Staging::add_shipment`](super::staging::Staging::add_shipment).
+    Shipment { bytes: &'a [u8], keys: u64 },
+    /// A key that has rows of its own.
+    Key(Entry),
+}
 
 pub struct Snapshot {
     store: Arc<Store>,
@@ -101,6 +110,27 @@ impl Snapshot {
             txn.scan_stretches(&stretches, |txn, row, value| {
                 visit(txn, Entry::stored(db, row, value))
             })
+        })
+    }
+
+    /// Like [`Snapshot::each_key`] for database 0, but packed keys come in shipments.
+    pub fn ship<E: From<Stop>>(
+        &self,
+        mut visit: impl FnMut(&mut View<'_>, Cargo<'_>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut packer = Packer::new(&self.store.cold, &self.rows);
+        self.read(|txn| {
+            for rows in txn.stretches(0).iter().map(|stretch| stretch.rows()) {
+                let mut next = Some(rows.start);
+                while let Some(from) = next {
+                    next = packer.pack(&from, &rows.end).map_err(Stop::from)?;
+                    visit(txn, Cargo::Shipment { bytes: &packer.bytes, keys: packer.keys })?;
+                    for (row, value) in packer.left_out.drain(..) {
+                        visit(txn, Cargo::Key(Entry::stored(0, row, value)))?;
+                    }
+                }
+            }
+            Ok(())
         })
     }
 

@@ -21,10 +21,13 @@ use thermocline_proto::slot::SlotSet;
 use crate::base::disk_key::{self, ABBREVIATED_LEN};
 use crate::base::error::{Failure, Result};
 use crate::base::header::Header;
+use crate::base::kind::Kind;
 use crate::base::progress::Progress;
 use crate::base::row::{HASH_BITS, RowKey, Table, U48_LEN, Value, read_u48, u48};
 use crate::base::units::{KB, MB};
 use crate::cold::Tables;
+use crate::compression::is_compressed;
+use crate::engine::slot_table::KeyCounts;
 use crate::engine::sorter::{Sorted, Sorter};
 use crate::engine::store::Store;
 
@@ -127,8 +130,15 @@ impl Keys {
         Ok(())
     }
 
-    /// Adds the keys and their deadlines to the cold tier, and counts them in `databases`.
-    pub fn write(mut self, store: &Store, databases: &mut [Database]) -> Result<()> {
+    /// Adds the keys and their deadlines to the cold tier, and counts them in `databases`. Those of
+    /// database 0 are also counted in `slot_counts`.
+    pub fn write(
+        mut self,
+        store: &Store,
+        databases: &mut [Database],
+        slot_counts: &mut [KeyCounts],
+        may_hide_deadlines: bool,
+    ) -> Result<()> {
         self.send()?;
         let sorters = self.sorting.map_or(Ok(Vec::new()), Sorting::end)?;
         let (len, budget) = (sorters.iter().map(Sorter::len).sum(), store.state().budget());
@@ -137,6 +147,7 @@ impl Keys {
         let lane = &Lane {
             store,
             databases,
+            may_hide_deadlines,
             options: store.cold.table_options(len, budget)?,
             progress: Progress::start("writing the loaded keys", "keys", Some(len)),
             sorting_budget: self.budget / 2 / sorters.len().max(1),
@@ -152,30 +163,41 @@ impl Keys {
             let ends = threads.into_iter().map(|it| it?.join().expect("a panic ends the process"));
             ends.collect::<Result<Vec<_>>>()
         })?;
-        for counts in counts {
-            for (database, (keys, expiring_keys)) in databases.iter_mut().zip(counts) {
-                database.keys += keys;
-                database.expiring_keys += expiring_keys;
+        for Counts { by_place, by_slot } in counts {
+            for (database, counts) in databases.iter_mut().zip(by_place) {
+                database.keys += counts.keys;
+                database.expiring_keys += counts.expiring_keys;
             }
+            slot_counts.iter_mut().zip(by_slot).for_each(|(total, more)| *total += more);
         }
         Ok(())
     }
+}
+
+/// The keys that one lane has written.
+struct Counts {
+    by_place: Vec<KeyCounts>,
+    /// Those of database 0.
+    by_slot: Vec<KeyCounts>,
 }
 
 /// What every lane works with.
 struct Lane<'a> {
     store: &'a Store,
     databases: &'a [Database],
+    /// Rows that came compressed may have deadlines.
+    may_hide_deadlines: bool,
     options: rocksdb::Options,
     progress: Progress,
     sorting_budget: usize,
 }
 
 impl Lane<'_> {
-    /// Returns the numbers of keys and of expiring keys, by place.
-    fn write(&self, keys: Sorter, draft: Draft) -> Result<Vec<(u64, u64)>> {
+    fn write(&self, keys: Sorter, draft: Draft) -> Result<Counts> {
         const KEYS_PER_ADVANCE: u64 = 1024;
-        let (directory, mut counts) = (self.store.path(), vec![(0, 0); self.databases.len()]);
+        let (directory, by_place) =
+            (self.store.path(), vec![KeyCounts::default(); self.databases.len()]);
+        let mut counts = Counts { by_place, by_slot: KeyCounts::by_slot() };
         let check_space = |bytes| self.store.check_space(bytes);
         let budget = self.store.state().budget();
         let mut tables = Tables::new(
@@ -202,19 +224,21 @@ impl Lane<'_> {
                 let name = name[..name.len().min(100)].escape_ascii();
                 return Err(Failure::new(format_args!("key \"{name}\" comes twice")).into());
             }
-            let (count, expiring_count) = &mut counts[place];
-            if *count == 0 {
+            let in_place = &mut counts.by_place[place];
+            if in_place.keys == 0 {
                 // A file that went on into this keyspace would overlap those of other lanes.
                 tables.end_file()?;
             }
             tables.put(&key, value)?;
-            let (header, _) = Header::read(value);
-            *count += 1;
-            *expiring_count += u64::from(header.deadline.is_some());
+            let header = self.header(value)?;
+            *in_place += KeyCounts::of(header);
+            if self.databases[place].number == 0 {
+                counts.by_slot[usize::from(key.slot())] += KeyCounts::of(header);
+            }
             if let Some(due) = header.due() {
                 dues.push_off_the_lock(directory, &[&due.to_be_bytes(), &keyspace, name], &[])?;
             }
-            if *count % KEYS_PER_ADVANCE == 0 {
+            if in_place.keys.is_multiple_of(KEYS_PER_ADVANCE) {
                 self.progress.advance(KEYS_PER_ADVANCE);
             }
         }
@@ -223,6 +247,17 @@ impl Lane<'_> {
         // The expiry rows are written last, since after a failure the sweeper can find them only
         // through their keys.
         self.write_expiry_index(dues.finish_in(directory)?).map(|()| counts)
+    }
+
+    /// A row's header, or one with the same deadlines.
+    fn header(&self, stored: &[u8]) -> Result<Header, Failure> {
+        if !is_compressed(Table::Keys, stored) {
+            Ok(Header::read(stored).0)
+        } else if self.may_hide_deadlines {
+            Ok(Header::read(&self.store.cold.dictionaries().plain(Table::Keys, stored)?).0)
+        } else {
+            Ok(Header::new(Kind::String, None))
+        }
     }
 
     /// Writes the expiry rows in batches. Table files will not do, as their range overlaps live

@@ -19,10 +19,10 @@ use thermocline_proto::slot::SlotSet;
 use self::keys::Keys;
 pub(crate) use self::keys::remove_drafts;
 use super::Txn;
+use super::shipment::Unpacker;
 use super::workspace::{Base, Workspace};
 use crate::base::error::{Failure, Result, Stop};
-use crate::base::header::Header;
-use crate::base::row::{Id, PendingWork, Table, Value, u48};
+use crate::base::row::{Id, PendingWork, Table, Value, key_row, u48};
 use crate::cold::ColdTier;
 use crate::engine::entry::Entry;
 use crate::engine::lock::Locked;
@@ -66,6 +66,7 @@ pub struct Staging {
     staged: Staged,
     session: Session,
     keys: Keys,
+    unpacker: Unpacker,
     /// The index of the latest key's database.
     place: usize,
 }
@@ -96,7 +97,7 @@ impl Staging {
         let workspace = Workspace::on(base, options, state.budget(), Intent::Write);
         let (databases, slot_counts) = (Vec::new(), KeyCounts::by_slot());
         let staged = Staged { store: store.clone(), workspace, databases, slots, slot_counts };
-        Self { staged, session: Session::default(), keys, place: 0 }
+        Self { staged, session: Session::default(), keys, unpacker: Unpacker::default(), place: 0 }
     }
 
     /// Adds a key. `fill` is given its absent entry, and need not write it. After an error the load
@@ -107,25 +108,38 @@ impl Staging {
         name: &[u8],
         fill: impl FnOnce(&mut Txn<'_>, Entry) -> Result<(), E>,
     ) -> Result<(), E> {
-        if self.staged.databases.get(self.place).is_none_or(|latest| latest.number != db) {
-            self.select(db)?;
-        }
-        let Staged { store, workspace, slots, slot_counts, .. } = &mut self.staged;
+        self.select(db)?;
+        let Staged { store, workspace, slots, .. } = &mut self.staged;
         let mut txn = Txn::detached(store, workspace, &mut self.session, 0);
         let entry = txn.open(name)?;
         fill(&mut txn, entry)?;
         if let Some((row, value)) = workspace.take_staged_key() {
             assert!(slots.contains(row.slot()), "the load has only keys of its own slots");
-            if db == 0 {
-                slot_counts[usize::from(row.slot())] += KeyCounts::of(Header::read(&value).0);
-            }
             self.keys.push(self.place as u16, &row, &value)?;
         }
         Ok(())
     }
 
+    /// Adds keys of database 0 that [`Snapshot::ship`](super::snapshot::Snapshot::ship) gave.
+    pub fn add_shipment(&mut self, bytes: &[u8]) -> Result<()> {
+        self.select(0)?;
+        let Staged { store, databases, slots, .. } = &self.staged;
+        let (seed, keyspace) = (store.seed, databases[self.place].keyspace);
+        self.unpacker.unpack(&store.cold, bytes, |name, stored| {
+            let row = key_row(seed, keyspace, name);
+            if !slots.contains(row.slot()) {
+                return Err(Failure::new("a shipment has a key of another slot").into());
+            }
+            self.keys.push(self.place as u16, &row, stored)
+        })
+    }
+
+    #[inline]
     fn select(&mut self, db: u32) -> Result<()> {
         let Staged { store, workspace, databases, .. } = &mut self.staged;
+        if databases.get(self.place).is_some_and(|latest| latest.number == db) {
+            return Ok(());
+        }
         if db >= store.database_count {
             let least = u64::from(db) + 1;
             let reason =
@@ -144,14 +158,14 @@ impl Staging {
 
     /// Puts all that was added on the disk.
     pub fn finish(self) -> Result<Staged> {
-        let Self { mut staged, keys, .. } = self;
-        let Staged { store, workspace, databases, .. } = &mut staged;
+        let Self { mut staged, keys, unpacker, .. } = self;
+        let Staged { store, workspace, databases, slot_counts, .. } = &mut staged;
         if !databases.is_empty() {
             workspace.writes.spill_private(store, true)?;
             // A table file is durable as soon as it is added, so the blocks' marks must be durable
             // first.
             store.cold.flush()?;
-            keys.write(store, databases)?;
+            keys.write(store, databases, slot_counts, unpacker.may_hide_deadlines)?;
             store.cold.flush()?;
         }
         Ok(staged)

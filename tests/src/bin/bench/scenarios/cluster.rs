@@ -115,7 +115,7 @@ fn measure_moves(stage: &mut Stage, etcd: &Etcd, keys: u64) -> Result<()> {
             target
         };
         targets.push((target, 0));
-        fill(source, keys)
+        fill(source, keys).and_then(|()| source.rest())
     });
     let twice = [Target::rate(2.0, Redis), Target::rate(2.0, Kvrocks)];
     stage.measure_rounds("move", &twice, MOVES, |source| {
