@@ -29,24 +29,16 @@ pub(super) fn raise_to_packed(registers: &mut [u8], packed: &[u8]) {
 /// Adds to `counts[value]` the number of bytes in `blocks` that have that value. None may be 64 or
 /// more.
 #[multiversion(targets("x86_64+avx2"))]
-pub(super) fn count_values(blocks: &[[u8; 128]], counts: &mut [u32; 64]) {
+pub(super) fn count_values(blocks: &[[u8; 2048]], counts: &mut [u32; 64]) {
     // A block has few distinct values, and a pass of comparisons for each beats one of increments.
     for block in blocks {
-        let (mut least, mut greatest) = (u8::MAX, 0);
-        for byte in block {
-            least = least.min(*byte);
-            greatest = greatest.max(*byte);
+        let mut left = block.len();
+        let mut value = block.iter().fold(u8::MAX, |least, byte| least.min(*byte));
+        while left > 0 {
+            let count = memchr::memchr_iter(value, block).count();
+            counts[usize::from(value)] += count as u32;
+            (left, value) = (left - count, value + 1);
         }
-        let mut left = block.len() as u32;
-        for value in least..greatest {
-            let mut count = 0u8;
-            for byte in block {
-                count += u8::from(*byte == value);
-            }
-            counts[usize::from(value)] += u32::from(count);
-            left -= u32::from(count);
-        }
-        counts[usize::from(greatest)] += left;
     }
 }
 

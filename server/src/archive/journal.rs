@@ -17,6 +17,7 @@ use thermocline_proto::schema::archive::{Head, Role};
 use thermocline_proto::schema::{Bypass, Timed};
 use thermocline_storage::{Micros, Moment, Position, Tail, TailEnd, fine_clock};
 
+use super::compression::Compression;
 use super::layout::{self, PIECE_LEN, SpanId};
 use super::objects::Uploads;
 use super::{Inventory, Job, Objects};
@@ -30,8 +31,6 @@ const IDLE_INTERVALS: u32 = 3;
 
 /// Every hold of the lock ends in its time, which has this many bytes.
 const STAMP_LEN: u64 = size_of::<Micros>() as u64;
-
-const ZSTD_LEVEL: i32 = -1;
 
 /// A time throughout which the server was seen in one role.
 #[derive(Clone, Copy)]
@@ -63,6 +62,7 @@ pub struct Sender {
     ended: VecDeque<(Term, Moment)>,
     term: Term,
     sent_at: Option<Instant>,
+    compression: Compression,
 }
 
 impl Job for Sender {
@@ -88,6 +88,7 @@ impl Job for Sender {
 
     fn work(&mut self, objects: &Objects) -> Result<()> {
         self.sent_at = Some(Instant::now());
+        self.compression.begin_round(Instant::now());
         let head = self.current_head(objects)?;
         let mut head = head.map_or_else(|| self.first_span(objects), Ok)?;
         let now = self.server.store.synced_moment();
@@ -120,7 +121,9 @@ fn span_at(Moment { position, time }: Moment, end_stamp: Micros) -> Head {
 impl Sender {
     pub fn new(server: Arc<Server>) -> Self {
         let (tail, term) = (server.store.journal().tail(0), Term::now(&server));
-        Self { server, tail, ended: VecDeque::new(), term, sent_at: None }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let compression = Compression::new(cores, Instant::now());
+        Self { server, tail, ended: VecDeque::new(), term, sent_at: None, compression }
     }
 
     fn interval(&self) -> Duration {
@@ -229,7 +232,10 @@ impl Sender {
             let next = match load {
                 Some(load) => span_at(load, load.time),
                 None if is_done => return Ok(head),
-                None if stop == TailEnd::Stopped => continue,
+                None if stop == TailEnd::Stopped => {
+                    self.compression.begin_round(Instant::now());
+                    continue;
+                }
                 None => self.span_from_now()?,
             };
             head = self.store(objects, Head { parent: head.id, ..next }, self.first_term())?;
@@ -255,7 +261,7 @@ impl Sender {
             self.tail = self.server.store.journal().tail(head.end);
         }
         let deadline = Instant::now() + self.interval();
-        let mut pieces = Pieces::new(objects, head);
+        let mut pieces = Pieces::new(objects, head, &mut self.compression);
         let mut load = None;
         let stop = self.tail.read(target, |mut record| {
             while let Some(Timed { effects, time, bypass }) = Timed::split_off(&mut record) {
@@ -279,6 +285,7 @@ impl Sender {
 /// Cuts the journal into objects.
 struct Pieces<'a> {
     uploads: Uploads<'a>,
+    compression: &'a mut Compression,
     span: SpanId,
     /// The position of `bytes`.
     start: Position,
@@ -287,9 +294,16 @@ struct Pieces<'a> {
 }
 
 impl<'a> Pieces<'a> {
-    fn new(objects: &'a Objects, head: &Head) -> Self {
+    fn new(objects: &'a Objects, head: &Head, compression: &'a mut Compression) -> Self {
         let uploads = objects.uploads();
-        Self { uploads, span: head.id, start: head.end, bytes: Vec::new(), has_sent: false }
+        Self {
+            uploads,
+            compression,
+            span: head.id,
+            start: head.end,
+            bytes: Vec::new(),
+            has_sent: false,
+        }
     }
 
     fn add(&mut self, mut more: &[u8]) -> Result<()> {
@@ -303,10 +317,13 @@ impl<'a> Pieces<'a> {
 
     fn send(&mut self) -> Result<()> {
         let positions = self.start..self.start + self.bytes.len() as u64;
-        let compressed = zstd::bulk::compress(&self.bytes, ZSTD_LEVEL)?;
+        let compressed = self.compression.compress(&self.bytes)?;
         self.bytes.clear();
         (self.start, self.has_sent) = (positions.end, true);
-        self.uploads.start(layout::journal_piece(self.span, &positions), compressed)
+        let started = Instant::now();
+        self.uploads.start(layout::journal_piece(self.span, &positions), compressed)?;
+        self.compression.note_wait(started.elapsed());
+        Ok(())
     }
 
     fn finish(mut self) -> Result<()> {

@@ -8,6 +8,7 @@
 
 mod bases;
 mod choice;
+mod compression;
 mod inventory;
 mod journal;
 mod layout;

@@ -200,7 +200,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn put(&mut self, row: &RowKey, value: &[u8]) -> Result<(), Failure> {
-        self.cold.learn_from([(row.table(), value)])?;
+        self.cold.learn_from([(row.table(), value)], |_| {})?;
         self.batch.put(row, self.compressor.stored_form(row.table(), value));
         if self.batch.size() > MB {
             self.cold.pace();

@@ -74,15 +74,17 @@ impl ColdTier {
     }
 
     /// Passes the trainer uncompressed rows that are about to be written. This may add a
-    /// dictionary.
+    /// dictionary, and then first calls `make_way_for` with the memory that training takes.
     pub fn learn_from<'a>(
         &self,
         rows: impl IntoIterator<Item = (Table, &'a [u8])>,
+        make_way_for: impl Fn(usize),
     ) -> Result<(), Failure> {
         let mut trainer = self.dictionaries.trainer.lock();
         let Some(trainer) = &mut *trainer else { return Ok(()) };
         for (table, row) in rows {
             if trainer.observe(table, row) {
+                make_way_for(Trainer::MEMORY);
                 self.train(trainer)?;
             }
         }

@@ -88,7 +88,7 @@ impl<'a> Tables<'a> {
         if self.tier.dictionaries().latest_number().is_none() || self.rows_unseen == SAMPLED_ONE_IN
         {
             self.rows_unseen = 0;
-            self.tier.learn_from([(self.table, value)])?;
+            self.tier.learn_from([(self.table, value)], |_| {})?;
         }
         let value = join_value(key.in_table(), self.compressor.stored_form(self.table, value));
         let disk_key = key.disk_key();

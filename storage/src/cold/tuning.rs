@@ -25,6 +25,13 @@ const WHOLE_BYTES_MAX: u64 = 64 * MB as u64;
 /// Table files whose blocks shrink to a half are about this many times the size of their indexes.
 const BYTES_PER_INDEX_BYTE: u64 = 64;
 
+const BLOCK_BYTES: u64 = 2560;
+
+/// A full cache is rewritten all the time, at a cost for each block. So there a block holds this many
+/// rows, up to a size.
+const CACHE_BLOCK_ROWS: u64 = 8;
+const CACHE_BLOCK_BYTES_MAX: u64 = 8 * KB as u64;
+
 /// What the block cache gets for data blocks.
 const DATA_CACHE_BYTES: usize = 2 * MB;
 
@@ -61,6 +68,7 @@ struct Size {
 #[derive(Clone, Copy, Default)]
 struct Shape {
     bytes: u64,
+    rows: u64,
     /// LZ4 has gained next to nothing in the last level.
     is_incompressible: bool,
 }
@@ -159,7 +167,7 @@ impl ColdTier {
         let ratio = self.db.property_value_cf(self.family(table), name.as_str()).ok().flatten();
         let ratio = ratio.and_then(|text| text.parse::<f64>().ok());
         let is_incompressible = ratio.is_some_and(|ratio| INCOMPRESSIBLE.contains(&ratio));
-        Shape { bytes: self.table_bytes(table), is_incompressible }
+        Shape { bytes: self.table_bytes(table), rows: self.estimate_rows(table), is_incompressible }
     }
 
     fn size(&self, more_rows: u64) -> Size {
@@ -193,7 +201,6 @@ pub(super) fn family_options(
 ) -> Result<rocksdb::Options, Failure> {
     let mut table = BlockBasedOptions::default();
     table.set_block_cache(block_cache);
-    table.set_block_size(2 * KB + KB / 2);
     // Indexes and filters grow with the data, so they live in the cache.
     table.set_cache_index_and_filter_blocks(true);
     table.set_pin_top_level_index_and_filter(true);
@@ -237,7 +244,7 @@ pub(super) fn family_options(
 /// needs room for its output before it frees its input, so on a small disk they keep each within the
 /// reserve. A space follows each semicolon that is not within an option.
 fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> String {
-    let Shape { bytes, is_incompressible } = shape;
+    let Shape { bytes, rows, is_incompressible } = shape;
     let (memtable, unit) = (budget.memtables as u64, budget.disk_unit);
     let file = file_bytes(budget, size.bytes);
     let compaction = (25 * file).min(5 * unit);
@@ -270,6 +277,12 @@ fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> Stri
     // A block is kept compressed only if it shrinks to this many bytes in 1,024. Most rows of keys
     // are tiny or compressed already, and a small gain is not worth slowing every read.
     let shrunk = if table == Table::Keys && !budget.is_disk_tight { 720 } else { 896 };
+    let block = if budget.is_full_cache() {
+        let wanted = (CACHE_BLOCK_ROWS * bytes / rows.max(1)).next_power_of_two();
+        wanted.clamp(BLOCK_BYTES, CACHE_BLOCK_BYTES_MAX)
+    } else {
+        BLOCK_BYTES
+    };
     let lookups = Lookups::of(budget, size);
     let index = if lookups.has_whole_indexes { "kBinarySearch" } else { "kTwoLevelIndexSearch" };
     let Lookups { filter_bits, has_whole_filters, .. } = lookups;
@@ -281,8 +294,8 @@ fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> Stri
          target_file_size_base={file}; max_compaction_bytes={compaction}; \
          level0_file_num_compaction_trigger={files_due}; \
          level0_slowdown_writes_trigger={flushes_max}; level0_stop_writes_trigger={flushes_max}; \
-         block_based_table_factory={{index_type={index};filter_policy=bloomfilter:{filter_bits};\
-         partition_filters={}}}",
+         block_based_table_factory={{block_size={block};index_type={index};\
+         filter_policy=bloomfilter:{filter_bits};partition_filters={}}}",
         !has_whole_filters
     )
 }

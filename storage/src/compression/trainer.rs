@@ -65,6 +65,9 @@ impl Default for Trainer {
 }
 
 impl Trainer {
+    /// About what zstd allocates to train, mostly for tables of a fixed size.
+    pub const MEMORY: usize = 14 * MB;
+
     /// A trainer whose first sample is as large as any, for data that exists already.
     pub fn for_existing_data() -> Self {
         Self { pause: SAMPLE_BYTES_MAX, ..Self::default() }

@@ -57,7 +57,7 @@ impl Checkpoint {
             }
         }
         let garbage = checkpoint.garbage();
-        checkpoint.write(cold, &mut cold.compressor(), &garbage)?;
+        checkpoint.write(cold, &mut cold.compressor(), &garbage, |_| {})?;
         state.advance_epoch();
         state.thaw(0..checkpoint.rows.len(), |row| garbage.contains(row));
         state.end_checkpoint();
@@ -81,13 +81,15 @@ impl Checkpoint {
         cold: &ColdTier,
         compressor: &mut Compressor,
         garbage: &Garbage,
+        make_way_for: impl Fn(usize),
     ) -> Result<(), Failure> {
         let changed =
             self.rows.iter().filter(|(key, row)| row.needs_writing() && !garbage.contains(key));
         // The leading bytes decide nearly every comparison without a visit to the row.
         let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
         rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
-        cold.learn_from(rows.iter().map(|(_, key, row)| (key.table(), &*row.value)))?;
+        let plain_rows = rows.iter().map(|(_, key, row)| (key.table(), &*row.value));
+        cold.learn_from(plain_rows, make_way_for)?;
         let mut batch = cold.batch(self.batch_size_max());
         for (_, key, row) in rows {
             batch.put(key, compressor.stored_form(key.table(), &row.value));
@@ -216,7 +218,8 @@ impl CheckpointGuard<'_> {
         let mut compressor = store.checkpoints.compressor.lock();
         let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
         let garbage = checkpoint.garbage();
-        while let Err(failure) = checkpoint.write(&store.cold, compressor, &garbage) {
+        let make_way_for = |bytes| store.make_way_for(bytes + copy_bytes);
+        while let Err(failure) = checkpoint.write(&store.cold, compressor, &garbage, make_way_for) {
             store.endure(failure);
             if store.damage().is_some() {
                 store.checkpoints.is_stuck.store(true, Relaxed);

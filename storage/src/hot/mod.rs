@@ -140,6 +140,9 @@ impl HotTier {
                 None => self.clean.touch_record(hash),
             }
         }));
+        // Sharing a dirty value changes a count that lies just before its bytes.
+        let dirty = hashes().filter_map(|hash| self.dirty.guess(hash));
+        black_box(dirty.fold(0, |sum, (_, row)| sum ^ row.value.first().unwrap_or(&0)));
         let mut latest = 0;
         for (key, found) in keys.iter().zip(found) {
             *found = self.get(key, user).map(|(value, position)| {

@@ -15,6 +15,9 @@ use crate::state::events::tracking;
 use crate::state::server::Server;
 use crate::state::stats::{Cost, Sample};
 
+/// The keys of a later script that join a load.
+const SCRIPT_KEYS_AHEAD_MAX: usize = 16;
+
 pub type Undo = Box<dyn FnOnce(&mut Context<'_, '_>) + Send>;
 
 /// Like a [`Context`], for a handler that runs on or off the execution lock.
@@ -153,6 +156,14 @@ impl Context<'_, '_> {
     /// Runs a later command without effect, to add the rows that it would miss to the next load.
     /// Tells whether the command after it can have a dry run too.
     pub fn dry_run(&mut self, command: &Command, request: Request<'_>, out: &mut Output) -> bool {
+        if command.flags.contains(Flags::RUNS_SCRIPT) {
+            // A script may run for long, but is likely to use the keys that it is given.
+            let keys = command.keys.iter().flat_map(|keys| keys.of(request));
+            self.txn.dry_run(|txn| {
+                keys.take(SCRIPT_KEYS_AHEAD_MAX).for_each(|key| drop(txn.open(key)));
+            });
+            return true;
+        }
         if command.is_data() && !command.flags.contains(Flags::RANDOM) {
             let mark = out.begin_reply(false);
             let Self { server, client, txn } = self;

@@ -78,6 +78,19 @@ impl State {
     /// An empty `value` deletes the row.
     #[inline]
     pub fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {
+        self.preserve(row, on_disk);
+        self.put_unpreserved(row, value, on_disk);
+    }
+
+    /// Like [`State::put`], under an id that the transaction has allocated. No read view can come to
+    /// know that id, so none needs a before-image.
+    #[inline]
+    pub fn put_new(&mut self, row: &RowKey, value: Value) {
+        self.put_unpreserved(row, value, OnDisk::No);
+    }
+
+    #[inline]
+    fn put_unpreserved(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {
         debug_assert!(row.table() != Table::Uses, "only checkpoints write the record of uses");
         debug_assert!(
             row.table() != Table::Keys || value.is_empty() || Header::parse(&value).is_some(),
@@ -88,7 +101,6 @@ impl State {
         } else if row.table() == Table::PendingWork {
             self.note_work(row);
         }
-        self.preserve(row, on_disk);
         let index = self.hot.dirty_index(row).unwrap_or_else(|| self.make_dirty(row, on_disk));
         let value = value.into_owned();
         EffectRef::Put { row, value: &value }.append_to(&mut self.unqueued);

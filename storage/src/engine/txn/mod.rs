@@ -259,8 +259,11 @@ impl<'a> Txn<'a> {
         let View { store, access, .. } = &mut self.0;
         match access {
             Access::Locked(hold) => {
-                let on_disk = if hold.is_new(row) { OnDisk::No } else { on_disk };
-                hold.state.put(row, value, on_disk);
+                if hold.is_new(row) {
+                    hold.state.put_new(row, value);
+                } else {
+                    hold.state.put(row, value, on_disk);
+                }
                 Ok(())
             }
             Access::Shared(..) => self.stop_sharing(),

@@ -221,6 +221,12 @@ impl<'a> View<'a> {
         self.depth > 0
     }
 
+    /// See [`Session::has_met_cold_tier`].
+    #[inline]
+    pub(crate) fn has_met_cold_tier(&self) -> bool {
+        self.session.has_met_cold_tier()
+    }
+
     /// Whether the command may still stop to have rows loaded.
     pub fn may_load(&self) -> bool {
         self.is_inline() && self.session.loads < LOADS_MAX

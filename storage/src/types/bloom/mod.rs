@@ -12,6 +12,7 @@ mod data_type;
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use thermocline_proto::bloom::{Chain, ItemHash};
 
 use super::data_type::packed_len_max;
@@ -22,11 +23,15 @@ use crate::base::row::{Id, Part, RowKey, Value, read_u48, u48};
 use crate::base::units::{KB, Millis};
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
+use crate::engine::txn::batches::{Placement, read_each};
 use crate::engine::txn::view::{PREFETCH_MAX, View};
-use crate::hot::OnDisk;
+use crate::hot::{BATCH_LEN, OnDisk};
 
 /// Chunks that one load fetches for a read of many.
 const READ_AHEAD: usize = 256;
+
+/// Most absent items fail one of this many probes, so those are made before the others.
+const FIRST_PROBES: usize = 2;
 
 /// A Bloom filter that exists.
 pub struct Bloom {
@@ -96,8 +101,18 @@ impl Bloom {
         (PREFETCH_MAX / probes).max(1)
     }
 
-    /// Has the chunks that hold the probes of `items` loaded together.
+    /// Has the chunks that hold the probes of `items` loaded together, once the command has met a cold
+    /// row. Asking for them beforehand would double the cost of a hot filter's probes.
+    #[inline]
     pub fn prefetch<'i>(
+        &self,
+        view: &mut View<'_>,
+        items: impl Iterator<Item = &'i [u8]>,
+    ) -> Result<()> {
+        if view.has_met_cold_tier() { self.load_probes(view, items) } else { Ok(()) }
+    }
+
+    fn load_probes<'i>(
         &self,
         view: &mut View<'_>,
         items: impl Iterator<Item = &'i [u8]>,
@@ -109,12 +124,11 @@ impl Bloom {
         view.prefetch(bits.map(|bit| chunk_row(id, bit / 8 / size)))
     }
 
-    /// Passes `outcome` on. If it is a miss, the item's other chunks join the load. Asking for them
-    /// beforehand would double the cost of a hot filter's probes.
+    /// Passes `outcome` on. If it is a miss, the item's other chunks join the load.
     #[inline]
     fn gather_misses<T>(&self, view: &mut View<'_>, item: &[u8], outcome: Result<T>) -> Result<T> {
         if matches!(outcome, Err(Stop::Miss)) {
-            self.prefetch(view, std::iter::once(item))?;
+            self.load_probes(view, std::iter::once(item))?;
         }
         outcome
     }
@@ -128,15 +142,32 @@ impl Bloom {
     #[inline]
     fn probe(&self, view: &mut View<'_>, hash: ItemHash) -> Result<bool> {
         view.spend(self.chain.filters.len() as u64)?;
-        'filters: for (start, filter) in self.chain.newest_first() {
-            for bit in filter.probes(start, hash) {
-                if self.byte(view, bit / 8)? & 1 << (bit % 8) == 0 {
-                    continue 'filters;
-                }
+        for (start, filter) in self.chain.newest_first() {
+            let mut bits = filter.probes(start, hash);
+            if self.are_set(view, bits.by_ref().take(FIRST_PROBES))? && self.are_set(view, bits)? {
+                return Ok(true);
             }
-            return Ok(true);
         }
         Ok(false)
+    }
+
+    /// All chunks are found before any is read, so that the processor's cache misses overlap.
+    #[inline]
+    fn are_set(&self, view: &mut View<'_>, mut bits: impl Iterator<Item = u64>) -> Result<bool> {
+        let is_set = |bytes: &[u8], bit: u64| {
+            bytes.get((bit / 8) as usize).is_some_and(|byte| byte & 1 << (bit % 8) != 0)
+        };
+        let Some((id, size)) = self.chunks() else {
+            return Ok(bits.all(|bit| is_set(self.after_chain(), bit)));
+        };
+        let (rows, bits): (SmallVec<[_; BATCH_LEN]>, SmallVec<[_; BATCH_LEN]>) =
+            bits.map(|bit| (chunk_row(id, bit / (8 * size)), bit % (8 * size))).unzip();
+        let mut chunks = SmallVec::<[Value; BATCH_LEN]>::new();
+        read_each(view, &rows, Placement::Scattered, |_, _, chunk| {
+            chunks.push(chunk);
+            Ok::<_, Stop>(())
+        })?;
+        Ok(chunks.iter().zip(bits).fold(true, |all, (chunk, bit)| all & is_set(chunk, bit)))
     }
 
     #[inline]

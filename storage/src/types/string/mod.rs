@@ -298,7 +298,8 @@ impl StringValue {
         if !self.entry.is_sub_keyed() {
             return Ok(self.entry.body()[..len as usize].into());
         }
-        let mut bytes = Vec::new();
+        view.expect_work(len / BYTES_PER_WORK)?;
+        let mut bytes = Vec::with_capacity(len as usize);
         self.read(view, 0..len, |piece| bytes.extend_from_slice(piece))?;
         Ok(bytes.into())
     }

@@ -57,6 +57,9 @@ pub(super) struct Keys {
     budget: usize,
     /// The slots that the lanes divide evenly among them.
     slots: SlotSet,
+    /// The bytes of all rows so far, and of those that came compressed.
+    bytes: usize,
+    compressed_bytes: usize,
 }
 
 struct Sorting {
@@ -100,11 +103,21 @@ impl Sorting {
 impl Keys {
     pub fn new(directory: &Path, budget: usize, slots: SlotSet) -> Self {
         let directory = directory.to_owned();
-        Self { parcel: Parcel::default(), sorting: None, directory, budget, slots }
+        Self {
+            parcel: Parcel::default(),
+            sorting: None,
+            directory,
+            budget,
+            slots,
+            bytes: 0,
+            compressed_bytes: 0,
+        }
     }
 
     #[inline]
     pub fn push(&mut self, place: u16, row: &RowKey, value: &[u8]) -> Result<()> {
+        self.bytes += row.len() + value.len();
+        self.compressed_bytes += if is_compressed(Table::Keys, value) { value.len() } else { 0 };
         let Parcel { bytes, lengths } = &mut self.parcel;
         let start = bytes.len();
         bytes.extend_from_slice(&place.to_be_bytes());
@@ -144,11 +157,16 @@ impl Keys {
         let (len, budget) = (sorters.iter().map(Sorter::len).sum(), store.state().budget());
         let folder = self.directory.join(DRAFTS_FOLDER);
         fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
+        let mut options = store.cold.table_options(len, budget)?;
+        // Blocks of such rows would not shrink enough to stay compressed.
+        if self.compressed_bytes > self.bytes / 3 * 2 {
+            options.set_bottommost_compression_type(rocksdb::DBCompressionType::None);
+        }
         let lane = &Lane {
             store,
             databases,
             may_hide_deadlines,
-            options: store.cold.table_options(len, budget)?,
+            options,
             progress: Progress::start("writing the loaded keys", "keys", Some(len)),
             sorting_budget: self.budget / 2 / sorters.len().max(1),
         };

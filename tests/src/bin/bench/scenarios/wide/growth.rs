@@ -114,7 +114,10 @@ impl Complexities {
 
     /// How many times dearer a row may be on ten times the size, logarithms aside.
     fn growth(&self, row: &Row) -> Result<f64> {
-        let mut growth: f64 = if row.line.is_variant("all") { 10.0 } else { 1.0 };
+        // No cost can grow more slowly than the values that the request itself carries.
+        let sends_values =
+            row.dataset.kind.value_bytes.is_none() && row.line.template.has(Slot::Value);
+        let mut growth: f64 = if row.line.is_variant("all") || sends_values { 10.0 } else { 1.0 };
         for command in row.line.template.commands(&Draw::new(&row.dataset, 0))? {
             let text = &self.0[&self.name_of(&command)?];
             if text.contains("product of the lengths") {
