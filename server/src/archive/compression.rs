@@ -5,13 +5,16 @@
 
 use std::time::{Duration, Instant};
 
+use super::layout::PIECE_LEN;
+use super::objects::CHECKSUM_LEN;
+
 const ZSTD_LEVEL: i32 = -1;
 
 /// Compressing may take one part in this many of all the processors' time.
-const SHARE_ONE_IN: f64 = 50.0;
+const SHARE_ONE_IN: f64 = 64.0;
 
 /// The unused share that may be saved up is that of so many seconds.
-const SAVED_SECONDS_MAX: f64 = 10.0;
+const SAVED_SECONDS_MAX: f64 = 4.0;
 
 pub struct Compression {
     /// The seconds of compressing that each second earns.
@@ -44,15 +47,18 @@ impl Compression {
         self.waited += time;
     }
 
-    /// Either way the result is a zstd frame.
-    pub fn compress(&mut self, bytes: &[u8]) -> std::io::Result<Vec<u8>> {
+    /// Takes the bytes of a piece, and returns its object. That is shorter only if it is compressed.
+    pub fn compress(&mut self, bytes: &mut Vec<u8>) -> std::io::Result<Vec<u8>> {
         let started = Instant::now();
-        if !self.is_worthwhile(started) {
-            return zstd::bulk::compress(bytes, *zstd::compression_level_range().start());
+        if self.is_worthwhile(started) {
+            let compressed = zstd::bulk::compress(bytes, ZSTD_LEVEL)?;
+            self.spend(started.elapsed());
+            if compressed.len() < bytes.len() {
+                bytes.clear();
+                return Ok(compressed);
+            }
         }
-        let compressed = zstd::bulk::compress(bytes, ZSTD_LEVEL);
-        self.spend(started.elapsed());
-        compressed
+        Ok(std::mem::replace(bytes, Vec::with_capacity(PIECE_LEN + CHECKSUM_LEN)))
     }
 
     fn is_worthwhile(&mut self, now: Instant) -> bool {
@@ -66,6 +72,11 @@ impl Compression {
             self.saved -= time.as_secs_f64();
         }
     }
+}
+
+/// The inverse of [`Compression::compress`], for a piece of `len` bytes.
+pub fn decompress(object: Vec<u8>, len: u64) -> std::io::Result<Vec<u8>> {
+    if object.len() as u64 == len { Ok(object) } else { zstd::bulk::decompress(&object, PIECE_LEN) }
 }
 
 #[cfg(test)]
@@ -92,18 +103,21 @@ mod tests {
     #[test]
     fn only_a_flood_to_a_fast_location_is_left_uncompressed() {
         let [fast, slow] = [1, 12].map(Duration::from_millis);
-        assert_eq!(compressed_share(2, 8, fast), 1.0);
+        assert_eq!(compressed_share(2, 7, fast), 1.0);
         assert_eq!(compressed_share(32, 80, fast), 1.0);
-        assert!((0.12..0.15).contains(&compressed_share(2, 80, fast)));
+        assert!((0.09..0.12).contains(&compressed_share(2, 80, fast)));
         assert!(compressed_share(2, 80, slow) > 0.95);
     }
 
     #[test]
-    fn a_piece_that_is_left_uncompressed_is_still_a_frame() {
+    fn a_piece_comes_back_whether_or_not_it_was_compressed() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let bytes = Vec::from_iter((0..500_000).map(|_| rng.u8(..4)));
-        let piece = Compression::new(0, Instant::now()).compress(&bytes).unwrap();
-        assert!(piece.len() > bytes.len() * 9 / 10);
-        assert_eq!(zstd::bulk::decompress(&piece, bytes.len()).unwrap(), bytes);
+        for (cores, values, shrinks) in [(2, 0..=1, true), (0, 0..=1, false), (2, 0..=255, false)] {
+            let piece = Vec::from_iter((0..500_000).map(|_| rng.u8(values.clone())));
+            let mut taken = piece.clone();
+            let object = Compression::new(cores, Instant::now()).compress(&mut taken).unwrap();
+            assert_eq!((taken.len(), object.len() < piece.len()), (0, shrinks));
+            assert_eq!(decompress(object, piece.len() as u64).unwrap(), piece);
+        }
     }
 }

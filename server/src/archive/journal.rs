@@ -317,11 +317,10 @@ impl<'a> Pieces<'a> {
 
     fn send(&mut self) -> Result<()> {
         let positions = self.start..self.start + self.bytes.len() as u64;
-        let compressed = self.compression.compress(&self.bytes)?;
-        self.bytes.clear();
+        let object = self.compression.compress(&mut self.bytes)?;
         (self.start, self.has_sent) = (positions.end, true);
         let started = Instant::now();
-        self.uploads.start(layout::journal_piece(self.span, &positions), compressed)?;
+        self.uploads.start(layout::journal_piece(self.span, &positions), object)?;
         self.compression.note_wait(started.elapsed());
         Ok(())
     }

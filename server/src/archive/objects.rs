@@ -1,6 +1,6 @@
 //! Objects with checksums, in a folder or on S3. Every call blocks.
 
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use futures_util::{StreamExt, stream};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::{Error, ObjectMeta, ObjectStore, ObjectStoreExt};
+use rustix::fs::{Advice, fadvise};
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
@@ -204,8 +205,15 @@ impl Uploads<'_> {
         self.wait_for(in_flight_max - 1)?;
         let store = store.clone();
         bytes.extend(checksum(&name, &bytes));
-        let put =
-            async move { store.put(&name.into(), bytes.into()).await.map(drop).map_err(explain) };
+        let file = folder.as_ref().map(|(folder, _)| folder.join(&name));
+        let put = async move {
+            store.put(&name.into(), bytes.into()).await.map_err(explain)?;
+            // Nobody reads it soon, and it would push the data's files out of the page cache.
+            if let Some(Ok(file)) = file.map(File::open) {
+                let _ = fadvise(file, 0, None, Advice::DontNeed);
+            }
+            Ok(())
+        };
         self.tasks.spawn_on(put, runtime.handle());
         Ok(())
     }

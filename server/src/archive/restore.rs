@@ -11,7 +11,7 @@ use thermocline_storage::{Micros, NewDirectory, Options, Position, Progress, Res
 
 use super::inventory::{Route, manifest};
 use super::layout::{self, Base, PIECE_LEN, SpanId, hex};
-use super::{Inventory, Objects, Request};
+use super::{Inventory, Objects, Request, compression};
 use crate::state::archive::timestamp;
 
 pub struct Restored {
@@ -130,14 +130,15 @@ fn replay(objects: &Objects, route: &Route, until: Micros, target: &mut Restorat
     let held_until = |target: &Restoration| {
         format!("the archive can be restored only up to {}", timestamp(reached(target)))
     };
-    for (piece, compressed) in pieces.iter().zip(objects.get_each(pieces.iter().map(name))) {
+    for (piece, object) in pieces.iter().zip(objects.get_each(pieces.iter().map(name))) {
         // What comes after the moment does not matter, even if it is damaged.
-        if reached(target) == until && compressed.is_err() {
+        if reached(target) == until && object.is_err() {
             return Ok(());
         }
-        let compressed = compressed.with_context(|| held_until(target))?;
-        let bytes = zstd::bulk::decompress(&compressed, PIECE_LEN).with_context(|| name(piece))?;
+        let object = object.with_context(|| held_until(target))?;
         let Piece { positions, wanted, .. } = piece;
+        let len = positions.end - positions.start;
+        let bytes = compression::decompress(object, len).with_context(|| name(piece))?;
         let [start, end] = [wanted.start, wanted.end].map(|at| (at - positions.start) as usize);
         let bytes =
             bytes.get(start..end).with_context(|| format!("{} is too short", name(piece)))?;

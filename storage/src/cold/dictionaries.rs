@@ -84,8 +84,7 @@ impl ColdTier {
         let Some(trainer) = &mut *trainer else { return Ok(()) };
         for (table, row) in rows {
             if trainer.observe(table, row) {
-                make_way_for(Trainer::MEMORY);
-                self.train(trainer)?;
+                self.train(trainer, &make_way_for)?;
             }
         }
         Ok(())
@@ -111,7 +110,7 @@ impl ColdTier {
         })?;
         if end.is_break() {
             let _only_adder = self.dictionaries.trainer.lock();
-            self.train(&mut trainer)?;
+            self.train(&mut trainer, |_| {})?;
         }
         Ok(())
     }
@@ -128,8 +127,8 @@ impl ColdTier {
         number.map(|number| self.add_dictionary(number, bytes).map(|()| number)).transpose()
     }
 
-    fn train(&self, trainer: &mut Trainer) -> Result<(), Failure> {
-        let trained = trainer.train(self.dictionaries());
+    fn train(&self, trainer: &mut Trainer, make_way_for: impl Fn(usize)) -> Result<(), Failure> {
+        let trained = trainer.train(self.dictionaries(), make_way_for);
         let Some((number, bytes)) = self.dictionaries().next_number().zip(trained) else {
             return Ok(());
         };

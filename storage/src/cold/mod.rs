@@ -5,6 +5,7 @@
 
 mod batch;
 mod blobs;
+mod compaction_threads;
 #[expect(unsafe_code, reason = "RocksDB calls a function here")]
 mod crc;
 mod culprit;
@@ -40,6 +41,7 @@ use rocksdb::{
 use thermocline_proto::schema;
 
 pub(crate) use self::batch::{BATCH_ROW_OVERHEAD, Batch, mark_dead};
+use self::compaction_threads::CompactionThreads;
 use self::dictionaries::StoredDictionaries;
 pub(crate) use self::reads::NEIGHBOURS_MIN;
 pub(crate) use self::snapshot::ColdSnapshot;
@@ -80,6 +82,7 @@ pub(crate) struct ColdTier {
     passing_reads: ReadOptions,
     memory_reads: ReadOptions,
     flushing: Mutex<()>,
+    compaction_threads: Mutex<CompactionThreads>,
     flushed: Watermark,
     tunings: Mutex<[Tuning; Table::ALL.len()]>,
     /// For each table, the length of the longest row that was loaded lately.
@@ -122,7 +125,8 @@ impl ColdTier {
         options.set_allow_concurrent_memtable_write(false);
         let cores = std::thread::available_parallelism().map_or(2, usize::from);
         // One job flushes. Of two that compact, the second runs only while the first is behind.
-        options.set_max_background_jobs(cores.clamp(3, 8) as i32);
+        let jobs = cores.clamp(3, 8) as i32;
+        options.set_max_background_jobs(jobs);
         options.set_max_open_files(open_tables_max() as i32);
         options.set_bytes_per_sync(MB as u64);
         options.set_max_manifest_file_size(MANIFEST_BYTES_MAX);
@@ -150,6 +154,7 @@ impl ColdTier {
             passing_reads,
             memory_reads,
             flushing: Mutex::new(()),
+            compaction_threads: Mutex::new(CompactionThreads::new(jobs)?),
             flushed: Watermark::open(&path.join(files::WATERMARK))?,
             tunings: Mutex::default(),
             longest_loaded: Default::default(),
@@ -303,7 +308,7 @@ impl ColdTier {
 
     /// Gives back the space of rows under `prefix` whose deletion is flushed.
     pub fn compact(&self, prefix: &RowKey) {
-        self.compact_between(prefix, &end_of(prefix));
+        self.with_long_compaction(|| self.compact_between(prefix, &end_of(prefix)));
     }
 
     /// Like [`ColdTier::compact`], for the rows from `start` up to `end` or the end of their table.
@@ -447,9 +452,9 @@ fn families(options: &rocksdb::Options) -> impl Iterator<Item = ColumnFamilyDesc
         if !Table::ALL.get(number).is_some_and(|table| table.is_cached()) {
             options.set_memtable_prefix_bloom_ratio(0.0);
         }
-        // A file that is half tombstones is compacted without waiting for more writes. In a full
-        // cache, that would be every file of uses.
-        if number != Table::Uses as usize {
+        // These are read from their start, where tombstones gather. So a file that is half tombstones
+        // is compacted at once. In a large table, that could rewrite all of it after each flush.
+        if [Table::Expiry, Table::PendingWork].iter().any(|table| *table as usize == number) {
             options.add_compact_on_deletion_collector_factory(0, 0, 0.5);
         }
         ColumnFamilyDescriptor::new(name, options)

@@ -61,6 +61,7 @@ const INCOMPRESSIBLE: RangeInclusive<f64> = 0.9..=1.05;
 struct Size {
     /// The bytes of the table files.
     bytes: u64,
+    /// The rows of the tables that have filters.
     rows: u64,
 }
 
@@ -135,6 +136,7 @@ impl ColdTier {
         let size = self.size(0);
         self.memtables.set_buffer_size(budget.memtables);
         self.set_pace(budget);
+        self.compaction_threads.lock().is_disk_tight = budget.is_disk_tight;
         self.fit_block_cache(budget, size);
         for (table, tuning) in Table::ALL.into_iter().zip(&mut *self.tunings.lock()) {
             let mut options = table_options(table, self.shape(table), budget, size);
@@ -171,7 +173,8 @@ impl ColdTier {
     }
 
     fn size(&self, more_rows: u64) -> Size {
-        let rows: u64 = Table::ALL.map(|table| self.estimate_rows(table)).iter().sum();
+        let filtered = Table::ALL.into_iter().filter(|table| table.is_cached());
+        let rows: u64 = filtered.map(|table| self.estimate_rows(table)).sum();
         Size { bytes: self.all_table_bytes(), rows: rows + more_rows }
     }
 
@@ -233,7 +236,7 @@ pub(super) fn family_options(
         "block_based_table_factory={index_block_search_type=kAuto;uniform_cv_threshold=1.0}",
     )?;
     Ok(options.get_options_from_string(table_options(
-        Table::PendingWork,
+        Table::Elements,
         Shape::default(),
         budget,
         Size::default(),
@@ -259,21 +262,23 @@ fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> Stri
         // Its flushes are tiny, and would rewrite the whole table unless it had levels to match.
         ((bytes / 16).next_power_of_two().max(64 * KB as u64).min(4 * unit), 7)
     } else if budget.is_full_cache() {
-        ((8 * memtable).max(64 * MB as u64).min(4 * unit), 5)
+        // Each of the evictor's compactions empties level 0, and few others should come between them.
+        ((8 * memtable).max(64 * MB as u64).min(7 * unit), 8)
     } else {
         let files_due = (128 * MB as u64 / memtable.max(1)).min(flushes_max / 2).clamp(4, 8);
         ((8 * memtable).max(64 * MB as u64).min(3 * unit), files_due)
     };
-    // The evictor's compactions keep the last level but one below a sixth of the last, so in a full
-    // cache they are the only ones that rewrite the last.
-    let multiplier = if budget.is_full_cache() { 6 } else { 10 };
+    // The evictor's compactions keep the last level but one near a fifth of the last, so in a full
+    // cache few others rewrite the last.
+    let multiplier = if budget.is_full_cache() { 5 } else { 10 };
     // Level 0 and the first level are soon rewritten, so they are usually not compressed. But near
     // the disk limit their raw size would cause needless refusals or evictions.
     let compression = |is_on| if is_on { "kLZ4Compression" } else { "kNoCompression" };
-    // A full cache is rewritten all the time, so only its last level keeps trying in vain.
+    // A full cache is rewritten all the time, so only its last level keeps trying in vain, and hastily.
     let is_futile = budget.is_full_cache() && is_incompressible;
     let upper = compression(budget.is_disk_tight && !is_futile);
     let middle = compression(!is_futile);
+    let acceleration = if is_futile { 24 } else { 1 };
     // A block is kept compressed only if it shrinks to this many bytes in 1,024. Most rows of keys
     // are tiny or compressed already, and a small gain is not worth slowing every read.
     let shrunk = if table == Table::Keys && !budget.is_disk_tight { 720 } else { 896 };
@@ -285,18 +290,22 @@ fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> Stri
     };
     let lookups = Lookups::of(budget, size);
     let index = if lookups.has_whole_indexes { "kBinarySearch" } else { "kTwoLevelIndexSearch" };
-    let Lookups { filter_bits, has_whole_filters, .. } = lookups;
+    // The other tables are scanned, and hardly ever asked for one row.
+    let (filter, is_partitioned) = if table.is_cached() {
+        (format!("bloomfilter:{}", lookups.filter_bits), !lookups.has_whole_filters)
+    } else {
+        ("nullptr".to_owned(), false)
+    };
     format!(
         "compression_per_level={upper}:{upper}:{middle}; \
-         compression_opts={{max_compressed_bytes_per_kb={shrunk}}}; \
+         compression_opts={{level=-{acceleration};max_compressed_bytes_per_kb={shrunk}}}; \
          write_buffer_size={memtable}; max_bytes_for_level_base={first_level}; \
          max_bytes_for_level_multiplier={multiplier}; \
          target_file_size_base={file}; max_compaction_bytes={compaction}; \
          level0_file_num_compaction_trigger={files_due}; \
          level0_slowdown_writes_trigger={flushes_max}; level0_stop_writes_trigger={flushes_max}; \
          block_based_table_factory={{block_size={block};index_type={index};\
-         filter_policy=bloomfilter:{filter_bits};partition_filters={}}}",
-        !has_whole_filters
+         filter_policy={filter};partition_filters={is_partitioned}}}"
     )
 }
 

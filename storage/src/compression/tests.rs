@@ -22,7 +22,7 @@ fn noise(number: u64) -> Vec<u8> {
 
 fn train(trainer: &mut Trainer, dictionaries: &Dictionaries, row: fn(u64) -> Vec<u8>) -> bool {
     (0..).find(|number| trainer.observe(Table::Keys, &row(*number)));
-    let Some(dictionary) = trainer.train(dictionaries) else { return false };
+    let Some(dictionary) = trainer.train(dictionaries, |_| {}) else { return false };
     dictionaries.add(dictionaries.next_number().unwrap(), &dictionary);
     true
 }

@@ -20,6 +20,9 @@ const PAUSE_BYTES_MAX: usize = 2048 * MB;
 /// One row in this many is kept out of the training, to judge the result by.
 const HELD_OUT_ONE_IN: usize = 8;
 
+/// About what zstd allocates to train, mostly for tables of a fixed size.
+const TRAINING_BYTES: usize = 20 * MB;
+
 /// Rows, end to end.
 #[derive(Default)]
 struct Sample {
@@ -65,9 +68,6 @@ impl Default for Trainer {
 }
 
 impl Trainer {
-    /// About what zstd allocates to train, mostly for tables of a fixed size.
-    pub const MEMORY: usize = 14 * MB;
-
     /// A trainer whose first sample is as large as any, for data that exists already.
     pub fn for_existing_data() -> Self {
         Self { pause: SAMPLE_BYTES_MAX, ..Self::default() }
@@ -98,13 +98,24 @@ impl Trainer {
     }
 
     /// Trains a dictionary on the sample, and clears the sample. Returns the dictionary only if it
-    /// stores the held-out rows in a sixteenth less space than they would take now.
-    pub fn train(&mut self, dictionaries: &Dictionaries) -> Option<Vec<u8>> {
+    /// stores the held-out rows in a sixteenth less space than they would take now. `make_way_for`
+    /// is first told the memory that this takes.
+    pub fn train(
+        &mut self,
+        dictionaries: &Dictionaries,
+        make_way_for: impl Fn(usize),
+    ) -> Option<Vec<u8>> {
         let training = std::mem::take(&mut self.training);
         let held_out = std::mem::take(&mut self.held_out);
         self.pause = (self.pause * GROWTH).min(PAUSE_BYTES_MAX);
         self.pause_left = self.pause;
 
+        // No dictionary helps rows that do not even shrink together.
+        let together = zstd::bulk::compress(&training.bytes, 1).ok()?.len();
+        if together > training.bytes.len() / 16 * 15 {
+            return None;
+        }
+        make_way_for(TRAINING_BYTES);
         let size = training.bytes.len() / SAMPLE_BYTES_PER_DICTIONARY_BYTE;
         // zstd gives up on a sample in which it finds nothing to use.
         let new = zstd::dict::from_continuous(&training.bytes, &training.lengths, size).ok()?;

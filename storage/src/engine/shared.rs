@@ -169,7 +169,8 @@ mod tests {
         while !store.lock().state.drop_clean(usize::MAX) {}
         store.write(|txn| set(txn, b"hot", None));
         store.write(|txn| set(txn, b"expired", Some(1)));
-        let bodies: [fn(&mut Txn<'_>) -> Result<(), Stop>; 3] = [
+        type Body = fn(&mut Txn<'_>) -> Result<(), Stop>;
+        let bodies: [Body; 3] = [
             |txn| set(txn, b"hot", None),
             |txn| txn.open(b"cold").map(drop),
             |txn| txn.open(b"expired").map(drop),

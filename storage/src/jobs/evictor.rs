@@ -33,7 +33,7 @@ use crate::types::value;
 const EVICTED_ONE_IN: u64 = 4;
 
 /// Takes its place while writers are slowed, since then speed matters more than the best choice.
-const EVICTED_ONE_IN_WHEN_BEHIND: u64 = 3;
+const EVICTED_ONE_IN_WHEN_BEHIND: u64 = 2;
 
 const SAMPLE_SPOTS: usize = 64;
 const KEYS_PER_SPOT: usize = 32;

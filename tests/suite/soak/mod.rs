@@ -5,7 +5,8 @@ mod clients;
 mod clock;
 mod shapes;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -36,6 +37,8 @@ struct Soak {
     redis: Server,
     clock: Clock,
     maxdisk: u64,
+    /// Held during a backup, whose files come on top of `maxdisk`, even before it has linked them.
+    backing_up: Mutex<()>,
 }
 
 #[test]
@@ -98,7 +101,8 @@ impl Soak {
             anyhow::Ok(node)
         };
         let (primary, replica) = (start()?, start()?);
-        Ok(Self { primary, replica, redis: Server::start(Program::Redis, &[])?, clock, maxdisk })
+        let redis = Server::start(Program::Redis, &[])?;
+        Ok(Self { primary, replica, redis, clock, maxdisk, backing_up: Mutex::new(()) })
     }
 
     /// Runs all clients for `duration`, and returns the keys that are meant to stay.
@@ -127,7 +131,11 @@ impl Soak {
             clients.push(threads.spawn(|| {
                 repeat(is_over, Duration::from_millis(100), || {
                     if Instant::now() >= next_backup {
-                        back_up(&mut backing_up, &mut restored).context("a backup")?;
+                        let backup = {
+                            let _guard = self.backing_up.lock();
+                            PathBuf::from(backing_up.run("BACKUP")?.text()?)
+                        };
+                        check_backup(&backup, &mut restored).context("a backup")?;
                         next_backup = Instant::now() + duration / 8;
                     }
                     Ok(())
@@ -160,9 +168,17 @@ impl Soak {
         expect_balance(replica)?;
         scan_page(&ours.run(&format!("SCAN {}", rng.u64(..1 << 48)))?)?;
         ours.run("RANDOMKEY")?.bytes()?;
-        let data = self.primary.server.dir().join("thermocline");
-        let bytes = directory_bytes(&data.join("cold"))? + directory_bytes(&data.join("journal"))?;
-        ensure!(bytes <= self.maxdisk, "{} MB on a disk of {}", bytes >> 20, self.maxdisk >> 20);
+        if let Ok(_no_backup) = self.backing_up.try_lock() {
+            let data = self.primary.server.dir().join("thermocline");
+            let bytes =
+                directory_bytes(&data.join("cold"))? + directory_bytes(&data.join("journal"))?;
+            ensure!(
+                bytes <= self.maxdisk,
+                "{} MB on a disk of {}",
+                bytes >> 20,
+                self.maxdisk >> 20
+            );
+        }
         self.expect_memory()
     }
 
@@ -198,9 +214,8 @@ impl Soak {
     }
 }
 
-/// Takes a backup, and checks it in place of the data of the stopped server `restored`.
-fn back_up(client: &mut Client, restored: &mut Server) -> Result<()> {
-    let backup = PathBuf::from(client.run("BACKUP")?.text()?);
+/// Checks a backup in place of the data of the stopped server `restored`.
+fn check_backup(backup: &Path, restored: &mut Server) -> Result<()> {
     fs::remove_dir_all(restored.dir())?;
     fs::rename(backup, restored.dir())?;
     restored.start_again()?;

@@ -19,6 +19,8 @@ pub enum Metric {
     TenthSizeCpu,
     /// Server CPU, over that without the feature that the row is about.
     CpuRatio,
+    /// The rate, likewise.
+    RateRatio,
     ClientCpu,
     /// How long the work beside the measured requests took.
     OtherWork,
@@ -83,6 +85,7 @@ impl Metric {
             Self::Estimate => ("estimate", Unit::Share),
             Self::EstimateError => ("error", Unit::Share),
             Self::CpuRatio => ("CPU over that without", Unit::Count),
+            Self::RateRatio => ("rate over that without", Unit::Count),
             Self::Warming => ("until 90% hits", Unit::Time),
             Self::LockShare => ("CPU under lock", Unit::Share),
             Self::LockCeiling => ("ceiling/s", Unit::Count),

@@ -16,7 +16,7 @@ use crate::target::{Base, Target};
 
 pub const SCENARIO: Scenario = Scenario {
     name: "archive",
-    summary: "Pipelined SET without an archive and with one: plain archived",
+    summary: "Pipelined SET with an archive, against a server without one: set",
     peers: &[],
     extras: &[],
     run,
@@ -32,29 +32,31 @@ fn run(stage: &mut Stage) -> Result<()> {
     ));
     stage.keep_only(Thermocline);
     let load = Load::PIPELINED.lasting(Duration::from_secs(seconds));
-    let target = [Target::at_least(Metric::Rate, 0.9, Base::Row("plain".into()))];
-    for (name, location, targets) in [("plain", "", &[][..]), ("archived", "archive", &target)] {
-        if !stage.wants_row(name) {
-            continue;
-        }
-        let setup = Setup { memory_mb: 1024, fsync: Fsync::EverySecond };
-        stage.start_with(setup, |_| vec![("archive", location.into())]);
-        stage.prepare("loading", |subject| {
-            data::fill_profiles(subject, keys)?;
-            catch_up(subject)
-        });
-        stage.measure(name, targets, |subject| {
-            subject.with_costs(|subject| {
-                let sample = subject.send(load, |request, turn| {
-                    request
-                        .arg("SET")
-                        .arg(user(turn.below(keys)))
-                        .arg(Profile(turn.below(1 << 24)));
-                })?;
-                catch_up(subject).map(|()| sample)
-            })
-        });
-    }
+    let setup = Setup { memory_mb: 1024, fsync: Fsync::EverySecond };
+    let prepare =
+        |subject: &mut Subject| data::fill_profiles(subject, keys).and_then(|()| catch_up(subject));
+    let write = |subject: &mut Subject| {
+        subject.with_costs(|subject| {
+            let sample = subject.send(load, |request, turn| {
+                request.arg("SET").arg(user(turn.below(keys))).arg(Profile(turn.below(1 << 24)));
+            })?;
+            catch_up(subject).map(|()| sample)
+        })
+    };
+    let mut plain = Subject::start(Thermocline, setup)?;
+    prepare(&mut plain)?;
+    stage.start_with(setup, |_| vec![("archive", "archive".into())]);
+    stage.prepare("loading", prepare);
+    // The target is finer than the drift of a machine's speed, so the two servers take turns.
+    let target = Target::at_least(Metric::RateRatio, 0.9, Base::Nothing);
+    stage.measure_rounds("set", &[target], stage.plan.rounds_or(5, 9), |archived| {
+        let without = write(&mut plain)?.get(Metric::Rate);
+        plain.rest()?;
+        let sample = write(archived)?;
+        archived.rest()?;
+        let ratio = sample.get(Metric::Rate).zip(without).map(|(with, without)| with / without);
+        Ok(sample.with(Metric::RateRatio, ratio))
+    });
     Ok(())
 }
 
