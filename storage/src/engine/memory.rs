@@ -73,8 +73,15 @@ impl Store {
             write_reserve,
         });
         self.ease_stall(&mut locked.state, |state| state.set_hot_limit(limit));
+        let size_max = locked.state.options().memory / 40 * 39;
         while !locked.state.shrink_hot(DROPPED_PER_HOLD) {
             locked.yield_to_clients();
+            // Rows that move into new segments leave free pages which no segment can use.
+            if let Some(shrink_process) = self.checkpoints.shrink_process.get() {
+                drop(locked);
+                shrink_process(size_max);
+                locked = self.lock();
+            }
         }
     }
 }
