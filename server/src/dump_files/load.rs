@@ -48,15 +48,18 @@ pub fn load_rdb(
     load(store, settings, Reader::open(input)?, expired, &SlotSet::all())
 }
 
-/// Loads a copy of `slots` from another shard or a Redis Cluster, and passes over any other keys.
+/// Loads a copy of `slots` from a Redis Cluster, passing over any other keys, or from a node of this one.
 pub fn load_slots(
     store: &Arc<Store>,
     settings: &Settings,
     input: impl BufRead,
     slots: &SlotSet,
+    is_from_node: bool,
 ) -> Result<Loaded> {
     let mut reader = Reader::open(input)?;
-    reader.accept_shipments();
+    if is_from_node {
+        reader.accept_shipments();
+    }
     load(store, settings, reader, Expired::Keep, slots)
 }
 

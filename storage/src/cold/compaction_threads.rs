@@ -11,8 +11,8 @@ use crate::base::error::Failure;
 pub(super) struct CompactionThreads {
     env: Env,
     usual: i32,
-    pub is_disk_tight: bool,
-    /// The long compactions that run on a tight disk.
+    is_disk_tight: bool,
+    /// The long compactions that are running.
     long_ones: u32,
 }
 
@@ -23,23 +23,28 @@ impl CompactionThreads {
         Ok(Self { env: Env::new()?, usual, is_disk_tight: false, long_ones: 0 })
     }
 
-    fn set_long_ones(&mut self, count: u32) {
-        self.long_ones = count;
-        self.env.set_low_priority_background_threads(if count > 0 { 1 } else { self.usual });
+    pub fn set_disk_tight(&mut self, is_tight: bool) {
+        self.change(|threads| threads.is_disk_tight = is_tight);
+    }
+
+    fn count(&self) -> i32 {
+        if self.is_disk_tight && self.long_ones > 0 { 1 } else { self.usual }
+    }
+
+    fn change(&mut self, edit: impl FnOnce(&mut Self)) {
+        let before = self.count();
+        edit(self);
+        if self.count() != before {
+            self.env.set_low_priority_background_threads(self.count());
+        }
     }
 }
 
 impl ColdTier {
-    /// Calls `compact`. On a tight disk, its steps and other compactions take turns meanwhile.
+    /// Calls `compact`. While the disk is tight, its steps and other compactions take turns.
     pub(super) fn with_long_compaction(&self, compact: impl FnOnce()) {
-        let add = |more: i32| {
-            let mut threads = self.compaction_threads.lock();
-            let count = threads.long_ones.saturating_add_signed(more);
-            threads.set_long_ones(count);
-        };
-        let is_disk_tight = self.compaction_threads.lock().is_disk_tight;
-        add(is_disk_tight.into());
+        self.compaction_threads.lock().change(|threads| threads.long_ones += 1);
         compact();
-        add(-i32::from(is_disk_tight));
+        self.compaction_threads.lock().change(|threads| threads.long_ones -= 1);
     }
 }

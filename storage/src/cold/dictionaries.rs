@@ -118,13 +118,20 @@ impl ColdTier {
     /// The number of another store's dictionary in this one, to which it is added if need be. It is
     /// refused once half the numbers are taken, so that training can go on.
     pub fn adopt_dictionary(&self, bytes: &[u8]) -> Result<Option<u8>, Failure> {
-        let _only_adder = self.dictionaries.trainer.lock();
+        let mut trainer = self.dictionaries.trainer.lock();
         let (dictionaries, half) = (self.dictionaries(), DICTIONARIES_MAX as u8 / 2);
         if let Some(known) = (0..2 * half).find(|it| dictionaries.bytes_of(*it) == Some(bytes)) {
             return Ok(Some(known));
         }
-        let number = dictionaries.next_number().filter(|number| *number < half);
-        number.map(|number| self.add_dictionary(number, bytes).map(|()| number)).transpose()
+        let Some(number) = dictionaries.next_number().filter(|number| *number < half) else {
+            return Ok(None);
+        };
+        self.add_dictionary(number, bytes)?;
+        // New rows now get this dictionary, so the next ones must show whether it suits them.
+        if let Some(trainer) = &mut *trainer {
+            *trainer = Trainer::for_existing_data();
+        }
+        Ok(Some(number))
     }
 
     fn train(&self, trainer: &mut Trainer, make_way_for: impl Fn(usize)) -> Result<(), Failure> {

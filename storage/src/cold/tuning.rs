@@ -136,7 +136,7 @@ impl ColdTier {
         let size = self.size(0);
         self.memtables.set_buffer_size(budget.memtables);
         self.set_pace(budget);
-        self.compaction_threads.lock().is_disk_tight = budget.is_disk_tight;
+        self.compaction_threads.lock().set_disk_tight(budget.is_disk_tight);
         self.fit_block_cache(budget, size);
         for (table, tuning) in Table::ALL.into_iter().zip(&mut *self.tunings.lock()) {
             let mut options = table_options(table, self.shape(table), budget, size);

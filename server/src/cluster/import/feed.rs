@@ -73,8 +73,9 @@ impl<'a, 's> Feed<'a, 's> {
             Ok(chunk)
         });
         let settings = server.settings();
-        let loaded =
-            read_copy(&mut input, drop, |rdb| load_slots(&server.store, &settings, rdb, slots));
+        let loaded = read_copy(&mut input, drop, |rdb| {
+            load_slots(&server.store, &settings, rdb, slots, attempt.source.is_some())
+        });
         let (staged, libraries) = loaded.context("cannot load the copy")?.into_parts();
         let start_of_stream = input.into_rest();
         acknowledged.send_replace(Some(offset));

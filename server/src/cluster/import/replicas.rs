@@ -87,7 +87,8 @@ pub async fn stage_for_primary(
     let ((sender, mut chunks), (ended, end)) = (mpsc::channel(CHUNKS_AHEAD), oneshot::channel());
     std::thread::Builder::new().name("import".into()).spawn(move || {
         let mut input = Input::new(|| chunks.blocking_recv().unwrap_or(Ok(Vec::new())));
-        let loaded = read_copy(&mut input, drop, |rdb| load_slots(&store, &settings, rdb, &slots));
+        let loaded =
+            read_copy(&mut input, drop, |rdb| load_slots(&store, &settings, rdb, &slots, true));
         let _ = ended.send(loaded);
     })?;
     let pump = async {

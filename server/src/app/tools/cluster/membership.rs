@@ -204,7 +204,7 @@ pub(super) fn remove(nodes: &mut Nodes, existing: &Primary, text: &str) -> Resul
     }
     nodes.change(existing, &Change::Remove(id))?;
     nodes.wait_for_agreement(existing)?;
-    println!("{text} has left the cluster. It redirects clients until it is shut down.");
+    println!("{text} has left the cluster. While it runs, it redirects clients.");
     Ok(())
 }
 

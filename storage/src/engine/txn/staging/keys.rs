@@ -272,7 +272,8 @@ impl Lane<'_> {
         if !is_compressed(Table::Keys, stored) {
             Ok(Header::read(stored).0)
         } else if self.may_hide_deadlines {
-            Ok(Header::read(&self.store.cold.dictionaries().plain(Table::Keys, stored)?).0)
+            let plain = self.store.cold.dictionaries().plain(Table::Keys, stored)?;
+            Ok(Header::parse(&plain).ok_or_else(|| Failure::new("a shipped key is damaged"))?.0)
         } else {
             Ok(Header::new(Kind::String, None))
         }
