@@ -35,7 +35,7 @@ impl<R: BufRead> Input<R> {
     }
 
     pub fn with_checksum(source: R) -> Self {
-        Self { checksum: Some(CHECKSUM.digest()), ..Self::new(source) }
+        Self { checksum: Some(Checksum::new(CHECKSUM)), ..Self::new(source) }
     }
 
     pub fn offset(&self) -> u64 {
@@ -57,7 +57,7 @@ impl<R: BufRead> Input<R> {
     /// The checksum of all that has been read.
     pub fn end_checksum(&mut self) -> Result<u64, Problem> {
         self.consume()?;
-        Ok(self.checksum.take().map_or(0, Checksum::finalize))
+        Ok(self.checksum.take().map_or(0, |checksum| checksum.finalize()))
     }
 
     #[cold]

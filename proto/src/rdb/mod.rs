@@ -35,7 +35,7 @@ mod value_writer;
 mod version;
 mod writer;
 
-use crc::{CRC_64_REDIS, Crc, Table};
+use crc_fast::CrcAlgorithm;
 
 pub use self::error::Error;
 pub use self::libraries::{LibrariesError, dump_libraries, read_libraries};
@@ -53,6 +53,6 @@ pub use self::value_writer::{ElementWriter, FieldWriter, TextWriter, ValueWriter
 pub use self::version::Version;
 pub use self::writer::Writer;
 
-static CHECKSUM: Crc<u64, Table<16>> = Crc::<u64, Table<16>>::new(&CRC_64_REDIS);
+const CHECKSUM: CrcAlgorithm = CrcAlgorithm::Crc64Redis;
 
-type Checksum = crc::Digest<'static, u64, Table<16>>;
+type Checksum = crc_fast::Digest;

@@ -16,7 +16,7 @@ pub(super) struct Output<W> {
 
 impl<W: Write> Output<W> {
     pub fn new(sink: W, version: Version) -> Self {
-        Self { version, buffer: Vec::new(), sink, checksum: CHECKSUM.digest() }
+        Self { version, buffer: Vec::new(), sink, checksum: Checksum::new(CHECKSUM) }
     }
 
     #[inline]

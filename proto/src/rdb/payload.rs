@@ -17,7 +17,8 @@ impl<'p> Payload<'p> {
         let (checked, checksum) = payload.split_last_chunk()?;
         // Zero stands for no checksum, as in the `RESTORE` by which Redis passes `HIMPORT` on.
         Self::open_unchecked(payload).filter(|_| {
-            *checksum == [0; 8] || CHECKSUM.checksum(checked) == u64::from_le_bytes(*checksum)
+            *checksum == [0; 8]
+                || crc_fast::checksum(CHECKSUM, checked) == u64::from_le_bytes(*checksum)
         })
     }
 

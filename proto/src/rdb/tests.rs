@@ -169,7 +169,7 @@ fn known_types_are_read_from_the_newest_versions_and_past_empty_module_records()
     }
     for (version, is_read) in [(15, true), (16, false), (81, true), (82, false)] {
         let mut payload = vec![codes::STRING, 1, b'v', version, 0];
-        payload.extend(CHECKSUM.checksum(&payload).to_le_bytes());
+        payload.extend(crc_fast::checksum(CHECKSUM, &payload).to_le_bytes());
         assert_eq!(Payload::open(&payload).is_some_and(|mut it| it.value().is_ok()), is_read);
     }
 }

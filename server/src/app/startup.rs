@@ -32,9 +32,9 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
     opened?;
     app.service.write_pid_file(&server.settings());
     #[expect(unsafe_code, reason = "only start-up knows that no file is being unmapped")]
-    // SAFETY: only looking up a name maps or unmaps a file (a library that libc loads), and no code
-    // that looks up names is running yet.
-    if let Err(error) = unsafe { memory::release_code_pages() } {
+    // SAFETY: only looking up a name maps a file for a while, and no code that looks up names is running.
+    // The libraries that libc has loaded for earlier lookups stay.
+    if let Err(error) = unsafe { memory::release_startup_code() } {
         tracing::debug!("cannot release the code of start-up: {error}");
     }
 

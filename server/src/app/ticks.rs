@@ -10,7 +10,7 @@ use anyhow::Context;
 use thermocline_storage::expire_due;
 
 use crate::dump_files;
-use crate::io::tls;
+use crate::io::{idle_sockets, tls};
 use crate::state::limits::disk;
 use crate::state::limits::governor::{self, Governor};
 use crate::state::server::{Author, Server};
@@ -53,6 +53,7 @@ impl Ticks {
         let mut last_reload = Instant::now();
         self.repeat("scheduler", SCHEDULE_TICK, move |server| {
             dump_files::save_if_due(server);
+            idle_sockets::close_unused();
             reload_tls_if_due(server, &mut last_reload);
         })?;
         self.repeat("expirer", EXPIRY_TICK, expire)

@@ -1,6 +1,8 @@
-//! Buffers for replies, what overflows from them and from transactions to the disk, TLS and etcd.
+//! Buffers for replies, what overflows from them and from transactions to the disk, TLS, and
+//! connections to etcd and other servers.
 
 pub mod etcd;
+pub mod idle_sockets;
 pub mod reply_buffer;
 pub mod request_spool;
 pub mod spool;

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 pub struct ResidentSize(File);
 
@@ -107,17 +108,26 @@ fn tell_allocator(control: &CStr) {
     unsafe { tikv_jemalloc_sys::mallctl(control.as_ptr(), null_mut(), null_mut(), null_mut(), 0) };
 }
 
-/// Unmaps the pages of the program and its libraries, a third of which only start-up has needed.
-/// Those still in use come back from the page cache.
+/// The mappings of the program and its libraries.
+static CODE: OnceLock<Vec<Range<usize>>> = OnceLock::new();
+
+/// Notes where the code lies, and releases it: a third of it only start-up has needed.
 ///
 /// # Safety
-/// No thread may unmap a file meanwhile, or its addresses could belong to other memory by then.
-pub unsafe fn release_code_pages() -> std::io::Result<()> {
-    for pages in unchanged_file_mappings(&std::fs::read("/proc/self/smaps")?) {
+/// No file that is mapped now may ever be unmapped, or its addresses could come to belong to other memory.
+pub unsafe fn release_startup_code() -> std::io::Result<()> {
+    let mappings = unchanged_file_mappings(&std::fs::read("/proc/self/smaps")?);
+    CODE.get_or_init(|| mappings);
+    release_code_pages();
+    Ok(())
+}
+
+/// Unmaps the pages of code. Those still in use come back from the page cache.
+pub fn release_code_pages() {
+    for pages in CODE.get().into_iter().flatten() {
         // SAFETY: the pages equal their file and cannot be written, so they come back as they were.
         unsafe { libc::madvise(pages.start as *mut _, pages.len(), libc::MADV_DONTNEED) };
     }
-    Ok(())
 }
 
 /// The read-only file mappings whose pages all equal their file. A read-only mapping with private

@@ -5,7 +5,7 @@ use crate::base::options::Options;
 use crate::base::units::MB;
 
 /// The memory that is set aside for code, libraries and stacks.
-pub(crate) const FIXED_MEMORY: usize = 20 * MB;
+const FIXED_MEMORY: usize = 20 * MB;
 
 /// The hot tier's claim on memory ahead of the block cache, for writes and the hottest rows. Beyond
 /// it, RocksDB's indexes and filters are worth more than rows, since a cold read costs double when

@@ -109,6 +109,25 @@ impl Part {
     pub fn row(self, id: Id, first: &[u8], second: &[u8]) -> RowKey {
         RowKey::from_parts(&[&[Table::Elements as u8], &u48(id), &[self as u8], first, second])
     }
+
+    /// Like [`Part::row`] with only a number, but put together in one word. Reading a word that was
+    /// written in smaller pieces stalls the processor.
+    #[inline(always)]
+    pub fn numbered_row(self, id: Id, number: u64) -> RowKey {
+        let head = (Table::Elements as u64) << 56 | id << 8 | self as u64;
+        let word = (u128::from(head) << 64 | u128::from(number << 16)).to_be_bytes();
+        let len = 2 + 2 * U48_LEN;
+        let identity = Identity {
+            head: id << Identity::TABLE_BITS | Table::Elements as u64,
+            tail: &word[1 + U48_LEN..len],
+        };
+        let mut inline = [0; 40];
+        inline[..word.len()].copy_from_slice(&word);
+        let row =
+            RowKey { hash: identity.hash_word(), bytes: SmallVec::from_buf_and_len(inline, len) };
+        debug_assert_eq!(row, self.row(id, &[], &u48(number)));
+        row
+    }
 }
 
 /// Keys sort by cluster slot (14 bits) and then by this many bits of hash: their `SCAN` position.
@@ -282,15 +301,7 @@ impl RowKey {
     #[inline(always)]
     fn build(head: &[u8], parts: &[&[u8]]) -> Self {
         let len = head.len() + parts.iter().map(|part| part.len()).sum::<usize>();
-        let mut inline = [0; 40];
-        // A tree node's key is this short, and is then put together and hashed in registers.
-        if len <= 16 {
-            let mut word = [0; 16];
-            concatenate(&mut word, head, parts);
-            inline[..16].copy_from_slice(&word);
-            let hash = Identity::of(&word[..len]).hash_word();
-            return Self { hash, bytes: SmallVec::from_buf_and_len(inline, len) };
-        }
+        let inline = [0; 40];
         let mut bytes = if len <= inline.len() {
             SmallVec::from_buf_and_len(inline, len)
         } else {

@@ -392,10 +392,8 @@ impl<'n> Tree<'n> {
 
     #[inline]
     fn node_row(self, entry: &Entry, number: u64) -> RowKey {
-        // The arms are separate so that the usual one, with an empty name, is compiled for a row
-        // key of constant length.
         match self.home {
-            Home::Key(_) => entry.part_row(Part::Node, &[], &u48(number)),
+            Home::Key(_) => Part::Node.numbered_row(entry.own_id(), number),
             Home::Named(name) => entry.part_row(Part::Node, name, &u48(number)),
         }
     }

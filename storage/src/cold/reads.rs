@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rocksdb::{DBPinnableSlice, ReadOptions};
 
+use super::tuning::CACHING_ONE_IN;
 use super::{ColdSnapshot, ColdTier, end_of};
 use crate::base::disk_key;
 use crate::base::error::Failure;
@@ -211,6 +212,9 @@ impl ColdTier {
         end: Vec<u8>,
         mut visit: impl FnMut(RowKey, &[u8]) -> Result<ControlFlow<B>, Failure>,
     ) -> Result<ControlFlow<B>, Failure> {
+        if fastrand::u8(..CACHING_ONE_IN) == 0 {
+            self.cache_indexes_at(from);
+        }
         options.fill_cache(false);
         options.set_iterate_upper_bound(end);
         let mut rows = self.db.raw_iterator_cf_opt(self.family(from.table()), options);
@@ -226,6 +230,14 @@ impl ColdTier {
         }
         rows.status().map_err(|error| self.explain(error))?;
         Ok(ControlFlow::Continue(()))
+    }
+
+    /// A scan adds nothing to the block cache. Unless a seek does so now and then, each would read the
+    /// whole index of every file that lookups do not use.
+    fn cache_indexes_at(&self, key: &RowKey) {
+        let mut options = ReadOptions::default();
+        options.set_max_skippable_internal_keys(1);
+        self.db.raw_iterator_cf_opt(self.family(key.table()), options).seek(key.disk_key());
     }
 
     /// Up to `most` rows under `prefix`, from `from` on.

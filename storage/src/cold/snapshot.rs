@@ -8,8 +8,9 @@ use super::ColdTier;
 use crate::base::row::Table;
 
 struct Pinned<'a> {
-    // This refers to the snapshot, so it is declared, and dropped, first.
-    reads: ReadOptions,
+    // These refer to the snapshot, so they are declared, and dropped, first.
+    caching_reads: ReadOptions,
+    passing_reads: ReadOptions,
     snapshot: rocksdb::Snapshot<'a>,
 }
 
@@ -22,10 +23,10 @@ self_cell::self_cell!(
     }
 );
 
-fn reads_of(snapshot: &rocksdb::Snapshot<'_>) -> ReadOptions {
+fn reads_of(snapshot: &rocksdb::Snapshot<'_>, fills_cache: bool) -> ReadOptions {
     let mut reads = ReadOptions::default();
     reads.set_snapshot(snapshot);
-    reads.fill_cache(false);
+    reads.fill_cache(fills_cache);
     reads
 }
 
@@ -39,18 +40,20 @@ impl ColdSnapshot {
     pub fn take(tier: Arc<ColdTier>) -> Self {
         Self::new(tier, |tier| {
             let snapshot = tier.db.snapshot();
-            Pinned { reads: reads_of(&snapshot), snapshot }
+            let [caching_reads, passing_reads] = [true, false].map(|it| reads_of(&snapshot, it));
+            Pinned { caching_reads, passing_reads, snapshot }
         })
     }
 
-    /// The options for point reads, which add nothing to the block cache.
+    /// The options for a point read. See [`ColdTier::point_reads`].
     pub fn reads(&self) -> &ReadOptions {
-        &self.borrow_dependent().reads
+        let Pinned { caching_reads, passing_reads, .. } = self.borrow_dependent();
+        if self.borrow_owner().caches_next_read() { caching_reads } else { passing_reads }
     }
 
     /// New options for a scan, which takes them by value. The scan must end before the snapshot
     /// does.
     pub fn new_reads(&self) -> ReadOptions {
-        reads_of(&self.borrow_dependent().snapshot)
+        reads_of(&self.borrow_dependent().snapshot, false)
     }
 }

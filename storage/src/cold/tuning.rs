@@ -38,7 +38,7 @@ const DATA_CACHE_BYTES: usize = 2 * MB;
 /// Once the block cache is full, only one read in this many adds blocks to it. So indexes and
 /// filters stay cached, and the other reads decompress into memory that the processor has just
 /// used.
-const CACHING_ONE_IN: u8 = 32;
+pub(super) const CACHING_ONE_IN: u8 = 32;
 
 /// The size of a table file while the data is small.
 pub(super) const FILE_BYTES_MIN: u64 = 32 * MB as u64;

@@ -250,7 +250,7 @@ pub struct LookAhead {
 }
 
 impl LookAhead {
-    const ROUNDS_MAX: u32 = 4;
+    const ROUNDS_MAX: u32 = 6;
 
     /// Which of `len` transactions to dry-run after a miss in `current`, at most `most` of them.
     pub fn range(&mut self, current: usize, len: usize, most: usize) -> Range<usize> {

@@ -434,8 +434,13 @@ impl Entry {
     /// The key of one of the value's own rows.
     #[inline(always)]
     pub(crate) fn part_row(&self, part: Part, first: &[u8], second: &[u8]) -> RowKey {
-        let id = self.id().expect("only a value with an id has rows of its own");
-        part.row(id, first, second)
+        part.row(self.own_id(), first, second)
+    }
+
+    /// The id of a value that has rows of its own.
+    #[inline(always)]
+    pub(crate) fn own_id(&self) -> Id {
+        self.id().expect("only a value with an id has rows of its own")
     }
 
     /// Writes one of the value's own rows; an empty `value` deletes it.

@@ -1,23 +1,28 @@
 //! Tells the hit-rate curve how much the hot tier would get of another `maxmemory`.
 
-use crate::base::budget::FIXED_MEMORY;
+use std::sync::atomic::Ordering::Relaxed;
+
 use crate::base::options::Options;
 use crate::engine::store::Store;
 use crate::hot::CURVE_FACTORS;
+
+/// The peak of what writes take fades by one part in this many at each update. That halves it in about two
+/// seconds, as the governor does with its own peak.
+const FADING: usize = 28;
 
 /// What the process now takes besides clean rows, in bytes, by how it would change with `maxmemory`.
 struct Overhead {
     fixed: usize,
     block_cache: usize,
-    /// Mostly dirty rows, their copies and the memtables, which grow as their budgets do.
+    /// Dirty rows, their copies and the memtables, which grow as their budgets do.
     scaling: usize,
 }
 
 impl Overhead {
-    fn new(total: usize, block_cache: usize) -> Self {
+    fn new(total: usize, block_cache: usize, writes: usize) -> Self {
         let rest = total.saturating_sub(block_cache);
-        let fixed = rest.min(FIXED_MEMORY);
-        Self { fixed, block_cache, scaling: rest - fixed }
+        let scaling = writes.min(rest);
+        Self { fixed: rest - scaling, block_cache, scaling }
     }
 
     /// The total, if `now` were changed to have `memory`.
@@ -35,7 +40,7 @@ impl Store {
     /// Brings the hit-rate curve up to date, which is due about ten times a second. `target` gives the
     /// resident size that the owner would aim at with a given `maxmemory`.
     pub fn update_curve(&self, target: impl Fn(usize) -> usize) {
-        let block_cache = self.cold.block_cache_bytes();
+        let (block_cache, memtables) = (self.cold.block_cache_bytes(), self.cold.memtable_bytes());
         let mut state = self.state();
         let options = state.options().clone();
         if !options.estimates_hit_rates {
@@ -43,7 +48,11 @@ impl Store {
         }
         let clean_limit = state.hot().limit.saturating_sub(state.hot().unsaved_bytes());
         let total = target(options.memory).saturating_sub(clean_limit);
-        let overhead = Overhead::new(total, block_cache);
+        let writes = state.hot().unsaved_bytes() + 2 * state.hot().dirty_copy_bytes() + memtables;
+        let peak = self.write_memory_peak.load(Relaxed);
+        let peak = writes.max(peak - peak / FADING);
+        self.write_memory_peak.store(peak, Relaxed);
+        let overhead = Overhead::new(total, block_cache, peak);
         state.update_curve(CURVE_FACTORS.map(|factor| {
             let memory = (options.memory as f64 * factor) as usize;
             target(memory).saturating_sub(overhead.at(&options, memory))
@@ -59,10 +68,11 @@ mod tests {
     #[test]
     fn only_what_writes_take_grows_with_the_memory() {
         let now = Options { memory: 120 * MB, ..Options::default() };
-        let at = |total: usize, memory: usize| {
-            Overhead::new(total * MB, 10 * MB).at(&now, memory * MB).div_ceil(MB)
+        let at = |writes: usize, memory: usize| {
+            let overhead = Overhead::new((45 + writes) * MB, 10 * MB, writes * MB);
+            overhead.at(&now, memory * MB).div_ceil(MB)
         };
-        assert_eq!([60, 120, 420].map(|memory| at(25, memory)), [22, 25, 25]);
-        assert_eq!([120, 420].map(|memory| at(60, memory)), [60, 150]);
+        assert_eq!([60, 120, 420].map(|memory| at(0, memory)), [42, 45, 45]);
+        assert_eq!([120, 420].map(|memory| at(30, memory)), [75, 165]);
     }
 }

@@ -1,8 +1,8 @@
 //! The store: the tiers and the journal, as all threads share them.
 
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -45,6 +45,8 @@ pub struct Store {
     pub(super) space: SpaceGauge,
     pub(crate) dead_ranges: DeadRanges,
     pub(super) surveys: Surveys,
+    /// The recent peak of the memory that writes take, for the hit-rate curve.
+    pub(super) write_memory_peak: AtomicUsize,
     /// Held by a snapshot that waits for bulk removals to end, so that no new one begins.
     pub(super) removal_gate: Mutex<()>,
     pub(super) expiring_elements: FindExpiringElements,
@@ -117,6 +119,7 @@ impl Store {
             space: SpaceGauge::default(),
             dead_ranges: DeadRanges::default(),
             surveys: Surveys::default(),
+            write_memory_peak: AtomicUsize::new(0),
             removal_gate: Mutex::new(()),
             expiring_elements,
             is_paused: OnceLock::new(),

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::base::error::Failure;
 use crate::base::row::Table;
+use crate::base::units::Position;
 use crate::engine::store::Store;
 
 const TICK: Duration = Duration::from_secs(10);
@@ -32,8 +33,16 @@ const REST_PER_WORK: u32 = 19;
 /// With this share deleted, a compaction frees far more than it writes. It waits only for a tick.
 const DELETED_MAX_WHILE_RESTING: f64 = 3.0 / 4.0;
 
+/// A server is busy if it has this many lookups within such a time. Its writes must then have stopped for
+/// longer before a table is rewritten, since that slows the readers and the next burst may undo it.
+const BUSY_LOOKUPS: u64 = 500;
+const BUSY_WITHIN: Duration = Duration::from_millis(100);
+const PAUSE_WHEN_BUSY: Duration = Duration::from_secs(60);
+
 pub(crate) struct Compactor {
     store: Arc<Store>,
+    /// The journal's latest position, and when it was first seen.
+    latest_write: (Position, Instant),
 }
 
 /// Compacts a table whole, unless the old files that a backup keeps would then fill the disk.
@@ -45,11 +54,11 @@ pub(super) fn compact_table(store: &Store, table: Table) {
 
 impl Compactor {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store }
+        Self { store, latest_write: (0, Instant::now()) }
     }
 
-    pub fn run(self) {
-        let store = &*self.store;
+    pub fn run(mut self) {
+        let store = &*self.store.clone();
         if let Err(failure) = store.cold.learn_from_stored_keys() {
             tracing::warn!("cannot train a dictionary on the stored keys: {failure}");
         }
@@ -60,7 +69,8 @@ impl Compactor {
             if !tracks_uses && let Err(failure) = store.cold.clear(Table::Uses) {
                 tracing::warn!("cannot delete the record of uses: {failure}");
             }
-            for table in Table::ALL {
+            let spares_readers = self.should_spare_readers();
+            for table in Table::ALL.into_iter().filter(|_| !spares_readers) {
                 if self.waste_max().is_some_and(|most| store.cold.waste(table) > most) {
                     compact_table(store, table);
                 }
@@ -99,6 +109,25 @@ impl Compactor {
             compact_table(store, table);
         }
         Ok(true)
+    }
+
+    /// Whether writes have stopped only lately, on a busy server with room on its disk.
+    fn should_spare_readers(&mut self) -> bool {
+        let state = self.store.look();
+        let (position, lookups) = (state.position(), state.lookups());
+        let has_stopped = position == state.durable_at();
+        drop(state);
+        if position != self.latest_write.0 {
+            self.latest_write = (position, Instant::now());
+        }
+        if !has_stopped
+            || self.latest_write.1.elapsed() >= PAUSE_WHEN_BUSY
+            || self.store.space().limit_reached().is_some()
+        {
+            return false;
+        }
+        std::thread::sleep(BUSY_WITHIN);
+        self.store.look().lookups().saturating_sub(lookups) >= BUSY_LOOKUPS
     }
 
     /// The share of waste beyond which to compact, unless this is no time for it.

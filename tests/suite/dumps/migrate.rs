@@ -160,6 +160,26 @@ fn a_key_stays_unless_the_target_has_confirmed_it() -> Result<()> {
 }
 
 #[test]
+fn a_connection_is_used_again_unless_it_is_closed_or_for_another_database() -> Result<()> {
+    let (server, listener, migrate) = start_with_target()?;
+    let mut client = server.client()?;
+    client.run_ok("SET k v")?;
+    let mut copy = |db: u32, kept: Option<Target>| {
+        client.send(&words(&format!("{migrate} k {db} 60000 COPY")));
+        client.flush()?;
+        let mut target = kept.map_or_else(|| Target::accept(&listener), Ok)?;
+        target.receive("RESTORE")?;
+        target.answer("+OK")?;
+        assert_eq!(client.read()?, Reply::ok());
+        anyhow::Ok(target)
+    };
+    let first = copy(0, None)?;
+    let _other = copy(1, None)?;
+    drop(copy(0, Some(first))?);
+    copy(0, None).map(drop)
+}
+
+#[test]
 fn a_first_replica_that_comes_meanwhile_is_told_of_the_move() -> Result<()> {
     let (server, listener, migrate) = start_with_target()?;
     let (mut mover, mut replica) = (server.client()?, Node::ours()?);

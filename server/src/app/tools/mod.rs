@@ -127,7 +127,7 @@ fn with_store<T>(settings: &Settings, work: impl FnOnce(&Storage) -> Result<T>) 
     let store = Storage::open(&path, settings.databases, options)?;
     #[expect(unsafe_code, reason = "only start-up knows that no file is being unmapped")]
     // SAFETY: only looking up a name maps or unmaps a file, and a tool on a directory looks up none.
-    unsafe { memory::release_code_pages() }.unwrap_or_default();
+    unsafe { memory::release_startup_code() }.unwrap_or_default();
     let result = work(&store);
     let closed = store.close();
     let value = result?;

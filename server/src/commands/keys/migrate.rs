@@ -12,6 +12,7 @@ use thermocline_storage::{Entry, Stop, TransferError};
 use super::DANGEROUS_KEYSPACE;
 use super::dump::write_payload;
 use crate::commands::prelude::*;
+use crate::io::idle_sockets::{self, Purpose};
 use crate::state::command::integer;
 
 const SYNTAX: &str = "host port key destination-db timeout [COPY] [REPLACE] \
@@ -105,15 +106,18 @@ impl<'a> Migration<'a> {
         Ok(Self { host, port, db, timeout, is_copy, replaces, credentials, keys })
     }
 
+    fn purpose(&self) -> Purpose {
+        let words = [self.host, self.port, self.db].into_iter().chain(self.credentials.clone());
+        words.map(<[u8]>::to_vec).collect()
+    }
+
     fn connect(&self) -> Option<TcpStream> {
         let port: u16 = str::from_utf8(self.port).ok()?.parse().ok()?;
         let mut addresses = (str::from_utf8(self.host).ok()?, port).to_socket_addrs().ok()?;
         let socket = addresses.find_map(|it| TcpStream::connect_timeout(&it, self.timeout).ok())?;
-        socket.set_read_timeout(Some(self.timeout)).ok()?;
-        socket.set_write_timeout(Some(self.timeout)).ok()?;
         socket.set_nodelay(true).ok()?;
         // Close with a reset: an orderly close holds the local port for a minute, so a loop of
-        // `MIGRATE`s would run out of ports.
+        // failing `MIGRATE`s would run out of ports.
         rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO)).ok()?;
         Some(socket)
     }
@@ -138,13 +142,26 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
         out.status("NOKEY");
         return Ok(());
     }
-    let socket = migration.connect().ok_or(CANNOT_CONNECT)?;
-    let mut target = Target { requests: BufWriter::new(&socket), replies: BufReader::new(&socket) };
-    let outcome = transfer(txn, &migration, &mut target);
-    // Take the writer apart, since dropping it would try to flush to the socket once more.
-    let _ = target.requests.into_parts();
+    let purpose = migration.purpose();
+    let kept = idle_sockets::take(&purpose);
+    let has_selected = kept.is_some();
+    let socket = kept.or_else(|| migration.connect()).ok_or(CANNOT_CONNECT)?;
+    let timeout = Some(migration.timeout);
+    let timed = socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout));
+    timed.map_err(|_| CANNOT_CONNECT)?;
+    let outcome = {
+        let mut target =
+            Target { requests: BufWriter::new(&socket), replies: BufReader::new(&socket) };
+        let outcome = transfer(txn, &migration, &mut target, has_selected);
+        // Take the writer apart, since dropping it would try to flush to the socket once more.
+        let _ = target.requests.into_parts();
+        outcome
+    };
     match outcome {
-        Ok(()) => out.ok(),
+        Ok(()) => {
+            idle_sockets::keep(purpose, socket);
+            out.ok();
+        }
         // Reply with the error instead of returning it, so that the deletion of the keys that did
         // arrive still commits.
         Err(Error::Reply(text)) => out.error(text),
@@ -153,13 +170,20 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     Ok(())
 }
 
-fn transfer(txn: &mut Txn<'_>, migration: &Migration<'_>, target: &mut Target<'_>) -> Outcome {
+fn transfer(
+    txn: &mut Txn<'_>,
+    migration: &Migration<'_>,
+    target: &mut Target<'_>,
+    has_selected: bool,
+) -> Outcome {
     // The replies to `AUTH` and `SELECT` are awaited, or a refusal would put the keys in the wrong
     // database.
     if !migration.credentials.is_empty() {
         target.call(&[&[&b"AUTH"[..]], &migration.credentials[..]].concat())?;
     }
-    target.call(&[b"SELECT", migration.db])?;
+    if !has_selected {
+        target.call(&[b"SELECT", migration.db])?;
+    }
     for key in &migration.keys {
         let entry = txn.open_target(key)?;
         target.restore(txn, &entry, migration.replaces).map_err(|error| match error {

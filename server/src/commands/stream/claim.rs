@@ -122,6 +122,7 @@ fn xclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
             _ => return Err(Error::quoting("ERR Unrecognized XCLAIM option '", word, "'")),
         }
     }
+    opened.0.prefetch_pending(txn, &opened.1, Some(names.consumer), ids.iter().copied())?;
     as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
         if last_id > group.progress.last_id {
             group.progress.last_id = last_id;
@@ -157,6 +158,7 @@ fn xautoclaim(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcom
         }
     }
     let mut opened = open_group(txn, names.key, names.group, "")?;
+    opened.0.prefetch_pending(txn, &opened.1, Some(names.consumer), [start].into_iter())?;
     as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {
         out.array(3);
         let mark = out.mark();

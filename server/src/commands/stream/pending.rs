@@ -30,6 +30,12 @@ fn xack(txn: &mut Txn<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let mut stream = Stream::open(txn, args.bytes()?)?;
     let mut acknowledged = 0;
     if let Some(group) = stream.group(txn, args.bytes()?)? {
+        stream.prefetch_pending(
+            txn,
+            &group,
+            None,
+            args.clone().map_while(|it| id::parse(it).ok()),
+        )?;
         for id in args {
             acknowledged += u64::from(stream.acknowledge(txn, &group, id::parse(id)?)?);
         }

@@ -180,6 +180,8 @@ fn xreadgroup(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
     let is_served = read.serve_each(txn, out, |txn, key, after, out| {
         let mut opened = open_group(txn, key, group, " in XREADGROUP with GROUP option")?;
         let history_start = history_start(after)?;
+        let first = history_start.or(opened.1.progress.last_id.next());
+        opened.0.prefetch_pending(txn, &opened.1, Some(consumer), first.into_iter())?;
         let start = out.mark();
         let names = Names { key, group, consumer };
         as_consumer(txn, &mut opened, names, |txn, stream, group, consumer| {

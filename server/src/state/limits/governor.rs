@@ -5,7 +5,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use thermocline_storage::{HotUsage, Store};
 
@@ -78,11 +78,15 @@ pub struct Governor {
     /// The recent peak of the free pages that had to be returned in one tick. Space is left for
     /// them, so that buffers which come and go need no page faults.
     churn: usize,
+    code_released_at: Option<Instant>,
 }
 
 impl Governor {
     /// The peak fades by one part in this many at each tick, which halves it in two seconds.
     const FADING: usize = 128;
+
+    /// Mapping the code that is in use again takes a few hundred page faults.
+    const CODE_RELEASE_PAUSE: Duration = Duration::from_secs(2);
 
     pub fn tick(&mut self, server: &Server) {
         let maxmemory = server.settings().maxmemory as usize;
@@ -99,6 +103,14 @@ impl Governor {
         self.churn = (self.churn - self.churn / Self::FADING).max(returned.min(maxmemory / 16));
         reading.resident -= returned;
         reading.free_pages = reading.free_pages.saturating_sub(returned);
+        // With no rows left to drop, what remains to give up is the code of work that has ended.
+        if reading.resident > target(maxmemory)
+            && !CAN_GIVE_WAY.load(Relaxed)
+            && self.code_released_at.is_none_or(|at| at.elapsed() >= Self::CODE_RELEASE_PAUSE)
+        {
+            memory::release_code_pages();
+            self.code_released_at = Some(Instant::now());
+        }
         server.store.set_hot_limit(|usage| {
             CAN_GIVE_WAY.store(usage.clean_bytes > maxmemory / 16, Relaxed);
             self.hot_limit(reading, usage)

@@ -41,14 +41,12 @@ impl Doorkeeper {
     /// Tells whether the row with `hash` was read lately, or else notes it. Its value has `len`
     /// bytes, and the tier holds `held` bytes.
     pub fn has_seen(&mut self, hash: u64, len: usize, held: usize) -> bool {
-        // Resizing forgets every key, so the table is kept through changes in the tier's size.
-        let wanted = held / BYTES_PER_SLOT + 1;
-        if !(wanted / 3..=wanted * 3).contains(&self.fingerprints.len())
-            || self.fingerprints.is_empty()
-        {
+        // Resizing forgets every key, so the table is kept while the tier makes way for writes.
+        let (wanted, slots) = (held / BYTES_PER_SLOT + 1, self.fingerprints.len());
+        if !(wanted - wanted / 8..=wanted * 3).contains(&slots) {
             self.fingerprints = vec![FREE; wanted];
         }
-        self.age(len);
+        self.age(len * self.fingerprints.len() / wanted);
         let place = self.place_of(hash);
         let slot = &mut self.fingerprints[place];
         let fingerprint = hash as u16 | 1;

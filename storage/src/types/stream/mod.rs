@@ -32,6 +32,7 @@ mod index;
 mod item;
 mod load;
 mod pending;
+mod prefetch;
 mod producers;
 mod save;
 mod summary;

@@ -4,6 +4,7 @@
 //! rules. It drops a row at a time where the tier drops a segment.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
 
@@ -17,10 +18,14 @@ use crate::hot::mark::{CommandId, Mark};
 /// The sample is thinned once it has this many rows. Its size is then right to about 2%.
 const ROWS_MAX: usize = 3500;
 
-/// The hit rate is that of the latest tallies, each of at least so many lookups in the sample. So it
-/// covers about two and a half lookups for each row that the tier holds.
-const TALLIES_MAX: usize = 16;
+/// The hit rate is that of the latest tallies, each of at least so many lookups in the sample. The most
+/// cover about two and a half lookups for each row that the tier holds.
+const TALLIES: RangeInclusive<usize> = 4..=16;
 const SAMPLED_LOOKUPS_PER_TALLY: f64 = 512.0;
+
+/// Older tallies are left out once the sampling error is this small, since their misses may be those of a
+/// tier that was still filling.
+const SAMPLING_ERROR_WANTED: f64 = 0.008;
 
 /// The doorkeeper is sized for at most this many bytes. Longer rows count as shorter for it.
 const DOORKEEPER_BYTES_MAX: usize = 2 * MB;
@@ -230,7 +235,7 @@ impl Miniature {
     pub fn count_lookups(&mut self, lookups: u64) {
         self.current.lookups += lookups as f64;
         if self.current.lookups * f64::from(self.rate) >= SAMPLED_LOOKUPS_PER_TALLY {
-            if self.earlier.len() == TALLIES_MAX {
+            if self.earlier.len() == *TALLIES.end() {
                 self.earlier.pop_front();
             }
             self.earlier.push_back(std::mem::take(&mut self.current));
@@ -239,9 +244,16 @@ impl Miniature {
 
     /// `uncounted` is the lookups since [`Miniature::count_lookups`].
     pub fn hit_rate(&self, uncounted: u64) -> Option<f64> {
-        let tallies = || self.earlier.iter().chain([&self.current]);
-        let lookups = tallies().map(|tally| tally.lookups).sum::<f64>() + uncounted as f64;
-        let misses: f64 = tallies().map(|tally| tally.misses).sum();
+        let Tally { mut lookups, mut misses } = self.current;
+        lookups += uncounted as f64;
+        for (taken, tally) in self.earlier.iter().rev().enumerate() {
+            let error = (misses / f64::from(self.rate)).sqrt() / lookups;
+            if taken >= *TALLIES.start() && error <= SAMPLING_ERROR_WANTED {
+                break;
+            }
+            lookups += tally.lookups;
+            misses += tally.misses;
+        }
         (lookups > 0.0).then(|| (1.0 - misses / lookups).max(0.0))
     }
 }

@@ -132,3 +132,11 @@ fn there_is_no_estimate_before_a_lookup_and_a_reset_of_the_count_keeps_it() {
     assert_eq!(curve.hit_rates(0), Some([0.75; 8]));
     assert_eq!(curve.hit_rates(100), Some([0.875; 8]));
 }
+
+#[test]
+fn the_misses_that_filled_a_tier_are_soon_forgotten() {
+    let mut rng = Rng::with_seed(1);
+    let numbers = Vec::from_iter((0..80_000).map(|_| rng.u64(..20_000)));
+    let hit_rate = estimate([1 << 30; 8], &numbers, None, |_| vec![0; VALUE_LEN])[0];
+    assert!(hit_rate > 0.96, "{hit_rate}");
+}
