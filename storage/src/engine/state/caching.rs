@@ -25,6 +25,7 @@ impl State {
     /// Adds rows that were read from the cold tier at `epoch`, and returns how many were still of use.
     pub fn fill(&mut self, rows: &[(RowKey, Value)], epoch: Epoch) -> u64 {
         self.counters.hot_misses += rows.len() as u64;
+        self.hot.curve().note_loads(rows.len() as u64);
         self.hot.fill(rows, epoch)
     }
 
@@ -32,6 +33,7 @@ impl State {
     pub fn load(&mut self, cold: &ColdTier, row: &RowKey) -> Result<Value, Failure> {
         let value = cold.get(row)?;
         self.counters.hot_misses += 1;
+        self.hot.curve().note_loads(1);
         self.hot.shrink(SHRINKING_PER_LOAD);
         self.hot.fill(&[(row.clone(), value.clone())], self.hot.epoch());
         Ok(value)

@@ -53,6 +53,8 @@ struct Tally {
 }
 
 pub(super) struct Miniature {
+    /// Whether its own misses count. Otherwise it only says how far back the real ones do.
+    estimates_misses: bool,
     /// The share of all rows that it samples.
     rate: f32,
     /// The bytes of the tier that it stands for, once they are known.
@@ -67,8 +69,9 @@ pub(super) struct Miniature {
 }
 
 impl Miniature {
-    pub fn new() -> Self {
+    pub fn new(estimates_misses: bool) -> Self {
         Self {
+            estimates_misses,
             rate: 1.0,
             room: None,
             rows: HashMap::default(),
@@ -106,7 +109,7 @@ impl Miniature {
             row.mark = row.mark.after_use(user);
             return row.mark == Mark::REUSED;
         }
-        if source == Source::Clean {
+        if source == Source::Clean && self.estimates_misses {
             self.count_misses(1.0 / f64::from(self.rate));
         }
         let has_returned = self.has_been_full && self.has_seen(point, weight);
@@ -223,7 +226,7 @@ impl Miniature {
             room: self.room,
             earlier: std::mem::take(&mut self.earlier),
             current: self.current,
-            ..Self::new()
+            ..Self::new(self.estimates_misses)
         };
     }
 

@@ -27,6 +27,9 @@ use crate::hot::mark::{CommandId, Mark};
 /// The sizes for which there is an estimate, in multiples of `maxmemory`.
 pub const CURVE_FACTORS: [f64; 8] = [0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0];
 
+/// The index of the present size, whose misses are counted rather than estimated.
+const PRESENT: usize = 1;
+
 /// A figure for each of [`CURVE_FACTORS`].
 pub type PerFactor<T> = [T; CURVE_FACTORS.len()];
 
@@ -232,6 +235,11 @@ impl Curve {
         }
     }
 
+    /// Counts rows that have been read from the disk into the real tier.
+    pub fn note_loads(&self, rows: u64) {
+        self.models.lock().miniatures[PRESENT].count_misses(rows as f64);
+    }
+
     /// Counts reads from the disk that add nothing to the tier, and so recur at any size.
     pub fn note_passing_reads(&self, rows: u64) {
         for miniature in &mut self.models.lock().miniatures {
@@ -305,7 +313,7 @@ impl Curve {
 
 impl Models {
     fn new(lookups: u64) -> Self {
-        let miniatures = std::array::from_fn(|_| Miniature::new());
+        let miniatures = std::array::from_fn(|index| Miniature::new(index != PRESENT));
         Self { miniatures, shrinkage: Shrinkage::default(), lookups, is_off: false }
     }
 

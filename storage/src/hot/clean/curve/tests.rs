@@ -61,6 +61,8 @@ fn estimate(
             curve.note_use(hash, user, (key.identity(), &value(*number)), Source::Clean);
         }
     }
+    // No real tier runs here. With no hits at its size, it lifts no other estimate.
+    curve.note_loads(numbers.len() as u64);
     curve.hit_rates(numbers.len() as u64).unwrap()
 }
 
@@ -69,9 +71,10 @@ fn assert_within_five_points(mut pick: impl FnMut(&mut Rng, u64) -> u64) {
     let mut rng = Rng::with_seed(1);
     let numbers = Vec::from_iter((0..LOOKUPS).map(|turn| pick(&mut rng, turn)));
     // The other miniatures are so large that they soon sample few rows.
-    let rooms = std::array::from_fn(|index| ROOMS.get(index).copied().unwrap_or(1 << 40));
+    let mut rooms = [1 << 40; 8];
+    [rooms[0], rooms[2]] = ROOMS;
     let estimates = estimate(rooms, &numbers, None, |_| vec![0; VALUE_LEN]);
-    for (room, estimated) in ROOMS.into_iter().zip(estimates) {
+    for (room, estimated) in ROOMS.into_iter().zip([estimates[0], estimates[2]]) {
         let real = real_hit_rate(room, &numbers);
         println!("{} MB: {estimated:.3} for {real:.3}", room / MB);
         assert!((estimated - real).abs() < 0.05, "{estimated} for {real} in {room} bytes");
@@ -105,7 +108,7 @@ fn rows_that_are_held_plain_are_weighed_as_they_would_be_compressed() {
 
 #[test]
 fn the_sample_grows_again_after_rows_have_become_longer() {
-    let (mut miniature, settled) = (Miniature::new(), Settled::new());
+    let (mut miniature, settled) = (Miniature::new(true), Settled::new());
     let mut rng = Rng::with_seed(1);
     let mut rate_after = |weight| {
         for turn in 0..150_000 {
@@ -139,4 +142,15 @@ fn the_misses_that_filled_a_tier_are_soon_forgotten() {
     let numbers = Vec::from_iter((0..80_000).map(|_| rng.u64(..20_000)));
     let hit_rate = estimate([1 << 30; 8], &numbers, None, |_| vec![0; VALUE_LEN])[0];
     assert!(hit_rate > 0.96, "{hit_rate}");
+}
+
+#[test]
+fn the_present_size_has_its_real_hit_rate() {
+    let curve = Curve::new();
+    let key = key_row(1, 1, b"cold");
+    for number in 0..50 {
+        curve.note_use(hash_of(number), CommandId::new(), (key.identity(), &[0]), Source::Clean);
+    }
+    curve.note_loads(25);
+    assert_eq!(curve.hit_rates(100).unwrap()[..=PRESENT], [0.5, 0.75]);
 }
