@@ -5,6 +5,10 @@ use std::sync::Arc;
 
 use ecow::EcoBytes;
 
+/// glibc copies longer stretches with an instruction that crawls on some of AMD's processors if the
+/// target lies just after the source within their pages, as a large value does after RocksDB's buffer.
+const COPIED_AT_ONCE: usize = 2048;
+
 /// A row's bytes, shared copy-on-write. No row is empty: an empty value stands for an absent row.
 #[derive(Clone, Debug)]
 pub(crate) struct Value(Bytes);
@@ -74,7 +78,9 @@ impl Value {
         let len: usize = parts.iter().map(|part| part.len()).sum();
         let mut bytes = EcoBytes::with_capacity(len + slack);
         for part in parts {
-            bytes.extend_from_slice(part);
+            for piece in part.chunks(COPIED_AT_ONCE) {
+                bytes.extend_from_slice(piece);
+            }
         }
         Self(Bytes::Own(bytes))
     }

@@ -10,8 +10,8 @@ use crate::engine::txn::batches::{Placement, read_each};
 use crate::hot::OnDisk;
 
 impl Tree<'_> {
-    /// Copies the tree's rows to the new collection `to`, and shows `visit` each item. A root that
-    /// lies in the key's row is left to the caller.
+    /// Copies the tree's rows to the new collection `to`, and shows `visit` each item. What lies in
+    /// the key's row is left to the caller.
     pub fn copy(
         self,
         txn: &mut Txn<'_>,
@@ -19,6 +19,9 @@ impl Tree<'_> {
         to: Id,
         mut visit: impl FnMut(&mut Txn<'_>, &[u8]) -> Result<()>,
     ) -> Result<()> {
+        for leaf in self.buffers(entry).leaves(entry.body()) {
+            sized_items(leaf).try_for_each(|item| visit(txn, item))?;
+        }
         let root = self.root(txn, entry)?;
         let Some(node) = root.get(ROOT_HEADER_LEN..) else { return Ok(()) };
         if let Home::Named(_) = self.home {

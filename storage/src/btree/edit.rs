@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::node::{Buffer, RootHeader, push_len, push_sized, sized_at};
 use super::reshape::Editor;
-use super::{Home, ROOT, Spot, Tree};
+use super::{Home, ROOT, Spot, Tree, ends};
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::row::{Slice, Value};
@@ -61,6 +61,12 @@ impl Tree<'_> {
         count: u64,
     ) -> Result<()> {
         debug_assert_eq!(super::node::count(encoded, 0), count);
+        let spot = self.make_room(txn, entry, spot, encoded.len())?;
+        if let Some(end) = spot.buffer() {
+            let offset = spot.offset;
+            drop(spot);
+            return self.edit_buffer(txn, entry, end, offset..offset, encoded, count as i64);
+        }
         if spot.header.len == 0 && !(matches!(self.home, Home::Key(_)) && entry.exists()) {
             return self.create_root(txn, entry, encoded, count);
         }
@@ -80,6 +86,24 @@ impl Tree<'_> {
         editor.finish()
     }
 
+    /// The same place as `spot`, outside any buffer that could not take `len` more bytes.
+    #[inline]
+    fn make_room(
+        self,
+        txn: &mut Txn<'_>,
+        entry: &mut Entry,
+        mut spot: Spot,
+        len: usize,
+    ) -> Result<Spot> {
+        while let Some(end) = spot.buffer()
+            && spot.node.entries.len() + len > ends::limit(txn)
+        {
+            self.flush(txn, entry, end)?;
+            spot = self.at(txn, entry, spot.rank)?;
+        }
+        Ok(spot)
+    }
+
     /// Replaces the item at `spot` with one that belongs in the same place.
     pub fn replace(
         self,
@@ -90,9 +114,14 @@ impl Tree<'_> {
     ) -> Result<()> {
         let mut encoded = Buffer::new();
         push_sized(&mut encoded, item);
+        let spot = self.make_room(txn, entry, spot, encoded.len())?;
+        let buffer = spot.buffer();
         let Spot { header, path, node: leaf, offset, .. } = spot;
         let end = sized_at(&leaf.entries, offset).end;
         drop(leaf.entries);
+        if let Some(buffer) = buffer {
+            return self.edit_buffer(txn, entry, buffer, offset..end, &encoded, 0);
+        }
         let mut editor = Editor { tree: self, txn, entry, header, path };
         editor.edit_leaf(leaf.number, offset..end, &encoded, 0, true)?;
         if editor.header == header { Ok(()) } else { editor.finish() }
@@ -107,6 +136,7 @@ impl Tree<'_> {
         range: Range<usize>,
         inserted: &[u8],
     ) -> Result<()> {
+        debug_assert!(self.buffers_start.is_none());
         let Spot { header, path, node: leaf, offset, .. } = spot;
         let item = sized_at(&leaf.entries, offset);
         drop(leaf.entries);
@@ -130,6 +160,7 @@ impl Tree<'_> {
         old: &[u8],
         new: &[u8],
     ) -> Result<()> {
+        debug_assert!(self.buffers_start.is_none());
         let [from, to] = self.find_two(txn, entry, [old, new])?;
         let from = from.expect(old)?;
         let mut encoded = Buffer::new();
@@ -274,7 +305,7 @@ impl Tree<'_> {
     }
 
     /// Removes `count` items, which reach from `spot` to the offset `end` of its leaf.
-    fn remove_from_leaf(
+    pub(super) fn remove_from_leaf(
         self,
         txn: &mut Txn<'_>,
         entry: &mut Entry,
@@ -282,14 +313,18 @@ impl Tree<'_> {
         end: usize,
         count: u64,
     ) -> Result<()> {
+        let buffer = spot.buffer();
         let Spot { header, path, node: leaf, offset, .. } = spot;
         drop(leaf.entries);
+        if matches!(self.home, Home::Key(_)) && count == Self::len_of_key(entry) {
+            return entry.delete(txn).map(drop);
+        }
+        if let Some(buffer) = buffer {
+            return self.edit_buffer(txn, entry, buffer, offset..end, &[], -(count as i64));
+        }
         // A root with one child is replaced by it, so the last items are always in the root.
-        if count == header.len {
-            return match self.home {
-                Home::Key(_) => entry.delete(txn).map(drop),
-                Home::Named(_) => entry.put_part(txn, &self.node_row(entry, ROOT), Value::ABSENT),
-            };
+        if matches!(self.home, Home::Named(_)) && count == header.len {
+            return entry.put_part(txn, &self.node_row(entry, ROOT), Value::ABSENT);
         }
         let mut editor = Editor { tree: self, txn, entry, header, path };
         let is_edge = leaf.is_first || leaf.is_last;

@@ -3,12 +3,14 @@
 //!
 //! Each node is one row, so finding an item, its rank or the nth item takes O(log n) point reads
 //! and never meets a tombstone. A key that *is* a tree holds the root in its own row. While such a
-//! key has no id, that root is one leaf that never splits: the packed form of a small collection.
+//! key has no id, that root is one leaf that never splits: the packed form of a small collection. A tree
+//! that grows at its ends may keep the items there in that row too: see [`ends`].
 
 mod build;
 mod copy;
 mod cursor;
 mod edit;
+mod ends;
 mod node;
 mod push;
 mod reshape;
@@ -20,6 +22,7 @@ use smallvec::SmallVec;
 pub(crate) use self::build::Builder;
 pub(crate) use self::cursor::Cursor;
 pub use self::cursor::Direction;
+use self::ends::Buffers;
 pub(crate) use self::node::{Buffer, push_sized, sized_at, sized_items, touch_lines};
 use self::node::{Child, Inner, POSITIONAL_CHILD_LEN, ROOT_HEADER_LEN, RootHeader, Target};
 pub use self::push::End;
@@ -44,6 +47,8 @@ pub(crate) enum Order {
 pub(crate) struct Tree<'n> {
     home: Home<'n>,
     order: Order,
+    /// See [`Tree::buffered`].
+    buffers_start: Option<usize>,
 }
 
 /// Where a tree's root is stored: in its key's own row, or in a row of its own under a name.
@@ -160,22 +165,23 @@ impl<'n> Tree<'n> {
     /// The tree that is a key's whole value. Inserting its first item creates the key, and removing
     /// its last deletes the key.
     pub const fn of_key(kind: Kind, order: Order) -> Self {
-        Self { home: Home::Key(kind), order }
+        Self { home: Home::Key(kind), order, buffers_start: None }
     }
 
     /// A further tree of a key that has an id. `name` must not be empty.
     pub const fn named(name: &'n [u8], order: Order) -> Self {
-        Self { home: Home::Named(name), order }
+        Self { home: Home::Named(name), order, buffers_start: None }
     }
 
-    /// The length of a tree made by [`Tree::of_key`], which takes no read.
+    /// The length of a tree made by [`Tree::of_key`], buffered or not, which takes no read.
     #[inline]
     pub fn len_of_key(entry: &Entry) -> u64 {
-        RootHeader::read(entry.body()).len
+        let buffers = Buffers::read(entry.body(), 0);
+        buffers.count() + RootHeader::read(&entry.body()[buffers.end()..]).len
     }
 
     pub fn len(self, view: &mut View<'_>, entry: &Entry) -> Result<u64> {
-        Ok(self.start(view, entry)?.header.len)
+        Ok(self.start(view, entry)?.header.len + self.buffers(entry).count())
     }
 
     /// The spot of the first item that is not less than `target`, or where that would go.
@@ -200,8 +206,9 @@ impl<'n> Tree<'n> {
         counts_rank: bool,
     ) -> Result<Spot> {
         let mut spot = self.start(view, entry)?;
+        let is_buffered = self.buffers(entry).divert_search(entry, &mut spot, target);
         let target = Target::new(target);
-        for _ in 0..spot.header.height {
+        for _ in (0..spot.header.height).filter(|_| !is_buffered) {
             let inner = Inner::of(&spot.node.entries, self.order);
             let index = inner.child_for(&target);
             if counts_rank {
@@ -267,7 +274,11 @@ impl<'n> Tree<'n> {
         mut before_leaf: impl FnMut(&mut View<'_>, &Spot, usize) -> Result<()>,
     ) -> Result<Spot> {
         let mut spot = self.start(view, entry)?;
-        assert!(rank <= spot.header.len);
+        let buffers = self.buffers(entry);
+        assert!(rank <= spot.header.len + buffers.count());
+        if buffers.divert(entry, &mut spot, rank) {
+            return Ok(spot);
+        }
         for height in (1..=spot.header.height).rev() {
             let inner = Inner::of(&spot.node.entries, self.order);
             let (index, skipped) = inner.child_holding(rank - spot.rank, spot.node.count);
@@ -327,14 +338,16 @@ impl<'n> Tree<'n> {
         let (header, children) = body.split_first_chunk::<ROOT_HEADER_LEN>()?;
         let child: &[u8; POSITIONAL_CHILD_LEN] =
             if end == End::Front { children.first_chunk()? } else { children.last_chunk()? };
-        (RootHeader::read(header).height > 0).then(|| Part::Node.row(id, &[], &child[..U48_LEN]))
+        (1..ends::MARK)
+            .contains(&RootHeader::read(header).height)
+            .then(|| Part::Node.row(id, &[], &child[..U48_LEN]))
     }
 
     /// The root, with its header; empty if the tree is.
     #[inline]
     fn root(self, view: &mut View<'_>, entry: &Entry) -> Result<Slice> {
         Ok(match self.home {
-            Home::Key(_) => entry.body_slice(),
+            Home::Key(_) => entry.body_slice().skip(self.buffers(entry).end()),
             Home::Named(_) => view.get(&self.node_row(entry, ROOT))?.unwrap_or_default().into(),
         })
     }

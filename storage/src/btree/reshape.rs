@@ -36,8 +36,9 @@ impl Editor<'_, '_> {
     #[inline]
     fn splice_root(&mut self, range: Range<usize>, inserted: &[u8]) -> Result<Slice> {
         if let Home::Key(_) = self.tree.home {
-            self.entry.splice(self.txn, range, inserted)?;
-            return Ok(self.entry.body_slice());
+            let start = self.tree.buffers(self.entry).end();
+            self.entry.splice(self.txn, start + range.start..start + range.end, inserted)?;
+            return Ok(self.entry.body_slice().skip(start));
         }
         let row = self.tree.node_row(self.entry, ROOT);
         Ok(self.entry.splice_part(self.txn, &row, range, inserted)?.into())

@@ -186,3 +186,64 @@ fn a_built_tree_is_sound_and_can_be_edited() {
         });
     }
 }
+
+#[test]
+fn a_buffered_tree_matches_a_deque() {
+    let tree = Tree::of_key(Kind::List, Order::Positional).buffered(0);
+    let store = TestStore::with(|options| options.node_size = 48);
+    let (mut rng, mut model) = (fastrand::Rng::with_seed(4), Vec::<Vec<u8>>::new());
+    let mut most_buffered = 0;
+    for round in 0..8000 {
+        let len = model.len();
+        let longest = if rng.u8(..20) == 0 { 80 } else { 8 };
+        let item: Vec<u8> = (0..rng.usize(..longest)).map(|_| rng.u8(..)).collect();
+        let end = *rng.choice(&[End::Front, End::Back]).unwrap();
+        let rank =
+            *rng.clone().choice(&[rng.usize(..=len), len.min(2), len.saturating_sub(2)]).unwrap();
+        let range = rank..len.min(rank + rng.usize(..12));
+        let grows = len == 0 || rng.u8(..10) < if round % 1000 < 450 { 8 } else { 3 };
+        let is_at_end = rng.u8(..5) > 0;
+        let replaces = rank < len && rng.bool();
+        store.write(|txn| {
+            let mut entry = txn.open(b"k")?;
+            let ranks = range.start as u64..range.end as u64;
+            let backward = read(tree.cursor(ranks.clone(), Direction::Backward), txn, &entry)?;
+            assert!(backward.iter().rev().eq(&model[range.clone()]));
+            let spot = tree.at(txn, &entry, ranks.start)?;
+            match (grows, is_at_end) {
+                (true, true) => tree.push(txn, &mut entry, end, &item)?,
+                (true, false) if replaces => tree.replace(txn, &mut entry, spot, &[&item])?,
+                (true, false) => tree.insert(txn, &mut entry, spot, &[&item])?,
+                (false, true) => {
+                    let spot = tree.spot_to_pop(txn, &mut entry, end)?;
+                    let expected = &model[if end == End::Front { 0 } else { len - 1 }];
+                    assert_eq!(spot.item(), Some(&expected[..]));
+                    tree.remove(txn, &mut entry, spot)?;
+                }
+                (false, false) => tree.remove_range(txn, &mut entry, ranks, |_, _, _| Ok(()))?,
+            }
+            most_buffered = most_buffered.max(tree.buffers(&entry).count());
+            if entry.exists() && !entry.is_sub_keyed() {
+                tree.unpack(txn, &mut entry)
+            } else {
+                Ok(())
+            }
+        });
+        match (grows, is_at_end) {
+            (true, true) => model.insert(if end == End::Front { 0 } else { len }, item),
+            (true, false) if replaces => model[rank] = item,
+            (true, false) => model.insert(rank, item),
+            (false, true) => drop(model.remove(if end == End::Front { 0 } else { len - 1 })),
+            (false, false) => drop(model.drain(range)),
+        }
+        if round % 13 == 0 || model.len() < 20 {
+            let stored = store.write(|txn| {
+                let entry = txn.open(b"k")?;
+                assert_eq!(entry.exists(), !model.is_empty());
+                read(tree.cursor(0..Tree::len_of_key(&entry), Direction::Forward), txn, &entry)
+            });
+            assert_eq!(stored, model);
+        }
+    }
+    assert!(most_buffered > 12, "{most_buffered}");
+}

@@ -16,12 +16,16 @@ pub fn workloads() -> Vec<Box<dyn Workload>> {
 
 const ITEMS: u32 = 1500;
 
-/// The filter scales, and its error rate is too low for a false positive to happen.
+/// The filter scales. New items come in one order, in which none is a false positive: some other orders
+/// have one, however low the error rate.
 fn write_filter(state: &State, rng: &mut Rng) -> (String, Changes) {
     if rng.u32(..400) == 0 {
         return ("DEL filter".into(), state.keys().map(|item| (item.clone(), None)).collect());
     }
-    let items: Vec<_> = (0..rng.u8(1..4)).map(|_| rng.u32(..ITEMS).to_string()).collect();
+    let next = state.len() as u32;
+    let numbers = (next..next + rng.u32(..3)).filter(|number| *number < ITEMS);
+    let items: Vec<_> =
+        numbers.chain([rng.u32(..=next.min(ITEMS - 1))]).map(|it| it.to_string()).collect();
     let line = format!("BF.INSERT filter ERROR 1e-12 CAPACITY 200 ITEMS {}", items.join(" "));
     (line, items.into_iter().map(|item| (item, Some(String::new()))).collect())
 }

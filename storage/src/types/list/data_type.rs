@@ -7,7 +7,6 @@ use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
 use super::List;
 use crate::base::error::{Failure, Result};
-use crate::base::kind::Kind;
 use crate::base::row::Id;
 use crate::base::units::{KB, Millis};
 use crate::btree::{Direction, End, Order, Tree};
@@ -19,7 +18,7 @@ use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, WALKED_COPY_MA
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, finish_load, misplaced};
 use crate::types::size::estimate_tree;
-use crate::types::verify::tree::walk;
+use crate::types::verify::tree::{is_empty_root, split_buffers, walk};
 use crate::types::verify::{Parts, Stored};
 
 impl DataType for List {
@@ -27,7 +26,7 @@ impl DataType for List {
     const EXPIRING_ELEMENTS: Option<ExpiringElements> = None;
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
-        estimate_tree(view, entry, Tree::of_key(Kind::List, Order::Positional), samples, None)
+        estimate_tree(view, entry, super::ITEMS, samples, None)
     }
 
     fn copy_parts(txn: &mut Txn<'_>, entry: &Entry, to: Id) -> Result<Copied> {
@@ -85,10 +84,14 @@ impl DataType for List {
     }
 
     fn verify(parts: &Parts<'_>, stored: Stored<'_>) -> Result<(), Failure> {
-        walk(parts, &[], stored.body, Order::Positional, &mut |item| {
-            parts.visit_external(item).map(drop)
-        })
-        .map(drop)
+        let mut visit = |item: &[u8]| parts.visit_external(item).map(drop);
+        let ([front, back], root) = split_buffers(stored.body)?;
+        let is_all_buffered = is_empty_root(root) && front.len() + back.len() > 0;
+        front.into_iter().chain(back).try_for_each(&mut visit)?;
+        if !is_all_buffered {
+            walk(parts, &[], root, Order::Positional, &mut visit)?;
+        }
+        Ok(())
     }
 
     fn resume_removal(txn: &mut Txn<'_>, entry: Entry, _: &[u8], ranks: Range<u64>) -> Result<()> {

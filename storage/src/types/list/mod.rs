@@ -4,7 +4,7 @@
 //! items, by position:   element
 //! ```
 //!
-//! A list is its key's own tree, so a leaf is a run of elements. A large one is [`external`].
+//! A list is its key's own tree, with buffers at both ends, so a leaf is a run of elements. A large one is [`external`].
 
 mod data_type;
 
@@ -18,7 +18,7 @@ use crate::engine::external::{self, Element, StandIn};
 use crate::engine::txn::Txn;
 use crate::engine::txn::view::View;
 
-const ITEMS: Tree<'_> = Tree::of_key(Kind::List, Order::Positional);
+const ITEMS: Tree<'_> = Tree::of_key(Kind::List, Order::Positional).buffered(0);
 
 /// A trim that keeps less than one element in this many copies the kept elements to a new list,
 /// instead of removing the others.
@@ -86,7 +86,9 @@ impl List {
 
     #[inline]
     pub fn push(&mut self, txn: &mut Txn<'_>, end: End, element: &[u8]) -> Result<()> {
-        self.insert(txn, if end == End::Front { 0 } else { self.len() }, element)
+        let stand_in = external::store(txn, element)?;
+        ITEMS.push(txn, &mut self.entry, end, stand_in.as_ref().map_or(element, StandIn::bytes))?;
+        self.end_edit(txn, stand_in)
     }
 
     /// Records the key as changed now, so that its change is listed before that of another key
@@ -109,7 +111,7 @@ impl List {
         end: End,
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<Option<T>> {
-        let spot = ITEMS.at(txn, &self.entry, self.ranks_at(end, 1).start)?;
+        let spot = ITEMS.spot_to_pop(txn, &mut self.entry, end)?;
         let Some(item) = spot.item() else { return Ok(None) };
         let result = read(external::load(txn, &self.entry, item)?.as_deref().unwrap_or(item));
         external::discard(txn, &mut self.entry, item)?;

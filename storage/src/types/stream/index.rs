@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::Stream;
+use super::{BODY_WORDS, Stream};
 use crate::base::error::{Result, Stop};
 use crate::base::row::{U48_LEN, read_u48, u48};
 use crate::btree::{Order, Tree};
@@ -57,7 +57,8 @@ impl Index {
 
 impl TreeName {
     pub const fn tree(&self) -> Tree<'_> {
-        Tree::named(&self.0, Order::Sorted)
+        let tree = Tree::named(&self.0, Order::Sorted);
+        if self.0[0] == Index::Entries as u8 { tree.buffered(8 * BODY_WORDS) } else { tree }
     }
 }
 

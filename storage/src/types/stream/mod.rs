@@ -5,6 +5,7 @@
 //!
 //! ```text
 //! body        first id | greatest deleted id | last number | open block | length | added | last id
+//!             and then any buffers, of which the back one has the latest entries
 //!
 //! trees       Entries    id | { length (varint) | field name or value } ...
 //!             Blocks     first id | hash of field names | last id | entries | size
@@ -55,7 +56,7 @@ pub use self::trim::{Precision, Threshold, TrimPlan, Verdict};
 use crate::base::error::{Result, Stop};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
-use crate::btree::{Direction, Spot, Tree, sized_at};
+use crate::btree::{Direction, End, Spot, Tree, sized_at};
 use crate::engine::entry::Entry;
 use crate::engine::external::Element;
 use crate::engine::txn::Txn;
@@ -149,10 +150,9 @@ impl Stream {
         txn.spend(fields.len() as u64 / 16)?;
         self.create(txn)?;
         self.add_to_block(txn, id, &Shape::of(fields.clone()))?;
-        let end = ENTRIES.at(txn, &self.entry, self.summary.len)?;
         let collection = self.entry.id().expect("a stream always has an id");
         let item = item::store(txn, collection, id, fields.flat_map(<[_; 2]>::from))?;
-        ENTRIES.insert(txn, &mut self.entry, end, &[&item])?;
+        ENTRIES.push(txn, &mut self.entry, End::Back, &item)?;
         let summary = &mut self.summary;
         if summary.len == 0 {
             summary.first_id = id;
@@ -260,10 +260,9 @@ impl Stream {
         Words::of(words)
     }
 
-    /// Writes the body from its first changed word on, which keeps the journal short.
+    /// Writes the words of the body from the first changed one on, which keeps the journal short.
     fn save(&mut self, txn: &mut Txn<'_>) -> Result<()> {
         let body = self.body();
-        debug_assert_eq!(self.entry.body().len(), body.as_ref().len(), "a body has one size");
         let old = self.entry.body().as_chunks::<8>().0;
         let new = body.as_ref();
         match old.iter().zip(new.as_chunks().0).position(|(old, new)| old != new) {

@@ -9,7 +9,7 @@ use crate::base::error::Failure;
 use crate::base::row::{Part, Value, u48};
 use crate::types::stream::StreamId;
 use crate::types::verify::fields::Fields;
-use crate::types::verify::tree::walk_named;
+use crate::types::verify::tree::{split_buffers, walk_named};
 use crate::types::verify::{Parts, quoted, require};
 
 const ENTRIES: u8 = 0;
@@ -58,12 +58,14 @@ pub(super) fn verify(
     let len = body.word()?;
     let _added = body.word()?;
     let last_id = id(body)?;
-    body.end()?;
+    let ([front, latest], rest) = split_buffers(body.0)?;
+    require!(front.is_empty(), "a stream has a front buffer");
+    Fields(rest).end()?;
 
     let mut found = 0;
     let mut first = None;
     let mut previous = StreamId::ZERO;
-    walk_named(parts, &tree_name(ENTRIES, 0), &mut |item| {
+    let mut visit = |item: &[u8]| {
         let item = &mut Fields(item);
         let id = id(item)?;
         require!(std::mem::replace(&mut previous, id) < id, "two entries have one id");
@@ -78,7 +80,9 @@ pub(super) fn verify(
             first = first.or(Some(id));
         }
         Ok(())
-    })?;
+    };
+    walk_named(parts, &tree_name(ENTRIES, 0), &mut visit)?;
+    latest.into_iter().try_for_each(visit)?;
     require!(found == len, "its length is {len}, but it holds {found} entries");
     require!(first.unwrap_or_default() == first_id, "its first id is not its first entry's");
 

@@ -17,7 +17,7 @@ impl<'a> Fields<'a> {
     }
 
     /// A big-endian number of `len` bytes.
-    fn number(&mut self, len: usize) -> Result<u64, Failure> {
+    pub fn number(&mut self, len: usize) -> Result<u64, Failure> {
         Ok(self.bytes(len)?.iter().fold(0, |number, byte| number << 8 | u64::from(*byte)))
     }
 

@@ -1,11 +1,12 @@
 //! Verifies a B+tree: its nodes, counts, separators and order.
 
 use crate::base::error::Failure;
-use crate::base::row::{Part, u48};
+use crate::base::row::{Part, U48_LEN, u48};
 use crate::btree::Order;
 use crate::types::verify::fields::Fields;
 use crate::types::verify::{Parts, require};
 
+type Items<'a> = Vec<&'a [u8]>;
 type Visit<'a> = &'a mut dyn FnMut(&[u8]) -> Result<(), Failure>;
 
 /// Passes each item of the tree with `root` to `visit`, and returns their number.
@@ -32,6 +33,28 @@ pub(crate) fn walk_named(parts: &Parts<'_>, name: &[u8], visit: Visit<'_>) -> Re
         Some(root) => walk(parts, name, &root, Order::Sorted, visit),
         None => Ok(0),
     }
+}
+
+/// The items of the two buffers with which `bytes` may start, and what follows them.
+pub(crate) fn split_buffers(bytes: &[u8]) -> Result<([Items<'_>; 2], &[u8]), Failure> {
+    let mut buffers = [Vec::new(), Vec::new()];
+    let Some(rest) = bytes.strip_prefix(&[0xff]) else { return Ok((buffers, bytes)) };
+    let mut rest = Fields(rest);
+    let mut size = || rest.number(2).map(|size| size as usize);
+    let sizes = [(size()?, size()?), (size()?, size()?)];
+    for (items, (count, len)) in buffers.iter_mut().zip(sizes) {
+        let mut leaf = Fields(rest.bytes(len)?);
+        while !leaf.is_empty() {
+            items.push(leaf.sized()?);
+        }
+        require!(items.len() == count, "a buffer counts {count} items, but holds {}", items.len());
+    }
+    Ok((buffers, rest.0))
+}
+
+/// Whether `root` is a leaf without items.
+pub(crate) fn is_empty_root(root: &[u8]) -> bool {
+    root.len() == 1 + 2 * U48_LEN && root[..=U48_LEN] == [0; 1 + U48_LEN]
 }
 
 struct Walk<'a, 'v> {
