@@ -57,5 +57,14 @@ fn memory_usage_is_near_the_data_and_the_same_on_both_tiers() -> Result<()> {
     }
     client.run("SETBIT sparse 4000000000 1")?;
     assert!(client.run("MEMORY USAGE sparse")?.integer()? < 100_000);
+    let large = "x".repeat(200_000);
+    for _ in 0..5 {
+        client.call(&["XADD", "large-entries", "*", "field", &large])?;
+        client.call(&["LPUSH", "large-elements", &large])?;
+    }
+    for key in ["large-entries", "large-elements"] {
+        let usage = client.run(&format!("MEMORY USAGE {key}"))?.integer()?;
+        assert!((1_000_000..1_010_000).contains(&usage), "{key}: {usage}");
+    }
     Ok(())
 }

@@ -31,7 +31,7 @@ pub fn start(settings: Settings) -> anyhow::Result<App> {
     let Some(opened) = unless_stopped(&mut app, open_store) else { exit_while_loading(app) };
     opened?;
     app.service.write_pid_file(&server.settings());
-    #[expect(unsafe_code, reason = "only start-up knows that no file is being unmapped")]
+    #[expect(unsafe_code, reason = "only start-up knows that every mapped file stays")]
     // SAFETY: only looking up a name maps a file for a while, and no code that looks up names is running.
     // The libraries that libc has loaded for earlier lookups stay.
     if let Err(error) = unsafe { memory::release_startup_code() } {

@@ -122,7 +122,8 @@ pub unsafe fn release_startup_code() -> std::io::Result<()> {
     Ok(())
 }
 
-/// Unmaps the pages of code. Those still in use come back from the page cache.
+/// Unmaps the pages of code. Those still in use come back from the page cache, without any breakpoints
+/// that a debugger has set since start-up.
 pub fn release_code_pages() {
     for pages in CODE.get().into_iter().flatten() {
         // SAFETY: the pages equal their file and cannot be written, so they come back as they were.

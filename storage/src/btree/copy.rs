@@ -19,9 +19,7 @@ impl Tree<'_> {
         to: Id,
         mut visit: impl FnMut(&mut Txn<'_>, &[u8]) -> Result<()>,
     ) -> Result<()> {
-        for leaf in self.buffers(entry).leaves(entry.body()) {
-            sized_items(leaf).try_for_each(|item| visit(txn, item))?;
-        }
+        self.buffered_items(entry).try_for_each(|item| visit(txn, item))?;
         let root = self.root(txn, entry)?;
         let Some(node) = root.get(ROOT_HEADER_LEN..) else { return Ok(()) };
         if let Home::Named(_) = self.home {

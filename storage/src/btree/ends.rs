@@ -10,11 +10,12 @@
 
 use std::ops::Range;
 
-use super::node::{Buffer, push_sized, sized_at};
+use super::node::{Buffer, push_sized, sized_at, sized_items};
 use super::{End, Home, Spot, Tree, Visit};
 use crate::base::error::Result;
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 /// No root starts with this, since it would be its height.
 pub(super) const MARK: u8 = 0xff;
@@ -75,7 +76,7 @@ impl Buffers {
         self.back.bytes.end
     }
 
-    pub fn leaves<'b>(&self, body: &'b [u8]) -> [&'b [u8]; 2] {
+    fn leaves<'b>(&self, body: &'b [u8]) -> [&'b [u8]; 2] {
         [&self.front, &self.back].map(|extent| &body[extent.bytes.clone()])
     }
 
@@ -141,6 +142,17 @@ impl Tree<'_> {
     #[inline]
     pub(super) fn buffers(self, entry: &Entry) -> Buffers {
         self.buffers_start.map_or_else(Buffers::default, |start| Buffers::read(entry.body(), start))
+    }
+
+    /// The items that lie in the key's row, and not in nodes.
+    pub fn buffered_items(self, entry: &Entry) -> impl Iterator<Item = &[u8]> {
+        self.buffers(entry).leaves(entry.body()).into_iter().flat_map(sized_items)
+    }
+
+    /// The ranks of the other items.
+    pub fn ranks_in_nodes(self, view: &mut View<'_>, entry: &Entry) -> Result<Range<u64>> {
+        let first = self.buffers(entry).front.count;
+        Ok(first..first + self.start(view, entry)?.header.len)
     }
 
     /// Adds an item at `end` of a buffered tree. In a sorted one it must be the greatest.

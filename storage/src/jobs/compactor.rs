@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use crate::base::error::Failure;
 use crate::base::row::Table;
-use crate::base::units::Position;
 use crate::engine::store::Store;
 
 const TICK: Duration = Duration::from_secs(10);
@@ -33,16 +32,16 @@ const REST_PER_WORK: u32 = 19;
 /// With this share deleted, a compaction frees far more than it writes. It waits only for a tick.
 const DELETED_MAX_WHILE_RESTING: f64 = 3.0 / 4.0;
 
-/// A server is busy if it has this many lookups within such a time. Its writes must then have stopped for
-/// longer before a table is rewritten, since that slows the readers and the next burst may undo it.
+/// A server is busy if it has this many lookups within such a time. A table is then rewritten only after
+/// some more ticks without writes, since that slows the readers and the next burst of writes may undo it.
 const BUSY_LOOKUPS: u64 = 500;
 const BUSY_WITHIN: Duration = Duration::from_millis(100);
-const PAUSE_WHEN_BUSY: Duration = Duration::from_secs(60);
+const SPARED_TICKS_MAX: u32 = 6;
 
 pub(crate) struct Compactor {
     store: Arc<Store>,
-    /// The journal's latest position, and when it was first seen.
-    latest_write: (Position, Instant),
+    /// The ticks without writes that have been passed over since the last that was not.
+    spared_ticks: u32,
 }
 
 /// Compacts a table whole, unless the old files that a backup keeps would then fill the disk.
@@ -54,7 +53,7 @@ pub(super) fn compact_table(store: &Store, table: Table) {
 
 impl Compactor {
     pub fn new(store: Arc<Store>) -> Self {
-        Self { store, latest_write: (0, Instant::now()) }
+        Self { store, spared_ticks: 0 }
     }
 
     pub fn run(mut self) {
@@ -111,23 +110,19 @@ impl Compactor {
         Ok(true)
     }
 
-    /// Whether writes have stopped only lately, on a busy server with room on its disk.
+    /// Whether to pass over this tick without writes, since the server is busy and its disk has room.
     fn should_spare_readers(&mut self) -> bool {
         let state = self.store.look();
-        let (position, lookups) = (state.position(), state.lookups());
-        let has_stopped = position == state.durable_at();
+        let (lookups, has_stopped) = (state.lookups(), state.position() == state.durable_at());
         drop(state);
-        if position != self.latest_write.0 {
-            self.latest_write = (position, Instant::now());
-        }
-        if !has_stopped
-            || self.latest_write.1.elapsed() >= PAUSE_WHEN_BUSY
-            || self.store.space().limit_reached().is_some()
-        {
+        if !has_stopped || self.store.space().limit_reached().is_some() {
             return false;
         }
         std::thread::sleep(BUSY_WITHIN);
-        self.store.look().lookups().saturating_sub(lookups) >= BUSY_LOOKUPS
+        let is_busy = self.store.look().lookups().saturating_sub(lookups) >= BUSY_LOOKUPS;
+        let spares = is_busy && self.spared_ticks < SPARED_TICKS_MAX;
+        self.spared_ticks = if spares { self.spared_ticks + 1 } else { 0 };
+        spares
     }
 
     /// The share of waste beyond which to compact, unless this is no time for it.

@@ -7,7 +7,7 @@ use crate::engine::entry::Entry;
 use crate::engine::external::StandIn;
 use crate::engine::txn::view::View;
 
-/// Estimates the bytes of a tree. If each item also has a sub-key, `name_start` is the offset of
+/// Estimates the bytes of a tree outside its key's row. If each item also has a sub-key, `name_start` is the offset of
 /// that sub-key's name in the item, and the sub-keys are counted too.
 pub(super) fn estimate_tree(
     view: &mut View<'_>,
@@ -16,12 +16,16 @@ pub(super) fn estimate_tree(
     samples: u64,
     name_start: Option<usize>,
 ) -> Result<u64> {
-    extrapolate(tree.len(view, entry)?, samples, |rank| {
-        let item = tree.at(view, entry, rank)?.into_item();
+    let stand_ins = tree.buffered_items(entry).filter_map(StandIn::ending);
+    let buffered_external: u64 = stand_ins.map(StandIn::len).sum();
+    let ranks = tree.ranks_in_nodes(view, entry)?;
+    let in_nodes = extrapolate(ranks.end - ranks.start, samples, |rank| {
+        let item = tree.at(view, entry, ranks.start + rank)?.into_item();
         let Some(start) = name_start else { return Ok(size_with_external(&item) + 1) };
         let row = names::sub_key(view, entry, &item[start..]);
         Ok(item.len() + 1 + row.len() + size_with_external(&view.get(&row)?.unwrap_or_default()))
-    })
+    })?;
+    Ok(in_nodes + buffered_external)
 }
 
 fn size_with_external(stored: &[u8]) -> usize {

@@ -176,7 +176,17 @@ fn a_connection_is_used_again_unless_it_is_closed_or_for_another_database() -> R
     let first = copy(0, None)?;
     let _other = copy(1, None)?;
     drop(copy(0, Some(first))?);
-    copy(0, None).map(drop)
+    let mut dying = copy(0, None)?;
+
+    client.send(&words(&format!("{migrate} k 0 60000")));
+    client.flush()?;
+    dying.receive("RESTORE")?;
+    drop(dying);
+    let mut target = Target::accept(&listener)?;
+    target.receive("RESTORE")?;
+    target.answer("+OK")?;
+    assert_eq!(client.read()?, Reply::ok());
+    expect(&mut client, "EXISTS k", "0")
 }
 
 #[test]

@@ -125,7 +125,7 @@ fn with_store<T>(settings: &Settings, work: impl FnOnce(&Storage) -> Result<T>) 
     // The archive goes on at the next start, even if the tool was not told of it.
     let options = Options { is_archived: Storage::was_archived(&path), ..store_options(settings) };
     let store = Storage::open(&path, settings.databases, options)?;
-    #[expect(unsafe_code, reason = "only start-up knows that no file is being unmapped")]
+    #[expect(unsafe_code, reason = "only start-up knows that every mapped file stays")]
     // SAFETY: only looking up a name maps or unmaps a file, and a tool on a directory looks up none.
     unsafe { memory::release_startup_code() }.unwrap_or_default();
     let result = work(&store);

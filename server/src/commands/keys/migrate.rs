@@ -4,7 +4,7 @@
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use thermocline_proto::request::Request;
 use thermocline_storage::{Entry, Stop, TransferError};
@@ -143,19 +143,17 @@ fn migrate(txn: &mut Txn<'_>, args: Args<'_>, out: &mut Output) -> Outcome {
         return Ok(());
     }
     let purpose = migration.purpose();
-    let kept = idle_sockets::take(&purpose);
-    let has_selected = kept.is_some();
-    let socket = kept.or_else(|| migration.connect()).ok_or(CANNOT_CONNECT)?;
-    let timeout = Some(migration.timeout);
-    let timed = socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout));
-    timed.map_err(|_| CANNOT_CONNECT)?;
-    let outcome = {
-        let mut target =
-            Target { requests: BufWriter::new(&socket), replies: BufReader::new(&socket) };
-        let outcome = transfer(txn, &migration, &mut target, has_selected);
-        // Take the writer apart, since dropping it would try to flush to the socket once more.
-        let _ = target.requests.into_parts();
-        outcome
+    let mut kept = idle_sockets::take(&purpose);
+    let (socket, outcome) = loop {
+        let (is_kept, started) = (kept.is_some(), Instant::now());
+        let socket = kept.take().or_else(|| migration.connect()).ok_or(CANNOT_CONNECT)?;
+        let mut target = Target::on(&socket, migration.timeout).map_err(|_| CANNOT_CONNECT)?;
+        let outcome = transfer(txn, &migration, &mut target, is_kept);
+        let has_replied = target.end();
+        // A kept connection may have died unnoticed, and then fails at once.
+        if !is_kept || has_replied || started.elapsed() >= migration.timeout / 2 {
+            break (socket, outcome);
+        }
     };
     match outcome {
         Ok(()) => {
@@ -210,9 +208,24 @@ fn transfer(
 struct Target<'s> {
     requests: BufWriter<&'s TcpStream>,
     replies: BufReader<&'s TcpStream>,
+    has_replied: bool,
 }
 
-impl Target<'_> {
+impl<'s> Target<'s> {
+    fn on(socket: &'s TcpStream, timeout: Duration) -> io::Result<Self> {
+        socket.set_read_timeout(Some(timeout))?;
+        socket.set_write_timeout(Some(timeout))?;
+        let (requests, replies) = (BufWriter::new(socket), BufReader::new(socket));
+        Ok(Self { requests, replies, has_replied: false })
+    }
+
+    /// Tells whether any reply has come.
+    fn end(self) -> bool {
+        // Take the writer apart, since dropping it would try to flush to the socket once more.
+        let _ = self.requests.into_parts();
+        self.has_replied
+    }
+
     fn call(&mut self, words: &[&[u8]]) -> Outcome {
         let sent = self.begin(words.len(), words).and_then(|()| self.requests.flush());
         sent.map_err(|_| CANNOT_WRITE)?;
@@ -256,6 +269,7 @@ impl Target<'_> {
     fn reply(&mut self) -> Option<Outcome> {
         let mut line = Vec::new();
         (&mut self.replies).take(REPLY_LEN_MAX).read_until(b'\n', &mut line).ok()?;
+        self.has_replied |= !line.is_empty();
         match line.strip_suffix(b"\r\n")? {
             b"+OK" => Some(Ok(())),
             [b'-', text @ ..] => {

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use thermocline_proto::rdb::{self, ValueWriter, Version};
 
-use super::Stream;
+use super::{ENTRIES, Index, Stream};
 use crate::base::error::{Failure, Result};
 use crate::base::row::{Id, Part, U48_LEN, U48_MAX, u48};
 use crate::base::units::Millis;
@@ -24,10 +24,10 @@ impl DataType for Stream {
     const EXPIRING_ELEMENTS: Option<ExpiringElements> = None;
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
-        // A stream's trees are found by a scan. Their names all have one length.
+        // The trees after that of the entries are found by a scan. Their names all have one length.
         let prefix = entry.part_row(Part::Node, &[], &[]);
-        let mut from = Some(prefix.clone());
-        let mut size = 0;
+        let mut from = Some(prefix.join(&[&[Index::Entries as u8 + 1]]));
+        let mut size = estimate_tree(view, entry, ENTRIES, samples, None)?;
         while let Some(start) = from {
             let page = view.scan(&prefix, &start, 16)?;
             from = page.resume;

@@ -301,11 +301,15 @@ impl Curve {
         }
         let uncounted = lookups.saturating_sub(models.lookups);
         let mut rates = PerFactor::<f64>::default();
-        // Each miniature has a sampling error of its own, but more memory is never worse.
-        let mut best = 0.0;
         for (rate, miniature) in rates.iter_mut().zip(&models.miniatures) {
-            best = miniature.hit_rate(uncounted)?.max(best);
-            *rate = best;
+            *rate = miniature.hit_rate(uncounted)?;
+        }
+        // Each estimate has a sampling error of its own, but more memory is never worse.
+        for index in (0..PRESENT).rev() {
+            rates[index] = rates[index].min(rates[index + 1]);
+        }
+        for index in PRESENT + 1..rates.len() {
+            rates[index] = rates[index].max(rates[index - 1]);
         }
         Some(rates)
     }

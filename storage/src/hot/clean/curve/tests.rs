@@ -61,9 +61,10 @@ fn estimate(
             curve.note_use(hash, user, (key.identity(), &value(*number)), Source::Clean);
         }
     }
-    // No real tier runs here. With no hits at its size, it lifts no other estimate.
-    curve.note_loads(numbers.len() as u64);
-    curve.hit_rates(numbers.len() as u64).unwrap()
+    // No real tier runs here, so each estimate is taken before the present size can bound it.
+    let models = curve.models.lock();
+    let uncounted = numbers.len() as u64 - models.lookups;
+    models.miniatures.each_ref().map(|miniature| miniature.hit_rate(uncounted).unwrap())
 }
 
 #[track_caller]
@@ -153,4 +154,6 @@ fn the_present_size_has_its_real_hit_rate() {
     }
     curve.note_loads(25);
     assert_eq!(curve.hit_rates(100).unwrap()[..=PRESENT], [0.5, 0.75]);
+    curve.note_loads(50);
+    assert_eq!(curve.hit_rates(100).unwrap()[..=PRESENT + 1], [0.25, 0.25, 0.5]);
 }
