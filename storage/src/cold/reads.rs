@@ -236,7 +236,8 @@ impl ColdTier {
     /// whole index of every file that lookups do not use.
     fn cache_indexes_at(&self, key: &RowKey) {
         let mut options = ReadOptions::default();
-        options.set_max_skippable_internal_keys(1);
+        // An empty range opens the files and passes no row, so no tombstone counts against the scan.
+        options.set_iterate_upper_bound(key.disk_key());
         self.db.raw_iterator_cf_opt(self.family(key.table()), options).seek(key.disk_key());
     }
 

@@ -65,12 +65,10 @@ impl Store {
     pub fn set_hot_limit(&self, limit: impl FnOnce(HotUsage) -> usize) {
         let mut locked = self.lock();
         let hot = locked.state.hot();
-        // A checkpoint copies its rows into a batch, and from there into the memtables.
-        let write_reserve = 2 * hot.dirty_copy_bytes();
         let limit = limit(HotUsage {
             bytes: hot.bytes(),
             clean_bytes: hot.bytes() - hot.unsaved_bytes(),
-            write_reserve,
+            write_reserve: hot.write_reserve(),
         });
         self.ease_stall(&mut locked.state, |state| state.set_hot_limit(limit));
         let size_max = locked.state.options().memory / 40 * 39;

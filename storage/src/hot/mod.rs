@@ -100,6 +100,12 @@ impl HotTier {
         self.dirty_bytes - self.dirty.len() * (dirty::ROW_OVERHEAD - COPIED_ROW_OVERHEAD)
     }
 
+    /// What the next checkpoint will take outside the tier. It copies its rows into a batch, and from
+    /// there into the memtables.
+    pub fn write_reserve(&self) -> usize {
+        2 * self.dirty_copy_bytes()
+    }
+
     /// The row's value and the journal position that it depends on; `None` if only the disk knows.
     /// A value that is to be kept needs [`Value::into_owned`].
     #[inline]

@@ -268,7 +268,7 @@ mod tests {
         }
         batch.commit().unwrap();
         let deleted = || store.write(|txn| txn.scan(&prefix, &prefix, 1)).deleted;
-        assert!(deleted() >= 5000);
+        assert_eq!(deleted(), 5000);
         let start = Instant::now();
         while deleted() > 0 {
             assert!(start.elapsed().as_secs() < 20, "the tombstones stay");
