@@ -22,12 +22,12 @@ set_up_rocksdb() {
 
     local prebuilt=$CACHE/rocksdb-$version/lib compiled=$CACHE/rocksdb-$version-compiled/lib
     if [[ -e $compiled/librocksdb.a ]] && ! conda_has rocksdb "$version"; then
-        write_cargo_config "$compiled" static
+        write_cargo_config "$compiled"
     elif conda_install rocksdb "$version"; then
-        write_cargo_config "$prebuilt" shared
+        write_cargo_config "$prebuilt"
     else
         compile_rocksdb "$compiled"
-        write_cargo_config "$compiled" static
+        write_cargo_config "$compiled"
     fi
 }
 
@@ -45,14 +45,15 @@ compile_rocksdb() {
     rm -rf "$build"
 }
 
-# Usage: write_cargo_config DIRECTORY static|shared
+# Usage: write_cargo_config DIRECTORY
+# Linked statically, RocksDB calls its own functions and finds its thread-local counters directly.
 write_cargo_config() {
     local directory=${1//\\/\\\\} config
     config=$(
         echo "$CARGO_CONFIG_HEADER"
         echo "[env]"
         echo "ROCKSDB_LIB_DIR = \"${directory//\"/\\\"}\""
-        [[ $2 == shared ]] || echo 'ROCKSDB_STATIC = "1"'
+        echo 'ROCKSDB_STATIC = "1"'
     )
     if [[ ! -e $CARGO_CONFIG || $(<"$CARGO_CONFIG") != "$config" ]]; then
         say "writing $CARGO_CONFIG, which points cargo at the RocksDB in $1"
