@@ -14,6 +14,7 @@ pub mod archive {
 pub enum EffectRef<'a> {
     Put { row: &'a [u8], value: &'a [u8] },
     Splice { row: &'a [u8], inserted: &'a [u8], offset: usize, removed: usize },
+    Duplicate { row: &'a [u8], source: &'a [u8] },
     Database(Database),
     NextId(u64),
     Stream { bytes: &'a [u8], db: u32 },
@@ -36,6 +37,9 @@ impl Effect {
                 offset: splice.offset as usize,
                 removed: splice.removed as usize,
             },
+            effect::Change::Duplicate(Duplicate { row, source }) => {
+                EffectRef::Duplicate { row, source }
+            }
             effect::Change::Database(database) => EffectRef::Database(*database),
             effect::Change::NextId(id) => EffectRef::NextId(*id),
             effect::Change::Stream(Stream { bytes, db }) => EffectRef::Stream { bytes, db: *db },
@@ -67,6 +71,11 @@ impl EffectRef<'_> {
                 put_bytes(record, 2, inserted);
                 put_field(record, 3, VARINT, offset as u64);
                 put_field(record, 4, VARINT, removed as u64);
+            }
+            Self::Duplicate { row, source } => {
+                begin_effect(record, 10, nested_len(row.len()) + nested_len(source.len()));
+                put_bytes(record, 1, row);
+                put_bytes(record, 2, source);
             }
             Self::Database(database) => {
                 begin_effect(record, 3, database.encoded_len());
@@ -191,6 +200,7 @@ mod tests {
             EffectRef::Put { row: &long[..127], value: &long },
             EffectRef::Splice { row: b"row", inserted: b"", offset: 0, removed: 128 },
             EffectRef::Splice { row: b"row", inserted: &long, offset: 1 << 29, removed: 0 },
+            EffectRef::Duplicate { row: b"row", source: &long },
             EffectRef::Database(Database::default()),
             EffectRef::Database(Database { number: 3, keyspace: 9, keys: 999, expiring_keys: 1 }),
             EffectRef::NextId(1 << 40),

@@ -35,7 +35,13 @@ pub(super) fn count_values(blocks: &[[u8; 2048]], counts: &mut [u32; 64]) {
         let mut left = block.len();
         let mut value = block.iter().fold(u8::MAX, |least, byte| least.min(*byte));
         while left > 0 {
-            let count = memchr::memchr_iter(value, block).count();
+            let mut lanes = [0_u8; 64];
+            for row in block.as_chunks::<64>().0 {
+                for (lane, byte) in lanes.iter_mut().zip(row) {
+                    *lane += u8::from(*byte == value);
+                }
+            }
+            let count = usize::from(lanes.iter().map(|lane| u16::from(*lane)).sum::<u16>());
             counts[usize::from(value)] += count as u32;
             (left, value) = (left - count, value + 1);
         }

@@ -324,11 +324,14 @@ impl Task for Pipeline<'_, '_> {
         let Executor { server, client, session, requests, output, next, look_ahead, .. } =
             &mut *self.executor;
         for index in look_ahead.range(*next, requests.len(), LOOK_AHEAD_MAX) {
-            let request = requests.get(index);
-            let Ok(command) = command::resolve(request) else { continue };
-            let mut may_go_on = false;
-            locked.dry_run(session, |txn| {
-                may_go_on = Context { server, client, txn }.dry_run(command, request, output);
+            let may_go_on = look_ahead.visit(index, session, |session| {
+                let request = requests.get(index);
+                let Ok(command) = command::resolve(request) else { return true };
+                let mut may_go_on = false;
+                locked.dry_run(session, |txn| {
+                    may_go_on = Context { server, client, txn }.dry_run(command, request, output);
+                });
+                may_go_on
             });
             if !may_go_on || locked.is_overdue() {
                 return;

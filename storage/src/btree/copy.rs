@@ -46,7 +46,7 @@ impl Tree<'_> {
         read_each(txn, &children, Placement::Scattered, |txn, row, child| {
             let child =
                 child.present().ok_or_else(|| Stop::inconsistent("an index lacks a node"))?;
-            txn.put(&row.moved_to(to), child.clone(), OnDisk::No)?;
+            txn.duplicate(row, child.clone(), to)?;
             self.copy_below(txn, entry, to, (&child, height - 1), visit)
         })
     }

@@ -196,8 +196,7 @@ impl Tree<'_> {
         encoded: &[u8],
         count: u64,
     ) -> Result<()> {
-        let rank = if end == End::Front { 0 } else { self.len(txn, entry)? };
-        let spot = self.at(txn, entry, rank)?;
+        let spot = self.spot_at_end(txn, entry, end)?;
         self.insert_run(txn, entry, spot, encoded, count)
     }
 

@@ -5,6 +5,7 @@ use super::{Direction, Spot, Tree};
 use crate::base::error::Result;
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
@@ -37,6 +38,13 @@ impl<'n> Tree<'n> {
     pub fn pusher(self, end: End) -> Pusher<'n> {
         Pusher { tree: self, end, run: Buffer::new(), count: 0, place: None }
     }
+
+    /// Where an item that is added at `end` goes.
+    #[inline]
+    pub(super) fn spot_at_end(self, view: &mut View<'_>, entry: &Entry, end: End) -> Result<Spot> {
+        let rank = if end == End::Front { 0 } else { self.len(view, entry)? };
+        self.at(view, entry, rank)
+    }
 }
 
 impl Pusher<'_> {
@@ -47,8 +55,7 @@ impl Pusher<'_> {
             self.flush(txn, entry)?;
         }
         if self.place.is_none() {
-            let rank = if self.end == End::Front { 0 } else { self.tree.len(txn, entry)? };
-            let spot = self.tree.at(txn, entry, rank)?;
+            let spot = self.tree.spot_at_end(txn, entry, self.end)?;
             let limit = txn.options().node_size;
             let free = limit.saturating_sub(spot.node.entries.len());
             // If the end leaf is full, the gathered items become a new leaf, so they may fill a

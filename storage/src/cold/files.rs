@@ -4,13 +4,14 @@
 //! Either way it then deletes the tables that it no longer knows. So it gets to write only after a
 //! read-only look has shown that nothing durable is missing.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::fs;
 use std::io::{Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use librocksdb_sys::{rocksdb_free, rocksdb_verify_checksum};
 use prost::Message;
 use rocksdb::{AsRawPtr, DB};
 use tempfile::TempDir;
@@ -147,11 +148,6 @@ pub(super) fn current_manifest(folder: &Path) -> Result<PathBuf, Failure> {
 }
 
 // The `rocksdb` crate has no wrapper for `rocksdb_verify_checksum`.
-unsafe extern "C" {
-    fn rocksdb_verify_checksum(db: *mut c_void, error: *mut *mut c_char);
-    fn rocksdb_free(memory: *mut c_void);
-}
-
 /// The message that a call of RocksDB's C interface has left in `error`, if any.
 ///
 /// # Safety
@@ -198,7 +194,7 @@ impl ColdTier {
         let mut error = std::ptr::null_mut();
         // SAFETY: the database is open.
         let error = unsafe {
-            rocksdb_verify_checksum(self.db.as_raw_ptr().cast(), &raw mut error);
+            rocksdb_verify_checksum(self.db.as_raw_ptr(), &raw mut error);
             take_error(error)
         };
         error.map_or(Ok(()), |error| Err(self.explain(error)))

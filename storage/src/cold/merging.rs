@@ -4,9 +4,10 @@
 //! as possible. But every file that waits in level 0 is one more place to look for each read.
 //! Merging lets several times as many bytes wait in as many files.
 
-use std::ffi::{CString, c_char, c_void};
+use std::ffi::CString;
 use std::ptr::{null, null_mut};
 
+use librocksdb_sys::rocksdb_compact_files_cf;
 use rocksdb::{AsColumnFamilyRef, AsRawPtr, properties};
 
 use super::ColdTier;
@@ -18,23 +19,6 @@ use crate::base::row::Table;
 
 /// The files that become one.
 const MERGED_FILES: usize = 6;
-
-// The `rocksdb` crate has no wrapper for `rocksdb_compact_files_cf`.
-unsafe extern "C" {
-    fn rocksdb_compact_files_cf(
-        db: *mut c_void,
-        family: *mut c_void,
-        options: *const c_void,
-        names: *const *const c_char,
-        names_len: usize,
-        output_level: i32,
-        output_path_id: i32,
-        output_names: *mut *mut *mut c_char,
-        output_names_len: *mut usize,
-        job_info: *mut c_void,
-        error: *mut *mut c_char,
-    );
-}
 
 impl ColdTier {
     /// Merges the newest files of a table's level 0, if enough of them are small. Blocks, and tells
@@ -74,8 +58,8 @@ impl ColdTier {
         // call, and the options and every result but the error may be null.
         unsafe {
             rocksdb_compact_files_cf(
-                self.db.as_raw_ptr().cast(),
-                self.family(table).inner().cast(),
+                self.db.as_raw_ptr(),
+                self.family(table).inner(),
                 null(),
                 names.as_ptr(),
                 names.len(),

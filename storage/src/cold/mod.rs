@@ -5,6 +5,8 @@
 
 mod batch;
 mod blobs;
+#[expect(unsafe_code, reason = "the binding lacks some of RocksDB's counters")]
+mod caching;
 mod compaction_threads;
 #[expect(unsafe_code, reason = "RocksDB calls a function here")]
 mod crc;
@@ -41,6 +43,7 @@ use rocksdb::{
 use thermocline_proto::schema;
 
 pub(crate) use self::batch::{BATCH_ROW_OVERHEAD, Batch, mark_dead};
+use self::caching::Caching;
 use self::compaction_threads::CompactionThreads;
 use self::dictionaries::StoredDictionaries;
 pub(crate) use self::reads::NEIGHBOURS_MIN;
@@ -73,7 +76,7 @@ pub(crate) struct ColdTier {
     dictionaries: StoredDictionaries,
     block_cache: Mutex<Cache>,
     memtables: WriteBufferManager,
-    is_cache_full: AtomicBool,
+    caching: Caching,
     /// The latest write or flush was refused for lack of space.
     is_out_of_space: AtomicBool,
     /// The damage that a compaction has met. RocksDB takes no write after that.
@@ -147,7 +150,7 @@ impl ColdTier {
             dictionaries: StoredDictionaries::default(),
             block_cache: Mutex::new(block_cache),
             memtables,
-            is_cache_full: false.into(),
+            caching: Caching::default(),
             is_out_of_space: false.into(),
             damage: OnceLock::new(),
             caching_reads: ReadOptions::default(),

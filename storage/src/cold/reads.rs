@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rocksdb::{DBPinnableSlice, ReadOptions};
 
-use super::tuning::CACHING_ONE_IN;
 use super::{ColdSnapshot, ColdTier, end_of};
 use crate::base::disk_key;
 use crate::base::error::Failure;
@@ -99,7 +98,7 @@ impl ColdTier {
         let mut values = Vec::with_capacity(keys.len());
         let mut bytes = 0;
         let mut options = snapshot.map_or_else(ReadOptions::default, ColdSnapshot::new_reads);
-        options.fill_cache(snapshot.is_none() && self.caches_next_read());
+        options.fill_cache(snapshot.is_none() && self.caching.is_due());
         options.set_iterate_upper_bound([&*last.disk_key(), &[0]].concat());
         // A mass deletion may have left any number of tombstones, or of rows that are yet to go.
         options.set_max_skippable_internal_keys(OTHER_ROWS_PER_KEY as u64 * 16);
@@ -212,7 +211,7 @@ impl ColdTier {
         end: Vec<u8>,
         mut visit: impl FnMut(RowKey, &[u8]) -> Result<ControlFlow<B>, Failure>,
     ) -> Result<ControlFlow<B>, Failure> {
-        if fastrand::u8(..CACHING_ONE_IN) == 0 {
+        if self.caching.is_due() {
             self.cache_indexes_at(from);
         }
         options.fill_cache(false);
@@ -232,7 +231,7 @@ impl ColdTier {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// A scan adds nothing to the block cache. Unless a seek does so now and then, each would read the
+    /// A scan adds nothing to the block cache. Unless a seek does so in its place, each would read the
     /// whole index of every file that lookups do not use.
     fn cache_indexes_at(&self, key: &RowKey) {
         let mut options = ReadOptions::default();

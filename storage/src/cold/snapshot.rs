@@ -48,7 +48,7 @@ impl ColdSnapshot {
     /// The options for a point read. See [`ColdTier::point_reads`].
     pub fn reads(&self) -> &ReadOptions {
         let Pinned { caching_reads, passing_reads, .. } = self.borrow_dependent();
-        if self.borrow_owner().caches_next_read() { caching_reads } else { passing_reads }
+        if self.borrow_owner().caching.is_due() { caching_reads } else { passing_reads }
     }
 
     /// New options for a scan, which takes them by value. The scan must end before the snapshot

@@ -32,13 +32,8 @@ const BLOCK_BYTES: u64 = 2560;
 const CACHE_BLOCK_ROWS: u64 = 8;
 const CACHE_BLOCK_BYTES_MAX: u64 = 8 * KB as u64;
 
-/// What the block cache gets for data blocks.
+/// What the block cache gets for the data blocks that [come along](super::caching).
 const DATA_CACHE_BYTES: usize = 2 * MB;
-
-/// Once the block cache is full, only one read in this many adds blocks to it. So indexes and
-/// filters stay cached, and the other reads decompress into memory that the processor has just
-/// used.
-pub(super) const CACHING_ONE_IN: u8 = 32;
 
 /// The size of a table file while the data is small.
 pub(super) const FILE_BYTES_MIN: u64 = 32 * MB as u64;
@@ -186,15 +181,11 @@ impl ColdTier {
         let capacity = (needed + needed / 4 + DATA_CACHE_BYTES).min(budget.block_cache);
         let mut cache = self.block_cache.lock();
         cache.set_capacity(capacity);
-        self.is_cache_full.store(cache.get_usage() > capacity - capacity / 8, Relaxed);
-    }
-
-    pub(super) fn caches_next_read(&self) -> bool {
-        !self.is_cache_full.load(Relaxed) || fastrand::u8(..CACHING_ONE_IN) == 0
+        self.caching.is_cache_full.store(cache.get_usage() > capacity - capacity / 8, Relaxed);
     }
 
     pub(super) fn point_reads(&self) -> &ReadOptions {
-        if self.caches_next_read() { &self.caching_reads } else { &self.passing_reads }
+        if self.caching.is_due() { &self.caching_reads } else { &self.passing_reads }
     }
 }
 

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::base::error::Failure;
 use crate::base::header::Header;
-use crate::base::row::{Id, Table, expiring_key};
+use crate::base::row::{Id, RowKey, Table, Value, expiring_key};
 use crate::base::units::{Millis, clock};
 use crate::engine::keyspace;
 use crate::engine::store::Store;
@@ -79,7 +79,18 @@ fn sample_keys(store: &Store, db: u32) -> Result<Vec<Millis>, Failure> {
     if rows.is_empty() {
         rows = read(first)?;
     }
-    Ok(rows.values().filter_map(|value| Header::read(value).0.deadline).collect())
+    deadlines_of(store, rows)
+}
+
+fn deadlines_of(
+    store: &Store,
+    rows: impl IntoIterator<Item = (RowKey, Value)>,
+) -> Result<Vec<Millis>, Failure> {
+    let mut deadlines = Vec::new();
+    for (row, stored) in rows {
+        deadlines.extend(Header::read(&store.plain(&row, stored)?).0.deadline);
+    }
+    Ok(deadlines)
 }
 
 /// The deadlines of some keys in a short index. The start of a longer one would be a biased sample.
@@ -94,8 +105,8 @@ fn sample_index(store: &Store, db: u32) -> Result<Vec<Millis>, Failure> {
     let keys = keys.filter(|key| store.look().catalog().served_database_of(key) == Some(db));
     for key in fastrand::choose_multiple(keys, TRUSTED_DEADLINES as usize) {
         // The index also lists a hash for the deadlines of its fields, so the key's own row decides.
-        let (found, _) = store.scan(&key, &key, 1)?;
-        deadlines.extend(found.rows.get(&key).and_then(|value| Header::read(value).0.deadline));
+        let (mut found, _) = store.scan(&key, &key, 1)?;
+        deadlines.extend(deadlines_of(store, found.rows.remove_entry(&key))?);
     }
     Ok(deadlines)
 }

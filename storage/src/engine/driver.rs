@@ -247,6 +247,8 @@ fn fail_or_retry<T: Task>(task: &mut T, error: T::Error) -> Option<Retry> {
 pub struct LookAhead {
     end: usize,
     rounds: u32,
+    /// A bit for each transaction whose dry run has missed nothing, counting back from `end`.
+    settled: u128,
 }
 
 impl LookAhead {
@@ -255,7 +257,7 @@ impl LookAhead {
     /// Which of `len` transactions to dry-run after a miss in `current`, at most `most` of them.
     pub fn range(&mut self, current: usize, len: usize, most: usize) -> Range<usize> {
         if current >= self.end {
-            *self = Self { end: len.min(current + most), rounds: 0 };
+            *self = Self { end: len.min(current + most), ..Self::default() };
         }
         self.rounds += 1;
         if self.rounds > Self::ROUNDS_MAX { 0..0 } else { current + 1..self.end }
@@ -264,6 +266,27 @@ impl LookAhead {
     /// Notes that the dry runs stopped at `last`, so that a miss beyond it starts afresh.
     pub fn end_after(&mut self, last: usize) {
         self.end = last + 1;
+        self.settled = 0;
+    }
+
+    /// Calls `dry_run` for the transaction at `index`, unless an earlier round has found all its rows.
+    /// Tells whether later ones may have a dry run, as `dry_run` does.
+    pub fn visit(
+        &mut self,
+        index: usize,
+        session: &mut Session,
+        dry_run: impl FnOnce(&mut Session) -> bool,
+    ) -> bool {
+        let bit = 1_u128.unbounded_shl((self.end - 1 - index) as u32);
+        if self.settled & bit != 0 {
+            return true;
+        }
+        let misses = session.miss_count();
+        let may_go_on = dry_run(session);
+        if may_go_on && session.miss_count() == misses {
+            self.settled |= bit;
+        }
+        may_go_on
     }
 }
 

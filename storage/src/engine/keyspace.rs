@@ -58,14 +58,16 @@ pub fn swap(txn: &mut Txn<'_>, first: u32, second: u32) -> Result<()> {
     Ok(())
 }
 
-/// One step of `SCAN`. Returns the next cursor, or 0 at the end.
+/// One step of `SCAN`, which visits the keys whose name `is_wanted`. Returns the next cursor, or 0 at
+/// the end.
 pub fn scan_keys(
     view: &mut View<'_>,
     cursor: u64,
     count: u64,
+    is_wanted: impl Fn(&[u8]) -> bool,
     mut visit: impl FnMut(&[u8], Kind),
 ) -> Result<u64> {
-    scan_key_rows(view, cursor, count, |row, _, kind| visit(row.key_name(), kind))
+    scan_key_rows(view, cursor, count, is_wanted, |row, _, kind| visit(row.key_name(), kind))
 }
 
 /// Like [`scan_keys`], with each key's row and its value.
@@ -73,6 +75,7 @@ pub(crate) fn scan_key_rows(
     view: &mut View<'_>,
     cursor: u64,
     count: u64,
+    is_wanted: impl Fn(&[u8]) -> bool,
     mut visit: impl FnMut(&RowKey, &Value, Kind),
 ) -> Result<u64> {
     if key_counts(view, view.db()).keys == 0 {
@@ -84,10 +87,15 @@ pub(crate) fn scan_key_rows(
     let Some(stretch) = stretches.next() else { return Ok(0) };
     let positions = stretch.positions();
     let start = cursor.max(positions.start);
-    let next = view.scan_step(&stretch.prefix(), start, count, |row, value| {
-        if let Some(kind) = live_kind(value, now).filter(|_| row.position() < positions.end) {
-            visit(row, value, kind);
+    let store = view.store;
+    let next = view.scan_step(&stretch.prefix(), start, count, |row, stored| {
+        if row.position() < positions.end && is_wanted(row.key_name()) {
+            let value = store.plain(row, stored)?;
+            if let Some(kind) = live_kind(&value, now) {
+                visit(row, &value, kind);
+            }
         }
+        Ok(())
     })?;
     if next != 0 && next < positions.end {
         return Ok(next);
@@ -95,11 +103,15 @@ pub(crate) fn scan_key_rows(
     Ok(stretches.next().map_or(0, |stretch| stretch.positions().start))
 }
 
-/// Visits the name of every key. A long writer needs [`View::lock_matching`] for those that matter.
-pub fn each_key(view: &mut View<'_>, mut visit: impl FnMut(&[u8])) -> Result<()> {
+/// Visits every key whose name `is_wanted`. A long writer needs [`View::lock_matching`] for those.
+pub fn each_key(
+    view: &mut View<'_>,
+    is_wanted: impl Fn(&[u8]) -> bool,
+    mut visit: impl FnMut(&[u8]),
+) -> Result<()> {
     let stretches = view.stretches(view.db());
     let now = view.expiry_time();
-    view.scan_stretches(&stretches, |_, row, value| {
+    view.scan_names(&stretches, is_wanted, |_, row, value| {
         if live_kind(&value, now).is_some() {
             visit(row.key_name());
         }

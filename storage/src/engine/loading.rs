@@ -6,6 +6,7 @@ use crate::base::row::{BATCH_KEY_BYTES_MAX, RowKey, Value};
 use crate::base::units::{KB, MB};
 use crate::cold::NEIGHBOURS_MIN;
 use crate::engine::store::Store;
+use crate::engine::txn::page_load::PageLoad;
 use crate::hot::Epoch;
 
 /// What one load may bring in, and what all that are under way may together. A command that needs
@@ -33,6 +34,8 @@ pub struct Misses {
     /// The stretches of `wanted` that are neighbours on disk.
     neighbours: Vec<Range<usize>>,
     pub(super) loaded: Vec<(RowKey, Value)>,
+    /// What a scan has asked for. It goes to its session, not to the hot tier.
+    pub(super) page: Option<Box<PageLoad>>,
     /// The hot tier's epoch at the first miss. See [`HotTier::fill`].
     pub(super) epoch: Epoch,
     pub(super) is_for_write: bool,
@@ -46,9 +49,18 @@ impl Misses {
         Self { loaded, epoch, ..Self::default() }
     }
 
-    /// The rows that are yet to be loaded.
+    /// The rows that are yet to be loaded, with those of any page.
     pub fn row_count(&self) -> usize {
+        self.wanted.len() + self.page.as_ref().map_or(0, |page| page.most)
+    }
+
+    /// The single rows that are yet to be loaded.
+    pub(super) fn wanted_len(&self) -> usize {
         self.wanted.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.row_count() == 0
     }
 
     /// Leaves the row for a later load if this one has enough.
@@ -66,6 +78,7 @@ impl Misses {
     pub(super) fn clear(&mut self) {
         self.wanted.clear();
         self.neighbours.clear();
+        self.page = None;
     }
 
     /// Notes that the rows from the `first` on ascend, with few others between them on disk.
@@ -88,7 +101,7 @@ impl Misses {
         {
             self.loaded.extend(self.wanted.pop().map(|row| (row, value)));
         }
-        self.wanted.is_empty()
+        self.is_empty()
     }
 
     /// Reads the rows from the disk, blocking. The driver adds them to the hot tier. `loads` is how
@@ -102,6 +115,9 @@ impl Misses {
         let len = wanted.len();
         let share = ALL_LOADS_BYTES_MAX / loads.max(1);
         let mut bytes_left = share.clamp(*LOAD_BYTES.start(), *LOAD_BYTES.end());
+        if let Some(page) = &mut self.page {
+            page.read(&store.cold, bytes_left);
+        }
         self.loaded.reserve(len);
         while wanted.len() > 0 && bytes_left > 0 {
             let at = len - wanted.len();

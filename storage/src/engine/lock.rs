@@ -255,6 +255,7 @@ impl<'a> Locked<'a> {
     pub(super) fn fill(&mut self, session: &mut Session) {
         if let Some(misses) = session.loaded.take() {
             session.unused_loads += self.state.fill(&misses.loaded, misses.epoch);
+            session.page = misses.page.or(session.page.take());
         }
     }
 

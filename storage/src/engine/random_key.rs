@@ -162,8 +162,10 @@ fn gather(
     let mut from = Some(prefix.join(&[&u48(positions.start)]));
     while let Some(start) = from.filter(|row| is_within(row) && candidates.len() < CANDIDATES) {
         let page = view.scan(prefix, &start, CANDIDATES)?;
-        for (row, value) in page.rows {
-            if is_within(&row) && live_kind(&value, now).is_some() && candidates.len() < CANDIDATES
+        for (row, stored) in page.rows {
+            if is_within(&row)
+                && candidates.len() < CANDIDATES
+                && live_kind(&view.store.plain(&row, stored)?, now).is_some()
             {
                 candidates.push(row);
             }

@@ -4,6 +4,7 @@ use crate::base::error::Stop;
 use crate::base::row::{RowKey, Value};
 use crate::base::units::Position;
 use crate::engine::loading::Misses;
+use crate::engine::txn::page_load::PageLoad;
 use crate::hot::{CommandId, Epoch};
 
 /// Whether a command may write. Readers are never held back by a write stall.
@@ -84,6 +85,8 @@ pub struct Session {
     pub(super) misses: Misses,
     /// Rows that go into the hot tier when the command next has the lock.
     pub(super) loaded: Option<Misses>,
+    /// The one page that a command may have loaded.
+    pub(super) page: Option<Box<PageLoad>>,
     pub(super) obstacle: Option<Obstacle>,
     /// The command was too long to run inline, and cannot run beside others.
     pub(super) runs_alone: bool,
@@ -120,6 +123,7 @@ impl Default for Session {
             loads: 0,
             misses: Misses::default(),
             loaded: None,
+            page: None,
             obstacle: None,
             runs_alone: false,
             skips_inline_try: false,
@@ -186,6 +190,7 @@ impl Session {
         self.command = CommandId::NONE;
         self.seed = fastrand::u64(..);
         self.loads = 0;
+        self.page = None;
         self.runs_alone = false;
         self.skips_inline_try = false;
         self.locking = None;
@@ -240,6 +245,6 @@ impl Session {
     }
 
     pub fn miss_count(&self) -> usize {
-        self.misses.row_count()
+        self.misses.wanted_len()
     }
 }

@@ -54,9 +54,15 @@ pub fn of_keys(
     let mut compressor = store.cold.compressor();
     for _ in 0..count.div_ceil(KEYS_PER_STEP) {
         let mut rows = Vec::new();
-        cursor = scan_key_rows(view, cursor, count.min(KEYS_PER_STEP), |row, value, _| {
-            rows.push((row.clone(), value.clone()));
-        })?;
+        cursor = scan_key_rows(
+            view,
+            cursor,
+            count.min(KEYS_PER_STEP),
+            |_| true,
+            |row, value, _| {
+                rows.push((row.clone(), value.clone()));
+            },
+        )?;
         let state = store.look();
         let hot_bytes = Vec::from_iter(rows.iter().map(|(row, _)| state.hot().bytes_of(row)));
         drop(state);

@@ -203,13 +203,14 @@ impl<'a> Sketch<'a> {
 
 /// The largest value of each register among some HyperLogLogs.
 pub struct Union {
-    registers: [u8; REGISTERS],
+    /// Boxed, since moving them would take longer than merging them.
+    registers: Box<[u8; REGISTERS]>,
     has_dense: bool,
 }
 
 impl Default for Union {
     fn default() -> Self {
-        Self { registers: [0; REGISTERS], has_dense: false }
+        Self { registers: Box::new([0; REGISTERS]), has_dense: false }
     }
 }
 
@@ -217,7 +218,7 @@ impl Union {
     pub fn add(&mut self, sketch: &Sketch<'_>) -> Result<(), Invalid> {
         if sketch.is_dense() {
             self.has_dense = true;
-            bits::raise_to_packed(&mut self.registers, sketch.registers());
+            bits::raise_to_packed(&mut *self.registers, sketch.registers());
             return Ok(());
         }
         sparse::for_each_run(sketch.registers(), |run, value| {

@@ -5,6 +5,9 @@ use thermocline_proto::number::parse_u64;
 
 use crate::commands::prelude::*;
 
+/// Matching a name against this much of a pattern may take as long as finding a row.
+const PATTERN_BYTES_PER_WORK: usize = 8;
+
 pub fn cursor(args: &mut Args<'_>) -> Outcome<u64> {
     parse_u64(args.bytes()?).ok_or("ERR invalid cursor".into())
 }
@@ -65,15 +68,22 @@ impl<'a> Scan<'a> {
         Self::parse(cursor, args, extra)
     }
 
+    pub fn matches(&self, name: &[u8]) -> bool {
+        self.pattern.is_none_or(|pattern| glob::matches(pattern, name))
+    }
+
     /// Writes the reply. `step` scans, passes each name to [`Found`], and returns the next cursor.
-    pub fn reply(
+    pub fn reply<'v>(
         &self,
+        view: &mut View<'v>,
         out: &mut Output,
-        step: impl FnOnce(&mut Found<'_>) -> Outcome<u64>,
+        step: impl FnOnce(&mut View<'v>, &mut Found<'_>) -> Outcome<u64>,
     ) -> Outcome {
+        let work_per_name = self.pattern.map_or(0, <[u8]>::len) / PATTERN_BYTES_PER_WORK;
+        view.spend(self.count.min(u32::MAX.into()) * work_per_name as u64)?;
         page(out, |out| {
-            let mut found = Found { pattern: self.pattern, out, len: 0 };
-            Ok((step(&mut found)?, found.len))
+            let mut found = Found { scan: self, out, len: 0 };
+            Ok((step(view, &mut found)?, found.len))
         })
     }
 }
@@ -90,7 +100,7 @@ pub fn page(out: &mut Output, step: impl FnOnce(&mut Output) -> Outcome<(u64, u6
 
 /// Adds to the reply those names that match the pattern.
 pub struct Found<'a> {
-    pattern: Option<&'a [u8]>,
+    scan: &'a Scan<'a>,
     out: &'a mut Output,
     len: u64,
 }
@@ -104,12 +114,17 @@ impl Found<'_> {
         self.offer(&[name, value]);
     }
 
+    /// Adds a name that is known to match, and what goes with it.
+    pub fn accept(&mut self, strings: &[&[u8]]) {
+        for string in strings {
+            self.out.bulk(string);
+        }
+        self.len += strings.len() as u64;
+    }
+
     fn offer(&mut self, strings: &[&[u8]]) {
-        if self.pattern.is_none_or(|pattern| glob::matches(pattern, strings[0])) {
-            for string in strings {
-                self.out.bulk(string);
-            }
-            self.len += strings.len() as u64;
+        if self.scan.matches(strings[0]) {
+            self.accept(strings);
         }
     }
 }

@@ -149,11 +149,10 @@ fn keys(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     view.lock_matching(KeyPattern::around(pattern))?;
     out.deferred(Aggregate::Array, |out| {
         let mut count = 0;
-        keyspace::each_key(view, |name| {
-            if glob::matches(pattern, name) {
-                out.bulk(name);
-                count += 1;
-            }
+        let is_wanted = |name: &[u8]| glob::matches(pattern, name);
+        keyspace::each_key(view, is_wanted, |name| {
+            out.bulk(name);
+            count += 1;
         })?;
         Ok(count)
     })
@@ -162,12 +161,13 @@ fn keys(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn scan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let scan = Scan::parse(scan::cursor(&mut args)?, args, scan::Extra::Type)?;
     view.lock_matching(scan.pattern.map_or(KeyPattern::ANY, KeyPattern::around))?;
-    scan.reply(out, |found| {
-        Ok(keyspace::scan_keys(view, scan.cursor, scan.count, |name, kind| {
+    scan.reply(view, out, |view, found| {
+        let is_wanted = |name: &[u8]| scan.matches(name);
+        Ok(keyspace::scan_keys(view, scan.cursor, scan.count, is_wanted, |name, kind| {
             if scan.type_name.is_none_or(|wanted| {
                 Keyword::of(wanted).eq_ignore_ascii_case(kind.name().as_bytes())
             }) {
-                found.name(name);
+                found.accept(&[name]);
             }
         })?)
     })

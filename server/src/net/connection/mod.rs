@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use thermocline_proto::reply::ReplyWriter;
 use thermocline_proto::request::ProtocolError;
+use thermocline_storage::driver::journal_due;
 use tokio::io::AsyncReadExt;
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -293,8 +294,11 @@ impl<S: Stream> Connection<'_, S> {
             poll_fn(|cx| journal.poll_synced(position, cx)).await;
         } else if !journal.is_safe(position) {
             self.executor.account_memory();
-            // Let other ready connections run first, so that one journal write covers them all.
-            tokio::task::yield_now().await;
+            // Let other ready connections run first, so that one journal write covers them all, unless
+            // too much is waiting in memory already.
+            if journal.is_safe(journal_due(&self.executor.session)) {
+                tokio::task::yield_now().await;
+            }
             let wait = poll_fn(|cx| journal.poll_safe(position, cx));
             server.stats.events.time("journal-wait", wait).await;
         } else if self.executor.requests.len() > 1

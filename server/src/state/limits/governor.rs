@@ -90,19 +90,17 @@ impl Governor {
 
     pub fn tick(&mut self, server: &Server) {
         let maxmemory = server.settings().maxmemory as usize;
-        let mut reading =
-            Reading { maxmemory, resident: server.resident_size.bytes(), free_pages: 0 };
-        if reading.resident > maxmemory / 2 {
+        let before = server.resident_size.bytes();
+        let resident = shrink_towards(&server.resident_size, target(maxmemory));
+        // Pages that had to be returned were mostly in use since the last tick, and will be again.
+        let returned = before.saturating_sub(resident);
+        self.churn = (self.churn - self.churn / Self::FADING).max(returned.min(maxmemory / 16));
+        let mut reading = Reading { maxmemory, resident, free_pages: 0 };
+        if before > maxmemory / 2 {
             memory::give_up_huge_pages();
+            // The allocator also counts free pages that were never touched, until they are returned.
             reading.free_pages = memory::free_page_bytes();
         }
-        let returned = reading
-            .resident
-            .saturating_sub(shrink_towards(&server.resident_size, target(reading.maxmemory)));
-        // Pages that had to be returned were mostly in use since the last tick, and will be again.
-        self.churn = (self.churn - self.churn / Self::FADING).max(returned.min(maxmemory / 16));
-        reading.resident -= returned;
-        reading.free_pages = reading.free_pages.saturating_sub(returned);
         // With no rows left to drop, what remains to give up is the code of work that has ended.
         if reading.resident > target(maxmemory)
             && !CAN_GIVE_WAY.load(Relaxed)

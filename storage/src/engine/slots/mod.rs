@@ -123,7 +123,8 @@ pub fn each_stored(
     while let Some(start) = from.filter(|start| most > 0 && *start < rows.end) {
         let page = view.scan(&prefix, &start, most as usize)?;
         let in_slot = page.rows.into_iter().take_while(|(row, _)| *row < rows.end);
-        for (row, value) in in_slot.take(most as usize) {
+        for (row, stored) in in_slot.take(most as usize) {
+            let value = view.store.plain(&row, stored)?;
             visit(view, Entry::stored(0, row, value))?;
             most -= 1;
         }

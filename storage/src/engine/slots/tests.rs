@@ -71,14 +71,14 @@ fn assert_shows(store: &TestStore, slots: &SlotSet) {
     let (mut scanned, mut cursor) = (Vec::new(), 0);
     loop {
         cursor = store.write(|txn| {
-            keyspace::scan_keys(txn, cursor, 7, |name, _| scanned.push(name.to_vec()))
+            keyspace::scan_keys(txn, cursor, 7, |_| true, |name, _| scanned.push(name.to_vec()))
         });
         if cursor == 0 {
             break;
         }
     }
     let mut listed = Vec::new();
-    store.write(|txn| keyspace::each_key(txn, |name| listed.push(name.to_vec())));
+    store.write(|txn| keyspace::each_key(txn, |_| true, |name| listed.push(name.to_vec())));
     let mut saved = Vec::new();
     let (snapshot, ()) = Snapshot::take(store, |_| ()).unwrap();
     let save = |_: &mut View<'_>, entry: Entry| {
@@ -247,7 +247,7 @@ fn the_space_of_discarded_slots_comes_back() {
     assert!(store.cold.live_bytes() < before / 3);
     let is_kept = |number: &u32| !(1000..=13287).contains(&key_slot(&name(*number)));
     let mut listed = 0;
-    store.write(|txn| keyspace::each_key(txn, |_| listed += 1));
+    store.write(|txn| keyspace::each_key(txn, |_| true, |_| listed += 1));
     assert_eq!([listed, store.key_count() as usize], [(0..12_000).filter(is_kept).count(); 2]);
 }
 

@@ -79,18 +79,25 @@ impl State {
     #[inline]
     pub fn put(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {
         self.preserve(row, on_disk);
-        self.put_unpreserved(row, value, on_disk);
+        self.put_unpreserved(row, value, on_disk, None);
     }
 
     /// Like [`State::put`], under an id that the transaction has allocated. No read view can come to
-    /// know that id, so none needs a before-image.
+    /// know that id, so none needs a before-image. If `value` is that of the row `source`, the
+    /// journal gets only the name of that.
     #[inline]
-    pub fn put_new(&mut self, row: &RowKey, value: Value) {
-        self.put_unpreserved(row, value, OnDisk::No);
+    pub fn put_new(&mut self, row: &RowKey, value: Value, source: Option<&RowKey>) {
+        self.put_unpreserved(row, value, OnDisk::No, source);
     }
 
     #[inline]
-    fn put_unpreserved(&mut self, row: &RowKey, value: Value, on_disk: OnDisk) {
+    fn put_unpreserved(
+        &mut self,
+        row: &RowKey,
+        value: Value,
+        on_disk: OnDisk,
+        source: Option<&RowKey>,
+    ) {
         debug_assert!(row.table() != Table::Uses, "only checkpoints write the record of uses");
         debug_assert!(
             row.table() != Table::Keys || value.is_empty() || Header::parse(&value).is_some(),
@@ -103,7 +110,10 @@ impl State {
         }
         let index = self.hot.dirty_index(row).unwrap_or_else(|| self.make_dirty(row, on_disk));
         let value = value.into_owned();
-        EffectRef::Put { row, value: &value }.append_to(&mut self.unqueued);
+        match source {
+            Some(source) => EffectRef::Duplicate { row, source }.append_to(&mut self.unqueued),
+            None => EffectRef::Put { row, value: &value }.append_to(&mut self.unqueued),
+        }
         let position = self.position();
         let (position, value) = self.hot.edit(index, position, |old| std::mem::replace(old, value));
         self.undo.push(Undo::Put { index, position, value });
@@ -364,14 +374,12 @@ impl State {
                 }
                 EffectRef::Splice { row, inserted, offset, removed } => {
                     let row = RowKey::from_parts(&[row]);
-                    let len = match self.hot.get(&row, CommandId::NONE) {
-                        Some((value, _)) => value.len(),
-                        None => self.load(cold, &row)?.len(),
-                    };
-                    if offset + removed > len {
-                        return Err(Failure::new("the journal does not continue the cold tier"));
-                    }
+                    self.recall(cold, &row, offset + removed)?;
                     self.splice(&row, offset..offset + removed, inserted);
+                }
+                EffectRef::Duplicate { row, source } => {
+                    let value = self.recall(cold, &RowKey::from_parts(&[source]), 1)?;
+                    self.put(&RowKey::from_parts(&[row]), value, OnDisk::Unknown);
                 }
                 EffectRef::Database(database) => self.set_database(database),
                 EffectRef::Slots(stored) => self.set_slots(SlotTable::from_stored(stored)),
@@ -395,6 +403,18 @@ impl State {
             None => self.log_writer.discard_bytes(),
         }
         Ok(())
+    }
+
+    /// Brings a row that a replayed effect builds on into the hot tier. It must have `len_min` bytes.
+    fn recall(&mut self, cold: &ColdTier, row: &RowKey, len_min: usize) -> Result<Value, Failure> {
+        let value = match self.hot.get(row, CommandId::NONE) {
+            Some((value, _)) => value,
+            None => self.load(cold, row)?,
+        };
+        if value.len() < len_min {
+            return Err(Failure::new("the journal does not continue the cold tier"));
+        }
+        Ok(value)
     }
 
     /// Makes new ids start at `id` or above, for recovery that finds ids given out before the

@@ -47,7 +47,8 @@ impl Pressure {
 }
 
 /// The dirty bytes at which a checkpoint is due. It grows with the hot tier, since a large
-/// checkpoint merges more writes to a row, and dirty rows answer reads as well as clean ones. While
+/// checkpoint merges more writes to a row, and dirty rows answer reads as well as clean ones. A
+/// tier that has been left next to nothing gets half the usual size, to stay within `maxmemory`. While
 /// compactions are behind it shrinks, which slows writers down without making any one of them wait
 /// for long.
 fn checkpoint_size(
@@ -58,7 +59,7 @@ fn checkpoint_size(
     if headroom < 1.0 {
         ((dirty as f64 * headroom.powi(2)) as usize).max(dirty.min(SLOWED_SIZE_MIN))
     } else {
-        (hot_limit / 5 * 2).clamp(dirty, dirty_max)
+        (hot_limit / 5 * 2).clamp(hot_limit.clamp(dirty / 2, dirty), dirty_max)
     }
 }
 
@@ -198,7 +199,7 @@ mod tests {
     fn checkpoints_grow_with_the_hot_tier_and_shrink_behind_compactions() {
         let budget = Options { memory: 140 * MB, ..Options::default() }.budget();
         let size = |hot_limit: usize, headroom| checkpoint_size(budget, hot_limit * MB, headroom);
-        assert_eq!([0, 40, 100].map(|limit| size(limit, 1.0)), [10 * MB, 16 * MB, 24 * MB]);
+        assert_eq!([0, 10, 40, 100].map(|limit| size(limit, 1.0) / MB), [5, 10, 16, 24]);
         assert_eq!([0.5, 0.0].map(|headroom| size(100, headroom)), [10 * MB / 4, 256 * KB]);
     }
 }

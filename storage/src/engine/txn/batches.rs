@@ -1,8 +1,10 @@
 //! Reading many rows of one open key, a few at a time.
 
-use super::view::{Access, Reads, View};
+use std::collections::VecDeque;
+
+use super::view::{Access, PREFETCH_MAX, Reads, View};
 use crate::base::error::{Result, Stop};
-use crate::base::row::{RowKey, Value};
+use crate::base::row::{RowKey, Value, one_batch};
 use crate::hot::{BATCH_LEN, CommandId};
 
 /// The values of a batch of rows, as far as they have been found.
@@ -27,17 +29,20 @@ pub(crate) fn read_each<'a, R: Reads<'a>, E: From<Stop>>(
 ) -> Result<(), E> {
     let mut is_prefetched = false;
     let mut found = Found::default();
+    // Some of the rows that are yet to be visited, in their order.
+    let mut read = VecDeque::<(RowKey, Value)>::new();
     for (start, batch) in (0..).step_by(BATCH_LEN).zip(rows.chunks(BATCH_LEN)) {
-        txn.view().find_hot(batch, &mut found)?;
-        for ((at, row), value) in (start..).zip(batch).zip(&mut found) {
-            let value = match value.take() {
+        if read.get(batch.len() - 1).map(|(row, _)| row) != batch.last() {
+            txn.view().find_hot(batch, &mut found)?;
+        }
+        for ((at, row), hot) in (start..).zip(batch).zip(&mut found) {
+            if hot.is_none() && !std::mem::replace(&mut is_prefetched, true) {
+                read = txn.view().read_ahead(&rows[at..], placement)?.into();
+            }
+            let cold = read.pop_front_if(|(next, _)| next == row).map(|(_, value)| value);
+            let value = match cold.or(hot.take()) {
                 Some(value) => value,
-                None => {
-                    if !std::mem::replace(&mut is_prefetched, true) {
-                        txn.view().prefetch_rows(rows[at..].iter().cloned(), placement)?;
-                    }
-                    txn.view().get(row)?.unwrap_or_default()
-                }
+                None => txn.view().get(row)?.unwrap_or_default(),
             };
             visit(txn, row, value)?;
         }
@@ -46,6 +51,22 @@ pub(crate) fn read_each<'a, R: Reads<'a>, E: From<Stop>>(
 }
 
 impl View<'_> {
+    /// Prefetches `rows`. A long command gets neighbours back instead, since keeping each for a moment
+    /// would cost as much as reading it.
+    fn read_ahead(
+        &mut self,
+        rows: &[RowKey],
+        placement: Placement,
+    ) -> Result<Vec<(RowKey, Value)>> {
+        let rows = rows.iter().cloned();
+        match &mut self.access {
+            Access::Detached(workspace) if placement == Placement::Neighbours => {
+                Ok(workspace.read_ahead(self.store, one_batch(rows).take(PREFETCH_MAX), true)?)
+            }
+            _ => self.prefetch_rows(rows, placement).map(|()| Vec::new()),
+        }
+    }
+
     /// Finds those of `rows` that take no more than a look at the hot tier.
     fn find_hot(&mut self, rows: &[RowKey], found: &mut Found) -> Result<()> {
         self.expect_work(rows.len() as u64)?;

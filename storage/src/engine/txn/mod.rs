@@ -27,6 +27,7 @@ pub mod events;
 pub mod inspection;
 mod lending;
 pub mod locked;
+pub mod page_load;
 pub mod propagation;
 mod reader;
 pub mod scan;
@@ -64,6 +65,9 @@ use crate::hot::OnDisk;
 
 /// The bytes of effects that an inline command may produce.
 const INLINE_EFFECTS_MAX: usize = MB;
+
+/// At the default limit on work, an inline command may duplicate as many bytes as it may journal.
+const DUPLICATED_BYTES_PER_WORK: usize = 128;
 
 /// What code that follows a successful write may rely on.
 const HAS_WRITTEN: &str = "a transaction that shares the lock stops at its first write";
@@ -260,7 +264,7 @@ impl<'a> Txn<'a> {
         match access {
             Access::Locked(hold) => {
                 if hold.is_new(row) {
-                    hold.state.put_new(row, value);
+                    hold.state.put_new(row, value, None);
                 } else {
                     hold.state.put(row, value, on_disk);
                 }
@@ -272,6 +276,20 @@ impl<'a> Txn<'a> {
             }
             Access::Detached(workspace) => Ok(workspace.put(store, row, value)?),
         }
+    }
+
+    /// Gives the new collection `to` a copy of the row `source`, which has `value`.
+    pub(crate) fn duplicate(&mut self, source: &RowKey, value: Value, to: Id) -> Result<()> {
+        let row = source.moved_to(to);
+        if !matches!(&self.access, Access::Locked(hold) if hold.is_new(&row)) {
+            return self.put(&row, value, OnDisk::No);
+        }
+        // The journal is spared the bytes, but memory and the next checkpoint are not.
+        self.spend(1 + (value.len() / DUPLICATED_BYTES_PER_WORK) as u64)?;
+        if let Access::Locked(hold) = &mut self.access {
+            hold.state.put_new(&row, value, Some(source));
+        }
+        Ok(())
     }
 
     pub(crate) fn delete(&mut self, row: &RowKey) -> Result<()> {

@@ -5,12 +5,13 @@ use std::ops::ControlFlow;
 
 use rocksdb::{PerfContext, PerfMetric, ReadOptions};
 
-use super::view::Access;
+use super::view::{Access, Hold};
 use crate::base::error::{Failure, Result, Stop};
 use crate::base::row::{RowKey, Stretch, Table, U48_MAX, Value, read_u48, u48};
 use crate::base::units::{MB, Position};
-use crate::cold::ColdTier;
+use crate::cold::{ColdTier, end_of};
 use crate::engine::key_locks::Hidden;
+use crate::engine::session::Session;
 use crate::engine::store::Store;
 use crate::engine::txn::view::View;
 use crate::hot::HotTier;
@@ -19,11 +20,12 @@ pub(crate) const PAGE_ROWS_MAX: usize = 1024;
 const PAGE_BYTES_MAX: usize = MB / 2;
 
 /// Dirty rows sorted in one hold of the lock.
-const SORTED_PER_HOLD: usize = 4096;
+pub(super) const SORTED_PER_HOLD: usize = 4096;
 
 /// All rows in one range of keys. A page may be empty although more pages follow.
-#[derive(Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Page {
+    /// A key's row may be compressed, since a scan often needs only its name. See [`Store::plain`].
     pub rows: BTreeMap<RowKey, Value>,
     /// Where the next page starts, unless this is the last.
     pub resume: Option<RowKey>,
@@ -48,15 +50,25 @@ impl Page {
         from: &RowKey,
         most: usize,
     ) -> Result<Self, Failure> {
+        Self::read_within(options, cold, (prefix, from), most, PAGE_BYTES_MAX)
+    }
+
+    pub(super) fn read_within(
+        options: ReadOptions,
+        cold: &ColdTier,
+        (prefix, from): (&RowKey, &RowKey),
+        most: usize,
+        bytes_max: usize,
+    ) -> Result<Self, Failure> {
         let (mut rows, mut bytes) = (Vec::new(), 0);
         let tombstones_before = tombstones_passed();
-        let end = cold.scan_with(options, prefix, from, |key, value| {
-            if rows.len() >= most || bytes >= PAGE_BYTES_MAX {
-                return ControlFlow::Break(key);
+        let end = cold.scan_stored(options, from, end_of(prefix), |key, value| {
+            if rows.len() >= most || bytes >= bytes_max {
+                return Ok(ControlFlow::Break(key));
             }
             bytes += key.len() + value.len();
             rows.push((key, value.into()));
-            ControlFlow::Continue(())
+            Ok(ControlFlow::Continue(()))
         })?;
         let deleted = tombstones_passed() - tombstones_before;
         Ok(Self { rows: rows.into_iter().collect(), resume: end.break_value(), deleted })
@@ -108,6 +120,12 @@ impl Page {
 }
 
 impl Store {
+    /// A row of a [`Page`], decompressed if need be.
+    #[inline]
+    pub(crate) fn plain(&self, row: &RowKey, stored: Value) -> Result<Value, Failure> {
+        self.cold.dictionaries().plain_value(row.table(), stored)
+    }
+
     /// A page as it stood at the returned position. Blocks on the disk, but not under the lock.
     pub(crate) fn scan(
         &self,
@@ -135,7 +153,7 @@ impl Store {
     }
 }
 
-/// Walks every row under a prefix. The transaction may write between two pages.
+/// Walks every row under a prefix outside the table of keys. The transaction may write between two pages.
 pub(crate) struct Pages<'p> {
     prefix: &'p RowKey,
     from: Option<RowKey>,
@@ -154,6 +172,25 @@ impl<'p> Pages<'p> {
     }
 }
 
+impl Hold<'_> {
+    /// Brings a page of the cold tier up to date. See [`Page::overlay_hot`] for what that takes.
+    pub(super) fn complete(
+        &self,
+        session: &mut Session,
+        mut page: Page,
+        (prefix, from): (&RowKey, &RowKey),
+        most: usize,
+    ) -> Result<Page> {
+        let obstacle = self.state.key_locks().hidden().find_map(Hidden::obstacle_to_scans);
+        if let Some(obstacle) = obstacle.filter(|_| prefix.table() == Table::Keys) {
+            return Err(session.wait_for(obstacle));
+        }
+        page.overlay_hot(self.state.hot(), prefix, from, most);
+        session.observe(self.state.position());
+        Ok(page)
+    }
+}
+
 impl View<'_> {
     /// About `most` rows under `prefix`, from `from` on. This always reads the disk, so an inline
     /// transaction is detached first.
@@ -163,25 +200,24 @@ impl View<'_> {
             Access::Locked(hold) if !hold.is_alone => return Err(Stop::Detach),
             Access::Shared(..) => return Err(Stop::Detach),
             Access::Locked(hold) => {
-                let obstacle = hold.state.key_locks().hidden().find_map(Hidden::obstacle_to_scans);
-                if let Some(obstacle) = obstacle.filter(|_| prefix.table() == Table::Keys) {
-                    return Err(self.session.wait_for(obstacle));
-                }
-                let mut page = Page::read(&self.store.cold, prefix, from, most)?;
                 hold.state.sort_new_keys(prefix.table(), usize::MAX);
-                page.overlay_hot(hold.state.hot(), prefix, from, most);
-                self.session.observe(hold.state.position());
-                page
+                let page = Page::read(&self.store.cold, prefix, from, most)?;
+                hold.complete(self.session, page, (prefix, from), most)?
             }
             Access::Detached(workspace) => {
                 workspace.scan(self.store, self.session, (prefix, from), most)?
             }
         };
+        self.note_deleted(&page, prefix, from);
+        Ok(page)
+    }
+
+    /// Has the sweeper compact a range in which scans keep passing deleted rows.
+    pub(super) fn note_deleted(&self, page: &Page, prefix: &RowKey, from: &RowKey) {
         let end = page.resume.as_ref().unwrap_or(prefix);
         if self.store.dead_ranges.note(from, end, page.rows.len() as u64, page.deleted) {
             self.store.alarms.sweeper.ring();
         }
-        Ok(page)
     }
 
     /// Visits every row under `prefix`.
@@ -199,10 +235,20 @@ impl View<'_> {
         Ok(())
     }
 
-    /// Visits every key's row in `stretches`.
+    /// Visits the row of every key in `stretches`.
     pub(crate) fn scan_stretches<E: From<Stop>>(
         &mut self,
         stretches: &[Stretch],
+        visit: impl FnMut(&mut Self, RowKey, Value) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.scan_names(stretches, |_| true, visit)
+    }
+
+    /// Like [`View::scan_stretches`], for the keys whose name `is_wanted`.
+    pub(crate) fn scan_names<E: From<Stop>>(
+        &mut self,
+        stretches: &[Stretch],
+        is_wanted: impl Fn(&[u8]) -> bool,
         mut visit: impl FnMut(&mut Self, RowKey, Value) -> Result<(), E>,
     ) -> Result<(), E> {
         for stretch in stretches {
@@ -211,8 +257,11 @@ impl View<'_> {
             while let Some(start) = from.filter(|start| *start < rows.end) {
                 let mut page = self.scan(&prefix, &start, PAGE_ROWS_MAX)?;
                 page.rows.split_off(&rows.end);
-                for (row, value) in page.rows {
-                    visit(self, row, value)?;
+                for (row, stored) in page.rows {
+                    if is_wanted(row.key_name()) {
+                        let value = self.store.plain(&row, stored).map_err(Stop::from)?;
+                        visit(self, row, value)?;
+                    }
                 }
                 from = page.resume;
             }
@@ -221,26 +270,26 @@ impl View<'_> {
     }
 
     /// One step of the `SCAN` family over rows whose keys continue `prefix` with a position. Visits
-    /// about `count` rows and returns the next cursor, or 0 at the end.
+    /// about `count` rows, as a [`Page`] holds them, and returns the next cursor, or 0 at the end.
     pub(crate) fn scan_step(
         &mut self,
         prefix: &RowKey,
         cursor: u64,
         count: u64,
-        mut visit: impl FnMut(&RowKey, &Value),
+        mut visit: impl FnMut(&RowKey, Value) -> Result<()>,
     ) -> Result<u64> {
         let mut from = (cursor <= U48_MAX).then(|| prefix.join(&[&u48(cursor)]));
         let (mut left, mut last_position) = (count.max(1), 0);
         while let Some(start) = from {
             // Deleted rows take room in a page too, so small pages would crawl through them.
-            let page = self.scan(prefix, &start, (left as usize).saturating_add(1).max(16))?;
-            for (row, value) in &page.rows {
+            let page = self.load_page(prefix, &start, (left as usize).saturating_add(1).max(16))?;
+            for (row, stored) in page.rows {
                 let position = read_u48(&row[prefix.len()..]);
                 // A cursor cannot point between two rows that share a position.
                 if left == 0 && position != last_position {
                     return Ok(position);
                 }
-                visit(row, value);
+                visit(&row, stored)?;
                 (left, last_position) = (left.saturating_sub(1), position);
             }
             from = page.resume;

@@ -57,7 +57,7 @@ fn commit_changes(store: &TestStore, model: &mut Model, seed: u64, count: usize)
 
 fn assert_holds(txn: &mut Txn<'_>, model: &Model) -> Result<()> {
     let mut names = Vec::new();
-    keyspace::each_key(txn, |name| names.push(name.to_vec()))?;
+    keyspace::each_key(txn, |_| true, |name| names.push(name.to_vec()))?;
     names.sort();
     assert!(names.iter().eq(model.keys()));
     assert_eq!(keyspace::key_counts(txn, 0).keys, model.len() as u64);

@@ -368,7 +368,7 @@ impl Writes {
         while private.len() > 0 {
             state.hot().expect_writes(private.as_slice().keys().take(BATCH_LEN));
             for (row, value) in private.by_ref().take(BATCH_LEN) {
-                state.put_new(&row, value);
+                state.put_new(&row, value, None);
             }
         }
         for (row, value) in std::mem::take(&mut self.top().rows).map {

@@ -69,25 +69,30 @@ impl List {
     pub fn set(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
         let spot = ITEMS.at(txn, &self.entry, rank)?;
         external::discard(txn, &mut self.entry, spot.item().unwrap_or_default())?;
-        let stand_in = external::store(txn, element)?;
-        let item = stand_in.as_ref().map_or(element, StandIn::bytes);
-        ITEMS.replace(txn, &mut self.entry, spot, &[item])?;
-        self.end_edit(txn, stand_in)
+        self.store(txn, element, |txn, entry, item| ITEMS.replace(txn, entry, spot, &[item]))
     }
 
     /// Inserts an element before `rank`, or at the end if that is the list's length.
     pub fn insert(&mut self, txn: &mut Txn<'_>, rank: u64, element: &[u8]) -> Result<()> {
         let spot = ITEMS.at(txn, &self.entry, rank)?;
-        let stand_in = external::store(txn, element)?;
-        let item = stand_in.as_ref().map_or(element, StandIn::bytes);
-        ITEMS.insert(txn, &mut self.entry, spot, &[item])?;
-        self.end_edit(txn, stand_in)
+        self.store(txn, element, |txn, entry, item| ITEMS.insert(txn, entry, spot, &[item]))
     }
 
     #[inline]
     pub fn push(&mut self, txn: &mut Txn<'_>, end: End, element: &[u8]) -> Result<()> {
+        self.store(txn, element, |txn, entry, item| ITEMS.push(txn, entry, end, item))
+    }
+
+    /// Has `place` put `element` in the tree, or its stand-in if it is large.
+    #[inline]
+    fn store(
+        &mut self,
+        txn: &mut Txn<'_>,
+        element: &[u8],
+        place: impl FnOnce(&mut Txn<'_>, &mut Entry, &[u8]) -> Result<()>,
+    ) -> Result<()> {
         let stand_in = external::store(txn, element)?;
-        ITEMS.push(txn, &mut self.entry, end, stand_in.as_ref().map_or(element, StandIn::bytes))?;
+        place(txn, &mut self.entry, stand_in.as_ref().map_or(element, StandIn::bytes))?;
         self.end_edit(txn, stand_in)
     }
 

@@ -39,7 +39,7 @@ impl DataType for SortedSet {
         if len > WALKED_COPY_MAX {
             return Ok(Copied::Nothing);
         }
-        txn.expect_work(len)?;
+        txn.expect_work(len + len / 2)?;
         super::INDEX.copy(txn, entry, to, |txn, item| {
             let (score, member) = item.split_at(SCORE_LEN);
             txn.put(&names::sub_key_in(txn.store.seed, to, member), score.into(), OnDisk::No)

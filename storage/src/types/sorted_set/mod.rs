@@ -289,7 +289,8 @@ impl SortedSet {
         }
         let prefix = self.entry.part_row(Part::SubKey, &[], &[]);
         view.scan_step(&prefix, cursor, count, |row, score| {
-            visit(names::name_of(&row[prefix.len()..]), decode(score));
+            visit(names::name_of(&row[prefix.len()..]), decode(&score));
+            Ok(())
         })
     }
 

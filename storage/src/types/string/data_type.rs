@@ -14,7 +14,6 @@ use crate::engine::entry::{Entry, ExpiringElements};
 use crate::engine::txn::Txn;
 use crate::engine::txn::batches::{Placement, read_each};
 use crate::engine::txn::view::View;
-use crate::hot::OnDisk;
 use crate::types::data_type::{Copied, DataType, Guess, LikelyRow, no_such_removal};
 use crate::types::digest::Digest;
 use crate::types::rdb::{Transfer, misplaced};
@@ -37,7 +36,7 @@ impl DataType for StringValue {
         }
         let chunks = Vec::from_iter((0..count).map(|index| text.chunk_row(index)));
         read_each(txn, &chunks, Placement::Scattered, |txn, row, chunk| {
-            chunk.present().map_or(Ok(()), |chunk| txn.put(&row.moved_to(to), chunk, OnDisk::No))
+            chunk.present().map_or(Ok(()), |chunk| txn.duplicate(row, chunk, to))
         })?;
         Ok(Copied::All)
     }

@@ -4,34 +4,32 @@
 //! has a read view. So what was read once stays right. Memory is bounded however much it does, since
 //! its rows, its list of changes and its commands for replicas all *spill* to the disk.
 
+mod committing;
+mod databases;
+mod reading;
+
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use lru::LruCache;
-use smallvec::SmallVec;
-use thermocline_proto::schema::Database;
-use thermocline_proto::slot::SlotSet;
 
-use super::batches::Found;
+use self::databases::Databases;
 use super::change_spool::ChangeSpool;
 use super::lending::Lent;
 use super::reader::Reader;
-use super::scan::Page;
 use super::slot_use::SlotUse;
 use super::staging::Blocks;
 use super::writes::{Writes, begin_construction, make_room, weight};
 use crate::base::budget::Budget;
-use crate::base::error::{Failure, Result};
+use crate::base::error::Failure;
 use crate::base::options::Options;
-use crate::base::row::{Id, PendingWork, RowHasher, RowKey, Table, Value};
+use crate::base::row::{Id, RowHasher, RowKey, Value};
 use crate::base::units::{KB, Position};
-use crate::cold::{ColdSnapshot, NEIGHBOURS_MIN, mark_dead};
+use crate::cold::ColdSnapshot;
 use crate::engine::changes::Changes;
-use crate::engine::session::{Intent, Session, Ticket};
+use crate::engine::session::{Intent, Ticket};
 use crate::engine::slot_table::SlotMap;
 use crate::engine::state::{Expired, State};
 use crate::engine::store::Store;
-use crate::hot::{CommandId, OnDisk};
 use crate::replication::{Outgoing, OutgoingMark, Role};
 
 /// Bounds the changes that one hold of the lock announces.
@@ -53,15 +51,6 @@ pub(super) enum Base {
     Snapshot(Arc<ColdSnapshot>),
     /// Databases that start out empty, and that nobody else can see.
     Staging(Blocks),
-}
-
-/// What the transaction has done to the catalog.
-#[derive(Clone, Default)]
-struct Databases {
-    /// Those that it has flushed or swapped.
-    replaced: Vec<Database>,
-    /// What it has since added to each one's counts of keys and of expiring keys.
-    counts: SmallVec<[(u32, i64, i64); 2]>,
 }
 
 /// A point in a detached transaction to which it can roll back.
@@ -157,60 +146,6 @@ impl Workspace {
         }
     }
 
-    /// The keyspace of `db`. It can be cached, since nobody else flushes or swaps a database while
-    /// the transaction holds locks.
-    pub fn keyspace(&mut self, store: &Store, session: &mut Session, db: u32) -> Id {
-        if let Some(database) = self.databases.replaced.iter().find(|it| it.number == db) {
-            return database.keyspace;
-        }
-        if let Some((_, keyspace)) = self.keyspaces.iter().find(|(known, _)| *known == db) {
-            return *keyspace;
-        }
-        session.observe(self.rebound_at);
-        let keyspace = match &self.base {
-            Base::View(reader) => reader.databases[db as usize].keyspace,
-            _ => store.look().catalog().databases[db as usize].keyspace,
-        };
-        self.keyspaces.push((db, keyspace));
-        keyspace
-    }
-
-    /// A database as the transaction sees it, with its own changes. `live` finds it in the catalog.
-    pub fn database(&self, db: u32, live: impl FnOnce() -> Database) -> Database {
-        let replaced = self.databases.replaced.iter().find(|it| it.number == db);
-        let mut database = match (replaced, &self.base) {
-            (Some(database), _) => *database,
-            (None, Base::View(reader)) => reader.databases[db as usize],
-            (None, _) => live(),
-        };
-        if let Some((_, keys, expiring_keys)) = self.databases.counts.iter().find(|it| it.0 == db) {
-            database.keys = database.keys.saturating_add_signed(*keys);
-            database.expiring_keys = database.expiring_keys.saturating_add_signed(*expiring_keys);
-        }
-        database
-    }
-
-    /// The transaction must hold every key.
-    pub fn set_database(&mut self, database: Database) {
-        let Databases { replaced, counts } = &mut self.databases;
-        counts.retain(|(db, ..)| *db != database.number);
-        replaced.retain(|known| known.number != database.number);
-        replaced.push(database);
-        if let Some(slots) = self.slots.as_mut().filter(|_| database.number == 0) {
-            *slots = Arc::new(slots.rebound(&SlotSet::all(), database.keyspace));
-        }
-    }
-
-    pub fn count(&mut self, db: u32, key: &RowKey, keys: i64, expiring_keys: i64) {
-        if db == 0 && self.slots.is_some() {
-            self.slot_use.count(key, keys, expiring_keys);
-        }
-        match self.databases.counts.iter_mut().find(|(known, ..)| *known == db) {
-            Some(count) => *count = (db, count.1 + keys, count.2 + expiring_keys),
-            None => self.databases.counts.push((db, keys, expiring_keys)),
-        }
-    }
-
     pub fn allocate_id(&mut self, store: &Store) -> Id {
         let id = match &mut self.base {
             Base::Staging(blocks) => blocks.allocate_id(store),
@@ -218,189 +153,6 @@ impl Workspace {
         };
         self.writes.note_new_id(id);
         id
-    }
-
-    /// The read view, if the transaction has one.
-    pub fn reader(&self) -> Option<&Reader> {
-        match &self.base {
-            Base::View(reader) => Some(reader),
-            _ => self.lent.as_ref().map(|lent| &lent.reader),
-        }
-    }
-
-    /// The read view in which to find `row`. Private rows may have spilled since any view began.
-    fn reader_of(&self, row: &RowKey) -> Option<&Reader> {
-        self.reader().filter(|_| !self.writes.is_private(row))
-    }
-
-    /// See [`super::lending`].
-    pub fn is_spoiled(&self) -> bool {
-        self.lent.as_ref().is_some_and(|lent| lent.is_spoiled.load(Relaxed))
-    }
-
-    /// The row's value, unless only the base has it.
-    fn known(&mut self, store: &Store, row: &RowKey) -> Result<Option<Value>, Failure> {
-        if let Some(value) = self.writes.in_memory(row).or_else(|| self.reads.get(row).cloned()) {
-            return Ok(Some(value));
-        }
-        let spilled = self.writes.on_disk(store, row)?;
-        if let Some(value) = &spilled {
-            self.remember(row.clone(), value.clone());
-        }
-        Ok(spilled)
-    }
-
-    pub fn get(&mut self, store: &Store, session: &mut Session, row: &RowKey) -> Result<Value> {
-        if let Some(value) = self.known(store, row)? {
-            return Ok(value);
-        }
-        if self.is_spoiled() {
-            return Err(session.keep_sources());
-        }
-        let (value, is_from_disk) = match (self.reader_of(row), &self.base) {
-            (Some(reader), _) => reader.get(store, session, row)?,
-            (None, Base::Live(_) | Base::View(_)) => {
-                // The row's key is locked, so a row that the hot tier lacks is current on disk.
-                let held = store.look().hot().get(row, CommandId::NONE);
-                match held {
-                    Some((value, position)) => {
-                        session.observe(position);
-                        (value, false)
-                    }
-                    None => (store.cold.get(row)?, true),
-                }
-            }
-            (None, Base::Snapshot(snapshot)) => (store.cold.get_with(row, snapshot.reads())?, true),
-            (None, Base::Staging(_)) if row.table() == Table::Elements => {
-                (store.cold.get(row)?, true)
-            }
-            (None, Base::Staging(_)) => return Ok(Value::ABSENT),
-        };
-        self.disk_reads += u64::from(is_from_disk);
-        // Finding a hot element again costs less than keeping a copy of it.
-        if !is_from_disk && row.table() == Table::Elements {
-            return Ok(value);
-        }
-        let value = value.into_owned();
-        self.remember(row.clone(), value.clone());
-        Ok(value)
-    }
-
-    /// Finds those of a few elements of one key whose hot rows are what [`Workspace::get`] would
-    /// return, in one look at the hot tier.
-    pub fn find_hot(
-        &self,
-        store: &Store,
-        session: &mut Session,
-        rows: &[RowKey],
-        found: &mut Found,
-    ) {
-        if !matches!(self.base, Base::Live(_) | Base::View(_))
-            || self.writes.spill().is_some()
-            || self.is_spoiled()
-        {
-            return;
-        }
-        let position = store.look().hot().get_all(rows, CommandId::NONE, found);
-        match self.reader_of(&rows[0]) {
-            Some(reader) => reader.forget_changed(rows, found),
-            None => session.observe(position),
-        }
-        for (row, found) in rows.iter().zip(found) {
-            if let Some(own) = self.writes.in_memory(row) {
-                *found = Some(own);
-            }
-        }
-    }
-
-    /// Reads rows ahead of need. They must belong to one open key, or they could change before use.
-    pub fn prefetch(
-        &mut self,
-        store: &Store,
-        wanted: impl Iterator<Item = RowKey>,
-        are_neighbours: bool,
-    ) -> Result<(), Failure> {
-        let mut wanted = Vec::from_iter(wanted);
-        let is_pinned = self.reader().is_some_and(|it| it.view.after_checkpoint().is_some());
-        if matches!(self.base, Base::Live(_) | Base::View(_)) && !is_pinned {
-            wanted =
-                store.look().hot().likely_cold(wanted.into_iter(), RowKey::hash_word).collect();
-        }
-        let mut rows = Vec::with_capacity(wanted.len());
-        for row in wanted {
-            if row.table() == Table::Elements && self.known(store, &row)?.is_none() {
-                rows.push(row);
-            }
-        }
-        if rows.len() < 2 {
-            return Ok(());
-        }
-        rows.sort_unstable();
-        rows.dedup();
-        let bytes_max = self.read_budget() / 2;
-        let read = |rows: &[RowKey], snapshot: Option<&ColdSnapshot>| {
-            if are_neighbours && rows.len() >= NEIGHBOURS_MIN {
-                store.cold.get_neighbours(rows, bytes_max, snapshot)
-            } else {
-                store.cold.read_ahead(rows, bytes_max, snapshot)
-            }
-        };
-        let values = match (self.reader_of(&rows[0]), &self.base) {
-            (Some(reader), _) => reader.read_ahead(store, &mut rows, read)?,
-            (None, Base::Live(_) | Base::View(_)) => {
-                let state = store.look();
-                rows.retain(|row| !state.hot().contains(row));
-                drop(state);
-                read(&rows, None)?
-            }
-            (None, Base::Snapshot(snapshot)) => read(&rows, Some(&**snapshot))?,
-            (None, Base::Staging(_)) => read(&rows, None)?,
-        };
-        self.disk_reads += values.len() as u64;
-        rows.into_iter().zip(values).for_each(|(row, value)| self.remember(row, value));
-        Ok(())
-    }
-
-    /// About `most` rows under `prefix`, from `from` on.
-    pub fn scan(
-        &self,
-        store: &Store,
-        session: &mut Session,
-        (prefix, from): (&RowKey, &RowKey),
-        most: usize,
-    ) -> Result<Page> {
-        let mut page = match (self.reader_of(prefix), &self.base) {
-            (Some(reader), _) => reader.scan(store, session, (prefix, from), most)?,
-            (None, Base::Snapshot(snapshot)) => {
-                Page::read_with(snapshot.new_reads(), &store.cold, prefix, from, most)?
-            }
-            (None, _) => {
-                let (page, position) = store.scan(prefix, from, most)?;
-                session.observe(position);
-                page
-            }
-        };
-        self.writes.overlay(store, &mut page, (prefix, from), most)?;
-        Ok(page)
-    }
-
-    fn read_budget(&self) -> usize {
-        self.budget / 2
-    }
-
-    fn remember(&mut self, row: RowKey, value: Value) {
-        while self.read_bytes > self.read_budget()
-            && let Some((row, value)) = self.reads.pop_lru()
-        {
-            self.read_bytes -= weight(&row, &value);
-        }
-        self.read_bytes += weight(&row, &value);
-        self.reads.put(row, value);
-    }
-
-    pub fn forget_reads(&mut self) {
-        self.reads.clear();
-        self.read_bytes = 0;
     }
 
     pub fn put(&mut self, store: &Store, row: &RowKey, value: Value) -> Result<(), Failure> {
@@ -512,92 +264,5 @@ impl Workspace {
         self.databases.counts.clear();
         self.changes.clear();
         self.writes.take_staged_key()
-    }
-
-    /// The collections in the cold tier that are garbage unless the transaction commits.
-    fn constructions(&self) -> impl Iterator<Item = Id> {
-        self.writes.constructions().chain(self.outgoing.spill_id())
-    }
-
-    /// Makes what has spilled durable, as it must be before the journal refers to it.
-    pub fn prepare(&mut self, store: &Store) -> Result<(), Failure> {
-        self.spill_excess(store)?;
-        self.prepare_step(store)
-    }
-
-    /// Like [`Workspace::prepare`], but it begins no spill of rows, since a step cannot have one.
-    pub fn prepare_step(&mut self, store: &Store) -> Result<(), Failure> {
-        if let Some(failure) = self.draft_failure.take() {
-            return Err(failure);
-        }
-        self.spill_outgoing(store)?;
-        self.writes.finish_spilling(store)?;
-        // A step of a bulk removal stays below this size, so it is never refused for lack of space.
-        if self.writes.shared_bytes() > 2 * self.budget {
-            store.check_journal_space(self.writes.shared_bytes() as u64)?;
-        }
-        if self.constructions().next().is_some() {
-            store.cold.flush()?;
-        }
-        // Once committed, a spill has to be applied whether or not the volume has room.
-        store.check_journal_space(self.writes.spilled_bytes())
-    }
-
-    /// Commits what was prepared, as one transaction. The rows of a spill are yet to be applied.
-    pub fn commit(&mut self, state: &mut State) {
-        assert!(matches!(self.base, Base::Live(_)), "only live data is changed by a commit");
-        self.writes.commit(state);
-        let Databases { replaced, counts } = std::mem::take(&mut self.databases);
-        for database in replaced {
-            state.set_database(database);
-        }
-        for (db, keys, expiring_keys) in counts {
-            state.count(db, keys, expiring_keys);
-        }
-        self.slot_use.commit(state);
-        let Expired { keys, fields, evicted_keys } = std::mem::take(&mut self.expired);
-        let expired = state.expired_mut();
-        expired.keys += keys;
-        expired.fields += fields;
-        expired.evicted_keys += evicted_keys;
-        if let Some(id) = self.outgoing.spill_id() {
-            // The sweeper meets this only after a checkpoint, which first writes the backlog.
-            state.put(&PendingWork::Construction.row(id), Value::ABSENT, OnDisk::Unknown);
-            state.put(&PendingWork::DeadCollection.row(id), Value::MARK, OnDisk::No);
-        }
-        let outgoing = std::mem::take(&mut self.outgoing);
-        let is_unwanted = self.is_unrepeatable && state.log_writer().role == Role::Standalone;
-        if !outgoing.is_empty() && !is_unwanted {
-            *state.outgoing_mut() = outgoing;
-        }
-        state.commit();
-    }
-
-    /// Whether rows or changes have spilled, and so take further holds of the lock after the commit.
-    pub fn commits_in_steps(&self) -> bool {
-        self.writes.spill().is_some() || !self.earlier_changes.is_empty()
-    }
-
-    /// Whether the replication term has changed since the transaction began, so that it must run
-    /// again. This is never so once a step of a bulk removal has committed: the stream then has the
-    /// whole command, and the remaining steps must follow.
-    pub fn is_outdated(&self, state: &State) -> bool {
-        let fits_any_stream = self.is_unrepeatable && state.log_writer().role != Role::Replica;
-        self.term != state.log_writer().term && !fits_any_stream && self.has_first_writes()
-    }
-
-    /// Whether there are writes to commit, and no earlier step has committed.
-    pub fn has_first_writes(&self) -> bool {
-        let has_writes = self.writes.has_shared_rows()
-            || !self.outgoing.is_empty()
-            || !self.databases.replaced.is_empty();
-        has_writes && self.removal.is_none()
-    }
-
-    /// Hands whatever has spilled to the sweeper.
-    pub fn abandon(&self, store: &Store) {
-        if let Err(failure) = mark_dead(&store.cold, self.constructions()) {
-            tracing::warn!("an abandoned result stays on disk until the next start: {failure}");
-        }
     }
 }
