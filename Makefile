@@ -10,6 +10,7 @@
 #   make dist                      Build a .deb and a tarball in target/dist
 #   make image                     Build a container image in target/image
 #   make bench ARGS=--help         Measure the server beside Redis and Kvrocks
+#   make pgo                       Remake the profile that guides the optimizer in build and dist
 
 DIR = data
 ARGS =
@@ -19,15 +20,18 @@ PORT = 7000
 
 RELEASE = $(or $(CARGO_TARGET_DIR),target)/release
 
+# See scripts/pgo. The path must be absolute, since cargo compiles each dependency in its own folder.
+GUIDED = --config 'build.rustflags = ["-Cprofile-use=$(CURDIR)/server/thermocline.profdata", "-Cllvm-args=-disable-vp"]'
+
 PYTHON_LINTERS = scripts/linters/.venv/bin
 NODE_LINTERS = scripts/linters/node_modules/.bin
 
-.PHONY: build install run cluster test lint docs dist image bench
+.PHONY: build install run cluster test lint docs dist image bench pgo
 .NOTPARALLEL:
 
 build:
 	@scripts/setup build
-	cargo build --release -p thermocline
+	cargo build --release -p thermocline $(GUIDED)
 	scripts/bundle "$(RELEASE)/thermocline" "$(RELEASE)/thermocline" "$(RELEASE)/lib"
 
 # It builds nothing, since root has neither the builder's toolchain nor its cache.
@@ -52,7 +56,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --all-targets -- -D warnings
 	shellcheck --external-sources .ci/run scripts/setup scripts/bundle scripts/cluster scripts/install scripts/dist scripts/image \
-		scripts/lib/*.sh scripts/deb/*
+		scripts/pgo scripts/lib/*.sh scripts/deb/*
 	$(PYTHON_LINTERS)/ruff check
 	$(PYTHON_LINTERS)/ruff format --check
 	$(PYTHON_LINTERS)/mypy --strict --cache-dir target/mypy tests/apps/run tests/apps/common.py
@@ -65,7 +69,7 @@ docs:
 
 dist:
 	@scripts/setup dist
-	scripts/dist
+	scripts/dist $(GUIDED)
 
 image: build
 	@scripts/setup image
@@ -74,3 +78,7 @@ image: build
 bench: build
 	@scripts/setup bench
 	cargo run --release -p thermocline-tests --bin bench -- $(ARGS)
+
+pgo:
+	@scripts/setup pgo
+	scripts/pgo

@@ -124,6 +124,22 @@ fn a_chunk_goes_with_its_last_bit() -> Result<()> {
 }
 
 #[test]
+fn a_copy_is_not_journaled_yet_outlives_its_source_and_a_crash() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let mut client = server.client()?;
+    let [saved, unsaved] = [1, 2].map(|seed| noise(100_000, seed));
+    client.run_ok(&format!("SET source {saved}"))?;
+    let (_, journaled) = cost(&mut client, "COPY source first", "1")?;
+    assert!(journaled < 300, "{journaled}");
+    client.run_ok(&format!("SET source {unsaved}"))?;
+    expect(&mut client, "COPY source second", "1")?;
+    expect(&mut client, "COPY second third", "1")?;
+    expect(&mut client, "DEL source second", "2")?;
+    server.kill_and_restart()?;
+    expect(&mut server.client()?, "MGET first third", &format!("[{saved:?}, {unsaved:?}]"))
+}
+
+#[test]
 fn a_result_larger_than_memory_is_streamed() -> Result<()> {
     let server = Server::start(Program::Thermocline, &[("maxmemory", "64mb"), NO_FSYNC[0]])?;
     let client = &mut server.client()?;

@@ -26,6 +26,29 @@ fn zscan() -> Result<()> {
     keeps_its_guarantees("ZSCAN key", 2, "ZINCRBY key 1 NAME", "ZREM key NAME")
 }
 
+#[test]
+fn a_step_is_a_long_command_only_if_it_needs_more_than_a_short_page() -> Result<()> {
+    let server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let client = &mut server.client()?;
+    client.pipeline((0..600).map(|it| ["SET".into(), format!("key:{it}"), "1".into()]))?;
+    client.run_ok("DEBUG EVICT")?;
+    client.run_ok("RENAME key:60 key:600")?;
+    for (count, is_long) in [(100, false), (1000, true)] {
+        let before = client.info("tiers", "long_commands")?;
+        let (mut cursor, mut found) = (None, Vec::new());
+        while cursor != Some(0) {
+            let step = format!("SCAN {} MATCH key:60* COUNT {count}", cursor.unwrap_or(0));
+            let reply = client.run(&step)?;
+            let (next, page) = scan_page(&reply)?;
+            cursor = Some(next);
+            found.extend(page.iter().map(|name| name.text().map(str::to_owned)));
+        }
+        assert_eq!(found.into_iter().collect::<Result<Vec<_>>>()?, ["key:600"]);
+        assert_eq!(client.info("tiers", "long_commands")? != before, is_long, "COUNT {count}");
+    }
+    Ok(())
+}
+
 /// `add` and `remove` have `NAME` in place of the element. A page has `width` replies to each.
 fn keeps_its_guarantees(scan: &str, width: usize, add: &str, remove: &str) -> Result<()> {
     let mut rng = Rng::with_seed(seed()?);

@@ -26,28 +26,6 @@ pub(super) fn raise_to_packed(registers: &mut [u8], packed: &[u8]) {
     }
 }
 
-/// Adds to `counts[value]` the number of bytes in `blocks` that have that value. None may be 64 or
-/// more.
-#[multiversion(targets("x86_64+avx2"))]
-pub(super) fn count_values(blocks: &[[u8; 2048]], counts: &mut [u32; 64]) {
-    // A block has few distinct values, and a pass of comparisons for each beats one of increments.
-    for block in blocks {
-        let mut left = block.len();
-        let mut value = block.iter().fold(u8::MAX, |least, byte| least.min(*byte));
-        while left > 0 {
-            let mut lanes = [0_u8; 64];
-            for row in block.as_chunks::<64>().0 {
-                for (lane, byte) in lanes.iter_mut().zip(row) {
-                    *lane += u8::from(*byte == value);
-                }
-            }
-            let count = usize::from(lanes.iter().map(|lane| u16::from(*lane)).sum::<u16>());
-            counts[usize::from(value)] += count as u32;
-            (left, value) = (left - count, value + 1);
-        }
-    }
-}
-
 /// The inverse of [`raise_to_packed`].
 #[multiversion(targets("x86_64+avx2"))]
 pub(super) fn pack(registers: &[u8], packed: &mut [u8]) {

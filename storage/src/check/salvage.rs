@@ -170,7 +170,8 @@ fn recover(
     let replayed = journal::replay(directory, stored.seed, stored.position, |record, end| {
         let record = decode_record(record.into())?;
         for effect in record.effects.iter().filter_map(schema::Effect::borrowed) {
-            // An unreadable row stays so without its splice, and its key is reported later.
+            // An unreadable row stays so without its splice, and its key is reported later. A duplicate
+            // of one ends the replay, since a missing chunk would pass for zeros.
             if let EffectRef::Splice { row, .. } = effect {
                 let row = RowKey::from_parts(&[row]);
                 if !state.hot().contains(&row) && cold.get(&row).is_err() {

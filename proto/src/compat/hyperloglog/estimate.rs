@@ -19,8 +19,23 @@ impl Default for Histogram {
 
 impl Histogram {
     pub fn of(registers: &[u8; REGISTERS]) -> Self {
+        // Neighbours often have the same value. With a table each, no increment waits for the last.
+        let mut tables = [[0_u32; 256]; 8];
         let mut histogram = Self::default();
-        crate::bits::count_values(registers.as_chunks().0, &mut histogram.0);
+        for block in registers.as_chunks::<64>().0 {
+            if *block == [0; 64] {
+                histogram.add(0, block.len());
+                continue;
+            }
+            for neighbours in block.as_chunks::<8>().0 {
+                for (table, value) in tables.iter_mut().zip(neighbours) {
+                    table[usize::from(*value)] += 1;
+                }
+            }
+        }
+        for table in &tables {
+            histogram.0.iter_mut().zip(table).for_each(|(all, some)| *all += some);
+        }
         histogram
     }
 

@@ -45,11 +45,11 @@ impl View<'_> {
         most: usize,
     ) -> Result<Page> {
         // A dry run is known by the misses of the command that it follows.
-        let may_load = self.may_load() && !self.is_nested() && self.session.misses.is_empty();
-        let hold = match &mut self.access {
-            Access::Locked(hold) if may_load && most <= ROWS_MAX => hold,
-            _ => return self.scan(prefix, from, most),
-        };
+        let is_dry_run = !self.session.misses.is_empty();
+        if most > ROWS_MAX || !self.may_load() || self.is_nested() || is_dry_run {
+            return self.scan(prefix, from, most);
+        }
+        let Access::Locked(hold) = &mut self.access else { return Err(Stop::Miss) };
         if !hold.state.sort_new_keys(prefix.table(), SORTED_PER_HOLD) {
             return Err(Stop::Detach);
         }
