@@ -8,7 +8,13 @@ CARGO_CONFIG_HEADER="# Written by scripts/setup. Remove this line to keep your o
 
 set_up_rocksdb() {
     # Cargo lets the environment override its configuration, so this library would be used anyway.
-    [[ -z ${ROCKSDB_LIB_DIR:-} ]] || return 0
+    if [[ -n ${ROCKSDB_LIB_DIR:-} ]]; then
+        # What was written here for another library would have this one linked statically.
+        if grep -qsxF "$CARGO_CONFIG_HEADER" "$CARGO_CONFIG" && ! grep -qF "$ROCKSDB_LIB_DIR" "$CARGO_CONFIG"; then
+            rm "$CARGO_CONFIG"
+        fi
+        return
+    fi
 
     if [[ -e $CARGO_CONFIG && $(head -n 1 "$CARGO_CONFIG") != "$CARGO_CONFIG_HEADER" ]]; then
         grep -q ROCKSDB_LIB_DIR "$CARGO_CONFIG" && return

@@ -36,6 +36,32 @@ fn get_all(client: &mut Client) -> Result<Vec<Reply>> {
 }
 
 #[test]
+fn a_recent_copy_of_a_damaged_key_takes_no_later_write_with_it() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let text = noise(100_000, 1);
+    server.client()?.run_ok(&format!("SET source {text}"))?;
+    server.restart()?;
+    let mut files = read_files(server.dir())?;
+    files.retain(|path, _| path.extension().is_some_and(|it| it == "blob"));
+    let (blob, mut bytes) = files.pop_first().context("the value is in no blob file")?;
+    for line in ["COPY source first", "COPY first second", "APPEND second !", "INCR later"] {
+        server.client()?.run(line)?.integer()?;
+    }
+    server.kill()?;
+    bytes[5000] ^= 1;
+    fs::write(server.dir().join(blob), bytes)?;
+
+    let mut target = Server::start(Program::Thermocline, NO_FSYNC)?;
+    let report = salvage(&server, &mut target)?;
+    expect(&mut target.client()?, "MGET source later", r#"[nil, "1"]"#)?;
+    // A copy is whole if a flush came before the kill.
+    let first = target.client()?.run("GET first")?;
+    assert_eq!(first.is_null(), report.contains("lost key \"first\""), "{report}");
+    assert!(first.is_null() || first == Reply::bulk(text));
+    Ok(())
+}
+
+#[test]
 fn a_bad_block_leaves_the_rest_readable_and_salvage_brings_back_no_old_value() -> Result<()> {
     let mut server = Server::start(
         Program::Thermocline,

@@ -102,7 +102,8 @@ fn copy(
     {
         losses.note("some keys and elements with long names", failure)?;
     }
-    let stored = recover(damaged, source, options.clone(), losses)?;
+    let mut lost_copies = HashSet::new();
+    let stored = recover(damaged, source, options.clone(), &mut lost_copies, losses)?;
     let target = new.open_cold(&options)?;
     target.start_training();
     let total = stored.databases.iter().map(|database| database.keys).sum::<u64>();
@@ -114,6 +115,7 @@ fn copy(
         seed: stored.seed,
         progress: Progress::start("copying keys", "rows", Some(rows)),
         lost_removals: None,
+        lost_copies,
     };
     copier.libraries(losses)?;
 
@@ -158,11 +160,13 @@ fn is_key_of(row: &RowKey, seed: u64, catalog: &Catalog, db: u32) -> bool {
     row.len() > 2 * U48_LEN && *row == catalog.key_row(seed, db, row.key_name())
 }
 
-/// Replays as much of the journal as can be read, flushes, and returns the catalog.
+/// Replays as much of the journal as can be read, flushes, and returns the catalog. `lost_copies`
+/// gets the collections that were to have a duplicate of an unreadable row.
 fn recover(
     directory: &Directory,
     cold: &ColdTier,
     options: Options,
+    lost_copies: &mut HashSet<Id>,
     losses: &mut Losses<'_>,
 ) -> Result<schema::Catalog, Failure> {
     let stored = cold.catalog()?.ok_or_else(|| Failure::new("the catalog is missing"))?;
@@ -170,15 +174,19 @@ fn recover(
     let replayed = journal::replay(directory, stored.seed, stored.position, |record, end| {
         let record = decode_record(record.into())?;
         for effect in record.effects.iter().filter_map(schema::Effect::borrowed) {
-            // An unreadable row stays so without its splice, and its key is reported later. A duplicate
-            // of one ends the replay, since a missing chunk would pass for zeros.
-            if let EffectRef::Splice { row, .. } = effect {
+            let is_lost = |row: &[u8]| {
                 let row = RowKey::from_parts(&[row]);
-                if !state.hot().contains(&row) && cold.get(&row).is_err() {
-                    continue;
+                (row.table() == Table::Elements && lost_copies.contains(&row.owner()))
+                    || (!state.hot().contains(&row) && cold.get(&row).is_err())
+            };
+            match effect {
+                // An unreadable row stays so without its splice, and its key is reported later.
+                EffectRef::Splice { row, .. } if is_lost(row) => {}
+                EffectRef::Duplicate { row, source } if is_lost(source) => {
+                    lost_copies.insert(RowKey::from_parts(&[row]).owner());
                 }
+                _ => state.replay(cold, None, once(effect), end)?,
             }
-            state.replay(cold, None, once(effect), end)?;
         }
         checkpoint_if_due(&mut state, cold, stored.seed)
     });
@@ -223,6 +231,8 @@ struct Copier<'a> {
     progress: Progress,
     /// Why it is not known of some key whether a bulk removal was interrupted.
     lost_removals: Option<Failure>,
+    /// See [`recover`].
+    lost_copies: HashSet<Id>,
 }
 
 /// Whether something was intact, or else why not. An error around it ends the salvage.
@@ -300,6 +310,9 @@ impl Copier<'_> {
         let mut removal = Value::ABSENT;
         let mut cause = None;
         if let Some(id) = header.id {
+            if self.lost_copies.contains(&id) {
+                return Ok(Err(Failure::new("it is a recent copy of a damaged key")));
+            }
             cause = self.collection(id)?;
             each_row(target, &Link::prefix(id), |row, value| {
                 if let Some(link) = Link::parse(row, value) {

@@ -2,38 +2,32 @@
 //!
 //! The hot tier holds the rows that matter, so a cached data block is memory lost, and leaves holes
 //! in the heap when it goes. But a read can only cache all of its blocks or none. So reads cache
-//! theirs only after an index or a filter was missed. RocksDB itself caches those of a new file.
+//! none, and one that has missed an index or a filter is repeated for the cache's sake. RocksDB itself
+//! caches those of a new file.
 
 use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8};
 
 use librocksdb_sys as ffi;
 
-/// After a miss, this many reads get the chance to cache what was missed.
-const CHANCES: u8 = 32;
-
-/// A full cache has to drop something for each block, so there only one chance in this many is taken.
-const TAKEN_ONE_IN: u8 = 32;
+/// A full cache has to drop something for each block, so there only one miss in this many is repeated.
+const REPEATED_ONE_IN: u8 = 32;
 
 #[derive(Default)]
 pub(super) struct Caching {
-    chances: AtomicU8,
     pub is_cache_full: AtomicBool,
 }
 
 impl Caching {
-    /// Whether the read that this thread is about to make should add its blocks to the cache.
-    pub fn is_due(&self) -> bool {
+    /// Whether the read that this thread has just made should be repeated, with its blocks cached.
+    pub fn wants_repeat(&self) -> bool {
         thread_local! {
             static SEEN: Cell<u64> = const { Cell::new(0) };
         }
         let missed = missed_bytes();
-        if SEEN.replace(missed) != missed {
-            self.chances.store(CHANCES, Relaxed);
-        }
-        self.chances.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
-            && (!self.is_cache_full.load(Relaxed) || fastrand::u8(..TAKEN_ONE_IN) == 0)
+        SEEN.replace(missed) != missed
+            && (!self.is_cache_full.load(Relaxed) || fastrand::u8(..REPEATED_ONE_IN) == 0)
     }
 }
 
@@ -70,9 +64,15 @@ mod tests {
         drop(cold);
 
         let cold = open();
-        let read_all = || (0..ROWS).all(|number| cold.get(&row(number)).unwrap().len() == 500);
-        let missed = [0; 3].map(|_| read_all().then(missed_bytes).unwrap());
-        assert!(missed[0] > 0 && missed[1] == missed[2], "{missed:?}");
+        // One read is enough, even if its thread then ends.
+        let missed_by = |rows: u64| {
+            let read = || (0..rows).all(|number| cold.get(&row(number)).unwrap().len() == 500);
+            std::thread::scope(|threads| {
+                threads.spawn(|| read().then(missed_bytes)).join().unwrap()
+            })
+        };
+        assert!(missed_by(1) > Some(0));
+        assert_eq!(missed_by(ROWS), Some(0));
         assert!((cold.block_cache_bytes() as u64) < ROWS * 500 / 4);
     }
 }

@@ -81,7 +81,6 @@ pub(crate) struct ColdTier {
     is_out_of_space: AtomicBool,
     /// The damage that a compaction has met. RocksDB takes no write after that.
     damage: OnceLock<String>,
-    caching_reads: ReadOptions,
     passing_reads: ReadOptions,
     memory_reads: ReadOptions,
     flushing: Mutex<()>,
@@ -153,7 +152,6 @@ impl ColdTier {
             caching: Caching::default(),
             is_out_of_space: false.into(),
             damage: OnceLock::new(),
-            caching_reads: ReadOptions::default(),
             passing_reads,
             memory_reads,
             flushing: Mutex::new(()),
@@ -197,7 +195,7 @@ impl ColdTier {
     }
 
     pub fn catalog(&self) -> Result<Option<schema::Catalog>, Failure> {
-        self.catalog_with(self.point_reads())
+        self.catalog_with(&self.passing_reads)
     }
 
     /// The catalog that a crash would leave.

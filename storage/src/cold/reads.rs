@@ -27,7 +27,7 @@ fn split_value<'a>(key: &[u8], stored: &'a [u8]) -> Result<(&'a [u8], &'a [u8]),
 
 impl ColdTier {
     pub fn get(&self, key: &RowKey) -> Result<Value, Failure> {
-        self.get_with(key, self.point_reads())
+        self.get_with(key, &self.passing_reads)
     }
 
     /// The row as it is stored, or `None` if the answer would take a read from the disk.
@@ -40,7 +40,11 @@ impl ColdTier {
     }
 
     fn get_stored(&self, key: &RowKey, options: &ReadOptions) -> Result<Value, Failure> {
-        let found = self.db.get_pinned_cf_opt(self.family(key.table()), key.disk_key(), options);
+        let family = self.family(key.table());
+        let found = self.db.get_pinned_cf_opt(family, key.disk_key(), options);
+        if self.caching.wants_repeat() {
+            let _ = self.db.get_pinned_cf(family, key.disk_key());
+        }
         self.stored_value(key, found)
     }
 
@@ -63,7 +67,7 @@ impl ColdTier {
     /// Reads sorted, distinct `keys` in batches, for the hot tier: rows stay compressed. Gives up on
     /// the rest after about `bytes_max`.
     pub fn get_many(&self, keys: &[RowKey], bytes_max: usize) -> Result<Vec<Value>, Failure> {
-        let values = self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, self.point_reads())?;
+        let values = self.get_in_batches(keys, bytes_max, BATCH_LEN_MAX, &self.passing_reads)?;
         let mut longest = [0; Table::ALL.len()];
         for (key, value) in keys.iter().zip(&values) {
             longest[key.table() as usize] = value.len().max(longest[key.table() as usize]);
@@ -81,7 +85,7 @@ impl ColdTier {
         bytes_max: usize,
         snapshot: Option<&ColdSnapshot>,
     ) -> Result<Vec<Value>, Failure> {
-        let options = snapshot.map_or_else(|| self.point_reads(), ColdSnapshot::reads);
+        let options = snapshot.map_or(&self.passing_reads, ColdSnapshot::reads);
         let rows = keys.iter().zip(self.get_in_batches(keys, bytes_max, 1, options)?);
         rows.map(|(key, stored)| self.dictionaries().plain_value(key.table(), stored)).collect()
     }
@@ -98,13 +102,14 @@ impl ColdTier {
         let mut values = Vec::with_capacity(keys.len());
         let mut bytes = 0;
         let mut options = snapshot.map_or_else(ReadOptions::default, ColdSnapshot::new_reads);
-        options.fill_cache(snapshot.is_none() && self.caching.is_due());
+        options.fill_cache(false);
         options.set_iterate_upper_bound([&*last.disk_key(), &[0]].concat());
         // A mass deletion may have left any number of tombstones, or of rows that are yet to go.
         options.set_max_skippable_internal_keys(OTHER_ROWS_PER_KEY as u64 * 16);
         let mut steps_left = OTHER_ROWS_PER_KEY * keys.len();
         let mut rows = self.db.raw_iterator_cf_opt(self.family(first.table()), options);
         rows.seek(first.disk_key());
+        self.cache_indexes_at(first);
         while let Some((key, stored)) = rows.item()
             && let Some(wanted) = keys.get(values.len())
             && steps_left > 0
@@ -152,6 +157,9 @@ impl ColdTier {
                 let family = self.family(first.table());
                 let disk_keys = Vec::from_iter(batch.iter().map(RowKey::disk_key));
                 let found = self.db.batched_multi_get_cf_opt(family, &disk_keys, true, options);
+                if self.caching.wants_repeat() {
+                    self.db.batched_multi_get_cf(family, &disk_keys, true);
+                }
                 for (key, found) in batch.iter().zip(found) {
                     let value = self.stored_value(key, found)?;
                     (bytes, longest) = (bytes + value.len(), longest.max(value.len()));
@@ -211,13 +219,11 @@ impl ColdTier {
         end: Vec<u8>,
         mut visit: impl FnMut(RowKey, &[u8]) -> Result<ControlFlow<B>, Failure>,
     ) -> Result<ControlFlow<B>, Failure> {
-        if self.caching.is_due() {
-            self.cache_indexes_at(from);
-        }
         options.fill_cache(false);
         options.set_iterate_upper_bound(end);
         let mut rows = self.db.raw_iterator_cf_opt(self.family(from.table()), options);
         rows.seek(from.disk_key());
+        self.cache_indexes_at(from);
         while let Some((key, stored)) = rows.item() {
             let (rest, value) = split_value(key, stored)?;
             if let stop @ ControlFlow::Break(_) =
@@ -231,9 +237,11 @@ impl ColdTier {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// A scan adds nothing to the block cache. Unless a seek does so in its place, each would read the
-    /// whole index of every file that lookups do not use.
+    /// Repeats a seek to `key` for the block cache, if that has missed an index.
     fn cache_indexes_at(&self, key: &RowKey) {
+        if !self.caching.wants_repeat() {
+            return;
+        }
         let mut options = ReadOptions::default();
         // An empty range opens the files and passes no row, so no tombstone counts against the scan.
         options.set_iterate_upper_bound(key.disk_key());

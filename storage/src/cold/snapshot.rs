@@ -8,9 +8,8 @@ use super::ColdTier;
 use crate::base::row::Table;
 
 struct Pinned<'a> {
-    // These refer to the snapshot, so they are declared, and dropped, first.
-    caching_reads: ReadOptions,
-    passing_reads: ReadOptions,
+    // This refers to the snapshot, so it is declared, and dropped, first.
+    reads: ReadOptions,
     snapshot: rocksdb::Snapshot<'a>,
 }
 
@@ -23,10 +22,10 @@ self_cell::self_cell!(
     }
 );
 
-fn reads_of(snapshot: &rocksdb::Snapshot<'_>, fills_cache: bool) -> ReadOptions {
+fn reads_of(snapshot: &rocksdb::Snapshot<'_>) -> ReadOptions {
     let mut reads = ReadOptions::default();
     reads.set_snapshot(snapshot);
-    reads.fill_cache(fills_cache);
+    reads.fill_cache(false);
     reads
 }
 
@@ -40,20 +39,18 @@ impl ColdSnapshot {
     pub fn take(tier: Arc<ColdTier>) -> Self {
         Self::new(tier, |tier| {
             let snapshot = tier.db.snapshot();
-            let [caching_reads, passing_reads] = [true, false].map(|it| reads_of(&snapshot, it));
-            Pinned { caching_reads, passing_reads, snapshot }
+            Pinned { reads: reads_of(&snapshot), snapshot }
         })
     }
 
-    /// The options for a point read. See [`ColdTier::point_reads`].
+    /// The options for a point read.
     pub fn reads(&self) -> &ReadOptions {
-        let Pinned { caching_reads, passing_reads, .. } = self.borrow_dependent();
-        if self.borrow_owner().caching.is_due() { caching_reads } else { passing_reads }
+        &self.borrow_dependent().reads
     }
 
     /// New options for a scan, which takes them by value. The scan must end before the snapshot
     /// does.
     pub fn new_reads(&self) -> ReadOptions {
-        reads_of(&self.borrow_dependent().snapshot, false)
+        reads_of(&self.borrow_dependent().snapshot)
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, MergeOperands, ReadOptions};
+use rocksdb::{BlockBasedOptions, Cache, DBCompressionType, MergeOperands};
 
 use super::blobs::Collecting;
 use super::pacing::{DEBT_MAX, flushes_max};
@@ -182,10 +182,6 @@ impl ColdTier {
         let mut cache = self.block_cache.lock();
         cache.set_capacity(capacity);
         self.caching.is_cache_full.store(cache.get_usage() > capacity - capacity / 8, Relaxed);
-    }
-
-    pub(super) fn point_reads(&self) -> &ReadOptions {
-        if self.caching.is_due() { &self.caching_reads } else { &self.passing_reads }
     }
 }
 

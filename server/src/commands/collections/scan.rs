@@ -73,14 +73,16 @@ impl<'a> Scan<'a> {
     }
 
     /// Writes the reply. `step` scans, passes each name to [`Found`], and returns the next cursor.
+    /// The whole walk has `len` names.
     pub fn reply<'v>(
         &self,
         view: &mut View<'v>,
+        len: u64,
         out: &mut Output,
         step: impl FnOnce(&mut View<'v>, &mut Found<'_>) -> Outcome<u64>,
     ) -> Outcome {
         let work_per_name = self.pattern.map_or(0, <[u8]>::len) / PATTERN_BYTES_PER_WORK;
-        view.spend(self.count.min(u32::MAX.into()) * work_per_name as u64)?;
+        view.spend(self.count.min(len).min(u32::MAX.into()) * work_per_name as u64)?;
         page(out, |out| {
             let mut found = Found { scan: self, out, len: 0 };
             Ok((step(view, &mut found)?, found.len))

@@ -201,7 +201,7 @@ fn hscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let cursor = scan::cursor(&mut args)?;
     let hash = Hash::open(view, key)?;
     let scan = Scan::parse_unless(hash.is_empty(), cursor, args, scan::Extra::NoValues)?;
-    scan.reply(view, out, |view, found| {
+    scan.reply(view, hash.len(), out, |view, found| {
         let (span, next) = hash.scan_span(view, scan.cursor, scan.count)?;
         if scan.omits_values {
             hash.each_field(view, span, |field| found.name(field))?;

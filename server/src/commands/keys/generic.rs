@@ -161,7 +161,7 @@ fn keys(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
 fn scan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let scan = Scan::parse(scan::cursor(&mut args)?, args, scan::Extra::Type)?;
     view.lock_matching(scan.pattern.map_or(KeyPattern::ANY, KeyPattern::around))?;
-    scan.reply(view, out, |view, found| {
+    scan.reply(view, u64::MAX, out, |view, found| {
         let is_wanted = |name: &[u8]| scan.matches(name);
         Ok(keyspace::scan_keys(view, scan.cursor, scan.count, is_wanted, |name, kind| {
             if scan.type_name.is_none_or(|wanted| {

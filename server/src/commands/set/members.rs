@@ -143,7 +143,7 @@ fn sscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let cursor = scan::cursor(&mut args)?;
     let set = Set::open(view, key)?;
     let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::None)?;
-    scan.reply(view, out, |view, found| {
+    scan.reply(view, set.len(), out, |view, found| {
         let (ranks, next) = set.scan_ranks(view, scan.cursor, scan.count)?;
         let mut members = set.members(ranks);
         while let Some(member) = members.next(view)? {

@@ -221,7 +221,7 @@ fn zscan(view: &mut View<'_>, mut args: Args<'_>, out: &mut Output) -> Outcome {
     let cursor = scan::cursor(&mut args)?;
     let set = SortedSet::open(view, key)?;
     let scan = Scan::parse_unless(set.is_empty(), cursor, args, scan::Extra::NoScores)?;
-    scan.reply(view, out, |view, found| {
+    scan.reply(view, set.len(), out, |view, found| {
         let offer = |member: &[u8], score| match scan.omits_values {
             true => found.name(member),
             false => found.pair(member, &format_f64(score)),

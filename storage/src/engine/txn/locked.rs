@@ -84,6 +84,7 @@ impl<'a> LockedTxn<'a> {
             is_alone: false,
             never_waits: false,
             is_admitted: intent == Intent::Write,
+            duplicated: 0,
             outer: None,
         });
         Self(Txn(View::new(store, access, session, now, work_max)))

@@ -52,7 +52,7 @@ use self::view::{Access, Hold, Scratch};
 use crate::base::disk::Space;
 use crate::base::error::{Result, Stop};
 use crate::base::row::{Id, RowKey, Value};
-use crate::base::units::{MB, Millis};
+use crate::base::units::{KB, MB, Millis};
 use crate::engine::driver::TaskError;
 use crate::engine::session::{Intent, Obstacle, Session};
 use crate::engine::state::{Expired, State};
@@ -65,9 +65,6 @@ use crate::hot::OnDisk;
 
 /// The bytes of effects that an inline command may produce.
 const INLINE_EFFECTS_MAX: usize = MB;
-
-/// At the default limit on work, an inline command may duplicate as many bytes as it may journal.
-const DUPLICATED_BYTES_PER_WORK: usize = 128;
 
 /// What code that follows a successful write may rely on.
 const HAS_WRITTEN: &str = "a transaction that shares the lock stops at its first write";
@@ -281,15 +278,20 @@ impl<'a> Txn<'a> {
     /// Gives the new collection `to` a copy of the row `source`, which has `value`.
     pub(crate) fn duplicate(&mut self, source: &RowKey, value: Value, to: Id) -> Result<()> {
         let row = source.moved_to(to);
-        if !matches!(&self.access, Access::Locked(hold) if hold.is_new(&row)) {
-            return self.put(&row, value, OnDisk::No);
+        match &mut self.access {
+            // Space on the disk is judged by what is journaled, so only a routine amount may go without.
+            Access::Locked(hold)
+                if hold.is_new(&row)
+                    && hold.duplicated + value.len() <= INLINE_EFFECTS_MAX
+                    && !hold.state.budget().is_disk_tight =>
+            {
+                let len = value.len();
+                hold.duplicated += len;
+                hold.state.put_new(&row, value, Some(source));
+                self.spend(1 + (len / KB) as u64)
+            }
+            _ => self.put(&row, value, OnDisk::No),
         }
-        // The journal is spared the bytes, but memory and the next checkpoint are not.
-        self.spend(1 + (value.len() / DUPLICATED_BYTES_PER_WORK) as u64)?;
-        if let Access::Locked(hold) = &mut self.access {
-            hold.state.put_new(&row, value, Some(source));
-        }
-        Ok(())
     }
 
     pub(crate) fn delete(&mut self, row: &RowKey) -> Result<()> {
@@ -330,8 +332,8 @@ impl<'a> Txn<'a> {
     #[inline]
     pub(crate) fn expect_to_journal(&self, len: usize) -> Result<()> {
         match &self.access {
-            Access::Locked(Hold { state, start, is_alone: false, .. })
-                if state.logged_since(*start) + len > INLINE_EFFECTS_MAX =>
+            Access::Locked(Hold { state, start, duplicated, is_alone: false, .. })
+                if state.logged_since(*start) + duplicated + len > INLINE_EFFECTS_MAX =>
             {
                 Err(Stop::Detach)
             }

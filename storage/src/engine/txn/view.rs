@@ -73,6 +73,8 @@ pub(super) struct Hold<'a> {
     /// The transaction has passed the check for a write stall, so any stall now is due to its own
     /// writes.
     pub is_admitted: bool,
+    /// The bytes of the rows that [`super::Txn::duplicate`] has kept out of the journal.
+    pub duplicated: usize,
     /// The detached transaction for which [`super::Txn::under_lock`] has taken the lock.
     pub outer: Option<&'a Workspace>,
 }
