@@ -20,6 +20,7 @@ const MSETEX_SYNTAX: &str = "numkeys key value [key value ...] [NX | XX] \
 const GETEX_SYNTAX: &str = "key [EX seconds | PX milliseconds | EXAT unix-time-seconds | \
     PXAT unix-time-milliseconds | PERSIST]";
 const WHOLE: &str = "O(1), plus the value's chunks";
+const SEVERAL: &str = "O(keys), read together, plus each value's chunks";
 
 #[rustfmt::skip]
 pub const COMMANDS: &[Command] = &[
@@ -40,14 +41,14 @@ pub const COMMANDS: &[Command] = &[
     Command::write("getex", -2, getex).emits_only_by_handler().fast().also_reads().counts_lookups()
         .doc(GETEX_SYNTAX, "Returns a string and changes its deadline.", WHOLE),
     Command::read("mget", -2, mget).fast().keys(&[Keys::from(1, Access::Read)]).fans_out("multi_shard", "")
-        .doc("key [key ...]", "Returns several strings.", "O(keys), read together"),
+        .doc("key [key ...]", "Returns several strings.", SEVERAL),
     Command::write("mset", -3, mset).emits("set").grows().keys(PAIRED_KEYS).fans_out("multi_shard", "all_succeeded")
-        .doc("key value [key value ...]", "Sets several keys at once.", "O(keys), read together"),
+        .doc("key value [key value ...]", "Sets several keys at once.", SEVERAL),
     Command::write("msetnx", -3, msetnx).emits("set").grows().keys(PAIRED_KEYS)
-        .doc("key value [key value ...]", "Sets several keys if none exists.", "O(keys), read together"),
+        .doc("key value [key value ...]", "Sets several keys if none exists.", SEVERAL),
     Command::write("msetex", -4, msetex).emits("set").grows().keys(&[Keys::counted_pairs(1, Access::Write)])
         .fans_out("multi_shard", "all_succeeded")
-        .doc(MSETEX_SYNTAX, "Sets several keys with one lifetime, perhaps only if none or all exist.", "O(keys), read together"),
+        .doc(MSETEX_SYNTAX, "Sets several keys with one lifetime, perhaps only if none or all exist.", SEVERAL),
 ];
 
 /// Replies with the whole string, or with null.
