@@ -111,7 +111,7 @@ fn install(node: Node<'_>, local: &mut Local, view: View) {
     if has_new_role {
         change_role(node, &mut locked, &new);
     }
-    if hold.is_some_and(|hold| hold.is_switchover) {
+    if hold.is_some_and(|hold| hold.is_whole_shard) {
         server.waiters.release_paused();
     }
     drop(locked);
@@ -153,7 +153,7 @@ pub(super) fn grant_access(node: Node<'_>, locked: &mut Locked<'_>, hold: Option
     // Outside a cluster the keys stay visible, so that they can be counted and saved.
     let served = if view.standing == Standing::Member { own.clone() } else { SlotSet::all() };
     locked.set_slot_access(served, held);
-    server.pause.set_failing_over(hold.is_some_and(|hold| hold.is_switchover));
+    server.pause.set_failing_over(hold.is_some_and(|hold| hold.is_whole_shard));
     if !lost.is_empty() {
         see_off_clients(node, locked, &lost);
     }

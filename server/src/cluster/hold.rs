@@ -46,15 +46,15 @@ pub(super) fn begin(
     if local.hold.is_some() || !is_due(&view.shard, &mut locked)? {
         return Ok(None);
     }
-    let (slots, is_switchover) = match extent {
+    let (slots, is_whole_shard) = match extent {
         Extent::Slots(slots) => (slots, false),
-        Extent::Shard => (view.shard.slots.clone(), view.shard.primary == cluster.node),
+        Extent::Shard => (view.shard.slots.clone(), true),
     };
-    if is_switchover {
+    if is_whole_shard && view.shard.primary == cluster.node {
         cluster.end_imports();
     }
     let revision = view.shard.revision;
-    let hold = Hold { slots, revision, since: Instant::now(), is_switchover, is_drained: false };
+    let hold = Hold { slots, revision, since: Instant::now(), is_whole_shard, is_drained: false };
     adoption::grant_access(node, &mut locked, Some(local.hold.insert(hold)));
     Ok(Some(view.shard.clone()))
 }

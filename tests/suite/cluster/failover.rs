@@ -32,8 +32,16 @@ fn a_switchover_shows_no_error_and_needs_no_full_copy() -> Result<()> {
     blocked.send(&["BLPOP", "jobs", "0"]);
     blocked.flush()?;
     wait_for_info(&mut cluster.nodes[0].client()?, "blocked_clients", 1)?;
-    let mut router = cluster.router(0);
+    let (mut router, mut successor) = (cluster.router(0), cluster.nodes[1].client()?);
     std::thread::scope(|threads| {
+        // A client may be sent to the new primary before that knows itself to be one.
+        let early = threads.spawn(|| {
+            while !is_over.load(Relaxed) {
+                let reply = successor.run("INCR early")?;
+                ensure!(!reply.is_error() || reply.to_string().starts_with("-MOVED"), "{reply}");
+            }
+            Ok(())
+        });
         let counter = threads.spawn(|| {
             for count in (1..).take_while(|_| !is_over.load(Relaxed)) {
                 let replies = [router.run("INCR n")?, router.run("GET n")?];
@@ -46,7 +54,9 @@ fn a_switchover_shows_no_error_and_needs_no_full_copy() -> Result<()> {
         });
         let outcome = ["failover #1", "failover #2", "failover #2"].map(|words| cluster.run(words));
         is_over.store(true, Relaxed);
-        counter.join().map_err(|_| anyhow!("the client panicked"))??;
+        for client in [counter, early] {
+            client.join().map_err(|_| anyhow!("a client panicked"))??;
+        }
         outcome.into_iter().try_for_each(|it| it.map(drop))
     })?;
     assert!(blocked.read()?.to_string().starts_with("-MOVED"));

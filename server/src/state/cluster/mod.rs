@@ -72,8 +72,9 @@ pub struct Hold {
     pub slots: SlotSet,
     pub revision: u64,
     pub since: Instant,
-    /// The whole shard is going to a replica, so writes without keys wait too.
-    pub is_switchover: bool,
+    /// The shard's primary is changing, so all writes wait. They may have no keys, and the replica
+    /// that is taking over would refuse them.
+    pub is_whole_shard: bool,
     /// That replica has confirmed all that came before the hold.
     pub is_drained: bool,
 }
