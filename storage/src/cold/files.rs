@@ -147,7 +147,6 @@ pub(super) fn current_manifest(folder: &Path) -> Result<PathBuf, Failure> {
     Ok(manifest)
 }
 
-// The `rocksdb` crate has no wrapper for `rocksdb_verify_checksum`.
 /// The message that a call of RocksDB's C interface has left in `error`, if any.
 ///
 /// # Safety

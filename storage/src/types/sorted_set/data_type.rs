@@ -39,6 +39,7 @@ impl DataType for SortedSet {
         if len > WALKED_COPY_MAX {
             return Ok(Copied::Nothing);
         }
+        // The nodes are work too, and a copy that is detached midway has been made in vain.
         txn.expect_work(len + len / 2)?;
         super::INDEX.copy(txn, entry, to, |txn, item| {
             let (score, member) = item.split_at(SCORE_LEN);
