@@ -165,8 +165,13 @@ fn expect_documents(server: &Server, numbers: Range<usize>) -> Result<()> {
     Ok(())
 }
 
-/// A JSON document and a Bloom filter, each packed and large: a write, a read and its reply.
-const MODULE_VALUES: [(&str, &str, &str); 4] = [
+/// The values that format 1 lacks: a write, a read and its reply.
+const FORMAT_2_VALUES: [(&str, &str, &str); 5] = [
+    (
+        r#"EVAL "redis.call('HSET', KEYS[1], 'a', ('a'):rep(70), 'b', ('b'):rep(70), 'c', 3)" 1 divided"#,
+        "HMGET divided c d",
+        r#"["3", nil]"#,
+    ),
     ("JSON.SET json:packed $ [1.0]", "JSON.GET json:packed", r#""[1.0]""#),
     (
         r#"JSON.SET json:large $ '{"z":[1,2,3,4,5,6,7,8,9,{}],"a":"longer than sixteen bytes"}'"#,
@@ -222,7 +227,7 @@ fn remake_the_fixture() -> Result<()> {
     server.client()?.run_ok("CONFIG SET string-max-inline-size 16")?;
     let mut client = server.client()?;
     client.run_ok("SELECT 6")?;
-    for (write, read, reply) in MODULE_VALUES {
+    for (write, read, reply) in FORMAT_2_VALUES {
         client.run(write)?;
         expect(&mut client, read, reply)?;
     }
@@ -252,7 +257,7 @@ fn open_fixture(version: u32, documents: Range<usize>) -> Result<()> {
     if version > 1 {
         let mut client = server.client()?;
         client.run_ok("SELECT 6")?;
-        MODULE_VALUES.iter().try_for_each(|(_, read, reply)| expect(&mut client, read, reply))?;
+        FORMAT_2_VALUES.iter().try_for_each(|(_, read, reply)| expect(&mut client, read, reply))?;
     }
     let mut client = server.client()?;
     let found = read(&mut client)?;

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::node::{Buffer, RootHeader, push_len, push_sized, sized_at};
+use super::node::{Buffer, ROOT_HEADER_LEN, RootHeader, push_len, push_sized, sized_at};
 use super::reshape::Editor;
-use super::{Home, ROOT, Spot, Tree, ends};
+use super::{FLAG, Home, ROOT, Spot, Tree, ends};
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::row::{Slice, Value};
@@ -258,11 +258,11 @@ impl Tree<'_> {
         Ok(count)
     }
 
-    /// See [`Tree::packed_tally`].
-    pub fn set_packed_tally(txn: &mut Txn<'_>, entry: &mut Entry, tally: u64) -> Result<()> {
-        debug_assert!(!entry.is_sub_keyed());
-        let header = RootHeader { last_number: tally, ..RootHeader::read(entry.body()) }.bytes();
-        entry.splice(txn, 0..header.len(), &header)
+    /// See [`Tree::is_flagged`].
+    pub fn set_flag(txn: &mut Txn<'_>, entry: &mut Entry) -> Result<()> {
+        let mut header = RootHeader::read(entry.body());
+        header.last_number |= FLAG;
+        entry.splice(txn, 0..ROOT_HEADER_LEN, &header.bytes())
     }
 
     /// Gives a packed tree's key an id, and divides its one leaf into nodes.

@@ -35,6 +35,9 @@ use crate::engine::txn::view::View;
 
 const ROOT: u64 = 0;
 
+/// The highest bit of a root's last node number. No tree ever gives out so many.
+const FLAG: u64 = 1 << 47;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Order {
     /// Items are in order of their bytes. They are distinct, and go where [`Tree::find`] says.
@@ -313,11 +316,12 @@ impl<'n> Tree<'n> {
         Ok(Spot { offset, ..self.start(view, entry)? })
     }
 
-    /// A number that a type may keep with a packed tree, which has no nodes to number. It starts
-    /// out as zero.
+    /// A bit that a type may keep with a key's own tree, if that has no buffers. It starts out clear.
+    /// `body` may be any bytes.
     #[inline]
-    pub fn packed_tally(entry: &Entry) -> u64 {
-        RootHeader::read(entry.body()).last_number
+    pub fn is_flagged(body: &[u8]) -> bool {
+        body.first_chunk::<ROOT_HEADER_LEN>()
+            .is_some_and(|header| RootHeader::read(header).last_number & FLAG != 0)
     }
 
     /// The items of a packed tree as [`push_sized`] has written them, given its key's body.

@@ -33,6 +33,10 @@ fn fill(txn: &mut LockedTxn<'_>) -> Result<()> {
             List::open(txn, &key("list"))?.push(txn, End::Back, &name)?;
         }
     }
+    let mut divided = Hash::open(txn, b"divided hash")?;
+    for name in [b"a", b"b", b"c"] {
+        divided.store(txn, name, &[b'v'; 70], Some(DEADLINE))?;
+    }
     let mut stream = Stream::open(txn, b"stream")?;
     let group = stream.create_group(txn, b"group", Progress::default())?;
     let owner = stream.create_consumer(txn, &group, b"consumer")?.number();
@@ -145,8 +149,9 @@ fn each_kind_of_inconsistency_is_named() {
     let deadlines = it.rows.keys().filter(|row| {
         row.len() == 15 && row.starts_with(&Part::Node.row(it.id("large hash"), b"d", &[]))
     });
+    let divided_leaf = it.part("divided hash", Part::Node, &[0x80]);
     let cases = [
-        ("database 0 counts 11 keys, 2 with a deadline, but holds 10", delete(it.key("small set"))),
+        ("database 0 counts 12 keys, 2 with a deadline, but holds 11", delete(it.key("small set"))),
         ("belongs to no key", delete(it.key("large set"))),
         ("collection 7 belongs to no key", put(Part::SubKey.row(7, b"x", &[]), b"x")),
         ("no database's, nor garbage", copy("small set", key_row(it.store.seed, 99, b"x"))),
@@ -183,6 +188,8 @@ fn each_kind_of_inconsistency_is_named() {
         ("are in no index", put(Part::SubKey.row(it.id("large zset"), b"123456", b"x"), &[0; 8])),
         ("another score", flip_last(it.part("large zset", Part::SubKey, &[]))),
         ("30 fields have a deadline, but 0", deadlines.map(|row| (row.clone(), vec![])).collect()),
+        ("3 fields have a deadline, but 0", delete(it.part("divided hash", Part::Node, b"d"))),
+        ("is at the wrong position", it.edited(divided_leaf, |leaf| leaf[8] = b'd')),
         ("expires before the key says", replace("small hash", b"\x010\x01\x80", b"\x010\x01\x7f")),
         ("\"0\" occurs twice", replace("small hash", b"\x011\0value", b"\x010")),
         ("not in numeric order", replace("small set", b"\x02\x001", b"\x02\x003")),

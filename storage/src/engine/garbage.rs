@@ -73,7 +73,7 @@ mod tests {
             for field in 0..200u8 {
                 hash.set(txn, &[field], &vec![1; if field == 0 { value_len } else { 1 }])?;
             }
-            Ok(hash.into_entry().id().unwrap())
+            Ok(txn.open(b"h")?.id().unwrap())
         })
     }
 

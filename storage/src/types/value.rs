@@ -65,17 +65,11 @@ macro_rules! with_type {
     };
 }
 
-/// Gives a key that exists a deadline. Each new one rewrites the key's row, so a type may move a
-/// large value out of that.
+/// Gives a key that exists a deadline. Each new one rewrites the key's row, so a long string moves
+/// out of that.
 pub fn set_deadline(txn: &mut Txn<'_>, mut entry: Entry, deadline: Millis) -> Result<Entry> {
-    match entry.kind() {
-        Some(Kind::String) => return StringValue::of(entry)?.set_deadline(txn, deadline),
-        Some(Kind::Hash) => {
-            let mut hash = Hash::of(entry)?;
-            hash.note_rewrite(txn)?;
-            entry = hash.into_entry();
-        }
-        _ => {}
+    if entry.kind() == Some(Kind::String) {
+        return StringValue::of(entry)?.set_deadline(txn, deadline);
     }
     entry.set_deadline(txn, Some(deadline))?;
     Ok(entry)

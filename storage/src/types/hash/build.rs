@@ -1,7 +1,7 @@
 //! Building a whole hash from fields that come in any order.
 
 use super::expiry::DEADLINES;
-use super::{deadline_of, packing, split_packed, stamp, value_of};
+use super::{deadline_of, forms, split_packed, stamp, value_of};
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::kind::Kind;
@@ -17,12 +17,12 @@ use crate::types::names;
 
 #[derive(Default)]
 pub(crate) struct HashBuilder {
-    /// The fields so far, encoded as a leaf, for as long as the hash is small enough to be packed.
+    /// The fields so far, encoded as a leaf, for as long as the hash needs no sub-keys.
     packed: Buffer,
     len: usize,
     has_outgrown: bool,
-    /// The fields, once the hash is too large to be packed. The sorter maps index items to
-    /// contents.
+    is_divided: bool,
+    /// The fields, once the hash needs sub-keys. The sorter maps index items to contents.
     fields: Option<Sorter>,
     earliest: Option<Millis>,
 }
@@ -41,15 +41,16 @@ impl HashBuilder {
         let stand_in = external::store(txn, value)?;
         let value = stand_in.as_ref().map_or(value, StandIn::bytes);
         let options = txn.options();
-        self.has_outgrown |= packing::is_too_long(options, field, value);
-        let size = self.packed.len() + field.len() + value.len() + packing::ITEM_OVERHEAD_MAX;
+        self.has_outgrown |= forms::is_too_long(options, field, value);
         self.earliest = self.earliest.into_iter().chain(deadline).min();
         self.len += 1;
+        let (len, item_len) = (self.len as u64, forms::item_len(field, value));
+        self.is_divided |=
+            !forms::may_be_packed(options, len, self.packed.len() + item_len, self.has_outgrown);
+        let fits = !self.is_divided || forms::may_be_divided(options, len, item_len);
         let fields = match &mut self.fields {
             Some(fields) => fields,
-            None if stand_in.is_none()
-                && packing::may_be_packed(options, self.len as u64, size, self.has_outgrown) =>
-            {
+            None if fits && stand_in.is_none() => {
                 let mut name = Buffer::new();
                 push_sized(&mut name, &[field]);
                 push_sized(&mut self.packed, &[&name, &stamp(deadline), value]);
@@ -75,28 +76,49 @@ impl HashBuilder {
     /// Replaces whatever `target` holds, and returns the number of fields. Returns `None` if a
     /// field was added twice, and the transaction must then fail.
     pub fn try_store(self, txn: &mut Txn<'_>, target: &mut Entry) -> Result<Option<u64>> {
+        let is_flagged = self.fields.is_none() && (self.has_outgrown || self.is_divided);
         let tree = match self.fields {
             Some(fields) => build_sub_keyed(txn, fields)?,
-            None => build_packed(txn, &self.packed)?,
+            None if has_repeats(&self.packed) => None,
+            None if self.is_divided => Some(build_divided(txn, &self.packed)?),
+            None => Some(build_packed(txn, &self.packed)?),
         };
         let Some(tree) = tree else { return Ok(None) };
         let header = Header { element_deadline: self.earliest, ..Header::new(Kind::Hash, None) };
         tree.store_as(txn, target, header)?;
-        if self.has_outgrown && !target.is_sub_keyed() {
-            Tree::set_packed_tally(txn, target, 1)?;
+        if is_flagged {
+            Tree::set_flag(txn, target)?;
         }
         Ok(Some(self.len as u64))
     }
 }
 
-fn build_packed(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Option<Builder<'static>>> {
+fn has_repeats(leaf: &[u8]) -> bool {
     let mut fields: Vec<_> = sized_items(leaf).map(|item| split_packed(item).0).collect();
     fields.sort_unstable();
-    if fields.windows(2).any(|pair| pair[0] == pair[1]) {
-        return Ok(None);
-    }
+    fields.windows(2).any(|pair| pair[0] == pair[1])
+}
+
+fn build_packed(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Builder<'static>> {
     let mut tree = Builder::new(None);
-    sized_items(leaf).try_for_each(|item| tree.push(txn, &[item])).map(|()| Some(tree))
+    sized_items(leaf).try_for_each(|item| tree.push(txn, &[item])).map(|()| tree)
+}
+
+fn build_divided(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Builder<'static>> {
+    let position = |item| names::position(txn.store.seed, split_packed(item).0);
+    let mut items: Vec<_> = sized_items(leaf).map(|item| (position(item), item)).collect();
+    items.sort_unstable();
+    let id = txn.allocate_id();
+    let mut tree = Builder::new(Some(id));
+    let mut deadlines = Sorter::new(txn);
+    for (position, item) in items {
+        tree.push(txn, &[&position, item])?;
+        let (field, content) = split_packed(item);
+        if let Some(deadline) = deadline_of(content) {
+            deadlines.push(txn, &[&u48(deadline), &position, field], &[])?;
+        }
+    }
+    DEADLINES.builder(id).fill(txn, deadlines).map(|()| tree)
 }
 
 fn build_sub_keyed(txn: &mut Txn<'_>, fields: Sorter) -> Result<Option<Builder<'static>>> {

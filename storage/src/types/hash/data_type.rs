@@ -1,5 +1,6 @@
 //! What every type provides, for hashes: size, digest, RDB and checking.
 
+use std::collections::HashMap;
 use std::io::{BufRead, Write};
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use thermocline_proto::rdb::{self, Piece, ValueWriter, Version};
 
 use super::build::HashBuilder;
 use super::expiry::DEADLINES;
-use super::{Hash, stamp_len};
+use super::{Form, Hash, stamp_len};
 use crate::base::error::{Failure, Result};
 use crate::base::header::Header;
 use crate::base::kind::Kind;
@@ -41,7 +42,8 @@ impl DataType for Hash {
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
         let fields = Tree::of_key(Kind::Hash, Order::Sorted);
-        Ok(estimate_tree(view, entry, fields, samples, Some(U48_LEN))?
+        let name_start = (Form::of(entry) == Form::SubKeyed).then_some(U48_LEN);
+        Ok(estimate_tree(view, entry, fields, samples, name_start)?
             + estimate_tree(view, entry, DEADLINES, samples, None)?)
     }
 
@@ -53,6 +55,9 @@ impl DataType for Hash {
         txn.expect_work(2 * len)?;
         for tree in [super::INDEX, DEADLINES] {
             tree.copy(txn, entry, to, |_, _| Ok(()))?;
+        }
+        if Form::of(entry) == Form::Divided {
+            return Ok(Copied::All);
         }
         Self::of(entry.clone())?.each_sub_key(txn, 0..len, |txn, row, content| {
             if let Some(stand_in) = StandIn::parse(super::value_of(&content)) {
@@ -108,6 +113,7 @@ impl DataType for Hash {
     fn verify(parts: &Parts<'_>, stored: Stored<'_>) -> Result<(), Failure> {
         match stored.header.id {
             None => verify_packed(parts, stored),
+            Some(_) if Tree::is_flagged(stored.body) => verify_divided(parts, stored),
             Some(_) => verify_sub_keyed(parts, stored),
         }
     }
@@ -117,7 +123,10 @@ impl DataType for Hash {
     }
 
     #[inline]
-    fn likely_row(seed: u64, id: Id, _: &[u8], guess: Guess<'_>) -> LikelyRow {
+    fn likely_row(seed: u64, id: Id, body: &[u8], guess: Guess<'_>) -> LikelyRow {
+        if Tree::is_flagged(body) {
+            return LikelyRow::Unknown;
+        }
         LikelyRow::SubKey(names::sub_key_in(seed, id, guess.field))
     }
 }
@@ -136,6 +145,23 @@ fn verify_packed(
     .map(drop)
 }
 
+fn verify_divided(
+    parts: &Parts<'_>,
+    Stored { header, body, .. }: Stored<'_>,
+) -> Result<(), Failure> {
+    let mut fields = Distinct::default();
+    let mut deadlines = HashMap::new();
+    walk(parts, &[], body, Order::Sorted, &mut |item| {
+        let mut item = Fields(item);
+        let (position, field) = (item.bytes(U48_LEN)?, item.sized()?);
+        parts.name_in(&[position, field].concat())?;
+        let deadline = field_deadline(header, field, item.0)?;
+        deadlines.extend(deadline.map(|deadline| (field.to_vec(), deadline)));
+        fields.add(field)
+    })?;
+    verify_deadlines(parts, deadlines.len() as u64, |_, field| Ok(deadlines.get(field).copied()))
+}
+
 fn verify_sub_keyed(
     parts: &Parts<'_>,
     Stored { header, body, .. }: Stored<'_>,
@@ -149,12 +175,24 @@ fn verify_sub_keyed(
         expiring += u64::from(deadline.is_some());
         Ok(())
     })?;
+    verify_deadlines(parts, expiring, |item, field| {
+        let content = parts.peek(Part::SubKey, item, &[])?;
+        content.map_or(Ok(None), |content| field_deadline(header, field, &content))
+    })
+}
+
+/// Checks that the tree of deadlines lists the `expiring` fields. `deadline_of` gets a field's
+/// [`names::item`] and its name.
+fn verify_deadlines(
+    parts: &Parts<'_>,
+    expiring: u64,
+    deadline_of: impl Fn(&[u8], &[u8]) -> Result<Option<Millis>, Failure>,
+) -> Result<(), Failure> {
     let listed = walk_named(parts, b"d", &mut |item| {
         let mut item = Fields(item);
         let deadline = item.u48()?;
         let field = parts.name_in(item.0)?;
-        let content = parts.peek(Part::SubKey, item.0, &[])?;
-        let stored = content.map_or(Ok(None), |content| field_deadline(header, field, &content))?;
+        let stored = deadline_of(item.0, field)?;
         require!(stored == Some(deadline), "{} is listed with a wrong deadline", quoted(field));
         Ok(())
     })?;

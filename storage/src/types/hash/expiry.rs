@@ -7,7 +7,7 @@
 //!
 //! A packed hash has no such tree. It loses all its expired fields at once, before any other write.
 
-use super::{Hash, INDEX, PACKED, deadline_of, has_passed, remove_sub_keyed, split_packed};
+use super::{Hash, PACKED, deadline_of, find_stored, has_passed, remove_unpacked, split_packed};
 use crate::base::error::{Result, Stop};
 use crate::base::row::{U48_LEN, read_u48, u48};
 use crate::base::units::Millis;
@@ -111,7 +111,7 @@ impl Hash {
                 let spot = DEADLINES.at(txn, entry, 0)?;
                 let item = spot.item().ok_or_else(|| Stop::inconsistent("a deadline is lost"))?;
                 announce_expiry(txn, entry, names::name_of(&item[U48_LEN..]));
-                remove_sub_keyed(txn, entry, &item[U48_LEN..])?;
+                remove_unpacked(txn, entry, &item[U48_LEN..])?;
                 DEADLINES.remove(txn, entry, spot)?;
             }
             entry.expired_elements -= count;
@@ -151,7 +151,7 @@ impl Hash {
         view.expect_work(entry.expired_elements)?;
         let mut items = DEADLINES.cursor(0..entry.expired_elements, Direction::Forward);
         while let Some(item) = items.next(view, entry)? {
-            visit(INDEX.find_known(view, entry, &item[U48_LEN..])?.rank);
+            visit(find_stored(view, entry, &item[U48_LEN..])?.rank);
         }
         Ok(())
     }

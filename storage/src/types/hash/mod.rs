@@ -3,15 +3,15 @@
 //! ```text
 //! content    0 | value,  or  1 | deadline (6) | value
 //! packed     items, in order of insertion:  field length (varint) | field | content
+//! divided    items, in hash order:          position (6) | field length (varint) | field | content
 //! sub-keyed  a sub-key for each field:      content
 //!            items, in hash order:          position (6) | field
-//!            a tree of deadlines:           deadline (6) | position (6) | field
+//! in both    a tree of deadlines:           deadline (6) | position (6) | field
 //! ```
 //!
-//! A large value is [`external`].
-//!
-//! Reading or overwriting a field touches its sub-key alone. The index serves whatever walks or
-//! picks fields. [`packing`] chooses between the two forms.
+//! [`forms`] chooses among the three. In a sub-keyed hash, reading or overwriting a field touches its
+//! sub-key alone, and the index serves whatever walks or picks fields. Only there can a value be
+//! [`external`].
 //!
 //! A field is absent from the moment that its deadline has passed, though it may stay stored for a
 //! while: see [`expiry`].
@@ -19,16 +19,17 @@
 mod build;
 mod data_type;
 mod expiry;
-mod packing;
+mod forms;
 #[cfg(test)]
 mod tests;
 mod walk;
 
 use smallvec::SmallVec;
 
+use self::forms::Form;
 pub use self::walk::{Picker, Span};
 use super::names;
-use crate::base::error::Result;
+use crate::base::error::{Result, Stop};
 use crate::base::kind::Kind;
 use crate::base::row::{Part, Slice, U48_LEN, Value, read_u48, u48};
 use crate::base::units::Millis;
@@ -43,8 +44,6 @@ const INDEX: Tree<'_> = Tree::of_key(Kind::Hash, Order::Sorted);
 
 pub struct Hash {
     entry: Entry,
-    /// See [`Hash::note_rewrite`].
-    is_rewrite_noted: bool,
 }
 
 /// Splits an item of a packed hash into its field and its content.
@@ -95,11 +94,7 @@ impl Hash {
 
     #[inline]
     pub fn of(entry: Entry) -> Result<Self> {
-        Ok(Self { is_rewrite_noted: !entry.exists(), entry: entry.expect(Kind::Hash)? })
-    }
-
-    pub(crate) fn into_entry(self) -> Entry {
-        self.entry
+        Ok(Self { entry: entry.expect(Kind::Hash)? })
     }
 
     pub fn len(&self) -> u64 {
@@ -116,7 +111,11 @@ impl Hash {
         view: &mut View<'_>,
         fields: impl ExactSizeIterator<Item = &'f [u8]>,
     ) -> Result<()> {
-        names::prefetch(view, &self.entry, fields)
+        if Form::of(&self.entry) != Form::Divided {
+            return names::prefetch(view, &self.entry, fields);
+        }
+        view.expect_work(fields.len() as u64)?;
+        view.prefetch_searches(0, fields, |view, field| self.content(view, field).map(drop))
     }
 
     /// Like [`Hash::prefetch`], with the index nodes where the new ones among `fields` would belong.
@@ -126,7 +125,7 @@ impl Hash {
         fields: impl ExactSizeIterator<Item = &'f [u8]> + Clone,
     ) -> Result<()> {
         self.prefetch(view, fields.clone())?;
-        if !self.entry.is_sub_keyed() {
+        if Form::of(&self.entry) != Form::SubKeyed {
             return Ok(());
         }
         view.prefetch_searches(1, fields, |view, field| {
@@ -179,7 +178,7 @@ impl Hash {
         let Some(content) = self.content(txn, field)? else { return Ok(()) };
         let old = deadline_of(&content);
         let old_stamp_len = stamp_len(&content);
-        if !self.entry.is_sub_keyed() {
+        if Form::of(&self.entry) != Form::SubKeyed {
             return self.store(txn, field, &content[old_stamp_len..], deadline).map(drop);
         }
         drop(content);
@@ -206,7 +205,7 @@ impl Hash {
         }
         self.reschedule(txn, field, deadline, None)?;
         let item = names::item(txn, field);
-        remove_sub_keyed(txn, &mut self.entry, &item).map(|()| true)
+        remove_unpacked(txn, &mut self.entry, &item).map(|()| true)
     }
 
     /// The number of stored fields, including those that have expired.
@@ -217,12 +216,14 @@ impl Hash {
     /// The content of a field that has not expired.
     #[inline]
     fn content(&self, view: &mut View<'_>, field: &[u8]) -> Result<Option<Slice>> {
-        let content = if self.entry.is_sub_keyed() {
-            view.get(&names::sub_key(view, &self.entry, field))?.map(Slice::from)
-        } else {
-            let spot = self.search_packed(view, field)?;
-            let start = spot.item().map(|item| sized_at(item, 0).end);
-            start.map(|start| spot.into_item().skip(start))
+        let content = match Form::of(&self.entry) {
+            Form::Packed => content_at(self.search_packed(view, field)?, 0),
+            Form::Divided => {
+                let (spot, is_found) =
+                    search_divided(view, &self.entry, &divided_name(view, field))?;
+                content_at(spot, U48_LEN).filter(|_| is_found)
+            }
+            Form::SubKeyed => view.get(&names::sub_key(view, &self.entry, field))?.map(Slice::from),
         };
         Ok(content.filter(|content| !has_passed(deadline_of(content), view.expiry_time())))
     }
@@ -236,29 +237,74 @@ impl Hash {
         value: &[u8],
         deadline: Option<Millis>,
     ) -> Result<bool> {
-        self.note_rewrite(txn)?;
-        if !self.entry.is_sub_keyed() {
-            let spot = self.search_packed(txn, field)?;
-            let is_new = spot.item().is_none();
-            let had_outgrown = self.has_outgrown_listpack();
-            let has_outgrown = had_outgrown || packing::is_too_long(txn.options(), field, value);
-            let size = self.entry.body().len() - spot.item().map_or(0, <[u8]>::len)
-                + (field.len() + value.len() + packing::ITEM_OVERHEAD_MAX);
-            let len = self.len() + u64::from(is_new);
-            if packing::may_be_packed(txn.options(), len, size, has_outgrown)
-                && !external::is_needed(txn, value)
-            {
-                let mut name = Buffer::new();
-                push_sized(&mut name, &[field]);
-                let edit = if is_new { Tree::insert } else { Tree::replace };
-                edit(PACKED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
-                if has_outgrown && !had_outgrown {
-                    Tree::set_packed_tally(txn, &mut self.entry, 1)?;
+        let old = match Form::of(&self.entry) {
+            Form::Packed => return self.store_packed(txn, field, value, deadline),
+            Form::Divided => {
+                let name = divided_name(txn, field);
+                let (spot, is_found) = search_divided(txn, &self.entry, &name)?;
+                if !may_be_divided(txn, self.stored_len() + u64::from(!is_found), field, value) {
+                    drop(spot);
+                    self.convert(txn, Form::SubKeyed)?;
+                    return self.store(txn, field, value, deadline);
                 }
-                return self.reschedule(txn, field, None, deadline).map(|()| is_new);
+                let old = spot.item().filter(|_| is_found).map(|it| deadline_of(&it[name.len()..]));
+                let edit = if is_found { Tree::replace } else { Tree::insert };
+                edit(INDEX, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
+                old
             }
-            self.unpack(txn)?;
+            Form::SubKeyed => self.store_sub_key(txn, field, value, deadline)?,
+        };
+        self.reschedule(txn, field, old.flatten(), deadline)?;
+        let had_expired = has_passed(old.flatten(), txn.expiry_time());
+        if had_expired {
+            self.entry.expired_elements -= 1;
+            self.entry.propagate(txn, b"HDEL", Some(field));
         }
+        Ok(old.is_none() || had_expired)
+    }
+
+    #[inline]
+    fn store_packed(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        value: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<bool> {
+        let spot = self.search_packed(txn, field)?;
+        let is_new = spot.item().is_none();
+        let had_outgrown = self.has_outgrown_listpack();
+        let has_outgrown = had_outgrown || forms::is_too_long(txn.options(), field, value);
+        let size = self.entry.body().len() - spot.item().map_or(0, <[u8]>::len)
+            + forms::item_len(field, value);
+        let len = self.len() + u64::from(is_new);
+        if !forms::may_be_packed(txn.options(), len, size, has_outgrown)
+            || external::is_needed(txn, value)
+        {
+            drop(spot);
+            let is_divided = may_be_divided(txn, len, field, value);
+            self.convert(txn, if is_divided { Form::Divided } else { Form::SubKeyed })?;
+            return self.store(txn, field, value, deadline);
+        }
+        let mut name = Buffer::new();
+        push_sized(&mut name, &[field]);
+        let edit = if is_new { Tree::insert } else { Tree::replace };
+        edit(PACKED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
+        if has_outgrown && !had_outgrown {
+            Tree::set_flag(txn, &mut self.entry)?;
+        }
+        self.reschedule(txn, field, None, deadline).map(|()| is_new)
+    }
+
+    /// Returns the field's former deadline, if it was stored.
+    #[inline]
+    fn store_sub_key(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        value: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<Option<Option<Millis>>> {
         let row = names::sub_key(txn, &self.entry, field);
         let mut old = None;
         if let Some(content) = txn.get(&row)? {
@@ -276,13 +322,7 @@ impl Hash {
         }
         let value = stand_in.as_ref().map_or(value, StandIn::bytes);
         self.entry.put_part(txn, &row, Value::from_parts(&[&stamp(deadline), value]))?;
-        self.reschedule(txn, field, old.flatten(), deadline)?;
-        let had_expired = has_passed(old.flatten(), txn.expiry_time());
-        if had_expired {
-            self.entry.expired_elements -= 1;
-            self.entry.propagate(txn, b"HDEL", Some(field));
-        }
-        Ok(old.is_none() || had_expired)
+        Ok(old)
     }
 
     #[inline]
@@ -291,13 +331,55 @@ impl Hash {
     }
 }
 
-/// Removes a field's sub-key and its `item` in the index.
-fn remove_sub_keyed(txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
-    let row = entry.part_row(Part::SubKey, item, &[]);
-    if let Some(content) = txn.get(&row)? {
-        external::discard(txn, entry, value_of(&content))?;
+#[inline]
+fn may_be_divided(view: &View<'_>, len: u64, field: &[u8], value: &[u8]) -> bool {
+    forms::may_be_divided(view.options(), len, forms::item_len(field, value))
+        && !external::is_needed(view, value)
+}
+
+/// The content in the item at `spot`, if there is one, whose field's length lies at `start`.
+#[inline]
+fn content_at(spot: Spot, start: usize) -> Option<Slice> {
+    let end = sized_at(spot.item()?, start).end;
+    Some(spot.into_item().skip(end))
+}
+
+/// What the item of `field` starts with in a divided hash. No other field's does.
+#[inline]
+fn divided_name(view: &View<'_>, field: &[u8]) -> Buffer {
+    let mut name = Buffer::from_slice(&names::position(view.store.seed, field));
+    push_sized(&mut name, &[field]);
+    name
+}
+
+/// Where the item with a [`divided_name`] is or belongs, and whether it is there.
+#[inline]
+fn search_divided(view: &mut View<'_>, entry: &Entry, name: &[u8]) -> Result<(Spot, bool)> {
+    let spot = INDEX.find(view, entry, name)?;
+    let is_found = spot.item().is_some_and(|item| item.starts_with(name));
+    Ok((spot, is_found))
+}
+
+/// The spot of a stored field of a hash that is not packed. `item` is the field's [`names::item`].
+fn find_stored(view: &mut View<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
+    if Form::of(entry) == Form::SubKeyed {
+        return INDEX.find_known(view, entry, item);
     }
-    entry.put_part(txn, &row, Value::ABSENT)?;
-    let spot = INDEX.find_known(txn, entry, item)?;
+    match search_divided(view, entry, &divided_name(view, names::name_of(item)))? {
+        (spot, true) => Ok(spot),
+        _ => Err(Stop::inconsistent("a hash lacks a field")),
+    }
+}
+
+/// Removes the field that [`find_stored`] finds, with any sub-key.
+fn remove_unpacked(txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
+    if Form::of(entry) == Form::SubKeyed {
+        let row = entry.part_row(Part::SubKey, item, &[]);
+        if let Some(content) = txn.get(&row)? {
+            external::discard(txn, entry, value_of(&content))?;
+        }
+        entry.put_part(txn, &row, Value::ABSENT)?;
+    }
+    let spot = find_stored(txn, entry, item)?;
     INDEX.remove(txn, entry, spot)
 }

@@ -18,16 +18,25 @@ fn name(number: u32) -> Vec<u8> {
 }
 
 /// A hash of `len` fields, of which every third lives on, half of those with a deadline.
-fn mostly_expired(len: u32) -> (TestStore, BTreeSet<Vec<u8>>) {
+fn mostly_expired(form: Form) -> (TestStore, BTreeSet<Vec<u8>>) {
+    match form {
+        Form::Packed => mostly_expired_of(100, b"v", form),
+        Form::Divided => mostly_expired_of(100, &[1; 70], form),
+        Form::SubKeyed => mostly_expired_of(900, b"v", form),
+    }
+}
+
+fn mostly_expired_of(len: u32, value: &[u8], form: Form) -> (TestStore, BTreeSet<Vec<u8>>) {
     let store = TestStore::with(|options| options.node_size = 64);
     store.write(|txn| {
         let (mut hash, now) = (Hash::open(txn, KEY)?, txn.now());
         for number in 0..len {
             let lifetime = [None, Some(0), Some(0), Some(1 << 30), Some(0), Some(0)];
-            hash.set(txn, &name(number), b"v")?;
+            hash.set(txn, &name(number), value)?;
             let deadline = lifetime[number as usize % 6].map(|lifetime| now + lifetime);
             hash.set_deadline(txn, &name(number), deadline)?;
         }
+        assert_eq!(Form::of(&hash.entry), form);
         Ok(())
     });
     std::thread::sleep(Duration::from_millis(3));
@@ -53,8 +62,8 @@ fn assert_holds(txn: &mut Txn<'_>, live: &BTreeSet<Vec<u8>>) -> Result<()> {
 
 #[test]
 fn expired_fields_are_hidden_whether_or_not_the_reader_may_write() {
-    for len in [100, 900] {
-        let (store, live) = mostly_expired(len);
+    for form in [Form::Packed, Form::Divided, Form::SubKeyed] {
+        let (store, live) = mostly_expired(form);
         let read = |txn: &mut Txn<'_>| assert_holds(txn, &live);
         let ((), locked) = store.run_detached(&mut Session::default(), Intent::Read, read).unwrap();
         assert!(locked.changes().is_empty());
@@ -65,26 +74,31 @@ fn expired_fields_are_hidden_whether_or_not_the_reader_may_write() {
 
 #[test]
 fn writes_take_expired_fields_for_absent() {
-    let (store, mut live) = mostly_expired(900);
-    store.write(|txn| {
-        let mut hash = Hash::open(txn, KEY)?;
-        assert!(hash.set(txn, &name(1), b"w")? && hash.update(txn, &name(2), b"w")?);
-        assert_eq!(hash.deadline(txn, &name(2))?, Some(None));
-        assert!(!hash.remove(txn, &name(4))?);
-        Ok(())
-    });
-    live.extend([name(1), name(2)]);
-    store.write(|txn| assert_holds(txn, &live));
-    store.write(|txn| {
-        let mut hash = Hash::open(txn, KEY)?;
-        live.iter().try_for_each(|field| hash.remove(txn, field).map(drop))
-    });
-    assert_eq!(store.write(|txn| Ok(keyspace::key_counts(txn, 0).keys)), 0);
+    // The long value gives a divided hash sub-keys, while it still stores expired fields.
+    for (form, value) in [(Form::Divided, 1), (Form::Divided, 1000), (Form::SubKeyed, 1)] {
+        let (store, mut live) = mostly_expired(form);
+        let value = vec![b'w'; value];
+        store.write(|txn| {
+            let mut hash = Hash::open(txn, KEY)?;
+            assert!(hash.set(txn, &name(1), &value)? && hash.update(txn, &name(2), &value)?);
+            assert_eq!(hash.deadline(txn, &name(2))?, Some(None));
+            assert!(!hash.remove(txn, &name(4))?);
+            assert_eq!(hash.len(), live.len() as u64 + 2);
+            Ok(())
+        });
+        live.extend([name(1), name(2)]);
+        store.write(|txn| assert_holds(txn, &live));
+        store.write(|txn| {
+            let mut hash = Hash::open(txn, KEY)?;
+            live.iter().try_for_each(|field| hash.remove(txn, field).map(drop))
+        });
+        assert_eq!(store.write(|txn| Ok(keyspace::key_counts(txn, 0).keys)), 0);
+    }
 }
 
 #[test]
 fn the_expirer_removes_fields_in_steps_and_says_so() {
-    let (store, live) = mostly_expired(3000);
+    let (store, live) = mostly_expired_of(3000, b"v", Form::SubKeyed);
     let mut steps = 0;
     let count_step = |locked: &mut crate::Locked<'_>| {
         let expected = Change::FieldsExpired { db: 0, key: KEY, were_last: false };
@@ -143,26 +157,32 @@ fn a_long_command_that_meets_expired_fields_stays_whole() {
 }
 
 #[test]
-fn a_small_hash_of_long_values_is_packed_until_it_is_often_rewritten() {
-    let store = TestStore::with(|_| {});
+fn a_hash_of_long_values_is_packed_then_divided_and_then_sub_keyed() {
+    let store = TestStore::with(|options| options.packed_hash.entries = 512);
     let set = |numbers: std::ops::Range<u32>, value: &[u8]| {
         store.write(|txn| {
             let mut hash = Hash::open(txn, KEY)?;
             numbers.clone().try_for_each(|it| hash.set(txn, &name(it), value).map(drop))?;
-            Ok((hash.has_outgrown_listpack(), hash.entry.is_sub_keyed()))
+            Ok((hash.has_outgrown_listpack(), Form::of(&hash.entry)))
         })
     };
-    assert_eq!(set(0..5, b"short"), (false, false));
-    assert!((0..20).all(|_| set(0..1, &[1; 100]) == (true, false)));
-    assert_eq!(set(0..1, b"short again"), (true, false));
-    assert_eq!(set(0..40, &[2; 100]), (true, false));
-    let packed_rewrites = (0..20).take_while(|it| !set(*it..it + 1, &[3; 100]).1).count();
-    assert_eq!(packed_rewrites, 8);
-    store.write(|txn| {
-        let hash = Hash::open(txn, KEY)?;
-        let firsts = (0..40).map(|it| Ok(hash.get(txn, &name(it))?.unwrap()[0]));
-        assert_eq!(firsts.collect::<Result<Vec<_>>>()?, [&[3; 9][..], &[2; 31]].concat());
-        txn.open(KEY)?.delete(txn)
-    });
-    assert_eq!(set(0..100, &[4; 100]), (true, true));
+    let first_bytes_before_deleting = || {
+        store.write(|txn| {
+            let hash = Hash::open(txn, KEY)?;
+            let firsts = (0..hash.len() as u32).map(|it| Ok(hash.get(txn, &name(it))?.unwrap()[0]));
+            let firsts = firsts.collect::<Result<Vec<_>>>()?;
+            txn.open(KEY)?.delete(txn).map(|_| firsts)
+        })
+    };
+    assert_eq!(set(0..5, b"short"), (false, Form::Packed));
+    assert_eq!(set(0..1, &[1; 100]), (true, Form::Packed));
+    assert_eq!(set(0..1, b"short again"), (true, Form::Packed));
+    assert_eq!(set(2..512, &[2; 100]), (true, Form::Divided));
+    assert_eq!(set(512..513, &[3; 1]), (true, Form::SubKeyed));
+    assert_eq!(first_bytes_before_deleting(), [&b"ss"[..], &[2; 510], &[3]].concat());
+
+    assert_eq!(set(0..20, &[4; 8000]), (true, Form::Divided));
+    assert_eq!(set(20..40, &[5; 8000]), (true, Form::SubKeyed));
+    assert_eq!(first_bytes_before_deleting(), [[4; 20], [5; 20]].concat());
+    assert_eq!(set(0..1, &[6; 9000]), (true, Form::SubKeyed));
 }

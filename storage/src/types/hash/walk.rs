@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Hash, INDEX, deadline_of, has_passed, split_packed, value_of};
+use super::{Form, Hash, INDEX, deadline_of, has_passed, split_packed, value_of};
 use crate::base::error::{Result, Stop};
 use crate::base::row::{BATCH_KEY_BYTES_MAX, Part, RowKey, Value};
 use crate::base::units::Millis;
@@ -35,7 +35,7 @@ impl Hash {
         span: Span,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<()> {
-        if !self.entry.is_sub_keyed() || self.entry.expired_elements > 0 {
+        if Form::of(&self.entry) != Form::SubKeyed || self.entry.expired_elements > 0 {
             return self.each(view, span, |field, _| visit(field));
         }
         let mut items = INDEX.cursor(span.0, Direction::Forward);
@@ -78,15 +78,16 @@ impl Hash {
     }
 
     /// Visits each field with its content, whether or not it has expired.
-    fn each_stored<E: From<Stop>>(
+    pub(super) fn each_stored<E: From<Stop>>(
         &self,
         view: &mut View<'_>,
         ranks: Range<u64>,
         mut visit: impl FnMut(&mut View<'_>, &[u8], &[u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        if !self.entry.is_sub_keyed() {
+        if let Some(start) = Form::of(&self.entry).packed_item_start() {
             let mut items = INDEX.cursor(ranks, Direction::Forward);
-            while let Some((field, content)) = items.next(view, &self.entry)?.map(split_packed) {
+            while let Some(item) = items.next(view, &self.entry)? {
+                let (field, content) = split_packed(&item[start..]);
                 visit(view, field, content)?;
             }
             return Ok(());

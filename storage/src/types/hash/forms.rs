@@ -1,0 +1,107 @@
+//! Chooses among the three forms of a hash.
+//!
+//! A hash within Redis's limits for a listpack is always packed. One with a longer field or value has
+//! *outgrown* them. It stays packed only while it is cheap to rewrite, and is then *divided* among the
+//! leaves of a tree. There a change rewrites one leaf, and reading all fields takes few rows. With many
+//! fields, or large ones, it is sub-keyed.
+//!
+//! The tree's flag marks a packed hash that has outgrown the limits, or a divided one.
+
+use super::{Hash, INDEX, deadline_of, value_of};
+use crate::base::error::{Result, Stop};
+use crate::base::options::Options;
+use crate::base::row::U48_LEN;
+use crate::btree::Tree;
+use crate::engine::entry::Entry;
+use crate::engine::txn::Txn;
+
+/// In nodes: the size up to which a hash that has outgrown the limits is packed.
+const OUTGROWN_NODES_MAX: usize = 2;
+
+/// In nodes: the largest field of a divided hash, and what all its fields would take if they were
+/// like the one being stored. That bounds the work of giving them sub-keys.
+const DIVIDED_ITEM_NODES_MAX: usize = 8;
+const DIVIDED_NODES_MAX: usize = 256;
+
+/// What an item takes beside its field and value, at most.
+const ITEM_OVERHEAD_MAX: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Form {
+    Packed,
+    Divided,
+    SubKeyed,
+}
+
+impl Form {
+    #[inline]
+    pub fn of(entry: &Entry) -> Self {
+        match entry.id() {
+            None => Self::Packed,
+            Some(_) if Tree::is_flagged(entry.body()) => Self::Divided,
+            Some(_) => Self::SubKeyed,
+        }
+    }
+
+    /// Where an item has its field and content as in a packed hash, if it has.
+    #[inline]
+    pub fn packed_item_start(self) -> Option<usize> {
+        match self {
+            Self::Packed => Some(0),
+            Self::Divided => Some(U48_LEN),
+            Self::SubKeyed => None,
+        }
+    }
+}
+
+#[inline]
+pub(super) fn item_len(field: &[u8], value: &[u8]) -> usize {
+    field.len() + value.len() + ITEM_OVERHEAD_MAX
+}
+
+/// Whether a hash of `len` fields that takes `size` bytes may be packed.
+#[inline]
+pub(super) fn may_be_packed(options: &Options, len: u64, size: usize, has_outgrown: bool) -> bool {
+    len <= options.packed_hash.entries as u64
+        && (!has_outgrown || size <= OUTGROWN_NODES_MAX * options.node_size)
+}
+
+/// Whether a hash of `len` fields may be divided, if one of them takes `item_len` bytes.
+#[inline]
+pub(super) fn may_be_divided(options: &Options, len: u64, item_len: usize) -> bool {
+    len <= options.packed_hash.entries as u64
+        && item_len <= DIVIDED_ITEM_NODES_MAX * options.node_size
+        && len as usize * item_len <= DIVIDED_NODES_MAX * options.node_size
+}
+
+#[inline]
+pub(super) fn is_too_long(options: &Options, field: &[u8], value: &[u8]) -> bool {
+    field.len().max(value.len()) > options.packed_hash.element_size
+}
+
+impl Hash {
+    /// Whether Redis would hold the hash in a table, rather than a listpack.
+    pub fn has_outgrown_listpack(&self) -> bool {
+        self.entry.is_sub_keyed() || Tree::is_flagged(self.entry.body())
+    }
+
+    /// Stores the fields anew, in a later form. If the key is absent, a field must be stored afterwards.
+    #[cold]
+    pub(super) fn convert(&mut self, txn: &mut Txn<'_>, form: Form) -> Result<()> {
+        let mut fields = Vec::new();
+        self.each_stored(txn, 0..self.stored_len(), |_, field, content| {
+            fields.push((field.to_vec(), content.to_vec()));
+            Ok::<_, Stop>(())
+        })?;
+        let expired = self.entry.expired_elements;
+        INDEX.restart_unpacked(txn, &mut self.entry)?;
+        if form == Form::Divided {
+            Tree::set_flag(txn, &mut self.entry)?;
+        }
+        for (field, content) in &fields {
+            self.store(txn, field, value_of(content), deadline_of(content))?;
+        }
+        self.entry.expired_elements = expired;
+        Ok(())
+    }
+}
