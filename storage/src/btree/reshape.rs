@@ -15,6 +15,10 @@ use crate::base::row::{Slice, U48_LEN, Value, u48};
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 
+/// A sorted tree of this height has so many parents of leaves that few edits between two checkpoints
+/// share one. Each edit then costs a whole parent on the disk, so those are kept small.
+const TALL: u8 = 3;
+
 pub(super) struct Editor<'a, 't> {
     pub tree: Tree<'a>,
     pub txn: &'a mut Txn<'t>,
@@ -26,7 +30,12 @@ pub(super) struct Editor<'a, 't> {
 
 impl Editor<'_, '_> {
     pub fn limit(&self, height: u8) -> usize {
-        self.txn.options().node_size * if height == 0 { 1 } else { 2 }
+        let node_size = self.txn.options().node_size;
+        match height {
+            0 => node_size,
+            1 if self.header.height >= TALL && self.tree.order == Order::Sorted => node_size / 2,
+            _ => 2 * node_size,
+        }
     }
 
     pub fn finish(mut self) -> Result<()> {

@@ -20,6 +20,9 @@ pub(super) const BLOB_LEN_MIN: usize = 3 * KB;
 const GARBAGE_MAX: f64 = 1.0 / 3.0;
 const GARBAGE_MAX_WHEN_TIGHT: f64 = 1.0 / 8.0;
 
+/// Rewriting a byte of small rows takes about as long as moving this many bytes of blobs.
+const TABLE_BYTE_COST: u64 = 8;
+
 /// Every flush makes a file, however little it holds. Beyond this many, small ones are merged.
 const SMALL_FILES_MAX: u64 = 1024;
 
@@ -32,6 +35,7 @@ pub(super) struct Blobs {
     /// The share of the table that is garbage, counting its table files too, since collecting
     /// rewrites those that refer to the oldest blobs.
     garbage_share: f64,
+    table_bytes: u64,
 }
 
 impl Blobs {
@@ -71,10 +75,12 @@ impl Collecting {
         let is_collecting =
             self.down_to.is_some() || self.merges_small_files || (!is_enabled && blobs.files > 0);
 
-        // Each step takes the oldest quarter of the files, or as many as the disk has room for. It
-        // must take at least one. As a power of two the share seldom changes.
+        // Each step takes the oldest quarter of the files. But it also rewrites the table files, so it
+        // takes more if those cost more than its blobs. It takes no more than the disk has room for,
+        // and at least one. As a power of two the share seldom changes.
+        let affordable = blobs.live_bytes() / (TABLE_BYTE_COST * blobs.table_bytes).max(1);
         let fitting = (16 * budget.disk_unit / mean_file.max(file / 2)).max(1);
-        let steps = blobs.files.div_ceil(fitting).next_power_of_two().max(4);
+        let steps = blobs.files.div_ceil(fitting).max(affordable.clamp(1, 4)).next_power_of_two();
         let steps = if is_collecting { steps.min(1 << blobs.files.max(1).ilog2()) } else { 1 };
         let cutoff = 1.0 / steps as f64;
         // Decompressing a large row takes longer than reading it, so that has to wait until space
@@ -97,8 +103,9 @@ impl ColdTier {
         }
         let bytes = read(c"rocksdb.live-blob-file-size");
         let garbage = read(c"rocksdb.live-blob-file-garbage-size");
-        let all = bytes + self.table_bytes(table);
-        Blobs { files, bytes, garbage, garbage_share: garbage as f64 / all.max(1) as f64 }
+        let table_bytes = self.table_bytes(table);
+        let garbage_share = garbage as f64 / (bytes + table_bytes).max(1) as f64;
+        Blobs { files, bytes, garbage, garbage_share, table_bytes }
     }
 
     /// The bytes of all blob files, garbage included.

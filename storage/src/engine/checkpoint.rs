@@ -1,6 +1,7 @@
 //! Checkpoints move the dirty rows to the cold tier, which is then the whole database as of one
 //! journal position.
 
+use std::hint::black_box;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -20,7 +21,7 @@ use crate::engine::garbage::{Garbage, Horizon};
 use crate::engine::lock::Locked;
 use crate::engine::state::State;
 use crate::engine::store::Store;
-use crate::hot::{DirtyRows, OnDisk};
+use crate::hot::{BATCH_LEN, DirtyRows, OnDisk};
 
 /// The frozen rows that become clean in one hold of the lock.
 const THAWED_PER_HOLD: usize = 512;
@@ -91,10 +92,19 @@ impl Checkpoint {
         let plain_rows = rows.iter().map(|(_, key, row)| (key.table(), &*row.value));
         cold.learn_from(plain_rows, make_way_for)?;
         let mut batch = cold.batch(self.batch_size_max());
-        for (_, key, row) in rows {
-            batch.put(key, compressor.stored_form(key.table(), &row.value));
-            let old_len = (row.on_disk != OnDisk::Unknown).then_some(row.disk_len as usize);
-            batch.note_replaced(key, old_len, row.value.len());
+        for rows in rows.chunks(BATCH_LEN) {
+            // Sorted rows lie all over memory, so their cache misses are made to overlap.
+            black_box(
+                rows.iter().fold(0, |sum, (_, key, row)| sum ^ key.hash_word() ^ row.position),
+            );
+            for (_, _, row) in rows {
+                black_box(row.value.iter().step_by(64).take(4).fold(0, |sum, byte| sum ^ byte));
+            }
+            for (_, key, row) in rows {
+                batch.put(key, compressor.stored_form(key.table(), &row.value));
+                let old_len = (row.on_disk != OnDisk::Unknown).then_some(row.disk_len as usize);
+                batch.note_replaced(key, old_len, row.value.len());
+            }
         }
         if let Some(uses) = &mut self.uses {
             let keys = self.rows.iter().filter(|(key, _)| key.table() == Table::Keys);
@@ -199,7 +209,8 @@ impl CheckpointGuard<'_> {
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
             return true;
         }
-        let copy_bytes = locked.state.hot().dirty_copy_bytes();
+        let hot = locked.state.hot();
+        let (copy_bytes, write_reserve) = (hot.dirty_copy_bytes(), hot.write_reserve());
         let mut checkpoint = locked.state.freeze(store.seed, next);
         checkpoint.catalog.time = fine_clock();
         store.checkpoint_position.store(checkpoint.catalog.position, SeqCst);
@@ -213,8 +224,7 @@ impl CheckpointGuard<'_> {
         // Recovery can rebuild the backlog only from the checkpoint on, so the earlier part is
         // written now.
         store.replication.write();
-        // The rows are copied twice: into the batch, and from there into the memtables.
-        store.make_way_for(2 * copy_bytes);
+        store.make_way_for(write_reserve);
         let mut compressor = store.checkpoints.compressor.lock();
         let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
         let garbage = checkpoint.garbage();

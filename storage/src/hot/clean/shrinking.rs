@@ -25,7 +25,7 @@ const BYTES_PER_WORK: usize = 32;
 const LARGE_ROW_WORK: usize = 16;
 
 /// For each byte of a long row that is compressed, this many must have come from the disk.
-const LOADED_PER_COMPRESSED_BYTE: usize = 32;
+const LOADED_PER_COMPRESSED_BYTE: usize = 128;
 
 /// The bytes that probation keeps in a full tier of `limit` bytes.
 pub(super) fn probation_share(limit: usize) -> usize {
