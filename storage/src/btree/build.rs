@@ -15,6 +15,7 @@ use crate::hot::OnDisk;
 pub(crate) struct Builder<'n> {
     /// The tree's name, which is empty for a key's own tree.
     name: &'n [u8],
+    leaf_scale: u8,
     /// The collection's id, or `None` if the tree is packed.
     id: Option<Id>,
     last_number: u64,
@@ -33,14 +34,14 @@ struct OpenNode {
 impl<'n> Tree<'n> {
     /// Returns a builder for this sorted tree, which must be empty, in the collection `id`.
     pub fn builder(self, id: Id) -> Builder<'n> {
-        Builder { name: self.name(), ..Builder::new(Some(id)) }
+        Builder { name: self.name(), leaf_scale: self.leaf_scale, ..Builder::new(Some(id)) }
     }
 }
 
 impl Builder<'_> {
     /// Returns a builder for a key's own tree. With an `id`, the items must be distinct and sorted.
     pub fn new(id: Option<Id>) -> Self {
-        Self { name: &[], id, last_number: 0, open: vec![OpenNode::default()] }
+        Self { name: &[], leaf_scale: 1, id, last_number: 0, open: vec![OpenNode::default()] }
     }
 
     /// Appends the concatenation of `item`.
@@ -51,7 +52,7 @@ impl Builder<'_> {
         push_sized(&mut leaf.entries, item);
         if let Some(id) = self.id
             && start > 0
-            && leaf.entries.len() > txn.options().node_size
+            && leaf.entries.len() > txn.options().node_size * usize::from(self.leaf_scale)
         {
             let (full, encoded) = leaf.entries.split_at(start);
             let next = OpenNode {

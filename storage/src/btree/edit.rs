@@ -166,7 +166,7 @@ impl Tree<'_> {
         let mut encoded = Buffer::new();
         push_sized(&mut encoded, &[new]);
         let removed = from.offset..sized_at(&from.node.entries, from.offset).end;
-        let limit = txn.options().node_size;
+        let limit = self.leaf_limit(txn.options());
         let keeps_shape = if from.node.number == to.node.number {
             removed.len() == encoded.len()
         } else {
@@ -274,8 +274,8 @@ impl Tree<'_> {
         editor.finish()
     }
 
-    /// Empties a packed tree, or creates its key, and gives the key an id. This is for a type whose
-    /// items are encoded differently once it is unpacked. Returns the old body, for
+    /// Empties a key's own tree, or creates its key, and gives the key a new id. This is for a type whose
+    /// items are encoded differently from then on. Returns the old body, for
     /// [`Tree::packed_items`]. The caller must insert an item, since no key may stay empty.
     pub fn restart_unpacked(self, txn: &mut Txn<'_>, entry: &mut Entry) -> Result<Slice> {
         let body = entry.body_slice();

@@ -29,6 +29,7 @@ pub use self::push::End;
 pub(crate) use self::push::Pusher;
 use crate::base::error::{Result, Stop};
 use crate::base::kind::Kind;
+use crate::base::options::Options;
 use crate::base::row::{Id, Part, RowKey, Slice, U48_LEN, u48};
 use crate::engine::entry::Entry;
 use crate::engine::txn::view::View;
@@ -52,6 +53,8 @@ pub(crate) struct Tree<'n> {
     order: Order,
     /// See [`Tree::buffered`].
     buffers_start: Option<usize>,
+    /// The size limit of a leaf, as a multiple of the usual one.
+    leaf_scale: u8,
 }
 
 /// Where a tree's root is stored: in its key's own row, or in a row of its own under a name.
@@ -168,12 +171,23 @@ impl<'n> Tree<'n> {
     /// The tree that is a key's whole value. Inserting its first item creates the key, and removing
     /// its last deletes the key.
     pub const fn of_key(kind: Kind, order: Order) -> Self {
-        Self { home: Home::Key(kind), order, buffers_start: None }
+        Self { home: Home::Key(kind), order, buffers_start: None, leaf_scale: 1 }
     }
 
     /// A further tree of a key that has an id. `name` must not be empty.
     pub const fn named(name: &'n [u8], order: Order) -> Self {
-        Self { home: Home::Named(name), order, buffers_start: None }
+        Self { home: Home::Named(name), order, buffers_start: None, leaf_scale: 1 }
+    }
+
+    /// The same tree, with leaves of `scale` times the usual size.
+    pub const fn with_leaf_scale(self, scale: u8) -> Self {
+        Self { leaf_scale: scale, ..self }
+    }
+
+    /// The size beyond which a leaf splits.
+    #[inline]
+    pub fn leaf_limit(self, options: &Options) -> usize {
+        options.node_size * usize::from(self.leaf_scale)
     }
 
     /// The length of a tree made by [`Tree::of_key`], buffered or not, which takes no read.

@@ -15,7 +15,7 @@ use crate::base::row::{Slice, U48_LEN, Value, u48};
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 
-/// A sorted tree of this height has so many parents of leaves that few edits between two checkpoints
+/// A tree of this height has so many parents of leaves that few scattered edits between two checkpoints
 /// share one. Each edit then costs a whole parent on the disk, so those are kept small.
 const TALL: u8 = 3;
 
@@ -30,11 +30,13 @@ pub(super) struct Editor<'a, 't> {
 
 impl Editor<'_, '_> {
     pub fn limit(&self, height: u8) -> usize {
-        let node_size = self.txn.options().node_size;
+        let Tree { home, order, .. } = self.tree;
+        let is_updated_anywhere = matches!(home, Home::Key(_)) && order == Order::Sorted;
+        let options = self.txn.options();
         match height {
-            0 => node_size,
-            1 if self.header.height >= TALL && self.tree.order == Order::Sorted => node_size / 2,
-            _ => 2 * node_size,
+            0 => self.tree.leaf_limit(options),
+            1 if self.header.height >= TALL && is_updated_anywhere => options.node_size / 2,
+            _ => 2 * options.node_size,
         }
     }
 

@@ -48,6 +48,7 @@ const UNWATCHED_WRITES: [&str; 7] =
 /// What `retune_every` sets, and to what.
 const TUNING: &[(&str, &[&str])] = &[
     ("hash-max-listpack-entries", &["0", "5", "128", "1000"]),
+    ("hash-max-listpack-value", &["0", "8", "64"]),
     ("zset-max-listpack-entries", &["0", "5", "128", "1000"]),
     ("set-max-listpack-entries", &["0", "5", "128", "1000"]),
     ("set-max-intset-entries", &["0", "5", "512"]),

@@ -1,12 +1,12 @@
 //! Building a whole hash from fields that come in any order.
 
 use super::expiry::DEADLINES;
-use super::{deadline_of, forms, split_packed, stamp, value_of};
+use super::{DIVIDED, deadline_of, forms, split_packed, stamp, value_of};
 use crate::base::error::Result;
 use crate::base::header::Header;
 use crate::base::kind::Kind;
 use crate::base::row::{Part, U48_MAX, u48};
-use crate::base::units::Millis;
+use crate::base::units::{KB, Millis};
 use crate::btree::{Buffer, Builder, Tree, push_sized, sized_items};
 use crate::engine::entry::Entry;
 use crate::engine::external::{self, StandIn};
@@ -14,6 +14,9 @@ use crate::engine::sorter::Sorter;
 use crate::engine::txn::Txn;
 use crate::hot::OnDisk;
 use crate::types::names;
+
+/// A divided hash is sorted in memory, so a larger one gets sub-keys.
+const DIVIDED_BYTES_MAX: usize = 256 * KB;
 
 #[derive(Default)]
 pub(crate) struct HashBuilder {
@@ -47,7 +50,9 @@ impl HashBuilder {
         let (len, item_len) = (self.len as u64, forms::item_len(field, value));
         self.is_divided |=
             !forms::may_be_packed(options, len, self.packed.len() + item_len, self.has_outgrown);
-        let fits = !self.is_divided || forms::may_be_divided(options, len, item_len);
+        let fits = !self.is_divided
+            || (forms::may_be_divided(options, len, item_len)
+                && self.packed.len() < DIVIDED_BYTES_MAX);
         let fields = match &mut self.fields {
             Some(fields) => fields,
             None if fits && stand_in.is_none() => {
@@ -109,7 +114,7 @@ fn build_divided(txn: &mut Txn<'_>, leaf: &[u8]) -> Result<Builder<'static>> {
     let mut items: Vec<_> = sized_items(leaf).map(|item| (position(item), item)).collect();
     items.sort_unstable();
     let id = txn.allocate_id();
-    let mut tree = Builder::new(Some(id));
+    let mut tree = DIVIDED.builder(id);
     let mut deadlines = Sorter::new(txn);
     for (position, item) in items {
         tree.push(txn, &[&position, item])?;

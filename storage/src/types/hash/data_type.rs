@@ -42,7 +42,7 @@ impl DataType for Hash {
 
     fn estimate_parts(view: &mut View<'_>, entry: &Entry, samples: u64) -> Result<u64> {
         let fields = Tree::of_key(Kind::Hash, Order::Sorted);
-        let name_start = (Form::of(entry) == Form::SubKeyed).then_some(U48_LEN);
+        let name_start = (Form::of(entry) == Form::WithSubKeys).then_some(U48_LEN);
         Ok(estimate_tree(view, entry, fields, samples, name_start)?
             + estimate_tree(view, entry, DEADLINES, samples, None)?)
     }

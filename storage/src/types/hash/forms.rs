@@ -3,25 +3,20 @@
 //! A hash within Redis's limits for a listpack is always packed. One with a longer field or value has
 //! *outgrown* them. It stays packed only while it is cheap to rewrite, and is then *divided* among the
 //! leaves of a tree. There a change rewrites one leaf, and reading all fields takes few rows. With many
-//! fields, or large ones, it is sub-keyed.
+//! fields, or one that does not fit in a leaf, each field gets a sub-key.
 //!
 //! The tree's flag marks a packed hash that has outgrown the limits, or a divided one.
 
-use super::{Hash, INDEX, deadline_of, value_of};
-use crate::base::error::{Result, Stop};
+use super::{DIVIDED, Hash, INDEX, deadline_of, split_packed, value_of};
+use crate::base::error::Result;
 use crate::base::options::Options;
 use crate::base::row::U48_LEN;
-use crate::btree::Tree;
+use crate::btree::{Direction, Tree};
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 
 /// In nodes: the size up to which a hash that has outgrown the limits is packed.
 const OUTGROWN_NODES_MAX: usize = 2;
-
-/// In nodes: the largest field of a divided hash, and what all its fields would take if they were
-/// like the one being stored. That bounds the work of giving them sub-keys.
-const DIVIDED_ITEM_NODES_MAX: usize = 8;
-const DIVIDED_NODES_MAX: usize = 256;
 
 /// What an item takes beside its field and value, at most.
 const ITEM_OVERHEAD_MAX: usize = 16;
@@ -30,7 +25,7 @@ const ITEM_OVERHEAD_MAX: usize = 16;
 pub(super) enum Form {
     Packed,
     Divided,
-    SubKeyed,
+    WithSubKeys,
 }
 
 impl Form {
@@ -39,7 +34,7 @@ impl Form {
         match entry.id() {
             None => Self::Packed,
             Some(_) if Tree::is_flagged(entry.body()) => Self::Divided,
-            Some(_) => Self::SubKeyed,
+            Some(_) => Self::WithSubKeys,
         }
     }
 
@@ -49,7 +44,7 @@ impl Form {
         match self {
             Self::Packed => Some(0),
             Self::Divided => Some(U48_LEN),
-            Self::SubKeyed => None,
+            Self::WithSubKeys => None,
         }
     }
 }
@@ -69,9 +64,7 @@ pub(super) fn may_be_packed(options: &Options, len: u64, size: usize, has_outgro
 /// Whether a hash of `len` fields may be divided, if one of them takes `item_len` bytes.
 #[inline]
 pub(super) fn may_be_divided(options: &Options, len: u64, item_len: usize) -> bool {
-    len <= options.packed_hash.entries as u64
-        && item_len <= DIVIDED_ITEM_NODES_MAX * options.node_size
-        && len as usize * item_len <= DIVIDED_NODES_MAX * options.node_size
+    len <= options.packed_hash.entries as u64 && item_len <= DIVIDED.leaf_limit(options)
 }
 
 #[inline]
@@ -88,20 +81,19 @@ impl Hash {
     /// Stores the fields anew, in a later form. If the key is absent, a field must be stored afterwards.
     #[cold]
     pub(super) fn convert(&mut self, txn: &mut Txn<'_>, form: Form) -> Result<()> {
-        let mut fields = Vec::new();
-        self.each_stored(txn, 0..self.stored_len(), |_, field, content| {
-            fields.push((field.to_vec(), content.to_vec()));
-            Ok::<_, Stop>(())
-        })?;
-        let expired = self.entry.expired_elements;
+        let old = self.entry.clone();
+        let start = Form::of(&old).packed_item_start().expect("no form follows sub-keys");
+        let mut items = INDEX.cursor(0..self.stored_len(), Direction::Forward);
+        // The old nodes can be read until the transaction has ended.
         INDEX.restart_unpacked(txn, &mut self.entry)?;
         if form == Form::Divided {
             Tree::set_flag(txn, &mut self.entry)?;
         }
-        for (field, content) in &fields {
+        while let Some(item) = items.next(txn, &old)? {
+            let (field, content) = split_packed(&item[start..]);
             self.store(txn, field, value_of(content), deadline_of(content))?;
         }
-        self.entry.expired_elements = expired;
+        self.entry.expired_elements = old.expired_elements;
         Ok(())
     }
 }

@@ -4,12 +4,12 @@
 //! content    0 | value,  or  1 | deadline (6) | value
 //! packed     items, in order of insertion:  field length (varint) | field | content
 //! divided    items, in hash order:          position (6) | field length (varint) | field | content
-//! sub-keyed  a sub-key for each field:      content
+//! large      a sub-key for each field:      content
 //!            items, in hash order:          position (6) | field
 //! in both    a tree of deadlines:           deadline (6) | position (6) | field
 //! ```
 //!
-//! [`forms`] chooses among the three. In a sub-keyed hash, reading or overwriting a field touches its
+//! [`forms`] chooses among the three. In a large hash, reading or overwriting a field touches its
 //! sub-key alone, and the index serves whatever walks or picks fields. Only there can a value be
 //! [`external`].
 //!
@@ -41,6 +41,10 @@ use crate::engine::txn::view::View;
 
 const PACKED: Tree<'_> = Tree::of_key(Kind::Hash, Order::Positional);
 const INDEX: Tree<'_> = Tree::of_key(Kind::Hash, Order::Sorted);
+
+/// Each row costs more to load than its bytes do, so these leaves are as large as a row can be before it
+/// goes to a blob file.
+const DIVIDED: Tree<'_> = INDEX.with_leaf_scale(3);
 
 pub struct Hash {
     entry: Entry,
@@ -125,7 +129,7 @@ impl Hash {
         fields: impl ExactSizeIterator<Item = &'f [u8]> + Clone,
     ) -> Result<()> {
         self.prefetch(view, fields.clone())?;
-        if Form::of(&self.entry) != Form::SubKeyed {
+        if Form::of(&self.entry) != Form::WithSubKeys {
             return Ok(());
         }
         view.prefetch_searches(1, fields, |view, field| {
@@ -178,7 +182,7 @@ impl Hash {
         let Some(content) = self.content(txn, field)? else { return Ok(()) };
         let old = deadline_of(&content);
         let old_stamp_len = stamp_len(&content);
-        if Form::of(&self.entry) != Form::SubKeyed {
+        if Form::of(&self.entry) != Form::WithSubKeys {
             return self.store(txn, field, &content[old_stamp_len..], deadline).map(drop);
         }
         drop(content);
@@ -223,7 +227,9 @@ impl Hash {
                     search_divided(view, &self.entry, &divided_name(view, field))?;
                 content_at(spot, U48_LEN).filter(|_| is_found)
             }
-            Form::SubKeyed => view.get(&names::sub_key(view, &self.entry, field))?.map(Slice::from),
+            Form::WithSubKeys => {
+                view.get(&names::sub_key(view, &self.entry, field))?.map(Slice::from)
+            }
         };
         Ok(content.filter(|content| !has_passed(deadline_of(content), view.expiry_time())))
     }
@@ -244,15 +250,15 @@ impl Hash {
                 let (spot, is_found) = search_divided(txn, &self.entry, &name)?;
                 if !may_be_divided(txn, self.stored_len() + u64::from(!is_found), field, value) {
                     drop(spot);
-                    self.convert(txn, Form::SubKeyed)?;
+                    self.convert(txn, Form::WithSubKeys)?;
                     return self.store(txn, field, value, deadline);
                 }
                 let old = spot.item().filter(|_| is_found).map(|it| deadline_of(&it[name.len()..]));
                 let edit = if is_found { Tree::replace } else { Tree::insert };
-                edit(INDEX, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
+                edit(DIVIDED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
                 old
             }
-            Form::SubKeyed => self.store_sub_key(txn, field, value, deadline)?,
+            Form::WithSubKeys => self.store_sub_key(txn, field, value, deadline)?,
         };
         self.reschedule(txn, field, old.flatten(), deadline)?;
         let had_expired = has_passed(old.flatten(), txn.expiry_time());
@@ -283,7 +289,7 @@ impl Hash {
         {
             drop(spot);
             let is_divided = may_be_divided(txn, len, field, value);
-            self.convert(txn, if is_divided { Form::Divided } else { Form::SubKeyed })?;
+            self.convert(txn, if is_divided { Form::Divided } else { Form::WithSubKeys })?;
             return self.store(txn, field, value, deadline);
         }
         let mut name = Buffer::new();
@@ -355,14 +361,14 @@ fn divided_name(view: &View<'_>, field: &[u8]) -> Buffer {
 /// Where the item with a [`divided_name`] is or belongs, and whether it is there.
 #[inline]
 fn search_divided(view: &mut View<'_>, entry: &Entry, name: &[u8]) -> Result<(Spot, bool)> {
-    let spot = INDEX.find(view, entry, name)?;
+    let spot = DIVIDED.find(view, entry, name)?;
     let is_found = spot.item().is_some_and(|item| item.starts_with(name));
     Ok((spot, is_found))
 }
 
 /// The spot of a stored field of a hash that is not packed. `item` is the field's [`names::item`].
 fn find_stored(view: &mut View<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> {
-    if Form::of(entry) == Form::SubKeyed {
+    if Form::of(entry) == Form::WithSubKeys {
         return INDEX.find_known(view, entry, item);
     }
     match search_divided(view, entry, &divided_name(view, names::name_of(item)))? {
@@ -373,13 +379,14 @@ fn find_stored(view: &mut View<'_>, entry: &Entry, item: &[u8]) -> Result<Spot> 
 
 /// Removes the field that [`find_stored`] finds, with any sub-key.
 fn remove_unpacked(txn: &mut Txn<'_>, entry: &mut Entry, item: &[u8]) -> Result<()> {
-    if Form::of(entry) == Form::SubKeyed {
-        let row = entry.part_row(Part::SubKey, item, &[]);
-        if let Some(content) = txn.get(&row)? {
-            external::discard(txn, entry, value_of(&content))?;
-        }
-        entry.put_part(txn, &row, Value::ABSENT)?;
-    }
     let spot = find_stored(txn, entry, item)?;
+    if Form::of(entry) == Form::Divided {
+        return DIVIDED.remove(txn, entry, spot);
+    }
+    let row = entry.part_row(Part::SubKey, item, &[]);
+    if let Some(content) = txn.get(&row)? {
+        external::discard(txn, entry, value_of(&content))?;
+    }
+    entry.put_part(txn, &row, Value::ABSENT)?;
     INDEX.remove(txn, entry, spot)
 }

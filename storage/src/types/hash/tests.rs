@@ -22,7 +22,7 @@ fn mostly_expired(form: Form) -> (TestStore, BTreeSet<Vec<u8>>) {
     match form {
         Form::Packed => mostly_expired_of(100, b"v", form),
         Form::Divided => mostly_expired_of(100, &[1; 70], form),
-        Form::SubKeyed => mostly_expired_of(900, b"v", form),
+        Form::WithSubKeys => mostly_expired_of(900, b"v", form),
     }
 }
 
@@ -62,7 +62,7 @@ fn assert_holds(txn: &mut Txn<'_>, live: &BTreeSet<Vec<u8>>) -> Result<()> {
 
 #[test]
 fn expired_fields_are_hidden_whether_or_not_the_reader_may_write() {
-    for form in [Form::Packed, Form::Divided, Form::SubKeyed] {
+    for form in [Form::Packed, Form::Divided, Form::WithSubKeys] {
         let (store, live) = mostly_expired(form);
         let read = |txn: &mut Txn<'_>| assert_holds(txn, &live);
         let ((), locked) = store.run_detached(&mut Session::default(), Intent::Read, read).unwrap();
@@ -75,7 +75,7 @@ fn expired_fields_are_hidden_whether_or_not_the_reader_may_write() {
 #[test]
 fn writes_take_expired_fields_for_absent() {
     // The long value gives a divided hash sub-keys, while it still stores expired fields.
-    for (form, value) in [(Form::Divided, 1), (Form::Divided, 1000), (Form::SubKeyed, 1)] {
+    for (form, value) in [(Form::Divided, 1), (Form::Divided, 1000), (Form::WithSubKeys, 1)] {
         let (store, mut live) = mostly_expired(form);
         let value = vec![b'w'; value];
         store.write(|txn| {
@@ -98,7 +98,7 @@ fn writes_take_expired_fields_for_absent() {
 
 #[test]
 fn the_expirer_removes_fields_in_steps_and_says_so() {
-    let (store, live) = mostly_expired_of(3000, b"v", Form::SubKeyed);
+    let (store, live) = mostly_expired_of(3000, b"v", Form::WithSubKeys);
     let mut steps = 0;
     let count_step = |locked: &mut crate::Locked<'_>| {
         let expected = Change::FieldsExpired { db: 0, key: KEY, were_last: false };
@@ -178,11 +178,12 @@ fn a_hash_of_long_values_is_packed_then_divided_and_then_sub_keyed() {
     assert_eq!(set(0..1, &[1; 100]), (true, Form::Packed));
     assert_eq!(set(0..1, b"short again"), (true, Form::Packed));
     assert_eq!(set(2..512, &[2; 100]), (true, Form::Divided));
-    assert_eq!(set(512..513, &[3; 1]), (true, Form::SubKeyed));
+    assert_eq!(set(512..513, &[3; 1]), (true, Form::WithSubKeys));
     assert_eq!(first_bytes_before_deleting(), [&b"ss"[..], &[2; 510], &[3]].concat());
 
-    assert_eq!(set(0..20, &[4; 8000]), (true, Form::Divided));
-    assert_eq!(set(20..40, &[5; 8000]), (true, Form::SubKeyed));
+    assert_eq!(set(0..20, &[4; 3000]), (true, Form::Divided));
+    store.empty_hot_tier();
+    assert_eq!(set(20..40, &[5; 3100]), (true, Form::WithSubKeys));
     assert_eq!(first_bytes_before_deleting(), [[4; 20], [5; 20]].concat());
-    assert_eq!(set(0..1, &[6; 9000]), (true, Form::SubKeyed));
+    assert_eq!(set(0..1, &[6; 3100]), (true, Form::WithSubKeys));
 }

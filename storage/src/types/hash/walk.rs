@@ -35,7 +35,7 @@ impl Hash {
         span: Span,
         mut visit: impl FnMut(&[u8]),
     ) -> Result<()> {
-        if Form::of(&self.entry) != Form::SubKeyed || self.entry.expired_elements > 0 {
+        if Form::of(&self.entry) != Form::WithSubKeys || self.entry.expired_elements > 0 {
             return self.each(view, span, |field, _| visit(field));
         }
         let mut items = INDEX.cursor(span.0, Direction::Forward);
@@ -78,7 +78,7 @@ impl Hash {
     }
 
     /// Visits each field with its content, whether or not it has expired.
-    pub(super) fn each_stored<E: From<Stop>>(
+    fn each_stored<E: From<Stop>>(
         &self,
         view: &mut View<'_>,
         ranks: Range<u64>,
