@@ -168,7 +168,7 @@ fn expect_documents(server: &Server, numbers: Range<usize>) -> Result<()> {
 /// The values that format 1 lacks: a write, a read and its reply.
 const FORMAT_2_VALUES: [(&str, &str, &str); 5] = [
     (
-        r#"EVAL "redis.call('HSET', KEYS[1], 'a', ('a'):rep(120), 'b', ('b'):rep(120), 'c', 3)" 1 divided"#,
+        r#"EVAL "redis.call('HSET', KEYS[1], 'a', ('a'):rep(100), 'b', ('b'):rep(100), 'c', 3)" 1 divided"#,
         "HMGET divided c d",
         r#"["3", nil]"#,
     ),

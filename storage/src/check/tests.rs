@@ -35,7 +35,7 @@ fn fill(txn: &mut LockedTxn<'_>) -> Result<()> {
     }
     let mut divided = Hash::open(txn, b"divided hash")?;
     for name in [b"a", b"b", b"c"] {
-        divided.store(txn, name, &[b'v'; 120], Some(DEADLINE))?;
+        divided.store(txn, name, &[b'v'; 100], Some(DEADLINE))?;
     }
     let mut stream = Stream::open(txn, b"stream")?;
     let group = stream.create_group(txn, b"group", Progress::default())?;

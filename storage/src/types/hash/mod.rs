@@ -42,9 +42,8 @@ use crate::engine::txn::view::View;
 const PACKED: Tree<'_> = Tree::of_key(Kind::Hash, Order::Positional);
 const INDEX: Tree<'_> = Tree::of_key(Kind::Hash, Order::Sorted);
 
-/// Each row costs more to load than its bytes do, so these leaves are as large as a row can be before it
-/// goes to a blob file.
-const DIVIDED: Tree<'_> = INDEX.with_leaf_scale(3);
+/// With smaller leaves a cold hash takes longer to read whole, and with larger ones to change.
+const DIVIDED: Tree<'_> = INDEX.with_leaf_scale(2);
 
 pub struct Hash {
     entry: Entry,

@@ -181,9 +181,9 @@ fn a_hash_of_long_values_is_packed_then_divided_and_then_sub_keyed() {
     assert_eq!(set(512..513, &[3; 1]), (true, Form::WithSubKeys));
     assert_eq!(first_bytes_before_deleting(), [&b"ss"[..], &[2; 510], &[3]].concat());
 
-    assert_eq!(set(0..20, &[4; 3000]), (true, Form::Divided));
+    assert_eq!(set(0..20, &[4; 2000]), (true, Form::Divided));
     store.empty_hot_tier();
-    assert_eq!(set(20..40, &[5; 3100]), (true, Form::WithSubKeys));
+    assert_eq!(set(20..40, &[5; 2100]), (true, Form::WithSubKeys));
     assert_eq!(first_bytes_before_deleting(), [[4; 20], [5; 20]].concat());
-    assert_eq!(set(0..1, &[6; 3100]), (true, Form::WithSubKeys));
+    assert_eq!(set(0..1, &[6; 2100]), (true, Form::WithSubKeys));
 }
