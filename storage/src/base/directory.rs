@@ -63,7 +63,13 @@ impl Directory {
     /// Opens or creates `path`. A directory that is refused is left untouched.
     pub fn open(path: &Path) -> Result<Self, Failure> {
         if !path.is_dir() {
-            DirBuilder::new().mode(0o777 & !OTHERS).create(path).map_err(Failure::at(path))?;
+            let created = DirBuilder::new().mode(0o777 & !OTHERS).create(path);
+            created.map_err(|error| match (error.kind(), path.parent()) {
+                (ErrorKind::NotFound, Some(dir)) => {
+                    Failure::at(dir)("this folder does not exist: create it, or set dir to another")
+                }
+                _ => Failure::at(path)(error),
+            })?;
             sync_directory(&path.join(".."))?;
         }
         let mut directory = Self::lock(path)?;
@@ -139,7 +145,10 @@ impl Directory {
     /// Durably marks the directory as of the current format.
     pub fn end_upgrade(&self) -> Result<(), Failure> {
         self.set_format(FORMAT_VERSION)?;
-        tracing::info!("upgraded the data directory to format {FORMAT_VERSION}");
+        tracing::info!(
+            path = %self.path.display(),
+            "upgraded the data directory to format {FORMAT_VERSION}, which older builds refuse"
+        );
         Ok(())
     }
 
@@ -199,5 +208,18 @@ pub fn sync_directory(path: &Path) -> Result<(), Failure> {
         // Some network and virtual file systems cannot sync a folder, and have no need to.
         Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
         outcome => outcome.map_err(Failure::at(path)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_dir_is_named() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = locate_data(&folder.path().join("typo")).unwrap();
+        let error = Directory::open(&path).err().unwrap().to_string();
+        assert!(error.contains("typo: this folder does not exist"), "{error}");
     }
 }
