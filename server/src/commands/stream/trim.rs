@@ -120,10 +120,16 @@ impl Trim {
         let groups = Groups::of(txn, stream, self.references.unwrap_or_default())?;
         let plan =
             stream.plan_trim(txn, threshold, limit, |view, id| groups.judge(view, stream, id))?;
-        if plan.oldest == 0 && plan.scattered.is_empty() {
+        let removes_entries = plan.oldest > 0 || !plan.scattered.is_empty();
+        if removes_entries {
+            stream.begin_writing(txn)?;
+        }
+        if plan.passes_empty_block {
+            stream.release_empty_block(txn)?;
+        }
+        if !removes_entries {
             return Ok(0);
         }
-        stream.begin_writing(txn)?;
         if let Some(last) =
             plan.oldest.checked_sub(1).map(|rank| stream.id_at(txn, rank)).transpose()?.flatten()
         {

@@ -37,6 +37,8 @@ pub struct TrimPlan {
     pub oldest: u64,
     /// Those that come after an entry which is kept.
     pub scattered: Vec<StreamId>,
+    /// The first block has no entries left, and is to go too.
+    pub passes_empty_block: bool,
 }
 
 impl Stream {
@@ -62,6 +64,7 @@ impl Stream {
                 Threshold::MaxLen(most) => self.summary.len - removed - block_len >= most,
                 Threshold::MinId(id) => self.block(view, index)?.is_some_and(|it| it.last_id < id),
             };
+            plan.passes_empty_block |= is_passed && block_len == 0;
             let mut cursor = ENTRIES.cursor(ranks, Direction::Forward);
             while let Some(id) = cursor.next(view, &self.entry)?.map(StreamId::read) {
                 view.spend(1)?;
@@ -83,6 +86,13 @@ impl Stream {
             }
         }
         Ok(plan)
+    }
+
+    /// See [`TrimPlan::passes_empty_block`]. By itself, this is no change that clients hear of.
+    pub fn release_empty_block(&mut self, txn: &mut Txn<'_>) -> Result<()> {
+        self.entry.keep_quiet(txn)?;
+        self.release_block(txn, StreamId::ZERO)?;
+        self.save(txn)
     }
 
     /// Removes the oldest entries, and returns their number. This may commit in steps, so a command
@@ -123,6 +133,9 @@ impl Stream {
         }
         if (entries, blocks) == (0, 0) {
             return Ok(0);
+        }
+        if entries == 0 {
+            self.entry.keep_quiet(txn)?;
         }
         before(txn, len - entries);
         let sealed = BLOCKS.len(txn, &self.entry)?;
