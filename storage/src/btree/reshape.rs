@@ -15,10 +15,6 @@ use crate::base::row::{Slice, U48_LEN, Value, u48};
 use crate::engine::entry::Entry;
 use crate::engine::txn::Txn;
 
-/// A tree of this height has so many parents of leaves that few scattered edits between two checkpoints
-/// share one. Each edit then costs a whole parent on the disk, so those are kept small.
-const TALL: u8 = 3;
-
 pub(super) struct Editor<'a, 't> {
     pub tree: Tree<'a>,
     pub txn: &'a mut Txn<'t>,
@@ -35,7 +31,11 @@ impl Editor<'_, '_> {
         let options = self.txn.options();
         match height {
             0 => self.tree.leaf_limit(options),
-            1 if self.header.height >= TALL && is_updated_anywhere => options.node_size / 2,
+            // Among so many items, few edits between two checkpoints share a leaf's parent. Each edit then
+            // costs a whole parent on the disk, which outweighs a further level in memory.
+            1 if self.header.len >= (options.node_size as u64).pow(2) && is_updated_anywhere => {
+                options.node_size / 2
+            }
             _ => 2 * options.node_size,
         }
     }
