@@ -17,7 +17,6 @@ fn name(number: u32) -> Vec<u8> {
     number.to_string().into()
 }
 
-/// A hash of `len` fields, of which every third lives on, half of those with a deadline.
 fn mostly_expired(form: Form) -> (TestStore, BTreeSet<Vec<u8>>) {
     match form {
         Form::Packed => mostly_expired_of(100, b"v", form),
@@ -26,6 +25,7 @@ fn mostly_expired(form: Form) -> (TestStore, BTreeSet<Vec<u8>>) {
     }
 }
 
+/// A hash of `len` fields, of which every third lives on, half of those with a deadline.
 fn mostly_expired_of(len: u32, value: &[u8], form: Form) -> (TestStore, BTreeSet<Vec<u8>>) {
     let store = TestStore::with(|options| options.node_size = 64);
     store.write(|txn| {
