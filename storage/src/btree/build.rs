@@ -13,9 +13,7 @@ use crate::engine::txn::Txn;
 use crate::hot::OnDisk;
 
 pub(crate) struct Builder<'n> {
-    /// The tree's name, which is empty for a key's own tree.
-    name: &'n [u8],
-    leaf_scale: u8,
+    tree: Tree<'n>,
     /// The collection's id, or `None` if the tree is packed.
     id: Option<Id>,
     last_number: u64,
@@ -34,14 +32,15 @@ struct OpenNode {
 impl<'n> Tree<'n> {
     /// Returns a builder for this sorted tree, which must be empty, in the collection `id`.
     pub fn builder(self, id: Id) -> Builder<'n> {
-        Builder { name: self.name(), leaf_scale: self.leaf_scale, ..Builder::new(Some(id)) }
+        Builder { tree: self, ..Builder::new(Some(id)) }
     }
 }
 
 impl Builder<'_> {
     /// Returns a builder for a key's own tree. With an `id`, the items must be distinct and sorted.
     pub fn new(id: Option<Id>) -> Self {
-        Self { name: &[], leaf_scale: 1, id, last_number: 0, open: vec![OpenNode::default()] }
+        let tree = Tree::named(&[], Order::Sorted);
+        Self { tree, id, last_number: 0, open: vec![OpenNode::default()] }
     }
 
     /// Appends the concatenation of `item`.
@@ -52,7 +51,7 @@ impl Builder<'_> {
         push_sized(&mut leaf.entries, item);
         if let Some(id) = self.id
             && start > 0
-            && leaf.entries.len() > txn.options().node_size * usize::from(self.leaf_scale)
+            && leaf.entries.len() > self.tree.leaf_limit(txn.options())
         {
             let (full, encoded) = leaf.entries.split_at(start);
             let next = OpenNode {
@@ -75,7 +74,7 @@ impl Builder<'_> {
         debug_assert_eq!(node::count(&node.entries, height as u8), node.item_count);
         let directory = node::directory(&node.entries, height as u8, Order::Sorted);
         let value = Value::from_parts(&[&node.entries, &directory]);
-        txn.put(&Part::Node.row(id, self.name, &u48(number)), value, OnDisk::No)?;
+        txn.put(&Part::Node.row(id, self.tree.name(), &u48(number)), value, OnDisk::No)?;
         let mut child = Buffer::new();
         Child { number, count: node.item_count, separator: &node.separator }.push_to(&mut child);
         match self.open.get(height + 1) {
@@ -115,7 +114,7 @@ impl Builder<'_> {
     /// Writes the rest of a named tree.
     pub fn finish(self, txn: &mut Txn<'_>) -> Result<()> {
         let id = self.id.expect("only a key's own tree is ever packed");
-        let row = Part::Node.row(id, self.name, &u48(ROOT));
+        let row = Part::Node.row(id, self.tree.name(), &u48(ROOT));
         self.root(txn)?.map_or(Ok(()), |root| txn.put(&row, root, OnDisk::No))
     }
 

@@ -174,7 +174,7 @@ impl<'n> Tree<'n> {
         Self { home: Home::Key(kind), order, buffers_start: None, leaf_scale: 1 }
     }
 
-    /// A further tree of a key that has an id. `name` must not be empty.
+    /// A further tree of a key that has an id. The empty `name` is that of the key's own tree.
     pub const fn named(name: &'n [u8], order: Order) -> Self {
         Self { home: Home::Named(name), order, buffers_start: None, leaf_scale: 1 }
     }

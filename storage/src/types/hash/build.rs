@@ -51,7 +51,7 @@ impl HashBuilder {
         self.is_divided |=
             !forms::may_be_packed(options, len, self.packed.len() + item_len, self.has_outgrown);
         let fits = !self.is_divided
-            || (forms::may_be_divided(options, len, item_len)
+            || (forms::may_be_divided(txn, len, field, value)
                 && self.packed.len() < DIVIDED_BYTES_MAX);
         let fields = match &mut self.fields {
             Some(fields) => fields,

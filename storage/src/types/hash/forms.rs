@@ -13,7 +13,9 @@ use crate::base::options::Options;
 use crate::base::row::U48_LEN;
 use crate::btree::{Direction, Tree};
 use crate::engine::entry::Entry;
+use crate::engine::external;
 use crate::engine::txn::Txn;
+use crate::engine::txn::view::View;
 
 /// In nodes: the size up to which a hash that has outgrown the limits is packed.
 const OUTGROWN_NODES_MAX: usize = 2;
@@ -61,10 +63,13 @@ pub(super) fn may_be_packed(options: &Options, len: u64, size: usize, has_outgro
         && (!has_outgrown || size <= OUTGROWN_NODES_MAX * options.node_size)
 }
 
-/// Whether a hash of `len` fields may be divided, if one of them takes `item_len` bytes.
+/// Whether a hash of `len` fields may be divided, if it has this one.
 #[inline]
-pub(super) fn may_be_divided(options: &Options, len: u64, item_len: usize) -> bool {
-    len <= options.packed_hash.entries as u64 && item_len <= DIVIDED.leaf_limit(options)
+pub(super) fn may_be_divided(view: &View<'_>, len: u64, field: &[u8], value: &[u8]) -> bool {
+    let options = view.options();
+    len <= options.packed_hash.entries as u64
+        && item_len(field, value) <= DIVIDED.leaf_limit(options)
+        && !external::is_needed(view, value)
 }
 
 #[inline]

@@ -244,19 +244,7 @@ impl Hash {
     ) -> Result<bool> {
         let old = match Form::of(&self.entry) {
             Form::Packed => return self.store_packed(txn, field, value, deadline),
-            Form::Divided => {
-                let name = divided_name(txn, field);
-                let (spot, is_found) = search_divided(txn, &self.entry, &name)?;
-                if !may_be_divided(txn, self.stored_len() + u64::from(!is_found), field, value) {
-                    drop(spot);
-                    self.convert(txn, Form::WithSubKeys)?;
-                    return self.store(txn, field, value, deadline);
-                }
-                let old = spot.item().filter(|_| is_found).map(|it| deadline_of(&it[name.len()..]));
-                let edit = if is_found { Tree::replace } else { Tree::insert };
-                edit(DIVIDED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value])?;
-                old
-            }
+            Form::Divided => self.store_divided(txn, field, value, deadline)?,
             Form::WithSubKeys => self.store_sub_key(txn, field, value, deadline)?,
         };
         self.reschedule(txn, field, old.flatten(), deadline)?;
@@ -287,7 +275,7 @@ impl Hash {
             || external::is_needed(txn, value)
         {
             drop(spot);
-            let is_divided = may_be_divided(txn, len, field, value);
+            let is_divided = forms::may_be_divided(txn, len, field, value);
             self.convert(txn, if is_divided { Form::Divided } else { Form::WithSubKeys })?;
             return self.store(txn, field, value, deadline);
         }
@@ -299,6 +287,27 @@ impl Hash {
             Tree::set_flag(txn, &mut self.entry)?;
         }
         self.reschedule(txn, field, None, deadline).map(|()| is_new)
+    }
+
+    /// Like [`Hash::store_sub_key`], for a hash that is divided so far.
+    #[inline]
+    fn store_divided(
+        &mut self,
+        txn: &mut Txn<'_>,
+        field: &[u8],
+        value: &[u8],
+        deadline: Option<Millis>,
+    ) -> Result<Option<Option<Millis>>> {
+        let name = divided_name(txn, field);
+        let (spot, is_found) = search_divided(txn, &self.entry, &name)?;
+        if !forms::may_be_divided(txn, self.stored_len() + u64::from(!is_found), field, value) {
+            drop(spot);
+            self.convert(txn, Form::WithSubKeys)?;
+            return self.store_sub_key(txn, field, value, deadline);
+        }
+        let old = spot.item().filter(|_| is_found).map(|item| deadline_of(&item[name.len()..]));
+        let edit = if is_found { Tree::replace } else { Tree::insert };
+        edit(DIVIDED, txn, &mut self.entry, spot, &[&name, &stamp(deadline), value]).map(|()| old)
     }
 
     /// Returns the field's former deadline, if it was stored.
@@ -334,12 +343,6 @@ impl Hash {
     fn search_packed(&self, view: &mut View<'_>, field: &[u8]) -> Result<Spot> {
         PACKED.search_packed(view, &self.entry, |item| names::is_same(split_packed(item).0, field))
     }
-}
-
-#[inline]
-fn may_be_divided(view: &View<'_>, len: u64, field: &[u8], value: &[u8]) -> bool {
-    forms::may_be_divided(view.options(), len, forms::item_len(field, value))
-        && !external::is_needed(view, value)
 }
 
 /// The content in the item at `spot`, if there is one, whose field's length lies at `start`.
