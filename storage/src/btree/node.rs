@@ -282,7 +282,12 @@ pub(super) struct Target<'a> {
 impl<'a> Target<'a> {
     #[inline]
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, word: leading_word(bytes, 0..bytes.len()) }
+        let word = bytes.first_chunk().copied().unwrap_or_else(|| {
+            let mut padded = [0; 8];
+            padded[..bytes.len()].copy_from_slice(bytes);
+            padded
+        });
+        Self { bytes, word: u64::from_be_bytes(word) }
     }
 
     /// Whether the bytes at `range` of `node` are less than the target. This is tuned for a walk
@@ -296,33 +301,24 @@ impl<'a> Target<'a> {
     }
 
     /// Compares the bytes at `range` of `node` with the target, and applies `is_wanted` to the
-    /// result. It branches only if the first eight bytes tie, so the processor can overlap two
+    /// result. It branches only if the first eight bytes do not decide, so the processor can overlap two
     /// binary searches.
     #[inline(always)]
     fn compare(&self, node: &[u8], range: Range<usize>, is_wanted: fn(Ordering) -> bool) -> bool {
-        let word = leading_word(node, range.clone());
-        if word == self.word {
-            return is_wanted(self.compare_whole(&node[range]));
+        // The word may run past a short item, and decides if it differs before that. Masking it instead
+        // would make each step of a search wait for the item's length.
+        if let Some(word) = node[range.start..].first_chunk().copied().map(u64::from_be_bytes)
+            && ((word ^ self.word).leading_zeros() / 8) < range.len().min(8) as u32
+        {
+            return is_wanted(if word < self.word { Ordering::Less } else { Ordering::Greater });
         }
-        is_wanted(if word < self.word { Ordering::Less } else { Ordering::Greater })
+        is_wanted(self.compare_whole(&node[range]))
     }
 
     #[cold]
     fn compare_whole(&self, item: &[u8]) -> Ordering {
         item.cmp(self.bytes)
     }
-}
-
-/// The first eight bytes of `range`, padded with zeros.
-#[inline(always)]
-fn leading_word(bytes: &[u8], range: Range<usize>) -> u64 {
-    let len = range.len().min(8);
-    let word = bytes[range.start..].first_chunk().copied().unwrap_or_else(|| {
-        let mut word = [0; 8];
-        word[..len].copy_from_slice(&bytes[range][..len]);
-        word
-    });
-    u64::from_be_bytes(word) & !u64::MAX.unbounded_shr(8 * len as u32)
 }
 
 /// Brings all of a node's cache lines into the processor's cache at once. A walk along the node
