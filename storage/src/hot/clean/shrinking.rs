@@ -27,6 +27,10 @@ const LARGE_ROW_WORK: usize = 16;
 /// For each byte of a long row that is compressed, this many must have come from the disk.
 const LOADED_PER_COMPRESSED_BYTE: usize = 128;
 
+/// A row is *slight* if this many of it fit in the mean row of its segment, as does the key of a large
+/// value. Keeping it costs next to nothing, so it need not have been reused.
+const SLIGHT_ROWS_PER_ROW: usize = 64;
+
 /// The bytes that probation keeps in a full tier of `limit` bytes.
 pub(super) fn probation_share(limit: usize) -> usize {
     (limit / 32).max(PROBATION_BYTES_MIN)
@@ -47,6 +51,8 @@ pub(super) struct Victim {
     /// The segment was chosen for its garbage and not its age, so its rows are moved and not
     /// dropped.
     is_wasteful: bool,
+    /// A row that takes less than this is *slight*.
+    slight_len: usize,
 }
 
 impl CleanRows {
@@ -77,7 +83,12 @@ impl CleanRows {
             None => return None,
         };
         self.segments.take_out(segment);
-        Some(Victim { next: Place { segment, offset: 0 }, is_wasteful: wasteful.is_some() })
+        let chosen = self.segments.get(segment);
+        Some(Victim {
+            next: Place { segment, offset: 0 },
+            is_wasteful: wasteful.is_some(),
+            slight_len: chosen.weight() / chosen.live_rows.max(1) as usize / SLIGHT_ROWS_PER_ROW,
+        })
     }
 
     fn least_recently_used(&mut self, limit: usize) -> Option<usize> {
@@ -147,7 +158,11 @@ impl CleanRows {
             let is_here = |indexed| (indexed == place).then_some(());
             let Some((found, ())) = self.index.find(hash, is_here) else { continue };
             let large = self.segments.retire(place);
-            if is_urgent || !(found.mark().is_kept(needs_reuse) || victim.is_wasteful) {
+            let is_slight = queue == Queue::Probation
+                && large.is_none()
+                && record.extent.len() < victim.slight_len;
+            if is_urgent || !(found.mark().is_kept(needs_reuse) || is_slight || victim.is_wasteful)
+            {
                 self.index.remove(found);
                 if !matches!(&record.value, Stored::Here(absent) if absent.is_empty()) {
                     self.coverage

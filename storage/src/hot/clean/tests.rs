@@ -51,6 +51,17 @@ fn a_sweep_leaves_the_working_set() {
 }
 
 #[test]
+fn small_rows_outlast_the_large_values_among_which_they_are_read() {
+    let mut reader = Reader::new(4 * MB);
+    let large = Value::from(&vec![1; 100 * KB][..]);
+    for number in 0..500 {
+        reader.rows.admit(&Part::Chunk.numbered_row(number, 0), &large);
+        reader.read(number..number + 1);
+    }
+    assert_eq!(reader.held(0..500), 500);
+}
+
+#[test]
 fn data_that_only_fits_compressed_stays_from_its_first_read() {
     let mut reader = Reader::new(6 * MB);
     assert!(48_000 * (document(48_000).len() + 30) > reader.limit);
