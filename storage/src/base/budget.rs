@@ -71,7 +71,7 @@ impl Options {
         Budget {
             hot: shared * 2 / 5,
             dirty,
-            dirty_max: self.dirty_size.unwrap_or((shared / 5).min(256 * MB)),
+            dirty_max: self.dirty_size.unwrap_or((shared / 4).min(256 * MB)),
             memtables: (shared / 8).min(512 * MB),
             block_cache: (shared.saturating_sub(HOT_BEFORE_INDEXES) / 2)
                 .clamp(shared / 6, shared / 5 * 2),

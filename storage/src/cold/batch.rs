@@ -93,7 +93,8 @@ impl Batch<'_> {
         for (total, freed) in self.tier.freed.iter().zip(self.freed) {
             total.fetch_add(freed, Relaxed);
         }
-        self.tier.note_write(self.tier.db.write_opt(self.rows, &options))
+        let outcome = self.tier.db.write_opt(self.rows, &options);
+        self.tier.note_write(outcome.map_err(|error| self.tier.explain(error)))
     }
 }
 

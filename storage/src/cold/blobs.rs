@@ -13,7 +13,7 @@ use crate::base::row::Table;
 use crate::base::units::KB;
 
 /// A tree's nodes are shorter than this, and so is any row that zstd has compressed.
-pub(super) const BLOB_LEN_MIN: usize = 3 * KB;
+pub(crate) const BLOB_LEN_MIN: usize = 3 * KB;
 
 /// The share of a table that may be garbage under steady writes. Freeing a byte then rewrites one
 /// or two.

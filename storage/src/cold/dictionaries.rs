@@ -36,7 +36,7 @@ impl ColdTier {
         while let Some(bytes) = self.db.get(key_of(stored.len() as u8))? {
             stored.push(bytes);
         }
-        if !stored.is_empty() && self.is_surely_without_keys() {
+        if !stored.is_empty() && !self.awaits_drafts()? && self.is_surely_without_keys() {
             let mut batch = self.batch(0);
             for number in 0..stored.len() {
                 batch.rows.delete(key_of(number as u8));

@@ -185,7 +185,8 @@ impl ColdTier {
     /// Raises the watermark to what is durable now. Call this before relying on a flush, as
     /// deleting journal files does.
     pub fn note_flushed(&self) -> Result<(), Failure> {
-        durable_level(&self.db).map(|level| self.flushed.raise(level))
+        self.flushed.raise(durable_level(&self.db)?);
+        self.remove_spent_drafts()
     }
 
     /// Reads every table file, and verifies its checksums. A blob is verified as its row is read.

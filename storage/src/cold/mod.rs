@@ -12,6 +12,8 @@ mod compaction_threads;
 mod crc;
 mod culprit;
 mod dictionaries;
+#[expect(unsafe_code, reason = "the binding cannot add a file and keep its name")]
+mod drafts;
 #[expect(unsafe_code, reason = "the binding has no call that verifies checksums")]
 pub(crate) mod files;
 pub(crate) mod format_1;
@@ -19,6 +21,8 @@ mod manifest;
 #[expect(unsafe_code, reason = "the binding has no call that compacts chosen files")]
 mod merging;
 mod pacing;
+#[expect(unsafe_code, reason = "RocksDB calls a function here")]
+mod page_cache;
 mod reads;
 pub(crate) mod sifting;
 mod snapshot;
@@ -43,9 +47,12 @@ use rocksdb::{
 use thermocline_proto::schema;
 
 pub(crate) use self::batch::{BATCH_ROW_OVERHEAD, Batch, mark_dead};
+pub(crate) use self::blobs::BLOB_LEN_MIN;
 use self::caching::Caching;
 use self::compaction_threads::CompactionThreads;
 use self::dictionaries::StoredDictionaries;
+use self::drafts::DraftState;
+pub(crate) use self::drafts::Drafts;
 pub(crate) use self::reads::NEIGHBOURS_MIN;
 pub(crate) use self::snapshot::ColdSnapshot;
 pub(crate) use self::tables::Tables;
@@ -74,6 +81,7 @@ const FLUSH_KEY: &[u8] = b"flush";
 pub(crate) struct ColdTier {
     db: DB,
     dictionaries: StoredDictionaries,
+    drafts: DraftState,
     block_cache: Mutex<Cache>,
     memtables: WriteBufferManager,
     caching: Caching,
@@ -147,6 +155,7 @@ impl ColdTier {
         let tier = Self {
             db,
             dictionaries: StoredDictionaries::default(),
+            drafts: DraftState::new(path)?,
             block_cache: Mutex::new(block_cache),
             memtables,
             caching: Caching::default(),
@@ -226,8 +235,10 @@ impl ColdTier {
         self.note_flushed()
     }
 
-    /// Creates `path`, with the tier as its latest flush left it. Table files are linked if they can be.
+    /// Creates `path`, with every batch so far. Table files are linked if they can be.
     pub fn copy_to(&self, path: &Path) -> Result<(), Failure> {
+        let _no_drafts = self.hold_drafts()?;
+        self.flush()?;
         Ok(rocksdb::checkpoint::Checkpoint::new(&self.db)?.create_checkpoint(path)?)
     }
 
@@ -242,14 +253,13 @@ impl ColdTier {
         options.set_wait(waits);
         match self.db.flush_cfs_opt(&Vec::from_iter(self.all_families()), &options) {
             Err(error) if error.kind() == ErrorKind::TryAgain => Ok(false),
-            outcome => self.note_write(outcome).map(|()| true),
+            outcome => self.note_write(outcome.map_err(|error| self.explain(error))).map(|()| true),
         }
     }
 
     /// Records whether a write or flush failed for lack of space. Once a flush has, RocksDB refuses
     /// every write until another flush succeeds.
-    fn note_write(&self, outcome: Result<(), rocksdb::Error>) -> Result<(), Failure> {
-        let outcome = outcome.map_err(|error| self.explain(error));
+    fn note_write(&self, outcome: Result<(), Failure>) -> Result<(), Failure> {
         self.is_out_of_space.store(outcome.as_ref().is_err_and(Failure::is_out_of_space), Relaxed);
         outcome.inspect_err(|failure| {
             if failure.is_damage() {
@@ -283,7 +293,8 @@ impl ColdTier {
         let mut options = WriteOptions::default();
         options.disable_wal(true);
         options.set_no_slowdown(true);
-        let _ = self.note_write(self.db.write_opt(WriteBatch::default(), &options));
+        let outcome = self.db.write_opt(WriteBatch::default(), &options);
+        let _ = self.note_write(outcome.map_err(|error| self.explain(error)));
     }
 
     pub fn is_out_of_space(&self) -> bool {

@@ -45,7 +45,7 @@ const FILES_WANTED: u64 = 1024;
 const TIERED_FROM_MEMTABLES: u64 = 8;
 
 /// The files in a tiered table's level 0 at which they are compacted into the level below.
-const TIERED_FILES_DUE: u64 = 12;
+pub(super) const TIERED_FILES_DUE: u64 = 14;
 
 /// The ratios of raw to stored bytes at which compressing is wasted. RocksDB reports a lower one for
 /// files that it has not looked at yet.
@@ -148,15 +148,16 @@ impl ColdTier {
         Ok(())
     }
 
-    /// How to write table files that add `rows` keys in all.
-    pub fn table_options(&self, rows: u64, budget: Budget) -> Result<rocksdb::Options, Failure> {
+    /// How to write files for `table` that add `rows` keys in all.
+    pub fn table_options(
+        &self,
+        table: Table,
+        rows: u64,
+        budget: Budget,
+    ) -> Result<rocksdb::Options, Failure> {
         let mut options = family_options(&self.block_cache.lock(), budget)?;
-        Ok(options.get_options_from_string(table_options(
-            Table::Keys,
-            Shape::default(),
-            budget,
-            self.size(rows),
-        ))?)
+        let own = table_options(table, Shape::default(), budget, self.size(rows));
+        Ok(options.get_options_from_string(own)?)
     }
 
     fn shape(&self, table: Table) -> Shape {

@@ -48,7 +48,7 @@ impl Store {
         }
         let clean_limit = state.hot().limit.saturating_sub(state.hot().unsaved_bytes());
         let total = target(options.memory).saturating_sub(clean_limit);
-        let writes = state.hot().unsaved_bytes() + state.hot().write_reserve() + memtables;
+        let writes = state.hot().unsaved_bytes() + self.write_reserve(state.hot()) + memtables;
         let peak = self.write_memory_peak.load(Relaxed);
         let peak = writes.max(peak - peak / FADING);
         self.write_memory_peak.store(peak, Relaxed);

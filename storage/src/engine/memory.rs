@@ -1,7 +1,9 @@
 //! Changes how much memory the hot tier takes, in slices between which clients get the lock.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::base::options::Options;
 use crate::engine::lock::DROPPED_PER_HOLD;
 use crate::engine::store::Store;
 
@@ -15,8 +17,13 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 pub struct HotUsage {
     pub bytes: usize,
     pub clean_bytes: usize,
-    /// What the next checkpoint will take outside the tier.
+    /// What the next checkpoint or spill will take outside the tier.
     pub write_reserve: usize,
+}
+
+/// The size within which the store keeps the process by itself. Other threads allocate meanwhile.
+fn size_max(options: &Options) -> usize {
+    options.memory / 40 * 39
 }
 
 impl Store {
@@ -42,9 +49,11 @@ impl Store {
     pub(crate) fn make_way_for(&self, bytes: usize) {
         let Some(shrink_process) = self.checkpoints.shrink_process.get() else { return };
         let state = self.look();
-        let size_max = state.options().memory.saturating_sub(bytes);
+        let size_max = size_max(state.options()).saturating_sub(bytes);
         let limit = state.hot().limit;
         drop(state);
+        // Unless the governor knows of the bytes, it would meanwhile raise the limit again.
+        self.checkpoints.claimed.fetch_add(bytes, Relaxed);
         let size = shrink_process(size_max);
         let mut has_enough_rows = false;
         // Even if there is room now, the tier must not grow into it.
@@ -60,6 +69,7 @@ impl Store {
         {
             std::thread::sleep(FLUSH_POLL);
         }
+        self.checkpoints.claimed.fetch_sub(bytes, Relaxed);
     }
 
     pub fn set_hot_limit(&self, limit: impl FnOnce(HotUsage) -> usize) {
@@ -68,10 +78,10 @@ impl Store {
         let limit = limit(HotUsage {
             bytes: hot.bytes(),
             clean_bytes: hot.bytes() - hot.unsaved_bytes(),
-            write_reserve: hot.write_reserve(),
+            write_reserve: self.write_reserve(hot).max(self.checkpoints.claimed.load(Relaxed)),
         });
         self.ease_stall(&mut locked.state, |state| state.set_hot_limit(limit));
-        let size_max = locked.state.options().memory / 40 * 39;
+        let size_max = size_max(locked.state.options());
         while !locked.state.shrink_hot(DROPPED_PER_HOLD) {
             locked.yield_to_clients();
             // Rows that move into new segments leave free pages which no segment can use.

@@ -26,8 +26,8 @@ use smallvec::SmallVec;
 pub use self::clean::{CURVE_FACTORS, PerFactor};
 use self::clean::{CleanRows, PROBATION_BYTES_MIN, Source};
 pub(crate) use self::clean::{Curve, Heat, Listed, row_weight};
-use self::dirty::{DirtyRow, NewKeys};
-pub(crate) use self::dirty::{DirtyRows, OnDisk};
+use self::dirty::NewKeys;
+pub(crate) use self::dirty::{DirtyRow, DirtyRows, OnDisk};
 pub(crate) use self::mark::CommandId;
 use self::mark::Mark;
 use crate::base::row::{Id, Identity, RowKey, Table, Value};
@@ -98,12 +98,6 @@ impl HotTier {
     /// About what one copy of the dirty rows will take on its way to the disk.
     pub fn dirty_copy_bytes(&self) -> usize {
         self.dirty_bytes - self.dirty.len() * (dirty::ROW_OVERHEAD - COPIED_ROW_OVERHEAD)
-    }
-
-    /// What the next checkpoint will take outside the tier. It copies its rows into a batch, and from
-    /// there into the memtables.
-    pub fn write_reserve(&self) -> usize {
-        2 * self.dirty_copy_bytes()
     }
 
     /// The row's value and the journal position that it depends on; `None` if only the disk knows.
@@ -395,15 +389,12 @@ impl HotTier {
             for (key, row) in cached() {
                 self.clean.replace(key, &row.value, row.mark());
             }
-            for (key, row) in batch {
-                self.frozen_bytes -= dirty::weight(key, &row.value);
-            }
         }
     }
 
     /// Ends a checkpoint whose rows are all thawed. The caller frees the result, off the lock.
     pub fn end_checkpoint(&mut self) -> impl Sized + use<> {
-        assert_eq!(self.frozen_bytes, 0, "every frozen row has been thawed");
+        self.frozen_bytes = 0;
         (self.frozen.take(), std::mem::take(&mut self.frozen_new_keys))
     }
 

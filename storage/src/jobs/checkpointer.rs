@@ -76,6 +76,13 @@ impl Checkpointer {
         {
             self.store.endure(failure);
         }
+        // If no write has followed a checkpoint with drafts, no other flush will.
+        if durable_at == position
+            && self.store.cold.has_spent_drafts()
+            && let Err(failure) = self.store.cold.flush()
+        {
+            self.store.endure(failure);
+        }
     }
 
     fn needs_flush(&mut self, position: Position, durable_at: Position, budget: Budget) -> bool {

@@ -142,6 +142,8 @@ impl Sweeper {
             while let rows @ [.., (last, _)] =
                 &self.store.cold.rows(&prefix, &from, WORK_ROWS_PER_SCAN)?[..]
             {
+                // A checkpoint's pending work shows before the rows of its drafts.
+                self.store.cold.add_drafts()?;
                 self.store.await_pins();
                 if work == PendingWork::Compaction {
                     self.store.cold.flush()?;

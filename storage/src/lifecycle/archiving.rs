@@ -88,7 +88,6 @@ impl Storage {
     pub fn base_copy(&self) -> Result<BaseCopy, Failure> {
         let moment = Moment { position: 0, time: fine_clock() };
         self.checkpoint_now();
-        self.cold.flush()?;
         let folder = self.directory.base_copy();
         let mut copy = BaseCopy { folder, files: Vec::new(), moment, format: FORMAT_VERSION };
         self.cold.copy_to(&copy.folder)?;

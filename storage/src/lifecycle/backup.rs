@@ -31,7 +31,6 @@ impl Storage {
         // Every flush leaves the cold tier between two transactions, so the copy is consistent even
         // if another flush follows this one.
         self.checkpoint_now();
-        self.cold.flush()?;
         let copy = Directory::open(path)?;
         // RocksDB insists on creating the folder.
         fs::remove_dir(copy.cold()).map_err(Failure::at(&copy.cold()))?;

@@ -100,6 +100,7 @@ pub(crate) fn replay(
     options: Options,
     replication: Option<&ReplicationLog>,
 ) -> Result<(State, u64), Failure> {
+    cold.add_drafts()?;
     let stored = match cold.catalog()? {
         Some(stored) => stored,
         // The catalog is durable before the first segment exists.

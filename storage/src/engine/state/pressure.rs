@@ -200,7 +200,7 @@ mod tests {
         let budget = Options { memory: 140 * MB, ..Options::default() }.budget();
         let size = |hot_limit: usize, headroom| checkpoint_size(budget, hot_limit * MB, headroom);
         let sizes = [0, 10, 40, 100].map(|limit| size(limit, 1.0));
-        assert_eq!(sizes, [5 * MB, 10 * MB, 16 * MB, 24 * MB]);
+        assert_eq!(sizes, [5 * MB, 10 * MB, 16 * MB, 30 * MB]);
         assert_eq!([0.5, 0.0].map(|headroom| size(100, headroom)), [10 * MB / 4, 256 * KB]);
     }
 }

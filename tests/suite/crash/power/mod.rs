@@ -32,16 +32,18 @@ enum Moment {
     LargeResult,
     BulkRemoval,
     Recovery,
+    Drafts,
 }
 
 impl Moment {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 7] = [
         Self::Journal,
         Self::Checkpoint,
         Self::SegmentChange,
         Self::LargeResult,
         Self::BulkRemoval,
         Self::Recovery,
+        Self::Drafts,
     ];
 
     fn trap(self, rng: &mut Rng) -> Trap {
@@ -55,6 +57,9 @@ impl Moment {
             (Self::SegmentChange, _) => ("remove *.journal *", 0, 6),
             (Self::LargeResult, _) => ("sync */MANIFEST*", 2, 3),
             (Self::BulkRemoval, _) => ("sync *.journal *", 30, 1),
+            (Self::Drafts, 0) => ("create *.draft *", 3, 60),
+            (Self::Drafts, 1) => ("link *.draft *", 3, 12),
+            (Self::Drafts, _) => ("remove *.draft *", 1, 12),
         };
         Trap { pattern, skipped: rng.u32(..=skipped_max), more: rng.u32(..=more_max) }
     }
@@ -64,6 +69,7 @@ impl Moment {
         match self {
             Self::Journal => ["16kb", "4mb"][rng.usize(..2)],
             Self::SegmentChange => "1mb",
+            Self::Drafts => "32mb",
             _ => "16kb",
         }
     }
@@ -76,6 +82,7 @@ struct Trial {
     small: Vec<Box<dyn Workload>>,
     blobs: Box<dyn Workload>,
     bulk: Box<dyn Workload>,
+    pages: Box<dyn Workload>,
     rng: Rng,
 }
 
@@ -95,8 +102,8 @@ impl Trial {
         let (loses_nothing, mut small) = (policy == "always", super::workloads());
         small.extend([workloads::ledger(), workloads::documents()]);
         small.retain(|workload| loses_nothing || workload.allow_loss());
-        let (blobs, bulk) = (workloads::blobs(), workloads::bulk());
-        Ok(Self { machine, loses_nothing, fates: ANY_FATE, small, blobs, bulk, rng })
+        let (blobs, bulk, pages) = (workloads::blobs(), workloads::bulk(), workloads::pages());
+        Ok(Self { machine, loses_nothing, fates: ANY_FATE, small, blobs, bulk, pages, rng })
     }
 
     /// Sometimes only the process dies, and what it left unsynced is at risk in the next crash.
@@ -137,6 +144,10 @@ impl Trial {
         let dirty_size = moment.dirty_size(&mut self.rng);
         let mut client = self.machine.server.client()?;
         client.run_ok(&format!("CONFIG SET max-dirty-size {dirty_size}"))?;
+        if moment == Moment::Drafts {
+            // A small disk would keep checkpoints small.
+            client.run_ok("CONFIG SET maxdisk 0")?;
+        }
         // A first write, which is no change of segment, and a checkpoint, which syncs it.
         client.run("INCR pokes")?.integer()?;
         client.run_ok("DEBUG EVICT")?;
@@ -148,6 +159,7 @@ impl Trial {
             Moment::Checkpoint | Moment::Recovery => busy.insert(0, &*self.bulk),
             Moment::SegmentChange => busy = vec![&*self.blobs, busy[0]],
             Moment::LargeResult | Moment::BulkRemoval => busy = vec![&*self.bulk],
+            Moment::Drafts => busy = vec![&*self.pages, busy[0]],
         }
         busy.truncate(6);
         work_until(&mut self.machine.server, &busy, &mut self.rng, |server, work| {
@@ -157,7 +169,7 @@ impl Trial {
         })
         .with_context(|| format!("{trap:?}"))?;
         self.suffer(trap)?;
-        if moment == Moment::Recovery {
+        if moment == Moment::Recovery || (moment == Moment::Drafts && self.rng.bool()) {
             (0..self.rng.u8(1..4)).try_for_each(|_| self.crash_start())?;
         }
         let report = self.machine.server.check()?;
@@ -167,7 +179,7 @@ impl Trial {
     fn verify(&mut self) -> Result<()> {
         self.machine.server.start_again()?;
         let mut client = self.machine.server.client()?;
-        for workload in self.small.iter().chain([&self.blobs, &self.bulk]) {
+        for workload in self.small.iter().chain([&self.blobs, &self.bulk, &self.pages]) {
             if !self.loses_nothing {
                 workload.allow_loss();
             }

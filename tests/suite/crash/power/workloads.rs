@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use thermocline_tests::Client;
+use thermocline_tests::client::split;
 
 use crate::crash::Workload;
 use crate::crash::modelled::{Changes, Modelled, State, fresh_value, put_all, read_keys};
@@ -53,6 +54,48 @@ pub fn documents() -> Box<dyn Workload> {
         put_all("MSET", (first..first + 20).map(document).collect())
     };
     Modelled::boxed("documents", write, |client| read_keys(client, "document:*"))
+}
+
+const PAGES: usize = 1000;
+const PAGES_PER_WRITE: usize = 25;
+const PAGE_LEN: usize = 2000;
+
+/// The chunks of the string `book` lie this far apart.
+const CHUNK_LEN: usize = 8192;
+
+/// Stamps the end of each page in turn, both in a key and in a chunk of `book`. A checkpoint follows each
+/// round, and so has enough of both tables for their drafts.
+pub fn pages() -> Box<dyn Workload> {
+    Modelled::boxed("pages", write_pages, read_pages)
+}
+
+fn write_pages(state: &State, rng: &mut Rng) -> (String, Changes) {
+    let first = state.get("pages:next").and_then(|next| next.parse().ok()).unwrap_or(0);
+    let next = (first + PAGES_PER_WRITE) % PAGES;
+    let (line, mut changes) = put_all("SET", vec![("pages:next".into(), next.to_string())]);
+    let mut lines = format!("MULTI\n{line}\n");
+    for page in first..first + PAGES_PER_WRITE {
+        let (stamp, offset) = (format!("{:08x}", rng.u32(..)), page * CHUNK_LEN + PAGE_LEN);
+        lines += &format!("SETRANGE page:{page} {PAGE_LEN} {stamp}\n");
+        lines += &format!("SETRANGE book {offset} {stamp}\n");
+        changes.extend(["page", "book"].map(|it| (format!("{it}:{page}"), Some(stamp.clone()))));
+    }
+    (lines + if next == 0 { "EXEC\nDEBUG EVICT" } else { "EXEC" }, changes)
+}
+
+fn read_pages(client: &mut Client) -> Result<State> {
+    let mut state = read_keys(client, "pages:*")?;
+    let pages = if state.is_empty() { 0..0 } else { 0..PAGES };
+    for page in pages.clone() {
+        let offset = page * CHUNK_LEN + PAGE_LEN;
+        client.send(&split(&format!("GETRANGE page:{page} {PAGE_LEN} -1"))?);
+        client.send(&split(&format!("GETRANGE book {offset} {}", offset + 7))?);
+    }
+    for name in pages.flat_map(|page| ["page", "book"].map(|it| format!("{it}:{page}"))) {
+        let stamp = client.read()?.text()?.to_owned();
+        state.extend((!stamp.is_empty()).then_some((name, stamp)));
+    }
+    Ok(state)
 }
 
 const MEMBERS: i64 = 1500;

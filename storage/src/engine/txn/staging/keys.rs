@@ -157,7 +157,7 @@ impl Keys {
         let (len, budget) = (sorters.iter().map(Sorter::len).sum(), store.state().budget());
         let folder = self.directory.join(DRAFTS_FOLDER);
         fs::create_dir_all(&folder).map_err(Failure::at(&folder))?;
-        let mut options = store.cold.table_options(len, budget)?;
+        let mut options = store.cold.table_options(Table::Keys, len, budget)?;
         // Blocks of such rows would not shrink enough to stay compressed.
         if self.compressed_bytes > self.bytes / 3 * 2 {
             options.set_bottommost_compression_type(rocksdb::DBCompressionType::None);

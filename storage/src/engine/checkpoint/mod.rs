@@ -1,9 +1,10 @@
 //! Checkpoints move the dirty rows to the cold tier, which is then the whole database as of one
 //! journal position.
 
-use std::hint::black_box;
-use std::sync::atomic::AtomicBool;
+mod rows;
+
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -11,17 +12,18 @@ use parking_lot::{Mutex, MutexGuard};
 use prost::Message;
 use thermocline_proto::schema;
 
+use self::rows::{SortedRows, WRITING_BYTES_PER_ROW};
 use crate::base::error::Failure;
 use crate::base::row::Table;
 use crate::base::units::{clock, fine_clock};
 use crate::cold::usage::{RecentUses, usage_row};
-use crate::cold::{BATCH_ROW_OVERHEAD, ColdTier};
+use crate::cold::{BATCH_ROW_OVERHEAD, ColdTier, Drafts};
 use crate::compression::Compressor;
 use crate::engine::garbage::{Garbage, Horizon};
-use crate::engine::lock::Locked;
+use crate::engine::lock::{DROPPED_PER_HOLD, Locked};
 use crate::engine::state::State;
 use crate::engine::store::Store;
-use crate::hot::{BATCH_LEN, DirtyRows, OnDisk};
+use crate::hot::{DirtyRows, HotTier};
 
 /// The frozen rows that become clean in one hold of the lock.
 const THAWED_PER_HOLD: usize = 512;
@@ -58,7 +60,9 @@ impl Checkpoint {
             }
         }
         let garbage = checkpoint.garbage();
-        checkpoint.write(cold, &mut cold.compressor(), &garbage, |_| {})?;
+        let frozen = checkpoint.rows.clone();
+        let rows = SortedRows::new(&frozen, &garbage);
+        checkpoint.write(cold, &rows, None, &mut cold.compressor(), |_| {})?;
         state.advance_epoch();
         state.thaw(0..checkpoint.rows.len(), |row| garbage.contains(row));
         state.end_checkpoint();
@@ -70,42 +74,24 @@ impl Checkpoint {
         Garbage::among(&self.rows, self.horizon)
     }
 
-    fn batch_size_max(&self) -> usize {
-        let bytes: usize = self.rows.iter().map(|(key, row)| key.len() + row.value.len()).sum();
-        // Each row may delete a record of uses.
-        let rows = 2 * self.rows.len() + self.uses.as_ref().map_or(0, RecentUses::len) + 1;
-        bytes + rows * BATCH_ROW_OVERHEAD + self.catalog.encoded_len()
-    }
-
+    /// [`ColdTier::add_drafts`] must follow if there are `drafts`.
     fn write(
         &mut self,
         cold: &ColdTier,
+        rows: &SortedRows<'_>,
+        mut drafts: Option<Drafts<'_>>,
         compressor: &mut Compressor,
-        garbage: &Garbage,
         make_way_for: impl Fn(usize),
     ) -> Result<(), Failure> {
-        let changed =
-            self.rows.iter().filter(|(key, row)| row.needs_writing() && !garbage.contains(key));
-        // The leading bytes decide nearly every comparison without a visit to the row.
-        let mut rows: Vec<_> = changed.map(|(key, row)| (leading(key), key, row)).collect();
-        rows.sort_unstable_by(|a, b| (a.0, a.1).cmp(&(b.0, b.1)));
-        let plain_rows = rows.iter().map(|(_, key, row)| (key.table(), &*row.value));
-        cold.learn_from(plain_rows, make_way_for)?;
-        let mut batch = cold.batch(self.batch_size_max());
-        for rows in rows.chunks(BATCH_LEN) {
-            // Sorted rows lie all over memory, so their cache misses are made to overlap.
-            black_box(
-                rows.iter().fold(0, |sum, (_, key, row)| sum ^ key.hash_word() ^ row.position),
-            );
-            for (_, _, row) in rows {
-                black_box(row.value.iter().step_by(64).take(4).fold(0, |sum, byte| sum ^ byte));
-            }
-            for (_, key, row) in rows {
-                batch.put(key, compressor.stored_form(key.table(), &row.value));
-                let old_len = (row.on_disk != OnDisk::Unknown).then_some(row.disk_len as usize);
-                batch.note_replaced(key, old_len, row.value.len());
-            }
-        }
+        let batch_bytes = rows.batch_bytes();
+        // The batch is copied into the memtables.
+        make_way_for(2 * batch_bytes);
+        cold.learn_from(rows.plain(), |bytes| make_way_for(bytes + batch_bytes))?;
+        // Each row may delete a record of uses.
+        let usage_rows = self.uses.as_ref().map_or(0, |uses| self.rows.len() + uses.len());
+        let other_bytes = (usage_rows + 2) * BATCH_ROW_OVERHEAD + self.catalog.encoded_len();
+        let mut batch = cold.batch(batch_bytes + other_bytes);
+        rows.write(compressor, &mut batch, drafts.as_mut())?;
         if let Some(uses) = &mut self.uses {
             let keys = self.rows.iter().filter(|(key, _)| key.table() == Table::Keys);
             for (key, row) in keys.filter(|(_, row)| row.value.is_empty()) {
@@ -117,15 +103,11 @@ impl Checkpoint {
             uses.write(&mut batch);
         }
         batch.put_catalog(&self.catalog);
-        batch.commit()
+        match drafts {
+            Some(drafts) => drafts.commit(batch),
+            None => batch.commit(),
+        }
     }
-}
-
-fn leading(key: &[u8]) -> u128 {
-    let mut bytes = [0; 16];
-    let len = key.len().min(bytes.len());
-    bytes[..len].copy_from_slice(&key[..len]);
-    u128::from_be_bytes(bytes)
 }
 
 /// Lets one checkpoint run at a time.
@@ -138,6 +120,10 @@ pub(super) struct Checkpoints {
     compressor: Mutex<Option<Compressor>>,
     /// See [`Store::watch_memory`].
     pub(super) shrink_process: OnceLock<Box<dyn Fn(usize) -> usize + Send + Sync>>,
+    /// The bytes for which [`Store::make_way_for`] is now making way.
+    pub(super) claimed: AtomicUsize,
+    /// The share of the latest checkpoint's bytes that suited drafts.
+    drafted_share: Mutex<f64>,
 }
 
 /// The sole right to take checkpoints. While it is held, no other thread's checkpoint changes the
@@ -161,6 +147,14 @@ impl Store {
     pub(crate) fn try_hold_checkpoints(&self, patience: Duration) -> Option<CheckpointGuard<'_>> {
         let _running = self.checkpoints.running.try_lock_for(patience)?;
         Some(CheckpointGuard { store: self, _running })
+    }
+
+    /// What the next checkpoint is likely to take outside the hot tier. It copies rows into its batch, and
+    /// from there into the memtables.
+    pub(super) fn write_reserve(&self, hot: &HotTier) -> usize {
+        let drafted_share =
+            if self.cold.is_being_copied() { 0.0 } else { *self.checkpoints.drafted_share.lock() };
+        (2.0 * (1.0 - drafted_share) * hot.dirty_copy_bytes() as f64) as usize
     }
 
     /// Deals with a failure to save, while the journal holds everything. Damage makes the store
@@ -209,8 +203,6 @@ impl CheckpointGuard<'_> {
         if !is_wanted(&mut locked) || !locked.state.has_unsaved_changes() {
             return true;
         }
-        let hot = locked.state.hot();
-        let (copy_bytes, write_reserve) = (hot.dirty_copy_bytes(), hot.write_reserve());
         let mut checkpoint = locked.state.freeze(store.seed, next);
         checkpoint.catalog.time = fine_clock();
         store.checkpoint_position.store(checkpoint.catalog.position, SeqCst);
@@ -224,26 +216,21 @@ impl CheckpointGuard<'_> {
         // Recovery can rebuild the backlog only from the checkpoint on, so the earlier part is
         // written now.
         store.replication.write();
-        store.make_way_for(write_reserve);
-        let mut compressor = store.checkpoints.compressor.lock();
-        let compressor = compressor.get_or_insert_with(|| store.cold.compressor());
         let garbage = checkpoint.garbage();
-        let make_way_for = |bytes| store.make_way_for(bytes + copy_bytes);
-        while let Err(failure) = checkpoint.write(&store.cold, compressor, &garbage, make_way_for) {
-            store.endure(failure);
-            if store.damage().is_some() {
-                store.checkpoints.is_stuck.store(true, Relaxed);
-                return false;
-            }
+        if self.write(&mut checkpoint, &garbage).is_none() {
+            store.checkpoints.is_stuck.store(true, Relaxed);
+            return false;
         }
 
-        // Thawing copies them once more, before any frozen row is freed.
-        store.make_way_for(copy_bytes);
         let len = checkpoint.rows.len();
         let mut locked = store.lock();
         locked.state.advance_epoch();
         for start in (0..len).step_by(THAWED_PER_HOLD) {
             locked.state.thaw(start..len.min(start + THAWED_PER_HOLD), |row| garbage.contains(row));
+            // The frozen rows are freed only at the end, so their copies must displace other rows.
+            while !locked.state.shrink_hot(DROPPED_PER_HOLD) {
+                locked.yield_to_clients();
+            }
             locked.yield_to_clients();
         }
         let _freed_off_the_lock = locked.state.end_checkpoint();
@@ -252,5 +239,45 @@ impl CheckpointGuard<'_> {
             store.alarms.sweeper.ring();
         }
         true
+    }
+
+    /// Brings the checkpoint's rows to the cold tier. `None` if damage has prevented that.
+    fn write(&self, checkpoint: &mut Checkpoint, garbage: &Garbage) -> Option<()> {
+        let Store { cold, checkpoints, .. } = self.store;
+        let make_way_for = |bytes| self.store.make_way_for(bytes);
+        let (frozen, budget) = (checkpoint.rows.clone(), self.store.look().budget());
+        make_way_for(frozen.len() * WRITING_BYTES_PER_ROW);
+        let mut rows = SortedRows::new(&frozen, garbage);
+        rows.choose_drafts(budget, false);
+        let drafted_share = 1.0 - rows.batched_share();
+        let expected = std::mem::replace(&mut *checkpoints.drafted_share.lock(), drafted_share);
+        // Where drafts were expected, no memory has been kept free for a batch.
+        let wants_drafts = rows.choose_drafts(budget, expected > 0.5);
+        let mut drafts = wants_drafts.then(|| cold.drafts(budget)).flatten();
+
+        let mut compressor = checkpoints.compressor.lock();
+        let compressor = compressor.get_or_insert_with(|| cold.compressor());
+        self.insist(|| {
+            // Drafts are tried only once, since a batch needs no disk.
+            let drafts = drafts.take();
+            if drafts.is_none() {
+                rows.forgo_drafts();
+            }
+            checkpoint.write(cold, &rows, drafts, compressor, make_way_for)
+        })?;
+        self.insist(|| cold.add_drafts())
+    }
+
+    /// Repeats a step of a checkpoint until it succeeds. `None` if damage has ended the checkpoint.
+    fn insist<T>(&self, mut step: impl FnMut() -> Result<T, Failure>) -> Option<T> {
+        loop {
+            match step() {
+                Ok(outcome) => return Some(outcome),
+                Err(failure) => self.store.endure(failure),
+            }
+            if self.store.damage().is_some() {
+                return None;
+            }
+        }
     }
 }
