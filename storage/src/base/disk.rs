@@ -5,6 +5,7 @@
 //! the journal, flushes and the output of compactions, each of which is scaled to fit it. So a
 //! store that is full can still delete, give the space back, and recover from a crash.
 
+use std::collections::HashMap;
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -220,9 +221,18 @@ pub(crate) fn free_bytes_at(path: &Path) -> Result<u64, Failure> {
     File::open(path).and_then(|folder| quota::free_bytes(&folder)).map_err(Failure::at(path))
 }
 
-fn files(folder: impl AsRef<Path>) -> impl Iterator<Item = Metadata> {
+/// The files in a folder, each with the number of its names there. A draft that was added has two.
+fn files_with_links(folder: impl AsRef<Path>) -> impl Iterator<Item = (Metadata, u64)> {
     let entries = folder.as_ref().read_dir().into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.metadata().ok())
+    let mut files = HashMap::new();
+    for file in entries.filter_map(|entry| entry.metadata().ok()) {
+        files.entry(file.ino()).or_insert((file, 0)).1 += 1;
+    }
+    files.into_values()
+}
+
+fn files(folder: impl AsRef<Path>) -> impl Iterator<Item = Metadata> {
+    files_with_links(folder).map(|(file, _)| file)
 }
 
 fn size(file: Metadata) -> u64 {
@@ -231,7 +241,8 @@ fn size(file: Metadata) -> u64 {
 
 /// The bytes of the table files that a backup shares. Replacing those frees nothing.
 pub(crate) fn shared_bytes(directory: &Directory) -> u64 {
-    files(directory.cold()).filter(|file| file.nlink() > 1).map(size).sum()
+    let shared = files_with_links(directory.cold()).filter(|(file, links)| file.nlink() > *links);
+    shared.map(|(file, _)| size(file)).sum()
 }
 
 /// The bytes of the files that only a base copy still holds.
@@ -242,6 +253,18 @@ pub(crate) fn base_copy_bytes(directory: &Directory) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_link_from_outside_the_cold_tier_makes_a_file_shared() {
+        let folder = tempfile::tempdir().unwrap();
+        let directory = Directory::open(folder.path()).unwrap();
+        let table = directory.cold().join("1.sst");
+        std::fs::write(&table, [1; 4096]).unwrap();
+        std::fs::hard_link(&table, directory.cold().join("keys-1.draft")).unwrap();
+        assert_eq!((files(directory.cold()).count(), shared_bytes(&directory)), (1, 0));
+        std::fs::hard_link(&table, folder.path().join("backup")).unwrap();
+        assert_eq!(shared_bytes(&directory), size(table.metadata().unwrap()));
+    }
 
     #[test]
     fn the_smaller_of_cap_and_volume_sets_the_limit() {

@@ -172,7 +172,8 @@ fn recover(
     let stored = cold.catalog()?.ok_or_else(|| Failure::new("the catalog is missing"))?;
     // The journal's splices would garble rows that are older than the checkpoint.
     if let Err(failure) = cold.add_drafts() {
-        return losses.note("the latest writes", failure).map(|()| stored);
+        let what = "the latest writes, so some keys may be as they were before those";
+        return losses.note(what, failure).map(|()| stored);
     }
     let mut state = State::new(&stored, 0, options, cold.dictionaries().clone());
     let replayed = journal::replay(directory, stored.seed, stored.position, |record, end| {

@@ -15,7 +15,9 @@ use std::ptr::null_mut;
 
 use librocksdb_sys as ffi;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use rocksdb::{AsColumnFamilyRef, AsRawPtr, DBCompressionType, ReadOptions, SstFileWriter};
+use rocksdb::{
+    AsColumnFamilyRef, AsRawPtr, ColumnFamily, DBCompressionType, ReadOptions, SstFileWriter,
+};
 use tempfile::TempPath;
 
 use super::files::take_error;
@@ -140,7 +142,7 @@ impl ColdTier {
         Ok(!self.draft_names(&self.passing_reads)?.is_empty())
     }
 
-    /// Completes the latest checkpoint that was committed, if it has drafts. It is then durable.
+    /// Completes the latest checkpoint that was committed, if it has drafts. Its rows are then durable.
     pub fn add_drafts(&self) -> Result<(), Failure> {
         let _adding = self.drafts.adding.lock();
         let names = self.draft_names(&self.passing_reads)?;
@@ -148,9 +150,8 @@ impl ColdTier {
             return Ok(());
         }
         self.flush()?;
-        for name in &names {
-            self.add_draft(name)?;
-        }
+        // Each is tried, so that a salvage gets those that are intact.
+        names.iter().map(|name| self.add_draft(name)).fold(Ok(()), Result::and)?;
         let mut batch = self.batch(0);
         batch.rows.delete(DRAFTS_KEY);
         batch.commit()?;
@@ -158,29 +159,40 @@ impl ColdTier {
         Ok(())
     }
 
-    /// The draft keeps its name, as a second link to the table file.
     fn add_draft(&self, name: &str) -> Result<(), Failure> {
         let path = self.db.path().join(name);
         let family = name.split_once('-').and_then(|(family, _)| self.db.cf_handle(family));
         let family = family.ok_or_else(|| Failure::at(&path)("no table has such drafts"))?;
-        let c_path = CString::new(path.as_os_str().as_bytes()).map_err(Failure::at(&path))?;
-        let mut error = null_mut();
-        // SAFETY: the database and its family are open, and the path and the options outlive the call.
-        let error = unsafe {
-            let options = ffi::rocksdb_ingestexternalfileoptions_create();
-            ffi::rocksdb_ingestexternalfileoptions_set_link_files(options, 1);
-            ffi::rocksdb_ingest_external_file_cf(
-                self.db.as_raw_ptr(),
-                family.inner(),
-                &c_path.as_ptr(),
-                1,
-                options,
-                &raw mut error,
-            );
-            ffi::rocksdb_ingestexternalfileoptions_destroy(options);
-            take_error(error)
-        };
-        self.note_write(error.map_or(Ok(()), |error| Err(Failure::at(&path)(error))))
+        self.note_write(self.add_file(family, &path))
+    }
+
+    /// Adds the table file at `path`, which stays as a second link to it.
+    pub(super) fn add_file(&self, family: &ColumnFamily, path: &Path) -> Result<(), Failure> {
+        let c_path = CString::new(path.as_os_str().as_bytes()).map_err(Failure::at(path))?;
+        loop {
+            let mut error = null_mut();
+            // SAFETY: the database and its family are open, and the path and the options outlive the call.
+            let error = unsafe {
+                let options = ffi::rocksdb_ingestexternalfileoptions_create();
+                ffi::rocksdb_ingestexternalfileoptions_set_link_files(options, 1);
+                ffi::rocksdb_ingest_external_file_cf(
+                    self.db.as_raw_ptr(),
+                    family.inner(),
+                    &c_path.as_ptr(),
+                    1,
+                    options,
+                    &raw mut error,
+                );
+                ffi::rocksdb_ingestexternalfileoptions_destroy(options);
+                take_error(error)
+            };
+            match error {
+                None => return Ok(()),
+                // RocksDB flushes any rows that are in the file's way, and its wait may end early.
+                Some(error) if error.starts_with("Operation failed. Try again") => self.flush()?,
+                Some(error) => return Err(Failure::at(path)(error)),
+            }
+        }
     }
 
     /// Leaves the tier without drafts to add, until the result is dropped.

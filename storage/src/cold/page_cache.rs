@@ -1,4 +1,4 @@
-//! Keeps drafts in the page cache.
+//! Keeps the drafts of checkpoints and staged loads in the page cache.
 //!
 //! RocksDB takes a file that is written outside it for one that nobody will read soon, and its C
 //! interface cannot say otherwise. So it would have the kernel drop each draft's pages, and the latest

@@ -5,7 +5,7 @@
 
 use std::path::Path;
 
-use rocksdb::{IngestExternalFileOptions, SstFileWriter};
+use rocksdb::SstFileWriter;
 
 use super::ColdTier;
 use super::tuning::{FILE_BYTES_MIN, file_bytes};
@@ -112,9 +112,7 @@ impl<'a> Tables<'a> {
             self.tier.flush()?;
             self.durable_dictionary = latest_dictionary;
         }
-        let mut options = IngestExternalFileOptions::default();
-        options.set_move_files(true);
-        let family = self.tier.family(self.table);
-        Ok(self.tier.db.ingest_external_file_cf_opts(family, &options, vec![self.draft])?)
+        self.tier.add_file(self.tier.family(self.table), self.draft)?;
+        std::fs::remove_file(self.draft).map_err(Failure::at(self.draft))
     }
 }

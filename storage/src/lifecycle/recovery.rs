@@ -19,7 +19,7 @@ use crate::engine::checkpoint::Checkpoint;
 use crate::engine::state::State;
 use crate::engine::store::Recovered;
 use crate::engine::txn::spill::Spill;
-use crate::engine::txn::staging::{mark_block_dead, remove_drafts};
+use crate::engine::txn::staging::{mark_block_dead, remove_staging_folder};
 use crate::journal;
 use crate::journal::Journal;
 use crate::replication::ReplicationLog;
@@ -84,7 +84,7 @@ fn catch_up(
     discard_unfinished(&mut state, cold, seed)?;
 
     let _saving = Progress::uncounted("saving what was replayed");
-    remove_drafts(directory.path())?;
+    remove_staging_folder(directory.path())?;
     remove_base_copy(directory)?;
     cold.flush()?;
     state.note_durable(state.position());

@@ -122,7 +122,7 @@ pub(super) struct Checkpoints {
     pub(super) shrink_process: OnceLock<Box<dyn Fn(usize) -> usize + Send + Sync>>,
     /// The bytes for which [`Store::make_way_for`] is now making way.
     pub(super) claimed: AtomicUsize,
-    /// The share of the latest checkpoint's bytes that suited drafts.
+    /// The share of the latest checkpoint's bytes that suited drafts, and got them.
     drafted_share: Mutex<f64>,
 }
 
@@ -249,23 +249,23 @@ impl CheckpointGuard<'_> {
         make_way_for(frozen.len() * WRITING_BYTES_PER_ROW);
         let mut rows = SortedRows::new(&frozen, garbage);
         rows.choose_drafts(budget, false);
-        let drafted_share = 1.0 - rows.batched_share();
-        let expected = std::mem::replace(&mut *checkpoints.drafted_share.lock(), drafted_share);
+        let suited_share = rows.drafted_share();
         // Where drafts were expected, no memory has been kept free for a batch.
-        let wants_drafts = rows.choose_drafts(budget, expected > 0.5);
-        let mut drafts = wants_drafts.then(|| cold.drafts(budget)).flatten();
+        let wants_drafts = rows.choose_drafts(budget, *checkpoints.drafted_share.lock() > 0.5);
+        let drafts = wants_drafts.then(|| cold.drafts(budget)).flatten();
+        *checkpoints.drafted_share.lock() = if drafts.is_some() { suited_share } else { 0.0 };
 
         let mut compressor = checkpoints.compressor.lock();
         let compressor = compressor.get_or_insert_with(|| cold.compressor());
-        self.insist(|| {
-            // Drafts are tried only once, since a batch needs no disk.
-            let drafts = drafts.take();
-            if drafts.is_none() {
-                rows.forgo_drafts();
+        if drafts.is_some() {
+            match checkpoint.write(cold, &rows, drafts, compressor, make_way_for) {
+                Ok(()) => return self.insist(|| cold.add_drafts()),
+                // A batch needs neither space on the disk nor a descriptor.
+                Err(failure) => tracing::warn!("a checkpoint does without its drafts: {failure}"),
             }
-            checkpoint.write(cold, &rows, drafts, compressor, make_way_for)
-        })?;
-        self.insist(|| cold.add_drafts())
+        }
+        rows.forgo_drafts();
+        self.insist(|| checkpoint.write(cold, &rows, None, compressor, make_way_for))
     }
 
     /// Repeats a step of a checkpoint until it succeeds. `None` if damage has ended the checkpoint.

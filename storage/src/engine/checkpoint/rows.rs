@@ -71,10 +71,10 @@ impl<'a> SortedRows<'a> {
         self.tables.iter().filter(|portion| !portion.is_drafted).map(|portion| portion.bytes).sum()
     }
 
-    /// The share of all bytes that is in [`SortedRows::batch_bytes`].
-    pub fn batched_share(&self) -> f64 {
+    /// The share of all bytes that is for drafts.
+    pub fn drafted_share(&self) -> f64 {
         let all: usize = self.tables.iter().map(|portion| portion.bytes).sum();
-        self.batch_bytes() as f64 / all.max(1) as f64
+        (all - self.batch_bytes()) as f64 / all.max(1) as f64
     }
 
     pub fn plain(&self) -> impl Iterator<Item = (Table, &[u8])> {

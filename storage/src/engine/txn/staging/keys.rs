@@ -306,7 +306,7 @@ impl Drop for Draft {
 }
 
 /// At start-up, removes the table files that a crash left unfinished.
-pub(crate) fn remove_drafts(directory: &Path) -> Result<(), Failure> {
+pub(crate) fn remove_staging_folder(directory: &Path) -> Result<(), Failure> {
     let drafts = directory.join(DRAFTS_FOLDER);
     if drafts.exists() { fs::remove_dir_all(&drafts).map_err(Failure::at(&drafts)) } else { Ok(()) }
 }

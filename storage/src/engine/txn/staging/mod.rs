@@ -17,7 +17,7 @@ use thermocline_proto::schema::{Bypass, Database};
 use thermocline_proto::slot::SlotSet;
 
 use self::keys::Keys;
-pub(crate) use self::keys::remove_drafts;
+pub(crate) use self::keys::remove_staging_folder;
 use super::Txn;
 use super::shipment::Unpacker;
 use super::workspace::{Base, Workspace};
