@@ -44,8 +44,10 @@ const FILES_WANTED: u64 = 1024;
 /// A table is tiered from this many times the size of the memtables.
 const TIERED_FROM_MEMTABLES: u64 = 8;
 
-/// The files in a tiered table's level 0 at which they are compacted into the level below.
-pub(super) const TIERED_FILES_DUE: u64 = 14;
+/// The files in a tiered table's level 0 at which they are compacted into the level below. Each slows reads, so
+/// only a table of [`LARGE_FROM_MEMTABLES`] times the memtables has the most.
+const TIERED_FILES_DUE: RangeInclusive<u64> = 12..=14;
+const LARGE_FROM_MEMTABLES: u64 = 48;
 
 /// The ratios of raw to stored bytes at which compressing is wasted. RocksDB reports a lower one for
 /// files that it has not looked at yet.
@@ -108,14 +110,16 @@ impl Size {
     }
 }
 
-/// Whether a table of `bytes` is so large that its level 0 should gather many flushes, and have them
+/// The files that level 0 gathers, if a table of `bytes` is so large that those should hold many flushes, and be
 /// [merged](super::merging) meanwhile. That takes spare disk.
-pub(super) fn is_tiered(table: Table, budget: Budget, bytes: u64) -> bool {
+pub(super) fn tiered_files(table: Table, budget: Budget, bytes: u64) -> Option<u64> {
     let memtables = budget.memtables as u64;
-    table.is_cached()
+    let is_tiered = table.is_cached()
         && bytes >= TIERED_FROM_MEMTABLES * memtables
         && !budget.is_disk_tight
-        && flushes_max(budget) >= 3 * TIERED_FILES_DUE
+        && flushes_max(budget) >= 3 * TIERED_FILES_DUE.start();
+    let is_large = bytes >= LARGE_FROM_MEMTABLES * memtables;
+    is_tiered.then_some(*if is_large { TIERED_FILES_DUE.end() } else { TIERED_FILES_DUE.start() })
 }
 
 /// The size of a new table file, for `table_bytes` of data. As a power of two it seldom changes.
@@ -243,9 +247,9 @@ fn table_options(table: Table, shape: Shape, budget: Budget, size: Size) -> Stri
     // Each compaction of level 0 rewrites the first level, so with small memtables more files
     // gather in level 0 first. A tiered table gathers so much there that it needs no level in
     // between until it is very large.
-    let (first_level, files_due) = if is_tiered(table, budget, bytes) {
+    let (first_level, files_due) = if let Some(due) = tiered_files(table, budget, bytes) {
         let whole = (bytes + bytes / 2).next_power_of_two();
-        (whole.min(192 * memtable).min(8 * unit), TIERED_FILES_DUE)
+        (whole.min(192 * memtable).min(8 * unit), due)
     } else if budget.is_full_cache() && table == Table::Uses {
         // Its flushes are tiny, and would rewrite the whole table unless it had levels to match.
         ((bytes / 16).next_power_of_two().max(64 * KB as u64).min(4 * unit), 7)

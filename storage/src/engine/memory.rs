@@ -17,7 +17,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 pub struct HotUsage {
     pub bytes: usize,
     pub clean_bytes: usize,
-    /// What the next checkpoint or spill will take outside the tier.
+    /// What writes will soon take outside the tier.
     pub write_reserve: usize,
 }
 

@@ -95,6 +95,11 @@ impl HotTier {
         self.dirty.len()
     }
 
+    /// See [`row_map::RowMap::growth_bytes`].
+    pub fn growth_bytes(&self) -> usize {
+        self.dirty.growth_bytes()
+    }
+
     /// About what one copy of the dirty rows will take on its way to the disk.
     pub fn dirty_copy_bytes(&self) -> usize {
         self.dirty_bytes - self.dirty.len() * (dirty::ROW_OVERHEAD - COPIED_ROW_OVERHEAD)

@@ -36,6 +36,13 @@ impl<V> RowMap<V> {
         Self { entries: Vec::with_capacity(2 * len), slots }
     }
 
+    /// The memory that the map may soon take all at once, as it outgrows its allocations.
+    pub fn growth_bytes(&self) -> usize {
+        let is_near = |room: usize| usize::from(self.entries.len() > room - room / 4);
+        is_near(self.entries.capacity()) * self.entries.capacity() * size_of::<(RowKey, V)>()
+            + is_near(self.slots.len() / 2) * 2 * size_of_val(&*self.slots)
+    }
+
     #[inline]
     fn home(&self, hash: u64) -> usize {
         hash as usize & (self.slots.len() - 1)

@@ -1,6 +1,6 @@
-//! Merges the small files that flushes leave in a large table. See [`ColdTier::merge_files`].
+//! Merges the small files that flushes leave in a large table. See [`ColdTier::merge_newest_files`].
 //!
-//! [`ColdTier::merge_files`]: crate::cold::ColdTier::merge_files
+//! [`ColdTier::merge_newest_files`]: crate::cold::ColdTier::merge_newest_files
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ pub(crate) fn run(store: Arc<Store>) {
     while store.alarms.merger.wait(TICK) && store.damage().is_none() {
         let budget = store.state().budget();
         for table in Table::ALL {
-            match store.cold.merge_files(table, budget) {
+            match store.cold.merge_newest_files(table, budget) {
                 Ok(true) => store.alarms.merger.ring(),
                 Ok(false) => {}
                 Err(_) if store.alarms.merger.is_closed() => return,

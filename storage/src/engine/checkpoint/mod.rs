@@ -28,6 +28,9 @@ use crate::hot::{DirtyRows, HotTier};
 /// The frozen rows that become clean in one hold of the lock.
 const THAWED_PER_HOLD: usize = 512;
 
+/// Memory is kept free for batching this share of a checkpoint at least, since the work may change.
+const BATCHED_SHARE_MIN: f64 = 1.0 / 8.0;
+
 const FULL_DISK_PAUSE: Duration = Duration::from_millis(500);
 
 /// The dirty rows and the catalog at one moment between two transactions.
@@ -149,12 +152,13 @@ impl Store {
         Some(CheckpointGuard { store: self, _running })
     }
 
-    /// What the next checkpoint is likely to take outside the hot tier. It copies rows into its batch, and
+    /// What writes are likely to take soon, beside their rows. A checkpoint copies rows into its batch, and
     /// from there into the memtables.
     pub(super) fn write_reserve(&self, hot: &HotTier) -> usize {
         let drafted_share =
             if self.cold.is_being_copied() { 0.0 } else { *self.checkpoints.drafted_share.lock() };
-        (2.0 * (1.0 - drafted_share) * hot.dirty_copy_bytes() as f64) as usize
+        let batched_share = (1.0 - drafted_share).max(BATCHED_SHARE_MIN);
+        hot.growth_bytes().max((2.0 * batched_share * hot.dirty_copy_bytes() as f64) as usize)
     }
 
     /// Deals with a failure to save, while the journal holds everything. Damage makes the store
