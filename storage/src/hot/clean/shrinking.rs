@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::CleanRows;
 use super::index::{Index, Place};
 use super::segment::{Queue, Record, Stored, is_large};
+use crate::base::row::Table;
 use crate::base::units::MB;
 use crate::compression::{SHORT_ROW_LEN_MAX, is_eligible};
 use crate::hot::mark::Mark;
@@ -27,9 +28,9 @@ const LARGE_ROW_WORK: usize = 16;
 /// For each byte of a long row that is compressed, this many must have come from the disk.
 const LOADED_PER_COMPRESSED_BYTE: usize = 128;
 
-/// A row is *slight* if this many of it fit in the mean row of its segment, as does the key of a large
-/// value. Keeping it costs next to nothing, so it need not have been reused.
-const SLIGHT_ROWS_PER_ROW: usize = 64;
+/// A key's row is *slight* if this many of it fit in the mean row of its segment, as when it lies among
+/// its leaves or chunks. It saves a load for little memory, so it need not have been reused.
+const SLIGHT_ROWS_PER_ROW: usize = 4;
 
 /// The bytes that probation keeps in a full tier of `limit` bytes.
 pub(super) fn probation_share(limit: usize) -> usize {
@@ -51,7 +52,7 @@ pub(super) struct Victim {
     /// The segment was chosen for its garbage and not its age, so its rows are moved and not
     /// dropped.
     is_wasteful: bool,
-    /// A row that takes less than this is *slight*.
+    /// A key's row that takes less than this is *slight*.
     slight_len: usize,
 }
 
@@ -159,6 +160,7 @@ impl CleanRows {
             let Some((found, ())) = self.index.find(hash, is_here) else { continue };
             let large = self.segments.retire(place);
             let is_slight = queue == Queue::Probation
+                && record.identity.table() == Table::Keys
                 && large.is_none()
                 && record.extent.len() < victim.slight_len;
             if is_urgent || !(found.mark().is_kept(needs_reuse) || is_slight || victim.is_wasteful)

@@ -51,14 +51,19 @@ fn a_sweep_leaves_the_working_set() {
 }
 
 #[test]
-fn small_rows_outlast_the_large_values_among_which_they_are_read() {
-    let mut reader = Reader::new(4 * MB);
-    let large = Value::from(&vec![1; 100 * KB][..]);
-    for number in 0..500 {
-        reader.rows.admit(&Part::Chunk.numbered_row(number, 0), &large);
-        reader.read(number..number + 1);
+fn keys_outlast_the_leaves_and_chunks_among_which_they_are_read() {
+    for (part_len, keys) in [(100 * KB, 500), (4 * KB, 3000)] {
+        let mut reader = Reader::new(4 * MB);
+        let part = Value::from(&vec![1; part_len][..]);
+        for number in 0..keys {
+            let row = Part::Chunk.numbered_row(number, 0);
+            reader.rows.admit(&row, &part);
+            reader.rows.find(&row).unwrap().note_use(CommandId::new());
+            reader.read(number..number + 1);
+        }
+        let held = reader.held(0..keys) as u64;
+        assert!(held > keys / 10 * 9, "{held} among parts of {part_len} bytes");
     }
-    assert_eq!(reader.held(0..500), 500);
 }
 
 #[test]
