@@ -97,6 +97,7 @@ fn open_store(server: &Server) -> anyhow::Result<()> {
     server.attach(Storage::open(&server.data_path, settings.databases, store_options(&settings))?);
     dump_files::discard_unfinished_save(server);
     scripting::load_libraries(server);
+    server.store.forget_lookups();
     let path = &*server.data_path.to_string_lossy();
     let maxmemory = settings.maxmemory;
     if server.store.is_new() {

@@ -37,6 +37,12 @@ impl Overhead {
 }
 
 impl Store {
+    /// Starts the hits, the misses and the curve afresh. The lookups of recovery and start-up say nothing
+    /// about the clients' work.
+    pub fn forget_lookups(&self) {
+        self.state().forget_lookups();
+    }
+
     /// Brings the hit-rate curve up to date, which is due about ten times a second. `target` gives the
     /// resident size that the owner would aim at with a given `maxmemory`.
     pub fn update_curve(&self, target: impl Fn(usize) -> usize) {

@@ -27,6 +27,23 @@ fn read(client: &mut Client, prefix: &str, ids: impl Iterator<Item = u64>) -> Re
     replies.iter().try_for_each(|reply| reply.integer().map(drop))
 }
 
+#[test]
+fn the_lookups_of_a_recovery_are_not_counted() -> Result<()> {
+    let mut server = Server::start(Program::Thermocline, &[])?;
+    let mut client = server.client()?;
+    let write = |client: &mut Client| {
+        client.pipeline((0..100).map(|id| ["RPUSH".into(), format!("list:{id}"), "job".into()]))
+    };
+    write(&mut client)?;
+    client.run_ok("DEBUG EVICT")?;
+    write(&mut client)?;
+    server.kill_and_restart()?;
+    let mut client = server.client()?;
+    assert_eq!([figure(&mut client, "hot_hits")?, figure(&mut client, "hot_misses")?], [0.0; 2]);
+    assert!(figure(&mut client, "hit_rate_at_1x").is_err());
+    Ok(())
+}
+
 /// The accuracy at each size is for the storage crate's tests and the benchmark.
 #[test]
 fn the_curve_shows_the_memory_that_a_load_lacks() -> Result<()> {

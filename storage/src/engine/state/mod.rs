@@ -206,6 +206,13 @@ impl State {
         self.counters().hot_hits + self.counters.hot_misses
     }
 
+    /// The curve starts again with its next update.
+    pub fn forget_lookups(&mut self) {
+        self.hot.curve().turn_off();
+        self.counters = Counters { hot_hits: 0, hot_misses: 0, ..self.counters };
+        self.shared_hits = AtomicU64::new(0);
+    }
+
     pub fn reset_counters(&mut self) {
         self.hot.curve().restart_count(self.lookups());
         self.counters = Counters::default();

@@ -23,9 +23,6 @@ const ROWS_MAX: usize = 3500;
 const TALLIES: RangeInclusive<usize> = 4..=16;
 const SAMPLED_LOOKUPS_PER_TALLY: f64 = 512.0;
 
-/// Fewer lookups, such as those of start-up, are nothing to judge by.
-const LOOKUPS_MIN: f64 = 10.0;
-
 /// Older tallies are left out once the sampling error is this small, since their misses may be those of a
 /// tier that was still filling.
 const SAMPLING_ERROR_WANTED: f64 = 0.008;
@@ -260,6 +257,6 @@ impl Miniature {
             lookups += tally.lookups;
             misses += tally.misses;
         }
-        (lookups >= LOOKUPS_MIN).then(|| (1.0 - misses / lookups).max(0.0))
+        (lookups > 0.0).then(|| (1.0 - misses / lookups).max(0.0))
     }
 }

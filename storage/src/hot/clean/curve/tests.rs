@@ -128,9 +128,9 @@ fn the_sample_grows_again_after_rows_have_become_longer() {
 }
 
 #[test]
-fn there_is_no_estimate_from_a_few_lookups_and_a_reset_of_the_count_keeps_it() {
+fn there_is_no_estimate_before_a_lookup_and_a_reset_of_the_count_keeps_it() {
     let curve = Curve::new();
-    assert_eq!([0, 1].map(|lookups| curve.hit_rates(lookups)), [None, None]);
+    assert_eq!(curve.hit_rates(0), None);
     curve.note_passing_reads(25);
     curve.restart_count(100);
     assert_eq!(curve.hit_rates(0), Some([0.75; 8]));
