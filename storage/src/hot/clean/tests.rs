@@ -52,7 +52,7 @@ fn a_sweep_leaves_the_working_set() {
 
 #[test]
 fn keys_outlast_the_leaves_and_chunks_among_which_they_are_read() {
-    for (part_len, keys) in [(100 * KB, 500), (4 * KB, 3000)] {
+    let held = |part_len: usize, keys: u64| {
         let mut reader = Reader::new(4 * MB);
         let part = Value::from(&vec![1; part_len][..]);
         for number in 0..keys {
@@ -61,9 +61,11 @@ fn keys_outlast_the_leaves_and_chunks_among_which_they_are_read() {
             reader.rows.find(&row).unwrap().note_use(CommandId::new());
             reader.read(number..number + 1);
         }
-        let held = reader.held(0..keys) as u64;
-        assert!(held > keys / 10 * 9, "{held} among parts of {part_len} bytes");
-    }
+        reader.held(0..keys)
+    };
+    assert_eq!(held(100 * KB, 500), 500);
+    let among_leaves = held(4 * KB, 3000);
+    assert!(among_leaves > 2700, "{among_leaves}");
 }
 
 #[test]
